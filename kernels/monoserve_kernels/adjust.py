@@ -1,0 +1,107 @@
+"""Applies logit_bias, the penalties and the min_tokens mask, in that order, to the rows that ask for any.
+
+Penalties are counted afresh from the row's tokens at every step, so there is nothing to restore after a preemption.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from monoserve_kernels.operation import Operation, Pointer, Value, jit, tl
+from monoserve_kernels.state import Batch, RequestTable, members
+
+
+@jit()
+def _penalize(x: Value, uses: Value, table: RequestTable, row: Value) -> Value:
+    repetition = tl.load(table.repetition_penalty + row)
+    x = tl.where(uses > 0, tl.where(x > 0, x / repetition, x * repetition), x)
+    x -= tl.floor(uses) * tl.load(table.frequency_penalty + row)
+    return x - tl.where(uses >= 1, tl.load(table.presence_penalty + row), 0.0)
+
+
+@jit()
+def _adjust(
+    logits: Pointer,
+    scores: Pointer,
+    batch: Batch,
+    table: RequestTable,
+    max_tokens: Value,
+    VOCAB: tl.constexpr,
+    MAX_BIASES: tl.constexpr,
+    MAX_STOPS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    member = tl.program_id(0).to(tl.int64)
+    if member < tl.load(batch.size):
+        row = tl.load(batch.rows + member).to(tl.int64)
+        if tl.load(table.adjusted + row) != 0:
+            logits += member * VOCAB
+            scores += member * VOCAB
+            tokens = table.tokens + row * max_tokens
+            num_prompt = tl.load(table.num_prompt + row)
+            length = tl.load(table.num_tokens + row)
+            lane = tl.arange(0, BLOCK)
+
+            # The scores first hold each token's uses: 0.5 for being in the prompt, plus 1 for each time in the output.
+            # Threads write each other's elements from phase to phase, hence the barriers, and loads that skip L1.
+            for first in range(0, VOCAB, BLOCK):
+                tl.store(scores + first + lane, 0.0, mask=first + lane < VOCAB)
+            tl.debug_barrier()
+            for first in range(0, num_prompt, BLOCK):
+                inside = first + lane < num_prompt
+                tl.store(scores + tl.load(tokens + first + lane, mask=inside, other=0), 0.5, mask=inside)
+            tl.debug_barrier()
+            for first in range(num_prompt, length, BLOCK):
+                inside = first + lane < length
+                tl.atomic_add(scores + tl.load(tokens + first + lane, mask=inside, other=0), 1.0, mask=inside)
+            tl.debug_barrier()
+
+            entry = tl.arange(0, MAX_BIASES)
+            has_bias = entry < tl.load(table.num_biases + row)
+            biased = tl.load(table.bias_tokens + row * MAX_BIASES + entry, mask=has_bias, other=0)
+            bias = tl.load(table.bias_values + row * MAX_BIASES + entry, mask=has_bias, other=0.0)
+            biased_uses = tl.load(scores + biased, volatile=True)
+            biased_scores = _penalize(tl.load(logits + biased).to(tl.float32) + bias, biased_uses, table, row)
+            tl.debug_barrier()
+            for first in range(0, VOCAB, BLOCK):
+                inside = first + lane < VOCAB
+                x = tl.load(logits + first + lane, mask=inside, other=0.0).to(tl.float32)
+                uses = tl.load(scores + first + lane, mask=inside, other=0.0, cache_modifier=".cg")
+                tl.store(scores + first + lane, _penalize(x, uses, table, row), mask=inside)
+            tl.debug_barrier()
+            tl.store(scores + biased, biased_scores, mask=has_bias)
+            tl.debug_barrier()
+
+            if length - num_prompt < tl.load(table.min_tokens + row):
+                stop = tl.arange(0, MAX_STOPS)
+                is_stop = stop < tl.load(table.num_stops + row)
+                stops = tl.load(table.stop_tokens + row * MAX_STOPS + stop, mask=is_stop, other=0)
+                tl.store(scores + stops, float("-inf"), mask=is_stop)
+
+
+def _launch(logits: Tensor, scores: Tensor, batch: Batch, table: RequestTable) -> None:
+    count, vocab = logits.shape
+    widths = (table.tokens.shape[1], vocab, table.bias_tokens.shape[1], table.stop_tokens.shape[1])
+    _adjust[(count,)](logits, scores, batch, table, *widths, 4096, num_warps=16)
+
+
+def _twin(logits: Tensor, scores: Tensor, batch: Batch, table: RequestTable) -> None:
+    """Writes adjusted rows to `scores`, [members, vocabulary] float32. `logits` stay raw, for logprobs."""
+    for member, (row, _, _) in enumerate(members(batch)):
+        if not table.adjusted[row]:
+            continue
+        x = scores[member].copy_(logits[member])
+        biases = int(table.num_biases[row])
+        x[table.bias_tokens[row, :biases]] += table.bias_values[row, :biases]
+        tokens = table.tokens[row, : int(table.num_tokens[row])]
+        output = tokens[int(table.num_prompt[row]) :]
+        seen, repetition = x[tokens], table.repetition_penalty[row]
+        x[tokens] = torch.where(seen > 0, seen / repetition, seen * repetition)
+        uses = torch.bincount(output, minlength=len(x))
+        x -= uses * table.frequency_penalty[row] + (uses > 0) * table.presence_penalty[row]
+        if len(output) < table.min_tokens[row]:
+            x[table.stop_tokens[row, : int(table.num_stops[row])]] = -torch.inf
+
+
+adjust_logits = Operation(_launch, _twin)

@@ -1,0 +1,182 @@
+"""Cuts a batch into attention's work items, once a step, on the device.
+
+A member whose queries fit one narrow tile (decoding, mostly) is bound by reading KV. Its KV is split so that about
+`max_splits` items share the batch's reading evenly, however unequal the lengths. Any other member is bound by
+arithmetic, and gets a wide tile for each run of queries.
+
+An item is ITEM_WIDTH integers: first token in the batch, tokens, first position, table row, first KV tile, end KV tile,
+and the number of splits of its member.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from monoserve_kernels.operation import Operation, Pointer, Value, ceil_div, jit, power_of_2, tl
+from monoserve_kernels.state import Batch, members
+
+ITEM_WIDTH = 8
+MIN_SPLIT_TILES = 2  # a shorter split costs more to merge than it saves
+
+
+@dataclass(frozen=True)
+class AttentionWork:
+    group: int  # query heads per KV head; a tile's rows are (token, head of the group) pairs
+    narrow_rows: int
+    wide_rows: int
+    kv_tile: int  # tokens of KV read at a time; divides the block size
+    max_splits: int
+    counts: Tensor  # [3]: narrow items, wide items, merges
+    narrow: Tensor  # [items, ITEM_WIDTH]
+    wide: Tensor
+    merges: Tensor  # [max_splits]: the first narrow item of each member that was split
+    partial_sums: Tensor  # [narrow items, KV heads, narrow_rows, head size] float32, each normalised
+    partial_weights: Tensor  # [narrow items, KV heads, narrow_rows] float32: log2 of each softmax denominator
+
+    @classmethod
+    def allocate(
+        cls,
+        empty: Callable[[tuple[int, ...], torch.dtype], Tensor],
+        *,
+        heads: int,
+        kv_heads: int,
+        head_size: int,
+        block_size: int,
+        dtype: torch.dtype,
+        max_members: int,
+        max_tokens: int,
+        multiprocessors: int,
+    ) -> AttentionWork:
+        group = heads // kv_heads
+        roomy = head_size <= 128 and dtype.itemsize == 2  # else full tiles overflow shared memory
+        narrow_rows = max(16, power_of_2(group))
+        wide_rows = max(128 if roomy else 32, narrow_rows)
+        max_splits = min(64, ceil_div(3 * multiprocessors, kv_heads))
+        narrow_items = max_members + max_splits
+        return cls(
+            group=group,
+            narrow_rows=narrow_rows,
+            wide_rows=wide_rows,
+            kv_tile=min(block_size, 64 if roomy else 32),
+            max_splits=max_splits,
+            counts=empty((3,), torch.int32),
+            narrow=empty((narrow_items, ITEM_WIDTH), torch.int32),
+            wide=empty((max_members + max_tokens // (wide_rows // group), ITEM_WIDTH), torch.int32),
+            merges=empty((max_splits,), torch.int32),
+            partial_sums=empty((narrow_items, kv_heads, narrow_rows, head_size), torch.float32),
+            partial_weights=empty((narrow_items, kv_heads, narrow_rows), torch.float32),
+        )
+
+    @property
+    def narrow_tokens(self) -> int:
+        return self.narrow_rows // self.group
+
+    @property
+    def wide_tokens(self) -> int:
+        return self.wide_rows // self.group
+
+
+@jit()
+def _write_items(
+    at: Pointer, mask: Value, token: Value, count: Value, position: Value, row: Value, low: Value, high: Value, n: Value
+) -> None:
+    tl.store(at, token, mask=mask)
+    tl.store(at + 1, count, mask=mask)
+    tl.store(at + 2, position, mask=mask)
+    tl.store(at + 3, row, mask=mask)
+    tl.store(at + 4, low, mask=mask)
+    tl.store(at + 5, high, mask=mask)
+    tl.store(at + 6, n, mask=mask)
+
+
+@jit()
+def _cut(
+    batch: Batch,
+    counts: Pointer,
+    narrow: Pointer,
+    wide: Pointer,
+    merges: Pointer,
+    NARROW: tl.constexpr,
+    WIDE: tl.constexpr,
+    KV_TILE: tl.constexpr,
+    MAX_SPLITS: tl.constexpr,
+    MIN_SPLIT: tl.constexpr,
+    ITEM: tl.constexpr,
+    MEMBERS: tl.constexpr,
+) -> None:
+    """Every program sizes up the whole batch, to learn where its own member's items go."""
+    member = tl.program_id(0)
+    size = tl.load(batch.size)
+    i = tl.arange(0, MEMBERS)
+    tokens = tl.load(batch.starts + i + 1, mask=i < size, other=0) - tl.load(batch.starts + i, mask=i < size, other=0)
+    kv_tiles = tl.where(tokens <= NARROW, tl.cdiv(tl.load(batch.lengths + i, mask=i < size, other=0), KV_TILE), 0)
+    share = tl.maximum(tl.cdiv(tl.sum(kv_tiles), MAX_SPLITS), MIN_SPLIT)
+    splits = tl.cdiv(kv_tiles, share)
+    is_split = (splits > 1).to(tl.int32)
+    wide_tiles = tl.where(tokens > NARROW, tl.cdiv(tokens, WIDE), 0)
+    if member == 0:
+        tl.store(counts, tl.sum(splits))
+        tl.store(counts + 1, tl.sum(wide_tiles))
+        tl.store(counts + 2, tl.sum(is_split))
+    if member < size:
+        row = tl.load(batch.rows + member)
+        start = tl.load(batch.starts + member)
+        count = tl.load(batch.starts + member + 1) - start
+        length = tl.load(batch.lengths + member)
+        j = tl.arange(0, 64)
+        if count <= NARROW:
+            first = tl.sum(tl.where(i < member, splits, 0))
+            end = tl.cdiv(length, KV_TILE)
+            n = tl.cdiv(end, share)
+            at = narrow + (first + j) * ITEM
+            _write_items(at, j < n, start, count, length - count, row, j * end // n, (j + 1) * end // n, n)
+            tl.store(merges + tl.sum(tl.where(i < member, is_split, 0)), first, mask=n > 1)
+        else:
+            first = tl.sum(tl.where(i < member, wide_tiles, 0))
+            n = tl.cdiv(count, WIDE)
+            for done in range(0, n, 64):
+                skip = (n - 1 - done - j) * WIDE  # the tile with the most KV to read goes first
+                held = tl.minimum(count - skip, WIDE)
+                position = length - count + skip
+                high = tl.cdiv(position + held, KV_TILE)
+                at = wide + (first + done + j) * ITEM
+                _write_items(at, done + j < n, start + skip, held, position, row, 0, high, 1)
+
+
+def _launch(tokens: Tensor, batch: Batch, work: AttentionWork) -> None:
+    max_members = batch.rows.shape[0]
+    _cut[(min(tokens.shape[0], max_members),)](
+        *(batch, work.counts, work.narrow, work.wide, work.merges, work.narrow_tokens, work.wide_tokens),
+        *(work.kv_tile, work.max_splits, MIN_SPLIT_TILES, ITEM_WIDTH, power_of_2(max_members)),
+    )
+
+
+def _twin(tokens: Tensor, batch: Batch, work: AttentionWork) -> None:
+    """`tokens` is as for `gather_inputs`, which must have run."""
+    runs = [(row, start, end - start, int(batch.lengths[i])) for i, (row, start, end) in enumerate(members(batch))]
+    total = sum(ceil_div(length, work.kv_tile) for _, _, count, length in runs if count <= work.narrow_tokens)
+    share = max(ceil_div(total, work.max_splits), MIN_SPLIT_TILES)
+    narrow: list[tuple[int, ...]] = []
+    wide: list[tuple[int, ...]] = []
+    merges = []
+    for row, start, count, length in runs:
+        if count <= work.narrow_tokens:
+            end = ceil_div(length, work.kv_tile)
+            n = ceil_div(end, share)
+            merges += [len(narrow)] if n > 1 else []
+            narrow += [(start, count, length - count, row, j * end // n, (j + 1) * end // n, n) for j in range(n)]
+        else:
+            for skip in reversed(range(0, count, work.wide_tokens)):
+                held, position = min(count - skip, work.wide_tokens), length - count + skip
+                wide.append((start + skip, held, position, row, 0, ceil_div(position + held, work.kv_tile), 1))
+    work.counts.copy_(torch.tensor([len(narrow), len(wide), len(merges)]))
+    work.narrow[: len(narrow), :7] = torch.tensor(narrow).view(-1, 7)
+    work.wide[: len(wide), :7] = torch.tensor(wide).view(-1, 7)
+    work.merges[: len(merges)] = torch.tensor(merges)
+
+
+cut_attention_work = Operation(_launch, _twin)

@@ -1,0 +1,68 @@
+"""Gathers a step's tokens, positions and KV slots from the request table."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from monoserve_kernels.operation import Operation, Value, jit, tl
+from monoserve_kernels.state import Batch, RequestTable, members
+
+
+@jit("padded")
+def _gather(
+    batch: Batch,
+    table: RequestTable,
+    padded: Value,
+    max_tokens: Value,
+    max_blocks: Value,
+    BLOCK_SIZE: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    member = tl.program_id(0)
+    size = tl.load(batch.size)
+    if member < size:
+        row = tl.load(batch.rows + member).to(tl.int64)
+        start = tl.load(batch.starts + member)
+        end = tl.load(batch.starts + member + 1)
+        computed = tl.load(table.num_computed + row)
+        tl.store(batch.lengths + member, computed + end - start)
+        tl.store(batch.last + member, end - 1)
+        for first in range(start, end, TILE):
+            i = first + tl.arange(0, TILE)
+            inside = i < end
+            position = computed + i - start
+            block = tl.load(table.blocks + row * max_blocks + position // BLOCK_SIZE, mask=inside, other=0)
+            tl.store(batch.tokens + i, tl.load(table.tokens + row * max_tokens + position, mask=inside), mask=inside)
+            tl.store(batch.positions + i, position, mask=inside)
+            tl.store(batch.slots + i, block * BLOCK_SIZE + position % BLOCK_SIZE, mask=inside)
+    elif member == size:
+        for first in range(tl.load(batch.starts + size), padded, TILE):
+            i = first + tl.arange(0, TILE)
+            tl.store(batch.tokens + i, 0, mask=i < padded)
+            tl.store(batch.positions + i, 0, mask=i < padded)
+            tl.store(batch.slots + i, -1, mask=i < padded)
+
+
+def _launch(tokens: Tensor, batch: Batch, table: RequestTable, block_size: int) -> None:
+    padded = tokens.shape[0]
+    grid = (min(padded, batch.rows.shape[0]) + 1,)  # one more program writes the padding
+    _gather[grid](batch, table, padded, table.tokens.shape[1], table.blocks.shape[1], block_size, 512)
+
+
+def _twin(tokens: Tensor, batch: Batch, table: RequestTable, block_size: int) -> None:
+    """`tokens` is the front of `batch.tokens` that the step computes; what the members leave of it is padding."""
+    end = 0
+    for member, (row, start, end) in enumerate(members(batch)):
+        positions = table.num_computed[row] + torch.arange(end - start, device=tokens.device)
+        batch.lengths[member] = positions[-1] + 1
+        batch.last[member] = end - 1
+        tokens[start:end] = table.tokens[row, positions]
+        batch.positions[start:end] = positions
+        batch.slots[start:end] = table.blocks[row, positions // block_size] * block_size + positions % block_size
+    tokens[end:] = 0
+    batch.positions[end : len(tokens)] = 0
+    batch.slots[end : len(tokens)] = -1
+
+
+gather_inputs = Operation(_launch, _twin)

@@ -1,0 +1,81 @@
+"""The logprob and rank of a given token under raw logits, and the likeliest alternatives."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from monoserve_kernels.operation import Operation, Pointer, jit, tl
+from monoserve_kernels.sample import best_of_lanes, load_scores
+
+
+@jit()
+def _top_logprobs(
+    logits: Pointer,
+    targets: Pointer,
+    wanted: Pointer,
+    out: Pointer,
+    WIDTH: tl.constexpr,
+    VOCAB: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    i = tl.program_id(0).to(tl.int64)
+    count = tl.load(wanted + i)
+    if count >= 0:
+        logits += i * VOCAB
+        out += i * 2 * WIDTH
+        lane = tl.arange(0, BLOCK)
+        target = tl.load(logits + tl.load(targets + i)).to(tl.float32)
+        peaks = tl.full([BLOCK], -1e30, tl.float32)
+        sums = tl.zeros([BLOCK], tl.float32)
+        higher = tl.zeros([BLOCK], tl.int32)
+        for first in range(0, VOCAB, BLOCK):
+            x = load_scores(logits, first + lane, VOCAB)
+            new_peaks = tl.maximum(peaks, x)
+            sums = sums * tl.exp(peaks - new_peaks) + tl.exp(x - new_peaks)
+            peaks = new_peaks
+            higher += (x > target).to(tl.int32)
+        peak = tl.max(peaks)
+        log_total = tl.log(tl.sum(sums * tl.exp(peaks - peak)))
+        tl.store(out, tl.sum(higher) + 1)
+        tl.store(out + WIDTH, (target - peak - log_total).to(tl.int32, bitcast=True))
+
+        value = float("inf")
+        token = -1
+        for place in range(1, count + 1):  # each pass finds the best token that comes after the last one found
+            best = tl.full([BLOCK], float("-inf"), tl.float32)
+            best_tokens = tl.zeros([BLOCK], tl.int32)
+            for first in range(0, VOCAB, BLOCK):
+                x = load_scores(logits, first + lane, VOCAB)
+                x = tl.where((x < value) | ((x == value) & (first + lane > token)), x, float("-inf"))
+                best_tokens = tl.where(x > best, first + lane, best_tokens)
+                best = tl.maximum(best, x)
+            value, token = best_of_lanes(best, best_tokens, VOCAB)
+            tl.store(out + place, token)
+            tl.store(out + WIDTH + place, (value - peak - log_total).to(tl.int32, bitcast=True))
+
+
+def _launch(logits: Tensor, targets: Tensor, wanted: Tensor, out: Tensor) -> None:
+    count, vocab = logits.shape
+    _top_logprobs[(count,)](logits, targets, wanted, out, out.shape[2], vocab, 4096, num_warps=16)
+
+
+def _twin(logits: Tensor, targets: Tensor, wanted: Tensor, out: Tensor) -> None:
+    """For each row of `logits` whose `wanted` is not -1, fills that row of `out`, [rows, 2, 1 + max wanted] int32.
+
+    out[row, 0]: the target's rank, then the `wanted` likeliest tokens, the lower id first among equals
+    out[row, 1]: float32 bits of the target's logprob, then of theirs
+    """
+    for i, count in enumerate(wanted[: len(logits)].tolist()):
+        if count < 0:
+            continue
+        x, target = logits[i].float(), int(targets[i])
+        ranked = x.nan_to_num(-torch.inf)
+        contenders = (ranked >= ranked.topk(max(count, 1)).values[-1]).nonzero()[:, 0]
+        best = contenders[ranked[contenders].sort(descending=True, stable=True).indices[:count]]
+        logprobs = x.log_softmax(0).view(torch.int32)
+        out[i, 0, 0], out[i, 0, 1 : count + 1] = (x > x[target]).sum() + 1, best
+        out[i, 1, 0], out[i, 1, 1 : count + 1] = logprobs[target], logprobs[best]
+
+
+top_logprobs = Operation(_launch, _twin)

@@ -1,0 +1,51 @@
+"""What every operation's file builds on: Triton if it is installed, and the choice between kernel and twin."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeAlias
+
+from torch import Tensor
+
+try:
+    import triton
+    import triton.language as tl
+    from triton.tools.tensor_descriptor import TensorDescriptor
+except ModuleNotFoundError:  # a CPU runs only the twins
+    triton = tl = TensorDescriptor = None
+
+__all__ = ["Operation", "Pointer", "TensorDescriptor", "Value", "ceil_div", "jit", "power_of_2", "tl"]
+
+P = ParamSpec("P")
+
+# Types inside a kernel. Triton's compiler looks annotations up, and admits only its own names.
+if TYPE_CHECKING:
+    Pointer: TypeAlias = Any
+    Value: TypeAlias = Any
+else:
+    Pointer = Value = tl and tl.tensor
+
+
+def jit(*varying: str) -> Callable[[Callable[..., Any]], Any]:
+    """Declares a kernel. Name each integer argument that differs between launches, or its values will recompile it."""
+    return lambda function: triton.jit(function, do_not_specialize=varying) if triton else function
+
+
+@dataclass(frozen=True)
+class Operation(Generic[P]):
+    """Runs the kernel when the first argument is on a GPU, and the twin otherwise."""
+
+    kernel: Callable[P, None]
+    twin: Callable[P, None]
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> None:
+        first = args[0]
+        assert isinstance(first, Tensor)
+        (self.kernel if first.is_cuda else self.twin)(*args, **kwargs)
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def power_of_2(at_least: int) -> int:
+    return 1 << (at_least - 1).bit_length()

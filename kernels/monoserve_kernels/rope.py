@@ -1,0 +1,111 @@
+"""Normalises and rotates queries and keys, and writes keys and values into the KV pool."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from monoserve_kernels.norm import rms_norm
+from monoserve_kernels.operation import Operation, Pointer, Value, jit, power_of_2, tl
+from monoserve_kernels.state import Batch
+
+
+class QKNorm(NamedTuple):
+    query: Tensor  # [head size]
+    key: Tensor
+    eps: float
+
+
+@jit("layer")
+def _rope_and_store(
+    qkv: Pointer,
+    cos_sin: Pointer,
+    positions: Pointer,
+    slots: Pointer,
+    pool: Pointer,
+    layer: Value,
+    norm: Value,
+    LAYERS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    DIM: tl.constexpr,
+    GROUP: tl.constexpr,
+    HEADS_BLOCK: tl.constexpr,
+    HALF_BLOCK: tl.constexpr,
+) -> None:
+    """One program takes one token's KV head: GROUP queries, then the key and the value, as the rows of a tile."""
+    token = tl.program_id(0).to(tl.int64)
+    kv_head = tl.program_id(1)
+    slot = tl.load(slots + token).to(tl.int64)
+    if slot >= 0:
+        row = tl.arange(0, HEADS_BLOCK)[:, None]
+        column = tl.arange(0, HALF_BLOCK)[None, :]
+        in_half = column < DIM // 2
+        inside = (row < GROUP + 2) & in_half
+        is_query = row < GROUP
+        head = tl.where(is_query, kv_head * GROUP + row, row * KV_HEADS + kv_head)
+        source = qkv + (token * (GROUP + 2) * KV_HEADS + head) * DIM + column
+        raw_low = tl.load(source, mask=inside, other=0.0).to(tl.float32)
+        raw_high = tl.load(source + DIM // 2, mask=inside, other=0.0).to(tl.float32)
+        low, high = raw_low, raw_high
+        if norm is not None:
+            scale = tl.rsqrt(tl.sum(low * low + high * high, 1) / DIM + norm.eps)[:, None]
+            low *= scale * _norm_weights(norm, column, in_half, is_query)
+            high *= scale * _norm_weights(norm, column + DIM // 2, in_half, is_query)
+        angles = cos_sin + tl.load(positions + token).to(tl.int64) * DIM + column
+        cos = tl.load(angles, mask=in_half, other=0.0)
+        sin = tl.load(angles + DIM // 2, mask=in_half, other=0.0)
+        new_low = tl.where(row <= GROUP, low * cos - high * sin, raw_low)
+        new_high = tl.where(row <= GROUP, high * cos + low * sin, raw_high)
+        tl.store(source, new_low, mask=inside & is_query)
+        tl.store(source + DIM // 2, new_high, mask=inside & is_query)
+        plane = ((slot // BLOCK_SIZE * LAYERS + layer) * 2 + row - GROUP) * KV_HEADS + kv_head
+        target = pool + (plane * BLOCK_SIZE + slot % BLOCK_SIZE) * DIM + column
+        tl.store(target, new_low, mask=inside & (row >= GROUP))
+        tl.store(target + DIM // 2, new_high, mask=inside & (row >= GROUP))
+
+
+@jit()
+def _norm_weights(norm: Value, column: Value, inside: Value, is_query: Value) -> Value:
+    query = tl.load(norm.query + column, mask=inside, other=0.0)
+    key = tl.load(norm.key + column, mask=inside, other=0.0)
+    return tl.where(is_query, query.to(tl.float32), key.to(tl.float32))
+
+
+def _launch(qkv: Tensor, cos_sin: Tensor, norm: QKNorm | None, batch: Batch, pool: Tensor, layer: int) -> None:
+    _, layers, _, kv_heads, block_size, dim = pool.shape
+    tokens, heads, _ = qkv.shape
+    group = heads // kv_heads - 2
+    # One warp: with more, a small tile is held twice, and one copy could be read after the other is written.
+    _rope_and_store[(tokens, kv_heads)](
+        *(qkv, cos_sin, batch.positions, batch.slots, pool, layer, norm),
+        *(layers, kv_heads, block_size, dim, group, power_of_2(group + 2), power_of_2(dim // 2)),
+        num_warps=1,
+    )
+
+
+def _twin(qkv: Tensor, cos_sin: Tensor, norm: QKNorm | None, batch: Batch, pool: Tensor, layer: int) -> None:
+    """Rotates the queries in place.
+
+    qkv: [tokens, query heads + 2 * KV heads, head size]
+    cos_sin: [positions, head size] float32, the cosines first
+    pool: [blocks, layers, K/V, KV heads, block size, head size]
+    """
+    kv_heads, block_size = pool.shape[3:5]
+    count = int((batch.slots[: len(qkv)] >= 0).sum())
+    queries, keys, values = qkv[:count].split([qkv.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
+    cos, sin = cos_sin[batch.positions[:count], None].chunk(2, dim=-1)
+
+    def rotate(x: Tensor) -> Tensor:
+        low, high = x.chunk(2, dim=-1)
+        return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(qkv.dtype)
+
+    queries.copy_(rotate(rms_norm(queries.float(), norm.query, norm.eps) if norm else queries))
+    keys = rotate(rms_norm(keys.float(), norm.key, norm.eps) if norm else keys)
+    slots = batch.slots[:count]
+    pool[:, layer][slots // block_size, :, :, slots % block_size] = torch.stack([keys, values], dim=1)
+
+
+rope_and_store = Operation(_launch, _twin)

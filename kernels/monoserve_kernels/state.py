@@ -1,0 +1,57 @@
+"""The device state that operations share. Tensors are contiguous, and int32 but for the FLOAT_FIELDS."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+class RequestTable(NamedTuple):
+    """A request keeps one row from admission until it ends or is preempted."""
+
+    tokens: Tensor  # [rows, max tokens]: the prompt, then the output
+    blocks: Tensor  # [rows, max blocks]
+    num_tokens: Tensor  # [rows], like every field without a shape
+    num_prompt: Tensor
+    num_computed: Tensor  # tokens whose keys and values are in the pool
+    temperature: Tensor  # 0 is greedy
+    top_k: Tensor  # 0 is off
+    top_p: Tensor
+    min_p: Tensor
+    seed_low: Tensor
+    seed_high: Tensor
+    num_logprobs: Tensor  # alternatives to report beside a sampled token; -1 for no logprobs at all
+    adjusted: Tensor  # 1 if any field below can change the logits
+    repetition_penalty: Tensor
+    frequency_penalty: Tensor
+    presence_penalty: Tensor
+    num_biases: Tensor
+    bias_tokens: Tensor  # [rows, max biases], distinct within a row
+    bias_values: Tensor  # [rows, max biases]
+    min_tokens: Tensor
+    num_stops: Tensor
+    stop_tokens: Tensor  # [rows, max stops]: masked until the output has min_tokens
+
+
+FLOAT_FIELDS = frozenset(
+    ["temperature", "top_p", "min_p", "repetition_penalty", "frequency_penalty", "presence_penalty", "bias_values"]
+)
+
+
+class Batch(NamedTuple):
+    """One step's inputs. The host writes the first three; `gather_inputs` derives the rest."""
+
+    size: Tensor  # [1]: members, each a run of one request's tokens
+    rows: Tensor  # [members]: each one's row of the request table
+    starts: Tensor  # [members + 1]: where each one's tokens begin in the batch
+    lengths: Tensor  # [members]: num_computed once this step is done
+    last: Tensor  # [members]: where each one's last token is in the batch
+    tokens: Tensor  # [tokens]
+    positions: Tensor  # [tokens]
+    slots: Tensor  # [tokens]: block * block size + offset in the KV pool; -1 for padding
+
+
+def members(batch: Batch) -> list[tuple[int, int, int]]:
+    """Each member's row, start and end. This reads the device, so it is for twins only."""
+    size = int(batch.size)
+    starts = batch.starts[: size + 1].tolist()
+    return list(zip(batch.rows[:size].tolist(), starts[:-1], starts[1:], strict=True))

@@ -1,0 +1,43 @@
+import os
+import shutil
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+# Triton reads this when a kernel is defined, so it is set before any test module is imported.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A checkpoint that no test may change."""
+    from tests.checkpoints import make_checkpoint
+
+    return make_checkpoint(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def reference(tiny):
+    from tests.checkpoints import Reference
+
+    return Reference(tiny)
+
+
+@pytest.fixture
+def editable(tiny, tmp_path):
+    return shutil.copytree(tiny, tmp_path / "model")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param

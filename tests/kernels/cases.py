@@ -1,0 +1,112 @@
+"""Device states for kernel tests, and a way to run a kernel and its twin on copies of one."""
+
+import dataclasses
+import itertools
+
+import torch
+
+from monoserve_kernels.attention_work import AttentionWork, cut_attention_work
+from monoserve_kernels.gather import gather_inputs
+from monoserve_kernels.state import FLOAT_FIELDS, Batch, RequestTable
+
+TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
+
+
+def ints(*shape, fill=0):
+    return torch.full(shape, fill, dtype=torch.int32)
+
+
+def make_step(runs, block_size=16, vocab=100, padding=0):
+    """A batch with a member for each (computed, new) pair, on shuffled rows and blocks, with its inputs gathered."""
+    rows, longest = len(runs) + 3, max(computed + new for computed, new in runs)
+    max_blocks = -(-longest // block_size)
+    widths = {"tokens": longest + 1, "blocks": max_blocks, "bias_tokens": 16, "bias_values": 16, "stop_tokens": 8}
+    table = RequestTable(
+        *(
+            torch.zeros(
+                (rows, widths[name]) if name in widths else rows,
+                dtype=torch.float32 if name in FLOAT_FIELDS else torch.int32,
+            )
+            for name in RequestTable._fields
+        )
+    )
+    table.tokens.random_(vocab)
+    table.top_p.fill_(1)
+    table.repetition_penalty.fill_(1)
+    starts = [0, *itertools.accumulate(new for _, new in runs)]
+    tokens = starts[-1] + padding
+    batch = Batch(
+        ints(1, fill=len(runs)),
+        torch.randperm(rows).int(),
+        ints(rows + 1),
+        *(ints(size, fill=-7) for size in (rows, rows, tokens, tokens, tokens)),
+    )
+    batch.starts[: len(starts)] = torch.tensor(starts)
+    needs = [-(-(computed + new) // block_size) for computed, new in runs]
+    for row, (computed, new), blocks in zip(batch.rows, runs, torch.randperm(sum(needs)).split(needs), strict=False):
+        table.num_computed[row] = computed
+        table.num_tokens[row] = table.num_prompt[row] = computed + new
+        table.blocks[row, : len(blocks)] = blocks
+    gather_inputs.twin(batch.tokens, batch, table, block_size)
+    return batch, table
+
+
+def make_attention(runs, heads, kv_heads, head_size, block_size, dtype, padding=3):
+    """Arguments for `paged_attention` on layer 1, with NaN in every place of the pool that it must not depend on."""
+    batch, table = make_step(runs, block_size, padding=padding)
+    tokens = len(batch.tokens)
+    pool = torch.full((int(table.blocks.max()) + 1, 2, 2, kv_heads, block_size, head_size), torch.nan, dtype=dtype)
+    for row, length in zip(batch.rows, batch.lengths[: len(runs)], strict=False):
+        at = torch.arange(length)
+        filling = torch.randn(length, 2, kv_heads, head_size).to(dtype)
+        pool[:, 1][table.blocks[row, at // block_size], :, :, at % block_size] = filling
+    work = AttentionWork.allocate(
+        lambda shape, dtype: torch.full(shape, torch.nan if dtype.is_floating_point else -7, dtype=dtype),
+        heads=heads,
+        kv_heads=kv_heads,
+        head_size=head_size,
+        block_size=block_size,
+        dtype=dtype,
+        max_members=len(batch.rows),
+        max_tokens=tokens,
+        multiprocessors=132,
+    )
+    cut_attention_work.twin(batch.tokens, batch, work)
+    qkv = torch.randn(tokens, heads + 2 * kv_heads, head_size).to(dtype)
+    return qkv, pool, 1, batch, table, work, torch.full((tokens, heads, head_size), 99, dtype=dtype)
+
+
+def map_tensors(function, value):
+    if isinstance(value, torch.Tensor):
+        return function(value)
+    if dataclasses.is_dataclass(value):
+        return type(value)(**{name: map_tensors(function, item) for name, item in vars(value).items()})
+    if isinstance(value, tuple):
+        items = [map_tensors(function, item) for item in value]
+        return value._make(items) if hasattr(value, "_make") else tuple(items)
+    return value
+
+
+def run_both(operation, device, *args):
+    """The arguments as the kernel left them, and as the twin did."""
+
+    def copy_to(where):
+        copies = {}  # an argument that is also a field of another stays one tensor
+        return map_tensors(lambda tensor: copies.setdefault(id(tensor), tensor.to(where, copy=True)), args)
+
+    by_kernel, by_twin = copy_to(device), copy_to("cpu")
+    operation.kernel(*by_kernel)
+    operation.twin(*by_twin)
+    return map_tensors(torch.Tensor.cpu, by_kernel), by_twin
+
+
+def assert_agree(operation, device, *args, dtype=torch.float32):
+    """Compares every argument, so that a stray write fails too. Returns the kernel's."""
+    by_kernel, by_twin = run_both(operation, device, *args)
+    got, want = [], []
+    map_tensors(got.append, by_kernel)
+    map_tensors(want.append, by_twin)
+    for a, b in zip(got, want, strict=True):
+        tolerance = TOLERANCE[dtype] if a.is_floating_point() else 0
+        torch.testing.assert_close(a, b, atol=tolerance, rtol=tolerance, equal_nan=True)
+    return by_kernel

@@ -1,0 +1,69 @@
+"""Compiles every kernel through its own launcher for a GPU that need not be present: compile_for.py CAPABILITY.
+
+Prints each kernel's name and shared memory as JSON. It must be its own process, with the interpreter off.
+"""
+
+import json
+import sys
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from monoserve_kernels.activation import gated_silu
+from monoserve_kernels.adjust import adjust_logits
+from monoserve_kernels.attention import paged_attention
+from monoserve_kernels.attention_work import cut_attention_work
+from monoserve_kernels.gather import gather_inputs
+from monoserve_kernels.logprobs import top_logprobs
+from monoserve_kernels.norm import add_rms_norm
+from monoserve_kernels.rope import QKNorm, rope_and_store
+from monoserve_kernels.sample import sample
+from monoserve_kernels.scatter import scatter
+from tests.kernels.cases import ints, make_attention
+
+
+class AbsentGpu:
+    def get_current_target(self):
+        return GPUTarget("cuda", int(sys.argv[1]), 32)
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+
+def launch_everything(dtype, normed):
+    qkv, pool, layer, batch, table, work, out = make_attention([(70, 45), (9, 1)], 32, 8, 128, 64, dtype)
+    x, logits, scores = torch.empty(2, 4096, dtype=dtype), torch.empty(2, 151936, dtype=dtype), torch.empty(2, 151936)
+    scatter.kernel(ints(8), ints(8).long(), ints(8))
+    gather_inputs.kernel(batch.tokens, batch, table, 64)
+    cut_attention_work.kernel(batch.tokens, batch, work)
+    add_rms_norm.kernel(x, x, x[0], 1e-6)
+    rope_and_store.kernel(qkv, scores, QKNorm(x[0], x[1], 1e-6) if normed else None, batch, pool, layer)
+    paged_attention.kernel(qkv, pool, layer, batch, table, work, out)
+    gated_silu.kernel(x, x[:, :2048])
+    adjust_logits.kernel(logits, scores, batch, table)
+    sample.kernel(logits, scores, batch, table, ints(2), ints(2))
+    top_logprobs.kernel(logits, ints(2), ints(2), ints(2, 2, 21))
+
+
+def main():
+    shared = {}
+    run = triton.JITFunction.run
+
+    def compile_only(self, *args, grid, warmup, **options):
+        kernel = run(self, *args, grid=grid, warmup=True, **options)
+        assert kernel.asm["cubin"]
+        shared[kernel.name] = max(shared.get(kernel.name, 0), kernel.metadata.shared)
+
+    triton.runtime.driver.set_active(AbsentGpu())
+    triton.JITFunction.run = compile_only
+    for dtype in (torch.bfloat16, torch.float16, torch.float32):
+        launch_everything(dtype, normed=dtype == torch.bfloat16)
+    print(json.dumps(shared))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,89 @@
+"""The kernels of the forward pass against their twins."""
+
+import pytest
+import torch
+
+from monoserve_kernels.activation import gated_silu
+from monoserve_kernels.attention import paged_attention
+from monoserve_kernels.attention_work import cut_attention_work
+from monoserve_kernels.gather import gather_inputs
+from monoserve_kernels.norm import add_rms_norm
+from monoserve_kernels.rope import QKNorm, rope_and_store
+from monoserve_kernels.scatter import scatter
+from tests.kernels.cases import TOLERANCE, assert_agree, ints, make_attention, make_step, run_both
+
+BATCHES = {
+    "prefill": [(0, 150), (0, 1), (0, 64)],
+    "decode": [(0, 1), (15, 1), (16, 1), (127, 1), (128, 1), (700, 1)],
+    "mixed": [(300, 1), (70, 45), (191, 3), (128, 17), (33, 2)],
+}
+
+
+def test_scatter(device):
+    assert_agree(scatter, device, ints(5000, fill=3), torch.randperm(5000)[:700], ints(700).random_(-99, 99))
+
+
+@pytest.mark.parametrize("padding", [0, 600])
+def test_gather_inputs(device, padding):
+    batch, table = make_step([(0, 700), (31, 1), (20, 30)], padding=padding)
+    for derived in batch[3:]:
+        derived.fill_(-7)
+    assert_agree(gather_inputs, device, batch.tokens, batch, table, 16)
+
+
+@pytest.mark.parametrize("width", [40, 576, 4096])
+def test_add_rms_norm(device, dtype, width):
+    x, residual = torch.randn(2, 5, width).to(dtype)
+    assert_agree(add_rms_norm, device, x, residual, torch.randn(width).to(dtype), 1e-2, dtype=dtype)
+
+
+@pytest.mark.parametrize("width", [24, 1536])
+def test_gated_silu(device, dtype, width):
+    gate_up = (4 * torch.randn(3, 2 * width)).to(dtype)
+    assert_agree(gated_silu, device, gate_up, torch.zeros(3, width, dtype=dtype), dtype=dtype)
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "size", "normed"), [(9, 3, 64, False), (8, 2, 128, True), (2, 2, 24, True)]
+)
+def test_rope_and_store(device, dtype, heads, kv_heads, size, normed):
+    qkv, pool, layer, batch, *_ = make_attention([(14, 5), (0, 2), (40, 1)], heads, kv_heads, size, 16, dtype)
+    norm = QKNorm(*torch.randn(2, size).to(dtype), 1e-2) if normed else None
+    assert_agree(rope_and_store, device, qkv, torch.randn(41, size), norm, batch, pool, layer, dtype=dtype)
+
+
+@pytest.mark.parametrize("runs", [*BATCHES.values(), [(5, 2100), (9000, 1)]], ids=[*BATCHES, "long"])
+def test_cut_attention_work(device, runs):
+    *_, batch, _, work, _ = make_attention(runs, 8, 2, 16, 16, torch.float16)
+    for filled in (work.counts, work.narrow, work.wide, work.merges):
+        filled.fill_(-7)
+    assert_agree(cut_attention_work, device, batch.tokens, batch, work)
+
+
+def check_attention(device, dtype, runs, *shape):
+    by_kernel, by_twin = run_both(paged_attention, device, *make_attention(runs, *shape, dtype))
+    torch.testing.assert_close(by_kernel[-1], by_twin[-1], atol=TOLERANCE[dtype], rtol=TOLERANCE[dtype])
+    return by_kernel[-2]
+
+
+@pytest.mark.parametrize("name", BATCHES)
+@pytest.mark.parametrize("shape", [(8, 2, 128, 64), (3, 1, 64, 16), (2, 2, 24, 128), (20, 1, 16, 32)], ids=str)
+def test_attention_ignores_nan_beyond_each_sequence(device, dtype, name, shape):
+    work = check_attention(device, dtype, BATCHES[name], *shape)
+    assert (work.counts[2] > 0) == (name != "prefill"), "split-KV should be in play"
+
+
+def test_attention_with_more_items_than_programs(device):
+    work = check_attention(device, torch.float16, [(3, 5)] * 80 + [(2, 1)] * 330, 4, 1, 16, 16)
+    assert work.counts.tolist() == [330, 80, 0]
+
+
+def test_attention_when_a_split_is_wholly_in_the_future_of_a_query(device):
+    work = check_attention(device, torch.float32, [(30, 16)], 1, 1, 16, 16)
+    assert work.counts.tolist() == [2, 0, 1]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("runs", [[(32000, 1)], [(1000, 2000), *[(900, 1)] * 70]], ids=["long", "busy"])
+def test_attention_at_a_real_size(runs):
+    check_attention("cuda", torch.bfloat16, runs, 32, 8, 128, 64)
