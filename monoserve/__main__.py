@@ -1,0 +1,3 @@
+from monoserve.cli import main
+
+main()

@@ -1,0 +1,88 @@
+"""POST /v1/completions."""
+
+import itertools
+from collections.abc import Mapping
+from typing import Any
+
+from aiohttp import web
+
+from monoserve.api.job import Job, Json
+from monoserve.api.respond import respond
+from monoserve.api.service import SERVICE, Service
+from monoserve.api.wire import CompletionBody, unsupported
+from monoserve.core.errors import InvalidRequest
+from monoserve.text.detokenizer import prompt_pieces
+from monoserve.text.transcript import Segment, Token
+
+
+async def completions(http: web.Request) -> web.StreamResponse:
+    service = http.app[SERVICE]
+    return await respond(
+        http, await service.read(http, CompletionBody, lambda b: CompletionJob(service, b, http.headers))
+    )
+
+
+class CompletionJob(Job):
+    id_prefix = "cmpl"
+    reply_object = chunk_object = "text_completion"
+    prompt_field = "prompt"
+    default_max_tokens = 16
+    body: CompletionBody
+
+    def __init__(self, service: Service, body: CompletionBody, headers: Mapping[str, str]) -> None:
+        if body.best_of not in (None, body.n or 1):
+            raise unsupported("best_of")
+        given = {"logprobs": body.logprobs}
+        if body.echo and body.logprobs is not None and (body.prompt_logprobs or 0) >= 0:
+            given["prompt_logprobs"] = max(body.logprobs, body.prompt_logprobs or 0)
+        self._prompts = _list_prompts(body.prompt)
+        super().__init__(service, body, headers, given)
+        # For each prompt: the text that its choices begin with, and with logprobs each token's share of that text.
+        self._echoes = [self._echo(i) if body.echo else ("", []) for i in range(len(self._prompts))]
+
+    def tokenize(self) -> list[list[int]]:
+        prompts = self._prompts
+        self.model.engine.admission.check_choices(len(prompts), self.params.n)
+        if not isinstance(prompts[0], str):
+            return prompts
+        return self.model.tokenizer.encode(prompts, self.body.add_special_tokens)
+
+    def chunks(self, index: int, segment: Segment) -> list[Json]:
+        return [{"choices": [self._choice(index, segment)]}]
+
+    def reply(self, segments: list[Segment]) -> Json:
+        return {"choices": [self._choice(index, segment) for index, segment in enumerate(segments)]}
+
+    def _choice(self, index: int, segment: Segment) -> Json:
+        echoed, pieces = self._echoes[index // self.params.n]
+        logprobs = None
+        if (count := self.body.logprobs) is not None:
+            tokens = segment.tokens
+            if pieces and segment.is_first:
+                offsets = itertools.accumulate(map(len, pieces), initial=-len(echoed))
+                scores = [None, *self.transcripts[index].prompt_logprobs]
+                tokens = [*map(Token, self.requests[index].prompt, pieces, offsets, scores), *tokens]
+            logprobs = self.logprobs.for_completion(tokens, len(echoed), count)
+        if not segment.is_first:
+            return self.choice(index, segment, {"text": segment.text}, logprobs)
+        return self.choice(index, segment, {"text": echoed + segment.text}, logprobs) | self.about_prompt(index)
+
+    def _echo(self, number: int) -> tuple[str, list[str]]:
+        sent, tokens = self._prompts[number], self.requests[number * self.params.n].prompt
+        text = sent if isinstance(sent, str) else None
+        if text is not None and self.body.logprobs is None and self.body.truncate_prompt_tokens is None:
+            return text, []
+        pieces = prompt_pieces(self.model.tokenizer, tokens, text)
+        return "".join(pieces), pieces
+
+
+def _list_prompts(prompt: str | list[Any]) -> list[Any]:
+    """Texts, or lists of token ids."""
+    if isinstance(prompt, str):
+        return [prompt]
+    kinds = set(map(type, prompt))
+    if len(kinds) > 1:
+        raise InvalidRequest(
+            "prompt must be a text, a list of token ids, or a list of either, without mixing", "prompt"
+        )
+    return [prompt] if kinds <= {int} else prompt

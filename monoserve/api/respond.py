@@ -1,0 +1,93 @@
+"""The way up, shared by completions and chat: from the engine's deltas to a reply or a stream.
+
+A client that disconnects has its handler cancelled, which leaves `generate` and so aborts its requests.
+"""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import TypeVar
+
+import msgspec
+from aiohttp import web
+
+from monoserve.api.errors import describe
+from monoserve.api.job import Job, Json
+from monoserve.api.service import json_response
+from monoserve.api.wire import StreamOptions
+from monoserve.core.outputs import Delta
+from monoserve.engine.engine import Generation
+
+T = TypeVar("T")
+
+_INLINE_LOGPROBS = 64  # tokens; spelling out more would hold up the event loop
+
+
+async def respond(http: web.Request, job: Job) -> web.StreamResponse:
+    with job.model.engine.generate(job.requests) as generation:
+        if job.body.stream:
+            return await _stream(http, job, generation)
+        async for deltas in generation:
+            _transcribe(job, generation, deltas)
+
+    def write() -> web.Response:
+        segments = [transcript.take() for transcript in job.transcripts]
+        return json_response(job.envelope | job.reply(segments) | {"usage": job.usage()})
+
+    num_logprobs = sum(len(transcript.prompt_logprobs) for transcript in job.transcripts)
+    if job.params.logprobs is not None:
+        num_logprobs += sum(transcript.num_tokens for transcript in job.transcripts)
+    response = await _spell(write, num_logprobs)
+    response.headers["X-Request-Id"] = job.request_id
+    return response
+
+
+def _transcribe(job: Job, generation: Generation, deltas: list[tuple[int, Delta]]) -> list[int]:
+    """Returns the choices that have something new."""
+    changed: dict[int, None] = {}
+    for index, delta in deltas:
+        transcript = job.transcripts[index]
+        if not transcript.finish_reason:
+            transcript.add(delta)
+            changed[index] = None
+            if transcript.finish_reason:
+                generation.abort(index)
+    return list(changed)
+
+
+async def _spell(write: Callable[[], T], num_logprobs: int) -> T:
+    return write() if num_logprobs <= _INLINE_LOGPROBS else await asyncio.to_thread(write)
+
+
+async def _stream(http: web.Request, job: Job, generation: Generation) -> web.StreamResponse:
+    options = job.body.stream_options or StreamOptions()
+    response = web.StreamResponse(
+        headers={"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Request-Id": job.request_id}
+    )
+
+    def write(changed: list[int]) -> bytes:
+        usage: Json = {}
+        if options.include_usage:
+            usage["usage"] = job.usage() if options.continuous_usage_stats else None
+        chunks = (chunk for index in changed for chunk in job.chunks(index, job.transcripts[index].take()))
+        return b"".join(_event(job.envelope | chunk | usage) for chunk in chunks)
+
+    with suppress(ConnectionError):  # a write can notice the disconnect before the cancellation comes
+        await response.prepare(http)
+        try:
+            async for deltas in generation:
+                if changed := _transcribe(job, generation, deltas):
+                    num_logprobs = sum(len(delta.logprobs) + len(delta.prompt_logprobs) for _, delta in deltas)
+                    await response.write(await _spell(partial(write, changed), num_logprobs))
+            ending = _event(job.envelope | {"choices": [], "usage": job.usage()}) if options.include_usage else b""
+        except ConnectionError:
+            raise
+        except Exception as error:
+            ending = _event(describe(error)[1])
+        await response.write_eof(ending + b"data: [DONE]\n\n")
+    return response
+
+
+def _event(content: Json) -> bytes:
+    return b"data: " + msgspec.json.encode(content) + b"\n\n"

@@ -1,0 +1,53 @@
+"""The life of a loaded server: listening, then draining when told to stop or when the engine fails."""
+
+import asyncio
+import signal
+import socket
+from collections.abc import Callable
+
+from aiohttp import web
+
+from monoserve.api.app import make_app
+from monoserve.api.listener import cannot_listen, url_of
+from monoserve.api.service import Service
+from monoserve.core.settings import ServerSettings
+
+_LINGER_S = 2  # after a fault, so that a health check sees 503 and not only a closed port
+
+
+async def serve(service: Service, settings: ServerSettings, listener: socket.socket, ready: Callable[[], None]) -> None:
+    """Returns after SIGTERM or SIGINT, and raises EngineStopped if the engine fails."""
+    engine, loop = service.model.engine, asyncio.get_running_loop()
+    signals: asyncio.Queue[None] = asyncio.Queue()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        loop.add_signal_handler(number, signals.put_nowait, None)
+    # The deadline for draining is kept below, where a request that misses it gets an error and not a cut connection.
+    runner = web.AppRunner(
+        make_app(service, settings.api_key),
+        access_log=None,
+        handler_cancellation=True,
+        shutdown_timeout=settings.shutdown_timeout + 1,
+    )
+    await runner.setup()
+    async with engine.running():
+        try:
+            listener.listen()
+        except OSError as error:  # another server took the port while this one was loading
+            raise cannot_listen(url_of(listener), error) from None
+        await web.SockSite(runner, listener, backlog=4096).start()
+        ready()
+        await _first(loop.create_task(signals.get()), loop.create_task(engine.stopped.wait()))
+        if engine.error:
+            await asyncio.sleep(_LINGER_S)
+        drained = loop.create_task(runner.cleanup())
+        await _first(
+            drained, loop.create_task(signals.get()), loop.create_task(asyncio.sleep(settings.shutdown_timeout))
+        )
+        fault = engine.error
+    await asyncio.wait([drained], timeout=1)
+    if fault:
+        raise fault
+
+
+async def _first(*tasks: asyncio.Task[object]) -> None:
+    await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)

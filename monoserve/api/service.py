@@ -1,0 +1,49 @@
+"""What every route needs: the model, its names, and a way to read a body without holding up the event loop."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import msgspec
+from aiohttp import web
+
+from monoserve.api import wire
+from monoserve.api.errors import UnknownModel
+from monoserve.engine.loading import LoadedModel
+
+T = TypeVar("T")
+
+_INLINE_BYTES = 2048  # a smaller body is dealt with in less time than a thread takes to answer
+
+
+@dataclass(frozen=True)
+class Service:
+    model: LoadedModel
+    names: tuple[str, ...]
+    root: str  # the model as it was named on the command line
+    created: int = field(default_factory=lambda: int(time.time()))
+
+    def check_name(self, name: str) -> None:
+        if name not in self.names:
+            raise UnknownModel(f"the model {name!r} is not served here; use {' or '.join(self.names)}", "model")
+
+    async def read(self, http: web.Request, kind: type[wire.B], prepare: Callable[[wire.B], T]) -> T:
+        """Parses the body and runs `prepare` on it. That may be on another thread, so it must touch no engine state."""
+        data = await http.read()
+
+        def work() -> T:
+            body = wire.parse(data, kind)
+            if body.model:
+                self.check_name(body.model)
+            return prepare(body)
+
+        return work() if len(data) <= _INLINE_BYTES else await asyncio.to_thread(work)
+
+
+SERVICE = web.AppKey("service", Service)
+
+
+def json_response(content: Any, status: int = 200) -> web.Response:
+    return web.Response(body=msgspec.json.encode(content), status=status, content_type="application/json")

@@ -1,0 +1,158 @@
+"""The bodies of requests. A field that is null counts as absent, and one that nobody knows is ignored."""
+
+import re
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
+
+from monoserve.core.errors import InvalidRequest
+
+
+class Body(Struct, kw_only=True):
+    model: str | None = None
+
+
+class StreamOptions(Struct):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class GenerationBody(Body, kw_only=True):
+    # A field that is None here has its default in generation_config.json or in SamplingParams, where it is checked.
+    n: int | None = None
+    max_tokens: int | None = None
+    min_tokens: int | None = None
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    repetition_penalty: float | None = None
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+    ignore_eos: bool | None = None
+    include_stop_str_in_output: bool | None = None
+    skip_special_tokens: bool | None = None
+    prompt_logprobs: int | None = None
+    logit_bias: dict[str, float] = {}
+    stop: str | tuple[str, ...] = ()
+    stop_token_ids: tuple[int, ...] = ()
+
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+    truncate_prompt_tokens: Annotated[int, Meta(ge=-1)] | None = None
+    truncation_side: Literal["left", "right"] = "left"
+    priority: int = 0
+    cache_salt: Annotated[str, Meta(max_length=1024)] = ""
+    request_id: str | None = None
+
+
+class CompletionBody(GenerationBody, kw_only=True):
+    prompt: str | list[int | str | list[int]]
+    add_special_tokens: bool = True
+    echo: bool = False
+    logprobs: int | None = None
+    best_of: int | None = None
+
+
+class Part(Struct):
+    type: str
+    text: str | None = None
+
+
+class Message(Struct, omit_defaults=True):
+    role: str
+    content: str | list[Part | str] | None = None
+    name: str | None = None
+    tool_call_id: str | None = None
+    tool_calls: list[dict[str, Any]] | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+
+
+class ChatBody(GenerationBody, kw_only=True):
+    messages: Annotated[list[Message], Meta(min_length=1)]
+    max_completion_tokens: int | None = None
+    logprobs: bool = False
+    top_logprobs: Annotated[int, Meta(ge=0)] = 0
+    add_special_tokens: bool = False
+    add_generation_prompt: bool = True
+    chat_template_kwargs: dict[str, Any] = {}
+    reasoning_effort: str | None = None
+    echo: bool = False
+
+
+class TokenizeBody(Body, kw_only=True):
+    prompt: str | None = None
+    messages: Annotated[list[Message], Meta(min_length=1)] | None = None
+    add_special_tokens: bool | None = None
+    add_generation_prompt: bool = True
+    chat_template_kwargs: dict[str, Any] = {}
+    return_token_strs: bool = False
+
+
+class DetokenizeBody(Body, kw_only=True):
+    tokens: list[int]
+
+
+# Fields of OpenAI's and vLLM's that would change the result, each with the values that ask for nothing.
+_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+    "allowed_token_ids": (),
+    "audio": (),
+    "bad_words": ([],),
+    "chat_template": (),
+    "continue_final_message": (False,),
+    "documents": ([],),
+    "function_call": ("none", "auto"),
+    "functions": ([],),
+    "guided_choice": (),
+    "guided_grammar": (),
+    "guided_json": (),
+    "guided_regex": (),
+    "include_reasoning": (True,),
+    "kv_transfer_params": ({},),
+    "length_penalty": (1,),
+    "logits_processors": ([],),
+    "logprob_token_ids": ([],),
+    "modalities": (["text"],),
+    "prompt_embeds": (),
+    "repetition_detection": (),
+    "response_format": ({"type": "text"},),
+    "structural_tag": (),
+    "structured_outputs": ({},),
+    "suffix": ("",),
+    "thinking_token_budget": (),
+    "tool_choice": ("none", "auto"),
+    "tools": ([],),
+    "use_beam_search": (False,),
+    "verbosity": ("medium",),
+    "vllm_xargs": ({},),
+    "web_search_options": (),
+}
+
+B = TypeVar("B", bound=Body)
+
+
+def parse(data: bytes, kind: type[B]) -> B:
+    try:
+        fields = msgspec.json.decode(data, type=dict[str, Any])
+    except (ValueError, RecursionError) as error:
+        raise InvalidRequest(f"the body must be a JSON object in UTF-8: {error}") from None
+    fields = {name: value for name, value in fields.items() if value is not None}
+    for name in sorted(fields.keys() & _UNSUPPORTED.keys()):
+        if fields[name] not in _UNSUPPORTED[name]:
+            raise unsupported(name)
+    try:
+        return msgspec.convert(fields, kind)
+    except msgspec.ValidationError as error:
+        named = re.search(r"`\$\.(\w+)", str(error)) or re.search(r"field `(\w+)`", str(error))
+        raise InvalidRequest(str(error).replace("`$.", "`"), named[1] if named else None) from None
+
+
+def unsupported(field: str) -> InvalidRequest:
+    return InvalidRequest(
+        f"monoserve does not support `{field}` here, and ignoring it would change the result; remove it", field
+    )

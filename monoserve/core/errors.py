@@ -1,0 +1,21 @@
+"""Errors that a user is meant to read. Each message says what is wrong and what to do."""
+
+
+class StartupError(Exception):
+    """The settings or the checkpoint cannot be served."""
+
+
+class InvalidRequest(ValueError):
+    """A request is refused, before any work is done for it."""
+
+    def __init__(self, message: str, field: str | None = None) -> None:
+        super().__init__(message)
+        self.field = field
+
+
+class GenerationFailed(Exception):
+    """An admitted request could not be finished. Others go on."""
+
+
+class EngineStopped(Exception):
+    """The engine has shut down or died, and finishes nothing more."""

@@ -1,0 +1,28 @@
+"""Reading the small files that users supply, with errors that name the file."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from monoserve.core.errors import StartupError
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise StartupError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise StartupError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+
+
+def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
+    if optional and not path.exists():
+        return {}
+    try:
+        content = json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise StartupError(f"{path} is not valid JSON: line {error.lineno}: {error.msg}") from None
+    if not isinstance(content, dict):
+        raise StartupError(f"{path} must hold a JSON object")
+    return content

@@ -1,0 +1,173 @@
+"""Settings from flags and a YAML file, in vLLM's spellings."""
+
+import argparse
+import dataclasses
+import difflib
+import json
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from decimal import Decimal
+from pathlib import Path
+from typing import Any, Literal, get_args, get_origin, get_type_hints
+
+import msgspec
+import yaml
+
+from monoserve.core.errors import StartupError
+from monoserve.core.files import read_text
+from monoserve.core.settings import Settings
+
+
+@dataclass(frozen=True)
+class _Flag:
+    group: str
+    field: dataclasses.Field[Any]
+    kind: Any  # the declared type without its bounds, such as `int | None`
+
+    @property
+    def is_list(self) -> bool:
+        return get_origin(self.kind) is tuple
+
+    @property
+    def is_json(self) -> bool:
+        return get_origin(self.kind) is dict
+
+    @property
+    def choices(self) -> tuple[Any, ...]:
+        return get_args(self.kind) if get_origin(self.kind) is Literal else ()
+
+
+_GROUPS = get_type_hints(Settings)
+_FLAGS = {
+    field.name: _Flag(name, field, get_type_hints(group)[field.name])
+    for name, group in _GROUPS.items()
+    for field in dataclasses.fields(group)
+}
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("positional_model", nargs="?", metavar="MODEL", help="a Hugging Face name or a folder")
+    parser.add_argument("--config", metavar="FILE.yaml", help="flags as YAML keys; the command line wins")
+    sections = {name: parser.add_argument_group(group.__doc__) for name, group in _GROUPS.items()}
+    for name, flag in _FLAGS.items():
+        default, about = flag.field.default, flag.field.metadata
+        options: dict[str, Any] = {"help": about["help"], "default": argparse.SUPPRESS, "dest": name}
+        if default and default is not dataclasses.MISSING:
+            options["help"] += f" (default: {'on' if default is True else default})"
+        if about["env"]:
+            options["help"] += f" (or set {about['env']})"
+        if flag.kind is bool:
+            options["action"] = argparse.BooleanOptionalAction
+        elif flag.choices:
+            options["metavar"] = "|".join(map(str, flag.choices))
+        else:
+            options["metavar"] = "JSON" if flag.is_json else name.rsplit("_", 1)[-1].upper()
+        if flag.is_list:
+            options |= {"nargs": "+", "action": "extend"}
+        sections[flag.group].add_argument(*filter(None, [_spelled(name), about["short"]]), **options)
+
+
+def parse_settings(parser: argparse.ArgumentParser, arguments: list[str]) -> Settings:
+    plain, dotted = _split_dotted(arguments)
+    parsed, unknown = parser.parse_known_args(plain)
+    if unknown:
+        name = unknown[0].partition("=")[0]
+        raise _unknown(name.lstrip("-")) if name.startswith("-") else StartupError(f"unexpected argument {name!r}")
+    values = {
+        name: os.environ[env] for name, flag in _FLAGS.items() if os.getenv(env := flag.field.metadata["env"] or "")
+    }
+    values |= _read_config(Path(parsed.config)) if parsed.config else {}
+    values |= {name: value for name, value in vars(parsed).items() if name in _FLAGS}
+    if parsed.positional_model:
+        values["model"] = parsed.positional_model
+    if not values.get("model"):
+        raise StartupError("name a model: monoserve serve MODEL, where MODEL is a Hugging Face name or a folder")
+    return make_settings(_with_dotted(values, dotted))
+
+
+def make_settings(values: Mapping[str, Any]) -> Settings:
+    """Checks values, keyed by setting name, and sorts them into their groups."""
+    groups: dict[str, dict[str, Any]] = {name: {} for name in _GROUPS}
+    for name, value in values.items():
+        if name not in _FLAGS:
+            raise _unknown(name)
+        groups[_FLAGS[name].group][name] = _convert(name, value)
+    return Settings(**{name: group(**groups[name]) for name, group in _GROUPS.items()})
+
+
+def _spelled(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _unknown(name: str) -> StartupError:
+    close = difflib.get_close_matches(name.replace("-", "_"), _FLAGS, n=1, cutoff=0.75)
+    hint = f"did you mean {_spelled(close[0])}?" if close else "`monoserve serve --help` lists those that there are"
+    return StartupError(f"monoserve has no setting {_spelled(name)}; {hint}")
+
+
+def _convert(name: str, given: Any) -> Any:
+    flag, value = _FLAGS[name], given
+    if flag.field.metadata["auto"] and given in ("auto", "-1", -1):
+        return None
+    try:
+        if flag.is_list:
+            value = [str(item) for item in (given if isinstance(given, list | tuple) else [given])]
+        elif flag.is_json and isinstance(given, str):
+            value = json.loads(given)
+        elif flag.kind == int | None and (size := re.fullmatch(r"(\d+(?:\.\d+)?)([kmgtKMGT])", str(given))):
+            value = int(Decimal(size[1]) * (1024 if size[2].isupper() else 1000) ** ("kmgt".index(size[2].lower()) + 1))
+        return msgspec.convert(value, flag.field.type, strict=False)
+    except ValueError as error:
+        problem = f"choose from {', '.join(map(str, flag.choices))}" if flag.choices else str(error)
+        raise StartupError(f"{_spelled(name)} cannot be {given!r}: {problem} ({flag.field.metadata['help']})") from None
+
+
+def _split_dotted(arguments: list[str]) -> tuple[list[str], list[tuple[str, str]]]:
+    """Spells flags with dashes, and takes out those that set one key of a JSON flag: --hf-overrides.a.b=1."""
+    plain, dotted, rest = [], [], iter(arguments)
+    for argument in rest:
+        flag, equals, value = argument.partition("=")
+        if not flag.startswith("--"):
+            plain.append(argument)
+        elif "." in flag:
+            dotted.append((flag[2:], value if equals else next(rest, "")))
+        else:
+            plain.append(flag.replace("_", "-") + equals + value)
+    return plain, dotted
+
+
+def _with_dotted(values: dict[str, Any], dotted: list[tuple[str, str]]) -> dict[str, Any]:
+    for path, text in dotted:
+        name, *keys, last = path.split(".")
+        name = name.replace("-", "_")
+        if name not in _FLAGS or not _FLAGS[name].is_json:
+            raise _unknown(path)
+        target = values[name] = _convert(name, values.get(name, {}))
+        for key in keys:
+            if not isinstance(target.get(key), dict):
+                target[key] = {}
+            target = target[key]
+        try:
+            target[last] = json.loads(text)
+        except ValueError:
+            target[last] = text
+    return values
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    try:
+        content = yaml.safe_load(read_text(path)) or {}
+    except yaml.YAMLError as error:
+        raise StartupError(f"{path} is not valid YAML: {error}") from None
+    if not isinstance(content, dict):
+        raise StartupError(f"{path} must hold lines of `flag-name: value`")
+    values = {}
+    for key, value in content.items():
+        name = str(key).replace("-", "_")
+        if name.startswith("no_") and name[3:] in _FLAGS and isinstance(value, bool):
+            name, value = name[3:], not value
+        if value is not None:
+            values[name] = value
+    return values

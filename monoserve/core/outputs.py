@@ -1,0 +1,27 @@
+"""What comes back up for a request. These are made for every token, so they are Structs, which are cheap to build."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from msgspec import Struct
+
+FinishReason = Literal["stop", "length", "error"]
+
+
+class Logprobs(Struct, frozen=True, gc=False):
+    """Of one token under the model's raw logits, with the likeliest tokens at its position, best first."""
+
+    logprob: float
+    rank: int
+    top_tokens: list[int]
+    top_logprobs: list[float]
+
+
+class Delta(Struct, frozen=True, gc=False):
+    """What one step added to one request."""
+
+    tokens: tuple[int, ...]
+    logprobs: tuple[Logprobs, ...] = ()  # one for each token, if asked for
+    finish_reason: FinishReason | None = None
+    num_cached: int = 0  # prompt tokens that came from the prefix cache
+    prompt_logprobs: Sequence[Logprobs] = ()  # in the first delta: one for each prompt token but the first

@@ -1,0 +1,56 @@
+"""What the scheduler asks of one step, and what the step gives back."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from monoserve.core.outputs import Logprobs
+from monoserve.core.request import Request
+
+
+@dataclass(frozen=True, slots=True)
+class Arrival:
+    """A request takes a row, for the first time or after a preemption."""
+
+    row: int
+    request: Request
+    output: Sequence[int]  # generated before the preemption
+    num_computed: int  # found in the prefix cache
+    blocks: Sequence[int]
+
+
+@dataclass(frozen=True, slots=True)
+class NewBlock:
+    row: int
+    index: int
+    block: int
+
+
+@dataclass(frozen=True, slots=True)
+class PromptSpan:
+    """A run of a member's tokens whose next prompt tokens need logprobs."""
+
+    member: int
+    offset: int  # within the member's tokens in this step
+    targets: Sequence[int]
+    num_logprobs: int
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """A step's members: the row of each, and at most how many of its tokens to compute."""
+
+    rows: tuple[int, ...]
+    num_tokens: tuple[int, ...]
+    arrivals: tuple[Arrival, ...] = ()
+    new_blocks: tuple[NewBlock, ...] = ()
+    prompt_spans: tuple[PromptSpan, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class StepResult:
+    """Keyed by member: the place in the plan."""
+
+    tokens: Sequence[tuple[int, ...]]  # none for a member that is still inside its prompt
+    failed: frozenset[int] = frozenset()  # logits were not finite
+    logprobs: Mapping[int, tuple[Logprobs, ...]] = field(default_factory=dict)
+    prompt_logprobs: Mapping[int, Sequence[Logprobs]] = field(default_factory=dict)

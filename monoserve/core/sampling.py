@@ -1,0 +1,65 @@
+"""How a request wants its tokens chosen."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from monoserve.core.errors import InvalidRequest
+
+MAX_CHOICES = 1024  # prompts times n
+MAX_BIASES = 1024
+MAX_STOP_TOKENS = 128  # of a request, and as many again of the model
+MAX_STOP_STRINGS = 64
+MAX_STOP_LENGTH = 4096
+
+_RANGES = {
+    "n": (1, MAX_CHOICES),
+    "temperature": (0, 2),
+    "top_p": (0, 1),
+    "min_p": (0, 1),
+    "repetition_penalty": (1e-6, 1e6),  # beyond these, a penalised logit could overflow
+    "frequency_penalty": (-2, 2),
+    "presence_penalty": (-2, 2),
+}
+_MINIMUMS = {"max_tokens": 0, "min_tokens": 0, "top_k": -1, "logprobs": 0, "prompt_logprobs": 0}
+
+
+@dataclass(frozen=True)
+class SamplingParams:
+    """Checks on creation what needs no model; `Admission` checks the rest."""
+
+    n: int = 1
+    max_tokens: int | None = 16  # None: the rest of the context
+    min_tokens: int = 0
+    temperature: float = 1.0
+    top_k: int = 0  # 0 and -1 are off
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int | None = None
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    stop: tuple[str, ...] = ()
+    stop_token_ids: tuple[int, ...] = ()
+    ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    logprobs: int | None = None  # alternatives to report beside each token
+    prompt_logprobs: int | None = None
+
+    def __post_init__(self) -> None:
+        for name, (low, high) in _RANGES.items():
+            if not low <= (value := getattr(self, name)) <= high:  # NaN fails too
+                raise InvalidRequest(f"{name} must be from {low:g} to {high:g}, not {value}", name)
+        for name, least in _MINIMUMS.items():
+            if (value := getattr(self, name)) is not None and value < least:
+                raise InvalidRequest(f"{name} must be at least {least}, not {value}", name)
+        for name, most in (("logit_bias", MAX_BIASES), ("stop", MAX_STOP_STRINGS), ("stop_token_ids", MAX_STOP_TOKENS)):
+            if (count := len(getattr(self, name))) > most:
+                raise InvalidRequest(f"{name} has {count} entries; send at most {most}", name)
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise InvalidRequest(f"min_tokens must be at most max_tokens, which is {self.max_tokens}", "min_tokens")
+        if not all(-100 <= bias <= 100 for bias in self.logit_bias.values()):
+            raise InvalidRequest("logit_bias values must be from -100 to 100", "logit_bias")
+        if not all(0 < len(stop) <= MAX_STOP_LENGTH for stop in self.stop):
+            raise InvalidRequest(f"each stop string must have 1 to {MAX_STOP_LENGTH} characters", "stop")

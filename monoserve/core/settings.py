@@ -1,0 +1,158 @@
+"""Every setting, declared once. Flags, config files and help derive from these classes."""
+
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta
+
+Count = Annotated[int, Meta(ge=1)]
+JsonObject = dict[str, Any]
+
+
+def about(text: str, *, short: str | None = None, env: str | None = None, auto: bool = False) -> dict[str, Any]:
+    """A setting's help, its short flag, the variable that stands in for it, and whether `auto` spells its None."""
+    return {"help": text, "short": short, "env": env, "auto": auto}
+
+
+@dataclass(frozen=True)
+class SourceSettings:
+    """Where the files come from"""
+
+    model: str = field(default="", metadata=about("a Hugging Face name or a folder; may be given without the flag"))
+    tokenizer: str | None = field(default=None, metadata=about("a name or folder to take the tokenizer from instead"))
+    revision: str | None = field(default=None, metadata=about("the model's branch, tag or commit"))
+    download_dir: str | None = field(default=None, metadata=about("the cache for downloads, if not Hugging Face's own"))
+    hf_token: str | None = field(
+        default=None, metadata=about("for gated models; HF_TOKEN and `hf auth login` work too")
+    )
+
+
+@dataclass(frozen=True)
+class ModelSettings:
+    """The model"""
+
+    device: Literal["auto", "cuda", "cpu"] = field(default="auto", metadata=about("auto is CUDA if there is a GPU"))
+    dtype: Literal["auto", "bfloat16", "float16", "half", "float32", "float"] = field(
+        default="auto",
+        metadata=about("auto is float32 on a CPU; on a GPU, float16 if the checkpoint is, else bfloat16"),
+    )
+    load_format: Literal["auto", "safetensors", "dummy"] = field(
+        default="auto", metadata=about("dummy makes random weights")
+    )
+    hf_overrides: JsonObject = field(default_factory=dict, metadata=about("values that replace those of config.json"))
+    seed: int = field(default=0, metadata=about("for requests that bring no seed, and for dummy weights"))
+    enforce_eager: bool = field(default=False, metadata=about("launch kernels one by one, without CUDA graphs"))
+
+
+@dataclass(frozen=True)
+class CapacitySettings:
+    """Capacity"""
+
+    max_model_len: Count | None = field(
+        default=None, metadata=about("tokens of prompt plus output (default: the model's, or what fits)", auto=True)
+    )
+    gpu_memory_utilization: Annotated[float, Meta(gt=0, le=1)] = field(
+        default=0.92, metadata=about("the share of the card to take, or what is free if that is less")
+    )
+    kv_cache_memory_bytes: Count | None = field(
+        default=None, metadata=about("the KV pool's size, such as 20G (default: the rest of the share; on a CPU, 4G)")
+    )
+    num_gpu_blocks_override: Count | None = field(default=None, metadata=about("the KV pool's size in blocks"))
+    block_size: Literal[16, 32, 64, 128] = field(default=64, metadata=about("tokens in a KV block"))
+    max_num_seqs: Annotated[int, Meta(ge=1, le=4096)] | None = field(
+        default=None, metadata=about("sequences running at once (default: 1024 from 70 GiB up, else 256; CPU: 64)")
+    )
+    max_num_batched_tokens: Annotated[int, Meta(ge=1, le=65536)] | None = field(
+        default=None, metadata=about("tokens in a step (default: 8192 from 70 GiB up, else 2048; CPU: 512)")
+    )
+    max_logprobs: Annotated[int, Meta(ge=0, le=1024)] = field(
+        default=20, metadata=about("the most alternatives that a request may ask for at each token")
+    )
+
+
+@dataclass(frozen=True)
+class SchedulerSettings:
+    """Scheduling"""
+
+    enable_prefix_caching: bool = field(default=True, metadata=about("reuse the KV of prompts that begin alike"))
+    scheduling_policy: Literal["fcfs", "priority"] = field(
+        default="fcfs", metadata=about("priority serves requests with a lower `priority` first")
+    )
+
+
+@dataclass(frozen=True)
+class EngineSettings:
+    """The engine"""
+
+    engine_loop: str = field(
+        default="overlap",
+        metadata=about("overlap, sync, package.module:Class, or a monoserve.engine_loops entry point"),
+    )
+    stall_timeout: Annotated[float, Meta(gt=0)] = field(
+        default=300, metadata=about("seconds with work waiting and no step finished, after which the server fails")
+    )
+
+
+@dataclass(frozen=True)
+class TextSettings:
+    """Defaults for requests"""
+
+    chat_template: str | None = field(default=None, metadata=about("a Jinja file, or the template itself"))
+    default_chat_template_kwargs: JsonObject = field(
+        default_factory=dict, metadata=about("variables for the template; a request's own win")
+    )
+    generation_config: str = field(
+        default="auto", metadata=about("sampling defaults: auto (the model's), vllm (none), or a folder")
+    )
+    override_generation_config: JsonObject = field(
+        default_factory=dict, metadata=about("values that replace those sampling defaults")
+    )
+
+
+@dataclass(frozen=True)
+class ServerSettings:
+    """The HTTP server"""
+
+    host: str = field(default="127.0.0.1", metadata=about("the address to listen on"))
+    port: Annotated[int, Meta(ge=0, le=65535)] = field(default=8000, metadata=about("0 picks a free one"))
+    api_key: tuple[Annotated[str, Meta(min_length=1)], ...] = field(
+        default=(), metadata=about("every route but /health then needs one of these keys", env="VLLM_API_KEY")
+    )
+    served_model_name: tuple[str, ...] = field(
+        default=(), metadata=about("the names that requests may use (default: the model as given)")
+    )
+    shutdown_timeout: Annotated[float, Meta(ge=0)] = field(
+        default=30, metadata=about("seconds that open requests get to finish after SIGTERM")
+    )
+
+
+_ALWAYS = about("always so")
+
+
+@dataclass(frozen=True)
+class AcceptedSettings:
+    """Accepted so that a vLLM command line works; these change nothing"""
+
+    tensor_parallel_size: Literal[1] = field(default=1, metadata=about("monoserve runs on one GPU", short="-tp"))
+    pipeline_parallel_size: Literal[1] = field(default=1, metadata=about("likewise", short="-pp"))
+    data_parallel_size: Literal[1] = field(default=1, metadata=about("likewise", short="-dp"))
+    kv_cache_dtype: Literal["auto"] = field(default="auto", metadata=about("KV has the model's dtype"))
+    trust_remote_code: bool = field(default=False, metadata=about("no model code is ever run"))
+    async_scheduling: bool = field(default=False, metadata=about("see --engine-loop"))
+    enable_chunked_prefill: bool = field(default=False, metadata=_ALWAYS)
+    enable_prompt_tokens_details: bool = field(default=False, metadata=_ALWAYS)
+    enable_request_id_headers: bool = field(default=False, metadata=_ALWAYS)
+    disable_log_stats: bool = field(default=False, metadata=_ALWAYS)
+    disable_uvicorn_access_log: bool = field(default=False, metadata=_ALWAYS)
+
+
+@dataclass(frozen=True)
+class Settings:
+    source: SourceSettings = field(default_factory=SourceSettings)
+    server: ServerSettings = field(default_factory=ServerSettings)
+    model: ModelSettings = field(default_factory=ModelSettings)
+    capacity: CapacitySettings = field(default_factory=CapacitySettings)
+    scheduler: SchedulerSettings = field(default_factory=SchedulerSettings)
+    engine: EngineSettings = field(default_factory=EngineSettings)
+    text: TextSettings = field(default_factory=TextSettings)
+    accepted: AcceptedSettings = field(default_factory=AcceptedSettings)

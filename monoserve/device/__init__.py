@@ -1,0 +1,1 @@
+"""The device itself: its three streams and its memory."""

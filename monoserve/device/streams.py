@@ -1,0 +1,99 @@
+"""Three queues of device work, ordered among themselves by events that asyncio can await.
+
+On a GPU a stream is a CUDA stream, and work is launched at once by the caller's thread. On a CPU it is one worker
+thread, and work runs later: so work must not read host values that its caller goes on to change.
+"""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+
+
+class Event(Protocol):
+    """Both ways of waiting raise if the work failed."""
+
+    def synchronize(self) -> None: ...
+
+    async def wait(self) -> None: ...
+
+
+class Stream(Protocol):
+    def run(self, work: Callable[[], object], after: Event | None = None) -> Event:
+        """Queues `work` behind this stream's earlier work and behind `after`. The event marks its end."""
+
+
+@dataclass(frozen=True)
+class Streams:
+    compute: Stream  # steps
+    copy: Stream  # tokens and weights between host and device
+    transfer: Stream  # KV blocks
+
+    @classmethod
+    def on(cls, device: torch.device) -> "Streams":
+        kind = _CudaStream if device.type == "cuda" else _CpuStream
+        return cls(kind("compute"), kind("copy"), kind("transfer"))
+
+
+@dataclass(frozen=True)
+class _CudaEvent:
+    event: torch.cuda.Event
+    waiter: ThreadPoolExecutor
+
+    def synchronize(self) -> None:
+        self.event.synchronize()
+
+    async def wait(self) -> None:
+        if not self.event.query():
+            await asyncio.wrap_future(self.waiter.submit(self.event.synchronize))
+
+
+class _CudaStream:
+    def __init__(self, name: str) -> None:
+        self._stream = torch.cuda.Stream()
+        self._waiter = ThreadPoolExecutor(1, f"{name}-waiter")
+
+    def run(self, work: Callable[[], object], after: Event | None = None) -> Event:
+        if after is not None:
+            assert isinstance(after, _CudaEvent)
+            self._stream.wait_event(after.event)
+        with self._stream:
+            work()
+        event = torch.cuda.Event(blocking=True)  # the waiter sleeps instead of spinning
+        event.record(self._stream)
+        return _CudaEvent(event, self._waiter)
+
+
+@dataclass(frozen=True)
+class _CpuEvent:
+    future: Future[None]
+
+    def synchronize(self) -> None:
+        self.future.result()
+
+    async def wait(self) -> None:
+        # As on a GPU, giving up on a wait does not take the work back.
+        await asyncio.shield(asyncio.wrap_future(self.future))
+
+
+class _CpuStream:
+    def __init__(self, name: str) -> None:
+        self._worker = ThreadPoolExecutor(1, name)
+        self._fault: Exception | None = None
+
+    def run(self, work: Callable[[], object], after: Event | None = None) -> Event:
+        return _CpuEvent(self._worker.submit(self._execute, work, after))
+
+    def _execute(self, work: Callable[[], object], after: Event | None) -> None:
+        if self._fault:  # as on a GPU, a fault fails all later work, whose inputs it has spoiled
+            raise self._fault
+        try:
+            if after is not None:
+                after.synchronize()
+            work()
+        except Exception as error:
+            self._fault = error
+            raise

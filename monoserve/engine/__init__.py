@@ -1,0 +1,5 @@
+"""The asynchronous face of the scheduler and the runner, and the loops that drive them."""
+
+from monoserve.engine.loops import EngineLoop, Steps
+
+__all__ = ["EngineLoop", "Steps"]

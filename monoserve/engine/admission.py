@@ -1,0 +1,86 @@
+"""The edge of the engine: whatever passes here cannot harm the scheduler or the device."""
+
+import random
+from collections.abc import Collection, Sequence
+
+from monoserve.core.capacity import Capacity
+from monoserve.core.errors import InvalidRequest, StartupError
+from monoserve.core.request import Request
+from monoserve.core.sampling import MAX_CHOICES, MAX_STOP_TOKENS, SamplingParams
+
+
+class Admission:
+    """Touches no engine state, so any thread may use it."""
+
+    def __init__(self, capacity: Capacity, vocab_size: int, eos_tokens: Collection[int], seed: int) -> None:
+        self._capacity = capacity
+        self._vocab_size = vocab_size
+        self._eos_tokens = frozenset(token for token in eos_tokens if 0 <= token < vocab_size)
+        self._seeds = random.Random(seed)
+        if len(self._eos_tokens) > MAX_STOP_TOKENS:
+            raise StartupError(
+                f"the model names {len(self._eos_tokens)} EOS tokens; at most {MAX_STOP_TOKENS} can be used"
+            )
+
+    def admit(
+        self,
+        prompts: Sequence[Sequence[int]],
+        params: SamplingParams,
+        *,
+        priority: int = 0,
+        cache_salt: str = "",
+        field: str = "prompt",
+    ) -> list[Request]:
+        """`n` requests for each prompt in turn. Errors about a prompt name `field`."""
+        self.check_choices(len(prompts), params.n)
+        stop_tokens = self._check_params(params)
+        requests = []
+        for prompt in prompts:
+            max_tokens = self._fit(prompt, params, field)
+            for choice in range(params.n):
+                seed = self._seeds.getrandbits(64) if params.seed is None else (params.seed + choice) % 2**64
+                requests.append(Request(prompt, params, max_tokens, seed, stop_tokens, priority, cache_salt))
+        return requests
+
+    def check_choices(self, num_prompts: int, n: int) -> None:
+        if num_prompts * n > MAX_CHOICES:
+            message = f"{num_prompts} prompts times n={n} is over the limit of {MAX_CHOICES} choices; split the request"
+            raise InvalidRequest(message, "n" if n > 1 else "prompt")
+
+    def check_tokens(self, tokens: Collection[int], field: str) -> None:
+        if tokens and not 0 <= (low := min(tokens)) <= (high := max(tokens)) < self._vocab_size:
+            culprit = low if low < 0 else high
+            raise InvalidRequest(f"{field} has token id {culprit}; ids run from 0 to {self._vocab_size - 1}", field)
+
+    def _check_params(self, params: SamplingParams) -> frozenset[int]:
+        """Returns the tokens that stop it."""
+        self.check_tokens(params.logit_bias, "logit_bias")
+        self.check_tokens(params.stop_token_ids, "stop_token_ids")
+        most = min(self._capacity.max_logprobs, self._vocab_size)
+        for field, count in (("logprobs", params.logprobs), ("prompt_logprobs", params.prompt_logprobs)):
+            if count and count > most:
+                raise InvalidRequest(f"{field} must be at most {most}; --max-logprobs raises the limit", field)
+        stop_tokens = frozenset(params.stop_token_ids).union(() if params.ignore_eos else self._eos_tokens)
+        if params.min_tokens and len(stop_tokens) == self._vocab_size:
+            raise InvalidRequest(
+                "min_tokens cannot be met when every token stops; send fewer stop_token_ids", "min_tokens"
+            )
+        return stop_tokens
+
+    def _fit(self, prompt: Sequence[int], params: SamplingParams, field: str) -> int:
+        """Returns max_tokens, cut to the room that the prompt leaves."""
+        if not prompt:
+            raise InvalidRequest(f"{field} comes to zero tokens; send at least one", field)
+        limit = self._capacity.max_model_len
+        room = limit - len(prompt)
+        context = f"This model's maximum context length is {limit} tokens"  # clients look for these words
+        if room < (0 if params.max_tokens == 0 else 1):
+            raise InvalidRequest(
+                f"{context}, and the prompt has {len(prompt)}, which leaves no room for a reply; shorten it", field
+            )
+        if params.max_tokens is not None and params.max_tokens > limit:
+            raise InvalidRequest(f"{context}, but max_tokens is {params.max_tokens}; lower it", "max_tokens")
+        if params.min_tokens > room:
+            raise InvalidRequest(f"{context}, and the prompt leaves {room}; lower min_tokens", "min_tokens")
+        self.check_tokens(prompt, field)
+        return room if params.max_tokens is None else min(params.max_tokens, room)

@@ -1,0 +1,66 @@
+"""Carries deltas from a commit to their readers without delaying the next launch.
+
+asyncio runs every woken task before it looks at the engine again, and writing a chunk to each of a few hundred streams
+takes longer than a small model's step. So readers are woken a few at a time. One that is not reached before the next
+commit gets both steps' tokens at once.
+"""
+
+import asyncio
+import time
+from collections import OrderedDict
+
+from monoserve.core.outputs import Delta
+
+_TURN_SECONDS = 200e-6  # for readers, between two looks at the engine and the sockets
+
+
+class Mailbox:
+    """The deltas that one reader has yet to take, each with its choice's index."""
+
+    def __init__(self) -> None:
+        self.deltas: list[tuple[int, Delta]] = []
+        self.error: Exception | None = None
+        self._woken = asyncio.Event()
+
+    def wake(self) -> None:
+        self._woken.set()
+
+    async def take(self) -> list[tuple[int, Delta]]:
+        while True:
+            await self._woken.wait()
+            self._woken.clear()
+            if self.error:
+                raise self.error
+            if self.deltas:
+                deltas, self.deltas = self.deltas, []
+                return deltas
+
+
+class Courier:
+    def __init__(self) -> None:
+        self._queue: OrderedDict[Mailbox, None] = OrderedDict()
+        self._seconds_per_reader = 25e-6
+        self._busy = False
+
+    def post(self, mailbox: Mailbox, urgent: bool) -> None:
+        self._queue[mailbox] = None
+        if urgent:
+            self._queue.move_to_end(mailbox, last=False)
+        if not self._busy:
+            self._busy = True
+            asyncio.get_running_loop().call_soon(self._wake_some)
+
+    def _wake_some(self) -> None:
+        # Callbacks run in the order they were scheduled, so these two bracket exactly the readers woken between them.
+        loop, started = asyncio.get_running_loop(), []
+        count = min(len(self._queue), max(1, int(_TURN_SECONDS / self._seconds_per_reader)))
+        loop.call_soon(lambda: started.append(time.perf_counter()))
+        for _ in range(count):
+            self._queue.popitem(last=False)[0].wake()
+        loop.call_soon(lambda: self._end_turn((time.perf_counter() - started[0]) / count))
+
+    def _end_turn(self, seconds_per_reader: float) -> None:
+        self._seconds_per_reader += (max(seconds_per_reader, 1e-6) - self._seconds_per_reader) / 8
+        self._busy = bool(self._queue)
+        if self._busy:
+            self._wake_some()

@@ -1,0 +1,77 @@
+"""The engine loop is a plug-in: it decides when steps are planned, launched and committed, and nothing else."""
+
+import pkgutil
+from collections import deque
+from importlib.metadata import entry_points
+from typing import Protocol
+
+from monoserve.core.errors import StartupError
+from monoserve.core.plan import Plan
+from monoserve.runner.runner import Launched
+
+
+class Steps(Protocol):
+    """What a loop drives. Every plan must be launched, and every launch committed, in the order they were planned."""
+
+    async def wait_for_work(self) -> None:
+        """Returns when there are requests. Call it when there is no plan and nothing in flight."""
+
+    def plan(self) -> Plan | None:
+        """The next step, or None if nothing can run now."""
+
+    def launch(self, plan: Plan) -> Launched:
+        """Queues the step on the device, and returns without waiting for it."""
+
+    async def commit(self, launched: Launched) -> None:
+        """Waits for the step, and hands its tokens to their requests."""
+
+
+class EngineLoop(Protocol):
+    async def run(self, steps: Steps) -> None:
+        """Runs until it is cancelled. If it returns or raises, the engine is dead."""
+
+
+class SyncLoop:
+    """One step at a time. The device idles while the host commits and plans."""
+
+    async def run(self, steps: Steps) -> None:
+        while True:
+            if plan := steps.plan():
+                await steps.commit(steps.launch(plan))
+            else:
+                await steps.wait_for_work()
+
+
+class OverlapLoop:
+    """Keeps a step queued behind the one that runs, so that the device never waits for the host."""
+
+    depth = 2  # a deeper queue hides longer pauses of the host, and makes a new request wait longer
+
+    async def run(self, steps: Steps) -> None:
+        in_flight: deque[Launched] = deque()
+        while True:
+            while len(in_flight) < self.depth and (plan := steps.plan()):
+                in_flight.append(steps.launch(plan))
+            if in_flight:
+                await steps.commit(in_flight.popleft())
+            else:
+                await steps.wait_for_work()
+
+
+_BUILT_IN: dict[str, type[EngineLoop]] = {"overlap": OverlapLoop, "sync": SyncLoop}
+
+
+def load_loop(name: str) -> EngineLoop:
+    if name in _BUILT_IN:
+        return _BUILT_IN[name]()
+    installed = {point.name: point.value for point in entry_points(group="monoserve.engine_loops")}
+    if ":" not in name and name not in installed:
+        known = ", ".join([*_BUILT_IN, *installed])
+        raise StartupError(f"--engine-loop {name} is unknown; choose from {known}, or give package.module:Class")
+    try:
+        loop: EngineLoop = pkgutil.resolve_name(installed.get(name, name))()
+    except Exception as error:  # importing and creating it runs the user's code
+        raise StartupError(f"--engine-loop {name} could not be loaded: {error!r}; is it on PYTHONPATH?") from error
+    if not callable(getattr(loop, "run", None)):
+        raise StartupError(f"--engine-loop {name} needs a method `async def run(self, steps)`")
+    return loop

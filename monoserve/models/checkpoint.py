@@ -1,0 +1,60 @@
+"""Finds a checkpoint's files, in a folder or on the Hugging Face Hub."""
+
+from pathlib import Path
+
+from monoserve.core.errors import StartupError
+from monoserve.core.files import read_json
+from monoserve.core.settings import SourceSettings
+
+_INDEX = "model.safetensors.index.json"
+_SMALL_FILES = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    _INDEX,
+]
+
+
+class Checkpoint:
+    """The small files are fetched at once. Weights wait until asked for, so that a refusal costs no long download."""
+
+    def __init__(self, name: str, source: SourceSettings) -> None:
+        self._name = name
+        self._source = source
+        self.folder = self._fetch(_SMALL_FILES)
+
+    def weight_files(self) -> list[Path]:
+        # Going by the index leaves out second copies, such as Mistral's consolidated.safetensors.
+        shards = read_json(self.folder / _INDEX, optional=True).get("weight_map", {})
+        names = sorted(set(shards.values())) or ["model.safetensors"]
+        folder = self._fetch(names)
+        if missing := [name for name in names if not (folder / name).is_file()]:
+            raise StartupError(f"{self._name} has no {missing[0]}; monoserve reads weights from safetensors files only")
+        return [folder / name for name in names]
+
+    def _fetch(self, files: list[str]) -> Path:
+        name, source = self._name, self._source
+        if (folder := Path(name).expanduser()).is_dir():
+            return folder
+        if name.startswith(("/", ".", "~")) or folder.exists():
+            raise StartupError(
+                f"{name} is not a folder; give a model's folder, or a Hugging Face name such as org/model"
+            )
+        from huggingface_hub import snapshot_download  # slow to import, and a folder needs none of it
+
+        revision = source.revision if name == source.model else None
+        try:
+            return Path(
+                snapshot_download(
+                    name, revision=revision, cache_dir=source.download_dir, token=source.hf_token, allow_patterns=files
+                )
+            )
+        except Exception as error:  # the client raises its own, its HTTP library's and the system's
+            raise StartupError(
+                f"{name} is not a folder, and could not be fetched from Hugging Face. Check the name and --revision, "
+                f"set HF_TOKEN if the model is gated, and unset HF_HUB_OFFLINE if it is not yet downloaded.\n{error}"
+            ) from None

@@ -1,0 +1,145 @@
+"""Reads config.json, in its older and its newer form, and refuses what monoserve would get wrong."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from monoserve.core.errors import StartupError
+from monoserve.core.files import read_json
+from monoserve.core.settings import Count
+from monoserve.models import llama, mistral, qwen2, qwen3
+from monoserve.models.rope import Rope
+from monoserve.models.variant import RawConfig, Variant
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+ARCHITECTURES: dict[str, Callable[[RawConfig], Variant]] = {
+    "LlamaForCausalLM": llama.variant,
+    "MistralForCausalLM": mistral.variant,
+    "Qwen2ForCausalLM": qwen2.variant,
+    "Qwen3ForCausalLM": qwen3.variant,
+}
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    architecture: str
+    variant: Variant
+    vocab_size: int
+    hidden_size: int
+    mlp_size: int
+    num_layers: int
+    num_heads: int
+    num_kv_heads: int
+    head_size: int
+    norm_eps: float
+    tied: bool
+    rope: Rope
+    max_positions: int
+    dtype: str | None  # of the checkpoint, if it says
+    eos_tokens: frozenset[int]
+
+
+class _Fields(msgspec.Struct):
+    vocab_size: Count
+    hidden_size: Count
+    intermediate_size: Count
+    num_hidden_layers: Count
+    num_attention_heads: Count
+    max_position_embeddings: Count
+    rms_norm_eps: float
+    num_key_value_heads: Count | None = None
+    head_dim: Count | None = None
+    hidden_act: str = "silu"
+    tie_word_embeddings: bool = False
+    dtype: str | None = None
+    eos_token_id: int | list[int] | None = None
+
+
+def read_config(folder: Path, overrides: RawConfig) -> ModelConfig:
+    path = folder / "config.json"
+    raw, overrides = _modernize(read_json(path)), _modernize(overrides)
+    rope = _override_rope(raw["rope_parameters"], overrides["rope_parameters"])
+    raw |= overrides
+
+    architecture = str((raw.get("architectures") or [f"{str(raw.get('model_type')).capitalize()}ForCausalLM"])[0])
+    if architecture not in ARCHITECTURES:
+        raise StartupError(f"{architecture} is not supported; monoserve serves {', '.join(ARCHITECTURES)}")
+    if raw.get("quantization_config"):
+        raise StartupError(f"{path} is of a quantised checkpoint; use one in bfloat16, float16 or float32")
+    fields = _convert(raw, _Fields, f"{path} is not usable")
+    variant = ARCHITECTURES[architecture](raw)
+    heads = fields.num_attention_heads
+    kv_heads = fields.num_key_value_heads or heads
+    head_size = fields.head_dim or variant.head_size or fields.hidden_size // heads
+    if fields.hidden_act not in ("silu", "swish"):
+        raise StartupError(f"{path} has hidden_act {fields.hidden_act!r}; only silu is supported")
+    if heads % kv_heads or head_size % 8 or not 0 < head_size <= 256:
+        raise StartupError(
+            f"{path} has {heads} heads of size {head_size} and {kv_heads} KV heads; the heads must be a multiple of "
+            "the KV heads, and the size a multiple of 8 up to 256"
+        )
+
+    if "rope_theta" not in rope:  # Llama 2's configs predate the key
+        log.warning("%s gives no rope_theta, so 10000 is used, as transformers does", path)
+    original = raw.get("original_max_position_embeddings") or fields.max_position_embeddings
+    rope_config = _convert(
+        {"rope_type": "default", "rope_theta": 10000, "original_max_position_embeddings": original, **rope},
+        Rope,
+        f"the rope settings of {path} are not supported (the kinds are default, linear, dynamic, llama3 and yarn)",
+    )
+    eos = fields.eos_token_id
+    return ModelConfig(
+        architecture=architecture,
+        variant=variant,
+        vocab_size=fields.vocab_size,
+        hidden_size=fields.hidden_size,
+        mlp_size=fields.intermediate_size,
+        num_layers=fields.num_hidden_layers,
+        num_heads=heads,
+        num_kv_heads=kv_heads,
+        head_size=head_size,
+        norm_eps=fields.rms_norm_eps,
+        tied=fields.tie_word_embeddings,
+        rope=rope_config,
+        max_positions=rope_config.max_positions(fields.max_position_embeddings),
+        dtype=fields.dtype,
+        eos_tokens=frozenset([eos] if isinstance(eos, int) else eos or []),
+    )
+
+
+def _modernize(config: RawConfig) -> RawConfig:
+    """The newer form, so that an override in either form replaces a value in either form."""
+    config = dict(config)
+    if dtype := config.pop("torch_dtype", None):
+        config["dtype"] = config.get("dtype") or dtype
+    rope = {key: config.pop(key, None) for key in ("rope_theta", "partial_rotary_factor")}
+    for key in ("rope_parameters", "rope_scaling"):
+        given = _convert(config.get(key) or {}, dict[str, Any], f"{key} is not usable")
+        rope |= given
+        if kind := given.get("rope_type") or given.get("type"):
+            rope["rope_type"] = kind
+        elif key in config and (not given or "factor" in given):  # null switches scaling off; a factor needs a kind
+            rope.setdefault("rope_type", "missing" if given else "default")
+    return config | {"rope_parameters": {key: value for key, value in rope.items() if value is not None}}
+
+
+def _override_rope(rope: RawConfig, overrides: RawConfig) -> RawConfig:
+    """An override that names a kind replaces the whole scaling, and any other changes single values."""
+    if overrides.get("rope_type") == "missing" and "rope_type" in rope:
+        return rope | overrides | {"rope_type": rope["rope_type"]}
+    if "rope_type" in overrides:
+        return {key: value for key, value in rope.items() if key in ("rope_theta", "partial_rotary_factor")} | overrides
+    return rope | overrides
+
+
+def _convert(value: Any, kind: type[T], problem: str) -> T:
+    try:
+        return msgspec.convert(value, kind)
+    except msgspec.ValidationError as error:
+        raise StartupError(f"{problem}: {error}") from None

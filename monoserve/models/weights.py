@@ -1,0 +1,63 @@
+"""A model's weights, by their names in the checkpoint."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+from tqdm import tqdm
+
+from monoserve.core.errors import StartupError
+from monoserve.device.memory import Arena
+
+
+class Weights:
+    def __init__(self, arena: Arena, dtype: torch.dtype) -> None:
+        self._arena = arena
+        self._dtype = dtype
+        self._by_name: dict[str, Tensor] = {}
+
+    def declare(self, rows: Mapping[str, int], *columns: int) -> Tensor:
+        """One tensor that stacks the named tensors of the checkpoint, each with its number of rows."""
+        stacked = self._arena.empty((sum(rows.values()), *columns), self._dtype)
+        self._by_name |= zip(rows, stacked.split(list(rows.values())), strict=True)
+        return stacked
+
+    def load(self, files: Sequence[Path]) -> None:
+        with ExitStack() as stack:
+            shards: dict[str, safe_open] = {}
+            for path in files:
+                try:
+                    shard = stack.enter_context(safe_open(path, framework="pt"))
+                except (SafetensorError, OSError) as error:
+                    raise StartupError(f"{path} is not a whole safetensors file ({error}); fetch it again") from None
+                shards |= dict.fromkeys(shard.keys(), shard)
+            self._check_names(set(shards))
+            total = sum(weight.nbytes for weight in self._by_name.values())
+            with tqdm(desc="Loading weights", total=total, unit="B", unit_scale=True, leave=False) as progress:
+                for name, weight in self._by_name.items():
+                    stored = shards[name].get_tensor(name)
+                    if stored.shape != weight.shape or not stored.is_floating_point() or stored.element_size() < 2:
+                        raise StartupError(
+                            f"{name} is {stored.dtype} {list(stored.shape)} in the checkpoint, but config.json "
+                            f"calls for {list(weight.shape)} in bfloat16, float16 or float32"
+                        )
+                    weight.copy_(stored)
+                    progress.update(weight.nbytes)
+
+    def randomize(self, seed: int) -> None:
+        generator = torch.Generator(next(iter(self._by_name.values())).device).manual_seed(seed % 2**64)
+        for name, weight in self._by_name.items():
+            weight.normal_(1.0 if name.endswith("norm.weight") else 0.0, 0.02, generator=generator)
+
+    def _check_names(self, stored: set[str]) -> None:
+        # Some checkpoints also store rotary frequencies, and a tied output head a second time.
+        extra = {name for name in stored - {*self._by_name, "lm_head.weight"} if not name.endswith(".inv_freq")}
+        for names, problem in ((self._by_name.keys() - stored, "lacks"), (extra, "has no place in the model for")):
+            if names:
+                listed = ", ".join(sorted(names)[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+                raise StartupError(
+                    f"the checkpoint {problem} {listed}; check that config.json belongs to these weights"
+                )

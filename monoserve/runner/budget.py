@@ -1,0 +1,98 @@
+"""Turns the capacity settings and the memory that there is into sizes."""
+
+import dataclasses
+import logging
+
+import torch
+
+from monoserve.core.capacity import Capacity
+from monoserve.core.errors import StartupError
+from monoserve.core.settings import CapacitySettings
+from monoserve.device.memory import free_and_total
+from monoserve.models.config import ModelConfig
+
+log = logging.getLogger(__name__)
+
+GIB = 2**30
+_CONTEXT = GIB // 2  # a CUDA context exists before anything can be measured
+_LATER = 3 * GIB // 4  # graphs, compiled kernels and cuBLAS's workspaces come after the pool
+_CPU_POOL = 4 * GIB
+
+
+class Budget:
+    """Make it before anything is allocated: it learns what the server has taken from how free memory has fallen."""
+
+    def __init__(
+        self, settings: CapacitySettings, config: ModelConfig, dtype: torch.dtype, device: torch.device
+    ) -> None:
+        self._settings = settings
+        self._config = config
+        self._device = device
+        self._free_at_start, self._total = free_and_total(device)
+        self.block_shape = (config.num_layers, 2, config.num_kv_heads, settings.block_size, config.head_size)
+        self._block_bytes = torch.Size(self.block_shape).numel() * dtype.itemsize
+        self._wanted_length = self._choose_length()
+
+    def estimate(self) -> Capacity:
+        """An upper bound, taken once the weights have their memory, from which the step's buffers are sized."""
+        settings = self._settings
+        if self._device.type == "cpu":
+            seqs, tokens = 64, 512
+        else:
+            seqs, tokens = (1024, 8192) if self._total >= 70 * GIB else (256, 2048)
+        tokens = settings.max_num_batched_tokens or max(tokens, settings.max_num_seqs or 0)
+        seqs = min(settings.max_num_seqs or seqs, tokens)
+        blocks = self.num_blocks()
+        length = min(self._wanted_length, blocks * settings.block_size)
+        return Capacity(length, blocks, settings.block_size, seqs, tokens, settings.max_logprobs)
+
+    def num_blocks(self) -> int:
+        """Of the largest pool that the settings and the memory now allow."""
+        settings = self._settings
+        size = settings.kv_cache_memory_bytes or max(self._spare_bytes(), 0)
+        # Attention counts the pool's rows, each one token of one head, in 32 bits.
+        most = (2**31 - 1) // torch.Size(self.block_shape[:-1]).numel()
+        blocks = min(settings.num_gpu_blocks_override or size // self._block_bytes, most)
+        if (room := blocks * settings.block_size) < (settings.max_model_len or 1):
+            asked = settings.max_model_len
+            need = f"--max-model-len {asked}; lower that, or" if asked else "any request;"
+            raise StartupError(
+                f"the KV pool would hold {room:,} tokens, too few for {need} give it more memory "
+                "(--gpu-memory-utilization, --kv-cache-memory-bytes, --num-gpu-blocks-override)"
+            )
+        return blocks
+
+    def settle(self, estimate: Capacity, num_blocks: int) -> Capacity:
+        """The final sizes, once the pool is allocated."""
+        length = min(estimate.max_model_len, num_blocks * estimate.block_size)
+        capacity = dataclasses.replace(estimate, num_blocks=num_blocks, max_model_len=length)
+        if capacity.max_model_len < self._wanted_length:
+            log.warning(
+                "The context length is %s tokens, not the model's %s, because the KV pool holds no more",
+                f"{capacity.max_model_len:,}",
+                f"{self._wanted_length:,}",
+            )
+        return capacity
+
+    def _choose_length(self) -> int:
+        asked, most, window = self._settings.max_model_len, self._config.max_positions, self._config.variant.window
+        if window and window < min(most, asked or most):
+            # Within its window, sliding attention is full attention.
+            reason = f"the model attends through a sliding window of {window:,} tokens, which monoserve stays within"
+            if asked:
+                raise StartupError(f"--max-model-len {asked} is too long: {reason}")
+            log.warning("The context length is not the model's %s, because %s", f"{most:,}", reason)
+            return window
+        if asked and asked > most:
+            raise StartupError(
+                f"--max-model-len {asked} is beyond the model's {most} positions; lower it, or give a rope scaling in "
+                "--hf-overrides"
+            )
+        return asked or most
+
+    def _spare_bytes(self) -> int:
+        free, _ = free_and_total(self._device)
+        if self._device.type == "cpu":
+            return min(_CPU_POOL, free // 2)
+        taken = self._free_at_start - free + _CONTEXT
+        return min(int(self._settings.gpu_memory_utilization * self._total) - taken, free) - _LATER

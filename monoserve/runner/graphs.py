@@ -1,0 +1,47 @@
+"""A function of a size, replayed from CUDA graphs captured at a ladder of sizes."""
+
+import bisect
+import gc
+from collections.abc import Callable
+
+import torch
+
+_LARGEST = 8192  # beyond this a step takes so long that launching it eagerly costs nothing
+
+
+def buckets(limit: int) -> list[int]:
+    """Sizes up to `limit`. Small steps are bound by reading weights, so padding is free; large ones pad under 7%."""
+    sizes = [1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, 1024, 32), *range(1024, 2048, 64)]
+    sizes += [*range(2048, 4096, 128), *range(4096, _LARGEST, 256)]
+    return [size for size in sizes if size < limit] + [min(limit, _LARGEST)]
+
+
+class Graphed:
+    """`function(size)` must work on fixed buffers and treat whatever exceeds the real batch as padding."""
+
+    def __init__(self, function: Callable[[int], None]) -> None:
+        self._function = function
+        self._sizes: list[int] = []
+        self._graphs: list[torch.cuda.CUDAGraph] = []
+
+    def capture(self, size: int, pool: tuple[int, int]) -> None:
+        """Call it in rising order of size, on the stream that will replay, once the kernels are compiled."""
+        graph = torch.cuda.CUDAGraph()
+        collecting = gc.isenabled()
+        gc.disable()  # a collection could free device memory, which is illegal during a capture
+        try:
+            graph.capture_begin(pool, capture_error_mode="thread_local")  # type: ignore[arg-type]
+            self._function(size)
+            graph.capture_end()
+        finally:
+            if collecting:
+                gc.enable()
+        self._sizes.append(size)
+        self._graphs.append(graph)
+
+    def __call__(self, size: int) -> None:
+        index = bisect.bisect_left(self._sizes, size)
+        if index < len(self._graphs):
+            self._graphs[index].replay()
+        else:
+            self._function(size)

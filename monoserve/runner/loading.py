@@ -1,0 +1,73 @@
+"""From a checkpoint to a runner that is ready for its first step."""
+
+import torch
+
+from monoserve.core.errors import StartupError
+from monoserve.core.settings import CapacitySettings, ModelSettings
+from monoserve.device.memory import Arena, free_and_total
+from monoserve.device.streams import Streams
+from monoserve.models.checkpoint import Checkpoint
+from monoserve.models.config import ModelConfig
+from monoserve.models.decoder import Decoder
+from monoserve.models.weights import Weights
+from monoserve.runner.budget import GIB, Budget
+from monoserve.runner.runner import Runner
+from monoserve.runner.step import Step
+
+
+def load_runner(
+    checkpoint: Checkpoint, config: ModelConfig, settings: ModelSettings, sizes: CapacitySettings
+) -> Runner:
+    device = _choose_device(settings.device)
+    dtype = _choose_dtype(settings.dtype, config, device)
+    free, _ = free_and_total(device)
+    budget, streams = Budget(sizes, config, dtype, device), Streams.on(device)
+
+    def make_pool() -> torch.Tensor:
+        return Arena(device).empty((budget.num_blocks(), *budget.block_shape), dtype)
+
+    # All memory is taken before any weight is fetched or read, so that a model that does not fit fails at once.
+    try:
+        weights = Weights(Arena(device), dtype)
+        model = Decoder(config, weights)
+        estimate = budget.estimate()
+        step = Step(model, config, estimate, dtype, Arena(device), make_pool)
+    except RuntimeError as error:
+        if not isinstance(error, torch.OutOfMemoryError) and "can't allocate memory" not in str(error):
+            raise
+        raise StartupError(
+            f"the model, its buffers and the KV pool do not fit in the {free / GIB:.1f} GiB that are free; lower "
+            "--kv-cache-memory-bytes, --max-num-seqs or --max-num-batched-tokens, or choose a smaller model or --dtype"
+        ) from None
+    capacity = budget.settle(estimate, len(step.context.pool))
+
+    if settings.load_format == "dummy":
+        streams.copy.run(lambda: weights.randomize(settings.seed)).synchronize()
+    else:
+        files = checkpoint.weight_files()
+        streams.copy.run(lambda: weights.load(files)).synchronize()
+    runner = Runner(step, capacity, streams)
+    runner.prepare(graphs=not settings.enforce_eager)
+    return runner
+
+
+def _choose_device(name: str) -> torch.device:
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        raise StartupError(
+            f"--device cuda needs a GPU and a CUDA build of torch, but torch {torch.__version__} sees none"
+        )
+    if torch.cuda.get_device_capability() < (8, 0):
+        raise StartupError(
+            f"{torch.cuda.get_device_name()} is older than Ampere, which the kernels need; use --device cpu"
+        )
+    return torch.device("cuda")
+
+
+def _choose_dtype(name: str, config: ModelConfig, device: torch.device) -> torch.dtype:
+    if name == "auto":
+        # Many CPUs only emulate 16-bit arithmetic, and far more slowly.
+        name = "float32" if device.type == "cpu" else "float16" if config.dtype == "float16" else "bfloat16"
+    dtype: torch.dtype = getattr(torch, name)
+    return dtype

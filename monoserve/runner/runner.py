@@ -1,0 +1,132 @@
+"""Launches plans on the streams, and reads their results back.
+
+The device has one set of buffers; stream order keeps steps apart. The host has a slot for each step in flight.
+"""
+
+import itertools
+from dataclasses import dataclass
+
+import torch
+from tqdm import tqdm
+
+from monoserve.core.capacity import Capacity
+from monoserve.core.plan import Plan, StepResult
+from monoserve.device.streams import Event, Streams
+from monoserve.runner.graphs import Graphed, buckets
+from monoserve.runner.slot import Slot, read_logprobs
+from monoserve.runner.step import Step
+from monoserve_kernels.sample import NOT_FINITE
+from monoserve_kernels.scatter import scatter
+
+
+@dataclass(frozen=True, slots=True)
+class Launched:
+    """A step in flight."""
+
+    plan: Plan
+    starts: list[int]  # where each member's tokens begin in the batch
+    num_logprobs: dict[int, int]  # by member, for those that want any
+    slot: Slot
+    landed: Event
+
+
+class Runner:
+    def __init__(self, step: Step, capacity: Capacity, streams: Streams) -> None:
+        self.capacity = capacity
+        self.device = step.sampled.device
+        self.dtype = step.context.pool.dtype
+        self._step = step
+        self._streams = streams
+        self._forward = Graphed(step.forward)
+        self._sample = Graphed(step.sample)
+        self._free_slots = [Slot(capacity, self.device) for _ in range(2)]
+        self._num_logprobs: dict[int, int] = {}  # by row
+        self._downloaded: Event | None = None
+
+    def prepare(self, graphs: bool) -> None:
+        """Compiles every kernel and captures every graph, so that no request waits for either."""
+        self._streams.compute.run(self._step.initialize).synchronize()
+        if self.device.type == "cuda":
+            self._streams.compute.run(self._compile).synchronize()
+            if graphs:
+                self._streams.compute.run(self._capture).synchronize()
+
+    def launch(self, plan: Plan) -> Launched:
+        step, streams = self._step, self._streams
+        slot = self._free_slots.pop() if self._free_slots else Slot(self.capacity, self.device)
+        starts = list(itertools.accumulate(plan.num_tokens, initial=0))
+        step.state.stage(plan, starts, slot.staging)
+        size, num_tokens, num_logprobs = len(plan.rows), starts[-1], self._logprobs_by_member(plan)
+
+        def forward() -> None:
+            # A kernel reads the changes from the slot. Sent on the copy stream, they would queue behind the download
+            # of the step before, which waits for that step to end, and the GPU would idle between the two.
+            scatter(step.state.buffer, *slot.staging.writes())
+            self._forward(num_tokens)
+
+        def sample() -> None:
+            self._sample(size)
+            for span in plan.prompt_spans:
+                first = starts[span.member] + span.offset
+                step.score_prompts(first, first + len(span.targets))
+
+        def download() -> None:
+            slot.sampled[:size].copy_(step.sampled[:size], non_blocking=True)
+            if num_logprobs:
+                slot.logprobs[:size].copy_(step.logprobs[:size], non_blocking=True)
+            if plan.prompt_spans:
+                slot.prompt_logprobs[:num_tokens].copy_(step.prompt_logprobs[:num_tokens], non_blocking=True)
+
+        streams.compute.run(forward)
+        sampled = streams.compute.run(sample, after=self._downloaded)  # it overwrites what that download reads
+        self._downloaded = streams.copy.run(download, after=sampled)
+        return Launched(plan, starts, num_logprobs, slot, self._downloaded)
+
+    async def result(self, launched: Launched) -> StepResult:
+        await launched.landed.wait()
+        plan, slot = launched.plan, launched.slot
+        sampled = slot.sampled[: len(plan.rows)].tolist()
+        result = StepResult(
+            tokens=[(token,) if token >= 0 else () for token in sampled],
+            failed=frozenset(member for member, token in enumerate(sampled) if token == NOT_FINITE),
+            logprobs={
+                member: tuple(read_logprobs(slot.logprobs, member, 1, count))
+                for member, count in launched.num_logprobs.items()
+                if sampled[member] >= 0
+            },
+            prompt_logprobs={
+                span.member: read_logprobs(
+                    slot.prompt_logprobs,
+                    launched.starts[span.member] + span.offset,
+                    len(span.targets),
+                    span.num_logprobs,
+                )
+                for span in plan.prompt_spans
+            },
+        )
+        self._free_slots.append(slot)
+        return result
+
+    def _logprobs_by_member(self, plan: Plan) -> dict[int, int]:
+        by_row = self._num_logprobs
+        for arrival in plan.arrivals:
+            by_row.pop(arrival.row, None)
+            if (count := arrival.request.params.logprobs) is not None:
+                by_row[arrival.row] = count
+        return {member: by_row[row] for member, row in enumerate(plan.rows) if row in by_row} if by_row else {}
+
+    def _compile(self) -> None:
+        staging = self._free_slots[0].staging
+        self._step.state.stage(Plan((), ()), [0], staging)
+        scatter(self._step.state.buffer, *staging.writes())
+        # Both extremes: narrow and wide attention, and the workspaces that cuBLAS must have before a capture.
+        for num_tokens in tqdm((1, min(self.capacity.max_num_batched_tokens, 256)), "Compiling kernels", leave=False):
+            self._step.forward(num_tokens)
+            self._step.sample(min(num_tokens, self.capacity.max_num_seqs))
+
+    def _capture(self) -> None:
+        pool = torch.cuda.graph_pool_handle()
+        todo = [(self._forward, size) for size in buckets(self.capacity.max_num_batched_tokens)]
+        todo += [(self._sample, size) for size in buckets(self.capacity.max_num_seqs)]
+        for graphed, size in tqdm(todo, "Capturing graphs", leave=False):
+            graphed.capture(size, pool)

@@ -1,0 +1,67 @@
+"""The pinned host memory of one step in flight: the changes that go down, and the results that come up."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from monoserve.core.capacity import Capacity
+from monoserve.core.outputs import Logprobs
+from monoserve.device.memory import host_empty
+
+
+class Staging:
+    """Writes to the device state. No address may be written twice in a step."""
+
+    def __init__(self, size: int, device: torch.device) -> None:
+        self._device = device
+        self._count = 0
+        self._allocate(size)
+
+    def clear(self) -> None:
+        self._count = 0
+
+    def write_one(self, address: int, value: int) -> None:
+        at = self._reserve(1)
+        self._address_array[at], self._value_array[at] = address, value
+
+    def write(self, address: int, values: Sequence[int]) -> None:
+        if count := len(values):
+            at = self._reserve(count)
+            self._address_array[at : at + count] = np.arange(address, address + count)
+            self._value_array[at : at + count] = values
+
+    def writes(self) -> tuple[Tensor, Tensor]:
+        return self._addresses[: self._count], self._values[: self._count]
+
+    def _reserve(self, count: int) -> int:
+        at = self._count
+        self._count += count
+        if self._count > len(self._value_array):  # whole prompts arrive at once, however few tokens a step computes
+            addresses, values = self._address_array[:at], self._value_array[:at]
+            self._allocate(2 * self._count)
+            self._address_array[:at], self._value_array[:at] = addresses, values
+        return at
+
+    def _allocate(self, size: int) -> None:
+        self._addresses = host_empty((size,), torch.int64, self._device)
+        self._values = host_empty((size,), torch.int32, self._device)
+        self._address_array, self._value_array = self._addresses.numpy(), self._values.numpy()
+
+
+class Slot:
+    def __init__(self, capacity: Capacity, device: torch.device) -> None:
+        rows, tokens, width = capacity.max_num_seqs, capacity.max_num_batched_tokens, capacity.max_logprobs + 1
+        self.staging = Staging(capacity.max_model_len + 2 * tokens + 32 * rows, device)
+        self.sampled = host_empty((rows,), torch.int32, device)
+        self.logprobs = host_empty((rows, 2, width), torch.int32, device)
+        self.prompt_logprobs = host_empty((tokens, 2, width), torch.int32, device)
+
+
+def read_logprobs(rows: Tensor, start: int, count: int, num_logprobs: int) -> list[Logprobs]:
+    """From a host copy of what `top_logprobs` wrote."""
+    part = rows.numpy()[start : start + count, :, : num_logprobs + 1]
+    # JSON has no infinity; -9999 is what OpenAI sends for a token that is all but impossible.
+    values = np.fmax(part[:, 1].view(np.float32), -9999).tolist()
+    return [Logprobs(v[0], t[0], t[1:], v[1:]) for t, v in zip(part[:, 0].tolist(), values, strict=True)]

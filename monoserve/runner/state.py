@@ -1,0 +1,104 @@
+"""The request table and a step's inputs, as views of one int32 buffer: any change is a list of addresses and values."""
+
+import itertools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from monoserve.core.capacity import Capacity
+from monoserve.core.plan import Arrival, Plan
+from monoserve.core.sampling import MAX_BIASES, MAX_STOP_TOKENS
+from monoserve.device.memory import Arena
+from monoserve.runner.slot import Staging
+from monoserve_kernels.state import FLOAT_FIELDS, Batch, RequestTable
+
+_GREEDY_BELOW = 1e-5  # a smaller temperature is greedy in effect, and dividing by it could overflow
+
+
+class DeviceState:
+    def __init__(self, capacity: Capacity, arena: Arena) -> None:
+        rows, tokens = capacity.max_num_seqs, capacity.max_num_batched_tokens
+        shapes: dict[str, tuple[int, ...]] = {f"table.{name}": (rows,) for name in RequestTable._fields}
+        shapes |= {f"batch.{name}": (rows,) for name in Batch._fields}
+        shapes |= {
+            "table.tokens": (rows, capacity.max_model_len + 1),  # scoring a full context still samples, to no use
+            "table.blocks": (rows, -(-capacity.max_model_len // capacity.block_size)),
+            "table.bias_tokens": (rows, MAX_BIASES),
+            "table.bias_values": (rows, MAX_BIASES),
+            "table.stop_tokens": (rows, 2 * MAX_STOP_TOKENS),
+            "batch.size": (1,),
+            "batch.starts": (rows + 1,),
+        }
+        shapes |= dict.fromkeys(["batch.tokens", "batch.positions", "batch.slots", "targets", "wanted"], (tokens,))
+        sizes = [-(-math.prod(shape) // 4) * 4 for shape in shapes.values()]  # Triton likes 16-byte alignment
+        starts = list(itertools.accumulate(sizes, initial=0))
+        self.buffer = arena.empty((starts[-1],), torch.int32)
+        self._starts = dict(zip(shapes, starts, strict=False))
+        self._widths = {name: math.prod(shape[1:]) for name, shape in shapes.items()}
+
+        def view(name: str) -> Tensor:
+            part = self.buffer.narrow(0, self._starts[name], math.prod(shapes[name])).view(shapes[name])
+            return part.view(torch.float32) if name.removeprefix("table.") in FLOAT_FIELDS else part
+
+        self.table = RequestTable(*(view(f"table.{name}") for name in RequestTable._fields))
+        self.batch = Batch(*(view(f"batch.{name}") for name in Batch._fields))
+        # For prompt logprobs, at each token of the batch: the next token, and how many alternatives (-1: skip it).
+        self.targets, self.wanted = view("targets"), view("wanted")
+
+    def stage(self, plan: Plan, starts: Sequence[int], staging: Staging) -> None:
+        """Lists what the plan changes. `starts` has each member's first place in the batch, then the total."""
+        staging.clear()
+        staging.write_one(self._at("batch.size"), len(plan.rows))
+        staging.write(self._at("batch.rows"), plan.rows)
+        staging.write(self._at("batch.starts"), starts)
+        for arrival in plan.arrivals:
+            self._stage_arrival(arrival, staging)
+        for new in plan.new_blocks:
+            staging.write_one(self._at("table.blocks", new.row) + new.index, new.block)
+        if plan.prompt_spans:
+            wanted = [-1] * starts[-1]
+            for span in plan.prompt_spans:
+                first = starts[span.member] + span.offset
+                wanted[first : first + len(span.targets)] = [span.num_logprobs] * len(span.targets)
+                staging.write(self._at("targets", first), span.targets)
+            staging.write(self._at("wanted"), wanted)
+
+    def _stage_arrival(self, arrival: Arrival, staging: Staging) -> None:
+        row, request, params = arrival.row, arrival.request, arrival.request.params
+        penalties = (params.repetition_penalty, params.frequency_penalty, params.presence_penalty)
+        stops = sorted(request.stop_tokens) if params.min_tokens else []
+        scalars = {
+            "num_tokens": len(request.prompt) + len(arrival.output),
+            "num_prompt": len(request.prompt),
+            "num_computed": arrival.num_computed,
+            "temperature": params.temperature if params.temperature >= _GREEDY_BELOW else 0,
+            "top_k": min(max(params.top_k, 0), 2**31 - 1),
+            "top_p": params.top_p,
+            "min_p": params.min_p,
+            "seed_low": request.seed % 2**32 - 2**31,
+            "seed_high": request.seed // 2**32 - 2**31,
+            "num_logprobs": -1 if params.logprobs is None else params.logprobs,
+            "adjusted": bool(penalties != (1, 0, 0) or params.logit_bias or stops),
+            "repetition_penalty": params.repetition_penalty,
+            "frequency_penalty": params.frequency_penalty,
+            "presence_penalty": params.presence_penalty,
+            "num_biases": len(params.logit_bias),
+            "min_tokens": params.min_tokens,
+            "num_stops": len(stops),
+        }
+        for name, value in scalars.items():
+            bits = np.float32(value).view(np.int32) if name in FLOAT_FIELDS else value
+            staging.write_one(self._at(f"table.{name}", row), int(bits))
+        staging.write(self._at("table.tokens", row), request.prompt)
+        staging.write(self._at("table.tokens", row) + len(request.prompt), arrival.output)
+        staging.write(self._at("table.blocks", row), arrival.blocks)
+        staging.write(self._at("table.stop_tokens", row), stops)
+        staging.write(self._at("table.bias_tokens", row), list(params.logit_bias))
+        biases = np.array(list(params.logit_bias.values()), np.float32)
+        staging.write(self._at("table.bias_values", row), biases.view(np.int32).tolist())
+
+    def _at(self, name: str, row: int = 0) -> int:
+        return self._starts[name] + row * self._widths[name]

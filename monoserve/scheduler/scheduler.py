@@ -1,0 +1,232 @@
+"""Plans steps and commits their results, in the same order, with any number in flight between.
+
+- A sequence's row and blocks are given up only when it has no step in flight.
+- Running sequences are served in order, then waiting ones. A later one never takes blocks that an earlier one lacks.
+- The pool holds any one request, so the first in order can always finish, by preempting the others.
+"""
+
+import bisect
+import heapq
+import itertools
+from collections import deque
+from dataclasses import dataclass, field
+
+from monoserve.core.capacity import Capacity
+from monoserve.core.outputs import Delta, FinishReason
+from monoserve.core.plan import Arrival, NewBlock, Plan, PromptSpan, StepResult
+from monoserve.core.request import Request
+from monoserve.core.settings import SchedulerSettings
+from monoserve.scheduler.blocks import BlockPool
+from monoserve.scheduler.sequence import Sequence, State
+
+
+@dataclass
+class _Draft:
+    budget: int
+    members: list[Sequence] = field(default_factory=list)
+    num_tokens: list[int] = field(default_factory=list)
+    arrivals: list[Arrival] = field(default_factory=list)
+    new_blocks: list[NewBlock] = field(default_factory=list)
+    prompt_spans: list[PromptSpan] = field(default_factory=list)
+
+    def add(self, sequence: Sequence, count: int) -> None:
+        request, start = sequence.request, sequence.num_planned
+        if (num_logprobs := request.params.prompt_logprobs) is not None:
+            first = max(start, len(sequence.prompt_logprobs))  # after a preemption, some are there already
+            if targets := request.prompt[first + 1 : start + count + 1]:
+                self.prompt_spans.append(PromptSpan(len(self.members), first - start, targets, num_logprobs))
+        self.members.append(sequence)
+        self.num_tokens.append(count)
+        self.budget -= count
+        sequence.num_planned += count
+        sequence.steps_in_flight += 1
+
+    def freeze(self) -> Plan:
+        rows = tuple(sequence.row for sequence in self.members)
+        return Plan(
+            rows, tuple(self.num_tokens), tuple(self.arrivals), tuple(self.new_blocks), tuple(self.prompt_spans)
+        )
+
+
+class Scheduler:
+    def __init__(self, capacity: Capacity, settings: SchedulerSettings) -> None:
+        self.pool = BlockPool(capacity.num_blocks)
+        self.num_preemptions = 0
+        self._capacity = capacity
+        self._settings = settings
+        self._counter = itertools.count()
+        self._waiting: list[Sequence] = []  # a heap; aborted ones are dropped when they reach the top
+        self._running: list[Sequence] = []  # sorted
+        self._num_leaving = 0  # yielding or draining
+        self._free_rows = list(reversed(range(capacity.max_num_seqs)))
+        self._in_flight: deque[_Draft] = deque()
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._waiting or self._running or self._in_flight)
+
+    def add(self, request: Request) -> Sequence:
+        assert 0 < len(request.prompt) <= self._capacity.max_model_len - request.max_tokens
+        priority = request.priority if self._settings.scheduling_policy == "priority" else 0
+        sequence = Sequence(request, (priority, next(self._counter)), self._capacity.block_size)
+        heapq.heappush(self._waiting, sequence)
+        return sequence
+
+    def abort(self, sequence: Sequence) -> None:
+        """Does nothing to a sequence that has already ended."""
+        if sequence.state is State.WAITING:
+            sequence.move(State.DONE)
+        elif sequence.state in (State.RUNNING, State.YIELDING):
+            self._leave(sequence, State.DRAINING)
+
+    def preempt(self, sequence: Sequence) -> None:
+        """Sends a running sequence back to wait. It keeps its tokens, and recomputes the KV that is gone by then."""
+        self.num_preemptions += 1
+        self._leave(sequence, State.YIELDING)
+
+    def plan(self) -> Plan | None:
+        """None means that nothing can run until a step is committed or a request is added."""
+        draft = _Draft(self._capacity.max_num_batched_tokens)
+        if self._continue_running(draft):
+            self._admit_waiting(draft)
+        if not draft.members:
+            return None
+        self._in_flight.append(draft)
+        return draft.freeze()
+
+    def commit(self, result: StepResult) -> list[tuple[Sequence, Delta]]:
+        """Takes the result of the oldest step in flight."""
+        draft, deltas = self._in_flight.popleft(), []
+        for member, sequence in enumerate(draft.members):
+            if sequence.state is not State.DRAINING and (
+                delta := self._advance(sequence, draft.num_tokens[member], result, member)
+            ):
+                deltas.append((sequence, delta))
+                if delta.finish_reason:
+                    self._leave(sequence, State.DRAINING)
+            sequence.steps_in_flight -= 1
+            if sequence.state is not State.RUNNING:
+                self._release_if_landed(sequence)
+        return deltas
+
+    def _continue_running(self, draft: _Draft) -> bool:
+        """Returns whether every running sequence had the blocks it needs without a preemption."""
+        short, preemptions = False, self.num_preemptions
+        for sequence in list(self._running):
+            count = min(sequence.num_pending, draft.budget)
+            if count == 0 or sequence.state is not State.RUNNING:
+                continue
+            fits = sequence.num_planned + count <= len(sequence.blocks) * self._capacity.block_size
+            if fits or self._grow(sequence, draft):
+                draft.add(sequence, count)
+            else:
+                short = True
+        return not short and preemptions == self.num_preemptions
+
+    def _grow(self, sequence: Sequence, draft: _Draft) -> bool:
+        while (taken := self.pool.take(1)) is None:
+            if self._num_leaving:  # blocks are on their way back; one more victim could be one too many
+                return False
+            self.preempt(self._running[-1])
+            if sequence.state is not State.RUNNING:
+                return False
+        draft.new_blocks.append(NewBlock(sequence.row, len(sequence.blocks), taken[0]))
+        sequence.blocks += taken
+        return True
+
+    def _admit_waiting(self, draft: _Draft) -> None:
+        if not self._waiting:
+            return
+        # A sequence whose next block another is computing (n > 1, a shared prompt) lets that land first, and keeps a
+        # row in reserve meanwhile. It does not hold up those behind it.
+        coming = {self._next_block(sequence) for sequence in self._running}
+        followers: list[Sequence] = []
+        while self._waiting and draft.budget and len(followers) < len(self._free_rows):
+            sequence = heapq.heappop(self._waiting)
+            if sequence.state is State.DONE:
+                continue
+            hits, first_miss = self._find_prefix(sequence)
+            if first_miss and first_miss in coming:
+                followers.append(sequence)
+            elif self._admit(sequence, hits, draft):
+                coming.add(self._next_block(sequence))
+            else:
+                heapq.heappush(self._waiting, sequence)
+                break
+        for sequence in followers:
+            heapq.heappush(self._waiting, sequence)
+
+    def _find_prefix(self, sequence: Sequence) -> tuple[list[int], bytes | None]:
+        """The cached blocks that it begins with, and the hash of the next one if that could have been used too."""
+        hits: list[int] = []
+        for index in range(sequence.max_cached_blocks if self._settings.enable_prefix_caching else 0):
+            if (block := self.pool.find(block_hash := sequence.block_hash(index))) is None:
+                return hits, block_hash
+            hits.append(block)
+        return hits, None
+
+    def _next_block(self, sequence: Sequence) -> bytes | None:
+        """The hash that a running sequence will publish next, if its tokens are known."""
+        known = sequence.num_published < sequence.num_tokens // self._capacity.block_size
+        return sequence.block_hash(sequence.num_published) if known and self._settings.enable_prefix_caching else None
+
+    def _admit(self, sequence: Sequence, hits: list[int], draft: _Draft) -> bool:
+        # Blocks for all its tokens at once: a prompt that stalled half-way would hold memory and give nothing.
+        block_size = self._capacity.block_size
+        blocks = self.pool.take(-(-sequence.num_tokens // block_size) - len(hits), shared=hits)
+        if blocks is None:
+            return False
+        sequence.move(State.RUNNING)
+        bisect.insort(self._running, sequence)
+        sequence.row, sequence.blocks, sequence.num_published = self._free_rows.pop(), blocks, len(hits)
+        sequence.num_planned = sequence.num_computed = cached = len(hits) * block_size
+        if sequence.num_cached is None:
+            sequence.num_cached = cached
+        draft.arrivals.append(Arrival(sequence.row, sequence.request, tuple(sequence.output), cached, tuple(blocks)))
+        draft.add(sequence, min(sequence.num_pending, draft.budget))
+        return True
+
+    def _advance(self, sequence: Sequence, count: int, result: StepResult, member: int) -> Delta | None:
+        if member in result.failed:
+            self.pool.forget(sequence.blocks)
+            return Delta((), finish_reason="error")
+        request, tokens, is_first = sequence.request, result.tokens[member], not sequence.output
+        sequence.num_computed += count
+        sequence.prompt_logprobs += result.prompt_logprobs.get(member, ())
+        if self._settings.enable_prefix_caching:
+            while (index := sequence.num_published) < sequence.num_computed // self._capacity.block_size:
+                self.pool.publish(sequence.blocks[index], sequence.block_hash(index))
+                sequence.num_published += 1
+        if not tokens:
+            return None
+        tokens = tokens[: request.max_tokens - len(sequence.output)]  # max_tokens 0 only scores the prompt
+        sequence.output += tokens
+        finish_reason: FinishReason | None = None
+        if tokens and tokens[-1] in request.stop_tokens:
+            finish_reason = "stop"
+        elif len(sequence.output) == request.max_tokens:
+            finish_reason = "length"
+        logprobs = result.logprobs.get(member, ())[: len(tokens)]
+        return Delta(
+            tokens, logprobs, finish_reason, sequence.num_cached or 0, sequence.prompt_logprobs if is_first else ()
+        )
+
+    def _leave(self, sequence: Sequence, state: State) -> None:
+        if sequence.state is State.RUNNING:
+            del self._running[bisect.bisect_left(self._running, sequence)]
+            self._num_leaving += 1
+        sequence.move(state)
+        self._release_if_landed(sequence)
+
+    def _release_if_landed(self, sequence: Sequence) -> None:
+        if sequence.steps_in_flight:
+            return
+        self._num_leaving -= 1
+        self.pool.release(sequence.blocks)
+        self._free_rows.append(sequence.row)
+        sequence.row, sequence.blocks = -1, []
+        if sequence.state is State.YIELDING:
+            sequence.move(State.WAITING)
+            heapq.heappush(self._waiting, sequence)
+        else:
+            sequence.move(State.DONE)

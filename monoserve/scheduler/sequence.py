@@ -1,0 +1,83 @@
+"""A request's progress, as the host knows it."""
+
+from enum import Enum, auto
+
+from monoserve.core.outputs import Logprobs
+from monoserve.core.request import Request
+from monoserve.scheduler.blocks import hash_block, hash_salt
+
+
+class State(Enum):
+    WAITING = auto()
+    RUNNING = auto()
+    YIELDING = auto()  # preempted: it keeps its row, and the tokens that come, until its steps in flight land
+    DRAINING = auto()  # ended: the same, but what those steps bring is dropped
+    DONE = auto()
+
+
+NEXT = {
+    State.WAITING: {State.RUNNING, State.DONE},
+    State.RUNNING: {State.YIELDING, State.DRAINING},
+    State.YIELDING: {State.WAITING, State.DRAINING},
+    State.DRAINING: {State.DONE},
+    State.DONE: set[State](),
+}
+
+
+class Sequence:
+    """Its identity is the server's key for the request; no id from a client is ever one."""
+
+    def __init__(self, request: Request, order: tuple[int, int], block_size: int) -> None:
+        self.request = request
+        self.order = order  # the lower is served first and preempted last
+        self.state = State.WAITING
+        self.output: list[int] = []
+        self.prompt_logprobs: list[Logprobs] = []
+        self.num_cached: int | None = None  # prefix hits at the first admission
+        # These hold while it has a row.
+        self.row = -1
+        self.blocks: list[int] = []
+        self.num_planned = 0  # tokens with KV once the steps in flight have landed
+        self.num_computed = 0  # tokens with KV now
+        self.num_published = 0  # blocks offered to the prefix cache
+        self.steps_in_flight = 0
+
+        self._block_size = block_size
+        self._hashes = [hash_salt(request.cache_salt)]
+        self._last_position = len(request.prompt) + request.max_tokens - 1  # that token is never fed back
+
+    def __lt__(self, other: "Sequence") -> bool:
+        return self.order < other.order
+
+    def move(self, state: State) -> None:
+        assert state in NEXT[self.state], f"{self.state} -> {state}"
+        self.state = state
+
+    @property
+    def num_tokens(self) -> int:
+        return len(self.request.prompt) + len(self.output)
+
+    @property
+    def num_pending(self) -> int:
+        """Tokens that the next step could compute: those known, or else the one that a step in flight is sampling."""
+        return max(self.num_tokens - self.num_planned, 1 if self.num_planned < self._last_position else 0)
+
+    @property
+    def lacks_prompt_logprobs(self) -> bool:
+        request = self.request
+        return request.params.prompt_logprobs is not None and len(self.prompt_logprobs) < len(request.prompt) - 1
+
+    @property
+    def max_cached_blocks(self) -> int:
+        """KV gives no logits, so the last token is always computed, and so is any whose logits are still wanted."""
+        return (len(self.prompt_logprobs) if self.lacks_prompt_logprobs else self.num_tokens - 1) // self._block_size
+
+    def block_hash(self, index: int) -> bytes:
+        """Stands for the salt and every token up to the end of that block, which must be known."""
+        prompt = self.request.prompt
+        while len(self._hashes) <= index + 1:
+            start = (len(self._hashes) - 1) * self._block_size
+            end = start + self._block_size
+            output = self.output[max(start - len(prompt), 0) : max(end - len(prompt), 0)]
+            self._hashes.append(hash_block(self._hashes[-1], [*prompt[start:end], *output]))
+        return self._hashes[index + 1]

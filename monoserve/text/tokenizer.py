@@ -1,0 +1,79 @@
+"""A checkpoint's tokenizer.json. Its settings never change after loading, so any number of threads may use it."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import tokenizers
+
+from monoserve.core.errors import StartupError
+from monoserve.core.files import read_json, read_text
+
+# Byte-level BPE spells a printable byte as itself, and the others as the characters from U+0100 on.
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE}
+_BYTE_OF |= {chr(256 + i): byte for i, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))}
+
+
+class Tokenizer:
+    def __init__(self, folder: Path) -> None:
+        path = folder / "tokenizer.json"
+        if not path.exists():
+            raise StartupError(f"{folder} has no tokenizer.json; name a model or folder that has with --tokenizer")
+        text = read_text(path)
+        try:
+            self._tokenizer = tokenizers.Tokenizer.from_str(text)
+        except Exception as error:  # the library raises nothing narrower
+            raise StartupError(f"{path} is not a tokenizer: {error}") from None
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+
+        config = read_json(folder / "special_tokens_map.json", optional=True)
+        config |= {key: v for key, v in read_json(folder / "tokenizer_config.json", optional=True).items() if v}
+        named = {key: value.get("content") if isinstance(value, dict) else value for key, value in config.items()}
+        self.named_tokens = {
+            key: text for key, text in named.items() if key.endswith("_token") and isinstance(text, str)
+        }
+        self.bos_token = self._named_id("bos_token")
+        self.eos_tokens = frozenset([] if (eos := self._named_id("eos_token")) is None else [eos])
+        added = self._tokenizer.get_added_tokens_decoder()
+        self.special_tokens = frozenset(token for token, entry in added.items() if entry.special) | self.eos_tokens
+
+        self._anchor = self.encode(["a"], add_special_tokens=False)[0][-1:]
+        self._anchor_length = len(self.decode(self._anchor))
+        self._bytes: dict[int, bytes] = {}
+
+    def encode(self, texts: Sequence[str], add_special_tokens: bool) -> list[list[int]]:
+        # Of the library's ways to encode and decode, only those for batches release the GIL.
+        encodings = self._tokenizer.encode_batch_fast(list(texts), add_special_tokens=add_special_tokens)
+        return [encoding.ids for encoding in encodings]
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        """A whole text, with its special tokens."""
+        text: str = self._tokenizer.decode_batch([tokens], skip_special_tokens=False)[0]
+        return text
+
+    def spelling(self, token: int) -> str:
+        """The tokenizer's internal name for a token; empty for the ids that a model has beyond its tokenizer."""
+        return self._tokenizer.id_to_token(token) or ""
+
+    def token_bytes(self, token: int) -> bytes:
+        """What the token adds in the middle of a text, even if that is part of a character."""
+        try:
+            return self._bytes[token]
+        except KeyError:
+            return self._bytes.setdefault(token, self._find_bytes(token))
+
+    def _find_bytes(self, token: int) -> bytes:
+        # After another token, because SentencePiece drops the space that a text begins with.
+        text: str = self._tokenizer.decode([*self._anchor, token], skip_special_tokens=False)[self._anchor_length :]
+        if "\ufffd" in text:
+            spelling = self.spelling(token)
+            if fallback := re.fullmatch(r"<0x([0-9A-F]{2})>", spelling):
+                return bytes.fromhex(fallback[1])
+            if all(character in _BYTE_OF for character in spelling):
+                return bytes(_BYTE_OF[character] for character in spelling)
+        return text.encode()
+
+    def _named_id(self, name: str) -> int | None:
+        return self._tokenizer.token_to_id(self.named_tokens[name]) if name in self.named_tokens else None
