@@ -1,0 +1,109 @@
+"""Writes a bf16 checkpoint of random weights in a real model's shape, which any server can load."""
+
+import argparse
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+import torch
+from safetensors.torch import save_file
+
+_QWEN3 = {
+    "architectures": ["Qwen3ForCausalLM"],
+    "model_type": "qwen3",
+    "vocab_size": 151936,
+    "eos_token_id": 151935,
+    "head_dim": 128,
+    "num_key_value_heads": 8,
+    "hidden_act": "silu",
+    "max_position_embeddings": 40960,
+    "rms_norm_eps": 1e-6,
+    "rope_theta": 1000000,
+    "torch_dtype": "bfloat16",
+}
+_SIZES = ("num_hidden_layers", "hidden_size", "num_attention_heads", "intermediate_size", "tie_word_embeddings")
+SHAPES: dict[str, dict[str, Any]] = {
+    "qwen3-0.6b": _QWEN3 | dict(zip(_SIZES, (28, 1024, 16, 3072, True), strict=True)),
+    "qwen3-8b": _QWEN3 | dict(zip(_SIZES, (36, 4096, 32, 12288, False), strict=True)),
+}
+_CHAT_TEMPLATE = (
+    "{% for message in messages %}{{ message.role + ': ' + message.content + eos_token }}{% endfor %}"
+    "{% if add_generation_prompt %}assistant:{% endif %}"
+)
+_LAYERS_PER_SHARD = 10
+
+
+def write_tokenizer(folder: Path, vocab_size: int) -> None:
+    """Text encodes to the 256 byte tokens. Every other id decodes to a short word, and the last is EOS."""
+    spellings = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    spellings += [f"Ġ{token:x}" for token in range(256, vocab_size - 1)]
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({text: token for token, text in enumerate(spellings)}, []))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<|end|>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|end|>", "chat_template": _CHAT_TEMPLATE}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+
+
+def _shards(config: dict[str, Any]) -> Iterator[dict[str, tuple[int, ...]]]:
+    hidden, inner, size = config["hidden_size"], config["intermediate_size"], config["head_dim"]
+    queries, keys = config["num_attention_heads"] * size, config["num_key_value_heads"] * size
+    layer: dict[str, tuple[int, ...]] = {
+        "input_layernorm": (hidden,),
+        "self_attn.q_proj": (queries, hidden),
+        "self_attn.k_proj": (keys, hidden),
+        "self_attn.v_proj": (keys, hidden),
+        "self_attn.q_norm": (size,),
+        "self_attn.k_norm": (size,),
+        "self_attn.o_proj": (hidden, queries),
+        "post_attention_layernorm": (hidden,),
+        "mlp.gate_proj": (inner, hidden),
+        "mlp.up_proj": (inner, hidden),
+        "mlp.down_proj": (hidden, inner),
+    }
+    tables = ["model.embed_tokens"] if config["tie_word_embeddings"] else ["model.embed_tokens", "lm_head"]
+    yield {"model.norm": (hidden,), **dict.fromkeys(tables, (config["vocab_size"], hidden))}
+    layers = range(config["num_hidden_layers"])
+    for first in layers[::_LAYERS_PER_SHARD]:
+        part = layers[first : first + _LAYERS_PER_SHARD]
+        yield {f"model.layers.{index}.{name}": shape for index in part for name, shape in layer.items()}
+
+
+def write_checkpoint(folder: Path, config: dict[str, Any], *, weights: bool = True, seed: int = 0) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config, indent=1))
+    write_tokenizer(folder, config["vocab_size"])
+    if not weights:
+        return
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    generator = torch.Generator(device).manual_seed(seed)
+    shards, weight_map, total = list(_shards(config)), dict[str, str](), 0
+    for number, shapes in enumerate(shards, 1):
+        file, tensors = f"model-{number:05}-of-{len(shards):05}.safetensors", {}
+        for name, shape in shapes.items():
+            tensor = torch.empty(shape, dtype=torch.bfloat16, device=device)
+            tensors[f"{name}.weight"] = tensor.normal_(1 if len(shape) == 1 else 0, 0.02, generator=generator).cpu()
+            total += tensor.nbytes
+        save_file(tensors, folder / file, metadata={"format": "pt"})
+        weight_map |= dict.fromkeys(tensors, file)
+    index = {"metadata": {"total_size": total}, "weight_map": weight_map}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=1))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("shape", choices=SHAPES)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--no-weights", action="store_true", help="for --load-format dummy")
+    parser.add_argument("--seed", type=int, default=0)
+    args = parser.parse_args()
+    if args.folder.exists() and any(args.folder.iterdir()):
+        parser.error(f"{args.folder} is not empty, and might hold a real model; name a new folder")
+    write_checkpoint(args.folder, SHAPES[args.shape], weights=not args.no_weights, seed=args.seed)
+
+
+if __name__ == "__main__":
+    main()

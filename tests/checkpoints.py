@@ -1,0 +1,58 @@
+"""Tiny random checkpoints, written by transformers, and transformers as the reference for them."""
+
+import json
+
+import torch
+import transformers
+
+from bench.checkpoint import write_tokenizer
+
+VOCAB = 400
+EOS = VOCAB - 1
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def make_checkpoint(folder, architecture="Llama", stored=torch.float32, **overrides):
+    sizes = {"vocab_size": VOCAB, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2}
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 1024}
+    sizes |= {"bos_token_id": None, "eos_token_id": EOS, "tie_word_embeddings": False}
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(
+        getattr(transformers, f"{architecture}Config")(**sizes | overrides)
+    )
+    # transformers starts norms at one and biases at zero, which would hide their being skipped.
+    for name, parameter in model.named_parameters():
+        spread = 0.2 if parameter.dim() == 1 else 1.3 / parameter.shape[1] ** 0.5
+        parameter.data.normal_(1 if name.endswith("norm.weight") else 0, spread)
+    model.to(stored).save_pretrained(folder, max_shard_size="150KB")
+    write_tokenizer(folder, VOCAB)
+    return folder
+
+
+def edit_json(path, **changes):
+    """A value of ... removes its key."""
+    content = json.loads(path.read_text()) | changes
+    path.write_text(json.dumps({key: value for key, value in content.items() if value is not ...}))
+
+
+def random_tokens(count, seed=0, vocab=EOS):
+    return torch.randint(vocab, (count,), generator=torch.Generator().manual_seed(seed)).tolist()
+
+
+class Reference:
+    def __init__(self, name, dtype=torch.float32, device="cpu"):
+        self.model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(device)
+
+    @torch.no_grad()
+    def logprobs(self, tokens):
+        """[position, vocabulary], of the token after each position."""
+        return self.model(torch.tensor([tokens], device=self.model.device)).logits[0].float().log_softmax(-1).cpu()
+
+    def score(self, tokens):
+        """The logprob of each token but the first."""
+        return self.logprobs(tokens)[range(len(tokens) - 1), tokens[1:]]
+
+    def greedy(self, prompt, count, **options):
+        ids = torch.tensor([prompt], device=self.model.device)
+        options = {"eos_token_id": None, "pad_token_id": 0, "attention_mask": torch.ones_like(ids)} | options
+        return self.model.generate(ids, max_new_tokens=count, do_sample=False, **options)[0, len(prompt) :].tolist()

@@ -1,0 +1,53 @@
+"""Engines without HTTP."""
+
+import asyncio
+from dataclasses import dataclass, field
+
+from monoserve.core.flags import make_settings
+from monoserve.core.sampling import SamplingParams
+from monoserve.engine.loading import load_model
+
+
+def load(folder, **settings):
+    defaults = {"model": str(folder), "device": "cpu", "dtype": "float32", "block_size": 16}
+    return load_model(make_settings(defaults | {"num_gpu_blocks_override": 512} | settings))
+
+
+@dataclass
+class Output:
+    tokens: list = field(default_factory=list)
+    logprobs: list = field(default_factory=list)
+    prompt_logprobs: list = field(default_factory=list)
+    finish_reason: str | None = None
+    num_cached: int = 0
+
+
+async def generate(engine, prompt, priority=0, cache_salt="", **params):
+    params = SamplingParams(**{"temperature": 0, "ignore_eos": True} | params)
+    output = Output()
+    with engine.generate(engine.admission.admit([prompt], params, priority=priority, cache_salt=cache_salt)) as stream:
+        async for deltas in stream:
+            for _, delta in deltas:
+                output.tokens += delta.tokens
+                output.logprobs += delta.logprobs
+                output.prompt_logprobs += delta.prompt_logprobs
+                output.finish_reason, output.num_cached = delta.finish_reason, delta.num_cached
+    return output
+
+
+def run(engine, *rounds):
+    """Each round is a list of `generate` arguments that start together. Returns a list of outputs for each."""
+
+    async def main():
+        async with engine.running():
+            outputs = [
+                await asyncio.gather(*(generate(engine, **job) for job in jobs), return_exceptions=True)
+                for jobs in rounds
+            ]
+            while engine.scheduler.has_work and not engine.error:  # noqa: ASYNC110
+                await asyncio.sleep(0.01)
+            return outputs
+
+    outputs = asyncio.run(main())
+    assert not any(engine.scheduler.pool.holders)
+    return outputs

@@ -1,0 +1,255 @@
+"""The whole engine, on a CPU and, with graphs, on a GPU."""
+
+import asyncio
+import collections
+import threading
+
+import pytest
+import torch
+
+from monoserve.core.errors import EngineStopped, GenerationFailed, StartupError
+from monoserve.device.streams import Streams
+from monoserve.engine.loops import OverlapLoop, SyncLoop, load_loop
+from tests.checkpoints import EOS, Reference, random_tokens
+from tests.engines import generate, load, run
+
+PROMPTS = [random_tokens(length, length) for length in (1, 2, 15, 16, 17, 33, 64, 70, 100, 150)]
+MIXED = [
+    {},
+    {"temperature": 1.0, "seed": 1},
+    {"temperature": 0.8, "seed": 2**64 - 1, "top_k": 20, "top_p": 0.8, "min_p": 0.02, "logprobs": 3},
+    {"repetition_penalty": 1.4, "frequency_penalty": 0.3, "presence_penalty": 0.5, "prompt_logprobs": 2},
+    {"temperature": 1.2, "seed": -5, "logit_bias": {EOS: 4.5}, "ignore_eos": False, "min_tokens": 25},
+]
+JOBS = [{"prompt": prompt, "max_tokens": 60} | MIXED[i % 5] for i, prompt in enumerate(PROMPTS)]
+
+
+class DeepLoop(OverlapLoop):
+    depth = 5
+
+
+class IdleLoop:
+    async def run(self, steps):
+        await asyncio.Event().wait()
+
+
+class BrokenLoop:
+    async def run(self, steps):
+        await steps.wait_for_work()
+        raise RuntimeError("broken on purpose")
+
+
+@pytest.fixture(scope="module")
+def alone(tiny):
+    """Each job on an idle CPU engine, one step at a time, with no cache."""
+    engine = load(tiny, engine_loop="sync", enable_prefix_caching=False).engine
+    return [output for [output] in run(engine, *([job] for job in JOBS))]
+
+
+def assert_same(output, expected):
+    assert (output.tokens, output.finish_reason) == (expected.tokens, expected.finish_reason)
+    entries = zip(output.prompt_logprobs + output.logprobs, expected.prompt_logprobs + expected.logprobs, strict=True)
+    for got, want in entries:
+        assert [got.logprob, *got.top_logprobs] == pytest.approx([want.logprob, *want.top_logprobs], abs=1e-4)
+
+
+@pytest.mark.parametrize("loop", ["overlap", "sync", "tests.test_engine:DeepLoop"])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"max_num_batched_tokens": 13},
+        {"num_gpu_blocks_override": 15, "max_num_batched_tokens": 40},
+        {"num_gpu_blocks_override": 15, "enable_prefix_caching": False, "max_num_seqs": 4, "enforce_eager": True},
+    ],
+    ids=["crowd", "chunks", "preemption", "preemption-uncached-eager"],
+)
+def test_company_changes_no_output(tiny, reference, alone, device, loop, settings):
+    engine = load(tiny, device=device, engine_loop=loop, **{"max_num_batched_tokens": 512} | settings).engine
+    cold, warm = run(engine, JOBS, JOBS)
+    for output, expected in zip(cold + warm, alone * 2, strict=True):
+        assert_same(output, expected)
+    assert cold[5].tokens == reference.greedy(PROMPTS[5], 60)
+    assert (engine.scheduler.num_preemptions > 0) == ("num_gpu_blocks_override" in settings)
+    if "num_gpu_blocks_override" not in settings:
+        assert [output.num_cached for output in warm] == [0, 0, 0, 0, 16, 32, 48, 64, 0, 144]
+
+
+def test_old_data_in_the_pool_changes_nothing(tiny, alone, device):
+    engine = load(tiny, device=device, block_size=128, max_num_batched_tokens=512).engine
+    engine.runner._streams.compute.run(lambda: engine.runner._step.context.pool.fill_(torch.nan))
+    for output, expected in zip(run(engine, JOBS)[0], alone, strict=True):
+        assert_same(output, expected)
+
+
+def test_penalties_and_bias_follow_their_definitions(tiny, reference):
+    prompt, bias = PROMPTS[4], {5: 1.5, PROMPTS[4][0]: 3.0}
+    job = {"prompt": prompt, "max_tokens": 50}
+    [[repeated, counted]] = run(
+        load(tiny).engine,
+        [
+            job | {"repetition_penalty": 1.3},
+            job | {"frequency_penalty": 0.2, "presence_penalty": -0.6, "logit_bias": bias, "logprobs": 0},
+        ],
+    )
+    assert repeated.tokens == reference.greedy(prompt, 50, repetition_penalty=1.3) != reference.greedy(prompt, 50)
+    for i, raw in enumerate(reference.logprobs(prompt + counted.tokens)[len(prompt) - 1 : -1]):
+        assert counted.logprobs[i].logprob == pytest.approx(raw[counted.tokens[i]].item(), abs=1e-4)
+        for token, value in bias.items():
+            raw[token] += value
+        for token, uses in collections.Counter(counted.tokens[:i]).items():
+            raw[token] -= 0.2 * uses - 0.6
+        assert counted.tokens[i] == raw.argmax()
+
+
+def test_min_tokens_holds_off_every_stop_token(tiny):
+    job = {"prompt": [1], "ignore_eos": False, "min_tokens": 4, "stop_token_ids": (9,), "logit_bias": {EOS: 90, 9: 100}}
+    [[output]] = run(load(tiny).engine, [job])
+    assert not {9, EOS} & set(output.tokens[:4])
+    assert (output.tokens[4:], output.finish_reason) == ([9], "stop")
+
+
+def test_requests_without_a_seed_follow_the_servers(tiny):
+    def texts(seed):
+        return [o.tokens for o in run(load(tiny, seed=seed).engine, [{"prompt": [1], "temperature": 1.0}] * 2)[0]]
+
+    first = texts(0)
+    assert first[0] != first[1]
+    assert texts(0) == first != texts(1)
+
+
+def test_a_salt_keeps_caches_apart(tiny):
+    rounds = [[{"prompt": PROMPTS[7], "cache_salt": salt}] for salt in ("", "a", "b", "a", "")]
+    assert [output.num_cached for [output] in run(load(tiny).engine, *rounds)] == [0, 0, 0, 64, 64]
+
+
+def test_prompt_logprobs_on_the_longest_prompt(tiny, reference, device):
+    prompt = random_tokens(1024)
+    engine = load(tiny, device=device, max_num_seqs=2, max_num_batched_tokens=1024).engine
+    assert len(engine.runner._step._logits) == 64
+    [[output]] = run(engine, [{"prompt": prompt, "max_tokens": 0, "prompt_logprobs": 1}])
+    assert (output.tokens, output.finish_reason) == ([], "length")
+    ours = torch.tensor([entry.logprob for entry in output.prompt_logprobs])
+    torch.testing.assert_close(ours, reference.score(prompt), atol=1e-4, rtol=0)
+
+
+def test_nan_fails_one_request_and_leaves_nothing_in_the_cache(tiny, editable, reference, device):
+    prefix, other = PROMPTS[8], PROMPTS[5]
+    after_prefix, after_other = reference.greedy(prefix, 16), reference.greedy(other, 16)
+    poison = min(set(range(EOS)) - {*prefix, *after_prefix, *other, *after_other})
+    model = Reference(tiny).model
+    model.get_input_embeddings().weight.data[poison] = torch.nan
+    model.save_pretrained(editable, max_shard_size="150KB")
+    engine = load(editable, device=device, max_num_batched_tokens=64).engine
+    jobs = [{"prompt": [*prefix, poison, *prefix]}, {"prompt": other}, {"prompt": [3], "logit_bias": {poison: 100}}]
+    (in_prompt, bystander, in_output), [after] = run(engine, jobs, [{"prompt": prefix}])
+    assert isinstance(in_prompt, GenerationFailed)
+    assert isinstance(in_output, GenerationFailed)
+    assert bystander.tokens == after_other
+    assert (after.tokens, after.num_cached) == (after_prefix, 0)
+
+
+@pytest.mark.parametrize(("policy", "order"), [("priority", [2, 3, 1, 0]), ("fcfs", [0, 1, 2, 3])])
+def test_priorities(tiny, policy, order):
+    engine, finished = load(tiny, scheduling_policy=policy, max_num_seqs=1).engine, []
+
+    async def one(number, priority):
+        await generate(engine, [1], priority)
+        finished.append(number)
+
+    async def main():
+        tasks = [asyncio.create_task(one(*pair)) for pair in enumerate([5, 0, -1, -1])]
+        async with engine.running():
+            await asyncio.gather(*tasks)
+
+    asyncio.run(main())
+    assert finished == order
+
+
+@pytest.mark.parametrize(("loop", "message"), [("IdleLoop", "stalled"), ("BrokenLoop", "broken on purpose")])
+def test_a_dead_engine_fails_open_and_new_requests(tiny, loop, message):
+    engine = load(tiny, engine_loop=f"tests.test_engine:{loop}", stall_timeout=0.2).engine
+    for [error] in run(engine, JOBS[:1], JOBS[:1]):
+        assert isinstance(error, EngineStopped)
+        assert message in str(error)
+
+
+def test_a_device_fault_stops_the_engine(tiny):
+    engine = load(tiny).engine
+    engine.runner._forward = lambda size: 1 / 0
+
+    async def main():
+        async with engine.running():
+            await generate(engine, [1])
+
+    with pytest.raises(EngineStopped, match="ZeroDivisionError"):
+        asyncio.run(main())
+
+
+def test_loops_load_by_name(tmp_path, monkeypatch):
+    (tmp_path / "mine-1.dist-info").mkdir()
+    (tmp_path / "mine-1.dist-info/METADATA").write_text("Name: mine\nVersion: 1\n")
+    (tmp_path / "mine-1.dist-info/entry_points.txt").write_text(
+        "[monoserve.engine_loops]\ndeep = tests.test_engine:DeepLoop\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    assert isinstance(load_loop("deep"), DeepLoop)
+    assert isinstance(load_loop("sync"), SyncLoop)
+    for name, message in [
+        ("fast", "overlap, sync, deep"),
+        ("nowhere:Loop", "PYTHONPATH"),
+        ("builtins:dict", "def run"),
+    ]:
+        with pytest.raises(StartupError, match=message):
+            load_loop(name)
+
+
+def test_events_order_the_three_streams(device):
+    streams, gate = Streams.on(torch.device(device)), threading.Event()
+    x = torch.ones(1, device=device)
+
+    def slowly_double():
+        torch.cuda._sleep(200_000_000) if device == "cuda" else gate.wait()
+        x.mul_(2)
+
+    async def main():
+        doubled = streams.compute.run(slowly_double)
+        added = streams.transfer.run(lambda: x.add_(1), after=doubled)
+        done = streams.copy.run(lambda: x.mul_(10), after=added)
+        asyncio.get_running_loop().call_later(0.05, gate.set)  # reached only if waiting leaves the loop free
+        await done.wait()
+
+    assert x.item() == 1
+    asyncio.run(main())
+    assert x.item() == 30
+
+
+@pytest.mark.gpu
+def test_a_step_replays_two_graphs_and_neither_syncs_nor_compiles(tiny, alone, monkeypatch):
+    import triton
+
+    engine, counts = load(tiny, device="cuda", max_num_batched_tokens=100).engine, collections.Counter()
+    launch, replay = engine.runner.launch, torch.cuda.CUDAGraph.replay
+
+    def strict_launch(plan):
+        counts["steps"] += 1
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            return launch(plan)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    monkeypatch.setattr(engine.runner, "launch", strict_launch)
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: (counts.update(["replays"]), replay(graph)))
+    monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda **_: counts.update(["compiles"]))
+    for output, expected in zip(run(engine, JOBS)[0], alone, strict=True):
+        assert_same(output, expected)
+    assert (counts["replays"], counts["compiles"]) == (2 * counts["steps"], 0)
+
+
+@pytest.mark.gpu
+def test_a_step_above_the_largest_graph(tiny, reference):
+    prompts = [random_tokens(1000, seed) for seed in range(10)]
+    engine = load(tiny, device="cuda", max_num_batched_tokens=16384, num_gpu_blocks_override=700).engine
+    [outputs] = run(engine, [{"prompt": prompt, "max_tokens": 4} for prompt in prompts])
+    assert [output.tokens for output in outputs] == [reference.greedy(prompt, 4) for prompt in prompts]
