@@ -1,0 +1,252 @@
+"""The scheduler against a pretend device, which keeps its own rows and KV and so notices any block that is misused."""
+
+import collections
+
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+from monoserve.core.capacity import Capacity
+from monoserve.core.plan import StepResult
+from monoserve.core.request import Request
+from monoserve.core.sampling import SamplingParams
+from monoserve.core.settings import SchedulerSettings
+from monoserve.scheduler.scheduler import Scheduler
+from monoserve.scheduler.sequence import State
+
+BLOCK = 4
+STOP = 0
+
+
+def next_token(context):
+    return hash(tuple(context)) % 11
+
+
+def undisturbed_output(request):
+    output = []
+    while len(output) < request.max_tokens and not request.stop_tokens.intersection(output[-1:]):
+        output.append(next_token([*request.prompt, *output]))
+    return output
+
+
+def make_request(prompt, max_tokens=4, scored=False, **fields):
+    return Request(prompt, SamplingParams(prompt_logprobs=0 if scored else None), max_tokens, **fields)
+
+
+class Harness:
+    def __init__(self, blocks=8, seqs=4, budget=16, **options):
+        self.capacity = Capacity(blocks * BLOCK, blocks, BLOCK, seqs, budget, 20)
+        self.scheduler = Scheduler(self.capacity, SchedulerSettings(**options))
+        self.sequences, self.in_flight = [], collections.deque()
+        self.delivered, self.finished, self.aborted = collections.defaultdict(list), {}, set()
+        self.rows, self.kv = {}, {}
+
+    def add(self, request):
+        self.sequences.append(self.scheduler.add(request))
+        return self.sequences[-1]
+
+    def plan(self):
+        if plan := self.scheduler.plan():
+            assert 0 < min(plan.num_tokens) <= sum(plan.num_tokens) <= self.capacity.max_num_batched_tokens
+            assert len(set(plan.rows)) == len(plan.rows)
+            owners = {sequence.row: sequence for sequence in self.sequences}
+            self.in_flight.append((plan, [(owners[row], row, list(owners[row].blocks)) for row in plan.rows]))
+        return plan
+
+    def commit(self, failed=frozenset()):
+        """The step runs only now, as late as it could, so that a block given away too soon is caught."""
+        plan, _ = self.in_flight.popleft()
+        for arrival in plan.arrivals:
+            tokens = [*arrival.request.prompt, *arrival.output]
+            self.rows[arrival.row] = [tokens, list(arrival.blocks), arrival.num_computed, arrival.request.cache_salt]
+        for new in plan.new_blocks:
+            assert new.index == len(self.rows[new.row][1])
+            self.rows[new.row][1].append(new.block)
+        sampled = [self.compute(row, count) for row, count in zip(plan.rows, plan.num_tokens, strict=True)]
+        scored = {span.member: list(span.targets) for span in plan.prompt_spans}
+        for sequence, delta in self.scheduler.commit(StepResult(sampled, failed, {}, scored)):
+            assert sequence not in self.finished and sequence not in self.aborted
+            if not self.delivered[sequence] and delta.finish_reason != "error":
+                is_scored = sequence.request.params.prompt_logprobs is not None
+                assert list(delta.prompt_logprobs) == (sequence.request.prompt[1:] if is_scored else [])
+            self.delivered[sequence] += delta.tokens
+            if delta.finish_reason:
+                self.finished[sequence] = delta.finish_reason
+
+    def compute(self, row, count):
+        tokens, blocks, start, salt = self.rows[row]
+        self.rows[row][2] = end = start + count
+        assert end <= len(tokens)
+        for position in range(end):
+            slot, contents = (blocks[position // BLOCK], position % BLOCK), (salt, tokens[: position + 1])
+            if position >= start:
+                assert self.scheduler.pool.holders[slot[0]] == 1, "a shared block was written"
+                self.kv[slot] = contents
+            assert self.kv[slot] == contents, "attention would read another sequence's KV"
+        if end < len(tokens):
+            return ()
+        tokens.append(next_token(tokens))
+        return (tokens[-1],)
+
+    def step(self, depth=2):
+        while len(self.in_flight) < depth and self.plan():
+            pass
+        assert self.in_flight or not self.scheduler.has_work, "there is work, and nothing will ever run"
+        if self.in_flight:
+            self.commit()
+
+    def drain(self):
+        # Even served one at a time and a token a step, with a wait for blocks before each, all would be done by then.
+        for _ in range(3 * self.capacity.max_model_len * (len(self.sequences) + 1)):
+            if not self.scheduler.has_work:
+                return
+            self.step()
+        raise AssertionError("a request starves")
+
+
+class SchedulerMachine(RuleBasedStateMachine):
+    @initialize(
+        blocks=st.integers(3, 9),
+        seqs=st.integers(1, 5),
+        budget=st.integers(1, 20),
+        enable_prefix_caching=st.sampled_from([True, True, False]),
+        scheduling_policy=st.sampled_from(["fcfs", "priority"]),
+    )
+    def start(self, **options):
+        self.harness = Harness(**options)
+        self.scheduler = self.harness.scheduler
+
+    def live(self, *states):
+        return [sequence for sequence in self.harness.sequences if sequence.state in states]
+
+    @rule(
+        data=st.data(),
+        fork=st.integers(0, 12),
+        copies=st.integers(1, 3),
+        scored=st.booleans(),
+        priority=st.integers(-1, 1),
+        cache_salt=st.sampled_from(["", "", "salt"]),
+        stop_tokens=st.sampled_from([frozenset(), frozenset([STOP])]),
+    )
+    def add(self, data, fork, copies, **fields):
+        limit = self.harness.capacity.max_model_len
+        prompt = [1 if i < fork else 2 for i in range(data.draw(st.integers(1, limit)))]
+        request = make_request(prompt, limit - len(prompt) - data.draw(st.integers(0, limit - len(prompt))), **fields)
+        for _ in range(copies):
+            self.harness.add(request)
+
+    @precondition(lambda self: self.harness.sequences)
+    @rule(data=st.data())
+    def abort(self, data):
+        sequence = data.draw(st.sampled_from(self.harness.sequences))
+        self.scheduler.abort(sequence)
+        self.harness.aborted.add(sequence)
+
+    @precondition(lambda self: self.live(State.RUNNING))
+    @rule(data=st.data())
+    def preempt(self, data):
+        self.scheduler.preempt(data.draw(st.sampled_from(self.live(State.RUNNING))))
+
+    @precondition(lambda self: len(self.harness.in_flight) < 4)
+    @rule()
+    def plan(self):
+        self.harness.plan()
+
+    @precondition(lambda self: self.harness.in_flight)
+    @rule(failed=st.sampled_from([(), (), (), (0,), (1,)]))
+    def commit(self, failed):
+        self.harness.commit(frozenset(failed))
+
+    @rule(count=st.integers(1, 8), depth=st.integers(1, 3))
+    def run(self, count, depth):
+        for _ in range(count):
+            self.harness.step(depth)
+            self.each_block_has_one_place()
+
+    @invariant()
+    def each_block_has_one_place(self):
+        pool = self.scheduler.pool
+        held = collections.Counter(block for sequence in self.harness.sequences for block in sequence.blocks)
+        assert sorted([*held, *pool.free, *pool.cached]) == list(range(len(pool.holders)))
+        assert pool.holders == [held[block] for block in range(len(pool.holders))]
+
+    @invariant()
+    def a_step_in_flight_keeps_its_rows_and_blocks(self):
+        for _, members in self.harness.in_flight:
+            for sequence, row, blocks in members:
+                assert (sequence.row, sequence.blocks[: len(blocks)]) == (row, blocks)
+        rows = [sequence.row for sequence in self.live(State.RUNNING, State.YIELDING, State.DRAINING)]
+        assert len(set(rows)) == len(rows) <= self.harness.capacity.max_num_seqs
+
+    def teardown(self):
+        harness = getattr(self, "harness", None)
+        if harness is None:
+            return
+        harness.drain()
+        assert self.scheduler.pool.num_available == harness.capacity.num_blocks
+        for sequence in harness.sequences:
+            assert sequence.state is State.DONE
+            expected, got = undisturbed_output(sequence.request), harness.delivered[sequence]
+            cut_short = sequence in harness.aborted or harness.finished[sequence] == "error"
+            assert got == (expected[: len(got)] if cut_short else expected)
+
+
+TestScheduler = SchedulerMachine.TestCase
+TestScheduler.settings = settings(max_examples=400, stateful_step_count=40)
+
+
+def test_a_large_request_is_not_starved_by_a_stream_of_small_ones():
+    harness = Harness()
+    for number in range(150):
+        harness.add(make_request([3 + number], 6))
+        if number == 3:
+            large = harness.add(make_request([1] * 20, 12))
+        harness.step()
+        if number > 3 and large in harness.finished:
+            break
+    assert number < 40
+    assert harness.delivered[large] == undisturbed_output(large.request)
+
+
+def test_a_long_prompt_is_chunked_beside_decoding():
+    harness = Harness(budget=8)
+    harness.add(make_request([5], 10))
+    harness.step(depth=1)
+    harness.add(make_request([1] * 17))
+    assert [harness.plan().num_tokens for _ in range(4)] == [(1, 7), (1, 7), (1, 3), (1, 1)]
+
+
+def test_no_step_is_spent_beyond_max_tokens():
+    harness = Harness()
+    harness.add(make_request([5], 2))
+    assert [bool(harness.plan()) for _ in range(3)] == [True, True, False]
+
+
+def test_choices_compute_their_prompt_once_and_hold_up_nobody():
+    harness = Harness(blocks=20, budget=64)
+    choices = [harness.add(make_request([1] * 13)) for _ in range(3)]
+    harness.add(make_request([2] * 6))
+    assert harness.plan().num_tokens == (13, 6)
+    harness.drain()
+    assert [choice.num_cached for choice in choices] == [0, 12, 12]
+
+
+def test_the_least_urgent_is_preempted_and_only_one():
+    harness = Harness(blocks=3, scheduling_policy="priority")
+    sequences = [harness.add(make_request([p + 5] * 3, 4, priority=p)) for p in (1, 2, 0)]
+    while not harness.scheduler.num_preemptions:
+        harness.step()
+    assert [sequence.state for sequence in sequences] == [State.RUNNING, State.WAITING, State.RUNNING]
+
+
+def test_eviction_takes_the_oldest_prefix_from_its_end():
+    harness = Harness(blocks=7)
+    for prompt in ([1] * 13, [2] * 13, [3] * 5):
+        harness.add(make_request(prompt, 1))
+        harness.drain()
+    hits = []
+    for prompt in ([2] * 13, [1] * 13):
+        sequence = harness.add(make_request(prompt, 1))
+        harness.drain()
+        hits.append(sequence.num_cached)
+    assert hits == [12, 8]
