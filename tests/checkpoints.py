@@ -2,6 +2,7 @@
 
 import json
 
+import tokenizers
 import torch
 import transformers
 
@@ -26,6 +27,24 @@ def make_checkpoint(folder, architecture="Llama", stored=torch.float32, **overri
         parameter.data.normal_(1 if name.endswith("norm.weight") else 0, spread)
     model.to(stored).save_pretrained(folder, max_shard_size="150KB")
     write_tokenizer(folder, VOCAB)
+    return folder
+
+
+def write_sentencepiece(folder):
+    """A tokenizer made like Llama 2's: it adds a BOS and a space in front, and falls back to bytes."""
+    spellings = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "b", "▁a", "▁b", "ab"]
+    vocab, merges = {text: i for i, text in enumerate(spellings)}, [("▁", "a"), ("▁", "b"), ("a", "b")]
+    normalizers, decoders = tokenizers.normalizers, tokenizers.decoders
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, merges, byte_fallback=True))
+    tokenizer.add_special_tokens(spellings[:3])
+    tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    tokenizer.decoder = decoders.Sequence(steps)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    template = "{{ bos_token }}{% for message in messages %}{{ message.content + greeting }}{% endfor %}"
+    config = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": template}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
     return folder
 
 

@@ -9,9 +9,10 @@ import torch
 
 from monoserve.core.errors import EngineStopped, GenerationFailed, StartupError
 from monoserve.device.streams import Streams
-from monoserve.engine.loops import OverlapLoop, SyncLoop, load_loop
+from monoserve.engine.loops import SyncLoop, load_loop
 from tests.checkpoints import EOS, Reference, random_tokens
 from tests.engines import generate, load, run
+from tests.loops import DeepLoop
 
 PROMPTS = [random_tokens(length, length) for length in (1, 2, 15, 16, 17, 33, 64, 70, 100, 150)]
 MIXED = [
@@ -22,21 +23,6 @@ MIXED = [
     {"temperature": 1.2, "seed": -5, "logit_bias": {EOS: 4.5}, "ignore_eos": False, "min_tokens": 25},
 ]
 JOBS = [{"prompt": prompt, "max_tokens": 60} | MIXED[i % 5] for i, prompt in enumerate(PROMPTS)]
-
-
-class DeepLoop(OverlapLoop):
-    depth = 5
-
-
-class IdleLoop:
-    async def run(self, steps):
-        await asyncio.Event().wait()
-
-
-class BrokenLoop:
-    async def run(self, steps):
-        await steps.wait_for_work()
-        raise RuntimeError("broken on purpose")
 
 
 @pytest.fixture(scope="module")
@@ -53,7 +39,7 @@ def assert_same(output, expected):
         assert [got.logprob, *got.top_logprobs] == pytest.approx([want.logprob, *want.top_logprobs], abs=1e-4)
 
 
-@pytest.mark.parametrize("loop", ["overlap", "sync", "tests.test_engine:DeepLoop"])
+@pytest.mark.parametrize("loop", ["overlap", "sync", "tests.loops:DeepLoop"])
 @pytest.mark.parametrize(
     "settings",
     [
@@ -168,7 +154,7 @@ def test_priorities(tiny, policy, order):
 
 @pytest.mark.parametrize(("loop", "message"), [("IdleLoop", "stalled"), ("BrokenLoop", "broken on purpose")])
 def test_a_dead_engine_fails_open_and_new_requests(tiny, loop, message):
-    engine = load(tiny, engine_loop=f"tests.test_engine:{loop}", stall_timeout=0.2).engine
+    engine = load(tiny, engine_loop=f"tests.loops:{loop}", stall_timeout=0.2).engine
     for [error] in run(engine, JOBS[:1], JOBS[:1]):
         assert isinstance(error, EngineStopped)
         assert message in str(error)
@@ -190,7 +176,7 @@ def test_loops_load_by_name(tmp_path, monkeypatch):
     (tmp_path / "mine-1.dist-info").mkdir()
     (tmp_path / "mine-1.dist-info/METADATA").write_text("Name: mine\nVersion: 1\n")
     (tmp_path / "mine-1.dist-info/entry_points.txt").write_text(
-        "[monoserve.engine_loops]\ndeep = tests.test_engine:DeepLoop\n"
+        "[monoserve.engine_loops]\ndeep = tests.loops:DeepLoop\n"
     )
     monkeypatch.syspath_prepend(tmp_path)
     assert isinstance(load_loop("deep"), DeepLoop)

@@ -45,6 +45,8 @@ class CompletionJob(Job):
         self.model.engine.admission.check_choices(len(prompts), self.params.n)
         if not isinstance(prompts[0], str):
             return prompts
+        if not all(prompts):  # with a tokenizer that adds a BOS, this would pass for a prompt
+            raise InvalidRequest("prompt is empty; send some text", "prompt")
         return self.model.tokenizer.encode(prompts, self.body.add_special_tokens)
 
     def chunks(self, index: int, segment: Segment) -> list[Json]:

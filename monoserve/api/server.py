@@ -22,12 +22,7 @@ async def serve(service: Service, settings: ServerSettings, listener: socket.soc
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, signals.put_nowait, None)
     # The deadline for draining is kept below, where a request that misses it gets an error and not a cut connection.
-    runner = web.AppRunner(
-        make_app(service, settings.api_key),
-        access_log=None,
-        handler_cancellation=True,
-        shutdown_timeout=settings.shutdown_timeout + 1,
-    )
+    runner = make_runner(make_app(service, settings.api_key), settings.shutdown_timeout + 1)
     await runner.setup()
     async with engine.running():
         try:
@@ -47,6 +42,11 @@ async def serve(service: Service, settings: ServerSettings, listener: socket.soc
     await asyncio.wait([drained], timeout=1)
     if fault:
         raise fault
+
+
+def make_runner(app: web.Application, shutdown_timeout_s: float) -> web.AppRunner:
+    # Cancelling its handler is how a client's disconnect reaches the engine, even while nothing is being written.
+    return web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=shutdown_timeout_s)
 
 
 async def _first(*tasks: asyncio.Task[object]) -> None:

@@ -42,8 +42,8 @@ def prompt_pieces(tokenizer: Tokenizer, tokens: Sequence[int], text: str | None)
         and not text.startswith(pieces[0])
     ):
         pieces[0], first = "", 1
-    if _leading_spaces(pieces[first]) > _leading_spaces(tokenizer.decode(tokens) if text is None else text):
-        pieces[first] = pieces[first][1:]
+    if _leading_spaces("".join(pieces)) > _leading_spaces(tokenizer.decode(tokens) if text is None else text):
+        pieces[first] = pieces[first].removeprefix(" ")
     return pieces
 
 

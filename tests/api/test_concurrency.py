@@ -1,0 +1,95 @@
+"""Clients that leave, stall, collide or send a great deal."""
+
+import http.client
+import json
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.servers import wait_until
+
+LONG = {"prompt": "a", "max_tokens": 1000, "ignore_eos": True}
+
+
+def send(server, body):
+    connection = http.client.HTTPConnection(server.url.removeprefix("http://"))
+    connection.request("POST", "/v1/completions", json.dumps(body))
+    return connection
+
+
+def running(server, count):
+    scheduler = server.model.engine.scheduler
+    wait_until(
+        lambda: len(scheduler._running) == count and all(sequence.output for sequence in list(scheduler._running))
+    )
+    return list(scheduler._running)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_disconnect_stops_every_choice(server, stream):
+    connection = send(server, LONG | {"n": 3, "stream": stream})
+    sequences = running(server, 3)
+    connection.close()
+    at_close = max(len(sequence.output) for sequence in sequences)
+    scheduler = server.model.engine.scheduler
+    wait_until(lambda: not scheduler.has_work and len(scheduler._free_rows) >= 48)
+    assert max(len(sequence.output) for sequence in sequences) <= at_close + 5
+    assert sorted(scheduler._free_rows) == list(range(48))
+
+
+def test_a_client_that_reads_nothing_holds_up_nobody_and_loses_nothing(server):
+    stalled = send(server, LONG | {"stream": True, "logprobs": 20, "n": 8, "return_token_ids": True})
+    stalled.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 65536)
+    sequences = running(server, 8)
+    assert server.call("/v1/completions", LONG)[1]["usage"]["completion_tokens"] == 1000
+    assert [len(sequence.output) for sequence in sequences] == [1000] * 8
+    events = stalled.getresponse().read().split(b"\n\n")[:-2]
+    choices = [json.loads(event[6:])["choices"][0] for event in events]
+    assert [token for choice in choices if choice["index"] == 7 for token in choice["token_ids"]] == sequences[7].output
+
+
+def test_two_live_requests_with_one_id(server):
+    body = LONG | {"request_id": "same", "max_tokens": 200, "temperature": 0}
+    expected = server.call("/v1/completions", body)[1]["choices"]
+    leaving, staying = send(server, body | {"prompt": "b"}), send(server, body)
+    running(server, 2)
+    leaving.close()
+    assert json.load(staying.getresponse())["choices"] == expected
+
+
+def test_a_huge_prompt_is_templated_and_tokenised_off_the_event_loop(server, monkeypatch):
+    template, entered, release = server.model.chat_template, threading.Event(), threading.Event()
+    render = template.render
+
+    def held_render(*arguments):
+        entered.set()
+        assert release.wait(60)
+        return render(*arguments)
+
+    monkeypatch.setattr(template, "render", held_render)
+    with ThreadPoolExecutor() as pool:
+        huge = pool.submit(
+            server.call, "/v1/chat/completions", {"messages": [{"role": "user", "content": "word " * 600_000}]}
+        )
+        assert entered.wait(60)
+        assert server.call("/health")[0] == 200
+        assert server.call("/v1/completions", LONG | {"max_tokens": 5, "stream": True})[0] == 200
+        release.set()
+        answered = 0
+        while not huge.done():
+            answered += server.call("/health")[0] == 200
+    assert answered > 20, "the tokenizer held the GIL"
+    assert "maximum context length" in huge.result()[1]["error"]["message"]
+
+
+def test_concurrent_tokenising_with_different_options(server):
+    def count(number):
+        fields = {"prompt": "a" * (3000 + number), "max_tokens": 1, "truncate_prompt_tokens": 1 + number}
+        if number % 2:
+            return server.call("/v1/completions", fields)[1]["usage"]["prompt_tokens"]
+        return server.call("/tokenize", fields)[1]["count"]
+
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(count, range(40))) == [number + (1 if number % 2 else 3000) for number in range(40)]

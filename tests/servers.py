@@ -1,0 +1,94 @@
+"""Real servers on loopback: as the command, or on a thread so that a test can also look inside."""
+
+import asyncio
+import json
+import subprocess
+import sys
+import threading
+import time
+import urllib.error
+import urllib.request
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import uvloop
+from aiohttp import web
+
+from monoserve.api.app import make_app
+from monoserve.api.listener import bind, url_of
+from monoserve.api.server import make_runner
+from monoserve.api.service import Service
+from monoserve.engine.loading import LoadedModel
+from tests.engines import load
+
+
+@dataclass
+class Server:
+    url: str
+    model: LoadedModel | None = None
+    process: subprocess.Popen | None = None
+    banner: str = ""
+
+    def client(self, api_key="none"):
+        import openai  # not at the top: GPU tests run without it
+
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key=api_key, max_retries=0)
+
+    def open(self, path, body=None, headers=None):
+        data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
+        try:
+            return urllib.request.urlopen(urllib.request.Request(self.url + path, data, headers or {}), timeout=120)
+        except urllib.error.HTTPError as error:
+            return error
+
+    def call(self, path, body=None, headers=None):
+        """The status, and the JSON or the list of a stream's events."""
+        with self.open(path, body, headers) as response:
+            text = response.read().decode()
+            if response.headers["Content-Type"] != "text/event-stream":
+                return response.status, json.loads(text or "null")
+            *events, done, rest = text.split("\n\n")
+            assert (done, rest) == ("data: [DONE]", "")
+            return response.status, [json.loads(event.removeprefix("data: ")) for event in events]
+
+
+@contextmanager
+def command_server(*arguments, command=(sys.executable, "-m", "monoserve"), **options):
+    line = [*command, "serve", *map(str, arguments), "--port", "0"]
+    with subprocess.Popen(line, stdout=subprocess.PIPE, text=True, **options) as process:
+        try:
+            banner = "".join(process.stdout.readline() for _ in range(6))
+            assert "URL" in banner, f"the server exited with {process.wait()}"
+            yield Server(banner.split()[-1].removesuffix("/v1"), process=process, banner=banner)
+        finally:
+            process.kill()
+
+
+@contextmanager
+def thread_server(folder, api_keys=(), **settings):
+    model, loop, stop = load(folder, **settings), uvloop.new_event_loop(), asyncio.Event()
+    listener = bind("127.0.0.1", 0)
+    listener.listen()
+
+    async def main():
+        runner = make_runner(make_app(Service(model, ("m", "alias"), str(folder)), api_keys), 1)
+        await runner.setup()
+        async with model.engine.running():
+            await web.SockSite(runner, listener).start()
+            await stop.wait()
+        await runner.cleanup()
+
+    server, thread = Server(url_of(listener), model), threading.Thread(target=loop.run_until_complete, args=[main()])
+    thread.start()
+    try:
+        yield server
+    finally:
+        loop.call_soon_threadsafe(stop.set)
+        thread.join()
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.005)

@@ -1,0 +1,183 @@
+import json
+from pathlib import Path
+
+import pytest
+import tokenizers
+import transformers
+from huggingface_hub import snapshot_download
+from hypothesis import given
+from hypothesis import strategies as st
+
+from monoserve.core.errors import InvalidRequest, StartupError
+from monoserve.core.outputs import Delta
+from monoserve.core.request import Request
+from monoserve.core.sampling import SamplingParams
+from monoserve.core.settings import TextSettings
+from monoserve.text.chat_template import ChatTemplate
+from monoserve.text.detokenizer import Detokenizer, prompt_pieces
+from monoserve.text.generation_config import GenerationConfig
+from monoserve.text.stops import StopScanner
+from monoserve.text.tokenizer import Tokenizer
+from monoserve.text.transcript import Transcript
+from tests.checkpoints import SMOLLM, edit_json, write_sentencepiece
+
+
+@pytest.fixture(scope="module")
+def smollm_folder():
+    return Path(snapshot_download(SMOLLM, allow_patterns=["*.json"]))
+
+
+@pytest.fixture(scope="module")
+def byte_level(smollm_folder):
+    return Tokenizer(smollm_folder)
+
+
+@pytest.fixture(scope="module", params=["byte-level", "sentencepiece"])
+def tokenizer(request, byte_level, tmp_path_factory):
+    if request.param == "byte-level":
+        return byte_level
+    return Tokenizer(write_sentencepiece(tmp_path_factory.mktemp("sentencepiece")))
+
+
+@given(st.text("ab c\né世😀\ufffd", min_size=1))
+def test_a_prompts_pieces_join_to_it(tokenizer, text):
+    [tokens] = tokenizer.encode([text], add_special_tokens=True)
+    assert "".join(prompt_pieces(tokenizer, tokens, text)) == text
+    assert "".join(prompt_pieces(tokenizer, tokens, None)) == tokenizer.decode(tokens)
+
+
+@given(st.lists(st.integers(0, 300) | st.integers(0, 49151)))
+def test_any_tokens_decode_as_the_library_decodes_them(byte_level, tokens):
+    detokenizer = Detokenizer(byte_level, skip_special_tokens=False)
+    assert "".join(map(detokenizer.add, tokens)) + detokenizer.finish() == byte_level.decode(tokens)
+
+
+def test_a_character_comes_once_and_whole(tokenizer):
+    [tokens] = tokenizer.encode(["a🦜 b"], add_special_tokens=False)
+    detokenizer = Detokenizer(tokenizer, skip_special_tokens=True)
+    pieces = [detokenizer.add(token) for token in tokens[1:]]
+    assert "" in pieces
+    assert [piece for piece in pieces if piece] == ["🦜", " b"]
+    assert b"".join(map(tokenizer.token_bytes, tokens[1:])) == "🦜 b".encode()
+    assert (detokenizer.add(tokens[1]), detokenizer.finish()) == ("", "\ufffd")
+
+
+def test_an_id_beyond_the_tokenizer_has_no_text(tokenizer):
+    assert tokenizer.token_bytes(60000) == b""
+
+
+def test_stored_truncation_is_ignored(editable):
+    stored = tokenizers.Tokenizer.from_file(str(editable / "tokenizer.json"))
+    stored.enable_truncation(2)
+    stored.save(str(editable / "tokenizer.json"))
+    assert len(Tokenizer(editable).encode(["abcdef"], True)[0]) == 6
+
+
+def up_to_stop(text, stops, include):
+    for end in range(len(text) + 1):
+        if ended := [stop for stop in stops if text[:end].endswith(stop)]:
+            stop = max(ended, key=len)
+            return text[: end if include else end - len(stop)], stop
+    return text, None
+
+
+STOPS = st.lists(st.text("ab ", min_size=1, max_size=5), min_size=1, max_size=3)
+
+
+@given(st.lists(st.text("ab ", max_size=4)), STOPS, st.booleans())
+def test_stops_do_not_depend_on_the_pieces_and_hold_back_the_least(pieces, stops, include):
+    scanner, shown, seen, stop = StopScanner(stops, include), "", "", None
+    for piece in pieces:
+        text, stop = scanner.add(piece)
+        shown, seen = shown + text, seen + piece
+        if stop:
+            break
+        could_begin = [i for i in range(len(seen) + 1) if any(s.startswith(seen[i:]) for s in stops)]
+        assert shown == seen[: could_begin[0]]
+    assert (shown + scanner.finish(), stop) == up_to_stop("".join(pieces), stops, include)
+
+
+@given(st.text("ab 🦜", min_size=1), STOPS, st.booleans(), st.data())
+def test_segments_join_to_the_plain_reply(byte_level, text, stops, include, data):
+    [tokens] = byte_level.encode([text], False)
+    request = Request([1], SamplingParams(stop=tuple(stops), include_stop_str_in_output=include), len(tokens))
+    transcript, segments = Transcript(byte_level, request), []
+    while not transcript.finish_reason:
+        count = data.draw(st.integers(1, 3))
+        transcript.add(Delta(tuple(tokens[:count]), finish_reason=None if tokens[count:] else "length"))
+        tokens = tokens[count:]
+        if transcript.finish_reason or data.draw(st.booleans()):
+            segments.append(transcript.take())
+    joined, taken = "".join(s.text for s in segments), [token for s in segments for token in s.tokens]
+    assert (joined, segments[-1].stop_reason) == up_to_stop(text, stops, include)
+    assert "".join(token.text for token in taken) == joined
+    assert all(joined[token.offset :].startswith(token.text) for token in taken)
+    assert len(taken) == transcript.num_tokens
+
+
+def test_a_stop_string_waits_for_min_tokens(byte_level):
+    [tokens] = byte_level.encode(["one. two. three."], False)
+    transcript = Transcript(byte_level, Request([1], SamplingParams(stop=(".",), min_tokens=2), 16))
+    transcript.add(Delta(tuple(tokens)))
+    assert (transcript.take().text, transcript.num_tokens) == ("one. two", 4)
+
+
+MESSAGES = [{"role": "user", "content": "<é> & 1"}, {"role": "assistant", "content": "2"}]
+TEMPLATE = """{{ bos_token }}
+{% for message in messages %}
+    {% if loop.index > 5 %}{% break %}{% endif %}
+    {%- generation -%} {{ message | tojson }} {%- endgeneration %}
+    {% if tools is not none or documents %}tools{% endif %}{{ strftime_now("%Y") }}{{ mood }}
+{% endfor %}
+"""
+
+
+@pytest.mark.parametrize("source", [None, TEMPLATE])
+def test_templates_render_as_in_transformers(smollm_folder, byte_level, source):
+    settings = TextSettings(chat_template=source, default_chat_template_kwargs={"mood": "calm"})
+    ours = ChatTemplate(smollm_folder, byte_level.named_tokens, settings).render(MESSAGES, True, {})
+    assert ours == transformers.AutoTokenizer.from_pretrained(smollm_folder).apply_chat_template(
+        MESSAGES, chat_template=source, add_generation_prompt=True, tokenize=False, mood="calm"
+    )
+
+
+def test_where_a_template_comes_from(editable):
+    def render(**settings):
+        return ChatTemplate(editable, {}, TextSettings(**settings)).render(MESSAGES, True, {})
+
+    edit_json(editable / "tokenizer_config.json", chat_template=...)
+    with pytest.raises(InvalidRequest, match="--chat-template"):
+        render()
+    named = [{"name": "tool_use", "template": "tools"}, {"name": "default", "template": "listed"}]
+    edit_json(editable / "tokenizer_config.json", chat_template=named)
+    assert render() == "listed"
+    (editable / "chat_template.jinja").write_text("beside")
+    assert render() == "beside"
+    (editable / "mine").write_bytes(b"\xef\xbb\xbfa\r\nb\r\n")
+    assert render(chat_template=str(editable / "mine")) == "a\nb"
+    with pytest.raises(StartupError, match=r"cannot read typo\.jinja"):
+        render(chat_template="typo.jinja")
+    with pytest.raises(StartupError, match="line 2"):
+        render(chat_template="\n{% if %}")
+    with pytest.raises(InvalidRequest, match="must alternate"):
+        render(chat_template="{{ raise_exception('roles must alternate') }}")
+    with pytest.raises(InvalidRequest, match="unsafe"):
+        render(chat_template="{{ messages.clear() }}")
+
+
+def test_sampling_defaults(tmp_path):
+    (tmp_path / "generation_config.json").write_text(
+        json.dumps({"temperature": 0.6, "top_k": 20, "max_new_tokens": 50})
+    )
+
+    def params(given, **settings):
+        made = GenerationConfig(tmp_path, TextSettings(**settings)).sampling_params(given, 16)
+        return made.temperature, made.top_k, made.max_tokens
+
+    assert params({}) == (0.6, 20, 50)
+    assert params({"temperature": 0, "max_tokens": 99}) == (0, 20, 99)
+    assert params({}, generation_config="vllm") == (1, 0, 16)
+    assert params({"max_tokens": 99}, generation_config=str(tmp_path)) == (0.6, 20, 50)
+    assert params({"max_tokens": 99}, override_generation_config={"top_k": 3, "max_new_tokens": 7}) == (0.6, 3, 7)
+    with pytest.raises(StartupError, match="top_p"):
+        params({}, override_generation_config={"top_p": 3})
