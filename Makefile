@@ -1,0 +1,20 @@
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+BIN := .venv/bin
+
+.PHONY: serve test lint
+
+serve: .venv/installed-serve
+	$(BIN)/monoserve serve "$(MODEL)" $(ARGS)
+
+test: .venv/installed-test
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/installed-test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict
+	$(BIN)/lint-imports
+
+.venv/installed-%: pyproject.toml scripts/install.sh
+	scripts/install.sh $*
+	touch $@

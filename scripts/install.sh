@@ -1,0 +1,30 @@
+#!/usr/bin/env bash
+# Installs the checkout into .venv, for the Makefile: install.sh serve|test
+set -euo pipefail
+
+if [ ! -x .venv/bin/pip ]; then
+    "${PYTHON:-python3}" -c 'import sys; sys.version_info >= (3, 11) or sys.exit("monoserve needs Python 3.11 or later; try make PYTHON=python3.12")'
+    "${PYTHON:-python3}" -m venv .venv
+fi
+pip=.venv/bin/pip
+has() { .venv/bin/python -c "import importlib.util, sys; sys.exit(not importlib.util.find_spec('$1'))"; }
+
+# On Linux, plain `torch` is a CUDA build of several GB. Without a GPU, prefer a +cpu build if pip can see one.
+if ! has torch && [ "$(uname)" = Linux ] && ! nvidia-smi -L >/dev/null 2>&1; then
+    index=(${TORCH_INDEX:+--extra-index-url "$TORCH_INDEX"})
+    version=$($pip index versions torch "${index[@]}" 2>/dev/null | grep -oE '[0-9.]+\+cpu' | sort -V | tail -n 1 || true)
+    if [ -n "$version" ]; then
+        $pip install "${index[@]}" "torch==$version"
+    else
+        echo "pip sees no CPU build of torch, so the CUDA build (several GB) comes instead. To avoid that, press Ctrl-C" >&2
+        echo "and add TORCH_INDEX=URL to the make command, with the CPU index from PyTorch's installation page." >&2
+    fi
+fi
+
+if [ "$1" = test ]; then
+    $pip install -e '.[test]'
+    # A CUDA build of torch has brought its own Triton. Otherwise the kernel tests need one.
+    has triton || $pip install 'triton==3.6.*'
+else
+    $pip install -e .
+fi
