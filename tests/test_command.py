@@ -1,5 +1,6 @@
 """The `monoserve` process: starting, failing and stopping."""
 
+import gc
 import json
 import os
 import signal
@@ -8,8 +9,10 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 from bench import load as bench_load
+from bench.checkpoint import SHAPES, write_checkpoint
 from tests.checkpoints import SMOLLM, VOCAB
 from tests.servers import command_server, wait_until
 
@@ -73,3 +76,21 @@ def test_start_up_errors_are_one_message(tiny, tmp_path):
     assert "is not a folder" in fail_to_start(tmp_path / "typo", "--port", 0)
     assert "config.json" in fail_to_start(tmp_path, "--port", 0)
     assert "HF_HUB_OFFLINE" in fail_to_start(SMOLLM, "--port", 0, "--download-dir", tmp_path, HF_HUB_OFFLINE="1")
+
+
+@pytest.mark.gpu
+def test_it_takes_its_share_of_the_card_or_what_is_free(tmp_path):
+    write_checkpoint(tmp_path, SHAPES["qwen3-0.6b"], weights=False)
+    gc.collect()
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info()
+    with command_server(tmp_path, "--load-format", "dummy", "--gpu-memory-utilization", 0.5):
+        assert 0.47 < (free - torch.cuda.mem_get_info()[0]) / total <= 0.5
+    wait_until(lambda: torch.cuda.mem_get_info()[0] > free - 2**28)
+    neighbour = torch.empty(free - 7 * 2**30, dtype=torch.uint8, device="cuda")
+    with command_server(tmp_path, "--load-format", "dummy") as server:
+        assert server.call("/v1/models")[1]["data"][0]["max_model_len"] < 40960
+        scoring = {"prompt": [7] * 9000, "echo": True, "logprobs": 1, "max_tokens": 2}
+        assert len(server.call("/v1/completions", scoring)[1]["choices"][0]["logprobs"]["tokens"]) == 9002
+    del neighbour
+    torch.cuda.empty_cache()

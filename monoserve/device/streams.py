@@ -16,6 +16,8 @@ import torch
 class Event(Protocol):
     """Both ways of waiting raise if the work failed."""
 
+    def done(self) -> bool: ...
+
     def synchronize(self) -> None: ...
 
     async def wait(self) -> None: ...
@@ -43,11 +45,14 @@ class _CudaEvent:
     event: torch.cuda.Event
     waiter: ThreadPoolExecutor
 
+    def done(self) -> bool:
+        return self.event.query()
+
     def synchronize(self) -> None:
         self.event.synchronize()
 
     async def wait(self) -> None:
-        if not self.event.query():
+        if not self.done():
             await asyncio.wrap_future(self.waiter.submit(self.event.synchronize))
 
 
@@ -70,6 +75,9 @@ class _CudaStream:
 @dataclass(frozen=True)
 class _CpuEvent:
     future: Future[None]
+
+    def done(self) -> bool:
+        return self.future.done()
 
     def synchronize(self) -> None:
         self.future.result()

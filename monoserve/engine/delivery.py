@@ -40,14 +40,14 @@ class Courier:
     def __init__(self) -> None:
         self._queue: OrderedDict[Mailbox, None] = OrderedDict()
         self._seconds_per_reader = 25e-6
-        self._busy = False
+        self.busy = False
 
     def post(self, mailbox: Mailbox, urgent: bool) -> None:
         self._queue[mailbox] = None
         if urgent:
             self._queue.move_to_end(mailbox, last=False)
-        if not self._busy:
-            self._busy = True
+        if not self.busy:
+            self.busy = True
             asyncio.get_running_loop().call_soon(self._wake_some)
 
     def _wake_some(self) -> None:
@@ -61,6 +61,6 @@ class Courier:
 
     def _end_turn(self, seconds_per_reader: float) -> None:
         self._seconds_per_reader += (max(seconds_per_reader, 1e-6) - self._seconds_per_reader) / 8
-        self._busy = bool(self._queue)
-        if self._busy:
+        self.busy = bool(self._queue)
+        if self.busy:
             self._wake_some()
