@@ -94,7 +94,8 @@ def _client(target: Target, workload: Workload, barrier: Barrier) -> tuple[list[
 def measure(target: Target, workload: Workload) -> dict[str, Any]:
     processes = 4 if workload.streams >= 64 else 1  # one process cannot read that many streams as fast as they come
     share = replace(workload, streams=workload.streams // processes, requests=workload.requests // processes)
-    with multiprocessing.Manager() as manager, ProcessPoolExecutor(processes) as pool:
+    context = multiprocessing.get_context("spawn")
+    with context.Manager() as manager, ProcessPoolExecutor(processes, context) as pool:
         barrier = manager.Barrier(processes)
         parts = [job.result() for job in [pool.submit(_client, target, share, barrier) for _ in range(processes)]]
     timings = [timing for part, _ in parts for timing in part]

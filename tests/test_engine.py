@@ -95,6 +95,14 @@ def test_min_tokens_holds_off_every_stop_token(tiny):
     assert (output.tokens[4:], output.finish_reason) == ([9], "stop")
 
 
+def test_more_changes_in_a_step_than_the_slot_was_made_for(tiny):
+    jobs = [
+        {"prompt": [1], "max_tokens": 1, "logit_bias": dict.fromkeys(range(EOS), -100) | {i: 100}} for i in range(256)
+    ]
+    [outputs] = run(load(tiny, max_num_seqs=256).engine, jobs)
+    assert [output.tokens for output in outputs] == [[i] for i in range(256)]
+
+
 def test_requests_without_a_seed_follow_the_servers(tiny):
     def texts(seed):
         return [o.tokens for o in run(load(tiny, seed=seed).engine, [{"prompt": [1], "temperature": 1.0}] * 2)[0]]

@@ -40,10 +40,10 @@ def test_the_command_line_beats_the_file_which_beats_the_environment(tmp_path, m
     monkeypatch.setenv("VLLM_API_KEY", "from-env")
     assert parse("m").server.api_key == ("from-env",)
     lines = ["model: a", "port: 1", "", "max_model_len: 2K", "enforce-eager: true", "no-enable-prefix-caching: true"]
-    lines += ["api-key: 123", "hf-overrides:", "  rope_theta: 5", "revision:"]
+    lines += ["api-key: 0123", "hf-overrides:", "  rope_theta: 5", "revision:"]
     (tmp_path / "c.yaml").write_bytes("\r\n".join(lines).encode("utf-8-sig"))
     settings = parse("--port 2 --no-enforce-eager --config", tmp_path / "c.yaml")
-    assert (settings.source.model, settings.server.port, settings.server.api_key) == ("a", 2, ("123",))
+    assert (settings.source.model, settings.server.port, settings.server.api_key) == ("a", 2, ("0123",))
     assert (settings.capacity.max_model_len, settings.model.hf_overrides) == (2048, {"rope_theta": 5})
     assert not settings.model.enforce_eager
     assert not settings.scheduler.enable_prefix_caching

@@ -120,6 +120,7 @@ def test_a_missing_rope_theta_is_announced(editable, caplog):
         ({"hidden_act": "gelu"}, "only silu"),
         ({"rms_norm_eps": ...}, "rms_norm_eps"),
         ({"num_key_value_heads": 3}, "multiple of the KV heads"),
+        ({"tie_word_embeddings": True}, "differs from it"),
         ({"num_hidden_layers": 3}, "lacks model.layers.2"),
         ({"num_hidden_layers": 1}, "no place .* model.layers.1"),
         ({"intermediate_size": 128}, r"gate_proj.*\[96, 64\].*\[128, 64\]"),
@@ -138,6 +139,14 @@ def test_an_untied_model_needs_its_head(editable):
     save_file({name: tensor.clone() for name, tensor in load_file(shard).items() if name != "lm_head.weight"}, shard)
     with pytest.raises(StartupError, match=r"lacks lm_head\.weight"):
         load(editable)
+
+
+def test_a_tied_head_may_be_stored_twice(tiny, editable):
+    model = Reference(tiny).model
+    model.lm_head.weight.data = model.get_input_embeddings().weight.data.clone()
+    model.save_pretrained(editable, max_shard_size="150KB")
+    [[output]] = run(load(editable, hf_overrides={"tie_word_embeddings": True}).engine, [{"prompt": [1, 2]}])
+    assert output.tokens == Reference(editable).greedy([1, 2], 16)
 
 
 def test_broken_and_missing_shards(editable):

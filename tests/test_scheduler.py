@@ -250,3 +250,14 @@ def test_eviction_takes_the_oldest_prefix_from_its_end():
         harness.drain()
         hits.append(sequence.num_cached)
     assert hits == [12, 8]
+
+
+def test_one_plan_takes_in_a_bounded_length_of_prompts():
+    scheduler = Scheduler(Capacity(40000, 2000, 128, 64, 40000, 20), SchedulerSettings())
+    for _ in range(20):
+        scheduler.add(make_request([1] * 32769, 1))
+    arrivals = []
+    while plan := scheduler.plan():
+        arrivals.append(len(plan.arrivals))
+        scheduler.commit(StepResult([(1,)] * len(plan.rows)))
+    assert arrivals == [1, 4, 4, 4, 4, 3]

@@ -14,7 +14,7 @@ from monoserve.core.request import Request
 from monoserve.core.sampling import SamplingParams
 from monoserve.core.settings import TextSettings
 from monoserve.text.chat_template import ChatTemplate
-from monoserve.text.detokenizer import Detokenizer, prompt_pieces
+from monoserve.text.detokenizer import Detokenizer, spell_prompt
 from monoserve.text.generation_config import GenerationConfig
 from monoserve.text.stops import StopScanner
 from monoserve.text.tokenizer import Tokenizer
@@ -39,11 +39,18 @@ def tokenizer(request, byte_level, tmp_path_factory):
     return Tokenizer(write_sentencepiece(tmp_path_factory.mktemp("sentencepiece")))
 
 
-@given(st.text("ab c\né世😀\ufffd", min_size=1))
+@given(st.lists(st.sampled_from([*"ab c\né世😀\ufffd\x04", "<s>", "<|im_end|>"]), min_size=1).map("".join))
 def test_a_prompts_pieces_join_to_it(tokenizer, text):
-    [tokens] = tokenizer.encode([text], add_special_tokens=True)
-    assert "".join(prompt_pieces(tokenizer, tokens, text)) == text
-    assert "".join(prompt_pieces(tokenizer, tokens, None)) == tokenizer.decode(tokens)
+    tokens, pieces = tokenizer.encode(text + "a", True), tokenizer.split(text + "a", True)
+    assert ("".join(pieces), len(pieces)) == (text + "a", len(tokens))
+    assert "".join(spell_prompt(tokenizer, tokens)) == tokenizer.decode(tokens)
+
+
+def test_each_piece_is_its_own_tokens(tokenizer):
+    pieces = tokenizer.split("a b🦜 a", True)
+    assert [piece for piece in pieces if piece] == ["a", " b", "🦜", " a"]
+    assert pieces[-3:] == ["", "🦜", " a"]
+    assert spell_prompt(tokenizer, tokenizer.encode("a b", False)) == ["a", " b"]
 
 
 @given(st.lists(st.integers(0, 300) | st.integers(0, 49151)))
@@ -53,7 +60,7 @@ def test_any_tokens_decode_as_the_library_decodes_them(byte_level, tokens):
 
 
 def test_a_character_comes_once_and_whole(tokenizer):
-    [tokens] = tokenizer.encode(["a🦜 b"], add_special_tokens=False)
+    tokens = tokenizer.encode("a🦜 b", add_special_tokens=False)
     detokenizer = Detokenizer(tokenizer, skip_special_tokens=True)
     pieces = [detokenizer.add(token) for token in tokens[1:]]
     assert "" in pieces
@@ -70,7 +77,7 @@ def test_stored_truncation_is_ignored(editable):
     stored = tokenizers.Tokenizer.from_file(str(editable / "tokenizer.json"))
     stored.enable_truncation(2)
     stored.save(str(editable / "tokenizer.json"))
-    assert len(Tokenizer(editable).encode(["abcdef"], True)[0]) == 6
+    assert len(Tokenizer(editable).encode("abcdef", True)) == 6
 
 
 def up_to_stop(text, stops, include):
@@ -99,7 +106,7 @@ def test_stops_do_not_depend_on_the_pieces_and_hold_back_the_least(pieces, stops
 
 @given(st.text("ab 🦜", min_size=1), STOPS, st.booleans(), st.data())
 def test_segments_join_to_the_plain_reply(byte_level, text, stops, include, data):
-    [tokens] = byte_level.encode([text], False)
+    tokens = byte_level.encode(text, False)
     request = Request([1], SamplingParams(stop=tuple(stops), include_stop_str_in_output=include), len(tokens))
     transcript, segments = Transcript(byte_level, request), []
     while not transcript.finish_reason:
@@ -116,7 +123,7 @@ def test_segments_join_to_the_plain_reply(byte_level, text, stops, include, data
 
 
 def test_a_stop_string_waits_for_min_tokens(byte_level):
-    [tokens] = byte_level.encode(["one. two. three."], False)
+    tokens = byte_level.encode("one. two. three.", False)
     transcript = Transcript(byte_level, Request([1], SamplingParams(stop=(".",), min_tokens=2), 16))
     transcript.add(Delta(tuple(tokens)))
     assert (transcript.take().text, transcript.num_tokens) == ("one. two", 4)
@@ -171,7 +178,7 @@ def test_sampling_defaults(tmp_path):
     )
 
     def params(given, **settings):
-        made = GenerationConfig(tmp_path, TextSettings(**settings)).sampling_params(given, 16)
+        made = GenerationConfig(tmp_path, TextSettings(**settings)).sampling_params(given, 16, 100)
         return made.temperature, made.top_k, made.max_tokens
 
     assert params({}) == (0.6, 20, 50)
@@ -179,5 +186,8 @@ def test_sampling_defaults(tmp_path):
     assert params({}, generation_config="vllm") == (1, 0, 16)
     assert params({"max_tokens": 99}, generation_config=str(tmp_path)) == (0.6, 20, 50)
     assert params({"max_tokens": 99}, override_generation_config={"top_k": 3, "max_new_tokens": 7}) == (0.6, 3, 7)
+    assert params({}, override_generation_config={"max_new_tokens": 2048}) == (0.6, 20, 100)
+    with pytest.raises(StartupError, match="no key temprature"):
+        params({}, override_generation_config={"temprature": 0})
     with pytest.raises(StartupError, match="top_p"):
         params({}, override_generation_config={"top_p": 3})

@@ -11,7 +11,7 @@ from monoserve.api.respond import respond
 from monoserve.api.service import SERVICE, Service
 from monoserve.api.wire import CompletionBody, unsupported
 from monoserve.core.errors import InvalidRequest
-from monoserve.text.detokenizer import prompt_pieces
+from monoserve.text.detokenizer import spell_prompt
 from monoserve.text.transcript import Segment, Token
 
 
@@ -37,7 +37,7 @@ class CompletionJob(Job):
             given["prompt_logprobs"] = max(body.logprobs, body.prompt_logprobs or 0)
         self._prompts = _list_prompts(body.prompt)
         super().__init__(service, body, headers, given)
-        # For each prompt: the text that its choices begin with, and with logprobs each token's share of that text.
+        # For each prompt: the text that its choices begin with, and each token's share of that text.
         self._echoes = [self._echo(i) if body.echo else ("", []) for i in range(len(self._prompts))]
 
     def tokenize(self) -> list[list[int]]:
@@ -47,7 +47,7 @@ class CompletionJob(Job):
             return prompts
         if not all(prompts):  # with a tokenizer that adds a BOS, this would pass for a prompt
             raise InvalidRequest("prompt is empty; send some text", "prompt")
-        return self.model.tokenizer.encode(prompts, self.body.add_special_tokens)
+        return [self.model.tokenizer.encode(text, self.body.add_special_tokens) for text in prompts]
 
     def chunks(self, index: int, segment: Segment) -> list[Json]:
         return [{"choices": [self._choice(index, segment)]}]
@@ -70,11 +70,11 @@ class CompletionJob(Job):
         return self.choice(index, segment, {"text": echoed + segment.text}, logprobs) | self.about_prompt(index)
 
     def _echo(self, number: int) -> tuple[str, list[str]]:
-        sent, tokens = self._prompts[number], self.requests[number * self.params.n].prompt
-        text = sent if isinstance(sent, str) else None
-        if text is not None and self.body.logprobs is None and self.body.truncate_prompt_tokens is None:
-            return text, []
-        pieces = prompt_pieces(self.model.tokenizer, tokens, text)
+        sent, tokenizer = self._prompts[number], self.model.tokenizer
+        if isinstance(sent, str):
+            pieces = self.truncate(tokenizer.split(sent, self.body.add_special_tokens))
+        else:
+            pieces = spell_prompt(tokenizer, self.truncate(sent))
         return "".join(pieces), pieces
 
 

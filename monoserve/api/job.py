@@ -6,7 +6,7 @@ import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 from monoserve.api.logprobs import LogprobsWriter
 from monoserve.api.service import Service
@@ -17,6 +17,7 @@ from monoserve.core.sampling import SamplingParams
 from monoserve.text.transcript import Segment, Transcript
 
 Json = dict[str, Any]
+T = TypeVar("T")
 
 _SAMPLING_FIELDS = {field.name for field in dataclasses.fields(SamplingParams)} & set(GenerationBody.__struct_fields__)
 
@@ -34,7 +35,7 @@ class Job(ABC):
         """`given` has the sampling fields that this route spells in its own way."""
         if body.stream_options and not body.stream:
             raise InvalidRequest("stream_options needs stream: true", "stream_options")
-        if body.prompt_logprobs is not None and body.stream:
+        if body.prompt_logprobs and body.stream:
             raise InvalidRequest("prompt_logprobs cannot be streamed; drop `stream`", "prompt_logprobs")
         self.body = body
         self.model = service.model
@@ -53,7 +54,7 @@ class Job(ABC):
         if priority is not None and not re.fullmatch(r"-?[0-9]{1,18}", priority):
             raise InvalidRequest("the X-Vllm-Priority header must be an integer", "priority")
         self.requests: list[Request] = self.model.engine.admission.admit(
-            [self._truncate(prompt) for prompt in self.tokenize()],
+            [self.truncate(prompt) for prompt in self.tokenize()],
             self.params,
             priority=body.priority if priority is None else int(priority),
             cache_salt=body.cache_salt,
@@ -113,13 +114,13 @@ class Job(ABC):
         fields["logit_bias"] = {int(key): bias for key, bias in body.logit_bias.items()}
         fields["stop"] = tuple(filter(None, [body.stop] if isinstance(body.stop, str) else body.stop))
         present = {name: value for name, value in [*fields.items(), *given.items()] if value is not None}
-        return self.model.generation_config.sampling_params(present, self.default_max_tokens)
+        return self.model.generation_config.sampling_params(present, self.default_max_tokens, self.model.max_model_len)
 
-    def _truncate(self, prompt: list[int]) -> list[int]:
+    def truncate(self, prompt: list[T]) -> list[T]:
         keep = self.body.truncate_prompt_tokens
         if keep is None:
             return prompt
         if keep == -1:
             wanted = 1 if self.params.max_tokens is None else self.params.max_tokens
-            keep = max(self.model.engine.runner.capacity.max_model_len - wanted, 1)
+            keep = max(self.model.max_model_len - wanted, 1)
         return prompt[:keep] if self.body.truncation_side == "right" else prompt[max(len(prompt) - keep, 0) :]

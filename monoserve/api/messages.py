@@ -1,6 +1,5 @@
 """From a chat's messages to its prompt."""
 
-import json
 from contextlib import suppress
 from typing import Any
 
@@ -25,7 +24,7 @@ def chat_prompt(
     text = model.chat_template.render(
         [_for_template(message) for message in messages], add_generation_prompt, variables
     )
-    tokens = model.tokenizer.encode([text], add_special_tokens)[0]
+    tokens = model.tokenizer.encode(text, add_special_tokens)
     if add_special_tokens and tokens[:2] == [model.tokenizer.bos_token] * 2:  # the template wrote its own
         del tokens[0]
     return tokens
@@ -34,6 +33,8 @@ def chat_prompt(
 def _for_template(message: Message) -> dict[str, Any]:
     if message.role not in _ROLES:
         raise InvalidRequest(f"a message's role must be one of {', '.join(_ROLES)}, not {message.role!r}", "messages")
+    if message.function_call:
+        raise InvalidRequest("a message's function_call is not supported; send it as tool_calls", "messages")
     content = "\n".join(map(_text, message.content)) if isinstance(message.content, list) else message.content
     fields: dict[str, Any] = msgspec.to_builtins(message) | {"role": _ROLES[message.role], "content": content or ""}
     if reasoning := message.reasoning or message.reasoning_content:
@@ -41,8 +42,9 @@ def _for_template(message: Message) -> dict[str, Any]:
     if not message.tool_calls:
         fields.pop("tool_calls", None)
     for call in fields.get("tool_calls", []):
-        with suppress(KeyError, TypeError, ValueError):  # the wire has arguments as text, and templates want the object
-            call["function"]["arguments"] = json.loads(call["function"]["arguments"])
+        # The wire has arguments as text, and templates want the object.
+        with suppress(KeyError, TypeError, ValueError, RecursionError):
+            call["function"]["arguments"] = msgspec.json.decode(call["function"]["arguments"])
     return fields
 
 

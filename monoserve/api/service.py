@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -16,6 +17,7 @@ from monoserve.engine.loading import LoadedModel
 T = TypeVar("T")
 
 _INLINE_BYTES = 2048  # a smaller body is dealt with in less time than a thread takes to answer
+_HUGE_BYTES = 2**20  # tokenising takes over 100 bytes of memory for each byte, so larger ones take turns
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,7 @@ class Service:
     names: tuple[str, ...]
     root: str  # the model as it was named on the command line
     created: int = field(default_factory=lambda: int(time.time()))
+    _huge_bodies: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1, "huge-bodies"))
 
     def check_name(self, name: str) -> None:
         if name not in self.names:
@@ -39,7 +42,10 @@ class Service:
                 self.check_name(body.model)
             return prepare(body)
 
-        return work() if len(data) <= _INLINE_BYTES else await asyncio.to_thread(work)
+        if len(data) <= _INLINE_BYTES:
+            return work()
+        threads = self._huge_bodies if len(data) > _HUGE_BYTES else None
+        return await asyncio.get_running_loop().run_in_executor(threads, work)
 
 
 SERVICE = web.AppKey("service", Service)

@@ -37,6 +37,6 @@ def _card(service: Service, name: str) -> dict[str, Any]:
         "owned_by": "monoserve",
         "root": service.root,
         "parent": None,
-        "max_model_len": service.model.engine.runner.capacity.max_model_len,
+        "max_model_len": service.model.max_model_len,
         "permission": [],
     }

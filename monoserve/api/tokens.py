@@ -14,7 +14,7 @@ async def tokenize(http: web.Request) -> web.Response:
 
     def answer(body: TokenizeBody) -> web.Response:
         if body.prompt is not None and body.messages is None:
-            tokens = model.tokenizer.encode([body.prompt], body.add_special_tokens is not False)[0]
+            tokens = model.tokenizer.encode(body.prompt, body.add_special_tokens is not False)
         elif body.messages is not None and body.prompt is None:
             tokens = chat_prompt(
                 model,
@@ -26,7 +26,7 @@ async def tokenize(http: web.Request) -> web.Response:
         else:
             raise InvalidRequest("send either `prompt` or `messages`", "prompt")
         spellings = [model.tokenizer.spelling(token) for token in tokens] if body.return_token_strs else None
-        limit = model.engine.runner.capacity.max_model_len
+        limit = model.max_model_len
         return json_response({"count": len(tokens), "max_model_len": limit, "tokens": tokens, "token_strs": spellings})
 
     return await service.read(http, TokenizeBody, answer)

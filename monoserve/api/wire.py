@@ -69,6 +69,7 @@ class Message(Struct, omit_defaults=True):
     name: str | None = None
     tool_call_id: str | None = None
     tool_calls: list[dict[str, Any]] | None = None
+    function_call: dict[str, Any] | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
 

@@ -160,7 +160,8 @@ def _with_dotted(values: dict[str, Any], dotted: list[tuple[str, str]]) -> dict[
 
 def _read_config(path: Path) -> dict[str, Any]:
     try:
-        content = yaml.safe_load(read_text(path)) or {}
+        text = read_text(path)
+        content, as_written = yaml.safe_load(text) or {}, yaml.load(text, yaml.BaseLoader)
     except yaml.YAMLError as error:
         raise StartupError(f"{path} is not valid YAML: {error}") from None
     if not isinstance(content, dict):
@@ -170,6 +171,10 @@ def _read_config(path: Path) -> dict[str, Any]:
         name = str(key).replace("-", "_")
         if name.startswith("no_") and name[3:] in _FLAGS and isinstance(value, bool):
             name, value = name[3:], not value
-        if value is not None:
-            values[name] = value
+        if value is None:
+            continue
+        is_text = (
+            name in _FLAGS and str in (_FLAGS[name].kind, *get_args(_FLAGS[name].kind)) and not _FLAGS[name].is_json
+        )
+        values[name] = as_written.get(key, value) if is_text else value  # YAML would read the key 0123 as 83
     return values

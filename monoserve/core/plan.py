@@ -6,6 +6,10 @@ from dataclasses import dataclass, field
 from monoserve.core.outputs import Logprobs
 from monoserve.core.request import Request
 
+# Arriving prompts are hashed and uploaded whole, on the event loop, even where the cache spares computing them. A plan
+# stops looking at further ones once it has seen this many tokens.
+MAX_ARRIVING_TOKENS = 2**17
+
 
 @dataclass(frozen=True, slots=True)
 class Arrival:

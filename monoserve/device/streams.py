@@ -46,7 +46,7 @@ class _CudaEvent:
     waiter: ThreadPoolExecutor
 
     def done(self) -> bool:
-        return self.event.query()
+        return bool(self.event.query())
 
     def synchronize(self) -> None:
         self.event.synchronize()

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from monoserve.core.capacity import Capacity
 from monoserve.core.errors import InvalidRequest, StartupError
 from monoserve.core.request import Request
-from monoserve.core.sampling import MAX_CHOICES, MAX_STOP_TOKENS, SamplingParams
+from monoserve.core.sampling import MAX_CHOICES, MAX_PROMPT_LOGPROBS, MAX_STOP_TOKENS, SamplingParams
 
 
 class Admission:
@@ -40,6 +40,11 @@ class Admission:
             for choice in range(params.n):
                 seed = self._seeds.getrandbits(64) if params.seed is None else (params.seed + choice) % 2**64
                 requests.append(Request(prompt, params, max_tokens, seed, stop_tokens, priority, cache_salt))
+        if params.prompt_logprobs is not None:
+            count = sum(len(request.prompt) for request in requests) * (params.prompt_logprobs + 1)
+            if count > MAX_PROMPT_LOGPROBS:
+                message = f"that is {count} prompt logprobs, over the limit of {MAX_PROMPT_LOGPROBS}; split the request"
+                raise InvalidRequest(message, field)
         return requests
 
     def check_choices(self, num_prompts: int, n: int) -> None:

@@ -23,6 +23,10 @@ class LoadedModel:
     chat_template: ChatTemplate
     generation_config: GenerationConfig
 
+    @property
+    def max_model_len(self) -> int:
+        return self.engine.runner.capacity.max_model_len
+
 
 def load_model(settings: Settings) -> LoadedModel:
     """Whatever is quick to check comes before the weights."""

@@ -67,7 +67,8 @@ def read_config(folder: Path, overrides: RawConfig) -> ModelConfig:
     rope = _override_rope(raw["rope_parameters"], overrides["rope_parameters"])
     raw |= overrides
 
-    architecture = str((raw.get("architectures") or [f"{str(raw.get('model_type')).capitalize()}ForCausalLM"])[0])
+    named = _convert(raw.get("architectures") or [], list[str], f"the architectures of {path} are not usable")
+    architecture = named[0] if named else f"{str(raw.get('model_type')).capitalize()}ForCausalLM"
     if architecture not in ARCHITECTURES:
         raise StartupError(f"{architecture} is not supported; monoserve serves {', '.join(ARCHITECTURES)}")
     if raw.get("quantization_config"):
@@ -87,9 +88,10 @@ def read_config(folder: Path, overrides: RawConfig) -> ModelConfig:
 
     if "rope_theta" not in rope:  # Llama 2's configs predate the key
         log.warning("%s gives no rope_theta, so 10000 is used, as transformers does", path)
-    original = raw.get("original_max_position_embeddings") or fields.max_position_embeddings
+    length = "original_max_position_embeddings"  # as in transformers, one at the top level wins
+    rope[length] = raw.get(length) or rope.get(length) or fields.max_position_embeddings
     rope_config = _convert(
-        {"rope_type": "default", "rope_theta": 10000, "original_max_position_embeddings": original, **rope},
+        {"rope_type": "default", "rope_theta": 10000, **rope},
         Rope,
         f"the rope settings of {path} are not supported (the kinds are default, linear, dynamic, llama3 and yarn)",
     )

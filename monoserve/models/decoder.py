@@ -5,7 +5,7 @@ from torch import Tensor
 
 from monoserve.models.config import ModelConfig
 from monoserve.models.layers import MLP, AddNorm, Attention, Context
-from monoserve.models.weights import Weights
+from monoserve.models.weights import EMBEDDING, HEAD, Weights
 
 
 class Layer:
@@ -20,10 +20,10 @@ class Layer:
 class Decoder:
     def __init__(self, config: ModelConfig, weights: Weights) -> None:
         vocab, hidden = config.vocab_size, config.hidden_size
-        self._embedding = weights.declare({"model.embed_tokens.weight": vocab}, hidden)
+        self._embedding = weights.declare({EMBEDDING: vocab}, hidden)
         self._layers = [Layer(weights, config, index) for index in range(config.num_layers)]
         self._norm = AddNorm(weights, "model.norm", config)
-        self._head = self._embedding if config.tied else weights.declare({"lm_head.weight": vocab}, hidden)
+        self._head = self._embedding if config.tied else weights.declare({HEAD: vocab}, hidden)
 
     def forward(self, tokens: Tensor, context: Context) -> None:
         """Leaves each token's final, normalised state in `context.hidden`."""

@@ -12,6 +12,9 @@ from tqdm import tqdm
 from monoserve.core.errors import StartupError
 from monoserve.device.memory import Arena
 
+HEAD = "lm_head.weight"
+EMBEDDING = "model.embed_tokens.weight"
+
 
 class Weights:
     def __init__(self, arena: Arena, dtype: torch.dtype) -> None:
@@ -35,6 +38,13 @@ class Weights:
                     raise StartupError(f"{path} is not a whole safetensors file ({error}); fetch it again") from None
                 shards |= dict.fromkeys(shard.keys(), shard)
             self._check_names(set(shards))
+            if HEAD in shards and HEAD not in self._by_name:
+                head, embedding = (shards[name].get_tensor(name) for name in (HEAD, EMBEDDING))
+                if not torch.equal(head, embedding):
+                    raise StartupError(
+                        f"config.json ties {HEAD} to the embedding, but the checkpoint's differs from it; to use "
+                        "the checkpoint's, add --hf-overrides.tie_word_embeddings=false"
+                    )
             total = sum(weight.nbytes for weight in self._by_name.values())
             with tqdm(desc="Loading weights", total=total, unit="B", unit_scale=True, leave=False) as progress:
                 for name, weight in self._by_name.items():
@@ -54,7 +64,7 @@ class Weights:
 
     def _check_names(self, stored: set[str]) -> None:
         # Some checkpoints also store rotary frequencies, and a tied output head a second time.
-        extra = {name for name in stored - {*self._by_name, "lm_head.weight"} if not name.endswith(".inv_freq")}
+        extra = {name for name in stored - {*self._by_name, HEAD} if not name.endswith(".inv_freq")}
         for names, problem in ((self._by_name.keys() - stored, "lacks"), (extra, "has no place in the model for")):
             if names:
                 listed = ", ".join(sorted(names)[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

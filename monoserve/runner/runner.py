@@ -4,6 +4,7 @@ The device has one set of buffers; stream order keeps steps apart. The host has 
 """
 
 import itertools
+import math
 from dataclasses import dataclass
 
 import torch
@@ -86,26 +87,19 @@ class Runner:
         await launched.landed.wait()
         plan, slot = launched.plan, launched.slot
         sampled = slot.sampled[: len(plan.rows)].tolist()
-        result = StepResult(
-            tokens=[(token,) if token >= 0 else () for token in sampled],
-            failed=frozenset(member for member, token in enumerate(sampled) if token == NOT_FINITE),
-            logprobs={
-                member: tuple(read_logprobs(slot.logprobs, member, 1, count))
-                for member, count in launched.num_logprobs.items()
-                if sampled[member] >= 0
-            },
-            prompt_logprobs={
-                span.member: read_logprobs(
-                    slot.prompt_logprobs,
-                    launched.starts[span.member] + span.offset,
-                    len(span.targets),
-                    span.num_logprobs,
-                )
-                for span in plan.prompt_spans
-            },
-        )
+        logprobs = {
+            member: tuple(read_logprobs(slot.logprobs, member, 1, count))
+            for member, count in launched.num_logprobs.items()
+            if sampled[member] >= 0
+        }
+        scored = {}
+        for span in plan.prompt_spans:
+            first = launched.starts[span.member] + span.offset
+            scored[span.member] = read_logprobs(slot.prompt_logprobs, first, len(span.targets), span.num_logprobs)
         self._free_slots.append(slot)
-        return result
+        failed = [member for member, token in enumerate(sampled) if token == NOT_FINITE]
+        failed += [member for member, entries in scored.items() if any(math.isnan(e.logprob) for e in entries)]
+        return StepResult([(token,) if token >= 0 else () for token in sampled], frozenset(failed), logprobs, scored)
 
     def _logprobs_by_member(self, plan: Plan) -> dict[int, int]:
         by_row = self._num_logprobs

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from monoserve.core.capacity import Capacity
 from monoserve.core.outputs import Logprobs
+from monoserve.core.plan import MAX_ARRIVING_TOKENS
 from monoserve.device.memory import host_empty
 
 
@@ -38,7 +39,7 @@ class Staging:
     def _reserve(self, count: int) -> int:
         at = self._count
         self._count += count
-        if self._count > len(self._value_array):  # whole prompts arrive at once, however few tokens a step computes
+        if self._count > len(self._value_array):  # rare: many arrivals with long lists of biases
             addresses, values = self._address_array[:at], self._value_array[:at]
             self._allocate(2 * self._count)
             self._address_array[:at], self._value_array[:at] = addresses, values
@@ -53,7 +54,7 @@ class Staging:
 class Slot:
     def __init__(self, capacity: Capacity, device: torch.device) -> None:
         rows, tokens, width = capacity.max_num_seqs, capacity.max_num_batched_tokens, capacity.max_logprobs + 1
-        self.staging = Staging(capacity.max_model_len + 2 * tokens + 32 * rows, device)
+        self.staging = Staging(MAX_ARRIVING_TOKENS + 2 * (capacity.max_model_len + tokens) + 32 * rows, device)
         self.sampled = host_empty((rows,), torch.int32, device)
         self.logprobs = host_empty((rows, 2, width), torch.int32, device)
         self.prompt_logprobs = host_empty((tokens, 2, width), torch.int32, device)
@@ -63,5 +64,5 @@ def read_logprobs(rows: Tensor, start: int, count: int, num_logprobs: int) -> li
     """From a host copy of what `top_logprobs` wrote."""
     part = rows.numpy()[start : start + count, :, : num_logprobs + 1]
     # JSON has no infinity; -9999 is what OpenAI sends for a token that is all but impossible.
-    values = np.fmax(part[:, 1].view(np.float32), -9999).tolist()
+    values = np.maximum(part[:, 1].view(np.float32), -9999).tolist()
     return [Logprobs(v[0], t[0], t[1:], v[1:]) for t, v in zip(part[:, 0].tolist(), values, strict=True)]

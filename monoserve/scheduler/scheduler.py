@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 
 from monoserve.core.capacity import Capacity
 from monoserve.core.outputs import Delta, FinishReason
-from monoserve.core.plan import Arrival, NewBlock, Plan, PromptSpan, StepResult
+from monoserve.core.plan import MAX_ARRIVING_TOKENS, Arrival, NewBlock, Plan, PromptSpan, StepResult
 from monoserve.core.request import Request
 from monoserve.core.settings import SchedulerSettings
 from monoserve.scheduler.blocks import BlockPool
@@ -141,10 +141,12 @@ class Scheduler:
         # row in reserve meanwhile. It does not hold up those behind it.
         coming = {self._next_block(sequence) for sequence in self._running}
         followers: list[Sequence] = []
-        while self._waiting and draft.budget and len(followers) < len(self._free_rows):
+        seen = 0
+        while self._waiting and draft.budget and len(followers) < len(self._free_rows) and seen < MAX_ARRIVING_TOKENS:
             sequence = heapq.heappop(self._waiting)
             if sequence.state is State.DONE:
                 continue
+            seen += sequence.num_tokens
             hits, first_miss = self._find_prefix(sequence)
             if first_miss and first_miss in coming:
                 followers.append(sequence)

@@ -28,24 +28,11 @@ class Detokenizer:
         return rest.decode(errors="replace")
 
 
-def prompt_pieces(tokenizer: Tokenizer, tokens: Sequence[int], text: str | None) -> list[str]:
-    """Each prompt token's share of the echoed prompt. `text` is what was tokenised, if the client sent text."""
+def spell_prompt(tokenizer: Tokenizer, tokens: Sequence[int]) -> list[str]:
+    """Each token's share of the text of a prompt that came as token ids."""
     detokenizer = Detokenizer(tokenizer, skip_special_tokens=False)
     pieces = [detokenizer.add(token) for token in tokens]
     pieces[-1] += detokenizer.finish()
-    # Leave out what the tokenizer put in front: a BOS, and SentencePiece's space.
-    first = 0
-    if (
-        text is not None
-        and len(tokens) > 1
-        and tokens[0] in tokenizer.special_tokens
-        and not text.startswith(pieces[0])
-    ):
-        pieces[0], first = "", 1
-    if _leading_spaces("".join(pieces)) > _leading_spaces(tokenizer.decode(tokens) if text is None else text):
-        pieces[first] = pieces[first].removeprefix(" ")
+    if not tokenizer.decode(tokens[:1]).startswith(pieces[0]):  # SentencePiece drops the space that a text begins with
+        pieces[0] = pieces[0].removeprefix(" ")
     return pieces
-
-
-def _leading_spaces(text: str) -> int:
-    return len(text) - len(text.lstrip(" "))

@@ -29,6 +29,9 @@ class GenerationConfig:
     def __init__(self, folder: Path, settings: TextSettings) -> None:
         own, choice = read_json(folder / _FILE, optional=True), settings.generation_config
         by_operator = {} if choice in ("auto", "vllm") else read_json(Path(choice) / _FILE)
+        known = [*_Defaults.__struct_fields__, "eos_token_id"]
+        if unknown := sorted(settings.override_generation_config.keys() - known):
+            raise StartupError(f"--override-generation-config has no key {unknown[0]}; choose from {', '.join(known)}")
         by_operator |= settings.override_generation_config
         try:
             values = (own if choice == "auto" else {}) | by_operator
@@ -43,9 +46,12 @@ class GenerationConfig:
         # The model's own max_new_tokens is a default; the operator's is a limit too.
         self._max_tokens: int | None = by_operator.get("max_new_tokens")
 
-    def sampling_params(self, given: dict[str, Any], max_tokens: int | None) -> SamplingParams:
+    def sampling_params(self, given: dict[str, Any], max_tokens: int | None, max_model_len: int) -> SamplingParams:
         """What a request gave, over the model's defaults, over the route's `max_tokens`."""
-        values: dict[str, Any] = {"max_tokens": max_tokens} | self._defaults | given
+        values: dict[str, Any] = {"max_tokens": max_tokens} | self._defaults
+        if values["max_tokens"]:  # a client is refused only for what it asked for itself
+            values["max_tokens"] = min(values["max_tokens"], max_model_len)
+        values |= given
         if self._max_tokens:
             values["max_tokens"] = min(values["max_tokens"], self._max_tokens)
         return SamplingParams(**values)

@@ -10,18 +10,21 @@ class StopScanner:
         self._stops = stops
         self._include_stop = include_stop
         self._held = ""
+        self._matched = [0] * len(stops)  # how much of each the held text ends with; no match can begin before that
 
     def add(self, piece: str, may_stop: bool = True) -> tuple[str, str | None]:
         """The text that is now safe to show, and the stop string that ended it, if one did."""
         text = self._held + piece
+        firsts = [(len(self._held) - matched, stop) for matched, stop in zip(self._matched, self._stops, strict=True)]
         if may_stop:
-            # The stop that ends first wins, and then the longest. One that lies wholly in held text was passed over.
-            found = [(text.find(stop, max(len(self._held) - len(stop) + 1, 0)), stop) for stop in self._stops]
+            # The stop that ends first wins, and then the longest.
+            found = [(text.find(stop, first), stop) for first, stop in firsts]
             if matches := [(start + len(stop), start, stop) for start, stop in found if start >= 0]:
                 end, start, stop = min(matches)
                 self._held = ""
                 return text[: end if self._include_stop else start], stop
-        safe = min((_partial_start(text, stop) for stop in self._stops), default=len(text))
+        self._matched = [len(text) - _partial_start(text, stop, first) for first, stop in firsts]
+        safe = len(text) - max(self._matched)
         self._held = text[safe:]
         return text[:safe], None
 
@@ -30,9 +33,9 @@ class StopScanner:
         return held
 
 
-def _partial_start(text: str, stop: str) -> int:
+def _partial_start(text: str, stop: str, first: int) -> int:
     """Where the longest tail of `text` starts that is a proper beginning of `stop`."""
-    start = text.find(stop[0], max(len(text) - len(stop) + 1, 0))
+    start = text.find(stop[0], max(len(text) - len(stop) + 1, first))
     while start >= 0 and not stop.startswith(text[start:]):
         start = text.find(stop[0], start + 1)
     return start if start >= 0 else len(text)

@@ -1,5 +1,6 @@
 """A checkpoint's tokenizer.json. Its settings never change after loading, so any number of threads may use it."""
 
+import itertools
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -39,14 +40,23 @@ class Tokenizer:
         added = self._tokenizer.get_added_tokens_decoder()
         self.special_tokens = frozenset(token for token, entry in added.items() if entry.special) | self.eos_tokens
 
-        self._anchor = self.encode(["a"], add_special_tokens=False)[0][-1:]
+        self._anchor = self.encode("a", add_special_tokens=False)[-1:]
         self._anchor_length = len(self.decode(self._anchor))
         self._bytes: dict[int, bytes] = {}
 
-    def encode(self, texts: Sequence[str], add_special_tokens: bool) -> list[list[int]]:
-        # Of the library's ways to encode and decode, only those for batches release the GIL.
-        encodings = self._tokenizer.encode_batch_fast(list(texts), add_special_tokens=add_special_tokens)
-        return [encoding.ids for encoding in encodings]
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        # Only the library's calls for batches release the GIL. A batch of one runs on this thread; a larger one would
+        # wait for a pool that another client's texts can fill.
+        tokens: list[int] = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        return tokens
+
+    def split(self, text: str, add_special_tokens: bool) -> list[str]:
+        """The text, cut into a piece for each of its tokens. A character belongs to the token that completes it."""
+        spans = self._tokenizer.encode_batch([text], add_special_tokens=add_special_tokens)[0].offsets
+        cuts = [0]
+        for (_, end), (next_start, next_end) in itertools.pairwise(spans):
+            cuts.append(max(cuts[-1], min(end, next_start) if next_end >= end else end))
+        return [text[start:end] for start, end in itertools.pairwise([*cuts, len(text)])]
 
     def decode(self, tokens: Sequence[int]) -> str:
         """A whole text, with its special tokens."""

@@ -1,5 +1,4 @@
 import pytest
-from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from tests.checkpoints import write_sentencepiece
 from tests.servers import thread_server
@@ -24,6 +23,8 @@ def test_the_clients_stream_helper_rebuilds_the_plain_reply(server):
 
 
 def test_replies_validate_against_the_clients_types(server):
+    from openai.types.chat import ChatCompletion, ChatCompletionChunk  # GPU tests are collected without openai
+
     body = {"messages": HELLO, "max_tokens": 4, "logprobs": True, "return_token_ids": True, "ignore_eos": True}
     _, reply = server.call("/v1/chat/completions", body, {"X-Request-Id": "mine"})
     assert ChatCompletion.model_validate(reply).id == "chatcmpl-mine"
@@ -38,7 +39,7 @@ def test_replies_validate_against_the_clients_types(server):
 
 @pytest.mark.parametrize(("text", "token", "raw"), [(" ", " ", [32]), ("世", "\ufffd", [0xE4])])
 def test_logprobs_have_real_text_and_raw_bytes(server, text, token, raw):
-    forced = {str(server.model.tokenizer.encode([text], False)[0][0]): 100}
+    forced = {str(server.model.tokenizer.encode(text, False)[0]): 100}
     reply = server.client().chat.completions.create(
         model="m", messages=HELLO, max_tokens=1, logprobs=True, logit_bias=forced
     )
@@ -84,3 +85,14 @@ def test_one_bos_and_the_templates_variables(tiny, tmp_path):
         assert prompt("/v1/completions", prompt="a") == ["<s>", "▁a"]
         assert prompt("/v1/completions", prompt=[262]) == ["▁a"]
         assert server.call("/v1/completions", {"prompt": ""})[0] == 400
+
+
+@pytest.mark.parametrize(
+    ("arguments", "seen"),
+    [('{"a": 1}', "{'a': 1}"), ('"\\ud83d"', '"\\ud83d"'), ("[" * 100000, "[" * 100000)],
+    ids=["object", "surrogate", "deep"],
+)
+def test_earlier_tool_calls_reach_the_template(tiny, arguments, seen):
+    with thread_server(tiny, chat_template="{{ messages[0].tool_calls[0].function.arguments }}") as server:
+        message = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}
+        assert server.model.tokenizer.decode(server.call("/tokenize", {"messages": [message]})[1]["tokens"]) == seen

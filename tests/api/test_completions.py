@@ -77,7 +77,7 @@ def test_stop_tokens(server):
 
 
 def test_output_that_ends_inside_a_character(server):
-    lead = server.model.tokenizer.encode(["世"], False)[0][0]
+    lead = server.model.tokenizer.encode("世", False)[0]
     choice = join(complete(server, logit_bias={str(lead): 100}, max_tokens=1, stream=True))
     assert (choice["text"], choice["finish_reason"]) == ("\ufffd", "length")
 

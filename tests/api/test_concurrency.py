@@ -93,3 +93,17 @@ def test_concurrent_tokenising_with_different_options(server):
 
     with ThreadPoolExecutor(8) as pool:
         assert list(pool.map(count, range(40))) == [number + (1 if number % 2 else 3000) for number in range(40)]
+
+
+def test_a_huge_batch_does_not_hold_up_a_small_one(server, monkeypatch):
+    tokenizer, entered = server.model.tokenizer, threading.Event()
+    encode = tokenizer.encode
+    monkeypatch.setattr(tokenizer, "encode", lambda *arguments: (entered.set(), encode(*arguments))[1])
+    with ThreadPoolExecutor() as pool:
+        huge = pool.submit(server.call, "/v1/completions", {"prompt": ["word " * 200_000] * 8})
+        assert entered.wait(60)
+        answered = 0
+        while not huge.done():
+            answered += server.call("/v1/completions", {"prompt": ["a", "b"], "max_tokens": 5000})[0] == 400
+    assert answered > 20
+    assert huge.result()[0] == 400
