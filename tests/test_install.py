@@ -2,13 +2,13 @@
 
 import os
 import shutil
-import site
 import subprocess
 import sys
 import venv
 from pathlib import Path
 
 import pytest
+import torch
 
 from tests.checkpoints import SMOLLM
 from tests.servers import command_server
@@ -41,10 +41,13 @@ def test_an_installed_server_answers_a_chat(repository, tmp_path, source):
     requirement = next(tmp_path.glob("*.whl")) if source == "wheel" else f"git+{repository.as_uri()}"
     venv.create(tmp_path / "env")
     python = tmp_path / "env/bin/python"
-    call(sys.executable, "-m", "pip", "--python", python, "install", "-q", "--no-deps", requirement, cwd=tmp_path)
-    # Dependencies are borrowed, to spare a second torch. The .pth files among them, the checkout's too, are not read.
+    # Only torch is borrowed, to spare a second download. pip picks the rest as it would for a user: without
+    # transformers to hold versions back, and without Triton beside a CPU build.
     packages = next(tmp_path.glob("env/lib/*/site-packages"))
-    (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
+    for pattern in ["*torch*", *(["nvidia*", "cuda*", "triton*"] if torch.version.cuda else [])]:
+        for path in Path(torch.__file__).parents[1].glob(pattern):
+            (packages / path.name).symlink_to(path)
+    call(sys.executable, "-m", "pip", "--python", python, "install", "-q", "--no-compile", requirement, cwd=tmp_path)
     environment = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "TRITON_INTERPRET")}
     command = [tmp_path / "env/bin/monoserve"]
     with command_server(SMOLLM, "--device", "cpu", command=command, cwd=tmp_path, env=environment) as server:
