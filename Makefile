@@ -4,7 +4,7 @@ BIN := .venv/bin
 .PHONY: serve test lint
 
 serve: .venv/installed-serve
-	$(BIN)/monoserve serve "$(MODEL)" $(ARGS)
+	exec $(BIN)/monoserve serve "$(MODEL)" $(ARGS)
 
 test: .venv/installed-test
 	$(BIN)/pytest $(ARGS)
