@@ -102,6 +102,11 @@ def test_overrides_in_either_form(editable):
     assert overridden(rope_scaling=None, max_position_embeddings=99) == ("default", 5000, None, 99)
 
 
+def test_an_overriding_factor_needs_a_scaling_to_apply_to(tiny):
+    with pytest.raises(StartupError, match="rope_type"):
+        read_config(tiny, {"rope_scaling": {"factor": 4}})
+
+
 def test_a_missing_rope_theta_is_announced(editable, caplog):
     edit_json(editable / "config.json", rope_parameters=...)
     assert read_config(editable, {}).rope.rope_theta == 10000

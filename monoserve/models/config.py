@@ -133,7 +133,7 @@ def _modernize(config: RawConfig) -> RawConfig:
 
 def _override_rope(rope: RawConfig, overrides: RawConfig) -> RawConfig:
     """An override that names a kind replaces the whole scaling, and any other changes single values."""
-    if overrides.get("rope_type") == "missing" and "rope_type" in rope:
+    if overrides.get("rope_type") == "missing" and rope.get("rope_type", "default") != "default":
         return rope | overrides | {"rope_type": rope["rope_type"]}
     if "rope_type" in overrides:
         return {key: value for key, value in rope.items() if key in ("rope_theta", "partial_rotary_factor")} | overrides
