@@ -19,6 +19,7 @@ from monoserve.text.transcript import Segment, Transcript
 Json = dict[str, Any]
 T = TypeVar("T")
 
+_INTEGER = re.compile(r"-?[0-9]{1,18}")
 _SAMPLING_FIELDS = {field.name for field in dataclasses.fields(SamplingParams)} & set(GenerationBody.__struct_fields__)
 
 
@@ -51,7 +52,7 @@ class Job(ABC):
             "model": body.model or service.names[0],
         }
         priority = headers.get("X-Vllm-Priority")
-        if priority is not None and not re.fullmatch(r"-?[0-9]{1,18}", priority):
+        if priority is not None and not _INTEGER.fullmatch(priority):
             raise InvalidRequest("the X-Vllm-Priority header must be an integer", "priority")
         self.requests: list[Request] = self.model.engine.admission.admit(
             [self.truncate(prompt) for prompt in self.tokenize()],
@@ -108,7 +109,7 @@ class Job(ABC):
 
     def _sampling_params(self, given: Json) -> SamplingParams:
         body = self.body
-        if not all(re.fullmatch(r"-?[0-9]{1,18}", key) for key in body.logit_bias):
+        if not all(_INTEGER.fullmatch(key) for key in body.logit_bias):
             raise InvalidRequest("logit_bias keys must be token ids; /tokenize gives them", "logit_bias")
         fields = {name: getattr(body, name) for name in _SAMPLING_FIELDS}
         fields["logit_bias"] = {int(key): bias for key, bias in body.logit_bias.items()}

@@ -35,6 +35,10 @@ class _Flag:
         return get_origin(self.kind) is dict
 
     @property
+    def is_text(self) -> bool:
+        return not self.is_json and str in (self.kind, *get_args(self.kind))
+
+    @property
     def choices(self) -> tuple[Any, ...]:
         return get_args(self.kind) if get_origin(self.kind) is Literal else ()
 
@@ -173,8 +177,6 @@ def _read_config(path: Path) -> dict[str, Any]:
             name, value = name[3:], not value
         if value is None:
             continue
-        is_text = (
-            name in _FLAGS and str in (_FLAGS[name].kind, *get_args(_FLAGS[name].kind)) and not _FLAGS[name].is_json
-        )
+        is_text = name in _FLAGS and _FLAGS[name].is_text
         values[name] = as_written.get(key, value) if is_text else value  # YAML would read the key 0123 as 83
     return values
