@@ -1,0 +1,238 @@
+"""The benchmark commands, against real servers. No test depends on how long anything takes."""
+
+import json
+import os
+import shlex
+import signal
+import socket
+import subprocess
+import sys
+from dataclasses import asdict, replace
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+
+from bench import compare, load, server
+from bench.probes import port_is_open
+from bench.results import Entry, Results
+from tests.checkpoints import VOCAB
+from tests.servers import command_server, wait_until
+
+ROOT = Path(__file__).parents[1]
+
+
+class Bench:
+    """Each of its servers has a child, as vLLM does, and leaves a trace of each start."""
+
+    def __init__(self, folder, model):
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            self.port = listener.getsockname()[1]
+        self.url, self.out, self.trace = f"http://127.0.0.1:{self.port}/v1", folder / "out", folder / "trace"
+        self.common = [str(self.out), "--url", self.url, "--vocab-size", str(VOCAB), "--model", f"tiny={model}"]
+        self.trace.touch()
+
+    def server(self, name, body=None, child="sleep 900"):
+        serve = f"{shlex.quote(sys.executable)} -m monoserve serve {{model}} --device cpu --port {self.port}"
+        script = f"""
+            {child} &
+            mkdir "$TRITON_CACHE_DIR" 2>/dev/null && cache=empty || cache=filled
+            echo {name} $cache $$ $! {{cache}} "$VLLM_CACHE_ROOT" >> {self.trace}
+            {body or f"exec {serve} --num-gpu-blocks-override 64"}"""
+        return ["--server", f"{name}={shlex.join(['sh', '-c', script])}"]
+
+    def run(self, *arguments):
+        return compare.main([*self.common, *map(str, arguments)])
+
+    def starts(self):
+        return [line.split() for line in self.trace.read_text().splitlines()]
+
+    def results(self):
+        return Results.read(self.out / "results.json")
+
+    def cells(self):
+        """The table's figures, by row and label."""
+        lines = [line[1:-1].split("|") for line in (self.out / "results.md").read_text().split("\n") if "| " in line]
+        table, row = {}, None
+        for name, _, label, *cells in ([cell.strip() for cell in line] for line in lines):
+            row = name.strip("`") or row
+            table[row, label] = cells
+        return table
+
+    def chart_texts(self):
+        return [node.text for node in ElementTree.parse(self.out / "results.svg").iterfind(".//{*}text")]
+
+    def assert_nothing_left(self):
+        assert self.starts()
+        assert not [pid for start in self.starts() for pid in start[2:4] if is_running(pid)]
+        assert not port_is_open(self.url)
+
+
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except OSError:
+        return False
+
+
+@pytest.fixture
+def bench(tiny, tmp_path, monkeypatch):
+    for name, workload in load.WORKLOADS.items():
+        streams, tokens_out = min(workload.streams, 4), min(workload.tokens_out, 8)
+        small = replace(workload, streams=streams, tokens_in=16, tokens_out=tokens_out, requests=streams)
+        monkeypatch.setitem(load.WORKLOADS, name, small)
+    return Bench(tmp_path, tiny)
+
+
+def write_results(bench, figures, card=None):
+    results = Results(card)
+    for (name, row), runs in figures.items():
+        workload = asdict(load.WORKLOADS[row])
+        results.put(Entry(name, "tiny", row, "serve", None, "2000-01-01T00:00:00+00:00", 2, workload, runs))
+    bench.out.mkdir(exist_ok=True)
+    results.write(bench.out / "results.json")
+
+
+def test_the_whole_table_and_then_one_row(bench, tiny):
+    assert bench.run(*bench.server("ours"), *bench.server("peer"), "--repeat", 2) == 0
+    bench.assert_nothing_left()
+    starts = bench.starts()
+    assert [start[:2] for start in starts] == [[n, cache] for n in ("ours", "peer") for cache in ("empty", "filled")]
+    assert all(Path(vllm_cache).parent == Path(cache) and not Path(cache).exists() for *_, cache, vllm_cache in starts)
+    before = bench.results()
+    assert {e.row: len(e.runs) for e in before.entries} == {"start": 1} | dict.fromkeys(load.WORKLOADS, 2)
+    cells = bench.cells()
+    assert cells.pop(("Row", "Figure")) == ["tiny: ours", "tiny: peer", "Times better"]
+    assert not {"-", "failed"} & {cell for line in cells.values() for cell in line}
+    assert {"throughput: ms for /health, p99", "Times better: ours against peer"} <= set(bench.chart_texts())
+    assert "URL" in (bench.out / "logs/peer@tiny.log").read_text()
+
+    assert bench.run(*bench.server("peer"), "--rows", "chat", "--model", f"other={tiny}") == 0
+    assert len(bench.starts()) == len(starts) + 2
+    after = bench.results()
+    changed = [(e.server, e.model, e.row, len(e.runs)) for e in after.entries if e not in before.entries]
+    assert changed == [("peer", "tiny", "chat", 1), ("peer", "other", "chat", 1)]
+    assert (after.servers, len(after.entries)) == (["ours", "peer"], len(before.entries) + 1)
+    assert bench.cells()["latency", "ms a token"] == [*cells["latency", "ms a token"], "-", "-", "-"]
+    assert "other" in bench.chart_texts()
+
+
+def test_ratios_are_above_one_where_the_first_server_wins(bench):
+    def runs(*rates, first_token_ms=None):
+        others = {"first_token_ms": first_token_ms, "health_p99_ms": None, "gap_p99_ms": 1}
+        return [{"output_tokens_per_s": rate} | others for rate in rates]
+
+    figures = {("ours", "chat"): runs(100, 3000, 3100, first_token_ms=40), ("ours", "sampled"): runs(900)}
+    figures |= {("peer", "chat"): runs(1000, first_token_ms=10), ("ours", "throughput"): runs(1000)}
+    write_results(bench, figures)
+    assert bench.run("--render") == 0
+    cells, chart = bench.cells(), (bench.out / "results.svg").read_bytes()
+    assert cells["chat", "output tokens/s"] == ["3,000", "1,000", "3.00"]
+    assert cells["chat", "ms to the first token"] == ["40.0", "10.0", "0.25"]
+    assert cells["sampled", "loss against `throughput`"] == ["10.0%", "-", ""]
+    assert {"3.00", "0.25"} <= set(bench.chart_texts())
+    bench.run("--render", "--first", "peer")
+    assert bench.cells()["chat", "ms to the first token"] == ["10.0", "40.0", "4.00"]
+    bench.run("--render", "--first", "ours")
+    assert (bench.out / "results.svg").read_bytes() == chart
+
+    results = bench.results()
+    results.find("peer", "tiny", "chat").workload["streams"] += 1
+    results.write(bench.out / "results.json")
+    bench.run("--render")
+    assert bench.cells()["chat", "output tokens/s"] == ["3,000", "1,000", "-"]
+
+
+def test_failures_are_recorded_and_the_rest_goes_on(bench, monkeypatch):
+    def kill_in_chat(target, workload, timeout):
+        if workload is load.WORKLOADS["chat"]:
+            os.kill(int(bench.starts()[-1][2]), signal.SIGKILL)
+        return load.measure(target, workload, timeout)
+
+    monkeypatch.setattr("bench.trial.measure", kill_in_chat)
+    monkeypatch.setitem(load.WORKLOADS, "long", load.Workload(1, 2000, 8, 1))  # beyond the model's context
+    servers = [*bench.server("broken", "echo no luck; exit 3"), *bench.server("mortal")]
+    assert bench.run(*servers, "--rows", "latency", "chat", "long", "batch-2") == 1
+    bench.assert_nothing_left()
+    assert [start[0] for start in bench.starts()] == ["broken", "mortal", "mortal"]
+    errors = {(entry.server, entry.row): entry.error for entry in bench.results().entries}
+    assert [key for key, error in errors.items() if not error] == [("mortal", "latency"), ("mortal", "batch-2")]
+    assert "status 3" in errors["broken", "batch-2"] and "answered 400" in errors["mortal", "long"]
+    assert bench.cells()["long", "ms a token"] == ["failed", "failed", "-"]
+    assert "failed" in bench.chart_texts()
+    assert "no luck" in (bench.out / "logs/broken@tiny.log").read_text()
+
+
+def test_a_silent_server_that_ignores_sigterm_is_killed(bench, monkeypatch):
+    monkeypatch.setattr(server, "_GRACE_S", 0.2)
+    assert bench.run(*bench.server("deaf", "wait", child="trap '' TERM; sleep 900"), "--timeout", 2) == 1
+    bench.assert_nothing_left()
+    assert {entry.error for entry in bench.results().entries} == {"the server gave no answer in 2 s"}
+
+
+def test_kept_caches_are_emptied_only_by_the_start_row(bench, tmp_path):
+    for row in ("latency", "latency", "start"):
+        bench.run(*bench.server("ours", "exit 1"), "--caches", tmp_path / "caches", "--rows", row)
+    assert [start[1] for start in bench.starts()] == ["empty", "filled", "empty"]
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupt_ends_the_server_and_keeps_the_finished_rows(bench, number):
+    arguments = [*bench.common, *bench.server("ours"), "--rows", "latency", "throughput"]
+    with subprocess.Popen(
+        ["env", "--default-signal=INT", sys.executable, "-m", "bench.compare", *arguments], cwd=ROOT
+    ) as process:
+        try:
+            wait_until((bench.out / "results.md").exists)
+        finally:
+            process.send_signal(number)
+    assert process.returncode == 130
+    bench.assert_nothing_left()
+    assert [(entry.row, entry.error) for entry in bench.results().entries] == [("latency", None)]
+
+
+def test_a_taken_url_and_another_card_are_refused(bench):
+    with socket.create_server(("127.0.0.1", bench.port)), pytest.raises(SystemExit, match="already answers"):
+        bench.run(*bench.server("ours"))
+    write_results(bench, {}, card="Abacus")
+    with pytest.raises(SystemExit, match="measured on Abacus"):
+        bench.run(*bench.server("ours"))
+    assert not bench.starts()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ([], "either --server or --render"),
+        (["--server", "false"], "is not NAME=COMMAND"),
+        (["--server", "a=false 'b"], "No closing quotation"),
+        (["--server", "a=false", "--server", "a=true"], "a name of its own"),
+        (["--server", "a=false", "--model", "second"], "needs {model}"),
+        (["--server", "a=false", "--repeat", "0"], "above 0"),
+        (["--server", "a=false", "--url", "127.0.0.1"], "is not a URL"),
+    ],
+)
+def test_bad_arguments(bench, capsys, arguments, words):
+    with pytest.raises(SystemExit):
+        bench.run(*arguments)
+    assert words in capsys.readouterr().err
+
+
+def test_load_on_a_running_server(bench, tiny, monkeypatch, capsys):
+    monkeypatch.setitem(load.WORKLOADS, "chat", load.Workload(64, 4, 2, 64))  # enough for several client processes
+    monkeypatch.setitem(load.WORKLOADS, "long", load.Workload(1, 4, 2, 1, sampling={"top_p": 2}))
+    with command_server(tiny, "--device", "cpu", "--num-gpu-blocks-override", 64) as running:
+        flags = ["--url", f"{running.url}/v1", "--vocab-size", str(VOCAB)]
+        monkeypatch.setattr(sys, "argv", ["load", "long", "chat", "sampled", *flags])
+        with pytest.raises(SystemExit, match="1"):
+            load.main()
+    output = capsys.readouterr()
+    assert "long failed" in output.err and "top_p" in output.err
+    runs = [json.loads(line) for line in output.out.splitlines()]
+    assert [(run["workload"], run["health_p99_ms"] is None) for run in runs] == [("chat", True), ("sampled", False)]
+
+
+def test_the_cpu_comparison(tiny):
+    command = [sys.executable, "-m", "bench.cpu", tiny, "--tokens-in", "8", "--tokens-out", "4", "--repeat", "1"]
+    lines = subprocess.run(command, cwd=ROOT, check=True, stdout=subprocess.PIPE, text=True).stdout.splitlines()
+    assert [line.partition(": monoserve")[0] for line in lines] == ["Batch of 1", "Batch of 16"]
