@@ -53,6 +53,8 @@ def _serve(settings: Settings) -> None:
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
+    sys.setswitchinterval(2e-4)  # by default a thread that needs the GIL waits 5 ms for a busy one, each time
+
     import uvloop
 
     from monoserve.api.server import serve
@@ -62,6 +64,7 @@ def _serve(settings: Settings) -> None:
     name = settings.source.model
     service = Service(load_model(settings), settings.server.served_model_name or (name,), name)
     gc.freeze()  # a full collection would otherwise walk all of torch between two steps
+    gc.set_threshold(20_000)  # tokens on their way out would set off a collection in every step
     # Not uvloop.run: on the way out it would wait for threads, and one may be tokenising or stuck on the device.
     uvloop.new_event_loop().run_until_complete(
         serve(

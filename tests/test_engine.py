@@ -7,9 +7,11 @@ import threading
 import pytest
 import torch
 
+from bench.checkpoint import SHAPES, write_checkpoint
 from monoserve.core.errors import EngineStopped, GenerationFailed, StartupError
 from monoserve.device.streams import Streams
 from monoserve.engine.loops import SyncLoop, load_loop
+from monoserve_kernels import launch as launching
 from tests.checkpoints import EOS, Reference, random_tokens
 from tests.engines import generate, load, run
 from tests.loops import DeepLoop
@@ -63,7 +65,7 @@ def test_company_changes_no_output(tiny, reference, alone, device, loop, setting
 
 def test_old_data_in_the_pool_changes_nothing(tiny, alone, device):
     engine = load(tiny, device=device, block_size=128, max_num_batched_tokens=512).engine
-    engine.runner._streams.compute.run(lambda: engine.runner._step.context.pool.fill_(torch.nan))
+    engine.runner._streams.compute.run(lambda: engine.runner.step.context.pool.fill_(torch.nan))
     for output, expected in zip(run(engine, JOBS)[0], alone, strict=True):
         assert_same(output, expected)
 
@@ -103,6 +105,16 @@ def test_more_changes_in_a_step_than_the_slot_was_made_for(tiny):
     assert [output.tokens for output in outputs] == [[i] for i in range(256)]
 
 
+def test_more_members_than_are_sampled_at_a_time(tiny, device):
+    jobs = [{"prompt": [1 + i % 7], "max_tokens": 2 + (i < 30), "logit_bias": {i % EOS: 100}} for i in range(600)]
+    jobs[550] = {"prompt": [1], "max_tokens": 2, "logprobs": 2}
+    engine = load(tiny, device=device, max_num_seqs=600, num_gpu_blocks_override=600).engine
+    outputs, [single] = run(engine, jobs, [jobs[550]])
+    assert_same(outputs[550], single)
+    for i in {*range(600)} - {550}:
+        assert outputs[i].tokens == [i % EOS] * jobs[i]["max_tokens"]
+
+
 def test_requests_without_a_seed_follow_the_servers(tiny):
     def texts(seed):
         return [o.tokens for o in run(load(tiny, seed=seed).engine, [{"prompt": [1], "temperature": 1.0}] * 2)[0]]
@@ -120,7 +132,7 @@ def test_a_salt_keeps_caches_apart(tiny):
 def test_prompt_logprobs_on_the_longest_prompt(tiny, reference, device):
     prompt = random_tokens(1024)
     engine = load(tiny, device=device, max_num_seqs=2, max_num_batched_tokens=1024).engine
-    assert len(engine.runner._step._logits) == 64
+    assert len(engine.runner.step._logits) == 64
     [[output]] = run(engine, [{"prompt": prompt, "max_tokens": 0, "prompt_logprobs": 1}])
     assert (output.tokens, output.finish_reason) == ([], "length")
     ours = torch.tensor([entry.logprob for entry in output.prompt_logprobs])
@@ -170,7 +182,7 @@ def test_a_dead_engine_fails_open_and_new_requests(tiny, loop, message):
 
 def test_a_device_fault_stops_the_engine(tiny):
     engine = load(tiny).engine
-    engine.runner._forward = lambda size: 1 / 0
+    engine.runner._decode = lambda size: 1 / 0
 
     async def main():
         async with engine.running():
@@ -239,6 +251,33 @@ def test_a_step_replays_two_graphs_and_neither_syncs_nor_compiles(tiny, alone, m
     for output, expected in zip(run(engine, JOBS)[0], alone, strict=True):
         assert_same(output, expected)
     assert (counts["replays"], counts["compiles"]) == (2 * counts["steps"], 0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("graphs", [True, False])
+def test_chaining_changes_no_bit_and_nothing_compiles_late(tmp_path, monkeypatch, graphs):
+    """A kernel that read its inputs before they were whole would show here, since the steps are the same."""
+    import triton
+
+    write_checkpoint(tmp_path, SHAPES["qwen3-0.6b"] | {"num_hidden_layers": 4}, weights=False)
+    job = {"max_tokens": 40, "logprobs": 2, "temperature": 1.0, "top_k": 50, "seed": 3}
+    rounds = [
+        [job | {"prompt": random_tokens(30 + 211 * i % 700, i), "max_tokens": 60 - i % 50} for i in range(size)]
+        for size in (1, 2, 7, 150)
+    ]
+    rounds.append([job | {"prompt": random_tokens(length), "prompt_logprobs": 1} for length in (2, 7, 21, 45, 600)])
+    settings = {"load_format": "dummy", "enforce_eager": not graphs, "enable_prefix_caching": False}
+    settings |= {"block_size": 64, "num_gpu_blocks_override": 2000, "max_num_seqs": 200, "max_num_batched_tokens": 1000}
+    outputs, compiled = [], []
+    for can_chain in (launching.can_chain, lambda: False):
+        monkeypatch.setattr(launching, "can_chain", can_chain)
+        engine = load(tmp_path, device="cuda", dtype="bfloat16", **settings).engine
+        with monkeypatch.context() as patch:
+            patch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda **about: compiled.append(about["repr"]))
+            outputs.append(run(engine, *rounds))
+    assert outputs[0] == outputs[1]
+    assert all(output.tokens for outputs_of_round in outputs[0] for output in outputs_of_round)
+    assert not compiled
 
 
 @pytest.mark.gpu

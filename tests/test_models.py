@@ -1,6 +1,8 @@
 """Each architecture and rope scaling against transformers, and checkpoints that must be refused."""
 
 import json
+import math
+import os
 
 import pytest
 import torch
@@ -8,6 +10,8 @@ from safetensors.torch import load_file, save_file
 
 from bench.checkpoint import SHAPES, write_checkpoint
 from monoserve.core.errors import StartupError
+from monoserve.device.streams import Streams
+from monoserve.models import shards
 from monoserve.models.config import read_config
 from tests.checkpoints import Reference, edit_json, make_checkpoint, random_tokens
 from tests.engines import load, run
@@ -50,7 +54,10 @@ def test_agrees_with_transformers(tmp_path, device, name):
 def check_half_precision(folder, dtype, device, prompts, **settings):
     """Our logprobs are at most twice as far from fp32 as those of transformers in the same precision."""
     engine = load(folder, device=device, dtype=dtype, **settings).engine
-    [outputs] = run(engine, [{"prompt": prompt, "max_tokens": 40, "logprobs": 5} for prompt in prompts])
+    # The crowd thins from step to step, and so passes through every size of batch down to one.
+    lengths = [45 - int(math.log(place, 1.15)) for place in range(1, len(prompts) + 1)]
+    jobs = [{"prompt": p, "max_tokens": count, "logprobs": 5} for p, count in zip(prompts, lengths, strict=True)]
+    [outputs] = run(engine, jobs)
     exact, peer = Reference(folder, device=device), Reference(folder, getattr(torch, dtype), device)
     our_errors, peer_errors = [], []
     for prompt, output in zip(prompts, outputs, strict=True):
@@ -63,6 +70,7 @@ def check_half_precision(folder, dtype, device, prompts, **settings):
     print(f"mean logprob error: ours {ours.mean():.4f}, transformers {theirs.mean():.4f}")
     assert ours.mean() <= 2 * theirs.mean()
     assert ours.max() <= 2 * theirs.max()
+    assert our_errors[0][-8:].abs().mean() <= 2 * theirs.mean(), "the last few streams have kernels of their own"
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
@@ -75,8 +83,8 @@ def test_half_precision(tmp_path, device, dtype):
 @pytest.mark.parametrize(("shape", "layers"), [("qwen3-0.6b", 28), ("qwen3-8b", 4)])
 def test_real_shapes(tmp_path, shape, layers):
     write_checkpoint(tmp_path, SHAPES[shape] | {"num_hidden_layers": layers})
-    prompts = [random_tokens(length, length, 150000) for length in (1, 5, 64, 129, 1000, 3000, *range(20, 40))]
-    check_half_precision(tmp_path, "bfloat16", "cuda", prompts, block_size=64, max_num_batched_tokens=2048)
+    prompts = [random_tokens(length, length, 150000) for length in (1000, 5, 64, 129, 1, 3000, *range(6, 156))]
+    check_half_precision(tmp_path, "bfloat16", "cuda", prompts, block_size=64, max_num_batched_tokens=4096)
 
 
 @pytest.mark.parametrize("key", ["type", "rope_type"])
@@ -164,6 +172,20 @@ def test_broken_and_missing_shards(editable):
         load(editable)
     [[output]] = run(load(editable, load_format="dummy").engine, [{"prompt": [1], "max_tokens": 3}])
     assert len(output.tokens) == 3
+
+
+def test_weights_are_read_in_pieces_and_converted(tmp_path, monkeypatch, device):
+    monkeypatch.setattr(shards, "_PIECE", 64)
+    stored = {str(dtype): torch.randn(7, 31).to(dtype) for dtype in shards.DTYPES.values()}
+    save_file(stored, tmp_path / "model.safetensors")
+    index = shards.index_shards([tmp_path / "model.safetensors"])
+    read = {name: torch.empty(7, 31, device=device) for name in stored}
+    targets, stream = [(index[name], read[name]) for name in stored], Streams.on(torch.device(device)).copy
+    shards.read_into(targets, stream)
+    assert all(torch.equal(read[name].cpu(), stored[name].float()) for name in stored)
+    os.truncate(tmp_path / "model.safetensors", 900)
+    with pytest.raises(StartupError, match="ends early"):
+        shards.read_into(targets, stream)
 
 
 def test_the_context_stays_within_a_sliding_window(tmp_path, caplog):

@@ -171,6 +171,10 @@ class SchedulerMachine(RuleBasedStateMachine):
         assert pool.holders == [held[block] for block in range(len(pool.holders))]
 
     @invariant()
+    def waiting_tokens_are_counted(self):
+        assert self.scheduler._waiting_tokens == sum(sequence.num_tokens for sequence in self.live(State.WAITING))
+
+    @invariant()
     def a_step_in_flight_keeps_its_rows_and_blocks(self):
         for _, members in self.harness.in_flight:
             for sequence, row, blocks in members:
@@ -261,3 +265,23 @@ def test_one_plan_takes_in_a_bounded_length_of_prompts():
         arrivals.append(len(plan.arrivals))
         scheduler.commit(StepResult([(1,)] * len(plan.rows)))
     assert arrivals == [1, 4, 4, 4, 4, 3]
+
+
+def test_prompts_ride_along_in_slices_only_while_others_decode():
+    scheduler = Scheduler(Capacity(4096, 4000, 64, 256, 8192, 20), SchedulerSettings(enable_prefix_caching=False))
+
+    def step():
+        plan = scheduler.plan()
+        scheduler.commit(StepResult([(1,) if count in (1, 3000) else () for count in plan.num_tokens]))
+        return plan.num_tokens
+
+    scheduler.add(make_request([1] * 3000, max_tokens=100))
+    assert step() == (3000,)
+    scheduler.add(make_request([1] * 2000))
+    assert step() == (1, 511)
+    backlog = [scheduler.add(make_request([1] * 4000)) for _ in range(50)]
+    assert sum(step()) == 3328, "a long queue is served in large steps"
+    for sequence in backlog:
+        scheduler.abort(sequence)
+    scheduler.add(make_request([1] * 2000))
+    assert sum(step()) == 512

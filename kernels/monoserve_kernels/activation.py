@@ -5,11 +5,14 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from monoserve_kernels.launch import launch, release_next, wait_for_previous
 from monoserve_kernels.operation import Operation, Pointer, ceil_div, jit, tl
 
 
 @jit()
 def _gated_silu(gate_up: Pointer, out: Pointer, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    release_next()
+    wait_for_previous()
     token = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = column < WIDTH
@@ -20,13 +23,13 @@ def _gated_silu(gate_up: Pointer, out: Pointer, WIDTH: tl.constexpr, BLOCK: tl.c
 
 def _launch(gate_up: Tensor, out: Tensor) -> None:
     tokens, width = out.shape
-    _gated_silu[(tokens, ceil_div(width, 1024))](gate_up, out, width, 1024)
+    launch(_gated_silu, (tokens, ceil_div(width, 1024)), gate_up, out, width, 1024)
 
 
 def _twin(gate_up: Tensor, out: Tensor) -> None:
     """`gate_up` is [tokens, 2 * width], the gate first; `out` is [tokens, width]."""
     gate, up = gate_up.float().chunk(2, dim=-1)
-    out.copy_(torch.nn.functional.silu(gate) * up)
+    torch.mul(torch.nn.functional.silu(gate), up, out=out)
 
 
 gated_silu = Operation(_launch, _twin)

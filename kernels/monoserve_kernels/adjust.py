@@ -8,6 +8,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from monoserve_kernels.launch import launch, release_next, wait_for_previous
 from monoserve_kernels.operation import Operation, Pointer, Value, jit, tl
 from monoserve_kernels.state import Batch, RequestTable, members
 
@@ -32,6 +33,8 @@ def _adjust(
     MAX_STOPS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    release_next()
+    wait_for_previous()
     member = tl.program_id(0).to(tl.int64)
     if member < tl.load(batch.size):
         row = tl.load(batch.rows + member).to(tl.int64)
@@ -83,7 +86,7 @@ def _adjust(
 def _launch(logits: Tensor, scores: Tensor, batch: Batch, table: RequestTable) -> None:
     count, vocab = logits.shape
     widths = (table.tokens.shape[1], vocab, table.bias_tokens.shape[1], table.stop_tokens.shape[1])
-    _adjust[(count,)](logits, scores, batch, table, *widths, 4096, num_warps=16)
+    launch(_adjust, (count,), logits, scores, batch, table, *widths, 4096, num_warps=16)
 
 
 def _twin(logits: Tensor, scores: Tensor, batch: Batch, table: RequestTable) -> None:

@@ -6,19 +6,37 @@ A block may hold anything beyond its sequence's end, NaN included, so both keys 
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 
 import torch
 from torch import Tensor
 
 from monoserve_kernels.attention_work import ITEM_WIDTH, AttentionWork
+from monoserve_kernels.launch import is_hopper, launch, release_next, wait_for_previous
 from monoserve_kernels.operation import Operation, Pointer, TensorDescriptor, Value, ceil_div, jit, power_of_2, tl
 from monoserve_kernels.state import Batch, RequestTable, members
+
+
+@jit()
+def add_tile(
+    query: Value, keys: Value, values: Value, visible: Value, scale: Value, top: Value, total: Value, weighted: Value
+) -> Value:
+    """One round of the running softmax, in base 2."""
+    scores = tl.dot(query, keys.T, input_precision="ieee")
+    if visible is not None:
+        scores = tl.where(visible, scores, float("-inf"))
+    new_top = tl.maximum(top, tl.max(scores, 1) * scale)
+    weights = tl.exp2(scores * scale - new_top[:, None])
+    decay = tl.exp2(top - new_top)
+    weighted = tl.dot(weights.to(query.dtype), values, weighted * decay[:, None], input_precision="ieee")
+    return new_top, total * decay + tl.sum(weights, 1), weighted
 
 
 @jit("layer")
 def _attend(
     qkv: Pointer,
-    pool: Value,  # a descriptor of the pool as [every token of every head, DIM]
+    pool: Pointer,
+    tiles: Value,  # the pool's descriptor
     out: Pointer,
     items: Pointer,
     counts: Pointer,
@@ -39,11 +57,16 @@ def _attend(
     ROWS: tl.constexpr,
     WIDE: tl.constexpr,
 ) -> None:
+    # The narrow launch runs beside the wide one. It starts once that has waited, so its inputs are whole by then too.
+    if WIDE:
+        wait_for_previous()
+    release_next()
     kv_head = tl.program_id(0)
     row = tl.arange(0, ROWS)
     column = tl.arange(0, DIM_BLOCK)[None, :]
     head = kv_head * GROUP + row % GROUP
-    for index in range(tl.program_id(1), tl.load(counts + WIDE), tl.num_programs(1)):
+    # Addresses that were hoisted out of these loops would take the registers that the tiles need.
+    for index in tl.range(tl.program_id(1), tl.load(counts + WIDE), tl.num_programs(1), disable_licm=True):
         item = items + index * ITEM
         token = tl.load(item) + row // GROUP
         count = tl.load(item + 1)
@@ -53,32 +76,45 @@ def _attend(
         high = tl.load(item + 5)
         real = row // GROUP < count
         inside = real[:, None] & (column < DIM)
-        query = tl.load(qkv + (token * (GROUP + 2) * KV_HEADS + head)[:, None] * DIM + column, mask=inside, other=0.0)
+        source = qkv + (token * (GROUP + 2) * KV_HEADS + head)[:, None] * DIM + column
+        query = tl.load(source, mask=inside, other=0.0, cache_modifier=".cg")
 
         top = tl.full([ROWS], -1e30, tl.float32)  # finite, so that a row that sees no key in its split stays zero
         total = tl.zeros([ROWS], tl.float32)
         weighted = tl.zeros([ROWS, DIM_BLOCK], tl.float32)
         edge = tl.minimum(high, tl.maximum(low, (position + 1) // KV_TILE))  # earlier tiles are seen whole by all rows
         for masked in tl.static_range(2):
-            for tile in range(edge if masked else low, high if masked else edge):
+            for tile in tl.range(
+                edge if masked else low,
+                high if masked else edge,
+                num_stages=1 if masked else None,
+                disable_licm=masked == 1,
+            ):
                 first = tile * KV_TILE
                 plane = (tl.load(own_blocks + first // BLOCK_SIZE) * LAYERS + layer) * 2 * KV_HEADS + kv_head
                 at = plane * BLOCK_SIZE + first % BLOCK_SIZE
-                scores = tl.dot(query, pool.load([at, 0]).T, input_precision="ieee")
-                values = pool.load([at + KV_HEADS * BLOCK_SIZE, 0])
-                if masked:
-                    seen = first + tl.arange(0, KV_TILE)
-                    scores = tl.where(seen[None, :] <= (position + row // GROUP)[:, None], scores, float("-inf"))
-                    values = tl.where((seen < position + count)[:, None], values, 0.0)
-                new_top = tl.maximum(top, tl.max(scores, 1) * scale)
-                weights = tl.exp2(scores * scale - new_top[:, None])
-                decay = tl.exp2(top - new_top)
-                total = total * decay + tl.sum(weights, 1)
-                weighted = tl.dot(weights.to(query.dtype), values, weighted * decay[:, None], input_precision="ieee")
-                top = new_top
+                seen = first + tl.arange(0, KV_TILE)
+                written = (seen < position + count)[:, None]
+                if masked and not WIDE:  # a whole tile would be a tenth more to read, at a context of 300
+                    source_rows = pool + at.to(tl.int64) * DIM + tl.arange(0, KV_TILE)[:, None] * DIM + column
+                    written &= column < DIM
+                    keys = tl.load(source_rows, mask=written, other=0.0, cache_modifier=".cg")
+                    source_rows += KV_HEADS * BLOCK_SIZE * DIM
+                    values = tl.load(source_rows, mask=written, other=0.0, cache_modifier=".cg")
+                else:
+                    keys = tiles.load([at, 0])
+                    values = tiles.load([at + KV_HEADS * BLOCK_SIZE, 0])
+                    if masked:
+                        values = tl.where(written, values, 0.0)
+                visible = seen[None, :] <= (position + row // GROUP)[:, None] if masked else None
+                top, total, weighted = add_tile(query, keys, values, visible, scale, top, total, weighted)
 
         total = tl.where(total == 0, 1.0, total)
         weighted /= total[:, None]
+        # Read again: kept through the loop, the output's addresses would not fit in registers.
+        token = tl.load(item, volatile=True) + row // GROUP
+        real = row // GROUP < tl.load(item + 1, volatile=True)
+        inside = real[:, None] & (column < DIM)
         target = out + (token * GROUP * KV_HEADS + head)[:, None] * DIM + column
         if WIDE or tl.load(item + 6) == 1:
             tl.store(target, weighted, mask=inside)
@@ -86,6 +122,8 @@ def _attend(
             part = (index * KV_HEADS + kv_head) * ROWS + row
             tl.store(partial_sums + part[:, None] * DIM + column, weighted, mask=inside)
             tl.store(partial_weights + part, top + tl.log2(total), mask=real)
+    if not WIDE and tl.program_id(0) + tl.program_id(1) == 0:
+        wait_for_previous()
 
 
 @jit()
@@ -104,6 +142,7 @@ def _merge(
     ROWS: tl.constexpr,
     SPLITS: tl.constexpr,
 ) -> None:
+    release_next()
     head = tl.program_id(0)
     if tl.program_id(1) < tl.load(counts + 2):
         first = tl.load(merges + tl.program_id(1))
@@ -111,57 +150,97 @@ def _merge(
         split = tl.arange(0, SPLITS)
         used = split < tl.load(item + 6)
         column = tl.arange(0, DIM_BLOCK)
-        for i in range(tl.load(item + 1)):
+        token = tl.load(item)
+        count = tl.load(item + 1)
+        wait_for_previous()
+        for i in tl.range(count, num_stages=1):
             part = ((first + split) * KV_HEADS + head // GROUP) * ROWS + i * GROUP + head % GROUP
             weights = tl.load(partial_weights + part, mask=used, other=float("-inf"))
             inside = used[:, None] & (column < DIM)[None, :]
             sums = tl.load(partial_sums + part[:, None] * DIM + column[None, :], mask=inside, other=0.0)
             weights = tl.exp2(weights - tl.max(weights))
             merged = tl.sum(sums * weights[:, None], 0) / tl.sum(weights)
-            tl.store(out + ((tl.load(item) + i) * GROUP * KV_HEADS + head) * DIM + column, merged, mask=column < DIM)
+            tl.store(out + ((token + i) * GROUP * KV_HEADS + head) * DIM + column, merged, mask=column < DIM)
+    elif tl.program_id(1) == 0:
+        wait_for_previous()
+
+
+def merge_splits(out: Tensor, work: AttentionWork) -> None:
+    tokens, heads, dim = out.shape
+    launch(
+        _merge,
+        (heads, min(tokens, work.max_splits)),
+        *(out, work.narrow, work.counts, work.merges, work.partial_sums, work.partial_weights),
+        *(heads // work.group, work.group, dim, power_of_2(dim), ITEM_WIDTH, work.narrow_rows),
+        power_of_2(work.max_splits),
+    )
+
+
+def pool_descriptor(pool: Tensor, kv_tile: int) -> Value:
+    """The pool as [every token of every head, head size]. It loads by TMA on Hopper. Its row index is 32 bits."""
+    dim = pool.shape[-1]
+    return TensorDescriptor.from_tensor(pool.view(-1, dim), [kv_tile, max(16, power_of_2(dim))])
 
 
 def _launch(
     qkv: Tensor, pool: Tensor, layer: int, batch: Batch, table: RequestTable, work: AttentionWork, out: Tensor
 ) -> None:
     _, layers, _, kv_heads, block_size, dim = pool.shape
-    tokens, heads, _ = out.shape
-    dim_block = max(16, power_of_2(dim))
-    # A descriptor loads by TMA on Hopper and through plain pointers before it. Its row index is 32 bits.
-    descriptor = TensorDescriptor.from_tensor(pool.view(-1, dim), [work.kv_tile, dim_block])
+    tokens, tiles = len(out), pool_descriptor(pool, work.kv_tile)
 
     def attend(items: Tensor, programs: int, rows: int, wide: int) -> None:
-        _attend[(kv_heads, programs)](
-            *(qkv, descriptor, out, items, work.counts, work.partial_sums, work.partial_weights),
+        launch(
+            _attend,
+            (kv_heads, programs),
+            *(qkv, pool, tiles, out, items, work.counts, work.partial_sums, work.partial_weights),
             *(table.blocks, table.blocks.shape[1], layer, math.log2(math.e) / math.sqrt(dim)),
-            *(layers, kv_heads, work.group, block_size, dim, dim_block, work.kv_tile, ITEM_WIDTH, rows, wide),
-            num_warps=4,
-            num_stages=2,
+            *(
+                layers,
+                kv_heads,
+                work.group,
+                block_size,
+                dim,
+                tiles.block_shape[1],
+                work.kv_tile,
+                ITEM_WIDTH,
+                rows,
+                wide,
+            ),
+            num_warps=4 if wide else 2,
+            num_stages=5 if wide and is_hopper() else 2,  # five hold two tiles, as their addresses are loaded too
         )
 
     # The grids fit the usual batch, since even an idle program takes time; programs stride over any further items.
-    if tokens > work.narrow_tokens:
-        attend(work.wide, ceil_div(tokens, work.wide_tokens) + min(tokens // 16, 64), work.wide_rows, 1)
+    attend(work.wide, ceil_div(tokens, work.wide_tokens) + min(tokens // 16, 64), work.wide_rows, 1)
     attend(work.narrow, min(tokens, 256) + work.max_splits, work.narrow_rows, 0)
-    _merge[(heads, min(tokens, work.max_splits))](
-        *(out, work.narrow, work.counts, work.merges, work.partial_sums, work.partial_weights),
-        *(kv_heads, work.group, dim, dim_block, ITEM_WIDTH, work.narrow_rows, power_of_2(work.max_splits)),
-    )
+    merge_splits(out, work)
 
 
 def _twin(
     qkv: Tensor, pool: Tensor, layer: int, batch: Batch, table: RequestTable, work: AttentionWork, out: Tensor
 ) -> None:
     """`qkv` and `pool` are as `rope_and_store` left them; `out` is [tokens, query heads, head size]."""
-    block_size = pool.shape[4]
-    for member, (row, start, end) in enumerate(members(batch)):
-        length = int(batch.lengths[member])
-        held = pool[:, layer].index_select(0, table.blocks[row, : ceil_div(length, block_size)])
-        keys, values = held.permute(1, 2, 0, 3, 4).flatten(2, 3)[:, None, :, :length].float()
-        queries = qkv[None, start:end, : out.shape[1]].transpose(1, 2).float()
-        visible = torch.ones(end - start, length, dtype=torch.bool, device=out.device).tril_(length - (end - start))
+    _, layers, _, kv_heads, block_size, dim = pool.shape
+    unit = 16  # tokens gathered in one piece; it divides every block size
+    alike = defaultdict(list)  # members with as many tokens and pieces as each other are computed together
+    for (row, start, end), length in zip(members(batch), batch.lengths[: int(batch.size)].tolist(), strict=True):
+        alike[end - start, ceil_div(length, unit) * unit].append((row, start, length))
+    for (count, padded), runs in alike.items():
+        rows, starts, lengths = torch.tensor(runs).T[:, :, None]
+        firsts = torch.arange(0, padded, unit)
+        planes = (table.blocks[rows, firsts // block_size].long() * layers + layer) * 2 * kv_heads
+        planes = planes[:, None] + torch.arange(2 * kv_heads).view(2, 1, kv_heads, 1)
+        pieces = (planes * block_size + firsts % block_size) // unit
+        held = pool.view(-1, unit * dim).index_select(0, pieces.flatten()).view(2, len(runs), kv_heads, padded, dim)
+        held[:, :, :, -unit:].masked_fill_((torch.arange(padded - unit, padded) >= lengths)[:, None, :, None], 0)
+        places = starts + torch.arange(count)
+        visible = torch.arange(padded) <= (places - starts + lengths - count)[:, None, :, None]
+        queries = qkv[places, : out.shape[1]].transpose(1, 2).float()
+        if count == 1:  # a KV head's query heads then serve as the rows of one product
+            queries = queries.view(len(runs), kv_heads, -1, dim)
+        keys, values = held.float()
         attended = torch.nn.functional.scaled_dot_product_attention(queries, keys, values, visible, enable_gqa=True)
-        out[start:end] = attended[0].transpose(0, 1)
+        out[places] = attended.reshape(len(runs), -1, count, dim).transpose(1, 2).to(out.dtype)
 
 
 paged_attention = Operation(_launch, _twin)

@@ -16,11 +16,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from monoserve_kernels.launch import launch
 from monoserve_kernels.operation import Operation, Pointer, Value, ceil_div, jit, power_of_2, tl
 from monoserve_kernels.state import Batch, members
 
 ITEM_WIDTH = 8
-MIN_SPLIT_TILES = 2  # a shorter split costs more to merge than it saves
 
 
 @dataclass(frozen=True)
@@ -54,8 +54,8 @@ class AttentionWork:
         group = heads // kv_heads
         roomy = head_size <= 128 and dtype.itemsize == 2  # else full tiles overflow shared memory
         narrow_rows = max(16, power_of_2(group))
-        wide_rows = max(128 if roomy else 32, narrow_rows)
-        max_splits = min(64, ceil_div(3 * multiprocessors, kv_heads))
+        wide_rows = max(64 if roomy else 32, narrow_rows)
+        max_splits = min(64, max(3 * multiprocessors // kv_heads, 1))
         narrow_items = max_members + max_splits
         return cls(
             group=group,
@@ -104,7 +104,6 @@ def _cut(
     WIDE: tl.constexpr,
     KV_TILE: tl.constexpr,
     MAX_SPLITS: tl.constexpr,
-    MIN_SPLIT: tl.constexpr,
     ITEM: tl.constexpr,
     MEMBERS: tl.constexpr,
 ) -> None:
@@ -114,7 +113,7 @@ def _cut(
     i = tl.arange(0, MEMBERS)
     tokens = tl.load(batch.starts + i + 1, mask=i < size, other=0) - tl.load(batch.starts + i, mask=i < size, other=0)
     kv_tiles = tl.where(tokens <= NARROW, tl.cdiv(tl.load(batch.lengths + i, mask=i < size, other=0), KV_TILE), 0)
-    share = tl.maximum(tl.cdiv(tl.sum(kv_tiles), MAX_SPLITS), MIN_SPLIT)
+    share = tl.maximum(tl.cdiv(tl.sum(kv_tiles), MAX_SPLITS), 1)
     splits = tl.cdiv(kv_tiles, share)
     is_split = (splits > 1).to(tl.int32)
     wide_tiles = tl.where(tokens > NARROW, tl.cdiv(tokens, WIDE), 0)
@@ -149,9 +148,12 @@ def _cut(
 
 def _launch(tokens: Tensor, batch: Batch, work: AttentionWork) -> None:
     max_members = batch.rows.shape[0]
-    _cut[(min(tokens.shape[0], max_members),)](
+    launch(
+        _cut,
+        (min(tokens.shape[0], max_members),),
         *(batch, work.counts, work.narrow, work.wide, work.merges, work.narrow_tokens, work.wide_tokens),
-        *(work.kv_tile, work.max_splits, MIN_SPLIT_TILES, ITEM_WIDTH, power_of_2(max_members)),
+        *(work.kv_tile, work.max_splits, ITEM_WIDTH, power_of_2(max_members)),
+        chained=False,
     )
 
 
@@ -159,7 +161,7 @@ def _twin(tokens: Tensor, batch: Batch, work: AttentionWork) -> None:
     """`tokens` is as for `gather_inputs`, which must have run."""
     runs = [(row, start, end - start, int(batch.lengths[i])) for i, (row, start, end) in enumerate(members(batch))]
     total = sum(ceil_div(length, work.kv_tile) for _, _, count, length in runs if count <= work.narrow_tokens)
-    share = max(ceil_div(total, work.max_splits), MIN_SPLIT_TILES)
+    share = max(ceil_div(total, work.max_splits), 1)
     narrow: list[tuple[int, ...]] = []
     wide: list[tuple[int, ...]] = []
     merges = []

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from monoserve_kernels.launch import launch
 from monoserve_kernels.operation import Operation, Value, jit, tl
 from monoserve_kernels.state import Batch, RequestTable, members
 
@@ -47,7 +48,8 @@ def _gather(
 def _launch(tokens: Tensor, batch: Batch, table: RequestTable, block_size: int) -> None:
     padded = tokens.shape[0]
     grid = (min(padded, batch.rows.shape[0]) + 1,)  # one more program writes the padding
-    _gather[grid](batch, table, padded, table.tokens.shape[1], table.blocks.shape[1], block_size, 512)
+    widths = (table.tokens.shape[1], table.blocks.shape[1])
+    launch(_gather, grid, batch, table, padded, *widths, block_size, 512, chained=False)
 
 
 def _twin(tokens: Tensor, batch: Batch, table: RequestTable, block_size: int) -> None:

@@ -5,8 +5,14 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from monoserve_kernels.operation import Operation, Pointer, jit, tl
-from monoserve_kernels.sample import best_of_lanes, load_scores
+from monoserve_kernels.launch import launch, wait_for_previous
+from monoserve_kernels.operation import Operation, Pointer, Value, jit, tl
+from monoserve_kernels.sample import best_of_lanes
+
+
+@jit()
+def _load(logits: Pointer, tokens: Value, VOCAB: tl.constexpr) -> Value:
+    return tl.load(logits + tokens, mask=tokens < VOCAB, other=float("-inf")).to(tl.float32)
 
 
 @jit()
@@ -19,6 +25,7 @@ def _top_logprobs(
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    wait_for_previous()
     i = tl.program_id(0).to(tl.int64)
     count = tl.load(wanted + i)
     if count >= 0:
@@ -30,7 +37,7 @@ def _top_logprobs(
         sums = tl.zeros([BLOCK], tl.float32)
         higher = tl.zeros([BLOCK], tl.int32)
         for first in range(0, VOCAB, BLOCK):
-            x = load_scores(logits, first + lane, VOCAB)
+            x = _load(logits, first + lane, VOCAB)
             new_peaks = tl.maximum(peaks, x)
             sums = sums * tl.exp(peaks - new_peaks) + tl.exp(x - new_peaks)
             peaks = new_peaks
@@ -46,7 +53,7 @@ def _top_logprobs(
             best = tl.full([BLOCK], float("-inf"), tl.float32)
             best_tokens = tl.zeros([BLOCK], tl.int32)
             for first in range(0, VOCAB, BLOCK):
-                x = load_scores(logits, first + lane, VOCAB)
+                x = _load(logits, first + lane, VOCAB)
                 x = tl.where((x < value) | ((x == value) & (first + lane > token)), x, float("-inf"))
                 best_tokens = tl.where(x > best, first + lane, best_tokens)
                 best = tl.maximum(best, x)
@@ -57,7 +64,7 @@ def _top_logprobs(
 
 def _launch(logits: Tensor, targets: Tensor, wanted: Tensor, out: Tensor) -> None:
     count, vocab = logits.shape
-    _top_logprobs[(count,)](logits, targets, wanted, out, out.shape[2], vocab, 4096, num_warps=16)
+    launch(_top_logprobs, (count,), logits, targets, wanted, out, out.shape[2], vocab, 4096, num_warps=16)
 
 
 def _twin(logits: Tensor, targets: Tensor, wanted: Tensor, out: Tensor) -> None:

@@ -1,44 +1,40 @@
-"""Adds a layer's output to the residual stream and normalises the sum."""
+"""RMS norm."""
 
 from __future__ import annotations
 
 import torch
 from torch import Tensor
 
+from monoserve_kernels.launch import launch, release_next, wait_for_previous
 from monoserve_kernels.operation import Operation, Pointer, Value, jit, power_of_2, tl
+from monoserve_kernels.projection import Norm
 
 
 @jit()
-def _add_rms_norm(
-    x: Pointer, residual: Pointer, weight: Pointer, eps: Value, WIDTH: tl.constexpr, BLOCK: tl.constexpr
-) -> None:
+def _rms_norm(x: Pointer, norm: Value, out: Pointer, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    release_next()
     column = tl.arange(0, BLOCK)
     inside = column < WIDTH
     at = tl.program_id(0).to(tl.int64) * WIDTH + column
-    scale = tl.load(weight + column, mask=inside, other=0.0).to(tl.float32)
-    total = tl.load(x + at, mask=inside, other=0.0).to(tl.float32)
-    total += tl.load(residual + at, mask=inside, other=0.0).to(tl.float32)
-    normed = total * tl.rsqrt(tl.sum(total * total) / WIDTH + eps) * scale
-    tl.store(residual + at, total, mask=inside)
-    tl.store(x + at, normed, mask=inside)
+    gain = tl.load(norm.weight + column, mask=inside, other=0.0)
+    wait_for_previous()
+    values = tl.load(x + at, mask=inside, other=0.0).to(tl.float32)
+    tl.store(out + at, values * tl.rsqrt(tl.sum(values * values) / WIDTH + norm.eps) * gain, mask=inside)
 
 
-def _launch(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> None:
+def _launch(x: Tensor, norm: Norm, out: Tensor) -> None:
     tokens, width = x.shape
     block = power_of_2(width)
-    _add_rms_norm[(tokens,)](x, residual, weight, eps, width, block, num_warps=min(max(block // 512, 1), 16))
+    launch(_rms_norm, (tokens,), x, norm, out, width, block, num_warps=min(max(block // 512, 1), 8))
 
 
-def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+def normalized(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     """In torch, over the last dimension of a float32 tensor."""
-    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
+    return torch.nn.functional.rms_norm(x, weight.shape, weight.float(), eps)
 
 
-def _twin(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> None:
-    """In place on both [tokens, width] tensors: `residual` becomes the sum, and `x` its norm."""
-    total = x.float() + residual
-    residual.copy_(total)
-    x.copy_(rms_norm(total, weight, eps))
+def _twin(x: Tensor, norm: Norm, out: Tensor) -> None:
+    out.copy_(normalized(x.float(), *norm))
 
 
-add_rms_norm = Operation(_launch, _twin)
+rms_norm = Operation(_launch, _twin)

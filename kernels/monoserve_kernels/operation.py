@@ -13,7 +13,7 @@ try:
 except ModuleNotFoundError:  # a CPU runs only the twins
     triton = tl = TensorDescriptor = None
 
-__all__ = ["Operation", "Pointer", "TensorDescriptor", "Value", "ceil_div", "jit", "power_of_2", "tl"]
+__all__ = ["Operation", "Pointer", "TensorDescriptor", "Value", "ceil_div", "jit", "power_of_2", "tl", "triton"]
 
 P = ParamSpec("P")
 

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from monoserve_kernels.norm import rms_norm
+from monoserve_kernels.launch import launch, release_next, wait_for_previous
+from monoserve_kernels.norm import normalized
 from monoserve_kernels.operation import Operation, Pointer, Value, jit, power_of_2, tl
 from monoserve_kernels.state import Batch
 
@@ -36,9 +37,12 @@ def _rope_and_store(
     HALF_BLOCK: tl.constexpr,
 ) -> None:
     """One program takes one token's KV head: GROUP queries, then the key and the value, as the rows of a tile."""
+    release_next()
     token = tl.program_id(0).to(tl.int64)
     kv_head = tl.program_id(1)
     slot = tl.load(slots + token).to(tl.int64)
+    position = tl.load(positions + token).to(tl.int64)
+    wait_for_previous()
     if slot >= 0:
         row = tl.arange(0, HEADS_BLOCK)[:, None]
         column = tl.arange(0, HALF_BLOCK)[None, :]
@@ -54,7 +58,7 @@ def _rope_and_store(
             scale = tl.rsqrt(tl.sum(low * low + high * high, 1) / DIM + norm.eps)[:, None]
             low *= scale * _norm_weights(norm, column, in_half, is_query)
             high *= scale * _norm_weights(norm, column + DIM // 2, in_half, is_query)
-        angles = cos_sin + tl.load(positions + token).to(tl.int64) * DIM + column
+        angles = cos_sin + position * DIM + column
         cos = tl.load(angles, mask=in_half, other=0.0)
         sin = tl.load(angles + DIM // 2, mask=in_half, other=0.0)
         new_low = tl.where(row <= GROUP, low * cos - high * sin, raw_low)
@@ -79,7 +83,9 @@ def _launch(qkv: Tensor, cos_sin: Tensor, norm: QKNorm | None, batch: Batch, poo
     tokens, heads, _ = qkv.shape
     group = heads // kv_heads - 2
     # One warp: with more, a small tile is held twice, and one copy could be read after the other is written.
-    _rope_and_store[(tokens, kv_heads)](
+    launch(
+        _rope_and_store,
+        (tokens, kv_heads),
         *(qkv, cos_sin, batch.positions, batch.slots, pool, layer, norm),
         *(layers, kv_heads, block_size, dim, group, power_of_2(group + 2), power_of_2(dim // 2)),
         num_warps=1,
@@ -102,8 +108,8 @@ def _twin(qkv: Tensor, cos_sin: Tensor, norm: QKNorm | None, batch: Batch, pool:
         low, high = x.chunk(2, dim=-1)
         return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(qkv.dtype)
 
-    queries.copy_(rotate(rms_norm(queries.float(), norm.query, norm.eps) if norm else queries))
-    keys = rotate(rms_norm(keys.float(), norm.key, norm.eps) if norm else keys)
+    queries.copy_(rotate(normalized(queries.float(), norm.query, norm.eps) if norm else queries))
+    keys = rotate(normalized(keys.float(), norm.key, norm.eps) if norm else keys)
     slots = batch.slots[:count]
     pool[:, layer][slots // block_size, :, :, slots % block_size] = torch.stack([keys, values], dim=1)
 

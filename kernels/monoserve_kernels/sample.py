@@ -2,23 +2,74 @@
 
 min_p, top_k and top_p, in that order, each raise a floor under the scores; tokens that tie with the floor stay. The
 token is the argmax of the surviving scores plus Gumbel noise, which a rounding error in the logits rarely changes.
+
+The vocabulary is read once, by many programs, for the maximum of each segment. A segment whose maximum is under the
+floor is not read again, and as the maxima are scores too, a floor found among them alone is a safe first guess.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
 from torch import Tensor
 
+from monoserve_kernels.launch import launch, release_next, wait_for_previous
 from monoserve_kernels.noise import gumbel, gumbel_twin
-from monoserve_kernels.operation import Operation, Pointer, Value, jit, tl
+from monoserve_kernels.operation import Operation, Pointer, Value, ceil_div, jit, power_of_2, tl
 from monoserve_kernels.state import Batch, RequestTable, members
 
 NO_TOKEN = -1  # the member is still inside its prompt
 NOT_FINITE = -2  # its scores hold NaN or +inf, or nothing but -inf
+_SEGMENT = 128  # tokens
+_TILE = 64  # segments read at a time
+
+
+class Segments(NamedTuple):
+    """The kernels' scratch. Both are [members, segments]."""
+
+    maxima: Tensor  # float32; +inf stands for NaN
+    live: Tensor  # int32: a list of those that reach the floor
+
+    @classmethod
+    def allocate(cls, empty: Callable[[tuple[int, ...], torch.dtype], Tensor], rows: int, vocab: int) -> Segments:
+        shape = (rows, power_of_2(ceil_div(vocab, _SEGMENT)))
+        return cls(empty(shape, torch.float32), empty(shape, torch.int32))
 
 
 @jit()
-def load_scores(scores: Pointer, tokens: Value, VOCAB: tl.constexpr) -> Value:
-    return tl.load(scores + tokens, mask=tokens < VOCAB, other=float("-inf")).to(tl.float32)
+def _load(source: Value, tokens: Value, VOCAB: tl.constexpr) -> Value:
+    """`source` is a member's logits, its scores, and whether the scores are the ones to use."""
+    logits, scores, adjusted = source
+    raw = tl.load(logits + tokens, mask=(tokens < VOCAB) & ~adjusted, other=float("-inf"))
+    changed = tl.load(scores + tokens, mask=(tokens < VOCAB) & adjusted, other=float("-inf"))
+    return tl.where(adjusted, changed, raw.to(tl.float32))
+
+
+@jit()
+def _find_maxima(
+    logits: Pointer,
+    scores: Pointer,
+    batch: Batch,
+    adjusted: Pointer,
+    maxima: Pointer,
+    VOCAB: tl.constexpr,
+    SEGMENT: tl.constexpr,
+    SEGMENTS: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    release_next()
+    member = tl.program_id(1).to(tl.int64)
+    real = member < tl.load(batch.size)
+    is_adjusted = tl.load(adjusted + tl.load(batch.rows + member, mask=real, other=0)) != 0
+    wait_for_previous()
+    if real:
+        segment = tl.program_id(0) * TILE + tl.arange(0, TILE)
+        tokens = segment[:, None] * SEGMENT + tl.arange(0, SEGMENT)[None, :]
+        x = _load((logits + member * VOCAB, scores + member * VOCAB, is_adjusted), tokens, VOCAB)
+        peaks = tl.max(tl.where(x == x, x, float("inf")), 1)
+        tl.store(maxima + member * SEGMENTS + segment, peaks, mask=segment < SEGMENTS)
 
 
 @jit()
@@ -29,83 +80,105 @@ def best_of_lanes(values: Value, tokens: Value, VOCAB: tl.constexpr) -> Value:
 
 
 @jit()
-def _weigh(
-    scores: Pointer, pivot: Value, top: Value, sharpness: Value, VOCAB: tl.constexpr, BLOCK: tl.constexpr
-) -> Value:
-    """The sum of exp((score - top) * sharpness) from `pivot` up, and the scores nearest to it on each side."""
-    weight = tl.zeros([BLOCK], tl.float32)
-    above = tl.full([BLOCK], float("inf"), tl.float32)
-    below = tl.full([BLOCK], float("-inf"), tl.float32)
-    for first in range(0, VOCAB, BLOCK):
-        x = load_scores(scores, first + tl.arange(0, BLOCK), VOCAB)
-        kept = x >= pivot
-        weight += tl.where(kept, tl.exp((tl.maximum(x, pivot) - top) * sharpness), 0.0)
-        above = tl.where(kept, tl.minimum(above, x), above)
-        below = tl.where(kept, below, tl.maximum(below, x))
-    return tl.sum(weight), tl.min(above), tl.max(below)
+def _list_live(maxima: Value, floor: Value, live: Pointer) -> Value:
+    reaches = (maxima >= floor).to(tl.int32)
+    tl.debug_barrier()  # threads read each other's entries, of the list before and of this one
+    tl.store(live + tl.cumsum(reaches) - 1, tl.arange(0, maxima.shape[0]), mask=reaches != 0)
+    tl.debug_barrier()
+    return tl.sum(reaches)
 
 
 @jit()
-def _raise_floor(
-    scores: Pointer, floor: Value, top: Value, sharpness: Value, needed: Value, VOCAB: tl.constexpr, BLOCK: tl.constexpr
-) -> Value:
+def _live_tokens(live: Pointer, first: Value, count: Value, SIZES: tl.constexpr) -> Value:
+    """A tile of tokens from the list. Beyond its end they are beyond the vocabulary."""
+    place = first + tl.arange(0, SIZES[2])
+    segment = tl.load(live + place, mask=place < count, other=SIZES[0] // SIZES[1] + 1)
+    return segment[:, None] * SIZES[1] + tl.arange(0, SIZES[1])[None, :]
+
+
+@jit()
+def _split(x: Value, pivot: Value, top: Value, sharpness: Value) -> Value:
+    """The sum of exp((score - top) * sharpness) from `pivot` up, and the scores nearest to it on each side."""
+    kept = x >= pivot
+    weight = tl.sum(tl.where(kept, tl.exp((tl.maximum(x, pivot) - top) * sharpness), 0.0))
+    return weight, tl.min(tl.where(kept, x, float("inf"))), tl.max(tl.where(kept, float("-inf"), x))
+
+
+@jit()
+def _weigh(among: Value, pivot: Value, top: Value, sharpness: Value, SIZES: tl.constexpr) -> Value:
+    """`_split`, among either the maxima alone or the segments of a list."""
+    if len(among) == 1:
+        weight, above, below = _split(among[0], pivot, top, sharpness)
+    else:
+        source, live, count = among
+        weight, above, below = 0.0, float("inf"), float("-inf")
+        for first in range(0, count, SIZES[2]):
+            x = _load(source, _live_tokens(live, first, count, SIZES), SIZES[0])
+            more, least, most = _split(x, pivot, top, sharpness)
+            weight, above, below = weight + more, tl.minimum(above, least), tl.maximum(below, most)
+    return weight, above, below
+
+
+@jit()
+def _raise_floor(among: Value, floor: Value, top: Value, sharpness: Value, needed: Value, SIZES: tl.constexpr) -> Value:
     """The highest floor that keeps the `needed` weight. Each round moves a bound onto a real score, so it ends."""
     ceiling = top
     while floor < ceiling:
         pivot = floor * 0.5 + ceiling * 0.5
         pivot = tl.where(pivot > floor, tl.minimum(pivot, ceiling), ceiling)
-        weight, above, below = _weigh(scores, pivot, top, sharpness, VOCAB, BLOCK)
+        weight, above, below = _weigh(among, pivot, top, sharpness, SIZES)
         floor = tl.where(weight >= needed, above, floor)
         ceiling = tl.where(weight >= needed, ceiling, below)
     return floor
 
 
 @jit()
-def _choose(
-    scores: Pointer, table: RequestTable, row: Value, position: Value, VOCAB: tl.constexpr, BLOCK: tl.constexpr
+def _draw(
+    source: Value,
+    maxima: Value,
+    top: Value,
+    live: Pointer,
+    table: RequestTable,
+    row: Value,
+    position: Value,
+    SIZES: tl.constexpr,  # vocabulary, segment, tile
 ) -> Value:
-    """The token, and whether the scores were fit to choose from."""
-    lane = tl.arange(0, BLOCK)
-    best = tl.full([BLOCK], float("-inf"), tl.float32)
-    best_tokens = tl.zeros([BLOCK], tl.int32)
-    lowest = tl.full([BLOCK], float("inf"), tl.float32)
-    for first in range(0, VOCAB, BLOCK):
-        x = load_scores(scores, first + lane, VOCAB)
-        x = tl.where(x == x, x, float("inf"))
-        best_tokens = tl.where(x > best, first + lane, best_tokens)
-        best = tl.maximum(best, x)
-        lowest = tl.where(x > float("-inf"), tl.minimum(lowest, x), lowest)
-    top, token = best_of_lanes(best, best_tokens, VOCAB)
-    finite = tl.abs(top) < float("inf")
-
+    """A token, or -1 if top_p leaves only the greedy one."""
     temperature = tl.load(table.temperature + row)
-    top_k = tl.load(table.top_k + row)
-    if finite & (temperature > 0) & (top_k != 1):
-        sharpness = 1 / temperature
-        floor = tl.min(lowest)
-        min_p = tl.load(table.min_p + row)
-        if min_p > 0:
-            floor = tl.minimum(top, tl.maximum(floor, top + temperature * tl.log(min_p)))
-        if top_k > 0:
-            floor = _raise_floor(scores, floor, top, 0.0, top_k.to(tl.float32), VOCAB, BLOCK)  # every token weighs 1
-        top_p = tl.load(table.top_p + row)
-        needed = float("inf")
-        if top_p < 1:
-            total, _, _ = _weigh(scores, floor, top, sharpness, VOCAB, BLOCK)
-            needed = top_p * total
-            floor = _raise_floor(scores, floor, top, sharpness, needed, VOCAB, BLOCK)
-        if needed > 1:  # else the greedy token, which weighs 1, is enough by itself
-            seed_low = tl.load(table.seed_low + row)
-            seed_high = tl.load(table.seed_high + row)
-            best = tl.full([BLOCK], float("-inf"), tl.float32)
-            for first in range(0, VOCAB, BLOCK):
-                x = load_scores(scores, first + lane, VOCAB)
-                noisy = (x - top) * sharpness + gumbel(seed_low, seed_high, position, first + lane)
-                noisy = tl.where(x >= floor, noisy, float("-inf"))
-                best_tokens = tl.where(noisy > best, first + lane, best_tokens)
-                best = tl.maximum(best, noisy)
-            _, token = best_of_lanes(best, best_tokens, VOCAB)
-    return token, finite
+    sharpness = 1 / temperature
+    # The noise spans under 26, so a score 40 temperatures below the top cannot win, and it weighs nothing.
+    depth = tl.maximum(tl.log(tl.maximum(tl.load(table.min_p + row), 1e-30)), -40.0)
+    floor = tl.minimum(top, tl.maximum(top + temperature * depth, -3e38))
+    top_k = tl.load(table.top_k + row).to(tl.float32)
+    if top_k > 0:
+        floor = _raise_floor((maxima,), floor, top, 0.0, top_k, SIZES)  # every token weighs 1
+    count = _list_live(maxima, floor, live)
+    if top_k > 0:
+        floor = _raise_floor((source, live, count), floor, top, 0.0, top_k, SIZES)
+    top_p = tl.load(table.top_p + row)
+    needed = float("inf")
+    if top_p < 1:
+        total, _, _ = _weigh((source, live, count), floor, top, sharpness, SIZES)
+        needed = top_p * total
+        if count > SIZES[2]:
+            floor = _raise_floor((maxima,), floor, top, sharpness, needed, SIZES)
+            count = _list_live(maxima, floor, live)
+        floor = _raise_floor((source, live, count), floor, top, sharpness, needed, SIZES)
+    token = -1
+    if needed > 1:  # else the greedy token, which weighs 1, is enough by itself
+        seed_low = tl.load(table.seed_low + row)
+        seed_high = tl.load(table.seed_high + row)
+        best = tl.full([SIZES[2], SIZES[1]], float("-inf"), tl.float32)
+        best_tokens = tl.zeros([SIZES[2], SIZES[1]], tl.int32)
+        for first in range(0, count, SIZES[2]):
+            tokens = _live_tokens(live, first, count, SIZES)
+            x = _load(source, tokens, SIZES[0])
+            noisy = (x - top) * sharpness + gumbel(seed_low, seed_high, position, tokens)
+            noisy = tl.where(x >= floor, noisy, float("-inf"))
+            best_tokens = tl.where(noisy > best, tokens, best_tokens)
+            best = tl.maximum(best, noisy)
+        _, token = best_of_lanes(best, best_tokens, SIZES[0])
+    return token
 
 
 @jit()
@@ -114,36 +187,62 @@ def _sample(
     scores: Pointer,
     batch: Batch,
     table: RequestTable,
+    segments: Segments,
     sampled: Pointer,
     wanted: Pointer,
     max_tokens: Value,
     NO_TOKEN: tl.constexpr,
     NOT_FINITE: tl.constexpr,
     VOCAB: tl.constexpr,
-    BLOCK: tl.constexpr,
+    SEGMENT: tl.constexpr,
+    SEGMENTS: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> None:
+    release_next()
     member = tl.program_id(0).to(tl.int64)
     if member < tl.load(batch.size):
         row = tl.load(batch.rows + member).to(tl.int64)
         length = tl.load(batch.lengths + member)
         due = length == tl.load(table.num_tokens + row)
-        if tl.load(table.adjusted + row) != 0:
-            token, finite = _choose(scores + member * VOCAB, table, row, length, VOCAB, BLOCK)
-        else:
-            token, finite = _choose(logits + member * VOCAB, table, row, length, VOCAB, BLOCK)
+        source = (logits + member * VOCAB, scores + member * VOCAB, tl.load(table.adjusted + row) != 0)
+        is_random = (tl.load(table.temperature + row) > 0) & (tl.load(table.top_k + row) != 1)
+        num_logprobs = tl.load(table.num_logprobs + row)
+        wait_for_previous()
+        segment = tl.arange(0, SEGMENTS)
+        maxima = tl.load(segments.maxima + member * SEGMENTS + segment, segment * SEGMENT < VOCAB, float("-inf"))
+        top, best_segment = best_of_lanes(maxima, segment, SEGMENTS)
+        finite = tl.abs(top) < float("inf")
+        tokens = best_segment * SEGMENT + tl.arange(0, SEGMENT)
+        token = tl.min(tl.where(_load(source, tokens, VOCAB) == top, tokens, VOCAB - 1))
+        if finite & due & is_random:
+            live = segments.live + member * SEGMENTS
+            drawn = _draw(source, maxima, top, live, table, row, length, (VOCAB, SEGMENT, TILE))
+            token = tl.where(drawn < 0, token, drawn)
         tl.store(table.num_computed + row, length)
         tl.store(table.tokens + row * max_tokens + length, tl.where(finite, token, 0), mask=due)
         tl.store(table.num_tokens + row, length + 1, mask=due)
         tl.store(sampled + member, tl.where(finite, tl.where(due, token, NO_TOKEN), NOT_FINITE))
-        tl.store(wanted + member, tl.where(finite & due, tl.load(table.num_logprobs + row), -1))
+        tl.store(wanted + member, tl.where(finite & due, num_logprobs, -1))
     else:
+        wait_for_previous()
         tl.store(wanted + member, -1)
 
 
-def _launch(logits: Tensor, scores: Tensor, batch: Batch, table: RequestTable, sampled: Tensor, wanted: Tensor) -> None:
+def _launch(
+    logits: Tensor,
+    scores: Tensor,
+    batch: Batch,
+    table: RequestTable,
+    segments: Segments,
+    sampled: Tensor,
+    wanted: Tensor,
+) -> None:
     count, vocab = logits.shape
-    constants = (table.tokens.shape[1], NO_TOKEN, NOT_FINITE, vocab, 4096)
-    _sample[(count,)](logits, scores, batch, table, sampled, wanted, *constants, num_warps=16)
+    sizes = (vocab, _SEGMENT, segments.maxima.shape[1], _TILE)
+    grid = (ceil_div(vocab, _SEGMENT * _TILE), count)
+    launch(_find_maxima, grid, logits, scores, batch, table.adjusted, segments.maxima, *sizes, num_warps=8)
+    constants = (table.tokens.shape[1], NO_TOKEN, NOT_FINITE, *sizes)
+    launch(_sample, (count,), logits, scores, batch, table, segments, sampled, wanted, *constants, num_warps=8)
 
 
 def _choose_twin(x: Tensor, table: RequestTable, row: int, position: int) -> int:
@@ -165,7 +264,15 @@ def _choose_twin(x: Tensor, table: RequestTable, row: int, position: int) -> int
     return int(tokens[((x[tokens] - top) / temperature + noise).argmax()])
 
 
-def _twin(logits: Tensor, scores: Tensor, batch: Batch, table: RequestTable, sampled: Tensor, wanted: Tensor) -> None:
+def _twin(
+    logits: Tensor,
+    scores: Tensor,
+    batch: Batch,
+    table: RequestTable,
+    segments: Segments,
+    sampled: Tensor,
+    wanted: Tensor,
+) -> None:
     """Fills `sampled` with a token, NO_TOKEN or NOT_FINITE for each member, and `wanted` for `top_logprobs`.
 
     A row that is NOT_FINITE still gains a valid token, because a later step may already be queued to read it.

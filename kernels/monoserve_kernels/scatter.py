@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from torch import Tensor
 
+from monoserve_kernels.launch import launch
 from monoserve_kernels.operation import Operation, Pointer, Value, ceil_div, jit, tl
 
 
@@ -16,7 +17,7 @@ def _scatter(state: Pointer, addresses: Pointer, values: Pointer, count: Value, 
 
 def _launch(state: Tensor, addresses: Tensor, values: Tensor) -> None:
     count = addresses.shape[0]
-    _scatter[(ceil_div(count, 256),)](state, addresses, values, count, 256)
+    launch(_scatter, (ceil_div(count, 256),), state, addresses, values, count, 256, chained=False)
 
 
 def _twin(state: Tensor, addresses: Tensor, values: Tensor) -> None:

@@ -17,6 +17,7 @@ from monoserve.engine.loading import LoadedModel
 T = TypeVar("T")
 
 _INLINE_BYTES = 2048  # a smaller body is dealt with in less time than a thread takes to answer
+_INLINE_PER_TURN = 8  # of the event loop, so that a burst of requests holds up neither steps nor health checks
 _HUGE_BYTES = 2**20  # tokenising takes over 100 bytes of memory for each byte, so larger ones take turns
 
 
@@ -27,6 +28,7 @@ class Service:
     root: str  # the model as it was named on the command line
     created: int = field(default_factory=lambda: int(time.time()))
     _huge_bodies: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1, "huge-bodies"))
+    _inline_turns: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_INLINE_PER_TURN))
 
     def check_name(self, name: str) -> None:
         if name not in self.names:
@@ -43,6 +45,8 @@ class Service:
             return prepare(body)
 
         if len(data) <= _INLINE_BYTES:
+            await self._inline_turns.acquire()
+            asyncio.get_running_loop().call_soon(self._inline_turns.release)
             return work()
         threads = self._huge_bodies if len(data) > _HUGE_BYTES else None
         return await asyncio.get_running_loop().run_in_executor(threads, work)

@@ -5,6 +5,7 @@ thread, and work runs later: so work must not read host values that its caller g
 """
 
 import asyncio
+import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
@@ -20,7 +21,8 @@ class Event(Protocol):
 
     def synchronize(self) -> None: ...
 
-    async def wait(self) -> None: ...
+    async def wait(self, poll_s: float = 0) -> None:
+        """On a GPU, looks on every turn of the event loop for `poll_s` before it leaves the waiting to a thread."""
 
 
 class Stream(Protocol):
@@ -51,9 +53,13 @@ class _CudaEvent:
     def synchronize(self) -> None:
         self.event.synchronize()
 
-    async def wait(self) -> None:
-        if not self.done():
-            await asyncio.wrap_future(self.waiter.submit(self.event.synchronize))
+    async def wait(self, poll_s: float = 0) -> None:
+        deadline = time.perf_counter() + poll_s
+        while not self.done():
+            if time.perf_counter() < deadline:
+                await asyncio.sleep(0)
+            else:
+                await asyncio.wrap_future(self.waiter.submit(self.event.synchronize))
 
 
 class _CudaStream:
@@ -65,8 +71,12 @@ class _CudaStream:
         if after is not None:
             assert isinstance(after, _CudaEvent)
             self._stream.wait_event(after.event)
-        with self._stream:
+        outer = torch.cuda.current_stream(self._stream.device_index)  # `with stream` keeps this where threads share it
+        torch.cuda.set_stream(self._stream)
+        try:
             work()
+        finally:
+            torch.cuda.set_stream(outer)
         event = torch.cuda.Event(blocking=True)  # the waiter sleeps instead of spinning
         event.record(self._stream)
         return _CudaEvent(event, self._waiter)
@@ -82,7 +92,7 @@ class _CpuEvent:
     def synchronize(self) -> None:
         self.future.result()
 
-    async def wait(self) -> None:
+    async def wait(self, poll_s: float = 0) -> None:
         # As on a GPU, giving up on a wait does not take the work back.
         await asyncio.shield(asyncio.wrap_future(self.future))
 
@@ -101,7 +111,8 @@ class _CpuStream:
         try:
             if after is not None:
                 after.synchronize()
-            work()
+            with torch.inference_mode():
+                work()
         except Exception as error:
             self._fault = error
             raise

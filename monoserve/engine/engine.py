@@ -116,8 +116,9 @@ class Engine:
         for sequence, delta in self.scheduler.commit(result):
             mailbox, index = self._readers[sequence]
             mailbox.deltas.append((index, delta))
-            is_first = len(sequence.output) == len(delta.tokens)
-            self._courier.post(mailbox, urgent=is_first or delta.finish_reason is not None)
+            urgent = len(sequence.output) == len(delta.tokens) or delta.finish_reason is not None
+            if urgent or len(mailbox.deltas) == 1:  # else it is on its way to its reader already
+                self._courier.post(mailbox, urgent)
 
     async def _run(self) -> None:
         watchdog = asyncio.create_task(self._watch())

@@ -1,20 +1,33 @@
-"""The decoder that every supported architecture is a `Variant` of."""
+"""The decoder that every supported architecture is a `Variant` of.
+
+Once the last layer has attended, no token affects another. So the pass is in two parts, and the second runs only for
+the tokens that need logits.
+"""
+
+import copy
 
 import torch
 from torch import Tensor
 
 from monoserve.models.config import ModelConfig
-from monoserve.models.layers import MLP, AddNorm, Attention, Context
+from monoserve.models.layers import MLP, Attention, Context, declare_norm
 from monoserve.models.weights import EMBEDDING, HEAD, Weights
+from monoserve_kernels.project import project
+from monoserve_kernels.projection import Projection
 
 
 class Layer:
     def __init__(self, weights: Weights, config: ModelConfig, index: int) -> None:
         name = f"model.layers.{index}"
-        self.attention_norm = AddNorm(weights, f"{name}.input_layernorm", config)
-        self.attention = Attention(weights, f"{name}.self_attn", config, index)
-        self.mlp_norm = AddNorm(weights, f"{name}.post_attention_layernorm", config)
-        self.mlp = MLP(weights, f"{name}.mlp", config)
+        attention_norm = declare_norm(weights, f"{name}.input_layernorm", config)
+        self.attention = Attention(weights, f"{name}.self_attn", config, attention_norm, index)
+        self.mlp = MLP(
+            weights, f"{name}.mlp", config, declare_norm(weights, f"{name}.post_attention_layernorm", config)
+        )
+
+    def finish(self, attended: Tensor, residual: Tensor, context: Context) -> None:
+        self.attention.add_output(attended, residual, context)
+        self.mlp.add_output(residual, context)
 
 
 class Decoder:
@@ -22,17 +35,27 @@ class Decoder:
         vocab, hidden = config.vocab_size, config.hidden_size
         self._embedding = weights.declare({EMBEDDING: vocab}, hidden)
         self._layers = [Layer(weights, config, index) for index in range(config.num_layers)]
-        self._norm = AddNorm(weights, "model.norm", config)
-        self._head = self._embedding if config.tied else weights.declare({HEAD: vocab}, hidden)
+        head = self._embedding if config.tied else weights.declare({HEAD: vocab}, hidden)
+        self._head = Projection(head, norm=declare_norm(weights, "model.norm", config))
 
-    def forward(self, tokens: Tensor, context: Context) -> None:
-        """Leaves each token's final, normalised state in `context.hidden`."""
-        x = torch.index_select(self._embedding, 0, tokens, out=context.hidden[: len(tokens)])
-        residual = context.residual[: len(tokens)].zero_()
-        for layer in self._layers:
-            x = layer.attention(layer.attention_norm(x, residual), context)
-            x = layer.mlp(layer.mlp_norm(x, residual), context)
-        self._norm(x, residual)
+    def forward(self, tokens: Tensor, context: Context, decoding: bool) -> None:
+        """Up to the last layer's attention. `decoding` promises that every member has one token."""
+        residual = torch.index_select(self._embedding, 0, tokens, out=context.residual[: len(tokens)])
+        for layer in self._layers[:-1]:
+            layer.finish(layer.attention.attend(residual, context, decoding), residual, context)
+        self._layers[-1].attention.attend(residual, context, decoding)
 
-    def logits(self, hidden: Tensor, into: Tensor) -> Tensor:
-        return torch.mm(hidden, self._head.T, out=into[: len(hidden)])
+    def logits(self, places: Tensor, context: Context, into: Tensor) -> Tensor:
+        """The rest, for the tokens at these places of the batch."""
+        count = len(places)
+        residual = torch.index_select(context.residual, 0, places, out=context.picked_residual[:count])
+        attended = torch.index_select(context.attended, 0, places, out=context.picked_attended[:count])
+        self._layers[-1].finish(attended, residual, context)
+        project(residual, self._head, into[:count], context.scratch)
+        return into[:count]
+
+    def abridged(self) -> "Decoder":
+        """With only as many layers as it takes to launch every kernel that the whole does."""
+        short = copy.copy(self)
+        short._layers = self._layers[:2]
+        return short

@@ -3,15 +3,15 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from monoserve.models.config import ModelConfig
 from monoserve.models.weights import Weights
-from monoserve_kernels.activation import gated_silu
 from monoserve_kernels.attention import paged_attention
 from monoserve_kernels.attention_work import AttentionWork
-from monoserve_kernels.norm import add_rms_norm
+from monoserve_kernels.decode_attention import decode_attention
+from monoserve_kernels.project import project
+from monoserve_kernels.projection import Norm, Projection, Scratch
 from monoserve_kernels.rope import QKNorm, rope_and_store
 from monoserve_kernels.state import Batch, RequestTable
 
@@ -26,69 +26,67 @@ class Context:
     pool: Tensor  # [blocks, layers, K/V, KV heads, block size, head size]
     cos_sin: Tensor
     # Activations, with a row for each token of the largest step.
-    hidden: Tensor
     residual: Tensor
     qkv: Tensor
     attended: Tensor
-    gate_up: Tensor
     activated: Tensor
+    scratch: Scratch
+    # Of the tokens that need logits, with a row for each row of those.
+    picked_residual: Tensor
+    picked_attended: Tensor
 
 
-class Linear:
-    def __init__(self, weights: Weights, outputs: Mapping[str, int], inputs: int, bias: bool) -> None:
-        """Several `outputs` become one matrix product."""
-        self._weight = weights.declare({f"{name}.weight": rows for name, rows in outputs.items()}, inputs).T
-        self._bias = weights.declare({f"{name}.bias": rows for name, rows in outputs.items()}) if bias else None
-
-    def __call__(self, x: Tensor, into: Tensor) -> Tensor:
-        if self._bias is None:
-            return torch.mm(x, self._weight, out=into[: len(x)])
-        return torch.addmm(self._bias, x, self._weight, out=into[: len(x)])
+def declare_norm(weights: Weights, name: str, config: ModelConfig) -> Norm:
+    return Norm(weights.declare({f"{name}.weight": config.hidden_size}), config.norm_eps)
 
 
-class AddNorm:
-    def __init__(self, weights: Weights, name: str, config: ModelConfig) -> None:
-        self._weight = weights.declare({f"{name}.weight": config.hidden_size})
-        self._eps = config.norm_eps
-
-    def __call__(self, x: Tensor, residual: Tensor) -> Tensor:
-        """Adds `x` to the residual stream, and overwrites it with the norm of the sum."""
-        add_rms_norm(x, residual, self._weight, self._eps)
-        return x
+def _declare_linear(
+    weights: Weights, outputs: Mapping[str, int], inputs: int, bias: bool
+) -> tuple[Tensor, Tensor | None]:
+    """Several `outputs` become one matrix."""
+    weight = weights.declare({f"{name}.weight": rows for name, rows in outputs.items()}, inputs)
+    return weight, weights.declare({f"{name}.bias": rows for name, rows in outputs.items()}) if bias else None
 
 
 class Attention:
-    def __init__(self, weights: Weights, name: str, config: ModelConfig, layer: int) -> None:
-        size, variant = config.head_size, config.variant
+    def __init__(self, weights: Weights, name: str, config: ModelConfig, norm: Norm, layer: int) -> None:
+        size, hidden, variant = config.head_size, config.hidden_size, config.variant
         queries, keys = config.num_heads * size, config.num_kv_heads * size
-        projections = {f"{name}.q_proj": queries, f"{name}.k_proj": keys, f"{name}.v_proj": keys}
-        self._qkv = Linear(weights, projections, config.hidden_size, variant.qkv_bias)
-        self._output = Linear(weights, {f"{name}.o_proj": config.hidden_size}, queries, variant.output_bias)
-        self._norm = None
+        qkv = {f"{name}.q_proj": queries, f"{name}.k_proj": keys, f"{name}.v_proj": keys}
+        self._qkv = Projection(*_declare_linear(weights, qkv, hidden, variant.qkv_bias), norm)
+        output = _declare_linear(weights, {f"{name}.o_proj": hidden}, queries, variant.output_bias)
+        self._output = Projection(*output, added=True)
+        self._qk_norm = None
         if variant.qk_norm:
             query, key = (weights.declare({f"{name}.{part}_norm.weight": size}) for part in "qk")
-            self._norm = QKNorm(query, key, config.norm_eps)
+            self._qk_norm = QKNorm(query, key, config.norm_eps)
         self._head_size = size
         self._layer = layer
 
-    def __call__(self, x: Tensor, context: Context) -> Tensor:
-        by_head = (len(x), -1, self._head_size)
-        qkv = self._qkv(x, into=context.qkv).view(by_head)
-        attended = context.attended[: len(x)]
-        rope_and_store(qkv, context.cos_sin, self._norm, context.batch, context.pool, self._layer)
-        paged_attention(
-            qkv, context.pool, self._layer, context.batch, context.table, context.work, attended.view(by_head)
-        )
-        return self._output(attended, into=context.hidden)
+    def attend(self, residual: Tensor, context: Context, decoding: bool) -> Tensor:
+        count, c = len(residual), context
+        qkv, attended = c.qkv[:count], c.attended[:count]
+        project(residual, self._qkv, qkv, c.scratch)
+        qkv, out = qkv.view(count, -1, self._head_size), attended.view(count, -1, self._head_size)
+        if decoding:
+            decode_attention(qkv, c.cos_sin, self._qk_norm, c.pool, self._layer, c.batch, c.table, c.work, out)
+        else:
+            rope_and_store(qkv, c.cos_sin, self._qk_norm, c.batch, c.pool, self._layer)
+            paged_attention(qkv, c.pool, self._layer, c.batch, c.table, c.work, out)
+        return attended
+
+    def add_output(self, attended: Tensor, residual: Tensor, context: Context) -> None:
+        project(attended, self._output, residual, context.scratch)
 
 
 class MLP:
-    def __init__(self, weights: Weights, name: str, config: ModelConfig) -> None:
+    def __init__(self, weights: Weights, name: str, config: ModelConfig, norm: Norm) -> None:
         hidden, inner, bias = config.hidden_size, config.mlp_size, config.variant.mlp_bias
-        self._gate_up = Linear(weights, {f"{name}.gate_proj": inner, f"{name}.up_proj": inner}, hidden, bias)
-        self._down = Linear(weights, {f"{name}.down_proj": hidden}, inner, bias)
+        gate_up = _declare_linear(weights, {f"{name}.gate_proj": inner, f"{name}.up_proj": inner}, hidden, bias)
+        self._gate_up = Projection(*gate_up, norm, gated=True)
+        self._down = Projection(*_declare_linear(weights, {f"{name}.down_proj": hidden}, inner, bias), added=True)
 
-    def __call__(self, x: Tensor, context: Context) -> Tensor:
-        activated = context.activated[: len(x)]
-        gated_silu(self._gate_up(x, into=context.gate_up), activated)
-        return self._down(activated, into=context.hidden)
+    def add_output(self, residual: Tensor, context: Context) -> None:
+        activated = context.activated[: len(residual)]
+        project(residual, self._gate_up, activated, context.scratch)
+        project(activated, self._down, residual, context.scratch)

@@ -1,16 +1,14 @@
 """A model's weights, by their names in the checkpoint."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
-from pathlib import Path
+from collections.abc import Mapping
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from torch import Tensor
-from tqdm import tqdm
 
 from monoserve.core.errors import StartupError
 from monoserve.device.memory import Arena
+from monoserve.models.shards import DTYPES, Stored
 
 HEAD = "lm_head.weight"
 EMBEDDING = "model.embed_tokens.weight"
@@ -28,34 +26,24 @@ class Weights:
         self._by_name |= zip(rows, stacked.split(list(rows.values())), strict=True)
         return stacked
 
-    def load(self, files: Sequence[Path]) -> None:
-        with ExitStack() as stack:
-            shards: dict[str, safe_open] = {}
-            for path in files:
-                try:
-                    shard = stack.enter_context(safe_open(path, framework="pt"))
-                except (SafetensorError, OSError) as error:
-                    raise StartupError(f"{path} is not a whole safetensors file ({error}); fetch it again") from None
-                shards |= dict.fromkeys(shard.keys(), shard)
-            self._check_names(set(shards))
-            if HEAD in shards and HEAD not in self._by_name:
-                head, embedding = (shards[name].get_tensor(name) for name in (HEAD, EMBEDDING))
-                if not torch.equal(head, embedding):
-                    raise StartupError(
-                        f"config.json ties {HEAD} to the embedding, but the checkpoint's differs from it; to use "
-                        "the checkpoint's, add --hf-overrides.tie_word_embeddings=false"
-                    )
-            total = sum(weight.nbytes for weight in self._by_name.values())
-            with tqdm(desc="Loading weights", total=total, unit="B", unit_scale=True, leave=False) as progress:
-                for name, weight in self._by_name.items():
-                    stored = shards[name].get_tensor(name)
-                    if stored.shape != weight.shape or not stored.is_floating_point() or stored.element_size() < 2:
-                        raise StartupError(
-                            f"{name} is {stored.dtype} {list(stored.shape)} in the checkpoint, but config.json "
-                            f"calls for {list(weight.shape)} in bfloat16, float16 or float32"
-                        )
-                    weight.copy_(stored)
-                    progress.update(weight.nbytes)
+    def match(self, index: Mapping[str, Stored]) -> list[tuple[Stored, Tensor]]:
+        """Pairs each weight with its place in a checkpoint, which must fit the model exactly."""
+        self._check_names(set(index))
+        for name, weight in self._by_name.items():
+            stored = index[name]
+            if stored.shape != weight.shape or stored.dtype not in DTYPES:
+                raise StartupError(
+                    f"{name} is {stored.dtype} {list(stored.shape)} in the checkpoint, but config.json "
+                    f"calls for {list(weight.shape)} in bfloat16, float16 or float32"
+                )
+        if HEAD in index and HEAD not in self._by_name:
+            head, embedding = (safe_open(index[name].path, "pt").get_tensor(name) for name in (HEAD, EMBEDDING))
+            if not torch.equal(head, embedding):
+                raise StartupError(
+                    f"config.json ties {HEAD} to the embedding, but the checkpoint's differs from it; to use "
+                    "the checkpoint's, add --hf-overrides.tie_word_embeddings=false"
+                )
+        return [(index[name], weight) for name, weight in self._by_name.items()]
 
     def randomize(self, seed: int) -> None:
         generator = torch.Generator(next(iter(self._by_name.values())).device).manual_seed(seed % 2**64)

@@ -14,8 +14,7 @@ from monoserve.models.config import ModelConfig
 log = logging.getLogger(__name__)
 
 GIB = 2**30
-_CONTEXT = GIB // 2  # a CUDA context exists before anything can be measured
-_LATER = 3 * GIB // 4  # graphs, compiled kernels and cuBLAS's workspaces come after the pool
+_LATER = 3 * GIB // 2  # left free whatever the settings: graphs, kernels and cuBLAS's workspaces come after the pool
 _CPU_POOL = 4 * GIB
 
 
@@ -94,5 +93,5 @@ class Budget:
         free, _ = free_and_total(self._device)
         if self._device.type == "cpu":
             return min(_CPU_POOL, free // 2)
-        taken = self._free_at_start - free + _CONTEXT
-        return min(int(self._settings.gpu_memory_utilization * self._total) - taken, free) - _LATER
+        taken = self._free_at_start - free
+        return min(int(self._settings.gpu_memory_utilization * self._total) - taken, free - _LATER)

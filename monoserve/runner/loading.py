@@ -1,18 +1,26 @@
 """From a checkpoint to a runner that is ready for its first step."""
 
+import logging
+import time
+from concurrent.futures import ThreadPoolExecutor
+
 import torch
+from torch import Tensor
 
 from monoserve.core.errors import StartupError
 from monoserve.core.settings import CapacitySettings, ModelSettings
 from monoserve.device.memory import Arena, free_and_total
-from monoserve.device.streams import Streams
+from monoserve.device.streams import Stream, Streams
 from monoserve.models.checkpoint import Checkpoint
 from monoserve.models.config import ModelConfig
 from monoserve.models.decoder import Decoder
+from monoserve.models.shards import Stored, index_shards, read_into
 from monoserve.models.weights import Weights
 from monoserve.runner.budget import GIB, Budget
 from monoserve.runner.runner import Runner
 from monoserve.runner.step import Step
+
+log = logging.getLogger(__name__)
 
 
 def load_runner(
@@ -23,7 +31,7 @@ def load_runner(
     free, _ = free_and_total(device)
     budget, streams = Budget(sizes, config, dtype, device), Streams.on(device)
 
-    def make_pool() -> torch.Tensor:
+    def make_pool() -> Tensor:
         return Arena(device).empty((budget.num_blocks(), *budget.block_shape), dtype)
 
     # All memory is taken before any weight is fetched or read, so that a model that does not fit fails at once.
@@ -41,14 +49,27 @@ def load_runner(
         ) from None
     capacity = budget.settle(estimate, len(step.context.pool))
 
-    if settings.load_format == "dummy":
-        streams.copy.run(lambda: weights.randomize(settings.seed)).synchronize()
-    else:
-        files = checkpoint.weight_files()
-        streams.copy.run(lambda: weights.load(files)).synchronize()
     runner = Runner(step, capacity, streams)
-    runner.prepare(graphs=not settings.enforce_eager)
+    # On a CPU, a second thread that did tensor work would keep a second OpenMP team. With more threads than cores, they
+    # sleep between operations instead of spinning, which doubles a step's time.
+    stream = streams.copy if device.type == "cuda" else streams.compute
+    if settings.load_format == "dummy":
+        stream.run(lambda: weights.randomize(settings.seed)).synchronize()
+        runner.prepare(graphs=not settings.enforce_eager)
+        return runner
+    targets = weights.match(index_shards(checkpoint.weight_files()))
+    with ThreadPoolExecutor(1, "loader") as loader:
+        reading = loader.submit(_read, targets, stream)
+        runner.prepare(graphs=not settings.enforce_eager)  # compiling and capturing need the weights' addresses alone
+        reading.result()
     return runner
+
+
+def _read(targets: list[tuple[Stored, Tensor]], stream: Stream) -> None:
+    started = time.monotonic()
+    read_into(targets, stream)
+    gigabytes = sum(target.nbytes for _, target in targets) / 1e9
+    log.info("Read %.1f GB of weights at %.1f GB/s", gigabytes, gigabytes / (time.monotonic() - started))
 
 
 def _choose_device(name: str) -> torch.device:

@@ -6,6 +6,7 @@ The device has one set of buffers; stream order keeps steps apart. The host has 
 import itertools
 import math
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from tqdm import tqdm
@@ -16,8 +17,14 @@ from monoserve.device.streams import Event, Streams
 from monoserve.runner.graphs import Graphed, buckets
 from monoserve.runner.slot import Slot, read_logprobs
 from monoserve.runner.step import Step
+from monoserve_kernels.launch import compiling
 from monoserve_kernels.sample import NOT_FINITE
 from monoserve_kernels.scatter import scatter
+
+# Word from a thread that waits for the device comes a third of a millisecond late or more. That is half of a small
+# model's step, and it would be added to every first token.
+_POLL_S = 2e-3
+_POLL_FOR_FIRST_S = 20e-3
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,9 +43,10 @@ class Runner:
         self.capacity = capacity
         self.device = step.sampled.device
         self.dtype = step.context.pool.dtype
-        self._step = step
+        self.step = step
         self._streams = streams
-        self._forward = Graphed(step.forward)
+        self._forward = Graphed(partial(step.forward, decoding=False))
+        self._decode = Graphed(partial(step.forward, decoding=True))
         self._sample = Graphed(step.sample)
         self._free_slots = [Slot(capacity, self.device) for _ in range(2)]
         self._num_logprobs: dict[int, int] = {}  # by row
@@ -46,14 +54,14 @@ class Runner:
 
     def prepare(self, graphs: bool) -> None:
         """Compiles every kernel and captures every graph, so that no request waits for either."""
-        self._streams.compute.run(self._step.initialize).synchronize()
+        self._streams.compute.run(self.step.initialize).synchronize()
         if self.device.type == "cuda":
             self._streams.compute.run(self._compile).synchronize()
             if graphs:
                 self._streams.compute.run(self._capture).synchronize()
 
     def launch(self, plan: Plan) -> Launched:
-        step, streams = self._step, self._streams
+        step, streams = self.step, self._streams
         slot = self._free_slots.pop() if self._free_slots else Slot(self.capacity, self.device)
         starts = list(itertools.accumulate(plan.num_tokens, initial=0))
         step.state.stage(plan, starts, slot.staging)
@@ -62,8 +70,9 @@ class Runner:
         def forward() -> None:
             # A kernel reads the changes from the slot. Sent on the copy stream, they would queue behind the download
             # of the step before, which waits for that step to end, and the GPU would idle between the two.
-            scatter(step.state.buffer, *slot.staging.writes())
-            self._forward(num_tokens)
+            if slot.staging:
+                scatter(step.state.buffer, *slot.staging.writes())
+            (self._decode if num_tokens == size else self._forward)(num_tokens)
 
         def sample() -> None:
             self._sample(size)
@@ -84,9 +93,9 @@ class Runner:
         return Launched(plan, starts, num_logprobs, slot, self._downloaded)
 
     async def result(self, launched: Launched) -> StepResult:
-        await launched.landed.wait()
         plan, slot = launched.plan, launched.slot
-        sampled = slot.sampled[: len(plan.rows)].tolist()
+        await launched.landed.wait(_POLL_FOR_FIRST_S if plan.arrivals else _POLL_S)
+        sampled = slot.sampled.numpy()[: len(plan.rows)].tolist()
         logprobs = {
             member: tuple(read_logprobs(slot.logprobs, member, 1, count))
             for member, count in launched.num_logprobs.items()
@@ -97,7 +106,7 @@ class Runner:
             first = launched.starts[span.member] + span.offset
             scored[span.member] = read_logprobs(slot.prompt_logprobs, first, len(span.targets), span.num_logprobs)
         self._free_slots.append(slot)
-        failed = [member for member, token in enumerate(sampled) if token == NOT_FINITE]
+        failed = [i for i, token in enumerate(sampled) if token == NOT_FINITE] if NOT_FINITE in sampled else []
         failed += [member for member, entries in scored.items() if any(math.isnan(e.logprob) for e in entries)]
         return StepResult([(token,) if token >= 0 else () for token in sampled], frozenset(failed), logprobs, scored)
 
@@ -110,17 +119,25 @@ class Runner:
         return {member: by_row[row] for member, row in enumerate(plan.rows) if row in by_row} if by_row else {}
 
     def _compile(self) -> None:
-        staging = self._free_slots[0].staging
-        self._step.state.stage(Plan((), ()), [0], staging)
-        scatter(self._step.state.buffer, *staging.writes())
-        # Both extremes: narrow and wide attention, and the workspaces that cuBLAS must have before a capture.
-        for num_tokens in tqdm((1, min(self.capacity.max_num_batched_tokens, 256)), "Compiling kernels", leave=False):
-            self._step.forward(num_tokens)
-            self._step.sample(min(num_tokens, self.capacity.max_num_seqs))
+        step, capacity, staging = self.step.abridged(), self.capacity, self._free_slots[0].staging
+        staging.write_one(0, 0)
+        with compiling():
+            scatter(step.state.buffer, *staging.writes())
+            # Kernels differ by the power of two that a count rounds up to. cuBLAS gets its workspaces here too.
+            for count in _doubling(capacity.max_num_batched_tokens):
+                step.forward(count, decoding=False)
+                step.score_prompts(0, count)
+            for count in _doubling(capacity.max_num_seqs):
+                step.forward(count, decoding=True)
+                step.sample(count)
 
     def _capture(self) -> None:
         pool = torch.cuda.graph_pool_handle()
         todo = [(self._forward, size) for size in buckets(self.capacity.max_num_batched_tokens)]
-        todo += [(self._sample, size) for size in buckets(self.capacity.max_num_seqs)]
+        todo += itertools.product((self._decode, self._sample), buckets(self.capacity.max_num_seqs))
         for graphed, size in tqdm(todo, "Capturing graphs", leave=False):
             graphed.capture(size, pool)
+
+
+def _doubling(limit: int) -> list[int]:
+    return [min(2**power, limit) for power in range((limit - 1).bit_length() + 1)]

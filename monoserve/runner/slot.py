@@ -20,6 +20,9 @@ class Staging:
         self._count = 0
         self._allocate(size)
 
+    def __len__(self) -> int:
+        return self._count
+
     def clear(self) -> None:
         self._count = 0
 

@@ -15,6 +15,7 @@ from monoserve.device.memory import Arena
 from monoserve.runner.slot import Staging
 from monoserve_kernels.state import FLOAT_FIELDS, Batch, RequestTable
 
+SLICE = 512  # members sampled at a time; their logits and scores are most of a step's memory
 _GREEDY_BELOW = 1e-5  # a smaller temperature is greedy in effect, and dividing by it could overflow
 
 
@@ -31,6 +32,7 @@ class DeviceState:
             "table.stop_tokens": (rows, 2 * MAX_STOP_TOKENS),
             "batch.size": (1,),
             "batch.starts": (rows + 1,),
+            "slice_sizes": (-(-rows // SLICE), 4),  # spread out, to be aligned
         }
         shapes |= dict.fromkeys(["batch.tokens", "batch.positions", "batch.slots", "targets", "wanted"], (tokens,))
         sizes = [-(-math.prod(shape) // 4) * 4 for shape in shapes.values()]  # Triton likes 16-byte alignment
@@ -47,13 +49,24 @@ class DeviceState:
         self.batch = Batch(*(view(f"batch.{name}") for name in Batch._fields))
         # For prompt logprobs, at each token of the batch: the next token, and how many alternatives (-1: skip it).
         self.targets, self.wanted = view("targets"), view("wanted")
+        self._slice_sizes = view("slice_sizes")
+        self._members: tuple[tuple[int, ...], tuple[int, ...]] = ((), ())  # as the last plan left the batch
+
+    def slice_from(self, first: int) -> Batch:
+        """The SLICE members from there on, as a batch."""
+        by_member = {name: getattr(self.batch, name)[first:] for name in ("rows", "starts", "lengths", "last")}
+        return self.batch._replace(size=self._slice_sizes[first // SLICE, :1], **by_member)
 
     def stage(self, plan: Plan, starts: Sequence[int], staging: Staging) -> None:
         """Lists what the plan changes. `starts` has each member's first place in the batch, then the total."""
         staging.clear()
-        staging.write_one(self._at("batch.size"), len(plan.rows))
-        staging.write(self._at("batch.rows"), plan.rows)
-        staging.write(self._at("batch.starts"), starts)
+        if self._members != (plan.rows, plan.num_tokens):
+            self._members = (plan.rows, plan.num_tokens)
+            staging.write_one(self._at("batch.size"), len(plan.rows))
+            staging.write(self._at("batch.rows"), plan.rows)
+            staging.write(self._at("batch.starts"), starts)
+            for i, first in enumerate(range(0, len(self.batch.rows), SLICE)):
+                staging.write_one(self._at("slice_sizes", i), min(max(len(plan.rows) - first, 0), SLICE))
         for arrival in plan.arrivals:
             self._stage_arrival(arrival, staging)
         for new in plan.new_blocks:

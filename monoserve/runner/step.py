@@ -1,5 +1,6 @@
 """What the device does in a step, on buffers that are all allocated here, once. Nothing in it waits for the device."""
 
+import copy
 from collections.abc import Callable
 
 import torch
@@ -10,14 +11,17 @@ from monoserve.device.memory import Arena
 from monoserve.models.config import ModelConfig
 from monoserve.models.decoder import Decoder
 from monoserve.models.layers import Context
-from monoserve.runner.state import DeviceState
+from monoserve.runner.state import SLICE, DeviceState
 from monoserve_kernels.adjust import adjust_logits
 from monoserve_kernels.attention_work import AttentionWork, cut_attention_work
 from monoserve_kernels.gather import gather_inputs
+from monoserve_kernels.launch import multiprocessors
 from monoserve_kernels.logprobs import top_logprobs
-from monoserve_kernels.sample import sample
+from monoserve_kernels.projection import Scratch
+from monoserve_kernels.sample import Segments, sample
 
 _MIN_LOGITS_ROWS = 64  # prompt logprobs go through the logits buffer a slice at a time, however few sequences run
+_MAX_GATE_UP_ROWS = 2048
 
 
 class Step:
@@ -38,11 +42,12 @@ class Step:
         self.sampled = arena.empty((rows,), torch.int32)
         self.logprobs = arena.empty((rows, 2, capacity.max_logprobs + 1), torch.int32)
         self.prompt_logprobs = arena.empty((tokens, 2, capacity.max_logprobs + 1), torch.int32)
-        self._wanted = arena.empty((rows,), torch.int32)
-        self._last_hidden = arena.empty((rows, config.hidden_size), dtype)
-        self._logits = arena.empty((-(-rows // _MIN_LOGITS_ROWS) * _MIN_LOGITS_ROWS, config.vocab_size), dtype)
-        self._scores = arena.empty((rows, config.vocab_size), torch.float32)
-        device = self.sampled.device
+        self._wanted = arena.empty((min(rows, SLICE),), torch.int32)
+        logits_rows = min(-(-rows // _MIN_LOGITS_ROWS) * _MIN_LOGITS_ROWS, SLICE)
+        self._logits = arena.empty((logits_rows, config.vocab_size), dtype)
+        self._places = arena.empty((tokens,), torch.int32)
+        self._segments = Segments.allocate(arena.empty, min(rows, SLICE), config.vocab_size)
+        self._scores = arena.empty((min(rows, SLICE), config.vocab_size), torch.float32)
         work = AttentionWork.allocate(
             arena.empty,
             heads=heads,
@@ -52,19 +57,23 @@ class Step:
             dtype=dtype,
             max_members=rows,
             max_tokens=tokens,
-            multiprocessors=torch.cuda.get_device_properties().multi_processor_count if device.type == "cuda" else 1,
+            multiprocessors=multiprocessors(self.sampled.device),
         )
         self.context = Context(
             batch=self.state.batch,
             table=self.state.table,
             work=work,
             cos_sin=arena.empty((capacity.max_model_len, head_size), torch.float32),
-            hidden=arena.empty((tokens, config.hidden_size), dtype),
             residual=arena.empty((tokens, config.hidden_size), dtype),
             qkv=arena.empty((tokens, (heads + 2 * kv_heads) * head_size), dtype),
             attended=arena.empty((tokens, heads * head_size), dtype),
-            gate_up=arena.empty((tokens, 2 * config.mlp_size), dtype),
             activated=arena.empty((tokens, config.mlp_size), dtype),
+            scratch=Scratch(
+                normed=arena.empty((tokens, config.hidden_size), dtype),
+                gate_up=arena.empty((min(tokens, _MAX_GATE_UP_ROWS), 2 * config.mlp_size), dtype),
+            ),
+            picked_residual=arena.empty((logits_rows, config.hidden_size), dtype),
+            picked_attended=arena.empty((logits_rows, heads * head_size), dtype),
             pool=make_pool(),
         )
         self._rope = config.rope
@@ -72,28 +81,36 @@ class Step:
     def initialize(self) -> None:
         """Leaves an empty batch, which can be run and captured without touching any request or block."""
         self.state.buffer.zero_()
+        torch.arange(len(self._places), out=self._places)
         positions, head_size = self.context.cos_sin.shape
         self.context.cos_sin.copy_(self._rope.cos_sin(head_size, positions))
 
-    def forward(self, num_tokens: int) -> None:
+    def abridged(self) -> "Step":
+        """The same kernels on the same buffers, in far fewer launches."""
+        short = copy.copy(self)
+        short._model = self._model.abridged()
+        return short
+
+    def forward(self, num_tokens: int, decoding: bool) -> None:
         context = self.context
         tokens = context.batch.tokens[:num_tokens]
         gather_inputs(tokens, context.batch, context.table, context.pool.shape[4])
         cut_attention_work(tokens, context.batch, context.work)
-        self._model.forward(tokens, context)
+        self._model.forward(tokens, context, decoding)
 
     def sample(self, num_members: int) -> None:
-        batch, table = self.context.batch, self.context.table
-        last = torch.index_select(self.context.hidden, 0, batch.last[:num_members], out=self._last_hidden[:num_members])
-        logits = self._model.logits(last, into=self._logits)
-        adjust_logits(logits, self._scores, batch, table)
-        sample(logits, self._scores, batch, table, self.sampled, self._wanted)
-        top_logprobs(logits, self.sampled, self._wanted, self.logprobs)
+        table = self.state.table
+        for first in range(0, num_members, SLICE):
+            batch, sampled = self.state.slice_from(first), self.sampled[first:]
+            logits = self._model.logits(batch.last[: min(num_members - first, SLICE)], self.context, into=self._logits)
+            adjust_logits(logits, self._scores, batch, table)
+            sample(logits, self._scores, batch, table, self._segments, sampled, self._wanted)
+            top_logprobs(logits, sampled, self._wanted, self.logprobs[first:])
 
     def score_prompts(self, start: int, end: int) -> None:
         """Fills `prompt_logprobs` for these tokens of the batch."""
         start -= start % 4  # a pointer off 16-byte alignment would compile the kernel anew
         for first in range(start, end, len(self._logits)):
             part = slice(first, min(first + len(self._logits), end))
-            logits = self._model.logits(self.context.hidden[part], into=self._logits)
+            logits = self._model.logits(self._places[part], self.context, into=self._logits)
             top_logprobs(logits, self.state.targets[part], self.state.wanted[part], self.prompt_logprobs[part])

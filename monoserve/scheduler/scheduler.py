@@ -1,7 +1,8 @@
 """Plans steps and commits their results, in the same order, with any number in flight between.
 
 - A sequence's row and blocks are given up only when it has no step in flight.
-- Running sequences are served in order, then waiting ones. A later one never takes blocks that an earlier one lacks.
+- Decoding sequences are served first, then running prompts, then waiting ones, each in order. A later one never takes
+  blocks that an earlier one lacks.
 - The pool holds any one request, so the first in order can always finish, by preempting the others.
 """
 
@@ -18,6 +19,11 @@ from monoserve.core.request import Request
 from monoserve.core.settings import SchedulerSettings
 from monoserve.scheduler.blocks import BlockPool
 from monoserve.scheduler.sequence import Sequence, State
+
+# While sequences decode, prompts ride along in slices: a step reads the weights anyway, and no stream stalls for long.
+_MIN_SHARE = 256  # prompt tokens in such a step
+_CATCH_UP_STEPS = 64  # the share grows so that the prompts on hand would be done in this many
+_ROUND = 256  # the step's size is a multiple of this, which fills a graph and whole tiles of a matrix product
 
 
 @dataclass
@@ -41,8 +47,17 @@ class _Draft:
         sequence.num_planned += count
         sequence.steps_in_flight += 1
 
+    def add_decoding(self, sequences: list[Sequence]) -> None:
+        """As `add` with a count of 1, for hundreds in every step. A last known token has no prompt logprob to give."""
+        self.members += sequences
+        self.num_tokens += [1] * len(sequences)
+        self.budget -= len(sequences)
+        for sequence in sequences:
+            sequence.num_planned += 1
+            sequence.steps_in_flight += 1
+
     def freeze(self) -> Plan:
-        rows = tuple(sequence.row for sequence in self.members)
+        rows = tuple([sequence.row for sequence in self.members])
         return Plan(
             rows, tuple(self.num_tokens), tuple(self.arrivals), tuple(self.new_blocks), tuple(self.prompt_spans)
         )
@@ -56,6 +71,7 @@ class Scheduler:
         self._settings = settings
         self._counter = itertools.count()
         self._waiting: list[Sequence] = []  # a heap; aborted ones are dropped when they reach the top
+        self._waiting_tokens = 0
         self._running: list[Sequence] = []  # sorted
         self._num_leaving = 0  # yielding or draining
         self._free_rows = list(reversed(range(capacity.max_num_seqs)))
@@ -69,12 +85,13 @@ class Scheduler:
         assert 0 < len(request.prompt) <= self._capacity.max_model_len - request.max_tokens
         priority = request.priority if self._settings.scheduling_policy == "priority" else 0
         sequence = Sequence(request, (priority, next(self._counter)), self._capacity.block_size)
-        heapq.heappush(self._waiting, sequence)
+        self._enqueue(sequence)
         return sequence
 
     def abort(self, sequence: Sequence) -> None:
         """Does nothing to a sequence that has already ended."""
         if sequence.state is State.WAITING:
+            self._waiting_tokens -= sequence.num_tokens
             sequence.move(State.DONE)
         elif sequence.state in (State.RUNNING, State.YIELDING):
             self._leave(sequence, State.DRAINING)
@@ -87,7 +104,13 @@ class Scheduler:
     def plan(self) -> Plan | None:
         """None means that nothing can run until a step is committed or a request is added."""
         draft = _Draft(self._capacity.max_num_batched_tokens)
-        if self._continue_running(draft):
+        prompting, had_blocks = self._continue_decoding(draft)
+        if draft.members and (prompting or self._waiting):
+            draft.budget = min(draft.budget, self._prompt_share(len(draft.members), prompting))
+        for sequence in prompting:  # each has had the blocks for all its known tokens since it was admitted
+            if draft.budget:
+                draft.add(sequence, min(sequence.num_pending, draft.budget))
+        if had_blocks:
             self._admit_waiting(draft)
         if not draft.members:
             return None
@@ -97,31 +120,41 @@ class Scheduler:
     def commit(self, result: StepResult) -> list[tuple[Sequence, Delta]]:
         """Takes the result of the oldest step in flight."""
         draft, deltas = self._in_flight.popleft(), []
-        for member, sequence in enumerate(draft.members):
-            if sequence.state is not State.DRAINING and (
-                delta := self._advance(sequence, draft.num_tokens[member], result, member)
-            ):
+        running, draining = State.RUNNING, State.DRAINING  # looking a member up is slow
+        for member, (sequence, count) in enumerate(zip(draft.members, draft.num_tokens, strict=True)):
+            if sequence.state is not draining and (delta := self._advance(sequence, count, result, member)):
                 deltas.append((sequence, delta))
                 if delta.finish_reason:
-                    self._leave(sequence, State.DRAINING)
+                    self._leave(sequence, draining)
             sequence.steps_in_flight -= 1
-            if sequence.state is not State.RUNNING:
+            if sequence.state is not running:
                 self._release_if_landed(sequence)
         return deltas
 
-    def _continue_running(self, draft: _Draft) -> bool:
-        """Returns whether every running sequence had the blocks it needs without a preemption."""
-        short, preemptions = False, self.num_preemptions
-        for sequence in list(self._running):
-            count = min(sequence.num_pending, draft.budget)
-            if count == 0 or sequence.state is not State.RUNNING:
-                continue
-            fits = sequence.num_planned + count <= len(sequence.blocks) * self._capacity.block_size
-            if fits or self._grow(sequence, draft):
-                draft.add(sequence, count)
-            else:
-                short = True
-        return not short and preemptions == self.num_preemptions
+    def _enqueue(self, sequence: Sequence) -> None:
+        heapq.heappush(self._waiting, sequence)
+        self._waiting_tokens += sequence.num_tokens
+
+    def _continue_decoding(self, draft: _Draft) -> tuple[list[Sequence], bool]:
+        """Returns the sequences with several tokens pending, and whether the rest had blocks without a preemption."""
+        decoding, prompting, short, preemptions = [], [], False, self.num_preemptions
+        block_size = self._capacity.block_size
+        for sequence in self._running:  # a preemption takes from the end, which only ends this loop sooner
+            count = sequence.num_pending
+            if count == 1:
+                if sequence.num_planned < len(sequence.blocks) * block_size or self._grow(sequence, draft):
+                    decoding.append(sequence)
+                else:
+                    short = True
+            elif count:
+                prompting.append(sequence)
+        draft.add_decoding(decoding)  # they fit: one is admitted only when all before it have had a token
+        return prompting, not short and preemptions == self.num_preemptions
+
+    def _prompt_share(self, decoding: int, prompting: list[Sequence]) -> int:
+        backlog = self._waiting_tokens + sum(sequence.num_pending for sequence in prompting)
+        total = decoding + max(_MIN_SHARE, backlog // _CATCH_UP_STEPS)
+        return -(-total // _ROUND) * _ROUND - decoding
 
     def _grow(self, sequence: Sequence, draft: _Draft) -> bool:
         while (taken := self.pool.take(1)) is None:
@@ -179,6 +212,7 @@ class Scheduler:
         if blocks is None:
             return False
         sequence.move(State.RUNNING)
+        self._waiting_tokens -= sequence.num_tokens
         bisect.insort(self._running, sequence)
         sequence.row, sequence.blocks, sequence.num_published = self._free_rows.pop(), blocks, len(hits)
         sequence.num_planned = sequence.num_computed = cached = len(hits) * block_size
@@ -192,26 +226,29 @@ class Scheduler:
         if member in result.failed:
             self.pool.forget(sequence.blocks)
             return Delta((), finish_reason="error")
-        request, tokens, is_first = sequence.request, result.tokens[member], not sequence.output
+        request, tokens, output = sequence.request, result.tokens[member], sequence.output
         sequence.num_computed += count
-        sequence.prompt_logprobs += result.prompt_logprobs.get(member, ())
-        if self._settings.enable_prefix_caching:
-            while (index := sequence.num_published) < sequence.num_computed // self._capacity.block_size:
-                self.pool.publish(sequence.blocks[index], sequence.block_hash(index))
-                sequence.num_published += 1
+        if member in result.prompt_logprobs:
+            sequence.prompt_logprobs += result.prompt_logprobs[member]
+        if sequence.num_computed % self._capacity.block_size < count and self._settings.enable_prefix_caching:
+            self._publish(sequence)
         if not tokens:
             return None
-        tokens = tokens[: request.max_tokens - len(sequence.output)]  # max_tokens 0 only scores the prompt
-        sequence.output += tokens
+        prompt_logprobs = () if output else sequence.prompt_logprobs
+        logprobs = result.logprobs.get(member, ())
         finish_reason: FinishReason | None = None
+        if len(tokens) >= (room := request.max_tokens - len(output)):  # max_tokens 0 only scores the prompt
+            tokens, logprobs, finish_reason = tokens[:room], logprobs[:room], "length"
         if tokens and tokens[-1] in request.stop_tokens:
             finish_reason = "stop"
-        elif len(sequence.output) == request.max_tokens:
-            finish_reason = "length"
-        logprobs = result.logprobs.get(member, ())[: len(tokens)]
-        return Delta(
-            tokens, logprobs, finish_reason, sequence.num_cached or 0, sequence.prompt_logprobs if is_first else ()
-        )
+        output += tokens
+        sequence.num_tokens += len(tokens)
+        return Delta(tokens, logprobs, finish_reason, sequence.num_cached or 0, prompt_logprobs)
+
+    def _publish(self, sequence: Sequence) -> None:
+        while (index := sequence.num_published) < sequence.num_computed // self._capacity.block_size:
+            self.pool.publish(sequence.blocks[index], sequence.block_hash(index))
+            sequence.num_published += 1
 
     def _leave(self, sequence: Sequence, state: State) -> None:
         if sequence.state is State.RUNNING:
@@ -229,6 +266,6 @@ class Scheduler:
         sequence.row, sequence.blocks = -1, []
         if sequence.state is State.YIELDING:
             sequence.move(State.WAITING)
-            heapq.heappush(self._waiting, sequence)
+            self._enqueue(sequence)
         else:
             sequence.move(State.DONE)

@@ -32,6 +32,7 @@ class Sequence:
         self.order = order  # the lower is served first and preempted last
         self.state = State.WAITING
         self.output: list[int] = []
+        self.num_tokens = len(request.prompt)  # and the output's
         self.prompt_logprobs: list[Logprobs] = []
         self.num_cached: int | None = None  # prefix hits at the first admission
         # These hold while it has a row.
@@ -54,13 +55,10 @@ class Sequence:
         self.state = state
 
     @property
-    def num_tokens(self) -> int:
-        return len(self.request.prompt) + len(self.output)
-
-    @property
     def num_pending(self) -> int:
         """Tokens that the next step could compute: those known, or else the one that a step in flight is sampling."""
-        return max(self.num_tokens - self.num_planned, 1 if self.num_planned < self._last_position else 0)
+        known = self.num_tokens - self.num_planned
+        return known if known > 0 else 1 if self.num_planned < self._last_position else 0
 
     @property
     def lacks_prompt_logprobs(self) -> bool:

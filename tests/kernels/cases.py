@@ -7,6 +7,8 @@ import torch
 
 from monoserve_kernels.attention_work import AttentionWork, cut_attention_work
 from monoserve_kernels.gather import gather_inputs
+from monoserve_kernels.projection import Scratch
+from monoserve_kernels.sample import Segments
 from monoserve_kernels.state import FLOAT_FIELDS, Batch, RequestTable
 
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
@@ -101,11 +103,11 @@ def run_both(operation, device, *args):
 
 
 def assert_agree(operation, device, *args, dtype=torch.float32):
-    """Compares every argument, so that a stray write fails too. Returns the kernel's."""
+    """Compares every argument, but for scratch space, so that a stray write fails too. Returns the kernel's."""
     by_kernel, by_twin = run_both(operation, device, *args)
     got, want = [], []
-    map_tensors(got.append, by_kernel)
-    map_tensors(want.append, by_twin)
+    for tensors, arguments in ((got, by_kernel), (want, by_twin)):
+        map_tensors(tensors.append, tuple(a for a in arguments if not isinstance(a, Scratch | Segments)))
     for a, b in zip(got, want, strict=True):
         tolerance = TOLERANCE[dtype] if a.is_floating_point() else 0
         torch.testing.assert_close(a, b, atol=tolerance, rtol=tolerance, equal_nan=True)

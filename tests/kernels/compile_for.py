@@ -3,6 +3,7 @@
 Prints each kernel's name and shared memory as JSON. It must be its own process, with the interpreter off.
 """
 
+import itertools
 import json
 import sys
 
@@ -10,15 +11,19 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from monoserve_kernels import tiles
 from monoserve_kernels.activation import gated_silu
 from monoserve_kernels.adjust import adjust_logits
 from monoserve_kernels.attention import paged_attention
 from monoserve_kernels.attention_work import cut_attention_work
+from monoserve_kernels.decode_attention import decode_attention
 from monoserve_kernels.gather import gather_inputs
 from monoserve_kernels.logprobs import top_logprobs
-from monoserve_kernels.norm import add_rms_norm
+from monoserve_kernels.norm import rms_norm
+from monoserve_kernels.project import project
+from monoserve_kernels.projection import Norm, Projection, Scratch
 from monoserve_kernels.rope import QKNorm, rope_and_store
-from monoserve_kernels.sample import sample
+from monoserve_kernels.sample import Segments, sample
 from monoserve_kernels.scatter import scatter
 from tests.kernels.cases import ints, make_attention
 
@@ -40,13 +45,29 @@ def launch_everything(dtype, normed):
     scatter.kernel(ints(8), ints(8).long(), ints(8))
     gather_inputs.kernel(batch.tokens, batch, table, 64)
     cut_attention_work.kernel(batch.tokens, batch, work)
-    add_rms_norm.kernel(x, x, x[0], 1e-6)
-    rope_and_store.kernel(qkv, scores, QKNorm(x[0], x[1], 1e-6) if normed else None, batch, pool, layer)
+    rms_norm.kernel(x, Norm(x[0], 1e-6), x)
+    norm = QKNorm(x[0], x[1], 1e-6) if normed else None
+    rope_and_store.kernel(qkv, scores, norm, batch, pool, layer)
+    for count in (1, 256):
+        decode_attention.kernel(qkv, scores, norm, pool, layer, batch, table, work, out.new_empty(count, 32, 128))
     paged_attention.kernel(qkv, pool, layer, batch, table, work, out)
     gated_silu.kernel(x, x[:, :2048])
     adjust_logits.kernel(logits, scores, batch, table)
-    sample.kernel(logits, scores, batch, table, ints(2), ints(2))
+    sample.kernel(logits, scores, batch, table, Segments(scores[:, :2048], ints(2, 2048)), ints(2), ints(2))
     top_logprobs.kernel(logits, ints(2), ints(2), ints(2, 2, 21))
+
+
+def launch_projections(dtype, counts):
+    def empty(*shape):
+        return torch.empty(shape, dtype=dtype)
+
+    kinds = [(4, False, False), (3, True, False), (1, False, True), (64, False, False)]
+    for count, inputs, (widening, gated, added) in itertools.product(counts, (1024, 4096), kinds):
+        x, out = empty(count, inputs), empty(count, widening * 1024 if widening == 64 else widening * inputs)
+        norm = None if added else Norm(x[0], 1e-6)
+        projection = Projection(empty(out.shape[1] * (1 + gated), inputs), None, norm, gated, added)
+        if tiles.choose(count, projection):
+            project.kernel(x, projection, out, Scratch(x, out))
 
 
 def main():
@@ -62,6 +83,7 @@ def main():
     triton.JITFunction.run = compile_only
     for dtype in (torch.bfloat16, torch.float16, torch.float32):
         launch_everything(dtype, normed=dtype == torch.bfloat16)
+        launch_projections(dtype, [2**power for power in range(10 if dtype == torch.bfloat16 else 1)])
     print(json.dumps(shared))
 
 

@@ -16,5 +16,6 @@ def test_every_kernel_compiles_and_fits(capability, shared_memory_kib):
     command = [sys.executable, "-m", "tests.kernels.compile_for", str(capability)]
     shared = json.loads(subprocess.run(command, env=env, stdout=subprocess.PIPE, check=True).stdout)
     sources = "".join(path.read_text() for path in (ROOT / "kernels/monoserve_kernels").glob("*.py"))
-    assert set(shared) == set(re.findall(r"^ +(_\w+)\[", sources, re.MULTILINE))
+    launched = set(re.findall(r" launch\(\s*(_\w+),", sources))
+    assert set(shared) == launched - ({"_matmul"} if capability < 90 else set())
     assert max(shared.values()) <= shared_memory_kib * 1024, shared

@@ -6,8 +6,10 @@ import torch
 from monoserve_kernels.activation import gated_silu
 from monoserve_kernels.attention import paged_attention
 from monoserve_kernels.attention_work import cut_attention_work
+from monoserve_kernels.decode_attention import decode_attention
 from monoserve_kernels.gather import gather_inputs
-from monoserve_kernels.norm import add_rms_norm
+from monoserve_kernels.norm import rms_norm
+from monoserve_kernels.projection import Norm
 from monoserve_kernels.rope import QKNorm, rope_and_store
 from monoserve_kernels.scatter import scatter
 from tests.kernels.cases import TOLERANCE, assert_agree, ints, make_attention, make_step, run_both
@@ -32,9 +34,9 @@ def test_gather_inputs(device, padding):
 
 
 @pytest.mark.parametrize("width", [40, 576, 4096])
-def test_add_rms_norm(device, dtype, width):
-    x, residual = torch.randn(2, 5, width).to(dtype)
-    assert_agree(add_rms_norm, device, x, residual, torch.randn(width).to(dtype), 1e-2, dtype=dtype)
+def test_rms_norm(device, dtype, width):
+    x, out = torch.randn(2, 5, width).to(dtype)
+    assert_agree(rms_norm, device, x, Norm(torch.randn(width).to(dtype), 1e-2), out, dtype=dtype)
 
 
 @pytest.mark.parametrize("width", [24, 1536])
@@ -73,6 +75,32 @@ def test_attention_ignores_nan_beyond_each_sequence(device, dtype, name, shape):
     assert (work.counts[2] > 0) == (name != "prefill"), "split-KV should be in play"
 
 
+def check_decode_attention(device, dtype, lengths, heads, kv_heads, size, block_size, normed=True):
+    qkv, pool, layer, batch, table, work, out = make_attention(
+        [(length, 1) for length in lengths], heads, kv_heads, size, block_size, dtype
+    )
+    slots = batch.slots[: len(lengths)]
+    pool[:, layer][slots // block_size, :, :, slots % block_size] = torch.nan
+    angles = 7 * torch.rand(max(lengths) + 1, size // 2)
+    norm = QKNorm(*(1 + torch.randn(2, size) / 4).to(dtype), 1e-2) if normed else None
+    args = (qkv, torch.cat([angles.cos(), angles.sin()], 1), norm, pool, layer, batch, table, work, out)
+    by_kernel, by_twin = run_both(decode_attention, device, *args)
+    for i in (0, 3, 8):
+        torch.testing.assert_close(
+            by_kernel[i], by_twin[i], atol=TOLERANCE[dtype], rtol=TOLERANCE[dtype], equal_nan=True
+        )
+    return by_kernel[7]
+
+
+@pytest.mark.parametrize(
+    "shape", [(8, 2, 128, 64, True), (3, 1, 64, 16, False), (2, 2, 24, 128, True), (20, 1, 16, 32, False)], ids=str
+)
+@pytest.mark.parametrize("longest", [300, 4300])
+def test_decode_attention(device, dtype, shape, longest):
+    work = check_decode_attention(device, dtype, [0, 15, 16, 63, 64, 127, 128, longest], *shape)
+    assert work.counts[2] > 0, "split-KV should be in play"
+
+
 def test_attention_with_more_items_than_programs(device):
     work = check_attention(device, torch.float16, [(3, 5)] * 80 + [(2, 1)] * 330, 4, 1, 16, 16)
     assert work.counts.tolist() == [330, 80, 0]
@@ -80,7 +108,18 @@ def test_attention_with_more_items_than_programs(device):
 
 def test_attention_when_a_split_is_wholly_in_the_future_of_a_query(device):
     work = check_attention(device, torch.float32, [(30, 16)], 1, 1, 16, 16)
-    assert work.counts.tolist() == [2, 0, 1]
+    assert work.counts.tolist() == [3, 0, 1]
+
+
+def test_decode_attention_in_a_crowd(device):
+    """From 128 members up it takes smaller tiles."""
+    check_decode_attention(device, torch.float16, [*range(127), 1000], 2, 1, 16, 64)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("lengths", [[32000], [1100] * 64, range(100, 400)], ids=["long", "chat", "crowd"])
+def test_decode_attention_at_a_real_size(lengths):
+    check_decode_attention("cuda", torch.bfloat16, lengths, 32, 8, 128, 64)
 
 
 @pytest.mark.gpu

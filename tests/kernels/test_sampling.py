@@ -5,7 +5,7 @@ import torch
 
 from monoserve_kernels.adjust import adjust_logits
 from monoserve_kernels.logprobs import top_logprobs
-from monoserve_kernels.sample import NO_TOKEN, NOT_FINITE, sample
+from monoserve_kernels.sample import NO_TOKEN, NOT_FINITE, Segments, sample
 from tests.kernels.cases import assert_agree, ints, make_step, run_both
 
 VOCAB = 5003  # more than one pass of the kernels, and a ragged end
@@ -20,7 +20,8 @@ def sampling_case(logits, **settings):
     for name, value in settings.items():
         getattr(table, name).fill_(value)
     logits = torch.cat([logits, logits[:1]])
-    return logits, torch.randn(count + 1, vocab), batch, table, ints(count + 1, fill=-7), ints(count + 1, fill=-7)
+    segments = Segments.allocate(lambda shape, dtype: torch.full(shape, 77, dtype=dtype), count + 1, vocab)
+    return logits, torch.randn(count + 1, vocab), batch, table, segments, *ints(2, count + 1, fill=-7)
 
 
 def test_adjust_logits(device, dtype):
@@ -62,6 +63,13 @@ def test_sample(device, dtype, settings):
     assert_agree(sample, device, *sampling_case(logits, **settings))
 
 
+@pytest.mark.parametrize("spread", [0.5, 8])
+@pytest.mark.parametrize("settings", [{}, {"top_k": 50, "top_p": 0.9}, {"top_k": 200}, {"top_p": 0.9}], ids=str)
+def test_sample_from_more_segments_than_a_tile(device, settings, spread):
+    logits = spread * torch.randn((2, 20011) if device == "cpu" else (40, 151936))
+    assert_agree(sample, device, *sampling_case(logits.half(), temperature=0.7, **settings))
+
+
 @pytest.mark.parametrize("settings", [{"temperature": 0}, {"top_p": 1e-30}, {"top_p": 0.0}, {"top_k": 1}], ids=str)
 def test_the_greedy_token_is_the_first_of_equals(device, settings):
     logits = torch.randn(4, VOCAB)
@@ -101,12 +109,12 @@ def test_samples_follow_the_distribution(settings, weights, varying):
     torch.manual_seed(0)
     draws = 1500
     args = sampling_case(torch.tensor([8.0, 1, 4, 2, 5]).log().expand(draws, 5), **settings)
-    logits, scores, batch, table, sampled, wanted = args
+    logits, scores, batch, table, segments, sampled, wanted = args
     table.seed_high.zero_()
     table.seed_low[:] = torch.arange(len(table.seed_low)) if varying == "seed" else 0
     batch.lengths[:draws] = 4 if varying == "seed" else torch.arange(draws)
     table.num_tokens[batch.rows[:draws].long()] = batch.lengths[:draws]
-    sample.twin(logits, scores, batch, table._replace(tokens=ints(draws + 3, draws)), sampled, wanted)
+    sample.twin(logits, scores, batch, table._replace(tokens=ints(draws + 3, draws)), segments, sampled, wanted)
     seen, expected = torch.bincount(sampled[:draws], minlength=5), torch.tensor(weights) / sum(weights) * draws
     assert seen[expected == 0].sum() == 0
     assert ((seen - expected) ** 2 / expected)[expected > 0].sum() < 18.5  # chi-squared, 4 degrees, p = 0.001

@@ -1,0 +1,197 @@
+"""Attention for a step in which every member has one token: norm, rope, the KV write and attention in one kernel.
+
+The pool is read only where earlier steps wrote it, so a program loads a tile before it waits for its query. The new
+token's key and value never come back from the pool: they are where the running softmax starts.
+"""
+
+from __future__ import annotations
+
+import math
+
+from torch import Tensor
+
+from monoserve_kernels.attention import add_tile, merge_splits, paged_attention, pool_descriptor
+from monoserve_kernels.attention_work import ITEM_WIDTH, AttentionWork
+from monoserve_kernels.launch import launch, prefetch, release_next, wait_for_previous
+from monoserve_kernels.operation import Operation, Pointer, Value, jit, tl
+from monoserve_kernels.rope import QKNorm, rope_and_store
+from monoserve_kernels.state import Batch, RequestTable
+
+# Tokens of KV at a time, warps, and tiles to prefetch. Many short programs do best small: more are then under way.
+FEW, MANY, MANY_FROM = (64, 2, 1), (32, 1, 0), 128
+
+
+@jit()
+def _rotation(cos_sin: Pointer, gain: Pointer, column: Value, DIM: tl.constexpr) -> Value:
+    """What an element is multiplied by, and what its partner in the other half of the head is."""
+    inside = column < DIM
+    low = column < DIM // 2
+    pair = tl.where(low, column, column - DIM // 2)
+    own = tl.load(cos_sin + pair, mask=inside, other=0.0)
+    other = tl.load(cos_sin + DIM // 2 + pair, mask=inside, other=0.0) * tl.where(low, -1.0, 1.0)
+    if gain is not None:
+        own *= tl.load(gain + column, mask=inside, other=0.0)
+        other *= tl.load(gain + _partner(column, DIM), mask=inside, other=0.0)
+    return own, other
+
+
+@jit()
+def _partner(column: Value, DIM: tl.constexpr) -> Value:
+    return (column + DIM // 2) % DIM
+
+
+@jit()
+def _rotate(x: Value, partner: Value, rotation: Value, norm: Value, DIM: tl.constexpr) -> Value:
+    exact = x.to(tl.float32)
+    rotated = exact * rotation[0] + partner * rotation[1]
+    if norm is not None:
+        rotated *= tl.rsqrt(tl.sum(exact * exact, 1) / DIM + norm.eps)[:, None]
+    return rotated.to(x.dtype)
+
+
+@jit("layer")
+def _decode(
+    qkv: Pointer,
+    cos_sin: Pointer,
+    norm: Value,
+    pool: Pointer,
+    tiles: Value,  # the pool's descriptor
+    out: Pointer,
+    items: Pointer,
+    counts: Pointer,
+    partial_sums: Pointer,
+    partial_weights: Pointer,
+    blocks: Pointer,
+    max_blocks: Value,
+    layer: Value,
+    scale: Value,
+    LAYERS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    DIM: tl.constexpr,
+    DIM_BLOCK: tl.constexpr,
+    ITEM_TILE: tl.constexpr,
+    KV_TILE: tl.constexpr,
+    ITEM: tl.constexpr,
+    ROWS: tl.constexpr,
+    AHEAD: tl.constexpr,
+) -> None:
+    release_next()
+    kv_head = tl.program_id(0)
+    index = tl.program_id(1)
+    item = items + index * ITEM
+    token = tl.load(item)
+    position = tl.load(item + 2)
+    own_blocks = blocks + tl.load(item + 3) * max_blocks
+    low = tl.load(item + 4) * (ITEM_TILE // KV_TILE)
+    last = tl.minimum(tl.load(item + 5) * ITEM_TILE - 1, position) // KV_TILE
+    splits = tl.load(item + 6)
+    if index < tl.load(counts):
+        row = tl.arange(0, ROWS)
+        column = tl.arange(0, DIM_BLOCK)[None, :]
+        in_head = column < DIM
+        inside = (row < GROUP)[:, None] & in_head
+
+        # The last tile is loaded through a mask, so that nothing is read beyond the sequence's end.
+        start = last * KV_TILE
+        plane = (tl.load(own_blocks + start // BLOCK_SIZE) * LAYERS + layer) * 2 * KV_HEADS + kv_head
+        key_at = pool + (plane * BLOCK_SIZE + start % BLOCK_SIZE).to(tl.int64) * DIM + column
+        value_at = key_at + KV_HEADS * BLOCK_SIZE * DIM
+        offset = tl.arange(0, KV_TILE)
+        if AHEAD > 0:
+            i = tl.arange(0, 2 * AHEAD)
+            early = tl.minimum(low + i // 2, last) * KV_TILE
+            planes = ((tl.load(own_blocks + early // BLOCK_SIZE) * LAYERS + layer) * 2 + i % 2) * KV_HEADS + kv_head
+            starts = pool + (planes * BLOCK_SIZE + early % BLOCK_SIZE).to(tl.int64) * DIM
+            prefetch(starts, KV_TILE * DIM * pool.dtype.element_ty.primitive_bitwidth // 8, early < start)
+        old = start + offset < position
+        last_values = tl.load(value_at + offset[:, None] * DIM, mask=old[:, None] & in_head, other=0.0)
+        last_keys = tl.load(key_at + offset[:, None] * DIM, mask=old[:, None] & in_head, other=0.0)
+        angles = cos_sin + position.to(tl.int64) * DIM
+        query_rotation = _rotation(angles, None if norm is None else norm.query, column, DIM)
+        key_rotation = _rotation(angles, None if norm is None else norm.key, column, DIM)
+        wait_for_previous()
+
+        heads = qkv + token * (GROUP + 2) * KV_HEADS * DIM
+        queries_at = heads + (kv_head * GROUP + row)[:, None] * DIM
+        new_at = heads + (GROUP * KV_HEADS + kv_head) * DIM
+        query = tl.load(queries_at + column, mask=inside, other=0.0)
+        query_partner = tl.load(queries_at + _partner(column, DIM), mask=inside, other=0.0)
+        key = tl.load(new_at + column, mask=in_head, other=0.0)
+        key_partner = tl.load(new_at + _partner(column, DIM), mask=in_head, other=0.0)
+        value = tl.load(new_at + KV_HEADS * DIM + column, mask=in_head, other=0.0)
+        query = _rotate(query, query_partner, query_rotation, norm, DIM)
+        key = _rotate(key, key_partner, key_rotation, norm, DIM)
+        has_new = position < start + KV_TILE
+        tl.store(key_at + (position - start) * DIM, key, mask=in_head & has_new)
+        tl.store(value_at + (position - start) * DIM, value, mask=in_head & has_new)
+
+        top = tl.where(has_new, tl.sum(query.to(tl.float32) * key, 1) * scale, -1e30)
+        total = tl.zeros([ROWS], tl.float32) + has_new.to(tl.float32)
+        weighted = tl.zeros([ROWS, DIM_BLOCK], tl.float32) + tl.where(has_new, value, 0.0)
+        top, total, weighted = add_tile(query, last_keys, last_values, old[None, :], scale, top, total, weighted)
+        for tile in range(low, last):
+            first = tile * KV_TILE
+            at = (tl.load(own_blocks + first // BLOCK_SIZE) * LAYERS + layer) * 2 * KV_HEADS + kv_head
+            at = at * BLOCK_SIZE + first % BLOCK_SIZE
+            keys = tiles.load([at, 0])
+            values = tiles.load([at + KV_HEADS * BLOCK_SIZE, 0])
+            top, total, weighted = add_tile(query, keys, values, None, scale, top, total, weighted)
+
+        weighted /= total[:, None]
+        target = out + (token * KV_HEADS + kv_head) * GROUP * DIM
+        if splits == 1:
+            tl.store(target + row[:, None] * DIM + column, weighted, mask=inside)
+        else:
+            part = (index * KV_HEADS + kv_head) * ROWS + row
+            tl.store(partial_sums + part[:, None] * DIM + column, weighted, mask=inside)
+            tl.store(partial_weights + part, top + tl.log2(total), mask=row < GROUP)
+    elif index == 0:
+        wait_for_previous()
+
+
+def _launch(
+    qkv: Tensor,
+    cos_sin: Tensor,
+    norm: QKNorm | None,
+    pool: Tensor,
+    layer: int,
+    batch: Batch,
+    table: RequestTable,
+    work: AttentionWork,
+    out: Tensor,
+) -> None:
+    _, layers, _, kv_heads, block_size, dim = pool.shape
+    kv_tile, warps, ahead = MANY if len(out) >= MANY_FROM else FEW
+    tiles = pool_descriptor(pool, min(kv_tile, work.kv_tile))
+    launch(
+        _decode,
+        (kv_heads, min(len(out) + work.max_splits, len(work.narrow))),
+        *(qkv, cos_sin, norm, pool, tiles, out, work.narrow, work.counts, work.partial_sums, work.partial_weights),
+        *(table.blocks, table.blocks.shape[1], layer, math.log2(math.e) / math.sqrt(dim)),
+        *(layers, kv_heads, work.group, block_size, dim, tiles.block_shape[1], work.kv_tile, tiles.block_shape[0]),
+        *(ITEM_WIDTH, work.narrow_rows, ahead),
+        num_warps=warps if work.narrow_rows * dim * pool.itemsize <= 4096 else 4,
+        num_stages=2,
+    )
+    merge_splits(out, work)
+
+
+def _twin(
+    qkv: Tensor,
+    cos_sin: Tensor,
+    norm: QKNorm | None,
+    pool: Tensor,
+    layer: int,
+    batch: Batch,
+    table: RequestTable,
+    work: AttentionWork,
+    out: Tensor,
+) -> None:
+    qkv = qkv.clone()
+    rope_and_store.twin(qkv, cos_sin, norm, batch, pool, layer)
+    paged_attention.twin(qkv, pool, layer, batch, table, work, out)
+
+
+decode_attention = Operation(_launch, _twin)
