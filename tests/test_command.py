@@ -85,7 +85,7 @@ def test_it_takes_its_share_of_the_card_or_what_is_free(tmp_path):
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info()
     with command_server(tmp_path, "--load-format", "dummy", "--gpu-memory-utilization", 0.5):
-        assert 0.47 < (free - torch.cuda.mem_get_info()[0]) / total <= 0.5
+        assert 0 < free - torch.cuda.mem_get_info()[0] - total / 2 < 1.5 * 2**30  # the CUDA context and the graphs
     wait_until(lambda: torch.cuda.mem_get_info()[0] > free - 2**28)
     neighbour = torch.empty(free - 7 * 2**30, dtype=torch.uint8, device="cuda")
     with command_server(tmp_path, "--load-format", "dummy") as server:

@@ -52,7 +52,7 @@ class CapacitySettings:
         default=None, metadata=about("tokens of prompt plus output (default: the model's, or what fits)", auto=True)
     )
     gpu_memory_utilization: Annotated[float, Meta(gt=0, le=1)] = field(
-        default=0.92, metadata=about("the share of the card to take, or what is free if that is less")
+        default=0.92, metadata=about("the share of the card for weights, buffers and KV, if that much is free")
     )
     kv_cache_memory_bytes: Count | None = field(
         default=None, metadata=about("the KV pool's size, such as 20G (default: the rest of the share; on a CPU, 4G)")
