@@ -61,7 +61,8 @@ async def _complete(session: aiohttp.ClientSession, target: Target, body: bytes,
     sent, chunks, received = time.monotonic(), list[float](), bytearray()
     async with session.post(f"{target.url}/completions", data=body) as response:
         if response.status != 200:
-            raise RuntimeError(f"the server answered {response.status}: {await response.text()}")
+            hint = f"; prompt ids go up to --vocab-size, now {target.vocab_size}" if response.status == 400 else ""
+            raise RuntimeError(f"the server answered {response.status}: {await response.text()}{hint}")
         async for data in response.content.iter_any():
             received += data
             if b'"text"' in (data if chunks else received):

@@ -18,6 +18,13 @@ from monoserve_kernels.state import Batch, RequestTable, members
 
 
 @jit()
+def key_row(blocks: Pointer, position: Value, layer: Value, kv_head: Value, SHAPE: tl.constexpr) -> Value:
+    """Where a sequence's key is in `pool_descriptor`. SHAPE is layers, KV heads and block size."""
+    plane = (tl.load(blocks + position // SHAPE[2]) * SHAPE[0] + layer) * 2 * SHAPE[1] + kv_head
+    return plane * SHAPE[2] + position % SHAPE[2]
+
+
+@jit()
 def add_tile(
     query: Value, keys: Value, values: Value, visible: Value, scale: Value, top: Value, total: Value, weighted: Value
 ) -> Value:
@@ -91,8 +98,7 @@ def _attend(
                 disable_licm=masked == 1,
             ):
                 first = tile * KV_TILE
-                plane = (tl.load(own_blocks + first // BLOCK_SIZE) * LAYERS + layer) * 2 * KV_HEADS + kv_head
-                at = plane * BLOCK_SIZE + first % BLOCK_SIZE
+                at = key_row(own_blocks, first, layer, kv_head, (LAYERS, KV_HEADS, BLOCK_SIZE))
                 seen = first + tl.arange(0, KV_TILE)
                 written = (seen < position + count)[:, None]
                 if masked and not WIDE:  # a whole tile would be a tenth more to read, at a context of 300

@@ -10,7 +10,7 @@ import math
 
 from torch import Tensor
 
-from monoserve_kernels.attention import add_tile, merge_splits, paged_attention, pool_descriptor
+from monoserve_kernels.attention import add_tile, key_row, merge_splits, paged_attention, pool_descriptor
 from monoserve_kernels.attention_work import ITEM_WIDTH, AttentionWork
 from monoserve_kernels.launch import launch, prefetch, release_next, wait_for_previous
 from monoserve_kernels.operation import Operation, Pointer, Value, jit, tl
@@ -78,6 +78,7 @@ def _decode(
     AHEAD: tl.constexpr,
 ) -> None:
     release_next()
+    SHAPE: tl.constexpr = (LAYERS, KV_HEADS, BLOCK_SIZE)
     kv_head = tl.program_id(0)
     index = tl.program_id(1)
     item = items + index * ITEM
@@ -95,15 +96,14 @@ def _decode(
 
         # The last tile is loaded through a mask, so that nothing is read beyond the sequence's end.
         start = last * KV_TILE
-        plane = (tl.load(own_blocks + start // BLOCK_SIZE) * LAYERS + layer) * 2 * KV_HEADS + kv_head
-        key_at = pool + (plane * BLOCK_SIZE + start % BLOCK_SIZE).to(tl.int64) * DIM + column
+        key_at = pool + key_row(own_blocks, start, layer, kv_head, SHAPE).to(tl.int64) * DIM + column
         value_at = key_at + KV_HEADS * BLOCK_SIZE * DIM
         offset = tl.arange(0, KV_TILE)
         if AHEAD > 0:
             i = tl.arange(0, 2 * AHEAD)
             early = tl.minimum(low + i // 2, last) * KV_TILE
-            planes = ((tl.load(own_blocks + early // BLOCK_SIZE) * LAYERS + layer) * 2 + i % 2) * KV_HEADS + kv_head
-            starts = pool + (planes * BLOCK_SIZE + early % BLOCK_SIZE).to(tl.int64) * DIM
+            rows = key_row(own_blocks, early, layer, kv_head, SHAPE) + i % 2 * KV_HEADS * BLOCK_SIZE
+            starts = pool + rows.to(tl.int64) * DIM
             prefetch(starts, KV_TILE * DIM * pool.dtype.element_ty.primitive_bitwidth // 8, early < start)
         old = start + offset < position
         last_values = tl.load(value_at + offset[:, None] * DIM, mask=old[:, None] & in_head, other=0.0)
@@ -132,9 +132,7 @@ def _decode(
         weighted = tl.zeros([ROWS, DIM_BLOCK], tl.float32) + tl.where(has_new, value, 0.0)
         top, total, weighted = add_tile(query, last_keys, last_values, old[None, :], scale, top, total, weighted)
         for tile in range(low, last):
-            first = tile * KV_TILE
-            at = (tl.load(own_blocks + first // BLOCK_SIZE) * LAYERS + layer) * 2 * KV_HEADS + kv_head
-            at = at * BLOCK_SIZE + first % BLOCK_SIZE
+            at = key_row(own_blocks, tile * KV_TILE, layer, kv_head, SHAPE)
             keys = tiles.load([at, 0])
             values = tiles.load([at + KV_HEADS * BLOCK_SIZE, 0])
             top, total, weighted = add_tile(query, keys, values, None, scale, top, total, weighted)

@@ -3,9 +3,10 @@
 From Hopper on, a chained kernel starts while the one before it still runs, and perhaps several before that. Each one
 keeps three rules, and breaking any of them gives wrong results only now and then:
 
-- Before `wait_for_previous` it writes nothing, and reads only what no chained kernel before it writes, like weights.
+- Before `wait_for_previous` it writes nothing, and reads only what is settled, such as weights.
 - At least one of its programs waits, even when there is no work. The next kernel waits for this one alone.
-- A kernel that is not chained, torch's for one, starts after all before it have ended. Their results count as settled.
+- A kernel that is not chained starts after all before it have ended, and so settles what those wrote. Each
+  graph begins with some: `gather_inputs`, `cut_attention_work`, torch's `index_select`. cuBLAS does not count.
 """
 
 from __future__ import annotations

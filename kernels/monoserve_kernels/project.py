@@ -1,4 +1,4 @@
-"""Applies a `Projection`: in one fused kernel for few tokens, and with cuBLAS between two small kernels for many."""
+"""Applies a `Projection` with the kernel that `tiles` chooses, or else with cuBLAS between two small kernels."""
 
 from __future__ import annotations
 

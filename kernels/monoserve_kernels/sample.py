@@ -98,7 +98,10 @@ def _live_tokens(live: Pointer, first: Value, count: Value, SIZES: tl.constexpr)
 
 @jit()
 def _split(x: Value, pivot: Value, top: Value, sharpness: Value) -> Value:
-    """The sum of exp((score - top) * sharpness) from `pivot` up, and the scores nearest to it on each side."""
+    """The sum of exp((score - top) * sharpness) from `pivot` up, and the scores nearest to it on each side.
+
+    With a sharpness of 0 the sum is a count.
+    """
     kept = x >= pivot
     weight = tl.sum(tl.where(kept, tl.exp((tl.maximum(x, pivot) - top) * sharpness), 0.0))
     return weight, tl.min(tl.where(kept, x, float("inf"))), tl.max(tl.where(kept, float("-inf"), x))

@@ -57,21 +57,20 @@ _FOR_LARGE: _Table = {
 
 
 def choose(count: int, projection: Projection) -> Slab | Tile | None:
-    weight = projection.weight
+    """The choice changes only at powers of two, so that start-up can compile every kernel by trying those."""
+    count, weight = power_of_2(count), projection.weight
     rows, inputs = weight.shape
     parts, is_small = 1 + projection.gated, weight.numel() <= SMALL
     kind = 1 if projection.gated else 2 if projection.added else 3 if rows >= _HEAD_ROWS and not is_small else 0
-    pieces = (_FOR_SMALL if is_small else _FOR_LARGE).get(power_of_2(count), (None, _MANY, None, None))[kind]
+    pieces = (_FOR_SMALL if is_small else _FOR_LARGE).get(count, (None, _MANY, None, None))[kind]
     if pieces is None or isinstance(pieces, Slab):
         return pieces if inputs * parts <= _LONGEST_SLAB_ROW else None
     # Tiles need Hopper's shared memory, and TMA needs every row to start on 16 bytes.
     if not is_hopper() or weight.dtype.itemsize != 2 or inputs % 8 or rows // parts % 8:
         return None
     if count > 64 and not is_small:  # bound by arithmetic, so a shape whose tiles leave the card idle is for cuBLAS
-        tiles, at_once = (
-            ceil_div(count, pieces.tokens) * ceil_div(rows // parts, pieces.rows),
-            multiprocessors(weight.device),
-        )
+        tiles = ceil_div(count, pieces.tokens) * ceil_div(rows // parts, pieces.rows)
+        at_once = multiprocessors(weight.device)
         if tiles < 0.7 * ceil_div(tiles, at_once) * at_once:
             return None
     return pieces

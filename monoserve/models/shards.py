@@ -75,7 +75,10 @@ def read_into(targets: Iterable[tuple[Stored, Tensor]], stream: Stream) -> None:
 
     total = sum(target.nbytes for _, _, target in pieces)
     with ExitStack() as stack:
-        files = {path: stack.enter_context(path.open("rb")).fileno() for path in {piece[0].path for piece in pieces}}
+        try:
+            files = {path: stack.enter_context(path.open("rb")).fileno() for path in {p[0].path for p in pieces}}
+        except OSError as error:
+            raise StartupError(f"{error.filename} could not be read ({error.strerror}); fetch it again") from None
         bar = stack.enter_context(tqdm(desc="Loading weights", total=total, unit="B", unit_scale=True, leave=False))
         for size in stack.enter_context(ThreadPoolExecutor(_READERS, "reader")).map(lambda p: read(*p), pieces):
             bar.update(size)

@@ -14,7 +14,7 @@ from monoserve.models.config import ModelConfig
 log = logging.getLogger(__name__)
 
 GIB = 2**30
-_LATER = 3 * GIB // 2  # left free whatever the settings: graphs, kernels and cuBLAS's workspaces come after the pool
+_LATER = 3 * GIB // 2  # kept out of a pool that is not given a size: graphs and cuBLAS's workspaces come later
 _CPU_POOL = 4 * GIB
 
 

@@ -58,10 +58,11 @@ def load_runner(
         runner.prepare(graphs=not settings.enforce_eager)
         return runner
     targets = weights.match(index_shards(checkpoint.weight_files()))
-    with ThreadPoolExecutor(1, "loader") as loader:
-        reading = loader.submit(_read, targets, stream)
-        runner.prepare(graphs=not settings.enforce_eager)  # compiling and capturing need the weights' addresses alone
-        reading.result()
+    loader = ThreadPoolExecutor(1, "loader")
+    reading = loader.submit(_read, targets, stream)
+    loader.shutdown(wait=False)  # if preparing fails, that is told without waiting for a slow disk
+    runner.prepare(graphs=not settings.enforce_eager)  # compiling and capturing need the weights' addresses alone
+    reading.result()
     return runner
 
 

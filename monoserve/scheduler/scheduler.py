@@ -22,7 +22,7 @@ from monoserve.scheduler.sequence import Sequence, State
 
 # While sequences decode, prompts ride along in slices: a step reads the weights anyway, and no stream stalls for long.
 _MIN_SHARE = 256  # prompt tokens in such a step
-_CATCH_UP_STEPS = 64  # the share grows so that the prompts on hand would be done in this many
+_BACKLOG_PARTS = 64  # the share is at least one such part of all the prompt tokens on hand
 _ROUND = 256  # the step's size is a multiple of this, which fills a graph and whole tiles of a matrix product
 
 
@@ -153,7 +153,7 @@ class Scheduler:
 
     def _prompt_share(self, decoding: int, prompting: list[Sequence]) -> int:
         backlog = self._waiting_tokens + sum(sequence.num_pending for sequence in prompting)
-        total = decoding + max(_MIN_SHARE, backlog // _CATCH_UP_STEPS)
+        total = decoding + max(_MIN_SHARE, backlog // _BACKLOG_PARTS)
         return -(-total // _ROUND) * _ROUND - decoding
 
     def _grow(self, sequence: Sequence, draft: _Draft) -> bool:

@@ -102,8 +102,8 @@ def test_decode_attention(device, dtype, shape, longest):
 
 
 def test_attention_with_more_items_than_programs(device):
-    work = check_attention(device, torch.float16, [(3, 5)] * 80 + [(2, 1)] * 330, 4, 1, 16, 16)
-    assert work.counts.tolist() == [330, 80, 0]
+    work = check_attention(device, torch.float16, [(3, 5)] * 130 + [(2, 1)] * 330, 4, 1, 16, 16)
+    assert work.counts.tolist() == [330, 130, 0]
 
 
 def test_attention_when_a_split_is_wholly_in_the_future_of_a_query(device):

@@ -100,3 +100,12 @@ def test_what_the_tables_do_not_suit_is_left_to_cublas(monkeypatch, hopper, coun
     monkeypatch.setattr(tiles, "is_hopper", lambda: hopper)
     monkeypatch.setattr(tiles, "multiprocessors", lambda device: 132)
     assert type(tiles.choose(count, Projection(torch.empty(shape, dtype=dtype, device="meta")))) is expected
+
+
+@pytest.mark.parametrize("shape", [(12288, 2048), (9728, 896), (11264, 2048)])
+def test_the_choice_changes_only_at_powers_of_two(monkeypatch, shape):
+    monkeypatch.setattr(tiles, "is_hopper", lambda: True)
+    monkeypatch.setattr(tiles, "multiprocessors", lambda device: 132)
+    projection = Projection(torch.empty(shape, dtype=torch.bfloat16, device="meta"), gated=True)
+    for power in range(1, 13):
+        assert len({tiles.choose(count, projection) for count in range(2 ** (power - 1) + 1, 2**power + 1)}) == 1
