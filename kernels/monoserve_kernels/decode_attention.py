@@ -17,8 +17,7 @@ from monoserve_kernels.operation import Operation, Pointer, Value, jit, tl
 from monoserve_kernels.rope import QKNorm, rope_and_store
 from monoserve_kernels.state import Batch, RequestTable
 
-# Tokens of KV at a time, warps, and tiles to prefetch. Many short programs do best small: more are then under way.
-FEW, MANY, MANY_FROM = (64, 2, 1), (32, 1, 0), 128
+_CROWD = 128  # members. So many programs are short, and do best small: more of them are then under way at once
 
 
 @jit()
@@ -75,7 +74,7 @@ def _decode(
     KV_TILE: tl.constexpr,
     ITEM: tl.constexpr,
     ROWS: tl.constexpr,
-    AHEAD: tl.constexpr,
+    PREFETCH: tl.constexpr,
 ) -> None:
     release_next()
     SHAPE: tl.constexpr = (LAYERS, KV_HEADS, BLOCK_SIZE)
@@ -99,10 +98,9 @@ def _decode(
         key_at = pool + key_row(own_blocks, start, layer, kv_head, SHAPE).to(tl.int64) * DIM + column
         value_at = key_at + KV_HEADS * BLOCK_SIZE * DIM
         offset = tl.arange(0, KV_TILE)
-        if AHEAD > 0:
-            i = tl.arange(0, 2 * AHEAD)
-            early = tl.minimum(low + i // 2, last) * KV_TILE
-            rows = key_row(own_blocks, early, layer, kv_head, SHAPE) + i % 2 * KV_HEADS * BLOCK_SIZE
+        if PREFETCH:  # the keys and the values of the loop's first tile
+            early = tl.full([2], low * KV_TILE, tl.int32)
+            rows = key_row(own_blocks, early, layer, kv_head, SHAPE) + tl.arange(0, 2) * KV_HEADS * BLOCK_SIZE
             starts = pool + rows.to(tl.int64) * DIM
             prefetch(starts, KV_TILE * DIM * pool.dtype.element_ty.primitive_bitwidth // 8, early < start)
         old = start + offset < position
@@ -161,7 +159,7 @@ def _launch(
     out: Tensor,
 ) -> None:
     _, layers, _, kv_heads, block_size, dim = pool.shape
-    kv_tile, warps, ahead = MANY if len(out) >= MANY_FROM else FEW
+    kv_tile, warps, prefetching = (32, 1, False) if len(out) >= _CROWD else (64, 2, True)
     tiles = pool_descriptor(pool, min(kv_tile, work.kv_tile))
     launch(
         _decode,
@@ -169,8 +167,8 @@ def _launch(
         *(qkv, cos_sin, norm, pool, tiles, out, work.narrow, work.counts, work.partial_sums, work.partial_weights),
         *(table.blocks, table.blocks.shape[1], layer, math.log2(math.e) / math.sqrt(dim)),
         *(layers, kv_heads, work.group, block_size, dim, tiles.block_shape[1], work.kv_tile, tiles.block_shape[0]),
-        *(ITEM_WIDTH, work.narrow_rows, ahead),
-        num_warps=warps if work.narrow_rows * dim * pool.itemsize <= 4096 else 4,
+        *(ITEM_WIDTH, work.narrow_rows, prefetching),
+        num_warps=warps if work.narrow_rows * dim * pool.itemsize <= 4096 else 4,  # larger sums need more registers
         num_stages=2,
     )
     merge_splits(out, work)
