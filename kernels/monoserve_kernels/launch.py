@@ -89,5 +89,10 @@ def compiling() -> Iterator[None]:
                 yield
             finally:
                 _compiling.reset(token)
-        # A kernel's first use builds its launcher with the C compiler, which takes about as long as the kernel did.
-        list(pool.map(lambda kernel: kernel.run, {k.result() if hasattr(k, "result") else k for k in found}))
+        kernels = {kernel.result() if hasattr(kernel, "result") else kernel for kernel in found}
+        # A launcher takes the C compiler about as long as its kernel took, so these too are built side by side.
+        list(pool.map(lambda kernel: triton.runtime.driver.active.launcher_cls(kernel.src, kernel.metadata), kernels))
+    # Those only filled the cache. All launchers are modules of one name, and loading one for a second time overwrites
+    # the latest: threads that load them at once can be handed each other's.
+    for kernel in kernels:
+        _ = kernel.run

@@ -1,21 +1,37 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 ROOT = Path(__file__).parents[2]
 
 
+def run_for_absent_gpu(script, capability, **variables):
+    env = {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path), **variables}
+    command = [sys.executable, "-m", f"tests.kernels.{script}", str(capability)]
+    return json.loads(subprocess.run(command, env=env, stdout=subprocess.PIPE, check=True).stdout)
+
+
 @pytest.mark.parametrize(("capability", "shared_memory_kib"), [(90, 227), (80, 99)])  # 99: the smaller Ampere cards
 def test_every_kernel_compiles_and_fits(capability, shared_memory_kib):
-    env = {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
-    command = [sys.executable, "-m", "tests.kernels.compile_for", str(capability)]
-    shared = json.loads(subprocess.run(command, env=env, stdout=subprocess.PIPE, check=True).stdout)
+    shared = run_for_absent_gpu("compile_for", capability)
     sources = "".join(path.read_text() for path in (ROOT / "kernels/monoserve_kernels").glob("*.py"))
     launched = set(re.findall(r" launch\(\s*(_\w+),", sources))
     assert set(shared) == launched - ({"_matmul"} if capability < 90 else set())
     assert max(shared.values()) <= shared_memory_kib * 1024, shared
+
+
+@pytest.mark.skipif(torch.cuda.is_available() or not shutil.which("gcc"), reason="it builds a stand-in for libcuda")
+def test_kernels_loaded_together_keep_their_own_launchers(tmp_path):
+    calls = ["GetErrorString", "CtxGetCurrent", "CtxSetCurrent", "DeviceGet", "DevicePrimaryCtxRetain"]
+    source = "".join(f"int cu{name}() {{ return 0; }}" for name in [*calls, "PointerGetAttribute", "FuncSetAttribute"])
+    subprocess.run(["gcc", "-shared", "-xc", "-o", tmp_path / "libcuda.so.1", "-"], input=source.encode(), check=True)
+    (tmp_path / "libcuda.so").symlink_to("libcuda.so.1")
+    places = dict.fromkeys(["TRITON_LIBCUDA_PATH", "LD_LIBRARY_PATH", "TRITON_CACHE_DIR"], str(tmp_path))
+    assert run_for_absent_gpu("load_launchers", 90, **places) == 0
