@@ -125,7 +125,7 @@ def _attend(
         if WIDE or tl.load(item + 6) == 1:
             tl.store(target, weighted, mask=inside)
         else:
-            part = (index * KV_HEADS + kv_head) * ROWS + row
+            part = (tl.load(item + 7) * KV_HEADS + kv_head) * ROWS + row
             tl.store(partial_sums + part[:, None] * DIM + column, weighted, mask=inside)
             tl.store(partial_weights + part, top + tl.log2(total), mask=real)
     if not WIDE and tl.program_id(0) + tl.program_id(1) == 0:
@@ -151,8 +151,8 @@ def _merge(
     release_next()
     head = tl.program_id(0)
     if tl.program_id(1) < tl.load(counts + 2):
-        first = tl.load(merges + tl.program_id(1))
-        item = items + first * ITEM
+        item = items + tl.load(merges + tl.program_id(1)) * ITEM
+        first = tl.load(item + 7)
         split = tl.arange(0, SPLITS)
         used = split < tl.load(item + 6)
         column = tl.arange(0, DIM_BLOCK)

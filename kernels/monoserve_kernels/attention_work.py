@@ -5,7 +5,7 @@ A member whose queries fit one narrow tile (decoding, mostly) is bound by readin
 arithmetic, and gets a wide tile for each run of queries.
 
 An item is ITEM_WIDTH integers: first token in the batch, tokens, first position, table row, first KV tile, end KV tile,
-and the number of splits of its member.
+the number of splits of its member, and, if there are several, its place among the partial results.
 """
 
 from __future__ import annotations
@@ -34,8 +34,8 @@ class AttentionWork:
     narrow: Tensor  # [items, ITEM_WIDTH]
     wide: Tensor
     merges: Tensor  # [max_splits]: the first narrow item of each member that was split
-    partial_sums: Tensor  # [narrow items, KV heads, narrow_rows, head size] float32, each normalised
-    partial_weights: Tensor  # [narrow items, KV heads, narrow_rows] float32: log2 of each softmax denominator
+    partial_sums: Tensor  # [places, KV heads, narrow_rows, head size] float32, each normalised
+    partial_weights: Tensor  # [places, KV heads, narrow_rows] float32: log2 of each softmax denominator
 
     @classmethod
     def allocate(
@@ -56,7 +56,9 @@ class AttentionWork:
         narrow_rows = max(16, power_of_2(group))
         wide_rows = max(64 if roomy else 32, narrow_rows)
         max_splits = min(64, max(3 * multiprocessors // kv_heads, 1))
-        narrow_items = max_members + max_splits
+        places = (
+            2 * max_splits
+        )  # a member that is split has more than a share, so rounding up at most doubles its items
         return cls(
             group=group,
             narrow_rows=narrow_rows,
@@ -64,11 +66,11 @@ class AttentionWork:
             kv_tile=min(block_size, 64 if roomy else 32),
             max_splits=max_splits,
             counts=empty((3,), torch.int32),
-            narrow=empty((narrow_items, ITEM_WIDTH), torch.int32),
+            narrow=empty((max_members + max_splits, ITEM_WIDTH), torch.int32),
             wide=empty((max_members + max_tokens // (wide_rows // group), ITEM_WIDTH), torch.int32),
             merges=empty((max_splits,), torch.int32),
-            partial_sums=empty((narrow_items, kv_heads, narrow_rows, head_size), torch.float32),
-            partial_weights=empty((narrow_items, kv_heads, narrow_rows), torch.float32),
+            partial_sums=empty((places, kv_heads, narrow_rows, head_size), torch.float32),
+            partial_weights=empty((places, kv_heads, narrow_rows), torch.float32),
         )
 
     @property
@@ -133,6 +135,7 @@ def _cut(
             n = tl.cdiv(end, share)
             at = narrow + (first + j) * ITEM
             _write_items(at, j < n, start, count, length - count, row, j * end // n, (j + 1) * end // n, n)
+            tl.store(at + 7, tl.sum(tl.where(i < member, splits * is_split, 0)) + j, mask=j < n)
             tl.store(merges + tl.sum(tl.where(i < member, is_split, 0)), first, mask=n > 1)
         else:
             first = tl.sum(tl.where(i < member, wide_tiles, 0))
@@ -164,19 +167,21 @@ def _twin(tokens: Tensor, batch: Batch, work: AttentionWork) -> None:
     share = max(ceil_div(total, work.max_splits), 1)
     narrow: list[tuple[int, ...]] = []
     wide: list[tuple[int, ...]] = []
-    merges = []
+    merges, place = [], 0
     for row, start, count, length in runs:
         if count <= work.narrow_tokens:
             end = ceil_div(length, work.kv_tile)
             n = ceil_div(end, share)
             merges += [len(narrow)] if n > 1 else []
-            narrow += [(start, count, length - count, row, j * end // n, (j + 1) * end // n, n) for j in range(n)]
+            for j in range(n):
+                narrow.append((start, count, length - count, row, j * end // n, (j + 1) * end // n, n, place + j))
+            place += n if n > 1 else 0
         else:
             for skip in reversed(range(0, count, work.wide_tokens)):
                 held, position = min(count - skip, work.wide_tokens), length - count + skip
                 wide.append((start + skip, held, position, row, 0, ceil_div(position + held, work.kv_tile), 1))
     work.counts.copy_(torch.tensor([len(narrow), len(wide), len(merges)]))
-    work.narrow[: len(narrow), :7] = torch.tensor(narrow).view(-1, 7)
+    work.narrow[: len(narrow)] = torch.tensor(narrow).view(-1, ITEM_WIDTH)
     work.wide[: len(wide), :7] = torch.tensor(wide).view(-1, 7)
     work.merges[: len(merges)] = torch.tensor(merges)
 

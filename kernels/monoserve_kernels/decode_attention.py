@@ -87,6 +87,7 @@ def _decode(
     low = tl.load(item + 4) * (ITEM_TILE // KV_TILE)
     last = tl.minimum(tl.load(item + 5) * ITEM_TILE - 1, position) // KV_TILE
     splits = tl.load(item + 6)
+    place = tl.load(item + 7)
     if index < tl.load(counts):
         row = tl.arange(0, ROWS)
         column = tl.arange(0, DIM_BLOCK)[None, :]
@@ -140,7 +141,7 @@ def _decode(
         if splits == 1:
             tl.store(target + row[:, None] * DIM + column, weighted, mask=inside)
         else:
-            part = (index * KV_HEADS + kv_head) * ROWS + row
+            part = (place * KV_HEADS + kv_head) * ROWS + row
             tl.store(partial_sums + part[:, None] * DIM + column, weighted, mask=inside)
             tl.store(partial_weights + part, top + tl.log2(total), mask=row < GROUP)
     elif index == 0:

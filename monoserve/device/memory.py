@@ -1,8 +1,10 @@
 """Device memory, in a few arenas that are filled at start-up, and pinned host memory."""
 
+import itertools
 import math
 import os
 import weakref
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,11 +23,26 @@ class Arena:
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         offset, size = self.num_bytes, math.prod(shape) * dtype.itemsize
-        self.num_bytes += -(-size // _ALIGNMENT) * _ALIGNMENT
+        self.num_bytes += _aligned(size)
         if self._range is None:
             return torch.empty(shape, dtype=dtype)
         self._range.map_up_to(self.num_bytes)
         return torch.as_tensor(_Span(self._range, offset, size), device="cuda").view(dtype).view(shape)
+
+    def overlaid(self, *groups: Sequence[tuple[tuple[int, ...], torch.dtype]]) -> list[list[Tensor]]:
+        """Groups of tensors that all lie on the same memory, for use at different times."""
+        sizes = [[math.prod(shape) * dtype.itemsize for shape, dtype in group] for group in groups]
+        memory = self.empty((max(sum(map(_aligned, group)) for group in sizes),), torch.uint8)
+        overlays = []
+        for group, group_sizes in zip(groups, sizes, strict=True):
+            starts = itertools.accumulate(map(_aligned, group_sizes), initial=0)
+            places = zip(starts, group_sizes, group, strict=False)
+            overlays.append([memory[at : at + size].view(dtype).view(shape) for at, size, (shape, dtype) in places])
+        return overlays
+
+
+def _aligned(size: int) -> int:
+    return -(-size // _ALIGNMENT) * _ALIGNMENT
 
 
 def host_empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from monoserve.core.capacity import Capacity
 from monoserve.core.errors import StartupError
 from monoserve.core.settings import CapacitySettings
-from monoserve.device.memory import free_and_total
+from monoserve.device.memory import Arena, free_and_total
 from monoserve.models.config import ModelConfig
 
 log = logging.getLogger(__name__)
@@ -19,18 +19,22 @@ _CPU_POOL = 4 * GIB
 
 
 class Budget:
-    """Make it before anything is allocated: it learns what the server has taken from how free memory has fallen."""
-
     def __init__(
         self, settings: CapacitySettings, config: ModelConfig, dtype: torch.dtype, device: torch.device
     ) -> None:
         self._settings = settings
         self._config = config
         self._device = device
-        self._free_at_start, self._total = free_and_total(device)
+        _, self._total = free_and_total(device)
+        self._arenas: list[Arena] = []
         self.block_shape = (config.num_layers, 2, config.num_kv_heads, settings.block_size, config.head_size)
         self._block_bytes = torch.Size(self.block_shape).numel() * dtype.itemsize
         self._wanted_length = self._choose_length()
+
+    def new_arena(self) -> Arena:
+        """What it holds counts against the server's share of the card."""
+        self._arenas.append(Arena(self._device))
+        return self._arenas[-1]
 
     def estimate(self) -> Capacity:
         """An upper bound, taken once the weights have their memory, from which the step's buffers are sized."""
@@ -93,5 +97,5 @@ class Budget:
         free, _ = free_and_total(self._device)
         if self._device.type == "cpu":
             return min(_CPU_POOL, free // 2)
-        taken = self._free_at_start - free
+        taken = sum(arena.num_bytes for arena in self._arenas)
         return min(int(self._settings.gpu_memory_utilization * self._total) - taken, free - _LATER)

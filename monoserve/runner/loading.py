@@ -9,7 +9,7 @@ from torch import Tensor
 
 from monoserve.core.errors import StartupError
 from monoserve.core.settings import CapacitySettings, ModelSettings
-from monoserve.device.memory import Arena, free_and_total
+from monoserve.device.memory import free_and_total
 from monoserve.device.streams import Stream, Streams
 from monoserve.models.checkpoint import Checkpoint
 from monoserve.models.config import ModelConfig
@@ -32,14 +32,14 @@ def load_runner(
     budget, streams = Budget(sizes, config, dtype, device), Streams.on(device)
 
     def make_pool() -> Tensor:
-        return Arena(device).empty((budget.num_blocks(), *budget.block_shape), dtype)
+        return budget.new_arena().empty((budget.num_blocks(), *budget.block_shape), dtype)
 
     # All memory is taken before any weight is fetched or read, so that a model that does not fit fails at once.
     try:
-        weights = Weights(Arena(device), dtype)
+        weights = Weights(budget.new_arena(), dtype)
         model = Decoder(config, weights)
         estimate = budget.estimate()
-        step = Step(model, config, estimate, dtype, Arena(device), make_pool)
+        step = Step(model, config, estimate, dtype, budget.new_arena(), make_pool)
     except RuntimeError as error:
         if not isinstance(error, torch.OutOfMemoryError) and "can't allocate memory" not in str(error):
             raise

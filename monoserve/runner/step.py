@@ -44,10 +44,17 @@ class Step:
         self.prompt_logprobs = arena.empty((tokens, 2, capacity.max_logprobs + 1), torch.int32)
         self._wanted = arena.empty((min(rows, SLICE),), torch.int32)
         logits_rows = min(-(-rows // _MIN_LOGITS_ROWS) * _MIN_LOGITS_ROWS, SLICE)
-        self._logits = arena.empty((logits_rows, config.vocab_size), dtype)
+        # The head writes logits only once the last layer is done with these three, and nothing outlives the step.
+        (qkv, gate_up, activated), (self._logits, self._scores) = arena.overlaid(
+            [
+                ((tokens, (heads + 2 * kv_heads) * head_size), dtype),
+                ((min(tokens, _MAX_GATE_UP_ROWS), 2 * config.mlp_size), dtype),
+                ((tokens, config.mlp_size), dtype),
+            ],
+            [((logits_rows, config.vocab_size), dtype), ((min(rows, SLICE), config.vocab_size), torch.float32)],
+        )
         self._places = arena.empty((tokens,), torch.int32)
         self._segments = Segments.allocate(arena.empty, min(rows, SLICE), config.vocab_size)
-        self._scores = arena.empty((min(rows, SLICE), config.vocab_size), torch.float32)
         work = AttentionWork.allocate(
             arena.empty,
             heads=heads,
@@ -65,13 +72,10 @@ class Step:
             work=work,
             cos_sin=arena.empty((capacity.max_model_len, head_size), torch.float32),
             residual=arena.empty((tokens, config.hidden_size), dtype),
-            qkv=arena.empty((tokens, (heads + 2 * kv_heads) * head_size), dtype),
+            qkv=qkv,
             attended=arena.empty((tokens, heads * head_size), dtype),
-            activated=arena.empty((tokens, config.mlp_size), dtype),
-            scratch=Scratch(
-                normed=arena.empty((tokens, config.hidden_size), dtype),
-                gate_up=arena.empty((min(tokens, _MAX_GATE_UP_ROWS), 2 * config.mlp_size), dtype),
-            ),
+            activated=activated,
+            scratch=Scratch(arena.empty((tokens, config.hidden_size), dtype), gate_up),
             picked_residual=arena.empty((logits_rows, config.hidden_size), dtype),
             picked_attended=arena.empty((logits_rows, heads * head_size), dtype),
             pool=make_pool(),

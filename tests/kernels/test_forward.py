@@ -111,6 +111,11 @@ def test_attention_when_a_split_is_wholly_in_the_future_of_a_query(device):
     assert work.counts.tolist() == [3, 0, 1]
 
 
+def test_decode_attention_with_more_partial_results_than_max_splits(device):
+    work = check_decode_attention(device, torch.float16, [32] * 42 + [0], 1, 1, 16, 16)
+    assert work.counts.tolist() == [85, 0, 42]
+
+
 def test_decode_attention_in_a_crowd(device):
     """From 128 members up it takes smaller tiles."""
     check_decode_attention(device, torch.float16, [*range(127), 1000], 2, 1, 16, 64)
