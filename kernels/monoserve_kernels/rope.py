@@ -99,7 +99,7 @@ def _twin(qkv: Tensor, cos_sin: Tensor, norm: QKNorm | None, batch: Batch, pool:
     cos_sin: [positions, head size] float32, the cosines first
     pool: [blocks, layers, K/V, KV heads, block size, head size]
     """
-    kv_heads, block_size = pool.shape[3:5]
+    _, layers, _, kv_heads, block_size, dim = pool.shape
     count = int((batch.slots[: len(qkv)] >= 0).sum())
     queries, keys, values = qkv[:count].split([qkv.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
     cos, sin = cos_sin[batch.positions[:count], None].chunk(2, dim=-1)
@@ -110,8 +110,10 @@ def _twin(qkv: Tensor, cos_sin: Tensor, norm: QKNorm | None, batch: Batch, pool:
 
     queries.copy_(rotate(normalized(queries.float(), norm.query, norm.eps) if norm else queries))
     keys = rotate(normalized(keys.float(), norm.key, norm.eps) if norm else keys)
-    slots = batch.slots[:count]
-    pool[:, layer][slots // block_size, :, :, slots % block_size] = torch.stack([keys, values], dim=1)
+    slots = batch.slots[:count, None].long()
+    planes = (slots // block_size * layers + layer) * 2 * kv_heads + torch.arange(2 * kv_heads)
+    rows = (planes * block_size + slots % block_size).flatten()
+    pool.view(-1, dim).index_copy_(0, rows, torch.cat([keys, values], dim=1).view(-1, dim))
 
 
 rope_and_store = Operation(_launch, _twin)

@@ -51,7 +51,7 @@ def load_runner(
 
     runner = Runner(step, capacity, streams)
     # On a CPU, a second thread that did tensor work would keep a second OpenMP team. With more threads than cores, they
-    # sleep between operations instead of spinning, which doubles a step's time.
+    # sleep between operations instead of spinning, which makes a step much slower.
     stream = streams.copy if device.type == "cuda" else streams.compute
     if settings.load_format == "dummy":
         stream.run(lambda: weights.randomize(settings.seed)).synchronize()
