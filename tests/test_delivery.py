@@ -1,8 +1,14 @@
 import asyncio
+import statistics
 import time
 
+import pytest
+
 from monoserve.core.outputs import Delta
+from monoserve.core.sampling import SamplingParams
+from monoserve.engine import delivery
 from monoserve.engine.delivery import Courier, Mailbox
+from tests.engines import load
 
 
 def test_the_engine_gets_a_turn_before_all_readers_have_and_the_late_ones_get_both_steps():
@@ -32,3 +38,30 @@ def test_the_engine_gets_a_turn_before_all_readers_have_and_the_late_ones_get_bo
     assert taken[0] == (150, 1)
     assert (199, 2) in taken
     assert sum(count for _, count in taken) == 400
+
+
+@pytest.mark.parametrize(("overdue_seconds", "keeps_up"), [(-1, True), (1e9, False)])
+def test_the_engine_gives_way_to_overdue_readers(tiny, monkeypatch, overdue_seconds, keeps_up):
+    monkeypatch.setattr(delivery, "_OVERDUE_SECONDS", overdue_seconds)
+    monkeypatch.setattr(delivery, "_TURN_SECONDS", 0)  # one reader a turn
+    engine, sizes = load(tiny).engine, []
+    launch = engine.launch
+
+    def launch_and_land(plan):  # the device is always ahead of the host
+        launched = launch(plan)
+        launched.landed.synchronize()
+        return launched
+
+    async def read():
+        params = SamplingParams(max_tokens=30, ignore_eos=True)
+        with engine.generate(engine.admission.admit([[1]], params)) as stream:
+            sizes.extend([len(deltas) async for deltas in stream])
+
+    async def main():
+        async with engine.running():
+            await asyncio.gather(*(read() for _ in range(40)))
+
+    engine.launch = launch_and_land
+    asyncio.run(main())
+    assert sum(sizes) == 40 * 30
+    assert (statistics.median(sizes) == 1) == keeps_up

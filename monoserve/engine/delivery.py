@@ -2,7 +2,8 @@
 
 asyncio runs every woken task before it looks at the engine again, and writing a chunk to each of a few hundred streams
 takes longer than a small model's step. So readers are woken a few at a time. One that is not reached before the next
-commit gets both steps' tokens at once.
+commit gets both steps' tokens at once. If the host cannot keep up with the device, readers would never be reached, so
+the engine gives way to one that is overdue.
 """
 
 import asyncio
@@ -12,6 +13,7 @@ from collections import OrderedDict
 from monoserve.core.outputs import Delta
 
 _TURN_SECONDS = 200e-6  # for readers, between two looks at the engine and the sockets
+_OVERDUE_SECONDS = 0.1
 
 
 class Mailbox:
@@ -38,14 +40,21 @@ class Mailbox:
 
 class Courier:
     def __init__(self) -> None:
-        self._queue: OrderedDict[Mailbox, None] = OrderedDict()
+        self._queue: OrderedDict[Mailbox, float | None] = OrderedDict()  # since when; None for the urgent, in front
         self._seconds_per_reader = 25e-6
         self.busy = False
 
+    @property
+    def overdue(self) -> bool:
+        oldest = next(filter(None, self._queue.values()), None)
+        return oldest is not None and time.monotonic() - oldest > _OVERDUE_SECONDS
+
     def post(self, mailbox: Mailbox, urgent: bool) -> None:
-        self._queue[mailbox] = None
         if urgent:
+            self._queue[mailbox] = None
             self._queue.move_to_end(mailbox, last=False)
+        else:
+            self._queue.setdefault(mailbox, time.monotonic())
         if not self.busy:
             self.busy = True
             asyncio.get_running_loop().call_soon(self._wake_some)

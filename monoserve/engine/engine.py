@@ -109,7 +109,7 @@ class Engine:
     async def commit(self, launched: Launched) -> None:
         await asyncio.sleep(0)  # when the device is ahead of the host, nothing else here would yield
         # A busy event loop keeps the GIL from the thread that waits for the device, so look between the readers' turns.
-        while self._courier.busy and not launched.landed.done():  # noqa: ASYNC110
+        while self._courier.busy and (self._courier.overdue or not launched.landed.done()):  # noqa: ASYNC110
             await asyncio.sleep(0)
         result = await self.runner.result(launched)
         self._last_progress = time.monotonic()
