@@ -200,18 +200,8 @@ def _launch(
             (kv_heads, programs),
             *(qkv, pool, tiles, out, items, work.counts, work.partial_sums, work.partial_weights),
             *(table.blocks, table.blocks.shape[1], layer, math.log2(math.e) / math.sqrt(dim)),
-            *(
-                layers,
-                kv_heads,
-                work.group,
-                block_size,
-                dim,
-                tiles.block_shape[1],
-                work.kv_tile,
-                ITEM_WIDTH,
-                rows,
-                wide,
-            ),
+            *(layers, kv_heads, work.group, block_size, dim, tiles.block_shape[1], work.kv_tile),
+            *(ITEM_WIDTH, rows, wide),
             num_warps=4 if wide else 2,
             num_stages=5 if wide and is_hopper() else 2,  # five hold two tiles, as their addresses are loaded too
         )

@@ -56,9 +56,8 @@ class AttentionWork:
         narrow_rows = max(16, power_of_2(group))
         wide_rows = max(64 if roomy else 32, narrow_rows)
         max_splits = min(64, max(3 * multiprocessors // kv_heads, 1))
-        places = (
-            2 * max_splits
-        )  # a member that is split has more than a share, so rounding up at most doubles its items
+        # A member that is split has more than a share, so rounding up at most doubles its items.
+        places = 2 * max_splits
         return cls(
             group=group,
             narrow_rows=narrow_rows,

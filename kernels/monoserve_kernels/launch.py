@@ -7,6 +7,8 @@ keeps three rules, and breaking any of them gives wrong results only now and the
 - At least one of its programs waits, even when there is no work. The next kernel waits for this one alone.
 - A kernel that is not chained starts after all before it have ended, and so settles what those wrote. Each
   graph begins with some: `gather_inputs`, `cut_attention_work`, torch's `index_select`. cuBLAS does not count.
+
+Narrow attention alone departs from the first rule; `attention.py` says why that is safe.
 """
 
 from __future__ import annotations

@@ -37,13 +37,14 @@ class Step:
         """`make_pool` is called last, so that the pool can be given all the memory that is left."""
         rows, tokens = capacity.max_num_seqs, capacity.max_num_batched_tokens
         heads, kv_heads, head_size = config.num_heads, config.num_kv_heads, config.head_size
+        slice_rows = min(rows, SLICE)
         self._model = model
         self.state = DeviceState(capacity, arena)
         self.sampled = arena.empty((rows,), torch.int32)
         self.logprobs = arena.empty((rows, 2, capacity.max_logprobs + 1), torch.int32)
         self.prompt_logprobs = arena.empty((tokens, 2, capacity.max_logprobs + 1), torch.int32)
-        self._wanted = arena.empty((min(rows, SLICE),), torch.int32)
-        logits_rows = min(-(-rows // _MIN_LOGITS_ROWS) * _MIN_LOGITS_ROWS, SLICE)
+        self._wanted = arena.empty((slice_rows,), torch.int32)
+        logits_rows = -(-slice_rows // _MIN_LOGITS_ROWS) * _MIN_LOGITS_ROWS
         # The head writes logits only once the last layer is done with these three, and nothing outlives the step.
         (qkv, gate_up, activated), (self._logits, self._scores) = arena.overlaid(
             [
@@ -51,10 +52,10 @@ class Step:
                 ((min(tokens, _MAX_GATE_UP_ROWS), 2 * config.mlp_size), dtype),
                 ((tokens, config.mlp_size), dtype),
             ],
-            [((logits_rows, config.vocab_size), dtype), ((min(rows, SLICE), config.vocab_size), torch.float32)],
+            [((logits_rows, config.vocab_size), dtype), ((slice_rows, config.vocab_size), torch.float32)],
         )
         self._places = arena.empty((tokens,), torch.int32)
-        self._segments = Segments.allocate(arena.empty, min(rows, SLICE), config.vocab_size)
+        self._segments = Segments.allocate(arena.empty, slice_rows, config.vocab_size)
         work = AttentionWork.allocate(
             arena.empty,
             heads=heads,
