@@ -143,7 +143,7 @@ def _merge(
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
-    DIM_BLOCK: tl.constexpr,
+    COLUMNS: tl.constexpr,
     ITEM: tl.constexpr,
     ROWS: tl.constexpr,
     SPLITS: tl.constexpr,
@@ -155,7 +155,7 @@ def _merge(
         first = tl.load(item + 7)
         split = tl.arange(0, SPLITS)
         used = split < tl.load(item + 6)
-        column = tl.arange(0, DIM_BLOCK)
+        column = tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)
         token = tl.load(item)
         count = tl.load(item + 1)
         wait_for_previous()
@@ -173,12 +173,14 @@ def _merge(
 
 def merge_splits(out: Tensor, work: AttentionWork) -> None:
     tokens, heads, dim = out.shape
+    columns = 32  # few enough for one warp, whose sums need no barrier
     launch(
         _merge,
-        (heads, min(tokens, work.max_splits)),
+        (heads, min(tokens, len(work.merges)), ceil_div(dim, columns)),
         *(out, work.narrow, work.counts, work.merges, work.partial_sums, work.partial_weights),
-        *(heads // work.group, work.group, dim, power_of_2(dim), ITEM_WIDTH, work.narrow_rows),
+        *(heads // work.group, work.group, dim, columns, ITEM_WIDTH, work.narrow_rows),
         power_of_2(work.max_splits),
+        num_warps=1,
     )
 
 

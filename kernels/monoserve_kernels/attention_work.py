@@ -1,7 +1,8 @@
 """Cuts a batch into attention's work items, once a step, on the device.
 
-A member whose queries fit one narrow tile (decoding, mostly) is bound by reading KV. Its KV is split so that about
-`max_splits` items share the batch's reading evenly, however unequal the lengths. Any other member is bound by
+A member whose queries fit one narrow tile (decoding, mostly) is bound by reading KV. Its KV is split so that up to
+`max_splits` items, as many as the card runs at once, share the batch's reading evenly. Rounding up can add an item for
+each member, so there are fewer shares when there are more members, down to half as many. Any other member is bound by
 arithmetic, and gets a wide tile for each run of queries.
 
 An item is ITEM_WIDTH integers: first token in the batch, tokens, first position, table row, first KV tile, end KV tile,
@@ -33,9 +34,9 @@ class AttentionWork:
     counts: Tensor  # [3]: narrow items, wide items, merges
     narrow: Tensor  # [items, ITEM_WIDTH]
     wide: Tensor
-    merges: Tensor  # [max_splits]: the first narrow item of each member that was split
-    partial_sums: Tensor  # [places, KV heads, narrow_rows, head size] float32, each normalised
-    partial_weights: Tensor  # [places, KV heads, narrow_rows] float32: log2 of each softmax denominator
+    merges: Tensor  # [max_splits / 2]: the first narrow item of each member that was split
+    partial_sums: Tensor  # [max_splits, KV heads, narrow_rows, head size] float32, each normalised
+    partial_weights: Tensor  # [max_splits, KV heads, narrow_rows] float32: log2 of each softmax denominator
 
     @classmethod
     def allocate(
@@ -55,9 +56,7 @@ class AttentionWork:
         roomy = head_size <= 128 and dtype.itemsize == 2  # else full tiles overflow shared memory
         narrow_rows = max(16, power_of_2(group))
         wide_rows = max(64 if roomy else 32, narrow_rows)
-        max_splits = min(64, max(3 * multiprocessors // kv_heads, 1))
-        # A member that is split has more than a share, so rounding up at most doubles its items.
-        places = 2 * max_splits
+        max_splits = min(64, max(4 * multiprocessors // kv_heads, 1))
         return cls(
             group=group,
             narrow_rows=narrow_rows,
@@ -67,9 +66,9 @@ class AttentionWork:
             counts=empty((3,), torch.int32),
             narrow=empty((max_members + max_splits, ITEM_WIDTH), torch.int32),
             wide=empty((max_members + max_tokens // (wide_rows // group), ITEM_WIDTH), torch.int32),
-            merges=empty((max_splits,), torch.int32),
-            partial_sums=empty((places, kv_heads, narrow_rows, head_size), torch.float32),
-            partial_weights=empty((places, kv_heads, narrow_rows), torch.float32),
+            merges=empty((ceil_div(max_splits, 2),), torch.int32),
+            partial_sums=empty((max_splits, kv_heads, narrow_rows, head_size), torch.float32),
+            partial_weights=empty((max_splits, kv_heads, narrow_rows), torch.float32),
         )
 
     @property
@@ -114,7 +113,8 @@ def _cut(
     i = tl.arange(0, MEMBERS)
     tokens = tl.load(batch.starts + i + 1, mask=i < size, other=0) - tl.load(batch.starts + i, mask=i < size, other=0)
     kv_tiles = tl.where(tokens <= NARROW, tl.cdiv(tl.load(batch.lengths + i, mask=i < size, other=0), KV_TILE), 0)
-    share = tl.maximum(tl.cdiv(tl.sum(kv_tiles), MAX_SPLITS), 1)
+    shares = tl.maximum(MAX_SPLITS + 1 - tl.sum((kv_tiles > 0).to(tl.int32)), (MAX_SPLITS + 1) // 2)
+    share = tl.maximum(tl.cdiv(tl.sum(kv_tiles), shares), 1)
     splits = tl.cdiv(kv_tiles, share)
     is_split = (splits > 1).to(tl.int32)
     wide_tiles = tl.where(tokens > NARROW, tl.cdiv(tokens, WIDE), 0)
@@ -162,8 +162,9 @@ def _launch(tokens: Tensor, batch: Batch, work: AttentionWork) -> None:
 def _twin(tokens: Tensor, batch: Batch, work: AttentionWork) -> None:
     """`tokens` is as for `gather_inputs`, which must have run."""
     runs = [(row, start, end - start, int(batch.lengths[i])) for i, (row, start, end) in enumerate(members(batch))]
-    total = sum(ceil_div(length, work.kv_tile) for _, _, count, length in runs if count <= work.narrow_tokens)
-    share = max(ceil_div(total, work.max_splits), 1)
+    kv_tiles = [ceil_div(length, work.kv_tile) for _, _, count, length in runs if count <= work.narrow_tokens]
+    shares = max(work.max_splits + 1 - len(kv_tiles), (work.max_splits + 1) // 2)
+    share = max(ceil_div(sum(kv_tiles), shares), 1)
     narrow: list[tuple[int, ...]] = []
     wide: list[tuple[int, ...]] = []
     merges, place = [], 0

@@ -99,11 +99,6 @@ def _decode(
         key_at = pool + key_row(own_blocks, start, layer, kv_head, SHAPE).to(tl.int64) * DIM + column
         value_at = key_at + KV_HEADS * BLOCK_SIZE * DIM
         offset = tl.arange(0, KV_TILE)
-        if PREFETCH:  # the keys and the values of the loop's first tile
-            early = tl.full([2], low * KV_TILE, tl.int32)
-            rows = key_row(own_blocks, early, layer, kv_head, SHAPE) + tl.arange(0, 2) * KV_HEADS * BLOCK_SIZE
-            starts = pool + rows.to(tl.int64) * DIM
-            prefetch(starts, KV_TILE * DIM * pool.dtype.element_ty.primitive_bitwidth // 8, early < start)
         old = start + offset < position
         last_values = tl.load(value_at + offset[:, None] * DIM, mask=old[:, None] & in_head, other=0.0)
         last_keys = tl.load(key_at + offset[:, None] * DIM, mask=old[:, None] & in_head, other=0.0)
@@ -120,6 +115,11 @@ def _decode(
         key = tl.load(new_at + column, mask=in_head, other=0.0)
         key_partner = tl.load(new_at + _partner(column, DIM), mask=in_head, other=0.0)
         value = tl.load(new_at + KV_HEADS * DIM + column, mask=in_head, other=0.0)
+        if PREFETCH:  # the loop's first tile. Memory is idle now; before the wait, this would slow the projections
+            early = tl.full([2], low * KV_TILE, tl.int32)
+            rows = key_row(own_blocks, early, layer, kv_head, SHAPE) + tl.arange(0, 2) * KV_HEADS * BLOCK_SIZE
+            starts = pool + rows.to(tl.int64) * DIM
+            prefetch(starts, KV_TILE * DIM * pool.dtype.element_ty.primitive_bitwidth // 8, early < start)
         query = _rotate(query, query_partner, query_rotation, norm, DIM)
         key = _rotate(key, key_partner, key_rotation, norm, DIM)
         has_new = position < start + KV_TILE

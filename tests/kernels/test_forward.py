@@ -1,5 +1,8 @@
 """The kernels of the forward pass against their twins."""
 
+import dataclasses
+import random
+
 import pytest
 import torch
 
@@ -111,9 +114,23 @@ def test_attention_when_a_split_is_wholly_in_the_future_of_a_query(device):
     assert work.counts.tolist() == [3, 0, 1]
 
 
-def test_decode_attention_with_more_partial_results_than_max_splits(device):
-    work = check_decode_attention(device, torch.float16, [32] * 42 + [0], 1, 1, 16, 16)
-    assert work.counts.tolist() == [85, 0, 42]
+def test_decode_attention_with_as_many_merges_as_there_can_be(device):
+    work = check_decode_attention(device, torch.float16, [256] * 31 + [0], 1, 1, 16, 16)
+    assert work.counts.tolist() == [63, 0, 31]
+
+
+@pytest.mark.parametrize("max_splits", [1, 2, 3, 27, 64])
+def test_partial_results_fit_their_buffers(max_splits):
+    rng = random.Random(max_splits)
+    *_, batch, _, work, _ = make_attention([(0, 1)] * 80, 1, 1, 16, 16, torch.float16)
+    work, most = dataclasses.replace(work, max_splits=max_splits), 0
+    for _ in range(300):
+        batch.size[0] = size = rng.randint(1, max_splits + 16)
+        usual = rng.randint(1, 3000)
+        batch.lengths[:size] = torch.tensor([1 if rng.random() < 0.2 else usual for _ in range(size)])
+        cut_attention_work.twin(batch.tokens, batch, work)
+        most = max(most, int((work.narrow[: work.counts[0], 6] > 1).sum()))
+    assert max_splits - 1 <= most <= max_splits
 
 
 def test_decode_attention_in_a_crowd(device):
