@@ -65,3 +65,25 @@ def test_the_engine_gives_way_to_overdue_readers(tiny, monkeypatch, overdue_seco
     asyncio.run(main())
     assert sum(sizes) == 40 * 30
     assert (statistics.median(sizes) == 1) == keeps_up
+
+
+def test_urgent_readers_keep_their_order_and_can_be_overdue(monkeypatch):
+    monkeypatch.setattr(delivery, "_OVERDUE_SECONDS", -1)
+    taken = []
+
+    async def read(number, mailbox):
+        await mailbox.take()
+        taken.append(number)
+
+    async def main():
+        courier, mailboxes = Courier(), [Mailbox() for _ in range(20)]
+        readers = [asyncio.create_task(read(*pair)) for pair in enumerate(mailboxes)]
+        for mailbox in mailboxes:
+            mailbox.deltas.append((0, Delta((0,))))
+            courier.post(mailbox, urgent=True)
+        assert courier.overdue
+        await asyncio.gather(*readers)
+        assert not courier.overdue
+
+    asyncio.run(main())
+    assert taken == list(range(20))

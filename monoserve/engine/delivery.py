@@ -40,21 +40,22 @@ class Mailbox:
 
 class Courier:
     def __init__(self) -> None:
-        self._queue: OrderedDict[Mailbox, float | None] = OrderedDict()  # since when; None for the urgent, in front
+        # Each has its readers in order of arrival, with the time of that.
+        self._urgent: OrderedDict[Mailbox, float] = OrderedDict()
+        self._ordinary: OrderedDict[Mailbox, float] = OrderedDict()
         self._seconds_per_reader = 25e-6
         self.busy = False
 
     @property
     def overdue(self) -> bool:
-        oldest = next(filter(None, self._queue.values()), None)
-        return oldest is not None and time.monotonic() - oldest > _OVERDUE_SECONDS
+        due = time.monotonic() - _OVERDUE_SECONDS
+        return any(next(iter(queue.values())) < due for queue in (self._urgent, self._ordinary) if queue)
 
     def post(self, mailbox: Mailbox, urgent: bool) -> None:
-        if urgent:
-            self._queue[mailbox] = None
-            self._queue.move_to_end(mailbox, last=False)
-        else:
-            self._queue.setdefault(mailbox, time.monotonic())
+        if mailbox not in self._urgent:
+            if urgent:
+                self._ordinary.pop(mailbox, None)
+            (self._urgent if urgent else self._ordinary).setdefault(mailbox, time.monotonic())
         if not self.busy:
             self.busy = True
             asyncio.get_running_loop().call_soon(self._wake_some)
@@ -62,14 +63,14 @@ class Courier:
     def _wake_some(self) -> None:
         # Callbacks run in the order they were scheduled, so these two bracket exactly the readers woken between them.
         loop, started = asyncio.get_running_loop(), []
-        count = min(len(self._queue), max(1, int(_TURN_SECONDS / self._seconds_per_reader)))
+        count = min(len(self._urgent) + len(self._ordinary), max(1, int(_TURN_SECONDS / self._seconds_per_reader)))
         loop.call_soon(lambda: started.append(time.perf_counter()))
         for _ in range(count):
-            self._queue.popitem(last=False)[0].wake()
+            (self._urgent or self._ordinary).popitem(last=False)[0].wake()
         loop.call_soon(lambda: self._end_turn((time.perf_counter() - started[0]) / count))
 
     def _end_turn(self, seconds_per_reader: float) -> None:
         self._seconds_per_reader += (max(seconds_per_reader, 1e-6) - self._seconds_per_reader) / 8
-        self.busy = bool(self._queue)
+        self.busy = bool(self._urgent or self._ordinary)
         if self.busy:
             self._wake_some()
