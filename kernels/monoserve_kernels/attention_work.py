@@ -1,9 +1,10 @@
 """Cuts a batch into attention's work items, once a step, on the device.
 
-A member whose queries fit one narrow tile (decoding, mostly) is bound by reading KV. Its KV is split so that up to
-`max_splits` items, as many as the card runs at once, share the batch's reading evenly. Rounding up can add an item for
-each member, so there are fewer shares when there are more members, down to half as many. Any other member is bound by
-arithmetic, and gets a wide tile for each run of queries.
+A member whose queries fit one narrow tile (decoding, mostly) is bound by reading KV. The batch's reading is divided
+into even shares, and a member with more than one is split. Rounding up can add an item for each member, so the shares
+number `max_splits` for one member and one fewer for each further one, down to half. The members that are split then
+have at most `max_splits` items between them, which the buffers rely on. Any other member is bound by arithmetic, and
+gets a wide tile for each run of queries.
 
 An item is ITEM_WIDTH integers: first token in the batch, tokens, first position, table row, first KV tile, end KV tile,
 the number of splits of its member, and, if there are several, its place among the partial results.
@@ -56,7 +57,7 @@ class AttentionWork:
         roomy = head_size <= 128 and dtype.itemsize == 2  # else full tiles overflow shared memory
         narrow_rows = max(16, power_of_2(group))
         wide_rows = max(64 if roomy else 32, narrow_rows)
-        max_splits = min(64, max(4 * multiprocessors // kv_heads, 1))
+        max_splits = min(64, max(4 * multiprocessors // kv_heads, 1))  # four programs fit a multiprocessor
         return cls(
             group=group,
             narrow_rows=narrow_rows,

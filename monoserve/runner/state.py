@@ -15,7 +15,7 @@ from monoserve.device.memory import Arena
 from monoserve.runner.slot import Staging
 from monoserve_kernels.state import FLOAT_FIELDS, Batch, RequestTable
 
-SLICE = 256  # members sampled at a time; their logits and scores are most of a step's memory
+SLICE = 256  # members sampled at a time; this bounds the memory for logits and scores
 _GREEDY_BELOW = 1e-5  # a smaller temperature is greedy in effect, and dividing by it could overflow
 
 
