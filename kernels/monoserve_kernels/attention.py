@@ -14,7 +14,7 @@ from torch import Tensor
 from monoserve_kernels.attention_work import ITEM_WIDTH, AttentionWork
 from monoserve_kernels.launch import is_hopper, launch, release_next, wait_for_previous
 from monoserve_kernels.operation import Operation, Pointer, TensorDescriptor, Value, ceil_div, jit, power_of_2, tl
-from monoserve_kernels.state import Batch, RequestTable, members
+from monoserve_kernels.state import Batch, RequestTable, members, pool_rows
 
 
 @jit()
@@ -218,7 +218,7 @@ def _twin(
     qkv: Tensor, pool: Tensor, layer: int, batch: Batch, table: RequestTable, work: AttentionWork, out: Tensor
 ) -> None:
     """`qkv` and `pool` are as `rope_and_store` left them; `out` is [tokens, query heads, head size]."""
-    _, layers, _, kv_heads, block_size, dim = pool.shape
+    kv_heads, block_size, dim = pool.shape[3:]
     unit = 16  # tokens gathered in one piece; it divides every block size
     alike = defaultdict(list)  # members with as many tokens and pieces as each other are computed together
     for (row, start, end), length in zip(members(batch), batch.lengths[: int(batch.size)].tolist(), strict=True):
@@ -226,9 +226,8 @@ def _twin(
     for (count, padded), runs in alike.items():
         rows, starts, lengths = torch.tensor(runs).T[:, :, None]
         firsts = torch.arange(0, padded, unit)
-        planes = (table.blocks[rows, firsts // block_size].long() * layers + layer) * 2 * kv_heads
-        planes = planes[:, None] + torch.arange(2 * kv_heads).view(2, 1, kv_heads, 1)
-        pieces = (planes * block_size + firsts % block_size) // unit
+        pieces = pool_rows(pool, layer, table.blocks[rows, firsts // block_size], firsts % block_size) // unit
+        pieces = pieces.permute(2, 0, 3, 1)  # K/V, member, KV head, piece
         held = pool.view(-1, unit * dim).index_select(0, pieces.flatten()).view(2, len(runs), kv_heads, padded, dim)
         held[:, :, :, -unit:].masked_fill_((torch.arange(padded - unit, padded) >= lengths)[:, None, :, None], 0)
         places = starts + torch.arange(count)

@@ -10,7 +10,7 @@ from torch import Tensor
 from monoserve_kernels.launch import launch, release_next, wait_for_previous
 from monoserve_kernels.norm import normalized
 from monoserve_kernels.operation import Operation, Pointer, Value, jit, power_of_2, tl
-from monoserve_kernels.state import Batch
+from monoserve_kernels.state import Batch, pool_rows
 
 
 class QKNorm(NamedTuple):
@@ -99,7 +99,7 @@ def _twin(qkv: Tensor, cos_sin: Tensor, norm: QKNorm | None, batch: Batch, pool:
     cos_sin: [positions, head size] float32, the cosines first
     pool: [blocks, layers, K/V, KV heads, block size, head size]
     """
-    _, layers, _, kv_heads, block_size, dim = pool.shape
+    kv_heads, block_size, dim = pool.shape[3:]
     count = int((batch.slots[: len(qkv)] >= 0).sum())
     queries, keys, values = qkv[:count].split([qkv.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
     cos, sin = cos_sin[batch.positions[:count], None].chunk(2, dim=-1)
@@ -110,9 +110,8 @@ def _twin(qkv: Tensor, cos_sin: Tensor, norm: QKNorm | None, batch: Batch, pool:
 
     queries.copy_(rotate(normalized(queries.float(), norm.query, norm.eps) if norm else queries))
     keys = rotate(normalized(keys.float(), norm.key, norm.eps) if norm else keys)
-    slots = batch.slots[:count, None].long()
-    planes = (slots // block_size * layers + layer) * 2 * kv_heads + torch.arange(2 * kv_heads)
-    rows = (planes * block_size + slots % block_size).flatten()
+    slots = batch.slots[:count]
+    rows = pool_rows(pool, layer, slots // block_size, slots % block_size).flatten()
     pool.view(-1, dim).index_copy_(0, rows, torch.cat([keys, values], dim=1).view(-1, dim))
 
 

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 
@@ -55,3 +56,10 @@ def members(batch: Batch) -> list[tuple[int, int, int]]:
     size = int(batch.size)
     starts = batch.starts[: size + 1].tolist()
     return list(zip(batch.rows[:size].tolist(), starts[:-1], starts[1:], strict=True))
+
+
+def pool_rows(pool: Tensor, layer: int, blocks: Tensor, offsets: Tensor) -> Tensor:
+    """For the twins: where these tokens are in `pool.view(-1, head size)`, as [..., K/V, KV heads]."""
+    _, layers, _, kv_heads, block_size, _ = pool.shape
+    planes = (blocks[..., None, None].long() * layers + layer) * 2 * kv_heads + torch.arange(2 * kv_heads).view(2, -1)
+    return planes * block_size + offsets[..., None, None]
