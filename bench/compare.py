@@ -24,7 +24,7 @@ from bench.figures import ROWS
 from bench.results import Entry, Results
 from bench.server import InTheWay, require_free, signals_as_interrupts
 from bench.table import markdown
-from bench.trial import Plan, Trial
+from bench.trial import Comparison, Trial
 
 _NAME = re.compile(r"\w[\w .+()-]*")  # safe in a file name and in a table
 
@@ -128,10 +128,12 @@ def _measure(args: argparse.Namespace, results: Results) -> bool:
     logs.mkdir(parents=True, exist_ok=True)
     succeeded = True
     with signals_as_interrupts(), tempfile.TemporaryDirectory(prefix="bench-") as scratch:
-        plan = Plan(rows, args.url, args.vocab_size, args.repeat, args.timeout, logs, args.caches or Path(scratch))
+        comparison = Comparison(
+            rows, args.url, args.vocab_size, args.repeat, args.timeout, logs, args.caches or Path(scratch)
+        )
         for model, checkpoint in args.model or [("Model", None)]:
             for server, command in args.server:
-                succeeded &= Trial(plan, server, command, model, checkpoint).run(record)
+                succeeded &= Trial(comparison, server, command, model, checkpoint).run(record)
     return succeeded
 
 

@@ -20,8 +20,8 @@ _RECOVERY_S = 10  # for a server to answer again after a row has failed
 
 
 @dataclass(frozen=True)
-class Plan:
-    """What all trials of one comparison share."""
+class Comparison:
+    """What all of its trials share."""
 
     rows: list[str]  # in the table's order, so `start` comes first
     url: str
@@ -33,25 +33,25 @@ class Plan:
 
 
 class Trial:
-    def __init__(self, plan: Plan, server: str, command: str, model: str, checkpoint: str | None) -> None:
-        self._plan, self._subject, self._source = plan, (server, model), (command, checkpoint)
+    def __init__(self, comparison: Comparison, server: str, command: str, model: str, checkpoint: str | None) -> None:
+        self._comparison, self._subject, self._source = comparison, (server, model), (command, checkpoint)
         name = f"{server}@{model}".replace(" ", "_")
-        self._cache, self._log = plan.caches.resolve() / f"cache-{name}", plan.logs / f"{name}.log"
+        self._cache, self._log = comparison.caches.resolve() / f"cache-{name}", comparison.logs / f"{name}.log"
         # Not str.format, since commands hold JSON; and after the split, since paths hold spaces.
         words = [word.replace("{model}", checkpoint or "") for word in shlex.split(command)]
         words = [word.replace("{cache}", str(self._cache)) for word in words]
         environment = {variable: str(self._cache / folder) for variable, folder in _CACHES.items()}
-        self._server = Server(words, plan.url, self._log, environment)
+        self._server = Server(words, comparison.url, self._log, environment)
         self._up, self._starts_left, self._last_error = False, 1 + _RESTARTS, ""
 
     def run(self, record: Callable[[Entry], None]) -> bool:
         """Hands over each row as it ends. Returns whether all succeeded."""
-        if "start" in self._plan.rows and self._cache.exists():
+        if "start" in self._comparison.rows and self._cache.exists():
             shutil.rmtree(self._cache)
         self._cache.mkdir(parents=True, exist_ok=True)
         succeeded = True
         try:
-            for row in self._plan.rows:
+            for row in self._comparison.rows:
                 entry = self._run_row(row)
                 record(entry)
                 succeeded &= entry.error is None
@@ -62,7 +62,7 @@ class Trial:
         return succeeded
 
     def _run_row(self, row: str) -> Entry:
-        plan, workload = self._plan, WORKLOADS.get(row)
+        comparison, workload = self._comparison, WORKLOADS.get(row)
         date, cpus = datetime.now(UTC).isoformat(timespec="seconds"), len(os.sched_getaffinity(0))
         entry = Entry(*self._subject, row, *self._source, date, cpus, asdict(workload) if workload else None)
         try:
@@ -71,10 +71,10 @@ class Trial:
                 return entry
             if not self._up:
                 self._start_for_workloads()
-            target = Target(plan.url, self._server.model, {}, plan.vocab_size)
-            warm_up(target, workload, plan.timeout)
-            for _ in range(plan.repeat):
-                entry.runs.append(measure(target, workload, plan.timeout))
+            target = Target(comparison.url, self._server.model, {}, comparison.vocab_size)
+            warm_up(target, workload, comparison.timeout)
+            for _ in range(comparison.repeat):
+                entry.runs.append(measure(target, workload, comparison.timeout))
                 self._show(row, entry.runs[-1])
         except RuntimeError as error:
             entry.error = str(error)
@@ -97,7 +97,7 @@ class Trial:
 
     def _start(self) -> float:
         try:
-            seconds = self._server.start(self._plan.timeout)
+            seconds = self._server.start(self._comparison.timeout)
         except RuntimeError as error:
             self._starts_left, self._last_error = 0, str(error)
             self._stop()
