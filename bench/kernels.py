@@ -85,7 +85,8 @@ def projections(runner: Runner, counts: list[int]) -> Iterator[Case]:
 def _place(runner: Runner, text: str, params: SamplingParams) -> int:
     """Runs that step, which leaves its batch on the device. Returns its tokens."""
     plan = next(plans(runner, parse_mix(text), params))
-    asyncio.run(runner.result(runner.launch(plan)))
+    asyncio.run(runner.wait(launched := runner.launch(plan)))
+    runner.result(launched)
     return sum(plan.num_tokens)
 
 

@@ -80,7 +80,8 @@ async def _run(runner: Runner, steps: Iterator[Plan], count: int) -> list[float]
     for left in reversed(range(count)):
         if left:
             in_flight.append(runner.launch(next(steps)))
-        await runner.result(in_flight.popleft())
+        await runner.wait(in_flight[0])
+        runner.result(in_flight.popleft())
         landed.append(time.perf_counter())
     return landed
 

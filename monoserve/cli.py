@@ -54,6 +54,7 @@ def _serve(settings: Settings) -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
     sys.setswitchinterval(2e-4)  # by default a thread that needs the GIL waits 5 ms for a busy one, each time
+    os.environ.setdefault("TEARDOWN_CUPTI", "1")  # or every launch after a profile would be 0.2 ms slower, for good
 
     import uvloop
 
@@ -61,8 +62,7 @@ def _serve(settings: Settings) -> None:
     from monoserve.api.service import Service
     from monoserve.engine.loading import load_model
 
-    name = settings.source.model
-    service = Service(load_model(settings), settings.server.served_model_name or (name,), name)
+    service = Service(load_model(settings), settings.model_names, settings.source.model)
     gc.freeze()  # a full collection would otherwise walk all of torch between two steps
     gc.set_threshold(20_000)  # tokens on their way out would set off a collection in every step
     # Not uvloop.run: on the way out it would wait for threads, and one may be tokenising or stuck on the device.

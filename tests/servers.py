@@ -13,11 +13,14 @@ from dataclasses import dataclass
 
 import uvloop
 from aiohttp import web
+from prometheus_client.parser import text_string_to_metric_families
 
+from monoserve.api.access import Access
 from monoserve.api.app import make_app
 from monoserve.api.listener import bind, url_of
 from monoserve.api.server import make_runner
 from monoserve.api.service import Service
+from monoserve.core.flags import make_settings
 from monoserve.engine.loading import LoadedModel
 from tests.engines import load
 
@@ -51,6 +54,27 @@ class Server:
             assert (done, rest) == ("data: [DONE]", "")
             return response.status, [json.loads(event.removeprefix("data: ")) for event in events]
 
+    def post(self, path, body=b"", headers=None):
+        """The JSON of a call that must succeed."""
+        status, reply = self.call(path, body, headers)
+        assert status == 200, reply
+        return reply
+
+    def refusal(self, path, body=b"", headers=None):
+        """The status and the message of a call that must fail."""
+        status, reply = self.call(path, body, headers)
+        return status, reply["error"]["message"]
+
+    def metrics(self):
+        """By name without `vllm:`, followed by the values of any labels but the usual two."""
+        with self.open("/metrics") as response:
+            families = text_string_to_metric_families(response.read().decode())
+        found = {}
+        for sample in (sample for family in families for sample in family.samples):
+            labels = [value for name, value in sample.labels.items() if name not in ("model_name", "engine")]
+            found[" ".join([sample.name.removeprefix("vllm:"), *labels])] = sample.value
+        return found
+
 
 @contextmanager
 def command_server(*arguments, command=(sys.executable, "-m", "monoserve"), **options):
@@ -65,13 +89,15 @@ def command_server(*arguments, command=(sys.executable, "-m", "monoserve"), **op
 
 
 @contextmanager
-def thread_server(folder, api_keys=(), **settings):
+def thread_server(folder, bound_as="127.0.0.1", **settings):
+    """It listens on loopback, whatever address its guard is told of."""
     model, loop, stop = load(folder, **settings), uvloop.new_event_loop(), asyncio.Event()
+    access = Access(make_settings(settings).server, bound_as)
     listener = bind("127.0.0.1", 0)
     listener.listen()
 
     async def main():
-        runner = make_runner(make_app(Service(model, ("m", "alias"), str(folder)), api_keys), 1)
+        runner = make_runner(make_app(Service(model, ("m", "alias"), str(folder)), access), 1)
         await runner.setup()
         async with model.engine.running():
             await web.SockSite(runner, listener).start()

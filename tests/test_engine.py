@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from bench.checkpoint import SHAPES, write_checkpoint
-from monoserve.core.errors import EngineStopped, GenerationFailed, StartupError
+from monoserve.core.errors import EngineStopped, StartupError
 from monoserve.device.streams import Streams
 from monoserve.engine.loops import SyncLoop, load_loop
 from monoserve_kernels import launch as launching
@@ -65,7 +65,7 @@ def test_company_changes_no_output(tiny, reference, alone, device, loop, setting
 
 def test_old_data_in_the_pool_changes_nothing(tiny, alone, device):
     engine = load(tiny, device=device, block_size=128, max_num_batched_tokens=512).engine
-    engine.runner._streams.compute.run(lambda: engine.runner.step.context.pool.fill_(torch.nan))
+    engine.runner.streams.compute.run(lambda: engine.runner.step.context.pool.fill_(torch.nan))
     for output, expected in zip(run(engine, JOBS)[0], alone, strict=True):
         assert_same(output, expected)
 
@@ -149,8 +149,7 @@ def test_nan_fails_one_request_and_leaves_nothing_in_the_cache(tiny, editable, r
     engine = load(editable, device=device, max_num_batched_tokens=64).engine
     jobs = [{"prompt": [*prefix, poison, *prefix]}, {"prompt": other}, {"prompt": [3], "logit_bias": {poison: 100}}]
     (in_prompt, bystander, in_output), [after] = run(engine, jobs, [{"prompt": prefix}])
-    assert isinstance(in_prompt, GenerationFailed)
-    assert isinstance(in_output, GenerationFailed)
+    assert (in_prompt.finish_reason, in_output.finish_reason) == ("error", "error")
     assert bystander.tokens == after_other
     assert (after.tokens, after.num_cached) == (after_prefix, 0)
 

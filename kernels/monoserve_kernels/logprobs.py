@@ -1,4 +1,4 @@
-"""The logprob and rank of a given token under raw logits, and the likeliest alternatives."""
+"""The logprob and rank of a given token, and the likeliest alternatives."""
 
 from __future__ import annotations
 
@@ -21,6 +21,7 @@ def _top_logprobs(
     targets: Pointer,
     wanted: Pointer,
     out: Pointer,
+    NORMALIZE: tl.constexpr,
     WIDTH: tl.constexpr,
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -44,6 +45,8 @@ def _top_logprobs(
             higher += (x > target).to(tl.int32)
         peak = tl.max(peaks)
         log_total = tl.log(tl.sum(sums * tl.exp(peaks - peak)))
+        if not NORMALIZE:
+            peak, log_total = 0.0, log_total * 0  # a NaN anywhere in the row must still show
         tl.store(out, tl.sum(higher) + 1)
         tl.store(out + WIDTH, (target - peak - log_total).to(tl.int32, bitcast=True))
 
@@ -62,16 +65,18 @@ def _top_logprobs(
             tl.store(out + WIDTH + place, (value - peak - log_total).to(tl.int32, bitcast=True))
 
 
-def _launch(logits: Tensor, targets: Tensor, wanted: Tensor, out: Tensor) -> None:
+def _launch(logits: Tensor, targets: Tensor, wanted: Tensor, out: Tensor, normalize: bool) -> None:
     count, vocab = logits.shape
-    launch(_top_logprobs, (count,), logits, targets, wanted, out, out.shape[2], vocab, 4096, num_warps=16)
+    launch(_top_logprobs, (count,), logits, targets, wanted, out, normalize, out.shape[2], vocab, 4096, num_warps=16)
 
 
-def _twin(logits: Tensor, targets: Tensor, wanted: Tensor, out: Tensor) -> None:
+def _twin(logits: Tensor, targets: Tensor, wanted: Tensor, out: Tensor, normalize: bool) -> None:
     """For each row of `logits` whose `wanted` is not -1, fills that row of `out`, [rows, 2, 1 + max wanted] int32.
 
     out[row, 0]: the target's rank, then the `wanted` likeliest tokens, the lower id first among equals
-    out[row, 1]: float32 bits of the target's logprob, then of theirs
+    out[row, 1]: float32 bits of the target's logprob, then of theirs; without `normalize`, of their logits
+
+    If fewer than `wanted` logits are above -inf, the rest of the list has that value, beside any token.
     """
     for i, count in enumerate(wanted[: len(logits)].tolist()):
         if count < 0:
@@ -80,7 +85,7 @@ def _twin(logits: Tensor, targets: Tensor, wanted: Tensor, out: Tensor) -> None:
         ranked = x.nan_to_num(-torch.inf)
         contenders = (ranked >= ranked.topk(max(count, 1)).values[-1]).nonzero()[:, 0]
         best = contenders[ranked[contenders].sort(descending=True, stable=True).indices[:count]]
-        logprobs = x.log_softmax(0).view(torch.int32)
+        logprobs = (x.log_softmax(0) if normalize else x + x.logsumexp(0) * 0).view(torch.int32)
         out[i, 0, 0], out[i, 0, 1 : count + 1] = (x > x[target]).sum() + 1, best
         out[i, 1, 0], out[i, 1, 1 : count + 1] = logprobs[target], logprobs[best]
 

@@ -27,15 +27,16 @@ _TILE = 64  # segments read at a time
 
 
 class Segments(NamedTuple):
-    """The kernels' scratch. Both are [members, segments]."""
+    """The kernels' scratch."""
 
-    maxima: Tensor  # float32; +inf stands for NaN
-    live: Tensor  # int32: a list of those that reach the floor
+    maxima: Tensor  # [members, segments] float32; +inf stands for NaN
+    live: Tensor  # [members, segments] int32: a list of those that reach the floor
+    floors: Tensor  # [members] float32, left for `process_scores`; -inf where nothing is filtered
 
     @classmethod
     def allocate(cls, empty: Callable[[tuple[int, ...], torch.dtype], Tensor], rows: int, vocab: int) -> Segments:
         shape = (rows, power_of_2(ceil_div(vocab, _SEGMENT)))
-        return cls(empty(shape, torch.float32), empty(shape, torch.int32))
+        return cls(empty(shape, torch.float32), empty(shape, torch.int32), empty((rows,), torch.float32))
 
 
 @jit()
@@ -146,11 +147,12 @@ def _draw(
     position: Value,
     SIZES: tl.constexpr,  # vocabulary, segment, tile
 ) -> Value:
-    """A token, or -1 if top_p leaves only the greedy one."""
+    """A token, or -1 if top_p leaves only the greedy one; and the floor."""
     temperature = tl.load(table.temperature + row)
     sharpness = 1 / temperature
     # The noise spans under 26, so a score 40 temperatures below the top cannot win, and it weighs nothing.
-    depth = tl.maximum(tl.log(tl.maximum(tl.load(table.min_p + row), 1e-30)), -40.0)
+    min_p = tl.load(table.min_p + row)
+    depth = tl.maximum(tl.log(tl.maximum(min_p, 1e-30)), -40.0)
     floor = tl.minimum(top, tl.maximum(top + temperature * depth, -3e38))
     top_k = tl.load(table.top_k + row).to(tl.float32)
     if top_k > 0:
@@ -181,7 +183,7 @@ def _draw(
             best_tokens = tl.where(noisy > best, tokens, best_tokens)
             best = tl.maximum(best, noisy)
         _, token = best_of_lanes(best, best_tokens, SIZES[0])
-    return token
+    return token, tl.where((min_p > 0) | (top_k > 0) | (top_p < 1), floor, float("-inf"))
 
 
 @jit()
@@ -208,7 +210,8 @@ def _sample(
         length = tl.load(batch.lengths + member)
         due = length == tl.load(table.num_tokens + row)
         source = (logits + member * VOCAB, scores + member * VOCAB, tl.load(table.adjusted + row) != 0)
-        is_random = (tl.load(table.temperature + row) > 0) & (tl.load(table.top_k + row) != 1)
+        is_warm = tl.load(table.temperature + row) > 0
+        is_random = is_warm & (tl.load(table.top_k + row) != 1)
         num_logprobs = tl.load(table.num_logprobs + row)
         wait_for_previous()
         segment = tl.arange(0, SEGMENTS)
@@ -217,10 +220,12 @@ def _sample(
         finite = tl.abs(top) < float("inf")
         tokens = best_segment * SEGMENT + tl.arange(0, SEGMENT)
         token = tl.min(tl.where(_load(source, tokens, VOCAB) == top, tokens, VOCAB - 1))
+        floor = tl.where(is_warm, top, float("-inf"))
         if finite & due & is_random:
             live = segments.live + member * SEGMENTS
-            drawn = _draw(source, maxima, top, live, table, row, length, (VOCAB, SEGMENT, TILE))
+            drawn, floor = _draw(source, maxima, top, live, table, row, length, (VOCAB, SEGMENT, TILE))
             token = tl.where(drawn < 0, token, drawn)
+        tl.store(segments.floors + member, floor)
         tl.store(table.num_computed + row, length)
         tl.store(table.tokens + row * max_tokens + length, tl.where(finite, token, 0), mask=due)
         tl.store(table.num_tokens + row, length + 1, mask=due)
@@ -248,11 +253,12 @@ def _launch(
     launch(_sample, (count,), logits, scores, batch, table, segments, sampled, wanted, *constants, num_warps=8)
 
 
-def _choose_twin(x: Tensor, table: RequestTable, row: int, position: int) -> int:
+def _choose_twin(x: Tensor, table: RequestTable, row: int, position: int) -> tuple[int, float]:
+    """The token and the floor."""
     temperature, top_k, top_p = table.temperature[row], int(table.top_k[row]), table.top_p[row]
-    if temperature == 0 or top_k == 1:
-        return int(x.argmax())
     top = x.max()
+    if temperature == 0 or top_k == 1:
+        return int(x.argmax()), float(top) if temperature else -torch.inf
     kept = x[x >= top + temperature * table.min_p[row].log()]
     if 0 < top_k < len(kept):
         kept = kept[kept >= kept.topk(top_k).values[-1]]
@@ -260,11 +266,11 @@ def _choose_twin(x: Tensor, table: RequestTable, row: int, position: int) -> int
         kept = kept.sort(descending=True).values
         running = ((kept - top) / temperature).exp().double().cumsum(0)
         if top_p * running[-1] <= 1:
-            return int(x.argmax())
+            return int(x.argmax()), float(top)
         kept = kept[: int((running < top_p * running[-1]).sum()) + 1]
     tokens = (x >= kept.min()).nonzero()[:, 0]
     noise = gumbel_twin(table.seed_low[row], table.seed_high[row], position, tokens)
-    return int(tokens[((x[tokens] - top) / temperature + noise).argmax()])
+    return int(tokens[((x[tokens] - top) / temperature + noise).argmax()]), float(kept.min())
 
 
 def _twin(
@@ -288,7 +294,7 @@ def _twin(
         table.num_computed[row] = length
         token = NO_TOKEN
         if length == table.num_tokens[row]:
-            token = _choose_twin(x, table, row, length) if finite else 0
+            token, segments.floors[member] = _choose_twin(x, table, row, length) if finite else (0, 0)
             table.tokens[row, length] = token
             table.num_tokens[row] = length + 1
             wanted[member] = table.num_logprobs[row] if finite else -1

@@ -62,7 +62,7 @@ class CompletionJob(Job):
             tokens = segment.tokens
             if pieces and segment.is_first:
                 offsets = itertools.accumulate(map(len, pieces), initial=-len(echoed))
-                scores = [None, *self.transcripts[index].prompt_logprobs]
+                scores = itertools.chain([None], self.transcripts[index].prompt_logprobs, itertools.repeat(None))
                 tokens = [*map(Token, self.requests[index].prompt, pieces, offsets, scores), *tokens]
             logprobs = self.logprobs.for_completion(tokens, len(echoed), count)
         if not segment.is_first:

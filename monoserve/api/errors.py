@@ -5,7 +5,14 @@ from typing import Any
 
 from aiohttp import web
 
-from monoserve.core.errors import EngineStopped, GenerationFailed, InvalidRequest
+from monoserve.core.errors import (
+    EngineStopped,
+    GenerationFailed,
+    InvalidRequest,
+    NotEnoughMemory,
+    ProfileFailed,
+    WrongState,
+)
 
 log = logging.getLogger(__name__)
 
@@ -13,9 +20,13 @@ MAX_BODY_BYTES = 32 * 2**20
 
 _TYPES = {
     401: "AuthenticationError",
+    403: "PermissionDeniedError",
     404: "NotFoundError",
+    409: "ConflictError",
     500: "InternalServerError",
+    501: "NotImplementedError",
     503: "ServiceUnavailableError",
+    507: "InternalServerError",
 }
 _CURES = {
     404: "no such route; the OpenAI routes are under /v1",
@@ -24,27 +35,55 @@ _CURES = {
 }
 
 
-class UnknownModel(InvalidRequest):
-    pass
-
-
 class Unauthorized(InvalidRequest):
     pass
 
 
+class Forbidden(InvalidRequest):
+    pass
+
+
+class NotFound(InvalidRequest):
+    pass
+
+
+class TooLarge(InvalidRequest):
+    pass
+
+
+class NotOffered(InvalidRequest):
+    pass
+
+
+class NoRoom(Exception):
+    pass
+
+
+_STATUSES: dict[type[Exception], int] = {
+    InvalidRequest: 400,
+    Unauthorized: 401,
+    Forbidden: 403,
+    NotFound: 404,
+    WrongState: 409,
+    TooLarge: 413,
+    GenerationFailed: 500,
+    ProfileFailed: 500,
+    NotOffered: 501,
+    EngineStopped: 503,
+    NotEnoughMemory: 503,
+    NoRoom: 507,
+}
+
+
 def describe(error: Exception) -> tuple[int, dict[str, Any]]:
     """The status and the body."""
-    message, field = str(error), None
-    if isinstance(error, InvalidRequest):
-        status, field = {UnknownModel: 404, Unauthorized: 401}.get(type(error), 400), error.field
+    message, field = str(error), error.field if isinstance(error, InvalidRequest) else None
+    if type(error) in _STATUSES:
+        status = _STATUSES[type(error)]
     elif isinstance(error, web.HTTPException):
         status, message = error.status, _CURES.get(error.status, error.reason)
     elif isinstance(error, web.RequestPayloadError):
         status, message = 400, "the body could not be read; check its Content-Encoding and Transfer-Encoding"
-    elif isinstance(error, EngineStopped):
-        status = 503
-    elif isinstance(error, GenerationFailed):
-        status = 500
     else:
         log.error("A request failed", exc_info=error)
         status, message = 500, "the server failed on this request; its log has the cause"

@@ -87,13 +87,21 @@ class Job(ABC):
             choice["token_ids"] = [token.id for token in segment.tokens]
         return choice
 
+    def note_versions(self, versions: list[str]) -> None:
+        """Of the weights that the tokens so far came from."""
+        self.envelope["weight_version"] = versions[-1]
+        if len(versions) > 1:
+            self.envelope["weight_versions"] = versions
+
     def about_prompt(self, index: int) -> Json:
         """What was asked for about a choice's prompt."""
         prompt, about = self.requests[index].prompt, dict[str, Any]()
         if self.body.return_token_ids:
             about["prompt_token_ids"] = prompt
         if (count := self.body.prompt_logprobs) is not None:
-            about["prompt_logprobs"] = self.logprobs.for_prompt(prompt, self.transcripts[index].prompt_logprobs, count)
+            scores = self.transcripts[index].prompt_logprobs  # none if it was aborted before its first token
+            is_whole = len(scores) == len(prompt) - 1
+            about["prompt_logprobs"] = self.logprobs.for_prompt(prompt, scores, count) if is_whole else None
         return about
 
     def usage(self) -> Json:

@@ -36,11 +36,10 @@ class LogprobsWriter:
         """vLLM's `prompt_logprobs`."""
         positions: list[Any] = [None]
         for token, entry in zip(prompt[1:], logprobs, strict=True):
-            top = zip(entry.top_tokens, entry.top_logprobs, range(1, count + 1), strict=False)
             positions.append(
                 {
                     str(candidate): {"logprob": logprob, "rank": rank, "decoded_token": self._text(candidate)}
-                    for candidate, logprob, rank in [(token, entry.logprob, entry.rank), *top]
+                    for candidate, logprob, rank in entry.candidates(token, count)
                 }
             )
         return positions

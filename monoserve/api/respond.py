@@ -16,16 +16,18 @@ from monoserve.api.errors import describe
 from monoserve.api.job import Job, Json
 from monoserve.api.service import json_response
 from monoserve.api.wire import StreamOptions
+from monoserve.core.errors import GenerationFailed
 from monoserve.core.outputs import Delta
-from monoserve.engine.engine import Generation
+from monoserve.engine.generation import Generation
 
 T = TypeVar("T")
 
 _INLINE_LOGPROBS = 64  # tokens; spelling out more would hold up the event loop
+_NOT_FINITE = "the model's logits were not finite for this request; if it runs in float16, try --dtype bfloat16"
 
 
 async def respond(http: web.Request, job: Job) -> web.StreamResponse:
-    with job.model.engine.generate(job.requests) as generation:
+    with job.model.engine.generate(job.requests, (job.request_id, job.envelope["id"])) as generation:
         if job.body.stream:
             return await _stream(http, job, generation)
         async for deltas in generation:
@@ -45,15 +47,12 @@ async def respond(http: web.Request, job: Job) -> web.StreamResponse:
 
 def _transcribe(job: Job, generation: Generation, deltas: list[tuple[int, Delta]]) -> list[int]:
     """Returns the choices that have something new."""
-    changed: dict[int, None] = {}
-    for index, delta in deltas:
-        transcript = job.transcripts[index]
-        if not transcript.finish_reason:
-            transcript.add(delta)
-            changed[index] = None
-            if transcript.finish_reason:
-                generation.abort(index)
-    return list(changed)
+    job.note_versions(generation.weight_versions)
+    changed = generation.transcribe(deltas, job.transcripts)
+    for index in changed:
+        if job.transcripts[index].finish_reason == "error":
+            raise GenerationFailed(_NOT_FINITE)
+    return changed
 
 
 async def _spell(write: Callable[[], T], num_logprobs: int) -> T:

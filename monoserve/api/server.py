@@ -7,10 +7,12 @@ from collections.abc import Callable
 
 from aiohttp import web
 
+from monoserve.api.access import Access
 from monoserve.api.app import make_app
 from monoserve.api.listener import cannot_listen, url_of
 from monoserve.api.service import Service
 from monoserve.core.settings import ServerSettings
+from monoserve.observe.profiler import Profile
 
 _LINGER_S = 2  # after a fault, so that a health check sees 503 and not only a closed port
 
@@ -22,7 +24,7 @@ async def serve(service: Service, settings: ServerSettings, listener: socket.soc
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, signals.put_nowait, None)
     # The deadline for draining is kept below, where a request that misses it gets an error and not a cut connection.
-    runner = make_runner(make_app(service, settings.api_key), settings.shutdown_timeout + 1)
+    runner = make_runner(make_app(service, Access(settings, listener.getsockname()[0])), settings.shutdown_timeout + 1)
     await runner.setup()
     async with engine.running():
         try:
@@ -34,12 +36,15 @@ async def serve(service: Service, settings: ServerSettings, listener: socket.soc
         await _first(loop.create_task(signals.get()), loop.create_task(engine.stopped.wait()))
         if engine.error:
             await asyncio.sleep(_LINGER_S)
-        drained = loop.create_task(runner.cleanup())
+        profile = engine.profiler.stop("shutdown")
+        closed = loop.create_task(runner.cleanup())
         await _first(
-            drained, loop.create_task(signals.get()), loop.create_task(asyncio.sleep(settings.shutdown_timeout))
+            loop.create_task(_drained(service, closed, profile)),
+            loop.create_task(signals.get()),
+            loop.create_task(asyncio.sleep(settings.shutdown_timeout)),
         )
         fault = engine.error
-    await asyncio.wait([drained], timeout=1)
+    await asyncio.wait([closed], timeout=1)
     if fault:
         raise fault
 
@@ -47,6 +52,13 @@ async def serve(service: Service, settings: ServerSettings, listener: socket.soc
 def make_runner(app: web.Application, shutdown_timeout_s: float) -> web.AppRunner:
     # Cancelling its handler is how a client's disconnect reaches the engine, even while nothing is being written.
     return web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=shutdown_timeout_s)
+
+
+async def _drained(service: Service, closed: asyncio.Task[None], profile: Profile | None) -> None:
+    # With the port closed nobody can wake the engine, and it must not wake itself: a trainer may have the GPU.
+    await _first(closed, asyncio.create_task(service.model.control.until_asleep()))
+    if profile:
+        await _first(asyncio.create_task(profile.done.wait()), asyncio.create_task(service.model.engine.stopped.wait()))
 
 
 async def _first(*tasks: asyncio.Task[object]) -> None:

@@ -11,7 +11,7 @@ import msgspec
 from aiohttp import web
 
 from monoserve.api import wire
-from monoserve.api.errors import UnknownModel
+from monoserve.api.errors import NotFound
 from monoserve.engine.loading import LoadedModel
 
 T = TypeVar("T")
@@ -32,7 +32,7 @@ class Service:
 
     def check_name(self, name: str) -> None:
         if name not in self.names:
-            raise UnknownModel(f"the model {name!r} is not served here; use {' or '.join(self.names)}", "model")
+            raise NotFound(f"the model {name!r} is not served here; use {' or '.join(self.names)}", "model")
 
     async def read(self, http: web.Request, kind: type[wire.B], prepare: Callable[[wire.B], T]) -> T:
         """Parses the body and runs `prepare` on it. That may be on another thread, so it must touch no engine state."""

@@ -14,6 +14,11 @@ async def health(http: web.Request) -> web.Response:
     return web.Response()
 
 
+async def metrics(http: web.Request) -> web.Response:
+    text = http.app[SERVICE].model.engine.meter.metrics.exposition()
+    return web.Response(body=text, headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"})
+
+
 async def version(http: web.Request) -> web.Response:
     return json_response({"version": __version__})
 

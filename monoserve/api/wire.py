@@ -135,19 +135,28 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
 }
 
 B = TypeVar("B", bound=Body)
+S = TypeVar("S", bound=Struct)
 
 
 def parse(data: bytes, kind: type[B]) -> B:
+    fields = decode(data)
+    for name in sorted(fields.keys() & _UNSUPPORTED.keys()):
+        if fields[name] not in _UNSUPPORTED[name]:
+            raise unsupported(name)
+    return convert(fields, kind)
+
+
+def decode(data: bytes) -> dict[str, Any]:
     try:
         fields = msgspec.json.decode(data, type=dict[str, Any])
     except (ValueError, RecursionError) as error:
         raise InvalidRequest(f"the body must be a JSON object in UTF-8: {error}") from None
-    fields = {name: value for name, value in fields.items() if value is not None}
-    for name in sorted(fields.keys() & _UNSUPPORTED.keys()):
-        if fields[name] not in _UNSUPPORTED[name]:
-            raise unsupported(name)
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def convert(fields: dict[str, Any], kind: type[S], *, strict: bool = True) -> S:
     try:
-        return msgspec.convert(fields, kind)
+        return msgspec.convert(fields, kind, strict=strict)
     except msgspec.ValidationError as error:
         named = re.search(r"`\$\.(\w+)", str(error)) or re.search(r"field `(\w+)`", str(error))
         raise InvalidRequest(str(error).replace("`$.", "`"), named[1] if named else None) from None

@@ -17,5 +17,17 @@ class GenerationFailed(Exception):
     """An admitted request could not be finished. Others go on."""
 
 
+class WrongState(RuntimeError):
+    """A call makes no sense just now, as waiting does while the engine sleeps. Nothing has changed."""
+
+
+class NotEnoughMemory(RuntimeError):
+    """A sleep or a wake found too little memory, and has been undone."""
+
+
+class ProfileFailed(RuntimeError):
+    """A profile could not be recorded or written. The engine goes on."""
+
+
 class EngineStopped(Exception):
     """The engine has shut down or died, and finishes nothing more."""

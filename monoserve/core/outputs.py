@@ -1,20 +1,26 @@
 """What comes back up for a request. These are made for every token, so they are Structs, which are cheap to build."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Literal
 
 from msgspec import Struct
 
-FinishReason = Literal["stop", "length", "error"]
+FinishReason = Literal["stop", "length", "abort", "error"]
 
 
 class Logprobs(Struct, frozen=True, gc=False):
-    """Of one token under the model's raw logits, with the likeliest tokens at its position, best first."""
+    """Of one token, as --logprobs-mode says, with the likeliest tokens at its position, best first."""
 
     logprob: float
     rank: int
     top_tokens: list[int]
     top_logprobs: list[float]
+
+    def candidates(self, token: int, count: int | None = None) -> list[tuple[int, float, int]]:
+        """Token, logprob and rank: of the token that this is for, then of `count` of the likeliest."""
+        top = zip(self.top_tokens[:count], self.top_logprobs, itertools.count(1))
+        return [(token, self.logprob, self.rank), *top]
 
 
 class Delta(Struct, frozen=True, gc=False):

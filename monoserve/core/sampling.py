@@ -1,7 +1,9 @@
 """How a request wants its tokens chosen."""
 
-from collections.abc import Mapping
+import operator
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from monoserve.core.errors import InvalidRequest
 
@@ -24,9 +26,33 @@ _RANGES = {
 _MINIMUMS = {"max_tokens": 0, "min_tokens": 0, "top_k": -1, "logprobs": 0, "prompt_logprobs": 0}
 
 
-@dataclass(frozen=True)
+def _real(value: Any) -> float:
+    return float(value.__float__())  # float() alone would take a text
+
+
+def _stops(value: Any) -> tuple[str, ...]:
+    return tuple(map(str.__str__, [value] if isinstance(value, str) else value or ()))
+
+
+# A Python caller may hand over anything, numpy's numbers among it, and a wrong type would only fail inside a step.
+_CONVERSIONS: dict[str, Callable[[Any], object]] = {
+    **dict.fromkeys(_RANGES, _real),
+    **dict.fromkeys(["n", "min_tokens", "top_k"], operator.index),
+    **dict.fromkeys(
+        ["max_tokens", "seed", "logprobs", "prompt_logprobs"], lambda v: None if v is None else operator.index(v)
+    ),
+    "logit_bias": lambda biases: {operator.index(token): _real(bias) for token, bias in (biases or {}).items()},
+    "stop": _stops,
+    "stop_token_ids": lambda tokens: tuple(map(operator.index, () if tokens is None else tokens)),
+}
+
+
+@dataclass(kw_only=True)
 class SamplingParams:
-    """Checks on creation what needs no model; `Admission` checks the rest."""
+    """Checks on creation what needs no model; `Admission` checks the rest.
+
+    Not frozen, since scripts written for vLLM assign to its fields. The engine is given a copy that nobody else has.
+    """
 
     n: int = 1
     max_tokens: int | None = 16  # None: the rest of the context
@@ -40,8 +66,8 @@ class SamplingParams:
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
-    stop: tuple[str, ...] = ()
-    stop_token_ids: tuple[int, ...] = ()
+    stop: Sequence[str] = ()  # or one text
+    stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
@@ -49,6 +75,11 @@ class SamplingParams:
     prompt_logprobs: int | None = None
 
     def __post_init__(self) -> None:
+        for name, convert in _CONVERSIONS.items():
+            try:
+                setattr(self, name, convert(getattr(self, name)))
+            except (TypeError, AttributeError, OverflowError):
+                raise InvalidRequest(f"{name} cannot be {getattr(self, name)!r}", name) from None
         for name, (low, high) in _RANGES.items():
             if not low <= (value := getattr(self, name)) <= high:  # NaN fails too
                 raise InvalidRequest(f"{name} must be from {low:g} to {high:g}, not {value}", name)

@@ -7,6 +7,8 @@ from msgspec import Meta
 
 Count = Annotated[int, Meta(ge=1)]
 JsonObject = dict[str, Any]
+Keys = tuple[Annotated[str, Meta(min_length=1)], ...]
+LogprobsMode = Literal["raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits"]
 
 
 def about(text: str, *, short: str | None = None, env: str | None = None, auto: bool = False) -> dict[str, Any]:
@@ -42,6 +44,10 @@ class ModelSettings:
     hf_overrides: JsonObject = field(default_factory=dict, metadata=about("values that replace those of config.json"))
     seed: int = field(default=0, metadata=about("for requests that bring no seed, and for dummy weights"))
     enforce_eager: bool = field(default=False, metadata=about("launch kernels one by one, without CUDA graphs"))
+    logprobs_mode: LogprobsMode = field(
+        default="raw_logprobs",
+        metadata=about("processed is after bias, penalties, temperature and the top-k/p filters"),
+    )
 
 
 @dataclass(frozen=True)
@@ -94,6 +100,19 @@ class EngineSettings:
 
 
 @dataclass(frozen=True)
+class ObserveSettings:
+    """Watching it work"""
+
+    profiler_config: JsonObject = field(
+        default_factory=dict,
+        metadata=about(
+            "torch_profiler_dir, profiler (torch or cuda), delay_iterations, max_iterations; none is needed"
+        ),
+    )
+    disable_log_stats: bool = field(default=False, metadata=about("leave out the line that is logged every 10 s"))
+
+
+@dataclass(frozen=True)
 class TextSettings:
     """Defaults for requests"""
 
@@ -115,8 +134,16 @@ class ServerSettings:
 
     host: str = field(default="127.0.0.1", metadata=about("the address to listen on"))
     port: Annotated[int, Meta(ge=0, le=65535)] = field(default=8000, metadata=about("0 picks a free one"))
-    api_key: tuple[Annotated[str, Meta(min_length=1)], ...] = field(
-        default=(), metadata=about("every route but /health then needs one of these keys", env="VLLM_API_KEY")
+    api_key: Keys = field(
+        default=(), metadata=about("every route but /health and /metrics then needs one of these", env="VLLM_API_KEY")
+    )
+    admin_key: Keys = field(
+        default=(),
+        metadata=about("control routes (sleep, weights, profile) then need one of these", env="MONOSERVE_ADMIN_KEY"),
+    )
+    open_control_routes: bool = field(
+        default=False,
+        metadata=about("with no key set, serve control routes beyond loopback too", env="VLLM_SERVER_DEV_MODE"),
     )
     served_model_name: tuple[str, ...] = field(
         default=(), metadata=about("the names that requests may use (default: the model as given)")
@@ -142,7 +169,8 @@ class AcceptedSettings:
     enable_chunked_prefill: bool = field(default=False, metadata=_ALWAYS)
     enable_prompt_tokens_details: bool = field(default=False, metadata=_ALWAYS)
     enable_request_id_headers: bool = field(default=False, metadata=_ALWAYS)
-    disable_log_stats: bool = field(default=False, metadata=_ALWAYS)
+    enable_sleep_mode: bool = field(default=False, metadata=_ALWAYS)
+    enable_mfu_metrics: bool = field(default=False, metadata=_ALWAYS)
     disable_uvicorn_access_log: bool = field(default=False, metadata=_ALWAYS)
 
 
@@ -154,5 +182,10 @@ class Settings:
     capacity: CapacitySettings = field(default_factory=CapacitySettings)
     scheduler: SchedulerSettings = field(default_factory=SchedulerSettings)
     engine: EngineSettings = field(default_factory=EngineSettings)
+    observe: ObserveSettings = field(default_factory=ObserveSettings)
     text: TextSettings = field(default_factory=TextSettings)
     accepted: AcceptedSettings = field(default_factory=AcceptedSettings)
+
+    @property
+    def model_names(self) -> tuple[str, ...]:
+        return self.server.served_model_name or (self.source.model,)

@@ -3,13 +3,13 @@
 import itertools
 import math
 import os
-import weakref
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
+
+from monoserve.device.virtual import CpuRange, CudaRange
 
 _ALIGNMENT = 1024
 
@@ -18,16 +18,26 @@ class Arena:
     """Tensors with one purpose and one lifetime. On a GPU they share one range of CUDA virtual memory."""
 
     def __init__(self, device: torch.device) -> None:
-        self._range = _VirtualRange(torch.cuda.mem_get_info()[1]) if device.type == "cuda" else None
+        self.device = device
         self.num_bytes = 0
+        self._range = CudaRange() if device.type == "cuda" else CpuRange()
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         offset, size = self.num_bytes, math.prod(shape) * dtype.itemsize
         self.num_bytes += _aligned(size)
-        if self._range is None:
-            return torch.empty(shape, dtype=dtype)
-        self._range.map_up_to(self.num_bytes)
-        return torch.as_tensor(_Span(self._range, offset, size), device="cuda").view(dtype).view(shape)
+        return self._range.take(offset, size).view(dtype).view(shape)
+
+    def as_bytes(self) -> Tensor:
+        assert isinstance(self._range, CudaRange)
+        return self._range.take(0, self.num_bytes)
+
+    def release(self) -> None:
+        """Gives the memory back. The tensors keep their addresses, and must not be touched until `restore`."""
+        self._range.release()
+
+    def restore(self) -> None:
+        """The tensors then hold garbage."""
+        self._range.restore()
 
     def overlaid(self, *groups: Sequence[tuple[tuple[int, ...], torch.dtype]]) -> list[list[Tensor]]:
         """Groups of tensors that all lie on the same memory, for use at different times."""
@@ -58,61 +68,3 @@ def free_and_total(device: torch.device) -> tuple[int, int]:
     if not meminfo.exists():
         return total, total
     return int(meminfo.read_text().split("MemAvailable:")[1].split()[0]) * 1024, total
-
-
-class _VirtualRange:
-    def __init__(self, size: int) -> None:
-        from cuda.bindings import driver
-
-        self._driver = driver
-        self._kind = driver.CUmemAllocationProp()
-        self._kind.type = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
-        self._kind.location.type = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
-        self._kind.location.id = torch.cuda.current_device()
-        recommended = driver.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_RECOMMENDED
-        self._page: int = _checked(driver.cuMemGetAllocationGranularity(self._kind, recommended))
-        self._size = size // self._page * self._page
-        self.address = int(_checked(driver.cuMemAddressReserve(self._size, 0, 0, 0)))
-        self._ends = [0]  # of each mapping
-        weakref.finalize(self, _free_range, driver, self.address, self._size, self._ends).atexit = False
-
-    def map_up_to(self, end: int) -> None:
-        driver, start = self._driver, self._ends[-1]
-        size = -(-end // self._page) * self._page - start
-        if size == 0:
-            return
-        if end > self._size:
-            raise torch.OutOfMemoryError("more than the whole card")
-        access = driver.CUmemAccessDesc()
-        access.location.type, access.location.id = self._kind.location.type, self._kind.location.id
-        access.flags = driver.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
-        handle = _checked(driver.cuMemCreate(size, self._kind, 0))
-        _checked(driver.cuMemMap(self.address + start, size, 0, handle, 0))
-        _checked(driver.cuMemRelease(handle))  # the mapping now holds the memory
-        self._ends.append(start + size)
-        _checked(driver.cuMemSetAccess(self.address + start, size, [access], 1))
-
-
-class _Span:
-    """Shows part of a range to torch. The tensor holds this, and so keeps the range mapped."""
-
-    def __init__(self, owner: _VirtualRange, offset: int, size: int) -> None:
-        self._owner = owner
-        data = (owner.address + offset, False)
-        self.__cuda_array_interface__ = {"shape": (size,), "typestr": "|u1", "data": data, "version": 2}
-
-
-def _free_range(driver: Any, address: int, size: int, ends: list[int]) -> None:
-    torch.cuda.synchronize()  # unmapping does not wait for kernels that use the memory
-    if ends[-1]:
-        _checked(driver.cuMemUnmap(address, ends[-1]))
-    _checked(driver.cuMemAddressFree(address, size))
-
-
-def _checked(result: tuple[Any, ...]) -> Any:
-    status, *values = result
-    if status.name == "CUDA_ERROR_OUT_OF_MEMORY":
-        raise torch.OutOfMemoryError(status.name)
-    if status.name != "CUDA_SUCCESS":
-        raise RuntimeError(f"a CUDA virtual memory call failed with {status.name}")
-    return values[0] if values else None

@@ -13,6 +13,11 @@ from typing import Protocol
 
 import torch
 
+from monoserve.observe import labels
+
+# A profiler records every look at an event. Unchecked, they would be four fifths of a trace.
+_PROFILED_LOOK_S = 100e-6
+
 
 class Event(Protocol):
     """Both ways of waiting raise if the work failed."""
@@ -29,6 +34,9 @@ class Stream(Protocol):
     def run(self, work: Callable[[], object], after: Event | None = None) -> Event:
         """Queues `work` behind this stream's earlier work and behind `after`. The event marks its end."""
 
+    def close(self) -> None:
+        """Ends its thread."""
+
 
 @dataclass(frozen=True)
 class Streams:
@@ -41,13 +49,22 @@ class Streams:
         kind = _CudaStream if device.type == "cuda" else _CpuStream
         return cls(kind("compute"), kind("copy"), kind("transfer"))
 
+    def close(self) -> None:
+        for stream in (self.compute, self.copy, self.transfer):
+            stream.close()
 
-@dataclass(frozen=True)
+
+@dataclass
 class _CudaEvent:
     event: torch.cuda.Event
     waiter: ThreadPoolExecutor
+    looked_at: float = 0
 
     def done(self) -> bool:
+        if labels.labeller:
+            if (now := time.perf_counter()) < self.looked_at + _PROFILED_LOOK_S:
+                return False
+            self.looked_at = now
         return bool(self.event.query())
 
     def synchronize(self) -> None:
@@ -60,6 +77,7 @@ class _CudaEvent:
                 await asyncio.sleep(0)
             else:
                 await asyncio.wrap_future(self.waiter.submit(self.event.synchronize))
+                return
 
 
 class _CudaStream:
@@ -80,6 +98,9 @@ class _CudaStream:
         event = torch.cuda.Event(blocking=True)  # the waiter sleeps instead of spinning
         event.record(self._stream)
         return _CudaEvent(event, self._waiter)
+
+    def close(self) -> None:
+        self._waiter.shutdown()
 
 
 @dataclass(frozen=True)
@@ -104,6 +125,9 @@ class _CpuStream:
 
     def run(self, work: Callable[[], object], after: Event | None = None) -> Event:
         return _CpuEvent(self._worker.submit(self._execute, work, after))
+
+    def close(self) -> None:
+        self._worker.shutdown()
 
     def _execute(self, work: Callable[[], object], after: Event | None) -> None:
         if self._fault:  # as on a GPU, a fault fails all later work, whose inputs it has spoiled

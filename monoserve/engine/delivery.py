@@ -11,6 +11,7 @@ import time
 from collections import OrderedDict
 
 from monoserve.core.outputs import Delta
+from monoserve.observe.labels import label
 
 _TURN_SECONDS = 200e-6  # for readers, between two looks at the engine and the sockets
 _OVERDUE_SECONDS = 0.1
@@ -21,6 +22,7 @@ class Mailbox:
 
     def __init__(self) -> None:
         self.deltas: list[tuple[int, Delta]] = []
+        self.weight_versions: list[str] = []  # behind all deltas so far; the list is replaced, never changed
         self.error: Exception | None = None
         self._woken = asyncio.Event()
 
@@ -64,10 +66,20 @@ class Courier:
         # Callbacks run in the order they were scheduled, so these two bracket exactly the readers woken between them.
         loop, started = asyncio.get_running_loop(), []
         count = min(len(self._urgent) + len(self._ordinary), max(1, int(_TURN_SECONDS / self._seconds_per_reader)))
-        loop.call_soon(lambda: started.append(time.perf_counter()))
+        labelled = label("deliver")
+
+        def begin() -> None:
+            labelled.__enter__()
+            started.append(time.perf_counter())
+
+        def end() -> None:
+            labelled.__exit__(None, None, None)
+            self._end_turn((time.perf_counter() - started[0]) / count)
+
+        loop.call_soon(begin)
         for _ in range(count):
             (self._urgent or self._ordinary).popitem(last=False)[0].wake()
-        loop.call_soon(lambda: self._end_turn((time.perf_counter() - started[0]) / count))
+        loop.call_soon(end)
 
     def _end_turn(self, seconds_per_reader: float) -> None:
         self._seconds_per_reader += (max(seconds_per_reader, 1e-6) - self._seconds_per_reader) / 8

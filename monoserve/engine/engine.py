@@ -3,69 +3,64 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterator
 from contextlib import asynccontextmanager, contextmanager
+from functools import partial
+from typing import TypeVar
 
-from monoserve.core.errors import EngineStopped, GenerationFailed
-from monoserve.core.outputs import Delta
+from monoserve.core.errors import EngineStopped
+from monoserve.core.outputs import Delta, FinishReason
 from monoserve.core.plan import Plan
 from monoserve.core.request import Request
 from monoserve.engine.admission import Admission
 from monoserve.engine.delivery import Courier, Mailbox
+from monoserve.engine.generation import Generation
 from monoserve.engine.loops import EngineLoop
+from monoserve.engine.meter import Meter
+from monoserve.observe import labels
+from monoserve.observe.labels import label
+from monoserve.observe.profiler import Profiler
 from monoserve.runner.runner import Launched, Runner
+from monoserve.runner.weight_store import WeightStore
 from monoserve.scheduler.scheduler import Scheduler
-from monoserve.scheduler.sequence import Sequence
+from monoserve.scheduler.sequence import Sequence, State
 
 log = logging.getLogger(__name__)
-
-_NOT_FINITE = "the model's logits were not finite for this request; if it runs in float16, try --dtype bfloat16"
-
-
-class Generation:
-    """Yields lists of (index of the request, delta) until every request has finished or been aborted."""
-
-    def __init__(self, sequences: list[Sequence], mailbox: Mailbox, abort: Callable[[Sequence], None]) -> None:
-        self._open = dict(enumerate(sequences))
-        self._mailbox = mailbox
-        self._abort = abort
-
-    def abort(self, index: int) -> None:
-        if sequence := self._open.pop(index, None):
-            self._abort(sequence)
-
-    def __aiter__(self) -> "Generation":
-        return self
-
-    async def __anext__(self) -> list[tuple[int, Delta]]:
-        if not self._open:
-            raise StopAsyncIteration
-        deltas = [(index, delta) for index, delta in await self._mailbox.take() if index in self._open]
-        for index, delta in deltas:
-            if delta.finish_reason == "error":
-                raise GenerationFailed(_NOT_FINITE)
-            if delta.finish_reason:
-                del self._open[index]
-        return deltas
+T = TypeVar("T")
 
 
 class Engine:
-    """Offers `generate` to callers, and the `Steps` protocol to its loop."""
+    """Offers `generate` to callers, the `Steps` protocol to its loop, and ways to halt to its `Control`."""
 
     def __init__(
-        self, scheduler: Scheduler, runner: Runner, admission: Admission, loop: EngineLoop, stall_timeout_s: float
+        self,
+        scheduler: Scheduler,
+        runner: Runner,
+        store: WeightStore,
+        admission: Admission,
+        loop: EngineLoop,
+        meter: Meter,
+        profiler: Profiler,
+        stall_timeout_s: float,
     ) -> None:
         self.scheduler = scheduler
         self.runner = runner
+        self.store = store
         self.admission = admission
+        self.meter = meter
+        self.profiler = profiler
+        self.stall_timeout_s = stall_timeout_s
         self.stopped = asyncio.Event()
         self.error: EngineStopped | None = None
         self._loop = loop
-        self._stall_timeout_s = stall_timeout_s
+        self._generations: set[Generation] = set()
         self._readers: dict[Sequence, tuple[Mailbox, int]] = {}
         self._courier = Courier()
+        self._scheduling, self._holding = True, False
         self._has_work = asyncio.Event()
+        self._progressed = asyncio.Event()
         self._last_progress = 0.0
+        self._num_steps = 0
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -73,76 +68,168 @@ class Engine:
         try:
             yield
         finally:
-            self._stop("the server is shutting down")
+            self.fail("the server is shutting down")
             task.cancel()
             await asyncio.wait([task])
 
     @contextmanager
-    def generate(self, requests: list[Request]) -> Iterator[Generation]:
+    def generate(self, requests: list[Request], names: tuple[str, ...] = ()) -> Iterator[Generation]:
         """Starts requests that `admission` made. Leaving the block, for whatever reason, aborts those still open."""
         if self.error:
             raise self.error
-        if not self.scheduler.has_work:
+        if not self._is_busy:
             self._last_progress = time.monotonic()
-        mailbox, sequences = Mailbox(), [self.scheduler.add(request) for request in requests]
-        self._readers |= {sequence: (mailbox, index) for index, sequence in enumerate(sequences)}
+        sequences = [self.scheduler.add(request) for request in requests]
+        if self._holding:
+            self.scheduler.hold(sequences)
+        generation = Generation(sequences, names, partial(self._end, reason="stop"))
+        self._generations.add(generation)
+        self._readers |= {sequence: (generation.mailbox, index) for index, sequence in enumerate(sequences)}
+        self.meter.arrived(sequences)
         self._has_work.set()
         try:
-            yield Generation(sequences, mailbox, self.scheduler.abort)
+            yield generation
         finally:
+            self._generations.remove(generation)
             for sequence in sequences:
-                self.scheduler.abort(sequence)
+                self._end(sequence, "abort")
                 del self._readers[sequence]
+            self.meter.left(sequences)
+
+    def abort(self, names: Collection[str] | None = None) -> int:
+        """Ends the generations that have one of these names, or all, as `abort`. Returns how many there were."""
+        count = 0
+        for generation in self._generations:
+            ended = [s for s in generation.sequences if s.state not in (State.DRAINING, State.DONE)]
+            if ended and (names is None or any(name in names for name in generation.names)):
+                count += 1
+                mailbox = generation.mailbox
+                mailbox.weight_versions = mailbox.weight_versions or [self.store.version]
+                for sequence in ended:
+                    self._end(sequence, "abort")
+                    delta = Delta((), finish_reason="abort", num_cached=sequence.num_cached or 0)
+                    mailbox.deltas.append((self._readers[sequence][1], delta))
+                self._courier.post(mailbox, urgent=True)
+        return count
+
+    async def finish_begun(self) -> None:
+        """Returns when the generations that have begun are done. The others are held until `resume`."""
+        self._holding = True
+        self.scheduler.hold(s for each in self._generations if not each.has_begun for s in each.sequences)
+        await self._until(lambda: not self._is_busy)
+
+    async def halt(self) -> None:
+        """Plans nothing more until `resume`, and returns when the steps in flight have landed."""
+        self._scheduling = False
+        await self._until(lambda: not self.scheduler.num_steps_in_flight)
+
+    def resume(self) -> None:
+        if not self._is_busy:
+            self._last_progress = time.monotonic()
+        self._scheduling, self._holding = True, False
+        self.scheduler.release_held()
+        self._has_work.set()
+
+    async def unless_stopped(self, work: Awaitable[T]) -> T:
+        """Waits for work that needs the engine, but cancels it and raises if the engine ends first."""
+        task, stopped = asyncio.ensure_future(work), asyncio.ensure_future(self.stopped.wait())
+        try:
+            await asyncio.wait([task, stopped], return_when=asyncio.FIRST_COMPLETED)
+            if self.error and not task.done():
+                raise self.error
+            return task.result()
+        finally:
+            task.cancel()
+            stopped.cancel()
+
+    def fail(self, reason: str) -> None:
+        self.error = self.error or EngineStopped(reason)
+        self.stopped.set()
+        self._progressed.set()
+        for generation in self._generations:
+            generation.mailbox.error = self.error
+            generation.mailbox.wake()
 
     async def wait_for_work(self) -> None:
         await asyncio.sleep(0)  # even a loop that spins must not shut out HTTP and the watchdog
-        while not self.scheduler.has_work:
+        while not self._is_busy:
+            self._progressed.set()
             self._has_work.clear()
             await self._has_work.wait()
 
     def plan(self) -> Plan | None:
-        return self.scheduler.plan()
+        if not self._scheduling or self.profiler.is_due:
+            return None
+        with label("plan"):
+            if plan := self.scheduler.plan():
+                self.meter.planned(plan, self.scheduler.last_members)
+        return plan
 
     def launch(self, plan: Plan) -> Launched:
-        return self.runner.launch(plan)
+        self._num_steps += 1
+        self.profiler.step_launched(lambda: self.runner.trace_events(plan))
+        name = labels.labeller and f"step {self._num_steps}: {len(plan.rows)} rows, {sum(plan.num_tokens)} tokens"
+        with label(name or ""), label("launch"):
+            return self.runner.launch(plan)
 
     async def commit(self, launched: Launched) -> None:
         await asyncio.sleep(0)  # when the device is ahead of the host, nothing else here would yield
         # A busy event loop keeps the GIL from the thread that waits for the device, so look between the readers' turns.
         while self._courier.busy and (self._courier.overdue or not launched.landed.done()):  # noqa: ASYNC110
             await asyncio.sleep(0)
-        result = await self.runner.result(launched)
+        await self.runner.wait(launched)
+        with label("commit"):
+            deltas = self.scheduler.commit(self.runner.result(launched))
+            self.meter.committed(deltas)
+            self._deliver(deltas)
+        self.profiler.step_landed()
         self._last_progress = time.monotonic()
-        for sequence, delta in self.scheduler.commit(result):
+        self._progressed.set()
+
+    @property
+    def _is_busy(self) -> bool:
+        return self.scheduler.has_work if self._scheduling else self.scheduler.num_steps_in_flight > 0
+
+    def _deliver(self, deltas: list[tuple[Sequence, Delta]]) -> None:
+        version = self.store.version
+        for sequence, delta in deltas:
             mailbox, index = self._readers[sequence]
             mailbox.deltas.append((index, delta))
+            if not (versions := mailbox.weight_versions) or versions[-1] != version:
+                mailbox.weight_versions = [*versions, version]
             urgent = len(sequence.output) == len(delta.tokens) or delta.finish_reason is not None
             if urgent or len(mailbox.deltas) == 1:  # else it is on its way to its reader already
                 self._courier.post(mailbox, urgent)
 
+    def _end(self, sequence: Sequence, reason: FinishReason) -> None:
+        self.scheduler.abort(sequence)
+        self.meter.ended(sequence, "error" if self.error else reason)
+
+    async def _until(self, condition: Callable[[], bool]) -> None:
+        while not self.error and not condition():
+            self._progressed.clear()
+            await self._progressed.wait()
+        if self.error:
+            raise self.error
+
     async def _run(self) -> None:
-        watchdog = asyncio.create_task(self._watch())
+        helpers = [asyncio.create_task(self._watch()), asyncio.create_task(self.meter.run(self.wait_for_work))]
         try:
             await self._loop.run(self)
             raise RuntimeError("the engine loop returned")
         except Exception as error:
             log.exception("The engine has failed")
-            self._stop(f"the engine has failed: {error!r}")
+            self.fail(f"the engine has failed: {error!r}")
         finally:
-            watchdog.cancel()
+            for helper in helpers:
+                helper.cancel()
 
     async def _watch(self) -> None:
         while True:
             await self.wait_for_work()
-            left = self._last_progress + self._stall_timeout_s - time.monotonic()
+            # The profiler stops the world for a moment when it starts and ends, and that is no stall.
+            left = max(self._last_progress, self.profiler.paused_until) + self.stall_timeout_s - time.monotonic()
             if left <= 0:
-                self._stop(f"the engine has stalled: no step finished in {self._stall_timeout_s:g} s (--stall-timeout)")
+                self.fail(f"the engine has stalled: no step finished in {self.stall_timeout_s:g} s (--stall-timeout)")
                 return
             await asyncio.sleep(left)
-
-    def _stop(self, reason: str) -> None:
-        self.error = self.error or EngineStopped(reason)
-        self.stopped.set()
-        for mailbox, _ in self._readers.values():
-            mailbox.error = self.error
-            mailbox.wake()

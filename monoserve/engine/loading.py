@@ -3,12 +3,20 @@
 from dataclasses import dataclass
 
 from monoserve.core.settings import Settings
+from monoserve.device.peaks import peak_rates
 from monoserve.engine.admission import Admission
+from monoserve.engine.control import Control
 from monoserve.engine.engine import Engine
 from monoserve.engine.loops import load_loop
+from monoserve.engine.meter import Meter
 from monoserve.models.checkpoint import Checkpoint
 from monoserve.models.config import ModelConfig, read_config
-from monoserve.runner.loading import load_runner
+from monoserve.models.cost import CostModel
+from monoserve.observe.metrics import Load, Metrics
+from monoserve.observe.profile_options import read_profiler_config
+from monoserve.observe.profiler import Profiler
+from monoserve.runner.loading import choose_device, load_runner
+from monoserve.runner.runner import Runner
 from monoserve.scheduler.scheduler import Scheduler
 from monoserve.text.chat_template import ChatTemplate
 from monoserve.text.generation_config import GenerationConfig
@@ -19,6 +27,7 @@ from monoserve.text.tokenizer import Tokenizer
 class LoadedModel:
     config: ModelConfig
     engine: Engine
+    control: Control
     tokenizer: Tokenizer
     chat_template: ChatTemplate
     generation_config: GenerationConfig
@@ -38,10 +47,32 @@ def load_model(settings: Settings) -> LoadedModel:
     tokenizer = Tokenizer(text_folder)
     chat_template = ChatTemplate(text_folder, tokenizer.named_tokens, settings.text)
     generation_config = GenerationConfig(checkpoint.folder, settings.text)
+    on_gpu, profiler_config = choose_device(settings.model.device).type == "cuda", settings.observe.profiler_config
+    profiler = Profiler(read_profiler_config(profiler_config, on_gpu), on_gpu)
 
-    runner = load_runner(checkpoint, config, settings.model, settings.capacity)
+    runner, residency, store = load_runner(checkpoint, config, settings.model, settings.capacity)
     eos_tokens = config.eos_tokens | generation_config.eos_tokens | tokenizer.eos_tokens
     admission = Admission(runner.capacity, config.vocab_size, eos_tokens, settings.model.seed)
     scheduler = Scheduler(runner.capacity, settings.scheduler)
-    engine = Engine(scheduler, runner, admission, loop, settings.engine.stall_timeout)
-    return LoadedModel(config, engine, tokenizer, chat_template, generation_config)
+    meter = _make_meter(settings, config, runner, scheduler)
+    engine = Engine(scheduler, runner, store, admission, loop, meter, profiler, settings.engine.stall_timeout)
+    return LoadedModel(config, engine, Control(engine, residency), tokenizer, chat_template, generation_config)
+
+
+def _make_meter(settings: Settings, config: ModelConfig, runner: Runner, scheduler: Scheduler) -> Meter:
+    capacity, caching = runner.capacity, settings.scheduler.enable_prefix_caching
+
+    def load() -> Load:
+        usage = 1 - scheduler.pool.num_available / capacity.num_blocks
+        return Load(scheduler.num_running, scheduler.num_waiting, usage, scheduler.num_preemptions)
+
+    cache_config = {
+        "block_size": capacity.block_size,
+        "num_gpu_blocks": capacity.num_blocks,
+        "cache_dtype": settings.accepted.kv_cache_dtype,
+        "enable_prefix_caching": caching,
+        "gpu_memory_utilization": settings.capacity.gpu_memory_utilization,
+    }
+    metrics = Metrics(settings.model_names[0], capacity.max_model_len, cache_config, peak_rates(runner.device), load)
+    cost = CostModel(config, runner.dtype.itemsize)
+    return Meter(metrics, cost, caching=caching, logs=not settings.observe.disable_log_stats)

@@ -23,9 +23,13 @@ class Checkpoint:
     """The small files are fetched at once. Weights wait until asked for, so that a refusal costs no long download."""
 
     def __init__(self, name: str, source: SourceSettings) -> None:
-        self._name = name
+        self.name = name
         self._source = source
         self.folder = self._fetch(_SMALL_FILES)
+
+    def other(self, name: str) -> "Checkpoint":
+        """Another one, fetched with the same token into the same cache."""
+        return Checkpoint(name, self._source)
 
     def weight_files(self) -> list[Path]:
         # Going by the index leaves out second copies, such as Mistral's consolidated.safetensors.
@@ -33,13 +37,13 @@ class Checkpoint:
         names = sorted(set(shards.values())) or ["model.safetensors"]
         folder = self._fetch(names)
         if missing := [name for name in names if not (folder / name).is_file()]:
-            raise StartupError(f"{self._name} has no {missing[0]}; monoserve reads weights from safetensors files only")
+            raise StartupError(f"{self.name} has no {missing[0]}; monoserve reads weights from safetensors files only")
         return [folder / name for name in names]
 
     def _fetch(self, files: list[str]) -> Path:
-        name, source = self._name, self._source
+        name, source = self.name, self._source
         if (folder := Path(name).expanduser()).is_dir():
-            return folder
+            return folder.absolute()
         if name.startswith(("/", ".", "~")) or folder.exists():
             raise StartupError(
                 f"{name} is not a folder; give a model's folder, or a Hugging Face name such as org/model"

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
+from msgspec.structs import asdict
 
 from monoserve.core.errors import StartupError
 from monoserve.core.files import read_json
@@ -113,6 +114,17 @@ def read_config(folder: Path, overrides: RawConfig) -> ModelConfig:
         dtype=fields.dtype,
         eos_tokens=frozenset([eos] if isinstance(eos, int) else eos or []),
     )
+
+
+def check_same_model(served: ModelConfig, other: ModelConfig) -> None:
+    """Weights can have the right shapes and still be meant for other arithmetic, such as another rope_theta."""
+    ours, theirs = (vars(config) | vars(config.variant) | asdict(config.rope) for config in (served, other))
+    harmless = {"variant", "rope", "dtype", "eos_tokens", "max_positions"}
+    if served.rope.rope_type not in ("llama3", "yarn"):
+        harmless.add("original_max_position_embeddings")
+    for name, value in ours.items():
+        if name not in harmless and theirs[name] != value:
+            raise StartupError(f"the checkpoint's config.json gives {name} {theirs[name]}, and the served one {value}")
 
 
 def _modernize(config: RawConfig) -> RawConfig:

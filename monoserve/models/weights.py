@@ -1,6 +1,6 @@
 """A model's weights, by their names in the checkpoint."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 import torch
 from safetensors import safe_open
@@ -12,50 +12,86 @@ from monoserve.models.shards import DTYPES, Stored
 
 HEAD = "lm_head.weight"
 EMBEDDING = "model.embed_tokens.weight"
+_CURE = "check that config.json belongs to these weights"
 
 
 class Weights:
     def __init__(self, arena: Arena, dtype: torch.dtype) -> None:
         self._arena = arena
         self._dtype = dtype
-        self._by_name: dict[str, Tensor] = {}
+        self.by_name: dict[str, Tensor] = {}
 
     def declare(self, rows: Mapping[str, int], *columns: int) -> Tensor:
         """One tensor that stacks the named tensors of the checkpoint, each with its number of rows."""
         stacked = self._arena.empty((sum(rows.values()), *columns), self._dtype)
-        self._by_name |= zip(rows, stacked.split(list(rows.values())), strict=True)
+        self.by_name |= zip(rows, stacked.split(list(rows.values())), strict=True)
         return stacked
 
-    def match(self, index: Mapping[str, Stored]) -> list[tuple[Stored, Tensor]]:
-        """Pairs each weight with its place in a checkpoint, which must fit the model exactly."""
-        self._check_names(set(index))
-        for name, weight in self._by_name.items():
-            stored = index[name]
-            if stored.shape != weight.shape or stored.dtype not in DTYPES:
-                raise StartupError(
-                    f"{name} is {stored.dtype} {list(stored.shape)} in the checkpoint, but config.json "
-                    f"calls for {list(weight.shape)} in bfloat16, float16 or float32"
-                )
-        if HEAD in index and HEAD not in self._by_name:
-            head, embedding = (safe_open(index[name].path, "pt").get_tensor(name) for name in (HEAD, EMBEDDING))
-            if not torch.equal(head, embedding):
-                raise StartupError(
-                    f"config.json ties {HEAD} to the embedding, but the checkpoint's differs from it; to use "
-                    "the checkpoint's, add --hf-overrides.tie_word_embeddings=false"
-                )
-        return [(index[name], weight) for name, weight in self._by_name.items()]
+    def match(self, index: Mapping[str, Stored], *, whole: bool) -> dict[str, Stored]:
+        """Each weight's place in a checkpoint, all of which must fit. Unless `whole`, weights may be left out."""
+        if whole and (lacking := self.by_name.keys() - index.keys()):
+            raise StartupError(f"the checkpoint lacks {_list(lacking)}; {_CURE}")
+        if extra := [name for name in index if (weight := self._resolve(name)) and weight not in self.by_name]:
+            raise StartupError(f"the checkpoint has no place in the model for {_list(extra)}; {_CURE}")
+        places: dict[str, Stored] = {}
+        for given, stored in index.items():
+            if name := self._resolve(given):
+                self._check_shape(name, stored.dtype, stored.shape, stored.dtype in DTYPES)
+                places[name] = stored
+        if HEAD in index and EMBEDDING in index and HEAD not in self.by_name:
+            self.check_repeat(EMBEDDING, *(safe_open(index[n].path, "pt").get_tensor(n) for n in (HEAD, EMBEDDING)))
+        if not places:
+            raise StartupError("the update holds no weights")
+        return places
+
+    def check_all(self, pairs: Iterable[object]) -> None:
+        seen: dict[str, Tensor] = {}
+        for pair in pairs:
+            name, tensor = self.check_pair(pair)
+            if name and seen.setdefault(name, tensor) is not tensor:
+                self.check_repeat(name, seen[name], tensor)
+
+    def check_pair(self, pair: object) -> tuple[str | None, Tensor]:
+        """The weight that it is for, or None if it is to be passed over; and its tensor."""
+        given, tensor = pair if isinstance(pair, tuple | list) and len(pair) == 2 else (None, None)
+        if not isinstance(given, str) or not isinstance(tensor, Tensor):
+            raise StartupError("weights are a dict of names to tensors, or pairs of a name and a tensor")
+        if name := self._resolve(given):
+            if name not in self.by_name:
+                raise StartupError(f"the model has no weight {name}; names are those of its checkpoint")
+            if tensor.is_meta or type(tensor).__name__ == "DTensor":
+                raise StartupError(f"{given} is sharded or has no data; gather it first, as with full_tensor()")
+            self._check_shape(name, str(tensor.dtype), tensor.shape, tensor.dtype in DTYPES.values())
+        return name, tensor
+
+    def check_repeat(self, name: str, first: Tensor, second: Tensor) -> None:
+        if torch.equal(first, second.to(first)):
+            return
+        if name == EMBEDDING and HEAD not in self.by_name:
+            raise StartupError(
+                f"config.json ties {HEAD} to the embedding, but the checkpoint's differs from it; to use "
+                "the checkpoint's, add --hf-overrides.tie_word_embeddings=false"
+            )
+        raise StartupError(f"{name} is given twice, with different values")
 
     def randomize(self, seed: int) -> None:
-        generator = torch.Generator(next(iter(self._by_name.values())).device).manual_seed(seed % 2**64)
-        for name, weight in self._by_name.items():
+        generator = torch.Generator(next(iter(self.by_name.values())).device).manual_seed(seed % 2**64)
+        for name, weight in self.by_name.items():
             weight.normal_(1.0 if name.endswith("norm.weight") else 0.0, 0.02, generator=generator)
 
-    def _check_names(self, stored: set[str]) -> None:
+    def _resolve(self, name: str) -> str | None:
         # Some checkpoints also store rotary frequencies, and a tied output head a second time.
-        extra = {name for name in stored - {*self._by_name, HEAD} if not name.endswith(".inv_freq")}
-        for names, problem in ((self._by_name.keys() - stored, "lacks"), (extra, "has no place in the model for")):
-            if names:
-                listed = ", ".join(sorted(names)[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
-                raise StartupError(
-                    f"the checkpoint {problem} {listed}; check that config.json belongs to these weights"
-                )
+        if name.endswith(".inv_freq"):
+            return None
+        return EMBEDDING if name == HEAD and HEAD not in self.by_name else name
+
+    def _check_shape(self, name: str, dtype: str, shape: tuple[int, ...], is_readable: bool) -> None:
+        if shape != (wanted := self.by_name[name].shape) or not is_readable:
+            raise StartupError(
+                f"{name} is {dtype} {list(shape)} in the checkpoint, but config.json "
+                f"calls for {list(wanted)} in bfloat16, float16 or float32"
+            )
+
+
+def _list(names: Collection[str]) -> str:
+    return ", ".join(sorted(names)[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

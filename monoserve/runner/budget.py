@@ -26,15 +26,15 @@ class Budget:
         self._config = config
         self._device = device
         _, self._total = free_and_total(device)
-        self._arenas: list[Arena] = []
+        self.arenas: list[Arena] = []
         self.block_shape = (config.num_layers, 2, config.num_kv_heads, settings.block_size, config.head_size)
         self._block_bytes = torch.Size(self.block_shape).numel() * dtype.itemsize
         self._wanted_length = self._choose_length()
 
     def new_arena(self) -> Arena:
         """What it holds counts against the server's share of the card."""
-        self._arenas.append(Arena(self._device))
-        return self._arenas[-1]
+        self.arenas.append(Arena(self._device))
+        return self.arenas[-1]
 
     def estimate(self) -> Capacity:
         """An upper bound, taken once the weights have their memory, from which the step's buffers are sized."""
@@ -97,5 +97,5 @@ class Budget:
         free, _ = free_and_total(self._device)
         if self._device.type == "cpu":
             return min(_CPU_POOL, free // 2)
-        taken = sum(arena.num_bytes for arena in self._arenas)
+        taken = sum(arena.num_bytes for arena in self.arenas)
         return min(int(self._settings.gpu_memory_utilization * self._total) - taken, free - _LATER)

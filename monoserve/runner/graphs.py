@@ -39,6 +39,9 @@ class Graphed:
         self._sizes.append(size)
         self._graphs.append(graph)
 
+    def covers(self, size: int) -> bool:
+        return bool(self._sizes) and size <= self._sizes[-1]
+
     def __call__(self, size: int) -> None:
         index = bisect.bisect_left(self._sizes, size)
         if index < len(self._graphs):

@@ -1,7 +1,5 @@
 """From a checkpoint to a runner that is ready for its first step."""
 
-import logging
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -10,23 +8,22 @@ from torch import Tensor
 from monoserve.core.errors import StartupError
 from monoserve.core.settings import CapacitySettings, ModelSettings
 from monoserve.device.memory import free_and_total
-from monoserve.device.streams import Stream, Streams
+from monoserve.device.streams import Streams
 from monoserve.models.checkpoint import Checkpoint
 from monoserve.models.config import ModelConfig
 from monoserve.models.decoder import Decoder
-from monoserve.models.shards import Stored, index_shards, read_into
 from monoserve.models.weights import Weights
 from monoserve.runner.budget import GIB, Budget
+from monoserve.runner.residency import Residency
 from monoserve.runner.runner import Runner
 from monoserve.runner.step import Step
-
-log = logging.getLogger(__name__)
+from monoserve.runner.weight_store import WeightStore
 
 
 def load_runner(
     checkpoint: Checkpoint, config: ModelConfig, settings: ModelSettings, sizes: CapacitySettings
-) -> Runner:
-    device = _choose_device(settings.device)
+) -> tuple[Runner, Residency, WeightStore]:
+    device = choose_device(settings.device)
     dtype = _choose_dtype(settings.dtype, config, device)
     free, _ = free_and_total(device)
     budget, streams = Budget(sizes, config, dtype, device), Streams.on(device)
@@ -39,10 +36,8 @@ def load_runner(
         weights = Weights(budget.new_arena(), dtype)
         model = Decoder(config, weights)
         estimate = budget.estimate()
-        step = Step(model, config, estimate, dtype, budget.new_arena(), make_pool)
-    except RuntimeError as error:
-        if not isinstance(error, torch.OutOfMemoryError) and "can't allocate memory" not in str(error):
-            raise
+        step = Step(model, config, estimate, dtype, settings.logprobs_mode, budget.new_arena(), make_pool)
+    except torch.OutOfMemoryError:
         raise StartupError(
             f"the model, its buffers and the KV pool do not fit in the {free / GIB:.1f} GiB that are free; lower "
             "--kv-cache-memory-bytes, --max-num-seqs or --max-num-batched-tokens, or choose a smaller model or --dtype"
@@ -50,30 +45,24 @@ def load_runner(
     capacity = budget.settle(estimate, len(step.context.pool))
 
     runner = Runner(step, capacity, streams)
+    residency = Residency(budget.arenas[0], budget.arenas[1:], streams, step.initialize)
     # On a CPU, a second thread that did tensor work would keep a second OpenMP team. With more threads than cores, they
     # sleep between operations instead of spinning, which makes a step much slower.
     stream = streams.copy if device.type == "cuda" else streams.compute
+    store = WeightStore(weights, stream, checkpoint, config, settings.hf_overrides)
     if settings.load_format == "dummy":
-        stream.run(lambda: weights.randomize(settings.seed)).synchronize()
+        store.randomize(settings.seed)
         runner.prepare(graphs=not settings.enforce_eager)
-        return runner
-    targets = weights.match(index_shards(checkpoint.weight_files()))
+        return runner, residency, store
     loader = ThreadPoolExecutor(1, "loader")
-    reading = loader.submit(_read, targets, stream)
+    reading = loader.submit(store.read, store.check_checkpoint(checkpoint))
     loader.shutdown(wait=False)  # if preparing fails, that is told without waiting for a slow disk
     runner.prepare(graphs=not settings.enforce_eager)  # compiling and capturing need the weights' addresses alone
     reading.result()
-    return runner
+    return runner, residency, store
 
 
-def _read(targets: list[tuple[Stored, Tensor]], stream: Stream) -> None:
-    started = time.monotonic()
-    read_into(targets, stream)
-    gigabytes = sum(target.nbytes for _, target in targets) / 1e9
-    log.info("Read %.1f GB of weights at %.1f GB/s", gigabytes, gigabytes / (time.monotonic() - started))
-
-
-def _choose_device(name: str) -> torch.device:
+def choose_device(name: str) -> torch.device:
     if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
     if not torch.cuda.is_available():

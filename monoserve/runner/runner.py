@@ -14,6 +14,7 @@ from tqdm import tqdm
 from monoserve.core.capacity import Capacity
 from monoserve.core.plan import Plan, StepResult
 from monoserve.device.streams import Event, Streams
+from monoserve.observe.labels import label
 from monoserve.runner.graphs import Graphed, buckets
 from monoserve.runner.slot import Slot, read_logprobs
 from monoserve.runner.step import Step
@@ -44,7 +45,7 @@ class Runner:
         self.device = step.sampled.device
         self.dtype = step.context.pool.dtype
         self.step = step
-        self._streams = streams
+        self.streams = streams
         self._forward = Graphed(partial(step.forward, decoding=False))
         self._decode = Graphed(partial(step.forward, decoding=True))
         self._sample = Graphed(step.sample)
@@ -54,14 +55,14 @@ class Runner:
 
     def prepare(self, graphs: bool) -> None:
         """Compiles every kernel and captures every graph, so that no request waits for either."""
-        self._streams.compute.run(self.step.initialize).synchronize()
+        self.streams.compute.run(self.step.initialize).synchronize()
         if self.device.type == "cuda":
-            self._streams.compute.run(self._compile).synchronize()
+            self.streams.compute.run(self._compile).synchronize()
             if graphs:
-                self._streams.compute.run(self._capture).synchronize()
+                self.streams.compute.run(self._capture).synchronize()
 
     def launch(self, plan: Plan) -> Launched:
-        step, streams = self.step, self._streams
+        step, streams = self.step, self.streams
         slot = self._free_slots.pop() if self._free_slots else Slot(self.capacity, self.device)
         starts = list(itertools.accumulate(plan.num_tokens, initial=0))
         step.state.stage(plan, starts, slot.staging)
@@ -70,31 +71,37 @@ class Runner:
         def forward() -> None:
             # A kernel reads the changes from the slot. Sent on the copy stream, they would queue behind the download
             # of the step before, which waits for that step to end, and the GPU would idle between the two.
-            if slot.staging:
-                scatter(step.state.buffer, *slot.staging.writes())
-            (self._decode if num_tokens == size else self._forward)(num_tokens)
+            with label("compute: forward"):
+                if slot.staging:
+                    scatter(step.state.buffer, *slot.staging.writes())
+                (self._decode if num_tokens == size else self._forward)(num_tokens)
 
         def sample() -> None:
-            self._sample(size)
-            for span in plan.prompt_spans:
-                first = starts[span.member] + span.offset
-                step.score_prompts(first, first + len(span.targets))
+            with label("compute: sample"):
+                self._sample(size)
+                for span in plan.prompt_spans:
+                    first = starts[span.member] + span.offset
+                    step.score_prompts(first, first + len(span.targets))
 
         def download() -> None:
-            slot.sampled[:size].copy_(step.sampled[:size], non_blocking=True)
-            if num_logprobs:
-                slot.logprobs[:size].copy_(step.logprobs[:size], non_blocking=True)
-            if plan.prompt_spans:
-                slot.prompt_logprobs[:num_tokens].copy_(step.prompt_logprobs[:num_tokens], non_blocking=True)
+            with label("copy: download"):
+                slot.sampled[:size].copy_(step.sampled[:size], non_blocking=True)
+                if num_logprobs:
+                    slot.logprobs[:size].copy_(step.logprobs[:size], non_blocking=True)
+                if plan.prompt_spans:
+                    slot.prompt_logprobs[:num_tokens].copy_(step.prompt_logprobs[:num_tokens], non_blocking=True)
 
         streams.compute.run(forward)
         sampled = streams.compute.run(sample, after=self._downloaded)  # it overwrites what that download reads
         self._downloaded = streams.copy.run(download, after=sampled)
         return Launched(plan, starts, num_logprobs, slot, self._downloaded)
 
-    async def result(self, launched: Launched) -> StepResult:
+    async def wait(self, launched: Launched) -> None:
+        await launched.landed.wait(_POLL_FOR_FIRST_S if launched.plan.arrivals else _POLL_S)
+
+    def result(self, launched: Launched) -> StepResult:
+        """Of a step that has been waited for."""
         plan, slot = launched.plan, launched.slot
-        await launched.landed.wait(_POLL_FOR_FIRST_S if plan.arrivals else _POLL_S)
         sampled = slot.sampled.numpy()[: len(plan.rows)].tolist()
         logprobs = {
             member: tuple(read_logprobs(slot.logprobs, member, 1, count))
@@ -109,6 +116,15 @@ class Runner:
         failed = [i for i, token in enumerate(sampled) if token == NOT_FINITE] if NOT_FINITE in sampled else []
         failed += [member for member, entries in scored.items() if any(math.isnan(e.logprob) for e in entries)]
         return StepResult([(token,) if token >= 0 else () for token in sampled], frozenset(failed), logprobs, scored)
+
+    def trace_events(self, plan: Plan) -> int:
+        """At most about how many events the step adds to a trace. The profiler cannot count them while it records."""
+        layers, members, tokens = self.step.num_layers, len(plan.rows), sum(plan.num_tokens)
+        scored = sum(len(span.targets) for span in plan.prompt_spans)
+        if self.device.type == "cpu":  # the twins take members, and tokens that are scored, one at a time
+            return 1000 + 500 * layers + members * (600 + 260 * layers) + 120 * scored
+        per_layer = 24 if self._forward.covers(tokens) else 200
+        return 600 + per_layer * layers + 4 * members + 250 * len(plan.prompt_spans) + 3 * scored
 
     def _logprobs_by_member(self, plan: Plan) -> dict[int, int]:
         by_row = self._num_logprobs

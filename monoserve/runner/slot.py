@@ -1,5 +1,6 @@
 """The pinned host memory of one step in flight: the changes that go down, and the results that come up."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -66,6 +67,10 @@ class Slot:
 def read_logprobs(rows: Tensor, start: int, count: int, num_logprobs: int) -> list[Logprobs]:
     """From a host copy of what `top_logprobs` wrote."""
     part = rows.numpy()[start : start + count, :, : num_logprobs + 1]
-    # JSON has no infinity; -9999 is what OpenAI sends for a token that is all but impossible.
-    values = np.maximum(part[:, 1].view(np.float32), -9999).tolist()
-    return [Logprobs(v[0], t[0], t[1:], v[1:]) for t, v in zip(part[:, 0].tolist(), values, strict=True)]
+    entries = []
+    for tokens, values in zip(part[:, 0].tolist(), part[:, 1].view(np.float32).tolist(), strict=True):
+        while len(values) > 1 and values[-1] == -math.inf:  # filters left fewer tokens than were asked for
+            del tokens[-1], values[-1]
+        # JSON has no infinity; -9999 is what OpenAI sends for a token that is all but impossible.
+        entries.append(Logprobs(-9999.0 if values[0] == -math.inf else values[0], tokens[0], tokens[1:], values[1:]))
+    return entries

@@ -52,6 +52,10 @@ class DeviceState:
         self._slice_sizes = view("slice_sizes")
         self._members: tuple[tuple[int, ...], tuple[int, ...]] = ((), ())  # as the last plan left the batch
 
+    def clear(self) -> None:
+        self.buffer.zero_()
+        self._members = ((), ())
+
     def slice_from(self, first: int) -> Batch:
         """The SLICE members from there on, as a batch."""
         by_member = {name: getattr(self.batch, name)[first:] for name in ("rows", "starts", "lengths", "last")}

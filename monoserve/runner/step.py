@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from monoserve.core.capacity import Capacity
+from monoserve.core.settings import LogprobsMode
 from monoserve.device.memory import Arena
 from monoserve.models.config import ModelConfig
 from monoserve.models.decoder import Decoder
@@ -17,6 +18,7 @@ from monoserve_kernels.attention_work import AttentionWork, cut_attention_work
 from monoserve_kernels.gather import gather_inputs
 from monoserve_kernels.launch import multiprocessors
 from monoserve_kernels.logprobs import top_logprobs
+from monoserve_kernels.process import process_scores
 from monoserve_kernels.projection import Scratch
 from monoserve_kernels.sample import Segments, sample
 
@@ -31,6 +33,7 @@ class Step:
         config: ModelConfig,
         capacity: Capacity,
         dtype: torch.dtype,
+        logprobs_mode: LogprobsMode,
         arena: Arena,
         make_pool: Callable[[], Tensor],
     ) -> None:
@@ -38,7 +41,9 @@ class Step:
         rows, tokens = capacity.max_num_seqs, capacity.max_num_batched_tokens
         heads, kv_heads, head_size = config.num_heads, config.num_kv_heads, config.head_size
         slice_rows = min(rows, SLICE)
+        self.num_layers = config.num_layers
         self._model = model
+        self._processed, self._normalize = logprobs_mode.startswith("processed"), logprobs_mode.endswith("logprobs")
         self.state = DeviceState(capacity, arena)
         self.sampled = arena.empty((rows,), torch.int32)
         self.logprobs = arena.empty((rows, 2, capacity.max_logprobs + 1), torch.int32)
@@ -85,7 +90,7 @@ class Step:
 
     def initialize(self) -> None:
         """Leaves an empty batch, which can be run and captured without touching any request or block."""
-        self.state.buffer.zero_()
+        self.state.clear()
         torch.arange(len(self._places), out=self._places)
         positions, head_size = self.context.cos_sin.shape
         self.context.cos_sin.copy_(self._rope.cos_sin(head_size, positions))
@@ -110,7 +115,10 @@ class Step:
             logits = self._model.logits(batch.last[: min(num_members - first, SLICE)], self.context, into=self._logits)
             adjust_logits(logits, self._scores, batch, table)
             sample(logits, self._scores, batch, table, self._segments, sampled, self._wanted)
-            top_logprobs(logits, sampled, self._wanted, self.logprobs[first:])
+            if self._processed:
+                process_scores(logits, self._scores, batch, table, self._segments.floors, self._wanted)
+                logits = self._scores[: len(logits)]
+            top_logprobs(logits, sampled, self._wanted, self.logprobs[first:], self._normalize)
 
     def score_prompts(self, start: int, end: int) -> None:
         """Fills `prompt_logprobs` for these tokens of the batch."""
@@ -118,4 +126,5 @@ class Step:
         for first in range(start, end, len(self._logits)):
             part = slice(first, min(first + len(self._logits), end))
             logits = self._model.logits(self._places[part], self.context, into=self._logits)
-            top_logprobs(logits, self.state.targets[part], self.state.wanted[part], self.prompt_logprobs[part])
+            targets, wanted = self.state.targets[part], self.state.wanted[part]
+            top_logprobs(logits, targets, wanted, self.prompt_logprobs[part], self._normalize)

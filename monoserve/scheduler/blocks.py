@@ -68,6 +68,12 @@ class BlockPool:
             if block in self._hashes:
                 del self._by_hash[self._hashes.pop(block)]
 
+    def forget_all(self) -> None:
+        self.free += self.cached
+        self.cached.clear()
+        self._by_hash.clear()
+        self._hashes.clear()
+
     def _evict(self) -> int:
         block, _ = self.cached.popitem(last=False)
         self.forget([block])

@@ -10,6 +10,7 @@ import bisect
 import heapq
 import itertools
 from collections import deque
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from monoserve.core.capacity import Capacity
@@ -71,7 +72,8 @@ class Scheduler:
         self._settings = settings
         self._counter = itertools.count()
         self._waiting: list[Sequence] = []  # a heap; aborted ones are dropped when they reach the top
-        self._waiting_tokens = 0
+        self._num_waiting = self._waiting_tokens = 0
+        self._held: set[Sequence] = set()
         self._running: list[Sequence] = []  # sorted
         self._num_leaving = 0  # yielding or draining
         self._free_rows = list(reversed(range(capacity.max_num_seqs)))
@@ -80,6 +82,23 @@ class Scheduler:
     @property
     def has_work(self) -> bool:
         return bool(self._waiting or self._running or self._in_flight)
+
+    @property
+    def num_running(self) -> int:
+        return len(self._running)
+
+    @property
+    def num_waiting(self) -> int:
+        return self._num_waiting + len(self._held)
+
+    @property
+    def num_steps_in_flight(self) -> int:
+        return len(self._in_flight)
+
+    @property
+    def last_members(self) -> list[Sequence]:
+        """Of the latest plan, which must be in flight. Its arrivals come last."""
+        return self._in_flight[-1].members
 
     def add(self, request: Request) -> Sequence:
         assert 0 < len(request.prompt) <= self._capacity.max_model_len - request.max_tokens
@@ -91,7 +110,11 @@ class Scheduler:
     def abort(self, sequence: Sequence) -> None:
         """Does nothing to a sequence that has already ended."""
         if sequence.state is State.WAITING:
-            self._waiting_tokens -= sequence.num_tokens
+            self._dequeue(sequence, State.DONE)
+            if len(self._waiting) > 2 * self._num_waiting:  # nothing reaches the top while the engine sleeps
+                self._sweep()
+        elif sequence.state is State.HELD:
+            self._held.remove(sequence)
             sequence.move(State.DONE)
         elif sequence.state in (State.RUNNING, State.YIELDING):
             self._leave(sequence, State.DRAINING)
@@ -100,6 +123,30 @@ class Scheduler:
         """Sends a running sequence back to wait. It keeps its tokens, and recomputes the KV that is gone by then."""
         self.num_preemptions += 1
         self._leave(sequence, State.YIELDING)
+
+    def hold(self, sequences: Iterable[Sequence]) -> None:
+        """Sets waiting sequences aside. They are no work until `release_held`, and keep their place in the order."""
+        for sequence in sequences:
+            if sequence.state is State.WAITING:
+                self._dequeue(sequence, State.HELD)
+                self._held.add(sequence)
+        self._sweep()
+
+    def release_held(self) -> None:
+        while self._held:
+            sequence = self._held.pop()
+            sequence.move(State.WAITING)
+            self._enqueue(sequence)
+
+    def drop_kv(self) -> None:
+        """Leaves no block held or cached. Sequences keep their tokens, and will compute the rest again."""
+        assert not self._in_flight
+        while self._running:
+            self._leave(self._running[-1], State.YIELDING)
+        self.pool.forget_all()
+        for sequence in self._waiting:
+            if not sequence.output:  # or the scores of one prompt could come from two versions of the weights
+                sequence.prompt_logprobs.clear()
 
     def plan(self) -> Plan | None:
         """None means that nothing can run until a step is committed or a request is added."""
@@ -133,7 +180,17 @@ class Scheduler:
 
     def _enqueue(self, sequence: Sequence) -> None:
         heapq.heappush(self._waiting, sequence)
+        self._num_waiting += 1
         self._waiting_tokens += sequence.num_tokens
+
+    def _dequeue(self, sequence: Sequence, state: State) -> None:
+        sequence.move(state)
+        self._num_waiting -= 1
+        self._waiting_tokens -= sequence.num_tokens
+
+    def _sweep(self) -> None:
+        self._waiting = [sequence for sequence in self._waiting if sequence.state is State.WAITING]
+        heapq.heapify(self._waiting)
 
     def _continue_decoding(self, draft: _Draft) -> tuple[list[Sequence], bool]:
         """Returns the sequences with several tokens pending, and whether the rest had blocks without a preemption."""
@@ -211,8 +268,7 @@ class Scheduler:
         blocks = self.pool.take(-(-sequence.num_tokens // block_size) - len(hits), shared=hits)
         if blocks is None:
             return False
-        sequence.move(State.RUNNING)
-        self._waiting_tokens -= sequence.num_tokens
+        self._dequeue(sequence, State.RUNNING)
         bisect.insort(self._running, sequence)
         sequence.row, sequence.blocks, sequence.num_published = self._free_rows.pop(), blocks, len(hits)
         sequence.num_planned = sequence.num_computed = cached = len(hits) * block_size

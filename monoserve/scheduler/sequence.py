@@ -9,6 +9,7 @@ from monoserve.scheduler.blocks import hash_block, hash_salt
 
 class State(Enum):
     WAITING = auto()
+    HELD = auto()  # waiting, but not to be admitted
     RUNNING = auto()
     YIELDING = auto()  # preempted: it keeps its row, and the tokens that come, until its steps in flight land
     DRAINING = auto()  # ended: the same, but what those steps bring is dropped
@@ -16,7 +17,8 @@ class State(Enum):
 
 
 NEXT = {
-    State.WAITING: {State.RUNNING, State.DONE},
+    State.WAITING: {State.HELD, State.RUNNING, State.DONE},
+    State.HELD: {State.WAITING, State.DONE},
     State.RUNNING: {State.YIELDING, State.DRAINING},
     State.YIELDING: {State.WAITING, State.DRAINING},
     State.DRAINING: {State.DONE},

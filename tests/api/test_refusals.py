@@ -119,7 +119,7 @@ def test_other_errors_have_the_same_shape(server):
 
 
 def test_the_key_guards_all_but_health(tiny):
-    with thread_server(tiny, api_keys=("one", "two")) as server:
+    with thread_server(tiny, api_key=("one", "two")) as server:
         assert server.call("/health")[0] == 200
         for path, body in [("/v1/models", None), ("/tokenize", {"prompt": "a"}), ("/version", None)]:
             keys = [{}, {"Authorization": "Bearer oné"}, {"Authorization": "one"}, {"Authorization": "Bearer two"}]

@@ -20,6 +20,7 @@ from monoserve_kernels.decode_attention import decode_attention
 from monoserve_kernels.gather import gather_inputs
 from monoserve_kernels.logprobs import top_logprobs
 from monoserve_kernels.norm import rms_norm
+from monoserve_kernels.process import process_scores
 from monoserve_kernels.project import project
 from monoserve_kernels.projection import Norm, Projection, Scratch
 from monoserve_kernels.rope import QKNorm, rope_and_store
@@ -53,8 +54,10 @@ def launch_everything(dtype, normed):
     paged_attention.kernel(qkv, pool, layer, batch, table, work, out)
     gated_silu.kernel(x, x[:, :2048])
     adjust_logits.kernel(logits, scores, batch, table)
-    sample.kernel(logits, scores, batch, table, Segments(scores[:, :2048], ints(2, 2048)), ints(2), ints(2))
-    top_logprobs.kernel(logits, ints(2), ints(2), ints(2, 2, 21))
+    segments = Segments(scores[:, :2048], ints(2, 2048), scores[0, :2])
+    sample.kernel(logits, scores, batch, table, segments, ints(2), ints(2))
+    process_scores.kernel(logits, scores, batch, table, segments.floors, ints(2))
+    top_logprobs.kernel(logits, ints(2), ints(2), ints(2, 2, 21), normed)
 
 
 def launch_projections(dtype, counts):

@@ -5,6 +5,7 @@ import torch
 
 from monoserve_kernels.adjust import adjust_logits
 from monoserve_kernels.logprobs import top_logprobs
+from monoserve_kernels.process import process_scores
 from monoserve_kernels.sample import NO_TOKEN, NOT_FINITE, Segments, sample
 from tests.kernels.cases import assert_agree, ints, make_step, run_both
 
@@ -61,6 +62,28 @@ def test_sample(device, dtype, settings):
     logits = (2 * torch.randn(6 if device == "cpu" else 200, VOCAB)).to(dtype)
     logits[:, ::9] = -torch.inf
     assert_agree(sample, device, *sampling_case(logits, **settings))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"temperature": 0, "top_k": 3},
+        {"temperature": 0.05},
+        {"temperature": 2.0, "top_k": 1},
+        {"temperature": 2.0, "top_k": 7, "adjusted": 1},
+        {"temperature": 0.7, "top_p": 0.6},
+        {"temperature": 0.7, "top_p": 1e-9},
+        {"temperature": 1.5, "min_p": 0.2},
+    ],
+    ids=str,
+)
+def test_processed_scores_keep_what_the_sampler_kept(device, dtype, settings):
+    args = sampling_case((2 * torch.randn(3, VOCAB)).to(dtype), num_logprobs=1, **settings)
+    args[3].num_logprobs[args[2].rows[1]] = -1
+    processed = []
+    for logits, scores, batch, table, segments, _, wanted in run_both(sample, device, *args):
+        processed.append(assert_agree(process_scores, device, logits, scores, batch, table, segments.floors, wanted)[1])
+    torch.testing.assert_close(*processed)
 
 
 @pytest.mark.parametrize("spread", [0.5, 8])
@@ -120,11 +143,12 @@ def test_samples_follow_the_distribution(settings, weights, varying):
     assert ((seen - expected) ** 2 / expected)[expected > 0].sum() < 18.5  # chi-squared, 4 degrees, p = 0.001
 
 
-def test_top_logprobs(device, dtype):
+@pytest.mark.parametrize("normalize", [True, False])
+def test_top_logprobs(device, dtype, normalize):
     logits = (3 * torch.randn(4, VOCAB)).to(dtype)
     logits[0, [4800, 12, 704]] = 20
     args = (logits, torch.tensor([704, 5, 5002, 0]).int(), torch.tensor([5, -1, 0, 2]).int(), ints(4, 2, 6))
-    (*_, got), (*_, want) = run_both(top_logprobs, device, *args)
+    (*_, got), (*_, want) = run_both(top_logprobs, device, *args, normalize)
     assert got[0, 0, :4].tolist() == [1, 12, 704, 4800]
     assert torch.equal(got[:, 0], want[:, 0])
     torch.testing.assert_close(got[:, 1].view(torch.float32), want[:, 1].view(torch.float32), atol=2e-5, rtol=0)

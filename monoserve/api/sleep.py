@@ -1,0 +1,80 @@
+"""The routes that stop and start the engine's work."""
+
+from aiohttp import web
+from msgspec import Struct
+
+from monoserve.api.arguments import read_arguments
+from monoserve.api.service import SERVICE, json_response
+
+
+class _Sleep(Struct, forbid_unknown_fields=True):
+    level: int = 1
+    mode: str = "keep"
+    reset_connector: bool = True  # vLLM's; there is nothing for it to reset
+
+
+class _Wake(Struct, forbid_unknown_fields=True):
+    tags: list[str] = []
+
+
+class _Pause(Struct, forbid_unknown_fields=True):
+    mode: str = "keep"
+    clear_cache: bool = True
+    wait_for_inflight_requests: bool = False  # the older spelling of mode=wait
+
+
+class _Abort(Struct, forbid_unknown_fields=True):  # a misspelt key must not come to mean all
+    request_ids: list[str] = []
+
+
+class _Reset(Struct, forbid_unknown_fields=True):
+    reset_running_requests: bool = False
+    reset_external: bool = False
+
+
+async def sleep(http: web.Request) -> web.Response:
+    asked = await read_arguments(http, _Sleep)
+    await http.app[SERVICE].model.control.sleep(asked.level, asked.mode)
+    return json_response({"status": "sleeping", "level": asked.level})
+
+
+async def wake_up(http: web.Request) -> web.Response:
+    asked = await read_arguments(http, _Wake)
+    lacking = await http.app[SERVICE].model.control.wake([tag for tag in asked.tags if tag])
+    return json_response({"status": "sleeping" if lacking else "awake", "tags": asked.tags or None} | _why(lacking))
+
+
+async def is_sleeping(http: web.Request) -> web.Response:
+    return json_response({"is_sleeping": http.app[SERVICE].model.control.is_sleeping})
+
+
+async def pause(http: web.Request) -> web.Response:
+    asked = await read_arguments(http, _Pause)
+    mode = "wait" if asked.wait_for_inflight_requests else asked.mode
+    await http.app[SERVICE].model.control.pause(mode, asked.clear_cache)
+    return json_response({"status": "paused"})
+
+
+async def resume(http: web.Request) -> web.Response:
+    lacking = await http.app[SERVICE].model.control.resume()
+    return json_response({"status": "paused" if lacking else "resumed"} | _why(lacking))
+
+
+async def is_paused(http: web.Request) -> web.Response:
+    return json_response({"is_paused": http.app[SERVICE].model.control.is_sleeping})
+
+
+async def abort_requests(http: web.Request) -> web.Response:
+    asked = await read_arguments(http, _Abort)
+    count = http.app[SERVICE].model.engine.abort(set(asked.request_ids) or None)
+    return json_response({"status": "aborted", "aborted": count})
+
+
+async def reset_prefix_cache(http: web.Request) -> web.Response:
+    asked = await read_arguments(http, _Reset)
+    await http.app[SERVICE].model.control.reset_prefix_cache(asked.reset_running_requests)
+    return json_response({"success": True})
+
+
+def _why(lacking: list[str]) -> dict[str, list[str]]:
+    return {"waiting_for": lacking} if lacking else {}

@@ -1,0 +1,142 @@
+"""The routes that replace the weights."""
+
+import asyncio
+import tempfile
+from pathlib import Path
+from typing import IO, Annotated, Any, NoReturn
+
+from aiohttp import web
+from msgspec import Meta, Struct
+
+from monoserve.api import wire
+from monoserve.api.arguments import read_arguments
+from monoserve.api.errors import NoRoom, NotOffered, TooLarge
+from monoserve.api.service import SERVICE, json_response
+from monoserve.core.errors import InvalidRequest, StartupError
+from monoserve.engine.control import check_version
+from monoserve.engine.loading import LoadedModel
+from monoserve.runner.weight_store import Update
+
+TRANSFER_ENGINE_PATHS = [
+    "/init_weight_transfer_engine",
+    "/shutdown_weight_transfer_engine",
+    "/start_weight_update",
+    "/finish_weight_update",
+]
+_NO_TRANSFER_ENGINE = (
+    "monoserve takes no weights over NCCL or CUDA IPC; POST them to /update_weights as a safetensors body, or name "
+    "their folder to /update_weights_from_disk"
+)
+_PIECE = 2**23  # bytes
+_Name = Annotated[str, Meta(pattern=r"^[^\x00]+$", max_length=4096)]
+
+
+class _FromDisk(Struct):
+    model_path: _Name
+    weight_version: str | None = None
+
+
+class _Reload(Struct, forbid_unknown_fields=True):
+    weights_path: _Name | None = None
+    weight_version: str | None = None
+    is_checkpoint_format: bool = True  # any other would not fit
+
+
+class _Call(Struct):
+    method: str
+    args: list[Any] = []
+    kwargs: dict[str, Any] = {}
+
+
+class _Rename(Struct):
+    new_version: str
+
+
+async def weight_info(http: web.Request) -> web.Response:
+    return json_response({"weight_version": http.app[SERVICE].model.engine.store.version})
+
+
+async def update_version(http: web.Request) -> web.Response:
+    asked = await read_arguments(http, _Rename)
+    await http.app[SERVICE].model.control.rename_weights(asked.new_version)
+    return json_response({"success": True, "new_version": asked.new_version})
+
+
+async def update_from_disk(http: web.Request) -> web.Response:
+    asked, model = await read_arguments(http, _FromDisk), http.app[SERVICE].model
+    return _updated(model, await _load(model, asked.model_path, asked.weight_version))
+
+
+async def collective_rpc(http: web.Request) -> web.Response:
+    call = await read_arguments(http, _Call)
+    if call.method != "reload_weights":
+        raise NotOffered(f"the only method is reload_weights, and not {call.method!r}", "method")
+    if call.args:
+        raise InvalidRequest("reload_weights takes no args; name a folder as kwargs.weights_path", "args")
+    asked = wire.convert(call.kwargs, _Reload)
+    version = await _load(http.app[SERVICE].model, asked.weights_path, asked.weight_version)
+    return json_response({"results": [None], "weight_version": version})
+
+
+async def no_transfer_engine(http: web.Request) -> NoReturn:
+    raise NotOffered(_NO_TRANSFER_ENGINE)
+
+
+async def update_from_body(http: web.Request) -> web.Response:
+    """The body goes to a file first, so that one that breaks off or does not fit changes nothing."""
+    model, version = http.app[SERVICE].model, http.query.get("weight_version")
+    check_version(version)
+    store = model.engine.store
+    limit = 8 * sum(weight.numel() for weight in store.weights.by_name.values()) + 2**24
+    try:
+        file = await _spool(http, limit)
+    except OSError as error:
+        if isinstance(error, ConnectionError):
+            raise InvalidRequest("the body broke off. No weight has changed") from None
+        where = "set TMPDIR to a folder with room, or send fewer weights at a time"
+        raise NoRoom(f"the body could not be stored ({error.strerror}); {where}") from None
+
+    def check() -> Update:
+        path = Path(f"/proc/self/fd/{file.fileno()}")
+        try:
+            return store.check_pushed(path)
+        except StartupError as error:
+            raise StartupError(str(error).replace(str(path), "the body").replace("fetch it", "send it")) from None
+
+    # The update outlives a client that leaves, and the file must too: its number would go to another.
+    update = asyncio.ensure_future(model.control.load(check, version))
+    update.add_done_callback(lambda _: (file.close(), update.cancelled() or update.exception()))
+    return _updated(model, await asyncio.shield(update))
+
+
+async def _spool(http: web.Request, limit: int) -> IO[bytes]:
+    file, size = tempfile.TemporaryFile(), 0  # noqa: SIM115
+    try:
+        while piece := await _read_piece(http):
+            # A safetensors file begins with its header's length, in eight bytes.
+            if not size and piece.lstrip().startswith(b"{") and b"\0" not in piece[:8]:
+                raise NotOffered(_NO_TRANSFER_ENGINE)
+            if max(size := size + len(piece), http.content_length or 0) > limit:
+                raise TooLarge(f"the body is over {limit:,} bytes, which is more than all the model's weights take")
+            await asyncio.to_thread(file.write, piece)
+        file.flush()
+    except BaseException:
+        file.close()
+        raise
+    return file
+
+
+async def _read_piece(http: web.Request) -> bytes:
+    parts, size = [], 0
+    while size < _PIECE and (part := await http.content.read(_PIECE)):
+        parts.append(part)
+        size += len(part)
+    return b"".join(parts)
+
+
+async def _load(model: LoadedModel, name: str | None, version: str | None) -> str:
+    return await model.control.load(lambda: model.engine.store.check_named(name), version)
+
+
+def _updated(model: LoadedModel, version: str) -> web.Response:
+    return json_response({"success": True, "weight_version": version, "missing": len(model.engine.store.missing)})

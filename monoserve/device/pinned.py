@@ -1,0 +1,55 @@
+"""A large run of pinned host memory, of exactly the size asked for. torch's own would round up to a power of two."""
+
+import mmap
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from monoserve.device.memory import free_and_total
+from monoserve.device.virtual import anonymous_memory, checked
+
+_THREADS = 8
+
+
+class PinnedBytes:
+    """Faulting huge pages in side by side and then registering them is several times faster than cudaHostAlloc."""
+
+    def __init__(self, size: int) -> None:
+        from cuda.bindings import driver
+
+        # Pages that do not fit would not fail to come: the kernel would kill the process.
+        if size > min(free_and_total(torch.device("cpu"))[0], container_room()):
+            raise torch.OutOfMemoryError("more than the host has free")
+        memory = anonymous_memory(size)
+        memory.madvise(mmap.MADV_DONTFORK)  # a fork, such as a trainer's data loader, would copy every pinned page
+        with suppress(OSError):  # a kernel without huge pages
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        with ThreadPoolExecutor(_THREADS, "pinner") as threads:
+            pages = np.frombuffer(memory, np.uint8)[:: mmap.PAGESIZE]
+            list(threads.map(lambda part: np.copyto(part, 0), np.array_split(pages, _THREADS)))
+        self.tensor = torch.frombuffer(memory, dtype=torch.uint8)
+        torch.cuda.synchronize()  # the driver needs the context to be this thread's
+        checked(driver.cuMemHostRegister(self.tensor.data_ptr(), size, 0))
+        self.free = weakref.finalize(self, _unpin, driver, self.tensor, memory)
+        self.free.atexit = False
+
+
+def container_room(cgroup: Path = Path("/sys/fs/cgroup")) -> float:
+    """Bytes under the container's memory limit, if it has one. Cached files count as room, since they give way."""
+    try:
+        limit, used = (int((cgroup / f"memory.{name}").read_text()) for name in ("max", "current"))
+        stats = dict(line.split() for line in (cgroup / "memory.stat").read_text().splitlines())
+        return limit - used + int(stats["active_file"]) + int(stats["inactive_file"])
+    except (OSError, ValueError, KeyError):
+        return float("inf")
+
+
+def _unpin(driver: Any, tensor: torch.Tensor, memory: mmap.mmap) -> None:
+    torch.cuda.synchronize()
+    checked(driver.cuMemHostUnregister(tensor.data_ptr()))
+    memory.madvise(mmap.MADV_DONTNEED)

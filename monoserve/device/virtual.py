@@ -1,0 +1,116 @@
+"""Address ranges whose memory can be given back and taken again, while tensors and graphs keep their addresses."""
+
+import contextlib
+import mmap
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+class CudaRange:
+    """CUDA virtual memory. Touching it while it is released is a fault that the process does not survive."""
+
+    def __init__(self) -> None:
+        from cuda.bindings import driver
+
+        _, total = torch.cuda.mem_get_info()  # this also makes the context
+        self._driver = driver
+        self._kind = driver.CUmemAllocationProp()
+        self._kind.type = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+        self._kind.location.type = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+        self._kind.location.id = torch.cuda.current_device()
+        recommended = driver.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_RECOMMENDED
+        self._page: int = checked(driver.cuMemGetAllocationGranularity(self._kind, recommended))
+        self._size = total // self._page * self._page
+        self.address = int(checked(driver.cuMemAddressReserve(self._size, 0, 0, 0)))
+        self._used = 0
+        self._mapped = [0]  # in a list, for the finalizer to see
+        weakref.finalize(self, _free, driver, self.address, self._size, self._mapped).atexit = False
+
+    def take(self, offset: int, size: int) -> Tensor:
+        if offset + size > self._size:
+            raise torch.OutOfMemoryError("more than the whole card")
+        self._used = max(self._used, offset + size)
+        self.restore()
+        return torch.as_tensor(_Span(self, offset, size), device="cuda")
+
+    def release(self) -> None:
+        _unmap(self._driver, self.address, self._mapped)
+
+    def restore(self) -> None:
+        """Maps all that is used and not mapped, or nothing."""
+        driver, start = self._driver, self._mapped[0]
+        size = -(-self._used // self._page) * self._page - start
+        if size == 0:
+            return
+        access = driver.CUmemAccessDesc()
+        access.location.type, access.location.id = self._kind.location.type, self._kind.location.id
+        access.flags = driver.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+        with contextlib.ExitStack() as undo:
+            handle = checked(driver.cuMemCreate(size, self._kind, 0))
+            try:
+                checked(driver.cuMemMap(self.address + start, size, 0, handle, 0))
+            finally:
+                checked(driver.cuMemRelease(handle))  # the mapping now holds the memory
+            undo.callback(driver.cuMemUnmap, self.address + start, size)
+            checked(driver.cuMemSetAccess(self.address + start, size, [access], 1))  # its page tables take memory too
+            undo.pop_all()
+        self._mapped[0] += size
+
+
+class CpuRange:
+    """Anonymous mappings. Released, they read as zeros, and the system backs each page again when it is written."""
+
+    def __init__(self) -> None:
+        self._mappings: list[mmap.mmap] = []
+
+    def take(self, offset: int, size: int) -> Tensor:
+        self._mappings.append(anonymous_memory(size))
+        return torch.frombuffer(self._mappings[-1], dtype=torch.uint8)
+
+    def release(self) -> None:
+        for mapping in self._mappings:
+            mapping.madvise(mmap.MADV_DONTNEED)
+
+    def restore(self) -> None:
+        pass
+
+
+def anonymous_memory(size: int) -> mmap.mmap:
+    try:
+        return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    except (OSError, OverflowError) as error:
+        raise torch.OutOfMemoryError(str(error)) from None
+
+
+def checked(result: tuple[Any, ...]) -> Any:
+    """The value of a call to the CUDA driver."""
+    status, *values = result
+    if status.name == "CUDA_ERROR_OUT_OF_MEMORY":
+        raise torch.OutOfMemoryError(status.name)
+    if status.name != "CUDA_SUCCESS":
+        raise RuntimeError(f"a call to the CUDA driver failed with {status.name}")
+    return values[0] if values else None
+
+
+class _Span:
+    """Shows part of a range to torch. The tensor holds this, and so keeps the range's addresses reserved."""
+
+    def __init__(self, owner: CudaRange, offset: int, size: int) -> None:
+        self._owner = owner
+        data = (owner.address + offset, False)
+        self.__cuda_array_interface__ = {"shape": (size,), "typestr": "|u1", "data": data, "version": 2}
+
+
+def _unmap(driver: Any, address: int, mapped: list[int]) -> None:
+    if mapped[0]:
+        torch.cuda.synchronize()  # unmapping does not wait for kernels that use the memory
+        checked(driver.cuMemUnmap(address, mapped[0]))
+        mapped[0] = 0
+
+
+def _free(driver: Any, address: int, size: int, mapped: list[int]) -> None:
+    _unmap(driver, address, mapped)
+    checked(driver.cuMemAddressFree(address, size))

@@ -1,0 +1,256 @@
+"""Sleeping, waking and new weights: one state machine.
+
+Steps run exactly when nobody has asked for a pause, all memory is resident, and no weight is missing. Calls take turns,
+and each runs to its end even if its caller leaves, so no state is ever half-way when the next one looks.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Coroutine
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
+from functools import partial, wraps
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+from monoserve.core.errors import EngineStopped, InvalidRequest, NotEnoughMemory, StartupError, WrongState
+from monoserve.engine.engine import Engine
+from monoserve.runner.residency import Residency
+from monoserve.runner.weight_store import Update
+
+log = logging.getLogger(__name__)
+P = ParamSpec("P")
+T = TypeVar("T")
+
+MODES = ("keep", "wait", "abort")
+TAGS = ("weights", "kv_cache", "scheduling")
+_MAX_VERSION_LENGTH = 256
+
+
+def _whole(
+    method: Callable[Concatenate["Control", P], Coroutine[Any, Any, T]],
+) -> Callable[Concatenate["Control", P], Coroutine[Any, Any, T]]:
+    """Cancelling the caller does not cancel the call. If the engine dies, the caller hears of it at once."""
+
+    @wraps(method)
+    async def shielded(control: "Control", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        call = asyncio.create_task(method(control, *args, **kwargs))
+        control._calls.add(call)
+        call.add_done_callback(control._forget)
+        return await control._engine.unless_stopped(asyncio.shield(call))
+
+    return shielded
+
+
+class Control:
+    def __init__(self, engine: Engine, residency: Residency) -> None:
+        self._engine, self._store, self._residency = engine, engine.store, residency
+        self._paused = self._has_aborted = False
+        self._level: int | None = None  # the deepest sleep since steps last ran
+        self._lock = asyncio.Lock()
+        self._calls: set[asyncio.Task[Any]] = set()
+        self._changed = asyncio.Event()
+        self._worker = ThreadPoolExecutor(1, "control")
+        self.is_sleeping = False  # as the last call left it
+
+    @property
+    def waiting_for(self) -> list[str]:
+        """What stands between the engine and its next step."""
+        lacks = {
+            "weights": not self._residency.has_weights,
+            "new_weights": self._residency.has_weights and bool(self._store.missing),
+            "kv_cache": not self._residency.has_kv,
+            "scheduling": self._paused,
+        }
+        return [name for name, lacking in lacks.items() if lacking]
+
+    @property
+    def stays_asleep(self) -> bool:
+        """No step will run unless there is another call."""
+        return self.is_sleeping and not self._calls
+
+    async def until_asleep(self) -> None:
+        while not self.stays_asleep:
+            self._changed.clear()
+            await self._changed.wait()
+
+    @_whole
+    async def sleep(self, level: int, mode: str) -> None:
+        if level not in (0, 1, 2):
+            raise InvalidRequest(f"level must be 0, 1 or 2, not {level!r}", "level")
+        _check_mode(mode)
+        async with self._turn("sleep"):
+            await self._halt(mode)
+            if level == 1 and self._residency.has_weights:
+                await self._move(self._residency.save_weights)  # the one part that can fail, so it comes first
+            self._paused, self._level = True, max(level, self._level or 0)
+            if level:
+                self._engine.scheduler.drop_kv()
+                await self._move(partial(self._residency.release, weights=True, kv=True))
+            if level == 2:
+                self._store.forget()
+                await self._move(self._residency.drop_weights)
+
+    @_whole
+    async def wake(self, tags: Collection[str] = ()) -> list[str]:
+        """No tags means all. Steps begin once all memory is back, whatever was named. Returns `waiting_for`."""
+        if unknown := [tag for tag in tags if tag not in TAGS]:
+            raise InvalidRequest(f"tags must be among {', '.join(TAGS)}, not {unknown[0]!r}", "tags")
+        residency = self._residency
+        async with self._turn("wake"):
+            weights = not residency.has_weights and (not tags or "weights" in tags)
+            kv = not residency.has_kv and (not tags or "kv_cache" in tags)
+            if weights or kv:
+                await self._move(partial(residency.restore, weights, kv))
+            if residency.has_weights and self._store.missing:
+                residency.weights_change()
+                try:
+                    await self._in_thread(self._store.refill)
+                except StartupError as error:
+                    await self._move(partial(residency.release, weights, kv))
+                    message = f"the weights could not be reloaded, so the engine stays asleep: {error}"
+                    raise WrongState(message) from None
+            if residency.has_weights and residency.has_kv:
+                self._paused = False
+            return self.waiting_for
+
+    @_whole
+    async def pause(self, mode: str, clear_cache: bool) -> None:
+        _check_mode(mode)
+        async with self._turn():
+            await self._halt(mode)
+            self._paused = True
+            if clear_cache:
+                self._engine.scheduler.drop_kv()
+
+    @_whole
+    async def resume(self) -> list[str]:
+        """Returns `waiting_for`."""
+        async with self._turn():
+            if not (self._residency.has_weights and self._residency.has_kv):
+                raise WrongState("the engine is asleep and has given its memory back; wake it instead")
+            self._paused = False
+            return self.waiting_for
+
+    @_whole
+    async def reset_prefix_cache(self, running_too: bool) -> None:
+        if not running_too:  # they keep their blocks, which no later request can find
+            self._engine.scheduler.pool.forget_all()
+            return
+        async with self._turn():
+            await self._engine.halt()
+            self._engine.scheduler.drop_kv()
+
+    @_whole
+    async def load(self, check: Callable[[], Update], version: str | None) -> str:
+        """Reads the files that `check` approves. Steps go on while it runs. Returns the new version."""
+        check_version(version)
+        try:
+            update = await asyncio.to_thread(check)
+        except StartupError as error:
+            raise InvalidRequest(f"{error}. No weight has changed") from None
+        return await self.update(lambda: self._in_thread(partial(self._store.read, update)), version)
+
+    @_whole
+    async def update(self, write: Callable[[], Awaitable[None]], version: str | None) -> str:
+        """Runs `write` while no step does. Sleeping weights are woken for it, and nothing else is."""
+        check_version(version)
+        async with self._turn():
+            await self._engine.halt()
+            if not self._residency.has_weights:
+                await self._move(partial(self._residency.restore, weights=True, kv=False))
+            self._residency.weights_change()
+            self._engine.scheduler.drop_kv()
+            try:
+                await write()
+            except StartupError as error:
+                count = len(self._store.missing)
+                state = (
+                    f"{count} weights must be sent again before any request runs" if count else "Nothing has changed"
+                )
+                raise InvalidRequest(f"{error}. {state}") from None
+            self._store.advance(version)
+            return self._store.version
+
+    @_whole
+    async def rename_weights(self, version: str) -> None:
+        check_version(version)
+        async with self._turn():
+            self._store.version = version
+
+    def close(self) -> None:
+        """Gives all memory back for good. It blocks, and is for an engine that has stopped."""
+        self._worker.shutdown()
+        self._engine.runner.streams.close()
+        self._residency.release(weights=True, kv=True)
+        self._residency.drop_weights()
+
+    @asynccontextmanager
+    async def _turn(self, timed: str | None = None) -> AsyncIterator[None]:
+        async with self._lock:
+            if self._engine.error:
+                raise self._engine.error
+            started = time.monotonic()
+            try:
+                yield
+            finally:
+                self._settle()
+            if timed:
+                self._engine.meter.metrics.sleep_seconds[timed].observe(time.monotonic() - started)
+
+    def _settle(self) -> None:
+        self.is_sleeping = bool(self.waiting_for)
+        if not self.is_sleeping:
+            self._level, self._has_aborted = None, False
+            self._engine.resume()
+        metrics = self._engine.meter.metrics
+        metrics.sleep_level = 0 if self._store.missing and self._level is None else self._level
+        metrics.is_deferring = self.is_sleeping
+
+    async def _halt(self, mode: str) -> None:
+        if mode == "wait":
+            await self._engine.finish_begun()
+        elif mode == "abort" and not self._has_aborted:  # a repeat must spare those that have queued since
+            self._has_aborted = True
+            self._engine.abort()
+        await self._engine.halt()
+
+    async def _move(self, work: Callable[[], None]) -> None:
+        """For work that waits for the device alone, and so has no excuse for being slow."""
+        seconds = self._engine.stall_timeout_s
+        reason = f"the engine has stalled: moving memory took over {seconds:g} s (--stall-timeout)"
+        alarm = asyncio.get_running_loop().call_later(seconds, self._engine.fail, reason)
+        try:
+            await self._in_thread(work)
+        finally:
+            alarm.cancel()
+
+    async def _in_thread(self, work: Callable[[], None]) -> None:
+        try:
+            with self._engine.profiler.other_work():
+                await asyncio.get_running_loop().run_in_executor(self._worker, work)
+        except (StartupError, NotEnoughMemory):
+            raise
+        except Exception as error:  # what is resident and what it holds can no longer be known
+            log.exception("The engine has failed")
+            self._engine.fail(reason := f"the engine has failed: {error!r}")
+            raise EngineStopped(reason) from None
+
+    def _forget(self, call: asyncio.Task[Any]) -> None:
+        self._calls.remove(call)
+        self._changed.set()
+        if not call.cancelled():
+            call.exception()  # its caller may have left
+
+
+def check_version(version: object) -> None:
+    if version is not None and not (
+        isinstance(version, str) and version.isprintable() and 0 < len(version) <= _MAX_VERSION_LENGTH
+    ):
+        message = f"a weight version is a text of 1 to {_MAX_VERSION_LENGTH} printable characters"
+        raise InvalidRequest(message, "weight_version")
+
+
+def _check_mode(mode: str) -> None:
+    if mode not in MODES:
+        raise InvalidRequest(f"mode must be one of {', '.join(MODES)}, not {mode!r}", "mode")

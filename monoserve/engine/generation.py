@@ -1,0 +1,49 @@
+"""One caller's requests, as that caller reads them."""
+
+from collections.abc import Callable
+
+from monoserve.core.outputs import Delta
+from monoserve.engine.delivery import Mailbox
+from monoserve.scheduler.sequence import Sequence
+from monoserve.text.transcript import Transcript
+
+
+class Generation:
+    """Yields lists of (index of the request, delta) until every request has finished or been stopped."""
+
+    def __init__(self, sequences: list[Sequence], names: tuple[str, ...], stop: Callable[[Sequence], None]) -> None:
+        self.sequences = sequences
+        self.names = names  # by which an operator may abort it; they need not be unique
+        self.mailbox = Mailbox()
+        self.weight_versions: list[str] = []  # behind the deltas yielded so far, oldest first
+        self._open = dict(enumerate(sequences))
+        self._stop = stop
+
+    @property
+    def has_begun(self) -> bool:
+        return any(sequence.num_cached is not None for sequence in self.sequences)
+
+    def transcribe(self, deltas: list[tuple[int, Delta]], transcripts: list[Transcript]) -> list[int]:
+        """Stops the requests whose text reaches a stop string. Returns those that have something new."""
+        changed: dict[int, None] = {}
+        for index, delta in deltas:
+            transcript = transcripts[index]
+            if not transcript.finish_reason:
+                transcript.add(delta)
+                changed[index] = None
+                if transcript.finish_reason and (sequence := self._open.pop(index, None)):
+                    self._stop(sequence)
+        return list(changed)
+
+    def __aiter__(self) -> "Generation":
+        return self
+
+    async def __anext__(self) -> list[tuple[int, Delta]]:
+        if not self._open:
+            raise StopAsyncIteration
+        deltas = [(index, delta) for index, delta in await self.mailbox.take() if index in self._open]
+        self.weight_versions = self.mailbox.weight_versions
+        for index, delta in deltas:
+            if delta.finish_reason:
+                del self._open[index]
+        return deltas

@@ -1,0 +1,143 @@
+"""Turns what the engine does into metrics. Each choice of a prompt counts as a request."""
+
+import asyncio
+import copy
+import logging
+import operator
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+
+from monoserve.core.outputs import Delta, FinishReason
+from monoserve.core.plan import Plan
+from monoserve.models.cost import CostModel
+from monoserve.observe.digest import digest
+from monoserve.observe.metrics import Metrics
+from monoserve.scheduler.sequence import Sequence
+
+log = logging.getLogger(__name__)
+
+LOG_EVERY_S = 10
+_TICK_S = 0.05
+
+
+@dataclass(slots=True)
+class _Times:
+    """0 stands for not yet."""
+
+    arrived: float
+    admitted: float = 0
+    first_token: float = 0
+    last_token: float = 0
+    restarts: int = 0
+
+
+class Meter:
+    def __init__(self, metrics: Metrics, cost: CostModel, *, caching: bool, logs: bool) -> None:
+        self.metrics = metrics
+        self._cost = cost
+        self._caching, self._logs = caching, logs
+        self._open: dict[Sequence, _Times] = {}
+
+    def arrived(self, sequences: list[Sequence]) -> None:
+        now = time.monotonic()
+        for sequence in sequences:
+            self._open[sequence] = _Times(now)
+
+    def planned(self, plan: Plan, members: list[Sequence]) -> None:
+        totals, counts, lengths = self.metrics.totals, plan.num_tokens, [member.num_planned for member in members]
+        tokens, context = sum(counts), sum(lengths)
+        pairs = context
+        if tokens > len(counts):  # each token sees its member's whole length, but for the tokens after it
+            pairs = sum(map(operator.mul, counts, lengths)) - (sum(map(operator.mul, counts, counts)) - tokens) // 2
+        logits = len(counts) + sum(len(span.targets) for span in plan.prompt_spans)
+        flops, read_bytes, write_bytes = self._cost.of_step(tokens, logits, context, pairs)
+        totals.flops += flops
+        totals.read_bytes += read_bytes
+        totals.write_bytes += write_bytes
+        self.metrics.step_tokens.observe(tokens)
+        for sequence in members[len(members) - len(plan.arrivals) :]:
+            self._admitted(sequence)
+
+    def committed(self, deltas: list[tuple[Sequence, Delta]]) -> None:
+        now, metrics, generated = time.monotonic(), self.metrics, 0
+        since, run = 0.0, 0  # most had their last token in the same step as the one before them
+        for sequence, delta in deltas:
+            times = self._open[sequence]
+            generated += len(delta.tokens)
+            if not times.last_token:
+                self._first_token(sequence, times, now)
+            elif times.last_token == since:
+                run += 1
+            else:
+                metrics.token_gap.observe(now - since, run)
+                since, run = times.last_token, 1
+            times.last_token = now
+            if delta.finish_reason:
+                self.ended(sequence, delta.finish_reason)
+        metrics.token_gap.observe(now - since, run)
+        metrics.totals.generation_tokens += generated
+
+    def ended(self, sequence: Sequence, reason: FinishReason) -> None:
+        """Only the first call for a sequence counts."""
+        if not (times := self._open.pop(sequence, None)):
+            return
+        metrics, request, length = self.metrics, sequence.request, len(sequence.output)
+        metrics.finished[reason] += 1
+        metrics.request_time.observe(time.monotonic() - times.arrived)
+        metrics.prompt_length.observe(len(request.prompt))
+        metrics.output_length.observe(length)
+        metrics.max_tokens.observe(request.max_tokens)
+        metrics.preemptions.observe(times.restarts)
+        if times.last_token:
+            metrics.inference_time.observe(times.last_token - times.admitted)
+            metrics.decode_time.observe(times.last_token - times.first_token)
+        if length > 1:
+            metrics.mean_gap.observe((times.last_token - times.first_token) / (length - 1))
+
+    def left(self, sequences: list[Sequence]) -> None:
+        """For a whole generation, which has each prompt's choices in turn."""
+        n = sequences[0].request.params.n
+        for first in range(0, len(sequences), n):
+            self.metrics.choices.observe(n)
+            self.metrics.longest_choice.observe(max(len(choice.output) for choice in sequences[first : first + n]))
+
+    async def run(self, wait_for_work: Callable[[], Awaitable[None]]) -> None:
+        """Measures the event loop's lag, and logs. It sleeps while there is no work, as an idle server must."""
+        while True:
+            await wait_for_work()
+            started, before = time.monotonic(), copy.copy(self.metrics.totals)
+            ticks = asyncio.create_task(self._tick(wait_for_work))
+            try:
+                await asyncio.sleep(LOG_EVERY_S)
+            finally:
+                ticks.cancel()
+            if self._logs:
+                log.info("%s", digest(self.metrics, before, time.monotonic() - started))
+
+    async def _tick(self, wait_for_work: Callable[[], Awaitable[None]]) -> None:
+        while True:
+            await wait_for_work()
+            due = time.monotonic() + _TICK_S
+            await asyncio.sleep(_TICK_S)
+            self.metrics.loop_lag.observe(max(time.monotonic() - due, 0))
+
+    def _admitted(self, sequence: Sequence) -> None:
+        times, totals = self._open[sequence], self.metrics.totals
+        if times.admitted:
+            times.restarts += 1
+            return
+        times.admitted = time.monotonic()
+        self.metrics.queue_time.observe(times.admitted - times.arrived)
+        if self._caching:
+            totals.cache_queries += len(sequence.request.prompt)
+            totals.cache_hits += sequence.num_cached or 0
+
+    def _first_token(self, sequence: Sequence, times: _Times, now: float) -> None:
+        metrics, length, cached = self.metrics, len(sequence.request.prompt), sequence.num_cached or 0
+        times.first_token = now
+        metrics.first_token.observe(now - times.arrived)
+        metrics.prefill_time.observe(now - times.admitted)
+        metrics.computed_length.observe(length - cached)
+        metrics.totals.prompt_tokens += length
+        metrics.totals.cached_tokens += cached

@@ -1,0 +1,231 @@
+"""The engine as a Python object, for batch work and for trainers. Its methods are shaped like those of vLLM's `LLM`."""
+
+import asyncio
+import copy
+import dataclasses
+import itertools
+import operator
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import suppress
+from typing import Any, Self, TypeVar
+
+import torch
+
+from monoserve.core.errors import EngineStopped, InvalidRequest, StartupError, WrongState
+from monoserve.core.flags import make_settings
+from monoserve.core.sampling import SamplingParams
+from monoserve.observe.profile_options import read_profile_options
+from monoserve.offline.host import Host
+from monoserve.offline.jobs import Job, asleep, wait_for
+from monoserve.offline.outputs import RequestOutput
+from monoserve.offline.prompts import Chat, Prompt, Tokenized, tokenize_chats, tokenize_prompts
+
+T = TypeVar("T")
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+class LLM:
+    """The keyword arguments are the flags of `monoserve serve`. Methods block, and any thread may call them."""
+
+    def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
+        given = {name: _plain(value) for name, value in (settings | {"model": model}).items() if value is not None}
+        self._host = host = Host(make_settings(given))
+        self._model = host.model
+        self._ids = itertools.count()
+        self._enqueued: dict[str, Job] = {}
+        # The collector may run this on one of the engine's own threads, which could not wait for themselves.
+        weakref.finalize(self, lambda: host.close(wait=threading.current_thread() is threading.main_thread()))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Fails the requests that are still open, and gives back the memory and the threads."""
+        self._host.close(wait=True)
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """Those of the model's generation_config.json, which apply when no others are given."""
+        return self._model.generation_config.sampling_params({}, 16, self._model.max_model_len)
+
+    def generate(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+        priority: Sequence[int] | None = None,
+    ) -> list[RequestOutput]:
+        """An output for each prompt, in their order. If any prompt is refused, none is run."""
+        return self._run(tokenize_prompts(prompts, self._model.tokenizer), sampling_params, priority, use_tqdm)
+
+    def chat(
+        self,
+        messages: Chat | Sequence[Chat],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+        add_generation_prompt: bool = True,
+        chat_template_kwargs: dict[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        prompts = tokenize_chats(messages, self._model, add_generation_prompt, chat_template_kwargs or {})
+        return self._run(prompts, sampling_params, None, use_tqdm)
+
+    def enqueue(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+        priority: Sequence[int] | None = None,
+    ) -> list[str]:
+        """Returns the requests' ids at once, so it shows no bar. They run as soon as the engine is awake."""
+        jobs = self._start(tokenize_prompts(prompts, self._model.tokenizer), sampling_params, priority)
+        self._enqueued.update({job.id: job for job in jobs})
+        return [job.id for job in jobs]
+
+    def wait_for_completion(self, *, use_tqdm: bool = True) -> list[RequestOutput]:
+        """The outputs of all that was enqueued, in that order. If this raises or is interrupted, none is lost."""
+        outputs = wait_for(list(self._enqueued.values()), self._host, use_tqdm)
+        return [output for output in outputs if self._enqueued.pop(output.request_id, None)]
+
+    def sleep(self, level: int = 1, mode: str = "keep") -> None:
+        self._host.submit(lambda: self._model.control.sleep(level, mode)).result()
+
+    def wake_up(self, tags: Sequence[str] | None = None) -> bool:
+        """Returns whether the engine is now fully awake."""
+        named = [tags] if isinstance(tags, str) else list(tags or ())
+        return not self._host.submit(lambda: self._model.control.wake(named)).result()
+
+    def is_sleeping(self) -> bool:
+        return self._model.control.is_sleeping
+
+    def reset_prefix_cache(self, reset_running_requests: bool = False) -> bool:
+        self._host.submit(lambda: self._model.control.reset_prefix_cache(reset_running_requests)).result()
+        return True
+
+    @property
+    def weight_version(self) -> str:
+        return self._model.engine.store.version
+
+    def update_weights(
+        self,
+        weights: Mapping[str, torch.Tensor] | Iterable[tuple[str, torch.Tensor]],
+        weight_version: str | None = None,
+    ) -> str:
+        """Copies in some or all weights, named as in the checkpoint, and returns the new version.
+
+        A dict or a list is checked whole before anything changes. An iterator is read on this thread, one tensor at a
+        time, so it may gather shards and reuse a buffer.
+        """
+        store, pairs = self._model.engine.store, weights.items() if isinstance(weights, Mapping) else weights
+        if isinstance(weights, Mapping | Sequence):
+            try:
+                store.weights.check_all(pairs)
+            except StartupError as error:
+                raise InvalidRequest(f"{error}. No weight has changed") from None
+        halted: Future[Any] = Future()
+        written: Future[None] = Future()
+
+        async def write() -> None:
+            halted.set_result(None)
+            await asyncio.wrap_future(written)
+
+        updated = self._host.submit(lambda: self._model.control.update(write, weight_version))
+        try:
+            wait([halted, updated], return_when=FIRST_COMPLETED)
+            if halted.done():
+                store.write(pairs)
+        except StartupError as error:
+            written.set_exception(error)  # it comes back below, with what became of the weights
+        except BaseException:
+            written.set_exception(StartupError("the update was interrupted"))
+            wait([updated])
+            raise
+        else:
+            written.set_result(None)
+        return updated.result()
+
+    def start_profile(
+        self,
+        profile_prefix: str | None = None,
+        *,
+        delay_iterations: int | None = None,
+        max_iterations: int | None = None,
+        profiler_kwargs: dict[str, Any] | None = None,
+    ) -> None:
+        given = {"profile_prefix": profile_prefix, "profiler_kwargs": profiler_kwargs}
+        limits = {"delay_iterations": delay_iterations, "max_iterations": max_iterations}
+        profiler = self._model.engine.profiler
+        options = read_profile_options(given | limits, profiler.config)
+        self._host.call(lambda: profiler.start_by_hand(options))
+
+    def stop_profile(self) -> dict[str, Any] | None:
+        """Returns `trace`, the finished file's path, with its `summary`; or None if no profile was started."""
+        engine = self._model.engine
+        return self._host.submit(lambda: engine.unless_stopped(engine.profiler.stop_by_hand())).result()
+
+    def _run(
+        self, prompts: list[Tokenized], params: Params, priority: Sequence[int] | None, use_tqdm: bool
+    ) -> list[RequestOutput]:
+        if self._host.call(lambda: self._model.control.stays_asleep):
+            raise asleep(self._model, "To queue requests meanwhile, use enqueue()")
+        jobs = self._start(prompts, params, priority)
+        try:
+            return wait_for(jobs, self._host, use_tqdm)
+        except WrongState:  # another thread has put it to sleep
+            self._enqueued.update({job.id: job for job in jobs})
+            raise
+        except BaseException:  # as on Ctrl-C; nobody could collect them
+            with suppress(EngineStopped):
+                self._host.call(lambda: self._model.engine.abort({job.id for job in jobs}))
+            raise
+
+    def _start(self, prompts: list[Tokenized], params: Params, priority: Sequence[int] | None) -> list[Job]:
+        if params is None:
+            params = self.get_default_sampling_params()
+        each = _for_each(params, prompts, "sampling_params", _frozen)
+        priorities = _for_each(0 if priority is None else priority, prompts, "priority", operator.index)
+        admit, jobs = self._model.engine.admission.admit, []
+        for number, (prompt, its_params, its_priority) in enumerate(zip(prompts, each, priorities, strict=True)):
+            try:
+                requests = admit([prompt.tokens], its_params, priority=its_priority, cache_salt=prompt.cache_salt)
+            except InvalidRequest as error:
+                raise InvalidRequest(f"{error} (at index {number})", error.field) from None
+            jobs.append(Job(str(next(self._ids)), prompt, requests))
+
+        def start() -> None:
+            for job in jobs:
+                job.start(self._model)
+
+        self._host.call(start)
+        return jobs
+
+
+def _for_each(given: Any, prompts: Sequence[object], name: str, check: Callable[[Any], T]) -> list[T]:
+    if not isinstance(given, Sequence):
+        return [check(given)] * len(prompts)
+    if len(given) != len(prompts):
+        raise InvalidRequest(f"there are {len(prompts)} prompts but {len(given)} of {name}", name)
+    return [check(item) for item in given]
+
+
+def _frozen(params: object) -> SamplingParams:
+    """A copy, checked anew: the caller may have changed it since it was made, and may do so again."""
+    if not isinstance(params, SamplingParams):
+        raise InvalidRequest(f"sampling_params must be monoserve's SamplingParams, not {type(params)}")
+    return dataclasses.replace(params)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    return str(value).removeprefix("torch.") if isinstance(value, torch.dtype) else copy.deepcopy(value)

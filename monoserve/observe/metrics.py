@@ -1,0 +1,151 @@
+"""The figures behind /metrics, under vLLM's names. They are plain numbers until someone asks."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple, get_args
+
+from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
+from prometheus_client.core import HistogramMetricFamily, Metric
+
+from monoserve.core.outputs import FinishReason
+from monoserve.observe.histogram import Histogram
+
+_FIRST_TOKEN = (0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20, 40, 80, 160)
+_FIRST_TOKEN_EDGES = (*_FIRST_TOKEN, 640, 2560)
+# vLLM's edges begin at 10 ms, which most gaps here are under.
+_GAP_EDGES = (0.001, 0.0025, 0.005, 0.0075, 0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1, 2.5, 5)
+_TOKEN_GAP_EDGES = (*_GAP_EDGES, 7.5, 10, 20, 40, 80)
+_REQUEST_EDGES = (0.3, 0.5, 0.8, 1, 1.5, 2, 2.5, 5, 10, 15, 20, 30, 40, 50, 60, 120, 240, 480, 960, 1920, 7680)
+_SLEEP_STATES = {"awake": None, "weights_offloaded": 1, "discard_all": 2}
+
+
+class Load(NamedTuple):
+    running: int
+    waiting: int
+    kv_usage: float
+    preemptions: int
+
+
+@dataclass
+class Totals:
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    generation_tokens: int = 0
+    cache_queries: int = 0
+    cache_hits: int = 0
+    flops: int = 0
+    read_bytes: int = 0
+    write_bytes: int = 0
+
+
+class Metrics:
+    def __init__(
+        self,
+        model_name: str,
+        max_model_len: int,
+        cache_config: Mapping[str, object],
+        peak_rates: tuple[float, float],
+        load: Callable[[], Load],
+    ) -> None:
+        self.load = load
+        self.peak_flops, self.peak_bandwidth = peak_rates
+        self.totals = Totals()
+        self.finished = dict.fromkeys(get_args(FinishReason), 0)
+        self.sleep_level: int | None = None
+        self.is_deferring = False  # requests wait for a wake, and not for room
+        self.sleep_seconds = {name: Histogram((0.01, 0.1, 1, 10, 30, 60, 120, 300, 600)) for name in ("sleep", "wake")}
+        self._labels = {"model_name": model_name, "engine": "0"}
+        self._cache_config = {"engine": "0"} | {name: str(value) for name, value in cache_config.items()}
+        self._histograms: list[tuple[str, str, Histogram]] = []
+
+        lengths = tuple(n for power in range(10) for m in (1, 2, 5) if (n := m * 10**power) <= max_model_len)
+        add, seconds = self._add_histogram, _REQUEST_EDGES
+        self.first_token = add("time_to_first_token_seconds", "From arrival to the first token", _FIRST_TOKEN_EDGES)
+        self.token_gap = add("inter_token_latency_seconds", "Between two tokens of a request", _TOKEN_GAP_EDGES)
+        self.mean_gap = add("request_time_per_output_token_seconds", "Each request's mean gap", _TOKEN_GAP_EDGES)
+        self.request_time = add("e2e_request_latency_seconds", "From arrival to the end", seconds)
+        self.queue_time = add("request_queue_time_seconds", "From arrival to the first step", seconds)
+        self.inference_time = add("request_inference_time_seconds", "From the first step to the last token", seconds)
+        self.prefill_time = add("request_prefill_time_seconds", "From the first step to the first token", seconds)
+        self.decode_time = add("request_decode_time_seconds", "From the first token to the last", seconds)
+        self.prompt_length = add("request_prompt_tokens", "In a request's prompt", lengths)
+        self.computed_length = add("request_prefill_kv_computed_tokens", "Of a prompt, and not cached", lengths)
+        self.output_length = add("request_generation_tokens", "In a request's output", lengths)
+        self.longest_choice = add("request_max_num_generation_tokens", "In a prompt's longest choice", lengths)
+        self.max_tokens = add("request_params_max_tokens", "That a request may generate", lengths)
+        self.choices = add("request_params_n", "Choices asked of a prompt", (1, 2, 5, 10, 20))
+        self.preemptions = add("request_num_preemptions", "Times a request began again", (1, 2, 3, 4, 5, 10, 20))
+        self.step_tokens = add("iteration_tokens", "Computed in a step", (1, *(2**power for power in range(3, 15))))
+        self.loop_lag = add("event_loop_lag_seconds", "How late a timer fires while there is work", _GAP_EDGES)
+
+    def exposition(self) -> bytes:
+        registry = CollectorRegistry()
+        registry.register(self)
+        ProcessCollector(registry=registry)
+        return generate_latest(registry)
+
+    def collect(self) -> Iterator[Metric]:
+        yield from self._gauges()
+        yield from self._counters()
+        for name, about, histogram in self._histograms:
+            family = HistogramMetricFamily(f"vllm:{name}", about, labels=list(self._labels))
+            family.add_metric(list(self._labels.values()), histogram.buckets(), histogram.total)
+            yield family
+        family = HistogramMetricFamily("vllm:sleep_mode_operation_duration_seconds", "Of a call", labels=["operation"])
+        for operation, histogram in self.sleep_seconds.items():
+            family.add_metric([operation], histogram.buckets(), histogram.total)
+        yield family
+
+    def _gauges(self) -> Iterator[Metric]:
+        load = self.load()
+        deferred = load.waiting * self.is_deferring
+        reasons = {"capacity": load.waiting - deferred, "deferred": deferred}
+        states = {name: self.sleep_level == wanted for name, wanted in _SLEEP_STATES.items()}
+        yield self._gauge("num_requests_running", "Requests that hold KV and take steps", load.running)
+        yield self._gauge("num_requests_waiting", "Requests in the queue", load.waiting)
+        yield self._gauge("num_requests_waiting_by_reason", "Deferred ones wait for a wake", ("reason", reasons))
+        yield self._gauge("kv_cache_usage_perc", "The share of KV blocks that requests hold, 0 to 1", load.kv_usage)
+        yield self._gauge("gpu_cache_usage_perc", "The older name of kv_cache_usage_perc", load.kv_usage)
+        yield self._gauge("engine_sleep_state", "All are 0 at level 0", ("sleep_state", states))
+        yield self._gauge("peak_flops_per_second", "The card's, in 16 bits; 0 if unknown", self.peak_flops)
+        yield self._gauge("peak_memory_bytes_per_second", "The card's; 0 if unknown", self.peak_bandwidth)
+        info = Metric("vllm:cache_config_info", "The KV pool's settings, as labels", "gauge")
+        info.add_sample(info.name, self._cache_config, 1)
+        yield info
+
+    def _counters(self) -> Iterator[Metric]:
+        totals = self.totals
+        sources = {
+            "local_compute": totals.prompt_tokens - totals.cached_tokens,
+            "local_cache_hit": totals.cached_tokens,
+        }
+        yield self._counter("prompt_tokens", "Of prompts that have had their first token", totals.prompt_tokens)
+        yield self._counter("prompt_tokens_cached", "Those of them that were cached", totals.cached_tokens)
+        yield self._counter("prompt_tokens_by_source", "Those, by where their KV came from", ("source", sources))
+        yield self._counter("generation_tokens", "Tokens generated", totals.generation_tokens)
+        yield self._counter("prefix_cache_queries", "Prompt tokens looked up", totals.cache_queries)
+        yield self._counter("prefix_cache_hits", "Prompt tokens found", totals.cache_hits)
+        yield self._counter("num_preemptions", "Requests sent back for want of KV blocks", self.load().preemptions)
+        yield self._counter("request_success", "Requests that have ended", ("finished_reason", self.finished))
+        yield self._counter("estimated_flops_per_gpu", "Arithmetic that the steps needed", totals.flops)
+        yield self._counter("estimated_read_bytes_per_gpu", "Memory that they had to read", totals.read_bytes)
+        yield self._counter("estimated_write_bytes_per_gpu", "Memory that they had to write", totals.write_bytes)
+
+    def _gauge(self, name: str, about: str, value: float | tuple[str, Mapping[str, float]]) -> Metric:
+        return self._fill(Metric(f"vllm:{name}", about, "gauge"), "", value)
+
+    def _counter(self, name: str, about: str, value: float | tuple[str, Mapping[str, float]]) -> Metric:
+        return self._fill(Metric(f"vllm:{name}", about, "counter"), "_total", value)
+
+    def _fill(self, family: Metric, suffix: str, value: float | tuple[str, Mapping[str, float]]) -> Metric:
+        """`value` is one number, or a further label with a number for each of its values."""
+        series = (
+            [({value[0]: key}, each) for key, each in value[1].items()] if isinstance(value, tuple) else [({}, value)]
+        )
+        for labels, number in series:
+            family.add_sample(family.name + suffix, self._labels | labels, float(number))
+        return family
+
+    def _add_histogram(self, name: str, about: str, edges: tuple[float, ...]) -> Histogram:
+        self._histograms.append((name, about, histogram := Histogram(edges)))
+        return histogram

@@ -1,0 +1,171 @@
+"""Decides when a profile begins and ends.
+
+Both happen only while the device is quiet: when one is due, the engine plans nothing until its steps in flight have
+landed. So a trace holds whole steps, and no other thread is inside CUDA while the profiler attaches or detaches.
+"""
+
+import asyncio
+import logging
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
+
+from monoserve.core.errors import ProfileFailed, WrongState
+from monoserve.observe import labels
+from monoserve.observe.profile_options import ProfileOptions, ProfilerConfig
+
+if TYPE_CHECKING:
+    from monoserve.observe.recorders import Recorder
+
+log = logging.getLogger(__name__)
+
+# Ending a recording holds the GIL for some microseconds an event.
+MAX_EVENTS = 200_000
+_EVENTS_OF_OTHER_WORK = 20_000
+_REMEMBERED = 100
+
+
+@dataclass
+class Profile:
+    options: ProfileOptions
+    state: Literal["delayed", "recording", "writing", "done"] = "delayed"
+    stopped_by: str | None = None
+    steps: int = 0  # launched in this state
+    events: int = 0
+    report: dict[str, Any] = field(default_factory=dict)
+    error: ProfileFailed | None = None
+    done: asyncio.Event = field(default_factory=asyncio.Event)
+
+    async def result(self) -> dict[str, Any]:
+        """The trace is complete when this returns."""
+        await self.done.wait()
+        if self.error:
+            raise self.error
+        return self.report
+
+
+class Profiler:
+    def __init__(self, config: ProfilerConfig, on_gpu: bool) -> None:
+        self.config = config
+        self.reports: deque[dict[str, Any]] = deque(maxlen=_REMEMBERED)
+        self.is_due = False  # to begin or to end
+        self.paused_until = 0.0
+        self._on_gpu = on_gpu
+        self._profile: Profile | None = None
+        self._by_hand: Profile | None = None
+        self._recorder: Recorder | None = None
+        self._writer: asyncio.Task[None] | None = None
+        self._busy = 0  # steps in flight, and other work on the device
+
+    @property
+    def state(self) -> str:
+        return self._profile.state if self._profile else "idle"
+
+    def start(self, options: ProfileOptions) -> Profile:
+        if self._profile or labels.labeller:
+            raise WrongState("a profile is being taken; wait for it, or stop it")
+        from monoserve.observe.recorders import make_recorder
+
+        self._recorder = make_recorder(self.config, options, self._on_gpu)
+        self._profile = profile = Profile(options)
+        self.is_due = options.delay_steps == 0
+        self._switch()
+        if profile.error:
+            raise profile.error
+        return profile
+
+    def stop(self, reason: str, only: Profile | None = None) -> Profile | None:
+        """Asks the present profile, if there is one, to end."""
+        if (profile := self._profile) and profile.state != "writing" and (only is None or only is profile):
+            profile.stopped_by, self.is_due = profile.stopped_by or reason, True
+            self._switch()
+        return profile
+
+    def start_by_hand(self, options: ProfileOptions) -> None:
+        """As in vLLM, each start needs its stop, even if the profile has ended by itself."""
+        if self._by_hand:
+            raise WrongState("a profile has been started already; stop it first")
+        self._by_hand = self.start(options)
+
+    async def stop_by_hand(self) -> dict[str, Any] | None:
+        profile, self._by_hand = self._by_hand or self._profile, None
+        if profile is None:
+            return None
+        self.stop("stop_profile", only=profile)
+        return await profile.result()
+
+    def step_launched(self, count_events: Callable[[], int]) -> None:
+        self._busy += 1
+        if not (profile := self._profile) or profile.state == "writing":
+            return
+        profile.steps += 1
+        if profile.state == "delayed":
+            self.is_due |= profile.steps >= profile.options.delay_steps
+        elif profile.steps == profile.options.max_steps:
+            self.stop("steps")
+        else:
+            self._add_events(profile, count_events())
+
+    def step_landed(self) -> None:
+        self._busy -= 1
+        self._switch()
+
+    @contextmanager
+    def other_work(self) -> Iterator[None]:
+        """Around work that another thread does on the device, while no step runs."""
+        self._busy += 1
+        if self._profile and self._profile.state == "recording":
+            self._add_events(self._profile, _EVENTS_OF_OTHER_WORK)
+        try:
+            yield
+        finally:
+            self.step_landed()
+
+    def _add_events(self, profile: Profile, count: int) -> None:
+        profile.events += count
+        if profile.events + count > MAX_EVENTS and self.config.profiler == "torch":  # the next is likely to be as large
+            self.stop("event cap")
+
+    def _switch(self) -> None:
+        if not self.is_due or self._busy:
+            return
+        profile, recorder, started = self._profile, self._recorder, time.monotonic()
+        assert profile and recorder
+        self.is_due = False
+        try:
+            if profile.state == "delayed":
+                recorder.begin()
+                labels.labeller = recorder.label
+                profile.state, profile.steps = "recording", 0
+                profile.report["pause_seconds"] = {"start": round(time.monotonic() - started, 3)}
+            if profile.stopped_by:
+                labels.labeller, started = None, time.monotonic()
+                recorder.end()
+                profile.report["pause_seconds"]["export"] = round(time.monotonic() - started, 3)
+                profile.state, self._writer = "writing", asyncio.create_task(self._write(profile, recorder))
+        except Exception as error:  # the engine's own task may be the caller, and must live
+            self._finish(profile, error)
+        self.paused_until = time.monotonic()
+
+    async def _write(self, profile: Profile, recorder: "Recorder") -> None:
+        try:
+            written = await asyncio.to_thread(recorder.write)
+        except Exception as error:
+            self._finish(profile, error)
+            return
+        profile.report = written | {"steps": profile.steps, "stopped_by": profile.stopped_by} | profile.report
+        self.reports.append(profile.report)
+        pauses = " and ".join(f"{seconds:g}" for seconds in profile.report["pause_seconds"].values())
+        log.info("Profiled %d steps, pausing for %s s: %s", profile.steps, pauses, written["trace"] or "see Nsight")
+        self._finish(profile, None)
+
+    def _finish(self, profile: Profile, error: Exception | None) -> None:
+        if error:
+            log.error("A profile has failed", exc_info=error)
+            profile.error = ProfileFailed(f"the profile has failed: {error}")
+        self._profile = self._recorder = None
+        profile.state = "done"
+        profile.done.set()

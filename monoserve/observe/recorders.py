@@ -1,0 +1,109 @@
+"""The two kinds of profiler. Nothing imports this before the first profile."""
+
+import gzip
+import os
+import tempfile
+import time
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+import torch
+
+from monoserve.core.errors import ProfileFailed, WrongState
+from monoserve.observe.profile_options import ProfileOptions, ProfilerConfig
+from monoserve.observe.trace import Trace, as_table
+
+_TEARDOWN_S = 0.05
+
+
+class Recorder(Protocol):
+    def begin(self) -> None: ...
+
+    def label(self, name: str) -> AbstractContextManager[object]: ...
+
+    def end(self) -> None:
+        """On the thread that called `begin`."""
+
+    def write(self) -> dict[str, Any]:
+        """On any thread. Returns `trace` and `summary`."""
+
+
+def make_recorder(config: ProfilerConfig, options: ProfileOptions, on_gpu: bool) -> Recorder:
+    return _CudaRecorder() if config.profiler == "cuda" else _TorchRecorder(config, options, on_gpu)
+
+
+class _CudaRecorder:
+    """Tells an outside profiler, such as Nsight Systems, when to record."""
+
+    def begin(self) -> None:
+        torch.cuda.profiler.start()
+
+    def label(self, name: str) -> AbstractContextManager[object]:
+        marked: AbstractContextManager[object] = torch.cuda.nvtx.range(name)
+        return marked
+
+    def end(self) -> None:
+        torch.cuda.profiler.stop()
+
+    def write(self) -> dict[str, Any]:
+        return {"trace": None, "summary": None}
+
+
+class _TorchRecorder:
+    def __init__(self, config: ProfilerConfig, options: ProfileOptions, on_gpu: bool) -> None:
+        self._on_gpu, self._gzip = on_gpu, config.torch_profiler_use_gzip
+        self._folder, self._name = config.folder, f"{options.prefix}_rank0".removeprefix("_")
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=self._folder).close()
+        except OSError as error:
+            raise ProfileFailed(
+                f"cannot write traces to {self._folder}: {error.strerror}; name another folder with "
+                "--profiler-config.torch_profiler_dir"
+            ) from None
+        _check_alone()
+        # Not torch.profiler.profile, which imports the compiler at its first start, for over a second.
+        self._profile = torch.autograd.profiler.profile(
+            use_device="cuda" if on_gpu else None,
+            use_kineto=True,
+            record_shapes=options.record_shapes,
+            with_flops=options.with_flops,
+            # On a CPU the streams are threads.
+            experimental_config=torch._C._profiler._ExperimentalConfig(profile_all_threads=not on_gpu),
+        )
+        self._stem = f"{self._name}.{time.time_ns()}.pt.trace.json"
+        self._exported = self._folder / f".{self._stem}"
+
+    def begin(self) -> None:
+        _check_alone()
+        self._profile.__enter__()
+
+    def label(self, name: str) -> AbstractContextManager[object]:
+        return torch.profiler.record_function(name)
+
+    def end(self) -> None:
+        self._profile.__exit__(None, None, None)
+        self._profile.export_chrome_trace(str(self._exported))
+        del self._profile
+        if self._on_gpu and os.getenv("TEARDOWN_CUPTI") == "1":
+            # CUPTI detaches inside the first CUDA call after a thread of torch's has prepared for it. That call must
+            # be made now, while no other thread is inside CUDA.
+            time.sleep(_TEARDOWN_S)
+            torch.cuda.synchronize()
+
+    def write(self) -> dict[str, Any]:
+        path = self._folder / (self._stem + ".gz" * self._gzip)
+        try:
+            trace = Trace(self._exported.read_bytes())
+            text, summary = trace.with_named_rows(), trace.summary()
+            self._exported.write_bytes(gzip.compress(text, compresslevel=3) if self._gzip else text)
+            (self._folder / f"{self._name}.profiler_out.txt").write_text(as_table(summary))
+            self._exported.rename(path)
+        finally:
+            self._exported.unlink(missing_ok=True)
+        return {"trace": str(path), "summary": summary}
+
+
+def _check_alone() -> None:
+    if torch.autograd.profiler._is_profiler_enabled:
+        raise WrongState("another torch profiler is running in this process; stop it first")

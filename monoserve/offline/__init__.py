@@ -1,0 +1,1 @@
+"""The parts of the offline `LLM` class."""

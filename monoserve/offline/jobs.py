@@ -1,0 +1,87 @@
+"""Prompts on their way through the engine, and the wait for them on the caller's thread."""
+
+import asyncio
+import queue
+from collections.abc import Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+
+from tqdm.auto import tqdm
+
+from monoserve.core.errors import WrongState
+from monoserve.core.request import Request
+from monoserve.engine.loading import LoadedModel
+from monoserve.offline.host import Host
+from monoserve.offline.outputs import RequestOutput, by_token, completion_output
+from monoserve.offline.prompts import Tokenized
+from monoserve.text.transcript import Transcript
+
+_LOOK_S = 0.05  # between looks at whether the engine has been put to sleep
+
+
+@dataclass(eq=False)
+class Job:
+    id: str
+    prompt: Tokenized
+    requests: list[Request]
+    output: Future[RequestOutput] = field(default_factory=Future)
+    task: asyncio.Task[None] | None = None
+
+    def start(self, model: LoadedModel) -> None:
+        """On the engine's thread. Jobs that are started in one turn of its loop are all there for the next plan."""
+        self.task = asyncio.create_task(self._run(model))
+
+    async def _run(self, model: LoadedModel) -> None:
+        try:
+            self.output.set_result(await self._generate(model))
+        except Exception as error:
+            self.output.set_exception(error)
+
+    async def _generate(self, model: LoadedModel) -> RequestOutput:
+        tokenizer, params, tokens = model.tokenizer, self.requests[0].params, self.prompt.tokens
+        transcripts = [Transcript(tokenizer, request) for request in self.requests]
+        with model.engine.generate(self.requests, (self.id,)) as generation:
+            async for deltas in generation:
+                generation.transcribe(deltas, transcripts)
+        scores = transcripts[0].prompt_logprobs  # none if it was aborted before its first token
+        is_scored = params.prompt_logprobs is not None and len(scores) == len(tokens) - 1
+        return RequestOutput(
+            self.id,
+            self.prompt.text,
+            tokens,
+            [None, *by_token(tokens[1:], scores, tokenizer)] if is_scored else None,
+            [completion_output(i, each, tokenizer, params.logprobs is not None) for i, each in enumerate(transcripts)],
+            transcripts[0].num_cached,
+            generation.weight_versions,
+        )
+
+
+def wait_for(jobs: Sequence[Job], host: Host, use_tqdm: bool) -> list[RequestOutput]:
+    finished: queue.SimpleQueue[Future[RequestOutput]] = queue.SimpleQueue()
+    for job in jobs:
+        job.output.add_done_callback(finished.put)
+    left, tokens = len(jobs), 0
+    with tqdm(total=left, desc="Processed prompts", disable=not use_tqdm or not jobs) as bar:
+        while left:
+            try:
+                output = finished.get(timeout=_LOOK_S).result()
+            except queue.Empty:
+                host.call(lambda: _check_progress(host.model))
+                continue
+            left, tokens = left - 1, tokens + sum(len(choice.token_ids) for choice in output.outputs)
+            if use_tqdm:
+                bar.set_postfix_str(f"{tokens / max(bar.format_dict['elapsed'], 1e-3):,.0f} tokens/s", refresh=False)
+                bar.update()
+    return [job.output.result() for job in jobs]
+
+
+def asleep(model: LoadedModel, what_of_them: str) -> WrongState:
+    lacking = model.control.waiting_for
+    cure = "update_weights() with all the weights" if "new_weights" in lacking else "wake_up()"
+    return WrongState(f"the engine is asleep, waiting for {', '.join(lacking)}; call {cure} first. {what_of_them}")
+
+
+def _check_progress(model: LoadedModel) -> None:
+    scheduler = model.engine.scheduler
+    if model.control.stays_asleep and scheduler.num_running + scheduler.num_waiting:
+        raise asleep(model, "The requests are kept, and wait_for_completion() will then return them")

@@ -1,0 +1,66 @@
+"""What `LLM` returns, in the shape of vLLM's outputs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from monoserve.core.outputs import FinishReason, Logprobs
+from monoserve.text.tokenizer import Tokenizer
+from monoserve.text.transcript import Transcript
+
+
+@dataclass(slots=True)
+class Logprob:
+    logprob: float
+    rank: int
+    decoded_token: str
+
+
+@dataclass
+class CompletionOutput:
+    index: int
+    text: str
+    token_ids: list[int]
+    cumulative_logprob: float | None
+    logprobs: list[dict[int, Logprob]] | None  # at each position the chosen token, then the likeliest
+    finish_reason: FinishReason | None
+    stop_reason: str | int | None
+
+
+@dataclass
+class RequestOutput:
+    request_id: str
+    prompt: str | None
+    prompt_token_ids: list[int]
+    prompt_logprobs: list[dict[int, Logprob] | None] | None
+    outputs: list[CompletionOutput]
+    num_cached_tokens: int
+    weight_versions: list[str]  # more than one if the weights were updated while it ran
+    finished: bool = True
+
+    @property
+    def weight_version(self) -> str:
+        return self.weight_versions[-1]
+
+
+def completion_output(index: int, transcript: Transcript, tokenizer: Tokenizer, scored: bool) -> CompletionOutput:
+    segment = transcript.take()
+    tokens, entries = [token.id for token in segment.tokens], [t.logprobs for t in segment.tokens if t.logprobs]
+    return CompletionOutput(
+        index,
+        segment.text,
+        tokens,
+        sum(entry.logprob for entry in entries) if scored else None,
+        by_token(tokens, entries, tokenizer) if scored else None,
+        segment.finish_reason,
+        segment.stop_reason,
+    )
+
+
+def by_token(tokens: Sequence[int], entries: Sequence[Logprobs], tokenizer: Tokenizer) -> list[dict[int, Logprob]]:
+    return [
+        {
+            candidate: Logprob(logprob, rank, tokenizer.token_bytes(candidate).decode(errors="replace"))
+            for candidate, logprob, rank in entry.candidates(token)
+        }
+        for token, entry in zip(tokens, entries, strict=True)
+    ]

@@ -1,0 +1,86 @@
+"""Gives the device's memory back and takes it again. Every call blocks, and needs no step to be in flight."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+
+from monoserve.core.errors import NotEnoughMemory
+from monoserve.device.memory import Arena, free_and_total
+from monoserve.device.pinned import PinnedBytes
+from monoserve.device.streams import Streams
+from monoserve.runner.budget import GIB
+
+
+class Residency:
+    """The step's buffers come and go with the KV pool: both are rebuilt, and neither is saved."""
+
+    def __init__(self, weights: Arena, kv: Sequence[Arena], streams: Streams, initialize: Callable[[], None]) -> None:
+        self.has_weights = self.has_kv = True
+        self._weights, self._kv = weights, kv
+        self._streams = streams
+        self._initialize = initialize
+        self._host: PinnedBytes | None = None  # kept from one sleep to the next
+        self._host_is_current = False
+
+    def weights_change(self) -> None:
+        self._host_is_current = False
+
+    def save_weights(self) -> None:
+        """Makes them outlast `release`. A CPU's are in host memory as they are."""
+        if self._weights.device.type == "cpu" or not self.has_weights or self._host_is_current:
+            return
+        try:
+            host = self._host = self._host or PinnedBytes(self._weights.num_bytes)
+        except torch.OutOfMemoryError:
+            raise NotEnoughMemory(
+                f"the weights need {self._weights.num_bytes / GIB:.1f} GiB of pinned host memory, which is not free; "
+                "free some, or sleep at level 2"
+            ) from None
+        self._streams.copy.run(lambda: host.tensor.copy_(self._weights.as_bytes(), non_blocking=True)).synchronize()
+        self._host_is_current = True
+
+    def drop_weights(self) -> None:
+        self.release(weights=True, kv=False)
+        self._weights.release()
+        if self._host:
+            self._host.free()
+        self._host, self._host_is_current = None, False
+
+    def release(self, weights: bool, kv: bool) -> None:
+        if kv:
+            self.has_kv = False
+            for arena in self._kv:
+                arena.release()
+        if weights:
+            self.has_weights = False
+        if self._weights.device.type == "cuda":
+            if weights:
+                self._weights.release()
+            torch.cuda.empty_cache()
+
+    def restore(self, weights: bool, kv: bool) -> None:
+        """Takes all that is asked for, or nothing. Weights that were not saved come back as garbage."""
+        weights, kv = weights and not self.has_weights, kv and not self.has_kv
+        arenas, events = [*([self._weights] if weights else []), *(self._kv if kv else [])], []
+        try:
+            for arena in arenas:  # the weights cross the bus while the rest is mapped, which can take half as long
+                arena.restore()
+                if arena is self._weights and self._host_is_current:
+                    events.append(self._streams.copy.run(self._upload))
+            if kv:
+                events.append(self._streams.compute.run(self._initialize))
+        except torch.OutOfMemoryError:
+            self.release(weights, kv)
+            needed, (free, _) = sum(arena.num_bytes for arena in arenas), free_and_total(self._weights.device)
+            raise NotEnoughMemory(
+                f"waking needs {needed / GIB:.1f} GiB of GPU memory, and {free / GIB:.1f} GiB are free; the engine is "
+                "still asleep, so free some and wake it again"
+            ) from None
+        for event in events:
+            event.synchronize()
+        self.has_weights |= weights
+        self.has_kv |= kv
+
+    def _upload(self) -> None:
+        assert self._host
+        self._weights.as_bytes().copy_(self._host.tensor, non_blocking=True)

@@ -1,0 +1,150 @@
+"""What the weights hold: where their values came from, their version, and which of them have no value.
+
+A weight counts as missing from before it is first written until its update is whole, so an update that breaks off
+leaves nothing that could be served. Checks only read, on any thread. Writes block, and need no step to be in flight.
+"""
+
+import logging
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from monoserve.core.errors import StartupError
+from monoserve.device.streams import Stream
+from monoserve.models.checkpoint import Checkpoint
+from monoserve.models.config import ModelConfig, check_same_model, read_config
+from monoserve.models.shards import Stored, index_shards, read_into
+from monoserve.models.variant import RawConfig
+from monoserve.models.weights import Weights
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Update:
+    """Files that have been found to fit the model."""
+
+    places: Mapping[str, Stored]  # by weight
+    stamps: Mapping[Path, tuple[int, int]]  # each file's size and time, from before it was looked into
+    checkpoint: Checkpoint | None  # None if they were pushed
+
+
+class WeightStore:
+    def __init__(
+        self, weights: Weights, stream: Stream, checkpoint: Checkpoint, config: ModelConfig, overrides: RawConfig
+    ) -> None:
+        self.weights = weights
+        self.version = "default"
+        self.missing = frozenset(weights.by_name)
+        self._stream = stream
+        self._checkpoint = checkpoint  # the last one loaded
+        self._config, self._overrides = config, overrides
+        self._origin: Update | int | None = None  # what can fill them all again: files, or the seed of random ones
+        self._num_updates = 0
+
+    def check_checkpoint(self, checkpoint: Checkpoint) -> Update:
+        return self._check(checkpoint.weight_files(), checkpoint)
+
+    def check_named(self, name: str | None) -> Update:
+        """Of a folder or a Hugging Face name; or, for None, of the last checkpoint as it is now."""
+        checkpoint = self._checkpoint.other(name) if name else self._checkpoint
+        if (checkpoint.folder / "config.json").exists():
+            check_same_model(self._config, read_config(checkpoint.folder, self._overrides))
+        return self.check_checkpoint(checkpoint)
+
+    def check_pushed(self, file: Path) -> Update:
+        return self._check([file], None)
+
+    def randomize(self, seed: int) -> None:
+        self._stream.run(lambda: self.weights.randomize(seed)).synchronize()
+        self._origin, self.missing = seed, frozenset()
+
+    def read(self, update: Update) -> None:
+        started, targets = time.monotonic(), [(at, self.weights.by_name[name]) for name, at in update.places.items()]
+        _check_unchanged(update)
+        with self._writing() as touched:
+            touched |= update.places.keys()
+            read_into(targets, self._stream)
+            _check_unchanged(update)
+        if update.checkpoint:
+            self._origin, self._checkpoint = update, update.checkpoint
+        gigabytes = sum(target.nbytes for _, target in targets) / 1e9
+        log.info("Read %.1f GB of weights at %.1f GB/s", gigabytes, gigabytes / (time.monotonic() - started))
+
+    def write(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
+        """On the caller's thread and CUDA stream, which are the ones that made the tensors."""
+        with self._writing() as touched:
+            for name, tensor in map(self.weights.check_pair, tensors):
+                if name is None:
+                    continue
+                target = self.weights.by_name[name]
+                with torch.inference_mode():  # not around the loop: the caller's iterator runs in its own mode
+                    if name in touched:
+                        self.weights.check_repeat(name, target, tensor)
+                    touched.add(name)
+                    target.copy_(tensor)
+                if target.is_cuda:
+                    torch.cuda.current_stream(target.device).synchronize()
+            if not touched:
+                raise StartupError("the update holds no weights")
+
+    def forget(self) -> None:
+        """Their memory has been dropped."""
+        self.missing = frozenset(self.weights.by_name)
+
+    def refill(self) -> None:
+        """After `forget`, puts back what was there, unless that was pushed."""
+        origin = self._origin
+        if not self.missing or origin is None:
+            return
+        if isinstance(origin, int):
+            self.randomize(origin)
+            return
+        update = self._check(list(origin.stamps), origin.checkpoint)
+        try:
+            self.read(update)
+        except BaseException:
+            self._origin = origin  # so that the wake can be tried again
+            raise
+        if update.stamps != origin.stamps:
+            self.advance(None)
+            log.warning("The checkpoint has changed since it was loaded, so this is weight version %s", self.version)
+
+    def advance(self, version: str | None) -> None:
+        self._num_updates += 1
+        self.version = version or str(self._num_updates)
+
+    def _check(self, files: Sequence[Path], checkpoint: Checkpoint | None) -> Update:
+        stamps = _stamp(files)
+        return Update(self.weights.match(index_shards(files), whole=checkpoint is not None), stamps, checkpoint)
+
+    @contextmanager
+    def _writing(self) -> Iterator[set[str]]:
+        touched: set[str] = set()
+        try:
+            yield touched
+        except BaseException:
+            self.missing |= touched
+            raise
+        else:
+            self.missing -= touched
+        finally:
+            if touched:
+                self._origin = None
+
+
+def _stamp(files: Sequence[Path]) -> dict[Path, tuple[int, int]]:
+    try:
+        return {path: ((status := path.stat()).st_size, status.st_mtime_ns) for path in files}
+    except OSError as error:
+        raise StartupError(f"{error.filename} could not be read ({error.strerror})") from None
+
+
+def _check_unchanged(update: Update) -> None:
+    if _stamp(list(update.stamps)) != update.stamps:
+        raise StartupError("the checkpoint was written to while it was being loaded; load it once it is complete")
