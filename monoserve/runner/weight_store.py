@@ -68,7 +68,7 @@ class WeightStore:
         started, targets = time.monotonic(), [(at, self.weights.by_name[name]) for name, at in update.places.items()]
         _check_unchanged(update)
         with self._writing() as touched:
-            touched |= update.places.keys()
+            touched.update(update.places)
             read_into(targets, self._stream)
             _check_unchanged(update)
         if update.checkpoint:
