@@ -104,16 +104,15 @@ class Meter:
 
     async def run(self, wait_for_work: Callable[[], Awaitable[None]]) -> None:
         """Measures the event loop's lag, and logs. It sleeps while there is no work, as an idle server must."""
-        while True:
+        await asyncio.gather(self._tick(wait_for_work), self._log(wait_for_work))
+
+    async def _log(self, wait_for_work: Callable[[], Awaitable[None]]) -> None:
+        while self._logs:
+            before = copy.copy(self.metrics.totals)  # now, since the engine plans its first step before this wakes
             await wait_for_work()
-            started, before = time.monotonic(), copy.copy(self.metrics.totals)
-            ticks = asyncio.create_task(self._tick(wait_for_work))
-            try:
-                await asyncio.sleep(LOG_EVERY_S)
-            finally:
-                ticks.cancel()
-            if self._logs:
-                log.info("%s", digest(self.metrics, before, time.monotonic() - started))
+            started = time.monotonic()
+            await asyncio.sleep(LOG_EVERY_S)
+            log.info("%s", digest(self.metrics, before, time.monotonic() - started))
 
     async def _tick(self, wait_for_work: Callable[[], Awaitable[None]]) -> None:
         while True:
