@@ -1,7 +1,7 @@
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 
-.PHONY: serve test lint
+.PHONY: serve test lint image-test
 
 serve: .venv/installed-serve
 	exec $(BIN)/monoserve serve "$(MODEL)" $(ARGS)
@@ -14,6 +14,9 @@ lint: .venv/installed-test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict
 	$(BIN)/lint-imports
+
+image-test:
+	$(or $(PYTHON),python3) container/image_test.py
 
 .venv/installed-%: pyproject.toml scripts/install.sh
 	scripts/install.sh $*

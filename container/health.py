@@ -1,0 +1,56 @@
+#!/usr/bin/env python3
+"""The image's health check: exits with 0 if the server in this container answers /health with 200.
+
+The address comes from the kernel, since a flag, a config file or `--port 0` may have chosen it.
+"""
+
+import http.client
+import ipaddress
+import os
+import struct
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+_LISTEN = "0A"
+
+
+def server_files() -> set[str]:
+    """Goes by name, since under `docker run --init` the server is not PID 1."""
+    files = set()
+    for process in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):  # a process may end, or belong to another user
+            if (process / "comm").read_text() == "monoserve\n":
+                for descriptor in (process / "fd").iterdir():
+                    with suppress(FileNotFoundError):  # connections close all the time
+                        files.add(os.readlink(descriptor))
+    return files
+
+
+def server_address() -> tuple[str, int]:
+    files = server_files()  # under `--network host` the tables list other programs' sockets too
+    for table in Path("/proc/net").glob("tcp*"):
+        for row in table.read_text().splitlines()[1:]:
+            _, local, _, state, _, _, _, _, _, inode, *_ = row.split()
+            if state == _LISTEN and f"socket:[{inode}]" in files:
+                digits, port = local.split(":")
+                words = struct.iter_unpack(">I", bytes.fromhex(digits))  # each is printed in the machine's byte order
+                host = ipaddress.ip_address(b"".join(struct.pack("=I", *word) for word in words))
+                loopback = "127.0.0.1" if host.version == 4 else "::1"
+                return loopback if host.is_unspecified else str(host), int(port, 16)
+    sys.exit("monoserve is not listening")
+
+
+def main() -> None:
+    connection = http.client.HTTPConnection(*server_address(), timeout=8)  # urllib would go through http_proxy
+    try:
+        connection.request("GET", "/health")
+        status = connection.getresponse().status
+    except (OSError, http.client.HTTPException) as error:
+        sys.exit(f"/health did not answer: {error}")
+    if status != 200:
+        sys.exit(f"/health answered {status}")
+
+
+if __name__ == "__main__":
+    main()
