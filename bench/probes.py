@@ -14,23 +14,29 @@ NO_ANSWER = (OSError, http.client.HTTPException)
 _OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
-def _call(url: str, body: dict[str, Any] | None, headers: dict[str, str], timeout: float) -> Any:
+def call(url: str, body: dict[str, Any] | None, headers: dict[str, str], timeout: float) -> Any:
     data = None if body is None else json.dumps(body).encode()
     request = urllib.request.Request(url, data, {"Content-Type": "application/json"} | headers)
     with _OPENER.open(request, timeout=timeout) as response:
         return json.load(response)
 
 
+def read_metric(root: str, name: str) -> float:
+    """One that has no labels."""
+    with _OPENER.open(f"{root}/metrics", timeout=60) as response:
+        return next(float(line.split()[1]) for line in response.read().decode().splitlines() if line.startswith(name))
+
+
 def first_model(url: str, headers: dict[str, str], timeout: float = 60) -> str:
     try:
-        return str(_call(f"{url}/models", None, headers, timeout)["data"][0]["id"])
+        return str(call(f"{url}/models", None, headers, timeout)["data"][0]["id"])
     except (LookupError, TypeError, ValueError):
         raise RuntimeError(f"{url}/models lists no model") from None
 
 
 def complete_one_token(url: str, model: str, timeout: float) -> None:
     try:
-        _call(f"{url}/completions", {"model": model, "prompt": "Hello", "max_tokens": 1}, {}, timeout)["choices"][0]
+        call(f"{url}/completions", {"model": model, "prompt": "Hello", "max_tokens": 1}, {}, timeout)["choices"][0]
     except (LookupError, TypeError, ValueError):
         raise RuntimeError(f"{url}/completions answered without a completion") from None
 

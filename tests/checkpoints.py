@@ -13,11 +13,11 @@ EOS = VOCAB - 1
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def make_checkpoint(folder, architecture="Llama", stored=torch.float32, **overrides):
+def make_checkpoint(folder, architecture="Llama", stored=torch.float32, seed=0, **overrides):
     sizes = {"vocab_size": VOCAB, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2}
     sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 1024}
     sizes |= {"bos_token_id": None, "eos_token_id": EOS, "tie_word_embeddings": False}
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     model = transformers.AutoModelForCausalLM.from_config(
         getattr(transformers, f"{architecture}Config")(**sizes | overrides)
     )

@@ -33,6 +33,21 @@ def reference(tiny):
     return Reference(tiny)
 
 
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory):
+    """The shape of `tiny`, with other weights."""
+    from tests.checkpoints import make_checkpoint
+
+    return make_checkpoint(tmp_path_factory.mktemp("trained"), seed=1)
+
+
+@pytest.fixture(scope="session")
+def trained_reference(trained):
+    from tests.checkpoints import Reference
+
+    return Reference(trained)
+
+
 @pytest.fixture
 def editable(tiny, tmp_path):
     return shutil.copytree(tiny, tmp_path / "model")

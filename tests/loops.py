@@ -9,6 +9,21 @@ class DeepLoop(OverlapLoop):
     depth = 5
 
 
+class SlowLoop:
+    """Two steps in flight, at a pace that lets a test act in the middle of a request."""
+
+    async def run(self, steps):
+        in_flight = []
+        while True:
+            while len(in_flight) < 2 and (plan := steps.plan()):
+                in_flight.append(steps.launch(plan))
+            if in_flight:
+                await asyncio.sleep(0.003)
+                await steps.commit(in_flight.pop(0))
+            else:
+                await steps.wait_for_work()
+
+
 class IdleLoop:
     async def run(self, steps):
         await asyncio.Event().wait()

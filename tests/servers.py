@@ -77,8 +77,8 @@ class Server:
 
 
 @contextmanager
-def command_server(*arguments, command=(sys.executable, "-m", "monoserve"), **options):
-    line = [*command, "serve", *map(str, arguments), "--port", "0"]
+def command_server(*arguments, command=(sys.executable, "-m", "monoserve"), port=0, **options):
+    line = [*command, "serve", *map(str, arguments), "--port", str(port)]
     with subprocess.Popen(line, stdout=subprocess.PIPE, text=True, **options) as process:
         try:
             banner = "".join(process.stdout.readline() for _ in range(6))

@@ -1,18 +1,24 @@
 """The `monoserve` process: starting, failing and stopping."""
 
 import gc
+import gzip
+import http.client
 import json
 import os
+import re
+import shutil
 import signal
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 
 from bench import load as bench_load
 from bench.checkpoint import SHAPES, write_checkpoint
+from bench.probes import port_is_open
 from tests.checkpoints import SMOLLM, VOCAB
 from tests.servers import command_server, wait_until
 
@@ -43,6 +49,72 @@ def test_sigterm_drains_up_to_the_deadline(tiny, timeout, finishes):
         event = json.loads(last[6:])
         assert event["choices"][0]["finish_reason"] == "length" if finishes else event["error"]["code"] == 503
         assert server.process.wait(60) == 0
+
+
+def test_while_draining_new_work_is_refused(tiny):
+    with command_server(tiny, "--device", "cpu", "--engine-loop", "tests.loops:SlowLoop") as server:
+        idle = http.client.HTTPConnection(server.url.removeprefix("http://"))
+        idle.request("GET", "/health")
+        idle.getresponse().read()
+        with server.open("/v1/completions", LONG) as response:
+            server.process.terminate()
+            wait_until(lambda: not port_is_open(server.url))
+            with pytest.raises(ConnectionError):
+                idle.request("POST", "/v1/completions", json.dumps(LONG))
+                idle.getresponse()
+            assert server.process.poll() is None
+            assert b'"finish_reason":"length"' in response.read()
+        assert server.process.wait(60) == 0
+
+
+def test_sigterm_while_asleep_waits_for_nothing_but_an_open_profile(tiny, tmp_path):
+    with command_server(
+        tiny, "--device", "cpu", "--shutdown-timeout", 3000, env=os.environ | {"XDG_CACHE_HOME": str(tmp_path)}
+    ) as server:
+        server.post("/v1/completions", {"prompt": "a"})
+        assert not list(tmp_path.iterdir())
+        server.post("/start_profile")
+        server.post("/v1/completions", {"prompt": "a"})
+        server.post("/sleep")
+        with server.open("/v1/completions", LONG) as response:
+            server.process.terminate()
+            assert b"shutting down" in response.read()
+        assert server.process.wait(60) == 0
+    [trace] = tmp_path.glob("monoserve/traces/*.gz")
+    assert b"compute: forward" in gzip.decompress(trace.read_bytes())
+
+
+def children(pid):
+    return [child for path in Path(f"/proc/{pid}/task").glob("*/children") for child in path.read_text().split()]
+
+
+def test_sigterm_as_pid_1(tiny):
+    """The kernel drops any signal to a first process that has no handler for it."""
+    unshare = ["unshare", "--map-root-user", "--pid", "--kill-child"]
+    if not shutil.which("unshare") or subprocess.run([*unshare, "true"], capture_output=True).returncode:
+        pytest.skip("this user cannot make a PID namespace")
+    with command_server(tiny, "--device", "cpu", command=[*unshare, *SERVE[:-1]]) as server:
+        [pid] = children(server.process.pid)
+        assert re.search(r"NSpid:.*\t1\n", Path(f"/proc/{pid}/status").read_text())
+        with server.open("/v1/completions", LONG | {"max_tokens": 200}) as response:
+            os.kill(int(pid), signal.SIGTERM)
+            assert b'"finish_reason":"length"' in response.read()
+        assert server.process.wait(60) == 0
+
+
+def test_a_killed_server_leaves_nothing_in_the_way_of_the_next(tiny, device, tmp_path):
+    flags = ["--device", device, "--max-num-seqs", 2, "--profiler-config.torch_profiler_dir", tmp_path]
+    with command_server(tiny, *flags) as server:
+        for path in ("/sleep", "/wake_up", "/profile?seconds=0.01"):
+            server.post(path)
+        assert not children(server.process.pid)
+        mapped = Path(f"/proc/{server.process.pid}/maps").read_text()
+        assert not [line for line in mapped.splitlines() if "/dev/shm/" in line and "(deleted)" not in line]
+        with server.open("/v1/completions", LONG):
+            server.process.kill()
+            server.process.wait()
+    with command_server(tiny, *flags, port=server.url.rpartition(":")[2]) as successor:
+        assert successor.post("/v1/completions", {"prompt": "a", "max_tokens": 1})["choices"]
 
 
 def test_sigterm_during_start_up(tiny):

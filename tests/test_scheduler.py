@@ -147,6 +147,20 @@ class SchedulerMachine(RuleBasedStateMachine):
     def preempt(self, data):
         self.scheduler.preempt(data.draw(st.sampled_from(self.live(State.RUNNING))))
 
+    @precondition(lambda self: not self.harness.in_flight)
+    @rule()
+    def drop_kv(self):
+        self.scheduler.drop_kv()
+        assert len(self.scheduler.pool.free) == self.harness.capacity.num_blocks
+
+    @rule()
+    def reset_prefix_cache(self):
+        self.scheduler.pool.forget_all()
+
+    @rule(every=st.integers(0, 2))
+    def hold_or_release(self, every):
+        self.scheduler.hold(self.harness.sequences[::every]) if every else self.scheduler.release_held()
+
     @precondition(lambda self: len(self.harness.in_flight) < 4)
     @rule()
     def plan(self):
@@ -173,6 +187,7 @@ class SchedulerMachine(RuleBasedStateMachine):
     @invariant()
     def waiting_tokens_are_counted(self):
         assert self.scheduler._waiting_tokens == sum(sequence.num_tokens for sequence in self.live(State.WAITING))
+        assert self.scheduler.num_waiting == len(self.live(State.WAITING, State.HELD))
 
     @invariant()
     def a_step_in_flight_keeps_its_rows_and_blocks(self):
@@ -186,6 +201,7 @@ class SchedulerMachine(RuleBasedStateMachine):
         harness = getattr(self, "harness", None)
         if harness is None:
             return
+        self.scheduler.release_held()
         harness.drain()
         assert self.scheduler.pool.num_available == harness.capacity.num_blocks
         for sequence in harness.sequences:

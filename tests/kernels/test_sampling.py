@@ -148,7 +148,7 @@ def test_top_logprobs(device, dtype, normalize):
     logits = (3 * torch.randn(4, VOCAB)).to(dtype)
     logits[0, [4800, 12, 704]] = 20
     args = (logits, torch.tensor([704, 5, 5002, 0]).int(), torch.tensor([5, -1, 0, 2]).int(), ints(4, 2, 6))
-    (*_, got), (*_, want) = run_both(top_logprobs, device, *args, normalize)
+    (*_, got, _), (*_, want, _) = run_both(top_logprobs, device, *args, normalize)
     assert got[0, 0, :4].tolist() == [1, 12, 704, 4800]
     assert torch.equal(got[:, 0], want[:, 0])
     torch.testing.assert_close(got[:, 1].view(torch.float32), want[:, 1].view(torch.float32), atol=2e-5, rtol=0)

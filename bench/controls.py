@@ -1,0 +1,163 @@
+"""Times sleeping, waking and profiling on a GPU, over HTTP, against a server that it starts. Prints lines of JSON.
+
+Memory is as the driver counts it for the whole card, so nothing else may be using that.
+"""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from bench.arguments import positive
+from bench.client import Target
+from bench.load import WORKLOADS, measure, warm_up
+from bench.probes import DEFAULT_URL, call, read_metric
+from bench.server import Server, signals_as_interrupts
+
+_ROOT = DEFAULT_URL.removesuffix("/v1")
+_BARE_CONTEXT = "import torch; torch.cuda.mem_get_info(); print(flush=True); input()"
+
+
+def post(path: str, body: dict[str, Any] | None = None) -> Any:
+    return call(_ROOT + path, body or {}, {}, 600)
+
+
+def timed_ms(work: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    work()
+    return round(1e3 * (time.perf_counter() - started), 2)
+
+
+def spread(values: list[float]) -> dict[str, float]:
+    return {"median": round(statistics.median(values), 2), "min": min(values), "max": max(values)}
+
+
+def show(name: str, **figures: object) -> None:
+    print(json.dumps({"what": name} | figures), flush=True)
+
+
+def used_mb() -> float:
+    import torch  # not at the top: the load's client processes import this module
+
+    free, total = torch.cuda.mem_get_info()
+    return round((total - free) / 1e6, 1)
+
+
+def bare_context_mb() -> float:
+    before = used_mb()
+    with subprocess.Popen([sys.executable, "-c", _BARE_CONTEXT], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as bare:
+        assert bare.stdout
+        bare.stdout.readline()
+        size = used_mb() - before
+        bare.communicate(b"\n")
+    return round(size, 1)
+
+
+def bare_copy_ms(size: int) -> list[float]:
+    import torch
+
+    host = torch.empty(size, dtype=torch.uint8, pin_memory=True).fill_(1)
+    card = torch.empty_like(host, device="cuda")
+    times = [timed_ms(lambda: card.copy_(host)) for _ in range(6)][1:]
+    card.untyped_storage().resize_(0)
+    torch.cuda.empty_cache()
+    return times
+
+
+def answer() -> Any:
+    """A salt keeps the prefix cache out of it, so that the steps are the same each time."""
+    body = {"prompt": list(range(1000, 1300)), "max_tokens": 32, "temperature": 0, "ignore_eos": True, "logprobs": 1}
+    return post("/v1/completions", body | {"return_token_ids": True, "cache_salt": str(time.time_ns())})["choices"]
+
+
+@contextmanager
+def decoding(streams: int) -> Iterator[None]:
+    body = {"prompt": [[1000 + i] * 128 for i in range(streams)], "max_tokens": 30000 // streams + 1200}
+    with ThreadPoolExecutor(1) as thread:
+        reply = (
+            thread.submit(post, "/v1/completions", body | {"temperature": 0, "ignore_eos": True}) if streams else None
+        )
+        time.sleep(1.5 if streams else 0)
+        try:
+            yield
+        finally:
+            aborted = post("/abort_requests")["aborted"]
+        if reply and not aborted:
+            raise RuntimeError(f"the load ended before the measurement did: {reply.exception()}")
+
+
+def level_0(cycles: int) -> None:
+    for streams in (0, 1, 64):
+        sleeps, wakes = [], []
+        with decoding(streams):
+            for _ in range(cycles):
+                sleeps.append(timed_ms(lambda: post("/sleep?level=0")))
+                wakes.append(timed_ms(lambda: post("/wake_up")))
+                time.sleep(0.037)
+        show("level 0", streams=streams, sleep_ms=spread(sleeps), wake_ms=spread(wakes))
+
+
+def deep_sleep(level: int, cycles: int, others_mb: float) -> None:
+    expected, sleeps, wakes, card, host, same = answer(), [], [], [], [], 0
+    for _ in range(cycles):
+        sleeps.append(timed_ms(lambda: post(f"/sleep?level={level}")))
+        card.append(round(used_mb() - others_mb, 1))
+        host.append(round(read_metric(_ROOT, "process_resident_memory_bytes") / 1e6, 1))
+        wakes.append(timed_ms(lambda: post("/wake_up")))
+        same += answer() == expected
+    times = {"first_sleep_ms": sleeps[0], "later_sleep_ms": spread(sleeps[1:]), "wake_ms": spread(wakes)}
+    show(f"level {level}", **times, gpu_mb=card, host_mb=host, same_tokens_and_logprobs=f"{same} of {cycles}")
+
+
+def profiles(model: str) -> None:
+    def latency() -> float:
+        warm_up(target := Target(DEFAULT_URL, model, {}, 150000), WORKLOADS["latency"])
+        return float(measure(target, WORKLOADS["latency"])["per_token_ms"])
+
+    before = latency()
+    for streams in (1, 256):
+        with decoding(streams):
+            report = post(f"/profile?seconds=30&prefix={streams}-streams")
+        del report["summary"]["top_kernels"][3:]
+        show("profile", streams=streams, **report)
+    show("ms a token", before_any_profile=before, after=latency())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("checkpoint", type=Path, help="a folder, as bench.checkpoint writes")
+    parser.add_argument("results", type=Path, help="a folder for the server's log and the traces")
+    parser.add_argument("--cycles", type=positive, default=20)
+    args = parser.parse_args()
+    size = sum(path.stat().st_size for path in args.checkpoint.glob("*.safetensors"))
+    if not size or args.cycles < 2:
+        parser.error("this needs a checkpoint with weights, and at least 2 cycles")
+    args.results.mkdir(parents=True, exist_ok=True)
+
+    show("bare", context_mb=bare_context_mb(), copy_gb=round(size / 1e9, 2), copy_ms=spread(bare_copy_ms(size)))
+    others_mb, folder = used_mb(), f"--profiler-config.torch_profiler_dir={args.results}"
+    command = [sys.executable, "-m", "monoserve", "serve", str(args.checkpoint), folder]
+    server = Server(command, DEFAULT_URL, args.results / "server.log")
+    with signals_as_interrupts():
+        try:
+            server.start(600)
+            level_0(args.cycles)
+            deep_sleep(1, args.cycles, others_mb)
+            update_ms = timed_ms(lambda: post("/update_weights_from_disk", {"model_path": str(args.checkpoint)}))
+            show("update from disk", ms=update_ms, next_sleep_ms=timed_ms(lambda: post("/sleep?level=1")))
+            post("/wake_up")
+            deep_sleep(2, 3, others_mb)
+            profiles(server.model)
+        finally:
+            server.stop()
+
+
+if __name__ == "__main__":
+    main()
