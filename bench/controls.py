@@ -79,7 +79,7 @@ def answer() -> Any:
 
 @contextmanager
 def decoding(streams: int) -> Iterator[None]:
-    body = {"prompt": [[1000 + i] * 128 for i in range(streams)], "max_tokens": 30000 // streams + 1200}
+    body = {"prompt": [[1000 + i] * 128 for i in range(streams)], "max_tokens": 1200 + 30000 // (streams or 1)}
     with ThreadPoolExecutor(1) as thread:
         reply = (
             thread.submit(post, "/v1/completions", body | {"temperature": 0, "ignore_eos": True}) if streams else None

@@ -67,4 +67,15 @@ def free_and_total(device: torch.device) -> tuple[int, int]:
     meminfo = Path("/proc/meminfo")
     if not meminfo.exists():
         return total, total
-    return int(meminfo.read_text().split("MemAvailable:")[1].split()[0]) * 1024, total
+    available = int(meminfo.read_text().split("MemAvailable:")[1].split()[0]) * 1024
+    return int(min(available, container_room())), total
+
+
+def container_room(cgroup: Path = Path("/sys/fs/cgroup")) -> float:
+    """Bytes under the container's memory limit, if it has one. Cached files count as room, since they give way."""
+    try:
+        limit, used = (int((cgroup / f"memory.{name}").read_text()) for name in ("max", "current"))
+        stats = dict(line.split() for line in (cgroup / "memory.stat").read_text().splitlines())
+        return limit - used + int(stats["active_file"]) + int(stats["inactive_file"])
+    except (OSError, ValueError, KeyError):
+        return float("inf")

@@ -4,7 +4,6 @@ import mmap
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -23,7 +22,7 @@ class PinnedBytes:
         from cuda.bindings import driver
 
         # Pages that do not fit would not fail to come: the kernel would kill the process.
-        if size > min(free_and_total(torch.device("cpu"))[0], container_room()):
+        if size > free_and_total(torch.device("cpu"))[0]:
             raise torch.OutOfMemoryError("more than the host has free")
         memory = anonymous_memory(size)
         memory.madvise(mmap.MADV_DONTFORK)  # a fork, such as a trainer's data loader, would copy every pinned page
@@ -37,16 +36,6 @@ class PinnedBytes:
         checked(driver.cuMemHostRegister(self.tensor.data_ptr(), size, 0))
         self.free = weakref.finalize(self, _unpin, driver, self.tensor, memory)
         self.free.atexit = False
-
-
-def container_room(cgroup: Path = Path("/sys/fs/cgroup")) -> float:
-    """Bytes under the container's memory limit, if it has one. Cached files count as room, since they give way."""
-    try:
-        limit, used = (int((cgroup / f"memory.{name}").read_text()) for name in ("max", "current"))
-        stats = dict(line.split() for line in (cgroup / "memory.stat").read_text().splitlines())
-        return limit - used + int(stats["active_file"]) + int(stats["inactive_file"])
-    except (OSError, ValueError, KeyError):
-        return float("inf")
 
 
 def _unpin(driver: Any, tensor: torch.Tensor, memory: mmap.mmap) -> None:

@@ -9,7 +9,7 @@ import torch
 from bench.checkpoint import SHAPES, write_checkpoint
 from monoserve import LLM, SamplingParams
 from monoserve.core.errors import NotEnoughMemory
-from monoserve.device import pinned
+from monoserve.device import memory
 
 GIB = 2**30
 PARAMS = SamplingParams(temperature=1, seed=1, max_tokens=20, logprobs=1)
@@ -75,7 +75,7 @@ def test_a_wake_on_a_full_card_is_undone_and_can_be_retried(llm):
 def test_a_sleep_that_finds_no_host_memory_is_undone(llm, monkeypatch):
     expected = answer(llm)
     llm.reset_prefix_cache()
-    monkeypatch.setattr(pinned, "container_room", lambda: 2**20)
+    monkeypatch.setattr(memory, "container_room", lambda: 2**20)
     with pytest.raises(NotEnoughMemory, match="level 2"):
         llm.sleep()
     assert answer(llm) == expected
@@ -88,6 +88,6 @@ def test_the_room_under_a_containers_limit(tmp_path):
         "stat": "anon 5\nactive_file 30\ninactive_file 20\n",
     }.items():
         (tmp_path / f"memory.{name}").write_text(text)
-    assert pinned.container_room(tmp_path) == 150
+    assert memory.container_room(tmp_path) == 150
     (tmp_path / "memory.max").write_text("max\n")
-    assert pinned.container_room(tmp_path) == float("inf")
+    assert memory.container_room(tmp_path) == float("inf")
