@@ -3,7 +3,7 @@
 import itertools
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -27,9 +27,11 @@ class Arena:
         self.num_bytes += _aligned(size)
         return self._range.take(offset, size).view(dtype).view(shape)
 
-    def as_bytes(self) -> Tensor:
+    def pieces(self, size: int) -> Iterator[Tensor]:
+        """All of a GPU's arena as bytes, in order. If it was released, each piece is restored as it is reached."""
         assert isinstance(self._range, CudaRange)
-        return self._range.take(0, self.num_bytes)
+        for start in range(0, self.num_bytes, size):
+            yield self._range.take(start, min(size, self.num_bytes - start))
 
     def release(self) -> None:
         """Gives the memory back. The tensors keep their addresses, and must not be touched until `restore`."""

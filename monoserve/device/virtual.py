@@ -33,17 +33,19 @@ class CudaRange:
         if offset + size > self._size:
             raise torch.OutOfMemoryError("more than the whole card")
         self._used = max(self._used, offset + size)
-        self.restore()
+        self._map_up_to(offset + size)
         return torch.as_tensor(_Span(self, offset, size), device="cuda")
 
     def release(self) -> None:
         _unmap(self._driver, self.address, self._mapped)
 
     def restore(self) -> None:
-        """Maps all that is used and not mapped, or nothing."""
+        self._map_up_to(self._used)
+
+    def _map_up_to(self, end: int) -> None:
         driver, start = self._driver, self._mapped[0]
-        size = -(-self._used // self._page) * self._page - start
-        if size == 0:
+        size = -(-end // self._page) * self._page - start
+        if size <= 0:
             return
         access = driver.CUmemAccessDesc()
         access.location.type, access.location.id = self._kind.location.type, self._kind.location.id

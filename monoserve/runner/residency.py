@@ -9,6 +9,9 @@ from monoserve.device.memory import Arena, free_and_total
 from monoserve.device.pinned import PinnedBytes
 from monoserve.device.streams import Streams
 from monoserve.runner.budget import GIB
+from monoserve_kernels.upload import upload
+
+_PIECE = GIB // 2
 
 
 class Residency:
@@ -36,7 +39,8 @@ class Residency:
                 f"the weights need {self._weights.num_bytes / GIB:.1f} GiB of pinned host memory, which is not free; "
                 "free some, or sleep at level 2"
             ) from None
-        self._streams.copy.run(lambda: host.tensor.copy_(self._weights.as_bytes(), non_blocking=True)).synchronize()
+        [on_device] = self._weights.pieces(self._weights.num_bytes)
+        self._streams.copy.run(lambda: host.tensor.copy_(on_device, non_blocking=True)).synchronize()
         self._host_is_current = True
 
     def drop_weights(self) -> None:
@@ -63,10 +67,10 @@ class Residency:
         weights, kv = weights and not self.has_weights, kv and not self.has_kv
         arenas, events = [*([self._weights] if weights else []), *(self._kv if kv else [])], []
         try:
-            for arena in arenas:  # the weights cross the bus while the rest is mapped, which can take half as long
+            if weights and self._host_is_current:
+                events.append(self._streams.copy.run(self._upload))
+            for arena in arenas:
                 arena.restore()
-                if arena is self._weights and self._host_is_current:
-                    events.append(self._streams.copy.run(self._upload))
             if kv:
                 events.append(self._streams.compute.run(self._initialize))
         except torch.OutOfMemoryError:
@@ -82,5 +86,7 @@ class Residency:
         self.has_kv |= kv
 
     def _upload(self) -> None:
+        """Mapping waits for the driver to wipe memory that was just freed, so each piece sets off once it is mapped."""
         assert self._host
-        self._weights.as_bytes().copy_(self._host.tensor, non_blocking=True)
+        for target, source in zip(self._weights.pieces(_PIECE), self._host.tensor.split(_PIECE), strict=True):
+            upload(target.view(torch.int32), source.view(torch.int32))

@@ -21,6 +21,7 @@ from monoserve.runner.step import Step
 from monoserve_kernels.launch import compiling
 from monoserve_kernels.sample import NOT_FINITE
 from monoserve_kernels.scatter import scatter
+from monoserve_kernels.upload import upload
 
 # Word from a thread that waits for the device comes a third of a millisecond late or more. That is half of a small
 # model's step, and it would be added to every first token.
@@ -139,6 +140,7 @@ class Runner:
         staging.write_one(0, 0)
         with compiling():
             scatter(step.state.buffer, *staging.writes())
+            upload(step.state.buffer, staging.writes()[1])  # for a wake
             # Kernels differ by the power of two that a count rounds up to. cuBLAS gets its workspaces here too.
             for count in _doubling(capacity.max_num_batched_tokens):
                 step.forward(count, decoding=False)

@@ -26,6 +26,7 @@ from monoserve_kernels.projection import Norm, Projection, Scratch
 from monoserve_kernels.rope import QKNorm, rope_and_store
 from monoserve_kernels.sample import Segments, sample
 from monoserve_kernels.scatter import scatter
+from monoserve_kernels.upload import upload
 from tests.kernels.cases import ints, make_attention
 
 
@@ -44,6 +45,7 @@ def launch_everything(dtype, normed):
     qkv, pool, layer, batch, table, work, out = make_attention([(70, 45), (9, 1)], 32, 8, 128, 64, dtype)
     x, logits, scores = torch.empty(2, 4096, dtype=dtype), torch.empty(2, 151936, dtype=dtype), torch.empty(2, 151936)
     scatter.kernel(ints(8), ints(8).long(), ints(8))
+    upload.kernel(ints(256), ints(256))
     gather_inputs.kernel(batch.tokens, batch, table, 64)
     cut_attention_work.kernel(batch.tokens, batch, work)
     rms_norm.kernel(x, Norm(x[0], 1e-6), x)

@@ -15,6 +15,7 @@ from monoserve_kernels.norm import rms_norm
 from monoserve_kernels.projection import Norm
 from monoserve_kernels.rope import QKNorm, rope_and_store
 from monoserve_kernels.scatter import scatter
+from monoserve_kernels.upload import ROW, upload
 from tests.kernels.cases import TOLERANCE, assert_agree, ints, make_attention, make_step, run_both
 
 BATCHES = {
@@ -148,3 +149,10 @@ def test_decode_attention_at_a_real_size(lengths):
 @pytest.mark.parametrize("runs", [[(32000, 1)], [(1000, 2000), *[(900, 1)] * 70]], ids=["long", "busy"])
 def test_attention_at_a_real_size(runs):
     check_attention("cuda", torch.bfloat16, runs, 32, 8, 128, 64)
+
+
+@pytest.mark.parametrize("rows", [1, 1061])
+def test_upload(device, rows):
+    source, target = torch.randint(2**31 - 1, ((rows + 1) * ROW,)).int(), ints((rows + 1) * ROW).to(device)
+    upload.kernel(target[:-ROW], source if device == "cpu" else source.pin_memory())
+    assert torch.equal(target.cpu(), torch.cat([source[:-ROW], ints(ROW)]))
