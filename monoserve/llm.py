@@ -38,7 +38,8 @@ class LLM:
         self._ids = itertools.count()
         self._enqueued: dict[str, Job] = {}
         # The collector may run this on one of the engine's own threads, which could not wait for themselves.
-        weakref.finalize(self, lambda: host.close(wait=threading.current_thread() is threading.main_thread()))
+        main = threading.main_thread()
+        weakref.finalize(self, lambda: host.close(None if threading.current_thread() is main else 0)).atexit = False
 
     def __enter__(self) -> Self:
         return self
@@ -48,7 +49,7 @@ class LLM:
 
     def close(self) -> None:
         """Fails the requests that are still open, and gives back the memory and the threads."""
-        self._host.close(wait=True)
+        self._host.close(timeout=None)
 
     def get_default_sampling_params(self) -> SamplingParams:
         """Those of the model's generation_config.json, which apply when no others are given."""
@@ -61,8 +62,10 @@ class LLM:
         *,
         use_tqdm: bool = True,
         priority: Sequence[int] | None = None,
+        **others: object,
     ) -> list[RequestOutput]:
         """An output for each prompt, in their order. If any prompt is refused, none is run."""
+        _refuse(others)
         return self._run(tokenize_prompts(prompts, self._model.tokenizer), sampling_params, priority, use_tqdm)
 
     def chat(
@@ -73,7 +76,9 @@ class LLM:
         use_tqdm: bool = True,
         add_generation_prompt: bool = True,
         chat_template_kwargs: dict[str, Any] | None = None,
+        **others: object,
     ) -> list[RequestOutput]:
+        _refuse(others)
         prompts = tokenize_chats(messages, self._model, add_generation_prompt, chat_template_kwargs or {})
         return self._run(prompts, sampling_params, None, use_tqdm)
 
@@ -84,8 +89,10 @@ class LLM:
         *,
         use_tqdm: bool = True,
         priority: Sequence[int] | None = None,
+        **others: object,
     ) -> list[str]:
         """Returns the requests' ids at once, so it shows no bar. They run as soon as the engine is awake."""
+        _refuse(others)
         jobs = self._start(tokenize_prompts(prompts, self._model.tokenizer), sampling_params, priority)
         self._enqueued.update({job.id: job for job in jobs})
         return [job.id for job in jobs]
@@ -141,7 +148,8 @@ class LLM:
         try:
             wait([halted, updated], return_when=FIRST_COMPLETED)
             if halted.done():
-                store.write(pairs)
+                with self._host.waiting_for_caller():
+                    store.write(pairs)
         except StartupError as error:
             written.set_exception(error)  # it comes back below, with what became of the weights
         except BaseException:
@@ -208,8 +216,15 @@ class LLM:
         return jobs
 
 
+def _refuse(others: Mapping[str, object]) -> None:
+    """vLLM's other arguments, such as `lora_request` and `tools`, pass only if they ask for nothing."""
+    for name, value in others.items():
+        if value is not None and value is not False:
+            raise InvalidRequest(f"monoserve does not support `{name}` here; remove it", name)
+
+
 def _for_each(given: Any, prompts: Sequence[object], name: str, check: Callable[[Any], T]) -> list[T]:
-    if not isinstance(given, Sequence):
+    if not isinstance(given, Sequence) and not getattr(given, "ndim", 0):
         return [check(given)] * len(prompts)
     if len(given) != len(prompts):
         raise InvalidRequest(f"there are {len(prompts)} prompts but {len(given)} of {name}", name)

@@ -20,6 +20,7 @@ from bench import load as bench_load
 from bench.checkpoint import SHAPES, write_checkpoint
 from bench.probes import port_is_open
 from tests.checkpoints import SMOLLM, VOCAB
+from tests.operate.traffic import complete, in_background, tokens_of
 from tests.servers import command_server, wait_until
 
 SERVE = [sys.executable, "-m", "monoserve", "serve"]
@@ -51,19 +52,21 @@ def test_sigterm_drains_up_to_the_deadline(tiny, timeout, finishes):
         assert server.process.wait(60) == 0
 
 
-def test_while_draining_new_work_is_refused(tiny):
-    with command_server(tiny, "--device", "cpu", "--engine-loop", "tests.loops:SlowLoop") as server:
+def test_while_draining_new_work_is_refused_and_a_body_on_its_way_is_served(tiny):
+    with command_server(tiny, "--device", "cpu", "--shutdown-timeout", 3000) as server:
         idle = http.client.HTTPConnection(server.url.removeprefix("http://"))
         idle.request("GET", "/health")
         idle.getresponse().read()
-        with server.open("/v1/completions", LONG) as response:
-            server.process.terminate()
-            wait_until(lambda: not port_is_open(server.url))
-            with pytest.raises(ConnectionError):
-                idle.request("POST", "/v1/completions", json.dumps(LONG))
-                idle.getresponse()
-            assert server.process.poll() is None
-            assert b'"finish_reason":"length"' in response.read()
+        body = json.dumps(LONG | {"max_tokens": 3, "stream": False}).encode()
+        halfway = http.client.HTTPConnection(server.url.removeprefix("http://"))
+        halfway.request("POST", "/v1/completions", body[:5], {"Content-Length": str(len(body))})
+        server.post("/v1/completions", body)  # by its end, the server has seen the other's headers
+        server.process.terminate()
+        wait_until(lambda: not port_is_open(server.url))
+        idle.request("POST", "/v1/completions", body)
+        assert idle.getresponse().status == 503
+        halfway.send(body[5:])
+        assert json.load(halfway.getresponse())["usage"]["completion_tokens"] == 3
         assert server.process.wait(60) == 0
 
 
@@ -115,6 +118,20 @@ def test_a_killed_server_leaves_nothing_in_the_way_of_the_next(tiny, device, tmp
             server.process.wait()
     with command_server(tiny, *flags, port=server.url.rpartition(":")[2]) as successor:
         assert successor.post("/v1/completions", {"prompt": "a", "max_tokens": 1})["choices"]
+
+
+@pytest.mark.gpu
+def test_cupti_attaches_and_detaches_again_and_again_under_load(tiny, tmp_path):
+    flags = ["--device", "cuda", "--max-num-seqs", 8, "--profiler-config.torch_profiler_dir", tmp_path]
+    with command_server(tiny, *flags) as server:
+        expected = tokens_of(complete(server, max_tokens=900))
+        for round_ in range(25):
+            running = in_background(complete, server, max_tokens=900)
+            summary = server.post("/profile?steps=10")["summary"]
+            server.post(f"/sleep?level={round_ % 3}")
+            server.post("/wake_up")
+            assert "_matvec" in [kernel["name"] for kernel in summary["top_kernels"]]
+            assert tokens_of(running.result()) == expected
 
 
 def test_sigterm_during_start_up(tiny):

@@ -3,6 +3,7 @@
 import _thread
 import asyncio
 import json
+import os
 import subprocess
 import sys
 import threading
@@ -91,6 +92,7 @@ def test_bad_input_is_refused_whole(slow, tiny):
         ([[1], [10**30]], None, "token id"),
         ([[1.5]], None, "a prompt is"),
         ([None], None, "a prompt is"),
+        (b"ab", None, "a prompt is"),
         ("\ud800", None, "a prompt is"),
         ({"prompt": "a", "multi_modal_data": {}}, None, "multi_modal_data"),
         (["a"], [greedy()] * 2, "1 prompts but 2"),
@@ -99,7 +101,10 @@ def test_bad_input_is_refused_whole(slow, tiny):
     ]:
         with pytest.raises(InvalidRequest, match=words):
             slow.enqueue(prompts, params)
+    with pytest.raises(InvalidRequest, match="lora_request"):
+        slow.enqueue("a", lora_request="adapter")
     assert slow.wait_for_completion() == []
+    assert len(slow.generate(["a", "b"], greedy(1), priority=np.arange(2), lora_request=None)) == 2
     for fields in ({"temperature": "1"}, {"stop": [1]}, {"seed": 0.5}, {"logit_bias": {"1": 1}}, {"n": None}):
         with pytest.raises(InvalidRequest, match="cannot be"):
             SamplingParams(**fields)
@@ -190,6 +195,8 @@ def test_an_update_that_is_refused_or_breaks_off(llm, reference, trained_referen
         llm.update_weights(iter([*good[:3], ("x", torch.ones(1))]))
     with pytest.raises(ZeroDivisionError):
         llm.update_weights(pair for i, pair in enumerate(good) if 1 / (5 - i))
+    with pytest.raises(WrongState, match="inside the iterator"):
+        llm.update_weights(llm.sleep() for _ in good)
     with pytest.raises(WrongState, match="new_weights"):
         llm.generate("a")
     llm.update_weights(iter(good))
@@ -253,14 +260,22 @@ llm.sleep(), llm.wake_up()
 changed = [str(new)[:2000] for old, new in zip(before, state()) if old != new]
 unused = [name for name in ("aiohttp", "monoserve.observe.recorders") if name in sys.modules]
 print(json.dumps([output.outputs[0].token_ids, changed, unused]))
-llm.sleep(0), llm.enqueue("never collected")
+if sys.argv[2] == "cpu" and not os.fork():
+    try:
+        llm.generate("a")
+    except RuntimeError as error:
+        os._exit("fork" not in str(error))
+assert sys.argv[2] != "cpu" or os.wait()[1] == 0
+llm.start_profile(), llm.enqueue("never collected", SamplingParams(max_tokens=900, ignore_eos=True))
 """
 
 
-def test_it_leaves_its_host_alone_and_lets_it_exit(tiny, reference, device):
-    done = subprocess.run([sys.executable, "-c", HOST, tiny, device], capture_output=True, text=True, timeout=300)
+def test_it_leaves_its_host_alone_and_lets_it_exit(tiny, reference, device, tmp_path):
+    command, environment = [sys.executable, "-c", HOST, tiny, device], os.environ | {"XDG_CACHE_HOME": str(tmp_path)}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
     assert (done.returncode, "Traceback" in done.stderr) == (0, False), done.stderr
     assert json.loads(done.stdout) == [reference.greedy([5, 6], 8), [], []]
+    assert len(list(tmp_path.glob("monoserve/traces/*.gz"))) == 1
 
 
 @pytest.mark.parametrize("mode", ["raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits"])

@@ -10,6 +10,7 @@ from msgspec import Meta, Struct
 from monoserve.api.arguments import read_arguments, read_optional_json
 from monoserve.api.errors import NotFound
 from monoserve.api.service import SERVICE, json_response
+from monoserve.core.errors import InvalidRequest
 from monoserve.engine.engine import Engine
 from monoserve.observe.profile_options import read_profile_options
 
@@ -55,6 +56,8 @@ async def download(http: web.Request) -> web.FileResponse:
 
 
 async def start(http: web.Request) -> web.Response:
+    if http.query:
+        raise InvalidRequest("/start_profile takes a JSON body and no query; /profile?steps=N takes a query")
     profiler = _engine(http).profiler
     profiler.start_by_hand(read_profile_options(await read_optional_json(http), profiler.config))
     return web.Response()

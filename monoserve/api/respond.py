@@ -16,14 +16,13 @@ from monoserve.api.errors import describe
 from monoserve.api.job import Job, Json
 from monoserve.api.service import json_response
 from monoserve.api.wire import StreamOptions
-from monoserve.core.errors import GenerationFailed
+from monoserve.core.errors import BAD_LOGITS, GenerationFailed
 from monoserve.core.outputs import Delta
 from monoserve.engine.generation import Generation
 
 T = TypeVar("T")
 
 _INLINE_LOGPROBS = 64  # tokens; spelling out more would hold up the event loop
-_NOT_FINITE = "the model's logits were not finite for this request; if it runs in float16, try --dtype bfloat16"
 
 
 async def respond(http: web.Request, job: Job) -> web.StreamResponse:
@@ -51,7 +50,7 @@ def _transcribe(job: Job, generation: Generation, deltas: list[tuple[int, Delta]
     changed = generation.transcribe(deltas, job.transcripts)
     for index in changed:
         if job.transcripts[index].finish_reason == "error":
-            raise GenerationFailed(_NOT_FINITE)
+            raise GenerationFailed(BAD_LOGITS)
     return changed
 
 

@@ -6,15 +6,46 @@ import socket
 from collections.abc import Callable
 
 from aiohttp import web
+from aiohttp.typedefs import Handler
 
 from monoserve.api.access import Access
 from monoserve.api.app import make_app
 from monoserve.api.listener import cannot_listen, url_of
 from monoserve.api.service import Service
+from monoserve.core.errors import EngineStopped
 from monoserve.core.settings import ServerSettings
 from monoserve.observe.profiler import Profile
 
 _LINGER_S = 2  # after a fault, so that a health check sees 503 and not only a closed port
+
+
+class _Door:
+    """aiohttp's own draining stops reading, and so would lose a request whose body is still on its way."""
+
+    def __init__(self) -> None:
+        self._is_closed = False
+        self._inside = 0
+        self._someone_left = asyncio.Event()
+
+    @web.middleware
+    async def admit(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        if self._is_closed:  # it came over a connection that was kept alive
+            raise EngineStopped("the server is shutting down")
+        self._inside += 1
+        try:
+            return await handler(request)
+        finally:
+            self._inside -= 1
+            self._someone_left.set()
+
+    async def close(self, runner: web.AppRunner) -> None:
+        self._is_closed = True
+        for site in list(runner.sites):
+            await site.stop()
+        while self._inside:
+            self._someone_left.clear()
+            await self._someone_left.wait()
+        await runner.cleanup()
 
 
 async def serve(service: Service, settings: ServerSettings, listener: socket.socket, ready: Callable[[], None]) -> None:
@@ -24,7 +55,9 @@ async def serve(service: Service, settings: ServerSettings, listener: socket.soc
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, signals.put_nowait, None)
     # The deadline for draining is kept below, where a request that misses it gets an error and not a cut connection.
-    runner = make_runner(make_app(service, Access(settings, listener.getsockname()[0])), settings.shutdown_timeout + 1)
+    app, door = make_app(service, Access(settings, listener.getsockname()[0])), _Door()
+    app.middlewares.append(door.admit)
+    runner = make_runner(app, settings.shutdown_timeout + 1)
     await runner.setup()
     async with engine.running():
         try:
@@ -37,7 +70,7 @@ async def serve(service: Service, settings: ServerSettings, listener: socket.soc
         if engine.error:
             await asyncio.sleep(_LINGER_S)
         profile = engine.profiler.stop("shutdown")
-        closed = loop.create_task(runner.cleanup())
+        closed = loop.create_task(door.close(runner))
         await _first(
             loop.create_task(_drained(service, closed, profile)),
             loop.create_task(signals.get()),

@@ -42,6 +42,10 @@ class _Reload(Struct, forbid_unknown_fields=True):
     is_checkpoint_format: bool = True  # any other would not fit
 
 
+class _Push(Struct, forbid_unknown_fields=True):
+    weight_version: str | None = None
+
+
 class _Call(Struct):
     method: str
     args: list[Any] = []
@@ -84,7 +88,7 @@ async def no_transfer_engine(http: web.Request) -> NoReturn:
 
 async def update_from_body(http: web.Request) -> web.Response:
     """The body goes to a file first, so that one that breaks off or does not fit changes nothing."""
-    model, version = http.app[SERVICE].model, http.query.get("weight_version")
+    model, version = http.app[SERVICE].model, wire.convert(dict(http.query), _Push).weight_version
     check_version(version)
     store = model.engine.store
     limit = 8 * sum(weight.numel() for weight in store.weights.by_name.values()) + 2**24
@@ -93,7 +97,7 @@ async def update_from_body(http: web.Request) -> web.Response:
     except OSError as error:
         if isinstance(error, ConnectionError):
             raise InvalidRequest("the body broke off. No weight has changed") from None
-        where = "set TMPDIR to a folder with room, or send fewer weights at a time"
+        where = "set TMPDIR to a folder with room, or /pause and send the weights in parts"
         raise NoRoom(f"the body could not be stored ({error.strerror}); {where}") from None
 
     def check() -> Update:

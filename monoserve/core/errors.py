@@ -1,5 +1,7 @@
 """Errors that a user is meant to read. Each message says what is wrong and what to do."""
 
+BAD_LOGITS = "the model's logits were not finite for this request; if it runs in float16, try --dtype bfloat16"
+
 
 class StartupError(Exception):
     """The settings or the checkpoint cannot be served."""

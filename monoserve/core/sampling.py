@@ -73,6 +73,7 @@ class SamplingParams:
     skip_special_tokens: bool = True
     logprobs: int | None = None  # alternatives to report beside each token
     prompt_logprobs: int | None = None
+    detokenize: bool = True  # vLLM's; the text is made either way
 
     def __post_init__(self) -> None:
         for name, convert in _CONVERSIONS.items():

@@ -164,6 +164,7 @@ class AcceptedSettings:
     pipeline_parallel_size: Literal[1] = field(default=1, metadata=about("likewise", short="-pp"))
     data_parallel_size: Literal[1] = field(default=1, metadata=about("likewise", short="-dp"))
     kv_cache_dtype: Literal["auto"] = field(default="auto", metadata=about("KV has the model's dtype"))
+    tokenizer_mode: Literal["auto"] = field(default="auto", metadata=about("tokenizer.json is used"))
     trust_remote_code: bool = field(default=False, metadata=about("no model code is ever run"))
     async_scheduling: bool = field(default=False, metadata=about("see --engine-loop"))
     enable_chunked_prefill: bool = field(default=False, metadata=_ALWAYS)

@@ -45,7 +45,8 @@ def _whole(
 class Control:
     def __init__(self, engine: Engine, residency: Residency) -> None:
         self._engine, self._store, self._residency = engine, engine.store, residency
-        self._paused = self._has_aborted = False
+        self._paused = False
+        self._aborted_by: str | None = None  # the latest call to abort since steps last ran
         self._level: int | None = None  # the deepest sleep since steps last ran
         self._lock = asyncio.Lock()
         self._calls: set[asyncio.Task[Any]] = set()
@@ -80,7 +81,7 @@ class Control:
             raise InvalidRequest(f"level must be 0, 1 or 2, not {level!r}", "level")
         _check_mode(mode)
         async with self._turn("sleep"):
-            await self._halt(mode)
+            await self._halt(mode, f"sleep {level}")
             if level == 1 and self._residency.has_weights:
                 await self._move(self._residency.save_weights)  # the one part that can fail, so it comes first
             self._paused, self._level = True, max(level, self._level or 0)
@@ -118,7 +119,7 @@ class Control:
     async def pause(self, mode: str, clear_cache: bool) -> None:
         _check_mode(mode)
         async with self._turn():
-            await self._halt(mode)
+            await self._halt(mode, "pause")
             self._paused = True
             if clear_cache:
                 self._engine.scheduler.drop_kv()
@@ -176,7 +177,7 @@ class Control:
     async def rename_weights(self, version: str) -> None:
         check_version(version)
         async with self._turn():
-            self._store.version = version
+            self._store.advance(version)
 
     def close(self) -> None:
         """Gives all memory back for good. It blocks, and is for an engine that has stopped."""
@@ -201,17 +202,17 @@ class Control:
     def _settle(self) -> None:
         self.is_sleeping = bool(self.waiting_for)
         if not self.is_sleeping:
-            self._level, self._has_aborted = None, False
+            self._level = self._aborted_by = None
             self._engine.resume()
         metrics = self._engine.meter.metrics
         metrics.sleep_level = 0 if self._store.missing and self._level is None else self._level
         metrics.is_deferring = self.is_sleeping
 
-    async def _halt(self, mode: str) -> None:
+    async def _halt(self, mode: str, call: str) -> None:
         if mode == "wait":
             await self._engine.finish_begun()
-        elif mode == "abort" and not self._has_aborted:  # a repeat must spare those that have queued since
-            self._has_aborted = True
+        elif mode == "abort" and call != self._aborted_by:  # a repeat must spare those that have queued since
+            self._aborted_by = call
             self._engine.abort()
         await self._engine.halt()
 

@@ -162,12 +162,13 @@ class Engine:
             return None
         with label("plan"):
             if plan := self.scheduler.plan():
-                self.meter.planned(plan, self.scheduler.last_members)
+                members = self.scheduler.last_members
+                self.meter.planned(plan, members)
+                self.profiler.step_planned(lambda: self.runner.trace_events(plan, [m.num_planned for m in members]))
         return plan
 
     def launch(self, plan: Plan) -> Launched:
         self._num_steps += 1
-        self.profiler.step_launched(lambda: self.runner.trace_events(plan))
         name = labels.labeller and f"step {self._num_steps}: {len(plan.rows)} rows, {sum(plan.num_tokens)} tokens"
         with label(name or ""), label("launch"):
             return self.runner.launch(plan)

@@ -1,5 +1,6 @@
 """Finds a checkpoint's files, in a folder or on the Hugging Face Hub."""
 
+import os
 from pathlib import Path
 
 from monoserve.core.errors import StartupError
@@ -34,17 +35,19 @@ class Checkpoint:
     def weight_files(self) -> list[Path]:
         # Going by the index leaves out second copies, such as Mistral's consolidated.safetensors.
         shards = read_json(self.folder / _INDEX, optional=True).get("weight_map", {})
+        if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
+            raise StartupError(f"the weight_map of {self.folder / _INDEX} must give a file's name for each weight")
         names = sorted(set(shards.values())) or ["model.safetensors"]
         folder = self._fetch(names)
-        if missing := [name for name in names if not (folder / name).is_file()]:
+        if missing := [name for name in names if not os.path.isfile(folder / name)]:
             raise StartupError(f"{self.name} has no {missing[0]}; monoserve reads weights from safetensors files only")
         return [folder / name for name in names]
 
     def _fetch(self, files: list[str]) -> Path:
         name, source = self.name, self._source
-        if (folder := Path(name).expanduser()).is_dir():
+        if os.path.isdir(folder := Path(os.path.expanduser(name))):  # Path's own methods raise for some names
             return folder.absolute()
-        if name.startswith(("/", ".", "~")) or folder.exists():
+        if name.startswith(("/", ".", "~")) or os.path.exists(folder):
             raise StartupError(
                 f"{name} is not a folder; give a model's folder, or a Hugging Face name such as org/model"
             )

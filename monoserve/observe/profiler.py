@@ -25,6 +25,8 @@ log = logging.getLogger(__name__)
 # Ending a recording holds the GIL for some microseconds an event.
 MAX_EVENTS = 200_000
 _EVENTS_OF_OTHER_WORK = 20_000
+_WEIGHT_WITH_SHAPES = 3  # such an event takes about that much longer
+_BREATH_S = 0.05  # between the two pauses at the end, for health checks and streams
 _REMEMBERED = 100
 
 
@@ -33,7 +35,7 @@ class Profile:
     options: ProfileOptions
     state: Literal["delayed", "recording", "writing", "done"] = "delayed"
     stopped_by: str | None = None
-    steps: int = 0  # launched in this state
+    steps: int = 0  # planned in this state
     events: int = 0
     report: dict[str, Any] = field(default_factory=dict)
     error: ProfileFailed | None = None
@@ -97,7 +99,7 @@ class Profiler:
         self.stop("stop_profile", only=profile)
         return await profile.result()
 
-    def step_launched(self, count_events: Callable[[], int]) -> None:
+    def step_planned(self, count_events: Callable[[], int]) -> None:
         self._busy += 1
         if not (profile := self._profile) or profile.state == "writing":
             return
@@ -125,6 +127,8 @@ class Profiler:
             self.step_landed()
 
     def _add_events(self, profile: Profile, count: int) -> None:
+        if profile.options.record_shapes or profile.options.with_flops:
+            count *= _WEIGHT_WITH_SHAPES
         profile.events += count
         if profile.events + count > MAX_EVENTS and self.config.profiler == "torch":  # the next is likely to be as large
             self.stop("event cap")
@@ -132,33 +136,39 @@ class Profiler:
     def _switch(self) -> None:
         if not self.is_due or self._busy:
             return
-        profile, recorder, started = self._profile, self._recorder, time.monotonic()
+        profile, recorder, self.is_due = self._profile, self._recorder, False
         assert profile and recorder
-        self.is_due = False
         try:
             if profile.state == "delayed":
-                recorder.begin()
+                self._pause_for(recorder.begin, "start", profile)
                 labels.labeller = recorder.label
                 profile.state, profile.steps = "recording", 0
-                profile.report["pause_seconds"] = {"start": round(time.monotonic() - started, 3)}
             if profile.stopped_by:
-                labels.labeller, started = None, time.monotonic()
-                recorder.end()
-                profile.report["pause_seconds"]["export"] = round(time.monotonic() - started, 3)
+                labels.labeller = None
+                self._pause_for(recorder.end, "stop", profile)
                 profile.state, self._writer = "writing", asyncio.create_task(self._write(profile, recorder))
         except Exception as error:  # the engine's own task may be the caller, and must live
             self._finish(profile, error)
-        self.paused_until = time.monotonic()
+
+    def _pause_for(self, work: Callable[[], None], name: str, profile: Profile) -> None:
+        started = time.monotonic()
+        try:
+            work()
+        finally:
+            self.paused_until = time.monotonic()
+        profile.report.setdefault("pause_seconds", {})[name] = round(self.paused_until - started, 3)
 
     async def _write(self, profile: Profile, recorder: "Recorder") -> None:
+        await asyncio.sleep(_BREATH_S)
         try:
+            self._pause_for(recorder.export, "export", profile)
             written = await asyncio.to_thread(recorder.write)
         except Exception as error:
             self._finish(profile, error)
             return
         profile.report = written | {"steps": profile.steps, "stopped_by": profile.stopped_by} | profile.report
         self.reports.append(profile.report)
-        pauses = " and ".join(f"{seconds:g}" for seconds in profile.report["pause_seconds"].values())
+        pauses = ", ".join(f"{seconds:g}" for seconds in profile.report["pause_seconds"].values())
         log.info("Profiled %d steps, pausing for %s s: %s", profile.steps, pauses, written["trace"] or "see Nsight")
         self._finish(profile, None)
 

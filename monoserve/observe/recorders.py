@@ -24,6 +24,9 @@ class Recorder(Protocol):
     def end(self) -> None:
         """On the thread that called `begin`."""
 
+    def export(self) -> None:
+        """Like `end`, it holds the GIL throughout."""
+
     def write(self) -> dict[str, Any]:
         """On any thread. Returns `trace` and `summary`."""
 
@@ -44,6 +47,9 @@ class _CudaRecorder:
 
     def end(self) -> None:
         torch.cuda.profiler.stop()
+
+    def export(self) -> None:
+        pass
 
     def write(self) -> dict[str, Any]:
         return {"trace": None, "summary": None}
@@ -83,13 +89,15 @@ class _TorchRecorder:
 
     def end(self) -> None:
         self._profile.__exit__(None, None, None)
-        self._profile.export_chrome_trace(str(self._exported))
-        del self._profile
         if self._on_gpu and os.getenv("TEARDOWN_CUPTI") == "1":
             # CUPTI detaches inside the first CUDA call after a thread of torch's has prepared for it. That call must
             # be made now, while no other thread is inside CUDA.
             time.sleep(_TEARDOWN_S)
             torch.cuda.synchronize()
+
+    def export(self) -> None:
+        self._profile.export_chrome_trace(str(self._exported))
+        del self._profile
 
     def write(self) -> dict[str, Any]:
         path = self._folder / (self._stem + ".gz" * self._gzip)

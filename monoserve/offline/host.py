@@ -1,21 +1,25 @@
 """An engine on a thread and an event loop of its own, so that its caller's thread and loop are left as they are."""
 
 import asyncio
+import atexit
+import os
 import threading
-from collections.abc import Callable, Coroutine
+import weakref
+from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 import uvloop
 
-from monoserve.core.errors import EngineStopped
+from monoserve.core.errors import EngineStopped, WrongState
 from monoserve.core.settings import Settings
 from monoserve.engine.loading import LoadedModel, load_model
 
 T = TypeVar("T")
 
-_CLOSED = "this LLM has been closed"
+_CLOSED = "this LLM has been closed, by its owner or because the main thread has ended"
+_EXIT_PATIENCE_S = 10
 
 
 class Host:
@@ -24,16 +28,23 @@ class Host:
         self._closing = asyncio.Event()
         self._is_closed = False
         self._lock = threading.Lock()  # so that no call is queued behind the closing, where it would never run
+        self._process = os.getpid()
+        self._waited_for = threading.local()
+        _HOSTS.add(self)
         loaded: Future[LoadedModel] = Future()
         self._thread = threading.Thread(target=self._run, args=(settings, loaded), name="monoserve", daemon=True)
         self._thread.start()
         try:
             self.model = loaded.result()
         except BaseException:
-            self.close(wait=False)
+            self.close(timeout=0)
             raise
 
     def submit(self, work: Callable[[], Coroutine[Any, Any, T]]) -> Future[T]:
+        if os.getpid() != self._process:
+            raise WrongState("an LLM does not survive a fork; make one in the process that uses it")
+        if getattr(self._waited_for, "now", False):
+            raise WrongState("the LLM cannot be used from inside the iterator that update_weights is reading")
         with self._lock:
             if self._is_closed:
                 raise EngineStopped(_CLOSED)
@@ -47,12 +58,23 @@ class Host:
 
         return self.submit(run).result()
 
-    def close(self, wait: bool) -> None:
+    @contextmanager
+    def waiting_for_caller(self) -> Iterator[None]:
+        """The engine waits for this thread meanwhile, so this thread must not wait for the engine."""
+        self._waited_for.now = True
+        try:
+            yield
+        finally:
+            self._waited_for.now = False
+
+    def close(self, timeout: float | None) -> None:
+        if os.getpid() != self._process:
+            return
         with self._lock, suppress(RuntimeError):  # the loop has ended
             self._is_closed = True
             self._loop.call_soon_threadsafe(self._closing.set)
-        if wait:
-            self._thread.join()
+        if timeout != 0 and not getattr(self._waited_for, "now", False):
+            self._thread.join(timeout)
 
     def _run(self, settings: Settings, loaded: Future[LoadedModel]) -> None:
         try:
@@ -77,3 +99,13 @@ class Host:
         while others := asyncio.all_tasks() - {asyncio.current_task()}:  # each ends with that error
             await asyncio.wait(others)
         await self._loop.shutdown_default_executor()
+
+
+def _close_all() -> None:
+    for host in list(_HOSTS):
+        host.close(_EXIT_PATIENCE_S)
+
+
+_HOSTS: weakref.WeakSet[Host] = weakref.WeakSet()
+# Ordinary exit handlers come too late: by then concurrent.futures takes no more work, and the engine needs it to stop.
+getattr(threading, "_register_atexit", atexit.register)(_close_all)

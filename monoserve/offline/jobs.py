@@ -1,6 +1,7 @@
 """Prompts on their way through the engine, and the wait for them on the caller's thread."""
 
 import asyncio
+import logging
 import queue
 from collections.abc import Sequence
 from concurrent.futures import Future
@@ -8,13 +9,15 @@ from dataclasses import dataclass, field
 
 from tqdm.auto import tqdm
 
-from monoserve.core.errors import WrongState
+from monoserve.core.errors import BAD_LOGITS, WrongState
 from monoserve.core.request import Request
 from monoserve.engine.loading import LoadedModel
 from monoserve.offline.host import Host
 from monoserve.offline.outputs import RequestOutput, by_token, completion_output
 from monoserve.offline.prompts import Tokenized
 from monoserve.text.transcript import Transcript
+
+log = logging.getLogger(__name__)
 
 _LOOK_S = 0.05  # between looks at whether the engine has been put to sleep
 
@@ -43,6 +46,8 @@ class Job:
         with model.engine.generate(self.requests, (self.id,)) as generation:
             async for deltas in generation:
                 generation.transcribe(deltas, transcripts)
+        if any(transcript.finish_reason == "error" for transcript in transcripts):
+            log.warning("Request %s has failed: %s", self.id, BAD_LOGITS)
         scores = transcripts[0].prompt_logprobs  # none if it was aborted before its first token
         is_scored = params.prompt_logprobs is not None and len(scores) == len(tokens) - 1
         return RequestOutput(

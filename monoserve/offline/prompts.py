@@ -24,7 +24,7 @@ class Tokenized(NamedTuple):
 
 
 def tokenize_prompts(prompts: Prompt | Iterable[Prompt], tokenizer: Tokenizer) -> list[Tokenized]:
-    if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable):
+    if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
         return [_tokenize(prompts, tokenizer)]
     listed: list[Any] = prompts.tolist() if hasattr(prompts, "tolist") else list(prompts)
     if listed and isinstance(listed[0], Integral):
@@ -49,7 +49,7 @@ def tokenize_chats(
 
 def _tokenize(prompt: Any, tokenizer: Tokenizer) -> Tokenized:
     if not isinstance(prompt, Mapping):
-        prompt = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
+        prompt = {"prompt" if isinstance(prompt, str | bytes) else "prompt_token_ids": prompt}
     text, tokens, salt = prompt.get("prompt"), prompt.get("prompt_token_ids"), prompt.get("cache_salt") or ""
     if unknown := prompt.keys() - {"prompt", "prompt_token_ids", "cache_salt"}:
         raise InvalidRequest(f"{_FORMS}; {unknown.pop()!r} is not supported", "prompt")

@@ -5,6 +5,7 @@ The device has one set of buffers; stream order keeps steps apart. The host has 
 
 import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -118,12 +119,13 @@ class Runner:
         failed += [member for member, entries in scored.items() if any(math.isnan(e.logprob) for e in entries)]
         return StepResult([(token,) if token >= 0 else () for token in sampled], frozenset(failed), logprobs, scored)
 
-    def trace_events(self, plan: Plan) -> int:
+    def trace_events(self, plan: Plan, lengths: Sequence[int]) -> int:
         """At most about how many events the step adds to a trace. The profiler cannot count them while it records."""
         layers, members, tokens = self.step.num_layers, len(plan.rows), sum(plan.num_tokens)
         scored = sum(len(span.targets) for span in plan.prompt_spans)
-        if self.device.type == "cpu":  # the twins take members, and tokens that are scored, one at a time
-            return 1000 + 500 * layers + members * (600 + 260 * layers) + 120 * scored
+        if self.device.type == "cpu":  # the twins loop over members, scored tokens, and groups of like length
+            groups = len({(count, -(-length // 16)) for count, length in zip(plan.num_tokens, lengths, strict=True)})
+            return 1000 + layers * (500 + 260 * groups) + 600 * members + 120 * scored
         per_layer = 24 if self._forward.covers(tokens) else 200
         return 600 + per_layer * layers + 4 * members + 250 * len(plan.prompt_spans) + 3 * scored
 

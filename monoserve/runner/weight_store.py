@@ -45,7 +45,7 @@ class WeightStore:
         self._checkpoint = checkpoint  # the last one loaded
         self._config, self._overrides = config, overrides
         self._origin: Update | int | None = None  # what can fill them all again: files, or the seed of random ones
-        self._num_updates = 0
+        self._highest_number = 0
 
     def check_checkpoint(self, checkpoint: Checkpoint) -> Update:
         return self._check(checkpoint.weight_files(), checkpoint)
@@ -105,19 +105,20 @@ class WeightStore:
         if isinstance(origin, int):
             self.randomize(origin)
             return
-        update = self._check(list(origin.stamps), origin.checkpoint)
+        update = origin if _is_unchanged(origin) else self.check_named(None)
         try:
             self.read(update)
         except BaseException:
             self._origin = origin  # so that the wake can be tried again
             raise
-        if update.stamps != origin.stamps:
+        if update is not origin:
             self.advance(None)
             log.warning("The checkpoint has changed since it was loaded, so this is weight version %s", self.version)
 
     def advance(self, version: str | None) -> None:
-        self._num_updates += 1
-        self.version = version or str(self._num_updates)
+        self.version = version or str(self._highest_number + 1)
+        if self.version.isdecimal():  # trainers name versions by their step, and no number may come twice
+            self._highest_number = max(self._highest_number, int(self.version))
 
     def _check(self, files: Sequence[Path], checkpoint: Checkpoint | None) -> Update:
         stamps = _stamp(files)
@@ -145,6 +146,13 @@ def _stamp(files: Sequence[Path]) -> dict[Path, tuple[int, int]]:
         raise StartupError(f"{error.filename} could not be read ({error.strerror})") from None
 
 
+def _is_unchanged(update: Update) -> bool:
+    try:
+        return _stamp(list(update.stamps)) == update.stamps
+    except StartupError:
+        return False
+
+
 def _check_unchanged(update: Update) -> None:
-    if _stamp(list(update.stamps)) != update.stamps:
+    if not _is_unchanged(update):
         raise StartupError("the checkpoint was written to while it was being loaded; load it once it is complete")

@@ -48,7 +48,7 @@ def test_a_profile_says_where_the_time_went(server, reference):
     assert 0 < summary["gpu_idle_share"] < 1
     assert min(summary["host_ms_per_step"].values()) > 0
     assert 0 < sum(kernel["share"] for kernel in summary["top_kernels"]) < 1.001
-    assert set(reply["pause_seconds"]) == {"start", "export"}
+    assert set(reply["pause_seconds"]) == {"start", "stop", "export"}
     assert (status(server)["state"], status(server)["traces"][-1]) == ("idle", reply)
     assert (
         summary["top_kernels"][0]["name"]
@@ -150,7 +150,7 @@ def test_a_long_profile_is_capped(tmp_path, device, monkeypatch, kind):
 
 
 def test_a_slow_start_or_export_is_reported_and_is_no_stall(tiny, tmp_path, monkeypatch):
-    for name in ("begin", "end"):
+    for name in ("begin", "end", "export"):
         real = getattr(recorders._TorchRecorder, name)
         monkeypatch.setattr(recorders._TorchRecorder, name, lambda self, real=real: (time.sleep(1.2), real(self)))
     settings = {"stall_timeout": 1, "engine_loop": "tests.loops:SlowLoop"}
@@ -162,7 +162,7 @@ def test_a_slow_start_or_export_is_reported_and_is_no_stall(tiny, tmp_path, monk
 
 def test_a_profile_that_fails_harms_nothing(server, reference, monkeypatch):
     running = begin(server)
-    for name in ("begin", "write"):
+    for name in ("begin", "export", "write"):
         with monkeypatch.context() as patch:
             patch.setattr(recorders._TorchRecorder, name, lambda self: 1 / 0)
             assert server.refusal("/profile?steps=1") == (500, "the profile has failed: division by zero")
@@ -182,6 +182,7 @@ def test_bad_arguments(server):
         assert server.refusal(f"/profile?{query}")[0] == 400
     for body in ({"max_iterations": -1}, {"delay_iterations": "1"}, {"profiler_kwargs": {"with_stack": True}}, b"{"):
         assert server.refusal("/start_profile", body)[0] == 400
+    assert server.refusal("/start_profile?max_iterations=1")[0] == 400
     for name in ("nothing", "..%2F..%2Fmodel", "rank0.profiler_out.txt"):
         assert server.refusal(f"/profile/{name}", None)[0] == 404
     assert status(server)["state"] == "idle"

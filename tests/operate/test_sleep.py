@@ -82,6 +82,10 @@ def test_abort_ends_requests_with_what_they_have_and_a_repeat_spares_later_ones(
     server.post("/sleep?mode=abort")
     server.post("/wake_up")
     assert late.result()["choices"][0]["finish_reason"] == "length"
+    server.post("/pause?mode=abort")
+    late = queue(server)
+    server.post("/sleep?mode=abort")
+    assert late.result()["choices"][0]["finish_reason"] == "abort"
 
 
 def test_abort_requests_by_id_or_all(server):

@@ -96,7 +96,10 @@ def test_what_does_not_fit_is_refused_before_any_weight_changes(
         refusal = server.refusal("/update_weights", body)
         assert (refusal[0], words in refusal[1]) == (status, True), refusal
     assert server.refusal("/update_weights?weight_version=", save(good))[0] == 400
-    assert server.refusal("/update_weights_from_disk", {"model_path": str(tmp_path / "typo")})[0] == 400
+    assert server.refusal("/update_weights?version=1", save(good))[0] == 400
+    edit_json(tmp_path / "cut/model.safetensors.index.json", weight_map=[])
+    for name in (tmp_path / "typo", tmp_path / ("x" * 300), "~no-such-user/x", tmp_path / "cut"):
+        assert server.refusal("/update_weights_from_disk", {"model_path": str(name)})[0] == 400
     assert server.refusal("/update_weights_from_disk", {})[0] == 400
     assert_serves(server, reference, "default")
 
@@ -120,6 +123,8 @@ def test_other_routes_of_vllms(server, reference):
     assert server.refusal("/collective_rpc", {})[0] == 400
     assert server.post("/update_weight_version", {"new_version": "v2"}) == {"success": True, "new_version": "v2"}
     assert_serves(server, reference, "v2")
+    server.post("/update_weight_version", {"new_version": "5000"})
+    assert server.post("/collective_rpc", {"method": "reload_weights"})["weight_version"] == "5001"
 
 
 def test_level_2_wakes_with_the_checkpoint_last_loaded(server, trained, trained_reference):
@@ -136,7 +141,10 @@ def test_a_checkpoint_that_changed_or_went_during_a_sleep(server, editable, trai
     status, message = server.refusal("/wake_up")
     assert (status, "stays asleep" in message, is_sleeping(server)) == (409, True, True)
     assert not server.model.control._residency.has_kv
-    shutil.copytree(trained, editable)
+    edit_json(shutil.copytree(trained, editable) / "config.json", rope_parameters={"rope_theta": 5})
+    assert "rope_theta" in server.refusal("/wake_up")[1]
+    shutil.rmtree(editable)
+    trained_reference.model.save_pretrained(editable)  # in other shards than before
     server.post("/wake_up")
     assert_serves(server, trained_reference, version(server))
     assert version(server) != "a"
