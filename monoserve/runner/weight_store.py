@@ -69,7 +69,10 @@ class WeightStore:
         _check_unchanged(update)
         with self._writing() as touched:
             touched.update(update.places)
-            read_into(targets, self._stream)
+            try:
+                read_into(targets, self._stream)
+            except torch.OutOfMemoryError:  # pieces are converted on the card, which a trainer may have filled
+                raise StartupError("there is no GPU memory left to convert the weights in; free some") from None
             _check_unchanged(update)
         if update.checkpoint:
             self._origin, self._checkpoint = update, update.checkpoint
