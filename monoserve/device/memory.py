@@ -11,7 +11,8 @@ from torch import Tensor
 
 from monoserve.device.virtual import CpuRange, CudaRange
 
-_ALIGNMENT = 1024
+# Far more than any kernel needs. At 1 KiB, one more small buffer moved the rest and slowed a small model's step by 4%.
+_ALIGNMENT = 2**16
 
 
 class Arena:
