@@ -33,11 +33,10 @@ class Weights:
             raise StartupError(f"the checkpoint lacks {_list(lacking)}; {_CURE}")
         if extra := [name for name in index if (weight := self._resolve(name)) and weight not in self.by_name]:
             raise StartupError(f"the checkpoint has no place in the model for {_list(extra)}; {_CURE}")
-        places: dict[str, Stored] = {}
-        for given, stored in index.items():
-            if name := self._resolve(given):
-                self._check_shape(name, stored.dtype, stored.shape, stored.dtype in DTYPES)
-                places[name] = stored
+        found = {self._resolve(given): stored for given, stored in index.items()}
+        places = {name: index.get(name, found[name]) for name in self.by_name if name in found}
+        for name, stored in places.items():
+            self._check_shape(name, stored.dtype, stored.shape, stored.dtype in DTYPES)
         if HEAD in index and EMBEDDING in index and HEAD not in self.by_name:
             self.check_repeat(EMBEDDING, *(safe_open(index[n].path, "pt").get_tensor(n) for n in (HEAD, EMBEDDING)))
         if not places:
