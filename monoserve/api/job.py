@@ -99,9 +99,12 @@ class Job(ABC):
         if self.body.return_token_ids:
             about["prompt_token_ids"] = prompt
         if (count := self.body.prompt_logprobs) is not None:
-            scores = self.transcripts[index].prompt_logprobs  # none if it was aborted before its first token
-            is_whole = len(scores) == len(prompt) - 1
-            about["prompt_logprobs"] = self.logprobs.for_prompt(prompt, scores, count) if is_whole else None
+            transcript = self.transcripts[index]
+            about["prompt_logprobs"] = (
+                self.logprobs.for_prompt(prompt, transcript.prompt_logprobs, count)
+                if transcript.is_prompt_scored
+                else None
+            )
         return about
 
     def usage(self) -> Json:

@@ -71,8 +71,7 @@ async def stop(http: web.Request) -> web.Response:
 
 def _engine(http: web.Request) -> Engine:
     engine = http.app[SERVICE].model.engine
-    if engine.error:
-        raise engine.error
+    engine.check_alive()
     return engine
 
 

@@ -14,7 +14,6 @@ from monoserve.api.listener import cannot_listen, url_of
 from monoserve.api.service import Service
 from monoserve.core.errors import EngineStopped
 from monoserve.core.settings import ServerSettings
-from monoserve.observe.profiler import Profile
 
 _LINGER_S = 2  # after a fault, so that a health check sees 503 and not only a closed port
 
@@ -69,10 +68,10 @@ async def serve(service: Service, settings: ServerSettings, listener: socket.soc
         await _first(loop.create_task(signals.get()), loop.create_task(engine.stopped.wait()))
         if engine.error:
             await asyncio.sleep(_LINGER_S)
-        profile = engine.profiler.stop("shutdown")
+        profiled = loop.create_task(engine.finish_profile())
         closed = loop.create_task(door.close(runner))
         await _first(
-            loop.create_task(_drained(service, closed, profile)),
+            loop.create_task(_drained(service, closed, profiled)),
             loop.create_task(signals.get()),
             loop.create_task(asyncio.sleep(settings.shutdown_timeout)),
         )
@@ -87,11 +86,10 @@ def make_runner(app: web.Application, shutdown_timeout_s: float) -> web.AppRunne
     return web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=shutdown_timeout_s)
 
 
-async def _drained(service: Service, closed: asyncio.Task[None], profile: Profile | None) -> None:
+async def _drained(service: Service, closed: asyncio.Task[None], profiled: asyncio.Task[None]) -> None:
     # With the port closed nobody can wake the engine, and it must not wake itself: a trainer may have the GPU.
     await _first(closed, asyncio.create_task(service.model.control.until_asleep()))
-    if profile:
-        await _first(asyncio.create_task(profile.done.wait()), asyncio.create_task(service.model.engine.stopped.wait()))
+    await profiled
 
 
 async def _first(*tasks: asyncio.Task[object]) -> None:

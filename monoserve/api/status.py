@@ -9,8 +9,7 @@ from monoserve.api.service import SERVICE, Service, json_response
 
 
 async def health(http: web.Request) -> web.Response:
-    if error := http.app[SERVICE].model.engine.error:
-        raise error
+    http.app[SERVICE].model.engine.check_alive()
     return web.Response()
 
 

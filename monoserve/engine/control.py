@@ -189,8 +189,7 @@ class Control:
     @asynccontextmanager
     async def _turn(self, timed: str | None = None) -> AsyncIterator[None]:
         async with self._lock:
-            if self._engine.error:
-                raise self._engine.error
+            self._engine.check_alive()
             started = time.monotonic()
             try:
                 yield

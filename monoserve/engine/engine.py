@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import partial
 from typing import TypeVar
 
@@ -75,8 +75,7 @@ class Engine:
     @contextmanager
     def generate(self, requests: list[Request], names: tuple[str, ...] = ()) -> Iterator[Generation]:
         """Starts requests that `admission` made. Leaving the block, for whatever reason, aborts those still open."""
-        if self.error:
-            raise self.error
+        self.check_alive()
         if not self._is_busy:
             self._last_progress = time.monotonic()
         sequences = [self.scheduler.add(request) for request in requests]
@@ -141,6 +140,16 @@ class Engine:
         finally:
             task.cancel()
             stopped.cancel()
+
+    async def finish_profile(self) -> None:
+        """For a shutdown: ends any profile, and waits until it is written or the engine has stopped."""
+        if profile := self.profiler.stop("shutdown"):
+            with suppress(EngineStopped):
+                await self.unless_stopped(profile.done.wait())
+
+    def check_alive(self) -> None:
+        if self.error:
+            raise self.error
 
     def fail(self, reason: str) -> None:
         self.error = self.error or EngineStopped(reason)
@@ -210,8 +219,7 @@ class Engine:
         while not self.error and not condition():
             self._progressed.clear()
             await self._progressed.wait()
-        if self.error:
-            raise self.error
+        self.check_alive()
 
     async def _run(self) -> None:
         helpers = [asyncio.create_task(self._watch()), asyncio.create_task(self.meter.run(self.wait_for_work))]

@@ -24,7 +24,7 @@ class Checkpoint:
     """The small files are fetched at once. Weights wait until asked for, so that a refusal costs no long download."""
 
     def __init__(self, name: str, source: SourceSettings) -> None:
-        self.name = name
+        self._name = name
         self._source = source
         self.folder = self._fetch(_SMALL_FILES)
 
@@ -40,11 +40,11 @@ class Checkpoint:
         names = sorted(set(shards.values())) or ["model.safetensors"]
         folder = self._fetch(names)
         if missing := [name for name in names if not os.path.isfile(folder / name)]:
-            raise StartupError(f"{self.name} has no {missing[0]}; monoserve reads weights from safetensors files only")
+            raise StartupError(f"{self._name} has no {missing[0]}; monoserve reads weights from safetensors files only")
         return [folder / name for name in names]
 
     def _fetch(self, files: list[str]) -> Path:
-        name, source = self.name, self._source
+        name, source = self._name, self._source
         if os.path.isdir(folder := Path(os.path.expanduser(name))):  # Path's own methods raise for some names
             return folder.absolute()
         if name.startswith(("/", ".", "~")) or os.path.exists(folder):

@@ -92,9 +92,7 @@ class Host:
         engine = model.engine
         async with engine.running():
             await self._closing.wait()
-            if profile := engine.profiler.stop("shutdown"):
-                with suppress(EngineStopped):
-                    await engine.unless_stopped(profile.done.wait())
+            await engine.finish_profile()
             engine.fail(_CLOSED)
         while others := asyncio.all_tasks() - {asyncio.current_task()}:  # each ends with that error
             await asyncio.wait(others)

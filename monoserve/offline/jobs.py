@@ -48,15 +48,14 @@ class Job:
                 generation.transcribe(deltas, transcripts)
         if any(transcript.finish_reason == "error" for transcript in transcripts):
             log.warning("Request %s has failed: %s", self.id, BAD_LOGITS)
-        scores = transcripts[0].prompt_logprobs  # none if it was aborted before its first token
-        is_scored = params.prompt_logprobs is not None and len(scores) == len(tokens) - 1
+        first = transcripts[0]
         return RequestOutput(
             self.id,
             self.prompt.text,
             tokens,
-            [None, *by_token(tokens[1:], scores, tokenizer)] if is_scored else None,
+            [None, *by_token(tokens[1:], first.prompt_logprobs, tokenizer)] if first.is_prompt_scored else None,
             [completion_output(i, each, tokenizer, params.logprobs is not None) for i, each in enumerate(transcripts)],
-            transcripts[0].num_cached,
+            first.num_cached,
             generation.weight_versions,
         )
 

@@ -1,7 +1,7 @@
 """What the weights hold: where their values came from, their version, and which of them have no value.
 
-A weight counts as missing from before it is first written until its update is whole, so an update that breaks off
-leaves nothing that could be served. Checks only read, on any thread. Writes block, and need no step to be in flight.
+An update that breaks off leaves the weights that it touched missing, so that no mixture is served. Checks only read, on
+any thread. Writes block, and need no step to be in flight.
 """
 
 import logging

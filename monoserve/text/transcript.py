@@ -34,6 +34,7 @@ class Transcript:
         self.prompt_logprobs: Sequence[Logprobs] = ()
         self.finish_reason: FinishReason | None = None
         self._params = params
+        self._prompt_length = len(request.prompt)
         self._detokenizer = Detokenizer(tokenizer, params.skip_special_tokens)
         self._scanner = StopScanner(params.stop, params.include_stop_str_in_output) if params.stop else None
         self._stop_reason: str | int | None = None
@@ -42,6 +43,11 @@ class Transcript:
         self._decoded_length = 0
         self._taken_length = 0
         self._is_first = True
+
+    @property
+    def is_prompt_scored(self) -> bool:
+        """Not if that was not asked for, or if the request was aborted before its first token."""
+        return self._params.prompt_logprobs is not None and len(self.prompt_logprobs) == self._prompt_length - 1
 
     def add(self, delta: Delta) -> None:
         """May set `finish_reason` before the engine has: then the request should be aborted, and no more added."""
