@@ -15,6 +15,7 @@ from typing import Any, Self, TypeVar
 
 import torch
 
+from monoserve.connectors.nixl.settings import resolve_settings
 from monoserve.core.errors import EngineStopped, InvalidRequest, StartupError, WrongState
 from monoserve.core.flags import make_settings
 from monoserve.core.sampling import SamplingParams
@@ -33,7 +34,10 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
         given = {name: _plain(value) for name, value in (settings | {"model": model}).items() if value is not None}
-        self._host = host = Host(make_settings(given))
+        checked = make_settings(given)
+        if resolve_settings(checked.transfer).kv_role in ("producer", "both"):
+            raise StartupError("an LLM has no port for consumers to reach; start a producer with `monoserve serve`")
+        self._host = host = Host(checked)
         self._model = host.model
         self._ids = itertools.count()
         self._enqueued: dict[str, Job] = {}

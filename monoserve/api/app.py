@@ -60,4 +60,5 @@ def make_app(service: Service, access: Access) -> web.Application:
     app = web.Application(middlewares=[guard], client_max_size=MAX_BODY_BYTES)
     app[SERVICE] = service
     app.add_routes([*OPEN_ROUTES, *CLIENT_ROUTES, *CONTROL_ROUTES])
+    app.add_routes(web.get(path, handler) for path, handler in service.model.engine.connections.routes().items())
     return app

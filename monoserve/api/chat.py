@@ -14,8 +14,7 @@ from monoserve.text.transcript import Segment
 
 
 async def chat_completions(http: web.Request) -> web.StreamResponse:
-    service = http.app[SERVICE]
-    return await respond(http, await service.read(http, ChatBody, lambda body: ChatJob(service, body, http.headers)))
+    return await respond(http, ChatBody, lambda body: ChatJob(http.app[SERVICE], body, http.headers))
 
 
 class ChatJob(Job):

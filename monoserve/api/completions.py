@@ -16,10 +16,7 @@ from monoserve.text.transcript import Segment, Token
 
 
 async def completions(http: web.Request) -> web.StreamResponse:
-    service = http.app[SERVICE]
-    return await respond(
-        http, await service.read(http, CompletionBody, lambda b: CompletionJob(service, b, http.headers))
-    )
+    return await respond(http, CompletionBody, lambda body: CompletionJob(http.app[SERVICE], body, http.headers))
 
 
 class CompletionJob(Job):

@@ -11,6 +11,7 @@ from monoserve.core.errors import (
     InvalidRequest,
     NotEnoughMemory,
     ProfileFailed,
+    TransferFailed,
     WrongState,
 )
 
@@ -68,6 +69,7 @@ _STATUSES: dict[type[Exception], int] = {
     TooLarge: 413,
     GenerationFailed: 500,
     ProfileFailed: 500,
+    TransferFailed: 500,
     NotOffered: 501,
     EngineStopped: 503,
     NotEnoughMemory: 503,

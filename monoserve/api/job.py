@@ -11,6 +11,7 @@ from typing import Any, ClassVar, TypeVar
 from monoserve.api.logprobs import LogprobsWriter
 from monoserve.api.service import Service
 from monoserve.api.wire import GenerationBody
+from monoserve.connectors.protocol import Exchange
 from monoserve.core.errors import InvalidRequest
 from monoserve.core.request import Request
 from monoserve.core.sampling import SamplingParams
@@ -61,6 +62,8 @@ class Job(ABC):
             cache_salt=body.cache_salt,
             field=self.prompt_field,
         )
+        self.exchange = Exchange(body.kv_transfer_params, body.stream)
+        self.model.engine.connections.check(self.exchange, len(self.requests) // self.params.n)
         self.transcripts = [Transcript(self.model.tokenizer, request) for request in self.requests]
 
     @abstractmethod

@@ -14,8 +14,8 @@ from aiohttp import web
 
 from monoserve.api.errors import describe
 from monoserve.api.job import Job, Json
-from monoserve.api.service import json_response
-from monoserve.api.wire import StreamOptions
+from monoserve.api.service import SERVICE, json_response
+from monoserve.api.wire import B, StreamOptions, transfer_params
 from monoserve.core.errors import BAD_LOGITS, GenerationFailed
 from monoserve.core.outputs import Delta
 from monoserve.engine.generation import Generation
@@ -25,16 +25,41 @@ T = TypeVar("T")
 _INLINE_LOGPROBS = 64  # tokens; spelling out more would hold up the event loop
 
 
-async def respond(http: web.Request, job: Job) -> web.StreamResponse:
-    with job.model.engine.generate(job.requests, (job.request_id, job.envelope["id"])) as generation:
+async def respond(http: web.Request, kind: type[B], make_job: Callable[[B], Job]) -> web.StreamResponse:
+    job = await _read_job(http, kind, make_job)
+    exchange = job.exchange
+    if exchange.params and http.transport:
+        exchange.address = http.transport.get_extra_info("sockname")[:2]
+    with job.model.engine.generate(job.requests, (job.request_id, job.envelope["id"]), exchange) as generation:
         if job.body.stream:
             return await _stream(http, job, generation)
         async for deltas in generation:
             _transcribe(job, generation, deltas)
+        if not exchange.reply or any(transcript.finish_reason == "abort" for transcript in job.transcripts):
+            return await _reply(job, {})
+        # Connectors hold things for the reader of this reply, and must hear whether it went out.
+        response = await _reply(job, {"kv_transfer_params": exchange.reply})
+        with suppress(ConnectionError):
+            await response.prepare(http)
+            await response.write_eof()
+            exchange.was_answered = True
+        return response
 
+
+async def _read_job(http: web.Request, kind: type[B], make_job: Callable[[B], Job]) -> Job:
+    service, data = http.app[SERVICE], await http.read()
+    try:
+        return await service.read(http, kind, make_job)
+    except BaseException:
+        if (connections := service.model.engine.connections).connectors and (params := transfer_params(data)):
+            connections.tell(lambda connector: connector.refused(params))
+        raise
+
+
+async def _reply(job: Job, extra: Json) -> web.Response:
     def write() -> web.Response:
         segments = [transcript.take() for transcript in job.transcripts]
-        return json_response(job.envelope | job.reply(segments) | {"usage": job.usage()})
+        return json_response(job.envelope | job.reply(segments) | {"usage": job.usage()} | extra)
 
     num_logprobs = sum(len(transcript.prompt_logprobs) for transcript in job.transcripts)
     if job.params.logprobs is not None:
@@ -71,6 +96,8 @@ async def _stream(http: web.Request, job: Job, generation: Generation) -> web.St
         chunks = (chunk for index in changed for chunk in job.chunks(index, job.transcripts[index].take()))
         return b"".join(_event(job.envelope | chunk | usage) for chunk in chunks)
 
+    if generation.is_fetching:  # so that a failure of that can still have a status
+        await generation.mailbox.until_filled()
     with suppress(ConnectionError):  # a write can notice the disconnect before the cancellation comes
         await response.prepare(http)
         try:

@@ -69,6 +69,7 @@ async def serve(service: Service, settings: ServerSettings, listener: socket.soc
         if engine.error:
             await asyncio.sleep(_LINGER_S)
         profiled = loop.create_task(engine.finish_profile())
+        draining = loop.create_task(engine.connections.wait_for(lambda connector: connector.drain()))
         closed = loop.create_task(door.close(runner))
         await _first(
             loop.create_task(_drained(service, closed, profiled)),
@@ -76,6 +77,7 @@ async def serve(service: Service, settings: ServerSettings, listener: socket.soc
             loop.create_task(asyncio.sleep(settings.shutdown_timeout)),
         )
         fault = engine.error
+        draining.cancel()
     await asyncio.wait([closed], timeout=1)
     if fault:
         raise fault

@@ -48,6 +48,7 @@ class GenerationBody(Body, kw_only=True):
     priority: int = 0
     cache_salt: Annotated[str, Meta(max_length=1024)] = ""
     request_id: str | None = None
+    kv_transfer_params: dict[str, Any] = {}
 
 
 class CompletionBody(GenerationBody, kw_only=True):
@@ -99,6 +100,10 @@ class DetokenizeBody(Body, kw_only=True):
     tokens: list[int]
 
 
+class _TransferOnly(Struct):
+    kv_transfer_params: dict[str, Any] | None = None
+
+
 # Fields of OpenAI's and vLLM's that would change the result, each with the values that ask for nothing.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "allowed_token_ids": (),
@@ -114,7 +119,6 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "guided_json": (),
     "guided_regex": (),
     "include_reasoning": (True,),
-    "kv_transfer_params": ({},),
     "length_penalty": (1,),
     "logits_processors": ([],),
     "logprob_token_ids": ([],),
@@ -152,6 +156,14 @@ def decode(data: bytes) -> dict[str, Any]:
     except (ValueError, RecursionError) as error:
         raise InvalidRequest(f"the body must be a JSON object in UTF-8: {error}") from None
     return {name: value for name, value in fields.items() if value is not None}
+
+
+def transfer_params(data: bytes) -> dict[str, Any]:
+    """Of a body that may be wrong in every other way."""
+    try:
+        return msgspec.json.decode(data, type=_TransferOnly).kv_transfer_params or {}
+    except (ValueError, RecursionError):
+        return {}
 
 
 def convert(fields: dict[str, Any], kind: type[S], *, strict: bool = True) -> S:

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta
 
 Count = Annotated[int, Meta(ge=1)]
+Seconds = Annotated[float, Meta(gt=0, le=86400)]
 JsonObject = dict[str, Any]
 Keys = tuple[Annotated[str, Meta(min_length=1)], ...]
 LogprobsMode = Literal["raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits"]
@@ -100,6 +101,44 @@ class EngineSettings:
 
 
 @dataclass(frozen=True)
+class TransferSettings:
+    """Prefill and decode on separate servers"""
+
+    kv_role: Literal["none", "producer", "consumer", "both"] = field(
+        default="none", metadata=about("a producer prefills for others, and a consumer decodes from their KV")
+    )
+    prefill_peer: tuple[str, ...] = field(
+        default=(), metadata=about("the URL of a producer to send long prompts to; this makes the server a consumer")
+    )
+    remote_prefill_min_tokens: Annotated[int, Meta(ge=0)] = field(
+        default=256, metadata=about("a prompt goes to a prefill peer if more tokens than this are not cached here")
+    )
+    remote_prefill_timeout: Seconds = field(
+        default=20, metadata=about("seconds that a prompt may queue on a prefill peer before it is computed here")
+    )
+    kv_peers: tuple[str, ...] = field(
+        default=(), metadata=about("networks, such as 10.0.0.0/8, and host names where a request may say its KV is")
+    )
+    kv_peer_timeout: Seconds = field(default=5, metadata=about("seconds of silence after which a peer counts as gone"))
+    kv_lease_duration: Seconds = field(
+        default=30, metadata=about("seconds that a producer holds a prompt's KV unless its consumer renews the lease")
+    )
+    kv_load_failure_policy: Literal["recompute", "fail"] = field(
+        default="recompute", metadata=about("what a consumer does with a request whose KV it cannot read")
+    )
+    kv_host: str | None = field(
+        default=None,
+        metadata=about(
+            "where consumers reach this producer (default: the address that the router used)",
+            env="VLLM_NIXL_SIDE_CHANNEL_HOST",
+        ),
+    )
+    kv_transfer_config: JsonObject = field(
+        default_factory=dict, metadata=about("vLLM's spelling of the role, the lease and the policy, for NixlConnector")
+    )
+
+
+@dataclass(frozen=True)
 class ObserveSettings:
     """Watching it work"""
 
@@ -183,6 +222,7 @@ class Settings:
     capacity: CapacitySettings = field(default_factory=CapacitySettings)
     scheduler: SchedulerSettings = field(default_factory=SchedulerSettings)
     engine: EngineSettings = field(default_factory=EngineSettings)
+    transfer: TransferSettings = field(default_factory=TransferSettings)
     observe: ObserveSettings = field(default_factory=ObserveSettings)
     text: TextSettings = field(default_factory=TextSettings)
     accepted: AcceptedSettings = field(default_factory=AcceptedSettings)

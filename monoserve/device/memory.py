@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from monoserve.device.exportable import ExportableRange
 from monoserve.device.virtual import CpuRange, CudaRange
 
 # Far more than any kernel needs. At 1 KiB, one more small buffer moved the rest and slowed a small model's step by 4%.
@@ -18,15 +19,19 @@ _ALIGNMENT = 2**16
 class Arena:
     """Tensors with one purpose and one lifetime. On a GPU they share one range of CUDA virtual memory."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, exportable: bool = False) -> None:
+        """An exportable one holds one tensor, which other processes can map, and which may move at a `restore`."""
         self.device = device
         self.num_bytes = 0
-        self._range = CudaRange() if device.type == "cuda" else CpuRange()
+        self._range = CpuRange() if device.type == "cpu" else ExportableRange() if exportable else CudaRange()
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         offset, size = self.num_bytes, math.prod(shape) * dtype.itemsize
         self.num_bytes += _aligned(size)
-        return self._range.take(offset, size).view(dtype).view(shape)
+        tensor = self._range.take(offset, size).view(dtype).view(shape)
+        if isinstance(self._range, ExportableRange):
+            self._range.follower = tensor
+        return tensor
 
     def pieces(self, size: int) -> Iterator[Tensor]:
         """All of a GPU's arena as bytes, in order. If it was released, each piece is restored as it is reached."""

@@ -3,6 +3,7 @@
 import contextlib
 import mmap
 import weakref
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -21,6 +22,11 @@ class CudaRange:
         self._kind.type = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
         self._kind.location.type = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
         self._kind.location.id = torch.cuda.current_device()
+        # A network card can then write to it, as a decode server's does.
+        with_rdma = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED
+        self._kind.allocFlags.gpuDirectRDMACapable = checked(
+            driver.cuDeviceGetAttribute(with_rdma, self._kind.location.id)
+        )
         recommended = driver.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_RECOMMENDED
         self._page: int = checked(driver.cuMemGetAllocationGranularity(self._kind, recommended))
         self._size = total // self._page * self._page
@@ -34,7 +40,7 @@ class CudaRange:
             raise torch.OutOfMemoryError("more than the whole card")
         self._used = max(self._used, offset + size)
         self._map_up_to(offset + size)
-        return torch.as_tensor(_Span(self, offset, size), device="cuda")
+        return as_bytes(self, self.address + offset, size)
 
     def release(self) -> None:
         _unmap(self._driver, self.address, self._mapped)
@@ -97,13 +103,10 @@ def checked(result: tuple[Any, ...]) -> Any:
     return values[0] if values else None
 
 
-class _Span:
-    """Shows part of a range to torch. The tensor holds this, and so keeps the range's addresses reserved."""
-
-    def __init__(self, owner: CudaRange, offset: int, size: int) -> None:
-        self._owner = owner
-        data = (owner.address + offset, False)
-        self.__cuda_array_interface__ = {"shape": (size,), "typestr": "|u1", "data": data, "version": 2}
+def as_bytes(owner: object, address: int, size: int) -> Tensor:
+    """Shows GPU memory to torch. The tensor holds `owner`, and so keeps its addresses reserved."""
+    interface = {"shape": (size,), "typestr": "|u1", "data": (address, False), "version": 2}
+    return torch.as_tensor(SimpleNamespace(owner=owner, __cuda_array_interface__=interface), device="cuda")
 
 
 def _unmap(driver: Any, address: int, mapped: list[int]) -> None:

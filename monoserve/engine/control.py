@@ -7,12 +7,13 @@ and each runs to its end even if its caller leaves, so no state is ever half-way
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Coroutine, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, contextmanager
 from functools import partial, wraps
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
+from monoserve.connectors.protocol import Connector
 from monoserve.core.errors import EngineStopped, InvalidRequest, NotEnoughMemory, StartupError, WrongState
 from monoserve.engine.engine import Engine
 from monoserve.runner.residency import Residency
@@ -86,7 +87,8 @@ class Control:
                 await self._move(self._residency.save_weights)  # the one part that can fail, so it comes first
             self._paused, self._level = True, max(level, self._level or 0)
             if level:
-                self._engine.scheduler.drop_kv()
+                self._engine.drop_kv()
+                await self._tell_connectors(lambda connector: connector.release_pool())
                 await self._move(partial(self._residency.release, weights=True, kv=True))
             if level == 2:
                 self._store.forget()
@@ -111,6 +113,8 @@ class Control:
                     await self._move(partial(residency.release, weights, kv))
                     message = f"the weights could not be reloaded, so the engine stays asleep: {error}"
                     raise WrongState(message) from None
+            if residency.has_kv:
+                await self._tell_connectors(lambda connector: connector.restore_pool())
             if residency.has_weights and residency.has_kv:
                 self._paused = False
             return self.waiting_for
@@ -122,7 +126,7 @@ class Control:
             await self._halt(mode, "pause")
             self._paused = True
             if clear_cache:
-                self._engine.scheduler.drop_kv()
+                self._engine.drop_kv()
 
     @_whole
     async def resume(self) -> list[str]:
@@ -140,7 +144,7 @@ class Control:
             return
         async with self._turn():
             await self._engine.halt()
-            self._engine.scheduler.drop_kv()
+            self._engine.drop_kv()
 
     @_whole
     async def load(self, check: Callable[[], Update], version: str | None) -> str:
@@ -161,7 +165,7 @@ class Control:
             if not self._residency.has_weights:
                 await self._move(partial(self._residency.restore, weights=True, kv=False))
             self._residency.weights_change()
-            self._engine.scheduler.drop_kv()
+            self._engine.drop_kv()
             try:
                 await write()
             except StartupError as error:
@@ -203,6 +207,8 @@ class Control:
         if not self.is_sleeping:
             self._level = self._aborted_by = None
             self._engine.resume()
+        else:
+            self._engine.connections.paused()
         metrics = self._engine.meter.metrics
         metrics.sleep_level = 0 if self._store.missing and self._level is None else self._level
         metrics.is_deferring = self.is_sleeping
@@ -216,19 +222,32 @@ class Control:
         await self._engine.halt()
 
     async def _move(self, work: Callable[[], None]) -> None:
-        """For work that waits for the device alone, and so has no excuse for being slow."""
+        with self._in_time():
+            await self._in_thread(work)
+
+    async def _in_thread(self, work: Callable[[], None]) -> None:
+        with self._or_fail(), self._engine.profiler.other_work():
+            await asyncio.get_running_loop().run_in_executor(self._worker, work)
+
+    async def _tell_connectors(self, event: Callable[[Connector], Awaitable[None]]) -> None:
+        with self._in_time(), self._or_fail():
+            await self._engine.connections.wait_for(event)
+
+    @contextmanager
+    def _in_time(self) -> Iterator[None]:
+        """For work that waits for the device or has deadlines of its own, and so has no excuse for being slow."""
         seconds = self._engine.stall_timeout_s
         reason = f"the engine has stalled: moving memory took over {seconds:g} s (--stall-timeout)"
         alarm = asyncio.get_running_loop().call_later(seconds, self._engine.fail, reason)
         try:
-            await self._in_thread(work)
+            yield
         finally:
             alarm.cancel()
 
-    async def _in_thread(self, work: Callable[[], None]) -> None:
+    @contextmanager
+    def _or_fail(self) -> Iterator[None]:
         try:
-            with self._engine.profiler.other_work():
-                await asyncio.get_running_loop().run_in_executor(self._worker, work)
+            yield
         except (StartupError, NotEnoughMemory):
             raise
         except Exception as error:  # what is resident and what it holds can no longer be known

@@ -29,6 +29,16 @@ class Mailbox:
     def wake(self) -> None:
         self._woken.set()
 
+    def fail(self, error: Exception) -> None:
+        self.error = error
+        self.wake()
+
+    async def until_filled(self) -> None:
+        """Takes nothing."""
+        await self._woken.wait()
+        if self.error:
+            raise self.error
+
     async def take(self) -> list[tuple[int, Delta]]:
         while True:
             await self._woken.wait()

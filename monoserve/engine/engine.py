@@ -4,15 +4,17 @@ import asyncio
 import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
+from contextlib import asynccontextmanager, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import TypeVar
 
+from monoserve.connectors.protocol import Connector, Exchange
 from monoserve.core.errors import EngineStopped
 from monoserve.core.outputs import Delta, FinishReason
 from monoserve.core.plan import Plan
 from monoserve.core.request import Request
 from monoserve.engine.admission import Admission
+from monoserve.engine.connections import Connections
 from monoserve.engine.delivery import Courier, Mailbox
 from monoserve.engine.generation import Generation
 from monoserve.engine.loops import EngineLoop
@@ -42,6 +44,7 @@ class Engine:
         meter: Meter,
         profiler: Profiler,
         stall_timeout_s: float,
+        connectors: list[Connector],
     ) -> None:
         self.scheduler = scheduler
         self.runner = runner
@@ -61,39 +64,69 @@ class Engine:
         self._progressed = asyncio.Event()
         self._last_progress = 0.0
         self._num_steps = 0
+        self.connections = Connections(self, connectors)
+
+    @property
+    def takes_work(self) -> bool:
+        """A request that came now would not have to wait for an operator."""
+        return self._scheduling and not self._holding
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        task = asyncio.create_task(self._run())
-        try:
-            yield
-        finally:
-            self.fail("the server is shutting down")
-            task.cancel()
-            await asyncio.wait([task])
+        async with self.connections.running():
+            task = asyncio.create_task(self._run())
+            try:
+                yield
+            finally:
+                self.fail("the server is shutting down")
+                task.cancel()
+                await asyncio.wait([task])
 
     @contextmanager
-    def generate(self, requests: list[Request], names: tuple[str, ...] = ()) -> Iterator[Generation]:
+    def generate(
+        self, requests: list[Request], names: tuple[str, ...] = (), exchange: Exchange | None = None
+    ) -> Iterator[Generation]:
         """Starts requests that `admission` made. Leaving the block, for whatever reason, aborts those still open."""
         self.check_alive()
-        if not self._is_busy:
-            self._last_progress = time.monotonic()
-        sequences = [self.scheduler.add(request) for request in requests]
+        self.stir()
+        is_attended = bool(self.connections.connectors)
+        sequences = [self.scheduler.add(request, seeking=is_attended) for request in requests]
         if self._holding:
             self.scheduler.hold(sequences)
         generation = Generation(sequences, names, partial(self._end, reason="stop"))
         self._generations.add(generation)
         self._readers |= {sequence: (generation.mailbox, index) for index, sequence in enumerate(sequences)}
         self.meter.arrived(sequences)
-        self._has_work.set()
         try:
-            yield generation
+            with self.connections.attend(generation, exchange) if is_attended else nullcontext():
+                yield generation
         finally:
             self._generations.remove(generation)
             for sequence in sequences:
                 self._end(sequence, "abort")
                 del self._readers[sequence]
             self.meter.left(sequences)
+
+    def offer(self, generation: Generation, choices: list[Sequence], num_blocks: int) -> None:
+        self.stir()
+        self.scheduler.offer(choices, num_blocks)
+        if self._holding and not generation.has_begun:
+            self.scheduler.hold(choices)
+
+    def reject(self, generation: Generation, error: Exception) -> None:
+        generation.mailbox.fail(error)
+        for sequence in generation.sequences:
+            self._end(sequence, "error")
+
+    def stir(self) -> None:
+        """Call it before any change that could give the scheduler work."""
+        if not self._is_busy:
+            self._last_progress = time.monotonic()
+        self._has_work.set()
+
+    def drop_kv(self) -> None:
+        self.connections.kv_dropped()
+        self.scheduler.drop_kv()
 
     def abort(self, names: Collection[str] | None = None) -> int:
         """Ends the generations that have one of these names, or all, as `abort`. Returns how many there were."""
@@ -115,7 +148,12 @@ class Engine:
         """Returns when the generations that have begun are done. The others are held until `resume`."""
         self._holding = True
         self.scheduler.hold(s for each in self._generations if not each.has_begun for s in each.sequences)
-        await self._until(lambda: not self._is_busy)
+        begun = [s for each in self._generations if each.has_begun for s in each.sequences]
+
+        def is_done() -> bool:  # while they wait for a connector, the engine is not busy
+            return not self._is_busy and (not self._scheduling or all(s.state is State.DONE for s in begun))
+
+        await self._until(is_done)
 
     async def halt(self) -> None:
         """Plans nothing more until `resume`, and returns when the steps in flight have landed."""
@@ -123,11 +161,10 @@ class Engine:
         await self._until(lambda: not self.scheduler.num_steps_in_flight)
 
     def resume(self) -> None:
-        if not self._is_busy:
-            self._last_progress = time.monotonic()
+        self.stir()
         self._scheduling, self._holding = True, False
         self.scheduler.release_held()
-        self._has_work.set()
+        self.connections.resumed()
 
     async def unless_stopped(self, work: Awaitable[T]) -> T:
         """Waits for work that needs the engine, but cancels it and raises if the engine ends first."""
@@ -156,8 +193,7 @@ class Engine:
         self.stopped.set()
         self._progressed.set()
         for generation in self._generations:
-            generation.mailbox.error = self.error
-            generation.mailbox.wake()
+            generation.mailbox.fail(self.error)
 
     async def wait_for_work(self) -> None:
         await asyncio.sleep(0)  # even a loop that spins must not shut out HTTP and the watchdog
@@ -174,6 +210,7 @@ class Engine:
                 members = self.scheduler.last_members
                 self.meter.planned(plan, members)
                 self.profiler.step_planned(lambda: self.runner.trace_events(plan, [m.num_planned for m in members]))
+            self.connections.planned()
         return plan
 
     def launch(self, plan: Plan) -> Launched:
@@ -190,6 +227,7 @@ class Engine:
         await self.runner.wait(launched)
         with label("commit"):
             deltas = self.scheduler.commit(self.runner.result(launched))
+            self.connections.committed()
             self.meter.committed(deltas)
             self._deliver(deltas)
         self.profiler.step_landed()
@@ -212,6 +250,8 @@ class Engine:
                 self._courier.post(mailbox, urgent)
 
     def _end(self, sequence: Sequence, reason: FinishReason) -> None:
+        self.stir()
+        self.connections.ended(sequence)
         self.scheduler.abort(sequence)
         self.meter.ended(sequence, "error" if self.error else reason)
 

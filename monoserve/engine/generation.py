@@ -16,6 +16,7 @@ class Generation:
         self.names = names  # by which an operator may abort it; they need not be unique
         self.mailbox = Mailbox()
         self.weight_versions: list[str] = []  # behind the deltas yielded so far, oldest first
+        self.is_fetching = False  # a connector may yet fail it, before its first token
         self._open = dict(enumerate(sequences))
         self._stop = stop
 

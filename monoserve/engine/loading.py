@@ -1,7 +1,11 @@
 """From settings to an engine and the text side that belongs to its model."""
 
+import operator
 from dataclasses import dataclass
+from functools import reduce
 
+from monoserve.connectors.loading import load_connectors
+from monoserve.core.needs import Needs
 from monoserve.core.settings import Settings
 from monoserve.device.peaks import peak_rates
 from monoserve.engine.admission import Admission
@@ -49,13 +53,17 @@ def load_model(settings: Settings) -> LoadedModel:
     generation_config = GenerationConfig(checkpoint.folder, settings.text)
     on_gpu, profiler_config = choose_device(settings.model.device).type == "cuda", settings.observe.profiler_config
     profiler = Profiler(read_profiler_config(profiler_config, on_gpu), on_gpu)
+    connectors = load_connectors(settings, config, on_gpu)
 
-    runner, residency, store = load_runner(checkpoint, config, settings.model, settings.capacity)
+    needs = reduce(operator.or_, (connector.needs for connector in connectors), Needs())
+    runner, residency, store = load_runner(checkpoint, config, settings.model, settings.capacity, needs)
     eos_tokens = config.eos_tokens | generation_config.eos_tokens | tokenizer.eos_tokens
     admission = Admission(runner.capacity, config.vocab_size, eos_tokens, settings.model.seed)
     scheduler = Scheduler(runner.capacity, settings.scheduler)
     meter = _make_meter(settings, config, runner, scheduler)
-    engine = Engine(scheduler, runner, store, admission, loop, meter, profiler, settings.engine.stall_timeout)
+    engine = Engine(
+        scheduler, runner, store, admission, loop, meter, profiler, settings.engine.stall_timeout, connectors
+    )
     return LoadedModel(config, engine, Control(engine, residency), tokenizer, chat_template, generation_config)
 
 
@@ -64,7 +72,9 @@ def _make_meter(settings: Settings, config: ModelConfig, runner: Runner, schedul
 
     def load() -> Load:
         usage = 1 - scheduler.pool.num_available / capacity.num_blocks
-        return Load(scheduler.num_running, scheduler.num_waiting, usage, scheduler.num_preemptions)
+        return Load(
+            scheduler.num_running, scheduler.num_waiting, usage, scheduler.num_preemptions, scheduler.fetch_stages
+        )
 
     cache_config = {
         "block_size": capacity.block_size,

@@ -137,6 +137,7 @@ class Meter:
         times.first_token = now
         metrics.first_token.observe(now - times.arrived)
         metrics.prefill_time.observe(now - times.admitted)
-        metrics.computed_length.observe(length - cached)
+        metrics.computed_length.observe(length - cached - sequence.num_fetched)
         metrics.totals.prompt_tokens += length
         metrics.totals.cached_tokens += cached
+        metrics.totals.fetched_tokens += sequence.num_fetched

@@ -116,15 +116,21 @@ def read_config(folder: Path, overrides: RawConfig) -> ModelConfig:
     )
 
 
+def arithmetic_of(config: ModelConfig) -> dict[str, Any]:
+    """All of it that decides what given weights compute."""
+    harmless = {"variant", "rope", "dtype", "eos_tokens", "max_positions"}
+    if config.rope.rope_type not in ("llama3", "yarn"):
+        harmless.add("original_max_position_embeddings")
+    values = vars(config) | vars(config.variant) | asdict(config.rope)
+    return {name: value for name, value in values.items() if name not in harmless}
+
+
 def check_same_model(served: ModelConfig, other: ModelConfig) -> None:
     """Weights can have the right shapes and still be meant for other arithmetic, such as another rope_theta."""
-    ours, theirs = (vars(config) | vars(config.variant) | asdict(config.rope) for config in (served, other))
-    harmless = {"variant", "rope", "dtype", "eos_tokens", "max_positions"}
-    if served.rope.rope_type not in ("llama3", "yarn"):
-        harmless.add("original_max_position_embeddings")
-    for name, value in ours.items():
-        if name not in harmless and theirs[name] != value:
-            raise StartupError(f"the checkpoint's config.json gives {name} {theirs[name]}, and the served one {value}")
+    theirs = arithmetic_of(other)
+    for name, value in arithmetic_of(served).items():
+        if (given := theirs.get(name)) != value:
+            raise StartupError(f"the checkpoint's config.json gives {name} {given}, and the served one {value}")
 
 
 def _modernize(config: RawConfig) -> RawConfig:

@@ -27,6 +27,13 @@ class Weights:
         self.by_name |= zip(rows, stacked.split(list(rows.values())), strict=True)
         return stacked
 
+    def sum_bits(self, name: str) -> int:
+        """Exact, so the same on any device. Summed in their own type, integers wrap around and need no copy."""
+        flat = self.by_name[name].view(-1)
+        whole_words = flat.nbytes % 8 == 0 and flat.storage_offset() * flat.itemsize % 8 == 0
+        words = flat.view(torch.int64 if whole_words else torch.int16)
+        return int(words.sum(dtype=words.dtype))
+
     def match(self, index: Mapping[str, Stored], *, whole: bool) -> dict[str, Stored]:
         """Each weight's place in a checkpoint, all of which must fit. Unless `whole`, weights may be left out."""
         if whole and (lacking := self.by_name.keys() - index.keys()):

@@ -16,6 +16,9 @@ _FIRST_TOKEN_EDGES = (*_FIRST_TOKEN, 640, 2560)
 _GAP_EDGES = (0.001, 0.0025, 0.005, 0.0075, 0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1, 2.5, 5)
 _TOKEN_GAP_EDGES = (*_GAP_EDGES, 7.5, 10, 20, 40, 80)
 _REQUEST_EDGES = (0.3, 0.5, 0.8, 1, 1.5, 2, 2.5, 5, 10, 15, 20, 30, 40, 50, 60, 120, 240, 480, 960, 1920, 7680)
+_READ_EDGES = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.2, 0.3, 0.5, 0.75, 1, 5)
+_DESCRIPTOR_EDGES = (1, 10, 20, 30, 50, 75, 100, 200, 400, 1000, 2000, 4000, 10000, 20000, 50000)
+_FETCH_STAGES = ("waiting_to_start", "in_progress", "completed_waiting")
 _SLEEP_STATES = {"awake": None, "weights_offloaded": 1, "discard_all": 2}
 
 
@@ -24,18 +27,33 @@ class Load(NamedTuple):
     waiting: int
     kv_usage: float
     preemptions: int
+    fetch_stages: tuple[int, int, int] = (0, 0, 0)
 
 
 @dataclass
 class Totals:
     prompt_tokens: int = 0
     cached_tokens: int = 0
+    fetched_tokens: int = 0
     generation_tokens: int = 0
     cache_queries: int = 0
     cache_hits: int = 0
+    external_queries: int = 0
     flops: int = 0
     read_bytes: int = 0
     write_bytes: int = 0
+
+
+@dataclass
+class Transfers:
+    leased_blocks: int = 0
+    quarantined_blocks: int = 0
+    failed_reads: int = 0
+    unconfirmed_reads: int = 0
+    declined_reads: int = 0
+    expired_leases: int = 0
+    late_releases: int = 0
+    local_prefills: int = 0
 
 
 class Metrics:
@@ -50,6 +68,7 @@ class Metrics:
         self.load = load
         self.peak_flops, self.peak_bandwidth = peak_rates
         self.totals = Totals()
+        self.transfers = Transfers()
         self.finished = dict.fromkeys(get_args(FinishReason), 0)
         self.sleep_level: int | None = None
         self.is_deferring = False  # requests wait for a wake, and not for room
@@ -77,6 +96,10 @@ class Metrics:
         self.preemptions = add("request_num_preemptions", "Times a request began again", (1, 2, 3, 4, 5, 10, 20))
         self.step_tokens = add("iteration_tokens", "Computed in a step", (1, *(2**power for power in range(3, 15))))
         self.loop_lag = add("event_loop_lag_seconds", "How late a timer fires while there is work", _GAP_EDGES)
+        self.post_time = add("nixl_post_time_seconds", "To hand a read to NIXL", _READ_EDGES)
+        self.read_time = add("nixl_xfer_time_seconds", "From the start of that to the end of the read", _READ_EDGES)
+        self.read_bytes = add("nixl_bytes_transferred", "In a read", tuple(2**power for power in range(11, 34, 2)))
+        self.descriptors = add("nixl_num_descriptors", "Runs of blocks in a read", _DESCRIPTOR_EDGES)
 
     def exposition(self) -> bytes:
         registry = CollectorRegistry()
@@ -87,6 +110,7 @@ class Metrics:
     def collect(self) -> Iterator[Metric]:
         yield from self._gauges()
         yield from self._counters()
+        yield from self._transfers()
         for name, about, histogram in self._histograms:
             family = HistogramMetricFamily(f"vllm:{name}", about, labels=list(self._labels))
             family.add_metric(list(self._labels.values()), histogram.buckets(), histogram.total)
@@ -98,13 +122,15 @@ class Metrics:
 
     def _gauges(self) -> Iterator[Metric]:
         load = self.load()
-        deferred = load.waiting * self.is_deferring
+        deferred = load.waiting if self.is_deferring else sum(load.fetch_stages)
         reasons = {"capacity": load.waiting - deferred, "deferred": deferred}
         states = {name: self.sleep_level == wanted for name, wanted in _SLEEP_STATES.items()}
         yield self._gauge("num_requests_running", "Requests that hold KV and take steps", load.running)
         yield self._gauge("num_requests_waiting", "Requests in the queue", load.waiting)
-        yield self._gauge("num_requests_waiting_by_reason", "Deferred ones wait for a wake", ("reason", reasons))
-        yield self._gauge("kv_cache_usage_perc", "The share of KV blocks that requests hold, 0 to 1", load.kv_usage)
+        yield self._gauge("num_requests_waiting_by_reason", "Deferred: for a wake or a peer", ("reason", reasons))
+        stages = dict(zip(_FETCH_STAGES, load.fetch_stages, strict=True))
+        yield self._gauge("num_requests_kv_fetch_by_stage", "Waiting ones whose KV a peer has", ("stage", stages))
+        yield self._gauge("kv_cache_usage_perc", "The share of KV blocks that are held, 0 to 1", load.kv_usage)
         yield self._gauge("gpu_cache_usage_perc", "The older name of kv_cache_usage_perc", load.kv_usage)
         yield self._gauge("engine_sleep_state", "All are 0 at level 0", ("sleep_state", states))
         yield self._gauge("peak_flops_per_second", "The card's, in 16 bits; 0 if unknown", self.peak_flops)
@@ -116,8 +142,9 @@ class Metrics:
     def _counters(self) -> Iterator[Metric]:
         totals = self.totals
         sources = {
-            "local_compute": totals.prompt_tokens - totals.cached_tokens,
+            "local_compute": totals.prompt_tokens - totals.cached_tokens - totals.fetched_tokens,
             "local_cache_hit": totals.cached_tokens,
+            "external_kv_transfer": totals.fetched_tokens,
         }
         yield self._counter("prompt_tokens", "Of prompts that have had their first token", totals.prompt_tokens)
         yield self._counter("prompt_tokens_cached", "Those of them that were cached", totals.cached_tokens)
@@ -125,11 +152,24 @@ class Metrics:
         yield self._counter("generation_tokens", "Tokens generated", totals.generation_tokens)
         yield self._counter("prefix_cache_queries", "Prompt tokens looked up", totals.cache_queries)
         yield self._counter("prefix_cache_hits", "Prompt tokens found", totals.cache_hits)
+        yield self._counter("external_prefix_cache_queries", "Prompt tokens sought elsewhere", totals.external_queries)
+        yield self._counter("external_prefix_cache_hits", "Prompt tokens read from there", totals.fetched_tokens)
         yield self._counter("num_preemptions", "Requests sent back for want of KV blocks", self.load().preemptions)
         yield self._counter("request_success", "Requests that have ended", ("finished_reason", self.finished))
         yield self._counter("estimated_flops_per_gpu", "Arithmetic that the steps needed", totals.flops)
         yield self._counter("estimated_read_bytes_per_gpu", "Memory that they had to read", totals.read_bytes)
         yield self._counter("estimated_write_bytes_per_gpu", "Memory that they had to write", totals.write_bytes)
+
+    def _transfers(self) -> Iterator[Metric]:
+        gauge, counter, now = self._gauge, self._counter, self.transfers
+        yield gauge("nixl_leased_blocks", "Held for consumers; one in two leases counts twice", now.leased_blocks)
+        yield gauge("nixl_quarantined_blocks", "Held because an abandoned read may still land", now.quarantined_blocks)
+        yield counter("nixl_num_failed_transfers", "Prompts whose KV could not be read", now.failed_reads)
+        yield counter("nixl_num_declined_expired_reads", "Those of them whose lease had ended", now.declined_reads)
+        yield counter("nixl_num_failed_notifications", "Those read, but not confirmed", now.unconfirmed_reads)
+        yield counter("nixl_num_kv_expired_reqs", "Leases that ran out", now.expired_leases)
+        yield counter("nixl_num_notifications_after_expiry", "Releases of a lease that had ended", now.late_releases)
+        yield counter("nixl_num_local_prefills", "Long prompts that no prefill peer took", now.local_prefills)
 
     def _gauge(self, name: str, about: str, value: float | tuple[str, Mapping[str, float]]) -> Metric:
         return self._fill(Metric(f"vllm:{name}", about, "gauge"), "", value)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from tqdm.auto import tqdm
 
+from monoserve.connectors.protocol import Exchange
 from monoserve.core.errors import BAD_LOGITS, WrongState
 from monoserve.core.request import Request
 from monoserve.engine.loading import LoadedModel
@@ -43,7 +44,7 @@ class Job:
     async def _generate(self, model: LoadedModel) -> RequestOutput:
         tokenizer, params, tokens = model.tokenizer, self.requests[0].params, self.prompt.tokens
         transcripts = [Transcript(tokenizer, request) for request in self.requests]
-        with model.engine.generate(self.requests, (self.id,)) as generation:
+        with model.engine.generate(self.requests, (self.id,), Exchange()) as generation:
             async for deltas in generation:
                 generation.transcribe(deltas, transcripts)
         if any(transcript.finish_reason == "error" for transcript in transcripts):

@@ -31,9 +31,9 @@ class Budget:
         self._block_bytes = torch.Size(self.block_shape).numel() * dtype.itemsize
         self._wanted_length = self._choose_length()
 
-    def new_arena(self) -> Arena:
+    def new_arena(self, exportable: bool = False) -> Arena:
         """What it holds counts against the server's share of the card."""
-        self.arenas.append(Arena(self._device))
+        self.arenas.append(Arena(self._device, exportable))
         return self.arenas[-1]
 
     def estimate(self) -> Capacity:

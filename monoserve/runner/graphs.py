@@ -39,6 +39,9 @@ class Graphed:
         self._sizes.append(size)
         self._graphs.append(graph)
 
+    def clear(self) -> None:
+        self._sizes, self._graphs = [], []
+
     def covers(self, size: int) -> bool:
         return bool(self._sizes) and size <= self._sizes[-1]
 

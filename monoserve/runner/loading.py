@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from monoserve.core.errors import StartupError
+from monoserve.core.needs import Needs
 from monoserve.core.settings import CapacitySettings, ModelSettings
 from monoserve.device.memory import free_and_total
 from monoserve.device.streams import Streams
@@ -21,7 +22,7 @@ from monoserve.runner.weight_store import WeightStore
 
 
 def load_runner(
-    checkpoint: Checkpoint, config: ModelConfig, settings: ModelSettings, sizes: CapacitySettings
+    checkpoint: Checkpoint, config: ModelConfig, settings: ModelSettings, sizes: CapacitySettings, needs: Needs
 ) -> tuple[Runner, Residency, WeightStore]:
     device = choose_device(settings.device)
     dtype = _choose_dtype(settings.dtype, config, device)
@@ -29,7 +30,7 @@ def load_runner(
     budget, streams = Budget(sizes, config, dtype, device), Streams.on(device)
 
     def make_pool() -> Tensor:
-        return budget.new_arena().empty((budget.num_blocks(), *budget.block_shape), dtype)
+        return budget.new_arena(needs.exportable_pool).empty((budget.num_blocks(), *budget.block_shape), dtype)
 
     # All memory is taken before any weight is fetched or read, so that a model that does not fit fails at once.
     try:
@@ -45,11 +46,11 @@ def load_runner(
     capacity = budget.settle(estimate, len(step.context.pool))
 
     runner = Runner(step, capacity, streams)
-    residency = Residency(budget.arenas[0], budget.arenas[1:], streams, step.initialize)
+    residency = Residency(budget.arenas[0], budget.arenas[1:], streams, step.initialize, runner.follow_pool)
     # On a CPU, a second thread that did tensor work would keep a second OpenMP team. With more threads than cores, they
     # sleep between operations instead of spinning, which makes a step much slower.
     stream = streams.copy if device.type == "cuda" else streams.compute
-    store = WeightStore(weights, stream, checkpoint, config, settings.hf_overrides)
+    store = WeightStore(weights, stream, checkpoint, config, settings.hf_overrides, needs.checksum)
     if settings.load_format == "dummy":
         store.randomize(settings.seed)
         runner.prepare(graphs=not settings.enforce_eager)

@@ -17,11 +17,18 @@ _PIECE = GIB // 2
 class Residency:
     """The step's buffers come and go with the KV pool: both are rebuilt, and neither is saved."""
 
-    def __init__(self, weights: Arena, kv: Sequence[Arena], streams: Streams, initialize: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        weights: Arena,
+        kv: Sequence[Arena],
+        streams: Streams,
+        initialize: Callable[[], None],
+        follow_pool: Callable[[], None],
+    ) -> None:
         self.has_weights = self.has_kv = True
         self._weights, self._kv = weights, kv
         self._streams = streams
-        self._initialize = initialize
+        self._initialize, self._follow_pool = initialize, follow_pool
         self._host: PinnedBytes | None = None  # kept from one sleep to the next
         self._host_is_current = False
 
@@ -73,6 +80,8 @@ class Residency:
                 arena.restore()
             if kv:
                 events.append(self._streams.compute.run(self._initialize))
+            if (weights or self.has_weights) and (kv or self.has_kv):  # a launch checks that all its memory is mapped
+                events.append(self._streams.compute.run(self._follow_pool))
         except torch.OutOfMemoryError:
             self.release(weights, kv)
             needed, (free, _) = sum(arena.num_bytes for arena in arenas), free_and_total(self._weights.device)

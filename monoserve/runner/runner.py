@@ -54,6 +54,7 @@ class Runner:
         self._free_slots = [Slot(capacity, self.device) for _ in range(2)]
         self._num_logprobs: dict[int, int] = {}  # by row
         self._downloaded: Event | None = None
+        self._captured_pool: int | None = None  # its address in the graphs
 
     def prepare(self, graphs: bool) -> None:
         """Compiles every kernel and captures every graph, so that no request waits for either."""
@@ -62,6 +63,11 @@ class Runner:
             self.streams.compute.run(self._compile).synchronize()
             if graphs:
                 self.streams.compute.run(self._capture).synchronize()
+
+    def follow_pool(self) -> None:
+        """On the compute stream, after a wake: an exportable pool may have come back at another address."""
+        if self._captured_pool not in (None, self.step.context.pool.data_ptr()):
+            self._capture()
 
     def launch(self, plan: Plan) -> Launched:
         step, streams = self.step, self.streams
@@ -152,11 +158,15 @@ class Runner:
                 step.sample(count)
 
     def _capture(self) -> None:
+        self._captured_pool = 0  # so that a capture that breaks off is never taken for a whole one
+        for graphed in (self._forward, self._decode, self._sample):
+            graphed.clear()
         pool = torch.cuda.graph_pool_handle()
         todo = [(self._forward, size) for size in buckets(self.capacity.max_num_batched_tokens)]
         todo += itertools.product((self._decode, self._sample), buckets(self.capacity.max_num_seqs))
         for graphed, size in tqdm(todo, "Capturing graphs", leave=False):
             graphed.capture(size, pool)
+        self._captured_pool = self.step.context.pool.data_ptr()
 
 
 def _doubling(limit: int) -> list[int]:

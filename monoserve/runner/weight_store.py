@@ -4,9 +4,10 @@ An update that breaks off leaves the weights that it touched missing, so that no
 any thread. Writes block, and need no step to be in flight.
 """
 
+import hashlib
 import logging
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -36,7 +37,13 @@ class Update:
 
 class WeightStore:
     def __init__(
-        self, weights: Weights, stream: Stream, checkpoint: Checkpoint, config: ModelConfig, overrides: RawConfig
+        self,
+        weights: Weights,
+        stream: Stream,
+        checkpoint: Checkpoint,
+        config: ModelConfig,
+        overrides: RawConfig,
+        summed: bool,
     ) -> None:
         self.weights = weights
         self.version = "default"
@@ -46,6 +53,8 @@ class WeightStore:
         self._config, self._overrides = config, overrides
         self._origin: Update | int | None = None  # what can fill them all again: files, or the seed of random ones
         self._highest_number = 0
+        self._sums: dict[str, int] | None = {} if summed else None  # by weight
+        self.checksum = ""  # if `summed`: tells two sets of weights apart, whatever their versions are called
 
     def check_checkpoint(self, checkpoint: Checkpoint) -> Update:
         return self._check(checkpoint.weight_files(), checkpoint)
@@ -62,6 +71,7 @@ class WeightStore:
 
     def randomize(self, seed: int) -> None:
         self._stream.run(lambda: self.weights.randomize(seed)).synchronize()
+        self._sum(self.weights.by_name)
         self._origin, self.missing = seed, frozenset()
 
     def read(self, update: Update) -> None:
@@ -127,11 +137,17 @@ class WeightStore:
         stamps = _stamp(files)
         return Update(self.weights.match(index_shards(files), whole=checkpoint is not None), stamps, checkpoint)
 
+    def _sum(self, names: Collection[str]) -> None:
+        if (sums := self._sums) is not None:
+            self._stream.run(lambda: sums.update({name: self.weights.sum_bits(name) for name in names})).synchronize()
+            self.checksum = hashlib.sha256(repr(sorted(sums.items())).encode()).hexdigest()[:16]
+
     @contextmanager
     def _writing(self) -> Iterator[set[str]]:
         touched: set[str] = set()
         try:
             yield touched
+            self._sum(touched)
         except BaseException:
             self.missing |= touched
             raise

@@ -41,10 +41,17 @@ class BlockPool:
             return None
         for block in shared:
             self.cached.pop(block, None)
-        blocks = [*shared, *(self.free.pop() if self.free else self._evict() for _ in range(count))]
+        # In order, so that neighbours in the pool are neighbours in the sequence, and can be transferred as one.
+        blocks = [*shared, *sorted(self.free.pop() if self.free else self._evict() for _ in range(count))]
         for block in blocks:
             self.holders[block] += 1
         return blocks
+
+    def share(self, blocks: Sequence[int]) -> None:
+        """Adds a holder to blocks that are held."""
+        for block in blocks:
+            assert self.holders[block] > 0
+            self.holders[block] += 1
 
     def release(self, blocks: Sequence[int]) -> None:
         # Last block first: a prefix is useless without its beginning, so the end should be evicted sooner.

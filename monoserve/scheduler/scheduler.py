@@ -3,7 +3,8 @@
 - A sequence's row and blocks are given up only when it has no step in flight.
 - Decoding sequences are served first, then running prompts, then waiting ones, each in order. A later one never takes
   blocks that an earlier one lacks.
-- The pool holds any one request, so the first in order can always finish, by preempting the others.
+- The pool holds any one request, so the first in order can always finish, by preempting the others. Blocks that
+  connectors hold can only delay that, since each such hold has a deadline.
 """
 
 import bisect
@@ -68,20 +69,32 @@ class Scheduler:
     def __init__(self, capacity: Capacity, settings: SchedulerSettings) -> None:
         self.pool = BlockPool(capacity.num_blocks)
         self.num_preemptions = 0
+        # News for the connectors, which the engine takes away after each plan and commit.
+        self.to_load: list[Sequence] = []  # newly loading
+        self.kept: list[tuple[Sequence, list[int]]] = []  # prompts' blocks, with one holder added
         self._capacity = capacity
         self._settings = settings
         self._counter = itertools.count()
         self._waiting: list[Sequence] = []  # a heap; aborted ones are dropped when they reach the top
         self._num_waiting = self._waiting_tokens = 0
         self._held: set[Sequence] = set()
+        self._seeking: set[Sequence] = set()
+        self._loading: set[Sequence] = set()
+        self._loaded: deque[Sequence] = deque()  # those of them that lack only a step
         self._running: list[Sequence] = []  # sorted
         self._num_leaving = 0  # yielding or draining
         self._free_rows = list(reversed(range(capacity.max_num_seqs)))
         self._in_flight: deque[_Draft] = deque()
+        self._is_blocked = False  # the queue waits for connectors, and nothing has changed since a plan found that
 
     @property
     def has_work(self) -> bool:
-        return bool(self._waiting or self._running or self._in_flight)
+        return bool(self._running or self._in_flight or self._loaded or (self._waiting and not self._is_blocked))
+
+    @property
+    def is_starved(self) -> bool:
+        """Sequences wait, none has any block, and yet there are too few."""
+        return self._is_blocked and not self._loading
 
     @property
     def num_running(self) -> int:
@@ -89,7 +102,17 @@ class Scheduler:
 
     @property
     def num_waiting(self) -> int:
-        return self._num_waiting + len(self._held)
+        return self._num_waiting + len(self._held) + len(self._seeking) + len(self._loading)
+
+    @property
+    def fetch_stages(self) -> tuple[int, int, int]:
+        """How many sequences seek, load, and have loaded."""
+        return len(self._seeking), len(self._loading) - len(self._loaded), len(self._loaded)
+
+    @property
+    def backlog(self) -> int:
+        """Tokens that are known and have yet to be planned."""
+        return self._waiting_tokens + sum(sequence.num_pending for sequence in self._running)
 
     @property
     def num_steps_in_flight(self) -> int:
@@ -100,11 +123,16 @@ class Scheduler:
         """Of the latest plan, which must be in flight. Its arrivals come last."""
         return self._in_flight[-1].members
 
-    def add(self, request: Request) -> Sequence:
+    def add(self, request: Request, seeking: bool = False) -> Sequence:
+        """One that is seeking stays out of the queue until `offer`."""
         assert 0 < len(request.prompt) <= self._capacity.max_model_len - request.max_tokens
         priority = request.priority if self._settings.scheduling_policy == "priority" else 0
         sequence = Sequence(request, (priority, next(self._counter)), self._capacity.block_size)
-        self._enqueue(sequence)
+        if seeking:
+            sequence.move(State.SEEKING)
+            self._seeking.add(sequence)
+        else:
+            self._enqueue(sequence)
         return sequence
 
     def abort(self, sequence: Sequence) -> None:
@@ -115,6 +143,12 @@ class Scheduler:
                 self._sweep()
         elif sequence.state is State.HELD:
             self._held.remove(sequence)
+            sequence.move(State.DONE)
+        elif sequence.state is State.SEEKING:
+            self._seeking.remove(sequence)
+            sequence.move(State.DONE)
+        elif sequence.state is State.LOADING:
+            self._unload(sequence)
             sequence.move(State.DONE)
         elif sequence.state in (State.RUNNING, State.YIELDING):
             self._leave(sequence, State.DRAINING)
@@ -134,13 +168,46 @@ class Scheduler:
 
     def release_held(self) -> None:
         while self._held:
-            sequence = self._held.pop()
-            sequence.move(State.WAITING)
-            self._enqueue(sequence)
+            self._requeue(self._held.pop())
+
+    def offer(self, choices: list[Sequence], num_blocks: int) -> None:
+        """Queues a prompt's choices. At its turn the first goes to `to_load`, unless nothing is offered.
+
+        The others then find those blocks in the prefix cache. An offer of none takes an earlier offer back.
+        """
+        first = choices[0]
+        first.num_offered = num_blocks
+        if first.state is State.LOADING:
+            self._unload(first)
+            self._requeue(first)
+        for sequence in choices:
+            if sequence.state is State.SEEKING:
+                self._seeking.remove(sequence)
+                self._requeue(sequence)
+
+    def loaded(self, sequence: Sequence) -> None:
+        """The offered blocks now hold its KV, for certain."""
+        assert sequence.state is State.LOADING
+        sequence.num_fetched = max(sequence.num_offered * self._capacity.block_size - sequence.num_computed, 0)
+        sequence.num_planned = sequence.num_computed = sequence.num_computed + sequence.num_fetched
+        sequence.num_offered = 0
+        if self._settings.enable_prefix_caching:
+            self._publish(sequence)
+        self._loaded.append(sequence)
+
+    def release(self, blocks: list[int]) -> None:
+        self.pool.release(blocks)
+        self._is_blocked = False
+
+    def count_cached(self, sequence: Sequence) -> int:
+        """The blocks that it would find in the prefix cache now."""
+        return len(self._find_prefix(sequence)[0])
 
     def drop_kv(self) -> None:
-        """Leaves no block held or cached. Sequences keep their tokens, and will compute the rest again."""
+        """Leaves no block cached or held by a sequence. They keep their tokens, and will compute the rest again."""
         assert not self._in_flight
+        for sequence in list(self._loading):
+            self.offer([sequence], 0)
         while self._running:
             self._leave(self._running[-1], State.YIELDING)
         self.pool.forget_all()
@@ -152,13 +219,18 @@ class Scheduler:
         """None means that nothing can run until a step is committed or a request is added."""
         draft = _Draft(self._capacity.max_num_batched_tokens)
         prompting, had_blocks = self._continue_decoding(draft)
-        if draft.members and (prompting or self._waiting):
+        if draft.members and (prompting or self._waiting or self._loaded):
             draft.budget = min(draft.budget, self._prompt_share(len(draft.members), prompting))
         for sequence in prompting:  # each has had the blocks for all its known tokens since it was admitted
             if draft.budget:
                 draft.add(sequence, min(sequence.num_pending, draft.budget))
+        while self._loaded and draft.budget:
+            self._loading.remove(sequence := self._loaded.popleft())
+            sequence.move(State.RUNNING)
+            self._start(sequence, draft)
         if had_blocks:
             self._admit_waiting(draft)
+        self._is_blocked = bool(had_blocks and self._waiting and not draft.members and not self._in_flight)
         if not draft.members:
             return None
         self._in_flight.append(draft)
@@ -182,11 +254,17 @@ class Scheduler:
         heapq.heappush(self._waiting, sequence)
         self._num_waiting += 1
         self._waiting_tokens += sequence.num_tokens
+        self._is_blocked = False
+
+    def _requeue(self, sequence: Sequence) -> None:
+        sequence.move(State.WAITING)
+        self._enqueue(sequence)
 
     def _dequeue(self, sequence: Sequence, state: State) -> None:
         sequence.move(state)
         self._num_waiting -= 1
         self._waiting_tokens -= sequence.num_tokens
+        self._is_blocked = False
 
     def _sweep(self) -> None:
         self._waiting = [sequence for sequence in self._waiting if sequence.state is State.WAITING]
@@ -229,7 +307,7 @@ class Scheduler:
             return
         # A sequence whose next block another is computing (n > 1, a shared prompt) lets that land first, and keeps a
         # row in reserve meanwhile. It does not hold up those behind it.
-        coming = {self._next_block(sequence) for sequence in self._running}
+        coming = {self._next_block(sequence) for sequence in itertools.chain(self._running, self._loading)}
         followers: list[Sequence] = []
         seen = 0
         while self._waiting and draft.budget and len(followers) < len(self._free_rows) and seen < MAX_ARRIVING_TOKENS:
@@ -268,15 +346,31 @@ class Scheduler:
         blocks = self.pool.take(-(-sequence.num_tokens // block_size) - len(hits), shared=hits)
         if blocks is None:
             return False
-        self._dequeue(sequence, State.RUNNING)
-        bisect.insort(self._running, sequence)
+        self._dequeue(sequence, State.LOADING if sequence.num_offered else State.RUNNING)
         sequence.row, sequence.blocks, sequence.num_published = self._free_rows.pop(), blocks, len(hits)
-        sequence.num_planned = sequence.num_computed = cached = len(hits) * block_size
-        if sequence.num_cached is None:
-            sequence.num_cached = cached
-        draft.arrivals.append(Arrival(sequence.row, sequence.request, tuple(sequence.output), cached, tuple(blocks)))
-        draft.add(sequence, min(sequence.num_pending, draft.budget))
+        sequence.num_planned = sequence.num_computed = len(hits) * block_size
+        if sequence.num_offered:
+            self._loading.add(sequence)
+            self.to_load.append(sequence)
+        else:
+            self._start(sequence, draft)
         return True
+
+    def _start(self, sequence: Sequence, draft: _Draft) -> None:
+        bisect.insort(self._running, sequence)
+        if sequence.num_cached is None:
+            sequence.num_cached = sequence.num_computed - sequence.num_fetched
+        output, blocks = tuple(sequence.output), tuple(sequence.blocks)
+        draft.arrivals.append(Arrival(sequence.row, sequence.request, output, sequence.num_computed, blocks))
+        draft.add(sequence, min(sequence.num_pending, draft.budget))
+
+    def _unload(self, sequence: Sequence) -> None:
+        """A connector that may still write to its blocks has a hold of its own on them."""
+        self._loading.remove(sequence)
+        if sequence in self._loaded:
+            self._loaded.remove(sequence)
+        sequence.num_fetched = 0
+        self._give_up_row(sequence)
 
     def _advance(self, sequence: Sequence, count: int, result: StepResult, member: int) -> Delta | None:
         if member in result.failed:
@@ -290,6 +384,9 @@ class Scheduler:
             self._publish(sequence)
         if not tokens:
             return None
+        if sequence.keeps_prompt and not output:
+            self.pool.share(blocks := sequence.blocks[: sequence.num_prompt_blocks])
+            self.kept.append((sequence, blocks))
         prompt_logprobs = () if output else sequence.prompt_logprobs
         logprobs = result.logprobs.get(member, ())
         finish_reason: FinishReason | None = None
@@ -317,11 +414,13 @@ class Scheduler:
         if sequence.steps_in_flight:
             return
         self._num_leaving -= 1
-        self.pool.release(sequence.blocks)
-        self._free_rows.append(sequence.row)
-        sequence.row, sequence.blocks = -1, []
+        self._give_up_row(sequence)
         if sequence.state is State.YIELDING:
-            sequence.move(State.WAITING)
-            self._enqueue(sequence)
+            self._requeue(sequence)
         else:
             sequence.move(State.DONE)
+
+    def _give_up_row(self, sequence: Sequence) -> None:
+        self.release(sequence.blocks)
+        self._free_rows.append(sequence.row)
+        sequence.row, sequence.blocks = -1, []

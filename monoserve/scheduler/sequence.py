@@ -10,6 +10,8 @@ from monoserve.scheduler.blocks import hash_block, hash_salt
 class State(Enum):
     WAITING = auto()
     HELD = auto()  # waiting, but not to be admitted
+    SEEKING = auto()  # a connector is finding out whether its KV can be had from elsewhere
+    LOADING = auto()  # it has its row and blocks, and a connector fills some of them
     RUNNING = auto()
     YIELDING = auto()  # preempted: it keeps its row, and the tokens that come, until its steps in flight land
     DRAINING = auto()  # ended: the same, but what those steps bring is dropped
@@ -17,8 +19,10 @@ class State(Enum):
 
 
 NEXT = {
-    State.WAITING: {State.HELD, State.RUNNING, State.DONE},
+    State.WAITING: {State.HELD, State.SEEKING, State.LOADING, State.RUNNING, State.DONE},
     State.HELD: {State.WAITING, State.DONE},
+    State.SEEKING: {State.WAITING, State.DONE},
+    State.LOADING: {State.WAITING, State.RUNNING, State.DONE},
     State.RUNNING: {State.YIELDING, State.DRAINING},
     State.YIELDING: {State.WAITING, State.DRAINING},
     State.DRAINING: {State.DONE},
@@ -37,6 +41,9 @@ class Sequence:
         self.num_tokens = len(request.prompt)  # and the output's
         self.prompt_logprobs: list[Logprobs] = []
         self.num_cached: int | None = None  # prefix hits at the first admission
+        self.num_fetched = 0  # tokens after those, whose KV a connector brought
+        self.num_offered = 0  # blocks, from the first on, that a connector can fill at its next admission
+        self.keeps_prompt = False  # its prompt's blocks go to a connector too, once they are computed
         # These hold while it has a row.
         self.row = -1
         self.blocks: list[int] = []
@@ -71,6 +78,11 @@ class Sequence:
     def max_cached_blocks(self) -> int:
         """KV gives no logits, so the last token is always computed, and so is any whose logits are still wanted."""
         return (len(self.prompt_logprobs) if self.lacks_prompt_logprobs else self.num_tokens - 1) // self._block_size
+
+    @property
+    def num_prompt_blocks(self) -> int:
+        """Those that end before the prompt's last token, which is all that another server can use."""
+        return (len(self.request.prompt) - 1) // self._block_size
 
     def block_hash(self, index: int) -> bytes:
         """Stands for the salt and every token up to the end of that block, which must be known."""

@@ -1,0 +1,257 @@
+"""A NIXL agent over the KV pool, and the one thread that touches it.
+
+- A read cannot be cancelled. Its future ends only when nothing more of it can land.
+- Once a peer is removed, NIXL no longer says how its reads ended, though they go on. So that waits for them.
+- Destroying the agent does end all reads, to it and from it. It lives exactly as long as the pool has memory.
+"""
+
+import logging
+import os
+import queue
+import secrets
+import threading
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from monoserve.connectors.nixl.identity import PeerError
+from monoserve.connectors.nixl.messages import Region
+from monoserve.core.errors import StartupError
+from monoserve.device.exportable import export, map_exported
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+_UCX_ON_GPU = {
+    "UCX_CUDA_IPC_ENABLE_GET_ZCOPY": "on",  # or a read between two GPUs without NVLink, or within one, goes over TCP
+    # UCX would keep a producer's pool mapped for good, and so keep its memory from the driver after it slept or died.
+    # The agent holds a mapping of its own instead, which makes UCX's mapping for each read free.
+    "UCX_CUDA_IPC_CACHE": "n",
+}
+_UCX = {
+    "UCX_RCACHE_MAX_UNRELEASED": "1024",  # UCX notes every munmap in the process, by default without limit
+    "UCX_DEBUG_SIGNO": "0",  # it would take SIGHUP
+    "UCX_LOG_FILE": "stderr",
+}
+_PROGRESS_DELAY_US = 100_000  # NIXL's thread wakes for traffic, and after this long; its Python wrapper sets 0
+_LOOK_S = (20e-6, 0.05)  # the least and the most between two looks at a read
+
+
+class Timing(NamedTuple):
+    post_s: float
+    total_s: float
+    descriptors: int
+
+
+@dataclass(eq=False)
+class _Read:
+    handle: int
+    started: float
+    post_s: float
+    descriptors: int
+    future: Future[Timing]
+
+
+@dataclass
+class _Remote:
+    unmap: Callable[[], object] | None
+    reads: list[_Read] = field(default_factory=list)
+    detaching: list[Future[None]] = field(default_factory=list)
+
+
+def prepare_nixl(on_gpu: bool, is_local: bool) -> None:
+    """Before the weights load, so that a missing package is told at once."""
+    wanted = _UCX | (_UCX_ON_GPU if on_gpu else {}) | ({"UCX_NET_DEVICES": "lo"} if is_local else {})
+    if unset := {name: value for name, value in wanted.items() if name not in os.environ}:
+        os.environ.update(unset)
+        log.info("For NIXL, setting %s", " ".join(f"{name}={value}" for name, value in unset.items()))
+    try:
+        import nixl  # noqa: F401
+    except ImportError as error:
+        raise StartupError(f"KV transfer needs NIXL ({error}); install monoserve[nixl]") from None
+
+
+def merge_runs(sources_by_target: Mapping[int, int]) -> list[list[int]]:
+    """Source, target and length of each run of blocks that are neighbours in both pools."""
+    runs: list[list[int]] = []
+    for target, source in sorted(sources_by_target.items()):
+        if runs and (source, target) == (runs[-1][0] + runs[-1][2], runs[-1][1] + runs[-1][2]):
+            runs[-1][2] += 1
+        else:
+            runs.append([source, target, 1])
+    return runs
+
+
+class Agent:
+    """Calls return at once, and take effect in their order."""
+
+    def __init__(self) -> None:
+        self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._run, name="nixl", daemon=True)
+        # Only the thread touches the rest. Nothing else may refer to the agent, or closing would not destroy it.
+        self._nixl: Any = None
+        self._api: Any = None
+        self._region: Region | None = None
+        self._block_bytes = 0
+        self._remotes: dict[str, _Remote] = {}
+
+    def start(self, pool: Tensor, readable: bool) -> Region:
+        """As `open`, but it blocks."""
+        self._thread.start()
+        try:
+            return self.open(pool, readable).result()
+        except Exception as error:
+            message = f"NIXL could not start ({error}); the lines above have the cause, often a UCX_ variable"
+            raise StartupError(message) from None
+
+    def stop(self) -> None:
+        self.close()
+        self._jobs.put(None)
+
+    def open(self, pool: Tensor, readable: bool) -> Future[Region]:
+        return self._submit(lambda future: future.set_result(self._region or self._open(pool, readable)))
+
+    def close(self) -> Future[None]:
+        return self._submit(self._close)
+
+    def read(self, region: Region, sources_by_target: Mapping[int, int]) -> Future[Timing]:
+        return self._submit(partial(self._post, region, sources_by_target))
+
+    def detach(self, region: Region) -> Future[None]:
+        """Forgets a peer and unmaps its pool, once its reads have ended. Until then, new ones fail."""
+        return self._submit(partial(self._detach, region.agent))
+
+    def _submit(self, job: Callable[[Future[T]], None]) -> Future[T]:
+        future: Future[T] = Future()
+        future.set_running_or_notify_cancel()  # so that nobody can cancel it
+
+        def run() -> None:
+            try:
+                job(future)
+            except Exception as error:
+                future.set_exception(error if isinstance(error, PeerError) else PeerError(f"NIXL says {error}"))
+
+        self._jobs.put(run)
+        return future
+
+    def _run(self) -> None:
+        while True:
+            ages = [time.perf_counter() - read.started for remote in self._remotes.values() for read in remote.reads]
+            with suppress(queue.Empty):
+                job = self._jobs.get(timeout=min(max(min(ages) / 16, _LOOK_S[0]), _LOOK_S[1]) if ages else None)
+                if job is None:
+                    return
+                job()
+            for name, remote in list(self._remotes.items()):
+                remote.reads = [read for read in remote.reads if not self._settle(read)]
+                if remote.detaching and not remote.reads:
+                    self._forget(name)
+
+    def _open(self, pool: Tensor, readable: bool) -> Region:
+        from nixl import _bindings as api
+
+        gpu = pool.device.index if pool.is_cuda else None
+        if pool.is_cuda:
+            torch.cuda.synchronize()  # which gives this thread the context
+        config, name = api.nixlAgentConfig(), f"monoserve-{secrets.token_hex(8)}"
+        config.useProgThread, config.useListenThread, config.pthrDelay = True, False, _PROGRESS_DELAY_US
+        self._api, self._nixl, self._block_bytes = api, api.nixlAgent(name, config), pool.stride(0) * pool.itemsize
+        self._nixl.createBackend("UCX", {})
+        self._nixl.registerMem(api.nixlRegDList(self._kind(gpu), [(pool.data_ptr(), pool.nbytes, gpu or 0, "")]))
+        exported = export(pool) if readable and pool.is_cuda else b""
+        self._region = Region(name, self._nixl.getLocalMD(), pool.data_ptr(), len(pool), gpu, exported)
+        return self._region
+
+    def _close(self, future: Future[None]) -> None:
+        reads = [read for remote in self._remotes.values() for read in remote.reads]
+        for read in reads:
+            self._release(read.handle)
+        self._nixl = None
+        self._finish_copies()
+        for name in list(self._remotes):
+            self._forget(name)
+        self._region = None
+        for read in reads:
+            read.future.set_exception(PeerError("the read was given up"))
+        future.set_result(None)
+
+    def _post(self, region: Region, sources_by_target: Mapping[int, int], future: Future[Timing]) -> None:
+        if not (own := self._region):
+            raise PeerError("this server has no KV pool just now")
+        remote = self._remotes.get(region.agent) or self._attach(region, own)
+        if remote.detaching:
+            raise PeerError("an earlier read from it is still stuck")
+        started, runs = time.perf_counter(), merge_runs(sources_by_target)
+        targets = self._describe(own, [(target, length) for _, target, length in runs])
+        sources = self._describe(region, [(source, length) for source, _, length in runs])
+        handle = self._nixl.createXferReq(self._api.NIXL_READ, targets, sources, region.agent)
+        try:
+            self._nixl.postXferReq(handle)  # between two CPUs, the whole read happens in here
+        except Exception:
+            self._release(handle)
+            self._finish_copies()
+            raise
+        remote.reads.append(_Read(handle, started, time.perf_counter() - started, len(runs), future))
+
+    def _attach(self, region: Region, own: Region) -> _Remote:
+        self._nixl.loadRemoteMD(region.metadata)
+        remote = self._remotes[region.agent] = _Remote(None if own.gpu is None else map_exported(region.exported))
+        return remote
+
+    def _settle(self, read: _Read) -> bool:
+        """Returns whether it has ended."""
+        try:
+            status = self._nixl.getXferStatus(read.handle)
+        except Exception as error:
+            status = str(error)
+        if status == self._api.NIXL_IN_PROG:
+            return False
+        timing = Timing(read.post_s, time.perf_counter() - read.started, read.descriptors)
+        self._release(read.handle)
+        if status == self._api.NIXL_SUCCESS:
+            read.future.set_result(timing)
+        else:
+            self._finish_copies()
+            read.future.set_exception(PeerError(f"NIXL says {status}"))
+        return True
+
+    def _detach(self, name: str, future: Future[None]) -> None:
+        if remote := self._remotes.get(name):
+            remote.detaching.append(future)
+        else:
+            future.set_result(None)
+
+    def _forget(self, name: str) -> None:
+        remote = self._remotes.pop(name)
+        if self._nixl:
+            with suppress(Exception):  # it may have dropped a lost peer by itself
+                self._nixl.invalidateRemoteMD(name)
+        if remote.unmap:
+            remote.unmap()
+        for future in remote.detaching:
+            future.set_result(None)
+
+    def _release(self, handle: int) -> None:
+        with suppress(Exception):  # it reports a lost peer once more
+            self._nixl.releaseXferReq(handle)
+
+    def _finish_copies(self) -> None:
+        """UCX may give up on a read while copies that it has queued on the GPU are still to run."""
+        if self._region and self._region.gpu is not None:
+            with suppress(RuntimeError):  # a lost device is for the engine to report
+                torch.cuda.synchronize()
+
+    def _describe(self, region: Region, runs: list[tuple[int, int]]) -> Any:
+        size = self._block_bytes
+        spans = [(region.address + first * size, length * size, region.gpu or 0) for first, length in runs]
+        return self._api.nixlXferDList(self._kind(region.gpu), spans)
+
+    def _kind(self, gpu: int | None) -> Any:
+        return self._api.DRAM_SEG if gpu is None else self._api.VRAM_SEG

@@ -1,0 +1,217 @@
+"""The decode side. It reads a prompt's KV from a producer, and computes it here if anything goes wrong."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager, suppress
+from functools import partial
+
+from monoserve.connectors.nixl import messages as m
+from monoserve.connectors.nixl.agent import Agent
+from monoserve.connectors.nixl.identity import Mismatch, Model, PeerError, compare_traits, compare_weights
+from monoserve.connectors.nixl.link import Link
+from monoserve.connectors.nixl.notices import Notices
+from monoserve.connectors.nixl.params import FOR_CONSUMER, FOR_PRODUCER, Handover, read_handover
+from monoserve.connectors.nixl.peers import Allowlist, Peers
+from monoserve.connectors.nixl.reader import Reader
+from monoserve.connectors.protocol import Connector, EngineView, Exchange, Params, Prompt
+from monoserve.core.errors import InvalidRequest, TransferFailed
+from monoserve.core.needs import Needs
+from monoserve.core.settings import TransferSettings
+
+
+class Consumer(Connector):
+    needs = Needs(checksum=True)
+    flags = frozenset([FOR_CONSUMER])
+
+    def __init__(self, settings: TransferSettings, model: Model, agent: Agent, api_key: str | None) -> None:
+        self._settings, self._model, self._agent, self._api_key = settings, model, agent, api_key
+        self._allowlist = Allowlist(settings)
+        self._notices = Notices()
+        self._errands: set[asyncio.Task[None]] = set()
+        self._famine: asyncio.TimerHandle | None = None
+        self._has_pool = True
+
+    def attach(self, engine: EngineView) -> None:
+        self._engine, self._figures = engine, engine.metrics.transfers
+        self._traits, self._block_size = self._model.traits(engine.pool), engine.pool.shape[4]
+        self._agent.start(engine.pool, readable=False)
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        make_reader = partial(Reader, self._engine, self._agent, timeout_s=self._settings.kv_peer_timeout)
+        self._peers = Peers(self._settings, self._api_key, make_reader)
+        try:
+            yield
+        finally:
+            for errand in self._errands:
+                errand.cancel()
+            await self._peers.close()
+            self._agent.stop()
+
+    def check(self, exchange: Exchange, num_prompts: int) -> None:
+        if (handover := read_handover(exchange.params)) and len(handover.remote_leases) != num_prompts:
+            message = f"kv_transfer_params are for {len(handover.remote_leases)} prompts, not for {num_prompts}"
+            raise InvalidRequest(message, "kv_transfer_params")
+
+    @contextmanager
+    def attend(self, exchange: Exchange, prompts: Sequence[Prompt]) -> Iterator[None]:
+        if not (handover := read_handover(exchange.params)):
+            if not exchange.params.get(FOR_PRODUCER):
+                for prompt in filter(self._is_for_peer, prompts):
+                    self._fetch(prompt, partial(self._delegate, prompt))
+            yield
+            return
+        unclaimed = set[str]()
+        for prompt, lease_id in zip(prompts, handover.remote_leases, strict=True):
+            if lease_id and prompt.count_missing():
+                unclaimed.add(lease_id)
+                self._fetch(prompt, partial(self._claim, prompt, handover, lease_id, unclaimed))
+        self._give_back(handover, handover.lease_ids - unclaimed)
+        try:
+            yield
+        finally:
+            self._give_back(handover, unclaimed)
+
+    def refused(self, params: Params) -> None:
+        with suppress(InvalidRequest):
+            if handover := read_handover(params):
+                self._give_back(handover, handover.lease_ids)
+
+    def starved(self) -> None:
+        if not self._famine:
+            self._famine = asyncio.get_running_loop().call_later(self._settings.kv_peer_timeout, self._end_famine)
+
+    async def release_pool(self) -> None:
+        self._has_pool = False
+        if closing := self._peers.close_links("this server is going to sleep"):
+            await asyncio.wait(closing)  # UCX can abort a producer whose reader goes in the middle of a read
+        await asyncio.wrap_future(self._agent.close())
+
+    async def restore_pool(self) -> None:
+        await asyncio.wrap_future(self._agent.open(self._engine.pool, readable=False))
+        self._has_pool = True
+
+    def _is_for_peer(self, prompt: Prompt) -> bool:
+        if not self._settings.prefill_peer or not (missing := prompt.count_missing()):
+            return False
+        cached = (prompt.num_blocks - missing) * self._block_size
+        return len(prompt.request.prompt) - cached > self._settings.remote_prefill_min_tokens
+
+    def _fetch(self, prompt: Prompt, work: Callable[[], Awaitable[None]]) -> None:
+        async def by_policy() -> None:
+            try:
+                await work()
+            except PeerError as error:
+                self._figures.failed_reads += 1
+                is_lasting = isinstance(error, Mismatch) and not error.passing
+                if is_lasting or self._settings.kv_load_failure_policy == "fail":
+                    self._notices.warn(f"A request has failed, because {error}")
+                    raise TransferFailed(str(error)) from None
+                self._notices.warn(f"A prompt is computed here, because {error}")
+
+        self._engine.metrics.totals.external_queries += prompt.count_missing() * self._block_size
+        prompt.fetch(by_policy)
+
+    async def _delegate(self, prompt: Prompt) -> None:
+        request, deadline = prompt.request, time.monotonic() + self._settings.remote_prefill_timeout
+        tokens = list(request.prompt[: prompt.num_blocks * self._block_size + 1])
+        priority = min(max(request.priority, -(2**63)), 2**63 - 1)  # all that MessagePack holds
+        links, mismatches = await self._peers.reach_all()
+        if links:  # among equals, prompts that begin alike meet on one peer, whose prefix cache then has them
+            turn = hash(tuple(tokens[: self._block_size])) % len(links)
+            links = sorted(links[turn:] + links[:turn], key=lambda link: link.load)
+        for link in links:
+            with link.ticket() as ticket:
+                patience_s = max(deadline - time.monotonic(), 0)
+                ask = m.Prefill(ticket, tokens, request.cache_salt, priority, self._engine.weights, patience_s)
+                try:
+                    granted = await self._ask(link, ask)
+                except Mismatch as error:
+                    self._notices.warn(f"A peer is passed over, because {error}")
+                    mismatches.append(error)
+                except PeerError as error:
+                    self._notices.warn(f"The prefill server at {link.url} took no prompt: {error}")
+                else:
+                    with _naming(link.url):
+                        return await self._load(prompt, link, granted)
+        if mismatches and len(mismatches) == len(self._settings.prefill_peer):
+            raise min(mismatches, key=lambda mismatch: not mismatch.passing)
+        self._figures.local_prefills += 1
+        return None
+
+    async def _claim(self, prompt: Prompt, handover: Handover, lease_id: str, unclaimed: set[str]) -> None:
+        with _naming(_url_of(handover)):
+            link = await self._link_for(handover)
+            unclaimed.discard(lease_id)
+            with link.ticket() as ticket:
+                await self._load(prompt, link, await self._ask(link, m.Claim(ticket, lease_id)))
+
+    async def _ask(self, link: Link, ask: m.Prefill | m.Claim) -> m.Granted:
+        if isinstance(ask, m.Prefill):  # a lease is claimed even so, or it could not be released
+            compare_traits(link.url, link.hello.traits, self._traits)
+        answer = await link.ask(ask)
+        compare_traits(link.url, link.hello.traits, self._traits)
+        compare_weights(link.url, answer.weights, self._engine.weights, link.hello.model, self._model.name)
+        if isinstance(answer, m.Refused):
+            self._figures.declined_reads += isinstance(ask, m.Claim)
+            raise PeerError(answer.reason)
+        return answer
+
+    async def _load(self, prompt: Prompt, link: Link, granted: m.Granted) -> None:
+        if granted.digest != prompt.digest() or len(granted.blocks) != prompt.num_blocks:
+            raise PeerError("the lease is for another prompt")
+        if not all(0 <= block < link.hello.region.num_blocks for block in granted.blocks):
+            raise PeerError("the lease names blocks that its pool lacks")
+        if targets := await prompt.reserve():
+            await link.read({target: granted.blocks[place] for place, target in targets.items()})
+            if not await link.release(granted.ticket):
+                self._figures.unconfirmed_reads += 1
+                raise PeerError("the lease ended before the read did")
+        prompt.loaded()
+
+    async def _link_for(self, handover: Handover) -> Link:
+        try:
+            async with asyncio.timeout(self._settings.kv_peer_timeout):
+                await self._allowlist.check(handover.remote_host)
+        except TimeoutError:
+            raise PeerError("looking up the names of this server's peers takes too long") from None
+        return await self._peers.link_to(_url_of(handover))
+
+    def _give_back(self, handover: Handover, lease_ids: set[str]) -> None:
+        async def errand() -> None:
+            with suppress(PeerError, InvalidRequest):  # then they expire
+                link = await self._link_for(handover)
+                for lease_id in lease_ids:
+                    link.give_back(lease_id)
+
+        if lease_ids:
+            self._errands.add(task := asyncio.create_task(errand()))
+            task.add_done_callback(self._errands.remove)
+
+    def _end_famine(self) -> None:
+        self._famine = None
+        if not self._engine.is_starved:
+            return
+        # Two servers with both roles could each fill its pool with leases that the other renews and has no room for.
+        self._engine.end_fetches()
+        if self._figures.quarantined_blocks and self._has_pool:
+            self._notices.warn("Stuck reads hold the blocks that requests need, so NIXL is started anew to end them")
+            self._peers.close_links("NIXL is started anew")
+            self._agent.close()
+            self._agent.open(self._engine.pool, readable=False)
+
+
+def _url_of(handover: Handover) -> str:
+    host = handover.remote_host
+    return f"http://{f'[{host}]' if ':' in host else host}:{handover.remote_port}"
+
+
+@contextmanager
+def _naming(url: str) -> Iterator[None]:
+    try:
+        yield
+    except Mismatch:
+        raise
+    except PeerError as error:
+        raise PeerError(f"its KV could not be read from the prefill server at {url}: {error}") from None

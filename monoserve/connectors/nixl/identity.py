@@ -1,0 +1,52 @@
+"""What two servers must have in common for the KV of one to be right for the other."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from monoserve.connectors.protocol import WeightsId
+
+_FIRST_VERSION = "default"
+_MOST_NAMED = 4
+
+
+class PeerError(Exception):
+    """This time, a peer did not give what was asked."""
+
+
+class Mismatch(PeerError):
+    """It is not the same model. One that is `passing` is to be expected while weights are updated."""
+
+    def __init__(self, url: str, differences: list[tuple[str, object, object]], passing: bool = False) -> None:
+        named = "; ".join(f"{name} is {theirs} there and {ours} here" for name, theirs, ours in differences)
+        super().__init__(f"the prefill server at {url} does not match this server: {named}")
+        self.passing = passing
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str  # only for messages: one checkpoint may lie at two paths
+    arithmetic: Mapping[str, object]
+
+    def traits(self, pool: Tensor) -> dict[str, str]:
+        _, layers, _, heads, block_size, dim = pool.shape
+        return {
+            "block size": str(block_size),
+            "dtype": str(pool.dtype).removeprefix("torch."),
+            "layout": f"[block, {layers} layers, K/V, {heads} heads, token, {dim} dims]",
+            **{f"the model's {name}": str(value) for name, value in self.arithmetic.items()},
+        }
+
+
+def compare_traits(url: str, theirs: Mapping[str, str], ours: Mapping[str, str]) -> None:
+    if differing := [name for name in {**ours, **theirs} if ours.get(name) != theirs.get(name)]:
+        raise Mismatch(url, [(name, theirs.get(name), ours.get(name)) for name in differing[:_MOST_NAMED]])
+
+
+def compare_weights(url: str, theirs: WeightsId, ours: WeightsId, their_model: str, our_model: str) -> None:
+    if theirs.version != ours.version:
+        raise Mismatch(url, [("the weights version", theirs.version, ours.version)], passing=True)
+    if theirs.checksum != ours.checksum:
+        models = f"{their_model} (checksum {theirs.checksum})", f"{our_model} (checksum {ours.checksum})"
+        raise Mismatch(url, [("the model", *models)], passing=ours.version != _FIRST_VERSION)

@@ -1,0 +1,160 @@
+"""A consumer's end of one link. While a ticket is open it pings, so no wait on the producer outlasts its silence."""
+
+import asyncio
+import itertools
+import logging
+import math
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any, cast
+
+import msgspec
+from aiohttp import ClientWebSocketResponse
+
+from monoserve.connectors.nixl import messages as m
+from monoserve.connectors.nixl.identity import PeerError
+from monoserve.connectors.nixl.reader import Reader
+
+log = logging.getLogger(__name__)
+
+_ANSWERS = msgspec.msgpack.Decoder(m.Answer)
+_PINGS = 4  # in a lease's duration, and in the timeout
+
+
+class Link:
+    def __init__(
+        self, url: str, socket: ClientWebSocketResponse, hello: m.Hello, reader: Reader, timeout_s: float
+    ) -> None:
+        self.url, self.hello = url, hello
+        self._loop = asyncio.get_running_loop()
+        self.closed: asyncio.Future[str] = self._loop.create_future()  # with the reason
+        self.pinged_at = -math.inf
+        self.is_silent = False  # it was closed for want of an answer
+        self._socket, self._channel, self._reader, self._timeout_s = socket, m.Channel(socket), reader, timeout_s
+        self._numbers = itertools.count()
+        self._tickets: set[int] = set()
+        self._answers: dict[int, asyncio.Future[m.Answer]] = {}
+        self._others_tokens = self._own_tokens = 0
+        self._pong: asyncio.Future[None] | None = None
+        self._next_ping: asyncio.TimerHandle | None = None
+        self.task = asyncio.create_task(self._run())
+
+    @property
+    def is_pinged(self) -> bool:
+        return self._pong is not None
+
+    @property
+    def load(self) -> float:
+        """Tokens that the producer has yet to compute, as far as is known here."""
+        return math.inf if self.is_pinged else self._others_tokens + self._own_tokens
+
+    @contextmanager
+    def ticket(self) -> Iterator[int]:
+        """Leaving the block, for whatever reason, ends the ticket's prefill or lease."""
+        self._tickets.add(ticket := next(self._numbers))
+        self._keep_pinging()
+        try:
+            yield ticket
+        finally:
+            if ticket in self._tickets:
+                self._tickets.remove(ticket)
+                self._channel.send(m.Release(ticket))
+
+    def give_back(self, lease_id: str) -> None:
+        with self.ticket() as ticket:
+            self._channel.send(m.Claim(ticket, lease_id))
+
+    async def ask(self, ask: m.Prefill | m.Claim) -> m.Granted | m.Refused:
+        num_tokens = len(ask.tokens) if isinstance(ask, m.Prefill) else 0
+        self._own_tokens += num_tokens
+        try:
+            answer = await self._call(ask)
+        finally:
+            self._own_tokens -= num_tokens
+        if not isinstance(answer, m.Granted | m.Refused):
+            raise PeerError("its answer makes no sense")
+        return answer
+
+    async def read(self, sources_by_target: Mapping[int, int]) -> None:
+        self._check_open()
+        await self._reader.read(sources_by_target, self.closed, self.close)
+
+    async def release(self, ticket: int) -> bool:
+        """Returns whether the lease held until now."""
+        answer = await self._call(m.Release(ticket))
+        self._tickets.remove(ticket)
+        return isinstance(answer, m.Released) and answer.was_held
+
+    def ping(self) -> asyncio.Future[None]:
+        """Its future ends with the answer, and never if there is none."""
+        if not self._pong:
+            self._pong, self.pinged_at = self._loop.create_future(), time.monotonic()
+            alarm = self._loop.call_later(self._timeout_s, self._give_up)
+            self._pong.add_done_callback(lambda _: alarm.cancel())
+            self._channel.send(m.Ping())
+        return self._pong
+
+    def close(self, reason: str) -> None:
+        if not self.closed.done():
+            self.closed.set_result(reason)
+            log.warning("The link to the prefill server at %s has ended: %s", self.url, reason)
+            self._detached = self._reader.detach()  # now, so that it cannot come after a later link's first read
+
+    def _give_up(self) -> None:
+        self.is_silent = True
+        self.close(f"it has not answered for {self._timeout_s:g} s (--kv-peer-timeout)")
+
+    def _check_open(self) -> None:
+        if self.closed.done():
+            raise PeerError(self.closed.result())
+
+    async def _call(self, ask: m.Prefill | m.Claim | m.Release) -> m.Answer:
+        self._check_open()
+        answer: asyncio.Future[Any] = self._loop.create_future()
+        self._answers[ask.ticket] = answer
+        self._channel.send(ask)
+        try:
+            await asyncio.wait([answer, self.closed], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            self._answers.pop(ask.ticket, None)
+        if not answer.done():
+            self._check_open()
+        return cast(m.Answer, answer.result())
+
+    def _keep_pinging(self) -> None:
+        def tick() -> None:
+            self._next_ping = None
+            if self._tickets and not self.closed.done():
+                self.ping()
+                self._keep_pinging()
+
+        if not self._next_ping:
+            self._next_ping = self._loop.call_later(min(self._timeout_s, self.hello.lease_s) / _PINGS, tick)
+
+    async def _run(self) -> None:
+        listening = asyncio.create_task(self._listen())
+        try:
+            await asyncio.wait([self.closed])
+            # A producer on its way to sleep takes the end of the connection to mean that its pool is unmapped.
+            await asyncio.wait([self._detached], timeout=self._timeout_s)
+        finally:
+            listening.cancel()
+            self._channel.stop()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(1):
+                    await self._socket.close()
+
+    async def _listen(self) -> None:
+        with suppress(msgspec.DecodeError):
+            async for frame in self._channel.frames():
+                answer = _ANSWERS.decode(frame)
+                if isinstance(answer, m.Withdraw):
+                    self.close("it is going to sleep or shutting down")
+                elif isinstance(answer, m.Pong):
+                    self._others_tokens, pong, self._pong = answer.backlog, self._pong, None
+                    if pong:
+                        pong.set_result(None)
+                elif waiting := self._answers.pop(answer.ticket, None):  # else it comes too late to matter
+                    waiting.set_result(answer)
+        self.close("the connection was lost")

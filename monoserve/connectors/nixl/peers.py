@@ -1,0 +1,188 @@
+"""A consumer's producers: which it may connect to, how it connects, and which is the least loaded."""
+
+import asyncio
+import ipaddress
+import logging
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+import aiohttp
+import msgspec
+from yarl import URL
+
+from monoserve.connectors.nixl import messages as m
+from monoserve.connectors.nixl.identity import Mismatch, PeerError
+from monoserve.connectors.nixl.link import Link
+from monoserve.connectors.nixl.notices import Notices
+from monoserve.connectors.nixl.reader import Reader
+from monoserve.connectors.nixl.settings import split_peers
+from monoserve.core.errors import InvalidRequest
+from monoserve.core.settings import TransferSettings
+
+log = logging.getLogger(__name__)
+
+_FRESH_S = 0.1  # a peer's word on its load counts for this long
+_POLL_S = 0.05  # and is waited for this long
+_REFUSALS = {
+    401: "it does not accept this server's first --api-key",
+    404: "it is no producer; start it with --kv-role producer",
+    503: "it is asleep or shutting down",
+}
+
+
+class _Silent(PeerError):
+    pass
+
+
+class Allowlist:
+    """A request names the host, and the API key goes there. No name from a request is ever looked up."""
+
+    def __init__(self, settings: TransferSettings) -> None:
+        self._networks, self._names = split_peers(settings.kv_peers)
+        self._names |= {"localhost", *((URL(url).host or "").lower() for url in settings.prefill_peer)}
+
+    async def check(self, host: str) -> None:
+        if host.lower() in self._names:
+            return
+        with suppress(ValueError):
+            address = ipaddress.ip_address(host)
+            address = getattr(address, "ipv4_mapped", None) or address
+            if address.is_loopback or any(address in network for network in self._networks):
+                return
+            for name in self._names - {"localhost"}:
+                with suppress(OSError):
+                    found = await asyncio.get_running_loop().getaddrinfo(name, None)
+                    if any(entry[4][0] == str(address) for entry in found):
+                        return
+        message = f"this server does not connect to {host}; if that is a prefill server, add it to --kv-peers"
+        raise InvalidRequest(message, "kv_transfer_params")
+
+
+class Peers:
+    """Create it on the event loop."""
+
+    def __init__(
+        self, settings: TransferSettings, api_key: str | None, make_reader: Callable[[str, m.Region], Reader]
+    ) -> None:
+        self._settings, self._make_reader = settings, make_reader
+        self._links: dict[str, Link] = {}
+        self._attempts: dict[str, asyncio.Task[Link | PeerError]] = {}
+        self._silent: set[str] = set()  # prefill peers that are being tried again and again, and not waited for
+        self._closing: set[asyncio.Task[None]] = set()
+        self._notices = Notices()
+        no_redirects = aiohttp.TraceConfig()
+        no_redirects.on_request_redirect.append(_refuse_redirect)
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, use_dns_cache=False),  # a peer may restart at another address
+            headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
+            trace_configs=[no_redirects],
+        )
+        for url in settings.prefill_peer:
+            self._attempt(url)
+
+    async def link_to(self, url: str) -> Link:
+        if link := self._open_link(url):
+            return link
+        outcome = await asyncio.shield(self._attempt(url))
+        if isinstance(outcome, PeerError):
+            raise outcome
+        return outcome
+
+    async def reach_all(self) -> tuple[list[Link], list[Mismatch]]:
+        """The prefill peers that answer, with fresh word of their load; and those that speak another protocol."""
+        urls = self._settings.prefill_peer
+        attempts = {url: self._attempt(url) for url in urls if not self._open_link(url)}
+        waited = {attempt for url, attempt in attempts.items() if url not in self._silent}
+        while waited and not any(map(self._open_link, urls)):
+            _, waited = await asyncio.wait(waited, return_when=asyncio.FIRST_COMPLETED)
+        links, now = list(filter(None, map(self._open_link, urls))), time.monotonic()
+        if len(links) > 1:
+            due = [link for link in links if now > link.pinged_at + _FRESH_S or link.is_pinged]
+            pongs = [link.ping() for link in due]
+            if pongs := [pong for link, pong in zip(due, pongs, strict=True) if now < link.pinged_at + _POLL_S]:
+                await asyncio.wait(pongs, timeout=_POLL_S)
+        outcomes = [attempt.result() for attempt in attempts.values() if attempt.done() and not attempt.cancelled()]
+        return links, [outcome for outcome in outcomes if isinstance(outcome, Mismatch)]
+
+    def close_links(self, reason: str) -> list[asyncio.Task[None]]:
+        """Each task ends when the reads of its link have, or have had their time."""
+        for link in self._links.values():
+            link.close(reason)
+        return list(self._closing)
+
+    async def close(self) -> None:
+        tasks = [*self._attempts.values(), *self._closing]
+        self._silent.clear()
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        await self._session.close()
+
+    def _open_link(self, url: str) -> Link | None:
+        link = self._links.get(url)
+        return link if link and not link.closed.done() else None
+
+    def _attempt(self, url: str) -> asyncio.Task[Link | PeerError]:
+        if url not in self._attempts:
+            self._attempts[url] = asyncio.create_task(self._connect(url))
+        return self._attempts[url]
+
+    async def _connect(self, url: str) -> Link | PeerError:
+        try:
+            link = self._links[url] = await self._shake_hands(url)
+        except PeerError as error:
+            self._notices.warn(f"The prefill server at {url} cannot be used: {error}")
+            outcome: Link | PeerError = error
+        else:
+            log.info("Linked to the prefill server at %s", url)
+            self._closing.add(link.task)
+            link.task.add_done_callback(self._closing.remove)
+            link.closed.add_done_callback(lambda _: self._unlink(link))
+            outcome = link
+        finally:
+            del self._attempts[url]
+            self._silent.discard(url)
+        if isinstance(outcome, _Silent):
+            self._keep_trying(url)
+        return outcome
+
+    def _unlink(self, link: Link) -> None:
+        if self._links.get(link.url) is link:
+            del self._links[link.url]
+            if link.is_silent:
+                self._keep_trying(link.url)
+
+    def _keep_trying(self, url: str) -> None:
+        if url in self._settings.prefill_peer and not self._session.closed:
+            self._silent.add(url)
+            self._attempt(url)
+
+    async def _shake_hands(self, url: str) -> Link:
+        timeout_s, socket = self._settings.kv_peer_timeout, None
+        try:
+            async with asyncio.timeout(timeout_s):
+                socket = await self._session.ws_connect(url + m.LINK_PATH, max_msg_size=m.MAX_MESSAGE_BYTES)
+                frame = await socket.receive_bytes()
+            if (protocol := msgspec.msgpack.decode(frame, type=m.Greeting).protocol) != m.PROTOCOL:
+                raise Mismatch(url, [("the protocol version", protocol, m.PROTOCOL)])
+            hello = msgspec.msgpack.decode(frame, type=m.Hello)
+            link, socket = Link(url, socket, hello, self._make_reader(url, hello.region), timeout_s), None
+            return link
+        except TimeoutError:
+            raise _Silent(f"it has not answered for {timeout_s:g} s (--kv-peer-timeout)") from None
+        except aiohttp.WSServerHandshakeError as error:
+            raise PeerError(_REFUSALS.get(error.status, "it is no monoserve producer")) from None
+        except (aiohttp.ClientError, OSError):
+            raise PeerError("there is no connection") from None
+        except (TypeError, ValueError):
+            raise PeerError("it is no monoserve producer") from None
+        finally:
+            if socket:
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(1):
+                        await socket.close()
+
+
+async def _refuse_redirect(*_: object) -> None:
+    raise PeerError("it redirects, which could lead anywhere")

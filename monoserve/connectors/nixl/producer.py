@@ -1,0 +1,156 @@
+"""The prefill side. It computes prompts, for a router or for a linked consumer, and lends their blocks."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from contextlib import asynccontextmanager, contextmanager
+
+import msgspec
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from monoserve.connectors.nixl import messages as m
+from monoserve.connectors.nixl.agent import Agent
+from monoserve.connectors.nixl.desk import Desk
+from monoserve.connectors.nixl.identity import Model
+from monoserve.connectors.nixl.leases import Leases, new_lease_id
+from monoserve.connectors.nixl.notices import Notices
+from monoserve.connectors.nixl.params import FOR_CONSUMER, FOR_PRODUCER, Handover
+from monoserve.connectors.protocol import Connector, EngineView, Exchange, Prompt
+from monoserve.core.errors import InvalidRequest
+from monoserve.core.needs import Needs
+from monoserve.core.settings import TransferSettings
+
+log = logging.getLogger(__name__)
+
+
+class Producer(Connector):
+    needs = Needs(exportable_pool=True, checksum=True)
+    flags = frozenset([FOR_PRODUCER])
+
+    def __init__(self, settings: TransferSettings, model: Model, agent: Agent) -> None:
+        self._settings, self._model, self._agent = settings, model, agent
+        self._desks: dict[Desk, web.Request] = {}
+        self._notices = Notices()
+
+    def attach(self, engine: EngineView) -> None:
+        self._engine, self._leases = engine, Leases(engine, self._settings.kv_lease_duration)
+        self._region: m.Region | None = self._agent.start(engine.pool, readable=True)
+        if engine.pool.is_cuda:
+            log.info("The KV pool is a plain allocation, so that consumers can map it; a wake may capture graphs anew")
+
+    def routes(self) -> Mapping[str, Handler]:
+        return {m.LINK_PATH: self._serve_link}
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        try:
+            yield
+        finally:
+            self._leases.end_all()
+            self._cut_links()
+            self._agent.stop()
+
+    def check(self, exchange: Exchange, num_prompts: int) -> None:
+        if not exchange.params.get(FOR_PRODUCER):
+            return
+        if exchange.is_streamed:
+            raise InvalidRequest(f"with {FOR_PRODUCER}, the reply cannot be streamed; drop `stream`", "stream")
+        if exchange.params.get(FOR_CONSUMER):
+            message = f"kv_transfer_params may set {FOR_PRODUCER} or {FOR_CONSUMER}, but not both"
+            raise InvalidRequest(message, "kv_transfer_params")
+
+    @contextmanager
+    def attend(self, exchange: Exchange, prompts: Sequence[Prompt]) -> Iterator[None]:
+        lease_ids = self._lend(prompts) if exchange.params.get(FOR_PRODUCER) else []
+        if lease_ids:
+            host, port = exchange.address
+            exchange.reply |= Handover(self._settings.kv_host or host, port, lease_ids).as_params()
+        try:
+            yield
+        finally:
+            for lease_id in filter(None, lease_ids):
+                (self._leases.renew if exchange.was_answered else self._leases.end)(lease_id)
+
+    def starved(self) -> None:
+        if self._leases:
+            self._notices.warn(
+                "New prompts wait, because leases fill the KV pool. They go on as consumers read their KV, or as "
+                f"leases expire, {self._settings.kv_lease_duration:g} s after their last renewal (--kv-lease-duration)"
+            )
+
+    def paused(self) -> None:
+        for desk in self._desks:
+            desk.refuse_prefills("it is paused or asleep")
+
+    def kv_dropped(self) -> None:
+        self._leases.end_all()
+        self.paused()  # an update may take minutes
+
+    async def release_pool(self) -> None:
+        self._region = None
+        if late := await self._withdraw():
+            log.warning("The consumer at %s has not let go of the KV pool; on this machine, that keeps it in use", late)
+        await asyncio.wrap_future(self._agent.close())
+
+    async def restore_pool(self) -> None:
+        self._region = await asyncio.wrap_future(self._agent.open(self._engine.pool, readable=True))
+
+    async def drain(self) -> None:
+        self._region = None
+        for desk in self._desks:
+            desk.is_closing = True
+            desk.refuse_prefills("it is shutting down")
+        await self._leases.none_left.wait()
+        await self._withdraw()
+
+    def _lend(self, prompts: Sequence[Prompt]) -> list[str | None]:
+        # The reply waits for all prompts, so their leases must leave room for any one of them to run.
+        room = len(self._engine.pool) - max(prompt.num_blocks + 1 for prompt in prompts)
+        lease_ids: list[str | None] = []
+        for prompt in prompts:
+            lease_ids.append(None)
+            if prompt.num_blocks and (prompt.num_blocks <= room or len(prompts) == 1):
+                room -= prompt.num_blocks
+                lease_ids[-1] = lease_id = new_lease_id()
+                self._leases.begin_when_computed(lease_id, prompt)
+        return lease_ids
+
+    async def _serve_link(self, http: web.Request) -> web.StreamResponse:
+        if "Origin" in http.headers:  # a browser lets any page open a WebSocket to any address
+            raise web.HTTPForbidden(reason="a web page may not open a link")
+        socket = web.WebSocketResponse(compress=False, max_msg_size=m.MAX_MESSAGE_BYTES)
+        if not socket.can_prepare(http):
+            raise InvalidRequest("this route is a WebSocket, for another monoserve to open")
+        if not (region := self._region):
+            raise web.HTTPServiceUnavailable(reason="this server is asleep or shutting down")
+        await socket.prepare(http)
+        if region is not self._region:
+            return socket
+        channel = m.Channel(socket)
+        traits = self._model.traits(self._engine.pool)
+        channel.send(m.Hello(m.PROTOCOL, self._model.name, traits, self._settings.kv_lease_duration, region))
+        desk = Desk(self._engine, self._leases, channel)
+        self._desks[desk] = http
+        try:
+            await desk.serve()
+        except msgspec.DecodeError as error:
+            log.warning("The consumer at %s makes no sense, so its link is closed: %s", http.remote, error)
+        finally:
+            del self._desks[desk]
+        return socket
+
+    async def _withdraw(self) -> str:
+        """Ends all links. Returns the addresses of the consumers that did not answer."""
+        for desk in self._desks:
+            desk.withdraw()
+        if self._desks:
+            await asyncio.wait([desk.ended for desk in self._desks], timeout=self._settings.kv_peer_timeout)
+        late = ", ".join(str(http.remote) for http in self._desks.values())
+        self._cut_links()
+        return late
+
+    def _cut_links(self) -> None:
+        for http in self._desks.values():
+            if http.transport:
+                http.transport.abort()

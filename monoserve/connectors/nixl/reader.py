@@ -1,0 +1,97 @@
+"""Reads from one producer's pool, and what they cost."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Mapping
+
+from monoserve.connectors.nixl.agent import Agent, Timing
+from monoserve.connectors.nixl.identity import PeerError
+from monoserve.connectors.nixl.messages import Region
+from monoserve.connectors.protocol import EngineView
+
+log = logging.getLogger(__name__)
+
+_SLOWEST_RATE = 50e6  # bytes a second, under which a read counts as stuck
+_TCP_RATE = 2e9  # GPU memory moves at a quarter of this over TCP, and well above it over anything else
+_SET_UP_S = 0.02  # a first read, or a small one, takes up to this long on any transport
+
+
+class Bandwidth:
+    """Judges a peer by its best read, since any one may have been held up."""
+
+    def __init__(self, url: str, between_gpus: bool) -> None:
+        self._url = url
+        self._may_warn = between_gpus
+        self._logged_rate = 0.0
+
+    def add(self, num_bytes: int, timing: Timing) -> None:
+        rate = num_bytes / timing.total_s
+        if rate > 2 * self._logged_rate:
+            self._logged_rate = rate
+            about = self._url, rate / 1e9, num_bytes / 1e6, timing.total_s * 1e3
+            log.info("KV from %s moves at %.3g GB/s (%.3g MB in %.3g ms)", *about)
+        if rate > _TCP_RATE:
+            self._may_warn = False
+        elif self._may_warn and timing.total_s > _SET_UP_S + num_bytes / _TCP_RATE:
+            self._may_warn = False
+            log.warning(
+                "GPU memory moves from %s at %.2g GB/s, so it probably goes over TCP. On one machine, each process "
+                "must see the other's GPU, share its PID and IPC namespaces, and have cuda_ipc in any UCX_TLS. Between "
+                "machines, both need an RDMA card that UCX_NET_DEVICES allows. UCX_PROTO_INFO=y shows the transport",
+                self._url,
+                rate / 1e9,
+            )
+
+
+class Reader:
+    def __init__(self, engine: EngineView, agent: Agent, url: str, region: Region, timeout_s: float) -> None:
+        self._engine, self._agent, self._region, self._timeout_s = engine, agent, region, timeout_s
+        self._bandwidth = Bandwidth(url, engine.pool.is_cuda and region.gpu is not None)
+        self._block_bytes = engine.pool.stride(0) * engine.pool.itemsize
+        self._pending_bytes = 0
+
+    async def read(
+        self, sources_by_target: Mapping[int, int], closed: asyncio.Future[str], close: Callable[[str], None]
+    ) -> None:
+        """Closes the link if the read fails or is late. However this ends, the targets are held until the read has."""
+        engine, figures, targets = self._engine, self._engine.metrics.transfers, list(sources_by_target)
+        num_bytes, quarantined = len(targets) * self._block_bytes, 0
+        is_first_in_line = not self._pending_bytes  # else its time is partly that of the others
+        self._pending_bytes += num_bytes
+        seconds = self._timeout_s + self._pending_bytes / _SLOWEST_RATE
+        alarm = asyncio.get_running_loop().call_later(seconds, close, "a read is late; can UCX reach it?")
+
+        def settle(reading: asyncio.Future[Timing]) -> None:
+            alarm.cancel()
+            engine.release(targets)
+            figures.quarantined_blocks -= quarantined
+            if error := reading.exception():
+                close(f"a read has failed: {error}")
+            else:
+                self._observe(num_bytes, reading.result(), is_first_in_line)
+            self._pending_bytes -= num_bytes
+            settled.set_result(None)
+
+        engine.share(targets)
+        settled = asyncio.get_running_loop().create_future()
+        asyncio.wrap_future(self._agent.read(self._region, sources_by_target)).add_done_callback(settle)
+        try:
+            await asyncio.wait([settled, closed], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            if not settled.done():
+                quarantined = len(targets)
+                figures.quarantined_blocks += quarantined
+        if closed.done():
+            raise PeerError(closed.result())
+
+    def detach(self) -> asyncio.Future[None]:
+        return asyncio.wrap_future(self._agent.detach(self._region))
+
+    def _observe(self, num_bytes: int, timing: Timing, is_first_in_line: bool) -> None:
+        metrics = self._engine.metrics
+        metrics.post_time.observe(timing.post_s)
+        metrics.read_time.observe(timing.total_s)
+        metrics.read_bytes.observe(num_bytes)
+        metrics.descriptors.observe(timing.descriptors)
+        if is_first_in_line:
+            self._bandwidth.add(num_bytes, timing)

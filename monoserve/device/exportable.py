@@ -1,0 +1,76 @@
+"""GPU memory that another process can map. UCX reads virtual memory of another process only over TCP."""
+
+import ctypes
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from monoserve.device.virtual import as_bytes, checked
+
+_HANDLE_BYTES = 64
+
+
+class ExportableRange:
+    """One plain allocation. The driver takes it back only once no other process has it mapped."""
+
+    def __init__(self) -> None:
+        self.follower: Tensor | None = None  # is pointed at the new memory by each `restore`
+        self._size = 0
+        self._allocation: _Allocation | None = None
+
+    def take(self, offset: int, size: int) -> Tensor:
+        assert not self._size
+        self._size = size
+        self._allocation = _Allocation(size)
+        return as_bytes(self._allocation, self._allocation.address, size)
+
+    def release(self) -> None:
+        if self._allocation:
+            self._allocation.free()
+            self._allocation = None
+
+    def restore(self) -> None:
+        if self._allocation or self.follower is None:
+            return
+        self._allocation = _Allocation(self._size)
+        memory = as_bytes(self._allocation, self._allocation.address, self._size)
+        self.follower.set_(memory.view(self.follower.dtype).view(self.follower.shape))  # type: ignore[call-overload]
+
+
+class _Allocation:
+    def __init__(self, size: int) -> None:
+        self.address = int(checked(_driver().cuMemAlloc(size)))
+        self.free = weakref.finalize(self, _free, self.address)
+        self.free.atexit = False
+
+
+def export(tensor: Tensor) -> bytes:
+    """Of a tensor in an `ExportableRange`. It means something on this machine alone."""
+    handle = checked(_driver().cuIpcGetMemHandle(tensor.data_ptr()))
+    return ctypes.string_at(handle.getPtr(), _HANDLE_BYTES)
+
+
+def map_exported(exported: bytes) -> Callable[[], object] | None:
+    """Maps another process's memory. Returns what unmaps it, or None if it is out of this process's reach."""
+    if len(exported) != _HANDLE_BYTES:
+        return None
+    driver = _driver()
+    handle = driver.CUipcMemHandle()
+    ctypes.memmove(handle.getPtr(), exported, _HANDLE_BYTES)
+    status, address = driver.cuIpcOpenMemHandle(handle, driver.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS)
+    return (lambda: driver.cuIpcCloseMemHandle(address)) if status.name == "CUDA_SUCCESS" else None
+
+
+def _driver() -> Any:
+    from cuda.bindings import driver
+
+    torch.cuda.mem_get_info()  # which gives this thread the context
+    return driver
+
+
+def _free(address: int) -> None:
+    torch.cuda.synchronize()
+    checked(_driver().cuMemFree(address))

@@ -1,0 +1,168 @@
+"""Between the engine and its connectors: passes each event to all of them, and is their `EngineView`."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextmanager
+from functools import partial
+from typing import TYPE_CHECKING
+
+from aiohttp.typedefs import Handler
+from torch import Tensor
+
+from monoserve.connectors.loading import FLAG_CURES
+from monoserve.connectors.protocol import Connector, Exchange, Prompt, WeightsId
+from monoserve.core.errors import InvalidRequest
+from monoserve.core.sampling import SamplingParams
+from monoserve.engine.generation import Generation
+from monoserve.engine.prompt import AttendedPrompt
+from monoserve.observe.metrics import Metrics
+from monoserve.scheduler.sequence import Sequence
+
+if TYPE_CHECKING:
+    from monoserve.engine.engine import Engine
+
+_PREFILL_ONLY = SamplingParams(max_tokens=0, temperature=0)
+
+
+class Connections:
+    def __init__(self, engine: "Engine", connectors: list[Connector]) -> None:
+        self.connectors = connectors
+        self._engine, self._scheduler = engine, engine.scheduler
+        self._prompts: dict[Sequence, AttendedPrompt] = {}  # by first choice
+        self._asleep: dict[AttendedPrompt, Generation] = {}  # their fetches wait for the engine to go on
+        for connector in connectors:
+            connector.attach(self)
+
+    # The view.
+
+    @property
+    def pool(self) -> Tensor:
+        return self._engine.runner.step.context.pool
+
+    @property
+    def metrics(self) -> Metrics:
+        return self._engine.meter.metrics
+
+    @property
+    def weights(self) -> WeightsId:
+        return WeightsId(self._engine.store.version, self._engine.store.checksum)
+
+    @property
+    def is_awake(self) -> bool:
+        return self._engine.takes_work
+
+    @property
+    def is_starved(self) -> bool:
+        return self._scheduler.is_starved
+
+    @property
+    def backlog(self) -> int:
+        return self._scheduler.backlog
+
+    def share(self, blocks: list[int]) -> None:
+        self._scheduler.pool.share(blocks)
+
+    def release(self, blocks: list[int]) -> None:
+        self._engine.stir()
+        self._scheduler.release(blocks)
+
+    def end_fetches(self) -> None:
+        for prompt in self._prompts.values():
+            prompt.end_fetch()
+
+    async def prefill(self, tokens: list[int], salt: str, priority: int, attend: Callable[[Prompt], None]) -> None:
+        requests = self._engine.admission.admit([tokens], _PREFILL_ONLY, priority=priority, cache_salt=salt)
+        with self._engine.generate(requests, exchange=None) as generation:
+            attend(self._prompts[generation.sequences[0]])
+            async for _ in generation:
+                pass
+
+    # The events.
+
+    def routes(self) -> dict[str, Handler]:
+        return {path: handler for connector in self.connectors for path, handler in connector.routes().items()}
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        async with AsyncExitStack() as stack:
+            for connector in self.connectors:
+                await stack.enter_async_context(connector.running())
+            yield
+
+    def check(self, exchange: Exchange, num_prompts: int) -> None:
+        """Any thread may call this."""
+        params = exchange.params
+        for flag, cure in FLAG_CURES.items():
+            if params.get(flag) and not any(flag in connector.flags for connector in self.connectors):
+                raise InvalidRequest(f"kv_transfer_params sets {flag}, which needs {cure}", "kv_transfer_params")
+        if not self.connectors and any(params.values()):
+            raise InvalidRequest("this server has no connector to act on kv_transfer_params", "kv_transfer_params")
+        for connector in self.connectors:
+            connector.check(exchange, num_prompts)
+
+    @contextmanager
+    def attend(self, generation: Generation, exchange: Exchange | None) -> Iterator[None]:
+        """Its sequences are seeking. Without an exchange, no connector hears of them."""
+        engine, sequences, n = self._engine, generation.sequences, generation.sequences[0].request.params.n
+        offer = partial(engine.offer, generation)
+        prompts = [
+            AttendedPrompt(sequences[first : first + n], self._scheduler, offer, engine.stir)
+            for first in range(0, len(sequences), n)
+        ]
+        self._prompts |= {prompt.first: prompt for prompt in prompts}
+        with ExitStack() as stack:
+            stack.callback(self._forget, prompts)
+            for connector in self.connectors if exchange else ():
+                assert exchange
+                stack.enter_context(connector.attend(exchange, prompts))
+            for prompt in prompts:
+                generation.is_fetching |= prompt.work is not None
+                if prompt.work and not engine.takes_work:
+                    self._asleep[prompt] = generation
+                else:
+                    prompt.start(partial(engine.reject, generation))
+            yield
+
+    def ended(self, sequence: Sequence) -> None:
+        """It is about to be aborted."""
+        if prompt := self._prompts.get(sequence):
+            self._asleep.pop(prompt, None)
+            prompt.end_fetch()
+
+    def planned(self) -> None:
+        scheduler = self._scheduler
+        while scheduler.to_load:
+            self._prompts[scheduler.to_load.pop(0)].take_turn()
+        if scheduler.is_starved:
+            self.tell(lambda connector: connector.starved())
+
+    def committed(self) -> None:
+        while self._scheduler.kept:
+            sequence, blocks = self._scheduler.kept.pop()
+            self._prompts[sequence].hand_over(blocks)
+            self._scheduler.release(blocks)
+
+    def paused(self) -> None:
+        self.end_fetches()  # or their leases would fill a peer's pool for as long as this lasts
+        self.tell(lambda connector: connector.paused())
+
+    def resumed(self) -> None:
+        asleep, self._asleep = self._asleep, {}
+        for prompt, generation in asleep.items():
+            prompt.start(partial(self._engine.reject, generation))
+
+    def kv_dropped(self) -> None:
+        self.end_fetches()
+        self.tell(lambda connector: connector.kv_dropped())
+
+    def tell(self, event: Callable[[Connector], None]) -> None:
+        for connector in self.connectors:
+            event(connector)
+
+    async def wait_for(self, event: Callable[[Connector], Awaitable[None]]) -> None:
+        await asyncio.gather(*map(event, self.connectors))
+
+    def _forget(self, prompts: list[AttendedPrompt]) -> None:
+        for prompt in prompts:
+            self.ended(prompt.first)
+            del self._prompts[prompt.first]
