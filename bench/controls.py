@@ -4,12 +4,10 @@ Memory is as the driver counts it for the whole card, so nothing else may be usi
 """
 
 import argparse
-import json
-import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -19,6 +17,7 @@ from bench.arguments import positive
 from bench.client import Target
 from bench.load import WORKLOADS, measure, warm_up
 from bench.probes import DEFAULT_URL, call, read_metric
+from bench.readings import show, spread, timed_ms, used_mb
 from bench.server import Server, signals_as_interrupts
 
 _ROOT = DEFAULT_URL.removesuffix("/v1")
@@ -27,27 +26,6 @@ _BARE_CONTEXT = "import torch; torch.cuda.mem_get_info(); print(flush=True); inp
 
 def post(path: str, body: dict[str, Any] | None = None) -> Any:
     return call(_ROOT + path, body or {}, {}, 600)
-
-
-def timed_ms(work: Callable[[], object]) -> float:
-    started = time.perf_counter()
-    work()
-    return round(1e3 * (time.perf_counter() - started), 2)
-
-
-def spread(values: list[float]) -> dict[str, float]:
-    return {"median": round(statistics.median(values), 2), "min": min(values), "max": max(values)}
-
-
-def show(name: str, **figures: object) -> None:
-    print(json.dumps({"what": name} | figures), flush=True)
-
-
-def used_mb() -> float:
-    import torch  # not at the top: the load's client processes import this module
-
-    free, total = torch.cuda.mem_get_info()
-    return round((total - free) / 1e6, 1)
 
 
 def bare_context_mb() -> float:

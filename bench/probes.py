@@ -22,9 +22,9 @@ def call(url: str, body: dict[str, Any] | None, headers: dict[str, str], timeout
 
 
 def read_metric(root: str, name: str) -> float:
-    """One that has no labels."""
+    """One that has a single series."""
     with _OPENER.open(f"{root}/metrics", timeout=60) as response:
-        return next(float(line.split()[1]) for line in response.read().decode().splitlines() if line.startswith(name))
+        return next(float(line.split()[-1]) for line in response.read().decode().splitlines() if line.startswith(name))
 
 
 def first_model(url: str, headers: dict[str, str], timeout: float = 60) -> str:

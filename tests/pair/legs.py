@@ -1,5 +1,8 @@
 """What a router does, by hand; and what a server's metrics say of it."""
 
+import http.client
+import json
+
 from tests.servers import wait_until
 
 TO_PRODUCER = {"do_remote_decode": True, "do_remote_prefill": False, "remote_engine_id": None, "remote_host": None}
@@ -59,3 +62,28 @@ def wait_until_quiet(*servers):
 
 def wait_for_metric(server, name, value):
     wait_until(lambda: server.metrics()[name] == value)
+
+
+def port_of(server):
+    return int(server.url.rpartition(":")[2])
+
+
+def send_only(server, body):
+    """Returns the connection, for the test to close."""
+    connection = http.client.HTTPConnection("127.0.0.1", port_of(server), timeout=60)
+    connection.request("POST", PATH, json.dumps(body))
+    return connection
+
+
+class Blocker:
+    """Takes the only row of a server that is BLOCKABLE, so that other requests wait."""
+
+    def __init__(self, server, max_tokens=1000):
+        self._connection = send_only(server, ask([7], max_tokens))
+        wait_for_metric(server, "num_requests_running", 1)
+
+    def leave(self):
+        self._connection.close()
+
+
+BLOCKABLE = {"max_num_seqs": 1, "engine_loop": "tests.loops:CrawlingLoop"}

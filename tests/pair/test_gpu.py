@@ -1,0 +1,78 @@
+"""A pair on one card. Memory is as its driver counts it, so nothing else may use the card while these run."""
+
+import pytest
+import torch
+
+from bench.checkpoint import SHAPES, write_checkpoint
+from monoserve.device.exportable import _Allocation
+from tests.checkpoints import random_tokens
+from tests.operate.traffic import in_background
+from tests.pair.legs import Growth, ask, first_leg, port_of, tokens, wait_until_quiet
+from tests.servers import wait_until
+
+pytestmark = pytest.mark.gpu
+
+GIB = 2**30
+SMALL = {"device": "cuda", "max_num_seqs": 8, "max_num_batched_tokens": 64}
+TINY_BLOCK_BYTES = 2 * 2 * 2 * 16 * 16 * 4
+
+
+def free():
+    return torch.cuda.mem_get_info()[0]
+
+
+def check_crowd(consumer, reference, seed, make_body=ask):
+    prompts, growth = [random_tokens(17 + 23 * n, seed + n) for n in range(12)], Growth(consumer)
+    replies = [in_background(tokens, consumer, make_body(prompt)) for prompt in prompts]
+    assert [reply.result() for reply in replies] == [reference.greedy(prompt, 6) for prompt in prompts]
+    assert growth.fetched == sum((len(prompt) - 1) // 16 * 16 for prompt in prompts)
+
+
+def test_tokens_are_right_and_a_producers_memory_comes_back(spawn, reference):
+    pool = {"num_gpu_blocks_override": 4 * GIB // TINY_BLOCK_BYTES}
+    producer = spawn(kv_role="producer", **pool, **SMALL)
+    consumer = spawn(prefill_peer=producer.url, remote_prefill_min_tokens=0, **pool, **SMALL)
+    check_crowd(consumer, reference, 0)
+    check_crowd(consumer, reference, 20, lambda prompt: first_leg(producer, ask(prompt)))
+    for turn, (server, level) in enumerate([(producer, 1), (consumer, 1), (producer, 2), (consumer, 2)]):
+        awake = free()
+        server.post(f"/sleep?level={level}")
+        assert free() - awake > 3.9 * GIB
+        server.post("/wake_up")
+        check_crowd(consumer, reference, 100 * (turn + 1))
+    alive = free()
+    producer.process.kill()
+    wait_until(lambda: free() - alive > 4 * GIB)
+    producer = spawn(kv_role="producer", port=port_of(producer), **SMALL)
+    check_crowd(consumer, reference, 900)
+    wait_until_quiet(producer, consumer)
+
+
+def test_a_pool_that_wakes_at_another_address_has_its_graphs_captured_again(start, spawn, reference):
+    producer = start(kv_role="producer", num_gpu_blocks_override=GIB // TINY_BLOCK_BYTES, **SMALL)
+    consumer, pool = (
+        spawn(prefill_peer=producer.url, remote_prefill_min_tokens=0, **SMALL),
+        producer.model.engine.connections.pool,
+    )
+    check_crowd(consumer, reference, 0)
+    address = pool.data_ptr()
+    producer.post("/sleep")
+    squatter = _Allocation(GIB)
+    producer.post("/wake_up?tags=kv_cache")
+    producer.post("/wake_up?tags=weights")
+    assert pool.data_ptr() != address
+    check_crowd(consumer, reference, 20)
+    assert tokens(producer, ask([5, 6])) == reference.greedy([5, 6], 6)
+    squatter.free()
+
+
+def test_gpu_memory_over_tcp_is_right_and_is_warned_of(spawn, tmp_path):
+    write_checkpoint(tmp_path, SHAPES["qwen3-0.6b"] | {"num_hidden_layers": 4})
+    settings = {"folder": tmp_path, "num_gpu_blocks_override": 1024, **SMALL}
+    producer, body = spawn(kv_role="producer", **settings), ask(random_tokens(4000))
+    for transport in (None, "tcp,cuda_copy"):
+        with (log := tmp_path / "consumer.log").open("w") as file:
+            consumer = spawn(prefill_peer=producer.url, transport=transport, stderr=file, **settings)
+        assert tokens(consumer, body) == tokens(producer, body)
+        assert consumer.metrics()["external_prefix_cache_hits_total"] == 3984
+        assert ("probably goes over TCP" in log.read_text()) == bool(transport)

@@ -1,0 +1,163 @@
+"""How long a producer holds blocks, and what a consumer does when they are gone."""
+
+import threading
+import time
+
+import pytest
+
+from monoserve.api import respond
+from tests.checkpoints import random_tokens
+from tests.operate.traffic import in_background
+from tests.pair.legs import (
+    BLOCKABLE,
+    PATH,
+    Blocker,
+    Growth,
+    ask,
+    first_leg,
+    prefill_body,
+    send_only,
+    tokens,
+    wait_for_metric,
+    wait_until_quiet,
+)
+from tests.servers import wait_until
+
+PROMPT = random_tokens(70)
+LASTING = {"kv_lease_duration": 3600}
+EXPIRED, LEASED = "nixl_num_kv_expired_reqs_total", "nixl_leased_blocks"
+
+
+def overwrite_pool(server):
+    for seed in range(100, 103):
+        tokens(server, ask(random_tokens(120, seed), 1))
+
+
+def wait_for_turn(producer, consumer):
+    """Until the consumer has a lease in hand, and lacks only a row."""
+    wait_for_metric(producer, LEASED, 4)
+    wait_for_metric(consumer, "num_requests_waiting_by_reason capacity", 1)
+
+
+def test_an_unclaimed_lease_counts_as_used_until_it_expires_with_no_step_running(start):
+    producer = start(kv_role="producer", kv_lease_duration=2, num_gpu_blocks_override=8)
+    first_leg(producer, ask(PROMPT))
+    metrics = producer.metrics()
+    assert (metrics["kv_cache_usage_perc"], metrics[LEASED], metrics["num_requests_running"]) == (0.5, 4, 0)
+    wait_until_quiet(producer)
+    assert producer.metrics()[EXPIRED] == 1
+
+
+def test_prompts_wait_while_leases_fill_the_pool_and_that_is_no_stall(start, caplog):
+    producer = start(kv_role="producer", kv_lease_duration=2, num_gpu_blocks_override=8, stall_timeout=1)
+    first_leg(producer, ask(PROMPT))
+    second = in_background(first_leg, producer, ask(random_tokens(70, 1)))
+    wait_until(lambda: "leases fill the KV pool" in caplog.text)
+    assert not producer.model.engine.scheduler.has_work  # or the loop would spin
+    assert second.result()["kv_transfer_params"]["remote_leases"]
+    assert producer.metrics()[EXPIRED] == 1 and producer.call("/health")[0] == 200
+
+
+def test_a_prompt_that_queues_too_long_on_the_peer_is_computed_at_home(pair, reference, caplog):
+    producer, consumer = pair(LASTING | {"num_gpu_blocks_override": 8}, remote_prefill_timeout=0.3)
+    first_leg(producer, ask(random_tokens(70, 1)))
+    assert tokens(consumer, ask(PROMPT)) == reference.greedy(PROMPT, 6)
+    assert "too busy" in caplog.text and consumer.metrics()["nixl_num_local_prefills_total"] == 1
+    wait_for_metric(producer, "num_requests_waiting", 0)
+
+
+@pytest.mark.parametrize("routed", [False, True])
+def test_a_consumer_that_waits_for_its_turn_renews_the_lease(pair, reference, routed):
+    producer, consumer = pair({"kv_lease_duration": 1}, kv_load_failure_policy="fail", **BLOCKABLE)
+    blocker = Blocker(consumer)
+    reply = in_background(tokens, consumer, first_leg(producer, ask(PROMPT)) if routed else ask(PROMPT))
+    wait_for_turn(producer, consumer)
+    time.sleep(2.2)
+    blocker.leave()
+    assert reply.result() == reference.greedy(PROMPT, 6)
+    wait_until_quiet(producer, consumer)
+    assert (consumer.metrics()["external_prefix_cache_hits_total"], producer.metrics()[EXPIRED]) == (64, 0)
+
+
+@pytest.mark.parametrize("policy", ["recompute", "fail"])
+def test_a_consumer_that_comes_after_the_lease_reads_nothing(pair, reference, policy):
+    producer, consumer = pair({"kv_lease_duration": 0.1, "num_gpu_blocks_override": 8}, kv_load_failure_policy=policy)
+    body, growth = first_leg(producer, ask(PROMPT)), Growth(consumer)
+    wait_for_metric(producer, EXPIRED, 1)
+    overwrite_pool(producer)
+    if policy == "fail":
+        for stream in (False, True):
+            status, message = consumer.refusal(PATH, body | {"stream": stream})
+            assert status == 500 and "lease has ended" in message and producer.url in message
+        assert growth["request_success_total error"] == 2
+    else:
+        assert tokens(consumer, body) == reference.greedy(PROMPT, 6)
+    assert growth["nixl_num_declined_expired_reads_total"] == growth.failed > 0
+    assert growth["nixl_bytes_transferred_count"] == 0
+    wait_until_quiet(producer, consumer)
+
+
+def test_blocks_that_were_reused_before_the_read_reach_neither_the_client_nor_the_cache(pair, reference):
+    producer, consumer = pair({"num_gpu_blocks_override": 8}, **BLOCKABLE)
+    blocker, growth = Blocker(consumer), Growth(consumer)
+    reply = in_background(tokens, consumer, ask(PROMPT))
+    wait_for_turn(producer, consumer)
+    producer.post("/reset_prefix_cache?reset_running_requests=true")
+    overwrite_pool(producer)
+    blocker.leave()
+    assert reply.result() == reference.greedy(PROMPT, 6)
+    assert growth["nixl_bytes_transferred_count"] == growth["nixl_num_failed_notifications_total"] == 1
+    assert producer.metrics()["nixl_num_notifications_after_expiry_total"] == 1
+    assert tokens(consumer, ask(PROMPT)) == reference.greedy(PROMPT, 6)
+    assert (growth.fetched, growth["prefix_cache_hits_total"]) == (0, 64)
+
+
+def test_a_client_that_leaves_before_the_reply_is_sent_frees_its_blocks_at_once(start, monkeypatch):
+    producer, has_left = start(kv_role="producer", **LASTING), threading.Event()
+    spell = respond._spell
+    monkeypatch.setattr(respond, "_spell", lambda write, _: spell(lambda: has_left.wait(60) and write(), 10**6))
+    connection = send_only(producer, prefill_body(ask(PROMPT)))
+    wait_for_metric(producer, LEASED, 4)
+    connection.close()
+    wait_until_quiet(producer)
+    has_left.set()
+
+
+def test_an_aborted_first_leg_hands_nothing_over(start):
+    producer = start(kv_role="producer", **LASTING, **BLOCKABLE)
+    reply = in_background(producer.post, PATH, prefill_body(ask(PROMPT)) | {"max_tokens": 900})
+    wait_for_metric(producer, LEASED, 4)
+    producer.post("/abort_requests")
+    assert "kv_transfer_params" not in reply.result()
+    wait_until_quiet(producer)
+
+
+@pytest.mark.parametrize("stage", ["queued on the producer", "queued on the consumer", "second leg queued"])
+def test_a_client_that_leaves_the_consumer_frees_the_producer_too(pair, stage):
+    producer, consumer = pair(LASTING | BLOCKABLE, **BLOCKABLE)
+    body = first_leg(producer, ask(PROMPT)) if stage == "second leg queued" else ask(PROMPT)
+    blocked = producer if stage == "queued on the producer" else consumer
+    blocker, connection = Blocker(blocked), send_only(consumer, body)
+    wait_for_metric(blocked, "num_requests_waiting_by_reason capacity", 1)
+    if blocked is producer:
+        assert consumer.metrics()["num_requests_kv_fetch_by_stage waiting_to_start"] == 1
+    connection.close()
+    wait_until(lambda: not (metrics := producer.metrics())[LEASED] and not metrics["num_requests_waiting"])
+    blocker.leave()
+    wait_until_quiet(producer, consumer)
+
+
+@pytest.mark.parametrize("fault", [{"max_tokens": 10**6}, {"temperature": "warm"}, {"model": "another"}])
+def test_a_second_leg_that_is_refused_frees_the_producer(pair, fault):
+    producer, consumer = pair(LASTING)
+    assert consumer.refusal(PATH, first_leg(producer, ask(PROMPT)) | fault)[0] in (400, 404)
+    wait_until_quiet(producer)
+
+
+def test_two_servers_whose_pools_are_full_of_leases_for_each_other_go_on(start, reference):
+    one, other = (start(kv_role="both", num_gpu_blocks_override=8, kv_peer_timeout=1, **LASTING) for _ in range(2))
+    prompts = [random_tokens(100, seed) for seed in (1, 2)]
+    bodies = [first_leg(server, ask(prompt)) for server, prompt in zip((one, other), prompts, strict=True)]
+    replies = [in_background(tokens, server, body) for server, body in zip((other, one), bodies, strict=True)]
+    assert [reply.result(60) for reply in replies] == [reference.greedy(prompt, 6) for prompt in prompts]
+    wait_until_quiet(one, other)

@@ -1,0 +1,66 @@
+"""A pair gives one server's text: a real model in fp32, between two processes."""
+
+import itertools
+
+import pytest
+
+from tests.checkpoints import SMOLLM
+from tests.pair.legs import PATH, Growth, ask, first_leg, wait_until_quiet
+from tests.servers import command_server, thread_server
+
+BLOCK = 64
+SIZES = {"block_size": BLOCK, "num_gpu_blocks_override": 64, "max_num_batched_tokens": 96}
+STORY = " ".join(f"On day {day} the keeper climbed the lighthouse and counted {3 * day} ships." for day in range(1, 20))
+SALTS = map(str, itertools.count())
+
+
+@pytest.fixture(scope="module")
+def servers():
+    flags = [f"--{name}={value}" for name, value in SIZES.items()]
+    with (
+        thread_server(SMOLLM, **SIZES) as alone,
+        command_server(SMOLLM, "--device=cpu", "--kv-role=producer", *flags) as producer,
+        thread_server(SMOLLM, prefill_peer=producer.url, remote_prefill_min_tokens=0, **SIZES) as consumer,
+    ):
+        yield alone, producer, consumer
+
+
+@pytest.fixture(params=["no proxy", "two legs"])
+def check(request, servers):
+    """Compares the pair with one server, and returns the tokens that the consumer read and that it computed."""
+    alone, producer, consumer = servers
+    story, salt = alone.post("/tokenize", {"prompt": STORY})["tokens"], next(SALTS)
+
+    def compare(length, **fields):
+        assert length <= len(story)
+        body, growth = ask(story[:length], 5, logprobs=0, **fields), Growth(consumer)
+        expected = alone.post(PATH, body)["choices"]
+        body["cache_salt"] = salt
+        got = consumer.post(PATH, first_leg(producer, body) if request.param == "two legs" else body)["choices"]
+        assert [(c["text"], c["token_ids"]) for c in got] == [(c["text"], c["token_ids"]) for c in expected]
+        for ours, theirs in zip(got, expected, strict=True):
+            assert ours["logprobs"]["token_logprobs"] == pytest.approx(theirs["logprobs"]["token_logprobs"], abs=1e-3)
+        wait_until_quiet(producer, consumer)
+        assert not growth.failed and not producer.metrics()["nixl_num_kv_expired_reqs_total"]
+        return growth.fetched, growth.computed
+
+    return compare
+
+
+@pytest.mark.parametrize(
+    ("length", "read"), [(1, 0), (63, 0), (64, 0), (65, 64), (127, 64), (128, 64), (129, 128), (270, 256)]
+)
+def test_prompts_around_block_boundaries_and_in_chunks(check, length, read):
+    assert check(length) == (read, length - read)
+
+
+def test_partial_and_full_hits_on_the_consumer(check):
+    assert check(70) == (64, 6)
+    assert check(200) == (128, 8)
+    assert check(200) == (0, 8)
+    assert check(192) == (0, 64)
+    assert check(193) == (0, 1)
+
+
+def test_choices_share_one_read(check):
+    assert check(140, n=3, temperature=1, seed=5) == (128, 3 * 12)
