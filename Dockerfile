@@ -27,10 +27,12 @@ RUN install="pip install --no-cache-dir ${TORCH_INDEX:+--extra-index-url $TORCH_
     esac
 
 # torch is named again so that a conflict stops the build. Otherwise pip would replace it, with a CUDA build.
+ARG EXTRAS=nixl
 COPY pyproject.toml /src/
 RUN python -c 'import sys, tomllib; project = tomllib.load(sys.stdin.buffer)["project"]; \
-print(*project["dependencies"], *project["optional-dependencies"].get(sys.argv[1], []), sep="\n")' \
-        "$VARIANT" < /src/pyproject.toml > /src/requirements.txt \
+extras = [need for name in sys.argv[1:] for need in project["optional-dependencies"].get(name, [])]; \
+print(*project["dependencies"], *extras, sep="\n")' \
+        "$VARIANT" $EXTRAS < /src/pyproject.toml > /src/requirements.txt \
     && pip install --no-cache-dir -r /src/requirements.txt "torch==$TORCH_VERSION"
 
 COPY . /src/

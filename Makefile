@@ -1,7 +1,7 @@
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 
-.PHONY: serve test lint image-test
+.PHONY: serve test lint interop image-test
 
 serve: .venv/installed-serve
 	exec $(BIN)/monoserve serve "$(MODEL)" $(ARGS)
@@ -15,8 +15,16 @@ lint: .venv/installed-test
 	$(BIN)/mypy --strict
 	$(BIN)/lint-imports
 
+interop: .venv/installed-test .venv-interop/installed
+	$(BIN)/pytest -m interop $(ARGS)
+
 image-test:
 	$(or $(PYTHON),python3) container/image_test.py
+
+.venv-interop/installed: tests/interop/requirements.txt
+	$(or $(PYTHON),python3) -m venv .venv-interop
+	.venv-interop/bin/pip install -r $<
+	touch $@
 
 .venv/installed-%: pyproject.toml scripts/install.sh
 	scripts/install.sh $*

@@ -15,34 +15,36 @@ from pathlib import Path
 _LISTEN = "0A"
 
 
-def server_files() -> set[str]:
-    """Goes by name, since under `docker run --init` the server is not PID 1."""
-    files = set()
+def server_files() -> dict[str, int]:
+    """With their descriptors. It goes by name, since under `docker run --init` the server is not PID 1."""
+    files = {}
     for process in Path("/proc").glob("[0-9]*"):
         with suppress(OSError):  # a process may end, or belong to another user
             if (process / "comm").read_text() == "monoserve\n":
                 for descriptor in (process / "fd").iterdir():
                     with suppress(FileNotFoundError):  # connections close all the time
-                        files.add(os.readlink(descriptor))
+                        files[os.readlink(descriptor)] = int(descriptor.name)
     return files
 
 
-def server_address() -> tuple[str, int]:
-    files = server_files()  # under `--network host` the tables list other programs' sockets too
-    for table in Path("/proc/net").glob("tcp*"):
+def server_address(files: dict[str, int]) -> tuple[str, int]:
+    listening = []
+    for table in Path("/proc/net").glob("tcp*"):  # under `--network host` these list other programs' sockets too
         for row in table.read_text().splitlines()[1:]:
             _, local, _, state, _, _, _, _, _, inode, *_ = row.split()
             if state == _LISTEN and f"socket:[{inode}]" in files:
-                digits, port = local.split(":")
-                words = struct.iter_unpack(">I", bytes.fromhex(digits))  # each is printed in the machine's byte order
-                host = ipaddress.ip_address(b"".join(struct.pack("=I", *word) for word in words))
-                loopback = "127.0.0.1" if host.version == 4 else "::1"
-                return loopback if host.is_unspecified else str(host), int(port, 16)
-    sys.exit("monoserve is not listening")
+                listening.append((files[f"socket:[{inode}]"], local))
+    if not listening:
+        sys.exit("monoserve is not listening")
+    digits, port = min(listening)[1].split(":")  # NIXL listens too, but the server's own socket is opened first
+    words = struct.iter_unpack(">I", bytes.fromhex(digits))  # each is printed in the machine's byte order
+    host = ipaddress.ip_address(b"".join(struct.pack("=I", *word) for word in words))
+    loopback = "127.0.0.1" if host.version == 4 else "::1"
+    return loopback if host.is_unspecified else str(host), int(port, 16)
 
 
 def main() -> None:
-    connection = http.client.HTTPConnection(*server_address(), timeout=8)  # urllib would go through http_proxy
+    connection = http.client.HTTPConnection(*server_address(server_files()), timeout=8)  # urllib would go through http_proxy
     try:
         connection.request("GET", "/health")
         status = connection.getresponse().status

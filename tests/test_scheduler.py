@@ -1,6 +1,7 @@
 """The scheduler against a pretend device, which keeps its own rows and KV and so notices any block that is misused."""
 
 import collections
+import itertools
 
 from hypothesis import settings
 from hypothesis import strategies as st
@@ -40,9 +41,10 @@ class Harness:
         self.sequences, self.in_flight = [], collections.deque()
         self.delivered, self.finished, self.aborted = collections.defaultdict(list), {}, set()
         self.rows, self.kv = {}, {}
+        self.reads, self.leases = [], []  # what a connector holds: each is a sequence and blocks
 
-    def add(self, request):
-        self.sequences.append(self.scheduler.add(request))
+    def add(self, request, seeking=False):
+        self.sequences.append(self.scheduler.add(request, seeking))
         return self.sequences[-1]
 
     def plan(self):
@@ -51,7 +53,30 @@ class Harness:
             assert len(set(plan.rows)) == len(plan.rows)
             owners = {sequence.row: sequence for sequence in self.sequences}
             self.in_flight.append((plan, [(owners[row], row, list(owners[row].blocks)) for row in plan.rows]))
+        while self.scheduler.to_load:
+            sequence = self.scheduler.to_load.pop()
+            self.scheduler.pool.share(blocks := sequence.blocks[sequence.num_published : sequence.num_offered])
+            self.reads.append((sequence, blocks))
         return plan
+
+    def end_read(self, index, is_good):
+        """It lands even if its sequence has moved on."""
+        sequence, blocks = self.reads.pop(index)
+        is_wanted = sequence.state is State.LOADING and sequence.num_offered
+        for number, (block, offset) in enumerate(itertools.product(blocks, range(BLOCK))):
+            position = sequence.num_published * BLOCK + number
+            right = (sequence.request.cache_salt, sequence.request.prompt[: position + 1])
+            self.kv[block, offset] = right if is_good and is_wanted else "garbage"
+        self.scheduler.release(blocks)
+        if is_wanted:
+            self.scheduler.loaded(sequence) if is_good else self.scheduler.offer([sequence], 0)
+
+    def end_lease(self, index):
+        sequence, blocks = self.leases.pop(index)
+        assert len(blocks) == sequence.num_prompt_blocks
+        for position, slot in enumerate(itertools.product(blocks, range(BLOCK))):
+            assert self.kv[slot] == (sequence.request.cache_salt, sequence.request.prompt[: position + 1])
+        self.scheduler.release(blocks)
 
     def commit(self, failed=frozenset()):
         """The step runs only now, as late as it could, so that a block given away too soon is caught."""
@@ -72,6 +97,8 @@ class Harness:
             self.delivered[sequence] += delta.tokens
             if delta.finish_reason:
                 self.finished[sequence] = delta.finish_reason
+        self.leases += self.scheduler.kept
+        self.scheduler.kept.clear()
 
     def compute(self, row, count):
         tokens, blocks, start, salt = self.rows[row]
@@ -91,6 +118,8 @@ class Harness:
     def step(self, depth=2):
         while len(self.in_flight) < depth and self.plan():
             pass
+        if not self.in_flight and (self.reads or self.leases):  # the last one running may just have given way to them
+            self.plan()
         assert self.in_flight or not self.scheduler.has_work, "there is work, and nothing will ever run"
         if self.in_flight:
             self.commit()
@@ -98,6 +127,10 @@ class Harness:
     def drain(self):
         # Even served one at a time and a token a step, with a wait for blocks before each, all would be done by then.
         for _ in range(3 * self.capacity.max_model_len * (len(self.sequences) + 1)):
+            while self.reads:
+                self.end_read(0, is_good=True)
+            while self.leases:
+                self.end_lease(0)
             if not self.scheduler.has_work:
                 return
             self.step()
@@ -127,13 +160,35 @@ class SchedulerMachine(RuleBasedStateMachine):
         priority=st.integers(-1, 1),
         cache_salt=st.sampled_from(["", "", "salt"]),
         stop_tokens=st.sampled_from([frozenset(), frozenset([STOP])]),
+        connector=st.sampled_from([None, None, "seeks", "keeps"]),
     )
-    def add(self, data, fork, copies, **fields):
+    def add(self, data, fork, copies, connector, **fields):
         limit = self.harness.capacity.max_model_len
         prompt = [1 if i < fork else 2 for i in range(data.draw(st.integers(1, limit)))]
         request = make_request(prompt, limit - len(prompt) - data.draw(st.integers(0, limit - len(prompt))), **fields)
         for _ in range(copies):
-            self.harness.add(request)
+            self.harness.add(request, seeking=connector == "seeks").keeps_prompt = connector == "keeps"
+
+    @precondition(lambda self: self.live(State.SEEKING))
+    @rule()
+    def offer(self):
+        choices = [s for s in self.live(State.SEEKING) if s.request is self.live(State.SEEKING)[0].request]
+        self.scheduler.offer(choices, choices[0].max_cached_blocks)
+
+    @precondition(lambda self: self.live(State.LOADING))
+    @rule(data=st.data())
+    def give_up_load(self, data):
+        self.scheduler.offer([data.draw(st.sampled_from(self.live(State.LOADING)))], 0)
+
+    @precondition(lambda self: self.harness.reads)
+    @rule(index=st.sampled_from([0, -1]), is_good=st.booleans())
+    def end_read(self, index, is_good):
+        self.harness.end_read(index, is_good)
+
+    @precondition(lambda self: self.harness.leases)
+    @rule(index=st.sampled_from([0, -1]))
+    def end_lease(self, index):
+        self.harness.end_lease(index)
 
     @precondition(lambda self: self.harness.sequences)
     @rule(data=st.data())
@@ -151,7 +206,8 @@ class SchedulerMachine(RuleBasedStateMachine):
     @rule()
     def drop_kv(self):
         self.scheduler.drop_kv()
-        assert len(self.scheduler.pool.free) == self.harness.capacity.num_blocks
+        held = {block for _, blocks in self.harness.reads + self.harness.leases for block in blocks}
+        assert len(self.scheduler.pool.free) + len(held) == self.harness.capacity.num_blocks
 
     @rule()
     def reset_prefix_cache(self):
@@ -181,20 +237,21 @@ class SchedulerMachine(RuleBasedStateMachine):
     def each_block_has_one_place(self):
         pool = self.scheduler.pool
         held = collections.Counter(block for sequence in self.harness.sequences for block in sequence.blocks)
+        held.update(block for _, blocks in self.harness.reads + self.harness.leases for block in blocks)
         assert sorted([*held, *pool.free, *pool.cached]) == list(range(len(pool.holders)))
         assert pool.holders == [held[block] for block in range(len(pool.holders))]
 
     @invariant()
     def waiting_tokens_are_counted(self):
         assert self.scheduler._waiting_tokens == sum(sequence.num_tokens for sequence in self.live(State.WAITING))
-        assert self.scheduler.num_waiting == len(self.live(State.WAITING, State.HELD))
+        assert self.scheduler.num_waiting == len(self.live(State.WAITING, State.HELD, State.SEEKING, State.LOADING))
 
     @invariant()
     def a_step_in_flight_keeps_its_rows_and_blocks(self):
         for _, members in self.harness.in_flight:
             for sequence, row, blocks in members:
                 assert (sequence.row, sequence.blocks[: len(blocks)]) == (row, blocks)
-        rows = [sequence.row for sequence in self.live(State.RUNNING, State.YIELDING, State.DRAINING)]
+        rows = [sequence.row for sequence in self.live(State.RUNNING, State.YIELDING, State.DRAINING, State.LOADING)]
         assert len(set(rows)) == len(rows) <= self.harness.capacity.max_num_seqs
 
     def teardown(self):
@@ -202,6 +259,8 @@ class SchedulerMachine(RuleBasedStateMachine):
         if harness is None:
             return
         self.scheduler.release_held()
+        while self.live(State.SEEKING):
+            self.offer()
         harness.drain()
         assert self.scheduler.pool.num_available == harness.capacity.num_blocks
         for sequence in harness.sequences:

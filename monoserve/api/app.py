@@ -8,7 +8,13 @@ from monoserve.api.access import Access
 from monoserve.api.errors import MAX_BODY_BYTES, describe
 from monoserve.api.service import SERVICE, Service, json_response
 
-OPEN_ROUTES = [web.get("/health", status.health), web.get("/metrics", status.metrics)]
+OPEN_ROUTES = [
+    web.get("/health", status.health),
+    web.get("/metrics", status.metrics),
+    # vllm-router asks these with no key. They tell nothing that /metrics does not.
+    web.get("/health_generate", status.readiness),
+    web.get("/get_load", status.load),
+]
 CLIENT_ROUTES = [
     web.post("/v1/completions", completions.completions),
     web.post("/v1/chat/completions", chat.chat_completions),
@@ -17,6 +23,8 @@ CLIENT_ROUTES = [
     web.post("/tokenize", tokens.tokenize),
     web.post("/detokenize", tokens.detokenize),
     web.get("/version", status.version),
+    web.get("/get_server_info", status.info),
+    web.get("/get_model_info", status.info),
 ]
 CONTROL_ROUTES = [
     web.post("/sleep", sleep.sleep),
@@ -27,6 +35,7 @@ CONTROL_ROUTES = [
     web.get("/is_paused", sleep.is_paused),
     web.post("/abort_requests", sleep.abort_requests),
     web.post("/reset_prefix_cache", sleep.reset_prefix_cache),
+    web.post("/flush_cache", sleep.reset_prefix_cache),
     web.post("/update_weights_from_disk", weights.update_from_disk),
     web.post("/update_weights", weights.update_from_body),
     web.post("/collective_rpc", weights.collective_rpc),

@@ -13,6 +13,25 @@ async def health(http: web.Request) -> web.Response:
     return web.Response()
 
 
+async def readiness(http: web.Request) -> web.Response:
+    """It generates nothing, since anyone may ask. The stall timeout already finds an engine that cannot."""
+    if http.app[SERVICE].model.control.is_sleeping:
+        raise web.HTTPServiceUnavailable(reason="the engine is paused or asleep")
+    return await health(http)
+
+
+async def load(http: web.Request) -> web.Response:
+    now = http.app[SERVICE].model.engine.meter.metrics.load()
+    return json_response({"load": now.running + now.waiting})
+
+
+async def info(http: web.Request) -> web.Response:
+    service = http.app[SERVICE]
+    about_model = {"model_path": service.root, "served_model_name": service.names[0]}
+    state = {"max_model_len": service.model.max_model_len, "weight_version": service.model.engine.store.version}
+    return json_response({"version": __version__} | about_model | state)
+
+
 async def metrics(http: web.Request) -> web.Response:
     text = http.app[SERVICE].model.engine.meter.metrics.exposition()
     return web.Response(body=text, headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"})

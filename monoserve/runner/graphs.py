@@ -31,8 +31,10 @@ class Graphed:
         gc.disable()  # a collection could free device memory, which is illegal during a capture
         try:
             graph.capture_begin(pool, capture_error_mode="thread_local")  # type: ignore[arg-type]
-            self._function(size)
-            graph.capture_end()
+            try:
+                self._function(size)
+            finally:
+                graph.capture_end()  # or the stream would be of no use to a wake that is tried again
         finally:
             if collecting:
                 gc.enable()

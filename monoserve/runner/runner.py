@@ -67,6 +67,7 @@ class Runner:
     def follow_pool(self) -> None:
         """On the compute stream, after a wake: an exportable pool may have come back at another address."""
         if self._captured_pool not in (None, self.step.context.pool.data_ptr()):
+            self._try_sizes()  # cuBLAS sets itself up for each thread, and cannot do that during a capture
             self._capture()
 
     def launch(self, plan: Plan) -> Launched:
@@ -144,18 +145,22 @@ class Runner:
         return {member: by_row[row] for member, row in enumerate(plan.rows) if row in by_row} if by_row else {}
 
     def _compile(self) -> None:
-        step, capacity, staging = self.step.abridged(), self.capacity, self._free_slots[0].staging
+        buffer, staging = self.step.state.buffer, self._free_slots[0].staging
         staging.write_one(0, 0)
         with compiling():
-            scatter(step.state.buffer, *staging.writes())
-            upload(step.state.buffer, staging.writes()[1])  # for a wake
-            # Kernels differ by the power of two that a count rounds up to. cuBLAS gets its workspaces here too.
-            for count in _doubling(capacity.max_num_batched_tokens):
-                step.forward(count, decoding=False)
-                step.score_prompts(0, count)
-            for count in _doubling(capacity.max_num_seqs):
-                step.forward(count, decoding=True)
-                step.sample(count)
+            scatter(buffer, *staging.writes())
+            upload(buffer, staging.writes()[1])  # for a wake
+            self._try_sizes()
+
+    def _try_sizes(self) -> None:
+        """Kernels differ by the power of two that a count rounds up to. cuBLAS gets its workspaces here too."""
+        step = self.step.abridged()
+        for count in _doubling(self.capacity.max_num_batched_tokens):
+            step.forward(count, decoding=False)
+            step.score_prompts(0, count)
+        for count in _doubling(self.capacity.max_num_seqs):
+            step.forward(count, decoding=True)
+            step.sample(count)
 
     def _capture(self) -> None:
         self._captured_pool = 0  # so that a capture that breaks off is never taken for a whole one

@@ -11,7 +11,8 @@ from monoserve.core.sampling import MAX_CHOICES
 
 FOR_PRODUCER, FOR_CONSUMER = "do_remote_decode", "do_remote_prefill"
 
-_Text = Annotated[str, Meta(min_length=1, max_length=255, pattern=r"\A[\w.:-]+\Z")]
+WORD = r"\A(?:[A-Za-z0-9_.-]{1,255}|[0-9A-Fa-f:.]{2,45})\Z"  # a name, a lease id or an address, and no more of a URL
+_Text = Annotated[str, Meta(pattern=WORD)]
 
 
 class Handover(Struct):

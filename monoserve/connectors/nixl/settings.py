@@ -10,6 +10,7 @@ import msgspec
 from msgspec import Struct
 from yarl import URL
 
+from monoserve.connectors.nixl.params import WORD
 from monoserve.core.errors import StartupError
 from monoserve.core.settings import Seconds, TransferSettings
 
@@ -46,6 +47,8 @@ def resolve_settings(settings: TransferSettings) -> TransferSettings:
             )
     settings = dataclasses.replace(settings, **changes)
     role = settings.kv_role
+    if settings.kv_host and not re.search(WORD, settings.kv_host):
+        raise StartupError(f"--kv-host {settings.kv_host} must be an address or a host name alone")
     if settings.prefill_peer and role == "producer":
         raise StartupError("a producer sends no prompt to a --prefill-peer; drop that, or use --kv-role both")
     return dataclasses.replace(
@@ -73,7 +76,9 @@ def split_peers(entries: tuple[str, ...]) -> tuple[list[Network], set[str]]:
 def is_local(settings: TransferSettings, listen_host: str) -> bool:
     """Whether every peer must be on this machine."""
     hosts = [*settings.kv_peers, *(URL(url).host or "" for url in settings.prefill_peer)]
-    return all(map(_is_loopback, hosts if settings.kv_role == "consumer" else [*hosts, listen_host]))
+    return all(
+        map(_is_loopback, hosts if settings.kv_role == "consumer" else [*hosts, listen_host, settings.kv_host or "::1"])
+    )
 
 
 def _is_loopback(host: str) -> bool:
