@@ -1,10 +1,7 @@
 """From settings to the list of connectors."""
 
-from monoserve.connectors.nixl.agent import Agent, prepare_nixl
-from monoserve.connectors.nixl.consumer import Consumer
 from monoserve.connectors.nixl.identity import Model
 from monoserve.connectors.nixl.params import FOR_CONSUMER, FOR_PRODUCER
-from monoserve.connectors.nixl.producer import Producer
 from monoserve.connectors.nixl.settings import is_local, resolve_settings
 from monoserve.connectors.protocol import Connector
 from monoserve.core.settings import Settings
@@ -20,6 +17,11 @@ def load_connectors(settings: Settings, config: ModelConfig, on_gpu: bool) -> li
     transfer = resolve_settings(settings.transfer)
     if transfer.kv_role == "none":
         return []
+    # Only now, since these bring aiohttp, which an LLM otherwise does without.
+    from monoserve.connectors.nixl.agent import Agent, prepare_nixl
+    from monoserve.connectors.nixl.consumer import Consumer
+    from monoserve.connectors.nixl.producer import Producer
+
     model, connectors = Model(settings.source.model, arithmetic_of(config)), list[Connector]()
     if transfer.kv_role in ("producer", "both"):
         connectors.append(Producer(transfer, model, Agent()))

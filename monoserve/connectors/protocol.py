@@ -6,14 +6,16 @@ A connector may hold blocks, but must give each back by a deadline of its own: s
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from aiohttp.typedefs import Handler
 from torch import Tensor
 
 from monoserve.core.needs import Needs
 from monoserve.core.request import Request
 from monoserve.observe.metrics import Metrics
+
+if TYPE_CHECKING:
+    from aiohttp.typedefs import Handler
 
 Params = Mapping[str, Any]
 
@@ -116,7 +118,7 @@ class Connector:
     def attach(self, engine: EngineView) -> None:
         """Once, before the event loop runs. It may block, and may raise StartupError."""
 
-    def routes(self) -> Mapping[str, Handler]:
+    def routes(self) -> Mapping[str, "Handler"]:
         """GET routes by path. They need the API key."""
         return {}
 

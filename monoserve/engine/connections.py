@@ -6,7 +6,6 @@ from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextma
 from functools import partial
 from typing import TYPE_CHECKING
 
-from aiohttp.typedefs import Handler
 from torch import Tensor
 
 from monoserve.connectors.loading import FLAG_CURES
@@ -19,6 +18,8 @@ from monoserve.observe.metrics import Metrics
 from monoserve.scheduler.sequence import Sequence
 
 if TYPE_CHECKING:
+    from aiohttp.typedefs import Handler
+
     from monoserve.engine.engine import Engine
 
 _PREFILL_ONLY = SamplingParams(max_tokens=0, temperature=0)
@@ -79,7 +80,7 @@ class Connections:
 
     # The events.
 
-    def routes(self) -> dict[str, Handler]:
+    def routes(self) -> dict[str, "Handler"]:
         return {path: handler for connector in self.connectors for path, handler in connector.routes().items()}
 
     @asynccontextmanager

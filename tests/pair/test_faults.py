@@ -171,8 +171,9 @@ class Run:
 
 
 @pytest.mark.parametrize(("transport", "seed"), [(None, 1), ("tcp", 2)])
-def test_every_request_that_stays_ends_right_and_no_block_is_left_held(spawn, cases, transport, seed):
-    common = {"transport": transport, "kv_peer_timeout": PEER_TIMEOUT_S}
+def test_every_request_that_stays_ends_right_and_no_block_is_left_held(spawn, cases, device, transport, seed):
+    common = {"device": device, "kv_peer_timeout": PEER_TIMEOUT_S, "max_num_batched_tokens": 128}
+    common["transport"] = transport and transport + ",cuda_copy" * (device == "cuda")
     producer = Node(
         lambda port: spawn(
             port=port, kv_role="producer", kv_lease_duration=LEASE_S, num_gpu_blocks_override=28, **common
