@@ -44,7 +44,9 @@ def server_address(files: dict[str, int]) -> tuple[str, int]:
 
 
 def main() -> None:
-    connection = http.client.HTTPConnection(*server_address(server_files()), timeout=8)  # urllib would go through http_proxy
+    connection = http.client.HTTPConnection(
+        *server_address(server_files()), timeout=8
+    )  # urllib would go through http_proxy
     try:
         connection.request("GET", "/health")
         status = connection.getresponse().status

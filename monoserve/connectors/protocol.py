@@ -47,7 +47,8 @@ class Prompt(Protocol):
         """Those that end before its last token, which is always computed here."""
 
     @property
-    def is_running(self) -> bool: ...
+    def progress(self) -> int:
+        """Grows while it is being computed."""
 
     def count_missing(self) -> int:
         """How many of them would have to be computed now, and could be loaded instead."""

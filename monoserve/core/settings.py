@@ -114,7 +114,7 @@ class TransferSettings:
         default=256, metadata=about("a prompt goes to a prefill peer if more tokens than this are not cached here")
     )
     remote_prefill_timeout: Seconds = field(
-        default=20, metadata=about("seconds that a prompt may queue on a prefill peer before it is computed here")
+        default=20, metadata=about("seconds that a prompt may make no progress on a prefill peer, before it returns")
     )
     kv_peers: tuple[str, ...] = field(
         default=(), metadata=about("networks, such as 10.0.0.0/8, and host names where a request may say its KV is")

@@ -130,6 +130,10 @@ class Connections:
             self._asleep.pop(prompt, None)
             prompt.end_fetch()
 
+    def end_fetch(self, sequence: Sequence) -> None:
+        if prompt := self._prompts.get(sequence):
+            prompt.end_fetch()
+
     def planned(self) -> None:
         scheduler = self._scheduler
         while scheduler.to_load:

@@ -147,7 +147,11 @@ class Engine:
     async def finish_begun(self) -> None:
         """Returns when the generations that have begun are done. The others are held until `resume`."""
         self._holding = True
-        self.scheduler.hold(s for each in self._generations if not each.has_begun for s in each.sequences)
+        self.stir()
+        others = [s for each in self._generations if not each.has_begun for s in each.sequences]
+        for sequence in others:
+            self.connections.end_fetch(sequence)
+        self.scheduler.hold(others)
         begun = [s for each in self._generations if each.has_begun for s in each.sequences]
 
         def is_done() -> bool:  # while they wait for a connector, the engine is not busy

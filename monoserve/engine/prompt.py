@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 
 from monoserve.core.request import Request
 from monoserve.scheduler.scheduler import Scheduler
-from monoserve.scheduler.sequence import Sequence, State
+from monoserve.scheduler.sequence import Sequence
 
 
 class AttendedPrompt:
@@ -34,8 +34,8 @@ class AttendedPrompt:
         return self.first.num_prompt_blocks
 
     @property
-    def is_running(self) -> bool:
-        return self.first.state is State.RUNNING
+    def progress(self) -> int:
+        return self.first.num_planned + self.first.num_computed
 
     def count_missing(self) -> int:
         return self.first.max_cached_blocks - self._scheduler.count_cached(self.first)

@@ -1,5 +1,6 @@
 """A model's weights, by their names in the checkpoint."""
 
+import hashlib
 from collections.abc import Collection, Iterable, Mapping
 
 import torch
@@ -27,12 +28,12 @@ class Weights:
         self.by_name |= zip(rows, stacked.split(list(rows.values())), strict=True)
         return stacked
 
-    def sum_bits(self, name: str) -> int:
-        """Exact, so the same on any device. Summed in their own type, integers wrap around and need no copy."""
-        flat = self.by_name[name].view(-1)
-        whole_words = flat.nbytes % 8 == 0 and flat.storage_offset() * flat.itemsize % 8 == 0
-        words = flat.view(torch.int64 if whole_words else torch.int16)
-        return int(words.sum(dtype=words.dtype))
+    def checksum(self, name: str) -> bytes:
+        """Of the sums of each row and each column, so that a reordering shows. It is the same on any device."""
+        rows = torch.atleast_2d(self.by_name[name])
+        words = rows.view(torch.int64 if rows.shape[1] * rows.itemsize % 8 == 0 else torch.int16)
+        sums = torch.cat([words.sum(dim, dtype=words.dtype) for dim in (0, 1)])  # these wrap around, and need no copy
+        return hashlib.sha256(sums.cpu().numpy().tobytes()).digest()
 
     def match(self, index: Mapping[str, Stored], *, whole: bool) -> dict[str, Stored]:
         """Each weight's place in a checkpoint, all of which must fit. Unless `whole`, weights may be left out."""

@@ -53,7 +53,7 @@ class WeightStore:
         self._config, self._overrides = config, overrides
         self._origin: Update | int | None = None  # what can fill them all again: files, or the seed of random ones
         self._highest_number = 0
-        self._sums: dict[str, int] | None = {} if summed else None  # by weight
+        self._sums: dict[str, bytes] | None = {} if summed else None  # by weight
         self.checksum = ""  # if `summed`: tells two sets of weights apart, whatever their versions are called
 
     def check_checkpoint(self, checkpoint: Checkpoint) -> Update:
@@ -130,6 +130,7 @@ class WeightStore:
 
     def advance(self, version: str | None) -> None:
         self.version = version or str(self._highest_number + 1)
+        self._publish_checksum()
         if self.version.isdecimal():  # trainers name versions by their step, and no number may come twice
             self._highest_number = max(self._highest_number, int(self.version))
 
@@ -139,8 +140,13 @@ class WeightStore:
 
     def _sum(self, names: Collection[str]) -> None:
         if (sums := self._sums) is not None:
-            self._stream.run(lambda: sums.update({name: self.weights.sum_bits(name) for name in names})).synchronize()
-            self.checksum = hashlib.sha256(repr(sorted(sums.items())).encode()).hexdigest()[:16]
+            self._stream.run(lambda: sums.update({name: self.weights.checksum(name) for name in names})).synchronize()
+            if not self.checksum:  # later ones change with the version, or a peer could see the old with the new
+                self._publish_checksum()
+
+    def _publish_checksum(self) -> None:
+        if self._sums:
+            self.checksum = hashlib.sha256(repr(sorted(self._sums.items())).encode()).hexdigest()[:16]
 
     @contextmanager
     def _writing(self) -> Iterator[set[str]]:

@@ -20,49 +20,13 @@ from monoserve.core.plan import MAX_ARRIVING_TOKENS, Arrival, NewBlock, Plan, Pr
 from monoserve.core.request import Request
 from monoserve.core.settings import SchedulerSettings
 from monoserve.scheduler.blocks import BlockPool
+from monoserve.scheduler.draft import Draft
 from monoserve.scheduler.sequence import Sequence, State
 
 # While sequences decode, prompts ride along in slices: a step reads the weights anyway, and no stream stalls for long.
 _MIN_SHARE = 256  # prompt tokens in such a step
 _BACKLOG_PARTS = 64  # the share is at least one such part of all the prompt tokens on hand
 _ROUND = 256  # the step's size is a multiple of this, which fills a graph and whole tiles of a matrix product
-
-
-@dataclass
-class _Draft:
-    budget: int
-    members: list[Sequence] = field(default_factory=list)
-    num_tokens: list[int] = field(default_factory=list)
-    arrivals: list[Arrival] = field(default_factory=list)
-    new_blocks: list[NewBlock] = field(default_factory=list)
-    prompt_spans: list[PromptSpan] = field(default_factory=list)
-
-    def add(self, sequence: Sequence, count: int) -> None:
-        request, start = sequence.request, sequence.num_planned
-        if (num_logprobs := request.params.prompt_logprobs) is not None:
-            first = max(start, len(sequence.prompt_logprobs))  # after a preemption, some are there already
-            if targets := request.prompt[first + 1 : start + count + 1]:
-                self.prompt_spans.append(PromptSpan(len(self.members), first - start, targets, num_logprobs))
-        self.members.append(sequence)
-        self.num_tokens.append(count)
-        self.budget -= count
-        sequence.num_planned += count
-        sequence.steps_in_flight += 1
-
-    def add_decoding(self, sequences: list[Sequence]) -> None:
-        """As `add` with a count of 1, for hundreds in every step. A last known token has no prompt logprob to give."""
-        self.members += sequences
-        self.num_tokens += [1] * len(sequences)
-        self.budget -= len(sequences)
-        for sequence in sequences:
-            sequence.num_planned += 1
-            sequence.steps_in_flight += 1
-
-    def freeze(self) -> Plan:
-        rows = tuple([sequence.row for sequence in self.members])
-        return Plan(
-            rows, tuple(self.num_tokens), tuple(self.arrivals), tuple(self.new_blocks), tuple(self.prompt_spans)
-        )
 
 
 class Scheduler:
@@ -84,7 +48,7 @@ class Scheduler:
         self._running: list[Sequence] = []  # sorted
         self._num_leaving = 0  # yielding or draining
         self._free_rows = list(reversed(range(capacity.max_num_seqs)))
-        self._in_flight: deque[_Draft] = deque()
+        self._in_flight: deque[Draft] = deque()
         self._is_blocked = False  # the queue waits for connectors, and nothing has changed since a plan found that
 
     @property
@@ -161,6 +125,8 @@ class Scheduler:
     def hold(self, sequences: Iterable[Sequence]) -> None:
         """Sets waiting sequences aside. They are no work until `release_held`, and keep their place in the order."""
         for sequence in sequences:
+            if sequence.state is State.LOADING:
+                self.offer([sequence], 0)
             if sequence.state is State.WAITING:
                 self._dequeue(sequence, State.HELD)
                 self._held.add(sequence)
@@ -217,7 +183,7 @@ class Scheduler:
 
     def plan(self) -> Plan | None:
         """None means that nothing can run until a step is committed or a request is added."""
-        draft = _Draft(self._capacity.max_num_batched_tokens)
+        draft = Draft(self._capacity.max_num_batched_tokens)
         prompting, had_blocks = self._continue_decoding(draft)
         if draft.members and (prompting or self._waiting or self._loaded):
             draft.budget = min(draft.budget, self._prompt_share(len(draft.members), prompting))
@@ -270,7 +236,7 @@ class Scheduler:
         self._waiting = [sequence for sequence in self._waiting if sequence.state is State.WAITING]
         heapq.heapify(self._waiting)
 
-    def _continue_decoding(self, draft: _Draft) -> tuple[list[Sequence], bool]:
+    def _continue_decoding(self, draft: Draft) -> tuple[list[Sequence], bool]:
         """Returns the sequences with several tokens pending, and whether the rest had blocks without a preemption."""
         decoding, prompting, short, preemptions = [], [], False, self.num_preemptions
         block_size = self._capacity.block_size
@@ -291,7 +257,7 @@ class Scheduler:
         total = decoding + max(_MIN_SHARE, backlog // _BACKLOG_PARTS)
         return -(-total // _ROUND) * _ROUND - decoding
 
-    def _grow(self, sequence: Sequence, draft: _Draft) -> bool:
+    def _grow(self, sequence: Sequence, draft: Draft) -> bool:
         while (taken := self.pool.take(1)) is None:
             if self._num_leaving:  # blocks are on their way back; one more victim could be one too many
                 return False
@@ -302,7 +268,7 @@ class Scheduler:
         sequence.blocks += taken
         return True
 
-    def _admit_waiting(self, draft: _Draft) -> None:
+    def _admit_waiting(self, draft: Draft) -> None:
         if not self._waiting:
             return
         # A sequence whose next block another is computing (n > 1, a shared prompt) lets that land first, and keeps a
@@ -340,7 +306,7 @@ class Scheduler:
         known = sequence.num_published < sequence.num_tokens // self._capacity.block_size
         return sequence.block_hash(sequence.num_published) if known and self._settings.enable_prefix_caching else None
 
-    def _admit(self, sequence: Sequence, hits: list[int], draft: _Draft) -> bool:
+    def _admit(self, sequence: Sequence, hits: list[int], draft: Draft) -> bool:
         # Blocks for all its tokens at once: a prompt that stalled half-way would hold memory and give nothing.
         block_size = self._capacity.block_size
         blocks = self.pool.take(-(-sequence.num_tokens // block_size) - len(hits), shared=hits)
@@ -356,7 +322,7 @@ class Scheduler:
             self._start(sequence, draft)
         return True
 
-    def _start(self, sequence: Sequence, draft: _Draft) -> None:
+    def _start(self, sequence: Sequence, draft: Draft) -> None:
         bisect.insort(self._running, sequence)
         if sequence.num_cached is None:
             sequence.num_cached = sequence.num_computed - sequence.num_fetched

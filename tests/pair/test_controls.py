@@ -1,7 +1,11 @@
 """Sleep and new weights, on either side."""
 
+import asyncio
+import threading
+
 import pytest
 
+from monoserve.connectors.nixl.link import Link
 from tests.checkpoints import random_tokens
 from tests.operate.traffic import in_background
 from tests.pair.legs import (
@@ -15,6 +19,7 @@ from tests.pair.legs import (
     wait_for_metric,
     wait_until_quiet,
 )
+from tests.servers import wait_until
 
 PROMPT = random_tokens(70)
 LASTING = {"kv_lease_duration": 3600}
@@ -73,6 +78,60 @@ def test_a_sleep_that_waits_sees_out_a_batch_whose_kv_is_on_its_way(pair, refere
     blocker.leave()
     assert reply.result()["choices"][1]["token_ids"] == reference.greedy(PROMPT, 6)
     assert sleep.result()["status"] == "sleeping"
+
+
+def test_a_pause_that_waits_behind_leases_is_no_stall(start):
+    producer = start(kv_role="producer", kv_lease_duration=4, num_gpu_blocks_override=8, stall_timeout=1.5)
+    first_leg(producer, ask(PROMPT))
+    begun = in_background(producer.post, PATH, ask([[5], random_tokens(70, 1)]))
+    wait_for_metric(producer, "request_success_total length", 2)
+    queued = in_background(tokens, producer, ask(random_tokens(70, 2)))
+    wait_for_metric(producer, "num_requests_waiting", 2)
+    producer.post("/pause?mode=wait")
+    producer.post("/resume")
+    assert begun.result() and queued.result()
+
+
+def test_a_pause_that_waits_keeps_the_choices_of_a_loading_prompt_together(pair, reference, monkeypatch):
+    (_, consumer), may_read, read = pair(engine_loop="tests.loops:CrawlingLoop"), threading.Event(), Link.read
+
+    async def delayed(*arguments):
+        await asyncio.to_thread(may_read.wait, 60)
+        await read(*arguments)
+
+    monkeypatch.setattr(Link, "read", delayed)
+    blocker, reply = Blocker(consumer), in_background(consumer.post, PATH, ask(PROMPT, n=2))
+    wait_for_metric(consumer, "num_requests_kv_fetch_by_stage in_progress", 1)
+    pause = in_background(consumer.post, "/pause?mode=wait")
+    wait_until(lambda: not consumer.model.engine.takes_work)
+    may_read.set()
+    wait_for_metric(consumer, "num_requests_kv_fetch_by_stage in_progress", 0)
+    blocker.leave()
+    pause.result()
+    assert consumer.metrics()["num_requests_waiting"] == 2
+    consumer.post("/resume")
+    assert [choice["token_ids"] for choice in reply.result()["choices"]] == [reference.greedy(PROMPT, 6)] * 2
+
+
+def test_a_second_leg_that_finds_the_consumer_asleep_frees_the_producer(pair, reference):
+    producer, consumer = pair(LASTING, kv_load_failure_policy="fail")
+    consumer.post("/sleep")
+    reply = in_background(tokens, consumer, first_leg(producer, ask(PROMPT)))
+    wait_until_quiet(producer)
+    consumer.post("/wake_up")
+    assert reply.result() == reference.greedy(PROMPT, 6)
+
+
+def test_the_checksum_changes_with_the_version_and_sees_a_reordering(start):
+    store = start(kv_role="producer").model.engine.store
+    name = "model.layers.0.self_attn.k_proj.weight"
+    weight, seen = store.weights.by_name[name].clone(), [store.checksum]
+    for reordered in (weight.flip(0), weight.roll(2, 1), weight):
+        store.write([(name, reordered)])
+        assert store.checksum == seen[-1]
+        store.advance(None)
+        seen.append(store.checksum)
+    assert len(set(seen)) == 3 and seen[0] == seen[-1]
 
 
 @pytest.mark.parametrize("first", ["producer", "consumer"])

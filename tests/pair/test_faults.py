@@ -38,13 +38,13 @@ class Node:
 
     def __init__(self, spawn):
         self._spawn, self.server = spawn, spawn(0)
-        self.deaths = 0
+        self.deaths = []  # signals
         self._turn = asyncio.Lock()
 
     async def revive(self):
         async with self._turn:
             if self.server.process.poll() is not None:
-                self.deaths += 1
+                self.deaths.append(-self.server.process.returncode)
                 self.server = await asyncio.to_thread(self._spawn, port_of(self.server))
 
     async def has_died(self, server):
@@ -191,5 +191,6 @@ def test_every_request_that_stays_ends_right_and_no_block_is_left_held(spawn, ca
     wait_until_quiet(producer.server, consumer.server)
     print(f"{dict(run.seen)}; deaths: {producer.deaths}, {consumer.deaths}; longest request {run.longest_s:.1f} s")
     assert run.seen["right"] > 300 and run.seen["reads"] > 100 and run.seen["failed reads"] and run.seen["left"]
-    assert producer.deaths >= consumer.deaths == 1
+    by_ucx = [signal.SIGABRT] if transport else []
+    assert [death for death in producer.deaths if death not in by_ucx] == consumer.deaths == [signal.SIGKILL]
     assert run.seen["quarantined"] or transport is None

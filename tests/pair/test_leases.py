@@ -68,11 +68,11 @@ def test_a_prompt_that_queues_too_long_on_the_peer_is_computed_at_home(pair, ref
 
 @pytest.mark.parametrize("routed", [False, True])
 def test_a_consumer_that_waits_for_its_turn_renews_the_lease(pair, reference, routed):
-    producer, consumer = pair({"kv_lease_duration": 1}, kv_load_failure_policy="fail", **BLOCKABLE)
+    producer, consumer = pair({"kv_lease_duration": 3}, kv_load_failure_policy="fail", **BLOCKABLE)
     blocker = Blocker(consumer)
     reply = in_background(tokens, consumer, first_leg(producer, ask(PROMPT)) if routed else ask(PROMPT))
     wait_for_turn(producer, consumer)
-    time.sleep(2.2)
+    time.sleep(4)
     blocker.leave()
     assert reply.result() == reference.greedy(PROMPT, 6)
     wait_until_quiet(producer, consumer)
@@ -152,6 +152,21 @@ def test_a_second_leg_that_is_refused_frees_the_producer(pair, fault):
     producer, consumer = pair(LASTING)
     assert consumer.refusal(PATH, first_leg(producer, ask(PROMPT)) | fault)[0] in (400, 404)
     wait_until_quiet(producer)
+
+
+def test_a_first_leg_does_not_wait_for_its_own_lease(start):
+    producer = start(kv_role="producer", num_gpu_blocks_override=8, enable_prefix_caching=False, **LASTING)
+    assert first_leg(producer, ask(PROMPT, n=2))["kv_transfer_params"]["remote_leases"] == [None]
+
+
+def test_a_prompt_whose_step_hangs_on_the_peer_is_computed_at_home(pair, reference):
+    producer, consumer = pair(remote_prefill_timeout=0.5)
+    producer.model.engine.runner.streams.compute.run((goes_on := threading.Event()).wait)
+    try:
+        assert tokens(consumer, ask(PROMPT)) == reference.greedy(PROMPT, 6)
+    finally:
+        goes_on.set()
+    wait_until_quiet(producer, consumer)
 
 
 def test_two_servers_whose_pools_are_full_of_leases_for_each_other_go_on(start, reference):

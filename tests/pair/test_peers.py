@@ -1,6 +1,7 @@
 """The handshake, the choice of a peer, and peers that come and go."""
 
 import asyncio
+import select
 import signal
 import threading
 import time
@@ -41,12 +42,13 @@ PROMPT = random_tokens(70)
         ("weights", "the model is {trained} (checksum "),
     ],
 )
-def test_a_mismatch_fails_the_request_and_names_both_values(pair, tiny, trained, tmp_path, difference, named):
+def test_a_mismatch_fails_the_request_and_names_both_values(pair, tiny, trained, tmp_path, caplog, difference, named):
     if isinstance(difference, str):
         difference = {
             "folder": trained if difference == "weights" else make_checkpoint(tmp_path, num_key_value_heads=4)
         }
     producer, consumer = pair(difference | {"kv_lease_duration": 3600})
+    wait_until(lambda: named.format(trained=trained) in caplog.text)  # before any request
     for body in (ask(PROMPT), ask(PROMPT, stream=True), first_leg(producer, ask(PROMPT))):
         status, message = consumer.refusal(PATH, body)
         assert status == 500 and named.format(trained=trained) in message
@@ -146,18 +148,32 @@ def test_a_consumer_that_dies_leaves_no_lease_and_its_successor_is_served(spawn,
     assert consumer.metrics()["external_prefix_cache_hits_total"] == 64
 
 
-def test_a_producer_told_to_stop_first_lets_its_leases_be_read(spawn, start, reference):
-    producer = spawn(kv_role="producer", kv_lease_duration=3600, shutdown_timeout=3600)
+def test_a_producer_told_to_stop_first_lets_what_it_owes_be_read(spawn, start, reference):
+    producer = spawn(kv_role="producer", kv_lease_duration=3600, shutdown_timeout=3600, **BLOCKABLE)
     consumer = start(prefill_peer=producer.url, remote_prefill_min_tokens=0, kv_load_failure_policy="fail")
     tokens(consumer, ask(random_tokens(70, 1)))
-    body, growth = first_leg(producer, ask(PROMPT)), Growth(consumer)
+    blocker, body, growth = Blocker(producer), in_background(first_leg, producer, ask(PROMPT)), Growth(consumer)
+    wait_for_metric(producer, "num_requests_waiting", 1)
     producer.process.send_signal(signal.SIGTERM)
     seeds = iter(range(2, 10**6))
     wait_until(
         lambda: tokens(consumer, ask(random_tokens(70, next(seeds)))) and growth["nixl_num_local_prefills_total"]
     )
-    assert tokens(consumer, body) == reference.greedy(PROMPT, 6)
+    blocker.leave()
+    assert tokens(consumer, body.result()) == reference.greedy(PROMPT, 6)
     assert producer.process.wait(60) == 0
+
+
+def test_a_peer_that_was_slow_to_fail_is_not_waited_for_again(start, reference, caplog):
+    with bind("127.0.0.1", 0) as listener:
+        listener.listen()
+        consumer = start(prefill_peer=url_of(listener), remote_prefill_min_tokens=0, kv_peer_timeout=3600)
+        with listener.accept()[0]:
+            time.sleep(2 * peers._PROMPT_S)
+        while "cannot be used" not in caplog.text:  # aiohttp tries a second time by itself
+            if select.select([listener], [], [], 0.1)[0] and "cannot be used" not in caplog.text:
+                listener.accept()[0].close()
+        assert tokens(consumer, ask(PROMPT)) == reference.greedy(PROMPT, 6)
 
 
 @pytest.mark.parametrize("behaviour", ["redirect", "garbage", "silence", "text"])

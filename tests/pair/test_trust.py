@@ -11,6 +11,7 @@ from monoserve.core.errors import InvalidRequest
 from monoserve.core.settings import TransferSettings
 from tests.checkpoints import random_tokens
 from tests.pair.legs import PATH, Growth, ask, first_leg, prefill_body, tokens, wait_until_quiet
+from tests.servers import wait_until
 
 PROMPT = random_tokens(70)
 
@@ -104,6 +105,15 @@ def test_the_hosts_that_are_allowed(host, is_allowed):
         return True
 
     assert asyncio.run(check()) == is_allowed
+
+
+def test_all_spellings_of_a_host_share_one_link(pair, caplog):
+    producer, consumer = pair(kv_load_failure_policy="fail")
+    for seed, host in enumerate(["127.0.0.1", "localhost", "LOCALhost"]):
+        tokens(consumer, changed(first_leg(producer, ask(random_tokens(70, seed))), remote_host=host))
+    [connector] = producer.model.engine.connections.connectors
+    wait_until(lambda: len(connector._desks) == 1)
+    assert caplog.text.count("Linked to") == 1
 
 
 def test_peers_present_the_api_key(pair, start, caplog):

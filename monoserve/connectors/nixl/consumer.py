@@ -1,8 +1,10 @@
 """The decode side. It reads a prompt's KV from a producer, and computes it here if anything goes wrong."""
 
 import asyncio
+import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import partial
 
@@ -18,6 +20,8 @@ from monoserve.connectors.protocol import Connector, EngineView, Exchange, Param
 from monoserve.core.errors import InvalidRequest, TransferFailed
 from monoserve.core.needs import Needs
 from monoserve.core.settings import TransferSettings
+
+log = logging.getLogger(__name__)
 
 
 class Consumer(Connector):
@@ -40,7 +44,7 @@ class Consumer(Connector):
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         make_reader = partial(Reader, self._engine, self._agent, timeout_s=self._settings.kv_peer_timeout)
-        self._peers = Peers(self._settings, self._api_key, make_reader)
+        self._peers = Peers(self._settings, self._api_key, make_reader, self._greet)
         try:
             yield
         finally:
@@ -64,7 +68,7 @@ class Consumer(Connector):
             return
         unclaimed = set[str]()
         for prompt, lease_id in zip(prompts, handover.remote_leases, strict=True):
-            if lease_id and prompt.count_missing():
+            if lease_id and prompt.count_missing() and self._engine.is_awake:
                 unclaimed.add(lease_id)
                 self._fetch(prompt, partial(self._claim, prompt, handover, lease_id, unclaimed))
         self._give_back(handover, handover.lease_ids - unclaimed)
@@ -92,6 +96,16 @@ class Consumer(Connector):
         await asyncio.wrap_future(self._agent.open(self._engine.pool, readable=False))
         self._has_pool = True
 
+    def _greet(self, link: Link) -> None:
+        """A link is kept even so, to give leases back by. Each prompt is checked again, since weights change."""
+        try:
+            compare_traits(link.url, link.hello.traits, self._traits)
+            compare_weights(link.url, link.hello.weights, self._engine.weights, link.hello.model, self._model.name)
+        except Mismatch as error:
+            self._notices.warn(f"No KV can be read, because {error}")
+        else:
+            log.info("Linked to the prefill server at %s", link.url)
+
     def _is_for_peer(self, prompt: Prompt) -> bool:
         if not self._settings.prefill_peer or not (missing := prompt.count_missing()):
             return False
@@ -114,7 +128,8 @@ class Consumer(Connector):
         prompt.fetch(by_policy)
 
     async def _delegate(self, prompt: Prompt) -> None:
-        request, deadline = prompt.request, time.monotonic() + self._settings.remote_prefill_timeout
+        request, patience_s = prompt.request, self._settings.remote_prefill_timeout
+        deadline = time.monotonic() + patience_s
         tokens = list(request.prompt[: prompt.num_blocks * self._block_size + 1])
         priority = min(max(request.priority, -(2**63)), 2**63 - 1)  # all that MessagePack holds
         links, mismatches = await self._peers.reach_all()
@@ -122,8 +137,9 @@ class Consumer(Connector):
             turn = hash(tuple(tokens[: self._block_size])) % len(links)
             links = sorted(links[turn:] + links[:turn], key=lambda link: link.load)
         for link in links:
+            if link is not links[0] and time.monotonic() > deadline:
+                break
             with link.ticket() as ticket:
-                patience_s = max(deadline - time.monotonic(), 0)
                 ask = m.Prefill(ticket, tokens, request.cache_salt, priority, self._engine.weights, patience_s)
                 try:
                     granted = await self._ask(link, ask)
@@ -152,7 +168,8 @@ class Consumer(Connector):
             compare_traits(link.url, link.hello.traits, self._traits)
         answer = await link.ask(ask)
         compare_traits(link.url, link.hello.traits, self._traits)
-        compare_weights(link.url, answer.weights, self._engine.weights, link.hello.model, self._model.name)
+        if answer.weights:
+            compare_weights(link.url, answer.weights, self._engine.weights, link.hello.model, self._model.name)
         if isinstance(answer, m.Refused):
             self._figures.declined_reads += isinstance(ask, m.Claim)
             raise PeerError(answer.reason)
@@ -199,7 +216,12 @@ class Consumer(Connector):
             self._notices.warn("Stuck reads hold the blocks that requests need, so NIXL is started anew to end them")
             self._peers.close_links("NIXL is started anew")
             self._agent.close()
-            self._agent.open(self._engine.pool, readable=False)
+            self._agent.open(self._engine.pool, readable=False).add_done_callback(_report_failure)
+
+
+def _report_failure(opening: Future[m.Region]) -> None:
+    if error := opening.exception():
+        log.error("NIXL could not start again, so no KV can be read until a sleep and a wake: %s", error)
 
 
 def _url_of(handover: Handover) -> str:

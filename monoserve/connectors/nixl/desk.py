@@ -7,9 +7,10 @@ import msgspec
 
 from monoserve.connectors.nixl import messages as m
 from monoserve.connectors.nixl.leases import Leases, new_lease_id
-from monoserve.connectors.protocol import EngineView, Prompt
+from monoserve.connectors.protocol import EngineView, Prompt, WeightsId
 
 _ASKS = msgspec.msgpack.Decoder(m.Ask)
+_LOOKS = 10  # at a prompt's progress, within its consumer's patience
 
 
 @dataclass
@@ -62,23 +63,17 @@ class Desk:
         elif self.is_closing or not self._engine.is_awake:
             self._refuse(ask.ticket, "it is shutting down" if self.is_closing else "it is paused or asleep")
         elif ask.weights != self._engine.weights:
-            self._refuse(ask.ticket, "it has other weights")
+            self._refuse(ask.ticket, "it has other weights", self._engine.weights)
         else:
             self._lease_ids[ask.ticket] = lease_id = new_lease_id()
             self._prefills[ask.ticket] = _Prefill(asyncio.create_task(self._prefill(ask, lease_id)), len(ask.tokens))
 
     async def _prefill(self, ask: m.Prefill, lease_id: str) -> None:
-        loop, alarms, reason = asyncio.get_running_loop(), [], "the prompt was aborted there, or failed"
+        watchers, reason = [], "the prompt was aborted there, or failed"
 
         def attend(prompt: Prompt) -> None:
             self._leases.begin_when_computed(lease_id, prompt)
-            alarms.append(loop.call_later(ask.patience_s, check_turn, prompt))
-
-        def check_turn(prompt: Prompt) -> None:
-            if prompt.is_running:  # it could yet be preempted
-                alarms.append(loop.call_later(1, check_turn, prompt))
-            elif ask.ticket in self._prefills and not self._leases.get(lease_id):
-                self._refuse(ask.ticket, "it is too busy (--remote-prefill-timeout)")
+            watchers.append(asyncio.create_task(self._watch(ask, prompt)))
 
         try:
             await self._engine.prefill(ask.tokens, ask.salt, ask.priority, attend)
@@ -88,21 +83,30 @@ class Desk:
             self._leases.end(lease_id)  # it may have begun between the cancelling and now
             raise
         finally:
-            for alarm in alarms:
-                alarm.cancel()
+            for watcher in watchers:
+                watcher.cancel()
         del self._prefills[ask.ticket]
         self._grant(ask.ticket, reason)
+
+    async def _watch(self, ask: m.Prefill, prompt: Prompt) -> None:
+        """The consumer hears pings answered even while the prompt is stuck in the queue, or in a step that hangs."""
+        best, idle_looks = 0, 0
+        while idle_looks < _LOOKS:
+            await asyncio.sleep(ask.patience_s / _LOOKS)
+            best, idle_looks = max(best, prompt.progress), 0 if prompt.progress > best else idle_looks + 1
+        if ask.ticket in self._prefills:
+            self._refuse(ask.ticket, "it is too busy (--remote-prefill-timeout)")
 
     def _grant(self, ticket: int, or_else: str) -> None:
         if lease := self._leases.get(lease_id := self._lease_ids[ticket]):
             self._leases.renew(lease_id)
             self._channel.send(m.Granted(ticket, self._engine.weights, lease.digest, lease.blocks))
         else:
-            self._refuse(ticket, or_else)
+            self._refuse(ticket, or_else, self._engine.weights)
 
-    def _refuse(self, ticket: int, reason: str) -> None:
+    def _refuse(self, ticket: int, reason: str, weights: WeightsId | None = None) -> None:
         self._end(ticket)
-        self._channel.send(m.Refused(ticket, self._engine.weights, reason))
+        self._channel.send(m.Refused(ticket, weights, reason))
 
     def _end(self, ticket: int) -> bool:
         if prefill := self._prefills.pop(ticket, None):

@@ -37,6 +37,7 @@ class Hello(Greeting):
 
     model: str
     traits: dict[str, str]
+    weights: WeightsId
     lease_s: float
     region: Region
 
@@ -51,7 +52,7 @@ class Prefill(_Message):
     salt: str
     priority: int
     weights: WeightsId
-    patience_s: float  # for its turn to come
+    patience_s: float  # with no progress
 
 
 class Claim(_Message):
@@ -80,7 +81,7 @@ class Granted(_Message):
 
 class Refused(_Message):
     ticket: int
-    weights: WeightsId
+    weights: WeightsId | None  # if they may be the cause
     reason: str
 
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import ipaddress
-import logging
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -20,19 +19,15 @@ from monoserve.connectors.nixl.settings import split_peers
 from monoserve.core.errors import InvalidRequest
 from monoserve.core.settings import TransferSettings
 
-log = logging.getLogger(__name__)
-
 _FRESH_S = 0.1  # a peer's word on its load counts for this long
 _POLL_S = 0.05  # and is waited for this long
+_PROMPT_S = 0.25  # a peer that takes longer to fail is not waited for again
+_MOST_URLS = 4096
 _REFUSALS = {
     401: "it does not accept this server's first --api-key",
     404: "it is no producer; start it with --kv-role producer",
     503: "it is asleep or shutting down",
 }
-
-
-class _Silent(PeerError):
-    pass
 
 
 class Allowlist:
@@ -63,10 +58,14 @@ class Peers:
     """Create it on the event loop."""
 
     def __init__(
-        self, settings: TransferSettings, api_key: str | None, make_reader: Callable[[str, m.Region], Reader]
+        self,
+        settings: TransferSettings,
+        api_key: str | None,
+        make_reader: Callable[[str, m.Region], Reader],
+        greet: Callable[[Link], None],
     ) -> None:
-        self._settings, self._make_reader = settings, make_reader
-        self._links: dict[str, Link] = {}
+        self._settings, self._make_reader, self._greet = settings, make_reader, greet
+        self._links: dict[str, Link] = {}  # by URL, of which a producer may have many
         self._attempts: dict[str, asyncio.Task[Link | PeerError]] = {}
         self._silent: set[str] = set()  # prefill peers that are being tried again and again, and not waited for
         self._closing: set[asyncio.Task[None]] = set()
@@ -129,29 +128,34 @@ class Peers:
         return self._attempts[url]
 
     async def _connect(self, url: str) -> Link | PeerError:
+        started = time.monotonic()
         try:
-            link = self._links[url] = await self._shake_hands(url)
+            outcome: Link | PeerError = await self._shake_hands(url)
         except PeerError as error:
             self._notices.warn(f"The prefill server at {url} cannot be used: {error}")
-            outcome: Link | PeerError = error
-        else:
-            log.info("Linked to the prefill server at %s", url)
-            self._closing.add(link.task)
-            link.task.add_done_callback(self._closing.remove)
-            link.closed.add_done_callback(lambda _: self._unlink(link))
-            outcome = link
+            outcome = error
         finally:
             del self._attempts[url]
             self._silent.discard(url)
-        if isinstance(outcome, _Silent):
+        if isinstance(outcome, Link):
+            if url in (outcome.url, *self._settings.prefill_peer) or len(self._links) < _MOST_URLS:
+                self._links[url] = outcome
+        elif time.monotonic() > started + _PROMPT_S and not isinstance(outcome, Mismatch):
             self._keep_trying(url)
         return outcome
 
+    def _adopt(self, link: Link) -> Link:
+        self._closing.add(link.task)
+        link.task.add_done_callback(self._closing.remove)
+        link.closed.add_done_callback(lambda _: self._unlink(link))
+        self._greet(link)
+        return link
+
     def _unlink(self, link: Link) -> None:
-        if self._links.get(link.url) is link:
-            del self._links[link.url]
+        for url in [url for url, known in self._links.items() if known is link]:
+            del self._links[url]
             if link.is_silent:
-                self._keep_trying(link.url)
+                self._keep_trying(url)
 
     def _keep_trying(self, url: str) -> None:
         if url in self._settings.prefill_peer and not self._session.closed:
@@ -167,10 +171,13 @@ class Peers:
             if (protocol := msgspec.msgpack.decode(frame, type=m.Greeting).protocol) != m.PROTOCOL:
                 raise Mismatch(url, [("the protocol version", protocol, m.PROTOCOL)])
             hello = msgspec.msgpack.decode(frame, type=m.Hello)
-            link, socket = Link(url, socket, hello, self._make_reader(url, hello.region), timeout_s), None
+            for link in self._links.values():  # or a client could have a link opened for each spelling of a host
+                if link.hello.region.agent == hello.region.agent and not link.closed.done():
+                    return link
+            link, socket = self._adopt(Link(url, socket, hello, self._make_reader(url, hello.region), timeout_s)), None
             return link
         except TimeoutError:
-            raise _Silent(f"it has not answered for {timeout_s:g} s (--kv-peer-timeout)") from None
+            raise PeerError(f"it has not answered for {timeout_s:g} s (--kv-peer-timeout)") from None
         except aiohttp.WSServerHandshakeError as error:
             raise PeerError(_REFUSALS.get(error.status, "it is no monoserve producer")) from None
         except (aiohttp.ClientError, OSError):

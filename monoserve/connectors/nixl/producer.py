@@ -31,6 +31,7 @@ class Producer(Connector):
     def __init__(self, settings: TransferSettings, model: Model, agent: Agent) -> None:
         self._settings, self._model, self._agent = settings, model, agent
         self._desks: dict[Desk, web.Request] = {}
+        self._first_legs: set[asyncio.Future[None]] = set()  # each ends with its request
         self._notices = Notices()
 
     def attach(self, engine: EngineView) -> None:
@@ -62,15 +63,19 @@ class Producer(Connector):
 
     @contextmanager
     def attend(self, exchange: Exchange, prompts: Sequence[Prompt]) -> Iterator[None]:
-        lease_ids = self._lend(prompts) if exchange.params.get(FOR_PRODUCER) else []
-        if lease_ids:
-            host, port = exchange.address
-            exchange.reply |= Handover(self._settings.kv_host or host, port, lease_ids).as_params()
+        if not exchange.params.get(FOR_PRODUCER):
+            yield
+            return
+        lease_ids, (host, port) = self._lend(prompts), exchange.address
+        exchange.reply |= Handover(self._settings.kv_host or host, port, lease_ids).as_params()
+        self._first_legs.add(ended := asyncio.get_running_loop().create_future())
         try:
             yield
         finally:
             for lease_id in filter(None, lease_ids):
                 (self._leases.renew if exchange.was_answered else self._leases.end)(lease_id)
+            self._first_legs.remove(ended)
+            ended.set_result(None)
 
     def starved(self) -> None:
         if self._leases:
@@ -101,16 +106,18 @@ class Producer(Connector):
         for desk in self._desks:
             desk.is_closing = True
             desk.refuse_prefills("it is shutting down")
-        await self._leases.none_left.wait()
+        while self._first_legs or self._leases:
+            await (asyncio.wait(self._first_legs) if self._first_legs else self._leases.none_left.wait())
         await self._withdraw()
 
     def _lend(self, prompts: Sequence[Prompt]) -> list[str | None]:
-        # The reply waits for all prompts, so their leases must leave room for any one of them to run.
+        # The reply waits for all prompts, so their leases must leave room for any one choice to run.
         room = len(self._engine.pool) - max(prompt.num_blocks + 1 for prompt in prompts)
+        is_alone = len(prompts) == prompts[0].request.params.n == 1
         lease_ids: list[str | None] = []
         for prompt in prompts:
             lease_ids.append(None)
-            if prompt.num_blocks and (prompt.num_blocks <= room or len(prompts) == 1):
+            if prompt.num_blocks and (prompt.num_blocks <= room or is_alone):
                 room -= prompt.num_blocks
                 lease_ids[-1] = lease_id = new_lease_id()
                 self._leases.begin_when_computed(lease_id, prompt)
@@ -128,8 +135,8 @@ class Producer(Connector):
         if region is not self._region:
             return socket
         channel = m.Channel(socket)
-        traits = self._model.traits(self._engine.pool)
-        channel.send(m.Hello(m.PROTOCOL, self._model.name, traits, self._settings.kv_lease_duration, region))
+        about = self._model.name, self._model.traits(self._engine.pool), self._engine.weights
+        channel.send(m.Hello(m.PROTOCOL, *about, self._settings.kv_lease_duration, region))
         desk = Desk(self._engine, self._leases, channel)
         self._desks[desk] = http
         try:
