@@ -12,11 +12,10 @@ import heapq
 import itertools
 from collections import deque
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 
 from monoserve.core.capacity import Capacity
 from monoserve.core.outputs import Delta, FinishReason
-from monoserve.core.plan import MAX_ARRIVING_TOKENS, Arrival, NewBlock, Plan, PromptSpan, StepResult
+from monoserve.core.plan import MAX_ARRIVING_TOKENS, Arrival, NewBlock, Plan, StepResult
 from monoserve.core.request import Request
 from monoserve.core.settings import SchedulerSettings
 from monoserve.scheduler.blocks import BlockPool

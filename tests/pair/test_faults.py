@@ -53,7 +53,8 @@ class Node:
 
 
 class Run:
-    def __init__(self, session, producer, consumer):
+    def __init__(self, session, producer, consumer, reads_stall):
+        self.reads_stall = reads_stall
         self.session, self.nodes = session, {"producer": producer, "consumer": consumer}
         self.producer, self.consumer = producer, consumer
         self.seen = collections.Counter()
@@ -119,10 +120,23 @@ class Run:
             await node.revive()
             return
         node.server.process.send_signal(signal.SIGSTOP)
+        if self.reads_stall and role == "producer":
+            await self.catch_a_read(node.server.process)
         await asyncio.sleep(stop_s)
         if role == "producer":
             self.seen["quarantined"] += (await asyncio.to_thread(consumer.metrics))["nixl_quarantined_blocks"]
         node.server.process.send_signal(signal.SIGCONT)
+
+    async def catch_a_read(self, stopped):
+        """Lets the producer go on and stops it again, until that happens in the middle of a read."""
+        for _ in range(30):
+            await asyncio.sleep(0.1)
+            metrics = await asyncio.to_thread(self.consumer.server.metrics)
+            if metrics["num_requests_kv_fetch_by_stage in_progress"]:
+                return
+            stopped.send_signal(signal.SIGCONT)
+            await asyncio.sleep(0.01)
+            stopped.send_signal(signal.SIGSTOP)
 
     async def until_leases_wait(self):
         """So that a fault finds reads about to begin."""
@@ -184,7 +198,7 @@ def test_every_request_that_stays_ends_right_and_no_block_is_left_held(spawn, ca
 
     async def main():
         async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(force_close=True)) as session:
-            await (run := Run(session, producer, consumer)).play(random.Random(seed), cases)
+            await (run := Run(session, producer, consumer, bool(transport))).play(random.Random(seed), cases)
         return run
 
     run = asyncio.run(main())
