@@ -41,7 +41,9 @@ def spawn(stack, tiny):
 
     def command(folder=tiny, port=0, transport=None, stderr=None, **settings):
         defaults = {"device": "cpu", "dtype": "float32", "block_size": 16, "num_gpu_blocks_override": 512}
-        flags = [f"--{name}={value}" for name, value in (defaults | settings).items()]
+        flags = [
+            f"--no-{name}" if value is False else f"--{name}={value}" for name, value in (defaults | settings).items()
+        ]
         environment = os.environ | {"OMP_NUM_THREADS": "1"} | ({"UCX_TLS": transport} if transport else {})
         return stack.enter_context(command_server(folder, *flags, port=port, env=environment, stderr=stderr))
 

@@ -76,3 +76,13 @@ def test_gpu_memory_over_tcp_is_right_and_is_warned_of(spawn, tmp_path):
         assert tokens(consumer, body) == tokens(producer, body)
         assert consumer.metrics()["external_prefix_cache_hits_total"] == 3984
         assert ("probably goes over TCP" in log.read_text()) == bool(transport)
+
+
+def test_servers_with_both_roles_read_from_each_other_and_from_themselves(spawn, reference):
+    one, other = (spawn(kv_role="both", enable_prefix_caching=False, **SMALL) for _ in range(2))
+    for seed, (first, second) in enumerate([(one, other), (other, one), (one, one)] * 2):
+        check_crowd(second, reference, 20 * seed, lambda prompt, first=first: first_leg(first, ask(prompt)))
+        if seed == 2:
+            one.post("/sleep")
+            one.post("/wake_up")
+    wait_until_quiet(one, other)
