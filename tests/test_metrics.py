@@ -375,13 +375,16 @@ EDGES = {
     "request_num_preemptions": "1 2 3 4 5 10 20",
     "sleep_mode_operation_duration_seconds": ".01 .1 1 10 30 60 120 300 600",
     "event_loop_lag_seconds": GAPS,
+    "nixl_(post|xfer)_time_seconds": ".0005 .001 .0025 .005 .01 .025 .05 .075 .1 .2 .3 .5 .75 1 5",
+    "nixl_bytes_transferred": " ".join(str(2048 * 4**power) for power in range(12)),
+    "nixl_num_descriptors": "1 10 20 30 50 75 100 200 400 1000 2000 4000 10000 20000 50000",
 }
 
 
 def test_bucket_edges(server):
     """Histograms of vLLM's and of ours can be summed only where `le` is the same text."""
     histograms = {name: family for name, family in families(server).items() if family.type == "histogram"}
-    assert len(histograms) == 18
+    assert len(histograms) == 22
     for name, family in histograms.items():
         [edges] = [edges for pattern, edges in EDGES.items() if re.fullmatch(pattern, name)]
         found = dict.fromkeys(sample.labels["le"] for sample in family.samples if "le" in sample.labels)

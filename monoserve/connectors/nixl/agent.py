@@ -93,7 +93,8 @@ class Agent:
     """Calls return at once, and take effect in their order."""
 
     def __init__(self) -> None:
-        self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        # Not a SimpleQueue: on Python 3.11, its `get` can block for ever when a very short timeout runs out inside it.
+        self._jobs: queue.Queue[Callable[[], None] | None] = queue.Queue()
         self._thread = threading.Thread(target=self._run, name="nixl", daemon=True)
         # Only the thread touches the rest. Nothing else may refer to the agent, or closing would not destroy it.
         self._nixl: Any = None
