@@ -21,7 +21,7 @@ from bench.probes import call, read_metric
 from bench.readings import show, spread, timed_ms, used_mb
 from bench.server import Server, signals_as_interrupts
 
-_PREFILL, _DECODE = 8100, 8200
+_ALONE, _PREFILL, _DECODE = 8000, 8100, 8200
 _WARM_UPS = 3
 _READ_METRICS = ("bytes_transferred", "xfer_time_seconds", "post_time_seconds", "num_descriptors")
 
@@ -70,7 +70,7 @@ class Bench:
     @contextmanager
     def server(self, name: str, port: int, *flags: str) -> Iterator[None]:
         command = [sys.executable, "-m", "monoserve", "serve", str(self._args.checkpoint), "--port", str(port), *flags]
-        command += ["--gpu-memory-utilization", "0.45"]
+        command += ["--gpu-memory-utilization", "0.3"]
         server = Server(command, f"{root(port)}/v1", self._args.results / f"{name}.log", {"UCX_NET_DEVICES": "lo"})
         try:
             show("start", server=name, seconds=round(server.start(600), 1))
@@ -78,22 +78,19 @@ class Bench:
         finally:
             server.stop()
 
-    def alone(self) -> None:
-        times = [first_token_ms(_DECODE, self.body()) for _ in range(_WARM_UPS + self._args.requests)]
-        show("one server", first_token_ms=spread(times[_WARM_UPS:]))
-
     def through(self, name: str, send: Callable[[Body], float]) -> None:
+        """Takes turns with the one server, since a card slows by a few percent as it warms up."""
         rows = []
         for _ in range(_WARM_UPS + self._args.requests):
+            alone_ms = first_token_ms(_ALONE, self.body())
             before, ms = _read_sums(), send(self.body())
             size, seconds, post_s, descriptors = (now - then for now, then in zip(_read_sums(), before, strict=True))
             if not size:
                 raise RuntimeError("no KV was read; the decode server's log says why")
-            rows.append(
-                [round(x, 2) for x in (ms, size / 1e6, 1e3 * seconds, 1e3 * post_s, size / seconds / 1e9, descriptors)]
-            )
-        names = ("first_token_ms", "read_mb", "read_ms", "post_ms", "read_gb_per_s", "descriptors")
-        show(name, **{name: spread(list(column)) for name, *column in zip(names, *rows[_WARM_UPS:], strict=True)})
+            row = {"one_server_ms": alone_ms, "first_token_ms": ms, "over_ms": ms - alone_ms, "read_mb": size / 1e6}
+            row |= {"read_ms": 1e3 * seconds, "post_ms": 1e3 * post_s, "read_gb_per_s": size / seconds / 1e9}
+            rows.append(row | {"descriptors": descriptors})
+        show(name, **{key: spread([round(row[key], 2) for row in rows[_WARM_UPS:]]) for key in rows[0]})
 
     def scatter(self) -> None:
         """Short requests side by side leave the free blocks of both pools in no order."""
@@ -135,21 +132,22 @@ def main() -> None:
         parser.error(f"{args.checkpoint} holds no checkpoint")
     args.results.mkdir(parents=True, exist_ok=True)
     bench = Bench(args)
-    with signals_as_interrupts():
-        with bench.server("alone", _DECODE):
-            bench.alone()
-        with bench.server("decode", _DECODE, "--prefill-peer", root(_PREFILL)):
-            others_mb = used_mb()
-            with bench.server("prefill", _PREFILL, "--kv-role", "producer"):
-                bench.through("no proxy", lambda body: first_token_ms(_DECODE, body))
-                bench.through("two legs", two_legs_ms)
-                bench.scatter()
-                bench.through("no proxy, scattered blocks", lambda body: first_token_ms(_DECODE, body))
-                bench.idle()
-                for _ in range(2):
-                    bench.sleep("prefill", _PREFILL, others_mb)
-            time.sleep(1)
-            show("prefill server gone", left_mb=round(used_mb() - others_mb))
+    with (
+        signals_as_interrupts(),
+        bench.server("alone", _ALONE),
+        bench.server("decode", _DECODE, "--prefill-peer", root(_PREFILL)),
+    ):
+        others_mb = used_mb()
+        with bench.server("prefill", _PREFILL, "--kv-role", "producer"):
+            bench.through("no proxy", lambda body: first_token_ms(_DECODE, body))
+            bench.through("two legs", two_legs_ms)
+            bench.scatter()
+            bench.through("no proxy, scattered blocks", lambda body: first_token_ms(_DECODE, body))
+            bench.idle()
+            for _ in range(2):
+                bench.sleep("prefill", _PREFILL, others_mb)
+        time.sleep(1)
+        show("prefill server gone", left_mb=round(used_mb() - others_mb))
 
 
 if __name__ == "__main__":

@@ -62,7 +62,7 @@ class Job:
 
 
 def wait_for(jobs: Sequence[Job], host: Host, use_tqdm: bool) -> list[RequestOutput]:
-    finished: queue.SimpleQueue[Future[RequestOutput]] = queue.SimpleQueue()
+    finished: queue.Queue[Future[RequestOutput]] = queue.Queue()  # a SimpleQueue can outwait its timeout
     for job in jobs:
         job.output.add_done_callback(finished.put)
     left, tokens = len(jobs), 0
