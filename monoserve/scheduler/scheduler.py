@@ -181,7 +181,7 @@ class Scheduler:
                 sequence.prompt_logprobs.clear()
 
     def plan(self) -> Plan | None:
-        """None means that nothing can run until a step is committed or a request is added."""
+        """None means that nothing can run until a step is committed, a request is added or a connector acts."""
         draft = Draft(self._capacity.max_num_batched_tokens)
         prompting, had_blocks = self._continue_decoding(draft)
         if draft.members and (prompting or self._waiting or self._loaded):

@@ -4,6 +4,7 @@ import threading
 from concurrent.futures import Future
 
 from tests.checkpoints import random_tokens
+from tests.pair.legs import PATH, ask
 from tests.servers import wait_until
 
 PROMPT = random_tokens(40)
@@ -23,8 +24,7 @@ def in_background(function, *args, **kwargs):
 
 
 def complete(server, prompt=PROMPT, max_tokens=12, **fields):
-    body = {"prompt": prompt, "max_tokens": max_tokens, "temperature": 0, "ignore_eos": True, "return_token_ids": True}
-    return server.post("/v1/completions", body | fields)
+    return server.post(PATH, ask(prompt, max_tokens, **fields))
 
 
 def tokens_of(reply):

@@ -7,6 +7,7 @@ from tests.servers import wait_until
 
 TO_PRODUCER = {"do_remote_decode": True, "do_remote_prefill": False, "remote_engine_id": None, "remote_host": None}
 PATH = "/v1/completions"
+LASTING = {"kv_lease_duration": 3600}  # so that only a release can end a lease
 
 
 def ask(prompt, max_tokens=6, **fields):
@@ -19,9 +20,9 @@ def prefill_body(body):
     return kept | {"stream": False, "max_tokens": 1, "kv_transfer_params": TO_PRODUCER}
 
 
-def first_leg(producer, body, path=PATH, headers=None):
+def first_leg(producer, body, headers=None):
     """Returns the body of the second."""
-    return body | {"kv_transfer_params": producer.post(path, prefill_body(body), headers)["kv_transfer_params"]}
+    return body | {"kv_transfer_params": producer.post(PATH, prefill_body(body), headers)["kv_transfer_params"]}
 
 
 def tokens(server, body, headers=None):

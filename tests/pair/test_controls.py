@@ -10,6 +10,7 @@ from tests.checkpoints import random_tokens
 from tests.operate.traffic import in_background
 from tests.pair.legs import (
     BLOCKABLE,
+    LASTING,
     PATH,
     Blocker,
     Growth,
@@ -22,7 +23,6 @@ from tests.pair.legs import (
 from tests.servers import wait_until
 
 PROMPT = random_tokens(70)
-LASTING = {"kv_lease_duration": 3600}
 
 
 def read_for(consumer, reference, seed):

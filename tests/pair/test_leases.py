@@ -10,6 +10,7 @@ from tests.checkpoints import random_tokens
 from tests.operate.traffic import in_background
 from tests.pair.legs import (
     BLOCKABLE,
+    LASTING,
     PATH,
     Blocker,
     Growth,
@@ -24,7 +25,6 @@ from tests.pair.legs import (
 from tests.servers import wait_until
 
 PROMPT = random_tokens(70)
-LASTING = {"kv_lease_duration": 3600}
 EXPIRED, LEASED = "nixl_num_kv_expired_reqs_total", "nixl_leased_blocks"
 
 

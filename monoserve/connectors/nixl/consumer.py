@@ -16,7 +16,7 @@ from monoserve.connectors.nixl.notices import Notices
 from monoserve.connectors.nixl.params import FOR_CONSUMER, FOR_PRODUCER, Handover, read_handover
 from monoserve.connectors.nixl.peers import Allowlist, Peers
 from monoserve.connectors.nixl.reader import Reader
-from monoserve.connectors.protocol import Connector, EngineView, Exchange, Params, Prompt
+from monoserve.connectors.protocol import Connector, EngineView, Exchange, Params, Prompt, WeightsId
 from monoserve.core.errors import InvalidRequest, TransferFailed
 from monoserve.core.needs import Needs
 from monoserve.core.settings import TransferSettings
@@ -99,12 +99,16 @@ class Consumer(Connector):
     def _greet(self, link: Link) -> None:
         """A link is kept even so, to give leases back by. Each prompt is checked again, since weights change."""
         try:
-            compare_traits(link.url, link.hello.traits, self._traits)
-            compare_weights(link.url, link.hello.weights, self._engine.weights, link.hello.model, self._model.name)
+            self._compare(link, link.hello.weights)
         except Mismatch as error:
             self._notices.warn(f"No KV can be read, because {error}")
         else:
             log.info("Linked to the prefill server at %s", link.url)
+
+    def _compare(self, link: Link, weights: WeightsId | None) -> None:
+        compare_traits(link.url, link.hello.traits, self._traits)
+        if weights:
+            compare_weights(link.url, weights, self._engine.weights, link.hello.model, self._model.name)
 
     def _is_for_peer(self, prompt: Prompt) -> bool:
         if not self._settings.prefill_peer or not (missing := prompt.count_missing()):
@@ -165,11 +169,9 @@ class Consumer(Connector):
 
     async def _ask(self, link: Link, ask: m.Prefill | m.Claim) -> m.Granted:
         if isinstance(ask, m.Prefill):  # a lease is claimed even so, or it could not be released
-            compare_traits(link.url, link.hello.traits, self._traits)
+            self._compare(link, None)
         answer = await link.ask(ask)
-        compare_traits(link.url, link.hello.traits, self._traits)
-        if answer.weights:
-            compare_weights(link.url, answer.weights, self._engine.weights, link.hello.model, self._model.name)
+        self._compare(link, answer.weights)
         if isinstance(answer, m.Refused):
             self._figures.declined_reads += isinstance(ask, m.Claim)
             raise PeerError(answer.reason)

@@ -22,6 +22,13 @@ _ANSWERS = msgspec.msgpack.Decoder(m.Answer)
 _PINGS = 4  # in a lease's duration, and in the timeout
 
 
+async def hang_up(socket: ClientWebSocketResponse) -> None:
+    """A producer that is stopped would never answer the goodbye."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(1):
+            await socket.close()
+
+
 class Link:
     def __init__(
         self, url: str, socket: ClientWebSocketResponse, hello: m.Hello, reader: Reader, timeout_s: float
@@ -141,9 +148,7 @@ class Link:
         finally:
             listening.cancel()
             self._channel.stop()
-            with suppress(TimeoutError):
-                async with asyncio.timeout(1):
-                    await self._socket.close()
+            await hang_up(self._socket)
 
     async def _listen(self) -> None:
         with suppress(msgspec.DecodeError):

@@ -12,7 +12,7 @@ from yarl import URL
 
 from monoserve.connectors.nixl import messages as m
 from monoserve.connectors.nixl.identity import Mismatch, PeerError
-from monoserve.connectors.nixl.link import Link
+from monoserve.connectors.nixl.link import Link, hang_up
 from monoserve.connectors.nixl.notices import Notices
 from monoserve.connectors.nixl.reader import Reader
 from monoserve.connectors.nixl.settings import split_peers
@@ -112,7 +112,6 @@ class Peers:
 
     async def close(self) -> None:
         tasks = [*self._attempts.values(), *self._closing]
-        self._silent.clear()
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
@@ -186,9 +185,7 @@ class Peers:
             raise PeerError("it is no monoserve producer") from None
         finally:
             if socket:
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(1):
-                        await socket.close()
+                await hang_up(socket)
 
 
 async def _refuse_redirect(*_: object) -> None:
