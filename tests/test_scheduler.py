@@ -59,22 +59,27 @@ class Harness:
             self.reads.append((sequence, blocks))
         return plan
 
-    def end_read(self, index, is_good):
+    def end_read(self, index, is_good, with_token=False):
         """It lands even if its sequence has moved on."""
         sequence, blocks = self.reads.pop(index)
         is_wanted = sequence.state is State.LOADING and sequence.num_offered
         for number, (block, offset) in enumerate(itertools.product(blocks, range(BLOCK))):
             position = sequence.num_published * BLOCK + number
             right = (sequence.request.cache_salt, sequence.request.prompt[: position + 1])
-            self.kv[block, offset] = right if is_good and is_wanted else "garbage"
+            is_leased = position < len(sequence.request.prompt)
+            self.kv[block, offset] = right if is_good and is_wanted and is_leased else "garbage"
         self.scheduler.release(blocks)
-        if is_wanted:
-            self.scheduler.loaded(sequence) if is_good else self.scheduler.offer([sequence], 0)
+        if is_wanted and not is_good:
+            self.scheduler.offer([sequence], 0)
+        elif is_wanted and with_token and sequence.request.max_tokens:
+            self.deliver([(sequence, self.scheduler.loaded(sequence, next_token(sequence.request.prompt)))])
+        elif is_wanted:
+            assert not self.scheduler.loaded(sequence)
 
     def end_lease(self, index):
         sequence, blocks = self.leases.pop(index)
-        assert len(blocks) == sequence.num_prompt_blocks
-        for position, slot in enumerate(itertools.product(blocks, range(BLOCK))):
+        for position in range(len(sequence.request.prompt)):
+            slot = blocks[position // BLOCK], position % BLOCK
             assert self.kv[slot] == (sequence.request.cache_salt, sequence.request.prompt[: position + 1])
         self.scheduler.release(blocks)
 
@@ -89,7 +94,10 @@ class Harness:
             self.rows[new.row][1].append(new.block)
         sampled = [self.compute(row, count) for row, count in zip(plan.rows, plan.num_tokens, strict=True)]
         scored = {span.member: list(span.targets) for span in plan.prompt_spans}
-        for sequence, delta in self.scheduler.commit(StepResult(sampled, failed, {}, scored)):
+        self.deliver(self.scheduler.commit(StepResult(sampled, failed, {}, scored)))
+
+    def deliver(self, deltas):
+        for sequence, delta in deltas:
             assert sequence not in self.finished and sequence not in self.aborted
             if not self.delivered[sequence] and delta.finish_reason != "error":
                 is_scored = sequence.request.params.prompt_logprobs is not None
@@ -107,7 +115,8 @@ class Harness:
         for position in range(end):
             slot, contents = (blocks[position // BLOCK], position % BLOCK), (salt, tokens[: position + 1])
             if position >= start:
-                assert self.scheduler.pool.holders[slot[0]] == 1, "a shared block was written"
+                leases = sum(slot[0] in held for _, held in self.leases)  # `end_lease` checks what they cover
+                assert self.scheduler.pool.holders[slot[0]] == 1 + leases, "a shared block was written"
                 self.kv[slot] = contents
             assert self.kv[slot] == contents, "attention would read another sequence's KV"
         if end < len(tokens):
@@ -128,7 +137,7 @@ class Harness:
         # Even served one at a time and a token a step, with a wait for blocks before each, all would be done by then.
         for _ in range(3 * self.capacity.max_model_len * (len(self.sequences) + 1)):
             while self.reads:
-                self.end_read(0, is_good=True)
+                self.end_read(0, is_good=True, with_token=len(self.reads) % 2)
             while self.leases:
                 self.end_lease(0)
             if not self.scheduler.has_work:
@@ -173,7 +182,9 @@ class SchedulerMachine(RuleBasedStateMachine):
     @rule()
     def offer(self):
         choices = [s for s in self.live(State.SEEKING) if s.request is self.live(State.SEEKING)[0].request]
-        self.scheduler.offer(choices, choices[0].max_cached_blocks)
+        self.scheduler.offer(
+            choices, 0 if choices[0].request.params.prompt_logprobs == 0 else choices[0].num_prompt_blocks
+        )
 
     @precondition(lambda self: self.live(State.LOADING))
     @rule(data=st.data())
@@ -181,9 +192,9 @@ class SchedulerMachine(RuleBasedStateMachine):
         self.scheduler.offer([data.draw(st.sampled_from(self.live(State.LOADING)))], 0)
 
     @precondition(lambda self: self.harness.reads)
-    @rule(index=st.sampled_from([0, -1]), is_good=st.booleans())
-    def end_read(self, index, is_good):
-        self.harness.end_read(index, is_good)
+    @rule(index=st.sampled_from([0, -1]), is_good=st.booleans(), with_token=st.booleans())
+    def end_read(self, index, is_good, with_token):
+        self.harness.end_read(index, is_good, with_token)
 
     @precondition(lambda self: self.harness.leases)
     @rule(index=st.sampled_from([0, -1]))

@@ -22,7 +22,7 @@ def load_connectors(settings: Settings, config: ModelConfig, on_gpu: bool) -> li
     from monoserve.connectors.nixl.consumer import Consumer
     from monoserve.connectors.nixl.producer import Producer
 
-    model, connectors = Model(settings.source.model, arithmetic_of(config)), list[Connector]()
+    model, connectors = Model(settings.source.model, config.vocab_size, arithmetic_of(config)), list[Connector]()
     if transfer.kv_role in ("producer", "both"):
         connectors.append(Producer(transfer, model, Agent()))
     if transfer.kv_role in ("consumer", "both"):

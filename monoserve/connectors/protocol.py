@@ -12,6 +12,7 @@ from torch import Tensor
 
 from monoserve.core.needs import Needs
 from monoserve.core.request import Request
+from monoserve.core.sampling import SamplingParams
 from monoserve.observe.metrics import Metrics
 
 if TYPE_CHECKING:
@@ -44,20 +45,27 @@ class Prompt(Protocol):
 
     @property
     def num_blocks(self) -> int:
-        """Those that end before its last token, which is always computed here."""
+        """The last of them may be partly filled."""
 
     @property
     def progress(self) -> int:
         """Grows while it is being computed."""
 
+    @property
+    def first_token(self) -> int | None:
+        """Of its first choice, once there is one."""
+
     def count_missing(self) -> int:
-        """How many of them would have to be computed now, and could be loaded instead."""
+        """How many of its tokens would have to be computed now, and could be loaded instead."""
 
     def digest(self) -> bytes:
-        """Stands for its cache salt and the tokens of those blocks."""
+        """Stands for its cache salt and its tokens."""
 
     def keep(self, receive: Callable[[list[int]], None]) -> None:
-        """Once they are computed, `receive` is given those blocks, and must release them."""
+        """Once it is computed, `receive` is given its blocks, and must release them.
+
+        Its first choice may go on writing to the last of them, beyond the prompt's end.
+        """
 
     def fetch(self, work: Callable[[], Awaitable[None]]) -> None:
         """Keeps it out of the queue while `work` runs, unless an earlier connector has asked for that.
@@ -72,8 +80,11 @@ class Prompt(Protocol):
         They are the prompt's until `work` ends. A write that could outlast that needs `share`.
         """
 
-    def loaded(self) -> None:
-        """For `work`: those blocks hold the right KV, for certain. They enter the prefix cache."""
+    def loaded(self, first_token: int | None = None) -> None:
+        """For `work`: those blocks hold the right KV, for certain. The full ones enter the prefix cache.
+
+        `first_token` saves a step. It must have been sampled with the request's `first_token_params`.
+        """
 
 
 class EngineView(Protocol):
@@ -106,7 +117,9 @@ class EngineView(Protocol):
     def end_fetches(self) -> None:
         """Cancels all `Prompt.fetch` work that has started."""
 
-    async def prefill(self, tokens: list[int], salt: str, priority: int, attend: Callable[[Prompt], None]) -> None:
+    async def prefill(
+        self, tokens: list[int], params: SamplingParams, salt: str, priority: int, attend: Callable[[Prompt], None]
+    ) -> None:
         """Computes a prompt for no client, and shows it to `attend` alone. Returns when that has ended, however."""
 
 

@@ -22,8 +22,6 @@ if TYPE_CHECKING:
 
     from monoserve.engine.engine import Engine
 
-_PREFILL_ONLY = SamplingParams(max_tokens=0, temperature=0)
-
 
 class Connections:
     def __init__(self, engine: "Engine", connectors: list[Connector]) -> None:
@@ -71,8 +69,10 @@ class Connections:
         for prompt in self._prompts.values():
             prompt.end_fetch()
 
-    async def prefill(self, tokens: list[int], salt: str, priority: int, attend: Callable[[Prompt], None]) -> None:
-        requests = self._engine.admission.admit([tokens], _PREFILL_ONLY, priority=priority, cache_salt=salt)
+    async def prefill(
+        self, tokens: list[int], params: SamplingParams, salt: str, priority: int, attend: Callable[[Prompt], None]
+    ) -> None:
+        requests = self._engine.admission.admit([tokens], params, priority=priority, cache_salt=salt)
         with self._engine.generate(requests, exchange=None) as generation:
             attend(self._prompts[generation.sequences[0]])
             async for _ in generation:
@@ -107,7 +107,7 @@ class Connections:
         engine, sequences, n = self._engine, generation.sequences, generation.sequences[0].request.params.n
         offer = partial(engine.offer, generation)
         prompts = [
-            AttendedPrompt(sequences[first : first + n], self._scheduler, offer, engine.stir)
+            AttendedPrompt(sequences[first : first + n], self._scheduler, offer, engine.loaded)
             for first in range(0, len(sequences), n)
         ]
         self._prompts |= {prompt.first: prompt for prompt in prompts}

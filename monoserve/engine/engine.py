@@ -113,6 +113,11 @@ class Engine:
         if self._holding and not generation.has_begun:
             self.scheduler.hold(choices)
 
+    def loaded(self, sequence: Sequence, first_token: int | None) -> None:
+        self.stir()
+        if delta := self.scheduler.loaded(sequence, first_token):
+            self._deliver([(sequence, delta)])
+
     def reject(self, generation: Generation, error: Exception) -> None:
         generation.mailbox.fail(error)
         for sequence in generation.sequences:
@@ -230,10 +235,7 @@ class Engine:
             await asyncio.sleep(0)
         await self.runner.wait(launched)
         with label("commit"):
-            deltas = self.scheduler.commit(self.runner.result(launched))
-            self.connections.committed()
-            self.meter.committed(deltas)
-            self._deliver(deltas)
+            self._deliver(self.scheduler.commit(self.runner.result(launched)))
         self.profiler.step_landed()
         self._last_progress = time.monotonic()
         self._progressed.set()
@@ -243,6 +245,8 @@ class Engine:
         return self.scheduler.has_work if self._scheduling else self.scheduler.num_steps_in_flight > 0
 
     def _deliver(self, deltas: list[tuple[Sequence, Delta]]) -> None:
+        self.connections.committed()
+        self.meter.committed(deltas)
         version = self.store.version
         for sequence, delta in deltas:
             mailbox, index = self._readers[sequence]

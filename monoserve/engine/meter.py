@@ -29,7 +29,7 @@ class _Times:
     admitted: float = 0
     first_token: float = 0
     last_token: float = 0
-    restarts: int = 0
+    starts: int = 0
 
 
 class Meter:
@@ -57,7 +57,9 @@ class Meter:
         totals.write_bytes += write_bytes
         self.metrics.step_tokens.observe(tokens)
         for sequence in members[len(members) - len(plan.arrivals) :]:
-            self._admitted(sequence)
+            times = self._open[sequence]
+            times.starts += 1
+            self._admit(sequence, times, time.monotonic())
 
     def committed(self, deltas: list[tuple[Sequence, Delta]]) -> None:
         now, metrics, generated = time.monotonic(), self.metrics, 0
@@ -88,7 +90,7 @@ class Meter:
         metrics.prompt_length.observe(len(request.prompt))
         metrics.output_length.observe(length)
         metrics.max_tokens.observe(request.max_tokens)
-        metrics.preemptions.observe(times.restarts)
+        metrics.preemptions.observe(max(times.starts - 1, 0))
         if times.last_token:
             metrics.inference_time.observe(times.last_token - times.admitted)
             metrics.decode_time.observe(times.last_token - times.first_token)
@@ -121,19 +123,19 @@ class Meter:
             await asyncio.sleep(_TICK_S)
             self.metrics.loop_lag.observe(max(time.monotonic() - due, 0))
 
-    def _admitted(self, sequence: Sequence) -> None:
-        times, totals = self._open[sequence], self.metrics.totals
+    def _admit(self, sequence: Sequence, times: _Times, now: float) -> None:
+        """Only the first call for a sequence counts."""
         if times.admitted:
-            times.restarts += 1
             return
-        times.admitted = time.monotonic()
-        self.metrics.queue_time.observe(times.admitted - times.arrived)
+        times.admitted, totals = now, self.metrics.totals
+        self.metrics.queue_time.observe(now - times.arrived)
         if self._caching:
             totals.cache_queries += len(sequence.request.prompt)
             totals.cache_hits += sequence.num_cached or 0
 
     def _first_token(self, sequence: Sequence, times: _Times, now: float) -> None:
         metrics, length, cached = self.metrics, len(sequence.request.prompt), sequence.num_cached or 0
+        self._admit(sequence, times, now)  # a token from a connector comes before any step
         times.first_token = now
         metrics.first_token.observe(now - times.arrived)
         metrics.prefill_time.observe(now - times.admitted)

@@ -16,12 +16,12 @@ class AttendedPrompt:
         choices: list[Sequence],
         scheduler: Scheduler,
         offer: Callable[[list[Sequence], int], None],
-        stir: Callable[[], None],
+        loaded: Callable[[Sequence, int | None], None],
     ) -> None:
         self.first = choices[0]
         self.work: Callable[[], Awaitable[None]] | None = None  # until it starts
         self.task: asyncio.Task[None] | None = None  # while it may still call `loaded`
-        self._choices, self._scheduler, self._offer, self._stir = choices, scheduler, offer, stir
+        self._choices, self._scheduler, self._offer, self._loaded = choices, scheduler, offer, loaded
         self._receivers: list[Callable[[list[int]], None]] = []
         self._turn = asyncio.Event()
 
@@ -37,18 +37,24 @@ class AttendedPrompt:
     def progress(self) -> int:
         return self.first.num_planned + self.first.num_computed
 
+    @property
+    def first_token(self) -> int | None:
+        return self.first.output[0] if self.first.output else None
+
     def count_missing(self) -> int:
-        return self.first.max_cached_blocks - self._scheduler.count_cached(self.first)
+        if self.first.lacks_prompt_logprobs:
+            return 0
+        return len(self.request.prompt) - self._scheduler.count_cached(self.first)
 
     def digest(self) -> bytes:
-        return self.first.block_hash(self.num_blocks - 1)
+        return self.first.prompt_hash()
 
     def keep(self, receive: Callable[[list[int]], None]) -> None:
         self.first.keeps_prompt = True
         self._receivers.append(receive)
 
     def fetch(self, work: Callable[[], Awaitable[None]]) -> None:
-        if self.first.max_cached_blocks:
+        if not self.first.lacks_prompt_logprobs:
             self.work = self.work or work
 
     async def reserve(self) -> dict[int, int]:
@@ -56,11 +62,10 @@ class AttendedPrompt:
         await self._turn.wait()
         return {place: self.first.blocks[place] for place in range(self.first.num_published, self.num_blocks)}
 
-    def loaded(self) -> None:
+    def loaded(self, first_token: int | None = None) -> None:
         if self.task:
             self.task = None
-            self._stir()
-            self._scheduler.loaded(self.first)
+            self._loaded(self.first, first_token)
 
     def start(self, fail: Callable[[Exception], None]) -> None:
         """Starts the fetch, or queues the prompt if it has none."""

@@ -14,7 +14,7 @@ from collections import deque
 from collections.abc import Iterable
 
 from monoserve.core.capacity import Capacity
-from monoserve.core.outputs import Delta, FinishReason
+from monoserve.core.outputs import Delta, FinishReason, Logprobs
 from monoserve.core.plan import MAX_ARRIVING_TOKENS, Arrival, NewBlock, Plan, StepResult
 from monoserve.core.request import Request
 from monoserve.core.settings import SchedulerSettings
@@ -150,23 +150,30 @@ class Scheduler:
                 self._seeking.remove(sequence)
                 self._requeue(sequence)
 
-    def loaded(self, sequence: Sequence) -> None:
-        """The offered blocks now hold its KV, for certain."""
-        assert sequence.state is State.LOADING
-        sequence.num_fetched = max(sequence.num_offered * self._capacity.block_size - sequence.num_computed, 0)
-        sequence.num_planned = sequence.num_computed = sequence.num_computed + sequence.num_fetched
-        sequence.num_offered = 0
+    def loaded(self, sequence: Sequence, first_token: int | None = None) -> Delta | None:
+        """The offered blocks now hold its KV, for certain. Without a first token, a step must still give logits."""
+        assert sequence.state is State.LOADING and not sequence.output
+        usable = sequence.num_tokens - (first_token is None)
+        filled = max(min(sequence.num_offered * self._capacity.block_size, usable), sequence.num_computed)
+        sequence.num_fetched, sequence.num_offered = filled - sequence.num_computed, 0
+        sequence.num_planned = sequence.num_computed = filled
         if self._settings.enable_prefix_caching:
             self._publish(sequence)
         self._loaded.append(sequence)
+        if first_token is None:
+            return None
+        self._begin(sequence)
+        if (delta := self._extend(sequence, (first_token,), ())).finish_reason:
+            self.abort(sequence)
+        return delta
 
     def release(self, blocks: list[int]) -> None:
         self.pool.release(blocks)
         self._is_blocked = False
 
     def count_cached(self, sequence: Sequence) -> int:
-        """The blocks that it would find in the prefix cache now."""
-        return len(self._find_prefix(sequence)[0])
+        """The tokens that it would find in the prefix cache now."""
+        return len(self._find_prefix(sequence)[0]) * self._capacity.block_size
 
     def drop_kv(self) -> None:
         """Leaves no block cached or held by a sequence. They keep their tokens, and will compute the rest again."""
@@ -308,7 +315,10 @@ class Scheduler:
     def _admit(self, sequence: Sequence, hits: list[int], draft: Draft) -> bool:
         # Blocks for all its tokens at once: a prompt that stalled half-way would hold memory and give nothing.
         block_size = self._capacity.block_size
-        blocks = self.pool.take(-(-sequence.num_tokens // block_size) - len(hits), shared=hits)
+        num_tokens = sequence.num_tokens
+        if sequence.num_offered and sequence.request.max_tokens > 1:
+            num_tokens += 1  # its first token may come with its KV
+        blocks = self.pool.take(-(-num_tokens // block_size) - len(hits), shared=hits)
         if blocks is None:
             return False
         self._dequeue(sequence, State.LOADING if sequence.num_offered else State.RUNNING)
@@ -321,10 +331,13 @@ class Scheduler:
             self._start(sequence, draft)
         return True
 
-    def _start(self, sequence: Sequence, draft: Draft) -> None:
-        bisect.insort(self._running, sequence)
+    def _begin(self, sequence: Sequence) -> None:
         if sequence.num_cached is None:
             sequence.num_cached = sequence.num_computed - sequence.num_fetched
+
+    def _start(self, sequence: Sequence, draft: Draft) -> None:
+        bisect.insort(self._running, sequence)
+        self._begin(sequence)
         output, blocks = tuple(sequence.output), tuple(sequence.blocks)
         draft.arrivals.append(Arrival(sequence.row, sequence.request, output, sequence.num_computed, blocks))
         draft.add(sequence, min(sequence.num_pending, draft.budget))
@@ -334,26 +347,28 @@ class Scheduler:
         self._loading.remove(sequence)
         if sequence in self._loaded:
             self._loaded.remove(sequence)
-        sequence.num_fetched = 0
+        if not sequence.output:
+            sequence.num_fetched = 0
         self._give_up_row(sequence)
 
     def _advance(self, sequence: Sequence, count: int, result: StepResult, member: int) -> Delta | None:
         if member in result.failed:
             self.pool.forget(sequence.blocks)
             return Delta((), finish_reason="error")
-        request, tokens, output = sequence.request, result.tokens[member], sequence.output
         sequence.num_computed += count
         if member in result.prompt_logprobs:
             sequence.prompt_logprobs += result.prompt_logprobs[member]
         if sequence.num_computed % self._capacity.block_size < count and self._settings.enable_prefix_caching:
             self._publish(sequence)
-        if not tokens:
-            return None
+        tokens = result.tokens[member]
+        return self._extend(sequence, tokens, result.logprobs.get(member, ())) if tokens else None
+
+    def _extend(self, sequence: Sequence, tokens: tuple[int, ...], logprobs: tuple[Logprobs, ...]) -> Delta:
+        request, output = sequence.request, sequence.output
         if sequence.keeps_prompt and not output:
             self.pool.share(blocks := sequence.blocks[: sequence.num_prompt_blocks])
             self.kept.append((sequence, blocks))
         prompt_logprobs = () if output else sequence.prompt_logprobs
-        logprobs = result.logprobs.get(member, ())
         finish_reason: FinishReason | None = None
         if len(tokens) >= (room := request.max_tokens - len(output)):  # max_tokens 0 only scores the prompt
             tokens, logprobs, finish_reason = tokens[:room], logprobs[:room], "length"

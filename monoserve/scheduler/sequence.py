@@ -81,8 +81,12 @@ class Sequence:
 
     @property
     def num_prompt_blocks(self) -> int:
-        """Those that end before the prompt's last token, which is all that another server can use."""
-        return (len(self.request.prompt) - 1) // self._block_size
+        return -(-len(self.request.prompt) // self._block_size)
+
+    def prompt_hash(self) -> bytes:
+        """Stands for the salt and the whole prompt."""
+        earlier = self.num_prompt_blocks - 1
+        return hash_block(self.block_hash(earlier - 1), self.request.prompt[earlier * self._block_size :])
 
     def block_hash(self, index: int) -> bytes:
         """Stands for the salt and every token up to the end of that block, which must be known."""

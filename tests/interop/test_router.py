@@ -93,7 +93,7 @@ def test_the_fleet_answers_as_one_server_does(servers, alone, router, chat, stre
     options = options | {"extra_body": {"cache_salt": f"{router.url} {chat} {stream} {options}"}}
     texts, length = answer(router.client("secret"), chat, stream, text, **options)
     assert (texts, length) == answer(alone, chat, stream, text, **options) and all(texts.values())
-    assert sum(growth.fetched for growth in growths) == (length - 1) // 16 * 16 > 0
+    assert sum(growth.fetched for growth in growths) == length > 16
     wait_until_quiet(*servers)
 
 

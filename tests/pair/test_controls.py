@@ -34,7 +34,7 @@ def read_for(consumer, reference, seed):
 @pytest.mark.parametrize("level", [0, 1, 2])
 def test_a_producer_that_sleeps_keeps_nobody_waiting(pair, reference, level):
     producer, consumer = pair(LASTING | BLOCKABLE, remote_prefill_timeout=3600)
-    assert read_for(consumer, reference, 1) == 64
+    assert read_for(consumer, reference, 1) == 70
     earlier, blocker = first_leg(producer, ask(PROMPT)), Blocker(producer)
     queued = in_background(read_for, consumer, reference, 2)
     wait_for_metric(producer, "num_requests_waiting", 1)
@@ -42,20 +42,20 @@ def test_a_producer_that_sleeps_keeps_nobody_waiting(pair, reference, level):
     assert queued.result() == read_for(consumer, reference, 3) == 0
     growth = Growth(consumer)
     assert tokens(consumer, earlier) == reference.greedy(PROMPT, 6)
-    assert growth.fetched == (0 if level else 64)
+    assert growth.fetched == (0 if level else 70)
     blocker.leave()
     wait_until_quiet(producer)
     producer.post("/wake_up?tags=kv_cache")
     producer.post("/wake_up")
-    assert read_for(consumer, reference, 4) == 64
+    assert read_for(consumer, reference, 4) == 70
 
 
 @pytest.mark.parametrize("level", [0, 1, 2])
 def test_a_consumer_that_sleeps_holds_no_lease_and_loses_no_request(pair, reference, level):
     producer, consumer = pair(LASTING, kv_load_failure_policy="fail", **BLOCKABLE)
-    assert read_for(consumer, reference, 1) == 64
+    assert read_for(consumer, reference, 1) == 70
     blocker, kept = Blocker(consumer), in_background(tokens, consumer, ask(PROMPT))
-    wait_for_metric(producer, "nixl_leased_blocks", 4)
+    wait_for_metric(producer, "nixl_leased_blocks", 5)
     consumer.post(f"/sleep?level={level}")
     blocker.leave()
     wait_for_metric(consumer, "request_success_total abort", 1)
@@ -64,7 +64,7 @@ def test_a_consumer_that_sleeps_holds_no_lease_and_loses_no_request(pair, refere
     wait_until_quiet(producer)
     consumer.post("/wake_up")
     assert (kept.result(), later.result()) == (reference.greedy(PROMPT, 6), reference.greedy(random_tokens(90, 2), 6))
-    assert growth.fetched == 80
+    assert growth.fetched == 90
     wait_until_quiet(producer, consumer)
 
 
@@ -137,7 +137,7 @@ def test_the_checksum_changes_with_the_version_and_sees_a_reordering(start):
 @pytest.mark.parametrize("first", ["producer", "consumer"])
 def test_no_kv_crosses_between_versions_of_the_weights(pair, trained, reference, trained_reference, caplog, first):
     producer, consumer = pair(LASTING)
-    assert read_for(consumer, reference, 1) == 64
+    assert read_for(consumer, reference, 1) == 70
     earlier, update = first_leg(producer, ask(PROMPT)), {"model_path": str(trained), "weight_version": "v2"}
     one, other = (producer, consumer) if first == "producer" else (consumer, producer)
     one.post("/update_weights_from_disk", update)
@@ -149,7 +149,7 @@ def test_no_kv_crosses_between_versions_of_the_weights(pair, trained, reference,
         in caplog.text
     )
     other.post("/update_weights_from_disk", update)
-    assert read_for(consumer, trained_reference, 1) == 64
+    assert read_for(consumer, trained_reference, 1) == 70
     wait_until_quiet(producer, consumer)
 
 

@@ -74,7 +74,7 @@ def test_gpu_memory_over_tcp_is_right_and_is_warned_of(spawn, tmp_path):
         with (log := tmp_path / "consumer.log").open("w") as file:
             consumer = spawn(prefill_peer=producer.url, transport=transport, stderr=file, **settings)
         assert tokens(consumer, body) == tokens(producer, body)
-        assert consumer.metrics()["external_prefix_cache_hits_total"] == 3984
+        assert consumer.metrics()["external_prefix_cache_hits_total"] == 4000
         assert ("probably goes over TCP" in log.read_text()) == bool(transport)
 
 

@@ -35,7 +35,7 @@ def overwrite_pool(server):
 
 def wait_for_turn(producer, consumer):
     """Until the consumer has a lease in hand, and lacks only a row."""
-    wait_for_metric(producer, LEASED, 4)
+    wait_for_metric(producer, LEASED, 5)
     wait_for_metric(consumer, "num_requests_waiting_by_reason capacity", 1)
 
 
@@ -43,7 +43,7 @@ def test_an_unclaimed_lease_counts_as_used_until_it_expires_with_no_step_running
     producer = start(kv_role="producer", kv_lease_duration=2, num_gpu_blocks_override=8)
     first_leg(producer, ask(PROMPT))
     metrics = producer.metrics()
-    assert (metrics["kv_cache_usage_perc"], metrics[LEASED], metrics["num_requests_running"]) == (0.5, 4, 0)
+    assert (metrics["kv_cache_usage_perc"], metrics[LEASED], metrics["num_requests_running"]) == (5 / 8, 5, 0)
     wait_until_quiet(producer)
     assert producer.metrics()[EXPIRED] == 1
 
@@ -76,7 +76,7 @@ def test_a_consumer_that_waits_for_its_turn_renews_the_lease(pair, reference, ro
     blocker.leave()
     assert reply.result() == reference.greedy(PROMPT, 6)
     wait_until_quiet(producer, consumer)
-    assert (consumer.metrics()["external_prefix_cache_hits_total"], producer.metrics()[EXPIRED]) == (64, 0)
+    assert (consumer.metrics()["external_prefix_cache_hits_total"], producer.metrics()[EXPIRED]) == (70, 0)
 
 
 @pytest.mark.parametrize("policy", ["recompute", "fail"])
@@ -117,7 +117,7 @@ def test_a_client_that_leaves_before_the_reply_is_sent_frees_its_blocks_at_once(
     spell = respond._spell
     monkeypatch.setattr(respond, "_spell", lambda write, _: spell(lambda: has_left.wait(60) and write(), 10**6))
     connection = send_only(producer, prefill_body(ask(PROMPT)))
-    wait_for_metric(producer, LEASED, 4)
+    wait_for_metric(producer, LEASED, 5)
     connection.close()
     wait_until_quiet(producer)
     has_left.set()
@@ -126,7 +126,7 @@ def test_a_client_that_leaves_before_the_reply_is_sent_frees_its_blocks_at_once(
 def test_an_aborted_first_leg_hands_nothing_over(start):
     producer = start(kv_role="producer", **LASTING, **BLOCKABLE)
     reply = in_background(producer.post, PATH, prefill_body(ask(PROMPT)) | {"max_tokens": 900})
-    wait_for_metric(producer, LEASED, 4)
+    wait_for_metric(producer, LEASED, 5)
     producer.post("/abort_requests")
     assert "kv_transfer_params" not in reply.result()
     wait_until_quiet(producer)

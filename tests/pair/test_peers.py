@@ -68,7 +68,7 @@ def test_one_checkpoint_at_two_paths_is_one_model(pair, editable):
     _, consumer = pair({"folder": editable})
     growth = Growth(consumer)
     tokens(consumer, ask(PROMPT))
-    assert growth.fetched == 64
+    assert growth.fetched == 70
 
 
 def test_peers_that_cannot_help_are_passed_over(start, reference, caplog):
@@ -84,7 +84,7 @@ def test_peers_that_cannot_help_are_passed_over(start, reference, caplog):
         wait_until(lambda: f"Linked to the prefill server at {good.url}" in caplog.text)
         for seed in range(6):
             tokens(consumer, ask(random_tokens(70, seed)))
-        assert consumer.metrics()["external_prefix_cache_hits_total"] == 6 * 64
+        assert consumer.metrics()["external_prefix_cache_hits_total"] == 6 * 70
 
 
 def test_a_prompt_goes_to_the_least_loaded_peer(start, caplog):
@@ -121,14 +121,14 @@ def test_a_producer_that_restarts_is_picked_up_at_once(spawn, start, reference):
         assert tokens(consumer, make_body(prompt)) == reference.greedy(prompt, 6)
         return growth.fetched
 
-    assert read_for(1) == 64
+    assert read_for(1) == 70
     stale = first_leg(producer, ask(PROMPT))
     producer.process.kill()
     producer.process.wait()
     assert read_for(2) == 0
     producer = spawn(kv_role="producer", port=port_of(producer))
     assert read_for(0, lambda _: stale) == 0
-    assert read_for(3) == read_for(4, lambda prompt: first_leg(producer, ask(prompt))) == 64
+    assert read_for(3) == read_for(4, lambda prompt: first_leg(producer, ask(prompt))) == 70
     wait_until_quiet(producer, consumer)
 
 
@@ -138,14 +138,14 @@ def test_a_consumer_that_dies_leaves_no_lease_and_its_successor_is_served(spawn,
     consumer = spawn(**settings, **BLOCKABLE)
     tokens(consumer, ask(random_tokens(70, 1)))
     clients = Blocker(consumer), send_only(consumer, ask(PROMPT))
-    wait_for_metric(producer, "nixl_leased_blocks", 4)
+    wait_for_metric(producer, "nixl_leased_blocks", 5)
     consumer.process.kill()
     consumer.process.wait()
     wait_until_quiet(producer)
     del clients
     consumer = spawn(port=port_of(consumer), **settings)
     assert tokens(consumer, ask(PROMPT)) == reference.greedy(PROMPT, 6)
-    assert consumer.metrics()["external_prefix_cache_hits_total"] == 64
+    assert consumer.metrics()["external_prefix_cache_hits_total"] == 70
 
 
 def test_a_producer_told_to_stop_first_lets_what_it_owes_be_read(spawn, start, reference):

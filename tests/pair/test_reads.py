@@ -15,7 +15,7 @@ BLOCK_BYTES = 2 * 2 * 2 * 16 * 16 * 4
 def test_only_a_prompt_with_enough_uncached_tokens_goes_to_the_peer(start, reference):
     producer = start(kv_role="producer")
     consumer, long = start(prefill_peer=producer.url + "/v1/"), random_tokens(600)
-    for prompt, read in [(random_tokens(256, 1), 0), (long[:257], 256), (long[:512], 0), (random_tokens(600, 2), 592)]:
+    for prompt, read in [(random_tokens(256, 1), 0), (long[:257], 257), (long[:512], 0), (random_tokens(600, 2), 600)]:
         growth = Growth(consumer)
         assert tokens(consumer, ask(prompt)) == reference.greedy(prompt, 6)
         assert growth.fetched == read
@@ -28,8 +28,8 @@ def test_missing_blocks_are_matched_by_position_and_read_as_one_run(pair, refere
     reply = consumer.post(PATH, ask(prompt))
     assert reply["choices"][0]["token_ids"] == reference.greedy(prompt, 6)
     assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] == 48
-    assert (growth["nixl_bytes_transferred_sum"], growth["nixl_num_descriptors_sum"]) == (7 * BLOCK_BYTES, 1)
-    assert growth["external_prefix_cache_queries_total"] == growth["external_prefix_cache_hits_total"] == 7 * 16
+    assert (growth["nixl_bytes_transferred_sum"], growth["nixl_num_descriptors_sum"]) == (8 * BLOCK_BYTES, 1)
+    assert growth["external_prefix_cache_queries_total"] == growth["external_prefix_cache_hits_total"] == 170 - 48
     assert 0 < growth["nixl_post_time_seconds_sum"] <= growth["nixl_xfer_time_seconds_sum"]
     assert f"KV from {producer.url} moves at" in caplog.text and "TCP" not in caplog.text
 
@@ -52,7 +52,7 @@ def test_a_crowd_on_small_pools_is_served_right(pair, reference, caching):
     wait_until_quiet(producer, consumer)
 
 
-@pytest.mark.parametrize(("routed", "read"), [(False, 6 * 64), (True, 2 * 64)])
+@pytest.mark.parametrize(("routed", "read"), [(False, 6 * 70), (True, 70)])
 def test_a_batch_larger_than_the_producers_pool_does_not_wait_for_itself(pair, reference, routed, read):
     producer, consumer = pair({"num_gpu_blocks_override": 14, "kv_lease_duration": 3600})
     prompts = [[5], *(random_tokens(70, n) for n in range(6))]
@@ -76,7 +76,7 @@ def test_a_stream_and_an_odd_priority_pass_through(pair, reference):
     (_, consumer), prompt = pair(), random_tokens(70)
     growth, events = Growth(consumer), consumer.post(PATH, ask(prompt, stream=True, priority=10**30))
     assert [token for event in events for token in event["choices"][0]["token_ids"]] == reference.greedy(prompt, 6)
-    assert growth.fetched == 64
+    assert growth.fetched == 70
 
 
 def test_a_server_with_both_roles_can_be_either_leg_or_both(start, reference):
@@ -84,7 +84,7 @@ def test_a_server_with_both_roles_can_be_either_leg_or_both(start, reference):
     for first, second in [(one, other), (other, one), (one, one)]:
         prompt, growth = random_tokens(70), Growth(second)
         assert tokens(second, first_leg(first, ask(prompt))) == reference.greedy(prompt, 6)
-        assert growth.fetched == 64
+        assert growth.fetched == 70
     wait_until_quiet(one, other)
 
 
@@ -92,7 +92,7 @@ def test_the_offline_llm_can_have_a_prefill_peer(start, tiny, reference):
     producer, prompt = start(kv_role="producer"), random_tokens(300)
     with LLM(tiny, device="cpu", block_size=16, num_gpu_blocks_override=64, prefill_peer=producer.url) as llm:
         [output] = llm.generate(prompt, SamplingParams(temperature=0, max_tokens=6), use_tqdm=False)
-        assert llm._model.engine.meter.metrics.totals.fetched_tokens == 288
+        assert llm._model.engine.meter.metrics.totals.fetched_tokens == 300
     assert list(output.outputs[0].token_ids) == reference.greedy(prompt, 6)
 
 

@@ -57,11 +57,8 @@ def test_a_late_read_is_recomputed_and_lands_in_blocks_that_nobody_uses(stall, r
     producer, consumer, reply = stall(complete)
     assert reply.result() == reference.greedy(PROMPT, 6)
     metrics = consumer.metrics()
-    assert (metrics[QUARANTINED], metrics["kv_cache_usage_perc"], metrics["nixl_num_failed_transfers_total"]) == (
-        4,
-        0.25,
-        1,
-    )
+    assert (metrics[QUARANTINED], metrics["kv_cache_usage_perc"]) == (5, 5 / 16)
+    assert metrics["nixl_num_failed_transfers_total"] == 1
 
     def resume():
         growth = Growth(consumer)
@@ -69,7 +66,7 @@ def test_a_late_read_is_recomputed_and_lands_in_blocks_that_nobody_uses(stall, r
         wait_until_quiet(producer, consumer)
         assert growth["nixl_bytes_transferred_count"] == 1
 
-    check_cache_outlasts(consumer, reference, resume, 12 * 16 - 2)
+    check_cache_outlasts(consumer, reference, resume, 11 * 16 - 2)
     growth, seeds = Growth(consumer), iter(range(10, 10**6))
     wait_until(lambda: tokens(consumer, ask(random_tokens(70, next(seeds)), 1)) and growth.fetched)
 
@@ -77,9 +74,9 @@ def test_a_late_read_is_recomputed_and_lands_in_blocks_that_nobody_uses(stall, r
 def test_a_client_that_leaves_mid_read_frees_its_blocks_only_when_the_read_ends(stall):
     producer, consumer, connection = stall(lambda consumer: send_only(consumer, ask(PROMPT)), timeout=3600)
     connection.close()
-    wait_for_metric(consumer, QUARANTINED, 4)
+    wait_for_metric(consumer, QUARANTINED, 5)
     metrics = consumer.metrics()
-    assert (metrics["kv_cache_usage_perc"], metrics["num_requests_waiting"]) == (0.25, 0)
+    assert (metrics["kv_cache_usage_perc"], metrics["num_requests_waiting"]) == (5 / 16, 0)
     producer.process.send_signal(signal.SIGCONT)
     wait_until_quiet(producer, consumer)
     assert consumer.post(PATH, ask(PROMPT))["usage"]["prompt_tokens_details"]["cached_tokens"] == 0

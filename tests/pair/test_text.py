@@ -33,12 +33,12 @@ def check(request, servers):
 
     def compare(length, **fields):
         assert length <= len(story)
-        body, growth = ask(story[:length], 5, logprobs=0, **fields), Growth(consumer)
+        body, growth = ask(story[:length], 5, **fields), Growth(consumer)
         expected = alone.post(PATH, body)["choices"]
         body["cache_salt"] = salt
         got = consumer.post(PATH, first_leg(producer, body) if request.param == "two legs" else body)["choices"]
         assert [(c["text"], c["token_ids"]) for c in got] == [(c["text"], c["token_ids"]) for c in expected]
-        for ours, theirs in zip(got, expected, strict=True):
+        for ours, theirs in zip(got, expected, strict=True) if "logprobs" in fields else ():
             assert ours["logprobs"]["token_logprobs"] == pytest.approx(theirs["logprobs"]["token_logprobs"], abs=1e-3)
         wait_until_quiet(producer, consumer)
         assert not growth.failed and not producer.metrics()["nixl_num_kv_expired_reqs_total"]
@@ -47,20 +47,28 @@ def check(request, servers):
     return compare
 
 
-@pytest.mark.parametrize(
-    ("length", "read"), [(1, 0), (63, 0), (64, 0), (65, 64), (127, 64), (128, 64), (129, 128), (270, 256)]
-)
-def test_prompts_around_block_boundaries_and_in_chunks(check, length, read):
-    assert check(length) == (read, length - read)
+@pytest.mark.parametrize("length", [1, 63, 64])
+def test_a_prompt_of_one_block_stays(check, length):
+    assert check(length, logprobs=0) == (0, length)
+
+
+@pytest.mark.parametrize("length", [65, 127, 128, 129, 270])
+def test_prompts_around_block_boundaries_and_in_chunks(check, length):
+    assert check(length) == (length, 0)
+
+
+@pytest.mark.parametrize("length", [65, 127, 128, 129])
+def test_logprobs_come_from_one_token_computed_on_the_consumer(check, length):
+    assert check(length, logprobs=0) == (length - 1, 1)
 
 
 def test_partial_and_full_hits_on_the_consumer(check):
-    assert check(70) == (64, 6)
-    assert check(200) == (128, 8)
-    assert check(200) == (0, 8)
+    assert check(70) == (70, 0)
+    assert check(200) == (136, 0)
+    assert check(200, logprobs=0) == (0, 8)
     assert check(192) == (0, 64)
     assert check(193) == (0, 1)
 
 
 def test_choices_share_one_read(check):
-    assert check(140, n=3, temperature=1, seed=5) == (128, 3 * 12)
+    assert check(140, n=3, temperature=1, seed=5, logprobs=0) == (139, 1 + 2 * 12)

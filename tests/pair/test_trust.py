@@ -22,7 +22,11 @@ def changed(body, **params):
 
 @pytest.mark.parametrize(
     "other",
-    [{"prompt": [*PROMPT[:63], 0, *PROMPT[64:]]}, {"prompt": PROMPT[:60]}, {"prompt": PROMPT * 2}, {"cache_salt": "x"}],
+    [
+        *({"prompt": [*PROMPT[:place], 0, *PROMPT[place + 1 :]]} for place in (63, 69)),
+        *({"prompt": prompt} for prompt in (PROMPT[:60], PROMPT[:69], [*PROMPT, 0], PROMPT * 2)),
+        {"cache_salt": "x"},
+    ],
 )
 def test_a_lease_is_no_use_for_another_prompt(pair, reference, caplog, other):
     producer, consumer = pair({"kv_lease_duration": 3600})
@@ -42,7 +46,7 @@ def test_a_client_can_neither_name_blocks_nor_guess_a_lease(pair, reference):
         assert consumer.refusal(PATH, changed(body, remote_leases=[guess]))[0] == 500
     growth = Growth(consumer)
     assert tokens(consumer, changed(body, remote_block_ids=[[9, 8, 7, 6]])) == reference.greedy(PROMPT, 6)
-    assert growth.fetched == 64
+    assert growth.fetched == 70
 
 
 def test_params_that_make_no_sense_are_refused(pair, start):
@@ -119,7 +123,7 @@ def test_all_spellings_of_a_host_share_one_link(pair, caplog):
 def test_peers_present_the_api_key(pair, start, caplog):
     producer, consumer = pair({"api_key": ["old", "secret"]}, api_key="secret")
     tokens(consumer, ask(PROMPT), {"Authorization": "Bearer secret"})
-    assert consumer.metrics()["external_prefix_cache_hits_total"] == 64
+    assert consumer.metrics()["external_prefix_cache_hits_total"] == 70
     stranger = start(prefill_peer=producer.url, remote_prefill_min_tokens=0)
     tokens(stranger, ask(PROMPT))
     assert stranger.metrics()["nixl_num_local_prefills_total"] == 1 and "--api-key" in caplog.text

@@ -6,6 +6,7 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import asynccontextmanager, contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 
 from monoserve.connectors.nixl import messages as m
@@ -19,9 +20,13 @@ from monoserve.connectors.nixl.reader import Reader
 from monoserve.connectors.protocol import Connector, EngineView, Exchange, Params, Prompt, WeightsId
 from monoserve.core.errors import InvalidRequest, TransferFailed
 from monoserve.core.needs import Needs
+from monoserve.core.request import Request
+from monoserve.core.sampling import SamplingParams
 from monoserve.core.settings import TransferSettings
 
 log = logging.getLogger(__name__)
+
+_NO_SAMPLE = SamplingParams(max_tokens=0, temperature=0)
 
 
 class Consumer(Connector):
@@ -60,17 +65,20 @@ class Consumer(Connector):
 
     @contextmanager
     def attend(self, exchange: Exchange, prompts: Sequence[Prompt]) -> Iterator[None]:
+        """One block's tokens are not worth the round trips."""
         if not (handover := read_handover(exchange.params)):
-            if not exchange.params.get(FOR_PRODUCER):
-                for prompt in filter(self._is_for_peer, prompts):
-                    self._fetch(prompt, partial(self._delegate, prompt))
+            if self._settings.prefill_peer and not exchange.params.get(FOR_PRODUCER):
+                least = max(self._settings.remote_prefill_min_tokens, self._block_size) + 1
+                for prompt in prompts:
+                    if (missing := prompt.count_missing()) >= least:
+                        self._fetch(prompt, missing, partial(self._delegate, prompt))
             yield
             return
         unclaimed = set[str]()
         for prompt, lease_id in zip(prompts, handover.remote_leases, strict=True):
-            if lease_id and prompt.count_missing() and self._engine.is_awake:
+            if lease_id and self._engine.is_awake and (missing := prompt.count_missing()) > self._block_size:
                 unclaimed.add(lease_id)
-                self._fetch(prompt, partial(self._claim, prompt, handover, lease_id, unclaimed))
+                self._fetch(prompt, missing, partial(self._claim, prompt, handover, lease_id, unclaimed))
         self._give_back(handover, handover.lease_ids - unclaimed)
         try:
             yield
@@ -110,13 +118,7 @@ class Consumer(Connector):
         if weights:
             compare_weights(link.url, weights, self._engine.weights, link.hello.model, self._model.name)
 
-    def _is_for_peer(self, prompt: Prompt) -> bool:
-        if not self._settings.prefill_peer or not (missing := prompt.count_missing()):
-            return False
-        cached = (prompt.num_blocks - missing) * self._block_size
-        return len(prompt.request.prompt) - cached > self._settings.remote_prefill_min_tokens
-
-    def _fetch(self, prompt: Prompt, work: Callable[[], Awaitable[None]]) -> None:
+    def _fetch(self, prompt: Prompt, missing: int, work: Callable[[], Awaitable[None]]) -> None:
         async def by_policy() -> None:
             try:
                 await work()
@@ -128,13 +130,13 @@ class Consumer(Connector):
                     raise TransferFailed(str(error)) from None
                 self._notices.warn(f"A prompt is computed here, because {error}")
 
-        self._engine.metrics.totals.external_queries += prompt.count_missing() * self._block_size
+        self._engine.metrics.totals.external_queries += missing
         prompt.fetch(by_policy)
 
     async def _delegate(self, prompt: Prompt) -> None:
         request, patience_s = prompt.request, self._settings.remote_prefill_timeout
         deadline = time.monotonic() + patience_s
-        tokens = list(request.prompt[: prompt.num_blocks * self._block_size + 1])
+        tokens, params = list(request.prompt), request.first_token_params() or _NO_SAMPLE
         priority = min(max(request.priority, -(2**63)), 2**63 - 1)  # all that MessagePack holds
         links, mismatches = await self._peers.reach_all()
         if links:  # among equals, prompts that begin alike meet on one peer, whose prefix cache then has them
@@ -144,7 +146,7 @@ class Consumer(Connector):
             if link is not links[0] and time.monotonic() > deadline:
                 break
             with link.ticket() as ticket:
-                ask = m.Prefill(ticket, tokens, request.cache_salt, priority, self._engine.weights, patience_s)
+                ask = m.Prefill(ticket, tokens, params, request.cache_salt, priority, self._engine.weights, patience_s)
                 try:
                     granted = await self._ask(link, ask)
                 except Mismatch as error:
@@ -182,12 +184,14 @@ class Consumer(Connector):
             raise PeerError("the lease is for another prompt")
         if not all(0 <= block < link.hello.region.num_blocks for block in granted.blocks):
             raise PeerError("the lease names blocks that its pool lacks")
-        if targets := await prompt.reserve():
-            await link.read({target: granted.blocks[place] for place, target in targets.items()})
-            if not await link.release(granted.ticket):
-                self._figures.unconfirmed_reads += 1
-                raise PeerError("the lease ended before the read did")
-        prompt.loaded()
+        if granted.sample and not 0 <= granted.sample.token < self._model.vocab_size:
+            raise PeerError("its first token is not in the vocabulary")
+        targets = await prompt.reserve()
+        await link.read({target: granted.blocks[place] for place, target in targets.items()})
+        if not await link.release(granted.ticket):
+            self._figures.unconfirmed_reads += 1
+            raise PeerError("the lease ended before the read did")
+        prompt.loaded(_first_token(prompt.request, granted.sample))
 
     async def _link_for(self, handover: Handover) -> Link:
         try:
@@ -219,6 +223,15 @@ class Consumer(Connector):
             self._peers.close_links("NIXL is started anew")
             self._agent.close()
             self._agent.open(self._engine.pool, readable=False).add_done_callback(_report_failure)
+
+
+def _first_token(request: Request, sample: m.Sample | None) -> int | None:
+    """The producer's, if it is one that this request could have drawn. A router may alter a first leg at will."""
+    if not sample or not (wanted := request.first_token_params()):
+        return None
+    if request.params.seed is None:
+        wanted = replace(wanted, seed=sample.params.seed)
+    return sample.token if sample.params == wanted else None
 
 
 def _report_failure(opening: Future[m.Region]) -> None:

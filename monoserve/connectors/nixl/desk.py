@@ -76,7 +76,7 @@ class Desk:
             watchers.append(asyncio.create_task(self._watch(ask, prompt)))
 
         try:
-            await self._engine.prefill(ask.tokens, ask.salt, ask.priority, attend)
+            await self._engine.prefill(ask.tokens, ask.params, ask.salt, ask.priority, attend)
         except Exception as error:  # whatever it is, the consumer waits for an answer
             reason = str(error)
         except asyncio.CancelledError:
@@ -100,7 +100,7 @@ class Desk:
     def _grant(self, ticket: int, or_else: str) -> None:
         if lease := self._leases.get(lease_id := self._lease_ids[ticket]):
             self._leases.renew(lease_id)
-            self._channel.send(m.Granted(ticket, self._engine.weights, lease.digest, lease.blocks))
+            self._channel.send(m.Granted(ticket, self._engine.weights, lease.digest, lease.blocks, lease.sample))
         else:
             self._refuse(ticket, or_else, self._engine.weights)
 

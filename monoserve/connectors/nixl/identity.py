@@ -27,6 +27,7 @@ class Mismatch(PeerError):
 @dataclass(frozen=True)
 class Model:
     name: str  # only for messages: one checkpoint may lie at two paths
+    vocab_size: int
     arithmetic: Mapping[str, object]
 
     def traits(self, pool: Tensor) -> dict[str, str]:

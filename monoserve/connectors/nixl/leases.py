@@ -4,6 +4,7 @@ import asyncio
 import secrets
 from dataclasses import dataclass
 
+from monoserve.connectors.nixl.messages import Sample
 from monoserve.connectors.protocol import EngineView, Prompt
 
 
@@ -11,6 +12,7 @@ from monoserve.connectors.protocol import EngineView, Prompt
 class Lease:
     digest: bytes
     blocks: list[int]
+    sample: Sample | None
     expiry: asyncio.TimerHandle
 
 
@@ -35,7 +37,9 @@ class Leases:
 
     def begin_when_computed(self, lease_id: str, prompt: Prompt) -> None:
         def begin(blocks: list[int]) -> None:
-            self._by_id[lease_id] = Lease(prompt.digest(), blocks, self._time(lease_id))
+            token, params = prompt.first_token, prompt.request.first_token_params()
+            sample = Sample(token, params) if token is not None and params else None
+            self._by_id[lease_id] = Lease(prompt.digest(), blocks, sample, self._time(lease_id))
             self._figures.leased_blocks += len(blocks)
             self.none_left.clear()
 

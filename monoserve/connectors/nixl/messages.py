@@ -9,8 +9,9 @@ from aiohttp import ClientWebSocketResponse, WSMsgType, web
 from msgspec import Struct
 
 from monoserve.connectors.protocol import WeightsId
+from monoserve.core.sampling import SamplingParams
 
-PROTOCOL = 1  # raise it with any change here, or in what a block's bytes mean
+PROTOCOL = 2  # raise it with any change here, or in what a block's bytes mean
 LINK_PATH = "/kv/link"
 MAX_MESSAGE_BYTES = 2**25
 
@@ -42,6 +43,13 @@ class Hello(Greeting):
     region: Region
 
 
+class Sample(Struct):
+    """A prompt's first token, and how it was chosen."""
+
+    token: int
+    params: SamplingParams
+
+
 class _Message(Struct, tag=True):
     pass
 
@@ -49,6 +57,7 @@ class _Message(Struct, tag=True):
 class Prefill(_Message):
     ticket: int
     tokens: list[int]
+    params: SamplingParams
     salt: str
     priority: int
     weights: WeightsId
@@ -77,6 +86,7 @@ class Granted(_Message):
     weights: WeightsId
     digest: bytes
     blocks: list[int]
+    sample: Sample | None
 
 
 class Refused(_Message):

@@ -112,12 +112,13 @@ class Producer(Connector):
 
     def _lend(self, prompts: Sequence[Prompt]) -> list[str | None]:
         # The reply waits for all prompts, so their leases must leave room for any one choice to run.
-        room = len(self._engine.pool) - max(prompt.num_blocks + 1 for prompt in prompts)
+        room = len(self._engine.pool) - max(prompt.num_blocks for prompt in prompts)
         is_alone = len(prompts) == prompts[0].request.params.n == 1
+        block_size = self._engine.pool.shape[4]  # a consumer computes that many tokens itself
         lease_ids: list[str | None] = []
         for prompt in prompts:
             lease_ids.append(None)
-            if prompt.num_blocks and (prompt.num_blocks <= room or is_alone):
+            if len(prompt.request.prompt) > block_size and (prompt.num_blocks <= room or is_alone):
                 room -= prompt.num_blocks
                 lease_ids[-1] = lease_id = new_lease_id()
                 self._leases.begin_when_computed(lease_id, prompt)
