@@ -1,7 +1,8 @@
 """The pool of KV blocks, and the prefix cache over it.
 
 A block is free, cached (idle, but findable by its hash), or held. Only a full block whose step has landed gets a hash,
-and it is never written again, so any number of sequences may hold it.
+and it is never written again, so any number of sequences may hold it. A partly filled one has one writer, who only
+appends, so a connector may read what it holds already.
 """
 
 import hashlib

@@ -26,7 +26,7 @@ def start(stack, tiny):
 
 @pytest.fixture
 def pair(start):
-    """Starts a producer, and a consumer that sends it every prompt with a whole block."""
+    """Starts a producer, and a consumer that sends it every prompt of more than one block."""
 
     def both(on_producer=None, **on_consumer):
         producer = start(**{"kv_role": "producer"} | (on_producer or {}))
