@@ -21,11 +21,11 @@ def free():
     return torch.cuda.mem_get_info()[0]
 
 
-def check_crowd(consumer, reference, seed, make_body=ask):
+def check_crowd(consumer, reference, seed, make_body=ask, computed_each=0):
     prompts, growth = [random_tokens(17 + 23 * n, seed + n) for n in range(12)], Growth(consumer)
     replies = [in_background(tokens, consumer, make_body(prompt)) for prompt in prompts]
     assert [reply.result() for reply in replies] == [reference.greedy(prompt, 6) for prompt in prompts]
-    assert growth.fetched == sum((len(prompt) - 1) // 16 * 16 for prompt in prompts)
+    assert growth.fetched == sum(len(prompt) - computed_each for prompt in prompts)
 
 
 def test_tokens_are_right_and_a_producers_memory_comes_back(spawn, reference):
@@ -34,6 +34,9 @@ def test_tokens_are_right_and_a_producers_memory_comes_back(spawn, reference):
     consumer = spawn(prefill_peer=producer.url, remote_prefill_min_tokens=0, **pool, **SMALL)
     check_crowd(consumer, reference, 0)
     check_crowd(consumer, reference, 20, lambda prompt: first_leg(producer, ask(prompt)))
+    check_crowd(consumer, reference, 40, lambda prompt: ask(prompt, logprobs=0), computed_each=1)
+    seeded = ask(random_tokens(64, 60), temperature=1, seed=7, frequency_penalty=1)
+    assert tokens(consumer, seeded) == tokens(producer, seeded)
     for turn, (server, level) in enumerate([(producer, 1), (consumer, 1), (producer, 2), (consumer, 2)]):
         awake = free()
         server.post(f"/sleep?level={level}")
