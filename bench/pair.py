@@ -24,6 +24,7 @@ from bench.server import Server, signals_as_interrupts
 _ALONE, _PREFILL, _DECODE = 8000, 8100, 8200
 _WARM_UPS = 3
 _READ_METRICS = ("bytes_transferred", "xfer_time_seconds", "post_time_seconds", "num_descriptors")
+_FIRST_LEG = {"max_tokens": 1, "min_tokens": 1, "kv_transfer_params": {"do_remote_decode": True}}
 
 Body = dict[str, Any]
 
@@ -51,9 +52,7 @@ def first_token_ms(port: int, body: Body) -> float:
 def two_legs_ms(body: Body) -> float:
     """As a router does it, less the router's own time."""
     started = time.perf_counter()
-    reply = post(
-        _PREFILL, "/v1/completions", body | {"max_tokens": 1, "kv_transfer_params": {"do_remote_decode": True}}
-    )
+    reply = post(_PREFILL, "/v1/completions", body | _FIRST_LEG)
     first_leg_ms = 1e3 * (time.perf_counter() - started)
     return round(first_leg_ms + first_token_ms(_DECODE, body | {"kv_transfer_params": reply["kv_transfer_params"]}), 2)
 
@@ -78,12 +77,12 @@ class Bench:
         finally:
             server.stop()
 
-    def through(self, name: str, send: Callable[[Body], float]) -> None:
+    def through(self, name: str, send: Callable[[Body], float], **fields: Any) -> None:
         """Takes turns with the one server, since a card slows by a few percent as it warms up."""
         rows = []
         for _ in range(_WARM_UPS + self._args.requests):
-            alone_ms = first_token_ms(_ALONE, self.body())
-            before, ms = _read_sums(), send(self.body())
+            alone_ms = first_token_ms(_ALONE, self.body() | fields)
+            before, ms = _read_sums(), send(self.body() | fields)
             size, seconds, post_s, descriptors = (now - then for now, then in zip(_read_sums(), before, strict=True))
             if not size:
                 raise RuntimeError("no KV was read; the decode server's log says why")
@@ -141,6 +140,7 @@ def main() -> None:
         with bench.server("prefill", _PREFILL, "--kv-role", "producer"):
             bench.through("no proxy", lambda body: first_token_ms(_DECODE, body))
             bench.through("two legs", two_legs_ms)
+            bench.through("two legs, with logprobs", two_legs_ms, logprobs=0)
             bench.scatter()
             bench.through("no proxy, scattered blocks", lambda body: first_token_ms(_DECODE, body))
             bench.idle()

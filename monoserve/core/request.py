@@ -1,16 +1,12 @@
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields
 
 from monoserve.core.sampling import SamplingParams
 
-_AFTER_SAMPLING = (
-    "stop",
-    "stop_token_ids",
-    "ignore_eos",
-    "include_stop_str_in_output",
-    "skip_special_tokens",
-    "detokenize",
-)
+# Only what cannot alter a choice's first token is left out, so a new field keeps requests apart until it is listed.
+_ENDING = {"max_tokens", "stop", "stop_token_ids", "ignore_eos"}
+_SPELLING = {"include_stop_str_in_output", "skip_special_tokens", "detokenize"}
+_FIRST_TOKEN_FIELDS = {field.name for field in fields(SamplingParams)} - _ENDING - _SPELLING - {"n"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,13 +22,10 @@ class Request:
     cache_salt: str = ""
 
     def first_token_params(self) -> SamplingParams | None:
-        """With these, any server samples its first token. None if this server must do that.
-
-        Only what cannot alter that token is reset, so a new field keeps two requests apart until it is listed here.
-        """
+        """With these, any server samples its first token. None if this server must do that."""
         params = self.params
-        # Two servers draw the same series of seeds, so choices that took theirs from both could come out alike.
-        if params.n > 1 or params.logprobs is not None or params.min_tokens or not self.max_tokens:
+        if params.logprobs is not None or params.min_tokens or not self.max_tokens:
             return None
-        unused = {name: getattr(SamplingParams, name) for name in _AFTER_SAMPLING}
-        return replace(params, max_tokens=1, seed=self.seed, top_k=min(params.top_k, 2**31), **unused)
+        values = {name: getattr(params, name) for name in _FIRST_TOKEN_FIELDS}
+        values.update(max_tokens=1, seed=self.seed, top_k=min(params.top_k, 2**31))  # a peer takes no huge integers
+        return SamplingParams(**values)

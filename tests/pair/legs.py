@@ -17,7 +17,7 @@ def ask(prompt, max_tokens=6, **fields):
 
 def prefill_body(body):
     kept = {name: value for name, value in body.items() if name != "stream_options"}
-    return kept | {"stream": False, "max_tokens": 1, "kv_transfer_params": TO_PRODUCER}
+    return kept | {"stream": False, "max_tokens": 1, "min_tokens": 1, "kv_transfer_params": TO_PRODUCER}
 
 
 def first_leg(producer, body, headers=None):

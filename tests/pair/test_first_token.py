@@ -8,6 +8,8 @@ from tests.pair.legs import LASTING, PATH, Growth, ask, first_leg, prefill_body,
 
 PROMPT = random_tokens(80)
 SEEDED = {"temperature": 1.5, "seed": -3}
+ALTERATIONS = [{"seed": 4}, {"seed": None}, {"top_k": 1}, {"logit_bias": {5: 100}}, {"min_tokens": 2}]
+ALTERATIONS += [{name: 0.5} for name in ("temperature", "top_p", "min_p", "repetition_penalty")]
 
 
 @pytest.fixture(params=["no proxy", "two legs"])
@@ -57,7 +59,7 @@ def test_it_saves_a_step_and_is_counted_like_any_other(send, max_tokens):
     assert (growth["request_num_preemptions_sum"], growth["request_success_total length"]) == (0, 1)
 
 
-@pytest.mark.parametrize("altered", [{"seed": 4}, {"seed": None}, {"top_k": 1}, {"logit_bias": {5: 100}}, {"n": 2}])
+@pytest.mark.parametrize("altered", ALTERATIONS, ids=str)
 def test_a_first_leg_that_samples_otherwise_gives_only_its_kv(pair, start, altered):
     """It also goes on decoding, into the last block that it lends."""
     (producer, consumer), body = pair(kv_load_failure_policy="fail"), ask(PROMPT[:70], 20, **SEEDED)
@@ -73,6 +75,20 @@ def test_without_a_proxy_the_consumers_own_seed_decides(pair, start):
     (_, consumer), alone = pair({"seed": 1}, seed=2), start(seed=2)
     bodies = [ask(random_tokens(80, seed), temperature=2) for seed in range(5)]
     assert [tokens(consumer, body) for body in bodies] == [tokens(alone, body) for body in bodies]
+
+
+def test_behind_a_router_servers_do_not_repeat_each_others_draws(start):
+    producers, consumer = [start(kv_role="producer") for _ in range(2)], start(kv_role="consumer")
+    bodies, growth = [ask(PROMPT, 1, temperature=2, cache_salt=str(n)) for n in range(20)], Growth(consumer)
+    drawn = [tokens(consumer, first_leg(producers[n % 2], body)) for n, body in enumerate(bodies)]
+    assert not growth.computed and drawn[::2] != drawn[1::2]
+
+
+def test_choices_that_end_with_their_first_token_share_one_read(pair, start):
+    (_, consumer), body = pair(), ask(PROMPT, 1, n=3, **SEEDED)
+    growth = Growth(consumer)
+    assert consumer.post(PATH, body)["choices"] == start().post(PATH, body)["choices"]
+    assert (growth.fetched, growth.computed) == (80, 2 * 16)
 
 
 def test_a_token_outside_the_vocabulary_never_reaches_the_device(pair, reference, monkeypatch, caplog):

@@ -89,9 +89,12 @@ def test_a_server_with_both_roles_can_be_either_leg_or_both(start, reference):
 
 
 def test_the_offline_llm_can_have_a_prefill_peer(start, tiny, reference):
+    class OwnParams(SamplingParams):
+        pass
+
     producer, prompt = start(kv_role="producer"), random_tokens(300)
     with LLM(tiny, device="cpu", block_size=16, num_gpu_blocks_override=64, prefill_peer=producer.url) as llm:
-        [output] = llm.generate(prompt, SamplingParams(temperature=0, max_tokens=6), use_tqdm=False)
+        [output] = llm.generate(prompt, OwnParams(temperature=0, max_tokens=6), use_tqdm=False)
         assert llm._model.engine.meter.metrics.totals.fetched_tokens == 300
     assert list(output.outputs[0].token_ids) == reference.greedy(prompt, 6)
 

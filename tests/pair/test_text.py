@@ -71,4 +71,5 @@ def test_partial_and_full_hits_on_the_consumer(check):
 
 
 def test_choices_share_one_read(check):
-    assert check(140, n=3, temperature=1, seed=5, logprobs=0) == (139, 1 + 2 * 12)
+    assert check(140, n=3, temperature=1, seed=5) == (140, 2 * 12)
+    assert check(270, n=2, temperature=1, seed=5, logprobs=0) == (269 - 128, 1 + 14)

@@ -65,10 +65,10 @@ class Consumer(Connector):
 
     @contextmanager
     def attend(self, exchange: Exchange, prompts: Sequence[Prompt]) -> Iterator[None]:
-        """One block's tokens are not worth the round trips."""
+        least = self._block_size + 1  # one block's tokens are not worth the round trips
         if not (handover := read_handover(exchange.params)):
             if self._settings.prefill_peer and not exchange.params.get(FOR_PRODUCER):
-                least = max(self._settings.remote_prefill_min_tokens, self._block_size) + 1
+                least = max(least, self._settings.remote_prefill_min_tokens + 1)
                 for prompt in prompts:
                     if (missing := prompt.count_missing()) >= least:
                         self._fetch(prompt, missing, partial(self._delegate, prompt))
@@ -76,7 +76,7 @@ class Consumer(Connector):
             return
         unclaimed = set[str]()
         for prompt, lease_id in zip(prompts, handover.remote_leases, strict=True):
-            if lease_id and self._engine.is_awake and (missing := prompt.count_missing()) > self._block_size:
+            if lease_id and self._engine.is_awake and (missing := prompt.count_missing()) >= least:
                 unclaimed.add(lease_id)
                 self._fetch(prompt, missing, partial(self._claim, prompt, handover, lease_id, unclaimed))
         self._give_back(handover, handover.lease_ids - unclaimed)

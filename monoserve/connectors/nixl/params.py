@@ -1,5 +1,6 @@
 """The `kv_transfer_params` that a router carries from a producer to a consumer. Anyone could have written them."""
 
+import secrets
 from typing import Annotated, Any
 
 import msgspec
@@ -26,6 +27,18 @@ class Handover(Struct):
 
     def as_params(self) -> dict[str, Any]:
         return {FOR_CONSUMER: True, FOR_PRODUCER: False, "transfer_mode": "pull", **msgspec.structs.asdict(self)}
+
+
+def first_leg_sampling(params: Params, seed: int | None, min_tokens: int | None) -> dict[str, int]:
+    """What to change in a first leg, whose token the router throws away, so that a consumer can pass that on."""
+    if not params.get(FOR_PRODUCER):
+        return {}
+    changes = {}
+    if seed is None:  # or servers with the same --seed would repeat each other's draws
+        changes["seed"] = secrets.randbits(64)
+    if min_tokens == 1:  # routers add this, and it masks stop tokens that the client allows
+        changes["min_tokens"] = 0
+    return changes
 
 
 def read_handover(params: Params) -> Handover | None:
