@@ -78,6 +78,7 @@ class Harness:
 
     def end_lease(self, index):
         sequence, blocks = self.leases.pop(index)
+        assert len(blocks) == sequence.num_prompt_blocks
         for position in range(len(sequence.request.prompt)):
             slot = blocks[position // BLOCK], position % BLOCK
             assert self.kv[slot] == (sequence.request.cache_salt, sequence.request.prompt[: position + 1])
@@ -115,7 +116,7 @@ class Harness:
         for position in range(end):
             slot, contents = (blocks[position // BLOCK], position % BLOCK), (salt, tokens[: position + 1])
             if position >= start:
-                leases = sum(slot[0] in held for _, held in self.leases)  # `end_lease` checks what they cover
+                leases = sum(slot[0] in held and position >= len(s.request.prompt) for s, held in self.leases)
                 assert self.scheduler.pool.holders[slot[0]] == 1 + leases, "a shared block was written"
                 self.kv[slot] = contents
             assert self.kv[slot] == contents, "attention would read another sequence's KV"

@@ -16,6 +16,7 @@ from tests.checkpoints import make_checkpoint, random_tokens
 from tests.operate.traffic import in_background
 from tests.pair.legs import (
     BLOCKABLE,
+    LASTING,
     PATH,
     Blocker,
     Growth,
@@ -47,7 +48,7 @@ def test_a_mismatch_fails_the_request_and_names_both_values(pair, tiny, trained,
         difference = {
             "folder": trained if difference == "weights" else make_checkpoint(tmp_path, num_key_value_heads=4)
         }
-    producer, consumer = pair(difference | {"kv_lease_duration": 3600})
+    producer, consumer = pair(difference | LASTING)
     wait_until(lambda: named.format(trained=trained) in caplog.text)  # before any request
     for body in (ask(PROMPT), ask(PROMPT, stream=True), first_leg(producer, ask(PROMPT))):
         status, message = consumer.refusal(PATH, body)

@@ -7,7 +7,7 @@ from monoserve.connectors.nixl.agent import Timing, merge_runs
 from monoserve.connectors.nixl.reader import Bandwidth
 from tests.checkpoints import random_tokens
 from tests.operate.traffic import in_background
-from tests.pair.legs import PATH, Growth, ask, first_leg, tokens, wait_until_quiet
+from tests.pair.legs import LASTING, PATH, Growth, ask, first_leg, tokens, wait_until_quiet
 
 BLOCK_BYTES = 2 * 2 * 2 * 16 * 16 * 4
 
@@ -64,7 +64,7 @@ def test_a_batch_larger_than_the_producers_pool_does_not_wait_for_itself(pair, r
 
 
 def test_a_prompt_that_is_scored_is_computed_where_it_is_asked(pair, reference):
-    (producer, consumer), prompt = pair({"kv_lease_duration": 3600}), random_tokens(70)
+    (producer, consumer), prompt = pair(LASTING), random_tokens(70)
     body = ask(prompt, 1, echo=True, logprobs=0)
     for sent in (body, first_leg(producer, body)):
         scores = consumer.post(PATH, sent)["choices"][0]["logprobs"]["token_logprobs"][1:70]

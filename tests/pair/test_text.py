@@ -57,7 +57,7 @@ def test_prompts_around_block_boundaries_and_in_chunks(check, length):
     assert check(length) == (length, 0)
 
 
-@pytest.mark.parametrize("length", [65, 127, 128, 129])
+@pytest.mark.parametrize("length", [65, 127, 128, 129, 270])
 def test_logprobs_come_from_one_token_computed_on_the_consumer(check, length):
     assert check(length, logprobs=0) == (length - 1, 1)
 
@@ -66,8 +66,8 @@ def test_partial_and_full_hits_on_the_consumer(check):
     assert check(70) == (70, 0)
     assert check(200) == (136, 0)
     assert check(200, logprobs=0) == (0, 8)
-    assert check(192) == (0, 64)
-    assert check(193) == (0, 1)
+    assert check(192, logprobs=0) == (0, 64)
+    assert check(193, logprobs=0) == (0, 1)
 
 
 def test_choices_share_one_read(check):

@@ -10,7 +10,7 @@ from monoserve.connectors.nixl.peers import Allowlist, Peers
 from monoserve.core.errors import InvalidRequest
 from monoserve.core.settings import TransferSettings
 from tests.checkpoints import random_tokens
-from tests.pair.legs import PATH, Growth, ask, first_leg, prefill_body, tokens, wait_until_quiet
+from tests.pair.legs import LASTING, PATH, Growth, ask, first_leg, prefill_body, tokens, wait_until_quiet
 from tests.servers import wait_until
 
 PROMPT = random_tokens(70)
@@ -29,7 +29,7 @@ def changed(body, **params):
     ],
 )
 def test_a_lease_is_no_use_for_another_prompt(pair, reference, caplog, other):
-    producer, consumer = pair({"kv_lease_duration": 3600})
+    producer, consumer = pair(LASTING)
     body, growth = first_leg(producer, ask(PROMPT)) | other, Growth(consumer)
     assert tokens(consumer, body) == reference.greedy(body["prompt"], 6)
     assert (growth.failed, growth["nixl_bytes_transferred_count"]) == (1, 0)
