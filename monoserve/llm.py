@@ -15,7 +15,7 @@ from typing import Any, Self, TypeVar
 
 import torch
 
-from monoserve.connectors.nixl.settings import resolve_settings
+from monoserve.connectors.protocol import Exchange
 from monoserve.core.errors import EngineStopped, InvalidRequest, StartupError, WrongState
 from monoserve.core.flags import make_settings
 from monoserve.core.sampling import SamplingParams
@@ -34,10 +34,7 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
         given = {name: _plain(value) for name, value in (settings | {"model": model}).items() if value is not None}
-        checked = make_settings(given)
-        if resolve_settings(checked.transfer).kv_role in ("producer", "both"):
-            raise StartupError("an LLM has no port for consumers to reach; start a producer with `monoserve serve`")
-        self._host = host = Host(checked)
+        self._host = host = Host(make_settings(given))
         self._model = host.model
         self._ids = itertools.count()
         self._enqueued: dict[str, Job] = {}
@@ -117,8 +114,9 @@ class LLM:
     def is_sleeping(self) -> bool:
         return self._model.control.is_sleeping
 
-    def reset_prefix_cache(self, reset_running_requests: bool = False) -> bool:
-        self._host.submit(lambda: self._model.control.reset_prefix_cache(reset_running_requests)).result()
+    def reset_prefix_cache(self, reset_running_requests: bool = False, reset_connector: bool = False) -> bool:
+        control = self._model.control
+        self._host.submit(lambda: control.reset_prefix_cache(reset_running_requests, reset_connector)).result()
         return True
 
     @property
@@ -208,9 +206,11 @@ class LLM:
         for number, (prompt, its_params, its_priority) in enumerate(zip(prompts, each, priorities, strict=True)):
             try:
                 requests = admit([prompt.tokens], its_params, priority=its_priority, cache_salt=prompt.cache_salt)
+                exchange = Exchange((its_params.extra_args or {}).get("kv_transfer_params", {}))
+                self._model.engine.connections.check(exchange, 1)
             except InvalidRequest as error:
                 raise InvalidRequest(f"{error} (at index {number})", error.field) from None
-            jobs.append(Job(str(next(self._ids)), prompt, requests))
+            jobs.append(Job(str(next(self._ids)), prompt, requests, exchange))
 
         def start() -> None:
             for job in jobs:

@@ -1,6 +1,7 @@
 """Tiny random checkpoints, written by transformers, and transformers as the reference for them."""
 
 import json
+from threading import Lock, get_ident
 
 import tokenizers
 import torch
@@ -61,11 +62,23 @@ def random_tokens(count, seed=0, vocab=EOS):
 class Reference:
     def __init__(self, name, dtype=torch.float32, device="cpu"):
         self.model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(device)
+        self._lock = Lock()
 
     @torch.no_grad()
     def logprobs(self, tokens):
         """[position, vocabulary], of the token after each position."""
         return self.model(torch.tensor([tokens], device=self.model.device)).logits[0].float().log_softmax(-1).cpu()
+
+    @torch.no_grad()
+    def hidden_states(self, tokens):
+        """[token, layer id, hidden size]. transformers' own last entry is after the final norm, so that is left out."""
+        inner = self.model.model
+        with self._lock:  # hooks see every thread's calls
+            taken = []
+            hook = inner.norm.register_forward_pre_hook(lambda _, inputs: taken.append((get_ident(), inputs[0])))
+            states = inner(torch.tensor([tokens]), output_hidden_states=True).hidden_states
+            hook.remove()
+        return torch.stack([*states[:-1], dict(taken)[get_ident()]], dim=2)[0]
 
     def score(self, tokens):
         """The logprob of each token but the first."""

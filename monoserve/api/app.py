@@ -3,7 +3,7 @@
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from monoserve.api import chat, completions, profile, sleep, status, tokens, weights
+from monoserve.api import chat, completions, profile, render, sleep, status, tokens, weights
 from monoserve.api.access import Access
 from monoserve.api.errors import MAX_BODY_BYTES, describe
 from monoserve.api.service import SERVICE, Service, json_response
@@ -18,6 +18,8 @@ OPEN_ROUTES = [
 CLIENT_ROUTES = [
     web.post("/v1/completions", completions.completions),
     web.post("/v1/chat/completions", chat.chat_completions),
+    web.post("/v1/completions/render", render.completions),
+    web.post("/v1/chat/completions/render", render.chat_completions),
     web.get("/v1/models", status.list_models),
     web.get("/v1/models/{name:.+}", status.retrieve_model),
     web.post("/tokenize", tokens.tokenize),
@@ -69,5 +71,6 @@ def make_app(service: Service, access: Access) -> web.Application:
     app = web.Application(middlewares=[guard], client_max_size=MAX_BODY_BYTES)
     app[SERVICE] = service
     app.add_routes([*OPEN_ROUTES, *CLIENT_ROUTES, *CONTROL_ROUTES])
-    app.add_routes(web.get(path, handler) for path, handler in service.model.engine.connections.routes().items())
+    offered = {"/kv_event_sources": status.no_event_sources} | service.model.engine.connections.routes()
+    app.add_routes(web.get(path, handler) for path, handler in offered.items())
     return app

@@ -1,6 +1,8 @@
 """POST /v1/chat/completions."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Self
 
 from aiohttp import web
 
@@ -31,13 +33,13 @@ class ChatJob(Job):
         if body.top_logprobs and not body.logprobs:
             raise InvalidRequest("top_logprobs needs logprobs: true", "top_logprobs")
         given = {"max_tokens": body.max_completion_tokens, "logprobs": body.top_logprobs if body.logprobs else None}
-        try:
+        self._given = given
+        with self._in_own_words():
             super().__init__(service, body, headers, given)
-        except InvalidRequest as error:
-            spelled = {"logprobs": "top_logprobs", "max_tokens": "max_completion_tokens"}
-            if (field := error.field) not in spelled or given[field] is None:
-                raise
-            raise InvalidRequest(str(error).replace(field, spelled[field], 1), spelled[field]) from None
+
+    def admit(self) -> Self:
+        with self._in_own_words():
+            return super().admit()
 
     def tokenize(self) -> list[list[int]]:
         body, effort = self.body, self.body.reasoning_effort
@@ -65,6 +67,16 @@ class ChatJob(Job):
             for index, segment in enumerate(segments)
         ]
         return {"choices": choices, **self.about_prompt(0)}
+
+    @contextmanager
+    def _in_own_words(self) -> Iterator[None]:
+        try:
+            yield
+        except InvalidRequest as error:
+            spelled = {"logprobs": "top_logprobs", "max_tokens": "max_completion_tokens"}
+            if (field := error.field) not in spelled or self._given[field] is None:
+                raise
+            raise InvalidRequest(str(error).replace(field, spelled[field], 1), spelled[field]) from None
 
     def _choice(self, index: int, segment: Segment, content: Json) -> Json:
         return self.choice(

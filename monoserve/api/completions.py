@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self
 
 from aiohttp import web
 
@@ -32,13 +32,17 @@ class CompletionJob(Job):
         given = {"logprobs": body.logprobs}
         if body.echo and body.logprobs is not None and (body.prompt_logprobs or 0) >= 0:
             given["prompt_logprobs"] = max(body.logprobs, body.prompt_logprobs or 0)
-        self._prompts = _list_prompts(body.prompt)
+        self._sent = _list_prompts(body.prompt)
         super().__init__(service, body, headers, given)
+
+    def admit(self) -> Self:
+        super().admit()
         # For each prompt: the text that its choices begin with, and each token's share of that text.
-        self._echoes = [self._echo(i) if body.echo else ("", []) for i in range(len(self._prompts))]
+        self._echoes = [self._echo(i) if self.body.echo else ("", []) for i in range(len(self._sent))]
+        return self
 
     def tokenize(self) -> list[list[int]]:
-        prompts = self._prompts
+        prompts = self._sent
         self.model.engine.admission.check_choices(len(prompts), self.params.n)
         if not isinstance(prompts[0], str):
             return prompts
@@ -67,7 +71,7 @@ class CompletionJob(Job):
         return self.choice(index, segment, {"text": echoed + segment.text}, logprobs) | self.about_prompt(index)
 
     def _echo(self, number: int) -> tuple[str, list[str]]:
-        sent, tokenizer = self._prompts[number], self.model.tokenizer
+        sent, tokenizer = self._sent[number], self.model.tokenizer
         if isinstance(sent, str):
             pieces = self.truncate(tokenizer.split(sent, self.body.add_special_tokens))
         else:

@@ -6,11 +6,13 @@ from typing import Any
 from aiohttp import web
 
 from monoserve.core.errors import (
+    DiskFull,
     EngineStopped,
     GenerationFailed,
     InvalidRequest,
     NotEnoughMemory,
     ProfileFailed,
+    SaveFailed,
     TransferFailed,
     WrongState,
 )
@@ -69,10 +71,12 @@ _STATUSES: dict[type[Exception], int] = {
     TooLarge: 413,
     GenerationFailed: 500,
     ProfileFailed: 500,
+    SaveFailed: 500,
     TransferFailed: 500,
     NotOffered: 501,
     EngineStopped: 503,
     NotEnoughMemory: 503,
+    DiskFull: 507,
     NoRoom: 507,
 }
 

@@ -6,7 +6,7 @@ import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 from monoserve.api.logprobs import LogprobsWriter
 from monoserve.api.service import Service
@@ -56,16 +56,19 @@ class Job(ABC):
         priority = headers.get("X-Vllm-Priority")
         if priority is not None and not _INTEGER.fullmatch(priority):
             raise InvalidRequest("the X-Vllm-Priority header must be an integer", "priority")
+        self.priority = body.priority if priority is None else int(priority)
+        self.prompts = [self.truncate(prompt) for prompt in self.tokenize()]
+
+    def admit(self) -> Self:
+        """Checks it against the model, and makes it ready to run."""
+        body = self.body
         self.requests: list[Request] = self.model.engine.admission.admit(
-            [self.truncate(prompt) for prompt in self.tokenize()],
-            self.params,
-            priority=body.priority if priority is None else int(priority),
-            cache_salt=body.cache_salt,
-            field=self.prompt_field,
+            self.prompts, self.params, priority=self.priority, cache_salt=body.cache_salt, field=self.prompt_field
         )
         self.exchange = Exchange(body.kv_transfer_params, body.stream)
         self.model.engine.connections.check(self.exchange, len(self.requests) // self.params.n)
         self.transcripts = [Transcript(self.model.tokenizer, request) for request in self.requests]
+        return self
 
     @abstractmethod
     def tokenize(self) -> list[list[int]]:

@@ -35,10 +35,10 @@ async def respond(http: web.Request, kind: type[B], make_job: Callable[[B], Job]
             return await _stream(http, job, generation)
         async for deltas in generation:
             _transcribe(job, generation, deltas)
-        if not exchange.reply or any(transcript.finish_reason == "abort" for transcript in job.transcripts):
+        if not (extra := await _conclude(job, generation)):
             return await _reply(job, {})
         # Connectors hold things for the reader of this reply, and must hear whether it went out.
-        response = await _reply(job, {"kv_transfer_params": exchange.reply})
+        response = await _reply(job, extra)
         with suppress(ConnectionError):
             await response.prepare(http)
             await response.write_eof()
@@ -49,11 +49,17 @@ async def respond(http: web.Request, kind: type[B], make_job: Callable[[B], Job]
 async def _read_job(http: web.Request, kind: type[B], make_job: Callable[[B], Job]) -> Job:
     service, data = http.app[SERVICE], await http.read()
     try:
-        return await service.read(http, kind, make_job)
+        return await service.read(http, kind, lambda body: make_job(body).admit())
     except BaseException:
         if (connections := service.model.engine.connections).connectors and (params := transfer_params(data)):
             connections.tell(lambda connector: connector.refused(params))
         raise
+
+
+async def _conclude(job: Job, generation: Generation) -> Json:
+    """What connectors add to the reply, once they are ready for it to go out."""
+    has_news = await job.model.engine.connections.conclude(generation, job.exchange, job.transcripts)
+    return {"kv_transfer_params": job.exchange.reply} if has_news else {}
 
 
 async def _reply(job: Job, extra: Json) -> web.Response:
@@ -89,11 +95,12 @@ async def _stream(http: web.Request, job: Job, generation: Generation) -> web.St
         headers={"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Request-Id": job.request_id}
     )
 
-    def write(changed: list[int]) -> bytes:
+    def write(changed: list[int], extra: Json) -> bytes:
         usage: Json = {}
         if options.include_usage:
             usage["usage"] = job.usage() if options.continuous_usage_stats else None
-        chunks = (chunk for index in changed for chunk in job.chunks(index, job.transcripts[index].take()))
+        chunks = [chunk for index in changed for chunk in job.chunks(index, job.transcripts[index].take())]
+        chunks[-1] |= extra
         return b"".join(_event(job.envelope | chunk | usage) for chunk in chunks)
 
     if generation.is_fetching:  # so that a failure of that can still have a status
@@ -104,7 +111,9 @@ async def _stream(http: web.Request, job: Job, generation: Generation) -> web.St
             async for deltas in generation:
                 if changed := _transcribe(job, generation, deltas):
                     num_logprobs = sum(len(delta.logprobs) + len(delta.prompt_logprobs) for _, delta in deltas)
-                    await response.write(await _spell(partial(write, changed), num_logprobs))
+                    extra = await _conclude(job, generation) if generation.is_over else {}
+                    await response.write(await _spell(partial(write, changed, extra), num_logprobs))
+                    job.exchange.was_answered = bool(extra)
             ending = _event(job.envelope | {"choices": [], "usage": job.usage()}) if options.include_usage else b""
         except ConnectionError:
             raise

@@ -72,7 +72,7 @@ async def abort_requests(http: web.Request) -> web.Response:
 
 async def reset_prefix_cache(http: web.Request) -> web.Response:
     asked = await read_arguments(http, _Reset)
-    await http.app[SERVICE].model.control.reset_prefix_cache(asked.reset_running_requests)
+    await http.app[SERVICE].model.control.reset_prefix_cache(asked.reset_running_requests, asked.reset_external)
     return json_response({"success": True})
 
 

@@ -37,6 +37,10 @@ async def metrics(http: web.Request) -> web.Response:
     return web.Response(body=text, headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"})
 
 
+async def no_event_sources(http: web.Request) -> web.StreamResponse:
+    return json_response({})
+
+
 async def version(http: web.Request) -> web.Response:
     return json_response({"version": __version__})
 

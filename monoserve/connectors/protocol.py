@@ -10,10 +10,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from torch import Tensor
 
+from monoserve.core.cache import BlockKey, CacheChange
+from monoserve.core.capacity import Capacity
 from monoserve.core.needs import Needs
 from monoserve.core.request import Request
 from monoserve.core.sampling import SamplingParams
+from monoserve.device.streams import Event
 from monoserve.observe.metrics import Metrics
+from monoserve.scheduler.ring import HiddenSpan
 
 if TYPE_CHECKING:
     from aiohttp.typedefs import Handler
@@ -34,6 +38,8 @@ class Exchange:
     is_streamed: bool = False
     address: tuple[str, int] = ("", 0)  # ours, as the request reached it
     reply: dict[str, Any] = field(default_factory=dict)
+    # Each is awaited with every choice's tokens, once all have ended well. It may add to `reply`, or raise.
+    before_reply: list[Callable[[Sequence[Sequence[int]]], Awaitable[None]]] = field(default_factory=list)
     was_answered: bool = False  # `reply` has been handed to the network
 
 
@@ -67,6 +73,16 @@ class Prompt(Protocol):
         Its first choice may go on writing to the last of them, beyond the prompt's end.
         """
 
+    def capture(self, receive: Callable[[int, HiddenSpan], None], with_output: bool = False) -> None:
+        """`receive` is given a choice's index and its hidden states, in order, and must release each span.
+
+        Without output, there are only the first choice's. With it, a few may follow a choice's end. They begin again at
+        position 0 if the weights change within the prompt. This needs `Needs.hidden_layers`, and rules a fetch out.
+        """
+
+    def fail(self, error: Exception) -> None:
+        """Ends the whole request with this error."""
+
     def fetch(self, work: Callable[[], Awaitable[None]]) -> None:
         """Keeps it out of the queue while `work` runs, unless an earlier connector has asked for that.
 
@@ -93,6 +109,17 @@ class EngineView(Protocol):
         """[block, layer, K/V, head, token, dim]. Its address holds until `release_pool`."""
 
     @property
+    def hidden_pool(self) -> Tensor:
+        """[token, layer, hidden size], on the host. A span's `place` is a slice of it."""
+
+    @property
+    def hidden_usage(self) -> float:
+        """The share of that which is taken. Near 1, the requests that want hidden states stand still."""
+
+    @property
+    def capacity(self) -> Capacity: ...
+
+    @property
     def metrics(self) -> Metrics: ...
 
     @property
@@ -113,6 +140,20 @@ class EngineView(Protocol):
         """Takes a hold on blocks that someone holds already."""
 
     def release(self, blocks: list[int]) -> None: ...
+
+    def release_span(self, span: HiddenSpan) -> None: ...
+
+    def find(self, block_hash: bytes) -> int | None:
+        """The block of the pool that holds this now."""
+
+    def next_evictions(self, count: int) -> dict[int, BlockKey]:
+        """The cached blocks that the next `count` to be taken would evict, in that order."""
+
+    def transfer(self, work: Callable[[], object]) -> Event:
+        """Queues copies on the transfer stream. On a CPU, `work` runs later, on another thread."""
+
+    def announce(self, change: CacheChange) -> None:
+        """Tells all connectors of a change in a tier of its own."""
 
     def end_fetches(self) -> None:
         """Cancels all `Prompt.fetch` work that has started."""
@@ -140,6 +181,9 @@ class Connector:
         """Is entered for as long as the engine runs."""
         return nullcontext()
 
+    def close(self) -> None:
+        """An LLM has been closed, and no copy is left. It may block."""
+
     def check(self, exchange: Exchange, num_prompts: int) -> None:
         """Raises InvalidRequest if it cannot do as asked. Any thread may call this."""
 
@@ -157,7 +201,10 @@ class Connector:
         """No step will run until an operator says so."""
 
     def kv_dropped(self) -> None:
-        """No KV from before now may be used again."""
+        """Nothing that is in the pool now may be used again."""
+
+    def cache_changed(self, change: CacheChange) -> None:
+        """In any tier. After "cleared", no KV from before may be used again, wherever it is."""
 
     async def release_pool(self) -> None:
         """The pool's memory goes when this returns, so nothing may read or write it any more. It may be repeated."""
@@ -167,3 +214,23 @@ class Connector:
 
     async def drain(self) -> None:
         """The server is shutting down, and waits for the handlers of `routes` to return."""
+
+    # The rest is for a tier below the pool, and is called only with `Needs.evicted_blocks`.
+
+    def evicting(self, blocks: Mapping[int, BlockKey]) -> bool:
+        """The last chance to copy them. True keeps them unwritten until all that is on the transfer stream is done."""
+        return False
+
+    def pool_moved(self) -> None:
+        """`EngineView.next_evictions` may have changed."""
+
+    async def spill(self) -> None:
+        """All cached blocks are evicted when this returns. It can copy them without holding up the event loop."""
+
+    def count_blocks(self, hashes: Sequence[bytes]) -> int:
+        """How many of these, from the first on, it could bring back."""
+        return 0
+
+    async def recall(self, hashes: Sequence[bytes], blocks: Sequence[int]) -> int:
+        """Fills as many of these blocks as it can, from the first on, and returns how many. The rest are computed."""
+        return 0

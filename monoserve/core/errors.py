@@ -23,6 +23,14 @@ class TransferFailed(Exception):
     """A request's KV could not be had from a peer, and it is not to be computed here instead. Others go on."""
 
 
+class SaveFailed(Exception):
+    """A request's hidden states could not be saved, and nothing is left of them. Others go on."""
+
+
+class DiskFull(SaveFailed):
+    pass
+
+
 class WrongState(RuntimeError):
     """A call makes no sense just now, as waiting does while the engine sleeps. Nothing has changed."""
 

@@ -118,6 +118,8 @@ def _convert(name: str, given: Any) -> Any:
     try:
         if flag.is_list:
             value = [str(item) for item in (given if isinstance(given, list | tuple) else [given])]
+            if int in get_args(flag.kind):
+                value = [part.strip() for item in value for part in item.split(",")]
         elif flag.is_json and isinstance(given, str):
             value = json.loads(given)
         elif flag.kind is float and isinstance(given, str):

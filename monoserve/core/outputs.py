@@ -29,5 +29,5 @@ class Delta(Struct, frozen=True, gc=False):
     tokens: tuple[int, ...]
     logprobs: tuple[Logprobs, ...] = ()  # one for each token, if asked for
     finish_reason: FinishReason | None = None
-    num_cached: int = 0  # prompt tokens that came from the prefix cache
+    num_cached: int = 0  # prompt tokens that came from the prefix cache, or from a tier below it
     prompt_logprobs: Sequence[Logprobs] = ()  # in the first delta: one for each prompt token but the first

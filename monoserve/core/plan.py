@@ -40,6 +40,15 @@ class PromptSpan:
 
 
 @dataclass(frozen=True, slots=True)
+class Capture:
+    """A run of the step's tokens whose hidden states go to the host."""
+
+    first: int  # in the batch
+    count: int
+    target: int  # in the pinned pool
+
+
+@dataclass(frozen=True, slots=True)
 class Plan:
     """A step's members: the row of each, and at most how many of its tokens to compute."""
 
@@ -48,6 +57,7 @@ class Plan:
     arrivals: tuple[Arrival, ...] = ()
     new_blocks: tuple[NewBlock, ...] = ()
     prompt_spans: tuple[PromptSpan, ...] = ()
+    capture: Capture | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,7 +6,7 @@ from monoserve.core.sampling import SamplingParams
 # Only what cannot alter a choice's first token is left out, so a new field keeps requests apart until it is listed.
 _ENDING = {"max_tokens", "stop", "stop_token_ids", "ignore_eos"}
 _SPELLING = {"include_stop_str_in_output", "skip_special_tokens", "detokenize"}
-_FIRST_TOKEN_FIELDS = {field.name for field in fields(SamplingParams)} - _ENDING - _SPELLING - {"n"}
+_FIRST_TOKEN_FIELDS = {field.name for field in fields(SamplingParams)} - _ENDING - _SPELLING - {"n", "extra_args"}
 
 
 @dataclass(frozen=True, slots=True)

@@ -34,6 +34,12 @@ def _stops(value: Any) -> tuple[str, ...]:
     return tuple(map(str.__str__, [value] if isinstance(value, str) else value or ()))
 
 
+def _extras(value: Any) -> dict[str, Any] | None:
+    if value and value.keys() - {"kv_transfer_params"}:
+        raise InvalidRequest("extra_args may hold kv_transfer_params alone", "extra_args")
+    return {"kv_transfer_params": {**(value["kv_transfer_params"] or {})}} if value else None
+
+
 # A Python caller may hand over anything, numpy's numbers among it, and a wrong type would only fail inside a step.
 _CONVERSIONS: dict[str, Callable[[Any], object]] = {
     **dict.fromkeys(_RANGES, _real),
@@ -43,6 +49,7 @@ _CONVERSIONS: dict[str, Callable[[Any], object]] = {
     ),
     "logit_bias": lambda biases: {operator.index(token): _real(bias) for token, bias in (biases or {}).items()},
     "stop": _stops,
+    "extra_args": _extras,
     "stop_token_ids": lambda tokens: tuple(map(operator.index, () if tokens is None else tokens)),
 }
 
@@ -74,6 +81,7 @@ class SamplingParams:
     logprobs: int | None = None  # alternatives to report beside each token
     prompt_logprobs: int | None = None
     detokenize: bool = True  # vLLM's; the text is made either way
+    extra_args: Mapping[str, Any] | None = None  # for an LLM, {"kv_transfer_params": {...}}
 
     def __post_init__(self) -> None:
         for name, convert in _CONVERSIONS.items():

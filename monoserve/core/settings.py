@@ -7,6 +7,7 @@ from msgspec import Meta
 
 Count = Annotated[int, Meta(ge=1)]
 Seconds = Annotated[float, Meta(gt=0, le=86400)]
+Writers = Annotated[int, Meta(ge=1, le=256)]
 JsonObject = dict[str, Any]
 Keys = tuple[Annotated[str, Meta(min_length=1)], ...]
 LogprobsMode = Literal["raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits"]
@@ -134,8 +135,34 @@ class TransferSettings:
         ),
     )
     kv_transfer_config: JsonObject = field(
-        default_factory=dict, metadata=about("vLLM's spelling of the role, the lease and the policy, for NixlConnector")
+        default_factory=dict, metadata=about("vLLM's spelling of one connector, or of several as a MultiConnector")
     )
+
+
+@dataclass(frozen=True)
+class ConnectorSettings:
+    """Hidden states, the host tier, KV events, and connectors of your own"""
+
+    hidden_states_dir: Annotated[str, Meta(min_length=1)] | None = field(
+        default=None, metadata=about("a folder where each request's hidden states are saved")
+    )
+    hidden_states_layers: tuple[int, ...] = field(
+        default=(), metadata=about("which, such as 2,18,33,36: 0 is the embedding, and i the output of the i-th layer")
+    )
+    hidden_states_writers: Writers = field(default=8, metadata=about("threads that write the files"))
+    speculative_config: JsonObject = field(
+        default_factory=dict,
+        metadata=about("vLLM's spelling of the layers, with the method extract_hidden_states", short="-sc"),
+    )
+    kv_offload_gb: Annotated[float, Meta(ge=0, le=2**30)] = field(
+        default=0,
+        metadata=about("GiB of pinned host memory for the KV blocks that the GPU evicts", short="--kv-offloading-size"),
+    )
+    kv_events_config: JsonObject = field(
+        default_factory=dict,
+        metadata=about("enable_kv_cache_events, endpoint, replay_endpoint, topic, buffer_steps, hwm"),
+    )
+    connector: tuple[str, ...] = field(default=(), metadata=about("package.module:Class of a connector of your own"))
 
 
 @dataclass(frozen=True)
@@ -210,6 +237,7 @@ class AcceptedSettings:
     enable_prompt_tokens_details: bool = field(default=False, metadata=_ALWAYS)
     enable_request_id_headers: bool = field(default=False, metadata=_ALWAYS)
     enable_sleep_mode: bool = field(default=False, metadata=_ALWAYS)
+    enable_scale_out: bool = field(default=False, metadata=about("the /render routes are always there"))
     enable_mfu_metrics: bool = field(default=False, metadata=_ALWAYS)
     disable_uvicorn_access_log: bool = field(default=False, metadata=_ALWAYS)
 
@@ -223,6 +251,7 @@ class Settings:
     scheduler: SchedulerSettings = field(default_factory=SchedulerSettings)
     engine: EngineSettings = field(default_factory=EngineSettings)
     transfer: TransferSettings = field(default_factory=TransferSettings)
+    connectors: ConnectorSettings = field(default_factory=ConnectorSettings)
     observe: ObserveSettings = field(default_factory=ObserveSettings)
     text: TextSettings = field(default_factory=TextSettings)
     accepted: AcceptedSettings = field(default_factory=AcceptedSettings)

@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -66,6 +67,14 @@ def _aligned(size: int) -> int:
 def host_empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     """Host memory that `device` can read in place, or copy to without making the host wait."""
     return torch.empty(shape, dtype=dtype, pin_memory=device.type == "cuda")
+
+
+def copy_across(target: Tensor, source: Tensor) -> None:
+    """Between the device and pinned host memory, on the current stream. Both are contiguous."""
+    if target.is_cuda or source.is_cuda:
+        target.copy_(source, non_blocking=True)
+    else:  # torch would keep a second OpenMP team for this thread, which slows every step
+        np.copyto(target.view(torch.uint8).numpy(), source.view(torch.uint8).numpy())
 
 
 def free_and_total(device: torch.device) -> tuple[int, int]:

@@ -1,5 +1,6 @@
 """A large run of pinned host memory, of exactly the size asked for. torch's own would round up to a power of two."""
 
+import math
 import mmap
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +11,7 @@ import numpy as np
 import torch
 
 from monoserve.device.memory import free_and_total
-from monoserve.device.virtual import anonymous_memory, checked
+from monoserve.device.virtual import CpuRange, anonymous_memory, checked
 
 _THREADS = 8
 
@@ -21,9 +22,7 @@ class PinnedBytes:
     def __init__(self, size: int) -> None:
         from cuda.bindings import driver
 
-        # Pages that do not fit would not fail to come: the kernel would kill the process.
-        if size > free_and_total(torch.device("cpu"))[0]:
-            raise torch.OutOfMemoryError("more than the host has free")
+        _check_room(size)
         memory = anonymous_memory(size)
         memory.madvise(mmap.MADV_DONTFORK)  # a fork, such as a trainer's data loader, would copy every pinned page
         with suppress(OSError):  # a kernel without huge pages
@@ -36,6 +35,34 @@ class PinnedBytes:
         checked(driver.cuMemHostRegister(self.tensor.data_ptr(), size, 0))
         self.free = weakref.finalize(self, _unpin, driver, self.tensor, memory)
         self.free.atexit = False
+
+
+class HostArray:
+    """Host memory that `device` copies to and from without making the host wait. For a CPU, it need not be pinned."""
+
+    def __init__(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> None:
+        size = math.prod(shape) * dtype.itemsize
+        self._owner: PinnedBytes | CpuRange
+        if device.type == "cuda":
+            self._owner = PinnedBytes(size)
+            memory = self._owner.tensor
+        else:
+            _check_room(size)
+            self._owner = CpuRange()
+            memory = self._owner.take(0, size)
+        self.tensor = memory.view(dtype).view(shape)
+
+    def free(self) -> None:
+        if isinstance(self._owner, PinnedBytes):
+            self._owner.free()
+        else:
+            self._owner.release()
+
+
+def _check_room(size: int) -> None:
+    # Pages that do not fit would not fail to come: the kernel would kill the process.
+    if size > free_and_total(torch.device("cpu"))[0]:
+        raise torch.OutOfMemoryError("more than the host has free")
 
 
 def _unpin(driver: Any, tensor: torch.Tensor, memory: mmap.mmap) -> None:

@@ -52,6 +52,11 @@ class Admission:
             message = f"{num_prompts} prompts times n={n} is over the limit of {MAX_CHOICES} choices; split the request"
             raise InvalidRequest(message, "n" if n > 1 else "prompt")
 
+    def check_prompt(self, prompt: Sequence[int], field: str) -> None:
+        if not prompt:
+            raise InvalidRequest(f"{field} comes to zero tokens; send at least one", field)
+        self.check_tokens(prompt, field)
+
     def check_tokens(self, tokens: Collection[int], field: str) -> None:
         if tokens and not 0 <= (low := min(tokens)) <= (high := max(tokens)) < self._vocab_size:
             culprit = low if low < 0 else high
@@ -74,8 +79,6 @@ class Admission:
 
     def _fit(self, prompt: Sequence[int], params: SamplingParams, field: str) -> int:
         """Returns max_tokens, cut to the room that the prompt leaves."""
-        if not prompt:
-            raise InvalidRequest(f"{field} comes to zero tokens; send at least one", field)
         limit = self._capacity.max_model_len
         room = limit - len(prompt)
         context = f"This model's maximum context length is {limit} tokens"  # clients look for these words
@@ -87,5 +90,5 @@ class Admission:
             raise InvalidRequest(f"{context}, but max_tokens is {params.max_tokens}; lower it", "max_tokens")
         if params.min_tokens > room:
             raise InvalidRequest(f"{context}, and the prompt leaves {room}; lower min_tokens", "min_tokens")
-        self.check_tokens(prompt, field)
+        self.check_prompt(prompt, field)
         return room if params.max_tokens is None else min(params.max_tokens, room)

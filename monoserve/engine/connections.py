@@ -1,4 +1,4 @@
-"""Between the engine and its connectors: passes each event to all of them, and is their `EngineView`."""
+"""Between the engine and its connectors: passes each event to all of them."""
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
@@ -6,16 +6,14 @@ from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextma
 from functools import partial
 from typing import TYPE_CHECKING
 
-from torch import Tensor
-
 from monoserve.connectors.loading import FLAG_CURES
-from monoserve.connectors.protocol import Connector, Exchange, Prompt, WeightsId
+from monoserve.connectors.protocol import Connector, Exchange
 from monoserve.core.errors import InvalidRequest
-from monoserve.core.sampling import SamplingParams
 from monoserve.engine.generation import Generation
 from monoserve.engine.prompt import AttendedPrompt
-from monoserve.observe.metrics import Metrics
+from monoserve.engine.view import View
 from monoserve.scheduler.sequence import Sequence
+from monoserve.text.transcript import Transcript
 
 if TYPE_CHECKING:
     from aiohttp.typedefs import Handler
@@ -28,57 +26,13 @@ class Connections:
         self.connectors = connectors
         self._engine, self._scheduler = engine, engine.scheduler
         self._prompts: dict[Sequence, AttendedPrompt] = {}  # by first choice
-        self._asleep: dict[AttendedPrompt, Generation] = {}  # their fetches wait for the engine to go on
+        self._capturing: dict[Sequence, tuple[AttendedPrompt, int]] = {}  # with the index of that choice
+        self._asleep: dict[AttendedPrompt, None] = {}  # their fetches wait for the engine to go on, in order
         for connector in connectors:
-            connector.attach(self)
+            connector.attach(View(engine))
 
-    # The view.
-
-    @property
-    def pool(self) -> Tensor:
-        return self._engine.runner.step.context.pool
-
-    @property
-    def metrics(self) -> Metrics:
-        return self._engine.meter.metrics
-
-    @property
-    def weights(self) -> WeightsId:
-        return WeightsId(self._engine.store.version, self._engine.store.checksum)
-
-    @property
-    def is_awake(self) -> bool:
-        return self._engine.takes_work
-
-    @property
-    def is_starved(self) -> bool:
-        return self._scheduler.is_starved
-
-    @property
-    def backlog(self) -> int:
-        return self._scheduler.backlog
-
-    def share(self, blocks: list[int]) -> None:
-        self._scheduler.pool.share(blocks)
-
-    def release(self, blocks: list[int]) -> None:
-        self._engine.stir()
-        self._scheduler.release(blocks)
-
-    def end_fetches(self) -> None:
-        for prompt in self._prompts.values():
-            prompt.end_fetch()
-
-    async def prefill(
-        self, tokens: list[int], params: SamplingParams, salt: str, priority: int, attend: Callable[[Prompt], None]
-    ) -> None:
-        requests = self._engine.admission.admit([tokens], params, priority=priority, cache_salt=salt)
-        with self._engine.generate(requests, exchange=None) as generation:
-            attend(self._prompts[generation.sequences[0]])
-            async for _ in generation:
-                pass
-
-    # The events.
+    def prompt_of(self, first_choice: Sequence) -> AttendedPrompt:
+        return self._prompts[first_choice]
 
     def routes(self) -> dict[str, "Handler"]:
         return {path: handler for connector in self.connectors for path, handler in connector.routes().items()}
@@ -105,9 +59,9 @@ class Connections:
     def attend(self, generation: Generation, exchange: Exchange | None) -> Iterator[None]:
         """Its sequences are seeking. Without an exchange, no connector hears of them."""
         engine, sequences, n = self._engine, generation.sequences, generation.sequences[0].request.params.n
-        offer = partial(engine.offer, generation)
+        offer, fail = partial(engine.offer, generation), partial(engine.reject, generation)
         prompts = [
-            AttendedPrompt(sequences[first : first + n], self._scheduler, offer, engine.loaded)
+            AttendedPrompt(sequences[first : first + n], self._scheduler, engine.tiers, offer, engine.loaded, fail)
             for first in range(0, len(sequences), n)
         ]
         self._prompts |= {prompt.first: prompt for prompt in prompts}
@@ -117,12 +71,22 @@ class Connections:
                 assert exchange
                 stack.enter_context(connector.attend(exchange, prompts))
             for prompt in prompts:
+                self._capturing |= {s: (prompt, choice) for choice, s in enumerate(prompt.choices) if s.num_wanted}
                 generation.is_fetching |= prompt.work is not None
                 if prompt.work and not engine.takes_work:
-                    self._asleep[prompt] = generation
+                    self._asleep[prompt] = None
                 else:
-                    prompt.start(partial(engine.reject, generation))
+                    prompt.start()
             yield
+
+    async def conclude(self, generation: Generation, exchange: Exchange, transcripts: list[Transcript]) -> bool:
+        """For a generation that is over. Returns whether `exchange.reply` is to go out with it."""
+        if any(transcript.finish_reason in ("abort", "error") for transcript in transcripts):
+            return False
+        for work in exchange.before_reply:  # after a stop string, the engine may have gone further than the reply
+            outputs = [s.output[: t.num_tokens] for s, t in zip(generation.sequences, transcripts, strict=True)]
+            await self._engine.unless_stopped(work(outputs))
+        return bool(exchange.reply)
 
     def ended(self, sequence: Sequence) -> None:
         """It is about to be aborted."""
@@ -132,6 +96,10 @@ class Connections:
 
     def end_fetch(self, sequence: Sequence) -> None:
         if prompt := self._prompts.get(sequence):
+            prompt.end_fetch()
+
+    def end_fetches(self) -> None:
+        for prompt in self._prompts.values():
             prompt.end_fetch()
 
     def planned(self) -> None:
@@ -146,6 +114,11 @@ class Connections:
             sequence, blocks = self._scheduler.kept.pop()
             self._prompts[sequence].hand_over(blocks)
             self._scheduler.release(blocks)
+        captured, self._scheduler.captured = self._scheduler.captured, []
+        for sequence, span in captured:
+            if found := self._capturing.get(sequence):
+                found[0].hand_over_span(found[1], span)
+            self._scheduler.release_run(span.run)
 
     def paused(self) -> None:
         self.end_fetches()  # or their leases would fill a peer's pool for as long as this lasts
@@ -153,8 +126,8 @@ class Connections:
 
     def resumed(self) -> None:
         asleep, self._asleep = self._asleep, {}
-        for prompt, generation in asleep.items():
-            prompt.start(partial(self._engine.reject, generation))
+        for prompt in asleep:
+            prompt.start()
 
     def kv_dropped(self) -> None:
         self.end_fetches()
@@ -171,3 +144,5 @@ class Connections:
         for prompt in prompts:
             self.ended(prompt.first)
             del self._prompts[prompt.first]
+            for sequence in prompt.choices:
+                self._capturing.pop(sequence, None)

@@ -86,8 +86,12 @@ class Control:
             if level == 1 and self._residency.has_weights:
                 await self._move(self._residency.save_weights)  # the one part that can fail, so it comes first
             self._paused, self._level = True, max(level, self._level or 0)
-            if level:
+            if level == 1:
+                await self._guarded(self._engine.evict_kv())
+            elif level == 2:
                 self._engine.drop_kv()
+            if level:
+                await self._guarded(self._engine.tiers.until_still())
                 await self._tell_connectors(lambda connector: connector.release_pool())
                 await self._move(partial(self._residency.release, weights=True, kv=True))
             if level == 2:
@@ -138,13 +142,21 @@ class Control:
             return self.waiting_for
 
     @_whole
-    async def reset_prefix_cache(self, running_too: bool) -> None:
-        if not running_too:  # they keep their blocks, which no later request can find
-            self._engine.scheduler.pool.forget_all()
-            return
-        async with self._turn():
-            await self._engine.halt()
-            self._engine.drop_kv()
+    async def reset_prefix_cache(self, running_too: bool, below_too: bool) -> None:
+        """Requests that run on keep their blocks, which no later request can find."""
+        engine = self._engine
+        if running_too:
+            async with self._turn():
+                await engine.halt()
+                if below_too:
+                    engine.drop_kv()
+                else:
+                    await self._guarded(engine.evict_kv())
+        elif below_too:
+            engine.scheduler.pool.forget_all()
+            engine.tiers.settle()
+        else:
+            await self._guarded(engine.tiers.evict_all())
 
     @_whole
     async def load(self, check: Callable[[], Update], version: str | None) -> str:
@@ -186,8 +198,9 @@ class Control:
     def close(self) -> None:
         """Gives all memory back for good. It blocks, and is for an engine that has stopped."""
         self._worker.shutdown()
-        self._engine.runner.streams.close()
+        self._engine.runner.close()
         self._residency.release(weights=True, kv=True)
+        self._engine.connections.tell(lambda connector: connector.close())
         self._residency.drop_weights()
 
     @asynccontextmanager
@@ -230,8 +243,11 @@ class Control:
             await asyncio.get_running_loop().run_in_executor(self._worker, work)
 
     async def _tell_connectors(self, event: Callable[[Connector], Awaitable[None]]) -> None:
+        await self._guarded(self._engine.connections.wait_for(event))
+
+    async def _guarded(self, work: Awaitable[None]) -> None:
         with self._in_time(), self._or_fail():
-            await self._engine.connections.wait_for(event)
+            await work
 
     @contextmanager
     def _in_time(self) -> Iterator[None]:

@@ -19,6 +19,7 @@ from monoserve.engine.delivery import Courier, Mailbox
 from monoserve.engine.generation import Generation
 from monoserve.engine.loops import EngineLoop
 from monoserve.engine.meter import Meter
+from monoserve.engine.tiers import Tiers
 from monoserve.observe import labels
 from monoserve.observe.labels import label
 from monoserve.observe.profiler import Profiler
@@ -64,6 +65,7 @@ class Engine:
         self._progressed = asyncio.Event()
         self._last_progress = 0.0
         self._num_steps = 0
+        self.tiers = Tiers(scheduler, connectors, runner.streams.transfer, self.stir)
         self.connections = Connections(self, connectors)
 
     @property
@@ -80,6 +82,7 @@ class Engine:
             finally:
                 self.fail("the server is shutting down")
                 task.cancel()
+                self.tiers.close()
                 await asyncio.wait([task])
 
     @contextmanager
@@ -128,10 +131,18 @@ class Engine:
         if not self._is_busy:
             self._last_progress = time.monotonic()
         self._has_work.set()
+        self.tiers.settle_soon()
 
     def drop_kv(self) -> None:
         self.connections.kv_dropped()
         self.scheduler.drop_kv()
+        self.tiers.settle()
+
+    async def evict_kv(self) -> None:
+        """As `drop_kv`, but a tier below the pool keeps what it has room for."""
+        self.connections.kv_dropped()
+        self.scheduler.preempt_all()
+        await self.tiers.evict_all()
 
     def abort(self, names: Collection[str] | None = None) -> int:
         """Ends the generations that have one of these names, or all, as `abort`. Returns how many there were."""
@@ -219,6 +230,7 @@ class Engine:
                 members = self.scheduler.last_members
                 self.meter.planned(plan, members)
                 self.profiler.step_planned(lambda: self.runner.trace_events(plan, [m.num_planned for m in members]))
+            self.tiers.settle()
             self.connections.planned()
         return plan
 
@@ -226,7 +238,7 @@ class Engine:
         self._num_steps += 1
         name = labels.labeller and f"step {self._num_steps}: {len(plan.rows)} rows, {sum(plan.num_tokens)} tokens"
         with label(name or ""), label("launch"):
-            return self.runner.launch(plan)
+            return self.runner.launch(plan, after=self.tiers.fence())
 
     async def commit(self, launched: Launched) -> None:
         await asyncio.sleep(0)  # when the device is ahead of the host, nothing else here would yield
@@ -245,6 +257,7 @@ class Engine:
         return self.scheduler.has_work if self._scheduling else self.scheduler.num_steps_in_flight > 0
 
     def _deliver(self, deltas: list[tuple[Sequence, Delta]]) -> None:
+        self.tiers.settle()
         self.connections.committed()
         self.meter.committed(deltas)
         version = self.store.version

@@ -24,6 +24,10 @@ class Generation:
     def has_begun(self) -> bool:
         return any(sequence.num_cached is not None for sequence in self.sequences)
 
+    @property
+    def is_over(self) -> bool:
+        return not self._open
+
     def transcribe(self, deltas: list[tuple[int, Delta]], transcripts: list[Transcript]) -> list[int]:
         """Stops the requests whose text reaches a stop string. Returns those that have something new."""
         changed: dict[int, None] = {}

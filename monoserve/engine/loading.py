@@ -41,7 +41,7 @@ class LoadedModel:
         return self.engine.runner.capacity.max_model_len
 
 
-def load_model(settings: Settings) -> LoadedModel:
+def load_model(settings: Settings, is_offline: bool = False) -> LoadedModel:
     """Whatever is quick to check comes before the weights."""
     source = settings.source
     loop = load_loop(settings.engine.engine_loop)
@@ -53,13 +53,13 @@ def load_model(settings: Settings) -> LoadedModel:
     generation_config = GenerationConfig(checkpoint.folder, settings.text)
     on_gpu, profiler_config = choose_device(settings.model.device).type == "cuda", settings.observe.profiler_config
     profiler = Profiler(read_profiler_config(profiler_config, on_gpu), on_gpu)
-    connectors = load_connectors(settings, config, on_gpu)
+    connectors = load_connectors(settings, config, on_gpu, is_offline)
 
     needs = reduce(operator.or_, (connector.needs for connector in connectors), Needs())
     runner, residency, store = load_runner(checkpoint, config, settings.model, settings.capacity, needs)
     eos_tokens = config.eos_tokens | generation_config.eos_tokens | tokenizer.eos_tokens
     admission = Admission(runner.capacity, config.vocab_size, eos_tokens, settings.model.seed)
-    scheduler = Scheduler(runner.capacity, settings.scheduler)
+    scheduler = Scheduler(runner.capacity, settings.scheduler, captures=bool(needs.hidden_layers))
     meter = _make_meter(settings, config, runner, scheduler)
     engine = Engine(
         scheduler, runner, store, admission, loop, meter, profiler, settings.engine.stall_timeout, connectors
@@ -72,9 +72,8 @@ def _make_meter(settings: Settings, config: ModelConfig, runner: Runner, schedul
 
     def load() -> Load:
         usage = 1 - scheduler.pool.num_available / capacity.num_blocks
-        return Load(
-            scheduler.num_running, scheduler.num_waiting, usage, scheduler.num_preemptions, scheduler.fetch_stages
-        )
+        counts, hidden_usage = (scheduler.num_running, scheduler.num_waiting), scheduler.ring and scheduler.ring.usage
+        return Load(*counts, usage, scheduler.num_preemptions, scheduler.fetch_stages, hidden_usage or 0)
 
     cache_config = {
         "block_size": capacity.block_size,

@@ -142,4 +142,5 @@ class Meter:
         metrics.computed_length.observe(length - cached - sequence.num_fetched)
         metrics.totals.prompt_tokens += length
         metrics.totals.cached_tokens += cached
+        metrics.totals.external_queries += sequence.num_sought
         metrics.totals.fetched_tokens += sequence.num_fetched

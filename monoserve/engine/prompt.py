@@ -4,6 +4,8 @@ import asyncio
 from collections.abc import Awaitable, Callable
 
 from monoserve.core.request import Request
+from monoserve.engine.tiers import Tiers
+from monoserve.scheduler.ring import HiddenSpan
 from monoserve.scheduler.scheduler import Scheduler
 from monoserve.scheduler.sequence import Sequence
 
@@ -15,13 +17,16 @@ class AttendedPrompt:
         self,
         choices: list[Sequence],
         scheduler: Scheduler,
+        tiers: Tiers,
         offer: Callable[[list[Sequence], int], None],
         loaded: Callable[[Sequence, int | None], None],
+        fail: Callable[[Exception], None],
     ) -> None:
-        self.first = choices[0]
+        self.choices, self.first = choices, choices[0]
         self.work: Callable[[], Awaitable[None]] | None = None  # until it starts
         self.task: asyncio.Task[None] | None = None  # while it may still call `loaded`
-        self._choices, self._scheduler, self._offer, self._loaded = choices, scheduler, offer, loaded
+        self._scheduler, self._tiers, self._offer, self._loaded, self._fail = scheduler, tiers, offer, loaded, fail
+        self._captors: list[tuple[Callable[[int, HiddenSpan], None], bool]] = []
         self._receivers: list[Callable[[list[int]], None]] = []
         self._turn = asyncio.Event()
 
@@ -42,9 +47,9 @@ class AttendedPrompt:
         return self.first.output[0] if self.first.output else None
 
     def count_missing(self) -> int:
-        if self.first.lacks_prompt_logprobs:
+        if not self._can_load:
             return 0
-        return len(self.request.prompt) - self._scheduler.count_cached(self.first)
+        return len(self.request.prompt) - self._scheduler.prefixes.count_found(self.first)
 
     def digest(self) -> bytes:
         return self.first.prompt_hash()
@@ -53,13 +58,26 @@ class AttendedPrompt:
         self.first.keeps_prompt = True
         self._receivers.append(receive)
 
+    def capture(self, receive: Callable[[int, HiddenSpan], None], with_output: bool = False) -> None:
+        if not self._scheduler.ring:
+            raise RuntimeError("a connector that captures hidden states must name them in its `needs`")
+        self._captors.append((receive, with_output))
+        self.work = None
+        wanted = len(self.request.prompt) + (max(self.request.max_tokens - 1, 0) if with_output else 0)
+        for sequence in self.choices if with_output else [self.first]:
+            sequence.num_wanted = max(sequence.num_wanted, wanted)
+
+    def fail(self, error: Exception) -> None:
+        self._fail(error)
+
     def fetch(self, work: Callable[[], Awaitable[None]]) -> None:
-        if not self.first.lacks_prompt_logprobs:
+        if self._can_load:
             self.work = self.work or work
 
     async def reserve(self) -> dict[int, int]:
-        self._offer(self._choices, self.num_blocks)
+        self._offer(self.choices, self.num_blocks)
         await self._turn.wait()
+        await self._tiers.until_writable()
         return {place: self.first.blocks[place] for place in range(self.first.num_published, self.num_blocks)}
 
     def loaded(self, first_token: int | None = None) -> None:
@@ -67,7 +85,7 @@ class AttendedPrompt:
             self.task = None
             self._loaded(self.first, first_token)
 
-    def start(self, fail: Callable[[Exception], None]) -> None:
+    def start(self) -> None:
         """Starts the fetch, or queues the prompt if it has none."""
 
         async def run(work: Callable[[], Awaitable[None]]) -> None:
@@ -75,14 +93,14 @@ class AttendedPrompt:
                 await work()
             except Exception as error:
                 self.task = None
-                fail(error)
+                self._fail(error)
             self.end_fetch()
 
         work, self.work = self.work, None
         if work:
             self.task = asyncio.create_task(run(work))
         else:
-            self._offer(self._choices, 0)
+            self._offer(self.choices, 0)
 
     def take_turn(self) -> None:
         self._turn.set()
@@ -92,9 +110,20 @@ class AttendedPrompt:
             self._scheduler.pool.share(blocks)
             receive(blocks)
 
+    def hand_over_span(self, choice: int, span: HiddenSpan) -> None:
+        for receive, with_output in self._captors:
+            part = span if with_output else span.before(0 if choice else len(self.request.prompt))
+            if part.num_tokens:
+                part.run.holders += 1
+                receive(choice, part)
+
     def end_fetch(self) -> None:
         """What has not been loaded by now is computed."""
         if task := self.task:
             self.task = None
             task.cancel()
-            self._offer(self._choices, 0)
+            self._offer(self.choices, 0)
+
+    @property
+    def _can_load(self) -> bool:
+        return not (self.first.lacks_prompt_logprobs or self.first.lacks_hidden_states)

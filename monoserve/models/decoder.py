@@ -12,6 +12,7 @@ from torch import Tensor
 from monoserve.models.config import ModelConfig
 from monoserve.models.layers import MLP, Attention, Context, declare_norm
 from monoserve.models.weights import EMBEDDING, HEAD, Weights
+from monoserve_kernels.copy_rows import copy_rows
 from monoserve_kernels.project import project
 from monoserve_kernels.projection import Projection
 
@@ -41,9 +42,16 @@ class Decoder:
     def forward(self, tokens: Tensor, context: Context, decoding: bool) -> None:
         """Up to the last layer's attention. `decoding` promises that every member has one token."""
         residual = torch.index_select(self._embedding, 0, tokens, out=context.residual[: len(tokens)])
-        for layer in self._layers[:-1]:
-            layer.finish(layer.attention.attend(residual, context, decoding), residual, context)
-        self._layers[-1].attention.attend(residual, context, decoding)
+        for index, layer in enumerate(self._layers):
+            if index in context.taps:
+                copy_rows(context.taps[index][: len(tokens)], residual)
+            attended = layer.attention.attend(residual, context, decoding)
+            if layer is not self._layers[-1]:
+                layer.finish(attended, residual, context)
+
+    def finish_all(self, count: int, context: Context) -> None:
+        """Leaves the last layer's output in `residual`, for every token. No logits can be had after that."""
+        self._layers[-1].finish(context.attended[:count], context.residual[:count], context)
 
     def logits(self, places: Tensor, context: Context, into: Tensor) -> Tensor:
         """The rest, for the tokens at these places of the batch."""

@@ -34,6 +34,7 @@ class Context:
     # Of the tokens that need logits, with a row for each row of those.
     picked_residual: Tensor
     picked_attended: Tensor
+    taps: Mapping[int, Tensor]  # by layer id, for those that a connector wants: a copy of `residual` at that point
 
 
 def declare_norm(weights: Weights, name: str, config: ModelConfig) -> Norm:

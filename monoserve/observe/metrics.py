@@ -28,6 +28,7 @@ class Load(NamedTuple):
     kv_usage: float
     preemptions: int
     fetch_stages: tuple[int, int, int] = (0, 0, 0)
+    hidden_usage: float = 0
 
 
 @dataclass
@@ -56,6 +57,22 @@ class Transfers:
     local_prefills: int = 0
 
 
+@dataclass
+class Offload:
+    """In blocks."""
+
+    capacity: int = 0
+    blocks: int = 0
+    stored: int = 0
+    recalled: int = 0
+
+
+@dataclass
+class Saves:
+    tokens: int = 0
+    failures: int = 0
+
+
 class Metrics:
     def __init__(
         self,
@@ -69,6 +86,7 @@ class Metrics:
         self.peak_flops, self.peak_bandwidth = peak_rates
         self.totals = Totals()
         self.transfers = Transfers()
+        self.offload, self.saves = Offload(), Saves()
         self.finished = dict.fromkeys(get_args(FinishReason), 0)
         self.sleep_level: int | None = None
         self.is_deferring = False  # requests wait for a wake, and not for room
@@ -111,6 +129,7 @@ class Metrics:
         yield from self._gauges()
         yield from self._counters()
         yield from self._transfers()
+        yield from self._offload_and_saves()
         for name, about, histogram in self._histograms:
             family = HistogramMetricFamily(f"vllm:{name}", about, labels=list(self._labels))
             family.add_metric(list(self._labels.values()), histogram.buckets(), histogram.total)
@@ -127,9 +146,9 @@ class Metrics:
         states = {name: self.sleep_level == wanted for name, wanted in _SLEEP_STATES.items()}
         yield self._gauge("num_requests_running", "Requests that hold KV and take steps", load.running)
         yield self._gauge("num_requests_waiting", "Requests in the queue", load.waiting)
-        yield self._gauge("num_requests_waiting_by_reason", "Deferred: for a wake or a peer", ("reason", reasons))
+        yield self._gauge("num_requests_waiting_by_reason", "Deferred: for a wake or for KV", ("reason", reasons))
         stages = dict(zip(_FETCH_STAGES, load.fetch_stages, strict=True))
-        yield self._gauge("num_requests_kv_fetch_by_stage", "Waiting ones whose KV a peer has", ("stage", stages))
+        yield self._gauge("num_requests_kv_fetch_by_stage", "Waiting ones whose KV is fetched", ("stage", stages))
         yield self._gauge("kv_cache_usage_perc", "The share of KV blocks that are held, 0 to 1", load.kv_usage)
         yield self._gauge("gpu_cache_usage_perc", "The older name of kv_cache_usage_perc", load.kv_usage)
         yield self._gauge("engine_sleep_state", "All are 0 at level 0", ("sleep_state", states))
@@ -170,6 +189,16 @@ class Metrics:
         yield counter("nixl_num_kv_expired_reqs", "Leases that ran out", now.expired_leases)
         yield counter("nixl_num_notifications_after_expiry", "Releases of a lease that had ended", now.late_releases)
         yield counter("nixl_num_local_prefills", "Long prompts that no prefill peer took", now.local_prefills)
+
+    def _offload_and_saves(self) -> Iterator[Metric]:
+        gauge, counter, tier, saves = self._gauge, self._counter, self.offload, self.saves
+        yield gauge("kv_offload_capacity_blocks", "That the host tier can hold", tier.capacity)
+        yield gauge("kv_offload_cached_blocks", "That it holds", tier.blocks)
+        yield counter("kv_offload_stored_blocks", "Copied to the host tier", tier.stored)
+        yield counter("kv_offload_recalled_blocks", "Brought back from it", tier.recalled)
+        yield gauge("hidden_states_pool_usage_perc", "The share of the pinned pool, 0 to 1", self.load().hidden_usage)
+        yield counter("hidden_states_saved_tokens", "Tokens whose hidden states were saved", saves.tokens)
+        yield counter("hidden_states_failed_requests", "Requests whose states could not be saved", saves.failures)
 
     def _gauge(self, name: str, about: str, value: float | tuple[str, Mapping[str, float]]) -> Metric:
         return self._fill(Metric(f"vllm:{name}", about, "gauge"), "", value)

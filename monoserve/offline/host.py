@@ -78,7 +78,7 @@ class Host:
 
     def _run(self, settings: Settings, loaded: Future[LoadedModel]) -> None:
         try:
-            model = load_model(settings)
+            model = load_model(settings, is_offline=True)
         except BaseException as error:
             loaded.set_exception(error)
         else:

@@ -6,11 +6,13 @@ import queue
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from typing import Any
 
 from tqdm.auto import tqdm
 
+from monoserve.connectors.hidden.saver import TENSORS
 from monoserve.connectors.protocol import Exchange
-from monoserve.core.errors import BAD_LOGITS, WrongState
+from monoserve.core.errors import BAD_LOGITS, SaveFailed, WrongState
 from monoserve.core.request import Request
 from monoserve.engine.loading import LoadedModel
 from monoserve.offline.host import Host
@@ -28,6 +30,7 @@ class Job:
     id: str
     prompt: Tokenized
     requests: list[Request]
+    exchange: Exchange
     output: Future[RequestOutput] = field(default_factory=Future)
     task: asyncio.Task[None] | None = None
 
@@ -44,20 +47,31 @@ class Job:
     async def _generate(self, model: LoadedModel) -> RequestOutput:
         tokenizer, params, tokens = model.tokenizer, self.requests[0].params, self.prompt.tokens
         transcripts = [Transcript(tokenizer, request) for request in self.requests]
-        with model.engine.generate(self.requests, (self.id,), Exchange()) as generation:
-            async for deltas in generation:
-                generation.transcribe(deltas, transcripts)
-        if any(transcript.finish_reason == "error" for transcript in transcripts):
-            log.warning("Request %s has failed: %s", self.id, BAD_LOGITS)
+        versions, failure, reply = [model.engine.store.version], None, dict[str, Any]()
+        try:
+            with model.engine.generate(self.requests, (self.id,), self.exchange) as generation:
+                async for deltas in generation:
+                    generation.transcribe(deltas, transcripts)
+                    versions = generation.weight_versions
+                if await model.engine.connections.conclude(generation, self.exchange, transcripts):
+                    reply, self.exchange.was_answered = dict(self.exchange.reply), True
+        except SaveFailed as error:  # raised to the caller, it would cost the outputs of all the other prompts
+            failure = error
+        if failure or any(transcript.finish_reason == "error" for transcript in transcripts):
+            log.warning("Request %s has failed: %s", self.id, failure or BAD_LOGITS)
+        outputs = [completion_output(i, t, tokenizer, params.logprobs is not None) for i, t in enumerate(transcripts)]
+        for output, states in zip(outputs, reply.pop(TENSORS, [None] * len(outputs)), strict=True):
+            output.hidden_states, output.finish_reason = states, "error" if failure else output.finish_reason
         first = transcripts[0]
         return RequestOutput(
             self.id,
             self.prompt.text,
             tokens,
             [None, *by_token(tokens[1:], first.prompt_logprobs, tokenizer)] if first.is_prompt_scored else None,
-            [completion_output(i, each, tokenizer, params.logprobs is not None) for i, each in enumerate(transcripts)],
+            outputs,
             first.num_cached,
-            generation.weight_versions,
+            versions,
+            kv_transfer_params=reply or None,
         )
 
 

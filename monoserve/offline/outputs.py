@@ -1,7 +1,10 @@
 """What `LLM` returns, in the shape of vLLM's outputs."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
 
 from monoserve.core.outputs import FinishReason, Logprobs
 from monoserve.text.tokenizer import Tokenizer
@@ -24,6 +27,7 @@ class CompletionOutput:
     logprobs: list[dict[int, Logprob]] | None  # at each position the chosen token, then the likeliest
     finish_reason: FinishReason | None
     stop_reason: str | int | None
+    hidden_states: Tensor | None = field(default=None, compare=False, repr=False)  # [token, layer, hidden size]
 
 
 @dataclass
@@ -36,6 +40,12 @@ class RequestOutput:
     num_cached_tokens: int
     weight_versions: list[str]  # more than one if the weights were updated while it ran
     finished: bool = True
+    kv_transfer_params: dict[str, Any] | None = None
+
+    @property
+    def hidden_states(self) -> Tensor | None:
+        """Of the first choice."""
+        return self.outputs[0].hidden_states
 
     @property
     def weight_version(self) -> str:

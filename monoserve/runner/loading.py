@@ -37,7 +37,8 @@ def load_runner(
         weights = Weights(budget.new_arena(), dtype)
         model = Decoder(config, weights)
         estimate = budget.estimate()
-        step = Step(model, config, estimate, dtype, settings.logprobs_mode, budget.new_arena(), make_pool)
+        mode, arena = settings.logprobs_mode, budget.new_arena()
+        step = Step(model, config, estimate, dtype, mode, needs.hidden_layers, arena, make_pool)
     except torch.OutOfMemoryError:
         raise StartupError(
             f"the model, its buffers and the KV pool do not fit in the {free / GIB:.1f} GiB that are free; lower "

@@ -10,15 +10,21 @@ from dataclasses import dataclass
 from functools import partial
 
 import torch
+from torch import Tensor
 from tqdm import tqdm
 
 from monoserve.core.capacity import Capacity
+from monoserve.core.errors import StartupError
 from monoserve.core.plan import Plan, StepResult
+from monoserve.device.memory import copy_across
+from monoserve.device.pinned import HostArray
 from monoserve.device.streams import Event, Streams
 from monoserve.observe.labels import label
+from monoserve.runner.budget import GIB
 from monoserve.runner.graphs import Graphed, buckets
 from monoserve.runner.slot import Slot, read_logprobs
 from monoserve.runner.step import Step
+from monoserve.scheduler.ring import RING_STEPS
 from monoserve_kernels.launch import compiling
 from monoserve_kernels.sample import NOT_FINITE
 from monoserve_kernels.scatter import scatter
@@ -51,6 +57,8 @@ class Runner:
         self._forward = Graphed(partial(step.forward, decoding=False))
         self._decode = Graphed(partial(step.forward, decoding=True))
         self._sample = Graphed(step.sample)
+        self._collect = Graphed(step.collect)
+        self.hidden_pool = None if step.hidden is None else _make_hidden_pool(step.hidden)
         self._free_slots = [Slot(capacity, self.device) for _ in range(2)]
         self._num_logprobs: dict[int, int] = {}  # by row
         self._downloaded: Event | None = None
@@ -70,7 +78,12 @@ class Runner:
             self._try_sizes()  # cuBLAS sets itself up for each thread, and cannot do that during a capture
             self._capture()
 
-    def launch(self, plan: Plan) -> Launched:
+    def close(self) -> None:
+        self.streams.close()
+        if self.hidden_pool:
+            self.hidden_pool.free()
+
+    def launch(self, plan: Plan, after: Event | None = None) -> Launched:
         step, streams = self.step, self.streams
         slot = self._free_slots.pop() if self._free_slots else Slot(self.capacity, self.device)
         starts = list(itertools.accumulate(plan.num_tokens, initial=0))
@@ -91,6 +104,9 @@ class Runner:
                 for span in plan.prompt_spans:
                     first = starts[span.member] + span.offset
                     step.score_prompts(first, first + len(span.targets))
+            if capture := plan.capture:
+                with label("compute: hidden states"):
+                    self._collect(capture.first + capture.count)
 
         def download() -> None:
             with label("copy: download"):
@@ -99,8 +115,12 @@ class Runner:
                     slot.logprobs[:size].copy_(step.logprobs[:size], non_blocking=True)
                 if plan.prompt_spans:
                     slot.prompt_logprobs[:num_tokens].copy_(step.prompt_logprobs[:num_tokens], non_blocking=True)
+                if capture := plan.capture:
+                    assert self.hidden_pool and step.hidden is not None
+                    target = self.hidden_pool.tensor.narrow(0, capture.target, capture.count)
+                    copy_across(target, step.hidden.narrow(0, capture.first, capture.count))
 
-        streams.compute.run(forward)
+        streams.compute.run(forward, after=after)
         sampled = streams.compute.run(sample, after=self._downloaded)  # it overwrites what that download reads
         self._downloaded = streams.copy.run(download, after=sampled)
         return Launched(plan, starts, num_logprobs, slot, self._downloaded)
@@ -128,7 +148,11 @@ class Runner:
 
     def trace_events(self, plan: Plan, lengths: Sequence[int]) -> int:
         """At most about how many events the step adds to a trace. The profiler cannot count them while it records."""
-        layers, members, tokens = self.step.num_layers, len(plan.rows), sum(plan.num_tokens)
+        layers, members, tokens = (
+            self.step.num_layers + len(self.step.hidden_layers),
+            len(plan.rows),
+            sum(plan.num_tokens),
+        )
         scored = sum(len(span.targets) for span in plan.prompt_spans)
         if self.device.type == "cpu":  # the twins loop over members, scored tokens, and groups of like length
             groups = len({(count, -(-length // 16)) for count, length in zip(plan.num_tokens, lengths, strict=True)})
@@ -158,20 +182,33 @@ class Runner:
         for count in _doubling(self.capacity.max_num_batched_tokens):
             step.forward(count, decoding=False)
             step.score_prompts(0, count)
+            if self.hidden_pool:
+                step.collect(count)
         for count in _doubling(self.capacity.max_num_seqs):
             step.forward(count, decoding=True)
             step.sample(count)
 
     def _capture(self) -> None:
         self._captured_pool = 0  # so that a capture that breaks off is never taken for a whole one
-        for graphed in (self._forward, self._decode, self._sample):
+        for graphed in (self._forward, self._decode, self._sample, self._collect):
             graphed.clear()
         pool = torch.cuda.graph_pool_handle()
-        todo = [(self._forward, size) for size in buckets(self.capacity.max_num_batched_tokens)]
+        by_tokens = (self._forward, self._collect) if self.hidden_pool else (self._forward,)
+        todo = list(itertools.product(by_tokens, buckets(self.capacity.max_num_batched_tokens)))
         todo += itertools.product((self._decode, self._sample), buckets(self.capacity.max_num_seqs))
         for graphed, size in tqdm(todo, "Capturing graphs", leave=False):
             graphed.capture(size, pool)
         self._captured_pool = self.step.context.pool.data_ptr()
+
+
+def _make_hidden_pool(hidden: Tensor) -> HostArray:
+    try:
+        return HostArray((RING_STEPS * len(hidden), *hidden.shape[1:]), hidden.dtype, hidden.device)
+    except torch.OutOfMemoryError:
+        raise StartupError(
+            f"hidden states need {RING_STEPS * hidden.nbytes / GIB:.1f} GiB of pinned host memory, which is not free; "
+            "name fewer layers, or lower --max-num-batched-tokens"
+        ) from None
 
 
 def _doubling(limit: int) -> list[int]:

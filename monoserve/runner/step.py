@@ -15,6 +15,7 @@ from monoserve.models.layers import Context
 from monoserve.runner.state import SLICE, DeviceState
 from monoserve_kernels.adjust import adjust_logits
 from monoserve_kernels.attention_work import AttentionWork, cut_attention_work
+from monoserve_kernels.copy_rows import copy_rows
 from monoserve_kernels.gather import gather_inputs
 from monoserve_kernels.launch import multiprocessors
 from monoserve_kernels.logprobs import top_logprobs
@@ -34,6 +35,7 @@ class Step:
         capacity: Capacity,
         dtype: torch.dtype,
         logprobs_mode: LogprobsMode,
+        hidden_layers: tuple[int, ...],
         arena: Arena,
         make_pool: Callable[[], Tensor],
     ) -> None:
@@ -72,6 +74,11 @@ class Step:
             max_tokens=tokens,
             multiprocessors=multiprocessors(self.sampled.device),
         )
+        self.hidden_layers = hidden_layers
+        shape = (tokens, len(hidden_layers), config.hidden_size)
+        # A second copy of the taps, so that it can leave for the host while the next step fills those.
+        self.hidden = arena.empty(shape, dtype) if hidden_layers else None
+        tapped = [layer for layer in hidden_layers if layer < config.num_layers]
         self.context = Context(
             batch=self.state.batch,
             table=self.state.table,
@@ -84,6 +91,7 @@ class Step:
             scratch=Scratch(arena.empty((tokens, config.hidden_size), dtype), gate_up),
             picked_residual=arena.empty((logits_rows, config.hidden_size), dtype),
             picked_attended=arena.empty((logits_rows, heads * head_size), dtype),
+            taps={layer: arena.empty((tokens, config.hidden_size), dtype) for layer in tapped},
             pool=make_pool(),
         )
         self._rope = config.rope
@@ -128,3 +136,15 @@ class Step:
             logits = self._model.logits(self._places[part], self.context, into=self._logits)
             targets, wanted = self.state.targets[part], self.state.wanted[part]
             top_logprobs(logits, targets, wanted, self.prompt_logprobs[part], self._normalize)
+
+    def finish_all(self, num_tokens: int) -> None:
+        self._model.finish_all(num_tokens, self.context)
+
+    def collect(self, num_tokens: int) -> None:
+        """Fills `hidden`. It comes last in a step, so the tokens are those of a server that collects nothing."""
+        assert self.hidden is not None
+        context = self.context
+        if self.num_layers in self.hidden_layers:
+            self.finish_all(num_tokens)
+        for index, layer in enumerate(self.hidden_layers):
+            copy_rows(self.hidden[:num_tokens, index], context.taps.get(layer, context.residual)[:num_tokens])

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from monoserve.core.plan import Arrival, NewBlock, Plan, PromptSpan
+from monoserve.core.plan import Arrival, Capture, NewBlock, Plan, PromptSpan
+from monoserve.scheduler.ring import HiddenSpan, Ring, Run
 from monoserve.scheduler.sequence import Sequence
 
 
@@ -14,6 +15,9 @@ class Draft:
     arrivals: list[Arrival] = field(default_factory=list)
     new_blocks: list[NewBlock] = field(default_factory=list)
     prompt_spans: list[PromptSpan] = field(default_factory=list)
+    capture: Capture | None = None
+    run: Run | None = None  # which the step holds
+    hidden_spans: list[tuple[Sequence, HiddenSpan]] = field(default_factory=list)
 
     def add(self, sequence: Sequence, count: int) -> None:
         request, start = sequence.request, sequence.num_planned
@@ -36,8 +40,26 @@ class Draft:
             sequence.num_planned += 1
             sequence.steps_in_flight += 1
 
+    def add_capture(self, ring: Ring) -> None:
+        """Once all members are in. What lies between the tokens that are wanted comes up with them, in one copy."""
+        wanted, end = [], 0  # each with its first and its end in the batch
+        for sequence, count in zip(self.members, self.num_tokens, strict=True):
+            end += count
+            if (last := min(sequence.num_planned, sequence.num_wanted)) > sequence.num_captured:
+                assert sequence.num_captured >= sequence.num_planned - count
+                shift = end - sequence.num_planned
+                wanted.append((sequence, sequence.num_captured + shift, last + shift))
+        if not wanted:
+            return
+        first, count = wanted[0][1], wanted[-1][2] - wanted[0][1]
+        self.run = run = ring.take(count)
+        self.capture, shift = Capture(first, count, run.start), run.start - first
+        for sequence, start, end in wanted:
+            place = slice(start + shift, end + shift)
+            self.hidden_spans.append((sequence, HiddenSpan(sequence.num_captured, place, run)))
+            sequence.num_captured += end - start
+
     def freeze(self) -> Plan:
         rows = tuple([sequence.row for sequence in self.members])
-        return Plan(
-            rows, tuple(self.num_tokens), tuple(self.arrivals), tuple(self.new_blocks), tuple(self.prompt_spans)
-        )
+        changes = tuple(self.arrivals), tuple(self.new_blocks)
+        return Plan(rows, tuple(self.num_tokens), *changes, tuple(self.prompt_spans), self.capture)

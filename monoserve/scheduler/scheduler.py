@@ -5,6 +5,7 @@
   blocks that an earlier one lacks.
 - The pool holds any one request, so the first in order can always finish, by preempting the others. Blocks that
   connectors hold can only delay that, since each such hold has a deadline.
+- While the ring has no room for a step's hidden states, the sequences that want theirs stand still, and others go on.
 """
 
 import bisect
@@ -20,6 +21,8 @@ from monoserve.core.request import Request
 from monoserve.core.settings import SchedulerSettings
 from monoserve.scheduler.blocks import BlockPool
 from monoserve.scheduler.draft import Draft
+from monoserve.scheduler.prefixes import Prefixes
+from monoserve.scheduler.ring import HiddenSpan, Ring, Run
 from monoserve.scheduler.sequence import Sequence, State
 
 # While sequences decode, prompts ride along in slices: a step reads the weights anyway, and no stream stalls for long.
@@ -29,11 +32,15 @@ _ROUND = 256  # the step's size is a multiple of this, which fills a graph and w
 
 
 class Scheduler:
-    def __init__(self, capacity: Capacity, settings: SchedulerSettings) -> None:
+    def __init__(self, capacity: Capacity, settings: SchedulerSettings, captures: bool = False) -> None:
         self.pool = BlockPool(capacity.num_blocks)
+        self.prefixes = Prefixes(self.pool, capacity.block_size, settings.enable_prefix_caching)
+        self.ring = Ring(capacity.max_num_batched_tokens) if captures else None
         self.num_preemptions = 0
         # News for the connectors, which the engine takes away after each plan and commit.
-        self.to_load: list[Sequence] = []  # newly loading
+        self.to_load: list[Sequence] = []  # newly loading, by an offer
+        self.to_recall: list[Sequence] = []  # newly loading, from the tiers below the pool
+        self.captured: list[tuple[Sequence, HiddenSpan]] = []  # each with a hold on its run
         self.kept: list[tuple[Sequence, list[int]]] = []  # prompts' blocks, with one holder added
         self._capacity = capacity
         self._settings = settings
@@ -48,16 +55,17 @@ class Scheduler:
         self._num_leaving = 0  # yielding or draining
         self._free_rows = list(reversed(range(capacity.max_num_seqs)))
         self._in_flight: deque[Draft] = deque()
-        self._is_blocked = False  # the queue waits for connectors, and nothing has changed since a plan found that
+        self._is_blocked = False  # all wait for connectors, and nothing has changed since a plan found that
+        self._is_throttled = False  # the last plan found no room in the ring
 
     @property
     def has_work(self) -> bool:
-        return bool(self._running or self._in_flight or self._loaded or (self._waiting and not self._is_blocked))
+        return bool(self._in_flight or ((self._running or self._loaded or self._waiting) and not self._is_blocked))
 
     @property
     def is_starved(self) -> bool:
         """Sequences wait, none has any block, and yet there are too few."""
-        return self._is_blocked and not self._loading
+        return self._is_blocked and not self._loading and not self._is_throttled
 
     @property
     def num_running(self) -> int:
@@ -152,14 +160,15 @@ class Scheduler:
 
     def loaded(self, sequence: Sequence, first_token: int | None = None) -> Delta | None:
         """The offered blocks now hold its KV, for certain. Without a first token, a step must still give logits."""
-        assert sequence.state is State.LOADING and not sequence.output
+        assert sequence.state is State.LOADING and (first_token is None or not sequence.output)
         usable = sequence.num_tokens - (first_token is None)
         filled = max(min(sequence.num_offered * self._capacity.block_size, usable), sequence.num_computed)
-        sequence.num_fetched, sequence.num_offered = filled - sequence.num_computed, 0
-        sequence.num_planned = sequence.num_computed = filled
-        if self._settings.enable_prefix_caching:
-            self._publish(sequence)
+        if sequence.num_cached is None:
+            sequence.num_fetched = filled - sequence.num_computed
+        sequence.num_planned, sequence.num_computed, sequence.num_offered = filled, filled, 0
+        self.prefixes.publish(sequence)
         self._loaded.append(sequence)
+        self._is_blocked = False
         if first_token is None:
             return None
         self._begin(sequence)
@@ -167,44 +176,65 @@ class Scheduler:
             self.abort(sequence)
         return delta
 
+    def recalled(self, sequence: Sequence, num_blocks: int) -> None:
+        """As `loaded`, for one from `to_recall`. It may have been given fewer blocks than were offered."""
+        sequence.num_offered = sequence.num_published + num_blocks
+        self.loaded(sequence)
+        if sequence.num_cached is None:
+            sequence.num_recalled = sequence.num_fetched
+
     def release(self, blocks: list[int]) -> None:
         self.pool.release(blocks)
         self._is_blocked = False
 
-    def count_cached(self, sequence: Sequence) -> int:
-        """The tokens that it would find in the prefix cache now."""
-        return len(self._find_prefix(sequence)[0]) * self._capacity.block_size
+    def release_run(self, run: Run) -> None:
+        assert self.ring
+        self.ring.release(run)
+        if self._is_throttled and self.ring.has_room:
+            self._is_blocked = False
 
-    def drop_kv(self) -> None:
-        """Leaves no block cached or held by a sequence. They keep their tokens, and will compute the rest again."""
+    def preempt_all(self) -> None:
+        """Leaves no block held by a sequence. They keep their tokens, and will compute what is gone by their turn."""
         assert not self._in_flight
         for sequence in list(self._loading):
             self.offer([sequence], 0)
         while self._running:
             self._leave(self._running[-1], State.YIELDING)
+
+    def drop_kv(self) -> None:
+        """Leaves no block cached either."""
+        self.preempt_all()
         self.pool.forget_all()
-        for sequence in self._waiting:
-            if not sequence.output:  # or the scores of one prompt could come from two versions of the weights
+        for sequence in itertools.chain(self._waiting, self._held):
+            if not sequence.output:  # or what is told of one prompt could come from two versions of the weights
                 sequence.prompt_logprobs.clear()
+                sequence.num_captured = 0
 
     def plan(self) -> Plan | None:
         """None means that nothing can run until a step is committed, a request is added or a connector acts."""
         draft = Draft(self._capacity.max_num_batched_tokens)
+        self._is_throttled = self.ring is not None and not self.ring.has_room
         prompting, had_blocks = self._continue_decoding(draft)
         if draft.members and (prompting or self._waiting or self._loaded):
             draft.budget = min(draft.budget, self._prompt_share(len(draft.members), prompting))
         for sequence in prompting:  # each has had the blocks for all its known tokens since it was admitted
             if draft.budget:
                 draft.add(sequence, min(sequence.num_pending, draft.budget))
-        while self._loaded and draft.budget:
-            self._loading.remove(sequence := self._loaded.popleft())
-            sequence.move(State.RUNNING)
-            self._start(sequence, draft)
+        for sequence in list(self._loaded):
+            if draft.budget and not self._stands_still(sequence):
+                self._loaded.remove(sequence)
+                self._loading.remove(sequence)
+                sequence.move(State.RUNNING)
+                self._start(sequence, draft)
         if had_blocks:
             self._admit_waiting(draft)
-        self._is_blocked = bool(had_blocks and self._waiting and not draft.members and not self._in_flight)
+        self._is_blocked = bool(had_blocks and (self._waiting or self._is_throttled)) and not (
+            draft.members or self._in_flight
+        )
         if not draft.members:
             return None
+        if self.ring:
+            draft.add_capture(self.ring)
         self._in_flight.append(draft)
         return draft.freeze()
 
@@ -220,7 +250,14 @@ class Scheduler:
             sequence.steps_in_flight -= 1
             if sequence.state is not running:
                 self._release_if_landed(sequence)
+        if draft.run:
+            draft.run.holders += len(draft.hidden_spans)
+            self.captured += draft.hidden_spans
+            self.release_run(draft.run)
         return deltas
+
+    def _stands_still(self, sequence: Sequence) -> bool:
+        return self._is_throttled and sequence.lacks_hidden_states
 
     def _enqueue(self, sequence: Sequence) -> None:
         heapq.heappush(self._waiting, sequence)
@@ -245,9 +282,9 @@ class Scheduler:
     def _continue_decoding(self, draft: Draft) -> tuple[list[Sequence], bool]:
         """Returns the sequences with several tokens pending, and whether the rest had blocks without a preemption."""
         decoding, prompting, short, preemptions = [], [], False, self.num_preemptions
-        block_size = self._capacity.block_size
+        block_size, is_throttled = self._capacity.block_size, self._is_throttled
         for sequence in self._running:  # a preemption takes from the end, which only ends this loop sooner
-            count = sequence.num_pending
+            count = 0 if is_throttled and sequence.lacks_hidden_states else sequence.num_pending
             if count == 1:
                 if sequence.num_planned < len(sequence.blocks) * block_size or self._grow(sequence, draft):
                     decoding.append(sequence)
@@ -255,7 +292,7 @@ class Scheduler:
                     short = True
             elif count:
                 prompting.append(sequence)
-        draft.add_decoding(decoding)  # they fit: one is admitted only when all before it have had a token
+        draft.add_decoding(decoding)  # they fit, since a step may have as many tokens as there are rows
         return prompting, not short and preemptions == self.num_preemptions
 
     def _prompt_share(self, decoding: int, prompting: list[Sequence]) -> int:
@@ -279,38 +316,29 @@ class Scheduler:
             return
         # A sequence whose next block another is computing (n > 1, a shared prompt) lets that land first, and keeps a
         # row in reserve meanwhile. It does not hold up those behind it.
-        coming = {self._next_block(sequence) for sequence in itertools.chain(self._running, self._loading)}
+        next_block, moving = self.prefixes.next_block, itertools.chain(self._running, self._loading)
+        coming = set(map(next_block, itertools.filterfalse(self._stands_still, moving)))
         followers: list[Sequence] = []
+        passed_over: list[Sequence] = []
         seen = 0
         while self._waiting and draft.budget and len(followers) < len(self._free_rows) and seen < MAX_ARRIVING_TOKENS:
             sequence = heapq.heappop(self._waiting)
             if sequence.state is State.DONE:
                 continue
             seen += sequence.num_tokens
-            hits, first_miss = self._find_prefix(sequence)
+            if self._stands_still(sequence):
+                passed_over.append(sequence)
+                continue
+            hits, first_miss = self.prefixes.find(sequence)
             if first_miss and first_miss in coming:
                 followers.append(sequence)
             elif self._admit(sequence, hits, draft):
-                coming.add(self._next_block(sequence))
+                coming.add(next_block(sequence))
             else:
                 heapq.heappush(self._waiting, sequence)
                 break
-        for sequence in followers:
+        for sequence in followers + passed_over:
             heapq.heappush(self._waiting, sequence)
-
-    def _find_prefix(self, sequence: Sequence) -> tuple[list[int], bytes | None]:
-        """The cached blocks that it begins with, and the hash of the next one if that could have been used too."""
-        hits: list[int] = []
-        for index in range(sequence.max_cached_blocks if self._settings.enable_prefix_caching else 0):
-            if (block := self.pool.find(block_hash := sequence.block_hash(index))) is None:
-                return hits, block_hash
-            hits.append(block)
-        return hits, None
-
-    def _next_block(self, sequence: Sequence) -> bytes | None:
-        """The hash that a running sequence will publish next, if its tokens are known."""
-        known = sequence.num_published < sequence.num_tokens // self._capacity.block_size
-        return sequence.block_hash(sequence.num_published) if known and self._settings.enable_prefix_caching else None
 
     def _admit(self, sequence: Sequence, hits: list[int], draft: Draft) -> bool:
         # Blocks for all its tokens at once: a prompt that stalled half-way would hold memory and give nothing.
@@ -321,12 +349,18 @@ class Scheduler:
         blocks = self.pool.take(-(-num_tokens // block_size) - len(hits), shared=hits)
         if blocks is None:
             return False
-        self._dequeue(sequence, State.LOADING if sequence.num_offered else State.RUNNING)
+        below = 0 if sequence.num_offered else self.prefixes.find_below(sequence, len(hits))
+        if self.prefixes.count_below and not sequence.num_offered and sequence.num_cached is None:
+            sequence.num_sought = num_tokens - len(hits) * block_size
+        self._dequeue(sequence, State.LOADING if sequence.num_offered or below else State.RUNNING)
         sequence.row, sequence.blocks, sequence.num_published = self._free_rows.pop(), blocks, len(hits)
         sequence.num_planned = sequence.num_computed = len(hits) * block_size
+        sequence.era = self.pool.era
+        if below:
+            sequence.num_offered = len(hits) + below
         if sequence.num_offered:
             self._loading.add(sequence)
-            self.to_load.append(sequence)
+            (self.to_recall if below else self.to_load).append(sequence)
         else:
             self._start(sequence, draft)
         return True
@@ -347,19 +381,19 @@ class Scheduler:
         self._loading.remove(sequence)
         if sequence in self._loaded:
             self._loaded.remove(sequence)
-        if not sequence.output:
-            sequence.num_fetched = 0
+        if sequence.num_cached is None:
+            sequence.num_fetched = sequence.num_recalled = 0
         self._give_up_row(sequence)
 
     def _advance(self, sequence: Sequence, count: int, result: StepResult, member: int) -> Delta | None:
         if member in result.failed:
-            self.pool.forget(sequence.blocks)
+            self.prefixes.forget(sequence)
             return Delta((), finish_reason="error")
         sequence.num_computed += count
         if member in result.prompt_logprobs:
             sequence.prompt_logprobs += result.prompt_logprobs[member]
-        if sequence.num_computed % self._capacity.block_size < count and self._settings.enable_prefix_caching:
-            self._publish(sequence)
+        if sequence.num_computed % self._capacity.block_size < count:
+            self.prefixes.publish(sequence)
         tokens = result.tokens[member]
         return self._extend(sequence, tokens, result.logprobs.get(member, ())) if tokens else None
 
@@ -376,12 +410,9 @@ class Scheduler:
             finish_reason = "stop"
         output += tokens
         sequence.num_tokens += len(tokens)
-        return Delta(tokens, logprobs, finish_reason, sequence.num_cached or 0, prompt_logprobs)
-
-    def _publish(self, sequence: Sequence) -> None:
-        while (index := sequence.num_published) < sequence.num_computed // self._capacity.block_size:
-            self.pool.publish(sequence.blocks[index], sequence.block_hash(index))
-            sequence.num_published += 1
+        return Delta(
+            tokens, logprobs, finish_reason, (sequence.num_cached or 0) + sequence.num_recalled, prompt_logprobs
+        )
 
     def _leave(self, sequence: Sequence, state: State) -> None:
         if sequence.state is State.RUNNING:
@@ -401,6 +432,7 @@ class Scheduler:
             sequence.move(State.DONE)
 
     def _give_up_row(self, sequence: Sequence) -> None:
-        self.release(sequence.blocks)
+        self.prefixes.release(sequence)
+        self._is_blocked = False
         self._free_rows.append(sequence.row)
         sequence.row, sequence.blocks = -1, []

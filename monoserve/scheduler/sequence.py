@@ -1,7 +1,9 @@
 """A request's progress, as the host knows it."""
 
+from array import array
 from enum import Enum, auto
 
+from monoserve.core.cache import BlockKey
 from monoserve.core.outputs import Logprobs
 from monoserve.core.request import Request
 from monoserve.scheduler.blocks import hash_block, hash_salt
@@ -42,14 +44,20 @@ class Sequence:
         self.prompt_logprobs: list[Logprobs] = []
         self.num_cached: int | None = None  # prefix hits at the first admission
         self.num_fetched = 0  # tokens after those, whose KV a connector brought
+        self.num_recalled = 0  # those of them that came from a tier below the prefix cache
+        self.num_sought = 0  # tokens that such tiers were asked for
         self.num_offered = 0  # blocks, from the first on, that a connector can fill at its next admission
         self.keeps_prompt = False  # its prompt's blocks go to a connector too, once they are computed
+        self.num_wanted = 0  # tokens, from the first on, whose hidden states go to a connector
+        self.num_captured = 0  # those that will have gone once the steps in flight have landed
         # These hold while it has a row.
         self.row = -1
         self.blocks: list[int] = []
         self.num_planned = 0  # tokens with KV once the steps in flight have landed
         self.num_computed = 0  # tokens with KV now
         self.num_published = 0  # blocks offered to the prefix cache
+        self.era = 0  # the pool's, when it took its blocks
+        self.has_copies = False  # of blocks that the prefix cache had already
         self.steps_in_flight = 0
 
         self._block_size = block_size
@@ -75,9 +83,19 @@ class Sequence:
         return request.params.prompt_logprobs is not None and len(self.prompt_logprobs) < len(request.prompt) - 1
 
     @property
+    def lacks_hidden_states(self) -> bool:
+        return self.num_captured < self.num_wanted
+
+    @property
+    def max_loaded_tokens(self) -> int:
+        """KV gives no logits and no hidden states, so a token is computed if either is still wanted of it."""
+        most = len(self.prompt_logprobs) if self.lacks_prompt_logprobs else self.num_tokens
+        return min(most, self.num_captured) if self.lacks_hidden_states else most
+
+    @property
     def max_cached_blocks(self) -> int:
-        """KV gives no logits, so the last token is always computed, and so is any whose logits are still wanted."""
-        return (len(self.prompt_logprobs) if self.lacks_prompt_logprobs else self.num_tokens - 1) // self._block_size
+        """The last token is always computed, and its KV must not be written to a block that others may hold."""
+        return min(self.max_loaded_tokens, self.num_tokens - 1) // self._block_size
 
     @property
     def num_prompt_blocks(self) -> int:
@@ -90,10 +108,14 @@ class Sequence:
 
     def block_hash(self, index: int) -> bytes:
         """Stands for the salt and every token up to the end of that block, which must be known."""
-        prompt = self.request.prompt
         while len(self._hashes) <= index + 1:
-            start = (len(self._hashes) - 1) * self._block_size
-            end = start + self._block_size
-            output = self.output[max(start - len(prompt), 0) : max(end - len(prompt), 0)]
-            self._hashes.append(hash_block(self._hashes[-1], [*prompt[start:end], *output]))
+            self._hashes.append(hash_block(self._hashes[-1], self._block_tokens(len(self._hashes) - 1)))
         return self._hashes[index + 1]
+
+    def block_key(self, index: int) -> BlockKey:
+        parent, salt = (self.block_hash(index - 1), "") if index else (None, self.request.cache_salt)
+        return BlockKey(self.block_hash(index), parent, array("i", self._block_tokens(index)), salt)
+
+    def _block_tokens(self, index: int) -> list[int]:
+        prompt, start, end = self.request.prompt, index * self._block_size, (index + 1) * self._block_size
+        return [*prompt[start:end], *self.output[max(start - len(prompt), 0) : max(end - len(prompt), 0)]]

@@ -16,6 +16,7 @@ from monoserve_kernels.activation import gated_silu
 from monoserve_kernels.adjust import adjust_logits
 from monoserve_kernels.attention import paged_attention
 from monoserve_kernels.attention_work import cut_attention_work
+from monoserve_kernels.copy_rows import copy_rows
 from monoserve_kernels.decode_attention import decode_attention
 from monoserve_kernels.gather import gather_inputs
 from monoserve_kernels.logprobs import top_logprobs
@@ -49,6 +50,7 @@ def launch_everything(dtype, normed):
     gather_inputs.kernel(batch.tokens, batch, table, 64)
     cut_attention_work.kernel(batch.tokens, batch, work)
     rms_norm.kernel(x, Norm(x[0], 1e-6), x)
+    copy_rows.kernel(x, x)
     norm = QKNorm(x[0], x[1], 1e-6) if normed else None
     rope_and_store.kernel(qkv, scores, norm, batch, pool, layer)
     for count in (1, 256):

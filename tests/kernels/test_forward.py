@@ -9,6 +9,7 @@ import torch
 from monoserve_kernels.activation import gated_silu
 from monoserve_kernels.attention import paged_attention
 from monoserve_kernels.attention_work import cut_attention_work
+from monoserve_kernels.copy_rows import copy_rows
 from monoserve_kernels.decode_attention import decode_attention
 from monoserve_kernels.gather import gather_inputs
 from monoserve_kernels.norm import rms_norm
@@ -41,6 +42,15 @@ def test_gather_inputs(device, padding):
 def test_rms_norm(device, dtype, width):
     x, out = torch.randn(2, 5, width).to(dtype)
     assert_agree(rms_norm, device, x, Norm(torch.randn(width).to(dtype), 1e-2), out, dtype=dtype)
+
+
+@pytest.mark.parametrize(("width", "every"), [(40, 1), (576, 3), (4096, 4)])
+def test_copy_rows(device, dtype, width, every):
+    source, results = torch.randn(5, width).to(dtype).to(device), []
+    for operation in (copy_rows.kernel, copy_rows.twin):
+        results.append(torch.ones(6, every, width, dtype=dtype, device=device))
+        operation(results[-1][:5, -1], source)
+    assert torch.equal(*results)
 
 
 @pytest.mark.parametrize("width", [24, 1536])

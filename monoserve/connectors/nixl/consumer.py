@@ -13,10 +13,10 @@ from monoserve.connectors.nixl import messages as m
 from monoserve.connectors.nixl.agent import Agent
 from monoserve.connectors.nixl.identity import Mismatch, Model, PeerError, compare_traits, compare_weights
 from monoserve.connectors.nixl.link import Link
-from monoserve.connectors.nixl.notices import Notices
 from monoserve.connectors.nixl.params import FOR_CONSUMER, FOR_PRODUCER, Handover, read_handover
 from monoserve.connectors.nixl.peers import Allowlist, Peers
 from monoserve.connectors.nixl.reader import Reader
+from monoserve.connectors.notices import Notices
 from monoserve.connectors.protocol import Connector, EngineView, Exchange, Params, Prompt, WeightsId
 from monoserve.core.errors import InvalidRequest, TransferFailed
 from monoserve.core.needs import Needs

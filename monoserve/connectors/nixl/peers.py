@@ -13,9 +13,9 @@ from yarl import URL
 from monoserve.connectors.nixl import messages as m
 from monoserve.connectors.nixl.identity import Mismatch, PeerError
 from monoserve.connectors.nixl.link import Link, hang_up
-from monoserve.connectors.nixl.notices import Notices
 from monoserve.connectors.nixl.reader import Reader
 from monoserve.connectors.nixl.settings import split_peers
+from monoserve.connectors.notices import Notices
 from monoserve.core.errors import InvalidRequest
 from monoserve.core.settings import TransferSettings
 

@@ -14,8 +14,8 @@ from monoserve.connectors.nixl.agent import Agent
 from monoserve.connectors.nixl.desk import Desk
 from monoserve.connectors.nixl.identity import Model
 from monoserve.connectors.nixl.leases import Leases, new_lease_id
-from monoserve.connectors.nixl.notices import Notices
 from monoserve.connectors.nixl.params import FOR_CONSUMER, FOR_PRODUCER, Handover
+from monoserve.connectors.notices import Notices
 from monoserve.connectors.protocol import Connector, EngineView, Exchange, Prompt
 from monoserve.core.errors import InvalidRequest
 from monoserve.core.needs import Needs

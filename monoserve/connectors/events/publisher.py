@@ -1,0 +1,116 @@
+"""Sends each turn's changes as one batch, and sends old batches again to whoever asks.
+
+No send can wait: ZMQ's own thread does the I/O, and drops what a subscriber is too far behind for. That one sees a gap
+in the numbers, and asks for a replay.
+"""
+
+import asyncio
+import logging
+import time
+from collections import deque
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from typing import TYPE_CHECKING
+
+import msgspec
+import zmq
+import zmq.asyncio
+
+from monoserve.connectors.events.wire import Config, Event, Speller
+from monoserve.connectors.protocol import Connector
+from monoserve.core.cache import CacheChange
+from monoserve.core.errors import StartupError
+
+if TYPE_CHECKING:
+    from aiohttp.typedefs import Handler
+
+log = logging.getLogger(__name__)
+
+_END_OF_REPLAY = [b"", b"\xff" * 8, b""]
+_REPLAYED_PER_TURN = 16  # of the event loop
+_LINGER_MS = 500  # at a shutdown, for the last batch to leave
+_MAX_INCOMING_BYTES = 4096
+
+
+class Publisher(Connector):
+    def __init__(self, config: Config) -> None:
+        """Takes its ports at once, so that a clash is told before the weights are read."""
+        self._context = zmq.Context()
+        self._speller, self._topic = Speller(), config.topic.encode(errors="surrogateescape")
+        self._events: list[Event] = []
+        self._kept: deque[tuple[bytes, bytes]] = deque(maxlen=config.buffer_steps if config.replay_endpoint else 0)
+        self._next_number = 0
+        self._replay = None
+        self._socket, endpoint = self._open(zmq.PUB, config.endpoint, config.hwm, _listens(config.endpoint))
+        self._config = msgspec.structs.replace(config, endpoint=endpoint)
+        if config.replay_endpoint:  # room for a whole replay, twice over since ZMQ counts what has left only in halves
+            self._replay, self._config.replay_endpoint = self._open(
+                zmq.ROUTER, config.replay_endpoint, 2 * config.buffer_steps + 2, listens=True
+            )
+        log.info("KV events go to %s, with prompts' tokens in them and no key to guard them", endpoint)
+
+    def routes(self) -> Mapping[str, "Handler"]:
+        from aiohttp import web  # not at the top, since an LLM does without it
+
+        async def sources(_: web.Request) -> web.Response:
+            return web.json_response({"0": msgspec.structs.asdict(self._config)})
+
+        return {"/kv_event_sources": sources}
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        task = asyncio.create_task(self._serve_replays(self._replay)) if self._replay else None
+        try:
+            yield
+        finally:
+            self._events += self._speller.events(CacheChange("cleared", "", []))
+            self._send()
+            if task:
+                task.cancel()
+                await asyncio.wait([task])
+            self._socket.close(_LINGER_MS)
+            self._context.destroy()
+
+    def cache_changed(self, change: CacheChange) -> None:
+        if not self._events:  # by then the step that evicted these has been launched
+            asyncio.get_running_loop().call_soon(self._send)
+        self._events += self._speller.events(change)
+
+    def _send(self) -> None:
+        events, self._events = self._events, []
+        if events and not self._socket.closed:
+            batch = self._next_number.to_bytes(8, "big"), msgspec.msgpack.encode([time.time(), events, 0])
+            self._next_number += 1
+            self._kept.append(batch)
+            self._socket.send_multipart([self._topic, *batch], zmq.DONTWAIT)
+
+    async def _serve_replays(self, router: zmq.Socket[bytes]) -> None:
+        with zmq.asyncio.Socket(router) as socket:
+            while True:
+                asker, *frames = await socket.recv_multipart()
+                await asyncio.sleep(0)  # a message that is there already is handed over without a turn of the loop
+                if len(frames) != 2 or frames[0] or len(frames[1]) != 8:
+                    continue
+                skipped = int.from_bytes(frames[1], "big") - (self._next_number - len(self._kept))
+                for count, batch in enumerate(list(self._kept)[max(skipped, 0) :], 1):
+                    await socket.send_multipart([asker, b"", self._topic, *batch])
+                    if count % _REPLAYED_PER_TURN == 0:
+                        await asyncio.sleep(0)
+                await socket.send_multipart([asker, b"", *_END_OF_REPLAY])
+
+    def _open(self, kind: int, endpoint: str, most_queued: int, listens: bool) -> tuple[zmq.Socket[bytes], str]:
+        """Returns the endpoint too, with the port that a `*` was given."""
+        socket = self._context.socket(kind)
+        socket.sndhwm, socket.linger, socket.maxmsgsize = most_queued, 0, _MAX_INCOMING_BYTES
+        socket.ipv6 = "[" in endpoint
+        try:
+            (socket.bind if listens else socket.connect)(endpoint)
+        except zmq.ZMQError as error:
+            self._context.destroy()
+            raise StartupError(f"--kv-events-config cannot use {endpoint!r}: {error.strerror}") from None
+        return socket, socket.getsockopt_string(zmq.LAST_ENDPOINT) if endpoint.endswith(":*") else endpoint
+
+
+def _listens(endpoint: str) -> bool:
+    """vLLM's rule, and the one address that nobody could connect to."""
+    return "*" in endpoint or "::" in endpoint or endpoint.startswith(("ipc://", "inproc://", "tcp://0.0.0.0:"))

@@ -1,0 +1,73 @@
+"""--kv-events-config, and the events as subscribers read them."""
+
+import os
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from monoserve.core.cache import BlockKey, CacheChange
+from monoserve.core.errors import StartupError
+
+Event = dict[str, Any]
+_Size = Annotated[int, Meta(ge=0, le=10**9)]
+
+
+class Config(Struct, forbid_unknown_fields=True):
+    enable_kv_cache_events: bool = False
+    publisher: Literal["zmq", "null"] = "zmq"
+    endpoint: str = "tcp://*:5557"
+    replay_endpoint: str | None = None
+    topic: str = ""
+    buffer_steps: _Size = 10_000
+    hwm: _Size = 100_000
+    max_queue_size: _Size = 100_000  # changes nothing: no queue stands before the socket's own
+
+
+def read_config(given: dict[str, Any]) -> Config:
+    try:
+        return msgspec.convert({key: value for key, value in given.items() if value is not None}, Config, strict=False)
+    except msgspec.ValidationError as error:
+        example = '{"enable_kv_cache_events": true, "endpoint": "tcp://*:5557", "topic": "kv@POD@MODEL"}'
+        raise StartupError(f"--kv-events-config is not usable: {error}; an example is {example}") from None
+
+
+class Speller:
+    def __init__(self) -> None:
+        self._as_numbers = os.getenv("VLLM_KV_EVENTS_USE_INT_BLOCK_HASHES") != "0"
+
+    def events(self, change: CacheChange) -> list[Event]:
+        if change.kind == "cleared":
+            return [{"type": "AllBlocksCleared"}]
+        if change.kind == "stored":
+            return [self._stored(chain, change.medium) for chain in _chains(change.keys)]
+        hashes = [self._hash(key.hash) for key in change.keys]
+        return [{"type": "BlockRemoved", "block_hashes": hashes, "medium": change.medium, "group_idx": 0}]
+
+    def _stored(self, chain: list[BlockKey], medium: str) -> Event:
+        return {
+            "type": "BlockStored",
+            "block_hashes": [self._hash(key.hash) for key in chain],
+            "parent_block_hash": chain[0].parent and self._hash(chain[0].parent),
+            "token_ids": [token for key in chain for token in key.tokens],
+            "block_size": len(chain[0].tokens),
+            "lora_id": None,
+            "medium": medium,
+            "lora_name": None,
+            "extra_keys": [[key.cache_salt] if key.cache_salt else None for key in chain],
+            "group_idx": 0,
+            "kv_cache_spec_kind": "full_attention",
+        }
+
+    def _hash(self, digest: bytes) -> int | bytes:
+        return int.from_bytes(digest[-8:], "big") if self._as_numbers else digest
+
+
+def _chains(keys: list[BlockKey]) -> Iterator[list[BlockKey]]:
+    """Runs in which each block follows the one before it."""
+    first = 0
+    for end in range(1, len(keys) + 1):
+        if end == len(keys) or keys[end].parent != keys[end - 1].hash:
+            yield keys[first:end]
+            first = end

@@ -1,0 +1,178 @@
+"""The connector that saves each request's hidden states, and names them in its reply."""
+
+import asyncio
+import logging
+import os
+import tempfile
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from monoserve.connectors.hidden.record import Record
+from monoserve.connectors.hidden.sinks import FileSink, Layout, TensorSink
+from monoserve.connectors.hidden.writers import Writers
+from monoserve.connectors.notices import Notices
+from monoserve.connectors.protocol import Connector, EngineView, Exchange, Prompt
+from monoserve.core.errors import EngineStopped, InvalidRequest, SaveFailed, StartupError
+from monoserve.core.needs import Needs
+from monoserve.scheduler.ring import HiddenSpan
+
+log = logging.getLogger(__name__)
+
+SAVE, WITH_OUTPUT = "save_hidden_states", "include_output_tokens"
+PATH, PATHS = "hidden_states_path", "hidden_states_paths"
+TENSORS = "hidden_states"  # in an LLM's reply alone
+
+# Each write takes the GIL from the event loop a few times, so a decoding request's rows are gathered first.
+_GATHER_TOKENS = 32
+_GATHER_S = 0.25
+_CROWDED = 0.5  # of the pinned pool; beyond it nothing is gathered
+
+
+@dataclass(eq=False)
+class _Saving:
+    """Of one request."""
+
+    prompts: Sequence[Prompt]
+    with_output: bool
+    failure: asyncio.Future[Exception]
+    records: list[Record] = field(default_factory=list)  # for each prompt, or with output for each choice
+
+
+class Saver(Connector):
+    """Without a folder, the tensors themselves go into the reply."""
+
+    flags = frozenset([SAVE, WITH_OUTPUT])
+
+    def __init__(
+        self, layers: tuple[int, ...], folder: str | None, num_writers: int, with_lock_files: bool, timeout_s: float
+    ) -> None:
+        self.needs = Needs(hidden_layers=layers)
+        self._folder = None if folder is None else _prepare(folder)
+        self._num_writers, self._with_lock_files, self._timeout_s = num_writers, with_lock_files, timeout_s
+        self._open: set[_Saving] = set()
+        self._gathering: set[Record] = set()
+        self._timer: asyncio.TimerHandle | None = None
+        self._notices = Notices()
+
+    def attach(self, engine: EngineView) -> None:
+        self._engine, self._figures, pool = engine, engine.metrics.saves, engine.hidden_pool
+        self._layout = Layout(self.needs.hidden_layers, pool.shape[2], pool.dtype)
+        self._pool = pool.flatten(1).view(torch.uint8).numpy()
+        where = f"saved to {self._folder}" if self._folder else "returned"
+        log.info("The hidden states of layers %s are %s", ", ".join(map(str, self._layout.layers)), where)
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        self._writers = Writers(self._num_writers, self._timeout_s, self._give_up)
+        try:
+            yield
+        finally:
+            for saving in self._open:
+                self._end(saving, EngineStopped("the server is shutting down"))
+            await self._writers.close()
+
+    def check(self, exchange: Exchange, num_prompts: int) -> None:
+        for flag in self.flags:
+            if not isinstance(value := exchange.params.get(flag), bool | None):
+                message = f"kv_transfer_params.{flag} must be true or false, not {value!r:.50}"
+                raise InvalidRequest(message, "kv_transfer_params")
+
+    @contextmanager
+    def attend(self, exchange: Exchange, prompts: Sequence[Prompt]) -> Iterator[None]:
+        if exchange.params.get(SAVE) is False:
+            yield
+            return
+        if self._writers.is_stuck:
+            self._figures.failures += 1
+            raise self._stuck()
+        if exchange.params.get(PATH):
+            self._notices.warn(f"A request's {PATH} is ignored: the server chooses the name, and the reply has it")
+        saving = _Saving(prompts, bool(exchange.params.get(WITH_OUTPUT)), asyncio.get_running_loop().create_future())
+        for prompt in prompts:
+            records = [self._new_record(saving) for _ in range(prompt.request.params.n if saving.with_output else 1)]
+            prompt.capture(partial(self._receive, records), with_output=saving.with_output)
+            saving.records += records
+        exchange.before_reply.append(partial(self._conclude, saving, exchange))
+        self._open.add(saving)
+        try:
+            yield
+        finally:
+            self._open.remove(saving)
+            if not exchange.was_answered:  # then nobody knows the files' names
+                for record in saving.records:
+                    record.discard()
+
+    def _new_record(self, saving: _Saving) -> Record:
+        folder, layout = self._folder, self._layout
+        sink = FileSink(folder, layout, self._with_lock_files) if folder else TensorSink(layout)
+        return Record(sink, self._pool, self._writers, self._engine.release_span, partial(self._fail, saving))
+
+    def _receive(self, records: list[Record], choice: int, span: HiddenSpan) -> None:
+        record = records[choice]
+        record.add(span)
+        if record.num_unwritten >= _GATHER_TOKENS or self._engine.hidden_usage > _CROWDED:
+            record.flush()
+        else:
+            self._gathering.add(record)
+            self._timer = self._timer or asyncio.get_running_loop().call_later(_GATHER_S, self._flush_gathered)
+
+    def _flush_gathered(self) -> None:
+        self._timer = None
+        while self._gathering:
+            self._gathering.pop().flush()
+
+    async def _conclude(self, saving: _Saving, exchange: Exchange, outputs: Sequence[Sequence[int]]) -> None:
+        n = saving.prompts[0].request.params.n
+        sequences = [prompt.request.prompt for prompt in saving.prompts]
+        if saving.with_output:  # the last token is never fed back, so it has no state
+            sequences = [[*sequences[choice // n], *output[:-1]] for choice, output in enumerate(outputs)]
+        tasks = [record.finish(tokens) for record, tokens in zip(saving.records, sequences, strict=True)]
+        for task in tasks:
+            either: list[asyncio.Future[Any]] = [task, saving.failure]
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+            if saving.failure.done():
+                raise saving.failure.result()
+        results = [task.result() for task in tasks for _ in range(1 if saving.with_output else n)]
+        self._figures.tokens += sum(map(len, sequences))
+        if not self._folder:
+            exchange.reply[TENSORS] = results
+        else:
+            exchange.reply |= {PATH: results[0]} | ({PATHS: results} if len(results) > 1 else {})
+
+    def _fail(self, saving: _Saving, error: Exception) -> None:
+        if saving in self._open and not saving.failure.done():
+            self._figures.failures += 1
+            self._notices.warn(f"A request has failed, because {error}")
+            self._end(saving, error)
+            saving.prompts[0].fail(error)
+
+    def _end(self, saving: _Saving, error: Exception) -> None:
+        if not saving.failure.done():
+            saving.failure.set_result(error)
+        for record in saving.records:
+            record.discard()
+
+    def _give_up(self) -> None:
+        """The stuck write holds its part of the pinned pool, so all the others would come to wait for it."""
+        for saving in self._open:
+            self._fail(saving, self._stuck())
+
+    def _stuck(self) -> SaveFailed:
+        return SaveFailed(f"a write to {self._folder} has not ended in {self._timeout_s:g} s (--stall-timeout)")
+
+
+def _prepare(given: str) -> Path:
+    try:
+        folder = Path(os.path.abspath(os.path.expanduser(given)))
+        str(folder).encode()  # a reply must be able to name it
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except (OSError, ValueError) as error:
+        raise StartupError(f"--hidden-states-dir {given!r} must be a folder that can be written to: {error}") from None
+    return folder

@@ -1,0 +1,160 @@
+"""Keeps the blocks that the KV pool evicts in pinned host memory, and brings them back.
+
+Every copy goes on the transfer stream, whose order is all the locking there is: a slot counts as filled, and as free
+again, from the moment the copy is queued. Blocks are copied shortly before their eviction, so that it seldom waits.
+"""
+
+import asyncio
+import logging
+import math
+from collections import OrderedDict
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from contextlib import asynccontextmanager
+
+import torch
+from torch import Tensor
+
+from monoserve.connectors.protocol import Connector, EngineView
+from monoserve.core.cache import CPU, GPU, BlockKey, CacheChange
+from monoserve.core.errors import StartupError
+from monoserve.core.needs import Needs
+from monoserve.device.memory import copy_across
+from monoserve.device.pinned import HostArray
+from monoserve.device.streams import Event
+from monoserve.observe.labels import label
+from monoserve.runner.budget import GIB
+
+log = logging.getLogger(__name__)
+
+_AHEAD_STEPS = 2  # the blocks that so many of the largest steps would evict are copied ahead
+# The GPU's copy engine finishes what one stream has queued before it turns to another, so a step's tokens wait for a
+# whole batch: about 0.6 ms.
+_BATCH_BYTES = 2**25
+
+
+class HostTier(Connector):
+    needs = Needs(evicted_blocks=True)
+
+    def __init__(self, size_gib: float) -> None:
+        self._size_gib = size_gib
+        self._slots: OrderedDict[bytes, tuple[int, BlockKey]] = OrderedDict()  # by hash; the first is the next to go
+        self._leaving: dict[int, Event] = {}  # by block of the pool, the last copy that read it
+        self._num_recalls = 0
+        self._moved = asyncio.Event()
+
+    def attach(self, engine: EngineView) -> None:
+        self._engine, self._figures, capacity, pool = engine, engine.metrics.offload, engine.capacity, engine.pool
+        block_bytes = pool[0].nbytes
+        if not (count := int(self._size_gib * GIB) // block_bytes):
+            raise StartupError(f"--kv-offload-gb {self._size_gib:g} is less than one block, of {block_bytes:,} bytes")
+        try:
+            self._memory = HostArray((count, *pool.shape[1:]), pool.dtype, pool.device)
+        except torch.OutOfMemoryError:
+            raise StartupError(f"--kv-offload-gb {self._size_gib:g} is more than the host has free; lower it") from None
+        self._size = self._figures.capacity = count
+        self._free = list(reversed(range(count)))
+        self._ahead = min(_AHEAD_STEPS * math.ceil(capacity.max_num_batched_tokens / capacity.block_size), count // 2)
+        self._batch = max(_BATCH_BYTES // block_bytes, 1)
+        log.info("The host tier holds %s tokens in %s blocks", f"{count * capacity.block_size:,}", f"{count:,}")
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        task = asyncio.create_task(self._copy_ahead())
+        try:
+            yield
+        finally:
+            task.cancel()
+
+    def close(self) -> None:
+        self._memory.free()
+
+    def pool_moved(self) -> None:
+        self._moved.set()
+
+    def evicting(self, blocks: Mapping[int, BlockKey]) -> bool:
+        self._store(list(blocks.items())[-self._size :])
+        copies = [self._leaving.pop(block) for block in blocks if block in self._leaving]
+        return not all(copy.done() for copy in copies)
+
+    async def spill(self) -> None:
+        await self._store_slowly(list(self._engine.next_evictions(len(self._engine.pool)).values())[-self._size :])
+
+    def count_blocks(self, hashes: Sequence[bytes]) -> int:
+        count = next((index for index, each in enumerate(hashes) if each not in self._slots), len(hashes))
+        for block_hash in reversed(hashes[:count]):  # so that the evictions that make room for them spare them
+            self._slots.move_to_end(block_hash)
+        return count
+
+    async def recall(self, hashes: Sequence[bytes], blocks: Sequence[int]) -> int:
+        if not (count := self.count_blocks(hashes)):
+            return 0
+        pairs = [(block, self._slots[each][0]) for each, block in zip(hashes[:count], blocks, strict=False)]
+        self._num_recalls += 1
+        try:
+            await self._copy("recall", self._engine.pool, self._memory.tensor, pairs).wait()
+        finally:
+            self._num_recalls -= 1
+            self._moved.set()
+        self._figures.recalled += count
+        return count
+
+    def cache_changed(self, change: CacheChange) -> None:
+        if change.kind == "cleared":
+            self._slots.clear()
+            self._free, self._figures.blocks = list(reversed(range(self._size))), 0
+        elif change.kind == "forgotten" and change.medium == GPU:
+            keys = [key for key in change.keys if key.hash in self._slots]
+            self._free += [self._slots.pop(key.hash)[0] for key in keys]
+            self._figures.blocks = len(self._slots)
+            self._engine.announce(CacheChange("forgotten", CPU, keys))
+
+    async def _copy_ahead(self) -> None:
+        while True:
+            await self._moved.wait()
+            self._moved.clear()
+            while not self._num_recalls and (keys := self._due()):  # a request waits for a recall, and none for this
+                await self._store_slowly(keys[: self._batch])
+
+    def _due(self) -> list[BlockKey]:
+        return [key for key in self._engine.next_evictions(self._ahead).values() if key.hash not in self._slots]
+
+    async def _store_slowly(self, keys: list[BlockKey]) -> None:
+        for first in range(0, len(keys), self._batch):
+            found = [(self._engine.find(key.hash), key) for key in keys[first : first + self._batch]]
+            if copy := self._store([(block, key) for block, key in found if block is not None]):
+                await copy.wait()
+
+    def _store(self, blocks: list[tuple[int, BlockKey]]) -> Event | None:
+        """They come in the order of their eviction, and leave this tier in the same."""
+        slots, pairs, stored, evicted = self._slots, [], [], []
+        for _, key in blocks:  # first, or one of them could be pushed out by another
+            if key.hash in slots:
+                slots.move_to_end(key.hash)
+        for block, key in blocks:
+            if key.hash in slots:
+                slots.move_to_end(key.hash)
+                continue
+            if not self._free:
+                slot, old = slots.popitem(last=False)[1]
+                self._free.append(slot)
+                evicted.append(old)
+            slots[key.hash] = (slot := self._free.pop(), key)
+            pairs.append((slot, block))
+            stored.append(key)
+        if not pairs:
+            return None
+        copy = self._copy("offload", self._memory.tensor, self._engine.pool, pairs)
+        self._leaving |= {block: copy for _, block in pairs}
+        self._figures.blocks = len(slots)
+        self._figures.stored += len(stored)
+        self._engine.announce(CacheChange("evicted", CPU, evicted))
+        self._engine.announce(CacheChange("stored", CPU, stored[::-1]))
+        return copy
+
+    def _copy(self, name: str, target: Tensor, source: Tensor, pairs: Iterable[tuple[int, int]]) -> Event:
+        def work() -> None:
+            with label(f"transfer: {name}"):
+                for to, origin in pairs:
+                    copy_across(target[to], source[origin])
+
+        return self._engine.transfer(work)

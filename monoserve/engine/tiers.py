@@ -1,0 +1,107 @@
+"""Between the prefix cache and the connectors: tells them how it changes, and has those below it bring blocks back."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+
+from monoserve.connectors.protocol import Connector
+from monoserve.core.cache import GPU, CacheChange
+from monoserve.device.streams import Event, Stream
+from monoserve.scheduler.scheduler import Scheduler
+from monoserve.scheduler.sequence import Sequence, State
+
+log = logging.getLogger(__name__)
+
+
+class Tiers:
+    def __init__(
+        self, scheduler: Scheduler, connectors: list[Connector], transfer: Stream, stir: Callable[[], None]
+    ) -> None:
+        self.below = [connector for connector in connectors if connector.needs.evicted_blocks]
+        self._scheduler, self._connectors, self._transfer, self._stir = scheduler, connectors, transfer, stir
+        self._fence: Event | None = None
+        self._recalls: set[asyncio.Task[None]] = set()
+        self._is_due = False
+        if self.below:
+            scheduler.prefixes.count_below = self._count
+
+    def fence(self) -> Event | None:
+        """Evicted blocks are still being read until then, so no block that was taken since may be written."""
+        if self._fence and self._fence.done():
+            self._fence = None
+        return self._fence
+
+    async def until_writable(self) -> None:
+        if fence := self.fence():
+            await fence.wait()
+
+    def settle(self) -> None:
+        """Passes on what the pool has done. After an eviction, this must come before the next launch."""
+        scheduler, pool, self._is_due = self._scheduler, self._scheduler.pool, False
+        journal, pool.journal = pool.journal, []
+        for kind, blocks in journal if self._connectors else ():
+            if kind == "evicted" and sum(connector.evicting(blocks) for connector in self.below):
+                self._fence = self._transfer.run(lambda: None)
+            self.announce(CacheChange(kind, GPU, list(blocks.values())))
+        while scheduler.to_recall:
+            self._start_recall(scheduler.to_recall.pop(0))
+        if pool.has_moved:
+            pool.has_moved = False
+            for connector in self.below:
+                connector.pool_moved()
+
+    def settle_soon(self) -> None:
+        if self._connectors and not self._is_due:
+            self._is_due = True
+            asyncio.get_running_loop().call_soon(self.settle)
+
+    def announce(self, change: CacheChange) -> None:
+        if change.keys or change.kind == "cleared":
+            for connector in self._connectors:
+                connector.cache_changed(change)
+
+    async def evict_all(self) -> None:
+        """With no tier below, nothing is left anywhere, and subscribers are told so in one word."""
+        self.settle()
+        await asyncio.gather(*(connector.spill() for connector in self.below))
+        (self._scheduler.pool.evict_all if self.below else self._scheduler.pool.forget_all)()
+        self.settle()
+
+    async def until_still(self) -> None:
+        """No copy to or from the pool is left."""
+        if self._recalls:
+            await asyncio.wait(self._recalls)
+        await self._transfer.run(lambda: None).wait()
+
+    def close(self) -> None:
+        for task in self._recalls:
+            task.cancel()
+
+    def _count(self, hashes: list[bytes]) -> int:
+        count = 0
+        for connector in self.below:
+            if count < len(hashes):
+                count += connector.count_blocks(hashes[count:])
+        return count
+
+    def _start_recall(self, sequence: Sequence) -> None:
+        places, own = range(sequence.num_published, sequence.num_offered), sequence.blocks
+        hashes, blocks = [sequence.block_hash(place) for place in places], [own[place] for place in places]
+        self._scheduler.pool.share(blocks)  # a copy cannot be taken back, so they stay held if the sequence leaves
+
+        async def recall() -> None:
+            count = 0
+            try:
+                await self.until_writable()
+                for connector in self.below:
+                    if count < len(blocks):
+                        count += await connector.recall(hashes[count:], blocks[count:])
+            except Exception:
+                log.exception("A connector could not bring blocks back, so they are computed")
+            self._stir()
+            self._scheduler.release(blocks)
+            if sequence.state is State.LOADING and sequence.blocks is own:
+                self._scheduler.recalled(sequence, count)
+
+        self._recalls.add(task := asyncio.create_task(recall()))
+        task.add_done_callback(self._recalls.remove)

@@ -1,0 +1,95 @@
+"""The engine as connectors see it: the `EngineView` of `connectors.protocol`."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+
+from monoserve.connectors.protocol import Prompt, WeightsId
+from monoserve.core.cache import BlockKey, CacheChange
+from monoserve.core.capacity import Capacity
+from monoserve.core.sampling import SamplingParams
+from monoserve.device.streams import Event
+from monoserve.observe.metrics import Metrics
+from monoserve.scheduler.ring import HiddenSpan
+
+if TYPE_CHECKING:
+    from monoserve.engine.engine import Engine
+
+
+class View:
+    def __init__(self, engine: "Engine") -> None:
+        self._engine, self._scheduler = engine, engine.scheduler
+
+    @property
+    def pool(self) -> Tensor:
+        return self._engine.runner.step.context.pool
+
+    @property
+    def hidden_pool(self) -> Tensor:
+        if not (pool := self._engine.runner.hidden_pool):
+            raise RuntimeError("a connector that reads hidden states must name them in its `needs`")
+        return pool.tensor
+
+    @property
+    def hidden_usage(self) -> float:
+        return ring.usage if (ring := self._scheduler.ring) else 0
+
+    @property
+    def capacity(self) -> Capacity:
+        return self._engine.runner.capacity
+
+    @property
+    def metrics(self) -> Metrics:
+        return self._engine.meter.metrics
+
+    @property
+    def weights(self) -> WeightsId:
+        return WeightsId(self._engine.store.version, self._engine.store.checksum)
+
+    @property
+    def is_awake(self) -> bool:
+        return self._engine.takes_work
+
+    @property
+    def is_starved(self) -> bool:
+        return self._scheduler.is_starved
+
+    @property
+    def backlog(self) -> int:
+        return self._scheduler.backlog
+
+    def share(self, blocks: list[int]) -> None:
+        self._scheduler.pool.share(blocks)
+
+    def release(self, blocks: list[int]) -> None:
+        self._engine.stir()
+        self._scheduler.release(blocks)
+
+    def release_span(self, span: HiddenSpan) -> None:
+        self._engine.stir()
+        self._scheduler.release_run(span.run)
+
+    def find(self, block_hash: bytes) -> int | None:
+        return self._scheduler.pool.find(block_hash)
+
+    def next_evictions(self, count: int) -> dict[int, BlockKey]:
+        return self._scheduler.pool.next_evictions(count)
+
+    def transfer(self, work: Callable[[], object]) -> Event:
+        return self._engine.runner.streams.transfer.run(work)
+
+    def announce(self, change: CacheChange) -> None:
+        self._engine.tiers.announce(change)
+
+    def end_fetches(self) -> None:
+        self._engine.connections.end_fetches()
+
+    async def prefill(
+        self, tokens: list[int], params: SamplingParams, salt: str, priority: int, attend: Callable[[Prompt], None]
+    ) -> None:
+        requests = self._engine.admission.admit([tokens], params, priority=priority, cache_salt=salt)
+        with self._engine.generate(requests, exchange=None) as generation:
+            attend(self._engine.connections.prompt_of(generation.sequences[0]))
+            async for _ in generation:
+                pass
