@@ -21,9 +21,8 @@ interop: .venv/installed-test .venv-interop/installed
 image-test:
 	$(or $(PYTHON),python3) container/image_test.py
 
-.venv-interop/installed: tests/interop/requirements.txt
-	$(or $(PYTHON),python3) -m venv .venv-interop
-	.venv-interop/bin/pip install -r $<
+.venv-interop/installed: tests/interop/requirements.txt scripts/install.sh
+	scripts/install.sh interop
 	touch $@
 
 .venv/installed-%: pyproject.toml scripts/install.sh

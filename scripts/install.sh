@@ -1,13 +1,16 @@
 #!/usr/bin/env bash
-# Installs the checkout into .venv, for the Makefile: install.sh serve|test
+# For the Makefile: install.sh serve|test puts the checkout into .venv, and install.sh interop other people's clients
+# into .venv-interop.
 set -euo pipefail
 
-if [ ! -x .venv/bin/pip ]; then
+venv=.venv
+[ "$1" != interop ] || venv=.venv-interop
+if [ ! -x $venv/bin/pip ]; then
     "${PYTHON:-python3}" -c 'import sys; sys.version_info >= (3, 11) or sys.exit("monoserve needs Python 3.11 or later; try make PYTHON=python3.12")'
-    "${PYTHON:-python3}" -m venv .venv
+    "${PYTHON:-python3}" -m venv $venv
 fi
-pip=.venv/bin/pip
-has() { .venv/bin/python -c "import importlib.util, sys; sys.exit(not importlib.util.find_spec('$1'))"; }
+pip=$venv/bin/pip
+has() { $venv/bin/python -c "import importlib.util, sys; sys.exit(not importlib.util.find_spec('$1'))"; }
 
 # On Linux, plain `torch` is a CUDA build of several GB. Without a GPU, prefer a +cpu build if pip can see one.
 if ! has torch && [ "$(uname)" = Linux ] && ! nvidia-smi -L >/dev/null 2>&1; then
@@ -25,6 +28,9 @@ if [ "$1" = test ]; then
     $pip install -e '.[test]'
     # A CUDA build of torch has brought its own Triton. Otherwise the kernel tests need one.
     has triton || $pip install 'triton==3.6.*'
+elif [ "$1" = interop ]; then
+    $pip install -r tests/interop/requirements.txt
+    $pip install --no-deps speculators==0.9.0 hs-connectors==0.9.0
 else
     $pip install -e .
 fi

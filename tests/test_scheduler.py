@@ -35,13 +35,19 @@ def make_request(prompt, max_tokens=4, scored=False, **fields):
 
 
 class Harness:
-    def __init__(self, blocks=8, seqs=4, budget=16, **options):
+    def __init__(self, blocks=8, seqs=4, budget=16, captures=False, has_tier=False, **options):
         self.capacity = Capacity(blocks * BLOCK, blocks, BLOCK, seqs, budget, 20)
-        self.scheduler = Scheduler(self.capacity, SchedulerSettings(**options))
+        self.scheduler = Scheduler(self.capacity, SchedulerSettings(**options), captures)
         self.sequences, self.in_flight = [], collections.deque()
         self.delivered, self.finished, self.aborted = collections.defaultdict(list), {}, set()
         self.rows, self.kv = {}, {}
         self.reads, self.leases = [], []  # what a connector holds: each is a sequence and blocks
+        self.ring, self.spans, self.states = {}, [], collections.defaultdict(list)
+        self.cached, self.tier, self.recalls = set(), {}, []
+        if has_tier:
+            self.scheduler.prefixes.count_below = lambda hashes: len(
+                list(itertools.takewhile(self.tier.__contains__, hashes))
+            )
 
     def add(self, request, seeking=False):
         self.sequences.append(self.scheduler.add(request, seeking))
@@ -57,7 +63,47 @@ class Harness:
             sequence = self.scheduler.to_load.pop()
             self.scheduler.pool.share(blocks := sequence.blocks[sequence.num_published : sequence.num_offered])
             self.reads.append((sequence, blocks))
+        self.read_journal()
+        while self.scheduler.to_recall:
+            sequence = self.scheduler.to_recall.pop()
+            places = range(sequence.num_published, sequence.num_offered)
+            sources = {sequence.blocks[place]: self.tier[sequence.block_hash(place)] for place in places}
+            self.scheduler.pool.share(list(sources))
+            self.recalls.append((sequence, sequence.blocks, sources))
         return plan
+
+    def read_journal(self):
+        journal, self.scheduler.pool.journal = self.scheduler.pool.journal, []
+        for kind, blocks in journal:
+            if kind == "cleared":
+                self.cached = set()
+            for block, key in blocks.items():
+                assert (key.hash in self.cached) == (kind != "stored")
+                self.cached ^= {key.hash}
+                if kind == "evicted":
+                    self.tier[key.hash] = [self.kv[block, offset] for offset in range(BLOCK)]
+
+    def end_recall(self, most=None):
+        """It lands even if its sequence has moved on."""
+        sequence, own, sources = self.recalls.pop(0)
+        filled = list(sources)[:most]
+        for block, offset in itertools.product(sources, range(BLOCK)):
+            self.kv[block, offset] = sources[block][offset] if block in filled else "garbage"
+        self.scheduler.release(list(sources))
+        if sequence.state is State.LOADING and sequence.blocks is own:
+            self.scheduler.recalled(sequence, len(filled))
+
+    def write_span(self):
+        """It is read as late as it could be, so that a run given away too soon is caught."""
+        sequence, span = self.spans.pop(0)
+        self.states[sequence].append(
+            (span.position, [self.ring[at] for at in range(span.place.start, span.place.stop)])
+        )
+        self.scheduler.release_run(span.run)
+
+    @property
+    def holds(self):
+        return [blocks for _, blocks in self.reads + self.leases] + [list(blocks) for *_, blocks in self.recalls]
 
     def end_read(self, index, is_good, with_token=False):
         """It lands even if its sequence has moved on."""
@@ -93,6 +139,10 @@ class Harness:
         for new in plan.new_blocks:
             assert new.index == len(self.rows[new.row][1])
             self.rows[new.row][1].append(new.block)
+        if capture := plan.capture:  # a token's state is all the tokens up to it
+            members = [(self.rows[row], count) for row, count in zip(plan.rows, plan.num_tokens, strict=True)]
+            states = [tokens[: start + i + 1] for (tokens, _, start, _), count in members for i in range(count)]
+            self.ring.update(enumerate(states[capture.first : capture.first + capture.count], capture.target))
         sampled = [self.compute(row, count) for row, count in zip(plan.rows, plan.num_tokens, strict=True)]
         scored = {span.member: list(span.targets) for span in plan.prompt_spans}
         self.deliver(self.scheduler.commit(StepResult(sampled, failed, {}, scored)))
@@ -108,6 +158,8 @@ class Harness:
                 self.finished[sequence] = delta.finish_reason
         self.leases += self.scheduler.kept
         self.scheduler.kept.clear()
+        self.spans += self.scheduler.captured
+        self.scheduler.captured.clear()
 
     def compute(self, row, count):
         tokens, blocks, start, salt = self.rows[row]
@@ -128,7 +180,7 @@ class Harness:
     def step(self, depth=2):
         while len(self.in_flight) < depth and self.plan():
             pass
-        if not self.in_flight and (self.reads or self.leases):  # the last one running may just have given way to them
+        if not self.in_flight and (self.holds or self.spans):  # the last one running may just have given way to them
             self.plan()
         assert self.in_flight or not self.scheduler.has_work, "there is work, and nothing will ever run"
         if self.in_flight:
@@ -141,6 +193,10 @@ class Harness:
                 self.end_read(0, is_good=True, with_token=len(self.reads) % 2)
             while self.leases:
                 self.end_lease(0)
+            while self.recalls:
+                self.end_recall()
+            while self.spans:
+                self.write_span()
             if not self.scheduler.has_work:
                 return
             self.step()
@@ -154,8 +210,12 @@ class SchedulerMachine(RuleBasedStateMachine):
         budget=st.integers(1, 20),
         enable_prefix_caching=st.sampled_from([True, True, False]),
         scheduling_policy=st.sampled_from(["fcfs", "priority"]),
+        captures=st.booleans(),
+        has_tier=st.booleans(),
     )
     def start(self, **options):
+        if options["captures"]:  # as start-up makes it; otherwise those that stood still might not all fit in a step
+            options["seqs"] = min(options["seqs"], options["budget"])
         self.harness = Harness(**options)
         self.scheduler = self.harness.scheduler
 
@@ -170,14 +230,28 @@ class SchedulerMachine(RuleBasedStateMachine):
         priority=st.integers(-1, 1),
         cache_salt=st.sampled_from(["", "", "salt"]),
         stop_tokens=st.sampled_from([frozenset(), frozenset([STOP])]),
-        connector=st.sampled_from([None, None, "seeks", "keeps"]),
+        connector=st.sampled_from([None, None, "seeks", "keeps", "saves", "saves output"]),
     )
     def add(self, data, fork, copies, connector, **fields):
         limit = self.harness.capacity.max_model_len
         prompt = [1 if i < fork else 2 for i in range(data.draw(st.integers(1, limit)))]
         request = make_request(prompt, limit - len(prompt) - data.draw(st.integers(0, limit - len(prompt))), **fields)
         for _ in range(copies):
-            self.harness.add(request, seeking=connector == "seeks").keeps_prompt = connector == "keeps"
+            sequence = self.harness.add(request, seeking=connector == "seeks")
+            sequence.keeps_prompt = connector == "keeps"
+            if self.scheduler.ring and connector in ("saves", "saves output"):
+                sequence.num_wanted = len(prompt) + (connector != "saves") * max(request.max_tokens - 1, 0)
+
+    @precondition(lambda self: self.harness.recalls)
+    @rule(most=st.sampled_from([None, None, 0, 1]))
+    def end_recall(self, most):
+        self.harness.end_recall(most)
+
+    @precondition(lambda self: self.harness.spans)
+    @rule(count=st.integers(1, 6))
+    def write_spans(self, count):
+        for _ in self.harness.spans[:count]:
+            self.harness.write_span()
 
     @precondition(lambda self: self.live(State.SEEKING))
     @rule()
@@ -218,12 +292,12 @@ class SchedulerMachine(RuleBasedStateMachine):
     @rule()
     def drop_kv(self):
         self.scheduler.drop_kv()
-        held = {block for _, blocks in self.harness.reads + self.harness.leases for block in blocks}
+        held = set(itertools.chain(*self.harness.holds))
         assert len(self.scheduler.pool.free) + len(held) == self.harness.capacity.num_blocks
 
-    @rule()
-    def reset_prefix_cache(self):
-        self.scheduler.pool.forget_all()
+    @rule(evicts=st.booleans())
+    def reset_prefix_cache(self, evicts):
+        self.scheduler.pool.evict_all() if evicts else self.scheduler.pool.forget_all()
 
     @rule(every=st.integers(0, 2))
     def hold_or_release(self, every):
@@ -249,9 +323,14 @@ class SchedulerMachine(RuleBasedStateMachine):
     def each_block_has_one_place(self):
         pool = self.scheduler.pool
         held = collections.Counter(block for sequence in self.harness.sequences for block in sequence.blocks)
-        held.update(block for _, blocks in self.harness.reads + self.harness.leases for block in blocks)
+        held.update(itertools.chain(*self.harness.holds))
         assert sorted([*held, *pool.free, *pool.cached]) == list(range(len(pool.holders)))
         assert pool.holders == [held[block] for block in range(len(pool.holders))]
+
+    @invariant()
+    def the_journal_tells_what_is_cached(self):
+        self.harness.read_journal()
+        assert self.harness.cached == set(self.scheduler.pool._by_hash)
 
     @invariant()
     def waiting_tokens_are_counted(self):
@@ -280,6 +359,12 @@ class SchedulerMachine(RuleBasedStateMachine):
             expected, got = undisturbed_output(sequence.request), harness.delivered[sequence]
             cut_short = sequence in harness.aborted or harness.finished[sequence] == "error"
             assert got == (expected[: len(got)] if cut_short else expected)
+            states, tokens = [], [*sequence.request.prompt, *got[:-1]][: sequence.num_wanted]
+            for position, more in harness.states[sequence]:
+                assert position in (0, len(states))
+                states = states[:position] + more
+            assert cut_short or states[: len(tokens)] == [tokens[: end + 1] for end in range(len(tokens))]
+        assert not self.scheduler.ring or self.scheduler.ring.usage == 0
 
 
 TestScheduler = SchedulerMachine.TestCase
