@@ -30,6 +30,8 @@ _AHEAD_STEPS = 2  # the blocks that so many of the largest steps would evict are
 # The GPU's copy engine finishes what one stream has queued before it turns to another, so a step's tokens wait for a
 # whole batch: about 0.6 ms.
 _BATCH_BYTES = 2**25
+# The host takes about as long to hear of a copy's end and to launch a step as this much takes to copy: 2 ms.
+_TAIL_BYTES = 3 * 2**25
 
 
 class HostTier(Connector):
@@ -38,7 +40,7 @@ class HostTier(Connector):
     def __init__(self, size_gib: float) -> None:
         self._size_gib = size_gib
         self._slots: OrderedDict[bytes, tuple[int, BlockKey]] = OrderedDict()  # by hash; the first is the next to go
-        self._leaving: dict[int, Event] = {}  # by block of the pool, the last copy that read it
+        self._leaving: dict[int, tuple[int, Event]] = {}  # by block of the pool: the last copy of it, numbered
         self._num_recalls = 0
         self._moved = asyncio.Event()
 
@@ -54,7 +56,7 @@ class HostTier(Connector):
         self._size = self._figures.capacity = count
         self._free = list(reversed(range(count)))
         self._ahead = min(_AHEAD_STEPS * math.ceil(capacity.max_num_batched_tokens / capacity.block_size), count // 2)
-        self._batch = max(_BATCH_BYTES // block_bytes, 1)
+        self._batch, self._tail = max(_BATCH_BYTES // block_bytes, 1), _TAIL_BYTES // block_bytes
         log.info("The host tier holds %s tokens in %s blocks", f"{count * capacity.block_size:,}", f"{count:,}")
 
     @asynccontextmanager
@@ -71,10 +73,10 @@ class HostTier(Connector):
     def pool_moved(self) -> None:
         self._moved.set()
 
-    def evicting(self, blocks: Mapping[int, BlockKey]) -> bool:
+    def evicting(self, blocks: Mapping[int, BlockKey]) -> None:
         self._store(list(blocks.items())[-self._size :])
-        copies = [self._leaving.pop(block) for block in blocks if block in self._leaving]
-        return not all(copy.done() for copy in copies)
+        if copies := [self._leaving.pop(block) for block in blocks if block in self._leaving]:
+            self._engine.fence(max(copies, key=lambda copy: copy[0])[1])
 
     async def spill(self) -> None:
         await self._store_slowly(list(self._engine.next_evictions(len(self._engine.pool)).values())[-self._size :])
@@ -89,12 +91,15 @@ class HostTier(Connector):
         if not (count := self.count_blocks(hashes)):
             return 0
         pairs = [(block, self._slots[each][0]) for each, block in zip(hashes[:count], blocks, strict=False)]
+        pool, split = self._engine.pool, max(count - self._tail, 0)
+        head, tail = (self._copy("recall", pool, self._memory.tensor, part) for part in (pairs[:split], pairs[split:]))
         self._num_recalls += 1
         try:
-            await self._copy("recall", self._engine.pool, self._memory.tensor, pairs).wait()
+            await head.wait()
         finally:
             self._num_recalls -= 1
             self._moved.set()
+        self._engine.fence(tail)
         self._figures.recalled += count
         return count
 
@@ -144,7 +149,7 @@ class HostTier(Connector):
         if not pairs:
             return None
         copy = self._copy("offload", self._memory.tensor, self._engine.pool, pairs)
-        self._leaving |= {block: copy for _, block in pairs}
+        self._leaving |= dict.fromkeys((block for _, block in pairs), (self._figures.stored, copy))
         self._figures.blocks = len(slots)
         self._figures.stored += len(stored)
         self._engine.announce(CacheChange("evicted", CPU, evicted))

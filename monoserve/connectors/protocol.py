@@ -152,6 +152,9 @@ class EngineView(Protocol):
     def transfer(self, work: Callable[[], object]) -> Event:
         """Queues copies on the transfer stream. On a CPU, `work` runs later, on another thread."""
 
+    def fence(self, event: Event) -> None:
+        """No step that is launched from now on, and no fetch, begins before this event of the transfer stream."""
+
     def announce(self, change: CacheChange) -> None:
         """Tells all connectors of a change in a tier of its own."""
 
@@ -215,11 +218,11 @@ class Connector:
     async def drain(self) -> None:
         """The server is shutting down, and waits for the handlers of `routes` to return."""
 
-    # The rest is for a tier below the pool, and is called only with `Needs.evicted_blocks`.
+    # The rest is for a tier below the pool, and is called only with `Needs.evicted_blocks`. It reads and writes the
+    # pool through `EngineView.transfer` alone, whose order keeps its copies apart.
 
-    def evicting(self, blocks: Mapping[int, BlockKey]) -> bool:
-        """The last chance to copy them. True keeps them unwritten until all that is on the transfer stream is done."""
-        return False
+    def evicting(self, blocks: Mapping[int, BlockKey]) -> None:
+        """The last chance to copy them. They are written next, so a copy that has not ended needs a `fence`."""
 
     def pool_moved(self) -> None:
         """`EngineView.next_evictions` may have changed."""
@@ -232,5 +235,8 @@ class Connector:
         return 0
 
     async def recall(self, hashes: Sequence[bytes], blocks: Sequence[int]) -> int:
-        """Fills as many of these blocks as it can, from the first on, and returns how many. The rest are computed."""
+        """Fills as many of these blocks as it can, from the first on, and returns how many. The rest are computed.
+
+        Steps go on meanwhile. It may return a moment before its copies end, behind a `fence`.
+        """
         return 0

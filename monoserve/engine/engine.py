@@ -238,7 +238,7 @@ class Engine:
         self._num_steps += 1
         name = labels.labeller and f"step {self._num_steps}: {len(plan.rows)} rows, {sum(plan.num_tokens)} tokens"
         with label(name or ""), label("launch"):
-            return self.runner.launch(plan, after=self.tiers.fence())
+            return self.runner.launch(plan, after=self.tiers.fences())
 
     async def commit(self, launched: Launched) -> None:
         await asyncio.sleep(0)  # when the device is ahead of the host, nothing else here would yield

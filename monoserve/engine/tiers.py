@@ -19,29 +19,32 @@ class Tiers:
     ) -> None:
         self.below = [connector for connector in connectors if connector.needs.evicted_blocks]
         self._scheduler, self._connectors, self._transfer, self._stir = scheduler, connectors, transfer, stir
-        self._fence: Event | None = None
+        self._fences: list[Event] = []
         self._recalls: set[asyncio.Task[None]] = set()
         self._is_due = False
         if self.below:
             scheduler.prefixes.count_below = self._count
 
-    def fence(self) -> Event | None:
-        """Evicted blocks are still being read until then, so no block that was taken since may be written."""
-        if self._fence and self._fence.done():
-            self._fence = None
-        return self._fence
+    def fence(self, event: Event) -> None:
+        self._fences = [*self.fences(), event]
+
+    def fences(self) -> list[Event]:
+        """Until these, the transfer stream reads blocks that have a new holder, or fills some that count as filled."""
+        if self._fences:
+            self._fences = [event for event in self._fences if not event.done()]
+        return self._fences
 
     async def until_writable(self) -> None:
-        if fence := self.fence():
-            await fence.wait()
+        for event in self.fences():
+            await event.wait()
 
     def settle(self) -> None:
         """Passes on what the pool has done. After an eviction, this must come before the next launch."""
         scheduler, pool, self._is_due = self._scheduler, self._scheduler.pool, False
         journal, pool.journal = pool.journal, []
         for kind, blocks in journal if self._connectors else ():
-            if kind == "evicted" and sum(connector.evicting(blocks) for connector in self.below):
-                self._fence = self._transfer.run(lambda: None)
+            for connector in self.below if kind == "evicted" else ():
+                connector.evicting(blocks)
             self.announce(CacheChange(kind, GPU, list(blocks.values())))
         while scheduler.to_recall:
             self._start_recall(scheduler.to_recall.pop(0))
@@ -92,7 +95,6 @@ class Tiers:
         async def recall() -> None:
             count = 0
             try:
-                await self.until_writable()
                 for connector in self.below:
                     if count < len(blocks):
                         count += await connector.recall(hashes[count:], blocks[count:])

@@ -79,6 +79,9 @@ class View:
     def transfer(self, work: Callable[[], object]) -> Event:
         return self._engine.runner.streams.transfer.run(work)
 
+    def fence(self, event: Event) -> None:
+        self._engine.tiers.fence(event)
+
     def announce(self, change: CacheChange) -> None:
         self._engine.tiers.announce(change)
 

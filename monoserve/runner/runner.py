@@ -83,7 +83,7 @@ class Runner:
         if self.hidden_pool:
             self.hidden_pool.free()
 
-    def launch(self, plan: Plan, after: Event | None = None) -> Launched:
+    def launch(self, plan: Plan, after: Sequence[Event] = ()) -> Launched:
         step, streams = self.step, self.streams
         slot = self._free_slots.pop() if self._free_slots else Slot(self.capacity, self.device)
         starts = list(itertools.accumulate(plan.num_tokens, initial=0))
@@ -120,7 +120,9 @@ class Runner:
                     target = self.hidden_pool.tensor.narrow(0, capture.target, capture.count)
                     copy_across(target, step.hidden.narrow(0, capture.first, capture.count))
 
-        streams.compute.run(forward, after=after)
+        for event in after:
+            streams.compute.run(lambda: None, after=event)
+        streams.compute.run(forward)
         sampled = streams.compute.run(sample, after=self._downloaded)  # it overwrites what that download reads
         self._downloaded = streams.copy.run(download, after=sampled)
         return Launched(plan, starts, num_logprobs, slot, self._downloaded)

@@ -5,7 +5,6 @@ import os
 import re
 import subprocess
 from pathlib import Path
-from typing import ClassVar
 
 import pytest
 import torch
@@ -54,23 +53,25 @@ def test_the_connector_with_arguments_beside_one_that_saves_output_too(examples,
 
 class Attic(Connector):
     needs = Needs(evicted_blocks=True)
-    kept: ClassVar = {}
     mood = "willing"
 
     def attach(self, engine):
-        self.pool = engine.pool
-        self.kept.clear()
+        self.engine, self.kept = engine, {}
 
     def evicting(self, blocks):
-        self.kept.update({key.hash: self.pool[block].clone() for block, key in blocks.items()})
-        return False
+        pool = self.engine.pool
+        self.kept |= (made := {key.hash: torch.empty_like(pool[0]) for key in blocks.values()})
+        self.engine.fence(self.engine.transfer(lambda: [made[key.hash].copy_(pool[b]) for b, key in blocks.items()]))
 
     def count_blocks(self, hashes):
         return next((index for index, each in enumerate(hashes) if each not in self.kept), len(hashes))
 
     async def recall(self, hashes, blocks):
-        for block_hash, block in zip(hashes, blocks, strict=True):
-            self.pool[block] = self.kept[block_hash] if self.mood == "willing" else torch.nan
+        def fill():
+            for block_hash, block in zip(hashes, blocks, strict=True):
+                self.engine.pool[block] = self.kept[block_hash] if self.mood == "willing" else torch.nan
+
+        await self.engine.transfer(fill).wait()
         return {"willing": len(blocks), "empty-handed": 0}[self.mood]
 
 

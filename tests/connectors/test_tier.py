@@ -35,6 +35,7 @@ def slow_copies(monkeypatch):
         copy(target, source)
 
     monkeypatch.setattr(host_tier, "copy_across", slow)
+    monkeypatch.setattr(host_tier, "_TAIL_BYTES", 3 * 8192)
 
 
 def push_out(server):
