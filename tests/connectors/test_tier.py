@@ -1,9 +1,10 @@
 """The host tier. A block of the tiny model is 8 KiB."""
 
+import json
 import random
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 import torch
@@ -186,10 +187,56 @@ def test_steps_go_on_during_a_recall_and_its_blocks_outlast_its_request(held_rec
 def test_a_recall_that_lands_after_new_weights_is_not_used(held_recall, trained, trained_reference):
     server, prompt, connection, gate = held_recall
     server.post("/update_weights_from_disk", {"model_path": str(trained)})
-    assert str(trained_reference.greedy(prompt, 6)).replace(" ", "") in connection.getresponse().read().decode()
+    assert json.load(connection.getresponse())["choices"][0]["token_ids"] == trained_reference.greedy(prompt, 6)
     gate.set()
     wait_until_quiet(server)
     assert recalled(server, prompt, trained_reference) == 0
+
+
+def test_a_recall_is_not_taken_for_the_later_one_of_its_request(held_recall, reference):
+    (server, prompt, connection, gate), second = held_recall, threading.Event()
+    try:
+        server.model.engine.runner.streams.transfer.run(second.wait)
+        server.post("/reset_prefix_cache?reset_running_requests=true")
+        wait_for_metric(server, "kv_cache_usage_perc", (6 + 7) / 16)
+        gate.set()
+        wait_for_metric(server, "kv_offload_recalled_blocks_total", 6)
+        assert server.metrics()["num_requests_kv_fetch_by_stage in_progress"] == 1
+    finally:
+        second.set()
+    assert json.load(connection.getresponse())["choices"][0]["token_ids"] == reference.greedy(prompt, 6)
+
+
+def test_a_sleep_keeps_the_pool_until_a_recall_has_landed(held_recall):
+    server, *_, gate = held_recall
+    with ThreadPoolExecutor(1) as thread:
+        slept = thread.submit(server.post, "/sleep?level=2")
+        wait_for_metric(server, "kv_offload_cached_blocks", 0)
+        assert not wait([slept], timeout=0.5).done and "kv_cache" not in server.model.control.waiting_for
+        gate.set()
+        slept.result()
+
+
+def test_a_peers_kv_does_not_land_on_blocks_that_are_still_leaving(tiered, start, reference, monkeypatch):
+    copy = host_tier.copy_across
+    monkeypatch.setattr(host_tier, "copy_across", lambda *tensors: time.sleep(0.03) or copy(*tensors))
+    server, prompt = (
+        tiered(prefill_peer=start(kv_role="producer").url, remote_prefill_min_tokens=200),
+        random_tokens(100),
+    )
+    tokens(server, ask(prompt))
+    assert recalled(server, random_tokens(240, seed=1), reference) == 240
+    assert recalled(server, prompt, reference) == 96
+
+
+def test_blocks_behind_logits_that_are_not_finite_leave_the_tier_too(tiered, reference):
+    server, prompt = tiered(), random_tokens(100)
+    tokens(server, ask(prompt))
+    server.post("/reset_prefix_cache")
+    [tier] = server.model.engine.connections.connectors
+    tier._memory.tensor.fill_(torch.nan)
+    assert server.refusal(PATH, ask(prompt))[0] == 500
+    assert recalled(server, prompt, reference) == 0
 
 
 def test_a_peer_is_asked_only_for_what_the_tier_lacks_much_of(tiered, start, reference):
