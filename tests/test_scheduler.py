@@ -79,6 +79,7 @@ class Harness:
                 self.cached = set()
             for block, key in blocks.items():
                 assert (key.hash in self.cached) == (kind != "stored")
+                assert kind != "stored" or key.parent is None or key.parent in self.cached
                 self.cached ^= {key.hash}
                 if kind == "evicted":
                     self.tier[key.hash] = [self.kv[block, offset] for offset in range(BLOCK)]
@@ -237,10 +238,12 @@ class SchedulerMachine(RuleBasedStateMachine):
         prompt = [1 if i < fork else 2 for i in range(data.draw(st.integers(1, limit)))]
         request = make_request(prompt, limit - len(prompt) - data.draw(st.integers(0, limit - len(prompt))), **fields)
         for _ in range(copies):
-            sequence = self.harness.add(request, seeking=connector == "seeks")
+            sequence = self.harness.add(request, seeking=connector not in (None, "keeps"))
             sequence.keeps_prompt = connector == "keeps"
             if self.scheduler.ring and connector in ("saves", "saves output"):
                 sequence.num_wanted = len(prompt) + (connector != "saves") * max(request.max_tokens - 1, 0)
+            if connector in ("saves", "saves output"):
+                self.scheduler.offer([sequence], 0)
 
     @precondition(lambda self: self.harness.recalls)
     @rule(most=st.sampled_from([None, None, 0, 1]))
@@ -334,7 +337,7 @@ class SchedulerMachine(RuleBasedStateMachine):
 
     @invariant()
     def waiting_tokens_are_counted(self):
-        assert self.scheduler._waiting_tokens == sum(sequence.num_tokens for sequence in self.live(State.WAITING))
+        assert self.scheduler._waiting.num_tokens == sum(sequence.num_tokens for sequence in self.live(State.WAITING))
         assert self.scheduler.num_waiting == len(self.live(State.WAITING, State.HELD, State.SEEKING, State.LOADING))
 
     @invariant()
@@ -457,3 +460,28 @@ def test_prompts_ride_along_in_slices_only_while_others_decode():
         scheduler.abort(sequence)
     scheduler.add(make_request([1] * 2000))
     assert sum(step()) == 512
+
+
+def test_no_backlog_that_waits_for_the_ring_holds_up_others():
+    harness = Harness(blocks=500, captures=True)
+    for number in range(300):  # far more tokens than one plan looks at
+        sequence = harness.add(make_request([number] * 900), seeking=True)
+        sequence.num_wanted = 900
+        harness.scheduler.offer([sequence], 0)
+    other = None
+    for _ in range(2):
+        while harness.scheduler.has_work:
+            harness.step()
+        other = other or harness.add(make_request([1, 2]))
+    assert list(harness.finished) == [other] and not harness.scheduler.is_starved
+
+
+def test_no_block_is_cached_after_one_that_a_failure_took_out():
+    harness = Harness(blocks=12)
+    harness.add(make_request([1] * 9, 12))
+    harness.step(depth=1)
+    harness.add(make_request([1] * 9, 12))
+    harness.plan()
+    harness.commit(failed=frozenset([1]))
+    harness.drain()
+    assert sorted(harness.finished.values()) == ["error", "length"] and not harness.scheduler.pool.cached

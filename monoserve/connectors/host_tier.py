@@ -68,7 +68,8 @@ class HostTier(Connector):
             task.cancel()
 
     def close(self) -> None:
-        self._memory.free()
+        if hasattr(self, "_memory"):
+            self._memory.free()
 
     def pool_moved(self) -> None:
         self._moved.set()

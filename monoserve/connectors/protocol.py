@@ -185,7 +185,7 @@ class Connector:
         return nullcontext()
 
     def close(self) -> None:
-        """An LLM has been closed, and no copy is left. It may block."""
+        """An LLM has been closed, or start-up has failed, perhaps before `attach`. It may block."""
 
     def check(self, exchange: Exchange, num_prompts: int) -> None:
         """Raises InvalidRequest if it cannot do as asked. Any thread may call this."""
@@ -237,6 +237,7 @@ class Connector:
     async def recall(self, hashes: Sequence[bytes], blocks: Sequence[int]) -> int:
         """Fills as many of these blocks as it can, from the first on, and returns how many. The rest are computed.
 
-        Steps go on meanwhile. It may return a moment before its copies end, behind a `fence`.
+        Steps go on meanwhile. It may return a moment before its copies end, behind a `fence`, and is cancelled at
+        --stall-timeout.
         """
         return 0

@@ -34,7 +34,7 @@ class _Multi(Struct, forbid_unknown_fields=True):
 class _Hidden(Struct, forbid_unknown_fields=True):
     shared_storage_path: Annotated[str, Meta(min_length=1)] | None = None
     num_writer_threads: Writers | None = None
-    use_synchronization_lock: bool = False
+    use_synchronization_lock: bool = True
     allow_custom_save_path: bool = False
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from monoserve.connectors.loading import FLAG_CURES
 from monoserve.connectors.protocol import Connector, Exchange
-from monoserve.core.errors import InvalidRequest
+from monoserve.core.errors import InvalidRequest, StartupError
 from monoserve.engine.generation import Generation
 from monoserve.engine.prompt import AttendedPrompt
 from monoserve.engine.view import View
@@ -41,7 +41,12 @@ class Connections:
     async def running(self) -> AsyncIterator[None]:
         async with AsyncExitStack() as stack:
             for connector in self.connectors:
-                await stack.enter_async_context(connector.running())
+                try:
+                    await stack.enter_async_context(connector.running())
+                except Exception as error:
+                    raise StartupError(
+                        f"the connector {type(connector).__name__} could not start: {error!r}"
+                    ) from error
             yield
 
     def check(self, exchange: Exchange, num_prompts: int) -> None:

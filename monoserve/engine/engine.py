@@ -65,7 +65,7 @@ class Engine:
         self._progressed = asyncio.Event()
         self._last_progress = 0.0
         self._num_steps = 0
-        self.tiers = Tiers(scheduler, connectors, runner.streams.transfer, self.stir)
+        self.tiers = Tiers(scheduler, connectors, runner.streams.transfer, self.stir, stall_timeout_s)
         self.connections = Connections(self, connectors)
 
     @property

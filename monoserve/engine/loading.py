@@ -55,15 +55,20 @@ def load_model(settings: Settings, is_offline: bool = False) -> LoadedModel:
     profiler = Profiler(read_profiler_config(profiler_config, on_gpu), on_gpu)
     connectors = load_connectors(settings, config, on_gpu, is_offline)
 
-    needs = reduce(operator.or_, (connector.needs for connector in connectors), Needs())
-    runner, residency, store = load_runner(checkpoint, config, settings.model, settings.capacity, needs)
-    eos_tokens = config.eos_tokens | generation_config.eos_tokens | tokenizer.eos_tokens
-    admission = Admission(runner.capacity, config.vocab_size, eos_tokens, settings.model.seed)
-    scheduler = Scheduler(runner.capacity, settings.scheduler, captures=bool(needs.hidden_layers))
-    meter = _make_meter(settings, config, runner, scheduler)
-    engine = Engine(
-        scheduler, runner, store, admission, loop, meter, profiler, settings.engine.stall_timeout, connectors
-    )
+    try:
+        needs = reduce(operator.or_, (connector.needs for connector in connectors), Needs())
+        runner, residency, store = load_runner(checkpoint, config, settings.model, settings.capacity, needs)
+        eos_tokens = config.eos_tokens | generation_config.eos_tokens | tokenizer.eos_tokens
+        admission = Admission(runner.capacity, config.vocab_size, eos_tokens, settings.model.seed)
+        scheduler = Scheduler(runner.capacity, settings.scheduler, captures=bool(needs.hidden_layers))
+        meter = _make_meter(settings, config, runner, scheduler)
+        engine = Engine(
+            scheduler, runner, store, admission, loop, meter, profiler, settings.engine.stall_timeout, connectors
+        )
+    except BaseException:  # an LLM's caller may try again, and needs their ports and memory back
+        for connector in connectors:
+            connector.close()
+        raise
     return LoadedModel(config, engine, Control(engine, residency), tokenizer, chat_template, generation_config)
 
 

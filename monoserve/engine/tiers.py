@@ -15,10 +15,16 @@ log = logging.getLogger(__name__)
 
 class Tiers:
     def __init__(
-        self, scheduler: Scheduler, connectors: list[Connector], transfer: Stream, stir: Callable[[], None]
+        self,
+        scheduler: Scheduler,
+        connectors: list[Connector],
+        transfer: Stream,
+        stir: Callable[[], None],
+        timeout_s: float,
     ) -> None:
         self.below = [connector for connector in connectors if connector.needs.evicted_blocks]
         self._scheduler, self._connectors, self._transfer, self._stir = scheduler, connectors, transfer, stir
+        self._timeout_s = timeout_s
         self._fences: list[Event] = []
         self._recalls: set[asyncio.Task[None]] = set()
         self._is_due = False
@@ -95,11 +101,14 @@ class Tiers:
         async def recall() -> None:
             count = 0
             try:
-                for connector in self.below:
-                    if count < len(blocks):
-                        count += await connector.recall(hashes[count:], blocks[count:])
+                async with asyncio.timeout(self._timeout_s):
+                    for connector in self.below:
+                        if count < len(blocks):
+                            count += await connector.recall(hashes[count:], blocks[count:])
             except Exception:
                 log.exception("A connector could not bring blocks back, so they are computed")
+                # Its copies may yet land. If the stream itself is stuck, steps now are too, and the watchdog sees it.
+                self.fence(self._transfer.run(lambda: None))
             self._stir()
             self._scheduler.release(blocks)
             if sequence.state is State.LOADING and sequence.blocks is own:

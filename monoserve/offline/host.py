@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import uvloop
 
-from monoserve.core.errors import EngineStopped, WrongState
+from monoserve.core.errors import EngineStopped, StartupError, WrongState
 from monoserve.core.settings import Settings
 from monoserve.engine.loading import LoadedModel, load_model
 
@@ -77,20 +77,26 @@ class Host:
             self._thread.join(timeout)
 
     def _run(self, settings: Settings, loaded: Future[LoadedModel]) -> None:
+        failure = None
         try:
             model = load_model(settings, is_offline=True)
         except BaseException as error:
             loaded.set_exception(error)
         else:
-            loaded.set_result(model)
-            self._loop.run_until_complete(self._serve(model))
+            try:
+                self._loop.run_until_complete(self._serve(model, loaded))
+            except StartupError as error:
+                failure = error
             model.control.close()
+            if failure:
+                loaded.set_exception(failure)
         finally:
             self._loop.close()
 
-    async def _serve(self, model: LoadedModel) -> None:
+    async def _serve(self, model: LoadedModel, loaded: Future[LoadedModel]) -> None:
         engine = model.engine
         async with engine.running():
+            loaded.set_result(model)
             await self._closing.wait()
             await engine.finish_profile()
             engine.fail(_CLOSED)

@@ -12,7 +12,7 @@ from tqdm.auto import tqdm
 
 from monoserve.connectors.hidden.saver import TENSORS
 from monoserve.connectors.protocol import Exchange
-from monoserve.core.errors import BAD_LOGITS, SaveFailed, WrongState
+from monoserve.core.errors import BAD_LOGITS, EngineStopped, InvalidRequest, TransferFailed, WrongState
 from monoserve.core.request import Request
 from monoserve.engine.loading import LoadedModel
 from monoserve.offline.host import Host
@@ -55,10 +55,12 @@ class Job:
                     versions = generation.weight_versions
                 if await model.engine.connections.conclude(generation, self.exchange, transcripts):
                     reply, self.exchange.was_answered = dict(self.exchange.reply), True
-        except SaveFailed as error:  # raised to the caller, it would cost the outputs of all the other prompts
+        except (EngineStopped, InvalidRequest, TransferFailed):
+            raise
+        except Exception as error:  # a connector's; raised to the caller, it would cost all the other outputs
             failure = error
         if failure or any(transcript.finish_reason == "error" for transcript in transcripts):
-            log.warning("Request %s has failed: %s", self.id, failure or BAD_LOGITS)
+            log.warning("Request %s has failed: %s", self.id, repr(failure) if failure else BAD_LOGITS)
         outputs = [completion_output(i, t, tokenizer, params.logprobs is not None) for i, t in enumerate(transcripts)]
         for output, states in zip(outputs, reply.pop(TENSORS, [None] * len(outputs)), strict=True):
             output.hidden_states, output.finish_reason = states, "error" if failure else output.finish_reason

@@ -44,6 +44,9 @@ class Prefixes:
         sequence.num_published = sequence.num_computed // self._block_size
         if not self._is_on or sequence.era != pool.era:
             return
+        if first and not sequence.has_copies and pool.find(sequence.block_hash(first - 1)) is None:
+            sequence.era = -1  # it shares blocks that another's failure has taken out
+            return
         # The originals of its copies may have been evicted, and what follows them would be found by nobody.
         for index in range(0 if sequence.has_copies else first, sequence.num_published):
             if (found := pool.find(sequence.block_hash(index))) is None:

@@ -9,7 +9,6 @@
 """
 
 import bisect
-import heapq
 import itertools
 from collections import deque
 from collections.abc import Iterable
@@ -24,6 +23,7 @@ from monoserve.scheduler.draft import Draft
 from monoserve.scheduler.prefixes import Prefixes
 from monoserve.scheduler.ring import HiddenSpan, Ring, Run
 from monoserve.scheduler.sequence import Sequence, State
+from monoserve.scheduler.waiting import Waiting
 
 # While sequences decode, prompts ride along in slices: a step reads the weights anyway, and no stream stalls for long.
 _MIN_SHARE = 256  # prompt tokens in such a step
@@ -45,8 +45,7 @@ class Scheduler:
         self._capacity = capacity
         self._settings = settings
         self._counter = itertools.count()
-        self._waiting: list[Sequence] = []  # a heap; aborted ones are dropped when they reach the top
-        self._num_waiting = self._waiting_tokens = 0
+        self._waiting = Waiting()
         self._held: set[Sequence] = set()
         self._seeking: set[Sequence] = set()
         self._loading: set[Sequence] = set()
@@ -73,7 +72,7 @@ class Scheduler:
 
     @property
     def num_waiting(self) -> int:
-        return self._num_waiting + len(self._held) + len(self._seeking) + len(self._loading)
+        return len(self._waiting) + len(self._held) + len(self._seeking) + len(self._loading)
 
     @property
     def fetch_stages(self) -> tuple[int, int, int]:
@@ -83,7 +82,7 @@ class Scheduler:
     @property
     def backlog(self) -> int:
         """Tokens that are known and have yet to be planned."""
-        return self._waiting_tokens + sum(sequence.num_pending for sequence in self._running)
+        return self._waiting.num_tokens + sum(sequence.num_pending for sequence in self._running)
 
     @property
     def num_steps_in_flight(self) -> int:
@@ -110,8 +109,6 @@ class Scheduler:
         """Does nothing to a sequence that has already ended."""
         if sequence.state is State.WAITING:
             self._dequeue(sequence, State.DONE)
-            if len(self._waiting) > 2 * self._num_waiting:  # nothing reaches the top while the engine sleeps
-                self._sweep()
         elif sequence.state is State.HELD:
             self._held.remove(sequence)
             sequence.move(State.DONE)
@@ -137,7 +134,7 @@ class Scheduler:
             if sequence.state is State.WAITING:
                 self._dequeue(sequence, State.HELD)
                 self._held.add(sequence)
-        self._sweep()
+        self._waiting.sweep()
 
     def release_held(self) -> None:
         while self._held:
@@ -260,9 +257,7 @@ class Scheduler:
         return self._is_throttled and sequence.lacks_hidden_states
 
     def _enqueue(self, sequence: Sequence) -> None:
-        heapq.heappush(self._waiting, sequence)
-        self._num_waiting += 1
-        self._waiting_tokens += sequence.num_tokens
+        self._waiting.add(sequence)
         self._is_blocked = False
 
     def _requeue(self, sequence: Sequence) -> None:
@@ -270,14 +265,8 @@ class Scheduler:
         self._enqueue(sequence)
 
     def _dequeue(self, sequence: Sequence, state: State) -> None:
-        sequence.move(state)
-        self._num_waiting -= 1
-        self._waiting_tokens -= sequence.num_tokens
+        self._waiting.leave(sequence, state)
         self._is_blocked = False
-
-    def _sweep(self) -> None:
-        self._waiting = [sequence for sequence in self._waiting if sequence.state is State.WAITING]
-        heapq.heapify(self._waiting)
 
     def _continue_decoding(self, draft: Draft) -> tuple[list[Sequence], bool]:
         """Returns the sequences with several tokens pending, and whether the rest had blocks without a preemption."""
@@ -296,7 +285,7 @@ class Scheduler:
         return prompting, not short and preemptions == self.num_preemptions
 
     def _prompt_share(self, decoding: int, prompting: list[Sequence]) -> int:
-        backlog = self._waiting_tokens + sum(sequence.num_pending for sequence in prompting)
+        backlog = self._waiting.num_tokens + sum(sequence.num_pending for sequence in prompting)
         total = decoding + max(_MIN_SHARE, backlog // _BACKLOG_PARTS)
         return -(-total // _ROUND) * _ROUND - decoding
 
@@ -319,26 +308,21 @@ class Scheduler:
         next_block, moving = self.prefixes.next_block, itertools.chain(self._running, self._loading)
         coming = set(map(next_block, itertools.filterfalse(self._stands_still, moving)))
         followers: list[Sequence] = []
-        passed_over: list[Sequence] = []
         seen = 0
-        while self._waiting and draft.budget and len(followers) < len(self._free_rows) and seen < MAX_ARRIVING_TOKENS:
-            sequence = heapq.heappop(self._waiting)
-            if sequence.state is State.DONE:
-                continue
+        while draft.budget and len(followers) < len(self._free_rows) and seen < MAX_ARRIVING_TOKENS:
+            if not (sequence := self._waiting.pop(capturing_too=not self._is_throttled)):
+                break
             seen += sequence.num_tokens
-            if self._stands_still(sequence):
-                passed_over.append(sequence)
-                continue
             hits, first_miss = self.prefixes.find(sequence)
             if first_miss and first_miss in coming:
                 followers.append(sequence)
             elif self._admit(sequence, hits, draft):
                 coming.add(next_block(sequence))
             else:
-                heapq.heappush(self._waiting, sequence)
+                self._waiting.put_back(sequence)
                 break
-        for sequence in followers + passed_over:
-            heapq.heappush(self._waiting, sequence)
+        for sequence in followers:
+            self._waiting.put_back(sequence)
 
     def _admit(self, sequence: Sequence, hits: list[int], draft: Draft) -> bool:
         # Blocks for all its tokens at once: a prompt that stalled half-way would hold memory and give nothing.

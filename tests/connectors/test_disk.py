@@ -1,5 +1,6 @@
 """Hidden states, and a disk that is slow, stuck, full or gone."""
 
+import asyncio
 import os
 import resource
 import shutil
@@ -12,8 +13,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from monoserve import LLM
+from monoserve.api import respond
+from monoserve.connectors.hidden import saver
 from tests.checkpoints import random_tokens
-from tests.connectors.states import UNSAVED, WITH_OUTPUT, assert_file, assert_saves
+from tests.connectors.states import UNSAVED, WITH_OUTPUT, assert_file, assert_saves, path_of
 from tests.pair.legs import PATH, ask, send_only, tokens, wait_until_quiet
 from tests.servers import command_server, wait_until
 
@@ -84,6 +87,31 @@ def test_a_stuck_disk_fails_saved_requests_until_it_is_back(saving, gate, refere
     wait_until(lambda: not os.listdir(folder) and server.metrics()["hidden_states_pool_usage_perc"] == 0)
     assert_saves(server, ask(random_tokens(300)), reference, LAYERS)
     assert server.metrics()["hidden_states_failed_requests_total"] == 4
+
+
+def test_a_short_prompt_does_not_hold_the_pool_while_it_waits_to_be_gathered(saving, monkeypatch):
+    monkeypatch.setattr(saver, "_GATHER_S", 3600)
+    reply = saving().post(PATH, ask([random_tokens(20, seed) for seed in range(30)], 1))
+    assert len(reply["kv_transfer_params"]["hidden_states_paths"]) == 30
+
+
+def test_a_stuck_write_spares_the_files_of_a_reply_that_is_on_its_way(saving, gate, monkeypatch):
+    server, reply, reached, may_go = saving(stall_timeout=2), respond._reply, threading.Event(), threading.Event()
+
+    async def late(*arguments):
+        reached.set()
+        await asyncio.to_thread(may_go.wait, 60)
+        return await reply(*arguments)
+
+    monkeypatch.setattr(respond, "_reply", late)
+    gate.set()
+    with ThreadPoolExecutor(1) as thread:
+        saved = thread.submit(server.post, PATH, ask([1, 2]))
+        assert reached.wait(60)
+        gate.clear()
+        assert server.refusal(PATH, ask([3]))[0] == 500
+        may_go.set()
+        assert os.path.exists(path_of(saved.result()))
 
 
 def test_a_client_that_leaves_during_the_write_leaves_no_file(saving, gate, folder):

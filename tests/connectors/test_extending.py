@@ -1,15 +1,19 @@
 """The examples of docs/extending.md, and a user's own tier."""
 
+import asyncio
 import json
 import os
 import re
 import subprocess
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 import torch
 
+from monoserve import LLM
 from monoserve.connectors import Connector, Needs
+from monoserve.core.errors import StartupError
 from tests.checkpoints import random_tokens
 from tests.connectors.states import assert_file, path_of
 from tests.pair.legs import PATH, Growth, ask, tokens, wait_until_quiet
@@ -72,16 +76,42 @@ class Attic(Connector):
                 self.engine.pool[block] = self.kept[block_hash] if self.mood == "willing" else torch.nan
 
         await self.engine.transfer(fill).wait()
+        await asyncio.sleep(3600 * (self.mood == "silent"))
         return {"willing": len(blocks), "empty-handed": 0}[self.mood]
 
 
-@pytest.mark.parametrize(("mood", "expected"), [("willing", 96), ("empty-handed", 32), ("broken", 32)])
+@pytest.mark.parametrize(("mood", "expected"), [("willing", 96), ("empty-handed", 32), ("broken", 32), ("silent", 32)])
 def test_a_users_tier_goes_on_where_the_host_tier_ends(start, reference, monkeypatch, mood, expected):
     monkeypatch.setattr(Attic, "mood", mood)
-    server, prompt = start(kv_offload_gb=2 * 8192 / 2**30, connector=f"{__name__}:Attic"), random_tokens(100)
+    server = start(kv_offload_gb=2 * 8192 / 2**30, connector=f"{__name__}:Attic", stall_timeout=3)
+    prompt = random_tokens(100)
     tokens(server, ask(prompt))
     server.post("/reset_prefix_cache")
     growth = Growth(server)
     assert tokens(server, ask(prompt)) == reference.greedy(prompt, 6)
     assert (growth["kv_offload_recalled_blocks_total"], growth.fetched) == (2, expected)
     wait_until_quiet(server)
+
+
+class CannotStart(Connector):
+    def running(self):
+        raise ConnectionError("no store")
+
+
+class FailsOnSeven(Connector):
+    @contextmanager
+    def attend(self, exchange, prompts):
+        async def answer(outputs):
+            exchange.reply["share"] = 1 / (prompts[0].request.prompt[0] - 7)
+
+        exchange.before_reply.append(answer)
+        yield
+
+
+def test_an_llm_with_a_connector_that_fails(tiny, caplog):
+    with pytest.raises(StartupError, match=r"CannotStart could not start.*no store"):
+        LLM(tiny, device="cpu", connector=f"{__name__}:CannotStart")
+    with LLM(tiny, device="cpu", connector=f"{__name__}:FailsOnSeven") as llm:
+        failed, other = llm.generate([[7], [9]])
+    assert failed.outputs[0].finish_reason == "error" and "ZeroDivisionError" in caplog.text
+    assert other.kv_transfer_params == {"share": 0.5}

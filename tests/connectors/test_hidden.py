@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 
 from monoserve import LLM, SamplingParams
 from monoserve.core.errors import InvalidRequest
+from monoserve.models.decoder import Decoder
 from tests.checkpoints import SMOLLM, Reference, random_tokens
 from tests.connectors.states import UNSAVED, WITH_OUTPUT, assert_file, assert_saves, assert_states, path_of
 from tests.pair.legs import PATH, Growth, ask, send_only, tokens, wait_until_quiet
@@ -182,7 +183,7 @@ def test_an_llm_returns_tensors(deep, deep_reference, device):
 
 def test_an_llm_with_vllms_flags_writes_files(deep, deep_reference, folder):
     layers = {"hf_config": {"eagle_aux_hidden_state_layer_ids": [3, 1]}}
-    extra = {"shared_storage_path": folder, "num_writer_threads": 2, "use_synchronization_lock": True}
+    extra = {"shared_storage_path": folder, "num_writer_threads": 2}
     transfer = {"kv_connector": "ExampleHiddenStatesConnector", "kv_role": "kv_producer"}
     with LLM(
         deep,
@@ -205,6 +206,14 @@ def test_sixteen_bit_states_are_as_close_as_transformers_own(saving, deep, deep_
     ours = load_file(path_of(saving(device=device, dtype=dtype).post(PATH, ask(prompt))))["hidden_states"]
     exact, theirs = (each.hidden_states(prompt)[:, LAYERS] for each in (deep_reference, Reference(deep, kind)))
     assert ours.dtype == kind and (ours.float() - exact).norm() < 2 * (theirs.float() - exact).norm()
+
+
+@pytest.mark.gpu
+def test_steps_stay_graphs(saving, deep_reference, monkeypatch):
+    server = saving(device="cuda")
+    for name in ("forward", "logits", "finish_all"):  # from now on, only a graph can run the model
+        monkeypatch.setattr(Decoder, name, None)
+    assert_saves(server, ask(random_tokens(150), 20, **WITH_OUTPUT), deep_reference, LAYERS)
 
 
 def test_a_real_model():

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from monoserve import LLM
 from monoserve.connectors import Connector, Needs
 from monoserve.connectors.vllm_config import fold_configs
 from monoserve.core.errors import StartupError
@@ -91,6 +92,7 @@ class WantsLayerOne(Connector):
         ({"kv_offload_gb": 1, "enable_prefix_caching": False}, "drop --no-enable-prefix-caching"),
         ({"kv_events_config": EVENTS | {"port": 1}}, "unknown field `port`"),
         ({"kv_events_config": EVENTS | {"endpoint": "127.0.0.1:5557"}}, "cannot use '127.0.0.1:5557'"),
+        ({"kv_events_config": EVENTS | {"endpoint": "ipc://\udc80"}}, "--kv-events-config"),
         ({"connector": "Mine"}, "package.module:Class"),
         ({"connector": "nowhere:Mine"}, "is it on PYTHONPATH"),
         ({"connector": "pathlib:Path"}, "must be a subclass"),
@@ -109,3 +111,15 @@ def test_a_replay_port_that_is_taken_says_so(tiny):
     with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(StartupError, match="already in use"):
         replay = f"tcp://127.0.0.1:{taken.getsockname()[1]}"
         load(tiny, kv_events_config=EVENTS | {"endpoint": "tcp://127.0.0.1:*", "replay_endpoint": replay})
+
+
+def test_an_llm_gives_its_port_back_when_it_fails_to_start_and_when_it_closes(tiny):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        replay = f"tcp://127.0.0.1:{probe.getsockname()[1]}"
+    config = EVENTS | {"endpoint": "tcp://127.0.0.1:*", "replay_endpoint": replay}
+    with pytest.raises(StartupError, match="less than one block") as failure:
+        LLM(tiny, device="cpu", kv_events_config=config, kv_offload_gb=1e-9)
+    for _ in range(2):
+        with LLM(tiny, device="cpu", kv_events_config=config) as llm:
+            assert llm.generate([[1]])
+    del failure  # until now, it kept all that the first had made

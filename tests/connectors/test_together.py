@@ -17,10 +17,11 @@ NEW_TOKENS = 24
 
 
 def multi_connector(folder):
+    saving = {"shared_storage_path": folder, "use_synchronization_lock": False}
     listed = [
         {"kv_connector": "NixlConnector", "kv_role": "kv_both", "kv_connector_extra_config": {"kv_lease_duration": 2}},
         {"kv_connector": "OffloadingConnector", "kv_connector_extra_config": {"cpu_bytes_to_use": 80 * 8192}},
-        {"kv_connector": "ExampleHiddenStatesConnector", "kv_connector_extra_config": {"shared_storage_path": folder}},
+        {"kv_connector": "ExampleHiddenStatesConnector", "kv_connector_extra_config": saving},
     ]
     return {"kv_connector": "MultiConnector", "kv_role": "kv_both", "kv_connector_extra_config": {"connectors": listed}}
 

@@ -158,7 +158,7 @@ def test_clients_that_leave_during_a_sleep_leave_nothing_behind(server):
         with server.open("/v1/completions", {"prompt": "a", "stream": True}):
             wait_until(lambda: scheduler.num_waiting == 1)
         wait_until(lambda: scheduler.num_waiting == 0)
-    assert not scheduler._waiting
+    assert not any(scheduler._waiting._heaps)
 
 
 def test_a_wake_that_finds_no_memory_is_undone(server, reference, monkeypatch):

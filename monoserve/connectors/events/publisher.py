@@ -10,7 +10,7 @@ import time
 from collections import deque
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 import zmq
@@ -35,18 +35,17 @@ _MAX_INCOMING_BYTES = 4096
 class Publisher(Connector):
     def __init__(self, config: Config) -> None:
         """Takes its ports at once, so that a clash is told before the weights are read."""
-        self._context = zmq.Context()
-        self._speller, self._topic = Speller(), config.topic.encode(errors="surrogateescape")
+        self._speller, self._topic = Speller(), config.topic.encode()
         self._events: list[Event] = []
         self._kept: deque[tuple[bytes, bytes]] = deque(maxlen=config.buffer_steps if config.replay_endpoint else 0)
         self._next_number = 0
-        self._replay = None
-        self._socket, endpoint = self._open(zmq.PUB, config.endpoint, config.hwm, _listens(config.endpoint))
-        self._config = msgspec.structs.replace(config, endpoint=endpoint)
-        if config.replay_endpoint:  # room for a whole replay, twice over since ZMQ counts what has left only in halves
-            self._replay, self._config.replay_endpoint = self._open(
-                zmq.ROUTER, config.replay_endpoint, 2 * config.buffer_steps + 2, listens=True
-            )
+        self._context = zmq.asyncio.Context()
+        self._socket = self._context.socket(zmq.PUB, socket_class=zmq.Socket)  # type: ignore[arg-type]
+        self._router = self._context.socket(zmq.ROUTER)
+        endpoint = self._open(self._socket, config.endpoint, config.hwm, _listens(config.endpoint))
+        room = 2 * config.buffer_steps + 2  # a whole replay twice, since ZMQ counts what has left only in halves
+        replay = config.replay_endpoint and self._open(self._router, config.replay_endpoint, room, listens=True)
+        self._config = msgspec.structs.replace(config, endpoint=endpoint, replay_endpoint=replay)
         log.info("KV events go to %s, with prompts' tokens in them and no key to guard them", endpoint)
 
     def routes(self) -> Mapping[str, "Handler"]:
@@ -59,17 +58,19 @@ class Publisher(Connector):
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        task = asyncio.create_task(self._serve_replays(self._replay)) if self._replay else None
+        task = asyncio.create_task(self._serve_replays())
         try:
             yield
         finally:
             self._events += self._speller.events(CacheChange("cleared", "", []))
             self._send()
-            if task:
-                task.cancel()
-                await asyncio.wait([task])
+            task.cancel()
+            await asyncio.wait([task])
             self._socket.close(_LINGER_MS)
-            self._context.destroy()
+            self.close()
+
+    def close(self) -> None:
+        self._context.destroy(linger=0)  # left to the garbage collector, this can wait for good
 
     def cache_changed(self, change: CacheChange) -> None:
         if not self._events:  # by then the step that evicted these has been launched
@@ -84,31 +85,29 @@ class Publisher(Connector):
             self._kept.append(batch)
             self._socket.send_multipart([self._topic, *batch], zmq.DONTWAIT)
 
-    async def _serve_replays(self, router: zmq.Socket[bytes]) -> None:
-        with zmq.asyncio.Socket(router) as socket:
-            while True:
-                asker, *frames = await socket.recv_multipart()
-                await asyncio.sleep(0)  # a message that is there already is handed over without a turn of the loop
-                if len(frames) != 2 or frames[0] or len(frames[1]) != 8:
-                    continue
-                skipped = int.from_bytes(frames[1], "big") - (self._next_number - len(self._kept))
-                for count, batch in enumerate(list(self._kept)[max(skipped, 0) :], 1):
-                    await socket.send_multipart([asker, b"", self._topic, *batch])
-                    if count % _REPLAYED_PER_TURN == 0:
-                        await asyncio.sleep(0)
-                await socket.send_multipart([asker, b"", *_END_OF_REPLAY])
+    async def _serve_replays(self) -> None:
+        router = self._router
+        while True:
+            asker, *frames = await router.recv_multipart()
+            await asyncio.sleep(0)  # a message that is there already is handed over without a turn of the loop
+            if len(frames) != 2 or frames[0] or len(frames[1]) != 8:
+                continue
+            skipped = int.from_bytes(frames[1], "big") - (self._next_number - len(self._kept))
+            for count, batch in enumerate(list(self._kept)[max(skipped, 0) :], 1):
+                await router.send_multipart([asker, b"", self._topic, *batch])
+                if count % _REPLAYED_PER_TURN == 0:
+                    await asyncio.sleep(0)
+            await router.send_multipart([asker, b"", *_END_OF_REPLAY])
 
-    def _open(self, kind: int, endpoint: str, most_queued: int, listens: bool) -> tuple[zmq.Socket[bytes], str]:
-        """Returns the endpoint too, with the port that a `*` was given."""
-        socket = self._context.socket(kind)
-        socket.sndhwm, socket.linger, socket.maxmsgsize = most_queued, 0, _MAX_INCOMING_BYTES
-        socket.ipv6 = "[" in endpoint
+    def _open(self, socket: zmq.Socket[Any], endpoint: str, most_queued: int, listens: bool) -> str:
+        """Returns the endpoint, with the port that a `*` was given."""
+        socket.sndhwm, socket.maxmsgsize, socket.ipv6 = most_queued, _MAX_INCOMING_BYTES, "[" in endpoint
         try:
             (socket.bind if listens else socket.connect)(endpoint)
         except zmq.ZMQError as error:
-            self._context.destroy()
+            self.close()
             raise StartupError(f"--kv-events-config cannot use {endpoint!r}: {error.strerror}") from None
-        return socket, socket.getsockopt_string(zmq.LAST_ENDPOINT) if endpoint.endswith(":*") else endpoint
+        return socket.getsockopt_string(zmq.LAST_ENDPOINT) if endpoint.endswith(":*") else endpoint
 
 
 def _listens(endpoint: str) -> bool:

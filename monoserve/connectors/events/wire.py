@@ -12,14 +12,15 @@ from monoserve.core.errors import StartupError
 
 Event = dict[str, Any]
 _Size = Annotated[int, Meta(ge=0, le=10**9)]
+_Text = Annotated[str, Meta(pattern=r"\A[^\x00\ud800-\udfff]*\Z")]  # what ZMQ can be given
 
 
 class Config(Struct, forbid_unknown_fields=True):
     enable_kv_cache_events: bool = False
     publisher: Literal["zmq", "null"] = "zmq"
-    endpoint: str = "tcp://*:5557"
-    replay_endpoint: str | None = None
-    topic: str = ""
+    endpoint: _Text = "tcp://*:5557"
+    replay_endpoint: _Text | None = None
+    topic: _Text = ""
     buffer_steps: _Size = 10_000
     hwm: _Size = 100_000
     max_queue_size: _Size = 100_000  # changes nothing: no queue stands before the socket's own

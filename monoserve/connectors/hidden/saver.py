@@ -103,7 +103,7 @@ class Saver(Connector):
         try:
             yield
         finally:
-            self._open.remove(saving)
+            self._open.discard(saving)
             if not exchange.was_answered:  # then nobody knows the files' names
                 for record in saving.records:
                     record.discard()
@@ -116,13 +116,17 @@ class Saver(Connector):
     def _receive(self, records: list[Record], choice: int, span: HiddenSpan) -> None:
         record = records[choice]
         record.add(span)
-        if record.num_unwritten >= _GATHER_TOKENS or self._engine.hidden_usage > _CROWDED:
+        if record.num_unwritten >= _GATHER_TOKENS:
             record.flush()
         else:
             self._gathering.add(record)
             self._timer = self._timer or asyncio.get_running_loop().call_later(_GATHER_S, self._flush_gathered)
+        if self._engine.hidden_usage > _CROWDED:  # the oldest span holds up the whole ring, whosever it is
+            self._flush_gathered()
 
     def _flush_gathered(self) -> None:
+        if self._timer:
+            self._timer.cancel()
         self._timer = None
         while self._gathering:
             self._gathering.pop().flush()
@@ -138,6 +142,7 @@ class Saver(Connector):
             await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
             if saving.failure.done():
                 raise saving.failure.result()
+        self._open.remove(saving)  # no other request's trouble may take its files now
         results = [task.result() for task in tasks for _ in range(1 if saving.with_output else n)]
         self._figures.tokens += sum(map(len, sequences))
         if not self._folder:

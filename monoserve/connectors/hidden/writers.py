@@ -34,6 +34,8 @@ class Writers:
 
     async def run(self, work: Callable[[], T]) -> T:
         """Waits beyond the deadline too, since a thread cannot be stopped and still reads what it was given."""
+        if not self._count:  # a reply that a shutdown cut off
+            return work()
         done: Future[T] = Future()
 
         def call() -> None:
