@@ -47,7 +47,7 @@ def test_the_engine_gives_way_to_overdue_readers(tiny, monkeypatch, overdue_seco
     engine, sizes = load(tiny).engine, []
     launch = engine.launch
 
-    def launch_and_land(plan, after):  # the device is always ahead of the host
+    def launch_and_land(plan):  # the device is always ahead of the host
         launched = launch(plan)
         launched.landed.synchronize()
         return launched

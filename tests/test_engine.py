@@ -240,7 +240,7 @@ def test_a_step_replays_two_graphs_and_neither_syncs_nor_compiles(tiny, alone, m
         counts["steps"] += 1
         torch.cuda.set_sync_debug_mode("error")
         try:
-            return launch(plan)
+            return launch(plan, after)
         finally:
             torch.cuda.set_sync_debug_mode("default")
 
