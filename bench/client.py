@@ -8,7 +8,7 @@ import time
 from dataclasses import dataclass, field
 from itertools import pairwise
 from multiprocessing.connection import Connection
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import aiohttp
 
@@ -21,7 +21,7 @@ class Workload:
     tokens_in: int
     tokens_out: int
     requests: int
-    sampling: dict[str, float] = field(default_factory=dict)  # request fields; greedy without any
+    sampling: dict[str, Any] = field(default_factory=dict)  # request fields; greedy without any
     probe_health: bool = False
 
 

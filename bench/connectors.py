@@ -3,12 +3,12 @@
 import argparse
 import json
 import random
-import shutil
 import statistics
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +30,7 @@ class Bench:
         self._args, self._config = args, json.loads((args.checkpoint / "config.json").read_text())
 
     def hidden(self) -> None:
-        last, workload = self._config["num_hidden_layers"], WORKLOADS["prefill"]
+        workload = WORKLOADS["prefill"]
         with tempfile.TemporaryDirectory(dir=self._args.ram_disk) as folder, ExitStack() as stack:
 
             def check_files() -> None:
@@ -38,15 +38,21 @@ class Bench:
                 least = workload.tokens_in * 4 * self._config["hidden_size"] * 2  # four layers, in 16 bits
                 if sum(size > least for size in sizes) < workload.requests:
                     raise RuntimeError(f"{len(sizes)} files were saved, of {set(sizes)} bytes")
-                shutil.rmtree(folder)
-                Path(folder).mkdir()
+                _empty(folder)
 
-            saving = ("--hidden-states-dir", folder, "--hidden-states-layers", f"2,{last // 2},{last - 3},{last}")
+            saving = self._saving(folder)
             flags = {_PLAIN: (), _WHOLE: ("--engine-loop", "bench.loops:WholeLastLayer"), _CONNECTED: saving}
             for port, more in flags.items():
                 stack.enter_context(self._server(port, "--gpu-memory-utilization", "0.3", *more))
             ports = {"plain": _PLAIN, "whole_last_layer": _WHOLE, "saving": _CONNECTED}
             self._in_turns("prefill", "input_tokens_per_s", ports, check_files)
+
+    def output(self) -> None:
+        ports, params = {"plain": _PLAIN, "saving": _CONNECTED}, {"include_output_tokens": True}
+        with tempfile.TemporaryDirectory(dir=self._args.ram_disk) as folder, self._against_plain(*self._saving(folder)):
+            self._in_turns(
+                "throughput", "output_tokens_per_s", ports, lambda: _empty(folder), kv_transfer_params=params
+            )
 
     def tier(self) -> None:
         with self._against_plain("--kv-offload-gb", str(_TIER_GIB)):
@@ -101,22 +107,29 @@ class Bench:
             same = _count_equal(hits, [_choice(_CONNECTED, body) for body in longer])
         show("against a hit in the pool", prompts=len(longer), same_tokens_and_logprobs=same)
 
-    def _in_turns(self, name: str, figure: str, ports: dict[str, int], after: Callable[[], None] | None = None) -> None:
-        """The last of `ports` has the connector. The order changes each round, as a card slows while it warms up."""
+    def _in_turns(
+        self, name: str, figure: str, ports: dict[str, int], after: Callable[[], None] | None = None, **fields: Any
+    ) -> None:
+        """The last of `ports` has the connector, and gets `fields`. The order alternates, as a card warms up."""
         vocab_size, model = self._config["vocab_size"], str(self._args.checkpoint)
         targets = {server: Target(f"{root(port)}/v1", model, {}, vocab_size) for server, port in ports.items()}
         runs: dict[str, list[float]] = {server: [] for server in ports}
-        for target in targets.values():
-            warm_up(target, WORKLOADS[name])
+        *others, connected = ports
+        workloads = dict.fromkeys(others, WORKLOADS[name]) | {connected: replace(WORKLOADS[name], sampling=fields)}
+        for server, target in targets.items():
+            warm_up(target, workloads[server])
         for number in range(self._args.repeat):
             for server in list(ports)[:: -1 if number % 2 else 1]:
-                runs[server].append(measure(targets[server], WORKLOADS[name])[figure])
+                runs[server].append(measure(targets[server], workloads[server])[figure])
             if after:
                 after()
-        *others, connected = ports
         ours = statistics.median(runs[connected])
         shares = {f"percent_of_{other}": round(100 * ours / statistics.median(runs[other]), 2) for other in others}
         show(name, figure=figure, **{server: spread(values) for server, values in runs.items()}, **shares)
+
+    def _saving(self, folder: str) -> tuple[str, ...]:
+        last = self._config["num_hidden_layers"]
+        return "--hidden-states-dir", folder, "--hidden-states-layers", f"2,{last // 2},{last - 3},{last}"
 
     def _body(self, length: int) -> Body:
         prompt = random.choices(range(FIRST_PROMPT_ID, self._config["vocab_size"]), k=length)
@@ -137,6 +150,11 @@ class Bench:
             yield
         finally:
             server.stop()
+
+
+def _empty(folder: str) -> None:
+    for path in Path(folder).iterdir():
+        path.unlink()
 
 
 def _choice(port: int, body: Body) -> Any:
@@ -161,9 +179,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("checkpoint", type=Path, help="a folder, as bench.checkpoint writes")
     parser.add_argument("results", type=Path, help="a folder for the servers' logs")
-    parser.add_argument("parts", nargs="+", choices=["hidden", "tier", "tokens", "events"])
+    parser.add_argument("parts", nargs="+", choices=["hidden", "output", "tier", "tokens", "events"])
     parser.add_argument("--repeat", type=positive, default=4, help="runs of a workload on each server")
-    parser.add_argument("--ram-disk", type=Path, default=Path("/dev/shm"), help="8 GB of it are used")
+    parser.add_argument("--ram-disk", type=Path, default=Path("/dev/shm"), help="16 GB of it are used")
     args = parser.parse_args()
     if not (args.checkpoint / "config.json").exists():
         parser.error(f"{args.checkpoint} holds no checkpoint")

@@ -14,7 +14,7 @@ import pytest
 
 from monoserve import LLM
 from monoserve.api import respond
-from monoserve.connectors.hidden import saver
+from monoserve.connectors.hidden import pacer
 from tests.checkpoints import random_tokens
 from tests.connectors.states import UNSAVED, WITH_OUTPUT, assert_file, assert_saves, path_of
 from tests.pair.legs import PATH, ask, send_only, tokens, wait_until_quiet
@@ -90,7 +90,7 @@ def test_a_stuck_disk_fails_saved_requests_until_it_is_back(saving, gate, refere
 
 
 def test_a_short_prompt_does_not_hold_the_pool_while_it_waits_to_be_gathered(saving, monkeypatch):
-    monkeypatch.setattr(saver, "_GATHER_S", 3600)
+    monkeypatch.setattr(pacer, "_QUIET_S", 3600)
     reply = saving().post(PATH, ask([random_tokens(20, seed) for seed in range(30)], 1))
     assert len(reply["kv_transfer_params"]["hidden_states_paths"]) == 30
 

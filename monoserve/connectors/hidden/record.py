@@ -19,7 +19,6 @@ class Record:
         release: Callable[[HiddenSpan], None],
         fail: Callable[[Exception], None],
     ) -> None:
-        self.num_unwritten = 0
         self._sink, self._pool, self._writers, self._release, self._fail = sink, pool, writers, release, fail
         self._spans: list[HiddenSpan] = []
         self._end = 0  # the position after the last span
@@ -35,7 +34,6 @@ class Record:
         assert span.position in (0, self._end)
         self._spans.append(span)
         self._end = span.position + span.num_tokens
-        self.num_unwritten += span.num_tokens
 
     def flush(self) -> None:
         if self._spans and not self._is_flushing:
@@ -80,7 +78,7 @@ class Record:
             return None
 
     def _take(self) -> list[HiddenSpan]:
-        spans, self._spans, self.num_unwritten = self._spans, [], 0
+        spans, self._spans = self._spans, []
         return spans
 
     def _release_all(self, spans: list[HiddenSpan]) -> None:

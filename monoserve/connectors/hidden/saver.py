@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from monoserve.connectors.hidden.pacer import Pacer
 from monoserve.connectors.hidden.record import Record
 from monoserve.connectors.hidden.sinks import FileSink, Layout, TensorSink
 from monoserve.connectors.hidden.writers import Writers
@@ -27,11 +28,6 @@ log = logging.getLogger(__name__)
 SAVE, WITH_OUTPUT = "save_hidden_states", "include_output_tokens"
 PATH, PATHS = "hidden_states_path", "hidden_states_paths"
 TENSORS = "hidden_states"  # in an LLM's reply alone
-
-# Each write takes the GIL from the event loop a few times, so a decoding request's rows are gathered first.
-_GATHER_TOKENS = 32
-_GATHER_S = 0.25
-_CROWDED = 0.5  # of the pinned pool; beyond it nothing is gathered
 
 
 @dataclass(eq=False)
@@ -56,14 +52,13 @@ class Saver(Connector):
         self._folder = None if folder is None else _prepare(folder)
         self._num_writers, self._with_lock_files, self._timeout_s = num_writers, with_lock_files, timeout_s
         self._open: set[_Saving] = set()
-        self._gathering: set[Record] = set()
-        self._timer: asyncio.TimerHandle | None = None
         self._notices = Notices()
 
     def attach(self, engine: EngineView) -> None:
         self._engine, self._figures, pool = engine, engine.metrics.saves, engine.hidden_pool
         self._layout = Layout(self.needs.hidden_layers, pool.shape[2], pool.dtype)
         self._pool = pool.flatten(1).view(torch.uint8).numpy()
+        self._pacer = Pacer(len(pool), lambda: engine.hidden_usage)
         where = f"saved to {self._folder}" if self._folder else "returned"
         log.info("The hidden states of layers %s are %s", ", ".join(map(str, self._layout.layers)), where)
 
@@ -114,22 +109,8 @@ class Saver(Connector):
         return Record(sink, self._pool, self._writers, self._engine.release_span, partial(self._fail, saving))
 
     def _receive(self, records: list[Record], choice: int, span: HiddenSpan) -> None:
-        record = records[choice]
-        record.add(span)
-        if record.num_unwritten >= _GATHER_TOKENS:
-            record.flush()
-        else:
-            self._gathering.add(record)
-            self._timer = self._timer or asyncio.get_running_loop().call_later(_GATHER_S, self._flush_gathered)
-        if self._engine.hidden_usage > _CROWDED:  # the oldest span holds up the whole ring, whosever it is
-            self._flush_gathered()
-
-    def _flush_gathered(self) -> None:
-        if self._timer:
-            self._timer.cancel()
-        self._timer = None
-        while self._gathering:
-            self._gathering.pop().flush()
+        records[choice].add(span)
+        self._pacer.received(records[choice], span.num_tokens)
 
     async def _conclude(self, saving: _Saving, exchange: Exchange, outputs: Sequence[Sequence[int]]) -> None:
         n = saving.prompts[0].request.params.n
