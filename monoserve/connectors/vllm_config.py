@@ -3,16 +3,14 @@
 import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Literal
 
-import msgspec
 from msgspec import Meta, Struct
 
 from monoserve.core.errors import StartupError
+from monoserve.core.flags import read_json_flag, restate
 from monoserve.core.settings import ConnectorSettings, JsonObject, Settings, Writers
 from monoserve.runner.budget import GIB
-
-S = TypeVar("S", bound=Struct)
 
 _FLAG = "--kv-transfer-config"
 _NIXL, _HIDDEN, _OFFLOAD = "NixlConnector", "ExampleHiddenStatesConnector", "OffloadingConnector"
@@ -66,11 +64,8 @@ class Folded:
     own: list[tuple[str, JsonObject]] = field(default_factory=list)  # package.module:Class, and its arguments
     with_lock_files: bool = False
 
-    def set(self, name: str, value: object, flag: str) -> None:
-        if value is not None:
-            if (given := getattr(self.settings, name)) not in (value, getattr(ConnectorSettings, name)):
-                raise StartupError(f"--{name.replace('_', '-')} is {given}, but {flag} says {value}; drop one")
-            self.settings = dataclasses.replace(self.settings, **{name: value})  # type: ignore[arg-type]
+    def set(self, flag: str, **values: object) -> None:
+        self.settings = restate(self.settings, flag, **values)
 
 
 def fold_configs(settings: Settings) -> Folded:
@@ -78,7 +73,7 @@ def fold_configs(settings: Settings) -> Folded:
     folded = Folded(dataclasses.replace(ours, hidden_states_layers=tuple(sorted(set(ours.hidden_states_layers)))))
     folded.own = [(name, {}) for name in ours.connector]
     if ours.speculative_config:
-        folded.set("hidden_states_layers", _layers_of(ours.speculative_config), "--speculative-config")
+        folded.set("--speculative-config", hidden_states_layers=_layers_of(ours.speculative_config))
     for entry, given in _entries(config) if (config := settings.transfer.kv_transfer_config) else ():
         name, extra = entry.kv_connector.replace("NixlPull", "Nixl"), entry.kv_connector_extra_config
         if entry.kv_connector_module_path or ":" in name:
@@ -90,9 +85,10 @@ def fold_configs(settings: Settings) -> Folded:
         if name == _NIXL:
             folded.nixl_config = given
         elif name == _HIDDEN:
-            _fold_hidden(folded, _read(extra, _Hidden, f"{_HIDDEN} in {_FLAG}"))
+            _fold_hidden(folded, read_json_flag(extra, _Hidden, f"{_HIDDEN} in {_FLAG}"))
         elif name == _OFFLOAD:
-            folded.set("kv_offload_gb", _read(extra, _Offload, f"{_OFFLOAD} in {_FLAG}").cpu_bytes_to_use / GIB, _FLAG)
+            size = read_json_flag(extra, _Offload, f"{_OFFLOAD} in {_FLAG}").cpu_bytes_to_use
+            folded.set(_FLAG, kv_offload_gb=size / GIB)
         else:
             raise StartupError(
                 f"{_FLAG} is not usable: there is no kv_connector {name!r}; choose from {_NIXL}, {_HIDDEN}, "
@@ -102,32 +98,25 @@ def fold_configs(settings: Settings) -> Folded:
 
 
 def _entries(given: JsonObject) -> Iterator[tuple[_Entry, JsonObject]]:
-    entry = _read(given, _Entry, _FLAG, f"; an example is {_EXAMPLE}")
+    entry = read_json_flag(given, _Entry, _FLAG, _EXAMPLE)
     if entry.kv_connector != "MultiConnector":
         yield entry, given
         return
     inherited = {"kv_load_failure_policy": given.get("kv_load_failure_policy")}  # vLLM reads it at the top
-    for inner in _read(entry.kv_connector_extra_config, _Multi, f"MultiConnector in {_FLAG}").connectors:
+    for inner in read_json_flag(entry.kv_connector_extra_config, _Multi, f"MultiConnector in {_FLAG}").connectors:
         yield from _entries(inherited | inner)
 
 
 def _fold_hidden(folded: Folded, extra: _Hidden) -> None:
     if extra.allow_custom_save_path:
         raise StartupError(f"the server alone chooses file names; drop allow_custom_save_path from {_FLAG}")
-    folded.set("hidden_states_dir", extra.shared_storage_path or folded.settings.hidden_states_dir or "/tmp", _FLAG)
-    folded.set("hidden_states_writers", extra.num_writer_threads, _FLAG)
+    folder = extra.shared_storage_path or folded.settings.hidden_states_dir or "/tmp"
+    folded.set(_FLAG, hidden_states_dir=folder, hidden_states_writers=extra.num_writer_threads)
     folded.with_lock_files = extra.use_synchronization_lock
 
 
 def _layers_of(given: JsonObject) -> tuple[int, ...]:
     if (method := given.get("method")) != "extract_hidden_states":
         raise StartupError(f"--speculative-config takes the method extract_hidden_states alone, not {method!r}")
-    config = _read(given, _Extraction, "--speculative-config").draft_model_config.hf_config
+    config = read_json_flag(given, _Extraction, "--speculative-config").draft_model_config.hf_config
     return tuple(sorted(set(config.eagle_aux_hidden_state_layer_ids)))
-
-
-def _read(given: dict[str, Any], kind: type[S], what: str, hint: str = "") -> S:
-    try:
-        return msgspec.convert({key: value for key, value in given.items() if value is not None}, kind, strict=False)
-    except msgspec.ValidationError as error:
-        raise StartupError(f"{what} is not usable: {error}{hint}") from None

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from decimal import Decimal
 from pathlib import Path
-from typing import Any, Literal, get_args, get_origin, get_type_hints
+from typing import Any, Literal, TypeVar, get_args, get_origin, get_type_hints
 
 import msgspec
 import yaml
@@ -18,6 +18,8 @@ import yaml
 from monoserve.core.errors import StartupError
 from monoserve.core.files import read_text
 from monoserve.core.settings import Settings
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -99,6 +101,23 @@ def make_settings(values: Mapping[str, Any]) -> Settings:
             raise _unknown(name)
         groups[_FLAGS[name].group][name] = _convert(name, value)
     return Settings(**{name: group(**groups[name]) for name, group in _GROUPS.items()})
+
+
+def read_json_flag(given: Mapping[str, Any], kind: type[T], what: str, example: str = "") -> T:
+    """A null counts as absent."""
+    try:
+        return msgspec.convert({key: value for key, value in given.items() if value is not None}, kind, strict=False)
+    except msgspec.ValidationError as error:
+        raise StartupError(f"{what} is not usable: {error}" + (example and f"; an example is {example}")) from None
+
+
+def restate(group: T, flag: str, **values: object) -> T:
+    """The settings with what `flag` says of them too, which must not contradict their own flags. None says nothing."""
+    said = {name: value for name, value in values.items() if value is not None}
+    for name, value in said.items():
+        if (given := getattr(group, name)) not in (value, _FLAGS[name].field.default):
+            raise StartupError(f"{_spelled(name)} is {given}, but {flag} says {value}; drop one")
+    return dataclasses.replace(group, **said)  # type: ignore[type-var]
 
 
 def _spelled(name: str) -> str:

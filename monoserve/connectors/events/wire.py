@@ -4,11 +4,10 @@ import os
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
-import msgspec
 from msgspec import Meta, Struct
 
 from monoserve.core.cache import BlockKey, CacheChange
-from monoserve.core.errors import StartupError
+from monoserve.core.flags import read_json_flag
 
 Event = dict[str, Any]
 _Size = Annotated[int, Meta(ge=0, le=10**9)]
@@ -27,11 +26,8 @@ class Config(Struct, forbid_unknown_fields=True):
 
 
 def read_config(given: dict[str, Any]) -> Config:
-    try:
-        return msgspec.convert({key: value for key, value in given.items() if value is not None}, Config, strict=False)
-    except msgspec.ValidationError as error:
-        example = '{"enable_kv_cache_events": true, "endpoint": "tcp://*:5557", "topic": "kv@POD@MODEL"}'
-        raise StartupError(f"--kv-events-config is not usable: {error}; an example is {example}") from None
+    example = '{"enable_kv_cache_events": true, "endpoint": "tcp://*:5557", "topic": "kv@POD@MODEL"}'
+    return read_json_flag(given, Config, "--kv-events-config", example)
 
 
 class Speller:

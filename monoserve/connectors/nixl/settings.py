@@ -12,6 +12,7 @@ from yarl import URL
 
 from monoserve.connectors.nixl.params import WORD
 from monoserve.core.errors import StartupError
+from monoserve.core.flags import read_json_flag, restate
 from monoserve.core.settings import Seconds, TransferSettings
 
 log = logging.getLogger(__name__)
@@ -40,12 +41,7 @@ class _Config(Struct, forbid_unknown_fields=True):
 
 def resolve_settings(settings: TransferSettings) -> TransferSettings:
     changes = _from_vllm(settings.kv_transfer_config) if settings.kv_transfer_config else {}
-    for name, value in changes.items():
-        if (given := getattr(settings, name)) not in (value, getattr(TransferSettings, name)):
-            raise StartupError(
-                f"--{name.replace('_', '-')} is {given}, but --kv-transfer-config says {value}; drop one"
-            )
-    settings = dataclasses.replace(settings, **changes)
+    settings = restate(settings, "--kv-transfer-config", **changes)
     role = settings.kv_role
     if settings.kv_host and not re.search(WORD, settings.kv_host):
         raise StartupError(f"--kv-host {settings.kv_host} must be an address or a host name alone")
@@ -95,19 +91,15 @@ def _from_vllm(given: dict[str, Any]) -> dict[str, Any]:
         kept = {key: value for key, value in values.items() if key not in _IGNORED and value is not None}
         return {key: without_ignored(value) if isinstance(value, dict) else value for key, value in kept.items()}
 
-    try:
-        config = msgspec.convert(without_ignored(given), _Config, strict=False)
-    except msgspec.ValidationError as error:
-        example = '{"kv_connector": "NixlConnector", "kv_role": "kv_producer"}'
-        raise StartupError(f"--kv-transfer-config is not usable: {error}; an example is {example}") from None
+    example = '{"kv_connector": "NixlConnector", "kv_role": "kv_producer"}'
+    config = read_json_flag(without_ignored(given), _Config, "--kv-transfer-config", example)
     if config.kv_connector_extra_config.bidirectional_kv_xfer:
         raise StartupError("KV moves only from prefill to decode; drop bidirectional_kv_xfer from --kv-transfer-config")
-    values = {
+    return {
         "kv_role": config.kv_role.removeprefix("kv_"),
         "kv_load_failure_policy": config.kv_load_failure_policy,
         "kv_lease_duration": config.kv_connector_extra_config.kv_lease_duration,
     }
-    return {name: value for name, value in values.items() if value is not None}
 
 
 def _peer_url(given: str) -> str:
