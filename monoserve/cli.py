@@ -62,7 +62,7 @@ def _serve(settings: Settings) -> None:
     from monoserve.api.service import Service
     from monoserve.engine.loading import load_model
 
-    service = Service(load_model(settings), settings.model_names, settings.source.model)
+    service = Service(load_model(settings), settings.model_names, settings.source.model, settings.server)
     gc.freeze()  # a full collection would otherwise walk all of torch between two steps
     gc.set_threshold(20_000)  # tokens on their way out would set off a collection in every step
     # Not uvloop.run: on the way out it would wait for threads, and one may be tokenising or stuck on the device.

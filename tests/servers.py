@@ -92,12 +92,13 @@ def command_server(*arguments, command=(sys.executable, "-m", "monoserve"), port
 def thread_server(folder, bound_as="127.0.0.1", **settings):
     """It listens on loopback, whatever address its guard is told of."""
     model, loop, stop = load(folder, **settings), uvloop.new_event_loop(), asyncio.Event()
-    access = Access(make_settings(settings).server, bound_as)
+    server_settings = make_settings(settings).server
+    access = Access(server_settings, bound_as)
     listener = bind("127.0.0.1", 0)
     listener.listen()
 
     async def main():
-        runner = make_runner(make_app(Service(model, ("m", "alias"), str(folder)), access), 1)
+        runner = make_runner(make_app(Service(model, ("m", "alias"), str(folder), server_settings), access), 1)
         await runner.setup()
         async with model.engine.running():
             await web.SockSite(runner, listener).start()

@@ -1,55 +1,13 @@
-"""The routes, each behind the key that it needs."""
+"""The application: each route behind the key that it needs."""
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from monoserve.api import chat, completions, profile, render, sleep, status, tokens, weights
+from monoserve.api import status
 from monoserve.api.access import Access
 from monoserve.api.errors import MAX_BODY_BYTES, describe
+from monoserve.api.routes import CLIENT_ROUTES, CONTROL_ROUTES, OPEN_ROUTES
 from monoserve.api.service import SERVICE, Service, json_response
-
-OPEN_ROUTES = [
-    web.get("/health", status.health),
-    web.get("/metrics", status.metrics),
-    # vllm-router asks these with no key. They tell nothing that /metrics does not.
-    web.get("/health_generate", status.readiness),
-    web.get("/get_load", status.load),
-]
-CLIENT_ROUTES = [
-    web.post("/v1/completions", completions.completions),
-    web.post("/v1/chat/completions", chat.chat_completions),
-    web.post("/v1/completions/render", render.completions),
-    web.post("/v1/chat/completions/render", render.chat_completions),
-    web.get("/v1/models", status.list_models),
-    web.get("/v1/models/{name:.+}", status.retrieve_model),
-    web.post("/tokenize", tokens.tokenize),
-    web.post("/detokenize", tokens.detokenize),
-    web.get("/version", status.version),
-    web.get("/get_server_info", status.info),
-    web.get("/get_model_info", status.info),
-]
-CONTROL_ROUTES = [
-    web.post("/sleep", sleep.sleep),
-    web.post("/wake_up", sleep.wake_up),
-    web.get("/is_sleeping", sleep.is_sleeping),
-    web.post("/pause", sleep.pause),
-    web.post("/resume", sleep.resume),
-    web.get("/is_paused", sleep.is_paused),
-    web.post("/abort_requests", sleep.abort_requests),
-    web.post("/reset_prefix_cache", sleep.reset_prefix_cache),
-    web.post("/flush_cache", sleep.reset_prefix_cache),
-    web.post("/update_weights_from_disk", weights.update_from_disk),
-    web.post("/update_weights", weights.update_from_body),
-    web.post("/collective_rpc", weights.collective_rpc),
-    web.post("/update_weight_version", weights.update_version),
-    web.get("/weight_info", weights.weight_info),
-    *(web.post(path, weights.no_transfer_engine) for path in weights.TRANSFER_ENGINE_PATHS),
-    web.post("/profile", profile.take),
-    web.get("/profile", profile.state),
-    web.get("/profile/{name}", profile.download),
-    web.post("/start_profile", profile.start),
-    web.post("/stop_profile", profile.stop),
-]
 
 
 def make_app(service: Service, access: Access) -> web.Application:

@@ -6,10 +6,11 @@ from typing import Any, Self
 
 from aiohttp import web
 
+from monoserve.api.bodies import unsupported
 from monoserve.api.job import Job, Json
 from monoserve.api.respond import respond
 from monoserve.api.service import SERVICE, Service
-from monoserve.api.wire import CompletionBody, unsupported
+from monoserve.api.wire import CompletionBody
 from monoserve.core.errors import InvalidRequest
 from monoserve.text.detokenizer import spell_prompt
 from monoserve.text.transcript import Segment, Token

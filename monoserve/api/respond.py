@@ -12,10 +12,11 @@ from typing import TypeVar
 import msgspec
 from aiohttp import web
 
+from monoserve.api.bodies import B, transfer_params
 from monoserve.api.errors import describe
 from monoserve.api.job import Job, Json
 from monoserve.api.service import SERVICE, json_response
-from monoserve.api.wire import B, StreamOptions, transfer_params
+from monoserve.api.wire import StreamOptions
 from monoserve.core.errors import BAD_LOGITS, GenerationFailed
 from monoserve.core.outputs import Delta
 from monoserve.engine.generation import Generation

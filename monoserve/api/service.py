@@ -4,14 +4,15 @@ import asyncio
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import msgspec
 from aiohttp import web
 
-from monoserve.api import wire
+from monoserve.api import bodies
 from monoserve.api.errors import NotFound
+from monoserve.api.responses.store import ResponseStore
+from monoserve.core.settings import ServerSettings
 from monoserve.engine.loading import LoadedModel
 
 T = TypeVar("T")
@@ -21,30 +22,32 @@ _INLINE_PER_TURN = 8  # of the event loop, so that a burst of requests holds up 
 _HUGE_BYTES = 2**20  # tokenising takes over 100 bytes of memory for each byte, so larger ones take turns
 
 
-@dataclass(frozen=True)
 class Service:
-    model: LoadedModel
-    names: tuple[str, ...]
-    root: str  # the model as it was named on the command line
-    created: int = field(default_factory=lambda: int(time.time()))
-    _huge_bodies: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1, "huge-bodies"))
-    _inline_turns: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_INLINE_PER_TURN))
+    def __init__(self, model: LoadedModel, names: tuple[str, ...], root: str, settings: ServerSettings) -> None:
+        self.model = model
+        self.names = names
+        self.root = root  # the model as it was named on the command line
+        self.settings = settings
+        self.created = int(time.time())
+        self.responses = ResponseStore(settings.responses_store_bytes)
+        self._huge_bodies = ThreadPoolExecutor(1, "huge-bodies")
+        self._inline_turns = asyncio.Semaphore(_INLINE_PER_TURN)
 
     def check_name(self, name: str) -> None:
         if name not in self.names:
             raise NotFound(f"the model {name!r} is not served here; use {' or '.join(self.names)}", "model")
 
-    async def read(self, http: web.Request, kind: type[wire.B], prepare: Callable[[wire.B], T]) -> T:
+    async def read(self, http: web.Request, kind: type[bodies.B], prepare: Callable[[bodies.B], T]) -> T:
         """Parses the body and runs `prepare` on it. That may be on another thread, so it must touch no engine state."""
         data = await http.read()
 
         def work() -> T:
-            body = wire.parse(data, kind)
+            body = bodies.parse(data, kind)
             if body.model:
                 self.check_name(body.model)
             return prepare(body)
 
-        if len(data) <= _INLINE_BYTES:
+        if len(data) <= _INLINE_BYTES and kind.is_self_contained:
             await self._inline_turns.acquire()
             asyncio.get_running_loop().call_soon(self._inline_turns.release)
             return work()

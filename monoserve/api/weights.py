@@ -8,7 +8,7 @@ from typing import IO, Annotated, Any, NoReturn
 from aiohttp import web
 from msgspec import Meta, Struct
 
-from monoserve.api import wire
+from monoserve.api import bodies
 from monoserve.api.arguments import read_arguments
 from monoserve.api.errors import NoRoom, NotOffered, TooLarge
 from monoserve.api.service import SERVICE, json_response
@@ -77,7 +77,7 @@ async def collective_rpc(http: web.Request) -> web.Response:
         raise NotOffered(f"the only method is reload_weights, and not {call.method!r}", "method")
     if call.args:
         raise InvalidRequest("reload_weights takes no args; name a folder as kwargs.weights_path", "args")
-    asked = wire.convert(call.kwargs, _Reload)
+    asked = bodies.convert(call.kwargs, _Reload)
     version = await _load(http.app[SERVICE].model, asked.weights_path, asked.weight_version)
     return json_response({"results": [None], "weight_version": version})
 
@@ -88,7 +88,7 @@ async def no_transfer_engine(http: web.Request) -> NoReturn:
 
 async def update_from_body(http: web.Request) -> web.Response:
     """The body goes to a file first, so that one that breaks off or does not fit changes nothing."""
-    model, version = http.app[SERVICE].model, wire.convert(dict(http.query), _Push).weight_version
+    model, version = http.app[SERVICE].model, bodies.convert(dict(http.query), _Push).weight_version
     check_version(version)
     store = model.engine.store
     limit = 8 * sum(weight.numel() for weight in store.weights.by_name.values()) + 2**24

@@ -1,15 +1,13 @@
-"""The bodies of requests. A field that is null counts as absent, and one that nobody knows is ignored."""
+"""The bodies of requests."""
 
-import re
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal
 
-import msgspec
 from msgspec import Meta, Struct
-
-from monoserve.core.errors import InvalidRequest
 
 
 class Body(Struct, kw_only=True):
+    is_self_contained: ClassVar[bool] = True  # so its size tells how long it takes to tokenise
+
     model: str | None = None
 
 
@@ -100,12 +98,9 @@ class DetokenizeBody(Body, kw_only=True):
     tokens: list[int]
 
 
-class _TransferOnly(Struct):
-    kv_transfer_params: dict[str, Any] | None = None
-
-
-# Fields of OpenAI's and vLLM's that would change the result, each with the values that ask for nothing.
-_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+# Fields of OpenAI's and vLLM's that would change the result, each with the values that ask for nothing. A body that
+# declares one supports it.
+UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "allowed_token_ids": (),
     "audio": (),
     "bad_words": ([],),
@@ -137,44 +132,3 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "vllm_xargs": ({},),
     "web_search_options": (),
 }
-
-B = TypeVar("B", bound=Body)
-S = TypeVar("S", bound=Struct)
-
-
-def parse(data: bytes, kind: type[B]) -> B:
-    fields = decode(data)
-    for name in sorted(fields.keys() & _UNSUPPORTED.keys()):
-        if fields[name] not in _UNSUPPORTED[name]:
-            raise unsupported(name)
-    return convert(fields, kind)
-
-
-def decode(data: bytes) -> dict[str, Any]:
-    try:
-        fields = msgspec.json.decode(data, type=dict[str, Any])
-    except (ValueError, RecursionError) as error:
-        raise InvalidRequest(f"the body must be a JSON object in UTF-8: {error}") from None
-    return {name: value for name, value in fields.items() if value is not None}
-
-
-def transfer_params(data: bytes) -> dict[str, Any]:
-    """Of a body that may be wrong in every other way."""
-    try:
-        return msgspec.json.decode(data, type=_TransferOnly).kv_transfer_params or {}
-    except (ValueError, RecursionError):
-        return {}
-
-
-def convert(fields: dict[str, Any], kind: type[S], *, strict: bool = True) -> S:
-    try:
-        return msgspec.convert(fields, kind, strict=strict)
-    except msgspec.ValidationError as error:
-        named = re.search(r"`\$\.(\w+)", str(error)) or re.search(r"field `(\w+)`", str(error))
-        raise InvalidRequest(str(error).replace("`$.", "`"), named[1] if named else None) from None
-
-
-def unsupported(field: str) -> InvalidRequest:
-    return InvalidRequest(
-        f"monoserve does not support `{field}` here, and ignoring it would change the result; remove it", field
-    )

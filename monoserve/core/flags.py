@@ -143,7 +143,7 @@ def _convert(name: str, given: Any) -> Any:
             value = json.loads(given)
         elif flag.kind is float and isinstance(given, str):
             value = float(given)
-        elif flag.kind == int | None and (size := re.fullmatch(r"(\d+(?:\.\d+)?)([kmgtKMGT])", str(given))):
+        elif flag.kind in (int, int | None) and (size := re.fullmatch(r"(\d+(?:\.\d+)?)([kmgtKMGT])", str(given))):
             value = int(Decimal(size[1]) * (1024 if size[2].isupper() else 1000) ** ("kmgt".index(size[2].lower()) + 1))
         return msgspec.convert(value, flag.field.type, strict=False)
     except ValueError as error:

@@ -192,6 +192,19 @@ class TextSettings:
     override_generation_config: JsonObject = field(
         default_factory=dict, metadata=about("values that replace those sampling defaults")
     )
+    tool_call_parser: str = field(
+        default="auto",
+        metadata=about("auto (from the chat template), hermes, qwen3_coder, llama3_json or mistral"),
+    )
+    reasoning_parser: str = field(
+        default="auto", metadata=about("auto (from the chat template), none, or qwen3 or deepseek_r1 for <think>")
+    )
+    structured_outputs_config: JsonObject = field(
+        default_factory=dict, metadata=about("disable_any_whitespace, reasoning_parser; the backend is llguidance")
+    )
+    grammar_timeout: Seconds = field(
+        default=10, metadata=about("seconds that a request's schema or grammar may take to compile")
+    )
 
 
 @dataclass(frozen=True)
@@ -217,6 +230,22 @@ class ServerSettings:
     shutdown_timeout: Annotated[float, Meta(ge=0)] = field(
         default=30, metadata=about("seconds that open requests get to finish after SIGTERM")
     )
+    max_num_queued_reqs: Count = field(
+        default=16384, metadata=about("choices that may wait or run at once; further requests get 503")
+    )
+    client_timeout: Seconds = field(
+        default=120, metadata=about("seconds that a client may send or read nothing before it is disconnected")
+    )
+    allowed_origins: tuple[str, ...] = field(
+        default=(), metadata=about("web origins that may call the API (CORS), or * for all")
+    )
+    ssl_certfile: str | None = field(
+        default=None, metadata=about("a PEM certificate chain; the server then speaks TLS")
+    )
+    ssl_keyfile: str | None = field(default=None, metadata=about("its private key, unless that file has it too"))
+    responses_store_bytes: Annotated[int, Meta(ge=0)] = field(
+        default=256 * 2**20, metadata=about("memory for stored responses, such as 1G; the least recently used go first")
+    )
 
 
 _ALWAYS = about("always so")
@@ -233,6 +262,7 @@ class AcceptedSettings:
     tokenizer_mode: Literal["auto"] = field(default="auto", metadata=about("tokenizer.json is used"))
     trust_remote_code: bool = field(default=False, metadata=about("no model code is ever run"))
     async_scheduling: bool = field(default=False, metadata=about("see --engine-loop"))
+    enable_auto_tool_choice: bool = field(default=False, metadata=_ALWAYS)
     enable_chunked_prefill: bool = field(default=False, metadata=_ALWAYS)
     enable_prompt_tokens_details: bool = field(default=False, metadata=_ALWAYS)
     enable_request_id_headers: bool = field(default=False, metadata=_ALWAYS)

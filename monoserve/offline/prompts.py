@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
 from typing import Any, NamedTuple
 
-from monoserve.api import wire
+from monoserve.api import bodies, wire
 from monoserve.api.messages import chat_prompt
 from monoserve.core.errors import InvalidRequest
 from monoserve.engine.loading import LoadedModel
@@ -39,7 +39,7 @@ def tokenize_chats(
         raise InvalidRequest('messages is a list like [{"role": "user", "content": ...}], or a list of such lists')
     prompts = []
     for chat in [chats] if chats and isinstance(chats[0], Mapping) else chats:
-        messages = wire.convert({"messages": chat}, wire.ChatBody).messages
+        messages = bodies.convert({"messages": chat}, wire.ChatBody).messages
         tokens = chat_prompt(
             model, messages, add_generation_prompt=add_generation_prompt, add_special_tokens=False, variables=variables
         )

@@ -4,7 +4,7 @@ import argparse
 
 import pytest
 
-from monoserve.api.app import CONTROL_ROUTES
+from monoserve.api.routes import CONTROL_ROUTES
 from monoserve.core.flags import add_flags, parse_settings
 from tests.servers import thread_server
 

@@ -1,0 +1,55 @@
+"""From the bytes of a body to its struct. A field that is null counts as absent, and an unknown one is ignored."""
+
+import re
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from monoserve.api.wire import UNSUPPORTED, Body
+from monoserve.core.errors import InvalidRequest
+
+B = TypeVar("B", bound=Body)
+S = TypeVar("S", bound=Struct)
+
+
+class _TransferOnly(Struct):
+    kv_transfer_params: dict[str, Any] | None = None
+
+
+def parse(data: bytes, kind: type[B]) -> B:
+    fields = decode(data)
+    for name in sorted(fields.keys() & UNSUPPORTED.keys() - set(kind.__struct_fields__)):
+        if fields[name] not in UNSUPPORTED[name]:
+            raise unsupported(name)
+    return convert(fields, kind)
+
+
+def decode(data: bytes) -> dict[str, Any]:
+    try:
+        fields = msgspec.json.decode(data, type=dict[str, Any])
+    except (ValueError, RecursionError) as error:
+        raise InvalidRequest(f"the body must be a JSON object in UTF-8: {error}") from None
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def transfer_params(data: bytes) -> dict[str, Any]:
+    """Of a body that may be wrong in every other way."""
+    try:
+        return msgspec.json.decode(data, type=_TransferOnly).kv_transfer_params or {}
+    except (ValueError, RecursionError):
+        return {}
+
+
+def convert(fields: dict[str, Any], kind: type[S], *, strict: bool = True) -> S:
+    try:
+        return msgspec.convert(fields, kind, strict=strict)
+    except msgspec.ValidationError as error:
+        named = re.search(r"`\$\.(\w+)", str(error)) or re.search(r"field `(\w+)`", str(error))
+        raise InvalidRequest(str(error).replace("`$.", "`"), named[1] if named else None) from None
+
+
+def unsupported(field: str) -> InvalidRequest:
+    return InvalidRequest(
+        f"monoserve does not support `{field}` here, and ignoring it would change the result; remove it", field
+    )
