@@ -240,7 +240,7 @@ class ServerSettings:
         default=(), metadata=about("web origins that may call the API (CORS), or * for all")
     )
     ssl_certfile: str | None = field(
-        default=None, metadata=about("a PEM certificate chain; the server then speaks TLS")
+        default=None, metadata=about("a PEM certificate chain, to serve over TLS")
     )
     ssl_keyfile: str | None = field(default=None, metadata=about("its private key, unless that file has it too"))
     responses_store_bytes: Annotated[int, Meta(ge=0)] = field(
