@@ -5,7 +5,7 @@ from aiohttp.typedefs import Handler
 
 from monoserve.api import status
 from monoserve.api.access import Access
-from monoserve.api.errors import MAX_BODY_BYTES, describe
+from monoserve.api.errors import MAX_BODY_BYTES, Busy, describe
 from monoserve.api.routes import CLIENT_ROUTES, CONTROL_ROUTES, OPEN_ROUTES
 from monoserve.api.service import SERVICE, Service, json_response
 
@@ -24,7 +24,10 @@ def make_app(service: Service, access: Access) -> web.Application:
             return await handler(request)
         except Exception as error:
             code, body = describe(error)
-            return json_response(body, code)
+            response = json_response(body, code)
+            if isinstance(error, Busy):
+                response.headers["Retry-After"] = "1"
+            return response
 
     app = web.Application(middlewares=[guard], client_max_size=MAX_BODY_BYTES)
     app[SERVICE] = service

@@ -62,6 +62,10 @@ class NoRoom(Exception):
     pass
 
 
+class Busy(Exception):
+    pass
+
+
 _STATUSES: dict[type[Exception], int] = {
     InvalidRequest: 400,
     Unauthorized: 401,
@@ -74,6 +78,7 @@ _STATUSES: dict[type[Exception], int] = {
     SaveFailed: 500,
     TransferFailed: 500,
     NotOffered: 501,
+    Busy: 503,
     EngineStopped: 503,
     NotEnoughMemory: 503,
     DiskFull: 507,

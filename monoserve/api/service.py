@@ -11,6 +11,7 @@ from aiohttp import web
 
 from monoserve.api import bodies
 from monoserve.api.errors import NotFound
+from monoserve.api.queue import Queue
 from monoserve.api.responses.store import ResponseStore
 from monoserve.core.settings import ServerSettings
 from monoserve.engine.loading import LoadedModel
@@ -29,6 +30,7 @@ class Service:
         self.root = root  # the model as it was named on the command line
         self.settings = settings
         self.created = int(time.time())
+        self.queue = Queue(settings.max_num_queued_reqs)
         self.responses = ResponseStore(settings.responses_store_bytes)
         self._huge_bodies = ThreadPoolExecutor(1, "huge-bodies")
         self._inline_turns = asyncio.Semaphore(_INLINE_PER_TURN)
