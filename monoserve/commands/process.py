@@ -1,0 +1,50 @@
+"""How a process that runs a model starts and ends."""
+
+import gc
+import os
+import resource
+import signal
+import sys
+from collections.abc import Coroutine
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from monoserve.core.settings import Settings
+
+if TYPE_CHECKING:
+    from monoserve.api.service import Service
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+
+
+def load_service(settings: Settings) -> "Service":
+    """Loads the model, and tunes the interpreter for running it."""
+    with suppress(ValueError, OSError):  # each stream is a file descriptor, and the usual soft limit is 1024
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+    sys.setswitchinterval(2e-4)  # by default a thread that needs the GIL waits 5 ms for a busy one, each time
+    os.environ.setdefault("TEARDOWN_CUPTI", "1")  # or every launch after a profile would be 0.2 ms slower, for good
+
+    from monoserve.api.service import Service
+    from monoserve.engine.loading import load_model
+
+    service = Service(load_model(settings), settings.model_names, settings.source.model, settings.server)
+    gc.freeze()  # a full collection would otherwise walk all of torch between two steps
+    gc.set_threshold(20_000)  # tokens on their way out would set off a collection in every step
+    return service
+
+
+def run_loop(work: Coroutine[Any, Any, None]) -> None:
+    import uvloop
+
+    # Not uvloop.run: on the way out it would wait for threads, and one may be tokenising or stuck on the device.
+    uvloop.new_event_loop().run_until_complete(work)
+
+
+def leave(status: int) -> NoReturn:
+    """Exits without joining threads, so that no download and no stuck device can keep the process alive."""
+    with suppress(OSError, RuntimeError):  # a closed pipe; or a signal that came in the middle of a write
+        sys.stdout.flush()
+        sys.stderr.flush()
+    os._exit(status)

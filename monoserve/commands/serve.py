@@ -1,0 +1,54 @@
+"""`monoserve serve`."""
+
+import argparse
+import logging
+import signal
+import time
+from typing import TYPE_CHECKING
+
+from monoserve.api.listener import bind, url_of
+from monoserve.commands.process import STOP_SIGNALS, leave, load_service, run_loop
+from monoserve.core.flags import add_flags, parse_settings
+
+if TYPE_CHECKING:
+    from monoserve.api.service import Service
+
+log = logging.getLogger(__name__)
+
+
+def main(arguments: list[str]) -> None:
+    for number in STOP_SIGNALS:  # until the server takes them over, there is nothing to drain
+        signal.signal(number, lambda *_: leave(0))
+    parser = argparse.ArgumentParser("monoserve serve", usage="monoserve serve MODEL [flags]", allow_abbrev=False)
+    add_flags(parser)
+    settings = parse_settings(parser, arguments)
+
+    started = time.monotonic()
+    listener = bind(settings.server.host, settings.server.port)
+    log.info("Starting %s", settings.source.model)
+    service = load_service(settings)
+
+    from monoserve.api.server import serve
+
+    run_loop(
+        serve(
+            service, settings.server, listener, lambda: _announce(service, time.monotonic() - started, url_of(listener))
+        )
+    )
+
+
+def _announce(service: "Service", seconds: float, url: str) -> None:
+    import torch
+
+    runner = service.model.engine.runner
+    capacity = runner.capacity
+    device = torch.cuda.get_device_name() if runner.device.type == "cuda" else f"CPU, {torch.get_num_threads()} threads"
+    lines = {
+        "Model": f"{', '.join(service.names)} ({service.model.config.architecture})",
+        "Device": f"{device}, {str(runner.dtype).removeprefix('torch.')}",
+        "KV pool": f"{capacity.num_blocks * capacity.block_size:,} tokens in {capacity.num_blocks:,} blocks",
+        "Context": f"{capacity.max_model_len:,} tokens",
+        "Ready in": f"{seconds:.1f} s",
+        "URL": f"{url}/v1",
+    }
+    print("\n".join(f"{name:<10}{value}" for name, value in lines.items()), flush=True)
