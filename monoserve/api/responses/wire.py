@@ -1,0 +1,88 @@
+"""The body of POST /v1/responses.
+
+An item, a part or a tool is one struct with the fields of all its types, and not a tagged union: a message need not
+have a type, and a type that monoserve lacks gets a refusal that says which ones it has.
+"""
+
+from typing import Annotated, Any, ClassVar, Literal
+
+from msgspec import Meta, Struct, field
+
+from monoserve.api.wire import GenerationBody
+
+
+class ItemPart(Struct, omit_defaults=True):
+    type: str
+    text: str | None = None
+    refusal: str | None = None
+
+
+class Item(Struct, omit_defaults=True):
+    type: str | None = None
+    id: str | None = None
+    role: str | None = None
+    content: str | list[ItemPart] | None = None
+    summary: list[ItemPart] | None = None
+    call_id: str | None = None
+    name: str | None = None
+    arguments: str | None = None
+    output: str | list[ItemPart] | None = None
+
+
+class ResponsesTool(Struct, omit_defaults=True):
+    type: str
+    name: str | None = None
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class ResponsesToolChoice(Struct, omit_defaults=True):
+    type: str
+    name: str | None = None
+    mode: Literal["auto", "required"] | None = None
+    tools: list[ResponsesTool] | None = None
+
+
+class TextFormat(Struct, omit_defaults=True):
+    type: Literal["text", "json_object", "json_schema"]
+    name: str | None = None
+    description: str | None = None
+    schema: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class TextOptions(Struct):
+    format: TextFormat | None = None
+    verbosity: str | None = None
+
+
+class ReasoningOptions(Struct):
+    effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+
+
+class ResponsesBody(GenerationBody, kw_only=True):
+    is_self_contained: ClassVar[bool] = False  # a few bytes can name a long stored conversation
+
+    input: str | list[Item] = []
+    instructions: str | None = None
+    previous_response_id: str | None = None
+    store: bool = True
+    metadata: dict[str, str] = {}
+    max_output_tokens: int | None = None
+    tools: list[ResponsesTool] = []
+    tool_choice: Literal["auto", "none", "required"] | ResponsesToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    text: TextOptions = field(default_factory=TextOptions)
+    reasoning: ReasoningOptions = field(default_factory=ReasoningOptions)
+    include: list[str] = []
+    top_logprobs: Annotated[int, Meta(ge=0)] = 0
+    chat_template_kwargs: dict[str, Any] = {}
+
+    # Declared only to be refused by name.
+    background: bool = False
+    context_management: list[Any] = []
+    conversation: Any = None
+    moderation: Any = None
+    prompt: Any = None
+    truncation: Literal["auto", "disabled"] = "disabled"
