@@ -1,3 +1,93 @@
+"""Finished responses, in memory. The least recently used go first."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Iterator
+
+from monoserve.api.errors import NotFound
+
+_OVERHEAD_BYTES = 256  # of the objects around a turn or a reply, so that tiny ones are bounded too
+
+
+class Turn:
+    """What one response added to a conversation.
+
+    It outlives its response while a later turn is stored, so an eviction never shortens a conversation.
+    """
+
+    __slots__ = ("holders", "items", "previous", "size", "total_size")
+
+    def __init__(self, items: bytes, previous: "Turn | None") -> None:
+        self.items = items  # a JSON list: the input, then the output
+        self.previous = previous
+        self.size = len(items) + _OVERHEAD_BYTES
+        self.total_size: int = self.size + (previous.total_size if previous else 0)
+        self.holders = 0  # its response if stored, and the next turns that are held
+
+    def back_to_first(self) -> Iterator["Turn"]:
+        turn: Turn | None = self
+        while turn:
+            yield turn
+            turn = turn.previous
+
+
 class ResponseStore:
+    """For any thread. A turn counts once, however many conversations share it."""
+
     def __init__(self, max_bytes: int) -> None:
+        self.num_bytes = 0
         self._max_bytes = max_bytes
+        self._responses: OrderedDict[str, tuple[bytes, Turn]] = OrderedDict()
+        self._lock = threading.Lock()
+
+    @property
+    def is_on(self) -> bool:
+        return self._max_bytes > 0
+
+    def put(self, response_id: str, reply: bytes, turn: Turn) -> bool:
+        """False if it would not fit even alone; then nothing is evicted."""
+        if len(reply) + _OVERHEAD_BYTES + turn.total_size > self._max_bytes:
+            return False
+        with self._lock:
+            self._responses[response_id] = reply, turn
+            self.num_bytes += len(reply) + _OVERHEAD_BYTES
+            for held in turn.back_to_first():
+                held.holders += 1
+                if held.holders > 1:
+                    break
+                self.num_bytes += held.size
+            while self.num_bytes > self._max_bytes:
+                self._remove(next(iter(self._responses)))
+        return True
+
+    def get(self, response_id: str, field: str | None = None) -> tuple[bytes, Turn]:
+        """The reply and its turn. `field` is where the request has the id."""
+        with self._lock:
+            self._check(response_id, field)
+            self._responses.move_to_end(response_id)
+            return self._responses[response_id]
+
+    def delete(self, response_id: str) -> None:
+        with self._lock:
+            self._check(response_id, None)
+            self._remove(response_id)
+
+    def _check(self, response_id: str, field: str | None) -> None:
+        if response_id in self._responses:
+            return
+        cause = (
+            "it is unfinished, deleted, evicted (see --responses-store-bytes), or was never stored by this process"
+            if self.is_on
+            else "this server runs with --responses-store-bytes 0"
+        )
+        cure = "; send the whole conversation as input" if field else ""
+        raise NotFound(f"the response {response_id[:100]!r} was not found: {cause}{cure}", field)
+
+    def _remove(self, response_id: str) -> None:
+        reply, turn = self._responses.pop(response_id)
+        self.num_bytes -= len(reply) + _OVERHEAD_BYTES
+        for held in turn.back_to_first():
+            held.holders -= 1
+            if held.holders:
+                break
+            self.num_bytes -= held.size

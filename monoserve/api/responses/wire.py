@@ -4,6 +4,8 @@ An item, a part or a tool is one struct with the fields of all its types, and no
 have a type, and a type that monoserve lacks gets a refusal that says which ones it has.
 """
 
+# ruff: noqa: RUF012  (msgspec copies an empty default)
+
 from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta, Struct, field

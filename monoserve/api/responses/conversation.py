@@ -1,0 +1,143 @@
+"""From a request's input, and the stored responses that it names, to a chat's messages."""
+
+from itertools import groupby, takewhile
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from monoserve.api.errors import MAX_BODY_BYTES, NotFound
+from monoserve.api.responses.ids import response_id_of
+from monoserve.api.responses.store import ResponseStore, Turn
+from monoserve.api.responses.wire import Item, ItemPart, ResponsesBody
+from monoserve.api.wire import Message
+from monoserve.core.errors import InvalidRequest
+
+_NEEDED_FIELDS = {
+    "message": ("role", "content"),
+    "reasoning": (),
+    "function_call": ("call_id", "name", "arguments"),
+    "function_call_output": ("call_id", "output"),
+    "item_reference": ("id",),
+}
+_ROLES = ("system", "developer", "user", "assistant")
+_TEXT_PARTS = ("input_text", "output_text", "text", "refusal", "reasoning_text", "summary_text")
+
+
+class _Reply(Struct):
+    output: list[Item]
+
+
+class Conversation:
+    def __init__(self, body: ResponsesBody, store: ResponseStore) -> None:
+        self._store = store
+        self._outputs: dict[str, dict[str | None, Item]] = {}  # of the responses referred to
+        self._recalled_bytes = 0
+        self._previous: Turn | None = None
+        if body.previous_response_id is not None:
+            _, self._previous = store.get(body.previous_response_id, "previous_response_id")
+            self._count(self._previous.total_size, "previous_response_id")
+        given = [Item(role="user", content=body.input)] if isinstance(body.input, str) else body.input
+        if not given and not self._previous:
+            raise InvalidRequest("input is missing; send a text or a list of items", "input")
+        self._input = [self._resolve(item, f"input[{index}]") for index, item in enumerate(given)]
+
+    def messages(self, instructions: str | None) -> list[Message]:
+        turns = [*self._previous.back_to_first()] if self._previous else []
+        items = [item for turn in reversed(turns) for item in msgspec.json.decode(turn.items, type=list[Item])]
+        messages = _messages(items + self._input)
+        if instructions:  # many templates take one system message alone
+            leading = [*takewhile(lambda message: message.role in ("system", "developer"), messages)]
+            content = "\n\n".join([instructions, *(str(message.content) for message in leading)])
+            messages[: len(leading)] = [Message("system", content)]
+        return messages
+
+    def turn(self, output: list[dict[str, Any]]) -> Turn:
+        return Turn(msgspec.json.encode(self._input + msgspec.convert(output, list[Item])), self._previous)
+
+    def _resolve(self, item: Item, where: str) -> Item:
+        item.type = item.type or ("item_reference" if item.id and not item.role else "message")
+        _check(item, where)
+        if item.type != "item_reference":
+            return item
+        response_id = response_id_of(item.id or "")
+        if response_id not in self._outputs:
+            try:
+                reply, _ = self._store.get(response_id)
+                output = msgspec.json.decode(reply, type=_Reply).output
+            except NotFound:
+                output = []
+            self._outputs[response_id] = {stored.id: stored for stored in output}
+        if (found := self._outputs[response_id].get(item.id)) is None:
+            raise NotFound(f"{where} refers to no output item of a stored response; send the item itself", "input")
+        self._count(len(msgspec.json.encode(found)), "input")
+        return found
+
+    def _count(self, num_bytes: int, field: str) -> None:
+        """A small body must not get round the limit on large ones."""
+        self._recalled_bytes += num_bytes
+        if self._recalled_bytes > MAX_BODY_BYTES:
+            limit = f"{MAX_BODY_BYTES // 2**20} MiB"
+            raise InvalidRequest(f"{field} names over {limit} of stored items; start a shorter conversation", field)
+
+
+def _check(item: Item, where: str) -> None:
+    if item.type not in _NEEDED_FIELDS:
+        message = f"{where} has the type {item.type!r}; monoserve takes only {', '.join(_NEEDED_FIELDS)}"
+        raise InvalidRequest(message, "input")
+    for name in _NEEDED_FIELDS[item.type]:
+        if getattr(item, name) is None:
+            raise InvalidRequest(f"{where} is of type {item.type}, so it needs `{name}`", "input")
+    if item.type == "message" and item.role not in _ROLES:
+        raise InvalidRequest(f"{where}.role must be one of {', '.join(_ROLES)}, not {item.role!r}", "input")
+    for parts in (item.content, item.summary, item.output):
+        for part in parts if isinstance(parts, list) else ():
+            if part.type not in _TEXT_PARTS or (part.text is None and part.refusal is None):
+                cure = 'send {"type": "input_text", "text": ...}'
+                raise InvalidRequest(f"{where} has a part of type {part.type!r} that is not text; {cure}", "input")
+
+
+def _messages(items: list[Item]) -> list[Message]:
+    messages: list[Message] = []
+    called: dict[str | None, str | None] = {}
+    for is_assistant, group in groupby(items, _is_assistant):
+        run = list(group)
+        if is_assistant:
+            called |= {item.call_id: item.name for item in run if item.type == "function_call"}
+            messages += _assistant_message(run)
+            continue
+        for item in run:
+            if item.type == "message":
+                messages.append(Message(str(item.role), _text(item.content)))
+            elif item.call_id in called:
+                messages.append(Message("tool", _text(item.output), called[item.call_id], item.call_id))
+            else:
+                raise InvalidRequest(
+                    f"input has a function_call_output for {item.call_id!r}, but no function_call before it has that "
+                    "call_id; send the call too, or previous_response_id",
+                    "input",
+                )
+    return messages
+
+
+def _is_assistant(item: Item) -> bool:
+    return item.role == "assistant" if item.type == "message" else item.type != "function_call_output"
+
+
+def _assistant_message(run: list[Item]) -> list[Message]:
+    """Empty if all there is is reasoning that another server encrypted."""
+    texts = [_text(item.content) for item in run if item.type == "message"]
+    thoughts = [text for item in run if item.type == "reasoning" and (text := _text(item.content or item.summary))]
+    calls = [
+        {"id": item.call_id, "type": "function", "function": {"name": item.name, "arguments": item.arguments}}
+        for item in run
+        if item.type == "function_call"
+    ]
+    message = Message("assistant", "\n".join(texts), tool_calls=calls or None, reasoning="\n".join(thoughts) or None)
+    return [message] if texts or thoughts or calls else []
+
+
+def _text(content: str | list[ItemPart] | None) -> str:
+    if isinstance(content, str):
+        return content
+    return "\n".join(part.text or part.refusal or "" for part in content or ())
