@@ -7,12 +7,14 @@ The address comes from the kernel, since a flag, a config file or `--port 0` may
 import http.client
 import ipaddress
 import os
+import ssl
 import struct
 import sys
 from contextlib import suppress
 from pathlib import Path
 
 _LISTEN = "0A"
+_TIMEOUT_S = 8
 
 
 def server_files() -> dict[str, int]:
@@ -43,13 +45,24 @@ def server_address(files: dict[str, int]) -> tuple[str, int]:
     return loopback if host.is_unspecified else str(host), int(port, 16)
 
 
-def main() -> None:
-    connection = http.client.HTTPConnection(
-        *server_address(server_files()), timeout=8
-    )  # urllib would go through http_proxy
+def ask(connection: http.client.HTTPConnection) -> int:  # urllib would go through http_proxy
+    connection.request("GET", "/health")
+    return connection.getresponse().status
+
+
+def health(host: str, port: int) -> int:
     try:
-        connection.request("GET", "/health")
-        status = connection.getresponse().status
+        return ask(http.client.HTTPConnection(host, port, timeout=_TIMEOUT_S))
+    except (ConnectionError, http.client.BadStatusLine):  # a server with TLS hangs up on plain HTTP
+        # The certificate is for the server's public name, and the kernel has already said whose socket this is.
+        tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE
+        return ask(http.client.HTTPSConnection(host, port, timeout=_TIMEOUT_S, context=tls))
+
+
+def main() -> None:
+    try:
+        status = health(*server_address(server_files()))
     except (OSError, http.client.HTTPException) as error:
         sys.exit(f"/health did not answer: {error}")
     if status != 200:

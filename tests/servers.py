@@ -12,12 +12,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 import uvloop
-from aiohttp import web
 from prometheus_client.parser import text_string_to_metric_families
 
 from monoserve.api.access import Access
 from monoserve.api.app import make_app
-from monoserve.api.listener import bind, url_of
+from monoserve.api.connection import accept
+from monoserve.api.listener import bind, load_certificate, url_of
 from monoserve.api.server import make_runner
 from monoserve.api.service import Service
 from monoserve.core.flags import make_settings
@@ -93,7 +93,7 @@ def thread_server(folder, bound_as="127.0.0.1", **settings):
     """It listens on loopback, whatever address its guard is told of."""
     model, loop, stop = load(folder, **settings), uvloop.new_event_loop(), asyncio.Event()
     server_settings = make_settings(settings).server
-    access = Access(server_settings, bound_as)
+    access, tls = Access(server_settings, bound_as), load_certificate(server_settings)
     listener = bind("127.0.0.1", 0)
     listener.listen()
 
@@ -101,11 +101,13 @@ def thread_server(folder, bound_as="127.0.0.1", **settings):
         runner = make_runner(make_app(Service(model, ("m", "alias"), str(folder), server_settings), access), 1)
         await runner.setup()
         async with model.engine.running():
-            await web.SockSite(runner, listener).start()
+            port = await accept(runner, listener, server_settings.client_timeout, tls)
             await stop.wait()
+        port.close()
         await runner.cleanup()
 
-    server, thread = Server(url_of(listener), model), threading.Thread(target=loop.run_until_complete, args=[main()])
+    server = Server(url_of(listener, tls), model)
+    thread = threading.Thread(target=loop.run_until_complete, args=[main()])
     thread.start()
     try:
         yield server

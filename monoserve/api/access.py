@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 
 from aiohttp import web
 
+from monoserve.api.cors import Cors
 from monoserve.api.errors import Forbidden, Unauthorized
 from monoserve.core.settings import ServerSettings
 
@@ -18,6 +19,7 @@ class Access:
         self._settings = settings
         self._api_keys, self._admin_keys = _digests(settings.api_key), _digests(settings.admin_key)
         self._on_loopback = ipaddress.ip_address(address).is_loopback
+        self.cors = Cors(settings.allowed_origins)
 
     def check_client(self, http: web.Request) -> None:
         if self._api_keys:

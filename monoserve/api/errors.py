@@ -20,11 +20,13 @@ from monoserve.core.errors import (
 log = logging.getLogger(__name__)
 
 MAX_BODY_BYTES = 32 * 2**20
+_MAX_MESSAGE_LENGTH = 2000
 
 _TYPES = {
     401: "AuthenticationError",
     403: "PermissionDeniedError",
     404: "NotFoundError",
+    408: "RequestTimeoutError",
     409: "ConflictError",
     500: "InternalServerError",
     501: "NotImplementedError",
@@ -50,6 +52,10 @@ class NotFound(InvalidRequest):
     pass
 
 
+class Stalled(InvalidRequest):
+    pass
+
+
 class TooLarge(InvalidRequest):
     pass
 
@@ -71,6 +77,7 @@ _STATUSES: dict[type[Exception], int] = {
     Unauthorized: 401,
     Forbidden: 403,
     NotFound: 404,
+    Stalled: 408,
     WrongState: 409,
     TooLarge: 413,
     GenerationFailed: 500,
@@ -99,4 +106,11 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
         log.error("A request failed", exc_info=error)
         status, message = 500, "the server failed on this request; its log has the cause"
     kind = _TYPES.get(status, "BadRequestError")
-    return status, {"error": {"message": message, "type": kind, "param": field, "code": status}}
+    return status, {"error": {"message": _fit(message), "type": kind, "param": field and _fit(field), "code": status}}
+
+
+def _fit(text: str) -> str:
+    """A message may quote a client, whose text can be huge, or hold bytes of a header or path that are not UTF-8."""
+    if len(text) > _MAX_MESSAGE_LENGTH:  # the cure comes last
+        text = f"{text[: _MAX_MESSAGE_LENGTH // 2]} ... {text[-_MAX_MESSAGE_LENGTH // 2 :]}"
+    return text.encode(errors="backslashreplace").decode()

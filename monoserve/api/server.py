@@ -3,6 +3,7 @@
 import asyncio
 import signal
 import socket
+import ssl
 from collections.abc import Callable
 
 from aiohttp import web
@@ -10,10 +11,10 @@ from aiohttp.typedefs import Handler
 
 from monoserve.api.access import Access
 from monoserve.api.app import make_app
+from monoserve.api.connection import accept
 from monoserve.api.listener import cannot_listen, url_of
 from monoserve.api.service import Service
 from monoserve.core.errors import EngineStopped
-from monoserve.core.settings import ServerSettings
 
 _LINGER_S = 2  # after a fault, so that a health check sees 503 and not only a closed port
 
@@ -37,24 +38,25 @@ class _Door:
             self._inside -= 1
             self._someone_left.set()
 
-    async def close(self, runner: web.AppRunner) -> None:
+    async def close(self, port: asyncio.Server, runner: web.AppRunner) -> None:
         self._is_closed = True
-        for site in list(runner.sites):
-            await site.stop()
+        port.close()
         while self._inside:
             self._someone_left.clear()
             await self._someone_left.wait()
         await runner.cleanup()
 
 
-async def serve(service: Service, settings: ServerSettings, listener: socket.socket, ready: Callable[[], None]) -> None:
+async def serve(
+    service: Service, access: Access, listener: socket.socket, tls: ssl.SSLContext | None, ready: Callable[[], None]
+) -> None:
     """Returns after SIGTERM or SIGINT, and raises EngineStopped if the engine fails."""
-    engine, loop = service.model.engine, asyncio.get_running_loop()
+    engine, settings, loop = service.model.engine, service.settings, asyncio.get_running_loop()
     signals: asyncio.Queue[None] = asyncio.Queue()
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, signals.put_nowait, None)
     # The deadline for draining is kept below, where a request that misses it gets an error and not a cut connection.
-    app, door = make_app(service, Access(settings, listener.getsockname()[0])), _Door()
+    app, door = make_app(service, access), _Door()
     app.middlewares.append(door.admit)
     runner = make_runner(app, settings.shutdown_timeout + 1)
     await runner.setup()
@@ -62,15 +64,15 @@ async def serve(service: Service, settings: ServerSettings, listener: socket.soc
         try:
             listener.listen()
         except OSError as error:  # another server took the port while this one was loading
-            raise cannot_listen(url_of(listener), error) from None
-        await web.SockSite(runner, listener, backlog=4096).start()
+            raise cannot_listen(url_of(listener, tls), error) from None
+        port = await accept(runner, listener, settings.client_timeout, tls)
         ready()
         await _first(loop.create_task(signals.get()), loop.create_task(engine.stopped.wait()))
         if engine.error:
             await asyncio.sleep(_LINGER_S)
         profiled = loop.create_task(engine.finish_profile())
         draining = loop.create_task(engine.connections.wait_for(lambda connector: connector.drain()))
-        closed = loop.create_task(door.close(runner))
+        closed = loop.create_task(door.close(port, runner))
         await _first(
             loop.create_task(_drained(service, closed, profiled)),
             loop.create_task(signals.get()),
@@ -85,7 +87,7 @@ async def serve(service: Service, settings: ServerSettings, listener: socket.soc
 
 def make_runner(app: web.Application, shutdown_timeout_s: float) -> web.AppRunner:
     # Cancelling its handler is how a client's disconnect reaches the engine, even while nothing is being written.
-    return web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=shutdown_timeout_s)
+    return web.AppRunner(app, handler_cancellation=True, shutdown_timeout=shutdown_timeout_s)
 
 
 async def _drained(service: Service, closed: asyncio.Task[None], profiled: asyncio.Task[None]) -> None:

@@ -6,7 +6,7 @@ import signal
 import time
 from typing import TYPE_CHECKING
 
-from monoserve.api.listener import bind, url_of
+from monoserve.api.listener import bind, load_certificate, url_of
 from monoserve.commands.process import STOP_SIGNALS, leave, load_service, run_loop
 from monoserve.core.flags import add_flags, parse_settings
 
@@ -25,16 +25,20 @@ def main(arguments: list[str]) -> None:
 
     started = time.monotonic()
     listener = bind(settings.server.host, settings.server.port)
+    tls = load_certificate(settings.server)
+
+    from monoserve.api.access import Access
+
+    access = Access(settings.server, listener.getsockname()[0])
     log.info("Starting %s", settings.source.model)
     service = load_service(settings)
 
     from monoserve.api.server import serve
 
-    run_loop(
-        serve(
-            service, settings.server, listener, lambda: _announce(service, time.monotonic() - started, url_of(listener))
-        )
-    )
+    def ready() -> None:
+        _announce(service, time.monotonic() - started, url_of(listener, tls))
+
+    run_loop(serve(service, access, listener, tls, ready))
 
 
 def _announce(service: "Service", seconds: float, url: str) -> None:

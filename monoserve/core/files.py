@@ -1,5 +1,6 @@
 """Reading the small files that users supply, with errors that name the file."""
 
+import io
 import json
 from pathlib import Path
 from typing import Any
@@ -7,13 +8,20 @@ from typing import Any
 from monoserve.core.errors import StartupError
 
 
-def read_text(path: Path) -> str:
+def read_bytes(path: Path) -> bytes:
     try:
-        return path.read_text(encoding="utf-8-sig")
+        return path.read_bytes()
     except OSError as error:
         raise StartupError(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise StartupError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+
+
+def read_text(path: Path) -> str:
+    """Without a BOM, and with every line ending in a plain newline."""
+    try:
+        return io.TextIOWrapper(io.BytesIO(read_bytes(path)), "utf-8-sig").read()
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise StartupError(f"{path} is not UTF-8 text: line {line}; save it as UTF-8") from None
 
 
 def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:

@@ -1,0 +1,135 @@
+"""A client's connection, which ends when the client keeps the server waiting for longer than --client-timeout."""
+
+import asyncio
+import math
+import socket
+import ssl
+from typing import Any, cast
+
+import msgspec
+from aiohttp import StreamReader, web
+from aiohttp.typedefs import Handler
+
+from monoserve.api.errors import Stalled, describe
+from monoserve.api.service import json_response
+from monoserve.core.errors import InvalidRequest
+
+# Between requests. It is longer than routers keep a connection, or one could send a request into a closing socket.
+_KEEP_ALIVE_S = 3630
+_MAX_LINE_BYTES = 8190
+
+
+async def accept(
+    runner: web.AppRunner, listener: socket.socket, timeout_s: float, tls: ssl.SSLContext | None
+) -> asyncio.Server:
+    """The runner's application must have `watch` as its first middleware."""
+    loop, server = asyncio.get_running_loop(), runner.server
+    assert server is not None
+    return await loop.create_server(
+        lambda: _Connection(server, loop, timeout_s),
+        sock=listener,
+        backlog=4096,
+        ssl=tls,
+        ssl_handshake_timeout=timeout_s if tls else None,
+    )
+
+
+@web.middleware
+async def watch(request: web.Request, handler: Handler) -> web.StreamResponse:
+    connection, body = request.protocol, request.content
+    if isinstance(connection, _Connection):
+        connection.begin(body)
+    response = await handler(request)
+    # aiohttp would read what is left of the body: it would log a broken one's error, and inflate a compressed one.
+    if not body.is_eof() and (body.exception() or "Content-Encoding" in request.headers):
+        response.force_close()
+        connection.close()
+        if body.exception():
+            body.feed_eof()
+    return response
+
+
+class _Connection(web.RequestHandler):
+    """It has at most one timer, which is set when bytes arrive and never moved. Writing costs nothing extra."""
+
+    def __init__(self, server: web.Server, loop: asyncio.AbstractEventLoop, timeout_s: float) -> None:
+        super().__init__(
+            server,
+            loop=loop,
+            access_log=None,
+            keepalive_timeout=max(_KEEP_ALIVE_S, timeout_s),
+            max_line_size=_MAX_LINE_BYTES,
+            max_field_size=_MAX_LINE_BYTES,
+        )
+        self._timeout_s = timeout_s
+        self._deadline = 0.0
+        self._timer: asyncio.TimerHandle | None = None
+        self._awaits_headers = True
+        self._is_answering = False
+        self._body: StreamReader | None = None  # of the latest request
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        super().connection_made(transport)
+        # The kernel ends a connection whose peer takes no data for this long. Only it can tell: megabytes of a reply
+        # that nobody reads fit in its buffers, and it goes on holding them after the socket is closed.
+        milliseconds = math.ceil(self._timeout_s * 1000)
+        transport.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
+        self._restart_clock()
+
+    def connection_lost(self, exc: BaseException | None) -> None:
+        if self._timer:
+            self._timer.cancel()
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        if self._body and not self._body.is_eof():
+            self._restart_clock()
+        elif data and not self._is_answering and not self._awaits_headers:
+            self._awaits_headers = True
+            self._restart_clock()  # once for all the headers, so that a trickle of them gains nothing
+        super().data_received(data)
+
+    def begin(self, body: StreamReader) -> None:
+        """Called in the task that answers a request, which lasts until the reply is written."""
+        self._body, self._awaits_headers, self._is_answering = body, False, True
+        cast(asyncio.Task[Any], asyncio.current_task()).add_done_callback(self._end)
+        if not body.is_eof():
+            self._restart_clock()
+
+    def handle_error(
+        self, request: web.BaseRequest, status: int = 500, exc: BaseException | None = None, message: str | None = None
+    ) -> web.StreamResponse:
+        if status != 400:
+            return super().handle_error(request, status, exc, message)
+        # aiohttp would put the client's bytes in the log.
+        problem = (message or "").partition("\n")[0].partition(":")[0]
+        refusal = InvalidRequest(f"this is not valid HTTP, or a line of it is over {_MAX_LINE_BYTES} bytes: {problem}")
+        response = json_response(describe(refusal)[1], status)
+        response.force_close()
+        return response
+
+    def _end(self, _: object) -> None:
+        self._is_answering = False
+
+    def _restart_clock(self) -> None:
+        self._deadline = self._loop.time() + self._timeout_s
+        if not self._timer and self.transport:
+            self._timer = self._loop.call_at(self._deadline, self._check)
+
+    def _check(self) -> None:
+        self._timer = None
+        body = self._body if self._is_answering and self._body and not self._body.is_eof() else None
+        if not self.transport or not (body or self._awaits_headers):
+            return
+        limit = f"{self._timeout_s:g} s (--client-timeout)"
+        if self._loop.time() < self._deadline:
+            self._timer = self._loop.call_at(self._deadline, self._check)
+        elif not self.transport.is_reading():  # the server is the slow one, as when an upload waits for the disk
+            self._restart_clock()
+        elif body:
+            body.set_exception(Stalled(f"nothing more of the body came for {limit}; check its Content-Length"))
+        else:
+            content = msgspec.json.encode(describe(Stalled(f"a request's headers did not all come in {limit}"))[1])
+            head = "HTTP/1.1 408 Request Timeout\r\nConnection: close\r\nContent-Type: application/json\r\n"
+            self.transport.write(f"{head}Content-Length: {len(content)}\r\n\r\n".encode() + content)
+            self.force_close()
