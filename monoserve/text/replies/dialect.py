@@ -1,0 +1,80 @@
+"""How one model writes its reasoning and its tool calls."""
+
+from collections.abc import Callable
+
+from monoserve.core.errors import InvalidRequest, StartupError
+from monoserve.text.grammars.sources import Source
+from monoserve.text.replies import hermes, llama, mistral, qwen_xml, reasoning
+from monoserve.text.replies.calls import CallSyntax
+from monoserve.text.replies.form import Form, Thinking
+from monoserve.text.replies.parser import ReplyParser
+from monoserve.text.replies.rules import Rules, either
+
+
+class Dialect:
+    def __init__(self, syntax: CallSyntax, reasons: bool) -> None:
+        self._syntax = syntax
+        self.name = syntax.name
+        self.reasons = reasons
+        # The detokeniser must keep these, even where they are special tokens.
+        self.markers = frozenset(syntax.markers + ((reasoning.OPEN, reasoning.CLOSE) if reasons else ()))
+
+    def thinking(self, prompt_text: str, continued: str | None) -> Thinking:
+        """Where a prompt leaves the think block. `continued` is the final message's text, if the reply continues it."""
+        return reasoning.thinking_after(prompt_text, continued) if self.reasons else "closed"
+
+    def call_id(self) -> str:
+        return self._syntax.call_id()
+
+    def parser(self, form: Form) -> ReplyParser:
+        return ReplyParser(self._syntax, form)
+
+    def grammar(self, form: Form, special: Callable[[str], int | None]) -> list[Source] | None:
+        """llguidance's grammars, root first, or None if nothing is enforced. `special` gives a marker's token id."""
+        rules = Rules(special)
+        if form.must_call:
+            if not form.tools:
+                raise InvalidRequest("tool_choice asks for a call, so tools must not be empty", "tool_choice")
+            answer = self._syntax.calls_rule(rules, form)
+        elif form.content is None:
+            if not any(tool.strict for tool in form.tools):
+                return None
+            answer = self._syntax.prose_rule(rules, form)
+        elif form.tools:
+            answer = either(rules.embed(form.content), self._syntax.calls_rule(rules, form))
+        elif form.thinking == "closed":
+            return [form.content]
+        else:
+            answer = rules.embed(form.content)
+        return rules.finish(f"{reasoning.thinking_rule(rules, form)} {answer}")
+
+
+def choose_dialect(template: str, tool_call_parser: str, reasoning_parser: str) -> Dialect:
+    """The parsers have vLLM's names, and "auto" picks from the chat template's source."""
+    syntaxes: dict[str, CallSyntax] = {
+        "hermes": hermes.Hermes(),
+        "qwen3_coder": qwen_xml.QwenXml(),
+        "qwen3_xml": qwen_xml.QwenXml(),
+        "llama3_json": llama.Llama(),
+        "llama4_json": llama.Llama(),
+        "mistral": mistral.Mistral(template),
+    }
+    syntaxes = {"auto": syntaxes[_shown_in(template)], **syntaxes}
+    shows_thinking = reasoning.OPEN in template or reasoning.CLOSE in template
+    reasons = {"auto": shows_thinking, "none": False, "qwen3": True, "deepseek_r1": True}
+    reasoning_parser = reasoning_parser or "none"
+    if tool_call_parser not in syntaxes:
+        raise StartupError(f"--tool-call-parser {tool_call_parser!r} is not known; use one of {', '.join(syntaxes)}")
+    if reasoning_parser not in reasons:
+        raise StartupError(f"--reasoning-parser {reasoning_parser!r} is not known; use one of {', '.join(reasons)}")
+    return Dialect(syntaxes[tool_call_parser], reasons[reasoning_parser])
+
+
+def _shown_in(template: str) -> str:
+    if qwen_xml.FUNCTION in template and qwen_xml.PARAMETER in template:
+        return "qwen3_coder"
+    if mistral.CALLS in template:
+        return "mistral"
+    # Llama 3.2's template never writes the tag.
+    is_llama = llama.TAG in template or ("ipython" in template and '"parameters"' in template)
+    return "llama3_json" if is_llama and hermes.OPEN not in template else "hermes"

@@ -1,0 +1,24 @@
+"""The calls of Hermes and Qwen: <tool_call>{"name": ..., "arguments": ...}</tool_call>"""
+
+from monoserve.text.replies.calls import CallSyntax, json_call_rule
+from monoserve.text.replies.feed import Feed, Wait
+from monoserve.text.replies.form import Form
+from monoserve.text.replies.json_text import read_call
+from monoserve.text.replies.rules import GAP, Rules
+
+OPEN, CLOSE = "<tool_call>", "</tool_call>"
+
+
+class Hermes(CallSyntax):
+    name = "hermes"
+    opener = OPEN
+    markers = (OPEN, CLOSE)
+
+    def read_block(self, feed: Feed, form: Form) -> Wait[None]:
+        yield from feed.accept(OPEN)
+        yield from feed.space()
+        if (yield from read_call(feed)):
+            yield from feed.close(CLOSE)
+
+    def block_rule(self, rules: Rules, form: Form) -> str:
+        return f"{GAP} {json_call_rule(rules, form)} {GAP} {rules.marker(CLOSE)}"

@@ -1,0 +1,71 @@
+"""The calls of Mistral. Older models write [TOOL_CALLS][{"name": ..., "arguments": ...}, ...], and newer ones
+[TOOL_CALLS]name[ARGS]{...} for each call, some with [CALL_ID]id after the name. The parser takes all of these.
+"""
+
+import secrets
+import string
+
+from monoserve.text.replies.calls import BARE_NAME, CallSyntax, bare_name, enforced_schema, json_call_rule
+from monoserve.text.replies.feed import Feed, Wait
+from monoserve.text.replies.form import Form
+from monoserve.text.replies.json_text import read_arguments, read_call
+from monoserve.text.replies.rules import Rules, literal
+
+CALLS, CALL_ID, ARGS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
+_ID_LENGTH = 9  # the templates refuse any other
+_ID = f"/[a-zA-Z0-9]{{{_ID_LENGTH}}}/"
+
+
+class Mistral(CallSyntax):
+    name = "mistral"
+    opener = CALLS
+    markers = (CALLS, CALL_ID, ARGS)
+
+    def __init__(self, template: str) -> None:
+        self._listed = ARGS not in template
+        self._with_id = CALL_ID in template
+
+    def call_id(self) -> str:
+        return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(_ID_LENGTH))
+
+    def read_block(self, feed: Feed, form: Form) -> Wait[None]:
+        yield from feed.accept(CALLS)
+        yield from feed.space()
+        if not (yield from feed.sees(CALLS)):
+            yield from _read_list(feed) if (yield from feed.accept("[")) else _read_named(feed)
+
+    def block_rule(self, rules: Rules, form: Form) -> str:
+        if self._listed:
+            id_key, quote = literal(', "id": "'), literal('"')
+            call = rules.rule(json_call_rule(rules, form, closing=f'({id_key} {_ID} {quote})? "}}"'))
+            more = f'("," " "? {call})*' if form.parallel else ""
+            return f'" "? "[" {call} {more} "]"'
+        call_id = f"({rules.marker(CALL_ID)} {_ID})?" if self._with_id else ""
+        calls = (
+            f"{literal(bare_name(tool))} {call_id} {rules.marker(ARGS)} {rules.json(enforced_schema(tool, form))}"
+            for tool in form.tools
+        )
+        return rules.rule(" | ".join(calls))
+
+
+def _read_list(feed: Feed) -> Wait[None]:
+    while True:
+        yield from feed.space()
+        if not (yield from read_call(feed)):
+            return
+        if not (yield from feed.close(",")):
+            yield from feed.close("]")
+            return
+
+
+def _read_named(feed: Feed) -> Wait[None]:
+    name = yield from feed.collect(BARE_NAME)
+    if (yield from feed.accept(CALL_ID)):
+        yield from feed.collect(BARE_NAME)
+    marked = yield from feed.accept(ARGS)
+    if marked:
+        yield from feed.space()
+    if name and (yield from feed.sees("{", '"') if marked else feed.sees("{")):
+        feed.call(name)
+        yield from read_arguments(feed, feed.arguments)
+        feed.settle()

@@ -1,0 +1,49 @@
+"""Turns the text of one reply into parts, as it comes."""
+
+from monoserve.text.replies.calls import CallSyntax
+from monoserve.text.replies.feed import Feed, Wait
+from monoserve.text.replies.form import Form
+from monoserve.text.replies.parts import Content, Part, join_parts
+from monoserve.text.replies.reasoning import read_thinking
+
+
+class ReplyParser:
+    """However the text is cut, the joined parts are the same."""
+
+    def __init__(self, syntax: CallSyntax, form: Form) -> None:
+        self._feed = Feed(form.parallel)
+        self._reader: Wait[None] | None = None  # None when all that is still to come is content
+        if form.tools or form.thinking != "closed":
+            self._reader = _read(self._feed, syntax, form)
+            next(self._reader)
+
+    @property
+    def is_reasoning(self) -> bool:
+        return self._feed.is_reasoning
+
+    def add(self, text: str) -> list[Part]:
+        return self._advance(text, last=False)
+
+    def finish(self) -> list[Part]:
+        """What was held back."""
+        return self._advance("", last=True)
+
+    def _advance(self, text: str, last: bool) -> list[Part]:
+        if self._reader is None:
+            return [Content(text)] if text else []
+        feed = self._feed
+        feed.push(text, last)
+        try:
+            next(self._reader)
+        except StopIteration:
+            self._reader = None
+            feed.content(feed.rest())
+        parts, feed.parts = feed.parts, []
+        return join_parts(parts) if len(parts) > 1 else parts
+
+
+def _read(feed: Feed, syntax: CallSyntax, form: Form) -> Wait[None]:
+    if form.thinking != "closed":
+        yield from read_thinking(feed, form)
+    if form.tools:
+        yield from syntax.read(feed, form)

@@ -1,0 +1,39 @@
+"""What a reply is made of. No part has empty text."""
+
+from collections.abc import Iterable
+from itertools import groupby
+
+import msgspec
+
+
+class Reasoning(msgspec.Struct, frozen=True):
+    text: str
+
+
+class Content(msgspec.Struct, frozen=True):
+    text: str
+
+
+class Call(msgspec.Struct, frozen=True):
+    """A new call begins."""
+
+    name: str
+
+
+class Arguments(msgspec.Struct, frozen=True):
+    """A piece of the latest call's JSON arguments."""
+
+    text: str
+
+
+Part = Reasoning | Content | Call | Arguments
+
+
+def join_parts(parts: Iterable[Part]) -> list[Part]:
+    """Merges neighbouring texts of one kind."""
+    joined: list[Part] = []
+    for kind, group in groupby(parts, type):
+        run = list(group)
+        texts = [part.text for part in run if not isinstance(part, Call)]
+        joined += [kind("".join(texts))] if texts else run
+    return joined

@@ -1,0 +1,69 @@
+"""Writes llguidance's Lark. Each method returns an expression for use in a rule.
+
+The lexer is greedy and never steps back. So text that runs up to a spelt-out marker must be one lexeme with it, and a
+marker that competes with other text must be lazy, which makes it win the moment it is complete.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from monoserve.text.grammars.sources import Source, json_source
+from monoserve.text.replies.json_text import quote
+
+ANYTHING = "/(?s:.*)/"
+SPACES = r"/[ \t\r\n]*/"
+GAP = r"/[ \n]{1,4}/?"  # bounded, so that even a random model moves on
+
+
+def literal(text: str) -> str:
+    return quote(text).replace("\x7f", "\\u007f")
+
+
+def either(*choices: str) -> str:
+    return f"({' | '.join(choices)})"
+
+
+class Rules:
+    def __init__(self, special: Callable[[str], int | None]) -> None:
+        self._special = special
+        self._names: dict[tuple[str, str, str], str] = {}
+        self._sources: list[Source] = []
+
+    def finish(self, start: str) -> list[Source]:
+        lines = [f"{name}{options}: {body}" for (_, options, body), name in self._names.items()]
+        return [{"lark_grammar": "\n".join([f"start: {start}", *lines])}, *self._sources]
+
+    def rule(self, body: str) -> str:
+        return self._define("rule", body)
+
+    def lexeme(self, body: str) -> str:
+        return self._define("LEXEME", body)
+
+    def embed(self, source: Source) -> str:
+        name = f"source_{len(self._sources)}"
+        self._sources.append({**source, "name": name})
+        return f"@{name}"
+
+    def json(self, schema: dict[str, Any]) -> str:
+        return self.embed(json_source(schema, "tools", whitespace=None))
+
+    def marker(self, marker: str) -> str:
+        token = self._special(marker)
+        return literal(marker) if token is None else f"<[{token}]>"
+
+    def contested(self, marker: str, after: str = "") -> str:
+        """A marker at a place where other text could spell it. The parser cannot tell, so that counts as the marker."""
+        spelt = self._define("rule", f"{after} {literal(marker)}", "[lazy]")
+        return spelt if self._special(marker) is None else either(self.marker(marker), spelt)
+
+    def text(self, *without: str) -> str:
+        """A lexeme for text, not empty, that spells none of the markers."""
+        return self.lexeme(f"/(?s:.+)/ & ~({ANYTHING} {either(*map(literal, without))} {ANYTHING})")
+
+    def text_then(self, text: str, marker: str) -> str:
+        """The lexeme `text` or nothing, and then a marker that it cannot spell."""
+        body = f"{text}? {self.marker(marker)}"
+        return self.lexeme(body) if self._special(marker) is None else self.rule(body)
+
+    def _define(self, kind: str, body: str, options: str = "") -> str:
+        return self._names.setdefault((kind, options, body), f"{kind}_{len(self._names)}")
