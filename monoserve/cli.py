@@ -14,6 +14,8 @@ log = logging.getLogger("monoserve")
 
 _COMMANDS = {
     "serve": "serve a model over the OpenAI API",
+    "chat": "chat with a running server",
+    "run-batch": "run a file of requests in OpenAI's batch format",
 }
 
 

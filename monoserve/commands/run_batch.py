@@ -1,0 +1,107 @@
+"""`monoserve run-batch`: a file of requests in OpenAI's batch format to a file of results."""
+
+import argparse
+import logging
+import signal
+import sys
+import time
+from contextlib import closing, suppress
+from dataclasses import replace
+from pathlib import Path
+
+from monoserve.commands.batch.lines import Lines
+from monoserve.commands.batch.results import Results
+from monoserve.commands.process import STOP_SIGNALS, leave, load_service, run_loop
+from monoserve.core.flags import add_flags, parse_settings
+from monoserve.core.settings import ServerSettings, Settings
+
+log = logging.getLogger(__name__)
+
+
+def main(arguments: list[str]) -> None:
+    for number in STOP_SIGNALS:  # until requests run, there is nothing to wind down
+        signal.signal(number, lambda number, _: leave(128 + number))
+    files = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    for name, about in [("input", "the requests"), ("output", "the results; a run resumes from what it has")]:
+        spellings = f"-{name[0]}", f"--{name}-file", f"--{name}_file"
+        files.add_argument(*spellings, type=Path, required=True, metavar="FILE", help=about)
+    usage = "monoserve run-batch -i IN.jsonl -o OUT.jsonl MODEL [flags]"
+    parser = argparse.ArgumentParser("monoserve run-batch", usage, parents=[files], allow_abbrev=False)
+    add_flags(parser)
+    settings = parse_settings(parser, arguments)
+    paths, _ = files.parse_known_args(arguments)
+    leave(run(settings, paths.input_file, paths.output_file))
+
+
+def run(settings: Settings, input_path: Path, output_path: Path) -> int:
+    """Returns the exit status."""
+    server = ServerSettings(  # without what guards a server from its clients
+        served_model_name=settings.server.served_model_name,
+        responses_store_bytes=settings.server.responses_store_bytes,
+        max_num_queued_reqs=sys.maxsize,
+    )
+    settings, started, stopped_by = replace(settings, server=server), time.monotonic(), None
+    with closing(Lines(input_path)) as lines, closing(Results(output_path, lines, settings)) as results:
+        if earlier := results.counts.total():
+            log.info("%s has the results of %s of %s lines", output_path, f"{earlier:,}", f"{lines.count:,}")
+        try:
+            for line in lines.left(bad=True):
+                results.add_bad(line)
+            if results.counts.total() < lines.count:
+                stopped_by = _generate(settings, lines, results)
+        finally:
+            _summarize(lines, results, time.monotonic() - started)
+    return 128 + stopped_by if stopped_by else int(_num_left(lines, results) > 0)
+
+
+def _generate(settings: Settings, lines: Lines, results: Results) -> int | None:
+    """Returns the signal that stopped it, if one did."""
+    log.info("Starting %s", settings.source.model)
+    service, stopped_by = load_service(settings), None
+
+    import asyncio
+
+    from tqdm.contrib.logging import tqdm_logging_redirect
+
+    from monoserve.commands.batch.sending import send_all
+
+    async def until_stopped() -> None:
+        def stop(number: int) -> None:
+            nonlocal stopped_by
+            if stopped_by:
+                leave(128 + number)
+            stopped_by = number
+            sending.cancel()
+
+        loop = asyncio.get_running_loop()
+        sending = loop.create_task(send_all(service, lines.left(bad=False), results, bar.update))
+        for number in STOP_SIGNALS:
+            loop.add_signal_handler(number, stop, number)
+        with suppress(asyncio.CancelledError):
+            await sending
+
+    with tqdm_logging_redirect(
+        desc="Running",
+        total=lines.count,
+        initial=results.counts.total(),
+        unit=" requests",
+        smoothing=0,  # replies come in bursts
+        mininterval=0.1 if sys.stderr.isatty() else 10,
+        loggers=[logging.getLogger("monoserve")],
+    ) as bar:
+        run_loop(until_stopped())
+    return stopped_by
+
+
+def _num_left(lines: Lines, results: Results) -> int:
+    return lines.count - results.counts["succeeded"] - results.counts["failed"]
+
+
+def _summarize(lines: Lines, results: Results, seconds: float) -> None:
+    counts = results.counts
+    report = [f"{results.path}: {counts['succeeded']:,} succeeded and {counts['failed']:,} failed ({seconds:.1f} s)"]
+    if results.first_failure:
+        report.append(f"The first failure: {results.first_failure.message!r:.500}")
+    if left := _num_left(lines, results):
+        report.append(f"{left:,} left to do; run the same command again to resume")
+    log.info("%s", "\n".join(report))
