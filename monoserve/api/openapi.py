@@ -113,7 +113,7 @@ async def document(http: web.Request) -> web.Response:
         _Route(route.method, resource.canonical, tags.get(route.handler, "client"))
         for resource in http.app.router.resources()
         for route in resource
-        if route.method != "HEAD"
+        if route.method not in ("HEAD", "OPTIONS")  # they come with GET, and with CORS
     )
     return web.Response(body=await asyncio.to_thread(_write, routes), content_type=_JSON)
 
