@@ -35,28 +35,25 @@ class CallSyntax(ABC):
         """Reads the answer, unless it is constrained content. Whitespace that is still unsettled belongs to it."""
         if form.constrained and not (yield from feed.sees(self.opener)):
             return
-        openers = (self.opener, *self.other_openers)
-        spoke = False
-        space = feed.settle() + (yield from feed.space())
-        feed.settle()
-        after_call = False
+        yield from feed.space()
+        space = feed.settle()  # held, until it is known whether it only frames a call
+        spoke = after_call = False
         while (yield from feed.peek()):
-            if not (yield from self.sees_block(feed, in_prose=spoke and not after_call)):
-                # Between two runs of prose, the whitespace after a call still parts their words.
-                feed.content(space if spoke or not after_call else "")
-                space = yield from feed.prose(openers, feed.content)
+            if after_call and not spoke:
+                space = ""  # between two runs of prose it is kept, to part their words
+            if (yield from self.sees_block(feed, in_prose=spoke and not after_call)):
+                calls = feed.calls
+                yield from self.read_block(feed, form)
+                yield from feed.space()
+                rest = feed.settle()
+                words = rest.rstrip(SPACE)
+                feed.content(words if feed.calls > calls else space + words)
+                space, spoke, after_call = rest[len(words) :], spoke or bool(words), not words
+            else:
+                feed.content(space)
+                space = yield from feed.prose((self.opener, *self.other_openers), feed.content)
                 feed.settle()
                 spoke, after_call = True, False
-                continue
-            calls = feed.calls
-            yield from self.read_block(feed, form)
-            yield from feed.space()
-            rest = feed.settle()
-            after_call = feed.calls > calls
-            words = rest.rstrip(SPACE)
-            feed.content(words if after_call else space + words)
-            space = rest[len(words) :]
-            spoke, after_call = spoke or bool(words), after_call and not words
         if not after_call:
             feed.content(space)
 

@@ -14,9 +14,8 @@ Where a grammar cannot enforce a schema in this syntax, the function's body is a
 import ast
 import json
 import re
+import warnings
 from typing import Any
-
-import msgspec
 
 from monoserve.text.grammars.sources import json_source
 from monoserve.text.replies.calls import BARE_NAME, CallSyntax, bare_name, enforced_schema
@@ -115,9 +114,10 @@ def _as_json(text: str, kinds: frozenset[str]) -> str:
     spelt = text.strip()
     try:
         try:
-            value = msgspec.json.decode(spelt, type=msgspec.Raw) and json.loads(spelt, parse_int=float)
-        except msgspec.DecodeError:
-            value = ast.literal_eval(spelt if len(spelt) <= _MAX_PYTHON_LITERAL else "")
+            value = json.loads(spelt, parse_int=float, parse_constant=int)  # any number of digits, but no NaN
+        except ValueError:
+            with warnings.catch_warnings(action="ignore"):  # they would put a model's text in the log
+                value = ast.literal_eval(spelt if len(spelt) <= _MAX_PYTHON_LITERAL else "")
             spelt = json.dumps(value, allow_nan=False)
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         return quote(text)

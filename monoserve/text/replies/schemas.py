@@ -62,7 +62,8 @@ def _alternatives(schema: Any, root: Any) -> list[dict[str, Any]]:
     Keywords beside a reference or a union go to each branch. A branch that is not reached by `$ref` or `anyOf` alone
     keeps a keyword to show it, so that it never passes for plain.
     """
-    found, waiting = [], [schema]
+    found: list[dict[str, Any]] = []
+    waiting = [schema]
     for _ in range(_MAX_VISITS):
         if not waiting:
             return found

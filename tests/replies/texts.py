@@ -1,0 +1,62 @@
+"""Writes calls as each model does, and reads replies back."""
+
+import json
+from itertools import pairwise
+
+from monoserve.text.replies.dialect import choose_dialect
+from monoserve.text.replies.parts import Arguments, Call, Content, Reasoning, join_parts
+
+DIALECTS = {
+    "hermes": choose_dialect("", "hermes", "qwen3"),
+    "xml": choose_dialect("", "qwen3_coder", "qwen3"),
+    "llama": choose_dialect("", "llama3_json", "qwen3"),
+    "mistral_list": choose_dialect("[TOOL_CALLS]", "auto", "qwen3"),
+    "mistral_args": choose_dialect("[TOOL_CALLS] [ARGS]", "auto", "qwen3"),
+    "mistral_id": choose_dialect("[TOOL_CALLS] [CALL_ID] [ARGS]", "auto", "qwen3"),
+}
+
+
+def dumps(value):
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _xml(name, arguments):
+    spelt = {key: value if isinstance(value, str) else dumps(value) for key, value in arguments.items()}
+    body = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in spelt.items())
+    return f"<tool_call>\n<function={name}>\n{body}</function>\n</tool_call>"
+
+
+def write_calls(syntax, calls):
+    objects = [{"name": name, "arguments": arguments} for name, arguments in calls]
+    match syntax:
+        case "hermes":
+            return "\n".join(f"<tool_call>\n{dumps(call)}\n</tool_call>" for call in objects)
+        case "xml":
+            return "\n".join(_xml(*call) for call in calls)
+        case "llama":
+            return "<|python_tag|>" + "; ".join(dumps({"name": name, "parameters": value}) for name, value in calls)
+        case "mistral_list":
+            return "[TOOL_CALLS]" + dumps([call | {"id": "a1b2c3d4e"} for call in objects])
+    call_id = "[CALL_ID]a1b2c3d4e" if syntax == "mistral_id" else ""
+    return "".join(f"[TOOL_CALLS]{name}{call_id}[ARGS]{dumps(arguments)}" for name, arguments in calls)
+
+
+def parse(syntax, form, text, cuts=()):
+    parser = DIALECTS[syntax].parser(form)
+    edges = [0, *sorted(min(cut, len(text)) for cut in cuts), len(text)]
+    parts = [part for start, end in pairwise(edges) for part in parser.add(text[start:end])] + parser.finish()
+    assert all(part.name if isinstance(part, Call) else part.text for part in parts)
+    return join_parts(parts)
+
+
+def read(syntax, form, text, cuts=()):
+    """The reasoning, the content and the decoded calls, which must be the same character by character as whole."""
+    parts = parse(syntax, form, text)
+    assert parse(syntax, form, text, cuts) == parts == parse(syntax, form, text, range(len(text)))
+    names = [part.name for part in parts if isinstance(part, Call)]
+    arguments = [json.loads(part.text) for part in parts if isinstance(part, Arguments)]
+    return text_of(parts, Reasoning), text_of(parts, Content), list(zip(names, arguments, strict=True))
+
+
+def text_of(parts, kind):
+    return "".join(part.text for part in parts if isinstance(part, kind))
