@@ -44,9 +44,10 @@ class _Entry:
     """What the router cannot tell of a route."""
 
     summary: str
-    body: type[Struct] | type[bytes] | None = None
+    body: type[Struct] | None = None
     example: Json | None = None
     query: type[Struct] | None = None
+    takes_file: bool = False
     replies: tuple[str, ...] = (_JSON,)
 
 
@@ -83,7 +84,7 @@ _ENTRIES = {
     "POST /reset_prefix_cache": _Entry("Empty the prefix cache", sleep._Reset),
     "POST /flush_cache": _Entry("The same as /reset_prefix_cache", sleep._Reset),
     "POST /update_weights_from_disk": _Entry("Load weights from a folder", weights._FromDisk),
-    "POST /update_weights": _Entry("Load weights from a safetensors body", bytes, query=weights._Push),
+    "POST /update_weights": _Entry("Load weights from a safetensors body", query=weights._Push, takes_file=True),
     "POST /collective_rpc": _Entry("Reload weights, by the method reload_weights", weights._Call),
     "POST /update_weight_version": _Entry("Rename the loaded weights", weights._Rename),
     "GET /weight_info": _Entry("The version of the loaded weights"),
@@ -120,10 +121,9 @@ async def document(http: web.Request) -> web.Response:
 
 @cache
 def _write(routes: tuple[_Route, ...]) -> bytes:
-    bodies = [entry.body for entry in _ENTRIES.values() if entry.body and issubclass(entry.body, Struct)]
-    structs = [ErrorReply, *bodies]
+    structs: list[type] = [ErrorReply, *(entry.body for entry in _ENTRIES.values() if entry.body)]
     listed, components = msgspec.json.schema_components(structs, ref_template="#/components/schemas/{name}")
-    schemas: dict[type, Json] = dict(zip(structs, listed, strict=True))
+    schemas = dict(zip(structs, listed, strict=True))
     paths: dict[str, Json] = {}
     for route in routes:
         paths.setdefault(route.path, {})[route.method.lower()] = _operation(route, schemas)
@@ -159,10 +159,10 @@ def _operation(route: _Route, schemas: dict[type, Json]) -> Json:
             "default": {"description": "A refusal or a failure", "content": {_JSON: {"schema": schemas[ErrorReply]}}},
         },
     }
-    if entry.body and issubclass(entry.body, Struct):
+    if entry.body:
         content = {"schema": schemas[entry.body]} | ({"example": entry.example} if entry.example else {})
         required = route.tag != "control" or any(field.required for field in msgspec.structs.fields(entry.body))
         operation["requestBody"] = {"required": required, "content": {_JSON: content}}
-    elif entry.body:
+    elif entry.takes_file:
         operation["requestBody"] = {"required": True, "content": {_BYTES: {}}}
     return operation

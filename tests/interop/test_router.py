@@ -12,6 +12,7 @@ import pytest
 import yaml
 
 from monoserve.api.listener import bind
+from tests.interop.clients import BIN
 from tests.pair.legs import Growth, wait_until_quiet
 from tests.servers import Server, command_server, thread_server, wait_until
 
@@ -52,7 +53,7 @@ def alone(tiny):
 def router(request, servers):
     with bind("127.0.0.1", 0) as one, bind("127.0.0.1", 0) as other:
         port, metrics_port = one.getsockname()[1], other.getsockname()[1]
-    command = [ROOT / ".venv-interop/bin/vllm-router", *manifest_flags(server.url for server in servers)]
+    command = [BIN / "vllm-router", *manifest_flags(server.url for server in servers)]
     command += [f"--port={port}", f"--prometheus-port={metrics_port}", f"--policy={request.param}"]
     router = Server(f"http://127.0.0.1:{port}")
 

@@ -2,18 +2,16 @@
 
 import json
 import os
-import subprocess
-from pathlib import Path
 
 import pytest
 
 from tests.checkpoints import random_tokens
 from tests.connectors.states import assert_file
+from tests.interop.clients import run
 from tests.servers import command_server
 
 pytestmark = pytest.mark.interop
 
-BIN = Path(__file__).parents[2] / ".venv-interop/bin"
 LAYERS = [0, 1, 2]
 MAKE_DATASET = """
 import json, sys
@@ -33,13 +31,6 @@ client = openai.OpenAI(base_url=sys.argv[1] + "/v1", api_key="none")
 path, _ = generate_hidden_states(client, "m", {"input_ids": tokens, "messages": messages})
 print(json.dumps([path, tokens]))
 """
-
-
-def run(program, *arguments, given=""):
-    environment = os.environ | {"HF_HUB_OFFLINE": "1"}
-    done = subprocess.run([BIN / program, *arguments], input=given, text=True, capture_output=True, env=environment)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
 
 
 @pytest.fixture
