@@ -1,34 +1,26 @@
 """Times servers with a connector against servers without, in turns on one GPU. Prints lines of JSON."""
 
-import argparse
 import json
 import random
-import statistics
-import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from bench.arguments import positive
-from bench.client import FIRST_PROMPT_ID, Target
-from bench.load import WORKLOADS, measure, warm_up
+from bench.client import FIRST_PROMPT_ID
+from bench.load import WORKLOADS
 from bench.pair import Body, first_token_ms, post, root
 from bench.probes import read_metric
 from bench.readings import show, spread
-from bench.server import Server, signals_as_interrupts
+from bench.turns import Turns, make_parser, run_parts
 
 _PLAIN, _WHOLE, _CONNECTED = 8000, 8100, 8200
 _PROMPT_TOKENS = 4096
 _POOL_GIB, _TIER_GIB = 16, 32
 
 
-class Bench:
-    def __init__(self, args: argparse.Namespace) -> None:
-        self._args, self._config = args, json.loads((args.checkpoint / "config.json").read_text())
-
+class Bench(Turns):
     def hidden(self) -> None:
         workload = WORKLOADS["prefill"]
         with tempfile.TemporaryDirectory(dir=self._args.ram_disk) as folder, ExitStack() as stack:
@@ -107,26 +99,6 @@ class Bench:
             same = _count_equal(hits, [_choice(_CONNECTED, body) for body in longer])
         show("against a hit in the pool", prompts=len(longer), same_tokens_and_logprobs=same)
 
-    def _in_turns(
-        self, name: str, figure: str, ports: dict[str, int], after: Callable[[], None] | None = None, **fields: Any
-    ) -> None:
-        """The last of `ports` has the connector, and gets `fields`. The order alternates, as a card warms up."""
-        vocab_size, model = self._config["vocab_size"], str(self._args.checkpoint)
-        targets = {server: Target(f"{root(port)}/v1", model, {}, vocab_size) for server, port in ports.items()}
-        runs: dict[str, list[float]] = {server: [] for server in ports}
-        *others, connected = ports
-        workloads = dict.fromkeys(others, WORKLOADS[name]) | {connected: replace(WORKLOADS[name], sampling=fields)}
-        for server, target in targets.items():
-            warm_up(target, workloads[server])
-        for number in range(self._args.repeat):
-            for server in list(ports)[:: -1 if number % 2 else 1]:
-                runs[server].append(measure(targets[server], workloads[server])[figure])
-            if after:
-                after()
-        ours = statistics.median(runs[connected])
-        shares = {f"percent_of_{other}": round(100 * ours / statistics.median(runs[other]), 2) for other in others}
-        show(name, figure=figure, **{server: spread(values) for server, values in runs.items()}, **shares)
-
     def _saving(self, folder: str) -> tuple[str, ...]:
         last = self._config["num_hidden_layers"]
         return "--hidden-states-dir", folder, "--hidden-states-layers", f"2,{last // 2},{last - 3},{last}"
@@ -140,16 +112,6 @@ class Bench:
         pool = ("--kv-cache-memory-bytes", f"{_POOL_GIB}G")
         with self._server(_PLAIN, *pool), self._server(_CONNECTED, *pool, *flags):
             yield
-
-    @contextmanager
-    def _server(self, port: int, *flags: str) -> Iterator[None]:
-        command = [sys.executable, "-m", "monoserve", "serve", str(self._args.checkpoint), "--port", str(port), *flags]
-        server = Server(command, f"{root(port)}/v1", self._args.results / f"{port}.log")
-        try:
-            show("start", flags=" ".join(flags), seconds=round(server.start(600), 1))
-            yield
-        finally:
-            server.stop()
 
 
 def _empty(folder: str) -> None:
@@ -176,19 +138,9 @@ def _recalling(num_prompts: int) -> Iterator[None]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("checkpoint", type=Path, help="a folder, as bench.checkpoint writes")
-    parser.add_argument("results", type=Path, help="a folder for the servers' logs")
-    parser.add_argument("parts", nargs="+", choices=["hidden", "output", "tier", "tokens", "events"])
-    parser.add_argument("--repeat", type=positive, default=4, help="runs of a workload on each server")
+    parser = make_parser(__doc__, ["hidden", "output", "tier", "tokens", "events"])
     parser.add_argument("--ram-disk", type=Path, default=Path("/dev/shm"), help="16 GB of it are used")
-    args = parser.parse_args()
-    if not (args.checkpoint / "config.json").exists():
-        parser.error(f"{args.checkpoint} holds no checkpoint")
-    args.results.mkdir(parents=True, exist_ok=True)
-    with signals_as_interrupts():
-        for part in args.parts:
-            getattr(Bench(args), part)()
+    run_parts(parser, Bench)
 
 
 if __name__ == "__main__":

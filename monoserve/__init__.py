@@ -4,12 +4,12 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from monoserve.core.sampling import SamplingParams
+    from monoserve.core.sampling import SamplingParams, StructuredOutputsParams
     from monoserve.llm import LLM
     from monoserve.offline.outputs import CompletionOutput, RequestOutput
 
 __version__ = "0.1.0"
-__all__ = ["LLM", "CompletionOutput", "RequestOutput", "SamplingParams"]
+__all__ = ["LLM", "CompletionOutput", "RequestOutput", "SamplingParams", "StructuredOutputsParams"]
 
 # Each is imported when it is first used: `monoserve --help` must not wait for torch.
 _HOMES = {
@@ -17,6 +17,7 @@ _HOMES = {
     "CompletionOutput": "monoserve.offline.outputs",
     "RequestOutput": "monoserve.offline.outputs",
     "SamplingParams": "monoserve.core.sampling",
+    "StructuredOutputsParams": "monoserve.core.sampling",
 }
 
 

@@ -23,7 +23,7 @@ from monoserve.observe.profile_options import read_profile_options
 from monoserve.offline.host import Host
 from monoserve.offline.jobs import Job, asleep, wait_for
 from monoserve.offline.outputs import RequestOutput
-from monoserve.offline.prompts import Chat, Prompt, Tokenized, tokenize_chats, tokenize_prompts
+from monoserve.offline.prompts import Chat, Prompt, Tokenized, constrain, tokenize_chats, tokenize_prompts
 
 T = TypeVar("T")
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -75,13 +75,20 @@ class LLM:
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
-        add_generation_prompt: bool = True,
+        add_generation_prompt: bool | None = None,
+        continue_final_message: bool = False,
+        tools: list[dict[str, Any]] | None = None,
         chat_template_kwargs: dict[str, Any] | None = None,
         **others: object,
     ) -> list[RequestOutput]:
         _refuse(others)
-        prompts = tokenize_chats(messages, self._model, add_generation_prompt, chat_template_kwargs or {})
-        return self._run(prompts, sampling_params, None, use_tqdm)
+        options = {
+            "add_generation_prompt": add_generation_prompt,
+            "continue_final_message": continue_final_message,
+            "tools": tools,
+            "chat_template_kwargs": chat_template_kwargs,
+        }
+        return self._run(tokenize_chats(messages, self._model, options), sampling_params, None, use_tqdm)
 
     def enqueue(
         self,
@@ -206,6 +213,8 @@ class LLM:
         for number, (prompt, its_params, its_priority) in enumerate(zip(prompts, each, priorities, strict=True)):
             try:
                 requests = admit([prompt.tokens], its_params, priority=its_priority, cache_salt=prompt.cache_salt)
+                if its_params.structured_outputs is not None:
+                    requests = constrain(requests, its_params.structured_outputs, self._model)
                 exchange = Exchange((its_params.extra_args or {}).get("kv_transfer_params", {}))
                 self._model.engine.connections.check(exchange, 1)
             except InvalidRequest as error:
@@ -221,7 +230,7 @@ class LLM:
 
 
 def _refuse(others: Mapping[str, object]) -> None:
-    """vLLM's other arguments, such as `lora_request` and `tools`, pass only if they ask for nothing."""
+    """vLLM's other arguments, such as `lora_request`, pass only if they ask for nothing."""
     for name, value in others.items():
         if value is not None and value is not False:
             raise InvalidRequest(f"monoserve does not support `{name}` here; remove it", name)

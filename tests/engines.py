@@ -22,10 +22,11 @@ class Output:
     num_cached: int = 0
 
 
-async def generate(engine, prompt, priority=0, cache_salt="", **params):
+async def generate(engine, prompt, priority=0, cache_salt="", grammar=None, **params):
     params = SamplingParams(**{"temperature": 0, "ignore_eos": True} | params)
     output = Output()
-    with engine.generate(engine.admission.admit([prompt], params, priority=priority, cache_salt=cache_salt)) as stream:
+    requests = engine.admission.admit([prompt], params, priority=priority, cache_salt=cache_salt)
+    with engine.generate(engine.admission.constrain(requests, grammar) if grammar else requests) as stream:
         async for deltas in stream:
             for _, delta in deltas:
                 output.tokens += delta.tokens

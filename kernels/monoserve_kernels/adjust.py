@@ -10,7 +10,7 @@ from torch import Tensor
 
 from monoserve_kernels.launch import launch, release_next, wait_for_previous
 from monoserve_kernels.operation import Operation, Pointer, Value, jit, tl
-from monoserve_kernels.state import Batch, RequestTable, members
+from monoserve_kernels.state import PENALIZED, Batch, RequestTable, members
 
 
 @jit()
@@ -28,6 +28,7 @@ def _adjust(
     batch: Batch,
     table: RequestTable,
     max_tokens: Value,
+    PENALIZED: tl.constexpr,
     VOCAB: tl.constexpr,
     MAX_BIASES: tl.constexpr,
     MAX_STOPS: tl.constexpr,
@@ -38,7 +39,7 @@ def _adjust(
     member = tl.program_id(0).to(tl.int64)
     if member < tl.load(batch.size):
         row = tl.load(batch.rows + member).to(tl.int64)
-        if tl.load(table.adjusted + row) != 0:
+        if tl.load(table.adjusted + row) & PENALIZED != 0:
             logits += member * VOCAB
             scores += member * VOCAB
             tokens = table.tokens + row * max_tokens
@@ -85,14 +86,14 @@ def _adjust(
 
 def _launch(logits: Tensor, scores: Tensor, batch: Batch, table: RequestTable) -> None:
     count, vocab = logits.shape
-    widths = (table.tokens.shape[1], vocab, table.bias_tokens.shape[1], table.stop_tokens.shape[1])
+    widths = (table.tokens.shape[1], PENALIZED, vocab, table.bias_tokens.shape[1], table.stop_tokens.shape[1])
     launch(_adjust, (count,), logits, scores, batch, table, *widths, 4096, num_warps=16)
 
 
 def _twin(logits: Tensor, scores: Tensor, batch: Batch, table: RequestTable) -> None:
     """Writes adjusted rows to `scores`, [members, vocabulary] float32. `logits` stay raw, for logprobs."""
     for member, (row, _, _) in enumerate(members(batch)):
-        if not table.adjusted[row]:
+        if not table.adjusted[row] & PENALIZED:
             continue
         x = scores[member].copy_(logits[member])
         biases = int(table.num_biases[row])

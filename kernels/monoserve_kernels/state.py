@@ -21,7 +21,7 @@ class RequestTable(NamedTuple):
     seed_low: Tensor
     seed_high: Tensor
     num_logprobs: Tensor  # alternatives to report beside a sampled token; -1 for no logprobs at all
-    adjusted: Tensor  # 1 if any field below can change the logits
+    adjusted: Tensor  # a sum of the two flags below; unless it is 0, the scores stand in for the logits
     repetition_penalty: Tensor
     frequency_penalty: Tensor
     presence_penalty: Tensor
@@ -32,6 +32,9 @@ class RequestTable(NamedTuple):
     num_stops: Tensor
     stop_tokens: Tensor  # [rows, max stops]: masked until the output has min_tokens
 
+
+PENALIZED = 1  # a field after `adjusted` can change the logits
+MASKED = 2  # it has a grammar
 
 FLOAT_FIELDS = frozenset(
     ["temperature", "top_p", "min_p", "repetition_penalty", "frequency_penalty", "presence_penalty", "bias_values"]

@@ -1,17 +1,21 @@
 """POST /v1/chat/completions."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from typing import Self
+from collections.abc import Mapping
+from typing import Any, Self
 
 from aiohttp import web
 
+from monoserve.api.forms import callable_tools, content_source, names_a_tool
 from monoserve.api.job import Job, Json
 from monoserve.api.messages import chat_prompt
 from monoserve.api.respond import respond
 from monoserve.api.service import SERVICE, Service
 from monoserve.api.wire import ChatBody
 from monoserve.core.errors import InvalidRequest
+from monoserve.text.grammars.compiler import GrammarText
+from monoserve.text.reader import Reader
+from monoserve.text.replies.form import Form
+from monoserve.text.replies.parts import Arguments, Call, Content, Part, Reasoning
 from monoserve.text.transcript import Segment
 
 
@@ -33,52 +37,92 @@ class ChatJob(Job):
         if body.top_logprobs and not body.logprobs:
             raise InvalidRequest("top_logprobs needs logprobs: true", "top_logprobs")
         given = {"max_tokens": body.max_completion_tokens, "logprobs": body.top_logprobs if body.logprobs else None}
-        self._given = given
-        with self._in_own_words():
-            super().__init__(service, body, headers, given)
-
-    def admit(self) -> Self:
-        with self._in_own_words():
-            return super().admit()
+        words = {"logprobs": "top_logprobs", "max_tokens": "max_completion_tokens"}
+        self.own_words = {field: words[field] for field in words if given[field] is not None} | dict(self.own_words)
+        super().__init__(service, body, headers, given)
 
     def tokenize(self) -> list[list[int]]:
-        body, effort = self.body, self.body.reasoning_effort
-        thinking = {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
-        prompt = chat_prompt(
-            self.model,
-            body.messages,
-            add_generation_prompt=body.add_generation_prompt,
-            add_special_tokens=body.add_special_tokens,
-            variables=thinking | body.chat_template_kwargs,
-        )
-        return [prompt]
+        model, body = self.model, self.body
+        tools, must_call = callable_tools(body)
+        content, content_field = content_source(body, model.compact_json)
+        tokens, thinking = chat_prompt(model, body)
+        self._form = Form(tools, must_call, body.parallel_tool_calls and not names_a_tool(body), content, thinking)
+        self._grammar_field = content_field if content and not must_call else "tools"
+        if tools or thinking != "closed":
+            special = map(model.tokenizer.special_token, model.dialect.markers)
+            self.markers = frozenset(token for token in special if token is not None)
+        return [tokens]
 
-    def chunks(self, index: int, segment: Segment) -> list[Json]:
-        chunk = {"choices": [self._choice(index, segment, {"delta": {"content": segment.text}})]}
-        if not segment.is_first:
-            return [chunk]
-        # The role has a chunk of its own, as clients expect.
-        role = {"index": index, "delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
-        return [{"choices": [role], **self.about_prompt(index)}, chunk]
+    def make_grammar(self) -> GrammarText | None:
+        sources = self.model.dialect.grammar(self._form, self.model.tokenizer.special_token)
+        return GrammarText.of(sources, self._grammar_field) if sources else None
 
-    def reply(self, segments: list[Segment]) -> Json:
-        choices = [
-            self._choice(index, segment, {"message": {"role": "assistant", "content": segment.text}})
-            for index, segment in enumerate(segments)
-        ]
+    def admit(self) -> Self:
+        super().admit()
+        dialect, is_named = self.model.dialect, names_a_tool(self.body)
+        self.readers = [Reader(transcript, dialect, self._form, is_named) for transcript in self.transcripts]
+        self._num_calls = [0] * len(self.readers)
+        return self
+
+    def chunks(self, index: int) -> list[Json]:
+        """A chunk for each part, since many clients look at one field of a delta. The last tells of the tokens."""
+        segment, deltas = self._take(index)
+        *earlier, last = deltas or [{}]
+        if segment.is_first:
+            earlier.insert(0, {"role": "assistant", "content": ""})
+        choices = [{"index": index, "delta": delta, "logprobs": None, "finish_reason": None} for delta in earlier]
+        chunks: list[Json] = [{"choices": [each]} for each in (*choices, self._choice(index, segment, {"delta": last}))]
+        if segment.is_first:
+            chunks[0] |= self.about_prompt(index)
+        return chunks
+
+    def choices(self) -> Json:
+        choices = []
+        for index in range(len(self.readers)):
+            segment, deltas = self._take(index)
+            choices.append(self._choice(index, segment, {"message": _collect(deltas)}))
         return {"choices": choices, **self.about_prompt(0)}
 
-    @contextmanager
-    def _in_own_words(self) -> Iterator[None]:
-        try:
-            yield
-        except InvalidRequest as error:
-            spelled = {"logprobs": "top_logprobs", "max_tokens": "max_completion_tokens"}
-            if (field := error.field) not in spelled or self._given[field] is None:
-                raise
-            raise InvalidRequest(str(error).replace(field, spelled[field], 1), spelled[field]) from None
+    def usage(self) -> Json:
+        if not self.model.dialect.reasons:
+            return super().usage()
+        count = sum(reader.num_reasoning_tokens for reader in self.readers)
+        return super().usage() | {"completion_tokens_details": {"reasoning_tokens": count}}
+
+    def _take(self, index: int) -> tuple[Segment, list[Json]]:
+        segment, parts = self.readers[index].take()
+        if not self.body.include_reasoning:
+            parts = [part for part in parts if not isinstance(part, Reasoning)]
+        return segment, [self._delta(index, part) for part in parts]
+
+    def _delta(self, index: int, part: Part) -> Json:
+        match part:
+            case Content():
+                return {"content": part.text}
+            case Reasoning():
+                return {"reasoning": part.text}
+            case Call():
+                self._num_calls[index] += 1
+                function = {"name": part.name, "arguments": ""}
+                call: Json = {"id": self.model.dialect.call_id(), "type": "function", "function": function}
+            case Arguments():
+                call = {"function": {"arguments": part.text}}
+        return {"tool_calls": [{"index": self._num_calls[index] - 1, **call}]}
 
     def _choice(self, index: int, segment: Segment, content: Json) -> Json:
-        return self.choice(
-            index, segment, content, self.logprobs.for_chat(segment.tokens) if self.body.logprobs else None
-        )
+        logprobs = self.logprobs.for_chat(segment.tokens) if self.body.logprobs else None
+        return self.choice(index, segment, content, logprobs) | {"finish_reason": self.readers[index].finish_reason}
+
+
+def _collect(deltas: list[Json]) -> Json:
+    """The message that a client would make of them."""
+    message: dict[str, Any] = {"role": "assistant", "content": None if deltas else ""}
+    for field, value in (item for delta in deltas for item in delta.items()):
+        if field != "tool_calls":
+            message[field] = (message.get(field) or "") + value
+        elif "id" in (call := value[0]):
+            del call["index"]
+            message.setdefault(field, []).append(call)
+        else:
+            message[field][-1]["function"]["arguments"] += call["function"]["arguments"]
+    return message

@@ -13,7 +13,7 @@ from monoserve.api.service import SERVICE, Service
 from monoserve.api.wire import CompletionBody
 from monoserve.core.errors import InvalidRequest
 from monoserve.text.detokenizer import spell_prompt
-from monoserve.text.transcript import Segment, Token
+from monoserve.text.transcript import Token
 
 
 async def completions(http: web.Request) -> web.StreamResponse:
@@ -51,13 +51,14 @@ class CompletionJob(Job):
             raise InvalidRequest("prompt is empty; send some text", "prompt")
         return [self.model.tokenizer.encode(text, self.body.add_special_tokens) for text in prompts]
 
-    def chunks(self, index: int, segment: Segment) -> list[Json]:
-        return [{"choices": [self._choice(index, segment)]}]
+    def chunks(self, index: int) -> list[Json]:
+        return [{"choices": [self._choice(index)]}]
 
-    def reply(self, segments: list[Segment]) -> Json:
-        return {"choices": [self._choice(index, segment) for index, segment in enumerate(segments)]}
+    def choices(self) -> Json:
+        return {"choices": [self._choice(index) for index in range(len(self.transcripts))]}
 
-    def _choice(self, index: int, segment: Segment) -> Json:
+    def _choice(self, index: int) -> Json:
+        segment = self.transcripts[index].take()
         echoed, pieces = self._echoes[index // self.params.n]
         logprobs = None
         if (count := self.body.logprobs) is not None:

@@ -9,6 +9,7 @@ from monoserve.core.errors import (
     DiskFull,
     EngineStopped,
     GenerationFailed,
+    GrammarFailed,
     InvalidRequest,
     NotEnoughMemory,
     ProfileFailed,
@@ -74,6 +75,7 @@ class Busy(Exception):
 
 _STATUSES: dict[type[Exception], int] = {
     InvalidRequest: 400,
+    GrammarFailed: 400,
     Unauthorized: 401,
     Forbidden: 403,
     NotFound: 404,

@@ -1,21 +1,26 @@
-"""The way down, shared by completions and chat: from a body and its prompts to requests for the engine."""
+"""What all generating routes share: from a body to requests for the engine, and the frame of the reply."""
 
 import dataclasses
 import re
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, ClassVar, Self, TypeVar
 
+import msgspec
+
+from monoserve.api.forms import content_source
 from monoserve.api.logprobs import LogprobsWriter
 from monoserve.api.service import Service
-from monoserve.api.wire import GenerationBody
+from monoserve.api.wire import GenerationBody, StreamOptions
 from monoserve.connectors.nixl.params import first_leg_sampling
 from monoserve.connectors.protocol import Exchange
 from monoserve.core.errors import InvalidRequest
 from monoserve.core.request import Request
 from monoserve.core.sampling import SamplingParams
+from monoserve.text.grammars.compiler import GrammarText
 from monoserve.text.transcript import Segment, Transcript
 
 Json = dict[str, Any]
@@ -23,6 +28,28 @@ T = TypeVar("T")
 
 _INTEGER = re.compile(r"-?[0-9]{1,18}")
 _SAMPLING_FIELDS = {field.name for field in dataclasses.fields(SamplingParams)} & set(GenerationBody.__struct_fields__)
+_SAMPLING_FIELDS.remove("structured_outputs")
+_DONE = b"data: [DONE]\n\n"
+_LINE_ENDS = re.compile(b"\xc2\x85|\xe2\x80[\xa8\xa9]")  # JSON allows them, but some clients split lines at them
+
+
+def event(content: Json, name: str | None = None) -> bytes:
+    """A server-sent event."""
+    data = msgspec.json.encode(content)
+    if not data.isascii():
+        data = _LINE_ENDS.sub(lambda found: b"\\u%04x" % ord(found[0].decode()), data)
+    return b"event: %s\ndata: %s\n\n" % (name.encode(), data) if name else b"data: %s\n\n" % data
+
+
+@contextmanager
+def in_words(words: Mapping[str, str]) -> Iterator[None]:
+    """Has refusals name fields as the client did."""
+    try:
+        yield
+    except InvalidRequest as error:
+        if error.field not in words:
+            raise
+        raise InvalidRequest(str(error).replace(error.field, words[error.field], 1), words[error.field]) from None
 
 
 class Job(ABC):
@@ -33,9 +60,15 @@ class Job(ABC):
     chunk_object: ClassVar[str]
     prompt_field: ClassVar[str]
     default_max_tokens: ClassVar[int | None]
+    own_words: Mapping[str, str] = {}  # fields that this route spells otherwise; set it before this __init__ runs
+    markers: frozenset[int] = frozenset()  # special tokens that the text keeps
 
     def __init__(self, service: Service, body: GenerationBody, headers: Mapping[str, str], given: Json) -> None:
         """`given` has the sampling fields that this route spells in its own way."""
+        with in_words(self.own_words):
+            self._read(service, body, headers, given)
+
+    def _read(self, service: Service, body: GenerationBody, headers: Mapping[str, str], given: Json) -> None:
         if body.stream_options and not body.stream:
             raise InvalidRequest("stream_options needs stream: true", "stream_options")
         if body.prompt_logprobs and body.stream:
@@ -60,27 +93,55 @@ class Job(ABC):
         self.prompts = [self.truncate(prompt) for prompt in self.tokenize()]
 
     def admit(self) -> Self:
-        """Checks it against the model, and makes it ready to run."""
-        body = self.body
-        self.requests: list[Request] = self.model.engine.admission.admit(
-            self.prompts, self.params, priority=self.priority, cache_salt=body.cache_salt, field=self.prompt_field
-        )
+        """Checks it against the model. It is then ready to run, once any grammar has compiled."""
+        body, engine = self.body, self.model.engine
+        with in_words(self.own_words):
+            self.requests: list[Request] = engine.admission.admit(
+                self.prompts, self.params, priority=self.priority, cache_salt=body.cache_salt, field=self.prompt_field
+            )
+            self.grammar = self.make_grammar()
         self.exchange = Exchange(body.kv_transfer_params, body.stream)
-        self.model.engine.connections.check(self.exchange, len(self.requests) // self.params.n)
-        self.transcripts = [Transcript(self.model.tokenizer, request) for request in self.requests]
+        engine.connections.check(self.exchange, len(self.requests) // self.params.n)
+        self.transcripts = [Transcript(self.model.tokenizer, request, self.markers) for request in self.requests]
         return self
+
+    def make_grammar(self) -> GrammarText | None:
+        source, field = content_source(self.body, self.model.compact_json)
+        return GrammarText.of([source], field) if source else None
 
     @abstractmethod
     def tokenize(self) -> list[list[int]]:
         """The prompts."""
 
     @abstractmethod
-    def chunks(self, index: int, segment: Segment) -> list[Json]:
-        """The events of a stream for one segment of one choice, without the envelope."""
+    def chunks(self, index: int) -> list[Json]:
+        """The events of a stream for what is new in one choice, without the envelope."""
 
     @abstractmethod
-    def reply(self, segments: list[Segment]) -> Json:
-        """The plain reply, from each choice's one segment, without the envelope and the usage."""
+    def choices(self) -> Json:
+        """The plain reply, without the envelope and the usage."""
+
+    def reply(self, extra: Json) -> Json:
+        """`extra` is what connectors add."""
+        return self.envelope | self.choices() | {"usage": self.usage()} | extra
+
+    def stream_start(self) -> bytes:
+        return b""
+
+    def stream_news(self, changed: list[int], extra: Json) -> bytes:
+        chunks, usage = [chunk for index in changed for chunk in self.chunks(index)], dict[str, Any]()
+        chunks[-1] |= extra
+        if (options := self.body.stream_options) and options.include_usage:
+            usage["usage"] = self.usage() if options.continuous_usage_stats else None
+        return b"".join(event(self.envelope | chunk | usage) for chunk in chunks)
+
+    def stream_end(self) -> bytes:
+        if (self.body.stream_options or StreamOptions()).include_usage:
+            return event(self.envelope | {"choices": [], "usage": self.usage()}) + _DONE
+        return _DONE
+
+    def stream_failure(self, error_body: Json) -> bytes:
+        return event(error_body) + _DONE
 
     def choice(self, index: int, segment: Segment, content: Json, logprobs: Json | None) -> Json:
         choice = {

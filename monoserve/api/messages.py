@@ -1,51 +1,91 @@
 """From a chat's messages to its prompt."""
 
+import uuid
 from contextlib import suppress
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 
-from monoserve.api.wire import Message, Part
+from monoserve.api.wire import ChatBody, FunctionTool, Message, Part, TokenizeBody, ToolCall
 from monoserve.core.errors import InvalidRequest
 from monoserve.engine.loading import LoadedModel
+from monoserve.text.tool_prompt import describe_tools, spell_calls
 
 # A template drops a role that it does not know without a word, so only these pass.
-_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
+_ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
-def chat_prompt(
-    model: LoadedModel,
-    messages: list[Message],
-    *,
-    add_generation_prompt: bool,
-    add_special_tokens: bool,
-    variables: dict[str, Any],
-) -> list[int]:
-    text = model.chat_template.render(
-        [_for_template(message) for message in messages], add_generation_prompt, variables
-    )
-    tokens = model.tokenizer.encode(text, add_special_tokens)
-    if add_special_tokens and tokens[:2] == [model.tokenizer.bos_token] * 2:  # the template wrote its own
+class ChatPrompt(NamedTuple):
+    tokens: list[int]
+    thinking: Literal["may", "open", "closed"]  # how it leaves the think block
+
+
+def chat_prompt(model: LoadedModel, body: ChatBody | TokenizeBody) -> ChatPrompt:
+    template, variables = model.chat_template, body.chat_template_kwargs
+    if isinstance(body, ChatBody) and (effort := body.reasoning_effort):
+        variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"} | variables
+    messages = [_for_template(message, template.knows_developer) for message in body.messages or ()]
+    if not template.shows_calls:
+        messages = spell_calls(messages)
+    if tools := list(map(_tool_for_template, body.tools)):
+        if template.shows_tools:
+            variables = variables | {"tools": tools}
+        elif model.dialect.name == "hermes":
+            messages = describe_tools(messages, tools)
+        else:
+            raise InvalidRequest("this chat template drops tools; give another with --chat-template", "tools")
+    if body.continue_final_message:
+        if body.add_generation_prompt:
+            message = "continue_final_message and add_generation_prompt cannot both be true"
+            raise InvalidRequest(message, "continue_final_message")
+        text, continued = _render_unfinished(model, messages, variables), messages[-1]["content"]
+    else:
+        text, continued = template.render(messages, body.add_generation_prompt is not False, variables), None
+    tokens = model.tokenizer.encode(text, bool(body.add_special_tokens))
+    if body.add_special_tokens and tokens[:2] == [model.tokenizer.bos_token] * 2:  # the template wrote its own
         del tokens[0]
-    return tokens
+    return ChatPrompt(tokens, model.dialect.thinking(text, continued))
 
 
-def _for_template(message: Message) -> dict[str, Any]:
+def _render_unfinished(model: LoadedModel, messages: list[dict[str, Any]], variables: dict[str, Any]) -> str:
+    """Up to the end of the last message's text, which a mark finds however the template trims or splits it."""
+    mark, last = uuid.uuid4().hex, messages[-1]
+    marked = [*messages[:-1], last | {"content": last["content"] + mark}]
+    text, found, _ = model.chat_template.render(marked, False, variables).partition(mark)
+    if not found:
+        message = "the chat template leaves out the final message's text, so that cannot be continued"
+        raise InvalidRequest(message, "continue_final_message")
+    return text
+
+
+def _for_template(message: Message, knows_developer: bool) -> dict[str, Any]:
     if message.role not in _ROLES:
         raise InvalidRequest(f"a message's role must be one of {', '.join(_ROLES)}, not {message.role!r}", "messages")
     if message.function_call:
         raise InvalidRequest("a message's function_call is not supported; send it as tool_calls", "messages")
+    role = "system" if message.role == "developer" and not knows_developer else message.role
     content = "\n".join(map(_text, message.content)) if isinstance(message.content, list) else message.content
-    fields: dict[str, Any] = msgspec.to_builtins(message) | {"role": _ROLES[message.role], "content": content or ""}
+    fields: dict[str, Any] = msgspec.to_builtins(message) | {"role": role, "content": content or ""}
     if reasoning := message.reasoning or message.reasoning_content:
         fields |= {"reasoning": reasoning, "reasoning_content": reasoning}
-    if not message.tool_calls:
-        fields.pop("tool_calls", None)
-    for call in fields.get("tool_calls", []):
-        # The wire has arguments as text, and templates want the object.
-        with suppress(KeyError, TypeError, ValueError, RecursionError):
-            call["function"]["arguments"] = msgspec.json.decode(call["function"]["arguments"])
+    fields.pop("tool_calls", None)  # templates ask whether the key is there
+    if message.tool_calls:
+        fields["tool_calls"] = list(map(_call_for_template, message.tool_calls))
     return fields
+
+
+def _call_for_template(call: ToolCall) -> dict[str, Any]:
+    arguments = call.function.arguments or {}
+    if isinstance(arguments, str):  # the wire has them as text, and templates want the object
+        with suppress(ValueError, RecursionError):
+            arguments = msgspec.json.decode(arguments)
+    function = {"name": call.function.name, "arguments": arguments}
+    return {"type": "function", "function": function} | ({"id": call.id} if call.id else {})
+
+
+def _tool_for_template(tool: FunctionTool) -> dict[str, Any]:
+    """Without `strict`, which models have not been trained on."""
+    return {"type": "function", "function": msgspec.to_builtins(msgspec.structs.replace(tool.function, strict=None))}
 
 
 def _text(part: Part | str) -> str:

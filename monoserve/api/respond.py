@@ -1,22 +1,20 @@
-"""The way up, shared by completions and chat: from the engine's deltas to a reply or a stream.
+"""The way up, shared by all generating routes: from the engine's deltas to a reply or a stream.
 
 A client that disconnects has its handler cancelled, which leaves `generate` and so aborts its requests.
 """
 
 import asyncio
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import TypeVar
 
-import msgspec
 from aiohttp import web
 
 from monoserve.api.bodies import B, transfer_params
 from monoserve.api.errors import describe
-from monoserve.api.job import Job, Json
+from monoserve.api.job import Job, Json, in_words
 from monoserve.api.service import SERVICE, json_response
-from monoserve.api.wire import StreamOptions
 from monoserve.core.errors import BAD_LOGITS, GenerationFailed
 from monoserve.core.outputs import Delta
 from monoserve.engine.generation import Generation
@@ -24,10 +22,15 @@ from monoserve.engine.generation import Generation
 T = TypeVar("T")
 
 _INLINE_LOGPROBS = 64  # tokens; spelling out more would hold up the event loop
+_TOKENS_PER_LOGPROB = 16  # parsing that many takes about as long
 
 
 async def respond(http: web.Request, kind: type[B], make_job: Callable[[B], Job]) -> web.StreamResponse:
-    job = await _read_job(http, kind, make_job)
+    with ExitStack() as places:
+        return await _run(http, await _read_job(http, kind, make_job, places))
+
+
+async def _run(http: web.Request, job: Job) -> web.StreamResponse:
     exchange = job.exchange
     if exchange.params and http.transport:
         exchange.address = http.transport.get_extra_info("sockname")[:2]
@@ -47,14 +50,28 @@ async def respond(http: web.Request, kind: type[B], make_job: Callable[[B], Job]
         return response
 
 
-async def _read_job(http: web.Request, kind: type[B], make_job: Callable[[B], Job]) -> Job:
+async def _read_job(http: web.Request, kind: type[B], make_job: Callable[[B], Job], places: ExitStack) -> Job:
     service, data = http.app[SERVICE], await http.read()
     try:
-        return await service.read(http, kind, lambda body: make_job(body).admit())
+        place = places.enter_context(service.queue.place())
+        job = await service.read(http, kind, lambda body: make_job(body).admit())
+        place.grow(len(job.requests))
+        await _compile_grammar(job)
+        return job
     except BaseException:
         if (connections := service.model.engine.connections).connectors and (params := transfer_params(data)):
             connections.tell(lambda connector: connector.refused(params))
         raise
+
+
+async def _compile_grammar(job: Job) -> None:
+    if not job.grammar:
+        return
+    grammars = job.model.grammars
+    if not (compiling := grammars.submit(job.grammar)).done():
+        await asyncio.wait([asyncio.wrap_future(compiling)], timeout=grammars.timeout_s)  # this never cancels it
+    with in_words(job.own_words):
+        job.requests = job.model.engine.admission.constrain(job.requests, grammars.result(job.grammar, compiling))
 
 
 async def _conclude(job: Job, generation: Generation) -> Json:
@@ -64,14 +81,10 @@ async def _conclude(job: Job, generation: Generation) -> Json:
 
 
 async def _reply(job: Job, extra: Json) -> web.Response:
-    def write() -> web.Response:
-        segments = [transcript.take() for transcript in job.transcripts]
-        return json_response(job.envelope | job.reply(segments) | {"usage": job.usage()} | extra)
-
+    num_tokens = sum(transcript.num_tokens for transcript in job.transcripts)
     num_logprobs = sum(len(transcript.prompt_logprobs) for transcript in job.transcripts)
-    if job.params.logprobs is not None:
-        num_logprobs += sum(transcript.num_tokens for transcript in job.transcripts)
-    response = await _spell(write, num_logprobs)
+    num_logprobs += num_tokens // _TOKENS_PER_LOGPROB if job.params.logprobs is None else num_tokens
+    response = await _spell(lambda: json_response(job.reply(extra)), num_logprobs)
     response.headers["X-Request-Id"] = job.request_id
     return response
 
@@ -91,38 +104,26 @@ async def _spell(write: Callable[[], T], num_logprobs: int) -> T:
 
 
 async def _stream(http: web.Request, job: Job, generation: Generation) -> web.StreamResponse:
-    options = job.body.stream_options or StreamOptions()
     response = web.StreamResponse(
         headers={"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Request-Id": job.request_id}
     )
-
-    def write(changed: list[int], extra: Json) -> bytes:
-        usage: Json = {}
-        if options.include_usage:
-            usage["usage"] = job.usage() if options.continuous_usage_stats else None
-        chunks = [chunk for index in changed for chunk in job.chunks(index, job.transcripts[index].take())]
-        chunks[-1] |= extra
-        return b"".join(_event(job.envelope | chunk | usage) for chunk in chunks)
-
     if generation.is_fetching:  # so that a failure of that can still have a status
         await generation.mailbox.until_filled()
     with suppress(ConnectionError):  # a write can notice the disconnect before the cancellation comes
         await response.prepare(http)
         try:
+            if start := job.stream_start():
+                await response.write(start)
             async for deltas in generation:
                 if changed := _transcribe(job, generation, deltas):
                     num_logprobs = sum(len(delta.logprobs) + len(delta.prompt_logprobs) for _, delta in deltas)
                     extra = await _conclude(job, generation) if generation.is_over else {}
-                    await response.write(await _spell(partial(write, changed, extra), num_logprobs))
+                    await response.write(await _spell(partial(job.stream_news, changed, extra), num_logprobs))
                     job.exchange.was_answered = bool(extra)
-            ending = _event(job.envelope | {"choices": [], "usage": job.usage()}) if options.include_usage else b""
+            ending = job.stream_end()
         except ConnectionError:
             raise
         except Exception as error:
-            ending = _event(describe(error)[1])
-        await response.write_eof(ending + b"data: [DONE]\n\n")
+            ending = job.stream_failure(describe(error)[1])
+        await response.write_eof(ending)
     return response
-
-
-def _event(content: Json) -> bytes:
-    return b"data: " + msgspec.json.encode(content) + b"\n\n"

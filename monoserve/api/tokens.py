@@ -16,13 +16,7 @@ async def tokenize(http: web.Request) -> web.Response:
         if body.prompt is not None and body.messages is None:
             tokens = model.tokenizer.encode(body.prompt, body.add_special_tokens is not False)
         elif body.messages is not None and body.prompt is None:
-            tokens = chat_prompt(
-                model,
-                body.messages,
-                add_generation_prompt=body.add_generation_prompt,
-                add_special_tokens=bool(body.add_special_tokens),
-                variables=body.chat_template_kwargs,
-            )
+            tokens = chat_prompt(model, body).tokens
         else:
             raise InvalidRequest("send either `prompt` or `messages`", "prompt")
         spellings = [model.tokenizer.spelling(token) for token in tokens] if body.return_token_strs else None

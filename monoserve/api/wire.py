@@ -4,6 +4,10 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta, Struct
 
+from monoserve.core.sampling import StructuredOutputsParams
+
+MAX_TOOLS = 1024
+
 
 class Body(Struct, kw_only=True):
     is_self_contained: ClassVar[bool] = True  # so its size tells how long it takes to tokenise
@@ -14,6 +18,18 @@ class Body(Struct, kw_only=True):
 class StreamOptions(Struct):
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
+
+
+class JsonSchema(Struct):
+    name: str | None = None
+    description: str | None = None
+    schema: dict[str, Any] | None = None
+    strict: bool | None = None  # it is enforced either way
+
+
+class ResponseFormat(Struct):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
 
 
 class GenerationBody(Body, kw_only=True):
@@ -36,6 +52,8 @@ class GenerationBody(Body, kw_only=True):
     logit_bias: dict[str, float] = {}
     stop: str | tuple[str, ...] = ()
     stop_token_ids: tuple[int, ...] = ()
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputsParams | None = None
 
     stream: bool = False
     stream_options: StreamOptions | None = None
@@ -62,12 +80,46 @@ class Part(Struct):
     text: str | None = None
 
 
+class FunctionCall(Struct):
+    name: str
+    arguments: str | dict[str, Any] | None = None
+
+
+class ToolCall(Struct, kw_only=True):
+    id: str | None = None
+    type: Literal["function"] | None = None
+    function: FunctionCall
+
+
+class Function(Struct, omit_defaults=True):
+    name: Annotated[str, Meta(pattern=r"^[^\s\x00-\x1f<>\[\]{}\"\\]+$", max_length=256)]  # it must fit every form
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class FunctionTool(Struct, kw_only=True):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class AllowedTools(Struct):
+    mode: Literal["auto", "required"]
+    tools: list[FunctionTool]
+
+
+class ToolChoice(Struct):
+    type: Literal["function", "allowed_tools"] = "function"
+    function: Function | None = None
+    allowed_tools: AllowedTools | None = None
+
+
 class Message(Struct, omit_defaults=True):
     role: str
     content: str | list[Part | str] | None = None
     name: str | None = None
     tool_call_id: str | None = None
-    tool_calls: list[dict[str, Any]] | None = None
+    tool_calls: list[ToolCall] | None = None
     function_call: dict[str, Any] | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
@@ -78,8 +130,13 @@ class ChatBody(GenerationBody, kw_only=True):
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: Annotated[int, Meta(ge=0)] = 0
+    tools: Annotated[list[FunctionTool], Meta(max_length=MAX_TOOLS)] = []
+    tool_choice: Literal["none", "auto", "required"] | ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    include_reasoning: bool = True
     add_special_tokens: bool = False
-    add_generation_prompt: bool = True
+    add_generation_prompt: bool | None = None  # true, unless the final message is continued
+    continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = {}
     reasoning_effort: str | None = None
     echo: bool = False
@@ -88,8 +145,10 @@ class ChatBody(GenerationBody, kw_only=True):
 class TokenizeBody(Body, kw_only=True):
     prompt: str | None = None
     messages: Annotated[list[Message], Meta(min_length=1)] | None = None
+    tools: Annotated[list[FunctionTool], Meta(max_length=MAX_TOOLS)] = []
     add_special_tokens: bool | None = None
-    add_generation_prompt: bool = True
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = {}
     return_token_strs: bool = False
 
@@ -120,9 +179,7 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "modalities": (["text"],),
     "prompt_embeds": (),
     "repetition_detection": (),
-    "response_format": ({"type": "text"},),
     "structural_tag": (),
-    "structured_outputs": ({},),
     "suffix": ("",),
     "thinking_token_budget": (),
     "tool_choice": ("none", "auto"),

@@ -19,6 +19,10 @@ class GenerationFailed(Exception):
     """An admitted request could not be finished. Others go on."""
 
 
+class GrammarFailed(Exception):
+    """A request's grammar compiled, but could not be followed to the end. Others go on."""
+
+
 class TransferFailed(Exception):
     """A request's KV could not be had from a peer, and it is not to be computed here instead. Others go on."""
 

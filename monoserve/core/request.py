@@ -1,7 +1,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
+from typing import TYPE_CHECKING
 
 from monoserve.core.sampling import SamplingParams
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
 
 # Only what cannot alter a choice's first token is left out, so a new field keeps requests apart until it is listed.
 _ENDING = {"max_tokens", "stop", "stop_token_ids", "ignore_eos"}
@@ -20,11 +24,12 @@ class Request:
     stop_tokens: frozenset[int] = frozenset()  # the request's own and the model's EOS ids
     priority: int = 0
     cache_salt: str = ""
+    grammar: "LLMatcher | None" = None  # at its start. Requests share it, so only a copy is ever advanced
 
     def first_token_params(self) -> SamplingParams | None:
         """With these, any server samples its first token. None if this server must do that."""
         params = self.params
-        if params.logprobs is not None or params.min_tokens or not self.max_tokens:
+        if params.logprobs is not None or params.min_tokens or not self.max_tokens or self.grammar:
             return None
         values = {name: getattr(params, name) for name in _FIRST_TOKEN_FIELDS}
         values.update(max_tokens=1, seed=self.seed, top_k=min(params.top_k, 2**31))  # a peer takes no huge integers

@@ -55,6 +55,21 @@ _CONVERSIONS: dict[str, Callable[[Any], object]] = {
 
 
 @dataclass(kw_only=True)
+class StructuredOutputsParams:
+    """What the text must match: exactly one of the first five fields."""
+
+    json: dict[str, Any] | str | None = None  # a JSON schema
+    regex: str | None = None
+    choice: list[str] | None = None
+    grammar: str | None = None  # Lark or GBNF
+    json_object: bool | None = None
+    disable_any_whitespace: bool | None = None
+    disable_additional_properties: bool | None = None
+    whitespace_pattern: str | None = None
+    structural_tag: Any = None  # vLLM's, declared so that it is refused and not ignored
+
+
+@dataclass(kw_only=True)
 class SamplingParams:
     """Checks on creation what needs no model; `Admission` checks the rest.
 
@@ -80,6 +95,7 @@ class SamplingParams:
     skip_special_tokens: bool = True
     logprobs: int | None = None  # alternatives to report beside each token
     prompt_logprobs: int | None = None
+    structured_outputs: StructuredOutputsParams | None = None  # for an LLM; the engine goes by `Request.grammar`
     detokenize: bool = True  # vLLM's; the text is made either way
     extra_args: Mapping[str, Any] | None = None  # for an LLM, {"kv_transfer_params": {...}}
 

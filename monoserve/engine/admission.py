@@ -2,6 +2,9 @@
 
 import random
 from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+from llguidance import LLMatcher
 
 from monoserve.core.capacity import Capacity
 from monoserve.core.errors import InvalidRequest, StartupError
@@ -15,11 +18,11 @@ class Admission:
     def __init__(self, capacity: Capacity, vocab_size: int, eos_tokens: Collection[int], seed: int) -> None:
         self._capacity = capacity
         self._vocab_size = vocab_size
-        self._eos_tokens = frozenset(token for token in eos_tokens if 0 <= token < vocab_size)
+        self.eos_tokens = frozenset(eos_tokens)
         self._seeds = random.Random(seed)
-        if len(self._eos_tokens) > MAX_STOP_TOKENS:
+        if len(self.eos_tokens) > MAX_STOP_TOKENS:
             raise StartupError(
-                f"the model names {len(self._eos_tokens)} EOS tokens; at most {MAX_STOP_TOKENS} can be used"
+                f"the model names {len(self.eos_tokens)} EOS tokens; at most {MAX_STOP_TOKENS} can be used"
             )
 
     def admit(
@@ -47,6 +50,11 @@ class Admission:
                 raise InvalidRequest(message, field)
         return requests
 
+    def constrain(self, requests: list[Request], grammar: LLMatcher) -> list[Request]:
+        """EOS then stops them even under `ignore_eos`, since nothing else can follow a grammar's end."""
+        stop_tokens = requests[0].stop_tokens | self.eos_tokens
+        return [replace(request, grammar=grammar, stop_tokens=stop_tokens) for request in requests]
+
     def check_choices(self, num_prompts: int, n: int) -> None:
         if num_prompts * n > MAX_CHOICES:
             message = f"{num_prompts} prompts times n={n} is over the limit of {MAX_CHOICES} choices; split the request"
@@ -70,7 +78,7 @@ class Admission:
         for field, count in (("logprobs", params.logprobs), ("prompt_logprobs", params.prompt_logprobs)):
             if count and count > most:
                 raise InvalidRequest(f"{field} must be at most {most}; --max-logprobs raises the limit", field)
-        stop_tokens = frozenset(params.stop_token_ids).union(() if params.ignore_eos else self._eos_tokens)
+        stop_tokens = frozenset(params.stop_token_ids).union(() if params.ignore_eos else self.eos_tokens)
         if params.min_tokens and len(stop_tokens) == self._vocab_size:
             raise InvalidRequest(
                 "min_tokens cannot be met when every token stops; send fewer stop_token_ids", "min_tokens"

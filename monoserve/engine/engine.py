@@ -9,7 +9,7 @@ from functools import partial
 from typing import TypeVar
 
 from monoserve.connectors.protocol import Connector, Exchange
-from monoserve.core.errors import EngineStopped
+from monoserve.core.errors import EngineStopped, GrammarFailed
 from monoserve.core.outputs import Delta, FinishReason
 from monoserve.core.plan import Plan
 from monoserve.core.request import Request
@@ -18,6 +18,7 @@ from monoserve.engine.connections import Connections
 from monoserve.engine.delivery import Courier, Mailbox
 from monoserve.engine.generation import Generation
 from monoserve.engine.loops import EngineLoop
+from monoserve.engine.masking import Masking
 from monoserve.engine.meter import Meter
 from monoserve.engine.tiers import Tiers
 from monoserve.observe import labels
@@ -60,6 +61,7 @@ class Engine:
         self._generations: set[Generation] = set()
         self._readers: dict[Sequence, tuple[Mailbox, int]] = {}
         self._courier = Courier()
+        self._masking = Masking(runner.step.masks)
         self._scheduling, self._holding = True, False
         self._has_work = asyncio.Event()
         self._progressed = asyncio.Event()
@@ -84,6 +86,7 @@ class Engine:
                 task.cancel()
                 self.tiers.close()
                 await asyncio.wait([task])
+                self._masking.close()
 
     @contextmanager
     def generate(
@@ -100,6 +103,7 @@ class Engine:
         self._generations.add(generation)
         self._readers |= {sequence: (generation.mailbox, index) for index, sequence in enumerate(sequences)}
         self.meter.arrived(sequences)
+        self._masking.arrived(sequences)
         try:
             with self.connections.attend(generation, exchange) if is_attended else nullcontext():
                 yield generation
@@ -108,6 +112,7 @@ class Engine:
             for sequence in sequences:
                 self._end(sequence, "abort")
                 del self._readers[sequence]
+                self._masking.left(sequence)
             self.meter.left(sequences)
 
     def offer(self, generation: Generation, choices: list[Sequence], num_blocks: int) -> None:
@@ -229,6 +234,7 @@ class Engine:
             if plan := self.scheduler.plan():
                 members = self.scheduler.last_members
                 self.meter.planned(plan, members)
+                self._masking.planned(members)
                 self.profiler.step_planned(lambda: self.runner.trace_events(plan, [m.num_planned for m in members]))
             self.tiers.settle()
             self.connections.planned()
@@ -238,9 +244,11 @@ class Engine:
         self._num_steps += 1
         name = labels.labeller and f"step {self._num_steps}: {len(plan.rows)} rows, {sum(plan.num_tokens)} tokens"
         with label(name or ""), label("launch"):
-            return self.runner.launch(plan, after=self.tiers.fences())
+            return self.runner.launch(plan, self.tiers.fences(), lacks_masks=self._masking.launched())
 
     async def commit(self, launched: Launched) -> None:
+        if launched.lacks_masks:
+            await self._write_masks(launched)
         await asyncio.sleep(0)  # when the device is ahead of the host, nothing else here would yield
         # A busy event loop keeps the GIL from the thread that waits for the device, so look between the readers' turns.
         while self._courier.busy and (self._courier.overdue or not launched.landed.done()):  # noqa: ASYNC110
@@ -255,6 +263,13 @@ class Engine:
     @property
     def _is_busy(self) -> bool:
         return self.scheduler.has_work if self._scheduling else self.scheduler.num_steps_in_flight > 0
+
+    async def _write_masks(self, launched: Launched) -> None:
+        for sequence, reason in (await self._masking.write()).items():
+            if generation := next((each for each in self._generations if sequence in each.sequences), None):
+                self.reject(generation, GrammarFailed(f"the grammar could not be followed to its end: {reason}"))
+        with label("launch"):
+            self.runner.masks_written(launched)
 
     def _deliver(self, deltas: list[tuple[Sequence, Delta]]) -> None:
         self.tiers.settle()

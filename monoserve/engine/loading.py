@@ -24,6 +24,9 @@ from monoserve.runner.runner import Runner
 from monoserve.scheduler.scheduler import Scheduler
 from monoserve.text.chat_template import ChatTemplate
 from monoserve.text.generation_config import GenerationConfig
+from monoserve.text.grammars.compiler import GrammarCompiler
+from monoserve.text.grammars.options import read_options
+from monoserve.text.replies.dialect import Dialect, choose_dialect
 from monoserve.text.tokenizer import Tokenizer
 
 
@@ -35,6 +38,9 @@ class LoadedModel:
     tokenizer: Tokenizer
     chat_template: ChatTemplate
     generation_config: GenerationConfig
+    dialect: Dialect
+    grammars: GrammarCompiler
+    compact_json: bool  # unless a request says otherwise
 
     @property
     def max_model_len(self) -> int:
@@ -51,6 +57,11 @@ def load_model(settings: Settings, is_offline: bool = False) -> LoadedModel:
     tokenizer = Tokenizer(text_folder)
     chat_template = ChatTemplate(text_folder, tokenizer.named_tokens, settings.text)
     generation_config = GenerationConfig(checkpoint.folder, settings.text)
+    compact_json, reasoning_parser = read_options(settings.text)
+    dialect = choose_dialect(chat_template.source, settings.text.tool_call_parser, reasoning_parser)
+    named = config.eos_tokens | generation_config.eos_tokens | tokenizer.eos_tokens
+    eos_tokens = frozenset(token for token in named if 0 <= token < config.vocab_size)
+    grammars = GrammarCompiler(tokenizer, config.vocab_size, eos_tokens, settings.text.grammar_timeout)
     on_gpu, profiler_config = choose_device(settings.model.device).type == "cuda", settings.observe.profiler_config
     profiler = Profiler(read_profiler_config(profiler_config, on_gpu), on_gpu)
     connectors = load_connectors(settings, config, on_gpu, is_offline)
@@ -58,7 +69,7 @@ def load_model(settings: Settings, is_offline: bool = False) -> LoadedModel:
     try:
         needs = reduce(operator.or_, (connector.needs for connector in connectors), Needs())
         runner, residency, store = load_runner(checkpoint, config, settings.model, settings.capacity, needs)
-        eos_tokens = config.eos_tokens | generation_config.eos_tokens | tokenizer.eos_tokens
+        grammars.vocabulary.result()
         admission = Admission(runner.capacity, config.vocab_size, eos_tokens, settings.model.seed)
         scheduler = Scheduler(runner.capacity, settings.scheduler, captures=bool(needs.hidden_layers))
         meter = _make_meter(settings, config, runner, scheduler)
@@ -69,7 +80,10 @@ def load_model(settings: Settings, is_offline: bool = False) -> LoadedModel:
         for connector in connectors:
             connector.close()
         raise
-    return LoadedModel(config, engine, Control(engine, residency), tokenizer, chat_template, generation_config)
+    control = Control(engine, residency)
+    return LoadedModel(
+        config, engine, control, tokenizer, chat_template, generation_config, dialect, grammars, compact_json
+    )
 
 
 def _make_meter(settings: Settings, config: ModelConfig, runner: Runner, scheduler: Scheduler) -> Meter:

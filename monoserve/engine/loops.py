@@ -20,7 +20,7 @@ class Steps(Protocol):
         """The next step, or None if nothing can run now."""
 
     def launch(self, plan: Plan) -> Launched:
-        """Queues the step on the device, and returns without waiting for it."""
+        """Queues the step on the device, as far as it can, and returns without waiting for it."""
 
     async def commit(self, launched: Launched) -> None:
         """Waits for the step, and hands its tokens to their requests."""

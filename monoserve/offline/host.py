@@ -88,6 +88,7 @@ class Host:
             except StartupError as error:
                 failure = error
             model.control.close()
+            model.grammars.close()
             if failure:
                 loaded.set_exception(failure)
         finally:

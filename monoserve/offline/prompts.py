@@ -1,14 +1,19 @@
-"""From the prompts and chats that a caller of `LLM` may give, to token ids."""
+"""From the prompts and chats that a caller of `LLM` may give, to token ids and grammars."""
 
 import operator
 from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import wait
 from numbers import Integral
 from typing import Any, NamedTuple
 
 from monoserve.api import bodies, wire
 from monoserve.api.messages import chat_prompt
 from monoserve.core.errors import InvalidRequest
+from monoserve.core.request import Request
+from monoserve.core.sampling import StructuredOutputsParams
 from monoserve.engine.loading import LoadedModel
+from monoserve.text.grammars.compiler import GrammarText
+from monoserve.text.grammars.sources import source_of
 from monoserve.text.tokenizer import Tokenizer
 
 Prompt = str | Sequence[int] | Mapping[str, Any]
@@ -32,19 +37,27 @@ def tokenize_prompts(prompts: Prompt | Iterable[Prompt], tokenizer: Tokenizer) -
     return [_tokenize(prompt, tokenizer) for prompt in listed]
 
 
-def tokenize_chats(
-    chats: Chat | Sequence[Chat], model: LoadedModel, add_generation_prompt: bool, variables: dict[str, Any]
-) -> list[Tokenized]:
+def tokenize_chats(chats: Chat | Sequence[Chat], model: LoadedModel, options: dict[str, Any]) -> list[Tokenized]:
+    """`options` are fields of a chat's body."""
     if isinstance(chats, str) or not isinstance(chats, Sequence):
         raise InvalidRequest('messages is a list like [{"role": "user", "content": ...}], or a list of such lists')
     prompts = []
     for chat in [chats] if chats and isinstance(chats[0], Mapping) else chats:
-        messages = bodies.convert({"messages": chat}, wire.ChatBody).messages
-        tokens = chat_prompt(
-            model, messages, add_generation_prompt=add_generation_prompt, add_special_tokens=False, variables=variables
-        )
+        fields = {name: value for name, value in options.items() if value is not None} | {"messages": chat}
+        tokens = chat_prompt(model, bodies.convert(fields, wire.ChatBody)).tokens
         prompts.append(Tokenized(model.tokenizer.decode(tokens), tokens))
     return prompts
+
+
+def constrain(requests: list[Request], asked: object, model: LoadedModel) -> list[Request]:
+    field = "structured_outputs"
+    if not isinstance(asked, StructuredOutputsParams):
+        raise InvalidRequest(f"{field} must be monoserve's StructuredOutputsParams, not {type(asked)}", field)
+    checked = bodies.convert({field: vars(asked)}, wire.GenerationBody).structured_outputs
+    assert checked
+    grammar = GrammarText.of([source_of(checked, field, model.compact_json)], field)
+    wait([compiling := model.grammars.submit(grammar)], model.grammars.timeout_s)
+    return model.engine.admission.constrain(requests, model.grammars.result(grammar, compiling))
 
 
 def _tokenize(prompt: Any, tokenizer: Tokenizer) -> Tokenized:

@@ -1,12 +1,16 @@
 """Launches plans on the streams, and reads their results back.
 
 The device has one set of buffers; stream order keeps steps apart. The host has a slot for each step in flight.
+
+A step with a grammar is queued in two halves. Its forward pass runs while the host makes its masks; its sampling, and
+every later step, is queued once they are there. So the device never waits for the host inside a kernel.
 """
 
 import itertools
 import math
+from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 import torch
@@ -36,7 +40,7 @@ _POLL_S = 2e-3
 _POLL_FOR_FIRST_S = 20e-3
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Launched:
     """A step in flight."""
 
@@ -44,7 +48,9 @@ class Launched:
     starts: list[int]  # where each member's tokens begin in the batch
     num_logprobs: dict[int, int]  # by member, for those that want any
     slot: Slot
-    landed: Event
+    fences: Sequence[Event]
+    lacks_masks: bool
+    landed: Event = field(init=False)  # once all of it is queued
 
 
 class Runner:
@@ -61,6 +67,7 @@ class Runner:
         self.hidden_pool = None if step.hidden is None else _make_hidden_pool(step.hidden)
         self._free_slots = [Slot(capacity, self.device) for _ in range(2)]
         self._num_logprobs: dict[int, int] = {}  # by row
+        self._unqueued: deque[Launched] = deque()  # the first has only its forward pass queued, and the rest nothing
         self._downloaded: Event | None = None
         self._captured_pool: int | None = None  # its address in the graphs
 
@@ -83,49 +90,20 @@ class Runner:
         if self.hidden_pool:
             self.hidden_pool.free()
 
-    def launch(self, plan: Plan, after: Sequence[Event] = ()) -> Launched:
-        step, streams = self.step, self.streams
+    def launch(self, plan: Plan, after: Sequence[Event] = (), lacks_masks: bool = False) -> Launched:
         slot = self._free_slots.pop() if self._free_slots else Slot(self.capacity, self.device)
         starts = list(itertools.accumulate(plan.num_tokens, initial=0))
-        step.state.stage(plan, starts, slot.staging)
-        size, num_tokens, num_logprobs = len(plan.rows), starts[-1], self._logprobs_by_member(plan)
+        self.step.state.stage(plan, starts, slot.staging)
+        launched = Launched(plan, starts, self._logprobs_by_member(plan), slot, after, lacks_masks)
+        self._unqueued.append(launched)
+        if len(self._unqueued) == 1:
+            self._queue_forward(launched)
+            self._queue_ready()
+        return launched
 
-        def forward() -> None:
-            # A kernel reads the changes from the slot. Sent on the copy stream, they would queue behind the download
-            # of the step before, which waits for that step to end, and the GPU would idle between the two.
-            with label("compute: forward"):
-                if slot.staging:
-                    scatter(step.state.buffer, *slot.staging.writes())
-                (self._decode if num_tokens == size else self._forward)(num_tokens)
-
-        def sample() -> None:
-            with label("compute: sample"):
-                self._sample(size)
-                for span in plan.prompt_spans:
-                    first = starts[span.member] + span.offset
-                    step.score_prompts(first, first + len(span.targets))
-            if capture := plan.capture:
-                with label("compute: hidden states"):
-                    self._collect(capture.first + capture.count)
-
-        def download() -> None:
-            with label("copy: download"):
-                slot.sampled[:size].copy_(step.sampled[:size], non_blocking=True)
-                if num_logprobs:
-                    slot.logprobs[:size].copy_(step.logprobs[:size], non_blocking=True)
-                if plan.prompt_spans:
-                    slot.prompt_logprobs[:num_tokens].copy_(step.prompt_logprobs[:num_tokens], non_blocking=True)
-                if capture := plan.capture:
-                    assert self.hidden_pool and step.hidden is not None
-                    target = self.hidden_pool.tensor.narrow(0, capture.target, capture.count)
-                    copy_across(target, step.hidden.narrow(0, capture.first, capture.count))
-
-        for event in after:
-            streams.compute.run(lambda: None, after=event)
-        streams.compute.run(forward)
-        sampled = streams.compute.run(sample, after=self._downloaded)  # it overwrites what that download reads
-        self._downloaded = streams.copy.run(download, after=sampled)
-        return Launched(plan, starts, num_logprobs, slot, self._downloaded)
+    def masks_written(self, launched: Launched) -> None:
+        launched.lacks_masks = False
+        self._queue_ready()
 
     async def wait(self, launched: Launched) -> None:
         await launched.landed.wait(_POLL_FOR_FIRST_S if launched.plan.arrivals else _POLL_S)
@@ -161,6 +139,56 @@ class Runner:
             return 1000 + layers * (500 + 260 * groups) + 600 * members + 120 * scored
         per_layer = 24 if self._forward.covers(tokens) else 200
         return 600 + per_layer * layers + 4 * members + 250 * len(plan.prompt_spans) + 3 * scored
+
+    def _queue_ready(self) -> None:
+        while self._unqueued and not self._unqueued[0].lacks_masks:
+            self._queue_sampling(self._unqueued.popleft())
+            if self._unqueued:
+                self._queue_forward(self._unqueued[0])
+
+    def _queue_forward(self, launched: Launched) -> None:
+        staging, size, num_tokens = launched.slot.staging, len(launched.plan.rows), launched.starts[-1]
+
+        def forward() -> None:
+            # A kernel reads the changes from the slot. Sent on the copy stream, they would queue behind the download
+            # of the step before, which waits for that step to end, and the GPU would idle between the two.
+            with label("compute: forward"):
+                if staging:
+                    scatter(self.step.state.buffer, *staging.writes())
+                (self._decode if num_tokens == size else self._forward)(num_tokens)
+
+        for event in launched.fences:
+            self.streams.compute.run(lambda: None, after=event)
+        self.streams.compute.run(forward)
+
+    def _queue_sampling(self, launched: Launched) -> None:
+        step, plan, slot, starts = self.step, launched.plan, launched.slot, launched.starts
+        size, num_tokens = len(plan.rows), starts[-1]
+
+        def sample() -> None:
+            with label("compute: sample"):
+                self._sample(size)
+                for span in plan.prompt_spans:
+                    first = starts[span.member] + span.offset
+                    step.score_prompts(first, first + len(span.targets))
+            if capture := plan.capture:
+                with label("compute: hidden states"):
+                    self._collect(capture.first + capture.count)
+
+        def download() -> None:
+            with label("copy: download"):
+                slot.sampled[:size].copy_(step.sampled[:size], non_blocking=True)
+                if launched.num_logprobs:
+                    slot.logprobs[:size].copy_(step.logprobs[:size], non_blocking=True)
+                if plan.prompt_spans:
+                    slot.prompt_logprobs[:num_tokens].copy_(step.prompt_logprobs[:num_tokens], non_blocking=True)
+                if capture := plan.capture:
+                    assert self.hidden_pool and step.hidden is not None
+                    target = self.hidden_pool.tensor.narrow(0, capture.target, capture.count)
+                    copy_across(target, step.hidden.narrow(0, capture.first, capture.count))
+
+        sampled = self.streams.compute.run(sample, after=self._downloaded)  # it overwrites what that download reads
+        launched.landed = self._downloaded = self.streams.copy.run(download, after=sampled)
 
     def _logprobs_by_member(self, plan: Plan) -> dict[int, int]:
         by_row = self._num_logprobs

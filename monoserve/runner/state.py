@@ -13,7 +13,7 @@ from monoserve.core.plan import Arrival, Plan
 from monoserve.core.sampling import MAX_BIASES, MAX_STOP_TOKENS
 from monoserve.device.memory import Arena
 from monoserve.runner.slot import Staging
-from monoserve_kernels.state import FLOAT_FIELDS, Batch, RequestTable
+from monoserve_kernels.state import FLOAT_FIELDS, MASKED, PENALIZED, Batch, RequestTable
 
 SLICE = 256  # members sampled at a time; this bounds the memory for logits and scores
 _GREEDY_BELOW = 1e-5  # a smaller temperature is greedy in effect, and dividing by it could overflow
@@ -86,7 +86,9 @@ class DeviceState:
     def _stage_arrival(self, arrival: Arrival, staging: Staging) -> None:
         row, request, params = arrival.row, arrival.request, arrival.request.params
         penalties = (params.repetition_penalty, params.frequency_penalty, params.presence_penalty)
-        stops = sorted(request.stop_tokens) if params.min_tokens else []
+        # Under a grammar, the masks see to min_tokens.
+        stops = sorted(request.stop_tokens) if params.min_tokens and not request.grammar else []
+        is_penalized = bool(penalties != (1, 0, 0) or params.logit_bias or stops)
         scalars = {
             "num_tokens": len(request.prompt) + len(arrival.output),
             "num_prompt": len(request.prompt),
@@ -98,7 +100,7 @@ class DeviceState:
             "seed_low": request.seed % 2**32 - 2**31,
             "seed_high": request.seed // 2**32 - 2**31,
             "num_logprobs": -1 if params.logprobs is None else params.logprobs,
-            "adjusted": bool(penalties != (1, 0, 0) or params.logit_bias or stops),
+            "adjusted": PENALIZED * is_penalized + MASKED * bool(request.grammar),
             "repetition_penalty": params.repetition_penalty,
             "frequency_penalty": params.frequency_penalty,
             "presence_penalty": params.presence_penalty,

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from monoserve.core.capacity import Capacity
 from monoserve.core.settings import LogprobsMode
-from monoserve.device.memory import Arena
+from monoserve.device.memory import Arena, host_empty
 from monoserve.models.config import ModelConfig
 from monoserve.models.decoder import Decoder
 from monoserve.models.layers import Context
@@ -19,6 +19,7 @@ from monoserve_kernels.copy_rows import copy_rows
 from monoserve_kernels.gather import gather_inputs
 from monoserve_kernels.launch import multiprocessors
 from monoserve_kernels.logprobs import top_logprobs
+from monoserve_kernels.mask import mask_logits
 from monoserve_kernels.process import process_scores
 from monoserve_kernels.projection import Scratch
 from monoserve_kernels.sample import Segments, sample
@@ -50,6 +51,8 @@ class Step:
         self.sampled = arena.empty((rows,), torch.int32)
         self.logprobs = arena.empty((rows, 2, capacity.max_logprobs + 1), torch.int32)
         self.prompt_logprobs = arena.empty((tokens, 2, capacity.max_logprobs + 1), torch.int32)
+        # One set is enough: a step's masks depend on the step before, so they are written once that has landed.
+        self.masks = host_empty((rows, -(-config.vocab_size // 32)), torch.int32, arena.device)
         self._wanted = arena.empty((slice_rows,), torch.int32)
         logits_rows = -(-slice_rows // _MIN_LOGITS_ROWS) * _MIN_LOGITS_ROWS
         # The head writes logits only once the last layer is done with these three, and nothing outlives the step.
@@ -122,6 +125,7 @@ class Step:
             batch, sampled = self.state.slice_from(first), self.sampled[first:]
             logits = self._model.logits(batch.last[: min(num_members - first, SLICE)], self.context, into=self._logits)
             adjust_logits(logits, self._scores, batch, table)
+            mask_logits(logits, self._scores, batch, table, self.masks)
             sample(logits, self._scores, batch, table, self._segments, sampled, self._wanted)
             if self._processed:
                 process_scores(logits, self._scores, batch, table, self._segments.floors, self._wanted)

@@ -16,38 +16,53 @@ from monoserve.core.settings import TextSettings
 
 class ChatTemplate:
     def __init__(self, folder: Path, named_tokens: dict[str, str], settings: TextSettings) -> None:
-        source = _given(settings.chat_template) if settings.chat_template else _stored(folder)
-        self._template = _compile(source) if source else None
+        origin, sources = _given(settings.chat_template) if settings.chat_template else _stored(folder)
+        self._templates = {name: _compile(source, origin) for name, source in sources.items() if source.strip()}
         self._variables = {"tools": None, "documents": None} | named_tokens | settings.default_chat_template_kwargs
+        self.source = sources.get("tool_use") or sources.get("default", "")  # the one that is given tools
+        self.shows_tools = bool(re.search(r"\{[{%][^}]*\btools\b", self.source))
+        self.shows_calls = self.shows_tools or "tool_calls" in self.source
+        self.knows_developer = bool(re.search("[\"']developer[\"']", sources.get("default", "")))
 
     def render(self, messages: list[dict[str, Any]], add_generation_prompt: bool, variables: dict[str, Any]) -> str:
-        if self._template is None:
+        for_tools = variables.get("tools") and "tool_use" in self._templates
+        if not (template := self._templates.get("tool_use" if for_tools else "default")):
             message = "this model has no chat template; use /v1/completions, or start the server with --chat-template"
             raise InvalidRequest(message, "messages")
         fixed = {"messages": messages, "add_generation_prompt": add_generation_prompt}
         try:
-            return self._template.render(self._variables | variables | fixed)
+            return template.render(self._variables | variables | fixed)
         except Exception as error:  # a template is a program, and its input is the client's
             raise InvalidRequest(f"the model's chat template refused these messages: {error}", "messages") from None
 
 
-def _given(setting: str) -> str:
-    return setting if "{{" in setting or "{%" in setting else read_text(Path(setting).expanduser())
+def _given(setting: str) -> tuple[str, dict[str, str]]:
+    """Where the templates come from, and each by its name."""
+    if "{{" in setting or "{%" in setting:
+        return "--chat-template", {"default": setting}
+    return _file(Path(setting).expanduser())
 
 
-def _stored(folder: Path) -> str | None:
+def _file(path: Path) -> tuple[str, dict[str, str]]:
+    # Blank lines around it, which editors leave, would reach every prompt. They become comments, to keep line numbers.
+    text = re.sub(r"\n\s*\Z", "", read_text(path))
+    return str(path), {"default": re.sub(r"\A\s*\n(?=.)", lambda blank: "{#" + blank[0] + "#}", text)}
+
+
+def _stored(folder: Path) -> tuple[str, dict[str, str]]:
     if (path := folder / "chat_template.jinja").exists():
-        return read_text(path)
-    for name in ("tokenizer_config.json", "chat_template.json"):
-        stored = read_json(folder / name, optional=True).get("chat_template")
-        if isinstance(stored, list):
-            stored = next((entry["template"] for entry in stored if entry["name"] == "default"), None)
+        return _file(path)
+    for path in (folder / "tokenizer_config.json", folder / "chat_template.json"):
+        stored = read_json(path, optional=True).get("chat_template")
         if isinstance(stored, str):
-            return stored
-    return None
+            return str(path), {"default": stored}
+        if isinstance(stored, list):
+            named = {entry["name"]: entry["template"] for entry in stored}
+            return str(path), {name: named[name] for name in ("default", "tool_use") if name in named}
+    return "", {}
 
 
-def _compile(source: str) -> jinja2.Template:
+def _compile(source: str, origin: str) -> jinja2.Template:
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
@@ -59,8 +74,10 @@ def _compile(source: str) -> jinja2.Template:
     try:
         return environment.from_string(source)
     except jinja2.TemplateSyntaxError as error:
-        message = f"the chat template is broken at line {error.lineno}: {error.message} Replace it with --chat-template"
-        raise StartupError(message) from None
+        raise StartupError(
+            f"the chat template in {origin} is broken at line {error.lineno}: {error.message} Mend it, or give another "
+            "with --chat-template"
+        ) from None
 
 
 def _refuse(message: str) -> NoReturn:

@@ -9,13 +9,14 @@ from monoserve.text.tokenizer import Tokenizer
 class Detokenizer:
     """A character whose bytes span tokens comes out once, with the token that completes it."""
 
-    def __init__(self, tokenizer: Tokenizer, skip_special_tokens: bool) -> None:
+    def __init__(self, tokenizer: Tokenizer, skip_special_tokens: bool, kept: frozenset[int] = frozenset()) -> None:
         self._tokenizer = tokenizer
         self._skipped = tokenizer.special_tokens if skip_special_tokens else frozenset()
+        self._kept = kept
         self._unfinished = b""
 
     def add(self, token: int) -> str:
-        if token in self._skipped:
+        if token in self._skipped and token not in self._kept:
             return ""
         data = self._unfinished + self._tokenizer.token_bytes(token)
         text, used = codecs.utf_8_decode(data, "replace", False)

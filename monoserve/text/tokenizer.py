@@ -74,6 +74,13 @@ class Tokenizer:
         except KeyError:
             return self._bytes.setdefault(token, self._find_bytes(token))
 
+    def all_bytes(self, vocab_size: int) -> list[bytes]:
+        return [self._find_bytes(token) for token in range(vocab_size)]
+
+    def special_token(self, text: str) -> int | None:
+        token: int | None = self._tokenizer.token_to_id(text)
+        return token if token in self.special_tokens else None
+
     def _find_bytes(self, token: int) -> bytes:
         # After another token, because SentencePiece drops the space that a text begins with.
         text: str = self._tokenizer.decode([*self._anchor, token], skip_special_tokens=False)[self._anchor_length :]

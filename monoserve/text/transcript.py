@@ -27,7 +27,8 @@ class Segment(Struct, frozen=True, gc=False):
 
 
 class Transcript:
-    def __init__(self, tokenizer: Tokenizer, request: Request) -> None:
+    def __init__(self, tokenizer: Tokenizer, request: Request, markers: frozenset[int] = frozenset()) -> None:
+        """`markers` are special tokens that stay in the text, for a parser."""
         params = request.params
         self.num_tokens = 0
         self.num_cached = 0
@@ -35,7 +36,7 @@ class Transcript:
         self.finish_reason: FinishReason | None = None
         self._params = params
         self._prompt_length = len(request.prompt)
-        self._detokenizer = Detokenizer(tokenizer, params.skip_special_tokens)
+        self._detokenizer = Detokenizer(tokenizer, params.skip_special_tokens, markers)
         self._scanner = StopScanner(params.stop, params.include_stop_str_in_output) if params.stop else None
         self._stop_reason: str | int | None = None
         self._tokens: list[Token] = []  # not yet taken

@@ -66,7 +66,8 @@ def test_text_parts_are_joined_in_every_role(server):
     messages = [{"role": role, "content": parts} for role in ("developer", "user", "assistant", "tool")]
     _, reply = server.call("/tokenize", {"messages": messages, "add_generation_prompt": False})
     _, text = server.call("/detokenize", {"tokens": reply["tokens"]})
-    assert text["prompt"] == "".join(f"{role}: a\nb<|end|>" for role in ("system", "user", "assistant", "tool"))
+    spoken = "".join(f"{role}: a\nb<|end|>" for role in ("system", "user", "assistant"))
+    assert text["prompt"] == spoken + "user: <tool_response>\na\nb\n</tool_response><|end|>"
 
 
 def test_one_bos_and_the_templates_variables(tiny, tmp_path):

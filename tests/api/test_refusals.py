@@ -57,9 +57,10 @@ CHATS = [
     ({"top_logprobs": 2}, "top_logprobs"),
     ({"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
     ({"max_completion_tokens": 5000}, "max_completion_tokens"),
-    ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
-    ({"response_format": {"type": "json_object"}}, "response_format"),
-    ({"continue_final_message": True}, "continue_final_message"),
+    ({"tools": [{"type": "function", "function": {"name": "f g"}}]}, "tools"),
+    ({"functions": [{"name": "f"}]}, "functions"),
+    ({"response_format": {"type": "json_schema"}}, "response_format"),
+    ({"continue_final_message": True, "add_generation_prompt": True}, "continue_final_message"),
     ({"chat_template": "{{ 1 }}"}, "chat_template"),
 ]
 CASES = [("/v1/completions", {"prompt": "a"} | fields, param) for fields, param in COMPLETIONS]

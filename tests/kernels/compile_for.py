@@ -20,6 +20,7 @@ from monoserve_kernels.copy_rows import copy_rows
 from monoserve_kernels.decode_attention import decode_attention
 from monoserve_kernels.gather import gather_inputs
 from monoserve_kernels.logprobs import top_logprobs
+from monoserve_kernels.mask import mask_logits
 from monoserve_kernels.norm import rms_norm
 from monoserve_kernels.process import process_scores
 from monoserve_kernels.project import project
@@ -58,6 +59,7 @@ def launch_everything(dtype, normed):
     paged_attention.kernel(qkv, pool, layer, batch, table, work, out)
     gated_silu.kernel(x, x[:, :2048])
     adjust_logits.kernel(logits, scores, batch, table)
+    mask_logits.kernel(logits, scores, batch, table, ints(2, 4748))
     segments = Segments(scores[:, :2048], ints(2, 2048), scores[0, :2])
     sample.kernel(logits, scores, batch, table, segments, ints(2), ints(2))
     process_scores.kernel(logits, scores, batch, table, segments.floors, ints(2))

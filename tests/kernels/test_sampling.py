@@ -5,8 +5,10 @@ import torch
 
 from monoserve_kernels.adjust import adjust_logits
 from monoserve_kernels.logprobs import top_logprobs
+from monoserve_kernels.mask import mask_logits
 from monoserve_kernels.process import process_scores
 from monoserve_kernels.sample import NO_TOKEN, NOT_FINITE, Segments, sample
+from monoserve_kernels.state import MASKED, PENALIZED
 from tests.kernels.cases import assert_agree, ints, make_step, run_both
 
 VOCAB = 5003  # more than one pass of the kernels, and a ragged end
@@ -28,7 +30,7 @@ def sampling_case(logits, **settings):
 def test_adjust_logits(device, dtype):
     batch, table = make_step([(4200, 1), (50, 1), (9, 1), (30, 1)], vocab=40)
     rows = batch.rows[:4].long()
-    table.adjusted[rows] = torch.tensor([1, 1, 0, 1]).int()
+    table.adjusted[rows] = torch.tensor([PENALIZED, PENALIZED + MASKED, MASKED, PENALIZED]).int()
     table.num_prompt[rows] = torch.tensor([20, 45, 3, 31]).int()
     table.repetition_penalty[rows] = torch.tensor([1.3, 0.7, 2, 1])
     table.frequency_penalty.uniform_(-1, 1)
@@ -43,6 +45,22 @@ def test_adjust_logits(device, dtype):
         adjust_logits, device, torch.randn(5, VOCAB).to(dtype), torch.zeros(5, VOCAB), batch, table
     )
     assert scores.isinf().sum(1).tolist() == [0, 0, 0, 3, 0]
+
+
+def test_mask_logits(device, dtype):
+    vocab = 9003  # two programs for each member
+    batch, table = make_step([(4, 1)] * 5)
+    rows = batch.rows[:5].long()
+    table.adjusted[rows] = torch.tensor([MASKED, MASKED + PENALIZED, PENALIZED, 0, MASKED]).int()
+    table.num_tokens[rows[4]] += 1  # still inside its prompt
+    masks = torch.randint(-(2**31), 2**31, (len(table.adjusted), -(-vocab // 32))).int()
+    logits, before = torch.randn(6, vocab).to(dtype), torch.randn(6, vocab)
+    _, scores, *_ = assert_agree(mask_logits, device, logits, before.clone(), batch, table, masks)
+    for member, source in enumerate([logits.float(), before]):
+        words = masks[rows[member]].tolist()
+        allowed = torch.tensor([bool(words[token // 32] >> token % 32 & 1) for token in range(vocab)])
+        assert torch.equal(scores[member], source[member].where(allowed, -torch.inf))
+    assert torch.equal(scores[[2, 3, 5]], before[[2, 3, 5]]) and torch.equal(scores[4], logits[4].float())
 
 
 @pytest.mark.parametrize(
