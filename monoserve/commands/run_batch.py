@@ -41,6 +41,7 @@ def run(settings: Settings, input_path: Path, output_path: Path) -> int:
         max_num_queued_reqs=sys.maxsize,
     )
     settings, started, stopped_by = replace(settings, server=server), time.monotonic(), None
+    log.info("Reading %s", input_path)
     with closing(Lines(input_path)) as lines, closing(Results(output_path, lines, settings)) as results:
         if earlier := results.counts.total():
             log.info("%s has the results of %s of %s lines", output_path, f"{earlier:,}", f"{lines.count:,}")

@@ -204,6 +204,9 @@ def test_a_success_is_never_dropped_or_passed_off_as_another_request_s(batch, tr
 def test_paths_are_checked_and_no_file_is_harmed(batch, tmp_path):
     with pytest.raises(StartupError, match=r"cannot read .*in\.jsonl"):
         batch.run()
+    batch.write(b"")
+    with pytest.raises(StartupError, match="is empty"):
+        batch.run()
     assert not batch.output.exists()
     batch.write(request("theirs", "/nowhere"))
     assert batch.run() == 0

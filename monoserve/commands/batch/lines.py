@@ -45,6 +45,8 @@ class Lines:
             raise StartupError(f"cannot read {path}: {error.strerror}") from None
         except sqlite3.Error as error:
             raise StartupError(f"cannot make a working copy of {path}: {error}; set TMPDIR to a roomy folder") from None
+        if not self.count:
+            raise StartupError(f"{path} is empty; it must have one request on each line")
         self._is_done = bytearray(number + 1)
 
     def close(self) -> None:

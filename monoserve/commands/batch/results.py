@@ -127,7 +127,8 @@ class Results:
 
     def _take_stock(self) -> bool:
         """Returns whether anything must go. No success ever does: one that does not fit has the file refused."""
-        needs_rewrite, is_related, has_results, strays = False, False, False, []
+        needs_rewrite = is_related = has_results = False
+        strays: list[str] = []
         for number, data, result in self._read():
             line = result and self._answered(result)
             needs_rewrite |= not line or not data.endswith(b"\n")
