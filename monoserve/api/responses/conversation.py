@@ -10,7 +10,7 @@ from monoserve.api.errors import MAX_BODY_BYTES, NotFound
 from monoserve.api.responses.ids import response_id_of
 from monoserve.api.responses.store import ResponseStore, Turn
 from monoserve.api.responses.wire import Item, ItemPart, ResponsesBody
-from monoserve.api.wire import Message
+from monoserve.api.wire import FunctionCall, Message, ToolCall
 from monoserve.core.errors import InvalidRequest
 
 _NEEDED_FIELDS = {
@@ -38,14 +38,13 @@ class Conversation:
             _, self._previous = store.get(body.previous_response_id, "previous_response_id")
             self._count(self._previous.total_size, "previous_response_id")
         given = [Item(role="user", content=body.input)] if isinstance(body.input, str) else body.input
-        if not given and not self._previous:
-            raise InvalidRequest("input is missing; send a text or a list of items", "input")
         self._input = [self._resolve(item, f"input[{index}]") for index, item in enumerate(given)]
 
     def messages(self, instructions: str | None) -> list[Message]:
         turns = [*self._previous.back_to_first()] if self._previous else []
         items = [item for turn in reversed(turns) for item in msgspec.json.decode(turn.items, type=list[Item])]
-        messages = _messages(items + self._input)
+        if not (messages := _messages(items + self._input)):
+            raise InvalidRequest("input is missing or says nothing; send a text or a list of items", "input")
         if instructions:  # many templates take one system message alone
             leading = [*takewhile(lambda message: message.role in ("system", "developer"), messages)]
             content = "\n\n".join([instructions, *(str(message.content) for message in leading)])
@@ -129,7 +128,7 @@ def _assistant_message(run: list[Item]) -> list[Message]:
     texts = [_text(item.content) for item in run if item.type == "message"]
     thoughts = [text for item in run if item.type == "reasoning" and (text := _text(item.content or item.summary))]
     calls = [
-        {"id": item.call_id, "type": "function", "function": {"name": item.name, "arguments": item.arguments}}
+        ToolCall(id=item.call_id, function=FunctionCall(str(item.name), item.arguments))
         for item in run
         if item.type == "function_call"
     ]

@@ -10,7 +10,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta, Struct, field
 
-from monoserve.api.wire import GenerationBody
+from monoserve.api.wire import MAX_TOOLS, GenerationBody, JsonSchema
 
 
 class ItemPart(Struct, omit_defaults=True):
@@ -46,12 +46,8 @@ class ResponsesToolChoice(Struct, omit_defaults=True):
     tools: list[ResponsesTool] | None = None
 
 
-class TextFormat(Struct, omit_defaults=True):
+class TextFormat(JsonSchema, kw_only=True, omit_defaults=True):
     type: Literal["text", "json_object", "json_schema"]
-    name: str | None = None
-    description: str | None = None
-    schema: dict[str, Any] | None = None
-    strict: bool | None = None
 
 
 class TextOptions(Struct):
@@ -72,7 +68,7 @@ class ResponsesBody(GenerationBody, kw_only=True):
     store: bool = True
     metadata: dict[str, str] = {}
     max_output_tokens: int | None = None
-    tools: list[ResponsesTool] = []
+    tools: Annotated[list[ResponsesTool], Meta(max_length=MAX_TOOLS)] = []
     tool_choice: Literal["auto", "none", "required"] | ResponsesToolChoice = "auto"
     parallel_tool_calls: bool = True
     text: TextOptions = field(default_factory=TextOptions)

@@ -1,0 +1,148 @@
+"""From the parts of a reply to its output items, and the events that tell of them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import ClassVar
+
+from monoserve.api.job import Json
+from monoserve.api.responses.ids import item_id
+from monoserve.text.replies.parts import Call, Content, Part, Reasoning
+
+
+class _Draft(ABC):
+    """The item being written. A subclass gives the spelling of its type."""
+
+    id_prefix: ClassVar[str]
+    text_event: ClassVar[str]
+
+    def __init__(self) -> None:
+        self.pieces: list[str] = []
+
+    @abstractmethod
+    def item(self, part: Json | None) -> Json:
+        """Without its id and status."""
+
+    def part(self) -> Json | None:
+        """Its one content part, if its type has such."""
+        return None
+
+    def add(self, text: str) -> Json:
+        """Returns the fields of the delta event."""
+        self.pieces.append(text)
+        return {"delta": text}
+
+    def done(self) -> Json:
+        """The fields of the event that has the whole text."""
+        return {"text": "".join(self.pieces)}
+
+
+class _Thought(_Draft):
+    id_prefix = "rs"
+    text_event = "response.reasoning_text"
+
+    def item(self, part: Json | None) -> Json:
+        return {"type": "reasoning", "summary": [], "content": [part] if part else []}
+
+    def part(self) -> Json:
+        return {"type": "reasoning_text", **self.done()}
+
+
+class _Message(_Draft):
+    id_prefix = "msg"
+    text_event = "response.output_text"
+
+    def __init__(self, take_logprobs: Callable[[], list[Json]]) -> None:
+        super().__init__()
+        self._take_logprobs = take_logprobs
+        self._logprobs: list[Json] = []
+
+    def item(self, part: Json | None) -> Json:
+        return {"type": "message", "role": "assistant", "content": [part] if part else []}
+
+    def part(self) -> Json:
+        return {"type": "output_text", "annotations": [], **self.done()}
+
+    def add(self, text: str) -> Json:
+        logprobs = self._take_logprobs()
+        self._logprobs += logprobs
+        return super().add(text) | {"logprobs": logprobs}
+
+    def done(self) -> Json:
+        return super().done() | {"logprobs": [*self._logprobs]}
+
+
+class _FunctionCall(_Draft):
+    id_prefix = "fc"
+    text_event = "response.function_call_arguments"
+
+    def __init__(self, name: str, call_id: str) -> None:
+        super().__init__()
+        self._name = name
+        self._call_id = call_id
+
+    def item(self, part: Json | None) -> Json:
+        return {"type": "function_call", "call_id": self._call_id, **self.done()}
+
+    def done(self) -> Json:
+        return {"name": self._name, "arguments": "".join(self.pieces)}
+
+
+class Output:
+    def __init__(
+        self, response_id: str, make_call_id: Callable[[], str], take_logprobs: Callable[[], list[Json]]
+    ) -> None:
+        """`take_logprobs` gives those that no message has had yet."""
+        self.items: list[Json] = []  # the finished ones
+        self._response_id = response_id
+        self._make_call_id = make_call_id
+        self._take_logprobs = take_logprobs
+        self._draft: _Draft | None = None
+        self._place: Json = {}  # of the draft's text
+        self._events: list[Json] = []
+        self._num_events = 0
+
+    def add(self, part: Part) -> None:
+        if isinstance(part, Call):
+            self._open(_FunctionCall(part.name, self._make_call_id()))
+            return
+        if isinstance(part, Reasoning) and not isinstance(self._draft, _Thought):
+            self._open(_Thought())
+        elif isinstance(part, Content) and not isinstance(self._draft, _Message):
+            self._open(_Message(self._take_logprobs))
+        assert self._draft
+        self.tell(f"{self._draft.text_event}.delta", self._place | self._draft.add(part.text))
+
+    @property
+    def is_empty(self) -> bool:
+        return not self.items and not self._draft
+
+    def close(self, status: str) -> None:
+        """Finishes the item being written, if there is one."""
+        if not (draft := self._draft):
+            return
+        self.tell(f"{draft.text_event}.done", self._place | draft.done())
+        if part := draft.part():
+            self.tell("response.content_part.done", self._place | {"part": part})
+        item = {"id": self._place["item_id"], **draft.item(part), "status": status}
+        self.tell("response.output_item.done", {"output_index": len(self.items), "item": item})
+        self.items.append(item)
+        self._draft = None
+
+    def tell(self, kind: str, fields: Json) -> None:
+        self._events.append({"type": kind, "sequence_number": self._num_events, **fields})
+        self._num_events += 1
+
+    def take_events(self) -> list[Json]:
+        events, self._events = self._events, []
+        return events
+
+    def _open(self, draft: _Draft) -> None:
+        self.close("completed")
+        index = len(self.items)
+        self._draft = draft
+        self._place = {"item_id": item_id(self._response_id, draft.id_prefix, index), "output_index": index}
+        item = {"id": self._place["item_id"], **draft.item(None), "status": "in_progress"}
+        self.tell("response.output_item.added", {"output_index": index, "item": item})
+        if part := draft.part():
+            self._place["content_index"] = 0
+            self.tell("response.content_part.added", self._place | {"part": part})
