@@ -284,6 +284,14 @@ def test_logprobs_are_those_of_the_message(server):
         assert all(len(entry.top_logprobs) == 2 and entry.logprob < 0 for entry in entries)
 
 
+def test_what_a_connector_adds_is_on_the_reply_and_the_last_event(tiny, tmp_path):
+    with thread_server(tiny, hidden_states_dir=str(tmp_path), hidden_states_layers=(1,)) as server:
+        plain = server.post(PATH, {"input": "Hi", "max_output_tokens": 3})
+        streamed = stream(server, max_output_tokens=3)[-1]["response"]
+    named = {reply["kv_transfer_params"]["hidden_states_path"] for reply in (plain, streamed)}
+    assert named == set(map(str, tmp_path.glob("*.safetensors")))
+
+
 def test_a_failure_in_mid_stream(server, responses):
     with script(server, "This is never finished."), failing_after(server, 4):
         failed = stream(server)[-1]["response"]
