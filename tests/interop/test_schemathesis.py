@@ -14,6 +14,7 @@ from tests.servers import command_server
 pytestmark = pytest.mark.interop
 
 CONFIG = Path(__file__).with_name("schemathesis.toml")
+HOOKS = CONFIG.with_name("schemathesis_hooks.py")
 KEY = {"Authorization": "Bearer secret"}
 VALIDATE = "import json, sys, schemathesis; schemathesis.openapi.from_dict(json.load(sys.stdin)).validate()"
 
@@ -38,7 +39,7 @@ def test_the_document_is_valid_openapi(server):
 def test_no_request_makes_the_server_fail(server, tmp_path):
     flags = [f"{server.url}/openapi.json", f"--header=Authorization: {KEY['Authorization']}", "--exclude-tag=control"]
     flags += ["--max-examples=40", "--report-har-path=calls.har"]
-    run("schemathesis", "--config-file", CONFIG, "run", *flags, cwd=tmp_path)
+    run("schemathesis", "--config-file", CONFIG, "run", *flags, cwd=tmp_path, SCHEMATHESIS_HOOKS=str(HOOKS))
     calls = json.loads((tmp_path / "calls.har").read_bytes())["log"]["entries"]
     counts = Counter((urlsplit(call["request"]["url"]).path, call["response"]["status"]) for call in calls)
     for path in ("/v1/completions", "/v1/chat/completions", "/v1/responses"):
