@@ -20,14 +20,10 @@ from tests.engines import generate, load, run
 PROMPT = random_tokens(20)
 
 
-def text_of(**asked):
-    return GrammarText.of([source_of(StructuredOutputsParams(**asked), "field", compact=False)], "field")
-
-
-def compiled(model, **asked):
-    future = model.grammars.submit(text := text_of(**asked))
-    future.result()
-    return model.grammars.result(text, future)
+def compiled(model, **fields):
+    asked = StructuredOutputsParams(**fields)
+    text = GrammarText.of([source_of(asked, "field", compact=False)], "field", asked)
+    return text.matcher(model.grammars.submit(text))
 
 
 def token_of(model, character):

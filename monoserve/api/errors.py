@@ -6,6 +6,7 @@ from typing import Any
 from aiohttp import web
 
 from monoserve.core.errors import (
+    Busy,
     DiskFull,
     EngineStopped,
     GenerationFailed,
@@ -66,10 +67,6 @@ class NotOffered(InvalidRequest):
 
 
 class NoRoom(Exception):
-    pass
-
-
-class Busy(Exception):
     pass
 
 

@@ -3,8 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from monoserve.api.errors import Busy
-from monoserve.core.errors import InvalidRequest
+from monoserve.core.errors import Busy, InvalidRequest
 
 
 class Queue:

@@ -67,11 +67,11 @@ async def _read_job(http: web.Request, kind: type[B], make_job: Callable[[B], Jo
 async def _compile_grammar(job: Job) -> None:
     if not job.grammar:
         return
-    grammars = job.model.grammars
-    if not (compiling := grammars.submit(job.grammar)).done():
-        await asyncio.wait([asyncio.wrap_future(compiling)], timeout=grammars.timeout_s)  # this never cancels it
+    if not (compiling := job.model.grammars.submit(job.grammar)).done():
+        with suppress(Exception):  # it is raised below
+            await asyncio.shield(asyncio.wrap_future(compiling))
     with in_words(job.own_words):
-        job.requests = job.model.engine.admission.constrain(job.requests, grammars.result(job.grammar, compiling))
+        job.requests = job.model.engine.admission.constrain(job.requests, job.grammar.matcher(compiling))
 
 
 async def _conclude(job: Job, generation: Generation) -> Json:

@@ -15,6 +15,10 @@ class InvalidRequest(ValueError):
         self.field = field
 
 
+class Busy(Exception):
+    """A request is refused for now, and may be sent again."""
+
+
 class GenerationFailed(Exception):
     """An admitted request could not be finished. Others go on."""
 

@@ -2,7 +2,6 @@
 
 import operator
 from collections.abc import Iterable, Mapping, Sequence
-from concurrent.futures import wait
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -55,9 +54,8 @@ def constrain(requests: list[Request], asked: object, model: LoadedModel) -> lis
         raise InvalidRequest(f"{field} must be monoserve's StructuredOutputsParams, not {type(asked)}", field)
     checked = bodies.convert({field: vars(asked)}, wire.GenerationBody).structured_outputs
     assert checked
-    grammar = GrammarText.of([source_of(checked, field, model.compact_json)], field)
-    wait([compiling := model.grammars.submit(grammar)], model.grammars.timeout_s)
-    return model.engine.admission.constrain(requests, model.grammars.result(grammar, compiling))
+    grammar = GrammarText.of([source_of(checked, field, model.compact_json)], field, checked)
+    return model.engine.admission.constrain(requests, grammar.matcher(model.grammars.submit(grammar)))
 
 
 def _tokenize(prompt: Any, tokenizer: Tokenizer) -> Tokenized:

@@ -33,7 +33,7 @@ class ChatTemplate:
         try:
             return template.render(self._variables | variables | fixed)
         except Exception as error:  # a template is a program, and its input is the client's
-            raise InvalidRequest(f"the model's chat template refused these messages: {error}", "messages") from None
+            raise InvalidRequest(f"the model's chat template refused the messages: {error}", "messages") from None
 
 
 def _given(setting: str) -> tuple[str, dict[str, str]]:

@@ -5,107 +5,117 @@ import time
 from collections import OrderedDict
 from collections.abc import Collection
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import msgspec
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
-from monoserve.core.errors import InvalidRequest
+from monoserve.core.errors import Busy, InvalidRequest
+from monoserve.core.sampling import StructuredOutputsParams
 from monoserve.text.grammars.sources import Source, check_size
+from monoserve.text.grammars.trial import Tokens, TooHeavy, build, try_out
 from monoserve.text.tokenizer import Tokenizer
 
-_THREADS = 4
+_TRIALS = 4  # at a time
+_TAME_BYTES = 4096
 _CACHED_GRAMMARS = 256
-_CACHED_BYTES = 2**22  # of source; what is compiled from it is a hundred times that, or more
+_CACHED_BYTES = 2**30
 
 # Left to itself, llguidance allows fixed text only as the tokenizer would encode it. For text such as "<|im_end|>"
 # that is a special token, which would end the reply.
 _NO_FORCING = {"name": "options", "lark_grammar": '%llguidance {"no_forcing": true}\nstart: ""'}
 
-Compiled = LLMatcher | str | None  # or why it cannot be; or that no thread was free in time
+Compiled = LLMatcher | str  # or why it cannot be
 
 
 @dataclass(frozen=True)
 class GrammarText:
     text: bytes
     field: str  # of the request, for errors
+    is_tame: bool  # small, and with no regex or rule of the client's, so it needs no trial
 
     @classmethod
-    def of(cls, sources: list[Source], field: str) -> "GrammarText":
+    def of(cls, sources: list[Source], field: str, asked: StructuredOutputsParams | None) -> "GrammarText":
         text = msgspec.json.encode({"grammars": [*sources, _NO_FORCING]})
         check_size(len(text), field)
-        return cls(text, field)
+        has_rules = b'"pattern' in text or (asked and (asked.regex or asked.grammar or asked.whitespace_pattern))
+        return cls(text, field, len(text) <= _TAME_BYTES and not has_rules)
+
+    def matcher(self, compiling: Future[Compiled]) -> LLMatcher:
+        """Waits for it."""
+        try:
+            compiled = compiling.result()
+        except TimeoutError as error:
+            raise InvalidRequest(f"{self.field} {error}", self.field) from None
+        if isinstance(compiled, str):
+            raise InvalidRequest(f"{self.field} cannot be enforced: {compiled}", self.field)
+        return compiled
+
+
+@dataclass
+class _Entry:
+    num_bytes: int
+    future: Future[Compiled] = field(init=False)
 
 
 class GrammarCompiler:
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_tokens: Collection[int], timeout_s: float) -> None:
-        self.timeout_s = timeout_s
-        self._threads = ThreadPoolExecutor(_THREADS, "grammars")
-        self._cache: OrderedDict[bytes, Future[Compiled]] = OrderedDict()
+        self._timeout_s = timeout_s
+        self._vocab_size = vocab_size
+        special = sorted(token for token in tokenizer.special_tokens.union(eos_tokens) if token < vocab_size)
+        self._special = {token: tokenizer.token_bytes(token).decode(errors="replace") for token in special}
+        self._tame = ThreadPoolExecutor(1, "tame-grammars")  # these never queue behind a slow one
+        self._others = ThreadPoolExecutor(_TRIALS, "grammars")
+        self._cache: OrderedDict[bytes, _Entry] = OrderedDict()
         self._lock = threading.Lock()
         # Indexing it holds the GIL for tenths of a second, so that is done while the model loads.
         loader = ThreadPoolExecutor(1, "vocabulary")
-        self.vocabulary = loader.submit(_index, tokenizer, vocab_size, sorted(eos_tokens))
+        self.vocabulary = loader.submit(self._index, tokenizer, sorted(eos_tokens))
         loader.shutdown(wait=False)
 
     def submit(self, grammar: GrammarText) -> Future[Compiled]:
-        """Wait `timeout_s` for it, then call `result`. Others may be waiting too, so never cancel it."""
+        """Other requests may wait for the same future, so never cancel it."""
         with self._lock:
-            future = self._cache.pop(grammar.text, None)
-            if future is None or (future.done() and future.result() is None):
-                future = self._threads.submit(self._compile, grammar.text, time.monotonic() + self.timeout_s)
-                size = len(grammar.text) + sum(map(len, self._cache))
-                while size > _CACHED_BYTES or len(self._cache) >= _CACHED_GRAMMARS:
-                    size -= len(self._cache.popitem(last=False)[0])
-            self._cache[grammar.text] = future
-            return future
-
-    def result(self, grammar: GrammarText, future: Future[Compiled]) -> LLMatcher:
-        compiled, field = future.result() if future.done() else None, grammar.field
-        if compiled is None:
-            message = f"{field} did not compile within {self.timeout_s:g} s (--grammar-timeout); simplify it, or retry"
-            raise InvalidRequest(message, field)
-        if isinstance(compiled, str):
-            raise InvalidRequest(f"{field} cannot be enforced: {compiled}", field)
-        return compiled
+            cache, entry = self._cache, self._cache.pop(grammar.text, None)
+            if entry is None or (entry.future.done() and entry.future.exception()):
+                entry, threads = _Entry(len(grammar.text)), self._tame if grammar.is_tame else self._others
+                entry.future = threads.submit(self._compile, grammar, entry, time.monotonic() + self._timeout_s)
+                while len(cache) >= _CACHED_GRAMMARS or sum(each.num_bytes for each in cache.values()) > _CACHED_BYTES:
+                    cache.popitem(last=False)
+            cache[grammar.text] = entry
+            return entry.future
 
     def close(self) -> None:
-        self._threads.shutdown(cancel_futures=True)
+        for threads in (self._tame, self._others):
+            threads.shutdown()
 
-    def _compile(self, text: bytes, deadline: float) -> Compiled:
-        """It cannot be interrupted, but llguidance's own limits end it."""
+    def _compile(self, grammar: GrammarText, entry: _Entry, start_by: float) -> Compiled:
+        """Raises for what may go better another time."""
         if (vocabulary := self.vocabulary.result()) is None:
             return "this model names no EOS token, with which a grammar ends"
-        if time.monotonic() > deadline:
-            return None
-        matcher = LLMatcher(vocabulary, text.decode(), log_level=0, limits=LLParserLimits(verbose_errors=False))
-        matcher.compute_bitmask()  # some faults only show here, and copies inherit the states that it builds
+        if not grammar.is_tame:
+            if time.monotonic() > start_by:
+                raise Busy("the server is busy compiling other grammars; try again soon")
+            try:
+                entry.num_bytes += try_out(grammar.text, self._vocab_size, self._special, self._timeout_s)
+            except TooHeavy as error:
+                return f"{error}; simplify it"
+            except TimeoutError:
+                limit = f"{self._timeout_s:g} s (--grammar-timeout)"
+                raise TimeoutError(f"did not compile within {limit}; simplify it") from None
+        matcher = build(vocabulary, grammar.text)
         return reason_of(matcher) if matcher.is_error() else matcher
+
+    def _index(self, tokenizer: Tokenizer, eos_tokens: list[int]) -> LLTokenizer | None:
+        """From the detokeniser's own bytes, so that the two cannot disagree."""
+        if not eos_tokens:
+            return None
+        tokens = Tokens(tokenizer.all_bytes(self._vocab_size), list(self._special), eos_tokens[0])
+        return LLTokenizer(TokenizerWrapper(tokens), eos_token=eos_tokens)
 
 
 def reason_of(matcher: LLMatcher) -> str:
     reason = matcher.get_error().replace("<non-verbose/>", "").strip()
-    if reason.startswith("oneOf"):  # its own advice is an option that would weaken the schema
+    if "coerce_one_of" in reason:  # its own advice is an option that would weaken the schema
         return "oneOf, unless its branches clearly exclude each other; use anyOf"
-    return "no text can match it" if reason == "NoExtensionBias" else reason[:1000]
-
-
-@dataclass
-class _Tokens:
-    """As llguidance wants to be told of a tokenizer. With the detokeniser's own bytes, the two cannot disagree."""
-
-    tokens: list[bytes]
-    special_token_ids: list[int]
-    eos_token_id: int
-    bos_token_id: None = None
-
-    def __call__(self, text: bytes) -> list[int]:
-        return []  # only forcing would need it
-
-
-def _index(tokenizer: Tokenizer, vocab_size: int, eos_tokens: list[int]) -> LLTokenizer | None:
-    if not eos_tokens:
-        return None
-    special = sorted(token for token in tokenizer.special_tokens.union(eos_tokens) if token < vocab_size)
-    tokens = _Tokens(tokenizer.all_bytes(vocab_size), special, eos_tokens[0])
-    return LLTokenizer(TokenizerWrapper(tokens), eos_token=eos_tokens)
+    return "no text can follow" if reason == "NoExtensionBias" else reason[:1000]

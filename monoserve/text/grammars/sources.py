@@ -31,9 +31,10 @@ def source_of(asked: StructuredOutputsParams, field: str, compact: bool) -> Sour
     if asked.choice is not None:
         if not asked.choice:
             raise InvalidRequest(f"{field}.choice is empty; list at least one text", field)
-        return {"lark_grammar": "start: " + " | ".join(json.dumps(text, ensure_ascii=False) for text in asked.choice)}
+        texts = (json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f") for text in asked.choice)
+        return {"lark_grammar": "start: CHOICE\nCHOICE: " + " | ".join(texts)}  # a rule takes 2,000 at most
     if asked.regex is not None:
-        return {"lark_grammar": f"start: /{llguidance.regex_to_lark(asked.regex) or '(?:)'}/"}
+        return {"lark_grammar": f"start: /{llguidance.regex_to_lark(asked.regex, use_ascii='d') or '(?:)'}/"}
     if asked.grammar is not None:
         return _grammar_source(asked.grammar, field)
     schema = _read_schema({"type": "object"} if asked.json is None else asked.json, field)
