@@ -6,17 +6,16 @@ import difflib
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from decimal import Decimal
 from pathlib import Path
 from typing import Any, Literal, TypeVar, get_args, get_origin, get_type_hints
 
 import msgspec
-import yaml
 
 from monoserve.core.errors import StartupError
-from monoserve.core.files import read_text
+from monoserve.core.files import read_yaml
 from monoserve.core.settings import Settings
 
 T = TypeVar("T")
@@ -84,8 +83,9 @@ def parse_settings(parser: argparse.ArgumentParser, arguments: list[str]) -> Set
     values = {
         name: os.environ[env] for name, flag in _FLAGS.items() if os.getenv(env := flag.field.metadata["env"] or "")
     }
-    values |= _read_config(Path(parsed.config)) if parsed.config else {}
-    values |= {name: value for name, value in vars(parsed).items() if name in _FLAGS}
+    given = {name: value for name, value in vars(parsed).items() if name in _FLAGS}
+    values |= _read_config(Path(parsed.config), overridden=given) if parsed.config else {}
+    values |= given
     if parsed.positional_model:
         values["model"] = parsed.positional_model
     if not values.get("model"):
@@ -97,9 +97,8 @@ def make_settings(values: Mapping[str, Any]) -> Settings:
     """Checks values, keyed by setting name, and sorts them into their groups."""
     groups: dict[str, dict[str, Any]] = {name: {} for name in _GROUPS}
     for name, value in values.items():
-        if name not in _FLAGS:
-            raise _unknown(name)
-        groups[_FLAGS[name].group][name] = _convert(name, value)
+        converted = _convert(name, value)
+        groups[_FLAGS[name].group][name] = converted
     return Settings(**{name: group(**groups[name]) for name, group in _GROUPS.items()})
 
 
@@ -131,13 +130,17 @@ def _unknown(name: str) -> StartupError:
 
 
 def _convert(name: str, given: Any) -> Any:
+    if name not in _FLAGS:
+        raise _unknown(name)
     flag, value = _FLAGS[name], given
     if flag.field.metadata["auto"] and given in ("auto", "-1", -1):
         return None
     try:
         if flag.is_list:
             value = [str(item) for item in (given if isinstance(given, list | tuple) else [given])]
-            if int in get_args(flag.kind):
+            if len(value) == 1 and re.fullmatch(r'\[\s*(".*")?\s*\]', value[0], re.DOTALL):  # as vLLM takes origins
+                value = json.loads(value[0])
+            elif int in get_args(flag.kind):
                 value = [part.strip() for item in value for part in item.split(",")]
         elif flag.is_json and isinstance(given, str):
             value = json.loads(given)
@@ -183,21 +186,18 @@ def _with_dotted(values: dict[str, Any], dotted: list[tuple[str, str]]) -> dict[
     return values
 
 
-def _read_config(path: Path) -> dict[str, Any]:
-    try:
-        text = read_text(path)
-        content, as_written = yaml.safe_load(text) or {}, yaml.load(text, yaml.BaseLoader)
-    except yaml.YAMLError as error:
-        raise StartupError(f"{path} is not valid YAML: {error}") from None
-    if not isinstance(content, dict):
-        raise StartupError(f"{path} must hold lines of `flag-name: value`")
+def _read_config(path: Path, overridden: Container[str]) -> dict[str, Any]:
     values = {}
-    for key, value in content.items():
-        name = str(key).replace("-", "_")
+    for entry in read_yaml(path):
+        name, value = entry.key.replace("-", "_"), entry.value
         if name.startswith("no_") and name[3:] in _FLAGS and isinstance(value, bool):
             name, value = name[3:], not value
-        if value is None:
+        if value is None or name in overridden:
             continue
         is_text = name in _FLAGS and _FLAGS[name].is_text
-        values[name] = as_written.get(key, value) if is_text else value  # YAML would read the key 0123 as 83
+        values[name] = entry.as_written if is_text else value  # YAML would read the key 0123 as 83
+        try:
+            _convert(name, values[name])
+        except StartupError as error:
+            raise StartupError(f"{path}, line {entry.line}: {error}") from None
     return values
