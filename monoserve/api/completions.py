@@ -85,7 +85,7 @@ def _list_prompts(prompt: str | list[Any]) -> list[Any]:
     """Texts, or lists of token ids."""
     if isinstance(prompt, str):
         return [prompt]
-    kinds = set(map(type, prompt))
+    kinds = {type(item) for item in prompt}  # with map, a million ids would keep the GIL throughout
     if len(kinds) > 1:
         raise InvalidRequest(
             "prompt must be a text, a list of token ids, or a list of either, without mixing", "prompt"

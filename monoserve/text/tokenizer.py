@@ -9,6 +9,7 @@ import tokenizers
 
 from monoserve.core.errors import StartupError
 from monoserve.core.files import read_json, read_text
+from monoserve.text.encoder import Encoder
 
 # Byte-level BPE spells a printable byte as itself, and the others as the characters from U+0100 on.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -28,6 +29,7 @@ class Tokenizer:
             raise StartupError(f"{path} is not a tokenizer: {error}") from None
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
+        self._encoder = Encoder(self._tokenizer)
 
         config = read_json(folder / "special_tokens_map.json", optional=True)
         config |= {key: v for key, v in read_json(folder / "tokenizer_config.json", optional=True).items() if v}
@@ -45,18 +47,16 @@ class Tokenizer:
         self._bytes: dict[int, bytes] = {}
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        # Only the library's calls for batches release the GIL. A batch of one runs on this thread; a larger one would
-        # wait for a pool that another client's texts can fill.
-        tokens: list[int] = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
-        return tokens
+        return self._encoder.tokens(text, add_special_tokens)
 
     def split(self, text: str, add_special_tokens: bool) -> list[str]:
         """The text, cut into a piece for each of its tokens. A character belongs to the token that completes it."""
-        spans = self._tokenizer.encode_batch([text], add_special_tokens=add_special_tokens)[0].offsets
-        cuts = [0]
-        for (_, end), (next_start, next_end) in itertools.pairwise(spans):
-            cuts.append(max(cuts[-1], min(end, next_start) if next_end >= end else end))
-        return [text[start:end] for start, end in itertools.pairwise([*cuts, len(text)])]
+        pieces, cut = [], 0
+        for (_, end), (next_start, next_end) in itertools.pairwise(self._encoder.spans(text, add_special_tokens)):
+            start, cut = cut, max(cut, min(end, next_start) if next_end >= end else end)
+            pieces.append(text[start:cut])
+        pieces.append(text[cut:])
+        return pieces
 
     def decode(self, tokens: Sequence[int]) -> str:
         """A whole text, with its special tokens."""

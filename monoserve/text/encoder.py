@@ -1,0 +1,70 @@
+"""Text to tokens, without holding the GIL for long.
+
+The library lets go of the GIL while it encodes, but not while it hands over the result or frees it, which for
+megabytes of text takes up to seconds. So a long text is encoded in pieces, cut where that changes no token.
+"""
+
+import itertools
+import re
+from collections.abc import Callable, Iterator
+
+from tokenizers import Encoding, Tokenizer
+
+_PIECE = 2**16  # characters
+_CONTEXT = 256  # characters on each side of a cut: longer than any token
+_SEARCH = 2048
+# Only the end of a short word may be a cut. Within a long run, as of digits, tokens depend on where the run began.
+_WORD = re.compile(r"\W\w{1,32}(?=\W)")
+
+
+class Encoder:
+    """It uses only the library's calls for batches, since the others keep the GIL. A batch of one runs on this thread;
+    a larger one would wait for a pool that another client's texts can fill."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        sample = tokenizer.encode("a")
+        of_text = [place for place, sequence in enumerate(sample.sequence_ids) if sequence is not None] or [len(sample)]
+        self._added: tuple[list[int], list[int]] = sample.ids[: of_text[0]], sample.ids[of_text[-1] + 1 :]
+
+    def tokens(self, text: str, add_special_tokens: bool) -> list[int]:
+        before, after = self._added if add_special_tokens else ([], [])
+        tokens = [*before]
+        seen: dict[int, int] = {}  # one object for each id, or freeing the list would hold the GIL for long
+        for _, piece, own in self._pieces(text, self._tokenizer.encode_batch_fast):
+            ids = piece.ids[own]
+            tokens += map(seen.setdefault, ids, ids)
+        tokens += after
+        return tokens
+
+    def spans(self, text: str, add_special_tokens: bool) -> Iterator[tuple[int, int]]:
+        """Where in the text each token begins and ends; (0, 0) for those that are added."""
+        before, after = self._added if add_special_tokens else ([], [])
+        yield from [(0, 0)] * len(before)
+        for start, piece, own in self._pieces(text, self._tokenizer.encode_batch):
+            yield from ((start + first, start + last) for first, last in piece.offsets[own])
+        yield from [(0, 0)] * len(after)
+
+    def _pieces(self, text: str, encode: Callable[..., list[Encoding]]) -> Iterator[tuple[int, Encoding, slice]]:
+        """Where each starts, its encoding, and which of its tokens are its own. The others overlap its neighbours."""
+        start = skipped = 0
+        for cut, left, right in self._cuts(text):
+            [piece] = encode([text[start : cut + _CONTEXT]], add_special_tokens=False)
+            if piece.ids[-len(right) - 1 :] != left[-1:] + right:  # text from further back bears on this cut
+                break
+            yield start, piece, slice(skipped, -len(right))
+            start, skipped = cut - _CONTEXT, len(left)
+        yield start, encode([text[start:]], add_special_tokens=False)[0], slice(skipped, None)
+
+    def _cuts(self, text: str) -> Iterator[tuple[int, list[int], list[int]]]:
+        """Places that lie between two tokens of the text around them, with its tokens on either side."""
+        for near in range(_PIECE, len(text), _PIECE):
+            for word in itertools.islice(_WORD.finditer(text, near, near + _SEARCH), 8):
+                cut = word.end()
+                left, both = (
+                    self._tokenizer.encode_batch_fast([text[cut - _CONTEXT : end]], add_special_tokens=False)[0].ids
+                    for end in (cut, cut + _CONTEXT)
+                )
+                if 0 < len(left) < len(both) and both[: len(left)] == left:
+                    yield cut, left, both[len(left) :]
+                    break

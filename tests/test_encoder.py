@@ -1,0 +1,44 @@
+"""A long text, encoded in pieces, has the tokens and spans that the library gives for the whole."""
+
+import random
+
+import pytest
+from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
+
+from monoserve.text import encoder
+
+SPECIAL = ["<s>", "</s>", "<|end of turn|>"]
+ATOMS = [*"ab1_.,/'\n\t 日。😀", *SPECIAL, " the", "'s", "e\u0301", "\r\n", "12345", "9" * 301, " " * 300, "a" * 299]
+WORDS = r"(?i:'s|'t)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+KINDS = {
+    "bytes": (None, pre_tokenizers.ByteLevel(add_prefix_space=True)),
+    "words": (
+        normalizers.NFC(),
+        pre_tokenizers.Sequence(
+            [pre_tokenizers.Split(Regex(WORDS), "isolated"), pre_tokenizers.ByteLevel(False, use_regex=False)]
+        ),
+    ),
+    "sentencepiece": (normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]), None),
+    "metaspace": (None, pre_tokenizers.Metaspace(prepend_scheme="first", split=False)),
+}
+
+
+def text(seed):
+    return "".join(random.Random(seed).choices(ATOMS, [len(atom) ** -0.7 for atom in ATOMS], k=12_000))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_pieces_change_nothing(kind, monkeypatch):
+    monkeypatch.setattr(encoder, "_PIECE", 600)
+    monkeypatch.setattr(encoder, "_SEARCH", 300)
+    whole = Tokenizer(models.BPE())
+    whole.normalizer, whole.pre_tokenizer = KINDS[kind]
+    trainer = trainers.BpeTrainer(vocab_size=500, special_tokens=SPECIAL, max_token_length=16, show_progress=False)
+    whole.train_from_iterator([text(0)], trainer)
+    whole.post_processor = processors.TemplateProcessing("<s> $A </s>", special_tokens=[("<s>", 0), ("</s>", 1)])
+    piecewise = encoder.Encoder(whole)
+    assert len(list(piecewise._pieces(text(1), whole.encode_batch))) > 10
+    for sample, added in [(text(1), True), (text(2), False), ("9" * 5000, True), ("", True)]:
+        expected = whole.encode(sample, add_special_tokens=added)
+        assert piecewise.tokens(sample, added) == expected.ids
+        assert list(piecewise.spans(sample, added)) == expected.offsets
