@@ -12,6 +12,9 @@ from monoserve.core.errors import InvalidRequest
 B = TypeVar("B", bound=Body)
 S = TypeVar("S", bound=Struct)
 
+MAX_DEPTH = 200  # room for the deepest schema, and little enough for code that recurses into a value
+_TOO_DEEP = f"the body nests objects and arrays more than {MAX_DEPTH} deep; flatten it"
+
 
 class _TransferOnly(Struct):
     kv_transfer_params: dict[str, Any] | None = None
@@ -28,8 +31,12 @@ def parse(data: bytes, kind: type[B]) -> B:
 def decode(data: bytes) -> dict[str, Any]:
     try:
         fields = msgspec.json.decode(data, type=dict[str, Any])
-    except (ValueError, RecursionError) as error:
+    except RecursionError:
+        raise InvalidRequest(_TOO_DEEP) from None
+    except ValueError as error:
         raise InvalidRequest(f"the body must be a JSON object in UTF-8: {error}") from None
+    if data.count(b"[") + data.count(b"{") > MAX_DEPTH:
+        _check_depth(fields)
     return {name: value for name, value in fields.items() if value is not None}
 
 
@@ -53,3 +60,12 @@ def unsupported(field: str) -> InvalidRequest:
     return InvalidRequest(
         f"monoserve does not support `{field}` here, and ignoring it would change the result; remove it", field
     )
+
+
+def _check_depth(fields: dict[str, Any]) -> None:
+    level: list[Any] = [fields]
+    for _ in range(MAX_DEPTH):
+        inner = (value for outer in level for value in (outer.values() if type(outer) is dict else outer))
+        if not (level := [value for value in inner if type(value) in (dict, list)]):
+            return
+    raise InvalidRequest(_TOO_DEEP)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from monoserve.api.listener import bind, load_certificate, url_of
 from monoserve.commands.process import STOP_SIGNALS, leave, load_service, run_loop
 from monoserve.core.flags import add_flags, parse_settings
+from monoserve.core.logs import Formatter
 
 if TYPE_CHECKING:
     from monoserve.api.service import Service
@@ -19,6 +20,8 @@ log = logging.getLogger(__name__)
 def main(arguments: list[str]) -> None:
     for number in STOP_SIGNALS:  # until the server takes them over, there is nothing to drain
         signal.signal(number, lambda *_: leave(0))
+    for handler in logging.getLogger("monoserve").handlers:
+        handler.setFormatter(Formatter())
     parser = argparse.ArgumentParser("monoserve serve", usage="monoserve serve MODEL [flags]", allow_abbrev=False)
     add_flags(parser)
     settings = parse_settings(parser, arguments)

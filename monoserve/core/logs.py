@@ -1,0 +1,14 @@
+"""Log entries that quoted text cannot forge."""
+
+import logging
+
+
+class Formatter(logging.Formatter):
+    """Only an entry's first line begins at the margin, and no control character reaches a terminal."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        return "\n  ".join(map(_printable, super().format(record).split("\n")))
+
+
+def _printable(line: str) -> str:
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in line)
