@@ -7,9 +7,10 @@ from aiohttp.typedefs import Handler
 
 from monoserve.api import connection, status, weights
 from monoserve.api.access import Access
-from monoserve.api.errors import MAX_BODY_BYTES, Busy, describe
+from monoserve.api.errors import MAX_BODY_BYTES, describe
 from monoserve.api.routes import CLIENT_ROUTES, CONTROL_ROUTES, OPEN_ROUTES
 from monoserve.api.service import SERVICE, Service, json_response
+from monoserve.core.errors import Busy
 
 _REQUEST_ID = re.compile(r"[ -~]{1,256}")
 
