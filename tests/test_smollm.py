@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import pydantic
 import pytest
 import transformers
 
@@ -88,3 +89,13 @@ def test_under_preemption(expected, loop):
     with thread_server(SMOLLM, engine_loop=loop, num_gpu_blocks_override=9) as server:
         crowd(server, expected)
         assert server.model.engine.scheduler.num_preemptions > 0
+
+
+def test_a_real_tokenizer_under_a_schema():
+    class Answer(pydantic.BaseModel):
+        capital: str
+
+    with thread_server(SMOLLM) as server:
+        chat = server.client().chat.completions
+        reply = chat.parse(model="m", messages=CHATS[0], response_format=Answer, temperature=0, max_tokens=60)
+    assert "Paris" in reply.choices[0].message.parsed.capital

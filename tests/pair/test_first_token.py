@@ -44,7 +44,11 @@ def test_every_way_of_sampling_and_ending_gives_one_servers_reply(send, start):
         choice, growth = send(ask(PROMPT) | fields)
         assert [choice] == alone.post(PATH, ask(PROMPT) | fields)["choices"], fields
         assert (growth.fetched, growth.computed) == (80, 0), fields
-    for fields in [{"max_tokens": 0, "echo": True}, {"min_tokens": 1, "stop_token_ids": [first]}]:
+    for fields in [
+        {"max_tokens": 0, "echo": True},
+        {"min_tokens": 1, "stop_token_ids": [first]},
+        {"structured_outputs": {"choice": ["yes", "no"]}},
+    ]:
         choice, growth = send(ask(PROMPT) | fields)
         assert [choice] == alone.post(PATH, ask(PROMPT) | fields)["choices"], fields
         assert (growth.fetched, growth.computed) == (79, 1), fields

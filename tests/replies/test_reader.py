@@ -1,0 +1,49 @@
+"""Tokens through the detokeniser, stop strings and a parser together, as a chat reads them."""
+
+from itertools import pairwise
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from monoserve.core.outputs import Delta
+from monoserve.core.request import Request
+from monoserve.core.sampling import SamplingParams
+from monoserve.text.reader import Reader
+from monoserve.text.replies.form import Form, Tool
+from monoserve.text.replies.parts import join_parts
+from monoserve.text.tokenizer import Tokenizer
+from monoserve.text.transcript import Transcript
+from tests.replies.texts import DIALECTS, write_calls
+
+STOPS = st.lists(st.sampled_from(["nk>", "é!", "\n\n\n", '"}', "</x", "a a b", "<think>!"]), max_size=2)
+PIECES = ["<think>", "</think>", "</thi", "\n", " ", "a", "é", "🦜", "!", " 100"]
+
+
+@pytest.fixture(scope="module")
+def tokenizer(tiny):
+    return Tokenizer(tiny)
+
+
+@pytest.mark.parametrize("syntax", DIALECTS)
+@settings(max_examples=60)
+@given(data=st.data(), stops=STOPS, thinking=st.sampled_from(["may", "open", "closed"]), ending=st.booleans())
+def test_a_stream_joins_to_the_plain_reply_wherever_its_segments_end(tokenizer, syntax, data, stops, thinking, ending):
+    call = write_calls(syntax, [("f", {"text": "é🦜 a"})])
+    text = "".join(data.draw(st.lists(st.sampled_from([*PIECES, call]), min_size=1, max_size=8)))
+    tokens = [*tokenizer.encode(text, False), 256, *tokenizer.eos_tokens]
+    tokens = tokens if ending else tokens[: data.draw(st.integers(1, len(tokens) - 1))]
+
+    def read(cuts):
+        transcript = Transcript(tokenizer, Request([1], SamplingParams(stop=stops), len(tokens)))
+        reader = Reader(transcript, DIALECTS[syntax], Form((Tool("f", None, False),), thinking=thinking), False)
+        parts = []
+        for start, end in pairwise(sorted({0, *cuts, len(tokens)})):
+            finish_reason = None if end < len(tokens) else "stop" if ending else "length"
+            transcript.add(Delta(tuple(tokens[start:end]), finish_reason=finish_reason))
+            parts += reader.take()[1]
+            if reader.finish_reason:
+                return join_parts(parts), reader.finish_reason, reader.num_reasoning_tokens
+        raise AssertionError("it never finished")
+
+    assert read(data.draw(st.lists(st.integers(0, len(tokens))))) == read([]) == read(range(len(tokens)))
