@@ -1,18 +1,15 @@
 """The application: each route behind the key that it needs, and what all replies have in common."""
 
-import re
-
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from monoserve.api import connection, status, weights
 from monoserve.api.access import Access
 from monoserve.api.errors import MAX_BODY_BYTES, describe
+from monoserve.api.job import REQUEST_ID
 from monoserve.api.routes import CLIENT_ROUTES, CONTROL_ROUTES, OPEN_ROUTES
 from monoserve.api.service import SERVICE, Service, json_response
 from monoserve.core.errors import Busy
-
-_REQUEST_ID = re.compile(r"[ -~]{1,256}")
 
 
 def make_app(service: Service, access: Access) -> web.Application:
@@ -36,7 +33,7 @@ def make_app(service: Service, access: Access) -> web.Application:
             return _refusal(error)
 
     async def add_headers(request: web.Request, response: web.StreamResponse) -> None:
-        if _REQUEST_ID.fullmatch(request_id := request.headers.get("X-Request-Id", "")):
+        if REQUEST_ID.fullmatch(request_id := request.headers.get("X-Request-Id", "")):
             response.headers.setdefault("X-Request-Id", request_id)
         if request.match_info.handler not in controlling:
             response.headers.update(access.cors.headers(request))

@@ -13,7 +13,7 @@ def content_source(body: GenerationBody, compact: bool) -> tuple[Source | None, 
     if asked == StructuredOutputsParams():
         asked = None
     if wanted is None or wanted.type == "text":
-        return asked and source_of(asked, "structured_outputs", compact), "structured_outputs"
+        return source_of(asked, "structured_outputs", compact) if asked else None, "structured_outputs"
     if wanted.type == "json_schema" and not wanted.json_schema:
         raise InvalidRequest("a response_format of type json_schema needs json_schema", "response_format")
     schema = wanted.json_schema.schema if wanted.type == "json_schema" and wanted.json_schema else None

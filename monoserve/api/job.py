@@ -26,6 +26,7 @@ from monoserve.text.transcript import Segment, Transcript
 Json = dict[str, Any]
 T = TypeVar("T")
 
+REQUEST_ID = re.compile(r"[ -~]{1,256}")
 _INTEGER = re.compile(r"-?[0-9]{1,18}")
 _SAMPLING_FIELDS = {field.name for field in dataclasses.fields(SamplingParams)} & set(GenerationBody.__struct_fields__)
 _SAMPLING_FIELDS.remove("structured_outputs")
@@ -47,7 +48,7 @@ def in_words(words: Mapping[str, str]) -> Iterator[None]:
     try:
         yield
     except InvalidRequest as error:
-        if error.field not in words:
+        if not error.field or error.field not in words:
             raise
         raise InvalidRequest(str(error).replace(error.field, words[error.field], 1), words[error.field]) from None
 
@@ -78,7 +79,7 @@ class Job(ABC):
         self.params = self._sampling_params(given)
         self.logprobs = LogprobsWriter(self.model.tokenizer, body.return_tokens_as_token_ids)
         self.request_id = headers.get("X-Request-Id") or body.request_id or uuid.uuid4().hex
-        if not re.fullmatch(r"[ -~]{1,256}", self.request_id):
+        if not REQUEST_ID.fullmatch(self.request_id):
             raise InvalidRequest("a request id must be at most 256 printable ASCII characters", "request_id")
         self.envelope: Json = {
             "id": f"{self.id_prefix}-{self.request_id}",

@@ -5,7 +5,7 @@ from aiohttp import web
 from monoserve.api.chat import ChatJob
 from monoserve.api.completions import CompletionJob
 from monoserve.api.job import Job, Json
-from monoserve.api.service import SERVICE, json_response
+from monoserve.api.service import SERVICE, json_list, json_response
 from monoserve.api.wire import ChatBody, CompletionBody
 
 
@@ -28,4 +28,6 @@ def _rendered(job: Job) -> list[Json]:
     for prompt in job.prompts:
         job.model.engine.admission.check_prompt(prompt, job.prompt_field)
     shared = {"request_id": job.envelope["id"], "model": job.envelope["model"], "priority": job.priority}
-    return [shared | {"token_ids": prompt, "cache_salt": job.body.cache_salt or None} for prompt in job.prompts]
+    return [
+        shared | {"token_ids": json_list(prompt), "cache_salt": job.body.cache_salt or None} for prompt in job.prompts
+    ]

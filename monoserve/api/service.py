@@ -21,6 +21,7 @@ T = TypeVar("T")
 _INLINE_BYTES = 2048  # a smaller body is dealt with in less time than a thread takes to answer
 _INLINE_PER_TURN = 8  # of the event loop, so that a burst of requests holds up neither steps nor health checks
 _HUGE_BYTES = 2**20  # tokenising takes over 100 bytes of memory for each byte, so larger ones take turns
+_SLICE = 2**11  # tokens
 
 
 class Service:
@@ -62,3 +63,9 @@ SERVICE = web.AppKey("service", Service)
 
 def json_response(content: Any, status: int = 200) -> web.Response:
     return web.Response(body=msgspec.json.encode(content), status=status, content_type="application/json")
+
+
+def json_list(tokens: list[int], spell: Callable[[int], object] = int) -> msgspec.Raw:
+    """In slices, since encoding holds the GIL."""
+    slices = (list(map(spell, tokens[start : start + _SLICE])) for start in range(0, len(tokens), _SLICE))
+    return msgspec.Raw(b"[%b]" % b",".join(msgspec.json.encode(values)[1:-1] for values in slices))

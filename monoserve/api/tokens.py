@@ -1,17 +1,13 @@
 """POST /tokenize and /detokenize."""
 
 import functools
-from collections.abc import Callable
 
-import msgspec
 from aiohttp import web
 
 from monoserve.api.messages import chat_prompt
-from monoserve.api.service import SERVICE, json_response
+from monoserve.api.service import SERVICE, json_list, json_response
 from monoserve.api.wire import DetokenizeBody, TokenizeBody
 from monoserve.core.errors import InvalidRequest
-
-_SLICE = 2**11  # tokens
 
 
 async def tokenize(http: web.Request) -> web.Response:
@@ -25,9 +21,9 @@ async def tokenize(http: web.Request) -> web.Response:
             tokens = chat_prompt(model, body).tokens
         else:
             raise InvalidRequest("send either `prompt` or `messages`", "prompt")
-        spellings = _json_list(tokens, functools.cache(model.tokenizer.spelling)) if body.return_token_strs else None
+        spellings = json_list(tokens, functools.cache(model.tokenizer.spelling)) if body.return_token_strs else None
         about = {"count": len(tokens), "max_model_len": model.max_model_len}
-        return json_response(about | {"tokens": _json_list(tokens, int), "token_strs": spellings})
+        return json_response(about | {"tokens": json_list(tokens), "token_strs": spellings})
 
     return await service.read(http, TokenizeBody, answer)
 
@@ -40,9 +36,3 @@ async def detokenize(http: web.Request) -> web.Response:
         return json_response({"prompt": service.model.tokenizer.decode(body.tokens)})
 
     return await service.read(http, DetokenizeBody, answer)
-
-
-def _json_list(tokens: list[int], spell: Callable[[int], object]) -> msgspec.Raw:
-    """In slices, since encoding holds the GIL."""
-    slices = (list(map(spell, tokens[start : start + _SLICE])) for start in range(0, len(tokens), _SLICE))
-    return msgspec.Raw(b"[%b]" % b",".join(msgspec.json.encode(values)[1:-1] for values in slices))

@@ -1,5 +1,6 @@
 """The edge of the engine: whatever passes here cannot harm the scheduler or the device."""
 
+import itertools
 import random
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -10,6 +11,8 @@ from monoserve.core.capacity import Capacity
 from monoserve.core.errors import InvalidRequest, StartupError
 from monoserve.core.request import Request
 from monoserve.core.sampling import MAX_CHOICES, MAX_PROMPT_LOGPROBS, MAX_STOP_TOKENS, SamplingParams
+
+_SLICE = 2**14  # tokens checked at a time, since that holds the GIL
 
 
 class Admission:
@@ -66,9 +69,11 @@ class Admission:
         self.check_tokens(prompt, field)
 
     def check_tokens(self, tokens: Collection[int], field: str) -> None:
-        if tokens and not 0 <= (low := min(tokens)) <= (high := max(tokens)) < self._vocab_size:
-            culprit = low if low < 0 else high
-            raise InvalidRequest(f"{field} has token id {culprit}; ids run from 0 to {self._vocab_size - 1}", field)
+        rest = iter(tokens)
+        while some := list(itertools.islice(rest, _SLICE)):
+            if not 0 <= (low := min(some)) <= (high := max(some)) < self._vocab_size:
+                culprit = low if low < 0 else high
+                raise InvalidRequest(f"{field} has token id {culprit}; ids run from 0 to {self._vocab_size - 1}", field)
 
     def _check_params(self, params: SamplingParams) -> frozenset[int]:
         """Returns the tokens that stop it."""
