@@ -4,6 +4,7 @@ import asyncio
 import math
 import socket
 import ssl
+from contextlib import suppress
 from typing import Any, cast
 
 import msgspec
@@ -73,7 +74,8 @@ class _Connection(web.RequestHandler):
         # The kernel ends a connection whose peer takes no data for this long. Only it can tell: megabytes of a reply
         # that nobody reads fit in its buffers, and it goes on holding them after the socket is closed.
         milliseconds = math.ceil(self._timeout_s * 1000)
-        transport.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
+        with suppress(OSError):  # some sandboxes lack the option
+            transport.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
         self._restart_clock()
 
     def connection_lost(self, exc: BaseException | None) -> None:

@@ -44,4 +44,8 @@ def test_no_request_makes_the_server_fail(server, tmp_path):
     counts = Counter((urlsplit(call["request"]["url"]).path, call["response"]["status"]) for call in calls)
     for path in ("/v1/completions", "/v1/chat/completions", "/v1/responses"):
         assert counts[path, 200] > 50 and counts[path, 400] > 50, path
+    # A stream has sent its 200 by the time it fails.
+    texts = [call["response"]["content"].get("text") or "" for call in calls]
+    streams = [text for text in texts if text.startswith(("data: ", "event: "))]
+    assert streams and not [text for text in streams if '"error":{' in text]
     assert server.call("/health") == (200, None)
