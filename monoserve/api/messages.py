@@ -25,13 +25,13 @@ def chat_prompt(model: LoadedModel, body: ChatBody | TokenizeBody) -> ChatPrompt
     if isinstance(body, ChatBody) and (effort := body.reasoning_effort):
         variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"} | variables
     messages = [_for_template(message, template.knows_developer) for message in body.messages or ()]
-    if not template.shows_calls:
+    if not template.shows_tools:
         messages = spell_calls(messages)
     if tools := list(map(_tool_for_template, body.tools)):
         if template.shows_tools:
             variables = variables | {"tools": tools}
         elif model.dialect.name == "hermes":
-            messages = describe_tools(messages, tools)
+            messages = describe_tools(messages, tools, template.shows_system)
         else:
             raise InvalidRequest("this chat template drops tools; give another with --chat-template", "tools")
     if body.continue_final_message:
@@ -48,14 +48,14 @@ def chat_prompt(model: LoadedModel, body: ChatBody | TokenizeBody) -> ChatPrompt
 
 
 def _render_unfinished(model: LoadedModel, messages: list[dict[str, Any]], variables: dict[str, Any]) -> str:
-    """Up to the end of the last message's text, which a mark finds however the template trims or splits it."""
+    """Up to the end of the last message's text, which a mark finds however the template splits it."""
     mark, last = uuid.uuid4().hex, messages[-1]
-    marked = [*messages[:-1], last | {"content": last["content"] + mark}]
-    text, found, _ = model.chat_template.render(marked, False, variables).partition(mark)
+    marked = [*messages[:-1], last | {"content": f"{last['content']}{mark} "}]
+    text, found, rest = model.chat_template.render(marked, False, variables).partition(mark)
     if not found:
         message = "the chat template leaves out the final message's text, so that cannot be continued"
         raise InvalidRequest(message, "continue_final_message")
-    return text
+    return text if rest.startswith(" ") else text.rstrip()  # a model whose template trims has never seen a space there
 
 
 def _for_template(message: Message, knows_developer: bool) -> dict[str, Any]:

@@ -13,6 +13,11 @@ from monoserve.core.errors import InvalidRequest, StartupError
 from monoserve.core.files import read_json, read_text
 from monoserve.core.settings import TextSettings
 
+_PROBE = "probe_of_the_template"
+_QUESTION = {"role": "user", "content": "Hello"}
+_PARAMETERS = {"type": "object", "properties": {"a": {"type": "string", "description": "A"}}, "required": ["a"]}
+_TOOL = {"type": "function", "function": {"name": _PROBE, "description": "A", "parameters": _PARAMETERS}}
+
 
 class ChatTemplate:
     def __init__(self, folder: Path, named_tokens: dict[str, str], settings: TextSettings) -> None:
@@ -20,8 +25,9 @@ class ChatTemplate:
         self._templates = {name: _compile(source, origin) for name, source in sources.items() if source.strip()}
         self._variables = {"tools": None, "documents": None} | named_tokens | settings.default_chat_template_kwargs
         self.source = sources.get("tool_use") or sources.get("default", "")  # the one that is given tools
-        self.shows_tools = bool(re.search(r"\{[{%][^}]*\btools\b", self.source))
-        self.shows_calls = self.shows_tools or "tool_calls" in self.source
+        # Templates drop or refuse what they do not know, and only trying tells.
+        self.shows_tools = self._shows([_QUESTION], {"tools": [_TOOL]})
+        self.shows_system = self._shows([{"role": "system", "content": _PROBE}, _QUESTION], {})
         self.knows_developer = bool(re.search("[\"']developer[\"']", sources.get("default", "")))
 
     def render(self, messages: list[dict[str, Any]], add_generation_prompt: bool, variables: dict[str, Any]) -> str:
@@ -34,6 +40,12 @@ class ChatTemplate:
             return template.render(self._variables | variables | fixed)
         except Exception as error:  # a template is a program, and its input is the client's
             raise InvalidRequest(f"the model's chat template refused the messages: {error}", "messages") from None
+
+    def _shows(self, messages: list[dict[str, Any]], variables: dict[str, Any]) -> bool:
+        try:
+            return _PROBE in self.render(messages, True, variables)
+        except InvalidRequest:
+            return False
 
 
 def _given(setting: str) -> tuple[str, dict[str, str]]:

@@ -16,12 +16,14 @@ To call one, write this, once for each call:
 </tool_call>"""
 
 
-def describe_tools(messages: Messages, tools: list[dict[str, Any]]) -> Messages:
+def describe_tools(messages: Messages, tools: list[dict[str, Any]], may_add_system: bool) -> Messages:
     text = _INSTRUCTIONS.format("\n".join(map(_json, tools)))
     first, *rest = messages
-    if first["role"] != "system":
+    if first["role"] == "system":
+        return [first | {"content": f"{first['content']}\n\n{text}"}, *rest]
+    if may_add_system:
         return [{"role": "system", "content": text}, *messages]
-    return [first | {"content": f"{first['content']}\n\n{text}"}, *rest]
+    return [first | {"content": f"{text}\n\n{first['content']}"}, *rest]
 
 
 def spell_calls(messages: Messages) -> Messages:

@@ -94,6 +94,7 @@ def test_one_bos_and_the_templates_variables(tiny, tmp_path):
     ids=["object", "surrogate", "deep"],
 )
 def test_earlier_tool_calls_reach_the_template(tiny, arguments, seen):
-    with thread_server(tiny, chat_template="{{ messages[0].tool_calls[0].function.arguments }}") as server:
+    template = "{{ tools or messages[0].tool_calls[0].function.arguments }}"
+    with thread_server(tiny, chat_template=template) as server:
         message = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}
         assert server.model.tokenizer.decode(server.call("/tokenize", {"messages": [message]})[1]["tokens"]) == seen

@@ -119,6 +119,21 @@ def test_structured_outputs_on_both_routes(server, asked, pattern):
         assert re.fullmatch(pattern, text)
 
 
+@pytest.mark.parametrize(
+    "bounds",
+    [
+        {"exclusiveMinimum": 0, "maximum": 0.5},
+        {"exclusiveMinimum": 1, "minimum": -3, "exclusiveMaximum": 1.5},
+        {"minimum": -1.5, "exclusiveMaximum": -1},
+        {"type": "integer", "minimum": 2**60 + 1, "maximum": 2**60 + 10**6},
+    ],
+)
+def test_a_model_that_wants_to_stop_on_a_bound_cannot(server, bounds):
+    zero, schema = str(server.model.tokenizer.encode("0", False)[0]), {"type": "number"} | bounds
+    for text in texts(server, n=4, logit_bias={str(EOS): 100, zero: 50}, **formatted(schema)):
+        jsonschema.validate(json.loads(text), schema)
+
+
 def test_json_object(server):
     for text in texts(server, n=4, response_format={"type": "json_object"}):
         assert isinstance(json.loads(text), dict)
@@ -152,6 +167,8 @@ def chain(links):
         ({"oneOf": [DIGIT, {"type": "number"}]}, "oneOf"),
         ({"type": "string", "format": "isbn"}, "format: isbn"),
         ({"type": "object", "minProperties": 2}, "minProperties"),
+        ({"$ref": "#/elsewhere/0", "elsewhere": [{"type": "object", "minProperties": 2}]}, "minProperties"),
+        ({"enum": [[2**60 + 1]]}, "enum"),
         ({"type": "array", "contains": DIGIT, "x-guidance": {"lenient": True}}, "contains"),
         ({"type": "string", "pattern": "(?=a)"}, "look-around"),
         ({"$ref": "#/$defs/missing"}, "missing"),
@@ -212,6 +229,8 @@ def test_only_its_own_request_waits_for_a_slow_grammar(tiny, monkeypatch):
         status, message = slow.result()
         assert status == 400 and re.search("within 2 s|1 GiB", message)
         assert queued.result()[0] in (400, 503)  # it had its turn just in time, or not
+        gbnf = "root ::= r0\n" + "".join(f'r{i} ::= "a" r{i + 1}\n' for i in range(30000)) + 'r30000 ::= "b"'
+        assert "within 2 s" in send(gbnf).result()[1]
 
 
 def test_the_servers_own_options(tiny):

@@ -160,10 +160,23 @@ def test_a_template_that_knows_tools_is_given_them(thinker):
     )
 
 
+def test_a_template_that_only_mentions_tools_and_has_no_system_role_loses_nothing(tiny):
+    template = (
+        "{% for m in messages %}{% if m.role not in ('user', 'assistant') %}{{ raise_exception('no') }}{% endif %}"
+        "{{ m['tools'] }}{% if m.content is none %}{{ m.tool_calls }}{% endif %}[{{ m.content }}]{% endfor %}"
+    )
+    call = {"id": "1", "type": "function", "function": {"name": "roll", "arguments": '{"sides":6}'}}
+    messages = [*ASK, {"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "4"}]
+    with thread_server(tiny, chat_template=template) as server:
+        prompt = prompt_of(server, messages=messages, tools=[ROLL])
+    assert prompt.index(json.dumps(ROLL)) < prompt.index("Go on.][<tool_call>") < prompt.index('{"sides": 6}')
+    assert prompt.endswith("[<tool_response>\n4\n</tool_response>]")
+
+
 def test_continue_final_message(server, thinker):
     messages = [*ASK, {"role": "assistant", "content": "<think>So "}]
-    for each in (server, thinker):
-        assert prompt_of(each, messages=messages, continue_final_message=True).endswith("<think>So ")
+    assert prompt_of(server, messages=messages, continue_final_message=True).endswith("<think>So ")
+    assert prompt_of(thinker, messages=messages, continue_final_message=True).endswith("<think>So")  # it trims
     with script(thinker, "it is.</think>Yes."):
         [choice] = both_ways(thinker, messages=messages, continue_final_message=True).choices
     assert (choice.message.reasoning, choice.message.content) == ("it is.", "Yes.")

@@ -12,12 +12,15 @@ from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
 from monoserve.core.errors import Busy, InvalidRequest
 from monoserve.core.sampling import StructuredOutputsParams
-from monoserve.text.grammars.sources import Source, check_size
-from monoserve.text.grammars.trial import Tokens, TooHeavy, build, try_out
+from monoserve.text.grammars.sources import Source
+from monoserve.text.grammars.trial import Tokens, Unusable, build, try_out
 from monoserve.text.tokenizer import Tokenizer
 
+MAX_BYTES = 2**20
 _TRIALS = 4  # at a time
 _TAME_BYTES = 4096
+_TAME_GROWTH = 1000  # bytes of memory that each of those is taken to become
+_WILD = (b'"pattern', b'"allOf"', b'"additionalProperties":{')  # keywords that can multiply the work
 _CACHED_GRAMMARS = 256
 _CACHED_BYTES = 2**30
 
@@ -37,9 +40,10 @@ class GrammarText:
     @classmethod
     def of(cls, sources: list[Source], field: str, asked: StructuredOutputsParams | None) -> "GrammarText":
         text = msgspec.json.encode({"grammars": [*sources, _NO_FORCING]})
-        check_size(len(text), field)
-        has_rules = b'"pattern' in text or (asked and (asked.regex or asked.grammar or asked.whitespace_pattern))
-        return cls(text, field, len(text) <= _TAME_BYTES and not has_rules)
+        if len(text) > MAX_BYTES:
+            raise InvalidRequest(f"{field} makes a grammar over the limit of {MAX_BYTES // 2**20} MiB", field)
+        has_rules = asked and (asked.regex or asked.grammar is not None or asked.whitespace_pattern)
+        return cls(text, field, len(text) <= _TAME_BYTES and not has_rules and not any(word in text for word in _WILD))
 
     def matcher(self, compiling: Future[Compiled]) -> LLMatcher:
         """Waits for it."""
@@ -93,17 +97,20 @@ class GrammarCompiler:
         """Raises for what may go better another time."""
         if (vocabulary := self.vocabulary.result()) is None:
             return "this model names no EOS token, with which a grammar ends"
-        if not grammar.is_tame:
+        if grammar.is_tame:
+            text, size = grammar.text, _TAME_GROWTH * len(grammar.text)
+        else:
             if time.monotonic() > start_by:
                 raise Busy("the server is busy compiling other grammars; try again soon")
             try:
-                entry.num_bytes += try_out(grammar.text, self._vocab_size, self._special, self._timeout_s)
-            except TooHeavy as error:
-                return f"{error}; simplify it"
+                text, size = try_out(grammar.text, self._vocab_size, self._special, self._timeout_s)
+            except Unusable as error:
+                return str(error)
             except TimeoutError:
                 limit = f"{self._timeout_s:g} s (--grammar-timeout)"
                 raise TimeoutError(f"did not compile within {limit}; simplify it") from None
-        matcher = build(vocabulary, grammar.text)
+        matcher = build(vocabulary, text)
+        entry.num_bytes += 0 if matcher.is_error() else size
         return reason_of(matcher) if matcher.is_error() else matcher
 
     def _index(self, tokenizer: Tokenizer, eos_tokens: list[int]) -> LLTokenizer | None:

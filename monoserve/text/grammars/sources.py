@@ -1,25 +1,20 @@
 """From what a request asks of its text to one of llguidance's grammars."""
 
 import json
-from collections.abc import Iterator
 from typing import Any
 
 import llguidance
-import msgspec
 
 from monoserve.core.errors import InvalidRequest
 from monoserve.core.sampling import StructuredOutputsParams
+from monoserve.text.grammars.schemas import exact_copy
+from monoserve.text.grammars.trial import MAY_BE_GBNF
 
 Source = dict[str, Any]  # {"json_schema": ...} or {"lark_grammar": ...}
-
-MAX_SCHEMA_DEPTH = 64
-MAX_GRAMMAR_BYTES = 2**20
 
 # Room for indented JSON. Without a bound, a model that wants to say something else pads until its tokens run out.
 _WHITESPACE = r"\x20|\n\x20{0,64}|\n\t{1,16}"
 _KINDS = ("json", "regex", "choice", "grammar", "json_object")
-_SCHEMAS_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
-_SCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties", "anyOf", "allOf", "oneOf")
 
 
 def source_of(asked: StructuredOutputsParams, field: str, compact: bool) -> Source:
@@ -36,62 +31,18 @@ def source_of(asked: StructuredOutputsParams, field: str, compact: bool) -> Sour
     if asked.regex is not None:
         return {"lark_grammar": f"start: /{llguidance.regex_to_lark(asked.regex, use_ascii='d') or '(?:)'}/"}
     if asked.grammar is not None:
-        return _grammar_source(asked.grammar, field)
-    schema = _read_schema({"type": "object"} if asked.json is None else asked.json, field)
-    if asked.disable_additional_properties:
-        for part in _subschemas(schema, field):
-            if "properties" in part:
-                part.setdefault("additionalProperties", False)
+        return {"lark_grammar": asked.grammar, MAY_BE_GBNF: True}
+    schema = {"type": "object"} if asked.json is None else asked.json
     if asked.disable_any_whitespace is not None:
         compact = asked.disable_any_whitespace
-    return json_source(schema, field, asked.whitespace_pattern or ("" if compact else None))
+    return json_source(
+        schema, field, asked.whitespace_pattern or ("" if compact else None), bool(asked.disable_additional_properties)
+    )
 
 
-def json_source(schema: Any, field: str, whitespace: str | None = None) -> Source:
+def json_source(schema: Any, field: str, whitespace: str | None = None, closed: bool = False) -> Source:
     """`whitespace` is a regex for what may stand between two of JSON's tokens; empty for nothing."""
-    if not isinstance(schema, dict):
-        raise InvalidRequest(f"a schema in {field} must be a JSON object", field)
-    for part in _subschemas(schema, field):
-        # llguidance would count a key that is written twice as two.
-        least, required = part.get("minProperties"), part.get("required")
-        if isinstance(least, int) and least > max(1, len(required) if isinstance(required, list) else 0):
-            raise InvalidRequest(f"minProperties in {field} cannot be enforced; list the keys in `required`", field)
+    schema = exact_copy(schema, field, closed)
     # These replace any that the schema brings, since some of llguidance's options make a grammar weaker.
     options = {"whitespace_flexible": False} if whitespace == "" else {"whitespace_pattern": whitespace or _WHITESPACE}
     return {"json_schema": schema | {"x-guidance": options}}
-
-
-def check_size(size: int, field: str) -> None:
-    if size > MAX_GRAMMAR_BYTES:
-        raise InvalidRequest(f"{field} makes a grammar over the limit of {MAX_GRAMMAR_BYTES // 2**20} MiB", field)
-
-
-def _grammar_source(text: str, field: str) -> Source:
-    check_size(len(text), field)
-    try:
-        return {"lark_grammar": llguidance.grammar_from("grammar", text)}
-    except ValueError as error:
-        raise InvalidRequest(f"{field}.grammar is neither Lark nor GBNF: {str(error)[:500]}", field) from None
-
-
-def _read_schema(schema: dict[str, Any] | str, field: str) -> Any:
-    """A copy."""
-    try:
-        return msgspec.json.decode(schema if isinstance(schema, str) else msgspec.json.encode(schema))
-    except (ValueError, TypeError, RecursionError) as error:
-        raise InvalidRequest(f"the schema in {field} is not JSON: {error}", field) from None
-
-
-def _subschemas(schema: Any, field: str) -> Iterator[dict[str, Any]]:
-    level = [schema]
-    for _ in range(MAX_SCHEMA_DEPTH + 1):
-        if not (parts := [part for part in level if isinstance(part, dict)]):
-            return
-        yield from parts
-        level = []
-        for key, value in (item for part in parts for item in part.items()):
-            if key in _SCHEMAS_BY_NAME and isinstance(value, dict):
-                level += value.values()
-            elif key in _SCHEMAS:
-                level += value if isinstance(value, list) else [value]
-    raise InvalidRequest(f"the schema in {field} is over the limit of {MAX_SCHEMA_DEPTH} levels; flatten it", field)

@@ -13,14 +13,16 @@ import sys
 import threading
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper, grammar_from
 
+MAY_BE_GBNF = "may_be_gbnf"  # marks a source. Converting it takes quadratic time, so that is part of the trial
 MAX_MEMORY = 2**30
 _STACK = 3 * 2**19  # a thread of the server has 2 MiB or more
 
 
-class TooHeavy(Exception):
+class Unusable(Exception):
     pass
 
 
@@ -43,8 +45,8 @@ def build(vocabulary: LLTokenizer, text: bytes) -> LLMatcher:
     return matcher
 
 
-def try_out(text: bytes, vocab_size: int, special: dict[int, str], timeout_s: float) -> int:
-    """The bytes of memory that it took. Raises TooHeavy or TimeoutError; other faults are for the real run to find."""
+def try_out(text: bytes, vocab_size: int, special: dict[int, str], timeout_s: float) -> tuple[bytes, int]:
+    """The text to compile, and the memory that takes. Raises Unusable or TimeoutError, but not for every fault."""
     command, pipe, answer = [sys.executable, "-P", __file__], subprocess.PIPE, b""
     child = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, start_new_session=True)
     assert child.stdin and child.stdout
@@ -55,17 +57,20 @@ def try_out(text: bytes, vocab_size: int, special: dict[int, str], timeout_s: fl
     if child.returncode == -signal.SIGALRM:
         raise TimeoutError
     if child.returncode == -signal.SIGSEGV:
-        raise TooHeavy("its definitions refer to each other in too long a chain")
+        raise Unusable("its definitions refer to each other in too long a chain; simplify it")
     if child.returncode == -signal.SIGABRT:
-        raise TooHeavy(f"compiling it takes over {MAX_MEMORY // 2**30} GiB of memory")
-    if not answer:
+        raise Unusable(f"compiling it takes over {MAX_MEMORY // 2**30} GiB of memory; simplify it")
+    if child.returncode or not answer:
         raise RuntimeError(f"a grammar's trial ended with status {child.returncode}")
-    return int(answer)
+    size, _, text = answer.partition(b" ")
+    if not size:
+        raise Unusable(text.decode())
+    return text, int(size)
 
 
 def _main() -> None:
     vocab_size, special, timeout_s = json.loads(sys.stdin.buffer.readline())
-    text = sys.stdin.buffer.readline()
+    grammar = json.loads(sys.stdin.buffer.readline())
     # Every byte, and the special tokens at their own ids, which a grammar may name.
     tokens = [special.get(str(token), "").encode() for token in range(vocab_size)] + [bytes([i]) for i in range(256)]
     ids = list(map(int, special))
@@ -73,9 +78,8 @@ def _main() -> None:
 
     def compile_it() -> None:
         try:
-            before, matcher = _resident(), build(vocabulary, text)
-            print(max(_resident() - before, 0), flush=True)
-            del matcher
+            sys.stdout.buffer.write(_measure(grammar, vocabulary))
+            sys.stdout.flush()
         finally:
             os._exit(0)
 
@@ -88,6 +92,20 @@ def _main() -> None:
     threading.Thread(target=compile_it).start()
     sys.stdin.buffer.read()  # it ends early only if the server has died
     os._exit(1)
+
+
+def _measure(grammar: dict[str, Any], vocabulary: LLTokenizer) -> bytes:
+    for source in grammar["grammars"]:
+        if source.pop(MAY_BE_GBNF, False):
+            try:
+                source["lark_grammar"] = grammar_from("grammar", source["lark_grammar"])
+            except ValueError as error:
+                return f" it is neither Lark nor GBNF: {error}"[:1000].encode()
+    text, before = json.dumps(grammar).encode(), _resident()
+    matcher = build(vocabulary, text)
+    size = max(_resident() - before, 0)
+    del matcher  # freeing it recurses too
+    return b"%d %b" % (size, text)
 
 
 def _resident() -> int:
