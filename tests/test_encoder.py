@@ -27,18 +27,61 @@ def text(seed):
     return "".join(random.Random(seed).choices(ATOMS, [len(atom) ** -0.7 for atom in ATOMS], k=12_000))
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_pieces_change_nothing(kind, monkeypatch):
-    monkeypatch.setattr(encoder, "_PIECE", 600)
-    monkeypatch.setattr(encoder, "_SEARCH", 300)
+def template(form):
+    return processors.TemplateProcessing(form, special_tokens=[("<s>", 0), ("</s>", 1)])
+
+
+def trained(kind):
     whole = Tokenizer(models.BPE())
     whole.normalizer, whole.pre_tokenizer = KINDS[kind]
     trainer = trainers.BpeTrainer(vocab_size=500, special_tokens=SPECIAL, max_token_length=16, show_progress=False)
     whole.train_from_iterator([text(0)], trainer)
-    whole.post_processor = processors.TemplateProcessing("<s> $A </s>", special_tokens=[("<s>", 0), ("</s>", 1)])
+    return whole
+
+
+@pytest.fixture(autouse=True)
+def short_pieces(monkeypatch):
+    monkeypatch.setattr(encoder, "_PIECE", 600)
+    monkeypatch.setattr(encoder, "_SEARCH", 300)
+
+
+def assert_same(whole, *samples):
     piecewise = encoder.Encoder(whole)
-    assert len(list(piecewise._pieces(text(1), whole.encode_batch))) > 10
-    for sample, added in [(text(1), True), (text(2), False), ("9" * 5000, True), ("", True)]:
+    for sample, added in samples:
         expected = whole.encode(sample, add_special_tokens=added)
         assert piecewise.tokens(sample, added) == expected.ids
         assert list(piecewise.spans(sample, added)) == expected.offsets
+
+
+def count_pieces(whole):
+    piecewise = encoder.Encoder(whole)
+    return len(list(piecewise._pieces(text(1), piecewise._cuts(text(1)), whole.encode_batch)))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_pieces_change_nothing(kind):
+    whole = trained(kind)
+    whole.post_processor = template("<s> $A </s>")
+    assert_same(whole, (text(1), True), (text(2), False), ("9" * 5000, True), ("", True))
+    assert count_pieces(whole) > 10
+
+
+@pytest.mark.parametrize(
+    ("processor", "is_cut"),
+    [
+        (template("<s> $A </s>"), True),
+        (processors.RobertaProcessing(("</s>", 1), ("<s>", 0)), True),
+        (template("<s> $A </s> $A"), False),
+    ],
+)
+def test_what_a_chain_of_processors_adds(processor, is_cut):
+    whole = trained("bytes")
+    whole.post_processor = processors.Sequence([processor, processors.ByteLevel(trim_offsets=False)])
+    assert_same(whole, ("b the", True), ("", True), (text(1), True))
+    assert (count_pieces(whole) > 1) == is_cut
+
+
+def test_a_long_added_token_is_not_split():
+    whole, long = trained("bytes"), "the a b. " * 80
+    whole.add_tokens([long])
+    assert_same(whole, ("b " * 150 + long + " a" * 500, True))

@@ -11,10 +11,12 @@ from collections.abc import Callable, Iterator
 from tokenizers import Encoding, Tokenizer
 
 _PIECE = 2**16  # characters
-_CONTEXT = 256  # characters on each side of a cut: longer than any token
+_CONTEXT = 256  # characters on each side of a cut
 _SEARCH = 2048
 # Only the end of a short word may be a cut. Within a long run, as of digits, tokens depend on where the run began.
 _WORD = re.compile(r"\W\w{1,32}(?=\W)")
+
+_Cut = tuple[int, list[int], list[int]]  # a place, and the tokens on either side of it
 
 
 class Encoder:
@@ -24,14 +26,21 @@ class Encoder:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         sample = tokenizer.encode("a")
-        of_text = [place for place, sequence in enumerate(sample.sequence_ids) if sequence is not None] or [len(sample)]
-        self._added: tuple[list[int], list[int]] = sample.ids[: of_text[0]], sample.ids[of_text[-1] + 1 :]
+        of_text = [place for place, is_added in enumerate(sample.special_tokens_mask) if not is_added] or [len(sample)]
+        before, after = self._added = sample.ids[: of_text[0]], sample.ids[of_text[-1] + 1 :]
+        # A template may do more than wrap the text, and a cut cannot see a token that is longer than its context.
+        bare, wrapped = (tokenizer.encode("b 12", add_special_tokens=added).ids for added in (False, True))
+        longest = max((len(token.content) for token in tokenizer.get_added_tokens_decoder().values()), default=0)
+        self._may_cut = wrapped == before + bare + after and longest < _CONTEXT
 
     def tokens(self, text: str, add_special_tokens: bool) -> list[int]:
+        if not (cuts := self._cuts(text)):
+            whole: list[int] = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+            return whole
         before, after = self._added if add_special_tokens else ([], [])
         tokens = [*before]
         seen: dict[int, int] = {}  # one object for each id, or freeing the list would hold the GIL for long
-        for _, piece, own in self._pieces(text, self._tokenizer.encode_batch_fast):
+        for _, piece, own in self._pieces(text, cuts, self._tokenizer.encode_batch_fast):
             ids = piece.ids[own]
             tokens += map(seen.setdefault, ids, ids)
         tokens += after
@@ -39,16 +48,21 @@ class Encoder:
 
     def spans(self, text: str, add_special_tokens: bool) -> Iterator[tuple[int, int]]:
         """Where in the text each token begins and ends; (0, 0) for those that are added."""
+        if not (cuts := self._cuts(text)):
+            yield from self._tokenizer.encode_batch([text], add_special_tokens=add_special_tokens)[0].offsets
+            return
         before, after = self._added if add_special_tokens else ([], [])
         yield from [(0, 0)] * len(before)
-        for start, piece, own in self._pieces(text, self._tokenizer.encode_batch):
+        for start, piece, own in self._pieces(text, cuts, self._tokenizer.encode_batch):
             yield from ((start + first, start + last) for first, last in piece.offsets[own])
         yield from [(0, 0)] * len(after)
 
-    def _pieces(self, text: str, encode: Callable[..., list[Encoding]]) -> Iterator[tuple[int, Encoding, slice]]:
+    def _pieces(
+        self, text: str, cuts: list[_Cut], encode: Callable[..., list[Encoding]]
+    ) -> Iterator[tuple[int, Encoding, slice]]:
         """Where each starts, its encoding, and which of its tokens are its own. The others overlap its neighbours."""
         start = skipped = 0
-        for cut, left, right in self._cuts(text):
+        for cut, left, right in cuts:
             [piece] = encode([text[start : cut + _CONTEXT]], add_special_tokens=False)
             if piece.ids[-len(right) - 1 :] != left[-1:] + right:  # text from further back bears on this cut
                 break
@@ -56,8 +70,11 @@ class Encoder:
             start, skipped = cut - _CONTEXT, len(left)
         yield start, encode([text[start:]], add_special_tokens=False)[0], slice(skipped, None)
 
-    def _cuts(self, text: str) -> Iterator[tuple[int, list[int], list[int]]]:
-        """Places that lie between two tokens of the text around them, with its tokens on either side."""
+    def _cuts(self, text: str) -> list[_Cut]:
+        """Places that lie between two tokens of the text around them."""
+        if len(text) <= _PIECE or not self._may_cut:
+            return []
+        cuts = []
         for near in range(_PIECE, len(text), _PIECE):
             for word in itertools.islice(_WORD.finditer(text, near, near + _SEARCH), 8):
                 cut = word.end()
@@ -66,5 +83,6 @@ class Encoder:
                     for end in (cut, cut + _CONTEXT)
                 )
                 if 0 < len(left) < len(both) and both[: len(left)] == left:
-                    yield cut, left, both[len(left) :]
+                    cuts.append((cut, left, both[len(left) :]))
                     break
+        return cuts
