@@ -129,3 +129,10 @@ def test_origins_as_vllm_spells_them(tmp_path):
         (path := tmp_path / "serve.yaml").write_text(text)
         assert configured(path, "m").server.allowed_origins == ("*",)
     assert configured(path, "m", "--allowed-origins", "[]").server.allowed_origins == ()
+
+
+@pytest.mark.parametrize("line", ["seed: !!bool x", "port: !!timestamp x", "port: !!int ''"])
+def test_a_value_that_does_not_fit_its_tag(tmp_path, line):
+    (path := tmp_path / "serve.yaml").write_text(f"model: m\n{line}\n")
+    with pytest.raises(StartupError, match=rf"{re.escape(str(path))} .*line 2: .*tag"):
+        configured(path)

@@ -71,4 +71,6 @@ def read_yaml(path: Path) -> list[Entry]:
         problem = f"line {line}: {error.reason}"
     except ValueError as error:  # something that looks like a date or a number, and is none
         problem = f"line {line}: {error}; put the value in quotes"
+    except (LookupError, AttributeError):  # the parser trusts a tag such as !!bool
+        problem = f"line {line}: the value does not fit its tag; remove the tag"
     raise StartupError(f"{path} is not valid YAML: {problem}")
