@@ -1,5 +1,7 @@
 """`monoserve run-batch`, in this process unless a test is about signals or limits."""
 
+import errno
+import fcntl
 import json
 import os
 import resource
@@ -143,6 +145,16 @@ def test_a_bad_line_fails_alone_and_once(batch):
     assert (batch.output.read_bytes(), len(batch.services)) == (before, 1)
 
 
+def test_a_value_that_json_lacks_is_named_and_its_line_keeps_its_id(batch):
+    values = {"half": rb'"x\ud83d"', "nan": b"NaN", "huge": b"1e999", "id": b"1"}
+    lines = [request(name, prompt="?").replace(b'"?"', value) for name, value in values.items()]
+    batch.write(*lines[:3], lines[3].replace(b'"id"', rb'"\udc00"'))
+    assert batch.run() == 0
+    assert [custom_id for *_, custom_id in batch.failures()] == ["half", "nan", "huge", None]
+    for result, word in zip(batch.results(), ["surrogate", "NaN", "too large", "surrogate"], strict=True):
+        assert word in result["error"]["message"]
+
+
 def test_how_the_input_was_saved_changes_nothing(batch):
     lines = [request("a\u2028b\x85", prompt="c\u2028d", echo=True), request("e")]
     batch.write(*lines)
@@ -222,6 +234,27 @@ def test_paths_are_checked_and_no_file_is_harmed(batch, tmp_path):
         with pytest.raises(StartupError, match=words):
             batch.run()
     assert not batch.services
+
+
+def test_failures_without_an_id_neither_claim_an_output_nor_block_a_mended_line(batch):
+    batch.write(request("theirs", "/nowhere")[:-1])
+    assert batch.run() == 0
+    batch.write(request("theirs", "/nowhere"), b"oops")
+    assert batch.run() == 0
+    assert batch.failures() == [(1, "invalid_url", "theirs"), (2, "invalid_json_line", None)]
+    batch.write(request("a"), b"oops")
+    batch.assert_refused("is not the output of")
+
+
+def test_a_file_system_without_locks(batch, monkeypatch):
+    def flock(*_):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr(fcntl, "flock", flock)
+    batch.write(b"oops")
+    batch.output.write_bytes(b'{"id')
+    assert batch.run() == 0
+    assert batch.failures() == [(1, "invalid_json_line", None)]
 
 
 @pytest.mark.parametrize("torn", [b"", b'{"id'])

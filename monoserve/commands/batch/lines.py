@@ -1,7 +1,10 @@
 """The input file: its lines, checked, and which of them are done."""
 
+import json
+import re
 import sqlite3
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,6 +14,7 @@ from monoserve.core.errors import StartupError
 
 _URLS = ("/v1/chat/completions", "/v1/completions", "/v1/responses")
 _UTF16_MARKS = ("\udcff\udcfe", "\udcfe\udcff")  # as they read in UTF-8 with surrogateescape
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
 class Line(NamedTuple):
@@ -89,7 +93,7 @@ def _parse(number: int, text: str) -> Line:
     except UnicodeError:
         return bad("invalid_json_line", "it is not UTF-8 text; save the file as UTF-8")
     except (ValueError, RecursionError) as error:
-        return bad("invalid_json_line", f"each line must be one whole JSON object: {error}")
+        return bad("invalid_json_line", *_diagnose(text, error))
     custom_id, url = fields.get("custom_id"), fields.get("url")
     if not isinstance(custom_id, str) or not custom_id:
         return bad("invalid_custom_id", "it needs a custom_id, a string that no other request has")
@@ -102,3 +106,15 @@ def _parse(number: int, text: str) -> Line:
     if body.get("stream"):
         return bad("invalid_body", "a batch cannot stream; drop `stream`", custom_id)
     return Line(number, custom_id, url, encoded_body)
+
+
+def _diagnose(text: str, error: Exception) -> tuple[str, str | None]:
+    """What is wrong with a line that is not strict JSON, and its id if Python's laxer parser can read it."""
+    with suppress(ValueError, RecursionError):
+        if isinstance(fields := json.loads(text), dict):
+            name = fields.get("custom_id")
+            custom_id = name if name and isinstance(name, str) and not _SURROGATE.search(name) else None
+            if half := _SURROGATE.search(json.dumps(fields, ensure_ascii=False)):
+                return f"{half[0]!a} is a lone surrogate, or half of a character; complete or remove it", custom_id
+            return "it has NaN, Infinity or a number too large for a float; write a finite number", custom_id
+    return f"each line must be one whole JSON object: {error}", None

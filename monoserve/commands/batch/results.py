@@ -127,7 +127,7 @@ class Results:
 
     def _take_stock(self) -> bool:
         """Returns whether anything must go. No success ever does: one that does not fit has the file refused."""
-        needs_rewrite = is_related = has_results = False
+        needs_rewrite = is_related = has_ids = False
         strays: list[str] = []
         for number, data, result in self._read():
             line = result and self._answered(result)
@@ -137,16 +137,16 @@ class Results:
                 self._count(result)
             elif result and not line and not result.error and len(strays) <= 10:
                 strays.append(str(number) if len(strays) < 10 else "...")
-            if result:
-                has_results = True
-                is_related = is_related or result.custom_id is None or bool(self._lines.named(result.custom_id))
+            if result and result.custom_id is not None:  # one without may be of any input, or of a line since mended
+                has_ids = True
+                is_related = is_related or bool(self._lines.named(result.custom_id))
         if strays:
             raise StartupError(
                 f"{self.path} has results of another model, or of requests that are not in {self._lines.path} as it is "
                 f"now, on its line{'s' * (len(strays) > 1)} {', '.join(strays)}; choose another -o, or delete those "
                 "results to have the edited requests run again"
             )
-        if has_results and not is_related:
+        if has_ids and not is_related:
             raise StartupError(f"{self.path} is not the output of {self._lines.path}; choose another -o, or delete it")
         return needs_rewrite
 
@@ -189,8 +189,13 @@ class Results:
 
     def _locked(self, path: Path) -> FileIO:
         file = FileIO(path, "a+")
-        with suppress(BlockingIOError):
+        try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            pass
+        except OSError:  # this file system has no locks
+            return file
+        else:
             if os.path.samestat(os.fstat(file.fileno()), path.stat()):  # else another run has just rewritten it
                 return file
         file.close()
