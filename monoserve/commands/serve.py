@@ -37,6 +37,10 @@ def main(arguments: list[str]) -> None:
     service = load_service(settings)
 
     from monoserve.api.server import serve
+    from monoserve.connectors.nixl.params import FOR_PRODUCER
+
+    if tls and any(FOR_PRODUCER in connector.flags for connector in service.model.engine.connections.connectors):
+        log.warning("Consumers follow a router's handovers over plain HTTP; drop --ssl-certfile from this producer")
 
     def ready() -> None:
         _announce(service, time.monotonic() - started, url_of(listener, tls))

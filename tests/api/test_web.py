@@ -107,6 +107,14 @@ def test_an_unfinished_handshake_is_dropped(secure):
         assert client.recv(1) == b""
 
 
+@pytest.mark.parametrize("role", ["kv_producer", "kv_consumer"])
+def test_a_producer_with_tls_is_warned(tiny, pems, capfd, role):
+    tls = ["--ssl-certfile", pems / "certificate", "--ssl-keyfile", pems / "key"]
+    transfer = json.dumps({"kv_connector": "NixlConnector", "kv_role": role})
+    with command_server(tiny, *tls, "--kv-transfer-config", transfer, "--kv-cache-memory-bytes", "8M"):
+        assert ("plain HTTP" in capfd.readouterr().err) == (role == "kv_producer")
+
+
 def test_the_images_health_check_works_with_and_without_tls(secure, server):
     health = runpy.run_path(str(Path(__file__).parents[2] / "container/health.py"))["health"]
     assert health(*secure) == health("127.0.0.1", int(server.url.rpartition(":")[2])) == 200
