@@ -18,6 +18,7 @@ from monoserve.core.errors import InvalidRequest
 # Between requests. It is longer than routers keep a connection, or one could send a request into a closing socket.
 _KEEP_ALIVE_S = 3630
 _MAX_LINE_BYTES = 8190
+_MAX_HEADERS = 128
 
 
 async def accept(
@@ -61,6 +62,7 @@ class _Connection(web.RequestHandler):
             keepalive_timeout=max(_KEEP_ALIVE_S, timeout_s),
             max_line_size=_MAX_LINE_BYTES,
             max_field_size=_MAX_LINE_BYTES,
+            max_headers=_MAX_HEADERS,
         )
         self._timeout_s = timeout_s
         self._deadline = 0.0
@@ -86,10 +88,13 @@ class _Connection(web.RequestHandler):
     def data_received(self, data: bytes) -> None:
         if self._body and not self._body.is_eof():
             self._restart_clock()
-        elif data and not self._is_answering and not self._awaits_headers:
+        elif not self._is_answering and not self._awaits_headers and data.lstrip(b"\r\n"):
             self._awaits_headers = True
             self._restart_clock()  # once for all the headers, so that a trickle of them gains nothing
         super().data_received(data)
+        # aiohttp queues a parser's error as the next request, behind the one that still waits for its body.
+        if self._messages and (body := self._awaited_body()) and not body.exception():
+            body.set_exception(InvalidRequest("a chunk of the body is malformed; check its size and line ends"))
 
     def begin(self, body: StreamReader) -> None:
         """Called in the task that answers a request, which lasts until the reply is written."""
@@ -113,6 +118,9 @@ class _Connection(web.RequestHandler):
     def _end(self, _: object) -> None:
         self._is_answering = False
 
+    def _awaited_body(self) -> StreamReader | None:
+        return self._body if self._is_answering and self._body and not self._body.is_eof() else None
+
     def _restart_clock(self) -> None:
         self._deadline = self._loop.time() + self._timeout_s
         if not self._timer and self.transport:
@@ -120,7 +128,7 @@ class _Connection(web.RequestHandler):
 
     def _check(self) -> None:
         self._timer = None
-        body = self._body if self._is_answering and self._body and not self._body.is_eof() else None
+        body = self._awaited_body()
         if not self.transport or not (body or self._awaits_headers):
             return
         limit = f"{self._timeout_s:g} s (--client-timeout)"

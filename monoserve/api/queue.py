@@ -4,13 +4,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from monoserve.core.errors import Busy, InvalidRequest
+from monoserve.observe.metrics import Metrics
 
 
 class Queue:
     """For the event loop's thread only."""
 
-    def __init__(self, limit: int) -> None:
+    def __init__(self, limit: int, metrics: Metrics) -> None:
         self.limit = limit
+        self.metrics = metrics
         self.length = 0
 
     @contextmanager
@@ -36,6 +38,7 @@ class Place:
         if size > queue.limit:
             raise InvalidRequest(f"{size} choices are over this server's limit of {limit}; split the request", "n")
         if queue.length + size - self.size > queue.limit:
+            queue.metrics.queue_refusals += 1
             raise Busy(f"the server is busy: the choices that wait or run would be over {limit}; try again soon")
         queue.length += size - self.size
         self.size = size

@@ -12,7 +12,9 @@ from aiohttp import web
 from monoserve.api import bodies
 from monoserve.api.errors import NotFound
 from monoserve.api.queue import Queue
+from monoserve.api.responses.conversation import recalled_bytes
 from monoserve.api.responses.store import ResponseStore
+from monoserve.api.responses.wire import ResponsesBody
 from monoserve.core.settings import ServerSettings
 from monoserve.engine.loading import LoadedModel
 
@@ -31,7 +33,7 @@ class Service:
         self.root = root  # the model as it was named on the command line
         self.settings = settings
         self.created = int(time.time())
-        self.queue = Queue(settings.max_num_queued_reqs)
+        self.queue = Queue(settings.max_num_queued_reqs, model.engine.meter.metrics)
         self.responses = ResponseStore(settings.responses_store_bytes)
         self._huge_bodies = ThreadPoolExecutor(1, "huge-bodies")
         self._inline_turns = asyncio.Semaphore(_INLINE_PER_TURN)
@@ -50,11 +52,17 @@ class Service:
                 self.check_name(body.model)
             return prepare(body)
 
-        if len(data) <= _INLINE_BYTES and kind.is_self_contained:
+        size = len(data)
+        if kind is ResponsesBody and size <= _HUGE_BYTES:  # a few bytes can name a long stored conversation
+            size += await self._run(size, lambda: recalled_bytes(bodies.parse(data, ResponsesBody), self.responses))
+        return await self._run(size, work)
+
+    async def _run(self, num_bytes: int, work: Callable[[], T]) -> T:
+        if num_bytes <= _INLINE_BYTES:
             await self._inline_turns.acquire()
             asyncio.get_running_loop().call_soon(self._inline_turns.release)
             return work()
-        threads = self._huge_bodies if len(data) > _HUGE_BYTES else None
+        threads = self._huge_bodies if num_bytes > _HUGE_BYTES else None
         return await asyncio.get_running_loop().run_in_executor(threads, work)
 
 

@@ -1,6 +1,6 @@
 """The bodies of requests."""
 
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
@@ -10,8 +10,6 @@ MAX_TOOLS = 1024
 
 
 class Body(Struct, kw_only=True):
-    is_self_contained: ClassVar[bool] = True  # so its size tells how long it takes to tokenise
-
     model: str | None = None
 
 

@@ -88,6 +88,7 @@ class Metrics:
         self.transfers = Transfers()
         self.offload, self.saves = Offload(), Saves()
         self.finished = dict.fromkeys(get_args(FinishReason), 0)
+        self.queue_refusals = 0
         self.sleep_level: int | None = None
         self.is_deferring = False  # requests wait for a wake, and not for room
         self.sleep_seconds = {name: Histogram((0.01, 0.1, 1, 10, 30, 60, 120, 300, 600)) for name in ("sleep", "wake")}
@@ -178,6 +179,10 @@ class Metrics:
         yield self._counter("estimated_flops_per_gpu", "Arithmetic that the steps needed", totals.flops)
         yield self._counter("estimated_read_bytes_per_gpu", "Memory that they had to read", totals.read_bytes)
         yield self._counter("estimated_write_bytes_per_gpu", "Memory that they had to write", totals.write_bytes)
+        refusals = Metric("vllm:admission_rejections", "Requests refused because the queue was full", "counter")
+        labels = {"model_name": self._labels["model_name"], "reason": "max_num_queued_reqs"}
+        refusals.add_sample(f"{refusals.name}_total", labels, self.queue_refusals)
+        yield refusals
 
     def _transfers(self) -> Iterator[Metric]:
         gauge, counter, now = self._gauge, self._counter, self.transfers

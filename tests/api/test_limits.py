@@ -87,6 +87,7 @@ def test_a_full_queue_says_when_to_come_back_and_frees_its_places(strict):
     assert len(strict.post("/v1/completions", SHORT | {"n": QUEUE})["choices"]) == QUEUE
     status, message = strict.refusal("/v1/completions", {"prompt": ["a"] * 3, "n": 3})
     assert status == 400 and "split the request" in message
+    assert strict.metrics()["admission_rejections_total max_num_queued_reqs"] == 2
 
 
 def test_a_client_that_sends_nothing_gets_408(strict):
@@ -107,6 +108,7 @@ def test_a_client_that_waits_or_idles_or_sends_slowly_is_kept(strict):
     with connect(strict, b"GET /health HTTP/1.1\r\nHost: a\r\n\r\n") as idle, ExitStack() as stack:
         assert answer(idle)[0] == 200
         with paused(strict):
+            idle.sendall(b"\r\n")  # as some clients do after a body
             waiting = [stack.enter_context(connect(strict, request(SHORT | {"stream": s}))) for s in (False, True)]
             slow = stack.enter_context(connect(strict, data[:-12]))
             for byte in data[-12:]:
@@ -114,6 +116,30 @@ def test_a_client_that_waits_or_idles_or_sends_slowly_is_kept(strict):
                 slow.sendall(bytes([byte]))
         idle.sendall(data)
         assert [answer(client)[0] for client in (idle, slow, *waiting)] == [200] * 4
+
+
+def test_a_malformed_chunk_is_refused_at_once(strict):
+    start = b"POST /tokenize HTTP/1.1\r\nHost: a\r\nTransfer-Encoding: chunked\r\nExpect: 100-continue\r\n\r\n"
+    with connect(strict, start) as client:
+        assert b"100 Continue" in client.recv(100)
+        client.sendall(b"zz\r\n")
+        status, _, body = answer(client)
+        assert status == 400 and b"chunk" in body
+        assert client.recv(1) == b""
+
+
+def test_a_request_behind_a_long_body_is_not_taken_for_a_malformed_chunk(server):
+    plain = b'{"prompt": "abc"' + b" " * 2**22 + b"}"
+    for encoding, body in [(b"identity", plain), (b"gzip", gzip.compress(plain))]:
+        first = head(len(body), "/tokenize")[:-2] + b"Content-Encoding: %b\r\n\r\n" % encoding + body
+        with connect(server, first + b"GET /health HTTP/1.1\r\nHost: a\r\nConnection: close\r\n\r\n") as client:
+            assert b"".join(iter(lambda: client.recv(4096), b"")).count(b"200 OK") == 2
+
+
+def test_the_number_of_headers(server):
+    for count, status in [(128, 200), (129, 400)]:
+        with connect(server, b"GET /health HTTP/1.1\r\nHost: a\r\n" + b"A: b\r\n" * (count - 1) + b"\r\n") as client:
+            assert answer(client)[0] == status
 
 
 def test_a_client_that_reads_nothing_is_dropped_and_its_generation_ends(strict):
@@ -281,3 +307,21 @@ def test_health_and_streams_go_on_while_5_mb_are_tokenised(server, monkeypatch):
         assert (status, events[-1]["choices"][0]["index"], server.call("/health")[0]) == (200, 0, 200)
         assert not ended.is_set()
         assert b"maximum context length" in answer(huge)[2]
+
+
+def test_a_small_body_that_recalls_much_takes_turns_with_huge_ones(server, monkeypatch):
+    brief = {"truncate_prompt_tokens": 8, "max_output_tokens": 1}
+    first = server.post("/v1/responses", brief | {"input": "a" * 5000})
+    monkeypatch.setattr("monoserve.api.service._HUGE_BYTES", 4000)
+    tokenizer, threads = server.model.tokenizer, []
+    encode = tokenizer.encode
+    monkeypatch.setattr(
+        tokenizer, "encode", lambda *given: (threads.append(threading.current_thread()), encode(*given))[1]
+    )
+    for fields, takes_turns in [
+        ({"input": "a"}, False),
+        ({"input": "a", "previous_response_id": first["id"]}, True),
+        ({"input": [{"id": first["output"][0]["id"]}] * 40 + [{"role": "user", "content": "a"}]}, True),
+    ]:
+        server.post("/v1/responses", brief | fields)
+        assert threads[-1].name.startswith("huge-bodies") == takes_turns

@@ -1,5 +1,6 @@
 """From a request's input, and the stored responses that it names, to a chat's messages."""
 
+from contextlib import suppress
 from itertools import groupby, takewhile
 from typing import Any
 
@@ -55,7 +56,7 @@ class Conversation:
         return Turn(msgspec.json.encode(self._input + msgspec.convert(output, list[Item])), self._previous)
 
     def _resolve(self, item: Item, where: str) -> Item:
-        item.type = item.type or ("item_reference" if item.id and not item.role else "message")
+        item.type = _type_of(item)
         _check(item, where)
         if item.type != "item_reference":
             return item
@@ -78,6 +79,22 @@ class Conversation:
         if self._recalled_bytes > MAX_BODY_BYTES:
             limit = f"{MAX_BODY_BYTES // 2**20} MiB"
             raise InvalidRequest(f"{field} names over {limit} of stored items; start a shorter conversation", field)
+
+
+def recalled_bytes(body: ResponsesBody, store: ResponseStore) -> int:
+    """At most how much of the store its conversation reads, found without reading any."""
+    total = 0
+    if body.previous_response_id is not None:
+        total += store.get(body.previous_response_id, "previous_response_id")[1].total_size
+    for item in [] if isinstance(body.input, str) else body.input:
+        if _type_of(item) == "item_reference":
+            with suppress(NotFound):
+                total += len(store.get(response_id_of(item.id or ""))[0])
+    return total
+
+
+def _type_of(item: Item) -> str:
+    return item.type or ("item_reference" if item.id and not item.role else "message")
 
 
 def _check(item: Item, where: str) -> None:

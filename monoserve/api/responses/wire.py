@@ -6,7 +6,7 @@ have a type, and a type that monoserve lacks gets a refusal that says which ones
 
 # ruff: noqa: RUF012  (msgspec copies an empty default)
 
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
 
@@ -60,8 +60,6 @@ class ReasoningOptions(Struct):
 
 
 class ResponsesBody(GenerationBody, kw_only=True):
-    is_self_contained: ClassVar[bool] = False  # a few bytes can name a long stored conversation
-
     input: str | list[Item] = []
     instructions: str | None = None
     previous_response_id: str | None = None
