@@ -239,9 +239,7 @@ class ServerSettings:
     allowed_origins: tuple[str, ...] = field(
         default=(), metadata=about("web origins that may call the API (CORS), or * for all")
     )
-    ssl_certfile: str | None = field(
-        default=None, metadata=about("a PEM certificate chain, to serve over TLS")
-    )
+    ssl_certfile: str | None = field(default=None, metadata=about("a PEM certificate chain, to serve over TLS"))
     ssl_keyfile: str | None = field(default=None, metadata=about("its private key, unless that file has it too"))
     responses_store_bytes: Annotated[int, Meta(ge=0)] = field(
         default=256 * 2**20, metadata=about("memory for stored responses, such as 1G; the least recently used go first")
