@@ -130,7 +130,7 @@ def test_structured_outputs_on_both_routes(server, asked, pattern):
 )
 def test_a_model_that_wants_to_stop_on_a_bound_cannot(server, bounds):
     zero, schema = str(server.model.tokenizer.encode("0", False)[0]), {"type": "number"} | bounds
-    for text in texts(server, n=4, logit_bias={str(EOS): 100, zero: 50}, **formatted(schema)):
+    for text in texts(server, n=4, logit_bias={str(EOS): 100, zero: 12}, frequency_penalty=2, **formatted(schema)):
         jsonschema.validate(json.loads(text), schema)
 
 
