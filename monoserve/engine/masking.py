@@ -2,13 +2,17 @@
 
 import asyncio
 from collections import deque
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 from torch import Tensor
 
 from monoserve.scheduler.sequence import Sequence, State
 from monoserve.text.grammars.masks import Guide, MaskWriter
+
+# Beside an event loop that is writing to streams, the thread gets the GIL only when all are served, and the device
+# may run dry meanwhile. So the loop stands still for it, but not for as long as a slow grammar can take.
+_RIGHT_OF_WAY_S = 5e-3
 
 
 class Masking:
@@ -43,7 +47,8 @@ class Masking:
             return {}
         self._writer = self._writer or MaskWriter(self._masks.numpy().view(np.uint32))
         guides, rows = [self._guides[sequence] for sequence in due], [sequence.row for sequence in due]
-        failed = await asyncio.wrap_future(self._thread.submit(self._writer.write, guides, rows))
+        writing = self._thread.submit(self._writer.write, guides, rows)
+        failed = writing.result() if wait([writing], _RIGHT_OF_WAY_S).done else await asyncio.wrap_future(writing)
         return {due[place]: reason for place, reason in failed.items()}
 
     def close(self) -> None:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from monoserve.core.request import Request
 from monoserve.text.grammars.compiler import reason_of
 
-_MAX_THREADS = 8
+_MAX_THREADS = 4  # most masks take microseconds, and waking more threads costs more than they save
 
 
 class Guide:
