@@ -236,11 +236,11 @@ def test_a_step_replays_two_graphs_and_neither_syncs_nor_compiles(tiny, alone, m
     engine, counts = load(tiny, device="cuda", max_num_batched_tokens=100).engine, collections.Counter()
     launch, replay = engine.runner.launch, torch.cuda.CUDAGraph.replay
 
-    def strict_launch(plan, after):
+    def strict_launch(*args, **kwargs):
         counts["steps"] += 1
         torch.cuda.set_sync_debug_mode("error")
         try:
-            return launch(plan, after)
+            return launch(*args, **kwargs)
         finally:
             torch.cuda.set_sync_debug_mode("default")
 

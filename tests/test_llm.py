@@ -118,9 +118,8 @@ def test_bad_input_is_refused_whole(slow, tiny):
 
 def test_a_batch_enqueued_asleep_starts_in_one_step(llm, reference, monkeypatch):
     runner, plans = llm._model.engine.runner, []
-    monkeypatch.setattr(
-        runner, "launch", lambda plan, after, launch=runner.launch: (plans.append(plan), launch(plan, after))[1]
-    )
+    launch = runner.launch
+    monkeypatch.setattr(runner, "launch", lambda plan, *a, **k: (plans.append(plan), launch(plan, *a, **k))[1])
     llm.sleep(level=0)
     ids = [name for prompt in PROMPTS for name in llm.enqueue(prompt, greedy())]
     for wait in (llm.wait_for_completion, lambda: llm.generate("a")):
