@@ -48,7 +48,8 @@ class ChatJob(Job):
         tokens, thinking = chat_prompt(model, body)
         self._form = Form(tools, must_call, body.parallel_tool_calls and not names_a_tool(body), content, thinking)
         self._grammar_field = content_field if content and not must_call else "tools"
-        if tools or thinking != "closed":
+        self._is_text_only = not tools and thinking == "closed"
+        if not self._is_text_only:
             special = map(model.tokenizer.special_token, model.dialect.markers)
             self.markers = frozenset(token for token in special if token is not None)
         return [tokens]
@@ -67,7 +68,8 @@ class ChatJob(Job):
     def chunks(self, index: int) -> list[Json]:
         """A chunk for each part, since many clients look at one field of a delta. The last tells of the tokens."""
         segment, deltas = self._take(index)
-        *earlier, last = deltas or [{}]
+        # Clients written for vLLM join a plain chat's contents unchecked. Others take any content for thinking's end.
+        *earlier, last = deltas or [{"content": ""} if self._is_text_only else {}]
         if segment.is_first:
             earlier.insert(0, {"role": "assistant", "content": ""})
         choices = [{"index": index, "delta": delta, "logprobs": None, "finish_reason": None} for delta in earlier]
