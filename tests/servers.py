@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import select
 import subprocess
 import sys
 import threading
@@ -114,6 +115,13 @@ def thread_server(folder, bound_as="127.0.0.1", **settings):
     finally:
         loop.call_soon_threadsafe(stop.set)
         thread.join()
+        loop.close()
+
+
+def is_readable(file, wait_s=0):
+    poll = select.poll()  # select.select refuses a descriptor above 1,023
+    poll.register(file, select.POLLIN)
+    return bool(poll.poll(wait_s * 1000))
 
 
 def wait_until(condition):

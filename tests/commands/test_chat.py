@@ -3,7 +3,6 @@
 import json
 import os
 import pty
-import select
 import socket
 import subprocess
 import sys
@@ -14,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from monoserve.commands.chat import _harmless
-from tests.servers import thread_server, wait_until
+from tests.servers import is_readable, thread_server, wait_until
 
 CHAT = [sys.executable, "-m", "monoserve", "chat"]
 ENVIRONMENT = {name: value for name, value in os.environ.items() if not name.endswith("_API_KEY")}
@@ -127,7 +126,7 @@ def test_at_a_terminal(scripted):
 
     def after(shown, typed):
         def is_shown():
-            if select.select([keyboard], [], [], 0)[0]:
+            if is_readable(keyboard):
                 screen.extend(os.read(keyboard, 4096))
             return shown in screen
 

@@ -1,7 +1,6 @@
 """The handshake, the choice of a peer, and peers that come and go."""
 
 import asyncio
-import select
 import signal
 import threading
 import time
@@ -28,7 +27,7 @@ from tests.pair.legs import (
     wait_for_metric,
     wait_until_quiet,
 )
-from tests.servers import wait_until
+from tests.servers import is_readable, wait_until
 
 PROMPT = random_tokens(70)
 
@@ -172,7 +171,7 @@ def test_a_peer_that_was_slow_to_fail_is_not_waited_for_again(start, reference, 
         with listener.accept()[0]:
             time.sleep(2 * peers._PROMPT_S)
         while "cannot be used" not in caplog.text:  # aiohttp tries a second time by itself
-            if select.select([listener], [], [], 0.1)[0] and "cannot be used" not in caplog.text:
+            if is_readable(listener, 0.1) and "cannot be used" not in caplog.text:
                 listener.accept()[0].close()
         assert tokens(consumer, ask(PROMPT)) == reference.greedy(PROMPT, 6)
 
