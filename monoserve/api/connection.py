@@ -52,7 +52,7 @@ async def watch(request: web.Request, handler: Handler) -> web.StreamResponse:
 
 
 class _Connection(web.RequestHandler):
-    """It has at most one timer, which is set when bytes arrive and never moved. Writing costs nothing extra."""
+    """It has at most one timer, which is never moved. Writing costs nothing extra."""
 
     def __init__(self, server: web.Server, loop: asyncio.AbstractEventLoop, timeout_s: float) -> None:
         super().__init__(
@@ -68,7 +68,7 @@ class _Connection(web.RequestHandler):
         self._deadline = 0.0
         self._timer: asyncio.TimerHandle | None = None
         self._awaits_headers = True
-        self._is_answering = False
+        self._answering: asyncio.Task[Any] | None = None
         self._body: StreamReader | None = None  # of the latest request
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -88,7 +88,7 @@ class _Connection(web.RequestHandler):
     def data_received(self, data: bytes) -> None:
         if self._body and not self._body.is_eof():
             self._restart_clock()
-        elif not self._is_answering and not self._awaits_headers and data.lstrip(b"\r\n"):
+        elif not self._awaits_headers and data.lstrip(b"\r\n"):
             self._awaits_headers = True
             self._restart_clock()  # once for all the headers, so that a trickle of them gains nothing
         super().data_received(data)
@@ -98,8 +98,9 @@ class _Connection(web.RequestHandler):
 
     def begin(self, body: StreamReader) -> None:
         """Called in the task that answers a request, which lasts until the reply is written."""
-        self._body, self._awaits_headers, self._is_answering = body, False, True
-        cast(asyncio.Task[Any], asyncio.current_task()).add_done_callback(self._end)
+        self._body, self._awaits_headers = body, False
+        self._answering = cast(asyncio.Task[Any], asyncio.current_task())
+        self._answering.add_done_callback(self._end)
         if not body.is_eof():
             self._restart_clock()
 
@@ -115,11 +116,15 @@ class _Connection(web.RequestHandler):
         response.force_close()
         return response
 
-    def _end(self, _: object) -> None:
-        self._is_answering = False
+    def _end(self, task: asyncio.Task[Any]) -> None:
+        if task is not self._answering:  # where tasks start eagerly, a pipelined request may have begun already
+            return
+        self._answering = None
+        if self._awaits_headers:  # a quick client has read its reply and sent more before this is called
+            self._restart_clock()
 
     def _awaited_body(self) -> StreamReader | None:
-        return self._body if self._is_answering and self._body and not self._body.is_eof() else None
+        return self._body if self._answering and self._body and not self._body.is_eof() else None
 
     def _restart_clock(self) -> None:
         self._deadline = self._loop.time() + self._timeout_s
@@ -129,7 +134,7 @@ class _Connection(web.RequestHandler):
     def _check(self) -> None:
         self._timer = None
         body = self._awaited_body()
-        if not self.transport or not (body or self._awaits_headers):
+        if not self.transport or not (body or (self._awaits_headers and not self._answering)):
             return
         limit = f"{self._timeout_s:g} s (--client-timeout)"
         if self._loop.time() < self._deadline:

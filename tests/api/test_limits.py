@@ -4,6 +4,7 @@ import gzip
 import http.client
 import json
 import logging
+import re
 import socket
 import threading
 import time
@@ -101,6 +102,16 @@ def test_a_client_that_sends_nothing_gets_408(strict):
             status, _, body = answer(client)
             assert status == 408 and "--client-timeout" in json.loads(body)["error"]["message"]
             assert client.recv(1) == b""
+
+
+def test_headers_begun_during_a_reply_are_timed_from_its_end(strict):
+    with paused(strict):
+        client = connect(strict, request(SHORT))
+        wait_until(lambda: load(strict) == 1)
+        client.sendall(b"GET /hea")
+        time.sleep(1.5 * TIMEOUT_S)
+    with client:
+        assert re.findall(rb"HTTP/1.1 (\d+)", b"".join(iter(lambda: client.recv(4096), b""))) == [b"200", b"408"]
 
 
 def test_a_client_that_waits_or_idles_or_sends_slowly_is_kept(strict):
