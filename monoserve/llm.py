@@ -16,10 +16,13 @@ from typing import Any, Self, TypeVar
 import torch
 
 from monoserve.connectors.protocol import Exchange
+from monoserve.core.adapter import LoRARequest
 from monoserve.core.errors import EngineStopped, InvalidRequest, StartupError, WrongState
 from monoserve.core.flags import make_settings
 from monoserve.core.sampling import SamplingParams
+from monoserve.models.matching import check_tensors
 from monoserve.observe.profile_options import read_profile_options
+from monoserve.offline.adapters import RequestedAdapters, check_lora_request
 from monoserve.offline.host import Host
 from monoserve.offline.jobs import Job, asleep, wait_for
 from monoserve.offline.outputs import RequestOutput
@@ -27,6 +30,7 @@ from monoserve.offline.prompts import Chat, Prompt, Tokenized, constrain, tokeni
 
 T = TypeVar("T")
 Params = SamplingParams | Sequence[SamplingParams] | None
+LoRARequests = LoRARequest | str | Sequence[LoRARequest | str | None] | None
 
 
 class LLM:
@@ -36,6 +40,7 @@ class LLM:
         given = {name: _plain(value) for name, value in (settings | {"model": model}).items() if value is not None}
         self._host = host = Host(make_settings(given))
         self._model = host.model
+        self._adapters = RequestedAdapters(host.model.engine.adapters)
         self._ids = itertools.count()
         self._enqueued: dict[str, Job] = {}
         # The collector may run this on one of the engine's own threads, which could not wait for themselves.
@@ -51,6 +56,7 @@ class LLM:
     def close(self) -> None:
         """Fails the requests that are still open, and gives back the memory and the threads."""
         self._host.close(timeout=None)
+        self._adapters.close()
 
     def get_default_sampling_params(self) -> SamplingParams:
         """Those of the model's generation_config.json, which apply when no others are given."""
@@ -62,12 +68,14 @@ class LLM:
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
+        lora_request: LoRARequests = None,
         priority: Sequence[int] | None = None,
         **others: object,
     ) -> list[RequestOutput]:
         """An output for each prompt, in their order. If any prompt is refused, none is run."""
         _refuse(others)
-        return self._run(tokenize_prompts(prompts, self._model.tokenizer), sampling_params, priority, use_tqdm)
+        tokenized = tokenize_prompts(prompts, self._model.tokenizer)
+        return self._run(tokenized, sampling_params, lora_request, priority, use_tqdm)
 
     def chat(
         self,
@@ -75,6 +83,7 @@ class LLM:
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
+        lora_request: LoRARequests = None,
         add_generation_prompt: bool | None = None,
         continue_final_message: bool = False,
         tools: list[dict[str, Any]] | None = None,
@@ -88,12 +97,13 @@ class LLM:
             "tools": tools,
             "chat_template_kwargs": chat_template_kwargs,
         }
-        return self._run(tokenize_chats(messages, self._model, options), sampling_params, None, use_tqdm)
+        return self._run(tokenize_chats(messages, self._model, options), sampling_params, lora_request, None, use_tqdm)
 
     def enqueue(
         self,
         prompts: Prompt | Iterable[Prompt],
         sampling_params: Params = None,
+        lora_request: LoRARequests = None,
         *,
         use_tqdm: bool = True,
         priority: Sequence[int] | None = None,
@@ -101,7 +111,7 @@ class LLM:
     ) -> list[str]:
         """Returns the requests' ids at once, so it shows no bar. They run as soon as the engine is awake."""
         _refuse(others)
-        jobs = self._start(tokenize_prompts(prompts, self._model.tokenizer), sampling_params, priority)
+        jobs = self._start(tokenize_prompts(prompts, self._model.tokenizer), sampling_params, lora_request, priority)
         self._enqueued.update({job.id: job for job in jobs})
         return [job.id for job in jobs]
 
@@ -143,7 +153,7 @@ class LLM:
         store, pairs = self._model.engine.store, weights.items() if isinstance(weights, Mapping) else weights
         if isinstance(weights, Mapping | Sequence):
             try:
-                store.weights.check_all(pairs)
+                check_tensors(store.weights, pairs)
             except StartupError as error:
                 raise InvalidRequest(f"{error}. No weight has changed") from None
         halted: Future[Any] = Future()
@@ -189,11 +199,16 @@ class LLM:
         return self._host.submit(lambda: engine.unless_stopped(engine.profiler.stop_by_hand())).result()
 
     def _run(
-        self, prompts: list[Tokenized], params: Params, priority: Sequence[int] | None, use_tqdm: bool
+        self,
+        prompts: list[Tokenized],
+        params: Params,
+        loras: LoRARequests,
+        priority: Sequence[int] | None,
+        use_tqdm: bool,
     ) -> list[RequestOutput]:
         if self._host.call(lambda: self._model.control.stays_asleep):
             raise asleep(self._model, "To queue requests meanwhile, use enqueue()")
-        jobs = self._start(prompts, params, priority)
+        jobs = self._start(prompts, params, loras, priority)
         try:
             return wait_for(jobs, self._host, use_tqdm)
         except WrongState:  # another thread has put it to sleep
@@ -204,22 +219,27 @@ class LLM:
                 self._host.call(lambda: self._model.engine.abort({job.id for job in jobs}))
             raise
 
-    def _start(self, prompts: list[Tokenized], params: Params, priority: Sequence[int] | None) -> list[Job]:
+    def _start(
+        self, prompts: list[Tokenized], params: Params, loras: LoRARequests, priority: Sequence[int] | None
+    ) -> list[Job]:
         if params is None:
             params = self.get_default_sampling_params()
         each = _for_each(params, prompts, "sampling_params", _frozen)
         priorities = _for_each(0 if priority is None else priority, prompts, "priority", operator.index)
+        asked = _for_each(loras, prompts, "lora_request", check_lora_request)
+        adapters = self._adapters.resolve(asked)
         admit, jobs = self._model.engine.admission.admit, []
         for number, (prompt, its_params, its_priority) in enumerate(zip(prompts, each, priorities, strict=True)):
             try:
-                requests = admit([prompt.tokens], its_params, priority=its_priority, cache_salt=prompt.cache_salt)
+                salt, adapter = prompt.cache_salt, adapters[number]
+                requests = admit([prompt.tokens], its_params, priority=its_priority, cache_salt=salt, adapter=adapter)
                 if its_params.structured_outputs is not None:
                     requests = constrain(requests, its_params.structured_outputs, self._model)
                 exchange = Exchange((its_params.extra_args or {}).get("kv_transfer_params", {}))
                 self._model.engine.connections.check(exchange, 1)
             except InvalidRequest as error:
                 raise InvalidRequest(f"{error} (at index {number})", error.field) from None
-            jobs.append(Job(str(next(self._ids)), prompt, requests, exchange))
+            jobs.append(Job(str(next(self._ids)), prompt, requests, exchange, asked[number]))
 
         def start() -> None:
             for job in jobs:
@@ -230,14 +250,14 @@ class LLM:
 
 
 def _refuse(others: Mapping[str, object]) -> None:
-    """vLLM's other arguments, such as `lora_request`, pass only if they ask for nothing."""
+    """vLLM's other arguments, such as `tokenization_kwargs`, pass only if they ask for nothing."""
     for name, value in others.items():
         if value is not None and value is not False:
             raise InvalidRequest(f"monoserve does not support `{name}` here; remove it", name)
 
 
 def _for_each(given: Any, prompts: Sequence[object], name: str, check: Callable[[Any], T]) -> list[T]:
-    if not isinstance(given, Sequence) and not getattr(given, "ndim", 0):
+    if isinstance(given, str) or (not isinstance(given, Sequence) and getattr(given, "ndim", 0) == 0):
         return [check(given)] * len(prompts)
     if len(given) != len(prompts):
         raise InvalidRequest(f"there are {len(prompts)} prompts but {len(given)} of {name}", name)

@@ -12,6 +12,18 @@ from bench.checkpoint import write_tokenizer
 VOCAB = 400
 EOS = VOCAB - 1
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+USUAL = {
+    "Qwen3Moe": {"num_experts": 16, "num_experts_per_tok": 3, "moe_intermediate_size": 48, "norm_topk_prob": True},
+    "Mixtral": {"num_local_experts": 4},
+    "Gemma3Text": {
+        "head_dim": 32,
+        "query_pre_attn_scalar": 20,
+        "tie_word_embeddings": True,
+        "num_hidden_layers": 3,
+        "sliding_window": 40,
+        "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+    },
+}
 
 
 def make_checkpoint(folder, architecture="Llama", stored=torch.float32, seed=0, **overrides):
@@ -19,13 +31,13 @@ def make_checkpoint(folder, architecture="Llama", stored=torch.float32, seed=0, 
     sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 1024}
     sizes |= {"bos_token_id": None, "eos_token_id": EOS, "tie_word_embeddings": False}
     torch.manual_seed(seed)
-    model = transformers.AutoModelForCausalLM.from_config(
-        getattr(transformers, f"{architecture}Config")(**sizes | overrides)
-    )
+    config = getattr(transformers, f"{architecture}Config")(**sizes | USUAL.get(architecture, {}) | overrides)
+    model = transformers.AutoModelForCausalLM.from_config(config)
     # transformers starts norms at one and biases at zero, which would hide their being skipped.
     for name, parameter in model.named_parameters():
-        spread = 0.2 if parameter.dim() == 1 else 1.3 / parameter.shape[1] ** 0.5
-        parameter.data.normal_(1 if name.endswith("norm.weight") else 0, spread)
+        spread = 0.2 if parameter.dim() == 1 else 1.3 / parameter.shape[-1] ** 0.5
+        is_gain = name.endswith("norm.weight") and not architecture.startswith("Gemma")  # which adds the one itself
+        parameter.data.normal_(1 if is_gain else 0, spread)
     model.to(stored).save_pretrained(folder, max_shard_size="150KB")
     write_tokenizer(folder, VOCAB)
     return folder

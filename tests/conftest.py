@@ -55,6 +55,12 @@ def editable(tiny, tmp_path):
     return shutil.copytree(tiny, tmp_path / "model")
 
 
+@pytest.fixture
+def with_fp8(monkeypatch):
+    """A CPU then holds FP8 and quantises activations as a GPU does, through the twins."""
+    monkeypatch.setattr("monoserve_kernels.fp8.has_fp8", lambda device: True)
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param

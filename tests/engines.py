@@ -3,6 +3,8 @@
 import asyncio
 from dataclasses import dataclass, field
 
+import torch
+
 from monoserve.core.flags import make_settings
 from monoserve.core.sampling import SamplingParams
 from monoserve.engine.loading import load_model
@@ -22,10 +24,10 @@ class Output:
     num_cached: int = 0
 
 
-async def generate(engine, prompt, priority=0, cache_salt="", grammar=None, **params):
+async def generate(engine, prompt, priority=0, cache_salt="", grammar=None, adapter=None, **params):
     params = SamplingParams(**{"temperature": 0, "ignore_eos": True} | params)
     output = Output()
-    requests = engine.admission.admit([prompt], params, priority=priority, cache_salt=cache_salt)
+    requests = engine.admission.admit([prompt], params, priority=priority, cache_salt=cache_salt, adapter=adapter)
     with engine.generate(engine.admission.constrain(requests, grammar) if grammar else requests) as stream:
         async for deltas in stream:
             for _, delta in deltas:
@@ -52,3 +54,11 @@ def run(engine, *rounds):
     outputs = asyncio.run(main())
     assert not any(engine.scheduler.pool.holders)
     return outputs
+
+
+def score(engine, prompts, max_tokens=12):
+    """Each prompt with its greedy output, and the logprobs of all their tokens but the first ones."""
+    jobs = [{"prompt": prompt, "max_tokens": max_tokens, "logprobs": 0, "prompt_logprobs": 0} for prompt in prompts]
+    [outputs] = run(engine, jobs)
+    logprobs = [entry.logprob for output in outputs for entry in output.prompt_logprobs + output.logprobs]
+    return [prompt + output.tokens for prompt, output in zip(prompts, outputs, strict=True)], torch.tensor(logprobs)

@@ -181,7 +181,7 @@ def test_a_dead_engine_fails_open_and_new_requests(tiny, loop, message):
 
 def test_a_device_fault_stops_the_engine(tiny):
     engine = load(tiny).engine
-    engine.runner._decode = lambda size: 1 / 0
+    engine.runner._graphs[False] = engine.runner._graphs[False]._replace(decode=lambda size: 1 / 0)
 
     async def main():
         async with engine.running():

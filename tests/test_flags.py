@@ -62,7 +62,7 @@ def test_the_command_line_beats_the_file_which_beats_the_environment(tmp_path, m
         ("m --port http", "--port cannot be 'http'"),
         ("m --hf-overrides {a}", "--hf-overrides cannot be"),
         ("m --max-model-length 5", "did you mean --max-model-len"),
-        ("m --enable-lora", "no setting --enable-lora"),
+        ("m --enable-eplb", "no setting --enable-eplb"),
         ("m --config nowhere.yaml", "cannot read nowhere.yaml"),
     ],
 )

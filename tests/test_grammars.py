@@ -142,7 +142,8 @@ def test_a_grammar_that_fails_half_way_fails_alone(tiny, reference, device):
 
 def test_masks_are_written_off_the_loop_while_the_forward_pass_runs(tiny, monkeypatch):
     model = load(tiny)
-    step, write = model.engine.runner._decode, MaskWriter.write
+    graphs = model.engine.runner._graphs
+    step, write = graphs[False].decode, MaskWriter.write
     forwards, threads = threading.Semaphore(0), set()
 
     def forward(size):
@@ -154,7 +155,7 @@ def test_masks_are_written_off_the_loop_while_the_forward_pass_runs(tiny, monkey
         threads.add(threading.current_thread())
         return write(self, guides, rows)
 
-    monkeypatch.setattr(model.engine.runner, "_decode", forward)
+    graphs[False] = graphs[False]._replace(decode=forward)
     monkeypatch.setattr(MaskWriter, "write", write_after_forward)
     [[output]] = run(model.engine, [{"prompt": [1], "grammar": compiled(model, regex="a{5}")}])
     assert len(output.tokens) == 6 and threading.main_thread() not in threads

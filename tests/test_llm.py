@@ -101,10 +101,10 @@ def test_bad_input_is_refused_whole(slow, tiny):
     ]:
         with pytest.raises(InvalidRequest, match=words):
             slow.enqueue(prompts, params)
-    with pytest.raises(InvalidRequest, match="lora_request"):
-        slow.enqueue("a", lora_request="adapter")
+    with pytest.raises(InvalidRequest, match="tokenization_kwargs"):
+        slow.enqueue("a", tokenization_kwargs={"truncation": True})
     assert slow.wait_for_completion() == []
-    assert len(slow.generate(["a", "b"], greedy(1), priority=np.arange(2), lora_request=None)) == 2
+    assert len(slow.generate(["a", "b"], greedy(1), priority=np.arange(2), tokenization_kwargs=None)) == 2
     for fields in ({"temperature": "1"}, {"stop": [1]}, {"seed": 0.5}, {"logit_bias": {"1": 1}}, {"n": None}):
         with pytest.raises(InvalidRequest, match="cannot be"):
             SamplingParams(**fields)

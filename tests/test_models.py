@@ -3,21 +3,29 @@
 import json
 import math
 import os
+from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 from bench.checkpoint import SHAPES, write_checkpoint
 from monoserve.core.errors import StartupError
 from monoserve.device.streams import Streams
 from monoserve.models import shards
-from monoserve.models.config import read_config
+from monoserve.models.config import ARCHITECTURES, read_config
+from monoserve.models.weight import Weight
 from tests.checkpoints import Reference, edit_json, make_checkpoint, random_tokens
-from tests.engines import load, run
+from tests.engines import load, run, score
+from tests.quantized import read_all
 
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
 YARN = {"factor": 4.0, "original_max_position_embeddings": 256}
+GEMMA_ROPES = {
+    "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 7e4},
+    "sliding_attention": {"rope_type": "default", "rope_theta": 300.0},
+}
 
 
 def rope(kind, **values):
@@ -34,6 +42,12 @@ MODELS = {
     "qwen2-yarn": ("Qwen2", rope("yarn", **YARN)),
     "qwen3": ("Qwen3", {"head_dim": 32, "tie_word_embeddings": True}),
     "qwen3-yarn": ("Qwen3", rope("yarn", **YARN, beta_fast=8, truncate=False, mscale=2.0, mscale_all_dim=1.0)),
+    "mistral-window": ("Mistral", {"sliding_window": 48, "head_dim": 96}),
+    "qwen2-window": ("Qwen2", {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1}),
+    "qwen3-moe": ("Qwen3Moe", {"head_dim": 64}),
+    "qwen3-moe-partly": ("Qwen3Moe", {"num_hidden_layers": 3, "mlp_only_layers": [1], "norm_topk_prob": False}),
+    "mixtral": ("Mixtral", {"sliding_window": 100, "head_dim": 80}),
+    "gemma3": ("Gemma3Text", {"head_dim": 256, "tie_word_embeddings": False, "rope_parameters": GEMMA_ROPES}),
 }
 
 
@@ -68,14 +82,23 @@ def check_half_precision(folder, dtype, device, prompts, **settings):
         peer_errors.append(theirs - truth)
     ours, theirs = torch.cat(our_errors).abs(), torch.cat(peer_errors).abs()
     print(f"mean logprob error: ours {ours.mean():.4f}, transformers {theirs.mean():.4f}")
-    assert ours.mean() <= 2 * theirs.mean()
-    assert ours.max() <= 2 * theirs.max()
-    assert our_errors[0][-8:].abs().mean() <= 2 * theirs.mean(), "the last few streams have kernels of their own"
+    last = our_errors[0][-8:].abs()  # the last few streams have kernels of their own
+    if read_config(folder, {}).variant.mixture:  # a close call between experts makes a rare, large error in either
+        assert all(ours.quantile(share) <= 2 * theirs.quantile(share) for share in (0.5, 0.75))
+        assert last.median() <= 2 * theirs.mean()
+    else:
+        assert max(ours.mean(), last.mean()) <= 2 * theirs.mean()
+        assert ours.max() <= 2 * theirs.max()
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_half_precision(tmp_path, device, dtype):
-    folder = make_checkpoint(tmp_path, "Qwen3", getattr(torch, dtype))
+@pytest.mark.parametrize("architecture", ["Qwen3", "Qwen3Moe", "Mixtral", "Gemma3Text"])
+def test_half_precision(tmp_path, device, dtype, architecture):
+    folder = make_checkpoint(tmp_path, architecture, getattr(torch, dtype))
+    if (architecture, dtype) == ("Gemma3Text", "float16"):
+        with pytest.raises(StartupError, match="overflows --dtype float16"):
+            load(folder, dtype=dtype)
+        return
     check_half_precision(folder, dtype, device, [random_tokens(length, length) for length in (3, 90, 400)])
 
 
@@ -124,12 +147,12 @@ def test_a_missing_rope_theta_is_announced(editable, caplog):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel.*LlamaForCausalLM, Mistral.*Qwen2.*Qwen3"),
+        ({"architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel.*LlamaForCausalLM, Mistral.*Qwen3Moe"),
         (rope("longrope", factor=2), "llama3 and yarn.*longrope"),
         (rope("linear"), "needs a `factor`"),
         ({"rope_parameters": ..., "rope_scaling": {"factor": 2}}, "rope_type"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantised"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantised with awq"),
         ({"hidden_act": "gelu"}, "only silu"),
         ({"rms_norm_eps": ...}, "rms_norm_eps"),
         ({"num_key_value_heads": 3}, "multiple of the KV heads"),
@@ -180,7 +203,7 @@ def test_weights_are_read_in_pieces_and_converted(tmp_path, monkeypatch, device)
     save_file(stored, tmp_path / "model.safetensors")
     index = shards.index_shards([tmp_path / "model.safetensors"])
     read = {name: torch.empty(7, 31, device=device) for name in stored}
-    targets, stream = [(index[name], read[name]) for name in stored], Streams.on(torch.device(device)).copy
+    targets, stream = [(index[name], Weight(read[name])) for name in stored], Streams.on(torch.device(device)).copy
     shards.read_into(targets, stream)
     assert all(torch.equal(read[name].cpu(), stored[name].float()) for name in stored)
     os.truncate(tmp_path / "model.safetensors", 900)
@@ -188,13 +211,63 @@ def test_weights_are_read_in_pieces_and_converted(tmp_path, monkeypatch, device)
         shards.read_into(targets, stream)
 
 
-def test_the_context_stays_within_a_sliding_window(tmp_path, caplog):
-    folder = make_checkpoint(tmp_path, "Mistral", sliding_window=48)
-    [[output]] = run(load(folder).engine, [{"prompt": [5, 6, 7], "max_tokens": None}])
-    assert output.tokens == Reference(folder).greedy([5, 6, 7], 45)
-    assert "sliding window of 48" in caplog.text
-    with pytest.raises(StartupError, match="sliding window"):
-        load(folder, max_model_len=49)
+def test_gemma_3_with_images_is_served_as_text(tmp_path):
+    text = make_checkpoint(tmp_path / "text", "Gemma3Text", rope_parameters=GEMMA_ROPES)
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.Gemma3Config(text_config=Reference(text).model.config, vision_config=vision)
+    whole, folder = transformers.Gemma3ForConditionalGeneration(config), tmp_path / "whole"
+    whole.model.language_model.load_state_dict(Reference(text).model.model.state_dict())
+    whole.save_pretrained(folder)
+    prompt = random_tokens(90)
+    [[output]] = run(load(folder, tokenizer=str(text)).engine, [{"prompt": prompt, "logprobs": 0}])
+    ours = torch.tensor([entry.logprob for entry in output.logprobs])
+    torch.testing.assert_close(ours, Reference(text).score(prompt + output.tokens)[-16:], atol=1e-4, rtol=0)
+
+
+def test_gemma_3_in_the_older_and_shorter_config_form(tmp_path):
+    text = {"hidden_size": 2560, "intermediate_size": 10240, "num_hidden_layers": 34, "sliding_window": 1024}
+    text |= {"model_type": "gemma3_text", "rope_scaling": {"factor": 8.0, "rope_type": "linear"}}
+    older = {"architectures": ["Gemma3ForConditionalGeneration"], "model_type": "gemma3", "text_config": text}
+    (tmp_path / "config.json").write_text(json.dumps(older | {"eos_token_id": [1, 106]}))
+    ours = read_config(tmp_path, {})
+    transformers.AutoConfig.from_pretrained(tmp_path).save_pretrained(tmp_path)
+    assert "layer_types" in (tmp_path / "config.json").read_text()
+    assert read_config(tmp_path, {}) == ours
+    assert (ours.rope_of(False).factor, ours.rope_of(True).factor, len(ours.variant.sliding_layers)) == (8, None, 29)
+    assert ours.max_positions == 131072
+
+
+@pytest.mark.parametrize(
+    ("architecture", "changes", "message"),
+    [
+        ("Gemma3Text", {"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
+        ("Gemma3Text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("Gemma3Text", {"layer_types": ["linear_attention"] * 3}, "layer_types"),
+        ("Mixtral", {"num_experts_per_tok": 5}, "5 of 4 experts"),
+        ("Mixtral", {"num_local_experts": 5}, "lacks .*experts.4"),
+        ("Mixtral", {"sliding_window": "wide"}, "sliding_window"),
+        ("Qwen3Moe", {"moe_intermediate_size": ...}, "moe_intermediate_size"),
+    ],
+)
+def test_refused_variants(tmp_path, architecture, changes, message):
+    edit_json(make_checkpoint(tmp_path, architecture) / "config.json", **changes)
+    with pytest.raises(StartupError, match=message):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize("architecture", ["Qwen3Moe", "Mixtral"])
+def test_experts_may_be_stored_as_one_tensor(tmp_path, architecture):
+    reference = Reference(make_checkpoint(tmp_path, architecture))
+    separate = read_all(tmp_path)
+    for old in tmp_path.glob("model*"):
+        old.unlink()
+    save_file(stored := reference.model.state_dict(), tmp_path / "model.safetensors")
+    assert any(tensor.dim() == 3 for tensor in stored.values())
+    [[output]] = run(load(tmp_path).engine, [{"prompt": [1, 2]}])
+    assert output.tokens == reference.greedy([1, 2], 16)
+    save_file(stored | separate, tmp_path / "model.safetensors")
+    with pytest.raises(StartupError, match="given twice"):
+        load(tmp_path)
 
 
 def test_the_context_shrinks_to_the_pool_unless_it_was_asked_for(tiny, caplog):
@@ -228,3 +301,12 @@ def test_every_eos_stops_unless_ignored(editable, file, changes):
     [[stopped, ignored]] = run(load(editable).engine, [job | {"ignore_eos": False}, job])
     assert (stopped.tokens, stopped.finish_reason) == ([7], "stop")
     assert (ignored.tokens, ignored.finish_reason) == ([7, 7, 7], "length")
+
+
+def test_the_manuals_new_architecture(tmp_path, monkeypatch):
+    manual = (Path(__file__).parents[1] / "docs/models.md").read_text()
+    exec(manual.split("```python")[1].split("```")[0], granite := {})
+    monkeypatch.setitem(ARCHITECTURES, "GraniteForCausalLM", granite["ARCHITECTURE"])
+    folder = make_checkpoint(tmp_path, "Granite", embedding_multiplier=3.0, attention_multiplier=0.4)
+    [text], ours = score(load(folder).engine, [random_tokens(30)])
+    torch.testing.assert_close(ours, Reference(folder).score(text), atol=1e-4, rtol=0)

@@ -7,6 +7,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
+from monoserve.core.adapter import Adapter, AdapterId, AdapterSource
 from monoserve.core.capacity import Capacity
 from monoserve.core.plan import StepResult
 from monoserve.core.request import Request
@@ -17,6 +18,7 @@ from monoserve.scheduler.sequence import State
 
 BLOCK = 4
 STOP = 0
+A, B, C = (Adapter(AdapterId(name, 1, name.encode()), AdapterSource(name, ""), None) for name in "ABC")
 
 
 def next_token(context):
@@ -34,13 +36,18 @@ def make_request(prompt, max_tokens=4, scored=False, **fields):
     return Request(prompt, SamplingParams(prompt_logprobs=0 if scored else None), max_tokens, **fields)
 
 
+def realm(request):
+    """What its KV depends on, besides the tokens."""
+    return request.cache_salt, request.adapter
+
+
 class Harness:
-    def __init__(self, blocks=8, seqs=4, budget=16, captures=False, has_tier=False, **options):
+    def __init__(self, blocks=8, seqs=4, budget=16, captures=False, has_tier=False, slots=2, **options):
         self.capacity = Capacity(blocks * BLOCK, blocks, BLOCK, seqs, budget, 20)
-        self.scheduler = Scheduler(self.capacity, SchedulerSettings(**options), captures)
-        self.sequences, self.in_flight = [], collections.deque()
+        self.scheduler = Scheduler(self.capacity, SchedulerSettings(**options), captures, slots)
+        self.num_slots, self.sequences, self.in_flight = slots, [], collections.deque()
         self.delivered, self.finished, self.aborted = collections.defaultdict(list), {}, set()
-        self.rows, self.kv = {}, {}
+        self.rows, self.kv, self.slots = {}, {}, {}
         self.reads, self.leases = [], []  # what a connector holds: each is a sequence and blocks
         self.ring, self.spans, self.states = {}, [], collections.defaultdict(list)
         self.cached, self.tier, self.recalls = set(), {}, []
@@ -112,7 +119,7 @@ class Harness:
         is_wanted = sequence.state is State.LOADING and sequence.num_offered
         for number, (block, offset) in enumerate(itertools.product(blocks, range(BLOCK))):
             position = sequence.num_published * BLOCK + number
-            right = (sequence.request.cache_salt, sequence.request.prompt[: position + 1])
+            right = (realm(sequence.request), sequence.request.prompt[: position + 1])
             is_leased = position < len(sequence.request.prompt)
             self.kv[block, offset] = right if is_good and is_wanted and is_leased else "garbage"
         self.scheduler.release(blocks)
@@ -128,7 +135,7 @@ class Harness:
         assert len(blocks) == sequence.num_prompt_blocks
         for position in range(len(sequence.request.prompt)):
             slot = blocks[position // BLOCK], position % BLOCK
-            assert self.kv[slot] == (sequence.request.cache_salt, sequence.request.prompt[: position + 1])
+            assert self.kv[slot] == (realm(sequence.request), sequence.request.prompt[: position + 1])
         self.scheduler.release(blocks)
 
     def commit(self, failed=frozenset()):
@@ -136,7 +143,9 @@ class Harness:
         plan, _ = self.in_flight.popleft()
         for arrival in plan.arrivals:
             tokens = [*arrival.request.prompt, *arrival.output]
-            self.rows[arrival.row] = [tokens, list(arrival.blocks), arrival.num_computed, arrival.request.cache_salt]
+            self.rows[arrival.row] = [tokens, list(arrival.blocks), arrival.num_computed, arrival]
+            if arrival.request.adapter:
+                self.slots[arrival.adapter_slot] = arrival.request.adapter
         for new in plan.new_blocks:
             assert new.index == len(self.rows[new.row][1])
             self.rows[new.row][1].append(new.block)
@@ -163,11 +172,16 @@ class Harness:
         self.scheduler.captured.clear()
 
     def compute(self, row, count):
-        tokens, blocks, start, salt = self.rows[row]
+        tokens, blocks, start, arrival = self.rows[row]
+        assert self.slots.get(arrival.adapter_slot) is arrival.request.adapter, "its slot holds another adapter"
+        assert -1 <= arrival.adapter_slot < self.num_slots
         self.rows[row][2] = end = start + count
         assert end <= len(tokens)
         for position in range(end):
-            slot, contents = (blocks[position // BLOCK], position % BLOCK), (salt, tokens[: position + 1])
+            slot, contents = (
+                (blocks[position // BLOCK], position % BLOCK),
+                (realm(arrival.request), tokens[: position + 1]),
+            )
             if position >= start:
                 leases = sum(slot[0] in held and position >= len(s.request.prompt) for s, held in self.leases)
                 assert self.scheduler.pool.holders[slot[0]] == 1 + leases, "a shared block was written"
@@ -213,6 +227,7 @@ class SchedulerMachine(RuleBasedStateMachine):
         scheduling_policy=st.sampled_from(["fcfs", "priority"]),
         captures=st.booleans(),
         has_tier=st.booleans(),
+        slots=st.integers(1, 2),
     )
     def start(self, **options):
         if options["captures"]:  # as start-up makes it; otherwise those that stood still might not all fit in a step
@@ -230,6 +245,7 @@ class SchedulerMachine(RuleBasedStateMachine):
         scored=st.booleans(),
         priority=st.integers(-1, 1),
         cache_salt=st.sampled_from(["", "", "salt"]),
+        adapter=st.sampled_from([None, None, None, A, B, C]),
         stop_tokens=st.sampled_from([frozenset(), frozenset([STOP])]),
         connector=st.sampled_from([None, None, "seeks", "keeps", "saves", "saves output"]),
     )
@@ -485,3 +501,60 @@ def test_no_block_is_cached_after_one_that_a_failure_took_out():
     harness.commit(failed=frozenset([1]))
     harness.drain()
     assert sorted(harness.finished.values()) == ["error", "length"] and not harness.scheduler.pool.cached
+
+
+def test_others_pass_a_sequence_that_waits_for_a_slot_but_one_adapter_drains():
+    harness = Harness(blocks=64, seqs=8)
+    for adapter in (A, A, B):
+        harness.add(make_request([1], 20, adapter=adapter))
+    harness.step()
+    lacking, draining, staying, base = (harness.add(make_request([2], 40, adapter=each)) for each in (C, B, A, None))
+    harness.step()
+    assert [each.state for each in (lacking, draining, staying, base)] == [State.WAITING] * 2 + [State.RUNNING] * 2
+    assert harness.scheduler.adapter_names == ({"A", "B"}, {"B", "C"})
+    while lacking.state is State.WAITING:
+        harness.step()
+    assert (draining.state, staying.state) == (State.WAITING, State.RUNNING)
+    harness.drain()
+    assert len(harness.finished) == 7
+
+
+def test_busy_adapters_do_not_starve_another():
+    harness = Harness(blocks=256, seqs=32, budget=64)
+    for step in range(30):
+        for adapter in (A, B, None):
+            harness.add(make_request([1, step], 6, adapter=adapter))
+        if step == 10:
+            rare = harness.add(make_request([3], 2, adapter=C))
+        harness.step()
+    assert harness.finished[rare] == "length"
+
+
+def test_adapters_that_alternate_in_the_queue_still_run_in_batches():
+    harness = Harness(blocks=64, seqs=8, slots=1)
+    first = [harness.add(make_request([1], 5, adapter=adapter)) for adapter in [A, B] * 4]
+    harness.step()
+    assert [each.state for each in first] == [State.RUNNING, State.WAITING] * 4
+    late = harness.add(make_request([1], 5, adapter=A))
+    while first[1].state is State.WAITING:
+        harness.step()
+    assert [each.state for each in (*first[1::2], late)] == [State.RUNNING] * 4 + [State.WAITING]
+
+
+def test_an_adapter_comes_back_to_the_slot_that_it_had():
+    harness, slots = Harness(), []
+    for adapter in (A, B, B, A, C, A):
+        harness.add(make_request([1], 1, adapter=adapter))
+        slots.append(harness.plan().arrivals[0].adapter_slot)
+        harness.drain()
+    assert slots == [0, 1, 1, 0, 1, 0]
+
+
+def test_a_long_queue_for_a_slot_is_not_walked_in_every_step(monkeypatch):
+    harness = Harness(blocks=64, slots=1)
+    for adapter in [A] + [B] * 500:
+        harness.add(make_request([1], 20, adapter=adapter))
+    looks, pop = [], harness.scheduler._waiting.pop
+    monkeypatch.setattr(harness.scheduler._waiting, "pop", lambda **options: looks.append(1) or pop(**options))
+    assert len(harness.plan().rows) == 1
+    assert len(looks) == 3

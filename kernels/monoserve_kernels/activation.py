@@ -1,4 +1,4 @@
-"""The gated activation of the MLP: silu(gate) * up."""
+"""The gated activation of the MLP."""
 
 from __future__ import annotations
 
@@ -6,11 +6,22 @@ import torch
 from torch import Tensor
 
 from monoserve_kernels.launch import launch, release_next, wait_for_previous
-from monoserve_kernels.operation import Operation, Pointer, ceil_div, jit, tl
+from monoserve_kernels.operation import Operation, Pointer, Value, ceil_div, jit, tl
+from monoserve_kernels.projection import Gate
 
 
 @jit()
-def _gated_silu(gate_up: Pointer, out: Pointer, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
+def gated(gate: Value, up: Value, GATE: tl.constexpr) -> Value:
+    """Both are float32. GELU's (1 + tanh(z)) / 2 is the sigmoid of 2z."""
+    if GATE == "gelu":
+        opening = tl.sigmoid(gate * (1.5957691216057308 + 0.07135481627260025 * gate * gate))
+    else:
+        opening = tl.sigmoid(gate)
+    return gate * opening * up
+
+
+@jit()
+def _activate(gate_up: Pointer, out: Pointer, GATE: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
     release_next()
     wait_for_previous()
     token = tl.program_id(0).to(tl.int64)
@@ -18,18 +29,24 @@ def _gated_silu(gate_up: Pointer, out: Pointer, WIDTH: tl.constexpr, BLOCK: tl.c
     inside = column < WIDTH
     gate = tl.load(gate_up + token * 2 * WIDTH + column, mask=inside, other=0.0).to(tl.float32)
     up = tl.load(gate_up + token * 2 * WIDTH + WIDTH + column, mask=inside, other=0.0).to(tl.float32)
-    tl.store(out + token * WIDTH + column, gate * tl.sigmoid(gate) * up, mask=inside)
+    tl.store(out + token * WIDTH + column, gated(gate, up, GATE), mask=inside)
 
 
-def _launch(gate_up: Tensor, out: Tensor) -> None:
+def _launch(gate_up: Tensor, gate: Gate, out: Tensor) -> None:
     tokens, width = out.shape
-    launch(_gated_silu, (tokens, ceil_div(width, 1024)), gate_up, out, width, 1024)
+    launch(_activate, (tokens, ceil_div(width, 1024)), gate_up, out, gate, width, 1024)
 
 
-def _twin(gate_up: Tensor, out: Tensor) -> None:
+def activated(gate_up: Tensor, gate: Gate) -> Tensor:
+    """In torch, to float32."""
+    first, up = gate_up.float().chunk(2, dim=-1)
+    functions = torch.nn.functional
+    return (functions.gelu(first, approximate="tanh") if gate == "gelu" else functions.silu(first)) * up
+
+
+def _twin(gate_up: Tensor, gate: Gate, out: Tensor) -> None:
     """`gate_up` is [tokens, 2 * width], the gate first; `out` is [tokens, width]."""
-    gate, up = gate_up.float().chunk(2, dim=-1)
-    torch.mul(torch.nn.functional.silu(gate), up, out=out)
+    out.copy_(activated(gate_up, gate))
 
 
-gated_silu = Operation(_launch, _twin)
+activate = Operation(_launch, _twin)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from monoserve_kernels.attention_work import ITEM_WIDTH, AttentionWork
+from monoserve_kernels.fp8 import as_stored, widen
 from monoserve_kernels.launch import is_hopper, launch, release_next, wait_for_previous
 from monoserve_kernels.operation import Operation, Pointer, TensorDescriptor, Value, ceil_div, jit, power_of_2, tl
 from monoserve_kernels.state import Batch, RequestTable, members, pool_rows
@@ -29,6 +30,7 @@ def add_tile(
     query: Value, keys: Value, values: Value, visible: Value, scale: Value, top: Value, total: Value, weighted: Value
 ) -> Value:
     """One round of the running softmax, in base 2."""
+    keys, values = widen(keys, query.dtype), widen(values, query.dtype)
     scores = tl.dot(query, keys.T, input_precision="ieee")
     if visible is not None:
         scores = tl.where(visible, scores, float("-inf"))
@@ -60,6 +62,7 @@ def _attend(
     DIM: tl.constexpr,
     DIM_BLOCK: tl.constexpr,
     KV_TILE: tl.constexpr,
+    WINDOW: tl.constexpr,
     ITEM: tl.constexpr,
     ROWS: tl.constexpr,
     WIDE: tl.constexpr,
@@ -104,15 +107,19 @@ def _attend(
                 if masked and not WIDE:  # a whole tile would be a tenth more to read, at a context of 300
                     source_rows = pool + at.to(tl.int64) * DIM + tl.arange(0, KV_TILE)[:, None] * DIM + column
                     written &= column < DIM
-                    keys = tl.load(source_rows, mask=written, other=0.0, cache_modifier=".cg")
+                    keys = tl.load(source_rows, mask=written, other=0, cache_modifier=".cg")
                     source_rows += KV_HEADS * BLOCK_SIZE * DIM
-                    values = tl.load(source_rows, mask=written, other=0.0, cache_modifier=".cg")
+                    values = tl.load(source_rows, mask=written, other=0, cache_modifier=".cg")
                 else:
                     keys = tiles.load([at, 0])
                     values = tiles.load([at + KV_HEADS * BLOCK_SIZE, 0])
                     if masked:
-                        values = tl.where(written, values, 0.0)
-                visible = seen[None, :] <= (position + row // GROUP)[:, None] if masked else None
+                        values = tl.where(written, values, tl.zeros_like(values))
+                asking = (position + row // GROUP)[:, None]
+                if WINDOW:
+                    visible = (seen[None, :] <= asking) & (seen[None, :] > asking - WINDOW)
+                else:
+                    visible = seen[None, :] <= asking if masked else None
                 top, total, weighted = add_tile(query, keys, values, visible, scale, top, total, weighted)
 
         total = tl.where(total == 0, 1.0, total)
@@ -187,7 +194,7 @@ def merge_splits(out: Tensor, work: AttentionWork) -> None:
 def pool_descriptor(pool: Tensor, kv_tile: int) -> Value:
     """The pool as [every token of every head, head size]. It loads by TMA on Hopper. Its row index is 32 bits."""
     dim = pool.shape[-1]
-    return TensorDescriptor.from_tensor(pool.view(-1, dim), [kv_tile, max(16, power_of_2(dim))])
+    return TensorDescriptor.from_tensor(as_stored(pool).view(-1, dim), [kv_tile, max(16, power_of_2(dim))])
 
 
 def _launch(
@@ -200,10 +207,10 @@ def _launch(
         launch(
             _attend,
             (kv_heads, programs),
-            *(qkv, pool, tiles, out, items, work.counts, work.partial_sums, work.partial_weights),
-            *(table.blocks, table.blocks.shape[1], layer, math.log2(math.e) / math.sqrt(dim)),
+            *(qkv, as_stored(pool), tiles, out, items, work.counts, work.partial_sums, work.partial_weights),
+            *(table.blocks, table.blocks.shape[1], layer, math.log2(math.e) * work.scale),
             *(layers, kv_heads, work.group, block_size, dim, tiles.block_shape[1], work.kv_tile),
-            *(ITEM_WIDTH, rows, wide),
+            *(work.window, ITEM_WIDTH, rows, wide),
             num_warps=4 if wide else 2,
             num_stages=5 if wide and is_hopper() else 2,  # five hold two tiles, as their addresses are loaded too
         )
@@ -228,15 +235,21 @@ def _twin(
         firsts = torch.arange(0, padded, unit)
         pieces = pool_rows(pool, layer, table.blocks[rows, firsts // block_size], firsts % block_size) // unit
         pieces = pieces.permute(2, 0, 3, 1)  # K/V, member, KV head, piece
-        held = pool.view(-1, unit * dim).index_select(0, pieces.flatten()).view(2, len(runs), kv_heads, padded, dim)
+        held = as_stored(pool).view(-1, unit * dim).index_select(0, pieces.flatten())
+        held = held.view(2, len(runs), kv_heads, padded, dim)
         held[:, :, :, -unit:].masked_fill_((torch.arange(padded - unit, padded) >= lengths)[:, None, :, None], 0)
         places = starts + torch.arange(count)
-        visible = torch.arange(padded) <= (places - starts + lengths - count)[:, None, :, None]
+        asking = (places - starts + lengths - count)[:, None, :, None]
+        visible = torch.arange(padded) <= asking
+        if work.window:
+            visible &= torch.arange(padded) > asking - work.window
         queries = qkv[places, : out.shape[1]].transpose(1, 2).float()
         if count == 1:  # a KV head's query heads then serve as the rows of one product
             queries = queries.view(len(runs), kv_heads, -1, dim)
-        keys, values = held.float()
-        attended = torch.nn.functional.scaled_dot_product_attention(queries, keys, values, visible, enable_gqa=True)
+        keys, values = held.view(pool.dtype).float()
+        attended = torch.nn.functional.scaled_dot_product_attention(
+            queries, keys, values, visible, scale=work.scale, enable_gqa=True
+        )
         out[places] = attended.reshape(len(runs), -1, count, dim).transpose(1, 2).to(out.dtype)
 
 

@@ -4,7 +4,8 @@ A member whose queries fit one narrow tile (decoding, mostly) is bound by readin
 into even shares, and a member with more than one is split. Rounding up can add an item for each member, so the shares
 number `max_splits` for one member and one fewer for each further one, down to half. The members that are split then
 have at most `max_splits` items between them, which the buffers rely on. Any other member is bound by arithmetic, and
-gets a wide tile for each run of queries.
+gets a wide tile for each run of queries. Layers with a sliding window have a cut of their own, which leaves out the
+tiles that lie before it.
 
 An item is ITEM_WIDTH integers: first token in the batch, tokens, first position, table row, first KV tile, end KV tile,
 the number of splits of its member, and, if there are several, its place among the partial results.
@@ -28,6 +29,8 @@ ITEM_WIDTH = 8
 @dataclass(frozen=True)
 class AttentionWork:
     group: int  # query heads per KV head; a tile's rows are (token, head of the group) pairs
+    scale: float  # of the scores
+    window: int  # a token sees this many, itself included; 0 for all
     narrow_rows: int
     wide_rows: int
     kv_tile: int  # tokens of KV read at a time; divides the block size
@@ -52,6 +55,8 @@ class AttentionWork:
         max_members: int,
         max_tokens: int,
         multiprocessors: int,
+        scale: float | None = None,
+        window: int = 0,
     ) -> AttentionWork:
         group = heads // kv_heads
         roomy = head_size <= 128 and dtype.itemsize == 2  # else full tiles overflow shared memory
@@ -60,9 +65,11 @@ class AttentionWork:
         max_splits = min(64, max(4 * multiprocessors // kv_heads, 1))  # four programs fit a multiprocessor
         return cls(
             group=group,
+            scale=scale or head_size**-0.5,
+            window=window,
             narrow_rows=narrow_rows,
             wide_rows=wide_rows,
-            kv_tile=min(block_size, 64 if roomy else 32),
+            kv_tile=min(block_size, 64 if roomy else 32 if head_size * dtype.itemsize <= 512 else 16),
             max_splits=max_splits,
             counts=empty((3,), torch.int32),
             narrow=empty((max_members + max_splits, ITEM_WIDTH), torch.int32),
@@ -79,6 +86,15 @@ class AttentionWork:
     @property
     def wide_tokens(self) -> int:
         return self.wide_rows // self.group
+
+    def first_tile(self, position: int) -> int:
+        """The first KV tile that a query at this position sees."""
+        return max(position - self.window + 1, 0) // self.kv_tile if self.window else 0
+
+
+@jit()
+def _first_tile(position: Value, WINDOW: tl.constexpr, KV_TILE: tl.constexpr) -> Value:
+    return tl.maximum(position - WINDOW + 1, 0) // KV_TILE if WINDOW else 0
 
 
 @jit()
@@ -104,6 +120,7 @@ def _cut(
     NARROW: tl.constexpr,
     WIDE: tl.constexpr,
     KV_TILE: tl.constexpr,
+    WINDOW: tl.constexpr,
     MAX_SPLITS: tl.constexpr,
     ITEM: tl.constexpr,
     MEMBERS: tl.constexpr,
@@ -113,7 +130,8 @@ def _cut(
     size = tl.load(batch.size)
     i = tl.arange(0, MEMBERS)
     tokens = tl.load(batch.starts + i + 1, mask=i < size, other=0) - tl.load(batch.starts + i, mask=i < size, other=0)
-    kv_tiles = tl.where(tokens <= NARROW, tl.cdiv(tl.load(batch.lengths + i, mask=i < size, other=0), KV_TILE), 0)
+    lengths = tl.load(batch.lengths + i, mask=i < size, other=0)
+    kv_tiles = tl.where(tokens <= NARROW, tl.cdiv(lengths, KV_TILE) - _first_tile(lengths - tokens, WINDOW, KV_TILE), 0)
     shares = tl.maximum(MAX_SPLITS + 1 - tl.sum((kv_tiles > 0).to(tl.int32)), (MAX_SPLITS + 1) // 2)
     share = tl.maximum(tl.cdiv(tl.sum(kv_tiles), shares), 1)
     splits = tl.cdiv(kv_tiles, share)
@@ -131,10 +149,13 @@ def _cut(
         j = tl.arange(0, 64)
         if count <= NARROW:
             first = tl.sum(tl.where(i < member, splits, 0))
-            end = tl.cdiv(length, KV_TILE)
-            n = tl.cdiv(end, share)
+            low = _first_tile(length - count, WINDOW, KV_TILE)
+            span = tl.cdiv(length, KV_TILE) - low
+            n = tl.cdiv(span, share)
             at = narrow + (first + j) * ITEM
-            _write_items(at, j < n, start, count, length - count, row, j * end // n, (j + 1) * end // n, n)
+            _write_items(
+                at, j < n, start, count, length - count, row, low + j * span // n, low + (j + 1) * span // n, n
+            )
             tl.store(at + 7, tl.sum(tl.where(i < member, splits * is_split, 0)) + j, mask=j < n)
             tl.store(merges + tl.sum(tl.where(i < member, is_split, 0)), first, mask=n > 1)
         else:
@@ -144,9 +165,9 @@ def _cut(
                 skip = (n - 1 - done - j) * WIDE  # the tile with the most KV to read goes first
                 held = tl.minimum(count - skip, WIDE)
                 position = length - count + skip
-                high = tl.cdiv(position + held, KV_TILE)
+                lows, highs = _first_tile(position, WINDOW, KV_TILE), tl.cdiv(position + held, KV_TILE)
                 at = wide + (first + done + j) * ITEM
-                _write_items(at, done + j < n, start + skip, held, position, row, 0, high, 1)
+                _write_items(at, done + j < n, start + skip, held, position, row, lows, highs, 1)
 
 
 def _launch(tokens: Tensor, batch: Batch, work: AttentionWork) -> None:
@@ -155,7 +176,7 @@ def _launch(tokens: Tensor, batch: Batch, work: AttentionWork) -> None:
         _cut,
         (min(tokens.shape[0], max_members),),
         *(batch, work.counts, work.narrow, work.wide, work.merges, work.narrow_tokens, work.wide_tokens),
-        *(work.kv_tile, work.max_splits, ITEM_WIDTH, power_of_2(max_members)),
+        *(work.kv_tile, work.window, work.max_splits, ITEM_WIDTH, power_of_2(max_members)),
         chained=False,
     )
 
@@ -163,7 +184,11 @@ def _launch(tokens: Tensor, batch: Batch, work: AttentionWork) -> None:
 def _twin(tokens: Tensor, batch: Batch, work: AttentionWork) -> None:
     """`tokens` is as for `gather_inputs`, which must have run."""
     runs = [(row, start, end - start, int(batch.lengths[i])) for i, (row, start, end) in enumerate(members(batch))]
-    kv_tiles = [ceil_div(length, work.kv_tile) for _, _, count, length in runs if count <= work.narrow_tokens]
+    kv_tiles = [
+        ceil_div(length, work.kv_tile) - work.first_tile(length - count)
+        for _, _, count, length in runs
+        if count <= work.narrow_tokens
+    ]
     shares = max(work.max_splits + 1 - len(kv_tiles), (work.max_splits + 1) // 2)
     share = max(ceil_div(sum(kv_tiles), shares), 1)
     narrow: list[tuple[int, ...]] = []
@@ -171,16 +196,19 @@ def _twin(tokens: Tensor, batch: Batch, work: AttentionWork) -> None:
     merges, place = [], 0
     for row, start, count, length in runs:
         if count <= work.narrow_tokens:
-            end = ceil_div(length, work.kv_tile)
-            n = ceil_div(end, share)
+            low = work.first_tile(length - count)
+            span = ceil_div(length, work.kv_tile) - low
+            n = ceil_div(span, share)
             merges += [len(narrow)] if n > 1 else []
             for j in range(n):
-                narrow.append((start, count, length - count, row, j * end // n, (j + 1) * end // n, n, place + j))
+                bounds = low + j * span // n, low + (j + 1) * span // n
+                narrow.append((start, count, length - count, row, *bounds, n, place + j))
             place += n if n > 1 else 0
         else:
             for skip in reversed(range(0, count, work.wide_tokens)):
                 held, position = min(count - skip, work.wide_tokens), length - count + skip
-                wide.append((start + skip, held, position, row, 0, ceil_div(position + held, work.kv_tile), 1))
+                bounds = work.first_tile(position), ceil_div(position + held, work.kv_tile)
+                wide.append((start + skip, held, position, row, *bounds, 1))
     work.counts.copy_(torch.tensor([len(narrow), len(wide), len(merges)]))
     work.narrow[: len(narrow)] = torch.tensor(narrow).view(-1, ITEM_WIDTH)
     work.wide[: len(wide), :7] = torch.tensor(wide).view(-1, 7)

@@ -12,7 +12,9 @@ from torch import Tensor
 
 from monoserve_kernels.attention import add_tile, key_row, merge_splits, paged_attention, pool_descriptor
 from monoserve_kernels.attention_work import ITEM_WIDTH, AttentionWork
+from monoserve_kernels.fp8 import as_stored, narrow, widen
 from monoserve_kernels.launch import launch, prefetch, release_next, wait_for_previous
+from monoserve_kernels.norm import gain_of
 from monoserve_kernels.operation import Operation, Pointer, Value, jit, tl
 from monoserve_kernels.rope import QKNorm, rope_and_store
 from monoserve_kernels.state import Batch, RequestTable
@@ -21,16 +23,16 @@ _CROWD = 128  # members. So many programs are short, and do best small: more of 
 
 
 @jit()
-def _rotation(cos_sin: Pointer, gain: Pointer, column: Value, DIM: tl.constexpr) -> Value:
+def _rotation(cos_sin: Pointer, norm: Value, weights: Pointer, column: Value, DIM: tl.constexpr) -> Value:
     """What an element is multiplied by, and what its partner in the other half of the head is."""
     inside = column < DIM
     low = column < DIM // 2
     pair = tl.where(low, column, column - DIM // 2)
     own = tl.load(cos_sin + pair, mask=inside, other=0.0)
     other = tl.load(cos_sin + DIM // 2 + pair, mask=inside, other=0.0) * tl.where(low, -1.0, 1.0)
-    if gain is not None:
-        own *= tl.load(gain + column, mask=inside, other=0.0)
-        other *= tl.load(gain + _partner(column, DIM), mask=inside, other=0.0)
+    if norm is not None:
+        own *= gain_of(tl.load(weights + column, mask=inside, other=0.0), norm)
+        other *= gain_of(tl.load(weights + _partner(column, DIM), mask=inside, other=0.0), norm)
     return own, other
 
 
@@ -45,7 +47,7 @@ def _rotate(x: Value, partner: Value, rotation: Value, norm: Value, DIM: tl.cons
     rotated = exact * rotation[0] + partner * rotation[1]
     if norm is not None:
         rotated *= tl.rsqrt(tl.sum(exact * exact, 1) / DIM + norm.eps)[:, None]
-    return rotated.to(x.dtype)
+    return rotated
 
 
 @jit("layer")
@@ -72,6 +74,7 @@ def _decode(
     DIM_BLOCK: tl.constexpr,
     ITEM_TILE: tl.constexpr,
     KV_TILE: tl.constexpr,
+    WINDOW: tl.constexpr,
     ITEM: tl.constexpr,
     ROWS: tl.constexpr,
     PREFETCH: tl.constexpr,
@@ -100,11 +103,13 @@ def _decode(
         value_at = key_at + KV_HEADS * BLOCK_SIZE * DIM
         offset = tl.arange(0, KV_TILE)
         old = start + offset < position
-        last_values = tl.load(value_at + offset[:, None] * DIM, mask=old[:, None] & in_head, other=0.0)
-        last_keys = tl.load(key_at + offset[:, None] * DIM, mask=old[:, None] & in_head, other=0.0)
+        if WINDOW:
+            old &= start + offset > position - WINDOW
+        last_values = tl.load(value_at + offset[:, None] * DIM, mask=old[:, None] & in_head, other=0)
+        last_keys = tl.load(key_at + offset[:, None] * DIM, mask=old[:, None] & in_head, other=0)
         angles = cos_sin + position.to(tl.int64) * DIM
-        query_rotation = _rotation(angles, None if norm is None else norm.query, column, DIM)
-        key_rotation = _rotation(angles, None if norm is None else norm.key, column, DIM)
+        query_rotation = _rotation(angles, norm, None if norm is None else norm.query, column, DIM)
+        key_rotation = _rotation(angles, norm, None if norm is None else norm.key, column, DIM)
         wait_for_previous()
 
         heads = qkv + token * (GROUP + 2) * KV_HEADS * DIM
@@ -120,11 +125,13 @@ def _decode(
             rows = key_row(own_blocks, early, layer, kv_head, SHAPE) + tl.arange(0, 2) * KV_HEADS * BLOCK_SIZE
             starts = pool + rows.to(tl.int64) * DIM
             prefetch(starts, KV_TILE * DIM * pool.dtype.element_ty.primitive_bitwidth // 8, early < start)
-        query = _rotate(query, query_partner, query_rotation, norm, DIM)
-        key = _rotate(key, key_partner, key_rotation, norm, DIM)
+        query = _rotate(query, query_partner, query_rotation, norm, DIM).to(query.dtype)
+        key = narrow(_rotate(key, key_partner, key_rotation, norm, DIM), pool.dtype.element_ty)
+        value = narrow(value, pool.dtype.element_ty)
         has_new = position < start + KV_TILE
         tl.store(key_at + (position - start) * DIM, key, mask=in_head & has_new)
         tl.store(value_at + (position - start) * DIM, value, mask=in_head & has_new)
+        key, value = widen(key, query.dtype), widen(value, query.dtype)
 
         top = tl.where(has_new, tl.sum(query.to(tl.float32) * key, 1) * scale, -1e30)
         total = tl.zeros([ROWS], tl.float32) + has_new.to(tl.float32)
@@ -134,7 +141,8 @@ def _decode(
             at = key_row(own_blocks, tile * KV_TILE, layer, kv_head, SHAPE)
             keys = tiles.load([at, 0])
             values = tiles.load([at + KV_HEADS * BLOCK_SIZE, 0])
-            top, total, weighted = add_tile(query, keys, values, None, scale, top, total, weighted)
+            visible = (tile * KV_TILE + offset > position - WINDOW)[None, :] if WINDOW else None
+            top, total, weighted = add_tile(query, keys, values, visible, scale, top, total, weighted)
 
         weighted /= total[:, None]
         target = out + (token * KV_HEADS + kv_head) * GROUP * DIM
@@ -165,11 +173,12 @@ def _launch(
     launch(
         _decode,
         (kv_heads, min(len(out) + work.max_splits, len(work.narrow))),
-        *(qkv, cos_sin, norm, pool, tiles, out, work.narrow, work.counts, work.partial_sums, work.partial_weights),
-        *(table.blocks, table.blocks.shape[1], layer, math.log2(math.e) / math.sqrt(dim)),
+        *(qkv, cos_sin, norm, as_stored(pool), tiles, out),
+        *(work.narrow, work.counts, work.partial_sums, work.partial_weights),
+        *(table.blocks, table.blocks.shape[1], layer, math.log2(math.e) * work.scale),
         *(layers, kv_heads, work.group, block_size, dim, tiles.block_shape[1], work.kv_tile, tiles.block_shape[0]),
-        *(ITEM_WIDTH, work.narrow_rows, prefetching),
-        num_warps=warps if work.narrow_rows * dim * pool.itemsize <= 4096 else 4,  # larger sums need more registers
+        *(work.window, ITEM_WIDTH, work.narrow_rows, prefetching),
+        num_warps=warps if work.narrow_rows * dim * qkv.itemsize <= 4096 else 4,  # larger sums need more registers
         num_stages=2,
     )
     merge_splits(out, work)

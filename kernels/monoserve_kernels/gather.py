@@ -1,4 +1,4 @@
-"""Gathers a step's tokens, positions and KV slots from the request table."""
+"""Gathers a step's tokens, positions, KV slots and adapters from the request table."""
 
 from __future__ import annotations
 
@@ -27,6 +27,7 @@ def _gather(
         start = tl.load(batch.starts + member)
         end = tl.load(batch.starts + member + 1)
         computed = tl.load(table.num_computed + row)
+        adapter = tl.load(table.adapter + row)
         tl.store(batch.lengths + member, computed + end - start)
         tl.store(batch.last + member, end - 1)
         for first in range(start, end, TILE):
@@ -37,12 +38,16 @@ def _gather(
             tl.store(batch.tokens + i, tl.load(table.tokens + row * max_tokens + position, mask=inside), mask=inside)
             tl.store(batch.positions + i, position, mask=inside)
             tl.store(batch.slots + i, block * BLOCK_SIZE + position % BLOCK_SIZE, mask=inside)
+            tl.store(batch.adapters + i, adapter, mask=inside)
     elif member == size:
-        for first in range(tl.load(batch.starts + size), padded, TILE):
+        live = tl.load(batch.starts + size)
+        tl.store(batch.live, live)
+        for first in range(live, padded, TILE):
             i = first + tl.arange(0, TILE)
             tl.store(batch.tokens + i, 0, mask=i < padded)
             tl.store(batch.positions + i, 0, mask=i < padded)
             tl.store(batch.slots + i, -1, mask=i < padded)
+            tl.store(batch.adapters + i, -1, mask=i < padded)
 
 
 def _launch(tokens: Tensor, batch: Batch, table: RequestTable, block_size: int) -> None:
@@ -62,9 +67,11 @@ def _twin(tokens: Tensor, batch: Batch, table: RequestTable, block_size: int) ->
         tokens[start:end] = table.tokens[row, positions]
         batch.positions[start:end] = positions
         batch.slots[start:end] = table.blocks[row, positions // block_size] * block_size + positions % block_size
+        batch.adapters[start:end] = table.adapter[row]
+    batch.live[0] = end
     tokens[end:] = 0
     batch.positions[end : len(tokens)] = 0
-    batch.slots[end : len(tokens)] = -1
+    batch.slots[end : len(tokens)] = batch.adapters[end : len(tokens)] = -1
 
 
 gather_inputs = Operation(_launch, _twin)

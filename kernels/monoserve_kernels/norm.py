@@ -11,30 +11,44 @@ from monoserve_kernels.projection import Norm
 
 
 @jit()
-def _rms_norm(x: Pointer, norm: Value, out: Pointer, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
+def gain_of(weights: Value, norm: Value) -> Value:
+    """What a norm multiplies by, given the values of its weight."""
+    return weights.to(tl.float32) + norm.offset
+
+
+@jit()
+def _rms_norm(
+    x: Pointer, norm: Value, out: Pointer, ADDED: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
     release_next()
     column = tl.arange(0, BLOCK)
     inside = column < WIDTH
     at = tl.program_id(0).to(tl.int64) * WIDTH + column
-    gain = tl.load(norm.weight + column, mask=inside, other=0.0)
+    weights = tl.load(norm.weight + column, mask=inside, other=0.0)
     wait_for_previous()
     values = tl.load(x + at, mask=inside, other=0.0).to(tl.float32)
-    tl.store(out + at, values * tl.rsqrt(tl.sum(values * values) / WIDTH + norm.eps) * gain, mask=inside)
+    if ADDED:
+        held = tl.load(out + at, mask=inside)
+    result = values * tl.rsqrt(tl.sum(values * values) / WIDTH + norm.eps) * gain_of(weights, norm)
+    if ADDED:
+        result += held
+    tl.store(out + at, result, mask=inside)
 
 
-def _launch(x: Tensor, norm: Norm, out: Tensor) -> None:
+def _launch(x: Tensor, norm: Norm, out: Tensor, added: bool = False) -> None:
     tokens, width = x.shape
     block = power_of_2(width)
-    launch(_rms_norm, (tokens,), x, norm, out, width, block, num_warps=min(max(block // 512, 1), 8))
+    launch(_rms_norm, (tokens,), x, norm, out, added, width, block, num_warps=min(max(block // 512, 1), 8))
 
 
-def normalized(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+def normalized(x: Tensor, weight: Tensor, eps: float, offset: float) -> Tensor:
     """In torch, over the last dimension of a float32 tensor."""
-    return torch.nn.functional.rms_norm(x, weight.shape, weight.float(), eps)
+    gain = weight.float() + offset if offset else weight.float()
+    return torch.nn.functional.rms_norm(x, weight.shape, gain, eps)
 
 
-def _twin(x: Tensor, norm: Norm, out: Tensor) -> None:
-    out.copy_(normalized(x.float(), *norm))
+def _twin(x: Tensor, norm: Norm, out: Tensor, added: bool = False) -> None:
+    (out.add_ if added else out.copy_)(normalized(x.float(), *norm))
 
 
 rms_norm = Operation(_launch, _twin)

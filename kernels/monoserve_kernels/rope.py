@@ -7,8 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from monoserve_kernels.fp8 import as_stored, narrow, narrowed
 from monoserve_kernels.launch import launch, release_next, wait_for_previous
-from monoserve_kernels.norm import normalized
+from monoserve_kernels.norm import gain_of, normalized
 from monoserve_kernels.operation import Operation, Pointer, Value, jit, power_of_2, tl
 from monoserve_kernels.state import Batch, pool_rows
 
@@ -17,6 +18,7 @@ class QKNorm(NamedTuple):
     query: Tensor  # [head size]
     key: Tensor
     eps: float
+    offset: float = 0.0  # added to both weights
 
 
 @jit("layer")
@@ -67,15 +69,15 @@ def _rope_and_store(
         tl.store(source + DIM // 2, new_high, mask=inside & is_query)
         plane = ((slot // BLOCK_SIZE * LAYERS + layer) * 2 + row - GROUP) * KV_HEADS + kv_head
         target = pool + (plane * BLOCK_SIZE + slot % BLOCK_SIZE) * DIM + column
-        tl.store(target, new_low, mask=inside & (row >= GROUP))
-        tl.store(target + DIM // 2, new_high, mask=inside & (row >= GROUP))
+        tl.store(target, narrow(new_low, pool.dtype.element_ty), mask=inside & (row >= GROUP))
+        tl.store(target + DIM // 2, narrow(new_high, pool.dtype.element_ty), mask=inside & (row >= GROUP))
 
 
 @jit()
 def _norm_weights(norm: Value, column: Value, inside: Value, is_query: Value) -> Value:
     query = tl.load(norm.query + column, mask=inside, other=0.0)
     key = tl.load(norm.key + column, mask=inside, other=0.0)
-    return tl.where(is_query, query.to(tl.float32), key.to(tl.float32))
+    return gain_of(tl.where(is_query, query, key), norm)
 
 
 def _launch(qkv: Tensor, cos_sin: Tensor, norm: QKNorm | None, batch: Batch, pool: Tensor, layer: int) -> None:
@@ -86,7 +88,7 @@ def _launch(qkv: Tensor, cos_sin: Tensor, norm: QKNorm | None, batch: Batch, poo
     launch(
         _rope_and_store,
         (tokens, kv_heads),
-        *(qkv, cos_sin, batch.positions, batch.slots, pool, layer, norm),
+        *(qkv, cos_sin, batch.positions, batch.slots, as_stored(pool), layer, norm),
         *(layers, kv_heads, block_size, dim, group, power_of_2(group + 2), power_of_2(dim // 2)),
         num_warps=1,
     )
@@ -106,13 +108,14 @@ def _twin(qkv: Tensor, cos_sin: Tensor, norm: QKNorm | None, batch: Batch, pool:
 
     def rotate(x: Tensor) -> Tensor:
         low, high = x.chunk(2, dim=-1)
-        return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(qkv.dtype)
+        return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
 
-    queries.copy_(rotate(normalized(queries.float(), norm.query, norm.eps) if norm else queries))
-    keys = rotate(normalized(keys.float(), norm.key, norm.eps) if norm else keys)
+    queries.copy_(rotate(normalized(queries.float(), norm.query, norm.eps, norm.offset) if norm else queries))
+    keys = rotate(normalized(keys.float(), norm.key, norm.eps, norm.offset) if norm else keys)
     slots = batch.slots[:count]
     rows = pool_rows(pool, layer, slots // block_size, slots % block_size).flatten()
-    pool.view(-1, dim).index_copy_(0, rows, torch.cat([keys, values], dim=1).view(-1, dim))
+    new = narrowed(torch.cat([keys, values], dim=1), pool.dtype)
+    as_stored(pool).view(-1, dim).index_copy_(0, rows, as_stored(new).view(-1, dim))
 
 
 rope_and_store = Operation(_launch, _twin)

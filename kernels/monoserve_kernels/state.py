@@ -14,6 +14,7 @@ class RequestTable(NamedTuple):
     num_tokens: Tensor  # [rows], like every field without a shape
     num_prompt: Tensor
     num_computed: Tensor  # tokens whose keys and values are in the pool
+    adapter: Tensor  # its slot, or -1
     temperature: Tensor  # 0 is greedy
     top_k: Tensor  # 0 is off
     top_p: Tensor
@@ -52,6 +53,8 @@ class Batch(NamedTuple):
     tokens: Tensor  # [tokens]
     positions: Tensor  # [tokens]
     slots: Tensor  # [tokens]: block * block size + offset in the KV pool; -1 for padding
+    adapters: Tensor  # [tokens]: each one's adapter's slot, or -1
+    live: Tensor  # [1]: the tokens before the padding
 
 
 def members(batch: Batch) -> list[tuple[int, int, int]]:
@@ -59,6 +62,11 @@ def members(batch: Batch) -> list[tuple[int, int, int]]:
     size = int(batch.size)
     starts = batch.starts[: size + 1].tolist()
     return list(zip(batch.rows[:size].tolist(), starts[:-1], starts[1:], strict=True))
+
+
+def places_by_value(values: Tensor) -> list[tuple[int, Tensor]]:
+    """For the twins: each value but -1, and where it is."""
+    return [(value, (values == value).nonzero()[:, 0]) for value in values.unique().tolist() if value >= 0]
 
 
 def pool_rows(pool: Tensor, layer: int, blocks: Tensor, offsets: Tensor) -> Tensor:

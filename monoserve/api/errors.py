@@ -16,6 +16,7 @@ from monoserve.core.errors import (
     ProfileFailed,
     SaveFailed,
     TransferFailed,
+    UnknownAdapter,
     WrongState,
 )
 
@@ -76,6 +77,7 @@ _STATUSES: dict[type[Exception], int] = {
     Unauthorized: 401,
     Forbidden: 403,
     NotFound: 404,
+    UnknownAdapter: 404,
     Stalled: 408,
     WrongState: 409,
     TooLarge: 413,

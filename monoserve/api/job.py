@@ -76,6 +76,7 @@ class Job(ABC):
             raise InvalidRequest("prompt_logprobs cannot be streamed; drop `stream`", "prompt_logprobs")
         self.body = body
         self.model = service.model
+        self.adapter = service.adapter_for(body.model)
         self.params = self._sampling_params(given)
         self.logprobs = LogprobsWriter(self.model.tokenizer, body.return_tokens_as_token_ids)
         self.request_id = headers.get("X-Request-Id") or body.request_id or uuid.uuid4().hex
@@ -98,7 +99,12 @@ class Job(ABC):
         body, engine = self.body, self.model.engine
         with in_words(self.own_words):
             self.requests: list[Request] = engine.admission.admit(
-                self.prompts, self.params, priority=self.priority, cache_salt=body.cache_salt, field=self.prompt_field
+                self.prompts,
+                self.params,
+                priority=self.priority,
+                cache_salt=body.cache_salt,
+                adapter=self.adapter,
+                field=self.prompt_field,
             )
             self.grammar = self.make_grammar()
         self.exchange = Exchange(body.kv_transfer_params, body.stream)

@@ -11,7 +11,7 @@ from aiohttp import web
 from msgspec import Struct
 
 from monoserve import __version__
-from monoserve.api import profile, sleep, weights, wire
+from monoserve.api import adapters, profile, sleep, weights, wire
 from monoserve.api.responses.wire import ResponsesBody
 from monoserve.observe import profile_options
 
@@ -65,8 +65,8 @@ _ENTRIES = {
     "DELETE /v1/responses/{id}": _Entry("Delete a stored response"),
     "POST /v1/completions/render": _Entry("The tokens that a completion would run", wire.CompletionBody, _PROMPT),
     "POST /v1/chat/completions/render": _Entry("The tokens that a chat would run", wire.ChatBody, _CHAT),
-    "GET /v1/models": _Entry("List the served names"),
-    "GET /v1/models/{name}": _Entry("Describe one served name"),
+    "GET /v1/models": _Entry("List the served names and the adapters"),
+    "GET /v1/models/{name}": _Entry("Describe one served name or adapter"),
     "POST /tokenize": _Entry("From a prompt or a chat to token ids", wire.TokenizeBody, {"prompt": "Hello"}),
     "POST /detokenize": _Entry("From token ids to text", wire.DetokenizeBody, {"tokens": [40, 41]}),
     "GET /openapi.json": _Entry("This document"),
@@ -89,6 +89,8 @@ _ENTRIES = {
     "POST /update_weight_version": _Entry("Rename the loaded weights", weights._Rename),
     "GET /weight_info": _Entry("The version of the loaded weights"),
     **{f"POST {path}": _Entry("Not offered: 501; use /update_weights") for path in weights.TRANSFER_ENGINE_PATHS},
+    "POST /v1/load_lora_adapter": _Entry("Load or replace a LoRA adapter", adapters._Load, replies=("text/plain",)),
+    "POST /v1/unload_lora_adapter": _Entry("Unload a LoRA adapter", adapters._Unload, replies=("text/plain",)),
     "POST /profile": _Entry("Profile some steps and summarise them", profile._Take),
     "GET /profile": _Entry("The profiler's state and its traces"),
     "GET /profile/{name}": _Entry("Download a trace", replies=(_BYTES,)),

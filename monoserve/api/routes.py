@@ -2,7 +2,7 @@
 
 from aiohttp import web
 
-from monoserve.api import chat, completions, openapi, profile, render, sleep, status, tokens, weights
+from monoserve.api import adapters, chat, completions, openapi, profile, render, sleep, status, tokens, weights
 from monoserve.api.responses import handlers as responses
 
 OPEN_ROUTES = [
@@ -45,6 +45,8 @@ CONTROL_ROUTES = [
     web.post("/update_weight_version", weights.update_version),
     web.get("/weight_info", weights.weight_info),
     *(web.post(path, weights.no_transfer_engine) for path in weights.TRANSFER_ENGINE_PATHS),
+    web.post("/v1/load_lora_adapter", adapters.load),
+    web.post("/v1/unload_lora_adapter", adapters.unload),
     web.post("/profile", profile.take),
     web.get("/profile", profile.state),
     web.get("/profile/{name}", profile.download),

@@ -15,6 +15,7 @@ from monoserve.api.queue import Queue
 from monoserve.api.responses.conversation import recalled_bytes
 from monoserve.api.responses.store import ResponseStore
 from monoserve.api.responses.wire import ResponsesBody
+from monoserve.core.adapter import Adapter
 from monoserve.core.settings import ServerSettings
 from monoserve.engine.loading import LoadedModel
 
@@ -38,9 +39,15 @@ class Service:
         self._huge_bodies = ThreadPoolExecutor(1, "huge-bodies")
         self._inline_turns = asyncio.Semaphore(_INLINE_PER_TURN)
 
-    def check_name(self, name: str) -> None:
-        if name not in self.names:
-            raise NotFound(f"the model {name!r} is not served here; use {' or '.join(self.names)}", "model")
+    def adapter_for(self, name: str | None) -> Adapter | None:
+        """What a request's `model` chooses: None is the model itself."""
+        if not name or name in self.names:
+            return None
+        adapters = self.model.engine.adapters
+        if not (adapter := adapters.named(name)):
+            served = [*self.names, *(each.id.name for each in adapters.loaded)]
+            raise NotFound(f"the model {name!r} is not served here; use {' or '.join(served)}", "model")
+        return adapter
 
     async def read(self, http: web.Request, kind: type[bodies.B], prepare: Callable[[bodies.B], T]) -> T:
         """Parses the body and runs `prepare` on it. That may be on another thread, so it must touch no engine state."""
@@ -48,8 +55,7 @@ class Service:
 
         def work() -> T:
             body = bodies.parse(data, kind)
-            if body.model:
-                self.check_name(body.model)
+            self.adapter_for(body.model)  # an unknown name is refused before any other work
             return prepare(body)
 
         size = len(data)

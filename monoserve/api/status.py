@@ -47,23 +47,23 @@ async def version(http: web.Request) -> web.Response:
 
 async def list_models(http: web.Request) -> web.Response:
     service = http.app[SERVICE]
-    return json_response({"object": "list", "data": [_card(service, name) for name in service.names]})
+    names = [*service.names, *(adapter.id.name for adapter in service.model.engine.adapters.loaded)]
+    return json_response({"object": "list", "data": [_card(service, name) for name in names]})
 
 
 async def retrieve_model(http: web.Request) -> web.Response:
-    service, name = http.app[SERVICE], http.match_info["name"]
-    service.check_name(name)
-    return json_response(_card(service, name))
+    return json_response(_card(http.app[SERVICE], http.match_info["name"]))
 
 
 def _card(service: Service, name: str) -> dict[str, Any]:
+    adapter = service.adapter_for(name)
     return {
         "id": name,
         "object": "model",
         "created": service.created,
         "owned_by": "monoserve",
-        "root": service.root,
-        "parent": None,
+        "root": adapter.source.path if adapter else service.root,
+        "parent": (adapter.source.base_model_name or service.names[0]) if adapter else None,
         "max_model_len": service.model.max_model_len,
         "permission": [],
     }

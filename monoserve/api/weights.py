@@ -91,7 +91,7 @@ async def update_from_body(http: web.Request) -> web.Response:
     model, version = http.app[SERVICE].model, bodies.convert(dict(http.query), _Push).weight_version
     check_version(version)
     store = model.engine.store
-    limit = 8 * sum(weight.numel() for weight in store.weights.by_name.values()) + 2**24
+    limit = 8 * sum(weight.values.numel() for weight in store.weights.by_name.values()) + 2**24
     try:
         file = await _spool(http, limit)
     except OSError as error:

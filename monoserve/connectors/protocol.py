@@ -65,7 +65,7 @@ class Prompt(Protocol):
         """How many of its tokens would have to be computed now, and could be loaded instead."""
 
     def digest(self) -> bytes:
-        """Stands for its cache salt and its tokens."""
+        """Stands for its adapter, its cache salt and its tokens."""
 
     def keep(self, receive: Callable[[list[int]], None]) -> None:
         """Once it is computed, `receive` is given its blocks, and must release them.
@@ -162,9 +162,18 @@ class EngineView(Protocol):
         """Cancels all `Prompt.fetch` work that has started."""
 
     async def prefill(
-        self, tokens: list[int], params: SamplingParams, salt: str, priority: int, attend: Callable[[Prompt], None]
+        self,
+        tokens: list[int],
+        params: SamplingParams,
+        salt: str,
+        priority: int,
+        attend: Callable[[Prompt], None],
+        adapter_digest: bytes = b"",
     ) -> None:
-        """Computes a prompt for no client, and shows it to `attend` alone. Returns when that has ended, however."""
+        """Computes a prompt for no client, and shows it to `attend` alone. Returns when that has ended, however.
+
+        It raises InvalidRequest if the prompt is refused, as it is when no loaded adapter has that digest.
+        """
 
 
 class Connector:

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
+from monoserve.core.adapter import AdapterId
+
 GPU, CPU = "GPU", "CPU"  # the KV pool, whatever its device, and the host tier
 
 Kind = Literal["stored", "evicted", "forgotten", "cleared"]
@@ -11,10 +13,11 @@ Kind = Literal["stored", "evicted", "forgotten", "cleared"]
 class BlockKey(NamedTuple):
     """What a full block holds."""
 
-    hash: bytes  # stands for the salt and every token up to the block's end
+    hash: bytes  # stands for the adapter, the salt and every token up to the block's end
     parent: bytes | None  # the hash of the block before it
     tokens: Sequence[int]
     cache_salt: str  # on a first block alone
+    adapter: AdapterId | None = None
 
 
 class CacheChange(NamedTuple):

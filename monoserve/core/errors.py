@@ -7,12 +7,20 @@ class StartupError(Exception):
     """The settings or the checkpoint cannot be served."""
 
 
+class AdapterMissing(StartupError):
+    """There is no adapter at that path."""
+
+
 class InvalidRequest(ValueError):
     """A request is refused, before any work is done for it."""
 
     def __init__(self, message: str, field: str | None = None) -> None:
         super().__init__(message)
         self.field = field
+
+
+class UnknownAdapter(InvalidRequest):
+    """The adapter that a request names is not there."""
 
 
 class Busy(Exception):

@@ -137,7 +137,8 @@ def _convert(name: str, given: Any) -> Any:
         return None
     try:
         if flag.is_list:
-            value = [str(item) for item in (given if isinstance(given, list | tuple) else [given])]
+            items = given if isinstance(given, list | tuple) else [given]
+            value = [json.dumps(item, default=str) if isinstance(item, dict) else str(item) for item in items]
             if len(value) == 1 and re.fullmatch(r'\[\s*(".*")?\s*\]', value[0], re.DOTALL):  # as vLLM takes origins
                 value = json.loads(value[0])
             elif int in get_args(flag.kind):

@@ -9,6 +9,7 @@ from monoserve.core.request import Request
 # Arriving prompts are hashed and uploaded whole, on the event loop, even where the cache spares computing them. A plan
 # stops looking at further ones once it has seen this many tokens.
 MAX_ARRIVING_TOKENS = 2**17
+NO_SLOT = -1
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,6 +21,7 @@ class Arrival:
     output: Sequence[int]  # generated before the preemption
     num_computed: int  # found in the prefix cache
     blocks: Sequence[int]
+    adapter_slot: int = NO_SLOT  # no other row's adapter is in it, for as long as the request has this row
 
 
 @dataclass(frozen=True, slots=True)

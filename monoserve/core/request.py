@@ -2,6 +2,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING
 
+from monoserve.core.adapter import Adapter
 from monoserve.core.sampling import SamplingParams
 
 if TYPE_CHECKING:
@@ -25,6 +26,12 @@ class Request:
     priority: int = 0
     cache_salt: str = ""
     grammar: "LLMatcher | None" = None  # at its start. Requests share it, so only a copy is ever advanced
+    adapter: Adapter | None = None
+
+    @property
+    def adapter_digest(self) -> bytes:
+        """Empty for the base model."""
+        return self.adapter.id.digest if self.adapter else b""
 
     def first_token_params(self) -> SamplingParams | None:
         """With these, any server samples its first token. None if this server must do that."""

@@ -40,6 +40,16 @@ class ModelSettings:
         default="auto",
         metadata=about("auto is float32 on a CPU; on a GPU, float16 if the checkpoint is, else bfloat16"),
     )
+    quantization: str | None = field(
+        default=None,
+        metadata=about("fp8 quantises a 16-bit checkpoint as it loads; an FP8 one needs no flag", short="-q"),
+    )
+    kv_cache_dtype: Literal["auto", "fp8", "fp8_e4m3"] = field(
+        default="auto", metadata=about("auto is the model's dtype; fp8 holds twice the tokens of a 16-bit one")
+    )
+    cpu_offload_gb: Annotated[float, Meta(ge=0, le=2**30)] = field(
+        default=0, metadata=about("GiB of the weights that stay in host memory, where the GPU reads them in each step")
+    )
     load_format: Literal["auto", "safetensors", "dummy"] = field(
         default="auto", metadata=about("dummy makes random weights")
     )
@@ -49,6 +59,30 @@ class ModelSettings:
     logprobs_mode: LogprobsMode = field(
         default="raw_logprobs",
         metadata=about("processed is after bias, penalties, temperature and the top-k/p filters"),
+    )
+
+
+@dataclass(frozen=True)
+class AdapterSettings:
+    """LoRA adapters"""
+
+    enable_lora: bool = field(default=False, metadata=about("serve adapters beside the model"))
+    max_loras: Annotated[int, Meta(ge=1, le=64)] = field(
+        default=1, metadata=about("adapters that are on the GPU, and so can share a step")
+    )
+    max_lora_rank: Annotated[int, Meta(ge=1, le=512)] = field(
+        default=16, metadata=about("the highest rank that an adapter may have")
+    )
+    lora_modules: tuple[str, ...] = field(
+        default=(), metadata=about("adapters to serve, each NAME=PATH or JSON with name, path and base_model_name")
+    )
+    allow_runtime_lora_updating: bool = field(
+        default=False,
+        metadata=about("let operators load and unload adapters over HTTP", env="VLLM_ALLOW_RUNTIME_LORA_UPDATING"),
+    )
+    max_cpu_loras: Count | None = field(
+        default=None,
+        metadata=about("LoRARequests that an LLM keeps in host memory (default: --max-loras); a server keeps all"),
     )
 
 
@@ -218,7 +252,7 @@ class ServerSettings:
     )
     admin_key: Keys = field(
         default=(),
-        metadata=about("control routes (sleep, weights, profile) then need one of these", env="MONOSERVE_ADMIN_KEY"),
+        metadata=about("control routes, such as /sleep, then need one of these", env="MONOSERVE_ADMIN_KEY"),
     )
     open_control_routes: bool = field(
         default=False,
@@ -256,7 +290,8 @@ class AcceptedSettings:
     tensor_parallel_size: Literal[1] = field(default=1, metadata=about("monoserve runs on one GPU", short="-tp"))
     pipeline_parallel_size: Literal[1] = field(default=1, metadata=about("likewise", short="-pp"))
     data_parallel_size: Literal[1] = field(default=1, metadata=about("likewise", short="-dp"))
-    kv_cache_dtype: Literal["auto"] = field(default="auto", metadata=about("KV has the model's dtype"))
+    fully_sharded_loras: bool = field(default=False, metadata=about("likewise"))
+    lora_dtype: Literal["auto"] = field(default="auto", metadata=about("adapters have the model's dtype"))
     tokenizer_mode: Literal["auto"] = field(default="auto", metadata=about("tokenizer.json is used"))
     trust_remote_code: bool = field(default=False, metadata=about("no model code is ever run"))
     async_scheduling: bool = field(default=False, metadata=about("see --engine-loop"))
@@ -275,6 +310,7 @@ class Settings:
     source: SourceSettings = field(default_factory=SourceSettings)
     server: ServerSettings = field(default_factory=ServerSettings)
     model: ModelSettings = field(default_factory=ModelSettings)
+    adapters: AdapterSettings = field(default_factory=AdapterSettings)
     capacity: CapacitySettings = field(default_factory=CapacitySettings)
     scheduler: SchedulerSettings = field(default_factory=SchedulerSettings)
     engine: EngineSettings = field(default_factory=EngineSettings)

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from llguidance import LLMatcher
 
+from monoserve.core.adapter import Adapter
 from monoserve.core.capacity import Capacity
 from monoserve.core.errors import InvalidRequest, StartupError
 from monoserve.core.request import Request
@@ -35,6 +36,7 @@ class Admission:
         *,
         priority: int = 0,
         cache_salt: str = "",
+        adapter: Adapter | None = None,
         field: str = "prompt",
     ) -> list[Request]:
         """`n` requests for each prompt in turn. Errors about a prompt name `field`."""
@@ -45,7 +47,8 @@ class Admission:
             max_tokens = self._fit(prompt, params, field)
             for choice in range(params.n):
                 seed = self._seeds.getrandbits(64) if params.seed is None else (params.seed + choice) % 2**64
-                requests.append(Request(prompt, params, max_tokens, seed, stop_tokens, priority, cache_salt))
+                request = Request(prompt, params, max_tokens, seed, stop_tokens, priority, cache_salt, adapter=adapter)
+                requests.append(request)
         if params.prompt_logprobs is not None:
             count = sum(len(request.prompt) for request in requests) * (params.prompt_logprobs + 1)
             if count > MAX_PROMPT_LOGPROBS:

@@ -199,9 +199,10 @@ class Control:
         """Gives all memory back for good. It blocks, and is for an engine that has stopped."""
         self._worker.shutdown()
         self._engine.runner.close()
+        self._engine.adapters.close()
         self._residency.release(weights=True, kv=True)
         self._engine.connections.tell(lambda connector: connector.close())
-        self._residency.drop_weights()
+        self._residency.close()
 
     @asynccontextmanager
     async def _turn(self, timed: str | None = None) -> AsyncIterator[None]:

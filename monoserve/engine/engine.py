@@ -13,6 +13,7 @@ from monoserve.core.errors import EngineStopped, GrammarFailed
 from monoserve.core.outputs import Delta, FinishReason
 from monoserve.core.plan import Plan
 from monoserve.core.request import Request
+from monoserve.engine.adapters import Adapters
 from monoserve.engine.admission import Admission
 from monoserve.engine.connections import Connections
 from monoserve.engine.delivery import Courier, Mailbox
@@ -41,6 +42,7 @@ class Engine:
         scheduler: Scheduler,
         runner: Runner,
         store: WeightStore,
+        adapters: Adapters,
         admission: Admission,
         loop: EngineLoop,
         meter: Meter,
@@ -51,6 +53,7 @@ class Engine:
         self.scheduler = scheduler
         self.runner = runner
         self.store = store
+        self.adapters = adapters
         self.admission = admission
         self.meter = meter
         self.profiler = profiler

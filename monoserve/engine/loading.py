@@ -8,6 +8,7 @@ from monoserve.connectors.loading import load_connectors
 from monoserve.core.needs import Needs
 from monoserve.core.settings import Settings
 from monoserve.device.peaks import peak_rates
+from monoserve.engine.adapters import Adapters
 from monoserve.engine.admission import Admission
 from monoserve.engine.control import Control
 from monoserve.engine.engine import Engine
@@ -16,9 +17,10 @@ from monoserve.engine.meter import Meter
 from monoserve.models.checkpoint import Checkpoint
 from monoserve.models.config import ModelConfig, read_config
 from monoserve.models.cost import CostModel
-from monoserve.observe.metrics import Load, Metrics
+from monoserve.observe.metrics import AdapterLoad, Load, Metrics
 from monoserve.observe.profile_options import read_profiler_config
 from monoserve.observe.profiler import Profiler
+from monoserve.runner.adapter_reader import AdapterReader
 from monoserve.runner.loading import choose_device, load_runner
 from monoserve.runner.runner import Runner
 from monoserve.scheduler.scheduler import Scheduler
@@ -64,18 +66,23 @@ def load_model(settings: Settings, is_offline: bool = False) -> LoadedModel:
     grammars = GrammarCompiler(tokenizer, config.vocab_size, eos_tokens, settings.text.grammar_timeout)
     on_gpu, profiler_config = choose_device(settings.model.device).type == "cuda", settings.observe.profiler_config
     profiler = Profiler(read_profiler_config(profiler_config, on_gpu), on_gpu)
+    adapters = Adapters(settings)
     connectors = load_connectors(settings, config, on_gpu, is_offline)
 
     try:
         needs = reduce(operator.or_, (connector.needs for connector in connectors), Needs())
-        runner, residency, store = load_runner(checkpoint, config, settings.model, settings.capacity, needs)
+        runner, residency, store = load_runner(
+            checkpoint, config, settings.model, settings.adapters, settings.capacity, needs
+        )
+        adapters.attach(AdapterReader(runner, settings.adapters.max_lora_rank))
         grammars.vocabulary.result()
         admission = Admission(runner.capacity, config.vocab_size, eos_tokens, settings.model.seed)
-        scheduler = Scheduler(runner.capacity, settings.scheduler, captures=bool(needs.hidden_layers))
-        meter = _make_meter(settings, config, runner, scheduler)
-        engine = Engine(
-            scheduler, runner, store, admission, loop, meter, profiler, settings.engine.stall_timeout, connectors
+        scheduler = Scheduler(
+            runner.capacity, settings.scheduler, bool(needs.hidden_layers), settings.adapters.max_loras
         )
+        meter = _make_meter(settings, config, runner, scheduler)
+        timeout_s = settings.engine.stall_timeout
+        engine = Engine(scheduler, runner, store, adapters, admission, loop, meter, profiler, timeout_s, connectors)
     except BaseException:  # an LLM's caller may try again, and needs their ports and memory back
         for connector in connectors:
             connector.close()
@@ -97,10 +104,12 @@ def _make_meter(settings: Settings, config: ModelConfig, runner: Runner, schedul
     cache_config = {
         "block_size": capacity.block_size,
         "num_gpu_blocks": capacity.num_blocks,
-        "cache_dtype": settings.accepted.kv_cache_dtype,
+        "cache_dtype": settings.model.kv_cache_dtype,
         "enable_prefix_caching": caching,
         "gpu_memory_utilization": settings.capacity.gpu_memory_utilization,
     }
     metrics = Metrics(settings.model_names[0], capacity.max_model_len, cache_config, peak_rates(runner.device), load)
-    cost = CostModel(config, runner.dtype.itemsize)
+    if settings.adapters.enable_lora:
+        metrics.adapter_load = lambda: AdapterLoad(settings.adapters.max_loras, *scheduler.adapter_names)
+    cost = CostModel(config, runner.dtype.itemsize, runner.step.matrix_itemsize, runner.step.context.pool.itemsize)
     return Meter(metrics, cost, caching=caching, logs=not settings.observe.disable_log_stats)

@@ -8,6 +8,7 @@ from torch import Tensor
 from monoserve.connectors.protocol import Prompt, WeightsId
 from monoserve.core.cache import BlockKey, CacheChange
 from monoserve.core.capacity import Capacity
+from monoserve.core.errors import UnknownAdapter
 from monoserve.core.sampling import SamplingParams
 from monoserve.device.streams import Event
 from monoserve.observe.metrics import Metrics
@@ -89,9 +90,18 @@ class View:
         self._engine.connections.end_fetches()
 
     async def prefill(
-        self, tokens: list[int], params: SamplingParams, salt: str, priority: int, attend: Callable[[Prompt], None]
+        self,
+        tokens: list[int],
+        params: SamplingParams,
+        salt: str,
+        priority: int,
+        attend: Callable[[Prompt], None],
+        adapter_digest: bytes = b"",
     ) -> None:
-        requests = self._engine.admission.admit([tokens], params, priority=priority, cache_salt=salt)
+        adapter = self._engine.adapters.with_digest(adapter_digest) if adapter_digest else None
+        if adapter_digest and not adapter:
+            raise UnknownAdapter("it has no adapter of that name with those weights")
+        requests = self._engine.admission.admit([tokens], params, priority=priority, cache_salt=salt, adapter=adapter)
         with self._engine.generate(requests, exchange=None) as generation:
             attend(self._engine.connections.prompt_of(generation.sequences[0]))
             async for _ in generation:

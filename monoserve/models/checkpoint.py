@@ -20,6 +20,28 @@ _SMALL_FILES = [
 ]
 
 
+class HubFailed(Exception):
+    """It has the client's own words."""
+
+
+def find_folder(name: str, files: list[str], source: SourceSettings, revision: str | None = None) -> Path | None:
+    """A folder as it is, or a Hugging Face name with these files fetched. None for a path that is no folder."""
+    if os.path.isdir(folder := Path(os.path.expanduser(name))):  # Path's own methods raise for some names
+        return folder.absolute()
+    if name.startswith(("/", ".", "~")) or os.path.exists(folder):
+        return None
+    from huggingface_hub import snapshot_download  # slow to import, and a folder needs none of it
+
+    try:
+        return Path(
+            snapshot_download(
+                name, revision=revision, cache_dir=source.download_dir, token=source.hf_token, allow_patterns=files
+            )
+        )
+    except Exception as error:  # the client raises its own, its HTTP library's and the system's
+        raise HubFailed(error) from None
+
+
 class Checkpoint:
     """The small files are fetched at once. Weights wait until asked for, so that a refusal costs no long download."""
 
@@ -45,23 +67,15 @@ class Checkpoint:
 
     def _fetch(self, files: list[str]) -> Path:
         name, source = self._name, self._source
-        if os.path.isdir(folder := Path(os.path.expanduser(name))):  # Path's own methods raise for some names
-            return folder.absolute()
-        if name.startswith(("/", ".", "~")) or os.path.exists(folder):
-            raise StartupError(
-                f"{name} is not a folder; give a model's folder, or a Hugging Face name such as org/model"
-            )
-        from huggingface_hub import snapshot_download  # slow to import, and a folder needs none of it
-
-        revision = source.revision if name == source.model else None
         try:
-            return Path(
-                snapshot_download(
-                    name, revision=revision, cache_dir=source.download_dir, token=source.hf_token, allow_patterns=files
-                )
-            )
-        except Exception as error:  # the client raises its own, its HTTP library's and the system's
+            folder = find_folder(name, files, source, source.revision if name == source.model else None)
+        except HubFailed as error:
             raise StartupError(
                 f"{name} is not a folder, and could not be fetched from Hugging Face. Check the name and --revision, "
                 f"set HF_TOKEN if the model is gated, and unset HF_HUB_OFFLINE if it is not yet downloaded.\n{error}"
             ) from None
+        if folder is None:
+            raise StartupError(
+                f"{name} is not a folder; give a model's folder, or a Hugging Face name such as org/model"
+            )
+        return folder

@@ -1,10 +1,9 @@
 """Reads config.json, in its older and its newer form, and refuses what monoserve would get wrong."""
 
 import logging
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Annotated, Any
 
 import msgspec
 from msgspec.structs import asdict
@@ -12,18 +11,22 @@ from msgspec.structs import asdict
 from monoserve.core.errors import StartupError
 from monoserve.core.files import read_json
 from monoserve.core.settings import Count
-from monoserve.models import llama, mistral, qwen2, qwen3
+from monoserve.models import gemma3, llama, mistral, mixtral, qwen2, qwen3, qwen3_moe
+from monoserve.models.quantization import Quantization, read_quantization
 from monoserve.models.rope import Rope
-from monoserve.models.variant import RawConfig, Variant
+from monoserve.models.variant import RawConfig, Variant, convert
 
 log = logging.getLogger(__name__)
-T = TypeVar("T")
 
-ARCHITECTURES: dict[str, Callable[[RawConfig], Variant]] = {
-    "LlamaForCausalLM": llama.variant,
-    "MistralForCausalLM": mistral.variant,
-    "Qwen2ForCausalLM": qwen2.variant,
-    "Qwen3ForCausalLM": qwen3.variant,
+ARCHITECTURES = {
+    "Gemma3ForCausalLM": gemma3.ARCHITECTURE,
+    "Gemma3ForConditionalGeneration": gemma3.ARCHITECTURE,
+    "LlamaForCausalLM": llama.ARCHITECTURE,
+    "MistralForCausalLM": mistral.ARCHITECTURE,
+    "MixtralForCausalLM": mixtral.ARCHITECTURE,
+    "Qwen2ForCausalLM": qwen2.ARCHITECTURE,
+    "Qwen3ForCausalLM": qwen3.ARCHITECTURE,
+    "Qwen3MoeForCausalLM": qwen3_moe.ARCHITECTURE,
 }
 
 
@@ -44,6 +47,11 @@ class ModelConfig:
     max_positions: int
     dtype: str | None  # of the checkpoint, if it says
     eos_tokens: frozenset[int]
+    quantization: Quantization | None  # of the checkpoint
+
+    def rope_of(self, slides: bool) -> Rope:
+        theta = self.variant.sliding_rope_theta
+        return Rope("default", theta, self.max_positions) if slides and theta else self.rope
 
 
 class _Fields(msgspec.Struct):
@@ -57,6 +65,7 @@ class _Fields(msgspec.Struct):
     num_key_value_heads: Count | None = None
     head_dim: Count | None = None
     hidden_act: str = "silu"
+    sliding_window: Annotated[int, msgspec.Meta(ge=0)] | None = None
     tie_word_embeddings: bool = False
     dtype: str | None = None
     eos_token_id: int | list[int] | None = None
@@ -68,35 +77,43 @@ def read_config(folder: Path, overrides: RawConfig) -> ModelConfig:
     rope = _override_rope(raw["rope_parameters"], overrides["rope_parameters"])
     raw |= overrides
 
-    named = _convert(raw.get("architectures") or [], list[str], f"the architectures of {path} are not usable")
-    architecture = named[0] if named else f"{str(raw.get('model_type')).capitalize()}ForCausalLM"
+    named = convert(raw.get("architectures") or [], list[str], f"the architectures of {path} are not usable")
+    kind = str(raw.get("model_type")).removesuffix("_text").title().replace("_", "")
+    architecture = named[0] if named else f"{kind}ForCausalLM"
     if architecture not in ARCHITECTURES:
         raise StartupError(f"{architecture} is not supported; monoserve serves {', '.join(ARCHITECTURES)}")
-    if raw.get("quantization_config"):
-        raise StartupError(f"{path} is of a quantised checkpoint; use one in bfloat16, float16 or float32")
-    fields = _convert(raw, _Fields, f"{path} is not usable")
-    variant = ARCHITECTURES[architecture](raw)
+    defaults = _modernize(ARCHITECTURES[architecture].defaults)
+    raw, rope = defaults | raw, defaults["rope_parameters"] | rope
+    fields = convert(raw, _Fields, f"{path} is not usable")
+    variant = ARCHITECTURES[architecture].variant(raw)
     heads = fields.num_attention_heads
     kv_heads = fields.num_key_value_heads or heads
-    head_size = fields.head_dim or variant.head_size or fields.hidden_size // heads
-    if fields.hidden_act not in ("silu", "swish"):
+    head_size = fields.head_dim or fields.hidden_size // heads
+    if variant.gate == "silu" and fields.hidden_act not in ("silu", "swish"):
         raise StartupError(f"{path} has hidden_act {fields.hidden_act!r}; only silu is supported")
     if heads % kv_heads or head_size % 8 or not 0 < head_size <= 256:
         raise StartupError(
             f"{path} has {heads} heads of size {head_size} and {kv_heads} KV heads; the heads must be a multiple of "
             "the KV heads, and the size a multiple of 8 up to 256"
         )
+    if (mixture := variant.mixture) and (
+        mixture.top_k > mixture.experts or (fields.hidden_size | mixture.inner_size) % 8
+    ):
+        raise StartupError(
+            f"{path} has {mixture.top_k} of {mixture.experts} experts of {fields.hidden_size} by {mixture.inner_size}; "
+            "a token cannot take more than there are, and both sizes must be multiples of 8"
+        )
 
     if "rope_theta" not in rope:  # Llama 2's configs predate the key
         log.warning("%s gives no rope_theta, so 10000 is used, as transformers does", path)
     length = "original_max_position_embeddings"  # as in transformers, one at the top level wins
     rope[length] = raw.get(length) or rope.get(length) or fields.max_position_embeddings
-    rope_config = _convert(
+    rope_config = convert(
         {"rope_type": "default", "rope_theta": 10000, **rope},
         Rope,
         f"the rope settings of {path} are not supported (the kinds are default, linear, dynamic, llama3 and yarn)",
     )
-    eos = fields.eos_token_id
+    eos, declared = fields.eos_token_id, fields.max_position_embeddings
     return ModelConfig(
         architecture=architecture,
         variant=variant,
@@ -110,15 +127,16 @@ def read_config(folder: Path, overrides: RawConfig) -> ModelConfig:
         norm_eps=fields.rms_norm_eps,
         tied=fields.tie_word_embeddings,
         rope=rope_config,
-        max_positions=rope_config.max_positions(fields.max_position_embeddings),
+        max_positions=declared if variant.length_is_scaled else rope_config.max_positions(declared),
         dtype=fields.dtype,
         eos_tokens=frozenset([eos] if isinstance(eos, int) else eos or []),
+        quantization=read_quantization(raw.get("quantization_config")),
     )
 
 
 def arithmetic_of(config: ModelConfig) -> dict[str, Any]:
     """All of it that decides what given weights compute."""
-    harmless = {"variant", "rope", "dtype", "eos_tokens", "max_positions"}
+    harmless = {"variant", "rope", "dtype", "eos_tokens", "max_positions", "quantization"}
     if config.rope.rope_type not in ("llama3", "yarn"):
         harmless.add("original_max_position_embeddings")
     values = vars(config) | vars(config.variant) | asdict(config.rope)
@@ -135,18 +153,32 @@ def check_same_model(served: ModelConfig, other: ModelConfig) -> None:
 
 def _modernize(config: RawConfig) -> RawConfig:
     """The newer form, so that an override in either form replaces a value in either form."""
-    config = dict(config)
+    config = _flatten(config)
     if dtype := config.pop("torch_dtype", None):
         config["dtype"] = config.get("dtype") or dtype
     rope = {key: config.pop(key, None) for key in ("rope_theta", "partial_rotary_factor")}
     for key in ("rope_parameters", "rope_scaling"):
-        given = _convert(config.get(key) or {}, dict[str, Any], f"{key} is not usable")
+        given = convert(config.get(key) or {}, dict[str, Any], f"{key} is not usable")
         rope |= given
         if kind := given.get("rope_type") or given.get("type"):
             rope["rope_type"] = kind
         elif key in config and (not given or "factor" in given):  # null switches scaling off; a factor needs a kind
             rope.setdefault("rope_type", "missing" if given else "default")
     return config | {"rope_parameters": {key: value for key, value in rope.items() if value is not None}}
+
+
+def _flatten(config: RawConfig) -> RawConfig:
+    """A model with images nests its text model's values, and one that slides may have a rope for each kind of layer."""
+    text = convert(config.get("text_config") or {}, dict[str, Any], "text_config is not usable")
+    config = text | {key: value for key, value in config.items() if value is not None or key not in text}
+    ropes = config.get("rope_parameters")
+    if isinstance(ropes, dict) and ropes.keys() & {"full_attention", "sliding_attention"}:
+        sliding = convert(ropes.get("sliding_attention") or {}, dict[str, Any], "rope_parameters is not usable")
+        if sliding.get("rope_type", "default") != "default":
+            raise StartupError("rope scaling in the sliding layers is not supported")
+        config["rope_parameters"] = ropes.get("full_attention")
+        config |= {"rope_local_base_freq": sliding["rope_theta"]} if "rope_theta" in sliding else {}
+    return config
 
 
 def _override_rope(rope: RawConfig, overrides: RawConfig) -> RawConfig:
@@ -156,10 +188,3 @@ def _override_rope(rope: RawConfig, overrides: RawConfig) -> RawConfig:
     if "rope_type" in overrides:
         return {key: value for key, value in rope.items() if key in ("rope_theta", "partial_rotary_factor")} | overrides
     return rope | overrides
-
-
-def _convert(value: Any, kind: type[T], problem: str) -> T:
-    try:
-        return msgspec.convert(value, kind)
-    except msgspec.ValidationError as error:
-        raise StartupError(f"{problem}: {error}") from None

@@ -12,26 +12,40 @@ class Cost(NamedTuple):
 
 
 class CostModel:
-    """Counts matrix products and attention. Each weight, each token's KV and each activation is read once a step."""
+    """Counts matrix products and attention. Each weight, each token's KV and each activation is read once a step.
 
-    def __init__(self, config: ModelConfig, itemsize: int) -> None:
-        layers, hidden = config.num_layers, config.hidden_size
+    Tokens are taken to choose experts at random. Sliding windows and adapters are not counted.
+    """
+
+    def __init__(self, config: ModelConfig, itemsize: int, matrix_itemsize: int = 0, kv_itemsize: int = 0) -> None:
+        layers, hidden, mixture = config.num_layers, config.hidden_size, config.variant.mixture
         queries, keys = config.num_heads * config.head_size, config.num_kv_heads * config.head_size
-        before_attention, after_attention = hidden * (queries + 2 * keys), hidden * (queries + 3 * config.mlp_size)
+        sparse, matrix_itemsize = mixture.layers if mixture else (), matrix_itemsize or itemsize
+        inner = [
+            mixture.top_k * mixture.inner_size if mixture and i in sparse else config.mlp_size for i in range(layers)
+        ]
+        matrices = layers * hidden * (2 * queries + 2 * keys) + 3 * hidden * sum(inner)
+        head = hidden * config.vocab_size
         # The end of the last layer and the head run only for the tokens that need logits.
-        self._token_weights = layers * before_attention + (layers - 1) * after_attention
-        self._logits_weights = after_attention + hidden * config.vocab_size
+        self._logits_weights = hidden * (queries + 3 * inner[-1]) + head
+        self._token_weights = matrices + head - self._logits_weights
         self._pair_flops = 4 * layers * queries
-        self._weight_bytes = (self._token_weights + self._logits_weights) * itemsize
-        self._kv_bytes = 2 * layers * keys * itemsize
-        self._activation_bytes = layers * (2 * queries + 2 * keys + config.mlp_size + 2 * hidden) * itemsize
+        self._weight_bytes = matrices * matrix_itemsize + head * itemsize  # that one token reads
+        self._share_chosen = mixture.top_k / mixture.experts if mixture else 1
+        self._expert_bytes = (
+            3 * hidden * mixture.inner_size * mixture.experts * len(sparse) * matrix_itemsize if mixture else 0
+        )
+        self._kv_bytes = 2 * layers * keys * (kv_itemsize or itemsize)
+        self._activation_bytes = (layers * (2 * queries + 2 * keys + 2 * hidden) + sum(inner)) * itemsize
         self._logits_bytes = config.vocab_size * itemsize
 
     def of_step(self, tokens: int, logits: int, context: int, pairs: int) -> Cost:
         """`context` is the tokens of KV that are read, and `pairs` those of a query and a key that it may see."""
         passed_on = tokens * self._activation_bytes + logits * self._logits_bytes
+        unchosen = 1 - self._share_chosen
+        further_experts = round(self._expert_bytes * (unchosen - unchosen**tokens))
         return Cost(
             flops=2 * (tokens * self._token_weights + logits * self._logits_weights) + pairs * self._pair_flops,
-            read_bytes=self._weight_bytes + context * self._kv_bytes + passed_on,
+            read_bytes=self._weight_bytes + further_experts + context * self._kv_bytes + passed_on,
             write_bytes=tokens * self._kv_bytes + passed_on,
         )

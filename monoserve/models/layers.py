@@ -1,93 +1,74 @@
 """The parts of a decoder. They allocate nothing in a step: results go into the buffers of the `Context`."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-
 from torch import Tensor
 
-from monoserve.models.config import ModelConfig
-from monoserve.models.weights import Weights
+from monoserve.models.context import Context, Rows
+from monoserve.models.linear import Builder
+from monoserve.models.variant import Mixture
 from monoserve_kernels.attention import paged_attention
-from monoserve_kernels.attention_work import AttentionWork
 from monoserve_kernels.decode_attention import decode_attention
-from monoserve_kernels.project import project
-from monoserve_kernels.projection import Norm, Projection, Scratch
+from monoserve_kernels.experts import Experts, mix_experts
+from monoserve_kernels.project import feed_forward, project_adapted
+from monoserve_kernels.projection import Norm
 from monoserve_kernels.rope import QKNorm, rope_and_store
-from monoserve_kernels.state import Batch, RequestTable
-
-
-@dataclass(frozen=True)
-class Context:
-    """All that a forward pass reads and writes, but for the weights."""
-
-    batch: Batch
-    table: RequestTable
-    work: AttentionWork
-    pool: Tensor  # [blocks, layers, K/V, KV heads, block size, head size]
-    cos_sin: Tensor
-    # Activations, with a row for each token of the largest step.
-    residual: Tensor
-    qkv: Tensor
-    attended: Tensor
-    activated: Tensor
-    scratch: Scratch
-    # Of the tokens that need logits, with a row for each row of those.
-    picked_residual: Tensor
-    picked_attended: Tensor
-    taps: Mapping[int, Tensor]  # by layer id, for those that a connector wants: a copy of `residual` at that point
-
-
-def declare_norm(weights: Weights, name: str, config: ModelConfig) -> Norm:
-    return Norm(weights.declare({f"{name}.weight": config.hidden_size}), config.norm_eps)
-
-
-def _declare_linear(
-    weights: Weights, outputs: Mapping[str, int], inputs: int, bias: bool
-) -> tuple[Tensor, Tensor | None]:
-    """Several `outputs` become one matrix."""
-    weight = weights.declare({f"{name}.weight": rows for name, rows in outputs.items()}, inputs)
-    return weight, weights.declare({f"{name}.bias": rows for name, rows in outputs.items()}) if bias else None
 
 
 class Attention:
-    def __init__(self, weights: Weights, name: str, config: ModelConfig, norm: Norm, layer: int) -> None:
-        size, hidden, variant = config.head_size, config.hidden_size, config.variant
+    def __init__(self, build: Builder, name: str, norm: Norm, layer: int) -> None:
+        config, variant = build.config, build.config.variant
+        size, hidden = config.head_size, config.hidden_size
         queries, keys = config.num_heads * size, config.num_kv_heads * size
         qkv = {f"{name}.q_proj": queries, f"{name}.k_proj": keys, f"{name}.v_proj": keys}
-        self._qkv = Projection(*_declare_linear(weights, qkv, hidden, variant.qkv_bias), norm)
-        output = _declare_linear(weights, {f"{name}.o_proj": hidden}, queries, variant.output_bias)
-        self._output = Projection(*output, added=True)
+        self._qkv = build.linear(qkv, hidden, variant.qkv_bias, norm)
+        output = {f"{name}.o_proj": hidden}
+        self._output = build.linear(output, queries, variant.output_bias, None, added=not variant.output_norms)
         self._qk_norm = None
         if variant.qk_norm:
-            query, key = (weights.declare({f"{name}.{part}_norm.weight": size}) for part in "qk")
-            self._qk_norm = QKNorm(query, key, config.norm_eps)
+            query, key = (build.norm(f"{name}.{part}_norm", size) for part in "qk")
+            self._qk_norm = QKNorm(query.weight, *key)
+        self.slides = layer in variant.sliding_layers
         self._head_size = size
         self._layer = layer
 
-    def attend(self, residual: Tensor, context: Context, decoding: bool) -> Tensor:
-        count, c = len(residual), context
-        qkv, attended = c.qkv[:count], c.attended[:count]
-        project(residual, self._qkv, qkv, c.scratch)
+    def attend(self, rows: Rows, context: Context, decoding: bool) -> Tensor:
+        count, c = len(rows.residual), context
+        qkv, attended, (work, cos_sin) = c.qkv[:count], c.attended[:count], c.reaches[self.slides]
+        project_adapted(rows.residual, self._qkv.projection, qkv, c.scratch, rows.adapters)
         qkv, out = qkv.view(count, -1, self._head_size), attended.view(count, -1, self._head_size)
         if decoding:
-            decode_attention(qkv, c.cos_sin, self._qk_norm, c.pool, self._layer, c.batch, c.table, c.work, out)
+            decode_attention(qkv, cos_sin, self._qk_norm, c.pool, self._layer, c.batch, c.table, work, out)
         else:
-            rope_and_store(qkv, c.cos_sin, self._qk_norm, c.batch, c.pool, self._layer)
-            paged_attention(qkv, c.pool, self._layer, c.batch, c.table, c.work, out)
+            rope_and_store(qkv, cos_sin, self._qk_norm, c.batch, c.pool, self._layer)
+            paged_attention(qkv, c.pool, self._layer, c.batch, c.table, work, out)
         return attended
 
-    def add_output(self, attended: Tensor, residual: Tensor, context: Context) -> None:
-        project(attended, self._output, residual, context.scratch)
+    def output(self, attended: Tensor, rows: Rows, context: Context, out: Tensor) -> None:
+        project_adapted(attended, self._output.projection, out, context.scratch, rows.adapters)
 
 
 class MLP:
-    def __init__(self, weights: Weights, name: str, config: ModelConfig, norm: Norm) -> None:
-        hidden, inner, bias = config.hidden_size, config.mlp_size, config.variant.mlp_bias
-        gate_up = _declare_linear(weights, {f"{name}.gate_proj": inner, f"{name}.up_proj": inner}, hidden, bias)
-        self._gate_up = Projection(*gate_up, norm, gated=True)
-        self._down = Projection(*_declare_linear(weights, {f"{name}.down_proj": hidden}, inner, bias), added=True)
+    def __init__(self, build: Builder, name: str, norm: Norm) -> None:
+        hidden, inner, variant = build.config.hidden_size, build.config.mlp_size, build.config.variant
+        gate_up, down = {f"{name}.gate_proj": inner, f"{name}.up_proj": inner}, {f"{name}.down_proj": hidden}
+        self._up = build.linear(gate_up, hidden, variant.mlp_bias, norm, variant.gate)
+        self._down = build.linear(down, inner, variant.mlp_bias, None, added=not variant.output_norms)
 
-    def add_output(self, residual: Tensor, context: Context) -> None:
-        activated = context.activated[: len(residual)]
-        project(residual, self._gate_up, activated, context.scratch)
-        project(activated, self._down, residual, context.scratch)
+    def output(self, rows: Rows, context: Context, out: Tensor) -> None:
+        up, down, between = self._up.projection, self._down.projection, context.activated[: len(out)]
+        feed_forward(rows.residual, up, down, between, out, context.scratch, rows.adapters)
+
+
+class MixtureOfExperts:
+    def __init__(self, build: Builder, name: str, norm: Norm, mixture: Mixture) -> None:
+        hidden, inner, (gate, up, down) = build.config.hidden_size, mixture.inner_size, mixture.matrices
+        experts = [f"{name}.experts.{index}" for index in range(mixture.experts)]
+        self._router = build.router(f"{name}.gate", mixture.experts, norm)
+        gate_up = [{f"{expert}.{gate}": inner, f"{expert}.{up}": inner} for expert in experts]
+        self._up = build.experts(gate_up, hidden, norm, build.config.variant.gate)
+        self._down = build.experts([{f"{expert}.{down}": hidden} for expert in experts], inner, None)
+        self._renormalize = mixture.renormalize
+
+    def output(self, rows: Rows, context: Context, out: Tensor) -> None:
+        assert context.experts and out is rows.residual, "no architecture has both experts and output norms"
+        experts = Experts(self._router.projection, self._up.projection, self._down.projection, self._renormalize)
+        mix_experts(out, experts, context.experts, context.scratch, rows.live, rows.adapters)

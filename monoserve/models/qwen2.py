@@ -1,15 +1,13 @@
-"""Qwen2 and Qwen2.5: biases on queries, keys and values."""
+"""Qwen2 and Qwen2.5: biases on queries, keys and values, and perhaps a sliding window in the later layers."""
 
-from monoserve.models.variant import RawConfig, Variant
+from monoserve.models.variant import Architecture, RawConfig, Variant, convert, sliding_layers
 
 
 def variant(config: RawConfig) -> Variant:
-    return Variant(qkv_bias=True, window=window(config))
+    if not (config.get("use_sliding_window") and (window := config.get("sliding_window", 4096))):
+        return Variant(qkv_bias=True)
+    first = convert(config.get("max_window_layers", 28), int, "max_window_layers is not usable")
+    return Variant(qkv_bias=True, window=window, sliding_layers=sliding_layers(config, lambda layer: layer >= first))
 
 
-def window(config: RawConfig) -> int | None:
-    if config.get("layer_types"):
-        any_layer_slides = "sliding_attention" in config["layer_types"]
-    else:
-        any_layer_slides = config.get("max_window_layers", 28) < config["num_hidden_layers"]
-    return config.get("sliding_window", 4096) if config.get("use_sliding_window") and any_layer_slides else None
+ARCHITECTURE = Architecture(variant, {})

@@ -4,12 +4,13 @@ Pieces go through a few pinned buffers with plain reads. A mapped file would cos
 """
 
 import json
+import math
 import os
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -20,8 +21,10 @@ from tqdm import tqdm
 from monoserve.core.errors import StartupError
 from monoserve.device.memory import host_empty
 from monoserve.device.streams import Stream
+from monoserve.models.weight import Weight
+from monoserve_kernels.fp8 import FP8
 
-DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
+DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64, "F8_E4M3": FP8}
 _PIECE = 2**24  # bytes
 _READERS = 8
 
@@ -34,6 +37,20 @@ class Stored:
     offset: int
     dtype: str  # in safetensors' spelling
     shape: tuple[int, ...]
+    scales: "Stored | None" = None
+
+    def split(self, count: int) -> list["Stored"]:
+        """Into equal matrices. One of an unknown type is refused later, so its offsets do not matter."""
+        shape = (math.prod(self.shape[:-1]) // count, self.shape[-1])
+        size = math.prod(shape) * DTYPES.get(self.dtype, FP8).itemsize
+        return [replace(self, offset=self.offset + i * size, shape=shape) for i in range(count)]
+
+    def read(self) -> Tensor:
+        data = torch.empty(math.prod(self.shape) * DTYPES[self.dtype].itemsize, dtype=torch.uint8)
+        with _reading(self.path), self.path.open("rb") as file:
+            file.seek(self.offset)
+            _check_whole(file.readinto(data.numpy().data), data)
+        return data.view(DTYPES[self.dtype]).view(self.shape)
 
 
 def index_shards(files: Sequence[Path]) -> dict[str, Stored]:
@@ -52,33 +69,52 @@ def index_shards(files: Sequence[Path]) -> dict[str, Stored]:
     return index
 
 
-def read_into(targets: Iterable[tuple[Stored, Tensor]], stream: Stream) -> None:
-    """Returns when every tensor is filled, each converted to its own dtype."""
-    pieces: list[tuple[Stored, int, Tensor]] = []
-    for stored, target in targets:
-        parts = target.view(-1).split(_PIECE // DTYPES[stored.dtype].itemsize)
-        pieces += [(stored, stored.offset + i * _PIECE, part) for i, part in enumerate(parts)]
+def read_into(targets: Iterable[tuple[Stored, Weight]], stream: Stream) -> None:
+    """Returns when every weight is filled, each converted to its own form."""
+    pieces: list[tuple[Stored, Weight, range]] = []
+    for stored, weight in targets:
+        height, rows = weight.block[0] if weight.block else 1, range(stored.shape[0])
+        step = max(_PIECE // (_row_bytes(stored) * height), 1) * height
+        pieces += [(stored, weight, rows[first : first + step]) for first in rows[::step]]
+    sizes = [len(rows) * _row_bytes(stored) for stored, _, rows in pieces]
     reader = threading.local()
 
-    def read(stored: Stored, offset: int, target: Tensor) -> int:
+    def read(stored: Stored, weight: Weight, rows: range) -> int:
         if not hasattr(reader, "buffer"):
-            reader.buffer = host_empty((_PIECE,), torch.uint8, target.device)
-        dtype = DTYPES[stored.dtype]
-        data = reader.buffer[: len(target) * dtype.itemsize]
-        try:
-            if os.preadv(files[stored.path], [data.numpy()], offset) != len(data):
-                raise OSError("it ends early")
-        except OSError as error:
-            raise StartupError(f"{stored.path} could not be read ({error}); fetch it again") from None
-        stream.run(lambda: target.copy_(data.view(dtype), non_blocking=True)).synchronize()
-        return target.nbytes
+            reader.buffer = host_empty((max(sizes),), torch.uint8, weight.values.device)
+        data = reader.buffer[: len(rows) * _row_bytes(stored)]
+        with _reading(stored.path):
+            offset = stored.offset + rows.start * _row_bytes(stored)
+            _check_whole(os.preadv(files[stored.path], [data.numpy()], offset), data)
+        values = data.view(DTYPES[stored.dtype]).view(-1, *stored.shape[1:])
+        scales = stored.scales.read() if stored.scales else None
+        stream.run(lambda: weight.fill(values, scales, rows.start)).synchronize()
+        return len(data)
 
-    total = sum(target.nbytes for _, _, target in pieces)
     with ExitStack() as stack:
-        try:
-            files = {path: stack.enter_context(path.open("rb")).fileno() for path in {p[0].path for p in pieces}}
-        except OSError as error:
-            raise StartupError(f"{error.filename} could not be read ({error.strerror}); fetch it again") from None
-        bar = stack.enter_context(tqdm(desc="Loading weights", total=total, unit="B", unit_scale=True, leave=False))
+        files = {}
+        for path in {stored.path for stored, _, _ in pieces}:
+            with _reading(path):
+                files[path] = stack.enter_context(path.open("rb")).fileno()
+        bar = stack.enter_context(
+            tqdm(desc="Loading weights", total=sum(sizes), unit="B", unit_scale=True, leave=False)
+        )
         for size in stack.enter_context(ThreadPoolExecutor(_READERS, "reader")).map(lambda p: read(*p), pieces):
             bar.update(size)
+
+
+def _row_bytes(stored: Stored) -> int:
+    return math.prod(stored.shape[1:]) * DTYPES[stored.dtype].itemsize
+
+
+def _check_whole(count: int, data: Tensor) -> None:
+    if count != len(data):
+        raise OSError("it ends early")
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise StartupError(f"{path} could not be read ({error.strerror or error}); fetch it again") from None

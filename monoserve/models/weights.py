@@ -1,104 +1,66 @@
-"""A model's weights, by their names in the checkpoint."""
+"""A model's weights, by their names in the checkpoint, and where each one lies."""
 
-import hashlib
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Mapping
 
 import torch
-from safetensors import safe_open
 from torch import Tensor
 
-from monoserve.core.errors import StartupError
 from monoserve.device.memory import Arena
-from monoserve.models.shards import DTYPES, Stored
-
-HEAD = "lm_head.weight"
-EMBEDDING = "model.embed_tokens.weight"
-_CURE = "check that config.json belongs to these weights"
+from monoserve.device.offload import Offload
+from monoserve.models.config import ModelConfig
+from monoserve.models.quantization import Quantization
+from monoserve.models.weight import Weight
+from monoserve_kernels import fp8
 
 
 class Weights:
-    def __init__(self, arena: Arena, dtype: torch.dtype) -> None:
-        self._arena = arena
-        self._dtype = dtype
-        self.by_name: dict[str, Tensor] = {}
+    def __init__(
+        self, config: ModelConfig, arena: Arena, offload: Offload, dtype: torch.dtype, quantization: Quantization | None
+    ) -> None:
+        self.by_name: dict[str, Weight] = {}
+        self.mixture = mixture = config.variant.mixture
+        self.dtype = dtype
+        self._arena, self._offload = arena, offload
+        self._quantization = quantization
+        self._expert_bytes = mixture and mixture.experts * mixture.inner_size * config.hidden_size * dtype.itemsize
 
     def declare(self, rows: Mapping[str, int], *columns: int) -> Tensor:
         """One tensor that stacks the named tensors of the checkpoint, each with its number of rows."""
-        stacked = self._arena.empty((sum(rows.values()), *columns), self._dtype)
-        self.by_name |= zip(rows, stacked.split(list(rows.values())), strict=True)
+        stacked = self._arena.empty((sum(rows.values()), *columns), self.dtype)
+        self.by_name |= zip(rows, map(Weight, stacked.split(list(rows.values()))), strict=True)
         return stacked
 
-    def checksum(self, name: str) -> bytes:
-        """Of the sums of each row and each column, so that a reordering shows. It is the same on any device."""
-        rows = torch.atleast_2d(self.by_name[name])
-        words = rows.view(torch.int64 if rows.shape[1] * rows.itemsize % 8 == 0 else torch.int16)
-        sums = torch.cat([words.sum(dim, dtype=words.dtype) for dim in (0, 1)])  # these wrap around, and need no copy
-        return hashlib.sha256(sums.cpu().numpy().tobytes()).digest()
-
-    def match(self, index: Mapping[str, Stored], *, whole: bool) -> dict[str, Stored]:
-        """Each weight's place in a checkpoint, all of which must fit. Unless `whole`, weights may be left out."""
-        if whole and (lacking := self.by_name.keys() - index.keys()):
-            raise StartupError(f"the checkpoint lacks {_list(lacking)}; {_CURE}")
-        if extra := [name for name in index if (weight := self._resolve(name)) and weight not in self.by_name]:
-            raise StartupError(f"the checkpoint has no place in the model for {_list(extra)}; {_CURE}")
-        found = {self._resolve(given): stored for given, stored in index.items()}
-        places = {name: index.get(name, found[name]) for name in self.by_name if name in found}
-        for name, stored in places.items():
-            self._check_shape(name, stored.dtype, stored.shape, stored.dtype in DTYPES)
-        if HEAD in index and EMBEDDING in index and HEAD not in self.by_name:
-            self.check_repeat(EMBEDDING, *(safe_open(index[n].path, "pt").get_tensor(n) for n in (HEAD, EMBEDDING)))
-        if not places:
-            raise StartupError("the update holds no weights")
-        return places
-
-    def check_all(self, pairs: Iterable[object]) -> None:
-        seen: dict[str, Tensor] = {}
-        for pair in pairs:
-            name, tensor = self.check_pair(pair)
-            if name and seen.setdefault(name, tensor) is not tensor:
-                self.check_repeat(name, seen[name], tensor)
-
-    def check_pair(self, pair: object) -> tuple[str | None, Tensor]:
-        """The weight that it is for, or None if it is to be passed over; and its tensor."""
-        given, tensor = pair if isinstance(pair, tuple | list) and len(pair) == 2 else (None, None)
-        if not isinstance(given, str) or not isinstance(tensor, Tensor):
-            raise StartupError("weights are a dict of names to tensors, or pairs of a name and a tensor")
-        if name := self._resolve(given):
-            if name not in self.by_name:
-                raise StartupError(f"the model has no weight {name}; names are those of its checkpoint")
-            if tensor.is_meta or type(tensor).__name__ == "DTensor":
-                raise StartupError(f"{given} is sharded or has no data; gather it first, as with full_tensor()")
-            self._check_shape(name, str(tensor.dtype), tensor.shape, tensor.dtype in DTYPES.values())
-        return name, tensor
-
-    def check_repeat(self, name: str, first: Tensor, second: Tensor) -> None:
-        if torch.equal(first, second.to(first)):
-            return
-        if name == EMBEDDING and HEAD not in self.by_name:
-            raise StartupError(
-                f"config.json ties {HEAD} to the embedding, but the checkpoint's differs from it; to use "
-                "the checkpoint's, add --hf-overrides.tie_word_embeddings=false"
-            )
-        raise StartupError(f"{name} is given twice, with different values")
+    def declare_matrix(self, rows: Mapping[str, int], inputs: int, of_experts: bool) -> tuple[Tensor, Tensor | None]:
+        """As `declare`, by module, for a layer's large matrices: those may be FP8, with scales, or offloaded."""
+        quantization, sizes = self._quantization, list(rows.values())
+        block = (quantization.block or (1, inputs)) if quantization else None
+        blocks = [block if quantization and quantization.covers(module) else None for module in rows]
+        stays_fp8 = bool(block and all(blocks) and fp8.has_fp8(self._arena.device) and _suits(block, sizes, inputs))
+        shape, dtype = (sum(sizes), inputs), fp8.FP8 if stays_fp8 else self.dtype
+        # A token reads only a few experts, so those go first. Other matrices fill what is too little for them.
+        may_leave = of_experts or not self._expert_bytes or self._offload.room < self._expert_bytes
+        stacked = self._offload.empty(shape, dtype) if may_leave else None
+        stacked = self._arena.empty(shape, dtype) if stacked is None else stacked
+        scales = None
+        parts_scales: list[Tensor | None] = [None] * len(sizes)
+        if block and stays_fp8:
+            scales = self._arena.empty((shape[0] // block[0], inputs // block[1]), torch.float32)
+            parts_scales = list(scales.split([size // block[0] for size in sizes]))
+        parts = map(Weight, stacked.split(sizes), blocks, parts_scales)
+        self.by_name |= zip((f"{module}.weight" for module in rows), parts, strict=True)
+        return stacked, scales
 
     def randomize(self, seed: int) -> None:
-        generator = torch.Generator(next(iter(self.by_name.values())).device).manual_seed(seed % 2**64)
+        generator = torch.Generator(self._arena.device).manual_seed(seed % 2**64)
         for name, weight in self.by_name.items():
-            weight.normal_(1.0 if name.endswith("norm.weight") else 0.0, 0.02, generator=generator)
-
-    def _resolve(self, name: str) -> str | None:
-        # Some checkpoints also store rotary frequencies, and a tied output head a second time.
-        if name.endswith(".inv_freq"):
-            return None
-        return EMBEDDING if name == HEAD and HEAD not in self.by_name else name
-
-    def _check_shape(self, name: str, dtype: str, shape: tuple[int, ...], is_readable: bool) -> None:
-        if shape != (wanted := self.by_name[name].shape) or not is_readable:
-            raise StartupError(
-                f"{name} is {dtype} {list(shape)} in the checkpoint, but config.json "
-                f"calls for {list(wanted)} in bfloat16, float16 or float32"
-            )
+            if weight.block:
+                weight.fill(torch.empty_like(weight.values, dtype=self.dtype).normal_(0, 0.02, generator=generator))
+            else:
+                weight.values.normal_(1.0 if name.endswith("norm.weight") else 0.0, 0.02, generator=generator)
 
 
-def _list(names: Collection[str]) -> str:
-    return ", ".join(sorted(names)[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+def _suits(block: tuple[int, int], sizes: list[int], inputs: int) -> bool:
+    """Whether the FP8 kernels can take such a matrix."""
+    if block == (1, inputs):
+        return inputs % 16 == 0 and all(size % 8 == 0 for size in sizes)
+    return block == (fp8.BLOCK, fp8.BLOCK) and all(size % fp8.BLOCK == 0 for size in (inputs, *sizes))

@@ -1,5 +1,6 @@
 """The figures behind /metrics, under vLLM's names. They are plain numbers until someone asks."""
 
+import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, get_args
@@ -29,6 +30,12 @@ class Load(NamedTuple):
     preemptions: int
     fetch_stages: tuple[int, int, int] = (0, 0, 0)
     hidden_usage: float = 0
+
+
+class AdapterLoad(NamedTuple):
+    slots: int
+    running: set[str]
+    waiting: set[str]
 
 
 @dataclass
@@ -83,6 +90,7 @@ class Metrics:
         load: Callable[[], Load],
     ) -> None:
         self.load = load
+        self.adapter_load: Callable[[], AdapterLoad] | None = None
         self.peak_flops, self.peak_bandwidth = peak_rates
         self.totals = Totals()
         self.transfers = Transfers()
@@ -128,6 +136,8 @@ class Metrics:
 
     def collect(self) -> Iterator[Metric]:
         yield from self._gauges()
+        if self.adapter_load:
+            yield _adapters_info(self.adapter_load())
         yield from self._counters()
         yield from self._transfers()
         yield from self._offload_and_saves()
@@ -223,3 +233,12 @@ class Metrics:
     def _add_histogram(self, name: str, about: str, edges: tuple[float, ...]) -> Histogram:
         self._histograms.append((name, about, histogram := Histogram(edges)))
         return histogram
+
+
+def _adapters_info(load: AdapterLoad) -> Metric:
+    """vLLM keeps its old series, so routers take the one with the latest time."""
+    info = Metric("vllm:lora_requests_info", "The adapters in use, as labels; the value is the time", "gauge")
+    names = {"running_lora_adapters": load.running, "waiting_lora_adapters": load.waiting}
+    labels = {"max_lora": str(load.slots)} | {label: ",".join(sorted(each)) for label, each in names.items()}
+    info.add_sample(info.name, labels, time.time())
+    return info

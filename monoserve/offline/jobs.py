@@ -12,6 +12,7 @@ from tqdm.auto import tqdm
 
 from monoserve.connectors.hidden.saver import TENSORS
 from monoserve.connectors.protocol import Exchange
+from monoserve.core.adapter import LoRARequest
 from monoserve.core.errors import BAD_LOGITS, EngineStopped, InvalidRequest, TransferFailed, WrongState
 from monoserve.core.request import Request
 from monoserve.engine.loading import LoadedModel
@@ -31,6 +32,7 @@ class Job:
     prompt: Tokenized
     requests: list[Request]
     exchange: Exchange
+    lora_request: LoRARequest | str | None
     output: Future[RequestOutput] = field(default_factory=Future)
     task: asyncio.Task[None] | None = None
 
@@ -74,6 +76,7 @@ class Job:
             first.num_cached,
             versions,
             kv_transfer_params=reply or None,
+            lora_request=self.lora_request,
         )
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from monoserve.core.adapter import LoRARequest
 from monoserve.core.outputs import FinishReason, Logprobs
 from monoserve.text.tokenizer import Tokenizer
 from monoserve.text.transcript import Transcript
@@ -41,6 +42,7 @@ class RequestOutput:
     weight_versions: list[str]  # more than one if the weights were updated while it ran
     finished: bool = True
     kv_transfer_params: dict[str, Any] | None = None
+    lora_request: LoRARequest | str | None = None
 
     @property
     def hidden_states(self) -> Tensor | None:

@@ -20,7 +20,7 @@ _CPU_POOL = 4 * GIB
 
 class Budget:
     def __init__(
-        self, settings: CapacitySettings, config: ModelConfig, dtype: torch.dtype, device: torch.device
+        self, settings: CapacitySettings, config: ModelConfig, kv_dtype: torch.dtype, device: torch.device
     ) -> None:
         self._settings = settings
         self._config = config
@@ -28,7 +28,7 @@ class Budget:
         _, self._total = free_and_total(device)
         self.arenas: list[Arena] = []
         self.block_shape = (config.num_layers, 2, config.num_kv_heads, settings.block_size, config.head_size)
-        self._block_bytes = torch.Size(self.block_shape).numel() * dtype.itemsize
+        self._block_bytes = torch.Size(self.block_shape).numel() * kv_dtype.itemsize
         self._wanted_length = self._choose_length()
 
     def new_arena(self, exportable: bool = False) -> Arena:
@@ -78,14 +78,7 @@ class Budget:
         return capacity
 
     def _choose_length(self) -> int:
-        asked, most, window = self._settings.max_model_len, self._config.max_positions, self._config.variant.window
-        if window and window < min(most, asked or most):
-            # Within its window, sliding attention is full attention.
-            reason = f"the model attends through a sliding window of {window:,} tokens, which monoserve stays within"
-            if asked:
-                raise StartupError(f"--max-model-len {asked} is too long: {reason}")
-            log.warning("The context length is not the model's %s, because %s", f"{most:,}", reason)
-            return window
+        asked, most = self._settings.max_model_len, self._config.max_positions
         if asked and asked > most:
             raise StartupError(
                 f"--max-model-len {asked} is beyond the model's {most} positions; lower it, or give a rope scaling in "

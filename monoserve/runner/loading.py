@@ -1,5 +1,6 @@
 """From a checkpoint to a runner that is ready for its first step."""
 
+import logging
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -7,47 +8,63 @@ from torch import Tensor
 
 from monoserve.core.errors import StartupError
 from monoserve.core.needs import Needs
-from monoserve.core.settings import CapacitySettings, ModelSettings
+from monoserve.core.settings import AdapterSettings, CapacitySettings, ModelSettings
 from monoserve.device.memory import free_and_total
+from monoserve.device.offload import Offload
 from monoserve.device.streams import Streams
 from monoserve.models.checkpoint import Checkpoint
 from monoserve.models.config import ModelConfig
 from monoserve.models.decoder import Decoder
+from monoserve.models.quantization import choose_quantization
 from monoserve.models.weights import Weights
 from monoserve.runner.budget import GIB, Budget
 from monoserve.runner.residency import Residency
 from monoserve.runner.runner import Runner
 from monoserve.runner.step import Step
-from monoserve.runner.weight_store import WeightStore
+from monoserve.runner.weight_store import Update, WeightStore
+from monoserve_kernels.fp8 import FP8, has_fp8
+
+log = logging.getLogger(__name__)
 
 
 def load_runner(
-    checkpoint: Checkpoint, config: ModelConfig, settings: ModelSettings, sizes: CapacitySettings, needs: Needs
+    checkpoint: Checkpoint,
+    config: ModelConfig,
+    settings: ModelSettings,
+    adapters: AdapterSettings,
+    sizes: CapacitySettings,
+    needs: Needs,
 ) -> tuple[Runner, Residency, WeightStore]:
     device = choose_device(settings.device)
     dtype = _choose_dtype(settings.dtype, config, device)
+    kv_dtype = _choose_kv_dtype(settings.kv_cache_dtype, config, dtype)
+    quantization = choose_quantization(config.quantization, settings.quantization)
     free, _ = free_and_total(device)
-    budget, streams = Budget(sizes, config, dtype, device), Streams.on(device)
+    budget, streams = Budget(sizes, config, kv_dtype, device), Streams.on(device)
+    offload = Offload(device, int(settings.cpu_offload_gb * GIB))
 
     def make_pool() -> Tensor:
-        return budget.new_arena(needs.exportable_pool).empty((budget.num_blocks(), *budget.block_shape), dtype)
+        return budget.new_arena(needs.exportable_pool).empty((budget.num_blocks(), *budget.block_shape), kv_dtype)
 
     # All memory is taken before any weight is fetched or read, so that a model that does not fit fails at once.
     try:
-        weights = Weights(budget.new_arena(), dtype)
+        weights = Weights(config, budget.new_arena(), offload, dtype, quantization)
         model = Decoder(config, weights)
         estimate = budget.estimate()
         mode, arena = settings.logprobs_mode, budget.new_arena()
-        step = Step(model, config, estimate, dtype, mode, needs.hidden_layers, arena, make_pool)
+        step = Step(model, config, estimate, dtype, mode, needs.hidden_layers, adapters, arena, make_pool)
     except torch.OutOfMemoryError:
+        slots = "--max-loras, --max-lora-rank, " if adapters.enable_lora else ""
         raise StartupError(
             f"the model, its buffers and the KV pool do not fit in the {free / GIB:.1f} GiB that are free; lower "
-            "--kv-cache-memory-bytes, --max-num-seqs or --max-num-batched-tokens, or choose a smaller model or --dtype"
+            f"{slots}--kv-cache-memory-bytes, --max-num-seqs or --max-num-batched-tokens, or try --quantization fp8 or "
+            "--cpu-offload-gb"
         ) from None
     capacity = budget.settle(estimate, len(step.context.pool))
+    _report(weights, offload, device)
 
     runner = Runner(step, capacity, streams)
-    residency = Residency(budget.arenas[0], budget.arenas[1:], streams, step.initialize, runner.follow_pool)
+    residency = Residency(budget.arenas[0], offload, budget.arenas[1:], streams, runner.initialize, runner.follow_pool)
     # On a CPU, a second thread that did tensor work would keep a second OpenMP team. With more threads than cores, they
     # sleep between operations instead of spinning, which makes a step much slower.
     stream = streams.copy if device.type == "cuda" else streams.compute
@@ -57,7 +74,10 @@ def load_runner(
         runner.prepare(graphs=not settings.enforce_eager)
         return runner, residency, store
     loader = ThreadPoolExecutor(1, "loader")
-    reading = loader.submit(store.read, store.check_checkpoint(checkpoint))
+    update = store.check_checkpoint(checkpoint)
+    if config.quantization:
+        _report_rounding(weights, update)
+    reading = loader.submit(store.read, update)
     loader.shutdown(wait=False)  # if preparing fails, that is told without waiting for a slow disk
     runner.prepare(graphs=not settings.enforce_eager)  # compiling and capturing need the weights' addresses alone
     reading.result()
@@ -78,9 +98,41 @@ def choose_device(name: str) -> torch.device:
     return torch.device("cuda")
 
 
+def _report(weights: Weights, offload: Offload, device: torch.device) -> None:
+    rounded = [weight for weight in weights.by_name.values() if weight.block]
+    if widened := sum(weight.scales is None for weight in rounded):
+        reason = "their shapes do not suit the FP8 kernels" if has_fp8(device) else "this device has no FP8"
+        log.warning("%d of %d FP8 weights are dequantised, and save no memory: %s", widened, len(rounded), reason)
+    if offload.num_bytes + offload.room:
+        log.info("%.2f GiB of the weights are in host memory", offload.num_bytes / GIB)
+
+
+def _report_rounding(weights: Weights, update: Update) -> None:
+    """Memory was laid out by config.json, before the files were seen."""
+    if names := [name for name, at in update.places.items() if bool(at.scales) != bool(weights.by_name[name].block)]:
+        log.warning(
+            "quantization_config and the files disagree on whether %d weights, such as %s, are FP8. They are converted "
+            "as the config says; to keep one from being rounded, add it to the config's list of those to ignore",
+            len(names),
+            names[0],
+        )
+
+
+def _choose_kv_dtype(name: str, config: ModelConfig, dtype: torch.dtype) -> torch.dtype:
+    if name != "auto" and config.head_size % 16:
+        raise StartupError(
+            f"--kv-cache-dtype {name} needs heads whose size is a multiple of 16, not {config.head_size}"
+        )
+    return dtype if name == "auto" else FP8
+
+
 def _choose_dtype(name: str, config: ModelConfig, device: torch.device) -> torch.dtype:
-    if name == "auto":
-        # Many CPUs only emulate 16-bit arithmetic, and far more slowly.
-        name = "float32" if device.type == "cpu" else "float16" if config.dtype == "float16" else "bfloat16"
+    overflows = config.variant.overflows_float16
+    if overflows and name in ("float16", "half"):
+        raise StartupError(f"{config.architecture} overflows --dtype {name}; use bfloat16 or float32")
+    if name == "auto" and device.type == "cpu":
+        name = "float32"  # many CPUs only emulate 16-bit arithmetic, and far more slowly
+    elif name == "auto":
+        name = "float16" if config.dtype == "float16" and not overflows else "bfloat16"
     dtype: torch.dtype = getattr(torch, name)
     return dtype

@@ -6,6 +6,7 @@ import torch
 
 from monoserve.core.errors import NotEnoughMemory
 from monoserve.device.memory import Arena, free_and_total
+from monoserve.device.offload import Offload
 from monoserve.device.pinned import PinnedBytes
 from monoserve.device.streams import Streams
 from monoserve.runner.budget import GIB
@@ -15,11 +16,15 @@ _PIECE = GIB // 2
 
 
 class Residency:
-    """The step's buffers come and go with the KV pool: both are rebuilt, and neither is saved."""
+    """The step's buffers come and go with the KV pool: both are rebuilt, and neither is saved.
+
+    Offloaded weights keep their host memory through every sleep, since graphs hold its addresses.
+    """
 
     def __init__(
         self,
         weights: Arena,
+        offload: Offload,
         kv: Sequence[Arena],
         streams: Streams,
         initialize: Callable[[], None],
@@ -27,6 +32,7 @@ class Residency:
     ) -> None:
         self.has_weights = self.has_kv = True
         self._weights, self._kv = weights, kv
+        self._offload = offload
         self._streams = streams
         self._initialize, self._follow_pool = initialize, follow_pool
         self._host: PinnedBytes | None = None  # kept from one sleep to the next
@@ -56,6 +62,10 @@ class Residency:
         if self._host:
             self._host.free()
         self._host, self._host_is_current = None, False
+
+    def close(self) -> None:
+        self.drop_weights()
+        self._offload.free()
 
     def release(self, weights: bool, kv: bool) -> None:
         if kv:

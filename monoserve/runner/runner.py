@@ -8,15 +8,18 @@ every later step, is queued once they are there. So the device never waits for t
 
 import itertools
 import math
+import threading
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from monoserve.core.adapter import Adapter
 from monoserve.core.capacity import Capacity
 from monoserve.core.errors import StartupError
 from monoserve.core.plan import Plan, StepResult
@@ -26,6 +29,7 @@ from monoserve.device.streams import Event, Streams
 from monoserve.observe.labels import label
 from monoserve.runner.budget import GIB
 from monoserve.runner.graphs import Graphed, buckets
+from monoserve.runner.resident_adapters import ResidentAdapters
 from monoserve.runner.slot import Slot, read_logprobs
 from monoserve.runner.step import Step
 from monoserve.scheduler.ring import RING_STEPS
@@ -50,20 +54,35 @@ class Launched:
     slot: Slot
     fences: Sequence[Event]
     lacks_masks: bool
+    adapter_copies: dict[int, Adapter]  # by the device's slot
+    is_adapted: bool
     landed: Event = field(init=False)  # once all of it is queued
+
+
+class _Graphs(NamedTuple):
+    forward: Graphed
+    decode: Graphed
+    sample: Graphed
+    collect: Graphed
+
+    @classmethod
+    def of(cls, step: Step, adapted: bool) -> "_Graphs":
+        parts = partial(step.forward, decoding=False), partial(step.forward, decoding=True), step.sample, step.collect
+        return cls(*(Graphed(partial(part, adapted=adapted)) for part in parts))
 
 
 class Runner:
     def __init__(self, step: Step, capacity: Capacity, streams: Streams) -> None:
         self.capacity = capacity
         self.device = step.sampled.device
-        self.dtype = step.context.pool.dtype
+        self.dtype = step.dtype
         self.step = step
         self.streams = streams
-        self._forward = Graphed(partial(step.forward, decoding=False))
-        self._decode = Graphed(partial(step.forward, decoding=True))
-        self._sample = Graphed(step.sample)
-        self._collect = Graphed(step.collect)
+        self.capturing = threading.Lock()  # held while graphs are captured
+        # A step in which no member has an adapter replays the graphs of a server that has none.
+        variants = (False, True) if step.adapter_layout else (False,)
+        self._graphs = {adapted: _Graphs.of(step, adapted) for adapted in variants}
+        self._resident = ResidentAdapters()
         self.hidden_pool = None if step.hidden is None else _make_hidden_pool(step.hidden)
         self._free_slots = [Slot(capacity, self.device) for _ in range(2)]
         self._num_logprobs: dict[int, int] = {}  # by row
@@ -73,11 +92,16 @@ class Runner:
 
     def prepare(self, graphs: bool) -> None:
         """Compiles every kernel and captures every graph, so that no request waits for either."""
-        self.streams.compute.run(self.step.initialize).synchronize()
+        self.streams.compute.run(self.initialize).synchronize()
         if self.device.type == "cuda":
             self.streams.compute.run(self._compile).synchronize()
             if graphs:
                 self.streams.compute.run(self._capture).synchronize()
+
+    def initialize(self) -> None:
+        """On the compute stream, while the step's buffers hold garbage and no sequence has a row."""
+        self._resident.clear()
+        self.step.initialize()
 
     def follow_pool(self) -> None:
         """On the compute stream, after a wake: an exportable pool may have come back at another address."""
@@ -94,7 +118,8 @@ class Runner:
         slot = self._free_slots.pop() if self._free_slots else Slot(self.capacity, self.device)
         starts = list(itertools.accumulate(plan.num_tokens, initial=0))
         self.step.state.stage(plan, starts, slot.staging)
-        launched = Launched(plan, starts, self._logprobs_by_member(plan), slot, after, lacks_masks)
+        copies, is_adapted = self._resident.admit(plan), self._resident.is_adapted(plan)
+        launched = Launched(plan, starts, self._logprobs_by_member(plan), slot, after, lacks_masks, copies, is_adapted)
         self._unqueued.append(launched)
         if len(self._unqueued) == 1:
             self._queue_forward(launched)
@@ -129,7 +154,7 @@ class Runner:
     def trace_events(self, plan: Plan, lengths: Sequence[int]) -> int:
         """At most about how many events the step adds to a trace. The profiler cannot count them while it records."""
         layers, members, tokens = (
-            self.step.num_layers + len(self.step.hidden_layers),
+            self.step.num_layers * len(self._graphs) + len(self.step.hidden_layers),  # adapters double the launches
             len(plan.rows),
             sum(plan.num_tokens),
         )
@@ -137,7 +162,7 @@ class Runner:
         if self.device.type == "cpu":  # the twins loop over members, scored tokens, and groups of like length
             groups = len({(count, -(-length // 16)) for count, length in zip(plan.num_tokens, lengths, strict=True)})
             return 1000 + layers * (500 + 260 * groups) + 600 * members + 120 * scored
-        per_layer = 24 if self._forward.covers(tokens) else 200
+        per_layer = 24 if self._graphs[False].forward.covers(tokens) else 200
         return 600 + per_layer * layers + 4 * members + 250 * len(plan.prompt_spans) + 3 * scored
 
     def _queue_ready(self) -> None:
@@ -148,6 +173,7 @@ class Runner:
 
     def _queue_forward(self, launched: Launched) -> None:
         staging, size, num_tokens = launched.slot.staging, len(launched.plan.rows), launched.starts[-1]
+        graphs = self._graphs[launched.is_adapted]
 
         def forward() -> None:
             # A kernel reads the changes from the slot. Sent on the copy stream, they would queue behind the download
@@ -155,7 +181,9 @@ class Runner:
             with label("compute: forward"):
                 if staging:
                     scatter(self.step.state.buffer, *staging.writes())
-                (self._decode if num_tokens == size else self._forward)(num_tokens)
+                for index, adapter in launched.adapter_copies.items():
+                    copy_across(self.step.adapters[index], adapter.packed)
+                (graphs.decode if num_tokens == size else graphs.forward)(num_tokens)
 
         for event in launched.fences:
             self.streams.compute.run(lambda: None, after=event)
@@ -163,17 +191,17 @@ class Runner:
 
     def _queue_sampling(self, launched: Launched) -> None:
         step, plan, slot, starts = self.step, launched.plan, launched.slot, launched.starts
-        size, num_tokens = len(plan.rows), starts[-1]
+        size, num_tokens, graphs = len(plan.rows), starts[-1], self._graphs[launched.is_adapted]
 
         def sample() -> None:
             with label("compute: sample"):
-                self._sample(size)
+                graphs.sample(size)
                 for span in plan.prompt_spans:
                     first = starts[span.member] + span.offset
-                    step.score_prompts(first, first + len(span.targets))
+                    step.score_prompts(first, first + len(span.targets), launched.is_adapted)
             if capture := plan.capture:
                 with label("compute: hidden states"):
-                    self._collect(capture.first + capture.count)
+                    graphs.collect(capture.first + capture.count)
 
         def download() -> None:
             with label("copy: download"):
@@ -209,25 +237,28 @@ class Runner:
     def _try_sizes(self) -> None:
         """Kernels differ by the power of two that a count rounds up to. cuBLAS gets its workspaces here too."""
         step = self.step.abridged()
-        for count in _doubling(self.capacity.max_num_batched_tokens):
-            step.forward(count, decoding=False)
-            step.score_prompts(0, count)
+        for adapted, count in itertools.product(self._graphs, _doubling(self.capacity.max_num_batched_tokens)):
+            step.forward(count, decoding=False, adapted=adapted)
+            step.score_prompts(0, count, adapted)
             if self.hidden_pool:
-                step.collect(count)
-        for count in _doubling(self.capacity.max_num_seqs):
-            step.forward(count, decoding=True)
-            step.sample(count)
+                step.collect(count, adapted)
+        for adapted, count in itertools.product(self._graphs, _doubling(self.capacity.max_num_seqs)):
+            step.forward(count, decoding=True, adapted=adapted)
+            step.sample(count, adapted)
 
     def _capture(self) -> None:
         self._captured_pool = 0  # so that a capture that breaks off is never taken for a whole one
-        for graphed in (self._forward, self._decode, self._sample, self._collect):
-            graphed.clear()
+        todo: list[tuple[Graphed, int]] = []
+        for graphs in self._graphs.values():
+            for graphed in graphs:
+                graphed.clear()
+            by_tokens = (graphs.forward, graphs.collect) if self.hidden_pool else (graphs.forward,)
+            todo += itertools.product(by_tokens, buckets(self.capacity.max_num_batched_tokens))
+            todo += itertools.product((graphs.decode, graphs.sample), buckets(self.capacity.max_num_seqs))
         pool = torch.cuda.graph_pool_handle()
-        by_tokens = (self._forward, self._collect) if self.hidden_pool else (self._forward,)
-        todo = list(itertools.product(by_tokens, buckets(self.capacity.max_num_batched_tokens)))
-        todo += itertools.product((self._decode, self._sample), buckets(self.capacity.max_num_seqs))
-        for graphed, size in tqdm(todo, "Capturing graphs", leave=False):
-            graphed.capture(size, pool)
+        with self.capturing:
+            for graphed, size in tqdm(todo, "Capturing graphs", leave=False):
+                graphed.capture(size, pool)
         self._captured_pool = self.step.context.pool.data_ptr()
 
 

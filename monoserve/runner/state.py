@@ -31,10 +31,12 @@ class DeviceState:
             "table.bias_values": (rows, MAX_BIASES),
             "table.stop_tokens": (rows, 2 * MAX_STOP_TOKENS),
             "batch.size": (1,),
+            "batch.live": (1,),
             "batch.starts": (rows + 1,),
             "slice_sizes": (-(-rows // SLICE), 4),  # spread out, to be aligned
         }
-        shapes |= dict.fromkeys(["batch.tokens", "batch.positions", "batch.slots", "targets", "wanted"], (tokens,))
+        by_token = ["batch.tokens", "batch.positions", "batch.slots", "batch.adapters", "targets", "wanted"]
+        shapes |= dict.fromkeys(by_token, (tokens,))
         sizes = [-(-math.prod(shape) // 4) * 4 for shape in shapes.values()]  # Triton likes 16-byte alignment
         starts = list(itertools.accumulate(sizes, initial=0))
         self.buffer = arena.empty((starts[-1],), torch.int32)
@@ -93,6 +95,7 @@ class DeviceState:
             "num_tokens": len(request.prompt) + len(arrival.output),
             "num_prompt": len(request.prompt),
             "num_computed": arrival.num_computed,
+            "adapter": arrival.adapter_slot,
             "temperature": params.temperature if params.temperature >= _GREEDY_BELOW else 0,
             "top_k": min(max(params.top_k, 0), 2**31 - 1),
             "top_p": params.top_p,

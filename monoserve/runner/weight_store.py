@@ -19,6 +19,7 @@ from monoserve.core.errors import StartupError
 from monoserve.device.streams import Stream
 from monoserve.models.checkpoint import Checkpoint
 from monoserve.models.config import ModelConfig, check_same_model, read_config
+from monoserve.models.matching import check_repeat, match_stored, match_tensors
 from monoserve.models.shards import Stored, index_shards, read_into
 from monoserve.models.variant import RawConfig
 from monoserve.models.weights import Weights
@@ -86,23 +87,21 @@ class WeightStore:
             _check_unchanged(update)
         if update.checkpoint:
             self._origin, self._checkpoint = update, update.checkpoint
-        gigabytes = sum(target.nbytes for _, target in targets) / 1e9
+        gigabytes = sum(target.values.nbytes for _, target in targets) / 1e9
         log.info("Read %.1f GB of weights at %.1f GB/s", gigabytes, gigabytes / (time.monotonic() - started))
 
     def write(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
         """On the caller's thread and CUDA stream, which are the ones that made the tensors."""
         with self._writing() as touched:
-            for name, tensor in map(self.weights.check_pair, tensors):
-                if name is None:
-                    continue
-                target = self.weights.by_name[name]
+            for name, tensor, scales in match_tensors(self.weights, tensors):
+                weight = self.weights.by_name[name]
                 with torch.inference_mode():  # not around the loop: the caller's iterator runs in its own mode
-                    if name in touched:
-                        self.weights.check_repeat(name, target, tensor)
+                    if name in touched and not weight.block and scales is None:  # only those can be compared
+                        check_repeat(self.weights, name, weight.values, tensor)
                     touched.add(name)
-                    target.copy_(tensor)
-                if target.is_cuda:
-                    torch.cuda.current_stream(target.device).synchronize()
+                    weight.fill(tensor, scales)
+                if weight.values.is_cuda:
+                    torch.cuda.current_stream(weight.values.device).synchronize()
             if not touched:
                 raise StartupError("the update holds no weights")
 
@@ -136,11 +135,13 @@ class WeightStore:
 
     def _check(self, files: Sequence[Path], checkpoint: Checkpoint | None) -> Update:
         stamps = _stamp(files)
-        return Update(self.weights.match(index_shards(files), whole=checkpoint is not None), stamps, checkpoint)
+        return Update(match_stored(self.weights, index_shards(files), whole=checkpoint is not None), stamps, checkpoint)
 
     def _sum(self, names: Collection[str]) -> None:
         if (sums := self._sums) is not None:
-            self._stream.run(lambda: sums.update({name: self.weights.checksum(name) for name in names})).synchronize()
+            self._stream.run(
+                lambda: sums.update({name: self.weights.by_name[name].checksum() for name in names})
+            ).synchronize()
             if not self.checksum:  # later ones change with the version, or a peer could see the old with the new
                 self._publish_checksum()
 

@@ -22,9 +22,11 @@ def hash_block(parent: bytes, tokens: Sequence[int]) -> bytes:
     return hashlib.sha256(parent + array("i", tokens).tobytes()).digest()
 
 
-def hash_salt(cache_salt: str) -> bytes:
+def hash_salt(cache_salt: str, adapter_digest: bytes = b"") -> bytes:
     """The parent of a first block. It is another function, so that no salt can pose as a prefix."""
-    return hashlib.blake2s(cache_salt.encode()).digest()
+    root = hashlib.blake2s(cache_salt.encode()).digest()
+    # And a third, so that no salt can pose as an adapter.
+    return hashlib.sha3_256(adapter_digest + root).digest() if adapter_digest else root
 
 
 class BlockPool:

@@ -6,6 +6,7 @@
 - The pool holds any one request, so the first in order can always finish, by preempting the others. Blocks that
   connectors hold can only delay that, since each such hold has a deadline.
 - While the ring has no room for a step's hidden states, the sequences that want theirs stand still, and others go on.
+- A sequence whose adapter finds no slot is passed by others, but for one adapter's latest, so that a slot comes free.
 """
 
 import bisect
@@ -18,6 +19,7 @@ from monoserve.core.outputs import Delta, FinishReason, Logprobs
 from monoserve.core.plan import MAX_ARRIVING_TOKENS, Arrival, NewBlock, Plan, StepResult
 from monoserve.core.request import Request
 from monoserve.core.settings import SchedulerSettings
+from monoserve.scheduler.adapter_slots import AdapterSlots
 from monoserve.scheduler.blocks import BlockPool
 from monoserve.scheduler.draft import Draft
 from monoserve.scheduler.prefixes import Prefixes
@@ -32,7 +34,9 @@ _ROUND = 256  # the step's size is a multiple of this, which fills a graph and w
 
 
 class Scheduler:
-    def __init__(self, capacity: Capacity, settings: SchedulerSettings, captures: bool = False) -> None:
+    def __init__(
+        self, capacity: Capacity, settings: SchedulerSettings, captures: bool = False, adapter_slots: int = 0
+    ) -> None:
         self.pool = BlockPool(capacity.num_blocks)
         self.prefixes = Prefixes(self.pool, capacity.block_size, settings.enable_prefix_caching)
         self.ring = Ring(capacity.max_num_batched_tokens) if captures else None
@@ -44,7 +48,7 @@ class Scheduler:
         self.kept: list[tuple[Sequence, list[int]]] = []  # prompts' blocks, with one holder added
         self._capacity = capacity
         self._settings = settings
-        self._counter = itertools.count()
+        self._num_arrived = 0
         self._waiting = Waiting()
         self._held: set[Sequence] = set()
         self._seeking: set[Sequence] = set()
@@ -53,6 +57,7 @@ class Scheduler:
         self._running: list[Sequence] = []  # sorted
         self._num_leaving = 0  # yielding or draining
         self._free_rows = list(reversed(range(capacity.max_num_seqs)))
+        self._adapter_slots = AdapterSlots(adapter_slots)
         self._in_flight: deque[Draft] = deque()
         self._is_blocked = False  # all wait for connectors, and nothing has changed since a plan found that
         self._is_throttled = False  # the last plan found no room in the ring
@@ -80,6 +85,11 @@ class Scheduler:
         return len(self._seeking), len(self._loading) - len(self._loaded), len(self._loaded)
 
     @property
+    def adapter_names(self) -> tuple[set[str], set[str]]:
+        """Of the sequences that run, and of those that wait."""
+        return _adapter_names(self._running), _adapter_names(self._waiting, self._held, self._seeking, self._loading)
+
+    @property
     def backlog(self) -> int:
         """Tokens that are known and have yet to be planned."""
         return self._waiting.num_tokens + sum(sequence.num_pending for sequence in self._running)
@@ -97,7 +107,8 @@ class Scheduler:
         """One that is seeking stays out of the queue until `offer`."""
         assert 0 < len(request.prompt) <= self._capacity.max_model_len - request.max_tokens
         priority = request.priority if self._settings.scheduling_policy == "priority" else 0
-        sequence = Sequence(request, (priority, next(self._counter)), self._capacity.block_size)
+        sequence = Sequence(request, (priority, self._num_arrived), self._capacity.block_size)
+        self._num_arrived += 1
         if seeking:
             sequence.move(State.SEEKING)
             self._seeking.add(sequence)
@@ -308,10 +319,14 @@ class Scheduler:
         next_block, moving = self.prefixes.next_block, itertools.chain(self._running, self._loading)
         coming = set(map(next_block, itertools.filterfalse(self._stands_still, moving)))
         followers: list[Sequence] = []
-        seen = 0
+        seen, overtaking = 0, None
         while draft.budget and len(followers) < len(self._free_rows) and seen < MAX_ARRIVING_TOKENS:
-            if not (sequence := self._waiting.pop(capturing_too=not self._is_throttled)):
+            if not (sequence := self._waiting.pop(capturing_too=not self._is_throttled, adapters=overtaking)):
                 break
+            if not self._adapter_slots.has_room_for(sequence.adapter_digest):
+                self._waiting.put_back(sequence)
+                overtaking = self._adapter_slots.may_overtake(sequence.order[0])
+                continue
             seen += sequence.num_tokens
             hits, first_miss = self.prefixes.find(sequence)
             if first_miss and first_miss in coming:
@@ -340,6 +355,7 @@ class Scheduler:
         sequence.row, sequence.blocks, sequence.num_published = self._free_rows.pop(), blocks, len(hits)
         sequence.num_planned = sequence.num_computed = len(hits) * block_size
         sequence.era = self.pool.era
+        sequence.adapter_slot = self._adapter_slots.take(sequence.adapter_digest, self._num_arrived)
         if below:
             sequence.num_offered = len(hits) + below
         if sequence.num_offered:
@@ -356,8 +372,8 @@ class Scheduler:
     def _start(self, sequence: Sequence, draft: Draft) -> None:
         bisect.insort(self._running, sequence)
         self._begin(sequence)
-        output, blocks = tuple(sequence.output), tuple(sequence.blocks)
-        draft.arrivals.append(Arrival(sequence.row, sequence.request, output, sequence.num_computed, blocks))
+        output, blocks, slot = tuple(sequence.output), tuple(sequence.blocks), sequence.adapter_slot
+        draft.arrivals.append(Arrival(sequence.row, sequence.request, output, sequence.num_computed, blocks, slot))
         draft.add(sequence, min(sequence.num_pending, draft.budget))
 
     def _unload(self, sequence: Sequence) -> None:
@@ -419,4 +435,9 @@ class Scheduler:
         self.prefixes.release(sequence)
         self._is_blocked = False
         self._free_rows.append(sequence.row)
+        self._adapter_slots.release(sequence.adapter_digest)
         sequence.row, sequence.blocks = -1, []
+
+
+def _adapter_names(*groups: Iterable[Sequence]) -> set[str]:
+    return {adapter.id.name for sequence in itertools.chain(*groups) if (adapter := sequence.request.adapter)}

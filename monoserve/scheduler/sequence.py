@@ -5,6 +5,7 @@ from enum import Enum, auto
 
 from monoserve.core.cache import BlockKey
 from monoserve.core.outputs import Logprobs
+from monoserve.core.plan import NO_SLOT
 from monoserve.core.request import Request
 from monoserve.scheduler.blocks import hash_block, hash_salt
 
@@ -37,6 +38,7 @@ class Sequence:
 
     def __init__(self, request: Request, order: tuple[int, int], block_size: int) -> None:
         self.request = request
+        self.adapter_digest = request.adapter_digest
         self.order = order  # the lower is served first and preempted last
         self.state = State.WAITING
         self.output: list[int] = []
@@ -52,6 +54,7 @@ class Sequence:
         self.num_captured = 0  # those that will have gone once the steps in flight have landed
         # These hold while it has a row.
         self.row = -1
+        self.adapter_slot = NO_SLOT
         self.blocks: list[int] = []
         self.num_planned = 0  # tokens with KV once the steps in flight have landed
         self.num_computed = 0  # tokens with KV now
@@ -61,7 +64,7 @@ class Sequence:
         self.steps_in_flight = 0
 
         self._block_size = block_size
-        self._hashes = [hash_salt(request.cache_salt)]
+        self._hashes = [hash_salt(request.cache_salt, self.adapter_digest)]
         self._last_position = len(request.prompt) + request.max_tokens - 1  # that token is never fed back
 
     def __lt__(self, other: "Sequence") -> bool:
@@ -102,19 +105,20 @@ class Sequence:
         return -(-len(self.request.prompt) // self._block_size)
 
     def prompt_hash(self) -> bytes:
-        """Stands for the salt and the whole prompt."""
+        """Stands for the adapter, the salt and the whole prompt."""
         earlier = self.num_prompt_blocks - 1
         return hash_block(self.block_hash(earlier - 1), self.request.prompt[earlier * self._block_size :])
 
     def block_hash(self, index: int) -> bytes:
-        """Stands for the salt and every token up to the end of that block, which must be known."""
+        """Stands for the adapter, the salt and every token up to the end of that block, which must be known."""
         while len(self._hashes) <= index + 1:
             self._hashes.append(hash_block(self._hashes[-1], self._block_tokens(len(self._hashes) - 1)))
         return self._hashes[index + 1]
 
     def block_key(self, index: int) -> BlockKey:
         parent, salt = (self.block_hash(index - 1), "") if index else (None, self.request.cache_salt)
-        return BlockKey(self.block_hash(index), parent, array("i", self._block_tokens(index)), salt)
+        adapter = self.request.adapter.id if self.request.adapter else None  # the cache must not keep it loaded
+        return BlockKey(self.block_hash(index), parent, array("i", self._block_tokens(index)), salt, adapter)
 
     def _block_tokens(self, index: int) -> list[int]:
         prompt, start, end = self.request.prompt, index * self._block_size, (index + 1) * self._block_size

@@ -6,6 +6,7 @@ import itertools
 import torch
 
 from monoserve_kernels.attention_work import AttentionWork, cut_attention_work
+from monoserve_kernels.fp8 import FP8
 from monoserve_kernels.gather import gather_inputs
 from monoserve_kernels.projection import Scratch
 from monoserve_kernels.sample import Segments
@@ -33,6 +34,7 @@ def make_step(runs, block_size=16, vocab=100, padding=0):
         )
     )
     table.tokens.random_(vocab)
+    table.adapter.random_(-1, 3)
     table.top_p.fill_(1)
     table.repetition_penalty.fill_(1)
     starts = [0, *itertools.accumulate(new for _, new in runs)]
@@ -41,7 +43,7 @@ def make_step(runs, block_size=16, vocab=100, padding=0):
         ints(1, fill=len(runs)),
         torch.randperm(rows).int(),
         ints(rows + 1),
-        *(ints(size, fill=-7) for size in (rows, rows, tokens, tokens, tokens)),
+        *(ints(size, fill=-7) for size in (rows, rows, tokens, tokens, tokens, tokens, 1)),
     )
     batch.starts[: len(starts)] = torch.tensor(starts)
     needs = [-(-(computed + new) // block_size) for computed, new in runs]
@@ -53,7 +55,7 @@ def make_step(runs, block_size=16, vocab=100, padding=0):
     return batch, table
 
 
-def make_attention(runs, heads, kv_heads, head_size, block_size, dtype, padding=3):
+def make_attention(runs, heads, kv_heads, head_size, block_size, dtype, padding=3, window=0, fp8=False):
     """Arguments for `paged_attention` on layer 1, with NaN in every place of the pool that it must not depend on."""
     batch, table = make_step(runs, block_size, padding=padding)
     tokens = len(batch.tokens)
@@ -72,10 +74,20 @@ def make_attention(runs, heads, kv_heads, head_size, block_size, dtype, padding=
         max_members=len(batch.rows),
         max_tokens=tokens,
         multiprocessors=132,
+        scale=0.11 if window else None,
+        window=window,
     )
     cut_attention_work.twin(batch.tokens, batch, work)
     qkv = torch.randn(tokens, heads + 2 * kv_heads, head_size).to(dtype)
-    return qkv, pool, 1, batch, table, work, torch.full((tokens, heads, head_size), 99, dtype=dtype)
+    return (
+        qkv,
+        pool.to(FP8) if fp8 else pool,
+        1,
+        batch,
+        table,
+        work,
+        torch.full((tokens, heads, head_size), 99, dtype=dtype),
+    )
 
 
 def map_tensors(function, value):
@@ -102,6 +114,12 @@ def run_both(operation, device, *args):
     return map_tensors(torch.Tensor.cpu, by_kernel), by_twin
 
 
+def assert_fp8_close(a, b):
+    """A value near the middle between two may go to either."""
+    torch.testing.assert_close(a.float(), b.float(), atol=2**-9, rtol=2**-3, equal_nan=True)
+    assert (a.float().nan_to_num() != b.float().nan_to_num()).float().mean() < 0.01
+
+
 def assert_agree(operation, device, *args, dtype=torch.float32):
     """Compares every argument, but for scratch space, so that a stray write fails too. Returns the kernel's."""
     by_kernel, by_twin = run_both(operation, device, *args)
@@ -109,6 +127,9 @@ def assert_agree(operation, device, *args, dtype=torch.float32):
     for tensors, arguments in ((got, by_kernel), (want, by_twin)):
         map_tensors(tensors.append, tuple(a for a in arguments if not isinstance(a, Scratch | Segments)))
     for a, b in zip(got, want, strict=True):
+        if a.dtype == FP8:
+            assert_fp8_close(a, b)
+            continue
         tolerance = TOLERANCE[dtype] if a.is_floating_point() else 0
         torch.testing.assert_close(a, b, atol=tolerance, rtol=tolerance, equal_nan=True)
     return by_kernel

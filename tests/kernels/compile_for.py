@@ -12,24 +12,27 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from monoserve_kernels import tiles
-from monoserve_kernels.activation import gated_silu
+from monoserve_kernels.activation import activate
 from monoserve_kernels.adjust import adjust_logits
 from monoserve_kernels.attention import paged_attention
 from monoserve_kernels.attention_work import cut_attention_work
 from monoserve_kernels.copy_rows import copy_rows
 from monoserve_kernels.decode_attention import decode_attention
+from monoserve_kernels.experts import mix_experts
 from monoserve_kernels.gather import gather_inputs
 from monoserve_kernels.logprobs import top_logprobs
 from monoserve_kernels.mask import mask_logits
 from monoserve_kernels.norm import rms_norm
+from monoserve_kernels.operation import Operation
 from monoserve_kernels.process import process_scores
-from monoserve_kernels.project import project
+from monoserve_kernels.project import feed_forward, project, project_adapted
 from monoserve_kernels.projection import Norm, Projection, Scratch
 from monoserve_kernels.rope import QKNorm, rope_and_store
 from monoserve_kernels.sample import Segments, sample
 from monoserve_kernels.scatter import scatter
 from monoserve_kernels.upload import upload
 from tests.kernels.cases import ints, make_attention
+from tests.kernels.projections import make_case, make_experts, make_norm, make_scratch, make_weight
 
 
 class AbsentGpu:
@@ -57,7 +60,7 @@ def launch_everything(dtype, normed):
     for count in (1, 256):
         decode_attention.kernel(qkv, scores, norm, pool, layer, batch, table, work, out.new_empty(count, 32, 128))
     paged_attention.kernel(qkv, pool, layer, batch, table, work, out)
-    gated_silu.kernel(x, x[:, :2048])
+    activate.kernel(x, "silu", x[:, :2048])
     adjust_logits.kernel(logits, scores, batch, table)
     mask_logits.kernel(logits, scores, batch, table, ints(2, 4748))
     segments = Segments(scores[:, :2048], ints(2, 2048), scores[0, :2])
@@ -74,9 +77,33 @@ def launch_projections(dtype, counts):
     for count, inputs, (widening, gated, added) in itertools.product(counts, (1024, 4096), kinds):
         x, out = empty(count, inputs), empty(count, widening * 1024 if widening == 64 else widening * inputs)
         norm = None if added else Norm(x[0], 1e-6)
-        projection = Projection(empty(out.shape[1] * (1 + gated), inputs), None, norm, gated, added)
+        projection = Projection(empty(out.shape[1] * (1 + gated), inputs), None, norm, "silu" if gated else None, added)
         if tiles.choose(count, projection):
             project.kernel(x, projection, out, Scratch(x, out))
+
+
+def launch_formats(dtype, forms, counts):
+    """Everything that experts, FP8 and adapters are made of."""
+    for count, form in itertools.product(counts, forms):
+        mix_experts(*make_experts(count, 512, 256, 16, 4, dtype, form), ints(1), None)
+        if form != "plain":
+            up = make_weight([512, 512], 256, dtype, form, norm=make_norm(256, dtype), gate="gelu")
+            down, x = make_weight([256], 512, dtype, form, added=True), torch.empty(count, 512, dtype=dtype)
+            feed_forward(x[:, :256], up, down, x, x[:, :256], make_scratch(count, 256, 512, dtype), None)
+    for count, rank in ((counts[-1], 16), (8, 512)):
+        mix_experts(*make_experts(count, 512, 256, 4, 2, dtype, rank=rank), None, ints(count))
+        for kind in ("stacked", "gated"):
+            project_adapted(*make_case(kind, count, dtype, rank, inputs=1024))
+
+
+def launch_windows():
+    for dtype, size, fp8 in ((torch.bfloat16, 256, False), (torch.float32, 256, False), (torch.bfloat16, 128, True)):
+        qkv, pool, layer, batch, table, work, out = make_attention([(9, 1)], 8, 4, size, 64, dtype, window=5, fp8=fp8)
+        norm, angles = QKNorm(qkv, qkv, 1e-6, 1.0), torch.empty(1)
+        cut_attention_work(batch.tokens, batch, work)
+        rope_and_store(qkv, angles, norm, batch, pool, layer)
+        decode_attention(qkv, angles, norm, pool, layer, batch, table, work, out)
+        paged_attention(qkv, pool, layer, batch, table, work, out)
 
 
 def main():
@@ -90,9 +117,15 @@ def main():
 
     triton.runtime.driver.set_active(AbsentGpu())
     triton.JITFunction.run = compile_only
-    for dtype in (torch.bfloat16, torch.float16, torch.float32):
+    # Ada differs from Ampere only in having FP8.
+    for dtype in (torch.bfloat16, torch.float16, torch.float32)[: 1 if sys.argv[1] == "89" else None]:
         launch_everything(dtype, normed=dtype == torch.bfloat16)
         launch_projections(dtype, [2**power for power in range(10 if dtype == torch.bfloat16 else 1)])
+    Operation.__call__ = lambda self, *args, **kwargs: self.kernel(*args, **kwargs)
+    forms = ["plain", "rows", "blocks"] if int(sys.argv[1]) >= 89 else ["plain"]
+    launch_formats(torch.bfloat16, forms, [1, 16, 256, 2048] if int(sys.argv[1]) >= 90 else [1, 256])
+    launch_formats(torch.float32, ["plain"], [256])
+    launch_windows()
     print(json.dumps(shared))
 
 

@@ -1,6 +1,11 @@
 import pytest
 import torch
 
+from monoserve_kernels import tiles
+from monoserve_kernels.launch import is_hopper
+from monoserve_kernels.operation import Operation
+from tests.kernels.cases import map_tensors
+
 
 @pytest.fixture
 def device(device):
@@ -16,3 +21,19 @@ def dtype(request, device):
     if device == "cpu" and request.param == torch.bfloat16:
         pytest.skip("the interpreter's bf16 arithmetic is wrong")
     return request.param
+
+
+@pytest.fixture
+def all_kernels(monkeypatch):
+    """Runs an operation that is made of others with the kernel of each, which the interpreter needs to be told."""
+    monkeypatch.setattr(tiles, "is_hopper", lambda: not torch.cuda.is_available() or is_hopper())
+
+    def run(operation, device, *args):
+        by_kernel, by_twin = (map_tensors(lambda t, to=to: t.to(to, copy=True), args) for to in (device, "cpu"))
+        operation(*by_twin)
+        with monkeypatch.context() as patch:
+            patch.setattr(Operation, "__call__", lambda self, *args, **kwargs: self.kernel(*args, **kwargs))
+            operation(*by_kernel)
+        return map_tensors(torch.Tensor.cpu, by_kernel), by_twin
+
+    return run

@@ -8,7 +8,7 @@ import triton
 from triton.backends.nvidia import driver
 
 from monoserve_kernels import launch
-from monoserve_kernels.activation import gated_silu
+from monoserve_kernels.activation import activate
 from monoserve_kernels.norm import rms_norm
 from monoserve_kernels.projection import Norm
 from tests.kernels.compile_for import AbsentGpu
@@ -34,7 +34,7 @@ def main():
             for width in range(8, 136, 8):
                 x = torch.empty(1, width)
                 rms_norm.kernel(x, Norm(x[0], 0.1), x)
-                gated_silu.kernel(x, x)
+                activate.kernel(x, "silu", x)
             found = launch._compiling.get()
         for kernel in {k.result() if hasattr(k, "result") else k for k in found}:
             wrong += kernel.run.launch is not driver.CudaLauncher(kernel.src, kernel.metadata).launch

@@ -18,12 +18,12 @@ def run_for_absent_gpu(script, capability, **variables):
     return json.loads(subprocess.run(command, env=env, stdout=subprocess.PIPE, check=True).stdout)
 
 
-@pytest.mark.parametrize(("capability", "shared_memory_kib"), [(90, 227), (80, 99)])  # 99: the smaller Ampere cards
+@pytest.mark.parametrize(("capability", "shared_memory_kib"), [(90, 227), (89, 99), (80, 99)])  # 99: the smaller ones
 def test_every_kernel_compiles_and_fits(capability, shared_memory_kib):
     shared = run_for_absent_gpu("compile_for", capability)
     sources = "".join(path.read_text() for path in (ROOT / "kernels/monoserve_kernels").glob("*.py"))
     launched = set(re.findall(r" launch\(\s*(_\w+),", sources))
-    assert set(shared) == launched - ({"_matmul"} if capability < 90 else set())
+    assert set(shared) == launched - ({"_matmul", "_quantize"} if capability < 89 else set())
     assert max(shared.values()) <= shared_memory_kib * 1024, shared
 
 

@@ -6,18 +6,19 @@ import random
 import pytest
 import torch
 
-from monoserve_kernels.activation import gated_silu
+from monoserve_kernels.activation import activate
 from monoserve_kernels.attention import paged_attention
 from monoserve_kernels.attention_work import cut_attention_work
 from monoserve_kernels.copy_rows import copy_rows
 from monoserve_kernels.decode_attention import decode_attention
+from monoserve_kernels.fp8 import FP8, as_stored
 from monoserve_kernels.gather import gather_inputs
 from monoserve_kernels.norm import rms_norm
 from monoserve_kernels.projection import Norm
 from monoserve_kernels.rope import QKNorm, rope_and_store
 from monoserve_kernels.scatter import scatter
 from monoserve_kernels.upload import ROW, upload
-from tests.kernels.cases import TOLERANCE, assert_agree, ints, make_attention, make_step, run_both
+from tests.kernels.cases import TOLERANCE, assert_agree, assert_fp8_close, ints, make_attention, make_step, run_both
 
 BATCHES = {
     "prefill": [(0, 150), (0, 1), (0, 64)],
@@ -39,9 +40,10 @@ def test_gather_inputs(device, padding):
 
 
 @pytest.mark.parametrize("width", [40, 576, 4096])
-def test_rms_norm(device, dtype, width):
+@pytest.mark.parametrize(("offset", "added"), [(0.0, False), (1.0, True)])
+def test_rms_norm(device, dtype, width, offset, added):
     x, out = torch.randn(2, 5, width).to(dtype)
-    assert_agree(rms_norm, device, x, Norm(torch.randn(width).to(dtype), 1e-2), out, dtype=dtype)
+    assert_agree(rms_norm, device, x, Norm(torch.randn(width).to(dtype), 1e-2, offset), out, added, dtype=dtype)
 
 
 @pytest.mark.parametrize(("width", "every"), [(40, 1), (576, 3), (4096, 4)])
@@ -54,9 +56,10 @@ def test_copy_rows(device, dtype, width, every):
 
 
 @pytest.mark.parametrize("width", [24, 1536])
-def test_gated_silu(device, dtype, width):
+@pytest.mark.parametrize("gate", ["silu", "gelu"])
+def test_activate(device, dtype, width, gate):
     gate_up = (4 * torch.randn(3, 2 * width)).to(dtype)
-    assert_agree(gated_silu, device, gate_up, torch.zeros(3, width, dtype=dtype), dtype=dtype)
+    assert_agree(activate, device, gate_up, gate, torch.zeros(3, width, dtype=dtype), dtype=dtype)
 
 
 @pytest.mark.parametrize(
@@ -69,15 +72,16 @@ def test_rope_and_store(device, dtype, heads, kv_heads, size, normed):
 
 
 @pytest.mark.parametrize("runs", [*BATCHES.values(), [(5, 2100), (9000, 1)]], ids=[*BATCHES, "long"])
-def test_cut_attention_work(device, runs):
-    *_, batch, _, work, _ = make_attention(runs, 8, 2, 16, 16, torch.float16)
+@pytest.mark.parametrize("window", [0, 100])
+def test_cut_attention_work(device, runs, window):
+    *_, batch, _, work, _ = make_attention(runs, 8, 2, 16, 16, torch.float16, window=window)
     for filled in (work.counts, work.narrow, work.wide, work.merges):
         filled.fill_(-7)
     assert_agree(cut_attention_work, device, batch.tokens, batch, work)
 
 
-def check_attention(device, dtype, runs, *shape):
-    by_kernel, by_twin = run_both(paged_attention, device, *make_attention(runs, *shape, dtype))
+def check_attention(device, dtype, runs, *shape, **options):
+    by_kernel, by_twin = run_both(paged_attention, device, *make_attention(runs, *shape, dtype, **options))
     torch.testing.assert_close(by_kernel[-1], by_twin[-1], atol=TOLERANCE[dtype], rtol=TOLERANCE[dtype])
     return by_kernel[-2]
 
@@ -89,17 +93,19 @@ def test_attention_ignores_nan_beyond_each_sequence(device, dtype, name, shape):
     assert (work.counts[2] > 0) == (name != "prefill"), "split-KV should be in play"
 
 
-def check_decode_attention(device, dtype, lengths, heads, kv_heads, size, block_size, normed=True):
+def check_decode_attention(device, dtype, lengths, heads, kv_heads, size, block_size, normed=True, **options):
     qkv, pool, layer, batch, table, work, out = make_attention(
-        [(length, 1) for length in lengths], heads, kv_heads, size, block_size, dtype
+        [(length, 1) for length in lengths], heads, kv_heads, size, block_size, dtype, **options
     )
     slots = batch.slots[: len(lengths)]
-    pool[:, layer][slots // block_size, :, :, slots % block_size] = torch.nan
+    as_stored(pool)[:, layer][slots // block_size, :, :, slots % block_size] = 127 if pool.dtype == FP8 else torch.nan
     angles = 7 * torch.rand(max(lengths) + 1, size // 2)
-    norm = QKNorm(*(1 + torch.randn(2, size) / 4).to(dtype), 1e-2) if normed else None
+    norm = QKNorm(*(1 + torch.randn(2, size) / 4).to(dtype), 1e-2, 0.25 if options else 0.0) if normed else None
     args = (qkv, torch.cat([angles.cos(), angles.sin()], 1), norm, pool, layer, batch, table, work, out)
     by_kernel, by_twin = run_both(decode_attention, device, *args)
-    for i in (0, 3, 8):
+    if pool.dtype == FP8:
+        assert_fp8_close(by_kernel[3], by_twin[3])
+    for i in (0, 8) if pool.dtype == FP8 else (0, 3, 8):
         torch.testing.assert_close(
             by_kernel[i], by_twin[i], atol=TOLERANCE[dtype], rtol=TOLERANCE[dtype], equal_nan=True
         )
@@ -113,6 +119,30 @@ def check_decode_attention(device, dtype, lengths, heads, kv_heads, size, block_
 def test_decode_attention(device, dtype, shape, longest):
     work = check_decode_attention(device, dtype, [0, 15, 16, 63, 64, 127, 128, longest], *shape)
     assert work.counts[2] > 0, "split-KV should be in play"
+
+
+@pytest.mark.parametrize(
+    ("size", "window", "fp8"), [(64, 1, False), (96, 70, False), (256, 128, False), (96, 0, True), (256, 150, True)]
+)
+def test_windows_head_sizes_and_fp8(device, dtype, size, window, fp8):
+    check_attention(device, dtype, BATCHES["mixed"], 4, 2, size, 64, window=window, fp8=fp8)
+    check_decode_attention(device, dtype, [0, 63, 64, 69, 70, 191, 400], 4, 2, size, 64, window=window, fp8=fp8)
+
+
+def test_fp8_keys_and_values_saturate(device):
+    qkv, pool, layer, batch, *_ = make_attention([(14, 25)], 2, 2, 64, 16, torch.float32, fp8=True)
+    qkv *= 10 ** torch.linspace(-4, 4, 64)
+    pool = assert_agree(
+        rope_and_store,
+        device,
+        qkv / 1,
+        torch.eye(64)[[0] * 41],
+        QKNorm(*torch.rand(2, 64), 1e-2, 1.0),
+        batch,
+        pool,
+        layer,
+    )[4]
+    assert pool.float().nan_to_num().max() == 448
 
 
 def test_attention_with_more_items_than_programs(device):

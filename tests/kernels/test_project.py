@@ -21,7 +21,7 @@ def make_projection(count, inputs, outputs, kind, dtype, biased=True):
     rows = outputs * (2 if kind == "gated" else 1)
     norm = None if kind == "added" else Norm(1 + random(inputs) / 4, 1e-2)
     weight, bias = random(rows, inputs) / inputs**0.5 / 2, random(rows) / 2 if biased else None
-    projection = Projection(weight, bias, norm, kind == "gated", kind == "added")
+    projection = Projection(weight, bias, norm, "silu" if kind == "gated" else None, kind == "added")
     scratch = Scratch(torch.full((count + 70, inputs), torch.nan, dtype=dtype), random(min(count, 200), rows))
     return random(count, inputs) * (3 if norm else 1), projection, random(count, outputs), scratch
 
@@ -67,7 +67,7 @@ def test_matmul_with_ragged_edges(device, monkeypatch, kind, persistent):
 def test_every_row_of_the_tables(kind, inputs, outputs):
     torch.manual_seed(0)
     x, projection, out, scratch = make_projection(1100, inputs, outputs, kind, torch.bfloat16, biased=inputs == 896)
-    x, out, scratch = x.cuda(), out.cuda(), Scratch(*(buffer.cuda() for buffer in scratch))
+    x, out, scratch = x.cuda(), out.cuda(), Scratch(*(buffer.cuda() for buffer in scratch[:2]))
     weight, bias, norm, *flags = projection
 
     def on_gpu(dtype):
@@ -75,7 +75,7 @@ def test_every_row_of_the_tables(kind, inputs, outputs):
         return Projection(*moved, norm and Norm(norm.weight.to("cuda", dtype), norm.eps), *flags)
 
     want, rounded = out.float(), on_gpu(torch.bfloat16)
-    project.twin(x.float(), on_gpu(torch.float32), want, Scratch(*(buffer.float() for buffer in scratch)))
+    project.twin(x.float(), on_gpu(torch.float32), want, Scratch(*(buffer.float() for buffer in scratch[:2])))
     for count in (1, 2, 3, 8, 13, 24, 64, 80, 256, 288, 1100):
         got = out.clone()
         project(x[:count], rounded, got[:count], scratch)
@@ -106,6 +106,6 @@ def test_what_the_tables_do_not_suit_is_left_to_cublas(monkeypatch, hopper, coun
 def test_the_choice_changes_only_at_powers_of_two(monkeypatch, shape):
     monkeypatch.setattr(tiles, "is_hopper", lambda: True)
     monkeypatch.setattr(tiles, "multiprocessors", lambda device: 132)
-    projection = Projection(torch.empty(shape, dtype=torch.bfloat16, device="meta"), gated=True)
+    projection = Projection(torch.empty(shape, dtype=torch.bfloat16, device="meta"), gate="silu")
     for power in range(1, 13):
         assert len({tiles.choose(count, projection) for count in range(2 ** (power - 1) + 1, 2**power + 1)}) == 1

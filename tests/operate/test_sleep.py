@@ -214,5 +214,5 @@ def test_a_cpu_gives_its_memory_back(tiny):
         for level in (0, 1, 2):
             complete(server)
             server.post(f"/sleep?level={level}")  # pages that were given back read as zeros
-            assert (bool(pool.any()), any(weight.any() for weight in weights)) == (level < 1, level < 2)
+            assert (bool(pool.any()), any(weight.values.any() for weight in weights)) == (level < 1, level < 2)
             server.post("/wake_up")

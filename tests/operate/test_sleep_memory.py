@@ -37,7 +37,7 @@ def llm(tmp_path):
 @pytest.mark.gpu
 def test_memory_is_back_when_sleep_returns_and_cycles_leak_none(llm):
     expected, samples = answer(llm), []
-    weights = sum(weight.nbytes for weight in llm._model.engine.store.weights.by_name.values())
+    weights = sum(weight.values.nbytes for weight in llm._model.engine.store.weights.by_name.values())
     gc.collect()
     torch.cuda.empty_cache()
     for level in (1, 2) * 6:

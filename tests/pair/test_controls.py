@@ -125,7 +125,7 @@ def test_a_second_leg_that_finds_the_consumer_asleep_frees_the_producer(pair, re
 def test_the_checksum_changes_with_the_version_and_sees_a_reordering(start):
     store = start(kv_role="producer").model.engine.store
     name = "model.layers.0.self_attn.k_proj.weight"
-    weight, seen = store.weights.by_name[name].clone(), [store.checksum]
+    weight, seen = store.weights.by_name[name].values.clone(), [store.checksum]
     for reordered in (weight.flip(0), weight.roll(2, 1), weight):
         store.write([(name, reordered)])
         assert store.checksum == seen[-1]

@@ -23,6 +23,7 @@ from msgspec import Meta, Struct
 
 from monoserve.commands.batch.lines import Line, Lines
 from monoserve.commands.process import STOP_SIGNALS
+from monoserve.core.adapter import parse_lora_module
 from monoserve.core.errors import StartupError
 from monoserve.core.settings import Settings
 
@@ -59,6 +60,8 @@ class Results:
         self.first_failure: _Error | None = None
         self._lines = lines
         self._model = os.path.normpath(settings.source.model)
+        sources = map(parse_lora_module, settings.adapters.lora_modules)
+        self._adapters = {source.name: os.path.normpath(source.path) for source in sources}
         self._flags = hashlib.sha256(ascii(settings).encode()).hexdigest()
         with self._explained():
             if path.exists() and not path.is_file():
@@ -110,6 +113,12 @@ class Results:
         # A failure names its line's number, and other flags may cure it; a success outlives a change of either.
         rest = [line.number, line.error_message, self._flags] if error else []
         about = [os.fsencode(self._model), line.custom_id, line.url, hashlib.sha256(line.body).hexdigest(), *rest]
+        if (
+            self._adapters
+            and line.body
+            and (path := self._adapters.get(str(msgspec.json.decode(line.body).get("model"))))
+        ):
+            about.append(os.fsencode(path))
         return _ID_PREFIX + hashlib.sha256(msgspec.json.encode(about)).hexdigest()[:32]
 
     def _count(self, result: _Result) -> None:

@@ -43,16 +43,17 @@ class Speller:
         return [{"type": "BlockRemoved", "block_hashes": hashes, "medium": change.medium, "group_idx": 0}]
 
     def _stored(self, chain: list[BlockKey], medium: str) -> Event:
+        name, number, _ = chain[0].adapter or (None, None, None)
         return {
             "type": "BlockStored",
             "block_hashes": [self._hash(key.hash) for key in chain],
             "parent_block_hash": chain[0].parent and self._hash(chain[0].parent),
             "token_ids": [token for key in chain for token in key.tokens],
             "block_size": len(chain[0].tokens),
-            "lora_id": None,
+            "lora_id": number,
             "medium": medium,
-            "lora_name": None,
-            "extra_keys": [[key.cache_salt] if key.cache_salt else None for key in chain],
+            "lora_name": name,
+            "extra_keys": [list(filter(None, [name, key.cache_salt])) or None for key in chain],
             "group_idx": 0,
             "kv_cache_spec_kind": "full_attention",
         }

@@ -146,7 +146,8 @@ class Consumer(Connector):
             if link is not links[0] and time.monotonic() > deadline:
                 break
             with link.ticket() as ticket:
-                ask = m.Prefill(ticket, tokens, params, request.cache_salt, priority, self._engine.weights, patience_s)
+                salt, weights = request.cache_salt, self._engine.weights
+                ask = m.Prefill(ticket, tokens, params, salt, priority, weights, patience_s, request.adapter_digest)
                 try:
                     granted = await self._ask(link, ask)
                 except Mismatch as error:
@@ -181,7 +182,7 @@ class Consumer(Connector):
 
     async def _load(self, prompt: Prompt, link: Link, granted: m.Granted) -> None:
         if granted.digest != prompt.digest() or len(granted.blocks) != prompt.num_blocks:
-            raise PeerError("the lease is for another prompt")
+            raise PeerError("the lease is for another prompt, or was computed with another adapter")
         if not all(0 <= block < link.hello.region.num_blocks for block in granted.blocks):
             raise PeerError("the lease names blocks that its pool lacks")
         if granted.sample and not 0 <= granted.sample.token < self._model.vocab_size:

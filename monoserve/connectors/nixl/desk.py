@@ -76,7 +76,7 @@ class Desk:
             watchers.append(asyncio.create_task(self._watch(ask, prompt)))
 
         try:
-            await self._engine.prefill(ask.tokens, ask.params, ask.salt, ask.priority, attend)
+            await self._engine.prefill(ask.tokens, ask.params, ask.salt, ask.priority, attend, ask.adapter_digest)
         except Exception as error:  # whatever it is, the consumer waits for an answer
             reason = str(error)
         except asyncio.CancelledError:

@@ -11,7 +11,7 @@ from msgspec import Struct
 from monoserve.connectors.protocol import WeightsId
 from monoserve.core.sampling import SamplingParams
 
-PROTOCOL = 2  # raise it with any change here, or in what a block's bytes mean
+PROTOCOL = 3  # raise it with any change here, or in what a block's bytes mean
 LINK_PATH = "/kv/link"
 MAX_MESSAGE_BYTES = 2**25
 
@@ -62,6 +62,7 @@ class Prefill(_Message):
     priority: int
     weights: WeightsId
     patience_s: float  # with no progress
+    adapter_digest: bytes  # empty for the base model
 
 
 class Claim(_Message):

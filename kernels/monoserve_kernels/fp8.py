@@ -1,0 +1,76 @@
+"""The 8-bit float of weights, activations and KV: E4M3, which has no infinity, so whatever is too large saturates."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from monoserve_kernels.operation import Value, jit, tl
+
+FP8 = torch.float8_e4m3fn
+LARGEST = 448.0
+BLOCK = 128  # the side of a square of weights, and the length of a run of activations, that share a scale
+SMALLEST_SCALE = 1e-12  # so that zeros can be divided by theirs
+
+
+def has_fp8(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)
+
+
+def as_stored(tensor: Tensor) -> Tensor:
+    """FP8 as bytes. Triton refuses the type on Ampere, and torch has few operations for it."""
+    return tensor.view(torch.uint8) if tensor.dtype == FP8 else tensor
+
+
+@jit()
+def narrow(x: Value, STORED: tl.constexpr) -> Value:
+    """To the type of a tensor that has been through `as_stored`."""
+    if tl.uint8 != STORED:
+        stored = x.to(STORED)
+    elif tl.target_info.cuda_capability_geq(8, 9):
+        stored = x.to(tl.float8e4nv).to(tl.uint8, bitcast=True)
+    else:
+        exact = x.to(tl.float32)
+        # With this factor, float32's exponent field equals E4M3's, for subnormals too. Ties then round to even.
+        bits = (tl.minimum(tl.abs(exact), 448.0) * 2.0**-120).to(tl.int32, bitcast=True)
+        stored = ((bits + 0x7FFFF + (bits >> 20 & 1)) >> 20 | exact.to(tl.int32, bitcast=True) >> 24 & 0x80).to(STORED)
+    return stored
+
+
+@jit()
+def widen(stored: Value, DTYPE: tl.constexpr) -> Value:
+    if stored.dtype != tl.uint8:
+        x = stored
+    elif tl.target_info.cuda_capability_geq(8, 9):
+        x = stored.to(tl.float8e4nv, bitcast=True).to(DTYPE)
+    else:
+        bits = stored.to(tl.uint16)
+        x = (((bits & 0x80) << 8 | (bits & 0x7F) << 7).to(tl.float16, bitcast=True) * 256.0).to(DTYPE)
+    return x
+
+
+def narrowed(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return (x.clamp(-LARGEST, LARGEST) if dtype == FP8 else x).to(dtype)
+
+
+def quantized(x: Tensor, block: tuple[int, int]) -> tuple[Tensor, Tensor]:
+    """A matrix's values, and a scale for each block of it. The last blocks may be ragged."""
+    (rows, columns), (height, width) = x.shape, block
+    padded = torch.nn.functional.pad(x.abs(), (0, -columns % width, 0, -rows % height))
+    largest = padded.view(-1, height, padded.shape[1] // width, width).amax((1, 3))
+    scales = (largest.float() / LARGEST).clamp(min=SMALLEST_SCALE)
+    return narrowed(x / _spread(scales, block, x.shape), FP8), scales
+
+
+def dequantized(values: Tensor, scales: Tensor, block: tuple[int, int]) -> Tensor:
+    return values.float() * _spread(scales, block, values.shape)
+
+
+def exact_weight(weight: Tensor, scales: Tensor) -> Tensor:
+    """Of a `Projection`, in float32."""
+    return dequantized(weight, scales, (1, weight.shape[1]) if len(scales) == len(weight) else (BLOCK, BLOCK))
+
+
+def _spread(scales: Tensor, block: tuple[int, int], shape: torch.Size) -> Tensor:
+    by_row = scales.repeat_interleave(block[0], 0)[: shape[0]]
+    return by_row if by_row.shape[1] == 1 else by_row.repeat_interleave(block[1], 1)[:, : shape[1]]

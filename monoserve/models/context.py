@@ -1,0 +1,48 @@
+"""All that a forward pass reads and writes, but for the weights."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor
+
+from monoserve_kernels.attention_work import AttentionWork
+from monoserve_kernels.experts import ExpertScratch
+from monoserve_kernels.projection import Scratch
+from monoserve_kernels.state import Batch, RequestTable
+
+
+class Reach(NamedTuple):
+    """What the layers that slide have in common, or those that do not."""
+
+    work: AttentionWork
+    cos_sin: Tensor
+
+
+@dataclass(frozen=True)
+class Context:
+    batch: Batch
+    table: RequestTable
+    reaches: Mapping[bool, Reach]  # by whether a layer slides
+    pool: Tensor  # [blocks, layers, K/V, KV heads, block size, head size]
+    # Activations, with a row for each token of the largest step.
+    residual: Tensor
+    qkv: Tensor
+    attended: Tensor
+    activated: Tensor
+    branch: Tensor  # a result on its way to an output norm
+    scratch: Scratch
+    experts: ExpertScratch | None
+    # Of the tokens that need logits, with a row for each row of those.
+    picked_residual: Tensor
+    picked_attended: Tensor
+    picked_adapters: Tensor
+    taps: Mapping[int, Tensor]  # by layer id, for those that a connector wants: a copy of `residual` at that point
+
+
+class Rows(NamedTuple):
+    """The tokens that a part of the pass runs on."""
+
+    residual: Tensor
+    live: Tensor | None  # [1]: those before the padding, if there may be any
+    adapters: Tensor | None  # each one's slot, if any may have one

@@ -1,0 +1,56 @@
+"""Declares a decoder's projections, and keeps a list of them for the adapters."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from monoserve.models.config import ModelConfig
+from monoserve.models.weights import Weights
+from monoserve_kernels.projection import Gate, Norm, Projection
+
+Modules = Mapping[str, int]  # stacked in one matrix, with the outputs of each
+
+
+@dataclass
+class Linear:
+    projection: Projection  # it gains its adapters once the slots have their memory
+    modules: Sequence[Modules]  # for each expert, or once
+
+
+class Builder:
+    def __init__(self, config: ModelConfig, weights: Weights) -> None:
+        self.config = config
+        self.weights = weights
+        self.linears: list[Linear] = []
+
+    def norm(self, name: str, size: int | None = None) -> Norm:
+        config = self.config
+        weight = self.weights.declare({f"{name}.weight": size or config.hidden_size})
+        return Norm(weight, config.norm_eps, config.variant.norm_offset)
+
+    def linear(
+        self,
+        modules: Modules,
+        inputs: int,
+        bias: bool,
+        norm: Norm | None,
+        gate: Gate | None = None,
+        added: bool = False,
+    ) -> Linear:
+        weight, scales = self.weights.declare_matrix(modules, inputs, of_experts=False)
+        biases = self.weights.declare({f"{name}.bias": rows for name, rows in modules.items()}) if bias else None
+        return self._keep(Projection(weight, biases, norm, gate, added, scales), [modules])
+
+    def router(self, name: str, experts: int, norm: Norm) -> Linear:
+        weight = self.weights.declare({f"{name}.weight": experts}, self.config.hidden_size)
+        return self._keep(Projection(weight, norm=norm), [{name: experts}])
+
+    def experts(self, modules: Sequence[Modules], inputs: int, norm: Norm | None, gate: Gate | None = None) -> Linear:
+        stacked = {name: rows for expert in modules for name, rows in expert.items()}
+        weight, scales = self.weights.declare_matrix(stacked, inputs, of_experts=True)
+        weight = weight.unflatten(0, (len(modules), -1))
+        scales = None if scales is None else scales.unflatten(0, (len(modules), -1))
+        return self._keep(Projection(weight, None, norm, gate, scales=scales), modules)
+
+    def _keep(self, projection: Projection, modules: Sequence[Modules]) -> Linear:
+        self.linears.append(Linear(projection, modules))
+        return self.linears[-1]

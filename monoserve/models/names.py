@@ -1,0 +1,52 @@
+"""The other names that weights go by. Ours are those of a text model's published checkpoint."""
+
+import re
+
+from monoserve.models.variant import Mixture
+
+HEAD = "lm_head.weight"
+EMBEDDING = "model.embed_tokens.weight"
+SCALES = ("_scale_inv", "_scale")  # after a weight's name. Despite the first one's, both are multiplied by
+
+# Rotary frequencies, a model's eyes, and fixed scales for activations and KV, which are not used.
+_UNUSED = re.compile(
+    r"\.(inv_freq|(input|output|q|k|v|kv|prob|prob_output)_scale)$|^(model\.)?(vision_tower|multi_modal_projector)\."
+)
+_PREFIXES = {"language_model.model.": "model.", "model.language_model.": "model.", "language_model.": ""}
+_FUSED = re.compile(r"(.*\.experts)\.(gate_up|down)_proj(_scale_inv|_scale)?")
+
+
+def without_image_prefix(name: str) -> str:
+    """A model with images gives one to its text model."""
+    prefix = next((prefix for prefix in _PREFIXES if name.startswith(prefix)), None)
+    return _PREFIXES[prefix] + name.removeprefix(prefix) if prefix else name
+
+
+def our_names(given: str, mixture: Mixture | None) -> list[str]:
+    """Of what a tensor holds. transformers keeps all of a layer's experts in one, as equal parts in this order."""
+    if _UNUSED.search(given):
+        return []
+    name = without_image_prefix(given)
+    if not mixture:
+        return [name]
+    name = name.replace(".mlp.", f".{mixture.module}.")
+    if not (fused := _FUSED.fullmatch(name)):
+        return [name]
+    matrices = mixture.matrices[:2] if fused[2] == "gate_up" else mixture.matrices[2:]
+    return [f"{fused[1]}.{i}.{matrix}.weight{fused[3] or ''}" for i in range(mixture.experts) for matrix in matrices]
+
+
+def spellings(module: str) -> set[str]:
+    """The names by which a config may know one of our modules."""
+    inner = module.removeprefix("model.")
+    in_transformers = module.replace(".block_sparse_moe.", ".mlp.")
+    return {module, in_transformers, f"language_model.model.{inner}", f"model.language_model.{inner}"}
+
+
+def is_fused(given: str) -> bool:
+    return bool(_FUSED.fullmatch(given))
+
+
+def scaled_weight(name: str) -> str | None:
+    """The weight whose scales these are, if they are any."""
+    return next((name.removesuffix(end) for end in SCALES if name.endswith(f".weight{end}")), None)

@@ -1,0 +1,242 @@
+"""Reads a LoRA adapter as PEFT saves it, and packs it into the model's layout. Nothing of PEFT is imported."""
+
+import hashlib
+import itertools
+import math
+import os
+import re
+from collections import defaultdict
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple
+
+import torch
+from msgspec import Meta, Struct
+from torch import Tensor
+
+from monoserve.core.errors import AdapterMissing, StartupError
+from monoserve.core.files import read_json
+from monoserve.core.flags import read_json_flag
+from monoserve.core.settings import SourceSettings
+from monoserve.models.adapters import AdapterLayout
+from monoserve.models.checkpoint import HubFailed, find_folder
+from monoserve.models.names import without_image_prefix
+from monoserve.models.shards import DTYPES, Stored, index_shards
+
+_CONFIG, _TENSORS = "adapter_config.json", "adapter_model.safetensors"
+
+# Options that only choose the modules, which the tensors' names tell, or that matter only in training. Any other must
+# be unset, so one that a later PEFT adds is refused until it is listed here.
+_INERT = {
+    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "ensure_weight_tying"),
+    *("auto_mapping", "base_model_name_or_path", "revision", "inference_mode", "runtime_config", "fan_in_fan_out"),
+    *("lora_dropout", "eva_config", "megatron_config", "megatron_core", "qalora_group_size"),
+    *("astra_config", "corda_config", "loftq_config", "lora_ga_config"),  # `init_lora_weights` decides on these
+    *("lora_dtype", "lorap_lr_ratio", "lorap_emb_lr", "merge_weights", "unsloth_version"),  # of other trainers
+}
+_CHANGING = {
+    *("use_dora", "use_qalora", "lora_bias", "modules_to_save", "trainable_token_indices", "layer_replication"),
+    "alora_invocation_tokens",
+}
+_ALLOWED: dict[str, tuple[object, ...]] = {
+    "peft_type": ("LORA",),
+    "task_type": ("CAUSAL_LM",),
+    "bias": ("none",),
+    # The other ways to begin, such as PiSSA, take something out of the base model's weights.
+    "init_lora_weights": (True, "gaussian", "eva", "orthogonal", "mica", "nora"),
+}
+_TENSOR_NAME = re.compile(r"(.+)\.lora_([AB])(?:\.default)?\.weight")
+_WRAPPERS = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")  # torch.compile's and FSDP's
+_IMAGE_SIDE = re.compile(r"\b(vision_tower|multi_modal_projector)\.")
+_HEAD_OR_EMBEDDING = re.compile(r"\b(lm_head|embed_tokens)\b")
+_EXPERT_PARTS = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))
+_UPRIGHT_SINCE = [0, 19, 1]  # before this release, PEFT took an expert's outputs for its inputs
+
+_Rank = Annotated[int, Meta(ge=1)]
+_Pair = tuple[Stored, Stored]  # A and B
+
+
+class _Config(Struct):
+    r: _Rank = 8
+    lora_alpha: float = 8
+    use_rslora: bool = False
+    rank_pattern: dict[str, _Rank] = {}
+    alpha_pattern: dict[str, float] = {}
+    target_parameters: list[str] = []
+    peft_version: str = ""
+
+
+class _Use(NamedTuple):
+    """What a pair of matrices is for."""
+
+    modules: list[list[str]]  # of the layout: for each expert, or else once, those that share A and divide B's rows
+    rank: int
+    scale: float
+    is_transposed: bool = False
+
+
+class PeftFolder:
+    """Making one fetches the files and checks the options, which needs no model."""
+
+    def __init__(self, path: str, source: SourceSettings) -> None:
+        self._folder = _fetch(path, source)
+        self._config = config = _read_config(self._folder / _CONFIG)
+        try:
+            self._ranks = [(_pattern(key), rank) for key, rank in config.rank_pattern.items()]
+            self._alphas = [(_pattern(key), alpha) for key, alpha in config.alpha_pattern.items()]
+        except (re.error, OverflowError) as error:
+            raise StartupError(f"a key of rank_pattern or alpha_pattern is no regular expression: {error}") from None
+
+    def pack(self, layout: AdapterLayout, max_rank: int, packed: Tensor) -> bytes:
+        """Fills `packed`, which holds zeros. Returns a digest of the weights, which no setting of the server alters."""
+        digest, filled = hashlib.sha256(), set[str]()
+        for name, stored in sorted(_pairs(index_shards([self._folder / _TENSORS])).items()):
+            use = self._use_of(name, stored, layout, max_rank)
+            a, b = map(Stored.read, stored)
+            digest.update(repr((use, a.dtype, b.dtype)).encode())
+            for matrix in (a, b):
+                digest.update(_bytes_of(matrix))
+            a, b = _unstack(a, b, use, packed.dtype)
+            if not all(bound.isfinite() for matrix in (a, b) for bound in matrix.aminmax()):
+                dtype = str(packed.dtype).removeprefix("torch.")
+                raise StartupError(f"its weights for {name} are not all finite in {dtype}")
+            for modules, its_a, its_b in zip(use.modules, a, b, strict=True):
+                for module, rows in zip(modules, its_b.chunk(len(modules)), strict=True):
+                    if module in filled:
+                        raise StartupError(f"it adapts {module} twice")
+                    filled.add(module)
+                    a_place, b_place = layout.matrices(packed, module)
+                    a_place[: use.rank], b_place[:, : use.rank] = its_a, rows
+        if not filled:
+            raise StartupError("it has no weights for the language model")
+        return digest.digest()
+
+    def _use_of(self, name: str, stored: _Pair, layout: AdapterLayout, max_rank: int) -> _Use:
+        name = name.removesuffix(".base_layer")  # PEFT wraps a module once for each parameter of it that it adapts
+        module = without_image_prefix(name)
+        if module not in layout.modules and not _experts_of(module, layout):  # transformers 5 renames Mixtral's
+            module = module.replace(".mlp.", ".block_sparse_moe.")
+        if experts := _experts_of(module, layout):
+            return self._use_for_experts(name, stored, experts, layout, max_rank)
+        if module not in layout.modules:
+            raise StartupError(f"it adapts {name}, which is no linear layer of this model; is it for another?")
+        place, (rank, scale) = layout.modules[module], self._rank_and_scale(self._target_of(name), max_rank)
+        _check_shapes(name, stored, (rank, place.inputs), (place.outputs, rank))
+        return _Use([[module]], rank, scale)
+
+    def _use_for_experts(
+        self, name: str, stored: _Pair, experts: list[list[str]], layout: AdapterLayout, max_rank: int
+    ) -> _Use:
+        """A parameter stacks all of a layer's experts. Only its shape tells which of the two parameters it is."""
+        gate, sides = layout.modules[experts[0][0]], (stored[0].shape[1], stored[1].shape[0])
+        if sorted(sides) == sorted((gate.inputs, gate.outputs)):
+            name, parts, inputs, outputs = f"{name}.down_proj", slice(2, 3), gate.outputs, gate.inputs
+        else:
+            name, parts, inputs, outputs = f"{name}.gate_up_proj", slice(2), gate.inputs, 2 * gate.outputs
+        rank, scale = self._rank_and_scale(name, max_rank)
+        version = [int(part) for part in re.findall(r"\d{1,9}", self._config.peft_version)[:3]]
+        is_transposed = version < _UPRIGHT_SINCE if inputs == outputs else sides == (outputs, inputs)
+        if is_transposed:
+            inputs, outputs = outputs, inputs
+        _check_shapes(name, stored, (len(experts) * rank, inputs), (outputs, rank * len(experts)))
+        return _Use([modules[parts] for modules in experts], rank, scale, is_transposed)
+
+    def _target_of(self, name: str) -> str:
+        """What the patterns must match: the module, or its weight if PEFT was given that, as it is for a router."""
+        weight = f"{name}.weight"
+        return weight if any(f".{weight}".endswith(f".{each}") for each in self._config.target_parameters) else name
+
+    def _rank_and_scale(self, target: str, max_rank: int) -> tuple[int, float]:
+        config = self._config
+        rank = next((rank for pattern, rank in self._ranks if pattern.match(target)), config.r)
+        alpha = next((alpha for pattern, alpha in self._alphas if pattern.match(target)), config.lora_alpha)
+        if rank > max_rank:
+            raise StartupError(f"its rank for {target} is {rank}, but --max-lora-rank is {max_rank}; raise that")
+        return rank, alpha / (math.sqrt(rank) if config.use_rslora else rank)
+
+
+def _fetch(path: str, source: SourceSettings) -> Path:
+    try:
+        folder = find_folder(path, [_CONFIG, _TENSORS], source)
+    except HubFailed as error:
+        raise AdapterMissing(f"{path} is not a folder, and could not be fetched from Hugging Face: {error}") from None
+    if folder is None:
+        raise AdapterMissing(f"{path} is not a folder; give an adapter's folder, or its name on Hugging Face")
+    if not os.path.isfile(folder / _CONFIG):
+        raise AdapterMissing(f"{path} has no {_CONFIG}; name the folder that PEFT's save_pretrained wrote")
+    if not os.path.isfile(folder / _TENSORS):
+        raise StartupError(
+            f"{path} has no {_TENSORS}; monoserve reads weights from safetensors files only. Convert an "
+            "adapter_model.bin with safetensors.torch.save_file(torch.load(OLD, weights_only=True), NEW)"
+        )
+    return folder.absolute()
+
+
+def _read_config(path: Path) -> _Config:
+    given: dict[str, Any] = read_json(path)
+    for name in sorted(given.keys() - _INERT - set(_Config.__struct_fields__), key=lambda name: name != "peft_type"):
+        if (value := given[name]) and value not in _ALLOWED.get(name, ()):
+            is_known = name in _CHANGING or name in _ALLOWED
+            raise StartupError(
+                f"its {_CONFIG} sets {name} to {value!r:.100}, and monoserve serves plain LoRA only; "
+                + ("" if is_known else "remove that if it changes nothing in inference, or else ")
+                + "merge it into the model with PEFT's merge_and_unload, and serve that"
+            )
+    if unset := [name for name in ("r", "lora_alpha") if given.get(name, 1) is None]:
+        raise StartupError(f"its {_CONFIG} has null for {unset[0]}, which scales the adapter")
+    return read_json_flag(given, _Config, f"its {_CONFIG}")
+
+
+def _pattern(key: str) -> re.Pattern[str]:
+    """PEFT's rule: a key matches the end of a name, from a dot on."""
+    return re.compile(rf"(.*\.)?({key})$")
+
+
+def _pairs(index: dict[str, Stored]) -> dict[str, _Pair]:
+    """By the name of their module in transformers."""
+    halves: dict[str, dict[str, Stored]] = defaultdict(dict)
+    for name, stored in index.items():
+        name = _WRAPPERS.sub("", name).removeprefix("base_model.model.")
+        if _IMAGE_SIDE.search(name):  # no text passes through it
+            continue
+        if found := _HEAD_OR_EMBEDDING.search(name):
+            raise StartupError(f"it changes {found[0]}, and monoserve adapts neither the head nor the embedding")
+        if not (found := _TENSOR_NAME.fullmatch(name)):
+            raise StartupError(f"it holds {name}, which is neither a lora_A nor a lora_B matrix")
+        if stored.dtype not in DTYPES or len(stored.shape) != 2:
+            raise StartupError(f"its {name} is {stored.dtype} {list(stored.shape)}, and not a matrix of floats")
+        if halves[found[1]].setdefault(found[2], stored) is not stored:
+            raise StartupError(f"it adapts {found[1]} twice")
+    for module, half in halves.items():
+        if len(half) == 1:
+            raise StartupError(f"it has only one of lora_A and lora_B for {module}")
+    return {module: (half["A"], half["B"]) for module, half in halves.items()}
+
+
+def _experts_of(module: str, layout: AdapterLayout) -> list[list[str]]:
+    """The gate, up and down modules of each expert under this name."""
+    for parts in _EXPERT_PARTS:
+        names = ([f"{module}.{expert}.{part}" for part in parts] for expert in itertools.count())
+        if experts := list(itertools.takewhile(lambda each: each[0] in layout.modules, names)):
+            return experts
+    return []
+
+
+def _check_shapes(name: str, stored: _Pair, a_shape: tuple[int, int], b_shape: tuple[int, int]) -> None:
+    a, b = stored
+    if (a.shape, b.shape) != (a_shape, b_shape):
+        raise StartupError(
+            f"its matrices for {name} are {list(a.shape)} and {list(b.shape)}, but this model and the rank in its "
+            f"{_CONFIG} need {list(a_shape)} and {list(b_shape)}; is it for another model?"
+        )
+
+
+def _bytes_of(matrix: Tensor) -> memoryview:
+    return matrix.view(torch.uint8).numpy().data
+
+
+def _unstack(a: Tensor, b: Tensor, use: _Use, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """[expert, rank, inputs] and [expert, outputs, rank], with the scale in the second."""
+    a, b = a.unflatten(0, (-1, use.rank)), b.unflatten(1, (use.rank, -1)).permute(2, 0, 1)
+    if use.is_transposed:
+        a, b = b.mT, a.mT
+    return a.contiguous().to(dtype), (b.contiguous().float() * use.scale).to(dtype)

@@ -1,0 +1,108 @@
+"""Sizes and allocates the activations of the largest step."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from monoserve.core.capacity import Capacity
+from monoserve.device.memory import Arena
+from monoserve.models.config import ModelConfig
+from monoserve.models.context import Context, Reach
+from monoserve.runner.state import SLICE, DeviceState
+from monoserve_kernels import lora, quantize
+from monoserve_kernels.attention_work import AttentionWork
+from monoserve_kernels.experts import ExpertScratch
+from monoserve_kernels.fp8 import FP8
+from monoserve_kernels.launch import multiprocessors
+from monoserve_kernels.projection import Scratch
+from monoserve_kernels.routing import Routing
+
+_MIN_LOGITS_ROWS = 64  # prompt logprobs go through the logits buffer a slice at a time, however few sequences run
+_MAX_GATE_UP_ROWS = 2048
+
+
+class Uses(NamedTuple):
+    """What takes buffers of its own."""
+
+    dtype: torch.dtype
+    fp8: bool
+    adapter_rank: int  # 0 for no adapters
+    taps: tuple[int, ...]
+
+
+def allocate(
+    config: ModelConfig,
+    capacity: Capacity,
+    uses: Uses,
+    state: DeviceState,
+    arena: Arena,
+    make_pool: Callable[[], Tensor],
+) -> tuple[Context, Tensor, Tensor]:
+    """The context, the logits and the scores. `make_pool` is called last, so that it can take all that is left."""
+    tokens, slice_rows, dtype = capacity.max_num_batched_tokens, min(capacity.max_num_seqs, SLICE), uses.dtype
+    hidden, queries, mixture = config.hidden_size, config.num_heads * config.head_size, config.variant.mixture
+    logits_rows = -(-slice_rows // _MIN_LOGITS_ROWS) * _MIN_LOGITS_ROWS
+    mlp_size = 0 if mixture and len(mixture.layers) == config.num_layers else config.mlp_size
+    pairs, inner = (tokens * mixture.top_k, mixture.inner_size) if mixture else (0, 0)
+    unfused = bool(uses.fp8 or uses.adapter_rank)
+    # The head writes logits only once the last layer is done with these, and nothing outlives the step.
+    (qkv, gate_up, activated, *of_experts), (logits, scores) = arena.overlaid(
+        [
+            ((tokens, queries + 2 * config.num_kv_heads * config.head_size), dtype),
+            ((tokens if unfused else min(tokens, _MAX_GATE_UP_ROWS), 2 * mlp_size), dtype),
+            ((tokens, mlp_size), dtype),
+            ((tokens, mixture.experts if mixture else 0), dtype),
+            ((pairs, inner), dtype),
+            ((pairs, hidden), dtype),
+            ((pairs * unfused, 2 * inner), dtype),
+        ],
+        [((logits_rows, config.vocab_size), dtype), ((slice_rows, config.vocab_size), torch.float32)],
+    )
+    scratch, experts = Scratch(arena.empty((tokens, hidden), dtype), gate_up), None
+    if uses.fp8:
+        values, scales = map(max, quantize.room(tokens, max(hidden, queries, mlp_size)), quantize.room(pairs, inner))
+        scratch = scratch._replace(quantized=arena.empty((values,), FP8), scales=arena.empty((scales,), torch.float32))
+    if uses.adapter_rank:
+        shrunk, partial = lora.room(tokens, uses.adapter_rank)
+        scratch = scratch._replace(shrunk=arena.empty((shrunk,), dtype), partial=arena.empty((partial,), torch.float32))
+    if mixture:
+        experts = ExpertScratch(Routing.allocate(arena.empty, tokens, mixture.experts, mixture.top_k), *of_experts)
+    kinds = sorted({layer in config.variant.sliding_layers for layer in range(config.num_layers)})
+    context = Context(
+        batch=state.batch,
+        table=state.table,
+        reaches={slides: _make_reach(config, capacity, dtype, slides, arena) for slides in kinds},
+        residual=arena.empty((tokens, hidden), dtype),
+        qkv=qkv,
+        attended=arena.empty((tokens, queries), dtype),
+        activated=activated,
+        branch=arena.empty((tokens if config.variant.output_norms else 1, hidden), dtype),
+        scratch=scratch,
+        experts=experts,
+        picked_residual=arena.empty((logits_rows, hidden), dtype),
+        picked_attended=arena.empty((logits_rows, queries), dtype),
+        picked_adapters=arena.empty((logits_rows,), torch.int32),
+        taps={layer: arena.empty((tokens, hidden), dtype) for layer in uses.taps},
+        pool=make_pool(),
+    )
+    return context, logits, scores
+
+
+def _make_reach(config: ModelConfig, capacity: Capacity, dtype: torch.dtype, slides: bool, arena: Arena) -> Reach:
+    window = config.variant.window if slides else None
+    work = AttentionWork.allocate(
+        arena.empty,
+        heads=config.num_heads,
+        kv_heads=config.num_kv_heads,
+        head_size=config.head_size,
+        block_size=capacity.block_size,
+        dtype=dtype,
+        max_members=capacity.max_num_seqs,
+        max_tokens=capacity.max_num_batched_tokens,
+        multiprocessors=multiprocessors(arena.device),
+        scale=config.variant.attention_scale,
+        window=window if window and window < capacity.max_model_len else 0,
+    )
+    return Reach(work, arena.empty((capacity.max_model_len, config.head_size), torch.float32))

@@ -1,0 +1,90 @@
+"""Projections in every format, with adapters and with experts."""
+
+import torch
+
+from monoserve_kernels import fp8, lora, quantize
+from monoserve_kernels.experts import Experts, ExpertScratch
+from monoserve_kernels.projection import Adapters, Norm, Projection, Scratch
+from monoserve_kernels.routing import Routing
+
+SLOTS = 4
+KINDS = {"stacked": [200, 24, 24], "gated": [136, 136], "added": [72], "router": [6]}
+
+
+def make_weight(parts, inputs, dtype, form, experts=(), rank=0, **fields):
+    """`form` is plain, rows or blocks. Rows and blocks differ in size, so that a wrong scale shows."""
+    weight, scales, adapters = torch.randn(*experts, sum(parts), inputs) / inputs**0.5, None, None
+    if form != "plain":
+        block = (1, inputs) if form == "rows" else (fp8.BLOCK, fp8.BLOCK)
+        values, scales = fp8.quantized(weight.view(-1, inputs), block)
+        weight, scales = (
+            values.view_as(weight),
+            (scales * (0.5 + torch.rand_like(scales))).view(*experts, -1, scales.shape[1]),
+        )
+    if rank:
+        a, b = torch.randn(SLOTS, *experts, len(parts) * rank, inputs), torch.randn(SLOTS, *experts, sum(parts), rank)
+        adapters = Adapters((a / inputs**0.5).to(dtype), (b / rank**0.5 / 2).to(dtype), tuple(parts))
+    return Projection(weight.to(dtype) if scales is None else weight, scales=scales, adapters=adapters, **fields)
+
+
+def make_norm(width, dtype):
+    return Norm((torch.randn(width) / 4).to(dtype), 1e-2, 1.0)
+
+
+def poison(*shape, dtype):
+    return torch.full(shape, torch.nan).to(dtype)
+
+
+def make_scratch(count, hidden, inner, dtype, rank=16, pairs=0):
+    values, scales = quantize.room(max(count, pairs), max(hidden, inner))
+    shrunk, partial = lora.room(count, rank)
+    return Scratch(
+        *(poison(count + 1, width, dtype=dtype) for width in (hidden, 2 * inner)),
+        poison(values, dtype=fp8.FP8),
+        poison(scales, dtype=torch.float32),
+        poison(shrunk, dtype=dtype),
+        poison(partial, dtype=torch.float32),
+    )
+
+
+def make_slots(count):
+    """A mixed run, as of tokens that decode, then one adapter's prompt and one with none. Slot 2 is in none."""
+    mixed = torch.tensor([0, 3, -1, 1])[torch.arange(count) % 4]
+    return torch.where(torch.arange(count) < 20, mixed, torch.where(torch.arange(count) < 90, 1, -1)).int()
+
+
+def make_case(kind, count, dtype, rank=16, form="plain", inputs=144, widening=1):
+    parts, norm = [part * widening for part in KINDS[kind]], None if kind == "added" else make_norm(inputs, dtype)
+    fields = {"norm": norm, "gate": "silu" if kind == "gated" else None, "added": kind == "added"}
+    projection = make_weight(parts, inputs, dtype, form, rank=rank, **fields)
+    out = torch.randn(count, parts[0] if kind == "gated" else sum(parts)).to(dtype)
+    scratch = make_scratch(count, inputs, parts[0], dtype, rank)
+    return torch.randn(count, inputs).to(dtype), projection, out, scratch, make_slots(count)
+
+
+def make_experts(count, hidden, inner, experts, top_k, dtype, form="plain", rank=0, renormalize=True):
+    """The first four arguments of `mix_experts`. The router reads its logits off the inputs, so no choice is close."""
+    norm = Norm(torch.ones(hidden).to(dtype), 1e-2)
+    router = Projection(torch.eye(experts, hidden).to(dtype), norm=norm)
+    up = make_weight([inner, inner], hidden, dtype, form, (experts,), rank, norm=norm, gate="silu")
+    down = make_weight([hidden], inner, dtype, form, (experts,), rank)
+    x, pairs = torch.randn(count, hidden), count * top_k
+    crowding = torch.arange(experts) / experts  # so that some experts take several tiles, and some none
+    x[:, :experts] = 3 * 0.9 ** (torch.rand(count, experts) + crowding).argsort(1).argsort(1).clamp(max=30)
+    routing = Routing.allocate(lambda shape, dtype: torch.zeros(shape, dtype=dtype), count, experts, top_k)
+    shapes = [(count, experts), (pairs, inner), (pairs, hidden), (pairs, 2 * inner)]
+    own = ExpertScratch(routing, *(poison(*shape, dtype=dtype) for shape in shapes))
+    return (
+        x.to(dtype),
+        Experts(router, up, down, renormalize),
+        own,
+        make_scratch(count, hidden, inner, dtype, pairs=pairs),
+    )
+
+
+def assert_near(got, want, dtype, form="plain"):
+    """By each token's relative error. In FP8, an input that rounds the other way moves a result a little."""
+    assert want.isfinite().all()
+    error = (got.float() - want.float()).norm(dim=1) / want.float().norm(dim=1)
+    limit = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}[dtype]
+    assert error.max() <= (limit if form == "plain" else max(2e-2, 3 * limit)), error

@@ -1,0 +1,57 @@
+"""Mixtures of experts: the path for a few tokens and the grouped one, in each format, with adapters and padding."""
+
+import pytest
+import torch
+
+from monoserve_kernels.experts import mix_experts
+from monoserve_kernels.routing import Routing, route
+from tests.kernels.cases import ints, run_both
+from tests.kernels.projections import assert_near, make_experts, make_slots
+
+
+@pytest.mark.parametrize(("experts", "top_k", "renormalize"), [(128, 8, True), (6, 3, False), (2, 2, True)])
+def test_route(device, dtype, experts, top_k, renormalize):
+    logits = (2 * torch.randn(9, experts)).round().to(dtype) + 0.5  # with many ties
+    logits[1], logits[2] = torch.nan, -torch.inf
+    routing = Routing.allocate(lambda shape, dtype: torch.zeros(shape, dtype=dtype), 9, experts, top_k)
+    (*_, got), (*_, want) = run_both(route, device, logits, ints(1, fill=7), renormalize, True, routing)
+    assert torch.equal(got.chosen, want.chosen)
+    torch.testing.assert_close(got.shares, want.shares, equal_nan=True)
+    listed = {expert: sorted(got.pairs[expert, :count].tolist()) for expert, count in enumerate(got.counts) if count}
+    assert listed == {expert: pairs.tolist() for expert, pairs in want.by_expert(9)}
+
+
+def check(all_kernels, device, dtype, count, sizes, form="plain", rank=0):
+    x, experts, own, scratch = make_experts(count, *sizes, dtype, form, rank)
+    live = count - max(count // 4, count == 2)
+    x[live:] = torch.nan  # a CPU's bf16 product may leak this into the row before, unless widths are multiples of 32
+    slots = make_slots(count) if rank else None
+    got, want = all_kernels(mix_experts, device, x, experts, own, scratch, ints(1, fill=live), slots)
+    assert_near(got[0][:live], want[0][:live], dtype, form)
+    assert (want[0][:live] - x[:live]).float().norm() > 0.1 * x[:live].float().norm()
+    assert got[0][live:].isnan().all() and not got[2].routing.counts.any()
+
+
+@pytest.mark.parametrize("count", [1, 2, 9, 70])
+def test_experts(all_kernels, device, dtype, count):
+    check(all_kernels, device, dtype, count, (96, 40, 24 if count < 70 else 6, 3))
+
+
+@pytest.mark.parametrize("form", ["rows", "blocks"])
+@pytest.mark.parametrize("count", [1, 11])
+def test_experts_in_fp8(all_kernels, device, form, count):
+    check(all_kernels, device, torch.float16, count, (80, 48, 8, 3) if form == "rows" else (256, 384, 3, 2), form)
+
+
+@pytest.mark.parametrize(
+    ("count", "form", "rank"), [(1, "plain", 16), (30, "plain", 32), (130, "plain", 16), (7, "rows", 16)]
+)
+def test_experts_with_adapters(all_kernels, device, dtype, count, form, rank):
+    check(all_kernels, device, dtype, count, (160, 48, 4, 2), form, rank)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("form", "rank"), [("plain", 0), ("rows", 0), ("blocks", 0), ("plain", 16)])
+@pytest.mark.parametrize("count", [1, 16, 64, 250, 1100])
+def test_every_row_of_the_tables(all_kernels, form, rank, count):
+    check(all_kernels, "cuda", torch.bfloat16, count, (1024, 384, 32, 8), form, rank)

@@ -1,0 +1,85 @@
+"""FP8 checkpoints in the published formats, and transformers made to round as FP8 does."""
+
+import json
+import shutil
+
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import AttentionMaskInterface, sdpa_mask
+
+from tests.checkpoints import edit_json
+
+FP8 = torch.float8_e4m3fn
+# Blocks fit these exactly, so a GPU keeps them in FP8.
+SIZES = {"hidden_size": 256, "intermediate_size": 384, "head_dim": 64, "moe_intermediate_size": 128}
+
+
+def compressed(strategy, **scheme):
+    weights = {"type": "float", "num_bits": 8, "strategy": strategy, "symmetric": True, "dynamic": False} | scheme
+    groups = {"group_0": {"targets": ["Linear"], "weights": weights}}
+    return {"quant_method": "compressed-tensors", "config_groups": groups, "ignore": ["lm_head", "re:.*gate$"]}
+
+
+FORMATS = {
+    "blocks": {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]},
+    "rows": compressed("channel"),
+    "whole": {"quant_method": "fp8", "activation_scheme": "static", "ignored_layers": ["lm_head"]},
+}
+
+
+def read_all(folder):
+    return {name: tensor for file in folder.glob("*.safetensors") for name, tensor in load_file(file).items()}
+
+
+def rewrite(source, folder, tensors, **config):
+    shutil.copytree(source, folder, ignore=shutil.ignore_patterns("model*"))
+    save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, folder / "model.safetensors")
+    edit_json(folder / "config.json", **config)
+    return folder
+
+
+def quantize_checkpoint(source, form, keep=()):
+    """Two folders beside the source: in FP8, and with the very values that those stand for."""
+    stored, exact = read_all(source), read_all(source)
+    for name, weight in list(stored.items()):
+        if weight.dim() != 2 or ".layers." not in name or name.endswith((".gate.weight", *keep)):
+            continue
+        rows, columns = weight.shape
+        height, width = {"blocks": (128, 128), "rows": (1, columns), "whole": (rows, columns)}[form]
+        scales = torch.nn.functional.max_pool2d(weight.abs()[None], (height, width), ceil_mode=True)[0] / 448
+        spread = torch.kron(scales, torch.ones(height, width))[:rows, :columns]
+        stored[name] = (weight / spread).to(FP8)
+        exact[name] = stored[name].float() * spread
+        stored[name + ("_scale_inv" if form == "blocks" else "_scale")] = scales[0, 0] if form == "whole" else scales
+        if form == "whole":
+            stored[name.replace(".weight", ".input_scale")] = torch.tensor(0.01)
+    config = json.loads(json.dumps(FORMATS[form]))
+    return (
+        rewrite(source, source.with_name(f"{source.name}-{form}"), stored, quantization_config=config),
+        rewrite(source, source.with_name(f"{source.name}-{form}-exact"), exact),
+    )
+
+
+def round_inputs(reference):
+    """Of every matrix in the layers that a hook can reach."""
+
+    def hook(_, inputs):
+        scales = inputs[0].abs().amax(-1, keepdim=True) / 448
+        return (inputs[0] / scales).to(FP8).to(scales.dtype) * scales, *inputs[1:]
+
+    for name, module in reference.model.named_modules():
+        if name.endswith(("_proj", ".experts")):
+            module.register_forward_pre_hook(hook)
+    return reference
+
+
+def round_kv(reference):
+    def attention(module, query, key, value, *args, **kwargs):
+        return sdpa_attention_forward(module, query, *(x.to(FP8).to(x.dtype) for x in (key, value)), *args, **kwargs)
+
+    transformers.AttentionInterface.register("fp8_kv", attention)
+    AttentionMaskInterface.register("fp8_kv", sdpa_mask)
+    reference.model.set_attn_implementation("fp8_kv")
+    return reference

@@ -1,0 +1,129 @@
+"""Experts, windows, FP8 and offload, each with sleep, new weights, hidden states, the host tier and a pair."""
+
+from dataclasses import dataclass, field
+
+import pytest
+import torch
+
+from monoserve import LLM, SamplingParams
+from monoserve.core.errors import InvalidRequest
+from tests.checkpoints import Reference, make_checkpoint, random_tokens
+from tests.pair.conftest import spawn, stack, start  # noqa: F401
+from tests.pair.legs import Growth, ask, first_leg, tokens
+from tests.quantized import SIZES, quantize_checkpoint, read_all
+
+pytestmark = pytest.mark.usefixtures("with_fp8")
+
+SMALL = {"dtype": "float32", "block_size": 16, "max_num_batched_tokens": 64, "max_num_seqs": 2}
+SMALL |= {"num_gpu_blocks_override": 64}
+GREEDY = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True, logprobs=0)
+PROMPT = random_tokens(90)
+OFFLOAD = {"cpu_offload_gb": 100_000 / 2**30}
+
+
+@dataclass
+class Feature:
+    architecture: str
+    settings: dict = field(default_factory=dict)
+    error: float = 1e-5  # of hidden states, relative to transformers'. Unrelated ones are 1.4 apart
+
+
+FEATURES = {
+    "experts": Feature("Mixtral"),
+    "windows": Feature("Gemma3Text"),
+    "fp8-weights": Feature("Qwen3", {"quantization": "fp8"}, 0.3),
+    "fp8-kv": Feature("Qwen3", {"kv_cache_dtype": "fp8"}, 0.3),
+    "offload": Feature("Qwen3", OFFLOAD),
+    "all": Feature("Qwen3Moe", {"quantization": "fp8", "kv_cache_dtype": "fp8", **OFFLOAD}, 0.3),
+}
+
+
+@pytest.fixture(params=FEATURES)
+def feature(request):
+    return FEATURES[request.param]
+
+
+@pytest.fixture
+def folder(feature, tmp_path):
+    return make_checkpoint(tmp_path / "first", feature.architecture)
+
+
+def answer(llm):
+    [output] = llm.generate([PROMPT], GREEDY)[0].outputs
+    return output.token_ids, output.cumulative_logprob
+
+
+def test_sleep_and_new_weights(feature, folder, tmp_path, device):
+    trained = make_checkpoint(tmp_path / "trained", feature.architecture, seed=1)
+    with LLM(trained, device=device, **SMALL, **feature.settings) as llm:
+        after = answer(llm)
+    with LLM(folder, device=device, **SMALL, **feature.settings) as llm:
+        before = answer(llm)
+        assert before != after
+        for level in (1, 2):
+            llm.sleep(level)
+            assert llm.wake_up()
+            assert answer(llm) == before
+        llm.update_weights(Reference(trained).model.named_parameters())  # as a trainer holds them
+        assert answer(llm) == after
+        llm.sleep(1)
+        llm.update_weights(read_all(folder))
+        assert llm.wake_up()
+        assert answer(llm) == before
+
+
+def test_hidden_states(feature, folder, device):
+    reference = Reference(folder)
+    model, want = reference.model, reference.hidden_states(PROMPT)
+    with LLM(folder, device=device, hidden_states_layers=[*range(want.shape[1])], **SMALL, **feature.settings) as llm:
+        [output] = llm.generate([PROMPT], SamplingParams(max_tokens=1, prompt_logprobs=0))
+    states = output.hidden_states.cpu()
+    errors = (states - want).norm(dim=2) / want.norm(dim=2)
+    assert errors.quantile(0.75, dim=0).max() < feature.error  # under FP8, a few tokens go to other experts
+    # However they were rounded, the last layer's are the very ones that the logits came from.
+    implied = model.lm_head(model.model.norm(states[:-1, -1])).log_softmax(1)[range(len(PROMPT) - 1), PROMPT[1:]]
+    given = [entry[token].logprob for entry, token in zip(output.prompt_logprobs[1:], PROMPT[1:], strict=True)]
+    assert (implied - torch.tensor(given)).abs().quantile(0.9) < 1e-4
+
+
+def test_a_pair(feature, folder, start, spawn, device):  # noqa: F811
+    begin, settings = spawn if device == "cuda" else start, {"device": device, **SMALL, **feature.settings}
+    producer = begin(folder, kv_role="producer", **settings)
+    consumer = begin(folder, prefill_peer=producer.url, remote_prefill_min_tokens=0, **settings)
+    growth, want = Growth(consumer), tokens(producer, ask(PROMPT, cache_salt="alone"))
+    assert tokens(consumer, ask(PROMPT)) == want
+    assert tokens(consumer, first_leg(producer, ask(PROMPT, cache_salt="routed"))) == want
+    assert growth.fetched == 2 * len(PROMPT)
+
+
+@pytest.mark.parametrize(
+    ("settings", "named"), [({"kv_cache_dtype": "fp8"}, "dtype is float8"), ({"quantization": "fp8"}, "checksum")]
+)
+def test_a_pair_that_differs_in_fp8_is_refused(start, settings, named):  # noqa: F811
+    producer, consumer = start(kv_role="producer", **settings), start(kv_role="consumer", kv_load_failure_policy="fail")
+    status, reply = consumer.call("/v1/completions", first_leg(producer, ask(PROMPT)))
+    assert status >= 400 and named in reply["error"]["message"]
+
+
+def test_the_host_tier_holds_fp8_kv(tiny, device):
+    settings = {"kv_cache_dtype": "fp8", "kv_offload_gb": 0.001, "num_gpu_blocks_override": 8}
+    with LLM(tiny, device=device, **SMALL | settings) as llm:
+        first, _, again = (llm.generate([prompt], GREEDY)[0] for prompt in (PROMPT, random_tokens(110, 1), PROMPT))
+    assert again.num_cached_tokens == 80
+    assert again.outputs[0].token_ids == first.outputs[0].token_ids
+
+
+@pytest.mark.parametrize("form", ["blocks", "rows"])
+def test_an_fp8_checkpoint_takes_new_weights_in_either_form(tmp_path, form):
+    first, _ = quantize_checkpoint(make_checkpoint(tmp_path / "a", "Qwen3Moe", **SIZES), form)
+    second, _ = quantize_checkpoint(plain := make_checkpoint(tmp_path / "b", "Qwen3Moe", seed=1, **SIZES), form)
+    with LLM(second, device="cpu", **SMALL) as llm:
+        after = answer(llm)
+    with LLM(first, device="cpu", **SMALL) as llm:
+        before, stored = answer(llm), read_all(first)
+        with pytest.raises(InvalidRequest, match="scales must come together"):
+            llm.update_weights({name: tensor for name, tensor in stored.items() if tensor.dtype != torch.float32})
+        llm.update_weights(read_all(plain))
+        assert answer(llm) == after
+        llm.update_weights(pair for pair in sorted(stored.items(), reverse=True))
+        assert answer(llm) == before != after
