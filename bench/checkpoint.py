@@ -24,9 +24,21 @@ _QWEN3 = {
     "torch_dtype": "bfloat16",
 }
 _SIZES = ("num_hidden_layers", "hidden_size", "num_attention_heads", "intermediate_size", "tie_word_embeddings")
+_QWEN3_MOE = _QWEN3 | {
+    "architectures": ["Qwen3MoeForCausalLM"],
+    "model_type": "qwen3_moe",
+    "num_key_value_heads": 4,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+    "norm_topk_prob": True,
+    "decoder_sparse_step": 1,
+    "mlp_only_layers": [],
+}
 SHAPES: dict[str, dict[str, Any]] = {
     "qwen3-0.6b": _QWEN3 | dict(zip(_SIZES, (28, 1024, 16, 3072, True), strict=True)),
     "qwen3-8b": _QWEN3 | dict(zip(_SIZES, (36, 4096, 32, 12288, False), strict=True)),
+    "qwen3-30b-a3b": _QWEN3_MOE | dict(zip(_SIZES, (48, 2048, 32, 6144, False), strict=True)),
 }
 _CHAT_TEMPLATE = (
     "{% for message in messages %}{{ message.role + ': ' + message.content + eos_token }}{% endfor %}"
@@ -48,8 +60,14 @@ def write_tokenizer(folder: Path, vocab_size: int) -> None:
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
 
 
-def _shards(config: dict[str, Any]) -> Iterator[dict[str, tuple[int, ...]]]:
-    hidden, inner, size = config["hidden_size"], config["intermediate_size"], config["head_dim"]
+def _mlp_shapes(name: str, hidden: int, inner: int) -> dict[str, tuple[int, ...]]:
+    into = (inner, hidden)
+    return {f"{name}.gate_proj": into, f"{name}.up_proj": into, f"{name}.down_proj": (hidden, inner)}
+
+
+def layer_shapes(config: dict[str, Any]) -> dict[str, tuple[int, ...]]:
+    """Each weight of one layer, by its module's name. In a shape with experts, every layer has them."""
+    hidden, size = config["hidden_size"], config["head_dim"]
     queries, keys = config["num_attention_heads"] * size, config["num_key_value_heads"] * size
     layer: dict[str, tuple[int, ...]] = {
         "input_layernorm": (hidden,),
@@ -60,10 +78,17 @@ def _shards(config: dict[str, Any]) -> Iterator[dict[str, tuple[int, ...]]]:
         "self_attn.k_norm": (size,),
         "self_attn.o_proj": (hidden, queries),
         "post_attention_layernorm": (hidden,),
-        "mlp.gate_proj": (inner, hidden),
-        "mlp.up_proj": (inner, hidden),
-        "mlp.down_proj": (hidden, inner),
     }
+    if "num_experts" not in config:
+        return layer | _mlp_shapes("mlp", hidden, config["intermediate_size"])
+    layer["mlp.gate"] = (config["num_experts"], hidden)
+    for expert in range(config["num_experts"]):
+        layer |= _mlp_shapes(f"mlp.experts.{expert}", hidden, config["moe_intermediate_size"])
+    return layer
+
+
+def _shards(config: dict[str, Any]) -> Iterator[dict[str, tuple[int, ...]]]:
+    hidden, layer = config["hidden_size"], layer_shapes(config)
     tables = ["model.embed_tokens"] if config["tie_word_embeddings"] else ["model.embed_tokens", "lm_head"]
     yield {"model.norm": (hidden,), **dict.fromkeys(tables, (config["vocab_size"], hidden))}
     layers = range(config["num_hidden_layers"])

@@ -6,7 +6,7 @@ import random
 import signal
 import time
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import cycle, pairwise
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
@@ -31,6 +31,7 @@ class Target:
     model: str
     headers: dict[str, str]
     vocab_size: int
+    adapters: tuple[str, ...] = ()  # if any, requests name these in turn instead of the model
 
 
 class Timing(NamedTuple):
@@ -50,11 +51,12 @@ class Share(NamedTuple):
 
 
 def _bodies(target: Target, workload: Workload) -> list[bytes]:
-    common = {"model": target.model, "max_tokens": workload.tokens_out, "temperature": 0, "ignore_eos": True}
+    common: dict[str, Any] = {"max_tokens": workload.tokens_out, "temperature": 0, "ignore_eos": True}
     common |= {"stream": True, "stream_options": {"include_usage": True}, **workload.sampling}
     ids, rng = range(FIRST_PROMPT_ID, target.vocab_size), random.Random()
     prompts = (rng.choices(ids, k=workload.tokens_in) for _ in range(workload.requests))
-    return [json.dumps(common | {"prompt": prompt}).encode() for prompt in prompts]
+    models = cycle(target.adapters or [target.model])
+    return [json.dumps(common | {"model": next(models), "prompt": prompt}).encode() for prompt in prompts]
 
 
 async def _complete(session: aiohttp.ClientSession, target: Target, body: bytes, workload: Workload) -> Timing:

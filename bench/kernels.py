@@ -76,7 +76,10 @@ def projections(runner: Runner, counts: list[int]) -> Iterator[Case]:
         weights = _random(-(-_COLD_BYTES // (2 * shape[0] * shape[1])), *shape).mul_(0.02)
         x.normal_()
         for count in counts:
-            args = [(x[:count], Projection(w, None, norm, gated, added), out[:count], scratch) for w in weights]
+            args = [
+                (x[:count], Projection(w, None, norm, "silu" if gated else None, added), out[:count], scratch)
+                for w in weights
+            ]
             moved = weights[0].nbytes + x[:count].nbytes + out[:count].nbytes * (1 + added)
             ours, unfused = ([partial(run, *a) for a in args] for run in (project.kernel, project.twin))
             yield Case(f"{name}, {count}", [*ours], moved, 2 * count * weights[0].numel(), [*unfused])
@@ -98,10 +101,14 @@ def attention(runner: Runner) -> Iterator[Case]:
         qkv, out = c.qkv[:count].normal_().view(count, -1, size), c.attended[:count].view(count, -1, size)
         moved = (sum(mix.decoding + mix.prompts) * kv_heads * size * 4) + 2 * out.nbytes
         operations = 4 * out[0].numel() * (sum(mix.decoding) + sum(n * (n + 1) // 2 for n in mix.prompts))
-        attend = partial(paged_attention, qkv) if mix.prompts else partial(decode_attention, qkv, c.cos_sin, None)
-        calls = [partial(attend, c.pool, layer, c.batch, c.table, c.work, out) for layer in layers]
+        attend = (
+            partial(paged_attention, qkv)
+            if mix.prompts
+            else partial(decode_attention, qkv, c.reaches[False].cos_sin, None)
+        )
+        calls = [partial(attend, c.pool, layer, c.batch, c.table, c.reaches[False].work, out) for layer in layers]
         yield Case(f"attention, {text}", [*calls], moved, operations)
-    ropes = [partial(rope_and_store, qkv, c.cos_sin, None, c.batch, c.pool, layer) for layer in layers]
+    ropes = [partial(rope_and_store, qkv, c.reaches[False].cos_sin, None, c.batch, c.pool, layer) for layer in layers]
     yield Case(f"rope + KV write, {count}", [*ropes], 2 * qkv.nbytes)
     inputs, norm = _random(_LAYERS, *c.residual.shape), Norm(_random(c.residual.shape[1]), 1e-6)
     yield Case(f"norm, {count}", [partial(rms_norm, x, norm, x) for x in inputs], 2 * c.residual.nbytes)

@@ -120,6 +120,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=f"of {', '.join(WORKLOADS)} (all)")
     parser.add_argument("--model", help="default: the first that the server lists")
+    parser.add_argument("--adapter", action="append", default=[], help="once for each; requests name them in turn")
     parser.add_argument("--api-key")
     add_load_flags(parser)
     args = parser.parse_args()
@@ -127,10 +128,10 @@ def main() -> None:
         parser.error(f"no workload {unknown.pop()}; choose from {', '.join(WORKLOADS)}")
     headers = {"Authorization": f"Bearer {args.api_key}"} if args.api_key else {}
     try:
-        target = Target(args.url, args.model or first_model(args.url, headers), headers, args.vocab_size)
+        model = args.model or first_model(args.url, headers)
     except (*NO_ANSWER, RuntimeError) as error:
         sys.exit(f"{args.url}: {error}")
-    failed = False
+    target, failed = Target(args.url, model, headers, args.vocab_size, tuple(args.adapter)), False
     for name in args.workloads:
         try:
             warm_up(target, WORKLOADS[name], args.timeout)

@@ -14,11 +14,15 @@ NO_ANSWER = (OSError, http.client.HTTPException)
 _OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
-def call(url: str, body: dict[str, Any] | None, headers: dict[str, str], timeout: float) -> Any:
+def fetch(url: str, body: dict[str, Any] | None, headers: dict[str, str], timeout: float) -> bytes:
     data = None if body is None else json.dumps(body).encode()
     request = urllib.request.Request(url, data, {"Content-Type": "application/json"} | headers)
     with _OPENER.open(request, timeout=timeout) as response:
-        return json.load(response)
+        return bytes(response.read())
+
+
+def call(url: str, body: dict[str, Any] | None, headers: dict[str, str], timeout: float) -> Any:
+    return json.loads(fetch(url, body, headers, timeout))
 
 
 def read_metric(root: str, name: str) -> float:

@@ -57,15 +57,16 @@ def _signals_deferred() -> Iterator[None]:
         signal.raise_signal(caught[0])
 
 
-def _group_lives(group: int) -> bool:
+def _living(group: int) -> list[int]:
     """Signal 0 would also count zombies, which stay for ever in a container whose first process reaps none."""
+    pids = []
     for pid in filter(str.isdecimal, os.listdir("/proc")):
         with suppress(OSError, IndexError):  # it has just gone
             fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
             state, its_group, threads = fields[0], int(fields[2]), int(fields[17])
             if its_group == group and (state != b"Z" or threads > 1):
-                return True
-    return False
+                pids.append(int(pid))
+    return pids
 
 
 def _comes_true(condition: Callable[[], bool], seconds: float) -> bool:
@@ -83,14 +84,20 @@ class Server:
     def __init__(self, command: list[str], url: str, log: Path, environment: dict[str, str] | None = None) -> None:
         self._command, self._url, self._log, self._environment = command, url, log, environment or {}
         self._process: subprocess.Popen[bytes] | None = None
+        self._launched = 0.0
         self.model = ""  # the name that it serves under, once it has answered
 
     def start(self, timeout: float) -> float:
         """Returns the seconds from the start of the process to its first answer, or raises RuntimeError."""
+        self.launch()
+        return self.wait_for_answer(timeout)
+
+    def launch(self) -> None:
+        """The first half of `start`, so that several servers can start side by side."""
         require_free(self._url)
         with _signals_deferred(), self._log.open("ab") as log:
-            started = time.monotonic()
-            self._process = process = subprocess.Popen(
+            self._launched = time.monotonic()
+            self._process = subprocess.Popen(
                 ["env", *self._command],  # which lets the command begin with NAME=value, as in a shell
                 stdin=subprocess.DEVNULL,
                 stdout=log,
@@ -98,18 +105,26 @@ class Server:
                 env=os.environ | self._environment,
                 start_new_session=True,
             )
-        while (left := started + timeout - time.monotonic()) > 0:
+
+    def wait_for_answer(self, timeout: float) -> float:
+        """The timeout runs from this call, and the seconds returned from the launch."""
+        assert self._process is not None
+        process, deadline = self._process, time.monotonic() + timeout
+        while (left := deadline - time.monotonic()) > 0:
             try:
                 self._ask(left)
             except NO_ANSWER as error:
                 if isinstance(error, urllib.error.HTTPError) and error.code < 500:  # waiting will not mend it
                     raise RuntimeError(f"the server refused its first request: {error}") from None
             else:
-                return time.monotonic() - started
+                return time.monotonic() - self._launched
             if process.poll() is not None:
                 raise RuntimeError(f"the server exited with status {process.returncode}")
             time.sleep(_POLL_S)
         raise RuntimeError(f"the server gave no answer in {timeout} s")
+
+    def pids(self) -> list[int]:
+        return _living(self._process.pid) if self._process else []
 
     def _ask(self, timeout: float) -> None:
         self.model = first_model(self._url, {}, timeout)
@@ -130,7 +145,7 @@ class Server:
                 return
 
             def gone() -> bool:
-                return process.poll() is not None and not _group_lives(process.pid)
+                return process.poll() is not None and not _living(process.pid)
 
             for number, seconds in ((signal.SIGTERM, _GRACE_S), (signal.SIGKILL, _RELEASE_S)):
                 if not gone():  # afterwards, the id may be another group's

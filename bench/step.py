@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import itertools
+import json
 import re
 import tempfile
 import time
@@ -48,7 +49,8 @@ def random_runner(shape: str, **settings: object) -> Runner:
         write_checkpoint(Path(folder), SHAPES[shape], weights=False)
         chosen = {"model": folder, "device": "cuda", "load_format": "dummy"} | settings
         runner = load_model(make_settings(chosen)).engine.runner
-    runner.step.context.pool.normal_()
+    for blocks in runner.step.context.pool.split(16):  # FP8 cannot be drawn in place
+        blocks.copy_(torch.randn_like(blocks, dtype=runner.dtype))
     torch.cuda.synchronize()
     return runner
 
@@ -111,13 +113,14 @@ def main() -> None:
     parser.add_argument("shape", choices=SHAPES)
     parser.add_argument("steps", nargs="*", default=_USUAL, help="64x1152+448: 64 streams at 1152 tokens, and a prompt")
     parser.add_argument("--sampled", action="store_true", help="temperature 0.7, top_p 0.9 and top_k 50")
+    parser.add_argument("--settings", type=json.loads, default={}, help='such as {"quantization": "fp8"}')
     args = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("this needs a GPU")
     params = SamplingParams(temperature=0.7, top_p=0.9, top_k=50) if args.sampled else SamplingParams(temperature=0)
     try:
         mixes = {text: parse_mix(text) for text in args.steps}
-        runner = random_runner(args.shape)
+        runner = random_runner(args.shape, **args.settings)
         # Once it has run, the profiler slows every launch, so all timing comes first.
         times = {text: step_ms(runner, mix, params) for text, mix in mixes.items()}
     except ValueError as error:

@@ -1,0 +1,55 @@
+"""Writes LoRA adapters of random weights, as peft saves them, for a checkpoint that bench.checkpoint wrote."""
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+
+from bench.arguments import positive
+from bench.checkpoint import layer_shapes
+
+
+def write_adapter(folder: Path, config: dict[str, Any], rank: int, seed: int) -> None:
+    """On all seven projections. B is not zero, as it is in a new adapter, so one that a server ignores can be told."""
+    if "num_experts" in config:
+        raise ValueError("adapters are written for dense models only")
+    projections = {name: shape for name, shape in layer_shapes(config).items() if name.endswith("_proj")}
+    generator, tensors = torch.Generator().manual_seed(seed), {}
+    for index in range(config["num_hidden_layers"]):
+        for name, (outputs, inputs) in projections.items():
+            for half, shape in (("A", (rank, inputs)), ("B", (outputs, rank))):
+                values = torch.empty(shape).normal_(0, 0.02, generator=generator)
+                tensors[f"base_model.model.model.layers.{index}.{name}.lora_{half}.weight"] = values.bfloat16()
+    description = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "r": rank,
+        "lora_alpha": rank,
+        "bias": "none",
+        "target_modules": [name.rpartition(".")[2] for name in projections],
+    }
+    folder.mkdir(parents=True)
+    (folder / "adapter_config.json").write_text(json.dumps(description, indent=1))
+    save_file(tensors, folder / "adapter_model.safetensors", metadata={"format": "pt"})
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("checkpoint", type=Path, help="a folder, of which only config.json is read")
+    parser.add_argument("folder", type=Path, help="gets a folder for each adapter")
+    parser.add_argument("--count", type=positive, default=8)
+    parser.add_argument("--rank", type=positive, default=16)
+    args = parser.parse_args()
+    try:
+        config = json.loads((args.checkpoint / "config.json").read_text())
+        for number in range(args.count):
+            write_adapter(args.folder / f"adapter-{number}", config, args.rank, seed=number)
+    except (OSError, ValueError) as error:
+        parser.error(str(error))
+
+
+if __name__ == "__main__":
+    main()
