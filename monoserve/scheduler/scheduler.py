@@ -21,10 +21,10 @@ from monoserve.core.request import Request
 from monoserve.core.settings import SchedulerSettings
 from monoserve.scheduler.adapter_slots import AdapterSlots
 from monoserve.scheduler.blocks import BlockPool
-from monoserve.scheduler.draft import Draft
 from monoserve.scheduler.prefixes import Prefixes
 from monoserve.scheduler.ring import HiddenSpan, Ring, Run
 from monoserve.scheduler.sequence import Sequence, State
+from monoserve.scheduler.sketch import Sketch
 from monoserve.scheduler.waiting import Waiting
 
 # While sequences decode, prompts ride along in slices: a step reads the weights anyway, and no stream stalls for long.
@@ -58,7 +58,7 @@ class Scheduler:
         self._num_leaving = 0  # yielding or draining
         self._free_rows = list(reversed(range(capacity.max_num_seqs)))
         self._adapter_slots = AdapterSlots(adapter_slots)
-        self._in_flight: deque[Draft] = deque()
+        self._in_flight: deque[Sketch] = deque()
         self._is_blocked = False  # all wait for connectors, and nothing has changed since a plan found that
         self._is_throttled = False  # the last plan found no room in the ring
 
@@ -220,37 +220,37 @@ class Scheduler:
 
     def plan(self) -> Plan | None:
         """None means that nothing can run until a step is committed, a request is added or a connector acts."""
-        draft = Draft(self._capacity.max_num_batched_tokens)
+        sketch = Sketch(self._capacity.max_num_batched_tokens)
         self._is_throttled = self.ring is not None and not self.ring.has_room
-        prompting, had_blocks = self._continue_decoding(draft)
-        if draft.members and (prompting or self._waiting or self._loaded):
-            draft.budget = min(draft.budget, self._prompt_share(len(draft.members), prompting))
+        prompting, had_blocks = self._continue_decoding(sketch)
+        if sketch.members and (prompting or self._waiting or self._loaded):
+            sketch.budget = min(sketch.budget, self._prompt_share(len(sketch.members), prompting))
         for sequence in prompting:  # each has had the blocks for all its known tokens since it was admitted
-            if draft.budget:
-                draft.add(sequence, min(sequence.num_pending, draft.budget))
+            if sketch.budget:
+                sketch.add(sequence, min(sequence.num_pending, sketch.budget))
         for sequence in list(self._loaded):
-            if draft.budget and not self._stands_still(sequence):
+            if sketch.budget and not self._stands_still(sequence):
                 self._loaded.remove(sequence)
                 self._loading.remove(sequence)
                 sequence.move(State.RUNNING)
-                self._start(sequence, draft)
+                self._start(sequence, sketch)
         if had_blocks:
-            self._admit_waiting(draft)
+            self._admit_waiting(sketch)
         self._is_blocked = bool(had_blocks and (self._waiting or self._is_throttled)) and not (
-            draft.members or self._in_flight
+            sketch.members or self._in_flight
         )
-        if not draft.members:
+        if not sketch.members:
             return None
         if self.ring:
-            draft.add_capture(self.ring)
-        self._in_flight.append(draft)
-        return draft.freeze()
+            sketch.add_capture(self.ring)
+        self._in_flight.append(sketch)
+        return sketch.freeze()
 
     def commit(self, result: StepResult) -> list[tuple[Sequence, Delta]]:
         """Takes the result of the oldest step in flight."""
-        draft, deltas = self._in_flight.popleft(), []
+        sketch, deltas = self._in_flight.popleft(), []
         running, draining = State.RUNNING, State.DRAINING  # looking a member up is slow
-        for member, (sequence, count) in enumerate(zip(draft.members, draft.num_tokens, strict=True)):
+        for member, (sequence, count) in enumerate(zip(sketch.members, sketch.num_tokens, strict=True)):
             if sequence.state is not draining and (delta := self._advance(sequence, count, result, member)):
                 deltas.append((sequence, delta))
                 if delta.finish_reason:
@@ -258,10 +258,10 @@ class Scheduler:
             sequence.steps_in_flight -= 1
             if sequence.state is not running:
                 self._release_if_landed(sequence)
-        if draft.run:
-            draft.run.holders += len(draft.hidden_spans)
-            self.captured += draft.hidden_spans
-            self.release_run(draft.run)
+        if sketch.run:
+            sketch.run.holders += len(sketch.hidden_spans)
+            self.captured += sketch.hidden_spans
+            self.release_run(sketch.run)
         return deltas
 
     def _stands_still(self, sequence: Sequence) -> bool:
@@ -279,20 +279,20 @@ class Scheduler:
         self._waiting.leave(sequence, state)
         self._is_blocked = False
 
-    def _continue_decoding(self, draft: Draft) -> tuple[list[Sequence], bool]:
+    def _continue_decoding(self, sketch: Sketch) -> tuple[list[Sequence], bool]:
         """Returns the sequences with several tokens pending, and whether the rest had blocks without a preemption."""
         decoding, prompting, short, preemptions = [], [], False, self.num_preemptions
         block_size, is_throttled = self._capacity.block_size, self._is_throttled
         for sequence in self._running:  # a preemption takes from the end, which only ends this loop sooner
             count = 0 if is_throttled and sequence.lacks_hidden_states else sequence.num_pending
             if count == 1:
-                if sequence.num_planned < len(sequence.blocks) * block_size or self._grow(sequence, draft):
+                if sequence.num_planned < len(sequence.blocks) * block_size or self._grow(sequence, sketch):
                     decoding.append(sequence)
                 else:
                     short = True
             elif count:
                 prompting.append(sequence)
-        draft.add_decoding(decoding)  # they fit, since a step may have as many tokens as there are rows
+        sketch.add_decoding(decoding)  # they fit, since a step may have as many tokens as there are rows
         return prompting, not short and preemptions == self.num_preemptions
 
     def _prompt_share(self, decoding: int, prompting: list[Sequence]) -> int:
@@ -300,18 +300,18 @@ class Scheduler:
         total = decoding + max(_MIN_SHARE, backlog // _BACKLOG_PARTS)
         return -(-total // _ROUND) * _ROUND - decoding
 
-    def _grow(self, sequence: Sequence, draft: Draft) -> bool:
+    def _grow(self, sequence: Sequence, sketch: Sketch) -> bool:
         while (taken := self.pool.take(1)) is None:
             if self._num_leaving:  # blocks are on their way back; one more victim could be one too many
                 return False
             self.preempt(self._running[-1])
             if sequence.state is not State.RUNNING:
                 return False
-        draft.new_blocks.append(NewBlock(sequence.row, len(sequence.blocks), taken[0]))
+        sketch.new_blocks.append(NewBlock(sequence.row, len(sequence.blocks), taken[0]))
         sequence.blocks += taken
         return True
 
-    def _admit_waiting(self, draft: Draft) -> None:
+    def _admit_waiting(self, sketch: Sketch) -> None:
         if not self._waiting:
             return
         # A sequence whose next block another is computing (n > 1, a shared prompt) lets that land first, and keeps a
@@ -320,7 +320,7 @@ class Scheduler:
         coming = set(map(next_block, itertools.filterfalse(self._stands_still, moving)))
         followers: list[Sequence] = []
         seen, overtaking = 0, None
-        while draft.budget and len(followers) < len(self._free_rows) and seen < MAX_ARRIVING_TOKENS:
+        while sketch.budget and len(followers) < len(self._free_rows) and seen < MAX_ARRIVING_TOKENS:
             if not (sequence := self._waiting.pop(capturing_too=not self._is_throttled, adapters=overtaking)):
                 break
             if not self._adapter_slots.has_room_for(sequence.adapter_digest):
@@ -331,7 +331,7 @@ class Scheduler:
             hits, first_miss = self.prefixes.find(sequence)
             if first_miss and first_miss in coming:
                 followers.append(sequence)
-            elif self._admit(sequence, hits, draft):
+            elif self._admit(sequence, hits, sketch):
                 coming.add(next_block(sequence))
             else:
                 self._waiting.put_back(sequence)
@@ -339,7 +339,7 @@ class Scheduler:
         for sequence in followers:
             self._waiting.put_back(sequence)
 
-    def _admit(self, sequence: Sequence, hits: list[int], draft: Draft) -> bool:
+    def _admit(self, sequence: Sequence, hits: list[int], sketch: Sketch) -> bool:
         # Blocks for all its tokens at once: a prompt that stalled half-way would hold memory and give nothing.
         block_size = self._capacity.block_size
         num_tokens = sequence.num_tokens
@@ -362,19 +362,19 @@ class Scheduler:
             self._loading.add(sequence)
             (self.to_recall if below else self.to_load).append(sequence)
         else:
-            self._start(sequence, draft)
+            self._start(sequence, sketch)
         return True
 
     def _begin(self, sequence: Sequence) -> None:
         if sequence.num_cached is None:
             sequence.num_cached = sequence.num_computed - sequence.num_fetched
 
-    def _start(self, sequence: Sequence, draft: Draft) -> None:
+    def _start(self, sequence: Sequence, sketch: Sketch) -> None:
         bisect.insort(self._running, sequence)
         self._begin(sequence)
         output, blocks, slot = tuple(sequence.output), tuple(sequence.blocks), sequence.adapter_slot
-        draft.arrivals.append(Arrival(sequence.row, sequence.request, output, sequence.num_computed, blocks, slot))
-        draft.add(sequence, min(sequence.num_pending, draft.budget))
+        sketch.arrivals.append(Arrival(sequence.row, sequence.request, output, sequence.num_computed, blocks, slot))
+        sketch.add(sequence, min(sequence.num_pending, sketch.budget))
 
     def _unload(self, sequence: Sequence) -> None:
         """A connector that may still write to its blocks has a hold of its own on them."""

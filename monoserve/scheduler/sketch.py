@@ -8,7 +8,7 @@ from monoserve.scheduler.sequence import Sequence
 
 
 @dataclass
-class Draft:
+class Sketch:
     budget: int
     members: list[Sequence] = field(default_factory=list)
     num_tokens: list[int] = field(default_factory=list)
