@@ -132,7 +132,7 @@ def test_a_salt_keeps_caches_apart(tiny):
 def test_prompt_logprobs_on_the_longest_prompt(tiny, reference, device):
     prompt = random_tokens(1024)
     engine = load(tiny, device=device, max_num_seqs=2, max_num_batched_tokens=1024).engine
-    assert len(engine.runner.step._logits) == 64
+    assert len(engine.runner.step.logits) == 64
     [[output]] = run(engine, [{"prompt": prompt, "max_tokens": 0, "prompt_logprobs": 1}])
     assert (output.tokens, output.finish_reason) == ([], "length")
     ours = torch.tensor([entry.logprob for entry in output.prompt_logprobs])

@@ -1,6 +1,7 @@
 """Applies logit_bias, the penalties and the min_tokens mask, in that order, to the rows that ask for any.
 
-Penalties are counted afresh from the row's tokens at every step, so there is nothing to restore after a preemption.
+Penalties are counted afresh from the row's tokens at every step, so there is nothing to restore after a preemption,
+or after a draft that fell.
 """
 
 from __future__ import annotations
@@ -44,7 +45,7 @@ def _adjust(
             scores += member * VOCAB
             tokens = table.tokens + row * max_tokens
             num_prompt = tl.load(table.num_prompt + row)
-            length = tl.load(table.num_tokens + row)
+            length = tl.load(batch.lengths + member)
             lane = tl.arange(0, BLOCK)
 
             # The scores first hold each token's uses: 0.5 for being in the prompt, plus 1 for each time in the output.
@@ -77,7 +78,7 @@ def _adjust(
             tl.store(scores + biased, biased_scores, mask=has_bias)
             tl.debug_barrier()
 
-            if length - num_prompt < tl.load(table.min_tokens + row):
+            if tl.maximum(length - num_prompt, 0) < tl.load(table.min_tokens + row):
                 stop = tl.arange(0, MAX_STOPS)
                 is_stop = stop < tl.load(table.num_stops + row)
                 stops = tl.load(table.stop_tokens + row * MAX_STOPS + stop, mask=is_stop, other=0)
@@ -98,7 +99,7 @@ def _twin(logits: Tensor, scores: Tensor, batch: Batch, table: RequestTable) -> 
         x = scores[member].copy_(logits[member])
         biases = int(table.num_biases[row])
         x[table.bias_tokens[row, :biases]] += table.bias_values[row, :biases]
-        tokens = table.tokens[row, : int(table.num_tokens[row])]
+        tokens = table.tokens[row, : max(int(batch.lengths[member]), int(table.num_prompt[row]))]
         output = tokens[int(table.num_prompt[row]) :]
         seen, repetition = x[tokens], table.repetition_penalty[row]
         x[tokens] = torch.where(seen > 0, seen / repetition, seen * repetition)

@@ -66,11 +66,14 @@ def _attend(
     ITEM: tl.constexpr,
     ROWS: tl.constexpr,
     WIDE: tl.constexpr,
+    FIRST: tl.constexpr,
 ) -> None:
     # The narrow launch runs beside the wide one. It starts once that has waited, so its inputs are whole by then too.
     if WIDE:
         wait_for_previous()
     release_next()
+    if FIRST and not WIDE:
+        wait_for_previous()
     kv_head = tl.program_id(0)
     row = tl.arange(0, ROWS)
     column = tl.arange(0, DIM_BLOCK)[None, :]
@@ -135,7 +138,7 @@ def _attend(
             part = (tl.load(item + 7) * KV_HEADS + kv_head) * ROWS + row
             tl.store(partial_sums + part[:, None] * DIM + column, weighted, mask=inside)
             tl.store(partial_weights + part, top + tl.log2(total), mask=real)
-    if not WIDE and tl.program_id(0) + tl.program_id(1) == 0:
+    if not FIRST and tl.program_id(0) + tl.program_id(1) == 0:
         wait_for_previous()
 
 
@@ -154,11 +157,12 @@ def _merge(
     ITEM: tl.constexpr,
     ROWS: tl.constexpr,
     SPLITS: tl.constexpr,
+    ABREAST: tl.constexpr,  # tokens of a member that have programs of their own
 ) -> None:
     release_next()
-    head = tl.program_id(0)
-    if tl.program_id(1) < tl.load(counts + 2):
-        item = items + tl.load(merges + tl.program_id(1)) * ITEM
+    head = tl.program_id(0) // ABREAST
+    for index in tl.range(tl.program_id(1), tl.load(counts + 2), tl.num_programs(1), num_stages=1):
+        item = items + tl.load(merges + index) * ITEM
         first = tl.load(item + 7)
         split = tl.arange(0, SPLITS)
         used = split < tl.load(item + 6)
@@ -166,7 +170,7 @@ def _merge(
         token = tl.load(item)
         count = tl.load(item + 1)
         wait_for_previous()
-        for i in tl.range(count, num_stages=1):
+        for i in tl.range(tl.program_id(0) % ABREAST, count, ABREAST, num_stages=1):
             part = ((first + split) * KV_HEADS + head // GROUP) * ROWS + i * GROUP + head % GROUP
             weights = tl.load(partial_weights + part, mask=used, other=float("-inf"))
             inside = used[:, None] & (column < DIM)[None, :]
@@ -174,19 +178,20 @@ def _merge(
             weights = tl.exp2(weights - tl.max(weights))
             merged = tl.sum(sums * weights[:, None], 0) / tl.sum(weights)
             tl.store(out + ((token + i) * GROUP * KV_HEADS + head) * DIM + column, merged, mask=column < DIM)
-    elif tl.program_id(1) == 0:
+    if tl.program_id(1) == 0:
         wait_for_previous()
 
 
 def merge_splits(out: Tensor, work: AttentionWork) -> None:
     tokens, heads, dim = out.shape
     columns = 32  # few enough for one warp, whose sums need no barrier
+    abreast = min(work.narrow_tokens, 8) if work.all_narrow else 1
     launch(
         _merge,
-        (heads, min(tokens, len(work.merges)), ceil_div(dim, columns)),
+        (heads * abreast, ceil_div(min(tokens, len(work.merges)), abreast), ceil_div(dim, columns)),
         *(out, work.narrow, work.counts, work.merges, work.partial_sums, work.partial_weights),
         *(heads // work.group, work.group, dim, columns, ITEM_WIDTH, work.narrow_rows),
-        power_of_2(work.max_splits),
+        *(power_of_2(work.max_splits), abreast),
         num_warps=1,
     )
 
@@ -210,13 +215,14 @@ def _launch(
             *(qkv, as_stored(pool), tiles, out, items, work.counts, work.partial_sums, work.partial_weights),
             *(table.blocks, table.blocks.shape[1], layer, math.log2(math.e) * work.scale),
             *(layers, kv_heads, work.group, block_size, dim, tiles.block_shape[1], work.kv_tile),
-            *(work.window, ITEM_WIDTH, rows, wide),
-            num_warps=4 if wide else 2,
+            *(work.window, ITEM_WIDTH, rows, wide, bool(wide or work.all_narrow)),
+            num_warps=4 if wide or rows > 16 else 2,
             num_stages=5 if wide and is_hopper() else 2,  # five hold two tiles, as their addresses are loaded too
         )
 
     # The grids fit the usual batch, since even an idle program takes time; programs stride over any further items.
-    attend(work.wide, ceil_div(tokens, work.wide_tokens) + min(tokens // 16, 64), work.wide_rows, 1)
+    if not work.all_narrow:
+        attend(work.wide, ceil_div(tokens, work.wide_tokens) + min(tokens // 16, 64), work.wide_rows, 1)
     attend(work.narrow, min(tokens, 256) + work.max_splits, work.narrow_rows, 0)
     merge_splits(out, work)
 

@@ -31,6 +31,7 @@ class AttentionWork:
     group: int  # query heads per KV head; a tile's rows are (token, head of the group) pairs
     scale: float  # of the scores
     window: int  # a token sees this many, itself included; 0 for all
+    all_narrow: bool  # a promise: no member has more tokens than a narrow tile
     narrow_rows: int
     wide_rows: int
     kv_tile: int  # tokens of KV read at a time; divides the block size
@@ -57,16 +58,19 @@ class AttentionWork:
         multiprocessors: int,
         scale: float | None = None,
         window: int = 0,
+        most_tokens: int = 0,
     ) -> AttentionWork:
+        """`most_tokens` makes it `all_narrow`, with tiles of that many tokens, or as many as a wide one has."""
         group = heads // kv_heads
         roomy = head_size <= 128 and dtype.itemsize == 2  # else full tiles overflow shared memory
-        narrow_rows = max(16, power_of_2(group))
-        wide_rows = max(64 if roomy else 32, narrow_rows)
+        wide_rows = max(64 if roomy else 32, power_of_2(group))
+        narrow_rows = min(max(16, power_of_2(group * max(most_tokens, 1))), wide_rows)
         max_splits = min(64, max(4 * multiprocessors // kv_heads, 1))  # four programs fit a multiprocessor
         return cls(
             group=group,
             scale=scale or head_size**-0.5,
             window=window,
+            all_narrow=bool(most_tokens),
             narrow_rows=narrow_rows,
             wide_rows=wide_rows,
             kv_tile=min(block_size, 64 if roomy else 32 if head_size * dtype.itemsize <= 512 else 16),

@@ -34,9 +34,9 @@ def _mask(
     row = tl.load(batch.rows + member, mask=real, other=0).to(tl.int64)
     flags = tl.load(table.adjusted + row, mask=real, other=0)
     if flags & MASKED != 0:
-        due = tl.load(batch.lengths + member) == tl.load(table.num_tokens + row)
+        due = tl.load(batch.lengths + member) >= tl.load(table.num_tokens + row)
         word = tl.program_id(0) * WORDS + tl.arange(0, WORDS)
-        bits = tl.load(masks + row * WIDTH + word, mask=(word < WIDTH) & due, other=-1)
+        bits = tl.load(masks + member * WIDTH + word, mask=(word < WIDTH) & due, other=-1)
         wait_for_previous()
         bit = tl.arange(0, 32)[None, :]
         tokens = word[:, None] * 32 + bit
@@ -57,7 +57,7 @@ def _launch(logits: Tensor, scores: Tensor, batch: Batch, table: RequestTable, m
 
 
 def _twin(logits: Tensor, scores: Tensor, batch: Batch, table: RequestTable, masks: Tensor) -> None:
-    """Writes masked rows to `scores`. `masks` is [rows, words] int32, and token t is bit t % 32 of word t // 32.
+    """Writes masked rows to `scores`. `masks` is [members, words] int32; token t is bit t % 32 of word t // 32.
 
     A member that is still inside its prompt has no mask yet, and keeps every token. NaN stays, to fail its request.
     """
@@ -65,8 +65,8 @@ def _twin(logits: Tensor, scores: Tensor, batch: Batch, table: RequestTable, mas
         if not table.adjusted[row] & MASKED:
             continue
         x = scores[member] if table.adjusted[row] & PENALIZED else scores[member].copy_(logits[member])
-        if batch.lengths[member] == table.num_tokens[row]:
-            bits = masks[row, :, None] >> torch.arange(32, dtype=torch.int32) & 1
+        if batch.lengths[member] >= table.num_tokens[row]:
+            bits = masks[member, :, None] >> torch.arange(32, dtype=torch.int32) & 1
             x.masked_fill_((bits.view(-1)[: len(x)] == 0) & ~x.isnan(), -torch.inf)
 
 

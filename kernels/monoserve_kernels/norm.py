@@ -18,15 +18,22 @@ def gain_of(weights: Value, norm: Value) -> Value:
 
 @jit()
 def _rms_norm(
-    x: Pointer, norm: Value, out: Pointer, ADDED: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+    x: Pointer,
+    norm: Value,
+    out: Pointer,
+    ADDED: tl.constexpr,
+    STRIDE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
     release_next()
     column = tl.arange(0, BLOCK)
     inside = column < WIDTH
-    at = tl.program_id(0).to(tl.int64) * WIDTH + column
+    row = tl.program_id(0).to(tl.int64)
+    at = row * STRIDE + column
     weights = tl.load(norm.weight + column, mask=inside, other=0.0)
     wait_for_previous()
-    values = tl.load(x + at, mask=inside, other=0.0).to(tl.float32)
+    values = tl.load(x + row * WIDTH + column, mask=inside, other=0.0).to(tl.float32)
     if ADDED:
         held = tl.load(out + at, mask=inside)
     result = values * tl.rsqrt(tl.sum(values * values) / WIDTH + norm.eps) * gain_of(weights, norm)
@@ -38,7 +45,9 @@ def _rms_norm(
 def _launch(x: Tensor, norm: Norm, out: Tensor, added: bool = False) -> None:
     tokens, width = x.shape
     block = power_of_2(width)
-    launch(_rms_norm, (tokens,), x, norm, out, added, width, block, num_warps=min(max(block // 512, 1), 8))
+    launch(
+        _rms_norm, (tokens,), x, norm, out, added, out.stride(0), width, block, num_warps=min(max(block // 512, 1), 8)
+    )
 
 
 def normalized(x: Tensor, weight: Tensor, eps: float, offset: float) -> Tensor:
@@ -48,6 +57,7 @@ def normalized(x: Tensor, weight: Tensor, eps: float, offset: float) -> Tensor:
 
 
 def _twin(x: Tensor, norm: Norm, out: Tensor, added: bool = False) -> None:
+    """`out` may be `x`, or some columns of a wider matrix."""
     (out.add_ if added else out.copy_)(normalized(x.float(), *norm))
 
 

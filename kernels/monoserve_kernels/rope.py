@@ -97,22 +97,23 @@ def _launch(qkv: Tensor, cos_sin: Tensor, norm: QKNorm | None, batch: Batch, poo
 def _twin(qkv: Tensor, cos_sin: Tensor, norm: QKNorm | None, batch: Batch, pool: Tensor, layer: int) -> None:
     """Rotates the queries in place.
 
-    qkv: [tokens, query heads + 2 * KV heads, head size]
+    qkv: [tokens, query heads + 2 * KV heads, head size]; there may be no query heads
     cos_sin: [positions, head size] float32, the cosines first
     pool: [blocks, layers, K/V, KV heads, block size, head size]
     """
     kv_heads, block_size, dim = pool.shape[3:]
-    count = int((batch.slots[: len(qkv)] >= 0).sum())
-    queries, keys, values = qkv[:count].split([qkv.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
-    cos, sin = cos_sin[batch.positions[:count], None].chunk(2, dim=-1)
+    real, heads = (batch.slots[: len(qkv)] >= 0).nonzero()[:, 0], qkv.shape[1] - 2 * kv_heads
+    queries, keys, values = qkv[real].split([heads, kv_heads, kv_heads], dim=1)
+    cos, sin = cos_sin[batch.positions[real], None].chunk(2, dim=-1)
 
     def rotate(x: Tensor) -> Tensor:
         low, high = x.chunk(2, dim=-1)
         return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
 
-    queries.copy_(rotate(normalized(queries.float(), norm.query, norm.eps, norm.offset) if norm else queries))
+    queries = rotate(normalized(queries.float(), norm.query, norm.eps, norm.offset) if norm else queries)
+    qkv[real, :heads] = queries.to(qkv.dtype)
     keys = rotate(normalized(keys.float(), norm.key, norm.eps, norm.offset) if norm else keys)
-    slots = batch.slots[:count]
+    slots = batch.slots[real]
     rows = pool_rows(pool, layer, slots // block_size, slots % block_size).flatten()
     new = narrowed(torch.cat([keys, values], dim=1), pool.dtype)
     as_stored(pool).view(-1, dim).index_copy_(0, rows, as_stored(new).view(-1, dim))

@@ -196,6 +196,7 @@ def _sample(
     sampled: Pointer,
     wanted: Pointer,
     max_tokens: Value,
+    ADVANCE: tl.constexpr,
     NO_TOKEN: tl.constexpr,
     NOT_FINITE: tl.constexpr,
     VOCAB: tl.constexpr,
@@ -208,7 +209,7 @@ def _sample(
     if member < tl.load(batch.size):
         row = tl.load(batch.rows + member).to(tl.int64)
         length = tl.load(batch.lengths + member)
-        due = length == tl.load(table.num_tokens + row)
+        due = length >= tl.load(table.num_tokens + row)
         source = (logits + member * VOCAB, scores + member * VOCAB, tl.load(table.adjusted + row) != 0)
         is_warm = tl.load(table.temperature + row) > 0
         is_random = is_warm & (tl.load(table.top_k + row) != 1)
@@ -226,9 +227,10 @@ def _sample(
             drawn, floor = _draw(source, maxima, top, live, table, row, length, (VOCAB, SEGMENT, TILE))
             token = tl.where(drawn < 0, token, drawn)
         tl.store(segments.floors + member, floor)
-        tl.store(table.num_computed + row, length)
         tl.store(table.tokens + row * max_tokens + length, tl.where(finite, token, 0), mask=due)
-        tl.store(table.num_tokens + row, length + 1, mask=due)
+        if ADVANCE:
+            tl.store(table.num_computed + row, length)
+            tl.store(table.num_tokens + row, length + 1, mask=due)
         tl.store(sampled + member, tl.where(finite, tl.where(due, token, NO_TOKEN), NOT_FINITE))
         tl.store(wanted + member, tl.where(finite & due, num_logprobs, -1))
     else:
@@ -244,12 +246,13 @@ def _launch(
     segments: Segments,
     sampled: Tensor,
     wanted: Tensor,
+    advance: bool = True,
 ) -> None:
     count, vocab = logits.shape
     sizes = (vocab, _SEGMENT, segments.maxima.shape[1], _TILE)
     grid = (ceil_div(vocab, _SEGMENT * _TILE), count)
     launch(_find_maxima, grid, logits, scores, batch, table.adjusted, segments.maxima, *sizes, num_warps=8)
-    constants = (table.tokens.shape[1], NO_TOKEN, NOT_FINITE, *sizes)
+    constants = (table.tokens.shape[1], advance, NO_TOKEN, NOT_FINITE, *sizes)
     launch(_sample, (count,), logits, scores, batch, table, segments, sampled, wanted, *constants, num_warps=8)
 
 
@@ -281,23 +284,25 @@ def _twin(
     segments: Segments,
     sampled: Tensor,
     wanted: Tensor,
+    advance: bool = True,
 ) -> None:
     """Fills `sampled` with a token, NO_TOKEN or NOT_FINITE for each member, and `wanted` for `top_logprobs`.
 
     A row that is NOT_FINITE still gains a valid token, because a later step may already be queued to read it.
+    Without `advance` the token is written but not counted, and several members may have one row.
     """
     wanted[: len(logits)] = -1
     for member, (row, _, _) in enumerate(members(batch)):
         x = scores[member] if table.adjusted[row] else logits[member].float()
         finite = bool(x.max().isfinite())
         length = int(batch.lengths[member])
-        table.num_computed[row] = length
         token = NO_TOKEN
-        if length == table.num_tokens[row]:
+        if length >= table.num_tokens[row]:
             token, segments.floors[member] = _choose_twin(x, table, row, length) if finite else (0, 0)
             table.tokens[row, length] = token
-            table.num_tokens[row] = length + 1
             wanted[member] = table.num_logprobs[row] if finite else -1
+        if advance:
+            table.num_computed[row], table.num_tokens[row] = length, max(int(table.num_tokens[row]), length + 1)
         sampled[member] = token if finite else NOT_FINITE
 
 

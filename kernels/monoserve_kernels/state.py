@@ -14,6 +14,7 @@ class RequestTable(NamedTuple):
     num_tokens: Tensor  # [rows], like every field without a shape
     num_prompt: Tensor
     num_computed: Tensor  # tokens whose keys and values are in the pool
+    num_drafted: Tensor  # drafts that follow `num_tokens` in `tokens`; 0 between steps
     adapter: Tensor  # its slot, or -1
     temperature: Tensor  # 0 is greedy
     top_k: Tensor  # 0 is off
@@ -55,6 +56,13 @@ class Batch(NamedTuple):
     slots: Tensor  # [tokens]: block * block size + offset in the KV pool; -1 for padding
     adapters: Tensor  # [tokens]: each one's adapter's slot, or -1
     live: Tensor  # [1]: the tokens before the padding
+
+
+class Drafts(NamedTuple):
+    """The members that draft come first in a batch. Each has its last token there, and then its drafts."""
+
+    members: Tensor  # [1]
+    depth: Tensor  # [1]: drafts of each
 
 
 def members(batch: Batch) -> list[tuple[int, int, int]]:

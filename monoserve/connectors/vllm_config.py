@@ -1,4 +1,4 @@
-"""Folds vLLM's --kv-transfer-config and --speculative-config into our own settings."""
+"""Folds vLLM's --kv-transfer-config, and its spelling of hidden-state extraction, into our own settings."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -10,6 +10,7 @@ from msgspec import Meta, Struct
 from monoserve.core.errors import StartupError
 from monoserve.core.flags import read_json_flag, restate
 from monoserve.core.settings import ConnectorSettings, JsonObject, Settings, Writers
+from monoserve.core.speculation import EXTRACTION, merge_shorthands
 from monoserve.runner.budget import GIB
 
 _FLAG = "--kv-transfer-config"
@@ -72,8 +73,8 @@ def fold_configs(settings: Settings) -> Folded:
     ours, seen = settings.connectors, set()
     folded = Folded(dataclasses.replace(ours, hidden_states_layers=tuple(sorted(set(ours.hidden_states_layers)))))
     folded.own = [(name, {}) for name in ours.connector]
-    if ours.speculative_config:
-        folded.set("--speculative-config", hidden_states_layers=_layers_of(ours.speculative_config))
+    if (speculation := merge_shorthands(settings.speculation)).get("method") == EXTRACTION:
+        folded.set("--speculative-config", hidden_states_layers=_layers_of(speculation))
     for entry, given in _entries(config) if (config := settings.transfer.kv_transfer_config) else ():
         name, extra = entry.kv_connector.replace("NixlPull", "Nixl"), entry.kv_connector_extra_config
         if entry.kv_connector_module_path or ":" in name:
@@ -116,7 +117,5 @@ def _fold_hidden(folded: Folded, extra: _Hidden) -> None:
 
 
 def _layers_of(given: JsonObject) -> tuple[int, ...]:
-    if (method := given.get("method")) != "extract_hidden_states":
-        raise StartupError(f"--speculative-config takes the method extract_hidden_states alone, not {method!r}")
     config = read_json_flag(given, _Extraction, "--speculative-config").draft_model_config.hf_config
     return tuple(sorted(set(config.eagle_aux_hidden_state_layer_ids)))

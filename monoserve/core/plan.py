@@ -51,6 +51,24 @@ class Capture:
 
 
 @dataclass(frozen=True, slots=True)
+class CatchUp:
+    """Known tokens that a draft model computes before it drafts."""
+
+    row: int
+    count: int
+    start: int | None = None  # None for a member that drafts: they are then its last, wherever the device has those
+
+
+@dataclass(frozen=True, slots=True)
+class Drafting:
+    """The plan's first members each have their last token and as many drafts, and a token is sampled after each."""
+
+    members: int = 0
+    depth: int = 0
+    catch_ups: tuple[CatchUp, ...] = ()  # one for each of those members, in order, and then any of other rows
+
+
+@dataclass(frozen=True, slots=True)
 class Plan:
     """A step's members: the row of each, and at most how many of its tokens to compute."""
 
@@ -60,6 +78,15 @@ class Plan:
     new_blocks: tuple[NewBlock, ...] = ()
     prompt_spans: tuple[PromptSpan, ...] = ()
     capture: Capture | None = None
+    drafting: Drafting = Drafting()
+
+    @property
+    def num_sampled(self) -> int:
+        return len(self.rows) + self.drafting.members * self.drafting.depth
+
+    def first_sampled(self, member: int) -> int:
+        """Where a member's tokens begin among those that the step samples."""
+        return member + min(member, self.drafting.members) * self.drafting.depth
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,3 +97,4 @@ class StepResult:
     failed: frozenset[int] = frozenset()  # logits were not finite
     logprobs: Mapping[int, tuple[Logprobs, ...]] = field(default_factory=dict)
     prompt_logprobs: Mapping[int, Sequence[Logprobs]] = field(default_factory=dict)
+    unmatched: frozenset[int] = frozenset()  # they were to draft, and prompt lookup found nothing

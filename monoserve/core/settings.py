@@ -136,6 +136,21 @@ class EngineSettings:
 
 
 @dataclass(frozen=True)
+class SpeculationSettings:
+    """Speculative decoding"""
+
+    speculative_config: JsonObject = field(
+        default_factory=dict,
+        metadata=about(
+            "method (ngram, draft_model or eagle3), model, num_speculative_tokens, adaptive, and more", short="-sc"
+        ),
+    )
+    spec_method: str | None = field(default=None, metadata=about("short for that method"))
+    spec_model: str | None = field(default=None, metadata=about("short for that model"))
+    spec_tokens: Count | None = field(default=None, metadata=about("short for that num_speculative_tokens"))
+
+
+@dataclass(frozen=True)
 class TransferSettings:
     """Prefill and decode on separate servers"""
 
@@ -184,10 +199,6 @@ class ConnectorSettings:
         default=(), metadata=about("which, such as 2,18,33,36: 0 is the embedding, and i the output of the i-th layer")
     )
     hidden_states_writers: Writers = field(default=8, metadata=about("threads that write the files"))
-    speculative_config: JsonObject = field(
-        default_factory=dict,
-        metadata=about("vLLM's spelling of the layers, with the method extract_hidden_states", short="-sc"),
-    )
     kv_offload_gb: Annotated[float, Meta(ge=0, le=2**30)] = field(
         default=0,
         metadata=about("GiB of pinned host memory for the KV blocks that the GPU evicts", short="--kv-offloading-size"),
@@ -314,6 +325,7 @@ class Settings:
     capacity: CapacitySettings = field(default_factory=CapacitySettings)
     scheduler: SchedulerSettings = field(default_factory=SchedulerSettings)
     engine: EngineSettings = field(default_factory=EngineSettings)
+    speculation: SpeculationSettings = field(default_factory=SpeculationSettings)
     transfer: TransferSettings = field(default_factory=TransferSettings)
     connectors: ConnectorSettings = field(default_factory=ConnectorSettings)
     observe: ObserveSettings = field(default_factory=ObserveSettings)

@@ -247,7 +247,7 @@ class Engine:
         self._num_steps += 1
         name = labels.labeller and f"step {self._num_steps}: {len(plan.rows)} rows, {sum(plan.num_tokens)} tokens"
         with label(name or ""), label("launch"):
-            return self.runner.launch(plan, self.tiers.fences(), lacks_masks=self._masking.launched())
+            return self.runner.launch(plan, self.tiers.fences(), masked=self._masking.launched())
 
     async def commit(self, launched: Launched) -> None:
         if launched.lacks_masks:
@@ -268,7 +268,8 @@ class Engine:
         return self.scheduler.has_work if self._scheduling else self.scheduler.num_steps_in_flight > 0
 
     async def _write_masks(self, launched: Launched) -> None:
-        for sequence, reason in (await self._masking.write()).items():
+        drafts = await self.runner.read_drafts(launched) if launched.shows_drafts else []
+        for sequence, reason in (await self._masking.write(launched.plan, drafts)).items():
             if generation := next((each for each in self._generations if sequence in each.sequences), None):
                 self.reject(generation, GrammarFailed(f"the grammar could not be followed to its end: {reason}"))
         with label("launch"):

@@ -7,6 +7,7 @@ from functools import reduce
 from monoserve.connectors.loading import load_connectors
 from monoserve.core.needs import Needs
 from monoserve.core.settings import Settings
+from monoserve.core.speculation import read_speculation
 from monoserve.device.peaks import peak_rates
 from monoserve.engine.adapters import Adapters
 from monoserve.engine.admission import Admission
@@ -17,12 +18,15 @@ from monoserve.engine.meter import Meter
 from monoserve.models.checkpoint import Checkpoint
 from monoserve.models.config import ModelConfig, read_config
 from monoserve.models.cost import CostModel
+from monoserve.models.draft_source import find_draft_source
 from monoserve.observe.metrics import AdapterLoad, Load, Metrics
 from monoserve.observe.profile_options import read_profiler_config
 from monoserve.observe.profiler import Profiler
 from monoserve.runner.adapter_reader import AdapterReader
+from monoserve.runner.budget import GIB
 from monoserve.runner.loading import choose_device, load_runner
 from monoserve.runner.runner import Runner
+from monoserve.runner.speculation.loading import choose_loader
 from monoserve.scheduler.scheduler import Scheduler
 from monoserve.text.chat_template import ChatTemplate
 from monoserve.text.generation_config import GenerationConfig
@@ -53,6 +57,7 @@ def load_model(settings: Settings, is_offline: bool = False) -> LoadedModel:
     """Whatever is quick to check comes before the weights."""
     source = settings.source
     loop = load_loop(settings.engine.engine_loop)
+    speculation = read_speculation(settings.speculation)
     checkpoint = Checkpoint(source.model, source)
     config = read_config(checkpoint.folder, settings.model.hf_overrides)
     text_folder = Checkpoint(source.tokenizer, source).folder if source.tokenizer else checkpoint.folder
@@ -66,21 +71,28 @@ def load_model(settings: Settings, is_offline: bool = False) -> LoadedModel:
     grammars = GrammarCompiler(tokenizer, config.vocab_size, eos_tokens, settings.text.grammar_timeout)
     on_gpu, profiler_config = choose_device(settings.model.device).type == "cuda", settings.observe.profiler_config
     profiler = Profiler(read_profiler_config(profiler_config, on_gpu), on_gpu)
-    adapters = Adapters(settings)
+    adapters, drafting = Adapters(settings), None
+    if speculation:
+        has_model = speculation.method != "ngram"
+        drafting = choose_loader(
+            speculation, find_draft_source(speculation, source, config, text_folder) if has_model else None
+        )
     connectors = load_connectors(settings, config, on_gpu, is_offline)
 
     try:
         needs = reduce(operator.or_, (connector.needs for connector in connectors), Needs())
         runner, residency, store = load_runner(
-            checkpoint, config, settings.model, settings.adapters, settings.capacity, needs
+            checkpoint, config, settings.model, settings.adapters, settings.capacity, needs, drafting
         )
         adapters.attach(AdapterReader(runner, settings.adapters.max_lora_rank))
         grammars.vocabulary.result()
         admission = Admission(runner.capacity, config.vocab_size, eos_tokens, settings.model.seed)
+        cost = CostModel(config, runner.dtype.itemsize, runner.step.matrix_itemsize, runner.step.context.pool.itemsize)
+        drafter = drafting.traits(runner, cost, int(settings.model.cpu_offload_gb * GIB)) if drafting else None
         scheduler = Scheduler(
-            runner.capacity, settings.scheduler, bool(needs.hidden_layers), settings.adapters.max_loras
+            runner.capacity, settings.scheduler, bool(needs.hidden_layers), settings.adapters.max_loras, drafter
         )
-        meter = _make_meter(settings, config, runner, scheduler)
+        meter = _make_meter(settings, cost, runner, scheduler)
         timeout_s = settings.engine.stall_timeout
         engine = Engine(scheduler, runner, store, adapters, admission, loop, meter, profiler, timeout_s, connectors)
     except BaseException:  # an LLM's caller may try again, and needs their ports and memory back
@@ -93,7 +105,7 @@ def load_model(settings: Settings, is_offline: bool = False) -> LoadedModel:
     )
 
 
-def _make_meter(settings: Settings, config: ModelConfig, runner: Runner, scheduler: Scheduler) -> Meter:
+def _make_meter(settings: Settings, cost: CostModel, runner: Runner, scheduler: Scheduler) -> Meter:
     capacity, caching = runner.capacity, settings.scheduler.enable_prefix_caching
 
     def load() -> Load:
@@ -111,5 +123,6 @@ def _make_meter(settings: Settings, config: ModelConfig, runner: Runner, schedul
     metrics = Metrics(settings.model_names[0], capacity.max_model_len, cache_config, peak_rates(runner.device), load)
     if settings.adapters.enable_lora:
         metrics.adapter_load = lambda: AdapterLoad(settings.adapters.max_loras, *scheduler.adapter_names)
-    cost = CostModel(config, runner.dtype.itemsize, runner.step.matrix_itemsize, runner.step.context.pool.itemsize)
+    if scheduler.speculation:
+        metrics.drafts = scheduler.speculation.tally
     return Meter(metrics, cost, caching=caching, logs=not settings.observe.disable_log_stats)

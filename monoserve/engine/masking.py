@@ -7,8 +7,9 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import numpy as np
 from torch import Tensor
 
+from monoserve.core.plan import Plan
 from monoserve.scheduler.sequence import Sequence, State
-from monoserve.text.grammars.masks import Guide, MaskWriter
+from monoserve.text.grammars.masks import Due, Guide, MaskWriter
 
 # Beside an event loop that is writing to streams, the thread gets the GIL only when all are served, and the device
 # may run dry meanwhile. So the loop stands still for it, but not for as long as a slow grammar can take.
@@ -19,8 +20,9 @@ class Masking:
     def __init__(self, masks: Tensor) -> None:
         self._masks = masks
         self._guides: dict[Sequence, Guide] = {}
-        self._planned: deque[list[Sequence]] = deque()  # for each plan not yet launched, who samples under a grammar
-        self._launched: deque[list[Sequence]] = deque()  # the same, for each launch that lacks masks
+        # For each plan not yet launched, the members that sample under a grammar; and for each launch that lacks masks.
+        self._planned: deque[dict[int, Sequence]] = deque()
+        self._launched: deque[dict[int, Sequence]] = deque()
         self._thread = ThreadPoolExecutor(1, "masks")
         self._writer: MaskWriter | None = None  # it starts threads of its own, so not before it is needed
 
@@ -31,25 +33,29 @@ class Masking:
         self._guides.pop(sequence, None)
 
     def planned(self, members: list[Sequence]) -> None:
-        guides = self._guides
-        self._planned.append([m for m in members if m in guides and m.num_planned >= m.num_tokens] if guides else [])
+        guides, numbered = self._guides, enumerate(members if self._guides else ())
+        self._planned.append(
+            {i: each for i, each in numbered if each in guides and each.num_planned >= each.num_tokens}
+        )
 
-    def launched(self) -> bool:
-        """Whether the oldest plan, which is now launched, needs `write`."""
+    def launched(self) -> list[int]:
+        """The members of the oldest plan, which is now launched, that need `write`."""
         if due := self._planned.popleft():
             self._launched.append(due)
-        return bool(due)
+        return list(due)
 
-    async def write(self) -> dict[Sequence, str]:
+    async def write(self, plan: Plan, drafts: list[list[int]]) -> dict[Sequence, str]:
         """For the oldest step in flight. Returns the sequences whose grammars have failed, with the reasons."""
-        due = [sequence for sequence in self._launched.popleft() if sequence.state is not State.DRAINING]
-        if not due:
+        members = [(i, each) for i, each in self._launched.popleft().items() if each.state is not State.DRAINING]
+        if not members:
             return {}
         self._writer = self._writer or MaskWriter(self._masks.numpy().view(np.uint32))
-        guides, rows = [self._guides[sequence] for sequence in due], [sequence.row for sequence in due]
-        writing = self._thread.submit(self._writer.write, guides, rows)
+        due = [
+            Due(self._guides[each], plan.first_sampled(i), drafts[i] if i < len(drafts) else ()) for i, each in members
+        ]
+        writing = self._thread.submit(self._writer.write, due)
         failed = writing.result() if wait([writing], _RIGHT_OF_WAY_S).done else await asyncio.wrap_future(writing)
-        return {due[place]: reason for place, reason in failed.items()}
+        return {members[place][1]: reason for place, reason in failed.items()}
 
     def close(self) -> None:
         self._thread.shutdown()

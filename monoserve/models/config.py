@@ -72,8 +72,11 @@ class _Fields(msgspec.Struct):
 
 
 def read_config(folder: Path, overrides: RawConfig) -> ModelConfig:
-    path = folder / "config.json"
-    raw, overrides = _modernize(read_json(path)), _modernize(overrides)
+    return parse_config(read_json(path := folder / "config.json"), overrides, path)
+
+
+def parse_config(raw: RawConfig, overrides: RawConfig, path: Path) -> ModelConfig:
+    raw, overrides = _modernize(raw), _modernize(overrides)
     rope = _override_rope(raw["rope_parameters"], overrides["rope_parameters"])
     raw |= overrides
 

@@ -19,12 +19,11 @@ class Reach(NamedTuple):
     cos_sin: Tensor
 
 
-@dataclass(frozen=True)
+@dataclass
 class Context:
     batch: Batch
     table: RequestTable
     reaches: Mapping[bool, Reach]  # by whether a layer slides
-    pool: Tensor  # [blocks, layers, K/V, KV heads, block size, head size]
     # Activations, with a row for each token of the largest step.
     residual: Tensor
     qkv: Tensor
@@ -37,7 +36,9 @@ class Context:
     picked_residual: Tensor
     picked_attended: Tensor
     picked_adapters: Tensor
-    taps: Mapping[int, Tensor]  # by layer id, for those that a connector wants: a copy of `residual` at that point
+    taps: Mapping[int, Tensor]  # by layer id, for a connector or a drafter: a copy of `residual` at that point
+    pool: Tensor  # [blocks, layers, K/V, KV heads, block size, head size]. It is put in last, to take all that is left
+    first_layer: int = 0  # where the model's layers begin among the pool's
 
 
 class Rows(NamedTuple):

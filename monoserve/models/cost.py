@@ -35,7 +35,8 @@ class CostModel:
         self._expert_bytes = (
             3 * hidden * mixture.inner_size * mixture.experts * len(sparse) * matrix_itemsize if mixture else 0
         )
-        self._kv_bytes = 2 * layers * keys * (kv_itemsize or itemsize)
+        self.kv_bytes = 2 * layers * keys * (kv_itemsize or itemsize)  # of a token
+        self.num_layers = layers
         self._activation_bytes = (layers * (2 * queries + 2 * keys + 2 * hidden) + sum(inner)) * itemsize
         self._logits_bytes = config.vocab_size * itemsize
 
@@ -46,6 +47,6 @@ class CostModel:
         further_experts = round(self._expert_bytes * (unchosen - unchosen**tokens))
         return Cost(
             flops=2 * (tokens * self._token_weights + logits * self._logits_weights) + pairs * self._pair_flops,
-            read_bytes=self._weight_bytes + further_experts + context * self._kv_bytes + passed_on,
-            write_bytes=tokens * self._kv_bytes + passed_on,
+            read_bytes=self._weight_bytes + further_experts + context * self.kv_bytes + passed_on,
+            write_bytes=tokens * self.kv_bytes + passed_on,
         )

@@ -22,9 +22,11 @@ from monoserve_kernels.projection import Projection
 
 
 class Layer:
-    def __init__(self, build: Builder, index: int) -> None:
+    def __init__(self, build: Builder, index: int, inputs: int | None = None) -> None:
+        """With `inputs`, attention takes that many values for each token, which its caller has normalised."""
         name, variant, first = f"model.layers.{index}", build.config.variant, len(build.linears)
-        self.attention = Attention(build, f"{name}.self_attn", build.norm(f"{name}.input_layernorm"), index)
+        input_norm = None if inputs else build.norm(f"{name}.input_layernorm")
+        self.attention = Attention(build, f"{name}.self_attn", input_norm, index, inputs)
         norm, self._output_norms = build.norm(f"{name}.post_attention_layernorm"), None
         if variant.output_norms:
             self._output_norms = norm, build.norm(f"{name}.post_feedforward_layernorm")
@@ -51,18 +53,18 @@ class Layer:
 class Decoder:
     def __init__(self, config: ModelConfig, weights: Weights) -> None:
         vocab, hidden, build = config.vocab_size, config.hidden_size, Builder(config, weights)
-        self._embedding = weights.declare({EMBEDDING: vocab}, hidden)
+        self.embedding = weights.declare({EMBEDDING: vocab}, hidden)
         self._layers = [Layer(build, index) for index in range(config.num_layers)]
-        head = self._embedding if config.tied else weights.declare({HEAD: vocab}, hidden)
+        head = self.embedding if config.tied else weights.declare({HEAD: vocab}, hidden)
         self._head = Projection(head, norm=build.norm("model.norm"))
         scale = config.variant.embedding_scale  # rounded, as it was in training
         self._embedding_scale = scale and float(torch.tensor(scale, dtype=weights.dtype))
-        self.linears = build.linears
+        self.linears, self.num_layers = build.linears, config.num_layers
 
     def forward(self, tokens: Tensor, context: Context, decoding: bool, adapted: bool) -> None:
         """Up to the last layer's attention. `decoding` promises that every member has one token."""
         rows = _all_rows(len(tokens), context, adapted)
-        torch.index_select(self._embedding, 0, tokens, out=rows.residual)
+        torch.index_select(self.embedding, 0, tokens, out=rows.residual)
         if self._embedding_scale:
             rows.residual.mul_(self._embedding_scale)
         for index, layer in enumerate(self._layers):

@@ -8,18 +8,18 @@ from monoserve.models.variant import Mixture
 from monoserve_kernels.attention import paged_attention
 from monoserve_kernels.decode_attention import decode_attention
 from monoserve_kernels.experts import Experts, mix_experts
-from monoserve_kernels.project import feed_forward, project_adapted
+from monoserve_kernels.project import feed_forward, project, project_adapted
 from monoserve_kernels.projection import Norm
 from monoserve_kernels.rope import QKNorm, rope_and_store
 
 
 class Attention:
-    def __init__(self, build: Builder, name: str, norm: Norm, layer: int) -> None:
+    def __init__(self, build: Builder, name: str, norm: Norm | None, layer: int, inputs: int | None = None) -> None:
         config, variant = build.config, build.config.variant
         size, hidden = config.head_size, config.hidden_size
         queries, keys = config.num_heads * size, config.num_kv_heads * size
         qkv = {f"{name}.q_proj": queries, f"{name}.k_proj": keys, f"{name}.v_proj": keys}
-        self._qkv = build.linear(qkv, hidden, variant.qkv_bias, norm)
+        self._qkv = build.linear(qkv, inputs or hidden, variant.qkv_bias, norm)
         output = {f"{name}.o_proj": hidden}
         self._output = build.linear(output, queries, variant.output_bias, None, added=not variant.output_norms)
         self._qk_norm = None
@@ -35,12 +35,22 @@ class Attention:
         qkv, attended, (work, cos_sin) = c.qkv[:count], c.attended[:count], c.reaches[self.slides]
         project_adapted(rows.residual, self._qkv.projection, qkv, c.scratch, rows.adapters)
         qkv, out = qkv.view(count, -1, self._head_size), attended.view(count, -1, self._head_size)
+        layer = c.first_layer + self._layer
         if decoding:
-            decode_attention(qkv, cos_sin, self._qk_norm, c.pool, self._layer, c.batch, c.table, work, out)
+            decode_attention(qkv, cos_sin, self._qk_norm, c.pool, layer, c.batch, c.table, work, out)
         else:
-            rope_and_store(qkv, cos_sin, self._qk_norm, c.batch, c.pool, self._layer)
-            paged_attention(qkv, c.pool, self._layer, c.batch, c.table, work, out)
+            rope_and_store(qkv, cos_sin, self._qk_norm, c.batch, c.pool, layer)
+            paged_attention(qkv, c.pool, layer, c.batch, c.table, work, out)
         return attended
+
+    def store(self, x: Tensor, context: Context) -> None:
+        """Writes keys and values alone, for tokens whose attention nobody needs."""
+        c, whole, queries = context, self._qkv.projection, context.attended.shape[1]
+        part = whole._replace(weight=whole.weight[queries:], bias=None if whole.bias is None else whole.bias[queries:])
+        kv = c.qkv.view(-1)[: len(x) * len(part.weight)].view(len(x), -1)
+        project(x, part, kv, c.scratch)
+        heads, cos_sin = kv.view(len(x), -1, self._head_size), c.reaches[self.slides].cos_sin
+        rope_and_store(heads, cos_sin, self._qk_norm, c.batch, c.pool, c.first_layer + self._layer)
 
     def output(self, attended: Tensor, rows: Rows, context: Context, out: Tensor) -> None:
         project_adapted(attended, self._output.projection, out, context.scratch, rows.adapters)

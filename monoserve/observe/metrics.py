@@ -9,6 +9,7 @@ from prometheus_client import CollectorRegistry, ProcessCollector, generate_late
 from prometheus_client.core import HistogramMetricFamily, Metric
 
 from monoserve.core.outputs import FinishReason
+from monoserve.core.speculation import DraftTally
 from monoserve.observe.histogram import Histogram
 
 _FIRST_TOKEN = (0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20, 40, 80, 160)
@@ -91,6 +92,7 @@ class Metrics:
     ) -> None:
         self.load = load
         self.adapter_load: Callable[[], AdapterLoad] | None = None
+        self.drafts: DraftTally | None = None
         self.peak_flops, self.peak_bandwidth = peak_rates
         self.totals = Totals()
         self.transfers = Transfers()
@@ -139,6 +141,8 @@ class Metrics:
         if self.adapter_load:
             yield _adapters_info(self.adapter_load())
         yield from self._counters()
+        if self.drafts:
+            yield from self._speculation(self.drafts)
         yield from self._transfers()
         yield from self._offload_and_saves()
         for name, about, histogram in self._histograms:
@@ -193,6 +197,18 @@ class Metrics:
         labels = {"model_name": self._labels["model_name"], "reason": "max_num_queued_reqs"}
         refusals.add_sample(f"{refusals.name}_total", labels, self.queue_refusals)
         yield refusals
+
+    def _speculation(self, tally: DraftTally) -> Iterator[Metric]:
+        def counter(name: str, about: str, value: int | list[int]) -> Metric:
+            series = value if isinstance(value, int) else ("position", {str(i): n for i, n in enumerate(value)})
+            return self._counter(f"spec_decode_num_{name}", about, series)
+
+        yield counter("drafts", "Times that a request had drafts in a step", tally.drafted[0])
+        yield counter("draft_tokens", "Tokens drafted", sum(tally.drafted))
+        yield counter("verified_tokens", "Those that were checked, which is all", sum(tally.drafted))
+        yield counter("accepted_tokens", "Those that stood", sum(tally.accepted))
+        yield counter("verified_tokens_per_pos", "Checked, by their place in a draft", tally.drafted)
+        yield counter("accepted_tokens_per_pos", "Accepted, by their place in a draft", tally.accepted)
 
     def _transfers(self) -> Iterator[Metric]:
         gauge, counter, now = self._gauge, self._counter, self.transfers

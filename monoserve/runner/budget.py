@@ -2,6 +2,8 @@
 
 import dataclasses
 import logging
+import math
+from typing import NamedTuple
 
 import torch
 
@@ -18,17 +20,36 @@ _LATER = 3 * GIB // 2  # kept out of a pool that is not given a size: graphs and
 _CPU_POOL = 4 * GIB
 
 
+class BlockLayout(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    rows: int  # each one token of one head: the most that any model sees in it
+    further_bytes: int = 0  # that it takes in a draft model's pool
+
+    @classmethod
+    def of(cls, config: ModelConfig, size: int, dtype: torch.dtype) -> "BlockLayout":
+        shape = (config.num_layers, 2, config.num_kv_heads, size, config.head_size)
+        return cls(shape, dtype, math.prod(shape[:-1]))
+
+    @property
+    def size(self) -> int:
+        return self.shape[3]
+
+    @property
+    def num_bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize + self.further_bytes
+
+
 class Budget:
     def __init__(
-        self, settings: CapacitySettings, config: ModelConfig, kv_dtype: torch.dtype, device: torch.device
+        self, settings: CapacitySettings, config: ModelConfig, block: BlockLayout, device: torch.device
     ) -> None:
         self._settings = settings
         self._config = config
         self._device = device
         _, self._total = free_and_total(device)
         self.arenas: list[Arena] = []
-        self.block_shape = (config.num_layers, 2, config.num_kv_heads, settings.block_size, config.head_size)
-        self._block_bytes = torch.Size(self.block_shape).numel() * kv_dtype.itemsize
+        self._block = block
         self._wanted_length = self._choose_length()
 
     def new_arena(self, exportable: bool = False) -> Arena:
@@ -36,7 +57,7 @@ class Budget:
         self.arenas.append(Arena(self._device, exportable))
         return self.arenas[-1]
 
-    def estimate(self) -> Capacity:
+    def estimate(self, max_depth: int) -> Capacity:
         """An upper bound, taken once the weights have their memory, from which the step's buffers are sized."""
         settings = self._settings
         if self._device.type == "cpu":
@@ -47,15 +68,14 @@ class Budget:
         seqs = min(settings.max_num_seqs or seqs, tokens)
         blocks = self.num_blocks()
         length = min(self._wanted_length, blocks * settings.block_size)
-        return Capacity(length, blocks, settings.block_size, seqs, tokens, settings.max_logprobs)
+        return Capacity(length, blocks, settings.block_size, seqs, tokens, settings.max_logprobs, max_depth)
 
     def num_blocks(self) -> int:
         """Of the largest pool that the settings and the memory now allow."""
         settings = self._settings
         size = settings.kv_cache_memory_bytes or max(self._spare_bytes(), 0)
-        # Attention counts the pool's rows, each one token of one head, in 32 bits.
-        most = (2**31 - 1) // torch.Size(self.block_shape[:-1]).numel()
-        blocks = min(settings.num_gpu_blocks_override or size // self._block_bytes, most)
+        most = (2**31 - 1) // self._block.rows  # attention counts those in 32 bits
+        blocks = min(settings.num_gpu_blocks_override or size // self._block.num_bytes, most)
         if (room := blocks * settings.block_size) < (settings.max_model_len or 1):
             asked = settings.max_model_len
             need = f"--max-model-len {asked}; lower that, or" if asked else "any request;"

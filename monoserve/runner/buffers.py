@@ -1,6 +1,5 @@
 """Sizes and allocates the activations of the largest step."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -10,7 +9,7 @@ from monoserve.core.capacity import Capacity
 from monoserve.device.memory import Arena
 from monoserve.models.config import ModelConfig
 from monoserve.models.context import Context, Reach
-from monoserve.runner.state import SLICE, DeviceState
+from monoserve.runner.state import SLICE
 from monoserve_kernels import lora, quantize
 from monoserve_kernels.attention_work import AttentionWork
 from monoserve_kernels.experts import ExpertScratch
@@ -18,6 +17,7 @@ from monoserve_kernels.fp8 import FP8
 from monoserve_kernels.launch import multiprocessors
 from monoserve_kernels.projection import Scratch
 from monoserve_kernels.routing import Routing
+from monoserve_kernels.state import Batch, RequestTable
 
 _MIN_LOGITS_ROWS = 64  # prompt logprobs go through the logits buffer a slice at a time, however few sequences run
 _MAX_GATE_UP_ROWS = 2048
@@ -33,15 +33,10 @@ class Uses(NamedTuple):
 
 
 def allocate(
-    config: ModelConfig,
-    capacity: Capacity,
-    uses: Uses,
-    state: DeviceState,
-    arena: Arena,
-    make_pool: Callable[[], Tensor],
+    config: ModelConfig, capacity: Capacity, uses: Uses, batch: Batch, table: RequestTable, arena: Arena
 ) -> tuple[Context, Tensor, Tensor]:
-    """The context, the logits and the scores. `make_pool` is called last, so that it can take all that is left."""
-    tokens, slice_rows, dtype = capacity.max_num_batched_tokens, min(capacity.max_num_seqs, SLICE), uses.dtype
+    """The context, which has no pool yet, the logits and the scores."""
+    tokens, slice_rows, dtype = capacity.max_num_batched_tokens, min(capacity.max_sampled, SLICE), uses.dtype
     hidden, queries, mixture = config.hidden_size, config.num_heads * config.head_size, config.variant.mixture
     logits_rows = -(-slice_rows // _MIN_LOGITS_ROWS) * _MIN_LOGITS_ROWS
     mlp_size = 0 if mixture and len(mixture.layers) == config.num_layers else config.mlp_size
@@ -69,11 +64,13 @@ def allocate(
         scratch = scratch._replace(shrunk=arena.empty((shrunk,), dtype), partial=arena.empty((partial,), torch.float32))
     if mixture:
         experts = ExpertScratch(Routing.allocate(arena.empty, tokens, mixture.experts, mixture.top_k), *of_experts)
-    kinds = sorted({layer in config.variant.sliding_layers for layer in range(config.num_layers)})
     context = Context(
-        batch=state.batch,
-        table=state.table,
-        reaches={slides: _make_reach(config, capacity, dtype, slides, arena) for slides in kinds},
+        batch=batch,
+        table=table,
+        reaches={
+            slides: Reach(work, arena.empty((capacity.max_model_len, config.head_size), torch.float32))
+            for slides, work in allocate_work(config, capacity, dtype, arena).items()
+        },
         residual=arena.empty((tokens, hidden), dtype),
         qkv=qkv,
         attended=arena.empty((tokens, queries), dtype),
@@ -85,24 +82,38 @@ def allocate(
         picked_attended=arena.empty((logits_rows, queries), dtype),
         picked_adapters=arena.empty((logits_rows,), torch.int32),
         taps={layer: arena.empty((tokens, hidden), dtype) for layer in uses.taps},
-        pool=make_pool(),
+        pool=torch.empty(0),
     )
     return context, logits, scores
 
 
-def _make_reach(config: ModelConfig, capacity: Capacity, dtype: torch.dtype, slides: bool, arena: Arena) -> Reach:
-    window = config.variant.window if slides else None
-    work = AttentionWork.allocate(
-        arena.empty,
-        heads=config.num_heads,
-        kv_heads=config.num_kv_heads,
-        head_size=config.head_size,
-        block_size=capacity.block_size,
-        dtype=dtype,
-        max_members=capacity.max_num_seqs,
-        max_tokens=capacity.max_num_batched_tokens,
-        multiprocessors=multiprocessors(arena.device),
-        scale=config.variant.attention_scale,
-        window=window if window and window < capacity.max_model_len else 0,
-    )
-    return Reach(work, arena.empty((capacity.max_model_len, config.head_size), torch.float32))
+def allocate_work(
+    config: ModelConfig, capacity: Capacity, dtype: torch.dtype, arena: Arena, most_tokens: int = 0
+) -> dict[bool, AttentionWork]:
+    """By whether a layer slides."""
+    window = config.variant.window
+    return {
+        slides: AttentionWork.allocate(
+            arena.empty,
+            heads=config.num_heads,
+            kv_heads=config.num_kv_heads,
+            head_size=config.head_size,
+            block_size=capacity.block_size,
+            dtype=dtype,
+            max_members=capacity.max_num_seqs,
+            max_tokens=capacity.max_num_batched_tokens,
+            multiprocessors=multiprocessors(arena.device),
+            scale=config.variant.attention_scale,
+            window=window if slides and window and window < capacity.max_model_len else 0,
+            most_tokens=most_tokens,
+        )
+        for slides in sorted({layer in config.variant.sliding_layers for layer in range(config.num_layers)})
+    }
+
+
+def initialize(config: ModelConfig, context: Context) -> None:
+    """Fills what a pass reads and never writes."""
+    for slides, (_, cos_sin) in context.reaches.items():
+        cos_sin.copy_(config.rope_of(slides).cos_sin(cos_sin.shape[1], len(cos_sin)))
+    if context.experts:
+        context.experts.routing.counts.zero_()

@@ -9,7 +9,7 @@ import torch
 _LARGEST = 8192  # beyond this a step takes so long that launching it eagerly costs nothing
 
 
-def buckets(limit: int) -> list[int]:
+def _buckets(limit: int) -> list[int]:
     """Sizes up to `limit`. Small steps are bound by reading weights, so padding is free; large ones pad under 7%."""
     sizes = [1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, 1024, 32), *range(1024, 2048, 64)]
     sizes += [*range(2048, 4096, 128), *range(4096, _LARGEST, 256)]
@@ -19,10 +19,17 @@ def buckets(limit: int) -> list[int]:
 class Graphed:
     """`function(size)` must work on fixed buffers and treat whatever exceeds the real batch as padding."""
 
-    def __init__(self, function: Callable[[int], None]) -> None:
-        self._function = function
+    def __init__(self, function: Callable[[int], None], limit: int) -> None:
+        """A `limit` of 0 is for one that will never be called."""
+        self._function, self._limit = function, limit
+        self.buckets = _buckets(limit) if limit else []
         self._sizes: list[int] = []
         self._graphs: list[torch.cuda.CUDAGraph] = []
+
+    def try_sizes(self) -> None:
+        """Launches every kernel that any size does: they differ by the power of two that a count rounds up to."""
+        for power in range((self._limit - 1).bit_length() + 1 if self._limit else 0):
+            self._function(min(2**power, self._limit))
 
     def capture(self, size: int, pool: tuple[int, int]) -> None:
         """Call it in rising order of size, on the stream that will replay, once the kernels are compiled."""

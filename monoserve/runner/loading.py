@@ -4,7 +4,6 @@ import logging
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
-from torch import Tensor
 
 from monoserve.core.errors import StartupError
 from monoserve.core.needs import Needs
@@ -17,9 +16,10 @@ from monoserve.models.config import ModelConfig
 from monoserve.models.decoder import Decoder
 from monoserve.models.quantization import choose_quantization
 from monoserve.models.weights import Weights
-from monoserve.runner.budget import GIB, Budget
+from monoserve.runner.budget import GIB, BlockLayout, Budget
 from monoserve.runner.residency import Residency
 from monoserve.runner.runner import Runner
+from monoserve.runner.speculation.loading import DrafterLoader
 from monoserve.runner.step import Step
 from monoserve.runner.weight_store import Update, WeightStore
 from monoserve_kernels.fp8 import FP8, has_fp8
@@ -34,25 +34,32 @@ def load_runner(
     adapters: AdapterSettings,
     sizes: CapacitySettings,
     needs: Needs,
+    drafting: DrafterLoader | None,
 ) -> tuple[Runner, Residency, WeightStore]:
     device = choose_device(settings.device)
     dtype = _choose_dtype(settings.dtype, config, device)
     kv_dtype = _choose_kv_dtype(settings.kv_cache_dtype, config, dtype)
     quantization = choose_quantization(config.quantization, settings.quantization)
     free, _ = free_and_total(device)
-    budget, streams = Budget(sizes, config, kv_dtype, device), Streams.on(device)
+    block = BlockLayout.of(config, sizes.block_size, kv_dtype)
+    block = drafting.lay_out(block) if drafting else block
+    budget, streams = Budget(sizes, config, block, device), Streams.on(device)
     offload = Offload(device, int(settings.cpu_offload_gb * GIB))
 
-    def make_pool() -> Tensor:
-        return budget.new_arena(needs.exportable_pool).empty((budget.num_blocks(), *budget.block_shape), kv_dtype)
-
-    # All memory is taken before any weight is fetched or read, so that a model that does not fit fails at once.
+    # All memory is taken before the model's weights are fetched or read, so that one that does not fit fails at once.
     try:
         weights = Weights(config, budget.new_arena(), offload, dtype, quantization)
         model = Decoder(config, weights)
-        estimate = budget.estimate()
-        mode, arena = settings.logprobs_mode, budget.new_arena()
-        step = Step(model, config, estimate, dtype, mode, needs.hidden_layers, adapters, arena, make_pool)
+        if drafting:
+            drafting.declare(model, budget.arenas[0], settings.load_format == "dummy")
+        estimate = budget.estimate(drafting.depth if drafting else 0)
+        mode, taps, arena = settings.logprobs_mode, drafting.taps if drafting else (), budget.new_arena()
+        step = Step(model, config, estimate, dtype, mode, needs.hidden_layers, taps, adapters, arena)
+        drafter = drafting.build(step, estimate, arena) if drafting else None
+        num_blocks = budget.num_blocks()
+        step.context.pool = budget.new_arena(needs.exportable_pool).empty((num_blocks, *block.shape), kv_dtype)
+        if drafting:
+            drafting.take_pool(budget, num_blocks)
     except torch.OutOfMemoryError:
         slots = "--max-loras, --max-lora-rank, " if adapters.enable_lora else ""
         raise StartupError(
@@ -60,14 +67,17 @@ def load_runner(
             f"{slots}--kv-cache-memory-bytes, --max-num-seqs or --max-num-batched-tokens, or try --quantization fp8 or "
             "--cpu-offload-gb"
         ) from None
-    capacity = budget.settle(estimate, len(step.context.pool))
+    capacity = budget.settle(estimate, num_blocks)
     _report(weights, offload, device)
 
-    runner = Runner(step, capacity, streams)
-    residency = Residency(budget.arenas[0], offload, budget.arenas[1:], streams, runner.initialize, runner.follow_pool)
+    runner = Runner(step, drafter, capacity, streams)
     # On a CPU, a second thread that did tensor work would keep a second OpenMP team. With more threads than cores, they
     # sleep between operations instead of spinning, which makes a step much slower.
     stream = streams.copy if device.type == "cuda" else streams.compute
+    callbacks = runner.initialize, runner.follow_pool, lambda: drafting.refill(stream) if drafting else None
+    residency = Residency(budget.arenas[0], offload, budget.arenas[1:], streams, *callbacks)
+    if drafting:
+        drafting.fill(stream)
     store = WeightStore(weights, stream, checkpoint, config, settings.hf_overrides, needs.checksum)
     if settings.load_format == "dummy":
         store.randomize(settings.seed)

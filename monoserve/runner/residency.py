@@ -29,12 +29,14 @@ class Residency:
         streams: Streams,
         initialize: Callable[[], None],
         follow_pool: Callable[[], None],
+        refill_drafter: Callable[[], None],
     ) -> None:
         self.has_weights = self.has_kv = True
         self._weights, self._kv = weights, kv
         self._offload = offload
         self._streams = streams
         self._initialize, self._follow_pool = initialize, follow_pool
+        self._refill_drafter, self._were_dropped = refill_drafter, False
         self._host: PinnedBytes | None = None  # kept from one sleep to the next
         self._host_is_current = False
 
@@ -59,6 +61,7 @@ class Residency:
     def drop_weights(self) -> None:
         self.release(weights=True, kv=False)
         self._weights.release()
+        self._were_dropped = True
         if self._host:
             self._host.free()
         self._host, self._host_is_current = None, False
@@ -80,7 +83,7 @@ class Residency:
             torch.cuda.empty_cache()
 
     def restore(self, weights: bool, kv: bool) -> None:
-        """Takes all that is asked for, or nothing. Weights that were not saved come back as garbage."""
+        """Takes all that is asked for, or nothing. Of weights that were not saved, only a drafter's are filled."""
         weights, kv = weights and not self.has_weights, kv and not self.has_kv
         arenas, events = [*([self._weights] if weights else []), *(self._kv if kv else [])], []
         try:
@@ -101,6 +104,9 @@ class Residency:
             ) from None
         for event in events:
             event.synchronize()
+        if weights and self._were_dropped:
+            self._refill_drafter()
+            self._were_dropped = False
         self.has_weights |= weights
         self.has_kv |= kv
 

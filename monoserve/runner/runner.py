@@ -7,13 +7,11 @@ every later step, is queued once they are there. So the device never waits for t
 """
 
 import itertools
-import math
 import threading
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -28,13 +26,15 @@ from monoserve.device.pinned import HostArray
 from monoserve.device.streams import Event, Streams
 from monoserve.observe.labels import label
 from monoserve.runner.budget import GIB
-from monoserve.runner.graphs import Graphed, buckets
+from monoserve.runner.graphs import Graphed
 from monoserve.runner.resident_adapters import ResidentAdapters
-from monoserve.runner.slot import Slot, read_logprobs
+from monoserve.runner.results import read_result
+from monoserve.runner.slot import Slot
+from monoserve.runner.speculation.drafter import Drafter
 from monoserve.runner.step import Step
+from monoserve.runner.step_graphs import StepGraphs
 from monoserve.scheduler.ring import RING_STEPS
 from monoserve_kernels.launch import compiling
-from monoserve_kernels.sample import NOT_FINITE
 from monoserve_kernels.scatter import scatter
 from monoserve_kernels.upload import upload
 
@@ -54,34 +54,27 @@ class Launched:
     slot: Slot
     fences: Sequence[Event]
     lacks_masks: bool
+    shows_drafts: bool  # the masks depend on them
     adapter_copies: dict[int, Adapter]  # by the device's slot
     is_adapted: bool
+    drafted: Event = field(init=False)  # if it shows them, once its forward pass is queued
     landed: Event = field(init=False)  # once all of it is queued
 
 
-class _Graphs(NamedTuple):
-    forward: Graphed
-    decode: Graphed
-    sample: Graphed
-    collect: Graphed
-
-    @classmethod
-    def of(cls, step: Step, adapted: bool) -> "_Graphs":
-        parts = partial(step.forward, decoding=False), partial(step.forward, decoding=True), step.sample, step.collect
-        return cls(*(Graphed(partial(part, adapted=adapted)) for part in parts))
-
-
 class Runner:
-    def __init__(self, step: Step, capacity: Capacity, streams: Streams) -> None:
+    def __init__(self, step: Step, drafter: Drafter | None, capacity: Capacity, streams: Streams) -> None:
         self.capacity = capacity
         self.device = step.sampled.device
         self.dtype = step.dtype
         self.step = step
+        self.drafter = drafter
         self.streams = streams
         self.capturing = threading.Lock()  # held while graphs are captured
         # A step in which no member has an adapter replays the graphs of a server that has none.
         variants = (False, True) if step.adapter_layout else (False,)
-        self._graphs = {adapted: _Graphs.of(step, adapted) for adapted in variants}
+        self._always_finishes = bool(drafter and drafter.needs_last_layer)
+        self._finishes = self._always_finishes or step.num_layers in step.hidden_layers
+        self._graphs = {adapted: StepGraphs.of(step, capacity, adapted, self._finishes) for adapted in variants}
         self._resident = ResidentAdapters()
         self.hidden_pool = None if step.hidden is None else _make_hidden_pool(step.hidden)
         self._free_slots = [Slot(capacity, self.device) for _ in range(2)]
@@ -102,6 +95,8 @@ class Runner:
         """On the compute stream, while the step's buffers hold garbage and no sequence has a row."""
         self._resident.clear()
         self.step.initialize()
+        if self.drafter:
+            self.drafter.initialize()
 
     def follow_pool(self) -> None:
         """On the compute stream, after a wake: an exportable pool may have come back at another address."""
@@ -114,12 +109,14 @@ class Runner:
         if self.hidden_pool:
             self.hidden_pool.free()
 
-    def launch(self, plan: Plan, after: Sequence[Event] = (), lacks_masks: bool = False) -> Launched:
+    def launch(self, plan: Plan, after: Sequence[Event] = (), masked: Sequence[int] = ()) -> Launched:
+        """`masked` has the members that sample under a grammar, in order."""
         slot = self._free_slots.pop() if self._free_slots else Slot(self.capacity, self.device)
         starts = list(itertools.accumulate(plan.num_tokens, initial=0))
         self.step.state.stage(plan, starts, slot.staging)
         copies, is_adapted = self._resident.admit(plan), self._resident.is_adapted(plan)
-        launched = Launched(plan, starts, self._logprobs_by_member(plan), slot, after, lacks_masks, copies, is_adapted)
+        logprobs, shows_drafts = self._logprobs_by_member(plan), bool(masked) and masked[0] < plan.drafting.members
+        launched = Launched(plan, starts, logprobs, slot, after, bool(masked), shows_drafts, copies, is_adapted)
         self._unqueued.append(launched)
         if len(self._unqueued) == 1:
             self._queue_forward(launched)
@@ -135,29 +132,25 @@ class Runner:
 
     def result(self, launched: Launched) -> StepResult:
         """Of a step that has been waited for."""
-        plan, slot = launched.plan, launched.slot
-        sampled = slot.sampled.numpy()[: len(plan.rows)].tolist()
-        logprobs = {
-            member: tuple(read_logprobs(slot.logprobs, member, 1, count))
-            for member, count in launched.num_logprobs.items()
-            if sampled[member] >= 0
-        }
-        scored = {}
-        for span in plan.prompt_spans:
-            first = launched.starts[span.member] + span.offset
-            scored[span.member] = read_logprobs(slot.prompt_logprobs, first, len(span.targets), span.num_logprobs)
-        self._free_slots.append(slot)
-        failed = [i for i, token in enumerate(sampled) if token == NOT_FINITE] if NOT_FINITE in sampled else []
-        failed += [member for member, entries in scored.items() if any(math.isnan(e.logprob) for e in entries)]
-        return StepResult([(token,) if token >= 0 else () for token in sampled], frozenset(failed), logprobs, scored)
+        self._free_slots.append(launched.slot)
+        return read_result(launched.plan, launched.slot, launched.starts, launched.num_logprobs)
+
+    async def read_drafts(self, launched: Launched) -> list[list[int]]:
+        """Of each drafting member, for the oldest step in flight. It must have been launched with `shows_drafts`."""
+        await launched.drafted.wait(_POLL_S)
+        drafting = launched.plan.drafting
+        runs = launched.slot.drafts.numpy()[: drafting.members * (drafting.depth + 1)].reshape(drafting.members, -1)
+        return list(runs[:, 1:].tolist())
 
     def trace_events(self, plan: Plan, lengths: Sequence[int]) -> int:
         """At most about how many events the step adds to a trace. The profiler cannot count them while it records."""
         layers, members, tokens = (
             self.step.num_layers * len(self._graphs) + len(self.step.hidden_layers),  # adapters double the launches
-            len(plan.rows),
+            plan.num_sampled,
             sum(plan.num_tokens),
         )
+        if self.drafter:
+            layers += (plan.drafting.depth + 1) * (self.drafter.num_layers + 1)
         scored = sum(len(span.targets) for span in plan.prompt_spans)
         if self.device.type == "cpu":  # the twins loop over members, scored tokens, and groups of like length
             groups = len({(count, -(-length // 16)) for count, length in zip(plan.num_tokens, lengths, strict=True)})
@@ -172,35 +165,55 @@ class Runner:
                 self._queue_forward(self._unqueued[0])
 
     def _queue_forward(self, launched: Launched) -> None:
-        staging, size, num_tokens = launched.slot.staging, len(launched.plan.rows), launched.starts[-1]
-        graphs = self._graphs[launched.is_adapted]
+        step, plan, slot, num_tokens = self.step, launched.plan, launched.slot, launched.starts[-1]
 
-        def forward() -> None:
+        def begin() -> None:
             # A kernel reads the changes from the slot. Sent on the copy stream, they would queue behind the download
             # of the step before, which waits for that step to end, and the GPU would idle between the two.
+            if slot.staging:
+                scatter(step.state.buffer, *slot.staging.writes())
+            if self.drafter and (plan.drafting.members or plan.drafting.catch_ups):
+                with label("compute: draft"):
+                    self.drafter.draft(plan.drafting)
+
+        def show_drafts() -> None:
+            begin()
+            count = plan.first_sampled(plan.drafting.members)
+            copy_across(slot.drafts[:count], step.gather(num_tokens)[:count])
+
+        def forward() -> None:
             with label("compute: forward"):
-                if staging:
-                    scatter(self.step.state.buffer, *staging.writes())
+                if not launched.shows_drafts:
+                    begin()
                 for index, adapter in launched.adapter_copies.items():
-                    copy_across(self.step.adapters[index], adapter.packed)
-                (graphs.decode if num_tokens == size else graphs.forward)(num_tokens)
+                    copy_across(step.adapters[index], adapter.packed)
+                self._graphs[launched.is_adapted].forward_for(plan, num_tokens, step.narrow_tokens)(num_tokens)
 
         for event in launched.fences:
             self.streams.compute.run(lambda: None, after=event)
+        if launched.shows_drafts:
+            launched.drafted = self.streams.compute.run(show_drafts)
         self.streams.compute.run(forward)
 
     def _queue_sampling(self, launched: Launched) -> None:
         step, plan, slot, starts = self.step, launched.plan, launched.slot, launched.starts
-        size, num_tokens, graphs = len(plan.rows), starts[-1], self._graphs[launched.is_adapted]
+        size, num_tokens, graphs = plan.num_sampled, starts[-1], self._graphs[launched.is_adapted]
 
         def sample() -> None:
             with label("compute: sample"):
-                graphs.sample(size)
+                (graphs.check if plan.drafting.members else graphs.sample)(size)
                 for span in plan.prompt_spans:
                     first = starts[span.member] + span.offset
                     step.score_prompts(first, first + len(span.targets), launched.is_adapted)
+            if self.drafter:
+                with label("compute: draft"):
+                    if self._always_finishes:
+                        graphs.finish(num_tokens)
+                    self.drafter.follow(num_tokens)
             if capture := plan.capture:
                 with label("compute: hidden states"):
+                    if self._finishes and not self._always_finishes:
+                        graphs.finish(capture.first + capture.count)
                     graphs.collect(capture.first + capture.count)
 
         def download() -> None:
@@ -235,26 +248,21 @@ class Runner:
             self._try_sizes()
 
     def _try_sizes(self) -> None:
-        """Kernels differ by the power of two that a count rounds up to. cuBLAS gets its workspaces here too."""
+        """cuBLAS gets its workspaces here too."""
         step = self.step.abridged()
-        for adapted, count in itertools.product(self._graphs, _doubling(self.capacity.max_num_batched_tokens)):
-            step.forward(count, decoding=False, adapted=adapted)
-            step.score_prompts(0, count, adapted)
-            if self.hidden_pool:
-                step.collect(count, adapted)
-        for adapted, count in itertools.product(self._graphs, _doubling(self.capacity.max_num_seqs)):
-            step.forward(count, decoding=True, adapted=adapted)
-            step.sample(count, adapted)
+        for adapted in self._graphs:
+            scoring = Graphed(partial(step.score_prompts, 0, adapted=adapted), self.capacity.max_num_batched_tokens)
+            for graphed in (*StepGraphs.of(step, self.capacity, adapted, self._finishes), scoring):
+                graphed.try_sizes()
+        for graphed in self.drafter.graphs if self.drafter else ():
+            graphed.try_sizes()
 
     def _capture(self) -> None:
         self._captured_pool = 0  # so that a capture that breaks off is never taken for a whole one
         todo: list[tuple[Graphed, int]] = []
-        for graphs in self._graphs.values():
-            for graphed in graphs:
-                graphed.clear()
-            by_tokens = (graphs.forward, graphs.collect) if self.hidden_pool else (graphs.forward,)
-            todo += itertools.product(by_tokens, buckets(self.capacity.max_num_batched_tokens))
-            todo += itertools.product((graphs.decode, graphs.sample), buckets(self.capacity.max_num_seqs))
+        for graphed in itertools.chain(*self._graphs.values(), self.drafter.graphs if self.drafter else ()):
+            graphed.clear()
+            todo += [(graphed, size) for size in graphed.buckets]
         pool = torch.cuda.graph_pool_handle()
         with self.capturing:
             for graphed, size in tqdm(todo, "Capturing graphs", leave=False):
@@ -270,7 +278,3 @@ def _make_hidden_pool(hidden: Tensor) -> HostArray:
             f"hidden states need {RING_STEPS * hidden.nbytes / GIB:.1f} GiB of pinned host memory, which is not free; "
             "name fewer layers, or lower --max-num-batched-tokens"
         ) from None
-
-
-def _doubling(limit: int) -> list[int]:
-    return [min(2**power, limit) for power in range((limit - 1).bit_length() + 1)]

@@ -57,9 +57,10 @@ class Staging:
 
 class Slot:
     def __init__(self, capacity: Capacity, device: torch.device) -> None:
-        rows, tokens, width = capacity.max_num_seqs, capacity.max_num_batched_tokens, capacity.max_logprobs + 1
+        rows, tokens, width = capacity.max_sampled, capacity.max_num_batched_tokens, capacity.max_logprobs + 1
         self.staging = Staging(MAX_ARRIVING_TOKENS + 2 * (capacity.max_model_len + tokens) + 32 * rows, device)
         self.sampled = host_empty((rows,), torch.int32, device)
+        self.drafts = host_empty((capacity.max_checks,), torch.int32, device)  # the batch's first tokens, for grammars
         self.logprobs = host_empty((rows, 2, width), torch.int32, device)
         self.prompt_logprobs = host_empty((tokens, 2, width), torch.int32, device)
 

@@ -9,14 +9,15 @@ import torch
 from torch import Tensor
 
 from monoserve.core.capacity import Capacity
-from monoserve.core.plan import Arrival, Plan
+from monoserve.core.plan import Arrival, Drafting, Plan
 from monoserve.core.sampling import MAX_BIASES, MAX_STOP_TOKENS
 from monoserve.device.memory import Arena
 from monoserve.runner.slot import Staging
-from monoserve_kernels.state import FLOAT_FIELDS, MASKED, PENALIZED, Batch, RequestTable
+from monoserve_kernels.state import FLOAT_FIELDS, MASKED, PENALIZED, Batch, Drafts, RequestTable
 
 SLICE = 256  # members sampled at a time; this bounds the memory for logits and scores
 _GREEDY_BELOW = 1e-5  # a smaller temperature is greedy in effect, and dividing by it could overflow
+_CHECK_FIELDS = ("size", "rows", "lengths", "last")
 
 
 class DeviceState:
@@ -35,6 +36,10 @@ class DeviceState:
             "batch.starts": (rows + 1,),
             "slice_sizes": (-(-rows // SLICE), 4),  # spread out, to be aligned
         }
+        shapes |= dict.fromkeys(["drafts.members", "drafts.depth", "checks.size", "catch_up.size"], (1,))
+        shapes |= {f"checks.{name}": (capacity.max_checks,) for name in _CHECK_FIELDS[1:]}
+        shapes |= {"catch_up.rows": (rows,), "catch_up.starts": (rows + 1,), "drafter_computed": (rows,)}
+        shapes |= {"counting": (max(tokens, rows) + 1,)}
         by_token = ["batch.tokens", "batch.positions", "batch.slots", "batch.adapters", "targets", "wanted"]
         shapes |= dict.fromkeys(by_token, (tokens,))
         sizes = [-(-math.prod(shape) // 4) * 4 for shape in shapes.values()]  # Triton likes 16-byte alignment
@@ -52,11 +57,21 @@ class DeviceState:
         # For prompt logprobs, at each token of the batch: the next token, and how many alternatives (-1: skip it).
         self.targets, self.wanted = view("targets"), view("wanted")
         self._slice_sizes = view("slice_sizes")
-        self._members: tuple[tuple[int, ...], tuple[int, ...]] = ((), ())  # as the last plan left the batch
+        self.counting = view("counting")  # 0, 1, 2 and so on
+        self.drafts = Drafts(view("drafts.members"), view("drafts.depth"))
+        checks = {name: view(f"checks.{name}") for name in _CHECK_FIELDS}
+        self.checks = self.batch._replace(starts=self.counting, **checks)  # what a step that drafts samples
+        # A drafter's own `num_computed`, and the host's part of the batch with which a draft model catches up.
+        self.drafter_computed = view("drafter_computed")
+        self.catch_up = {name: view(f"catch_up.{name}") for name in ("size", "rows", "starts")}
+        # As the last plan left them.
+        self._members: tuple[tuple[int, ...], tuple[int, ...]] = ((), ())
+        self._drafting = Drafting()
 
     def clear(self) -> None:
         self.buffer.zero_()
-        self._members = ((), ())
+        torch.arange(len(self.counting), out=self.counting)
+        self._members, self._drafting = ((), ()), Drafting()
 
     def slice_from(self, first: int) -> Batch:
         """The SLICE members from there on, as a batch."""
@@ -73,6 +88,8 @@ class DeviceState:
             staging.write(self._at("batch.starts"), starts)
             for i, first in enumerate(range(0, len(self.batch.rows), SLICE)):
                 staging.write_one(self._at("slice_sizes", i), min(max(len(plan.rows) - first, 0), SLICE))
+        if self._drafting != plan.drafting:
+            self._stage_drafting(plan.drafting, staging)
         for arrival in plan.arrivals:
             self._stage_arrival(arrival, staging)
         for new in plan.new_blocks:
@@ -84,6 +101,19 @@ class DeviceState:
                 wanted[first : first + len(span.targets)] = [span.num_logprobs] * len(span.targets)
                 staging.write(self._at("targets", first), span.targets)
             staging.write(self._at("wanted"), wanted)
+
+    def _stage_drafting(self, drafting: Drafting, staging: Staging) -> None:
+        self._drafting, catch_ups = drafting, drafting.catch_ups
+        staging.write_one(self._at("drafts.members"), drafting.members)
+        staging.write_one(self._at("drafts.depth"), drafting.depth)
+        if catch_ups:
+            starts = list(itertools.accumulate((each.count for each in catch_ups), initial=0))
+            staging.write_one(self._at("catch_up.size"), len(catch_ups))
+            staging.write(self._at("catch_up.rows"), [each.row for each in catch_ups])
+            staging.write(self._at("catch_up.starts"), starts)
+        for each in catch_ups:
+            if each.start is not None:
+                staging.write_one(self._at("drafter_computed", each.row), each.start)
 
     def _stage_arrival(self, arrival: Arrival, staging: Staging) -> None:
         row, request, params = arrival.row, arrival.request, arrival.request.params

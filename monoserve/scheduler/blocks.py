@@ -37,6 +37,7 @@ class BlockPool:
         self.journal: list[tuple[Kind, dict[int, BlockKey]]] = []  # for the engine to take away
         self.has_moved = False  # blocks were taken or released; likewise
         self.era = 0  # grows when the whole cache goes
+        self.drafter_filled: set[int] = set()  # blocks whose KV a draft model has too, in its own pool
         self._by_hash: dict[bytes, int] = {}
         self._keys: dict[int, BlockKey] = {}
 
@@ -58,6 +59,7 @@ class BlockPool:
         blocks = [*shared, *sorted(self.free.pop() if self.free else self._evict() for _ in range(count))]
         for block in blocks:
             self.holders[block] += 1
+        self.drafter_filled.difference_update(blocks[len(shared) :])
         return blocks
 
     def share(self, blocks: Sequence[int]) -> None:

@@ -23,8 +23,9 @@ from monoserve.scheduler.adapter_slots import AdapterSlots
 from monoserve.scheduler.blocks import BlockPool
 from monoserve.scheduler.prefixes import Prefixes
 from monoserve.scheduler.ring import HiddenSpan, Ring, Run
-from monoserve.scheduler.sequence import Sequence, State
+from monoserve.scheduler.sequence import DraftRecord, Sequence, State
 from monoserve.scheduler.sketch import Sketch
+from monoserve.scheduler.speculation import DrafterTraits, Speculation
 from monoserve.scheduler.waiting import Waiting
 
 # While sequences decode, prompts ride along in slices: a step reads the weights anyway, and no stream stalls for long.
@@ -35,11 +36,17 @@ _ROUND = 256  # the step's size is a multiple of this, which fills a graph and w
 
 class Scheduler:
     def __init__(
-        self, capacity: Capacity, settings: SchedulerSettings, captures: bool = False, adapter_slots: int = 0
+        self,
+        capacity: Capacity,
+        settings: SchedulerSettings,
+        captures: bool = False,
+        adapter_slots: int = 0,
+        drafter: DrafterTraits | None = None,
     ) -> None:
         self.pool = BlockPool(capacity.num_blocks)
         self.prefixes = Prefixes(self.pool, capacity.block_size, settings.enable_prefix_caching)
         self.ring = Ring(capacity.max_num_batched_tokens) if captures else None
+        self.speculation = Speculation(drafter, capacity, self.pool) if drafter else None
         self.num_preemptions = 0
         # News for the connectors, which the engine takes away after each plan and commit.
         self.to_load: list[Sequence] = []  # newly loading, by an offer
@@ -222,9 +229,12 @@ class Scheduler:
         """None means that nothing can run until a step is committed, a request is added or a connector acts."""
         sketch = Sketch(self._capacity.max_num_batched_tokens)
         self._is_throttled = self.ring is not None and not self.ring.has_room
-        prompting, had_blocks = self._continue_decoding(sketch)
+        decoding, prompting, had_blocks = self._sort_running(sketch)
+        if self.speculation:
+            decoding = self.speculation.plan(sketch, decoding, self._count_riders(prompting))
+        sketch.add_decoding(decoding)  # they fit, since a step may have as many tokens as there are rows
         if sketch.members and (prompting or self._waiting or self._loaded):
-            sketch.budget = min(sketch.budget, self._prompt_share(len(sketch.members), prompting))
+            sketch.budget = min(sketch.budget, self._prompt_share(sum(sketch.num_tokens), prompting))
         for sequence in prompting:  # each has had the blocks for all its known tokens since it was admitted
             if sketch.budget:
                 sketch.add(sequence, min(sequence.num_pending, sketch.budget))
@@ -250,8 +260,10 @@ class Scheduler:
         """Takes the result of the oldest step in flight."""
         sketch, deltas = self._in_flight.popleft(), []
         running, draining = State.RUNNING, State.DRAINING  # looking a member up is slow
+        drafting = sketch.drafting.members
         for member, (sequence, count) in enumerate(zip(sketch.members, sketch.num_tokens, strict=True)):
-            if sequence.state is not draining and (delta := self._advance(sequence, count, result, member)):
+            advance = self._advance_drafted if member < drafting else self._advance
+            if sequence.state is not draining and (delta := advance(sequence, count, result, member)):
                 deltas.append((sequence, delta))
                 if delta.finish_reason:
                     self._leave(sequence, draining)
@@ -279,8 +291,8 @@ class Scheduler:
         self._waiting.leave(sequence, state)
         self._is_blocked = False
 
-    def _continue_decoding(self, sketch: Sketch) -> tuple[list[Sequence], bool]:
-        """Returns the sequences with several tokens pending, and whether the rest had blocks without a preemption."""
+    def _sort_running(self, sketch: Sketch) -> tuple[list[Sequence], list[Sequence], bool]:
+        """Those with one token pending, those with several, and whether the first had blocks without a preemption."""
         decoding, prompting, short, preemptions = [], [], False, self.num_preemptions
         block_size, is_throttled = self._capacity.block_size, self._is_throttled
         for sequence in self._running:  # a preemption takes from the end, which only ends this loop sooner
@@ -292,8 +304,12 @@ class Scheduler:
                     short = True
             elif count:
                 prompting.append(sequence)
-        sketch.add_decoding(decoding)  # they fit, since a step may have as many tokens as there are rows
-        return prompting, not short and preemptions == self.num_preemptions
+        return decoding, prompting, not short and preemptions == self.num_preemptions
+
+    def _count_riders(self, prompting: list[Sequence]) -> int:
+        """About how many prompt tokens will join the decoding ones."""
+        waiting = self._waiting.num_tokens if self._free_rows else 0
+        return min(waiting + len(self._loaded) + sum(sequence.num_pending for sequence in prompting), _MIN_SHARE)
 
     def _prompt_share(self, decoding: int, prompting: list[Sequence]) -> int:
         backlog = self._waiting.num_tokens + sum(sequence.num_pending for sequence in prompting)
@@ -354,7 +370,7 @@ class Scheduler:
         self._dequeue(sequence, State.LOADING if sequence.num_offered or below else State.RUNNING)
         sequence.row, sequence.blocks, sequence.num_published = self._free_rows.pop(), blocks, len(hits)
         sequence.num_planned = sequence.num_computed = len(hits) * block_size
-        sequence.era = self.pool.era
+        sequence.era, sequence.drafts = self.pool.era, DraftRecord()
         sequence.adapter_slot = self._adapter_slots.take(sequence.adapter_digest, self._num_arrived)
         if below:
             sequence.num_offered = len(hits) + below
@@ -396,6 +412,19 @@ class Scheduler:
             self.prefixes.publish(sequence)
         tokens = result.tokens[member]
         return self._extend(sequence, tokens, result.logprobs.get(member, ())) if tokens else None
+
+    def _advance_drafted(self, sequence: Sequence, count: int, result: StepResult, member: int) -> Delta | None:
+        if member in result.failed:
+            return self._advance(sequence, count, result, member)
+        assert self.speculation
+        tokens, logprobs = result.tokens[member], result.logprobs.get(member, ())
+        end = next((i for i, token in enumerate(tokens, 1) if token in sequence.request.stop_tokens), len(tokens))
+        delta = self._extend(sequence, tokens[:end], logprobs[:end])
+        sequence.num_computed += end
+        if sequence.num_computed % self._capacity.block_size < end:  # only now are the block's tokens known
+            self.prefixes.publish(sequence)
+        self.speculation.committed(sequence, count - 1, len(tokens) - 1, member in result.unmatched)
+        return delta
 
     def _extend(self, sequence: Sequence, tokens: tuple[int, ...], logprobs: tuple[Logprobs, ...]) -> Delta:
         request, output = sequence.request, sequence.output

@@ -1,6 +1,7 @@
 """A request's progress, as the host knows it."""
 
 from array import array
+from dataclasses import dataclass
 from enum import Enum, auto
 
 from monoserve.core.cache import BlockKey
@@ -33,6 +34,18 @@ NEXT = {
 }
 
 
+@dataclass(slots=True)
+class DraftRecord:
+    """How a sequence's drafts have fared, since it took its row."""
+
+    hits: float = 0  # these two fade
+    tries: float = 0
+    judged_in: int = 0  # the step of the latest result
+    planned_in: int = -1  # that of the latest drafts
+    in_flight: int = 0  # steps with drafts
+    num_caught_up: int = 0  # tokens whose KV a draft model has, at least
+
+
 class Sequence:
     """Its identity is the server's key for the request; no id from a client is ever one."""
 
@@ -43,6 +56,7 @@ class Sequence:
         self.state = State.WAITING
         self.output: list[int] = []
         self.num_tokens = len(request.prompt)  # and the output's
+        self.last_position = self.num_tokens + request.max_tokens - 1  # that token is never fed back
         self.prompt_logprobs: list[Logprobs] = []
         self.num_cached: int | None = None  # prefix hits at the first admission
         self.num_fetched = 0  # tokens after those, whose KV a connector brought
@@ -56,16 +70,16 @@ class Sequence:
         self.row = -1
         self.adapter_slot = NO_SLOT
         self.blocks: list[int] = []
-        self.num_planned = 0  # tokens with KV once the steps in flight have landed
+        self.num_planned = 0  # tokens with KV once the steps in flight have landed, if all their drafts stand
         self.num_computed = 0  # tokens with KV now
         self.num_published = 0  # blocks offered to the prefix cache
         self.era = 0  # the pool's, when it took its blocks
         self.has_copies = False  # of blocks that the prefix cache had already
         self.steps_in_flight = 0
+        self.drafts = DraftRecord()
 
         self._block_size = block_size
         self._hashes = [hash_salt(request.cache_salt, self.adapter_digest)]
-        self._last_position = len(request.prompt) + request.max_tokens - 1  # that token is never fed back
 
     def __lt__(self, other: "Sequence") -> bool:
         return self.order < other.order
@@ -78,7 +92,7 @@ class Sequence:
     def num_pending(self) -> int:
         """Tokens that the next step could compute: those known, or else the one that a step in flight is sampling."""
         known = self.num_tokens - self.num_planned
-        return known if known > 0 else 1 if self.num_planned < self._last_position else 0
+        return known if known > 0 else 1 if self.num_planned < self.last_position else 0
 
     @property
     def lacks_prompt_logprobs(self) -> bool:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from monoserve.core.plan import Arrival, Capture, NewBlock, Plan, PromptSpan
+from monoserve.core.plan import Arrival, Capture, Drafting, NewBlock, Plan, PromptSpan
 from monoserve.scheduler.ring import HiddenSpan, Ring, Run
 from monoserve.scheduler.sequence import Sequence
 
@@ -16,6 +16,7 @@ class Sketch:
     new_blocks: list[NewBlock] = field(default_factory=list)
     prompt_spans: list[PromptSpan] = field(default_factory=list)
     capture: Capture | None = None
+    drafting: Drafting = field(default_factory=Drafting)
     run: Run | None = None  # which the step holds
     hidden_spans: list[tuple[Sequence, HiddenSpan]] = field(default_factory=list)
 
@@ -62,4 +63,4 @@ class Sketch:
     def freeze(self) -> Plan:
         rows = tuple([sequence.row for sequence in self.members])
         changes = tuple(self.arrivals), tuple(self.new_blocks)
-        return Plan(rows, tuple(self.num_tokens), *changes, tuple(self.prompt_spans), self.capture)
+        return Plan(rows, tuple(self.num_tokens), *changes, tuple(self.prompt_spans), self.capture, self.drafting)

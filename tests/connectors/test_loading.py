@@ -78,7 +78,6 @@ class WantsLayerOne(Connector):
         ({"hidden_states_dir": ".", "hidden_states_layers": "1,x"}, "--hidden-states-layers cannot be"),
         ({"hidden_states_dir": __file__, "hidden_states_layers": 1}, "must be a folder that can be written to"),
         ({"hidden_states_writers": 0}, "--hidden-states-writers cannot be 0"),
-        ({"speculative_config": {"method": "ngram"}}, "extract_hidden_states alone"),
         ({"speculative_config": {"method": "extract_hidden_states"}}, "draft_model_config"),
         ({"kv_transfer_config": entry("ExampleHiddenStatesConnector", allow_custom_save_path=True)}, "server alone"),
         ({"kv_transfer_config": entry("ExampleHiddenStatesConnector", path="x")}, "unknown field `path`"),

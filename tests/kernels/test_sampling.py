@@ -57,7 +57,7 @@ def test_mask_logits(device, dtype):
     logits, before = torch.randn(6, vocab).to(dtype), torch.randn(6, vocab)
     _, scores, *_ = assert_agree(mask_logits, device, logits, before.clone(), batch, table, masks)
     for member, source in enumerate([logits.float(), before]):
-        words = masks[rows[member]].tolist()
+        words = masks[member].tolist()
         allowed = torch.tensor([bool(words[token // 32] >> token % 32 & 1) for token in range(vocab)])
         assert torch.equal(scores[member], source[member].where(allowed, -torch.inf))
     assert torch.equal(scores[[2, 3, 5]], before[[2, 3, 5]]) and torch.equal(scores[4], logits[4].float())

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from llguidance import LLExecutor, LLMatcher
@@ -22,15 +23,16 @@ class Guide:
         self.request = request
         self.output = output
         self.num_seen: int | None = None  # tokens of the output; None until it has a matcher of its own
+        self.can_roll_back = True  # llguidance cannot do that for every grammar, and does not tell beforehand
         self._stops: tuple[NDArray[np.int64], NDArray[np.uint32]] | None = None
 
-    def settle_stops(self, mask: NDArray[np.uint32]) -> None:
+    def settle_stops(self, mask: NDArray[np.uint32], matcher: LLMatcher, num_drafts: int) -> None:
         """A stop token may come once the text could end and has its `min_tokens`, or when no other token may."""
-        params = self.request.params
-        is_early = params.ignore_eos or len(self.output) < params.min_tokens
+        params, length = self.request.params, len(self.output) + num_drafts
+        is_early = params.ignore_eos or length < params.min_tokens
         if not is_early and not params.stop_token_ids:
             return  # llguidance does the same for EOS
-        may_end = self.matcher.is_accepting()
+        may_end = matcher.is_accepting()
         if not may_end and not params.stop_token_ids:
             return
         places, bits = self._stops = self._stops or _bits(self.request.stop_tokens)
@@ -38,9 +40,15 @@ class Guide:
         mask[places] = allowed & ~bits
         if not mask.any():
             mask[places] = allowed
-        if may_end and len(self.output) >= params.min_tokens:
+        if may_end and length >= params.min_tokens:
             places, bits = _bits(params.stop_token_ids) if params.ignore_eos else self._stops
             mask[places] |= bits
+
+
+class Due(NamedTuple):
+    guide: Guide
+    row: int  # of the masks: for its next token. Those after each of its drafts follow
+    drafts: Sequence[int] = ()
 
 
 class MaskWriter:
@@ -51,10 +59,10 @@ class MaskWriter:
         self._masks = masks
         self._executor = LLExecutor(min(_MAX_THREADS, len(os.sched_getaffinity(0))))
 
-    def write(self, guides: Sequence[Guide], rows: Sequence[int]) -> dict[int, str]:
+    def write(self, due: Sequence[Due]) -> dict[int, str]:
         """Returns the guides that have failed, by their place, with the reasons."""
-        masks, news = self._masks, []
-        for guide in guides:
+        news = []
+        for guide, _, _ in due:
             if guide.num_seen is None:
                 assert guide.request.grammar
                 guide.matcher, guide.num_seen = guide.request.grammar.deep_copy(), 0
@@ -66,15 +74,47 @@ class MaskWriter:
                 guide.num_seen = len(guide.output)
         if news:
             self._executor.consume_token_par(news)
-        work = [(guide.matcher, row) for guide, row in zip(guides, rows, strict=True)]
-        self._executor.unsafe_compute_mask_ptr(work, masks.ctypes.data, masks.strides[0], len(masks))
+        self._compute([(guide.matcher, row) for guide, row, _ in due])
         failed = {}
-        for place, (guide, row) in enumerate(zip(guides, rows, strict=True)):
+        for place, (guide, row, _) in enumerate(due):
             if guide.matcher.is_error():  # its mask allows EOS, which would pass for a proper end
                 failed[place] = reason_of(guide.matcher)
             else:
-                guide.settle_stops(masks[row])
+                guide.settle_stops(self._masks[row], guide.matcher, 0)
+        self._look_ahead([each for place, each in enumerate(due) if each.drafts and place not in failed])
         return failed
+
+    def _look_ahead(self, due: list[Due]) -> None:
+        """Follows drafts while they are allowed. The mask after the last is empty, which makes that draft fall."""
+        ahead = [
+            (each, each.guide.matcher if each.guide.can_roll_back else each.guide.matcher.deep_copy()) for each in due
+        ]
+        depths = dict.fromkeys((each.guide for each in due), 0)
+        for depth in range(1, len(due[0].drafts) + 1 if due else 0):
+            for each, _ in ahead:
+                self._masks[each.row + depth] = 0
+            if not (ahead := [(each, matcher) for each, matcher in ahead if self._goes_on(each, depth - 1)]):
+                break
+            self._executor.consume_token_par([(matcher, each.drafts[depth - 1]) for each, matcher in ahead])
+            self._compute([(matcher, each.row + depth) for each, matcher in ahead])
+            for (guide, row, _), matcher in ahead:
+                depths[guide] = depth
+                if matcher.is_error():  # only if a step gets there without drafts is the request failed
+                    self._masks[row + depth] = 0
+                else:
+                    guide.settle_stops(self._masks[row + depth], matcher, depth)
+        for guide, depth in depths.items():
+            if depth and guide.can_roll_back and not guide.matcher.rollback(depth):
+                guide.can_roll_back, guide.num_seen = False, None
+
+    def _goes_on(self, due: Due, index: int) -> bool:
+        token = due.drafts[index]
+        is_allowed = self._masks[due.row + index, token // 32] >> token % 32 & 1
+        return bool(is_allowed) and token not in due.guide.request.stop_tokens
+
+    def _compute(self, work: list[tuple[LLMatcher, int]]) -> None:
+        masks = self._masks
+        self._executor.unsafe_compute_mask_ptr(work, masks.ctypes.data, masks.strides[0], len(masks))
 
 
 def _bits(tokens: Sequence[int] | frozenset[int]) -> tuple[NDArray[np.int64], NDArray[np.uint32]]:

@@ -1,0 +1,90 @@
+"""Sets a drafting model's own view of the request table, from lengths that only the device knows."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from monoserve_kernels.launch import launch
+from monoserve_kernels.operation import Operation, Pointer, jit, power_of_2, tl
+from monoserve_kernels.state import PENALIZED, Batch, Drafts, RequestTable, members
+
+
+@jit()
+def _aim(
+    lengths: Pointer,
+    batch: Batch,
+    drafts: Drafts,
+    table: RequestTable,
+    own: RequestTable,
+    LAG: tl.constexpr,
+    PENALIZED: tl.constexpr,
+) -> None:
+    member = tl.program_id(0)
+    if member < tl.load(drafts.members):
+        row = tl.load(batch.rows + member)
+        drafted = tl.load(table.num_drafted + row)
+        length = tl.load(table.num_tokens + row) + drafted
+        count = tl.load(batch.starts + member + 1) - tl.load(batch.starts + member)
+        tl.store(lengths + member, length)
+        tl.store(own.num_computed + row, length - count - LAG)
+        tl.store(own.adjusted + row, tl.load(table.adjusted + row) & PENALIZED)
+        tl.store(table.num_drafted + row, drafted + 1)
+
+
+def _launch_aim(
+    lengths: Tensor, batch: Batch, drafts: Drafts, table: RequestTable, own: RequestTable, lag: int
+) -> None:
+    launch(_aim, (len(lengths),), lengths, batch, drafts, table, own, lag, PENALIZED, chained=False, num_warps=1)
+
+
+def _aim_twin(lengths: Tensor, batch: Batch, drafts: Drafts, table: RequestTable, own: RequestTable, lag: int) -> None:
+    """Before a pass that adds one draft: each drafting member's tokens in `batch` are to be the last of its row.
+
+    `lengths` gets the position of that draft. The model's own positions are `lag` lower. Grammars do not bind drafts.
+    """
+    for member, (row, start, end) in enumerate(members(batch)[: int(drafts.members)]):
+        lengths[member] = length = table.num_tokens[row] + table.num_drafted[row]
+        own.num_computed[row] = length - (end - start) - lag
+        own.adjusted[row] = table.adjusted[row] & PENALIZED
+        table.num_drafted[row] += 1
+
+
+aim_pass = Operation(_launch_aim, _aim_twin)
+
+
+@jit()
+def _carry_over(
+    states: Pointer,
+    batch: Batch,
+    table: RequestTable,
+    own_computed: Pointer,
+    carried: Pointer,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    member = tl.program_id(0)
+    if member < tl.load(batch.size):
+        row = tl.load(batch.rows + member).to(tl.int64)
+        start = tl.load(batch.starts + member)
+        first = tl.load(batch.positions + start)
+        last = (start + tl.load(table.num_computed + row) - 1 - first).to(tl.int64)
+        column = tl.arange(0, BLOCK)
+        state = tl.load(states + last * WIDTH + column, mask=column < WIDTH)
+        tl.store(carried + row * WIDTH + column, state, mask=column < WIDTH)
+        tl.store(own_computed + row, first)
+
+
+def _launch_carry(states: Tensor, batch: Batch, table: RequestTable, own_computed: Tensor, carried: Tensor) -> None:
+    tokens, width = states.shape
+    grid = (min(tokens, len(carried)),)
+    launch(_carry_over, grid, states, batch, table, own_computed, carried, width, power_of_2(width), chained=False)
+
+
+def _carry_twin(states: Tensor, batch: Batch, table: RequestTable, own_computed: Tensor, carried: Tensor) -> None:
+    """After sampling: keeps the state of each member's last token that stood, and the position of its first, by row."""
+    for row, start, _ in members(batch):
+        own_computed[row] = first = batch.positions[start]
+        carried[row] = states[start + table.num_computed[row] - 1 - first]
+
+
+carry_over = Operation(_launch_carry, _carry_twin)

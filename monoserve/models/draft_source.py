@@ -1,0 +1,91 @@
+"""Finds the model that drafts, checks that it suits the served one, and reads its weights."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+
+from monoserve.core.errors import StartupError
+from monoserve.core.files import read_json
+from monoserve.core.settings import SourceSettings
+from monoserve.core.speculation import SpeculativeConfig
+from monoserve.models.checkpoint import Checkpoint
+from monoserve.models.config import ModelConfig, parse_config
+from monoserve.models.eagle import EagleConfig, parse_eagle_config
+from monoserve.models.names import HEAD
+from monoserve.models.shards import Stored, index_shards
+
+_OFFSETS = "d2t"  # what to add to a draft's token to get the target's
+_UNUSED = ("t2d", "verifier_norm.weight", "verifier_lm_head.weight")
+
+
+@dataclass(frozen=True)
+class DraftSource:
+    checkpoint: Checkpoint
+    config: ModelConfig
+    eagle: EagleConfig | None
+    max_length: int  # it computes no position from here on
+
+    def index(self) -> dict[str, Stored]:
+        """Its tensors under a decoder's names. This fetches them."""
+        shards = index_shards(self.checkpoint.weight_files())
+        if not self.eagle:
+            return shards
+        kept = {name: stored for name, stored in shards.items() if name not in _UNUSED}
+        return {name if name in (HEAD, _OFFSETS) else f"model.{name}": stored for name, stored in kept.items()}
+
+    def split_vocabulary(
+        self, index: Mapping[str, Stored], target_size: int
+    ) -> tuple[dict[str, Stored], Tensor | None]:
+        """The weights alone; and the target's id for each of its first tokens, unless the two have just the same."""
+        weights, size = {name: stored for name, stored in index.items() if name != _OFFSETS}, self.config.vocab_size
+        if size == target_size:
+            return weights, None
+        if not self.eagle or not index:  # such vocabularies differ only in their padding
+            return weights, torch.arange(min(size, target_size))
+        if _OFFSETS not in index:
+            raise StartupError(f"the head in {self.checkpoint.folder} has a vocabulary of its own, and no {_OFFSETS}")
+        with safe_open(path := index[_OFFSETS].path, framework="pt") as file:
+            offsets = file.get_tensor(_OFFSETS)
+        ids = offsets.long() + torch.arange(size) if offsets.shape == (size,) else torch.empty(0)
+        if len(ids.unique()) != size or ids.min() < 0 or ids.max() >= target_size:
+            raise StartupError(f"the {_OFFSETS} of {path} does not give {size} distinct tokens of the served model")
+        return weights, ids
+
+
+def find_draft_source(
+    speculation: SpeculativeConfig, source: SourceSettings, target: ModelConfig, text_folder: Path
+) -> DraftSource:
+    checkpoint = Checkpoint(speculation.model, replace(source, model=speculation.model, revision=speculation.revision))
+    raw = read_json(path := checkpoint.folder / "config.json")
+    kind = raw.get("speculators_model_type") or "draft_model"
+    if speculation.method == "eagle3" and kind == "draft_model":
+        raise StartupError(
+            f"{path} has no speculators_model_type; an EAGLE-3 head must be in the format of speculators, which "
+            "`speculators convert` makes of others, and a whole model drafts by the method draft_model"
+        )
+    if kind not in ("draft_model", "eagle3"):
+        raise StartupError(f"{path} is for the method {kind}; of what speculators trains, monoserve serves eagle3")
+    if speculation.method not in (None, kind):
+        raise StartupError(f"{path} is for the method {kind}, not {speculation.method}")
+    eagle = parse_eagle_config(raw, path, target) if kind == "eagle3" else None
+    if eagle and (speculation.quantization or raw.get("quantization_config")):
+        raise StartupError("an EAGLE-3 head cannot be quantised")
+    config = eagle.layers if eagle else parse_config(raw, {}, path)
+    if not eagle:
+        _check_tokenizer(checkpoint.folder / "tokenizer.json", text_folder / "tokenizer.json")
+    return DraftSource(checkpoint, config, eagle, min(config.max_positions, speculation.max_model_len or 2**31))
+
+
+def _check_tokenizer(own: Path, served: Path) -> None:
+    """With other tokens its drafts would do no harm, and no good."""
+    if own.exists() and own.read_bytes() != served.read_bytes() and _vocabulary(own) != _vocabulary(served):
+        raise StartupError(f"{own} has other tokens than the served model; a draft model must share its tokenizer")
+
+
+def _vocabulary(path: Path) -> object:
+    model = read_json(path).get("model")
+    return model.get("vocab") if isinstance(model, dict) else None

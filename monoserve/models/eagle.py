@@ -1,0 +1,147 @@
+"""An EAGLE-3 head in the format of `speculators`: from the target's states at a token, and the next token, it guesses
+the one after that. Its own output then stands in for those states, so that it can go on.
+"""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Annotated, Any
+
+import torch
+from msgspec import Meta, Struct
+from torch import Tensor
+
+from monoserve.core.errors import StartupError
+from monoserve.core.settings import Count
+from monoserve.models.config import ModelConfig, parse_config
+from monoserve.models.context import Context, Rows
+from monoserve.models.decoder import Layer
+from monoserve.models.linear import Builder
+from monoserve.models.names import EMBEDDING, HEAD
+from monoserve.models.variant import RawConfig, convert, sliding_layers
+from monoserve.models.weights import Weights
+from monoserve_kernels.copy_rows import copy_rows
+from monoserve_kernels.norm import rms_norm
+from monoserve_kernels.project import project
+from monoserve_kernels.projection import Projection
+
+
+class _Proposal(Struct):
+    speculative_tokens: Count | None = None
+
+
+class _About(Struct):
+    proposal_methods: list[_Proposal] = []
+
+
+class _Fields(Struct):
+    transformer_layer_config: dict[str, Any]
+    draft_vocab_size: Count = 32000
+    eagle_aux_hidden_state_layer_ids: Annotated[list[int], Meta(min_length=1)] | None = None
+    norm_before_residual: bool = False
+    norm_before_fc: bool = False
+    fc_norm: bool = False
+    norm_output: bool = False
+    speculators_config: _About | None = None
+
+
+@dataclass(frozen=True)
+class EagleConfig:
+    layers: ModelConfig  # its vocabulary is that of the drafts
+    target_layers: tuple[int, ...]  # whose states it takes, rising
+    depth: int | None  # that it was trained for
+    norm_before_residual: bool
+    norm_before_fc: bool
+    fc_norm: bool
+    norm_output: bool
+
+
+def parse_eagle_config(raw: RawConfig, path: Path, target: ModelConfig) -> EagleConfig:
+    fields = convert(raw, _Fields, f"{path} is not usable")
+    given = {"model_type": "qwen3"} | fields.transformer_layer_config | {"architectures": None}
+    if given["model_type"] not in ("llama", "qwen3"):
+        raise StartupError(f"{path} has layers of the type {given['model_type']}; a head's are llama or qwen3")
+    layers, last = parse_config(given, {}, path), target.num_layers
+    for name in ("hidden_size", "vocab_size"):
+        if (own := getattr(layers, name)) != (wanted := getattr(target, name)):
+            raise StartupError(f"{path} is for another model: its {name} is {own}, and the served one's {wanted}")
+    ids = fields.eagle_aux_hidden_state_layer_ids or [2, last // 2, last - 3]
+    if len(set(ids)) < len(ids) or not 0 <= min(ids) <= max(ids) <= last:
+        raise StartupError(f"{path} takes the states of layers {ids}; they must differ, and run from 0 to {last}")
+    # A head slides by its `layer_types` alone, whatever kind its layers are.
+    window = convert(given.get("sliding_window") or 0, int)
+    sliding = sliding_layers(given, lambda layer: False) if window else ()
+    variant = replace(layers.variant, window=window, sliding_layers=sliding)
+    proposals = fields.speculators_config.proposal_methods if fields.speculators_config else []
+    return EagleConfig(
+        replace(layers, variant=variant, vocab_size=fields.draft_vocab_size),
+        tuple(sorted(ids)),
+        proposals[0].speculative_tokens if proposals else None,
+        *(fields.norm_before_residual, fields.norm_before_fc, fields.fc_norm, fields.norm_output),
+    )
+
+
+class EagleHead:
+    """Its weights are named as a decoder's are: all of the file's but the output head gain `model.` in front."""
+
+    def __init__(self, config: EagleConfig, weights: Weights, embedding: Tensor, has_embedding: bool) -> None:
+        """`embedding` is the target's, which stands in if the file has none."""
+        build, hidden, count = Builder(config.layers, weights), config.layers.hidden_size, len(config.target_layers)
+        self.config = config
+        self._embedding = weights.declare({EMBEDDING: len(embedding)}, hidden) if has_embedding else embedding
+        self._state_norms = [build.norm(f"model.fc_norm.{i}") if config.fc_norm else None for i in range(count)]
+        self._stack_norm = build.norm("model.input_norm", count * hidden) if config.norm_before_fc else None
+        self._fc = build.linear({"model.fc": hidden}, count * hidden, bias=False, norm=None).projection
+        self._token_norm = build.norm("model.layers.0.input_layernorm")
+        self._hidden_norm = build.norm("model.layers.0.hidden_norm")
+        self._layers = [Layer(build, i, None if i else 2 * hidden) for i in range(config.layers.num_layers)]
+        self._norm = build.norm("model.norm")
+        self._head = weights.declare({HEAD: config.layers.vocab_size}, hidden)
+
+    def blend(self, states: list[Tensor], wide: Tensor, context: Context) -> Tensor:
+        """Turns the target's states into the head's, in `residual`. `wide` is flat scratch, here and below."""
+        count, hidden = states[0].shape
+        stacked = wide[: count * len(states) * hidden].view(count, -1)
+        for state, norm, part in zip(states, self._state_norms, stacked.split(hidden, 1), strict=True):
+            if norm:
+                rms_norm(state, norm, part)
+            else:
+                copy_rows(part, state)
+        if self._stack_norm:
+            rms_norm(stacked, self._stack_norm, stacked)
+        project(stacked, self._fc, context.residual[:count], context.scratch)
+        return context.residual[:count]
+
+    def store(self, tokens: Tensor, wide: Tensor, context: Context) -> None:
+        """Writes the KV of these tokens, each paired with the state in `residual`, and does no more than that takes."""
+        x = self._join(tokens, wide, context)
+        for layer in self._layers[:-1]:
+            x = self._run(layer, x, context, decoding=False)
+        self._layers[-1].attention.store(x, context)
+
+    def logits(self, tokens: Tensor, wide: Tensor, context: Context, into: Tensor) -> Tensor:
+        """For one token of each member. It leaves the states for the next pass in `residual`."""
+        x = self._join(tokens, wide, context)
+        for layer in self._layers:
+            x = self._run(layer, x, context, decoding=True)
+        if self.config.norm_output:
+            rms_norm(x, self._norm, x)
+        head = Projection(self._head, norm=None if self.config.norm_output else self._norm)
+        project(x, head, into[: len(x)], context.scratch)
+        return into[: len(x)]
+
+    def _join(self, tokens: Tensor, wide: Tensor, context: Context) -> Tensor:
+        residual = context.residual[: len(tokens)]
+        joined = wide[: 2 * residual.numel()].view(len(tokens), -1)
+        of_tokens, of_states = joined.chunk(2, 1)
+        embedded = torch.index_select(self._embedding, 0, tokens, out=context.scratch.normed[: len(tokens)])
+        rms_norm(embedded, self._token_norm, of_tokens)
+        rms_norm(residual, self._hidden_norm, of_states)
+        if self.config.norm_before_residual:
+            rms_norm(residual, self._hidden_norm, residual)
+        return joined
+
+    def _run(self, layer: Layer, x: Tensor, context: Context, decoding: bool) -> Tensor:
+        residual = context.residual[: len(x)]
+        attended = layer.attention.attend(Rows(x, None, None), context, decoding)
+        layer.finish(attended, Rows(residual, None, None), context)
+        return residual

@@ -1,0 +1,1 @@
+"""What makes drafts on the device. `Step` checks them, and the scheduler says how many."""

@@ -1,0 +1,56 @@
+"""Drafts with a small model of the same tokenizer.
+
+Its KV is in a pool of its own, under the target's block numbers. It needs only tokens, so it computes nothing until a
+sequence is to draft, and then catches up.
+"""
+
+from dataclasses import replace
+
+from monoserve.core.capacity import Capacity
+from monoserve.core.plan import Drafting
+from monoserve.models.decoder import Decoder
+from monoserve.runner.graphs import Graphed
+from monoserve.runner.speculation.drafter import Drafter
+from monoserve.runner.speculation.passes import Passes
+from monoserve.runner.step import Step
+from monoserve_kernels.state import Batch
+
+
+class ModelDrafter(Drafter):
+    def __init__(self, step: Step, model: Decoder, passes: Passes, capacity: Capacity) -> None:
+        self.passes, self._model, self.num_layers = passes, model, model.num_layers
+        self._catch_up_batch = passes.batch._replace(**step.state.catch_up)
+        self._lacks_tokens = len(model.embedding) < step.logits.shape[1]
+        self._most_members = capacity.max_drafting
+        self._catch_up = Graphed(self._run_catch_up, capacity.max_catch_up)
+        self._finish = Graphed(self._run_finish, capacity.max_drafting)
+        self._next = Graphed(self._run_next, capacity.max_drafting)
+        self.graphs = [self._catch_up, self._finish, self._next]
+
+    def initialize(self) -> None:
+        self.passes.initialize()
+
+    def draft(self, drafting: Drafting) -> None:
+        self._catch_up(sum(each.count for each in drafting.catch_ups))
+        if drafting.members:
+            self._finish(drafting.members)
+            for _ in range(drafting.depth - 1):
+                self._next(drafting.members)
+
+    def _run_catch_up(self, num_tokens: int) -> None:
+        self._forward(num_tokens, self._catch_up_batch, decoding=False)
+
+    def _run_next(self, members: int) -> None:
+        self._forward(members, self.passes.batch, decoding=True)
+        self._run_finish(members)
+
+    def _forward(self, num_tokens: int, batch: Batch, decoding: bool) -> None:
+        self.passes.aim(min(num_tokens, self._most_members), batch)
+        tokens = self.passes.gather(num_tokens, batch)
+        if self._lacks_tokens:
+            tokens.clamp_(max=len(self._model.embedding) - 1)
+        self._model.forward(tokens, replace(self.passes.context, batch=batch), decoding, adapted=False)
+
+    def _run_finish(self, members: int) -> None:
+        passes, batch = self.passes, self.passes.batch
+        passes.draw(self._model.logits(batch.last[:members], batch.size, passes.context, False, into=passes.logits))

@@ -1,0 +1,75 @@
+"""Drafts with an EAGLE-3 head.
+
+The target's states are gone after a step, so the head writes its KV in every step, drafting or not. That KV lies in the
+target's own blocks, after its layers, and so goes along to the prefix cache, the host tier and a peer.
+
+Position i pairs the target's states at token i with token i + 1. The last position of a cached prefix may thus have
+been paired with another request's next token, which can only make a draft a little worse.
+"""
+
+from dataclasses import replace
+
+import torch
+
+from monoserve.core.capacity import Capacity
+from monoserve.core.plan import Drafting
+from monoserve.device.memory import Arena
+from monoserve.models.eagle import EagleHead
+from monoserve.runner.graphs import Graphed
+from monoserve.runner.speculation.drafter import Drafter
+from monoserve.runner.speculation.passes import Passes
+from monoserve.runner.step import Step
+from monoserve_kernels.drafting import carry_over
+
+
+class EagleDrafter(Drafter):
+    def __init__(
+        self, step: Step, head: EagleHead, passes: Passes, capacity: Capacity, max_length: int, arena: Arena
+    ) -> None:
+        layers, hidden = head.config.target_layers, head.config.layers.hidden_size
+        self.passes, self._step, self._head = passes, step, head
+        self.num_layers, self.needs_last_layer = head.config.layers.num_layers, step.num_layers in layers
+        self._max_length = max_length if max_length < capacity.max_model_len else None
+        self._wide = arena.empty((capacity.max_num_batched_tokens * max(len(layers), 2) * hidden,), step.dtype)
+        self._carried = arena.empty((capacity.max_num_seqs, hidden), step.dtype)  # by row: its last computed token's
+        self._follow = Graphed(self._run_follow, capacity.max_num_batched_tokens)
+        self._next = Graphed(self._run_next, capacity.max_drafting)
+        self.graphs = [self._follow, self._next]
+
+    def initialize(self) -> None:
+        self.passes.initialize()
+
+    def draft(self, drafting: Drafting) -> None:
+        count, passes = drafting.members, self.passes
+        torch.index_select(self._carried, 0, passes.batch.rows[:count], out=passes.context.residual[:count])
+        for _ in range(drafting.depth):
+            self._next(count)
+
+    def follow(self, num_tokens: int) -> None:
+        self._follow(num_tokens)
+
+    def _run_follow(self, num_tokens: int) -> None:
+        passes, target = self.passes, self._step.context
+        self._view_pool()
+        batch = passes.batch._replace(size=target.batch.size, starts=target.batch.starts)
+        context = replace(passes.context, batch=batch)
+        states = [target.taps.get(layer, target.residual)[:num_tokens] for layer in self._head.config.target_layers]
+        blended = self._head.blend(states, self._wide, context)
+        carry_over(blended, target.batch, target.table, context.table.num_computed, self._carried)
+        tokens = passes.gather(num_tokens, batch, attends=self.num_layers > 1)
+        if self._max_length:
+            beyond = batch.positions[:num_tokens] >= self._max_length
+            batch.slots[:num_tokens].masked_fill_(beyond, -1)
+        self._head.store(tokens, self._wide, context)
+
+    def _run_next(self, members: int) -> None:
+        passes = self.passes
+        self._view_pool()
+        passes.aim(members, passes.batch)
+        tokens = passes.gather(members, passes.batch)
+        passes.draw(self._head.logits(tokens, self._wide, passes.context, into=passes.logits))
+
+    def _view_pool(self) -> None:
+        """Anew each time, since a pool that peers read may move at a wake."""
+        pool, config = self._step.context.pool, self._head.config.layers
+        self.passes.context.pool = pool.view(len(pool), -1, 2, config.num_kv_heads, pool.shape[4], config.head_size)
