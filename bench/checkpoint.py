@@ -60,6 +60,14 @@ def write_tokenizer(folder: Path, vocab_size: int) -> None:
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
 
 
+def write_head_config(folder: Path, target: dict[str, Any]) -> None:
+    """Of an EAGLE-3 head as `speculators` shapes one by default, for --load-format dummy."""
+    layer = target | {"model_type": "llama", "num_hidden_layers": 1}
+    config = {"speculators_model_type": "eagle3", "transformer_layer_config": layer, "draft_vocab_size": 32000}
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config | {"norm_before_residual": True}))
+
+
 def _mlp_shapes(name: str, hidden: int, inner: int) -> dict[str, tuple[int, ...]]:
     into = (inner, hidden)
     return {f"{name}.gate_proj": into, f"{name}.up_proj": into, f"{name}.down_proj": (hidden, inner)}

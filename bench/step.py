@@ -16,7 +16,7 @@ import torch
 
 from bench.checkpoint import SHAPES, write_checkpoint
 from monoserve.core.flags import make_settings
-from monoserve.core.plan import Arrival, Plan
+from monoserve.core.plan import Arrival, CatchUp, Drafting, Plan
 from monoserve.core.request import Request
 from monoserve.core.sampling import SamplingParams
 from monoserve.engine.loading import load_model
@@ -24,16 +24,19 @@ from monoserve.runner.runner import Launched, Runner
 
 _STEPS = 24
 _USUAL = ["1x256", "2x256", "4x256", "8x256", "16x256", "1x32000", "64x1152", "256x256", "64x1152+448", "4096+4096"]
+_STEPS_HELP = "64x1152+448 is 64 streams at 1152 tokens, and a prompt; 1x256:4 is one stream with 4 drafts"
 
 
 class Mix(NamedTuple):
     decoding: list[int]  # each one's context
     prompts: list[int]  # each one's tokens
+    depth: int = 0  # drafts of each decoding member
 
 
 def parse_mix(text: str) -> Mix:
-    mix = Mix([], [])
-    for part in text.split("+"):
+    members, _, depth = text.partition(":")
+    mix = Mix([], [], int(depth or 0))
+    for part in members.split("+"):
         if not (found := re.fullmatch(r"(?:([1-9]\d*)x)?([1-9]\d*)", part)):
             raise ValueError(f"{part!r} is neither STREAMSxCONTEXT nor a prompt's length")
         if found[1]:
@@ -58,21 +61,26 @@ def random_runner(shape: str, **settings: object) -> Runner:
 def plans(runner: Runner, mix: Mix, params: SamplingParams) -> Iterator[Plan]:
     """The decoding members go on from step to step, and the prompts arrive afresh in each."""
     blocks, size, arrivals = itertools.count(), runner.capacity.block_size, []
+    streams, growth = len(mix.decoding), 2 * _STEPS * (mix.depth + 1)
     for row, length in enumerate(mix.decoding + mix.prompts):
         request = Request(torch.randint(100_000, (length,)).tolist(), params, _STEPS, row, frozenset(), 0, "")
-        held = list(itertools.islice(blocks, (length + 2 * _STEPS) // size + 1))
+        held = list(itertools.islice(blocks, (length + growth) // size + 1))
         arrivals.append(Arrival(row, request, (), length - 1 if row < len(mix.decoding) else 0, held))
-    rows, counts = tuple(range(len(arrivals))), (1,) * len(mix.decoding) + tuple(mix.prompts)
+    rows, counts = tuple(range(len(arrivals))), (mix.depth + 1,) * streams + tuple(mix.prompts)
     limits = runner.capacity
     if (
         next(blocks) > limits.num_blocks
         or len(rows) > limits.max_num_seqs
         or sum(counts) > limits.max_num_batched_tokens
-        or max(mix.decoding + mix.prompts) + 2 * _STEPS > limits.max_model_len
+        or max(mix.decoding + mix.prompts) + growth > limits.max_model_len
+        or mix.depth > limits.max_depth
+        or (mix.depth and len(rows) + streams * mix.depth > limits.max_checks)
     ):
         raise ValueError(f"the step is too large for {limits}")
-    yield Plan(rows, counts, tuple(arrivals))
-    yield from itertools.repeat(Plan(rows, counts, tuple(arrivals[len(mix.decoding) :])))
+    catch_ups = tuple(CatchUp(row, 2) for row in range(streams))
+    drafting = Drafting(streams, mix.depth, catch_ups) if mix.depth else Drafting()
+    yield Plan(rows, counts, tuple(arrivals), drafting=drafting)
+    yield from itertools.repeat(Plan(rows, counts, tuple(arrivals[streams:]), drafting=drafting))
 
 
 async def _run(runner: Runner, steps: Iterator[Plan], count: int) -> list[float]:
@@ -111,7 +119,7 @@ def kernel_ms(runner: Runner, mix: Mix, params: SamplingParams) -> dict[str, flo
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shape", choices=SHAPES)
-    parser.add_argument("steps", nargs="*", default=_USUAL, help="64x1152+448: 64 streams at 1152 tokens, and a prompt")
+    parser.add_argument("steps", nargs="*", default=_USUAL, help=_STEPS_HELP)
     parser.add_argument("--sampled", action="store_true", help="temperature 0.7, top_p 0.9 and top_k 50")
     parser.add_argument("--settings", type=json.loads, default={}, help='such as {"quantization": "fp8"}')
     args = parser.parse_args()

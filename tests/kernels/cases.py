@@ -55,7 +55,7 @@ def make_step(runs, block_size=16, vocab=100, padding=0):
     return batch, table
 
 
-def make_attention(runs, heads, kv_heads, head_size, block_size, dtype, padding=3, window=0, fp8=False):
+def make_attention(runs, heads, kv_heads, head_size, block_size, dtype, padding=3, window=0, fp8=False, most=0):
     """Arguments for `paged_attention` on layer 1, with NaN in every place of the pool that it must not depend on."""
     batch, table = make_step(runs, block_size, padding=padding)
     tokens = len(batch.tokens)
@@ -76,6 +76,7 @@ def make_attention(runs, heads, kv_heads, head_size, block_size, dtype, padding=
         multiprocessors=132,
         scale=0.11 if window else None,
         window=window,
+        most_tokens=most,
     )
     cut_attention_work.twin(batch.tokens, batch, work)
     qkv = torch.randn(tokens, heads + 2 * kv_heads, head_size).to(dtype)

@@ -16,11 +16,14 @@ from monoserve_kernels.activation import activate
 from monoserve_kernels.adjust import adjust_logits
 from monoserve_kernels.attention import paged_attention
 from monoserve_kernels.attention_work import cut_attention_work
+from monoserve_kernels.checks import accept_drafts, list_checks
 from monoserve_kernels.copy_rows import copy_rows
 from monoserve_kernels.decode_attention import decode_attention
+from monoserve_kernels.drafting import aim_pass, carry_over
 from monoserve_kernels.experts import mix_experts
 from monoserve_kernels.gather import gather_inputs
 from monoserve_kernels.logprobs import top_logprobs
+from monoserve_kernels.lookup import look_up_drafts
 from monoserve_kernels.mask import mask_logits
 from monoserve_kernels.norm import rms_norm
 from monoserve_kernels.operation import Operation
@@ -30,6 +33,7 @@ from monoserve_kernels.projection import Norm, Projection, Scratch
 from monoserve_kernels.rope import QKNorm, rope_and_store
 from monoserve_kernels.sample import Segments, sample
 from monoserve_kernels.scatter import scatter
+from monoserve_kernels.state import Drafts
 from monoserve_kernels.upload import upload
 from tests.kernels.cases import ints, make_attention
 from tests.kernels.projections import make_case, make_experts, make_norm, make_scratch, make_weight
@@ -106,6 +110,17 @@ def launch_windows():
         paged_attention(qkv, pool, layer, batch, table, work, out)
 
 
+def launch_drafts():
+    qkv, pool, layer, batch, table, work, out = make_attention([(9, 8)], 32, 4, 128, 64, torch.bfloat16, most=8)
+    paged_attention(qkv, pool, layer, batch, table, work, out)
+    drafts = Drafts(ints(1), ints(1))
+    look_up_drafts(batch.rows, drafts, table, 1, 5, 4)
+    aim_pass(ints(1), batch, drafts, table, table, 1)
+    list_checks(batch.last, batch, batch, drafts)
+    accept_drafts(ints(4), batch, drafts, table, 4)
+    carry_over(out.flatten(1), batch, table, ints(4), out.flatten(1))
+
+
 def main():
     shared = {}
     run = triton.JITFunction.run
@@ -126,6 +141,7 @@ def main():
     launch_formats(torch.bfloat16, forms, [1, 16, 256, 2048] if int(sys.argv[1]) >= 90 else [1, 256])
     launch_formats(torch.float32, ["plain"], [256])
     launch_windows()
+    launch_drafts()
     print(json.dumps(shared))
 
 

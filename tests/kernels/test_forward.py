@@ -46,6 +46,16 @@ def test_rms_norm(device, dtype, width, offset, added):
     assert_agree(rms_norm, device, x, Norm(torch.randn(width).to(dtype), 1e-2, offset), out, added, dtype=dtype)
 
 
+def test_rms_norm_into_some_columns_and_in_place(device, dtype):
+    norm, results = Norm(torch.randn(40).to(dtype).to(device), 1e-2), []
+    x = torch.randn(5, 40).to(dtype).to(device)
+    for operation in (rms_norm.kernel, rms_norm.twin):
+        results.append((wide := torch.ones(5, 120, dtype=dtype, device=device), own := x.clone()))
+        operation(x, norm, wide[:, 40:80])
+        operation(own, norm, own)
+    torch.testing.assert_close(*results, atol=TOLERANCE[dtype], rtol=TOLERANCE[dtype])
+
+
 @pytest.mark.parametrize(("width", "every"), [(40, 1), (576, 3), (4096, 4)])
 def test_copy_rows(device, dtype, width, every):
     source, results = torch.randn(5, width).to(dtype).to(device), []
@@ -63,10 +73,14 @@ def test_activate(device, dtype, width, gate):
 
 
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "size", "normed"), [(9, 3, 64, False), (8, 2, 128, True), (2, 2, 24, True)]
+    ("heads", "kv_heads", "size", "normed"), [(9, 3, 64, False), (8, 2, 128, True), (2, 2, 24, True), (0, 2, 32, True)]
 )
 def test_rope_and_store(device, dtype, heads, kv_heads, size, normed):
-    qkv, pool, layer, batch, *_ = make_attention([(14, 5), (0, 2), (40, 1)], heads, kv_heads, size, 16, dtype)
+    qkv, pool, layer, batch, *_ = make_attention(
+        [(14, 5), (0, 2), (40, 1)], heads or kv_heads, kv_heads, size, 16, dtype
+    )
+    qkv = qkv if heads else qkv[:, kv_heads:].contiguous()
+    batch.slots[3] = -1
     norm = QKNorm(*torch.randn(2, size).to(dtype), 1e-2) if normed else None
     assert_agree(rope_and_store, device, qkv, torch.randn(41, size), norm, batch, pool, layer, dtype=dtype)
 
@@ -91,6 +105,15 @@ def check_attention(device, dtype, runs, *shape, **options):
 def test_attention_ignores_nan_beyond_each_sequence(device, dtype, name, shape):
     work = check_attention(device, dtype, BATCHES[name], *shape)
     assert (work.counts[2] > 0) == (name != "prefill"), "split-KV should be in play"
+
+
+@pytest.mark.parametrize(("heads", "most", "window"), [(8, 5, 0), (16, 8, 0), (2, 12, 0), (8, 3, 100)])
+@pytest.mark.parametrize("streams", [1, 12])
+def test_attention_with_narrow_tiles_for_drafts(device, dtype, heads, most, window, streams):
+    most = min(most, 64 // heads) if dtype == torch.float32 else most  # its tiles are half the size
+    runs = [(190 + 31 * i, most if i % 3 < 2 else 1) for i in range(streams)]
+    work = check_attention(device, dtype, runs, heads, 2, 128 if heads == 8 else 32, 64, window=window, most=most)
+    assert work.counts[1] == 0 and work.counts[2] >= min(streams, 5)
 
 
 def check_decode_attention(device, dtype, lengths, heads, kv_heads, size, block_size, normed=True, **options):

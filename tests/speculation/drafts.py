@@ -56,7 +56,7 @@ def make_head(target, folder, draft_vocab=300, layers=None, **options):
 
 @contextmanager
 def record_drafts(engine):
-    """For each draft of an eager engine: the tokens before it, the drafter's logits, and its place in its step's drafts."""
+    """For each draft of an eager engine: the tokens before it, the drafter's logits, and its place in its step."""
     step, passes, seen = engine.runner.step, engine.runner.drafter.passes, []
     table, draw = step.state.table, passes.draw
 

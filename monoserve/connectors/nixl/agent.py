@@ -100,7 +100,6 @@ class Agent:
         self._nixl: Any = None
         self._api: Any = None
         self._region: Region | None = None
-        self._block_bytes = 0
         self._remotes: dict[str, _Remote] = {}
 
     def start(self, pool: Tensor, readable: bool) -> Region:
@@ -163,11 +162,11 @@ class Agent:
             torch.cuda.synchronize()  # which gives this thread the context
         config, name = api.nixlAgentConfig(), f"monoserve-{secrets.token_hex(8)}"
         config.useProgThread, config.useListenThread, config.pthrDelay = True, False, _PROGRESS_DELAY_US
-        self._api, self._nixl, self._block_bytes = api, api.nixlAgent(name, config), pool.stride(0) * pool.itemsize
+        self._api, self._nixl = api, api.nixlAgent(name, config)
         self._nixl.createBackend("UCX", {})
         self._nixl.registerMem(api.nixlRegDList(self._kind(gpu), [(pool.data_ptr(), pool.nbytes, gpu or 0, "")]))
         exported = export(pool) if readable and pool.is_cuda else b""
-        self._region = Region(name, self._nixl.getLocalMD(), pool.data_ptr(), len(pool), gpu, exported)
+        self._region = Region(name, self._nixl.getLocalMD(), pool.data_ptr(), len(pool), pool[0].nbytes, gpu, exported)
         return self._region
 
     def _close(self, future: Future[None]) -> None:
@@ -189,9 +188,13 @@ class Agent:
         remote = self._remotes.get(region.agent) or self._attach(region, own)
         if remote.detaching:
             raise PeerError("an earlier read from it is still stuck")
-        started, runs = time.perf_counter(), merge_runs(sources_by_target)
-        targets = self._describe(own, [(target, length) for _, target, length in runs])
-        sources = self._describe(region, [(source, length) for source, _, length in runs])
+        started, size = time.perf_counter(), min(own.block_bytes, region.block_bytes)
+        if own.block_bytes == region.block_bytes:
+            runs = merge_runs(sources_by_target)
+        else:  # the two have only the front of a block in common
+            runs = [[source, target, 1] for target, source in sources_by_target.items()]
+        targets = self._describe(own, [(target, length * size) for _, target, length in runs])
+        sources = self._describe(region, [(source, length * size) for source, _, length in runs])
         handle = self._nixl.createXferReq(self._api.NIXL_READ, targets, sources, region.agent)
         try:
             self._nixl.postXferReq(handle)  # between two CPUs, the whole read happens in here
@@ -250,8 +253,8 @@ class Agent:
                 torch.cuda.synchronize()
 
     def _describe(self, region: Region, runs: list[tuple[int, int]]) -> Any:
-        size = self._block_bytes
-        spans = [(region.address + first * size, length * size, region.gpu or 0) for first, length in runs]
+        """Each run is a first block and a number of bytes."""
+        spans = [(region.address + first * region.block_bytes, size, region.gpu or 0) for first, size in runs]
         return self._api.nixlXferDList(self._kind(region.gpu), spans)
 
     def _kind(self, gpu: int | None) -> Any:

@@ -31,11 +31,11 @@ class Model:
     arithmetic: Mapping[str, object]
 
     def traits(self, pool: Tensor) -> dict[str, str]:
-        _, layers, _, heads, block_size, dim = pool.shape
+        heads, block_size, dim = pool.shape[3:]
         return {
             "block size": str(block_size),
             "dtype": str(pool.dtype).removeprefix("torch."),
-            "layout": f"[block, {layers} layers, K/V, {heads} heads, token, {dim} dims]",
+            "layout": f"[block, layer, K/V, {heads} heads, token, {dim} dims]",
             **{f"the model's {name}": str(value) for name, value in self.arithmetic.items()},
         }
 

@@ -11,7 +11,7 @@ from msgspec import Struct
 from monoserve.connectors.protocol import WeightsId
 from monoserve.core.sampling import SamplingParams
 
-PROTOCOL = 3  # raise it with any change here, or in what a block's bytes mean
+PROTOCOL = 4  # raise it with any change here, or in what a block's bytes mean
 LINK_PATH = "/kv/link"
 MAX_MESSAGE_BYTES = 2**25
 
@@ -29,6 +29,7 @@ class Region(Struct):
     metadata: bytes
     address: int
     num_blocks: int
+    block_bytes: int  # more than the model's layers take, if an EAGLE head's follow them
     gpu: int | None
     exported: bytes  # a GPU's, for `map_exported`
 

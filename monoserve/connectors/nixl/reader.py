@@ -4,7 +4,9 @@ import asyncio
 import logging
 from collections.abc import Callable, Mapping
 
-from monoserve.connectors.nixl.agent import Agent, Timing
+import torch
+
+from monoserve.connectors.nixl.agent import Agent, Timing, merge_runs
 from monoserve.connectors.nixl.identity import PeerError
 from monoserve.connectors.nixl.messages import Region
 from monoserve.connectors.protocol import EngineView
@@ -47,8 +49,15 @@ class Reader:
     def __init__(self, engine: EngineView, agent: Agent, url: str, region: Region, timeout_s: float) -> None:
         self._engine, self._agent, self._region, self._timeout_s = engine, agent, region, timeout_s
         self._bandwidth = Bandwidth(url, engine.pool.is_cuda and region.gpu is not None)
-        self._block_bytes = engine.pool.stride(0) * engine.pool.itemsize
+        self._block_bytes = min(engine.pool[0].nbytes, region.block_bytes)
+        self._lacks_head = region.block_bytes < engine.pool[0].nbytes
         self._pending_bytes = 0
+        if self._lacks_head:
+            log.warning(
+                "The prefill server at %s lacks this server's EAGLE-3 head, which will thus draft without seeing the "
+                "prompt; for better drafts, give both the same --speculative-config",
+                url,
+            )
 
     async def read(
         self, sources_by_target: Mapping[int, int], closed: asyncio.Future[str], close: Callable[[str], None]
@@ -83,9 +92,17 @@ class Reader:
                 figures.quarantined_blocks += quarantined
         if closed.done():
             raise PeerError(closed.result())
+        if self._lacks_head:
+            engine.fence(engine.transfer(lambda: self._blank_head(targets)))
 
     def detach(self) -> asyncio.Future[None]:
         return asyncio.wrap_future(self._agent.detach(self._region))
+
+    def _blank_head(self, blocks: list[int]) -> None:
+        """What a block held before could be NaN, and then no draft would ever stand."""
+        rests = self._engine.pool.view(torch.uint8).flatten(1)[:, self._block_bytes :]
+        for first, _, length in merge_runs({block: block for block in blocks}):
+            rests[first : first + length].zero_()
 
     def _observe(self, num_bytes: int, timing: Timing, is_first_in_line: bool) -> None:
         metrics = self._engine.metrics

@@ -1,0 +1,47 @@
+"""Drafts on the decode side of a pair, whether or not the prefill side has the drafter."""
+
+import pytest
+
+from tests.checkpoints import random_tokens
+from tests.pair.legs import Growth, ask, first_leg, tokens, wait_until_quiet
+from tests.speculation.drafts import make_head, make_near_copy
+
+PROMPT = random_tokens(70)
+LIKELY = {"logit_bias": {"5": 6, "6": 6}}  # so that any drafter is often right
+DRAFTED, ACCEPTED = "spec_decode_num_draft_tokens_total", "spec_decode_num_accepted_tokens_total"
+
+
+@pytest.fixture(params=["ngram", "draft_model", "eagle3"])
+def drafting(request, tiny, tmp_path):
+    make = {"draft_model": make_near_copy, "eagle3": make_head}.get(request.param)
+    model = {"model": str(make(tiny, tmp_path / "drafter"))} if make else {}
+    return {"speculative_config": {"method": request.param, "adaptive": False} | model}
+
+
+@pytest.mark.parametrize("on_both", [False, True])
+def test_greedy_output_is_that_of_one_plain_server(start, pair, drafting, reference, on_both, caplog):
+    (producer, consumer), plain = pair(drafting if on_both else None, **drafting), start()
+    consumer.model.engine.runner.step.context.pool.fill_(float("nan"))
+    growth = Growth(consumer)
+    assert tokens(consumer, ask(PROMPT, 30)) == reference.greedy(PROMPT, 30)
+    for seed, fields in enumerate([{}, {"logprobs": 0}], 1):
+        body = ask(random_tokens(64, seed), 30, **LIKELY, **fields)
+        assert tokens(consumer, first_leg(producer, body)) == tokens(plain, body)
+    assert growth.fetched == 70 + 64 + 63 and 0 < growth[ACCEPTED] < growth[DRAFTED]
+    assert ("lacks this server's EAGLE-3 head" in caplog.text) == ("eagle3" in str(drafting) and not on_both)
+    wait_until_quiet(producer, consumer)
+
+
+def test_a_heads_kv_comes_along_with_the_prompts(start, pair, tiny, tmp_path):
+    drafting = {"speculative_config": {"model": str(make_head(tiny, tmp_path)), "adaptive": False}}
+    pools = []
+    for server in (start(**drafting), pair(drafting, **drafting)[1]):
+        tokens(server, ask(PROMPT, 2))
+        pools.append(server.model.engine.runner.step.context.pool[:4, 2])
+    assert pools[0].abs().min() > 0 and pools[0].allclose(pools[1], atol=1e-5)
+
+
+def test_a_plain_consumer_reads_from_a_producer_with_a_head(pair, tiny, tmp_path, reference):
+    _, consumer = pair({"speculative_config": {"model": str(make_head(tiny, tmp_path))}})
+    growth = Growth(consumer)
+    assert tokens(consumer, ask(PROMPT, 10)) == reference.greedy(PROMPT, 10) and growth.fetched == len(PROMPT)
