@@ -150,10 +150,10 @@ def test_masks_are_written_off_the_loop_while_the_forward_pass_runs(tiny, monkey
         step(size)
         forwards.release()
 
-    def write_after_forward(self, guides, rows):
+    def write_after_forward(self, due):
         assert forwards.acquire(timeout=20)  # the pass would never have run, had it waited for these masks
         threads.add(threading.current_thread())
-        return write(self, guides, rows)
+        return write(self, due)
 
     graphs[False] = graphs[False]._replace(decode=forward)
     monkeypatch.setattr(MaskWriter, "write", write_after_forward)

@@ -42,9 +42,11 @@ def realm(request):
 
 
 class Harness:
-    def __init__(self, blocks=8, seqs=4, budget=16, captures=False, has_tier=False, slots=2, **options):
-        self.capacity = Capacity(blocks * BLOCK, blocks, BLOCK, seqs, budget, 20)
-        self.scheduler = Scheduler(self.capacity, SchedulerSettings(**options), captures, slots)
+    def __init__(
+        self, blocks=8, seqs=4, budget=16, captures=False, has_tier=False, slots=2, depth=0, drafter=None, **options
+    ):
+        self.capacity = Capacity(blocks * BLOCK, blocks, BLOCK, seqs, budget, 20, depth)
+        self.scheduler = Scheduler(self.capacity, SchedulerSettings(**options), captures, slots, drafter)
         self.num_slots, self.sequences, self.in_flight = slots, [], collections.deque()
         self.delivered, self.finished, self.aborted = collections.defaultdict(list), {}, set()
         self.rows, self.kv, self.slots = {}, {}, {}
@@ -153,7 +155,7 @@ class Harness:
             members = [(self.rows[row], count) for row, count in zip(plan.rows, plan.num_tokens, strict=True)]
             states = [tokens[: start + i + 1] for (tokens, _, start, _), count in members for i in range(count)]
             self.ring.update(enumerate(states[capture.first : capture.first + capture.count], capture.target))
-        sampled = [self.compute(row, count) for row, count in zip(plan.rows, plan.num_tokens, strict=True)]
+        sampled = self.run(plan)
         scored = {span.member: list(span.targets) for span in plan.prompt_spans}
         self.deliver(self.scheduler.commit(StepResult(sampled, failed, {}, scored)))
 
@@ -170,6 +172,9 @@ class Harness:
         self.scheduler.kept.clear()
         self.spans += self.scheduler.captured
         self.scheduler.captured.clear()
+
+    def run(self, plan):
+        return [self.compute(row, count) for row, count in zip(plan.rows, plan.num_tokens, strict=True)]
 
     def compute(self, row, count):
         tokens, blocks, start, arrival = self.rows[row]
@@ -219,6 +224,8 @@ class Harness:
 
 
 class SchedulerMachine(RuleBasedStateMachine):
+    make_harness = Harness
+
     @initialize(
         blocks=st.integers(3, 9),
         seqs=st.integers(1, 5),
@@ -232,7 +239,7 @@ class SchedulerMachine(RuleBasedStateMachine):
     def start(self, **options):
         if options["captures"]:  # as start-up makes it; otherwise those that stood still might not all fit in a step
             options["seqs"] = min(options["seqs"], options["budget"])
-        self.harness = Harness(**options)
+        self.harness = self.make_harness(**options)
         self.scheduler = self.harness.scheduler
 
     def live(self, *states):

@@ -80,7 +80,7 @@ def test_chaining_changes_no_bit_and_no_draft(tmp_path, monkeypatch, method):
         tmp_path / "target",
         tmp_path / "drafter",
     )
-    write_checkpoint(target, shape | {"num_hidden_layers": 6}, weights=False)
+    write_checkpoint(target, shape | {"num_hidden_layers": 8}, weights=False)
     if method == "eagle3":
         write_head_config(drafter, json.loads((target / "config.json").read_text()))
     else:

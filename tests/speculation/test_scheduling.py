@@ -1,0 +1,174 @@
+"""Drafts in the scheduler, against a pretend device: that they harm nothing, and how many are made."""
+
+from functools import partial
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from bench.checkpoint import SHAPES
+from monoserve.core.capacity import MAX_CHECKS, Capacity
+from monoserve.core.plan import StepResult
+from monoserve.core.settings import SchedulerSettings
+from monoserve.models.config import parse_config
+from monoserve.models.cost import CostModel
+from monoserve.runner.speculation.pace import Pace, Rates
+from monoserve.scheduler.depth import StepShape
+from monoserve.scheduler.scheduler import Scheduler
+from monoserve.scheduler.speculation import DrafterTraits
+from tests.test_scheduler import BLOCK, Harness, SchedulerMachine, make_request, next_token, undisturbed_output
+
+DRAFT_LIMIT = 30
+H100 = Rates(800e12, 3.1e12, 9e-6, 1.1)
+
+
+class DraftingHarness(Harness):
+    """Its draft model has KV of its own, and is wrong one time in four."""
+
+    def __init__(self, seconds=None, depth=3, **options):
+        drafter = DrafterTraits(DRAFT_LIMIT, True, seconds, (depth, 2))
+        super().__init__(depth=depth, drafter=drafter, **options)
+        self.draft_kv = {}
+
+    def run(self, plan):
+        drafting = plan.drafting
+        assert [each.row for each in drafting.catch_ups[: drafting.members]] == list(plan.rows[: drafting.members])
+        assert sum(each.count for each in drafting.catch_ups) <= self.capacity.max_catch_up
+        assert not drafting.members or plan.num_sampled <= self.capacity.max_checks
+        ends = {}
+        for each in drafting.catch_ups:  # as in a layer: all write, and then all read
+            start = len(self.rows[each.row][0]) - each.count if each.start is None else each.start
+            ends[each.row] = self.write_draft_kv(each.row, self.rows[each.row][0], start, start + each.count)
+        for row, end in ends.items():
+            self.read_draft_kv(row, self.rows[row][0][:end])
+        checked = [self.check(row, drafting.depth) for row in plan.rows[: drafting.members]]
+        others = list(zip(plan.rows, plan.num_tokens, strict=True))[drafting.members :]
+        return checked + [self.compute(row, count) for row, count in others]
+
+    def write_draft_kv(self, row, tokens, start, end):
+        assert 0 <= start < end <= min(len(tokens), DRAFT_LIMIT)
+        for position in range(start, end):
+            self.draft_kv[self.rows[row][1][position // BLOCK], position % BLOCK] = tokens[: position + 1]
+        return end
+
+    def read_draft_kv(self, row, tokens):
+        for position in range(len(tokens)):
+            assert self.draft_kv[self.rows[row][1][position // BLOCK], position % BLOCK] == tokens[: position + 1]
+
+    def check(self, row, depth):
+        tokens, _, start, arrival = self.rows[row]
+        assert len(tokens) == start + 1
+        assert start + depth < len(arrival.request.prompt) + arrival.request.max_tokens - 1
+        for index in range(depth):
+            if index:
+                self.write_draft_kv(row, tokens, len(tokens) - 1, len(tokens))
+            tokens.append(next_token(tokens) + (hash(tuple(tokens)) % 4 == 0))
+        self.compute(row, depth + 1)
+        end = next(
+            (at for at in range(start + 1, len(tokens)) if tokens[at] != next_token(tokens[:at])), len(tokens) - 1
+        )
+        tokens[end:] = [next_token(tokens[:end])]
+        self.rows[row][2] = end
+        return tuple(tokens[start + 1 :])
+
+
+class AlwaysDrafting(SchedulerMachine):
+    make_harness = DraftingHarness
+
+
+class NowAndThenDrafting(SchedulerMachine):
+    make_harness = staticmethod(
+        partial(DraftingHarness, lambda shape: 1 + shape.depth * (0.1 if shape.context % 3 else 9))
+    )
+
+
+TestAlwaysDrafting, TestNowAndThenDrafting = AlwaysDrafting.TestCase, NowAndThenDrafting.TestCase
+TestAlwaysDrafting.settings = TestNowAndThenDrafting.settings = settings(max_examples=150, stateful_step_count=40)
+
+
+@pytest.mark.parametrize("budget", [5, 64])
+def test_a_draft_model_computes_a_shared_prompt_once_however_long_it_is(budget):
+    harness, caught_up = DraftingHarness(blocks=30, budget=budget, seqs=2), 0
+    for _ in range(2):
+        sequence = harness.add(make_request([1] * 17, 12))
+        while harness.scheduler.has_work:
+            while len(harness.in_flight) < 2 and (plan := harness.plan()):
+                caught_up += sum(each.count for each in plan.drafting.catch_ups if each.count != 2 or each.start)
+            harness.commit()
+        assert harness.delivered[sequence] == undisturbed_output(sequence.request)
+    assert 16 <= caught_up < 2 * 16 and sum(harness.scheduler.speculation.tally.accepted) > 4
+
+
+def cost_of(shape):
+    return CostModel(parse_config(SHAPES[shape], {}, Path(shape)), 2)
+
+
+def simulate(streams, stands, drafter=None, target="qwen3-8b", steps=400, prompt=128):
+    """Each step's drafting, once all decode, and the tokens a second by the scheduler's own estimate.
+
+    `stands` says by the step and the row how many drafts would stand.
+    """
+    pace = Pace(H100, cost_of(target), cost_of(drafter) if drafter else None)
+    capacity, traits = Capacity(8192, 40000, 64, 1024, 8192, 20, 4), DrafterTraits(8192, bool(drafter), pace, (4, 3))
+    scheduler = Scheduler(capacity, SchedulerSettings(enable_prefix_caching=False), drafter=traits)
+    sequences = [scheduler.add(make_request([1] * prompt, 4000)) for _ in range(streams)]
+    draftings, seconds, count = [], 0.0, 0
+    while len(draftings) < steps:
+        is_decoding = all(sequence.output for sequence in sequences)
+        drafting, members = (plan := scheduler.plan()).drafting, scheduler.last_members
+        tokens = [(1,) * (member.num_planned >= member.num_tokens) for member in members]
+        for index, row in enumerate(plan.rows[: drafting.members]):
+            tokens[index] *= 1 + min(stands(len(draftings), row), drafting.depth)
+        if is_decoding:
+            context, lag = sum(each.num_computed for each in members), sum(each.count for each in drafting.catch_ups)
+            seconds += pace(StepShape(streams, context, 0, drafting.members, drafting.depth, lag))
+            count += sum(map(len, tokens))
+            draftings.append(drafting)
+        scheduler.commit(StepResult(tokens))
+    return draftings, count / seconds
+
+
+def usual_depth(draftings):
+    return sorted(drafting.depth for drafting in draftings)[len(draftings) // 2]
+
+
+def test_drafts_shrink_with_load_down_to_none():
+    loads = [1, 32, 64, 128, MAX_CHECKS, 400]
+    runs = [simulate(streams, lambda step, row: 4, steps=30)[0] for streams in loads]
+    each = [draftings[-1].members * draftings[-1].depth / load for draftings, load in zip(runs, loads, strict=True)]
+    assert each == [4, 4, 3, 1, 0, 0]
+    assert not any(drafting.members for drafting in runs[-1] + runs[-2])
+
+
+def test_drafts_shrink_with_acceptance_when_they_cost_something():
+    patterns = [[4], [0, 1, 2, 1], [0]]
+    runs = [simulate(1, lambda step, row, each=each: each[step % len(each)], "qwen3-0.6b")[0] for each in patterns]
+    deep, middling, none = map(usual_depth, runs)
+    assert deep == 4 > middling > none == 0
+
+
+@pytest.mark.parametrize("drafter", [None, "qwen3-0.6b"])
+@pytest.mark.parametrize(("streams", "prompt"), [(1, 128), (16, 128), (64, 1024), (200, 128)])
+def test_little_is_lost_when_no_draft_stands(streams, prompt, drafter, monkeypatch):
+    _, speed = simulate(streams, lambda step, row: 0, drafter, prompt=prompt, steps=600)
+    monkeypatch.setattr("monoserve.scheduler.speculation.Speculation._offer", lambda *_: None)
+    assert speed > 0.97 * simulate(streams, lambda step, row: 0, drafter, prompt=prompt, steps=600)[1]
+
+
+@pytest.mark.parametrize("drafter", [None, "qwen3-0.6b"])
+def test_drafting_resumes_when_drafts_become_good(drafter):
+    draftings, _ = simulate(1, lambda step, row: 4 * (step >= 200), drafter)
+    assert usual_depth(draftings[100:200]) == 0 and usual_depth(draftings[260:300]) == 4
+
+
+def test_only_sequences_whose_drafts_stand_go_on_drafting():
+    draftings, _ = simulate(40, lambda step, row: 4 * (row < 4), steps=200)
+    assert all(each.members >= 4 and each.depth == 4 for each in draftings[50:])
+    assert sum(each.members for each in draftings[50:]) < 0.7 * 40 * 150
+
+
+def test_experts_make_drafts_dearer():
+    def half(step, row):
+        return [0, 0, 1, 2][step % 4]
+
+    assert usual_depth(simulate(1, half, target="qwen3-30b-a3b")[0]) < usual_depth(simulate(1, half)[0])
