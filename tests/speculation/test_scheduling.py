@@ -1,5 +1,6 @@
 """Drafts in the scheduler, against a pretend device: that they harm nothing, and how many are made."""
 
+import itertools
 from functools import partial
 from pathlib import Path
 
@@ -97,6 +98,17 @@ def test_a_draft_model_computes_a_shared_prompt_once_however_long_it_is(budget):
             harness.commit()
         assert harness.delivered[sequence] == undisturbed_output(sequence.request)
     assert 16 <= caught_up < 2 * 16 and sum(harness.scheduler.speculation.tally.accepted) > 4
+
+
+def test_a_draft_model_does_not_catch_up_while_the_length_is_in_doubt():
+    is_cheap = itertools.cycle([False, True])
+    harness = DraftingHarness(lambda shape: 1 + shape.depth * (0.01 if cheap else 9), blocks=30, budget=64)
+    sequences = [harness.add(make_request([token], 28)) for token in range(4)]
+    while harness.scheduler.has_work:
+        cheap = next(is_cheap)
+        harness.step(depth=4)
+    assert [harness.delivered[each] for each in sequences] == [undisturbed_output(each.request) for each in sequences]
+    assert sum(harness.scheduler.speculation.tally.drafted) > 20
 
 
 def cost_of(shape):
