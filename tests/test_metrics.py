@@ -393,10 +393,11 @@ def test_bucket_edges(server):
         assert list(found) == [*(str(float(edge)) for edge in edges.split()), "+Inf"], name
 
 
-def test_the_manual_lists_every_metric(server):
+def test_the_manual_lists_every_metric(tiny):
     manual = (Path(__file__).parent.parent / "docs/metrics.md").read_text()
     listed = re.findall(r"`(\w+)`", " ".join(re.findall(r"^\| (`.*?) \|", manual, re.MULTILINE)))
-    served = [name + "_total" * (family.type == "counter") for name, family in families(server).items()]
+    with thread_server(tiny, spec_method="ngram") as server:
+        served = [name + "_total" * (family.type == "counter") for name, family in families(server).items()]
     assert sorted(listed) == sorted(served)
 
 

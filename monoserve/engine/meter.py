@@ -111,10 +111,11 @@ class Meter:
     async def _log(self, wait_for_work: Callable[[], Awaitable[None]]) -> None:
         while self._logs:
             before = copy.copy(self.metrics.totals)  # now, since the engine plans its first step before this wakes
+            drafts = copy.deepcopy(self.metrics.drafts)
             await wait_for_work()
             started = time.monotonic()
             await asyncio.sleep(LOG_EVERY_S)
-            log.info("%s", digest(self.metrics, before, time.monotonic() - started))
+            log.info("%s", digest(self.metrics, before, time.monotonic() - started, drafts))
 
     async def _tick(self, wait_for_work: Callable[[], Awaitable[None]]) -> None:
         while True:

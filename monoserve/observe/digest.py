@@ -1,9 +1,10 @@
 """The line that is logged now and then while the server is busy."""
 
+from monoserve.core.speculation import DraftTally
 from monoserve.observe.metrics import Metrics, Totals
 
 
-def digest(metrics: Metrics, before: Totals, seconds: float) -> str:
+def digest(metrics: Metrics, before: Totals, seconds: float, drafts_before: DraftTally | None = None) -> str:
     now, load = metrics.totals, metrics.load()
     flops = (now.flops - before.flops) / seconds
     bandwidth = (now.read_bytes + now.write_bytes - before.read_bytes - before.write_bytes) / seconds
@@ -18,4 +19,8 @@ def digest(metrics: Metrics, before: Totals, seconds: float) -> str:
         if metrics.peak_bandwidth
         else f"{bandwidth / 1e9:.1f} GB/s",
     ]
+    if (drafts := metrics.drafts) and drafts_before:
+        drafted = sum(drafts.drafted) - sum(drafts_before.drafted)
+        accepted = sum(drafts.accepted) - sum(drafts_before.accepted)
+        parts.append(f"drafts accepted {accepted / drafted:.0%} of {drafted:,}" if drafted else "no drafts")
     return " | ".join(parts)
