@@ -185,7 +185,7 @@ def _merge(
 def merge_splits(out: Tensor, work: AttentionWork) -> None:
     tokens, heads, dim = out.shape
     columns = 32  # few enough for one warp, whose sums need no barrier
-    abreast = min(work.narrow_tokens, 8) if work.all_narrow else 1
+    abreast = 1 if not work.all_narrow else 8 if tokens <= 8 else 2  # with many members, more only adds idle programs
     launch(
         _merge,
         (heads * abreast, ceil_div(min(tokens, len(work.merges)), abreast), ceil_div(dim, columns)),

@@ -106,7 +106,10 @@ class Prompt(Protocol):
 class EngineView(Protocol):
     @property
     def pool(self) -> Tensor:
-        """[block, layer, K/V, head, token, dim]. Its address holds until `release_pool`."""
+        """[block, layer, K/V, head, token, dim]. Its address holds until `release_pool`.
+
+        With an EAGLE head, further layers follow the model's, and hold the head's KV in a shape of its own.
+        """
 
     @property
     def hidden_pool(self) -> Tensor:

@@ -14,16 +14,18 @@ _FLAG = "--speculative-config"
 _EXAMPLE = '{"method": "ngram", "num_speculative_tokens": 4}'
 _METHODS = ("ngram", "draft_model", "eagle3")
 _LOOKUP_NAMES = ("ngram", "[ngram]", "ngram_gpu")
-_Small = Annotated[int, Meta(ge=1, le=32)]
+MAX_DEPTH = 32
+_Depth = Annotated[int, Meta(ge=1, le=MAX_DEPTH)]
+_MatchSize = Annotated[int, Meta(ge=1, le=64)]
 
 
 class SpeculativeConfig(Struct, forbid_unknown_fields=True):
     method: str | None = None  # None leaves it to the model's config.json
     model: str = ""
-    num_speculative_tokens: _Small | None = None
+    num_speculative_tokens: _Depth | None = None
     adaptive: bool = True
-    prompt_lookup_min: _Small = 1
-    prompt_lookup_max: _Small | None = None
+    prompt_lookup_min: _MatchSize = 1
+    prompt_lookup_max: _MatchSize | None = None
     revision: str | None = None
     quantization: str | None = None
     max_model_len: Count | None = None

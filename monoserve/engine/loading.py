@@ -18,7 +18,6 @@ from monoserve.engine.meter import Meter
 from monoserve.models.checkpoint import Checkpoint
 from monoserve.models.config import ModelConfig, read_config
 from monoserve.models.cost import CostModel
-from monoserve.models.draft_source import find_draft_source
 from monoserve.observe.metrics import AdapterLoad, Load, Metrics
 from monoserve.observe.profile_options import read_profiler_config
 from monoserve.observe.profiler import Profiler
@@ -71,24 +70,20 @@ def load_model(settings: Settings, is_offline: bool = False) -> LoadedModel:
     grammars = GrammarCompiler(tokenizer, config.vocab_size, eos_tokens, settings.text.grammar_timeout)
     on_gpu, profiler_config = choose_device(settings.model.device).type == "cuda", settings.observe.profiler_config
     profiler = Profiler(read_profiler_config(profiler_config, on_gpu), on_gpu)
-    adapters, drafting = Adapters(settings), None
-    if speculation:
-        has_model = speculation.method != "ngram"
-        drafting = choose_loader(
-            speculation, find_draft_source(speculation, source, config, text_folder) if has_model else None
-        )
+    adapters = Adapters(settings)
+    drafter_loader = choose_loader(speculation, source, config, text_folder)
     connectors = load_connectors(settings, config, on_gpu, is_offline)
 
     try:
         needs = reduce(operator.or_, (connector.needs for connector in connectors), Needs())
         runner, residency, store = load_runner(
-            checkpoint, config, settings.model, settings.adapters, settings.capacity, needs, drafting
+            checkpoint, config, settings.model, settings.adapters, settings.capacity, needs, drafter_loader
         )
         adapters.attach(AdapterReader(runner, settings.adapters.max_lora_rank))
         grammars.vocabulary.result()
         admission = Admission(runner.capacity, config.vocab_size, eos_tokens, settings.model.seed)
         cost = CostModel(config, runner.dtype.itemsize, runner.step.matrix_itemsize, runner.step.context.pool.itemsize)
-        drafter = drafting.traits(runner, cost, int(settings.model.cpu_offload_gb * GIB)) if drafting else None
+        drafter = drafter_loader.traits(runner, cost, int(settings.model.cpu_offload_gb * GIB))
         scheduler = Scheduler(
             runner.capacity, settings.scheduler, bool(needs.hidden_layers), settings.adapters.max_loras, drafter
         )

@@ -1,6 +1,5 @@
 """Finds the model that drafts, checks that it suits the served one, and reads its weights."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -19,7 +18,7 @@ from monoserve.models.names import HEAD
 from monoserve.models.shards import Stored, index_shards
 
 _OFFSETS = "d2t"  # what to add to a draft's token to get the target's
-_UNUSED = ("t2d", "verifier_norm.weight", "verifier_lm_head.weight")
+_NOT_WEIGHTS = (_OFFSETS, "t2d", "verifier_norm.weight", "verifier_lm_head.weight")
 
 
 @dataclass(frozen=True)
@@ -29,31 +28,30 @@ class DraftSource:
     eagle: EagleConfig | None
     max_length: int  # it computes no position from here on
 
-    def index(self) -> dict[str, Stored]:
-        """Its tensors under a decoder's names. This fetches them."""
+    def index_weights(self) -> dict[str, Stored]:
+        """Under a decoder's names. This fetches them."""
         shards = index_shards(self.checkpoint.weight_files())
         if not self.eagle:
             return shards
-        kept = {name: stored for name, stored in shards.items() if name not in _UNUSED}
-        return {name if name in (HEAD, _OFFSETS) else f"model.{name}": stored for name, stored in kept.items()}
+        kept = {name: stored for name, stored in shards.items() if name not in _NOT_WEIGHTS}
+        return {name if name == HEAD else f"model.{name}": stored for name, stored in kept.items()}
 
-    def split_vocabulary(
-        self, index: Mapping[str, Stored], target_size: int
-    ) -> tuple[dict[str, Stored], Tensor | None]:
-        """The weights alone; and the target's id for each of its first tokens, unless the two have just the same."""
-        weights, size = {name: stored for name, stored in index.items() if name != _OFFSETS}, self.config.vocab_size
-        if size == target_size:
-            return weights, None
-        if not self.eagle or not index:  # such vocabularies differ only in their padding
-            return weights, torch.arange(min(size, target_size))
-        if _OFFSETS not in index:
+    def read_ids(self, target_size: int, is_dummy: bool) -> Tensor | None:
+        """The target's id for each of its first tokens, or None if the two have just the same."""
+        if (size := self.config.vocab_size) == target_size:
+            return None
+        if not self.eagle or is_dummy:  # the vocabularies of two models differ only in their padding
+            return torch.arange(min(size, target_size))
+        if not (stored := index_shards(self.checkpoint.weight_files()).get(_OFFSETS)):
             raise StartupError(f"the head in {self.checkpoint.folder} has a vocabulary of its own, and no {_OFFSETS}")
-        with safe_open(path := index[_OFFSETS].path, framework="pt") as file:
+        with safe_open(stored.path, framework="pt") as file:
             offsets = file.get_tensor(_OFFSETS)
         ids = offsets.long() + torch.arange(size) if offsets.shape == (size,) else torch.empty(0)
         if len(ids.unique()) != size or ids.min() < 0 or ids.max() >= target_size:
-            raise StartupError(f"the {_OFFSETS} of {path} does not give {size} distinct tokens of the served model")
-        return weights, ids
+            raise StartupError(
+                f"the {_OFFSETS} of {stored.path} does not give {size} distinct tokens of the served model"
+            )
+        return ids
 
 
 def find_draft_source(

@@ -34,15 +34,14 @@ def load_runner(
     adapters: AdapterSettings,
     sizes: CapacitySettings,
     needs: Needs,
-    drafting: DrafterLoader | None,
+    drafter_loader: DrafterLoader,
 ) -> tuple[Runner, Residency, WeightStore]:
     device = choose_device(settings.device)
     dtype = _choose_dtype(settings.dtype, config, device)
     kv_dtype = _choose_kv_dtype(settings.kv_cache_dtype, config, dtype)
     quantization = choose_quantization(config.quantization, settings.quantization)
     free, _ = free_and_total(device)
-    block = BlockLayout.of(config, sizes.block_size, kv_dtype)
-    block = drafting.lay_out(block) if drafting else block
+    block = drafter_loader.lay_out(BlockLayout.of(config, sizes.block_size, kv_dtype))
     budget, streams = Budget(sizes, config, block, device), Streams.on(device)
     offload = Offload(device, int(settings.cpu_offload_gb * GIB))
 
@@ -50,16 +49,14 @@ def load_runner(
     try:
         weights = Weights(config, budget.new_arena(), offload, dtype, quantization)
         model = Decoder(config, weights)
-        if drafting:
-            drafting.declare(model, budget.arenas[0], settings.load_format == "dummy")
-        estimate = budget.estimate(drafting.depth if drafting else 0)
-        mode, taps, arena = settings.logprobs_mode, drafting.taps if drafting else (), budget.new_arena()
+        drafter_loader.declare(model, budget.arenas[0], settings.load_format == "dummy")
+        estimate = budget.estimate(drafter_loader.depth)
+        mode, taps, arena = settings.logprobs_mode, drafter_loader.taps, budget.new_arena()
         step = Step(model, config, estimate, dtype, mode, needs.hidden_layers, taps, adapters, arena)
-        drafter = drafting.build(step, estimate, arena) if drafting else None
+        drafter = drafter_loader.build(step, estimate, arena)
         num_blocks = budget.num_blocks()
         step.context.pool = budget.new_arena(needs.exportable_pool).empty((num_blocks, *block.shape), kv_dtype)
-        if drafting:
-            drafting.take_pool(budget, num_blocks)
+        drafter_loader.take_pool(budget, num_blocks)
     except torch.OutOfMemoryError:
         slots = "--max-loras, --max-lora-rank, " if adapters.enable_lora else ""
         raise StartupError(
@@ -74,10 +71,9 @@ def load_runner(
     # On a CPU, a second thread that did tensor work would keep a second OpenMP team. With more threads than cores, they
     # sleep between operations instead of spinning, which makes a step much slower.
     stream = streams.copy if device.type == "cuda" else streams.compute
-    callbacks = runner.initialize, runner.follow_pool, lambda: drafting.refill(stream) if drafting else None
+    callbacks = runner.initialize, runner.follow_pool, lambda: drafter_loader.refill(stream)
     residency = Residency(budget.arenas[0], offload, budget.arenas[1:], streams, *callbacks)
-    if drafting:
-        drafting.fill(stream)
+    drafter_loader.fill(stream)
     store = WeightStore(weights, stream, checkpoint, config, settings.hf_overrides, needs.checksum)
     if settings.load_format == "dummy":
         store.randomize(settings.seed)

@@ -8,9 +8,10 @@ import torch
 
 from bench.checkpoint import SHAPES, write_checkpoint, write_head_config
 from monoserve_kernels import launch as launching
-from tests.checkpoints import random_tokens
+from tests.checkpoints import make_checkpoint, random_tokens
 from tests.engines import load, run
 from tests.speculation.drafts import make_head, make_near_copy, record_drafts
+from tests.test_models import check_half_precision
 
 pytestmark = pytest.mark.gpu
 
@@ -70,6 +71,14 @@ def test_a_heads_logits_are_those_of_the_cpu(tiny, tmp_path, layers):
             run(engine, JOBS[:3])
         seen.append(torch.stack([logits for _, logits, _ in drafts]))
     torch.testing.assert_close(*seen, atol=1e-3, rtol=1e-3)
+
+
+def test_checked_tokens_are_as_exact_as_transformers_in_bfloat16(tmp_path):
+    sizes = {"hidden_size": 512, "num_attention_heads": 8, "head_dim": 128, "intermediate_size": 1024}
+    folder = make_checkpoint(tmp_path, "Qwen3", torch.bfloat16, **sizes)
+    prompts, config = [random_tokens(100 + 31 * i, i) for i in range(20)], {"model": str(folder), "adaptive": False}
+    limits = {"max_num_seqs": 32, "max_num_batched_tokens": 256, "num_gpu_blocks_override": 1024}
+    check_half_precision(folder, "bfloat16", "cuda", prompts, speculative_config=config, **limits)
 
 
 @pytest.mark.parametrize("method", METHODS)

@@ -2,20 +2,23 @@
 
 import logging
 import math
+from abc import ABC, abstractmethod
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 
 from monoserve.core.capacity import Capacity
 from monoserve.core.errors import StartupError
-from monoserve.core.speculation import SpeculativeConfig
+from monoserve.core.settings import SourceSettings
+from monoserve.core.speculation import MAX_DEPTH, SpeculativeConfig
 from monoserve.device.memory import Arena
 from monoserve.device.offload import Offload
 from monoserve.device.streams import Stream
 from monoserve.models.config import ModelConfig
 from monoserve.models.cost import CostModel
 from monoserve.models.decoder import Decoder
-from monoserve.models.draft_source import DraftSource
+from monoserve.models.draft_source import DraftSource, find_draft_source
 from monoserve.models.eagle import EagleHead
 from monoserve.models.matching import match_stored
 from monoserve.models.names import EMBEDDING
@@ -38,16 +41,10 @@ _USUAL_DEPTH = 4
 
 
 class DrafterLoader:
-    """For prompt lookup, which has no model. The others build on it."""
+    """For a server that makes no drafts. The methods come in the order in which they are called."""
 
+    depth = 0
     taps: tuple[int, ...] = ()  # the target's layers that the drafter reads
-    cost: CostModel | None = None
-    max_length: int | None = None
-    catches_up = False
-
-    def __init__(self, speculation: SpeculativeConfig) -> None:
-        self.speculation = speculation
-        self.depth = speculation.num_speculative_tokens or _USUAL_DEPTH
 
     def lay_out(self, block: BlockLayout) -> BlockLayout:
         return block
@@ -55,8 +52,8 @@ class DrafterLoader:
     def declare(self, target: Decoder, arena: Arena, is_dummy: bool) -> None:
         """Takes memory for the weights."""
 
-    def build(self, step: Step, capacity: Capacity, arena: Arena) -> Drafter:
-        return LookupDrafter(step.state, capacity, self.speculation.lookup_sizes)
+    def build(self, step: Step, capacity: Capacity, arena: Arena) -> Drafter | None:
+        return None
 
     def take_pool(self, budget: Budget, num_blocks: int) -> None:
         pass
@@ -64,51 +61,69 @@ class DrafterLoader:
     def fill(self, stream: Stream) -> None:
         """Gives the weights their values."""
 
-    def traits(self, runner: Runner, cost: CostModel, offloaded_bytes: int) -> DrafterTraits:
+    def traits(self, runner: Runner, cost: CostModel, offloaded_bytes: int) -> DrafterTraits | None:
         """What the scheduler must know."""
-        step, length = runner.step, self.max_length or runner.capacity.max_model_len
-        pace = Pace(Rates.of(runner.device), cost, self.cost, offloaded_bytes) if self.speculation.adaptive else None
-        usual = min(reach.work.narrow_tokens for reach in step.context.reaches.values())
-        fast = (max(step.narrow_tokens - 1, 1), usual - 1) if runner.device.type == "cuda" else (self.depth, self.depth)
-        return DrafterTraits(length, self.catches_up, pace, fast)
+        return None
 
     def refill(self, stream: Stream) -> None:
-        """After a sleep that dropped them. The server's answers do not depend on them, so it wakes in any case."""
+        """After a sleep that dropped the weights. No answer depends on them, so the server wakes in any case."""
         try:
             self.fill(stream)
-        except StartupError as error:
-            log.warning("Drafts will be of no use until a restart, since their model could not be reloaded: %s", error)
+        except (StartupError, torch.OutOfMemoryError) as error:
+            log.warning("Drafts will be of no use, since their model could not be reloaded: %s", error)
 
 
-class _WithModel(DrafterLoader):
+class _Speculating(DrafterLoader):
+    _cost: CostModel | None = None
+    _max_length: int | None = None
+    _catches_up = False
+
+    def __init__(self, speculation: SpeculativeConfig) -> None:
+        self._speculation = speculation
+        self.depth = speculation.num_speculative_tokens or _USUAL_DEPTH
+
+    def traits(self, runner: Runner, cost: CostModel, offloaded_bytes: int) -> DrafterTraits:
+        step, length = runner.step, self._max_length or runner.capacity.max_model_len
+        pace = Pace(Rates.of(runner.device), cost, self._cost, offloaded_bytes) if self._speculation.adaptive else None
+        usual = min(reach.work.narrow_tokens for reach in step.context.reaches.values())
+        fast = (max(step.narrow_tokens - 1, 1), usual - 1) if runner.device.type == "cuda" else (self.depth, self.depth)
+        return DrafterTraits(length, self._catches_up, pace, fast)
+
+
+class _ForLookup(_Speculating):
+    def build(self, step: Step, capacity: Capacity, arena: Arena) -> Drafter:
+        return LookupDrafter(step.state, capacity, self._speculation.lookup_sizes)
+
+
+class _WithModel(_Speculating, ABC):
     _passes: Passes
 
     def __init__(self, speculation: SpeculativeConfig, source: DraftSource) -> None:
         super().__init__(speculation)
-        self._source, self._config, self.max_length = source, source.config, source.max_length
+        self._source, self._config, self._max_length = source, source.config, source.max_length
 
     def declare(self, target: Decoder, arena: Arena, is_dummy: bool) -> None:
         config, dtype = self._config, target.embedding.dtype
-        index = {} if is_dummy else self._source.index()
-        index, self._ids = self._source.split_vocabulary(index, len(target.embedding))
-        quantization = choose_quantization(config.quantization, self.speculation.quantization)
+        self._ids = self._source.read_ids(len(target.embedding), is_dummy)
+        quantization = choose_quantization(config.quantization, self._speculation.quantization)
         self._weights = Weights(config, arena, Offload(arena.device, 0), dtype, quantization)
-        self._declare_model(target, has_embedding=EMBEDDING in index)
+        self._declare_model(target, has_embedding=not is_dummy and EMBEDDING in self._source.index_weights())
         self._is_fp8 = any(weight.scales is not None for weight in self._weights.by_name.values())
-        self.cost = CostModel(config, dtype.itemsize, 1 if self._is_fp8 else dtype.itemsize)
-        try:
-            self._places = None if is_dummy else match_stored(self._weights, index, whole=True)
-        except StartupError as error:
-            raise StartupError(f"{self.speculation.model} cannot draft: {error}") from None
+        self._cost = CostModel(config, dtype.itemsize, 1 if self._is_fp8 else dtype.itemsize)
+        self._is_dummy = is_dummy
 
     def fill(self, stream: Stream) -> None:
-        if self._places is None:
+        if self._is_dummy:
             stream.run(lambda: self._weights.randomize(1)).synchronize()
-        else:
-            read_into([(stored, self._weights.by_name[name]) for name, stored in self._places.items()], stream)
+            return
+        try:
+            places = match_stored(self._weights, self._source.index_weights(), whole=True)
+        except StartupError as error:
+            raise StartupError(f"{self._speculation.model} cannot draft: {error}") from None
+        read_into([(stored, self._weights.by_name[name]) for name, stored in places.items()], stream)
 
-    def _declare_model(self, target: Decoder, has_embedding: bool) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def _declare_model(self, target: Decoder, has_embedding: bool) -> None: ...
 
     def _make_passes(self, step: Step, capacity: Capacity, tokens: int, lag: int, arena: Arena) -> None:
         length = min(capacity.max_model_len, self._source.max_length)
@@ -117,7 +132,7 @@ class _WithModel(DrafterLoader):
 
 
 class _ForDraftModel(_WithModel):
-    catches_up = True
+    _catches_up = True
 
     def lay_out(self, block: BlockLayout) -> BlockLayout:
         config = self._config
@@ -141,7 +156,7 @@ class _ForEagle(_WithModel):
         super().__init__(speculation, source)
         assert source.eagle
         self._eagle, self.taps = source.eagle, source.eagle.target_layers
-        self.depth = speculation.num_speculative_tokens or min(source.eagle.depth or _USUAL_DEPTH, 32)
+        self.depth = speculation.num_speculative_tokens or min(source.eagle.depth or _USUAL_DEPTH, MAX_DEPTH)
 
     def lay_out(self, block: BlockLayout) -> BlockLayout:
         """A block gains layers until the head's fit in, and it is a whole number of layers of either shape."""
@@ -162,9 +177,14 @@ class _ForEagle(_WithModel):
         self._head = EagleHead(self._eagle, self._weights, target.embedding, has_embedding)
 
 
-def choose_loader(speculation: SpeculativeConfig, source: DraftSource | None) -> DrafterLoader:
-    if not source:
-        return DrafterLoader(speculation)
+def choose_loader(
+    speculation: SpeculativeConfig | None, settings: SourceSettings, target: ModelConfig, text_folder: Path
+) -> DrafterLoader:
+    if not speculation:
+        return DrafterLoader()
+    if speculation.method == "ngram":
+        return _ForLookup(speculation)
+    source = find_draft_source(speculation, settings, target, text_folder)
     return (_ForEagle if source.eagle else _ForDraftModel)(speculation, source)
 
 
