@@ -1,5 +1,8 @@
 """Drafts on the decode side of a pair, whether or not the prefill side has the drafter."""
 
+import itertools
+import json
+
 import pytest
 
 from tests.checkpoints import random_tokens
@@ -45,3 +48,19 @@ def test_a_plain_consumer_reads_from_a_producer_with_a_head(pair, tiny, tmp_path
     _, consumer = pair({"speculative_config": {"model": str(make_head(tiny, tmp_path))}})
     growth = Growth(consumer)
     assert tokens(consumer, ask(PROMPT, 10)) == reference.greedy(PROMPT, 10) and growth.fetched == len(PROMPT)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("on_both", [False, True])
+def test_a_head_on_one_card_through_a_sleep(spawn, start, tiny, tmp_path, on_both):
+    config = json.dumps({"model": str(make_head(tiny, tmp_path)), "adaptive": False})
+    small = {"device": "cuda", "max_num_seqs": 8, "max_num_batched_tokens": 64}
+    producer = spawn(kv_role="producer", speculative_config=config if on_both else "{}", **small)
+    consumer = spawn(prefill_peer=producer.url, remote_prefill_min_tokens=0, speculative_config=config, **small)
+    plain, growth = start(), Growth(consumer)
+    for seed in range(2):
+        body = ask(random_tokens(70, seed), 30, **LIKELY)
+        assert tokens(consumer, body) == tokens(plain, body)
+        for path, server in itertools.product(["/sleep?level=2", "/wake_up"], [producer, consumer]) if not seed else ():
+            server.post(path)
+    assert growth.fetched == 140 and 0 < growth[ACCEPTED] < growth[DRAFTED]

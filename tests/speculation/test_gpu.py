@@ -81,8 +81,10 @@ def test_checked_tokens_are_as_exact_as_transformers_in_bfloat16(tmp_path):
     check_half_precision(folder, "bfloat16", "cuda", prompts, speculative_config=config, **limits)
 
 
-@pytest.mark.parametrize("method", METHODS)
-def test_chaining_changes_no_bit_and_no_draft(tmp_path, monkeypatch, method):
+@pytest.mark.parametrize(
+    ("method", "fp8"), [*((method, False) for method in METHODS), ("draft_model", True), ("eagle3", True)]
+)
+def test_chaining_changes_no_bit_and_no_draft(tmp_path, monkeypatch, method, fp8):
     """A kernel that read its inputs before they were whole would show here, since the steps are the same."""
     shape, target, drafter = (
         SHAPES["qwen3-0.6b"] | {"num_attention_heads": 32},
@@ -102,6 +104,9 @@ def test_chaining_changes_no_bit_and_no_draft(tmp_path, monkeypatch, method):
     ]
     settings = {"load_format": "dummy", "enable_prefix_caching": False, "speculative_config": config}
     settings |= {"block_size": 64, "num_gpu_blocks_override": 1500, "max_num_seqs": 100, "max_num_batched_tokens": 512}
+    if fp8:
+        settings |= {"quantization": "fp8", "kv_cache_dtype": "fp8"}
+        config |= {"quantization": "fp8"} if method == "draft_model" else {}
     results = []
     for can_chain in (launching.can_chain, lambda: False):
         monkeypatch.setattr(launching, "can_chain", can_chain)

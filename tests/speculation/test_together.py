@@ -37,9 +37,9 @@ def assert_same_as_plain(folder, drafter, jobs, **settings):
 
 
 @pytest.mark.parametrize("architecture", ["Qwen3Moe", "Gemma3Text"], ids=["experts", "windows"])
-def test_other_architectures(tmp_path, method, architecture):
+def test_other_architectures(tmp_path, method, architecture, device):
     target = make_checkpoint(tmp_path / "target", architecture)
-    outputs = assert_same_as_plain(target, make_drafter(method, target, tmp_path / "drafter"), SOME)
+    outputs = assert_same_as_plain(target, make_drafter(method, target, tmp_path / "drafter"), SOME, device=device)
     assert_greedy(Reference(target), SOME[0]["prompt"], outputs[0].tokens)
 
 
@@ -50,14 +50,14 @@ def test_fp8_kv(tiny, drafter):
 
 
 @pytest.mark.parametrize("size", [VOCAB - 48, VOCAB + 48])
-def test_a_draft_model_with_other_padding(tiny, tmp_path, size):
+def test_a_draft_model_with_other_padding(tiny, tmp_path, size, device):
     model = transformers.AutoModelForCausalLM.from_pretrained(tiny)
     torch.manual_seed(0)
     model.resize_token_embeddings(size, mean_resizing=False)
     model.lm_head.weight.data[VOCAB:] *= 1000  # it would draft nothing but its padding, if that were let through
     model.save_pretrained(tmp_path)
     beyond = {"prompt": [VOCAB - 2, 3, VOCAB - 3], "max_tokens": 20, "logit_bias": {VOCAB - 2: 4.0}}
-    engine = load(tiny, **drafting({"model": str(tmp_path)})).engine
+    engine = load(tiny, device=device, **drafting({"model": str(tmp_path)})).engine
     runs, jobs = record_runs(engine), [*SOME, beyond]
     [outputs] = run(engine, jobs)
     for output, plain in zip(outputs, plain_outputs(tiny, jobs), strict=True):
@@ -72,8 +72,8 @@ def adapters(tiny, tmp_path_factory):
     return {name: make_adapter(tmp_path_factory.mktemp(name), tiny, seed) for seed, name in enumerate("ab")}
 
 
-def test_adapters(tiny, drafter, adapters):
-    engine = load(tiny, **drafting(drafter), **serving(adapters, max_loras=2)).engine
+def test_adapters(tiny, drafter, adapters, device):
+    engine = load(tiny, device=device, **drafting(drafter), **serving(adapters, max_loras=2)).engine
     names, prompt, runs = ["a", None, "b"], random_tokens(30), record_runs(engine)
     job = {"prompt": prompt, "max_tokens": 24, "logit_bias": LURE}
     [outputs] = run(engine, [job | {"adapter": name and engine.adapters.named(name)} for name in names])
