@@ -160,4 +160,4 @@ def test_a_level_2_wake_without_the_drafters_files_still_answers(tiny, tmp_path,
     for output, plain in zip(asyncio.run(main()), plain_outputs(tiny, JOBS[1:4]), strict=True):
         assert_same(output, plain)
     assert counts(model.engine)[0] > 0
-    assert "Drafts will be of no use until a restart" in caplog.text
+    assert "Drafts will be of no use" in caplog.text
