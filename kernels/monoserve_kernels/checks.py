@@ -74,7 +74,8 @@ def _accept(
         stands = tl.load(sampled + at, mask=is_real) == tl.load(batch.tokens + at + 1, mask=is_real)
         stands &= is_real & (tl.load(sampled + at + 1, mask=is_real) != NOT_FINITE)
         accepted = tl.min(tl.where(stands, DEPTH, i))
-        computed = tl.load(batch.lengths + member) - depth + accepted
+        is_spoiled = tl.load(sampled + member * (depth + 1), mask=depth > 0, other=0) == NOT_FINITE
+        computed = tl.load(batch.lengths + member) - depth + accepted - is_spoiled.to(tl.int32)
         tl.store(sampled + at + 1, tl.where(is_real, NO_TOKEN, NO_DRAFT), mask=(i >= accepted) & (i < depth))
         tl.store(table.num_computed + row, computed)
         tl.store(table.num_tokens + row, tl.maximum(known, computed + 1))
@@ -90,7 +91,9 @@ def _accept_twin(sampled: Tensor, batch: Batch, drafts: Drafts, table: RequestTa
     """Advances every member's row, and strikes from `sampled` all that follows a draft that fell.
 
     Rolling back is only that: KV beyond `num_computed` is never read, and `sample` has written over the drafts.
-    A draft after which the scores are not finite falls too, so that a request fails only where it would without drafts.
+
+    A request must fail only where it would without drafts. So a draft after which the scores are not finite falls. And
+    as a draft's NaN reaches the tokens before it, in attention, a member whose first scores are not finite stays put.
     """
     for member, (row, start, _) in enumerate(members(batch)):
         depth, drafted = int(drafts.depth) * (member < int(drafts.members)), int(table.num_drafted[row])
@@ -99,7 +102,8 @@ def _accept_twin(sampled: Tensor, batch: Batch, drafts: Drafts, table: RequestTa
             at += 1
         sampled[at + 1 : start + drafted + 1] = NO_TOKEN
         sampled[start + drafted + 1 : start + depth + 1] = NO_DRAFT
-        table.num_computed[row] = computed = int(batch.lengths[member]) - depth + at - start
+        is_spoiled = bool(depth and sampled[start] == NOT_FINITE)
+        table.num_computed[row] = computed = int(batch.lengths[member]) - depth + at - start - is_spoiled
         table.num_tokens[row] = max(int(table.num_tokens[row]), computed + 1)
         table.num_drafted[row] = 0
 

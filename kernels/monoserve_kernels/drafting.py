@@ -16,7 +16,7 @@ def _aim(
     drafts: Drafts,
     table: RequestTable,
     own: RequestTable,
-    LAG: tl.constexpr,
+    SHIFT: tl.constexpr,
     PENALIZED: tl.constexpr,
 ) -> None:
     member = tl.program_id(0)
@@ -26,25 +26,27 @@ def _aim(
         length = tl.load(table.num_tokens + row) + drafted
         count = tl.load(batch.starts + member + 1) - tl.load(batch.starts + member)
         tl.store(lengths + member, length)
-        tl.store(own.num_computed + row, length - count - LAG)
+        tl.store(own.num_computed + row, length - count - SHIFT)
         tl.store(own.adjusted + row, tl.load(table.adjusted + row) & PENALIZED)
         tl.store(table.num_drafted + row, drafted + 1)
 
 
 def _launch_aim(
-    lengths: Tensor, batch: Batch, drafts: Drafts, table: RequestTable, own: RequestTable, lag: int
+    lengths: Tensor, batch: Batch, drafts: Drafts, table: RequestTable, own: RequestTable, shift: int
 ) -> None:
-    launch(_aim, (len(lengths),), lengths, batch, drafts, table, own, lag, PENALIZED, chained=False, num_warps=1)
+    launch(_aim, (len(lengths),), lengths, batch, drafts, table, own, shift, PENALIZED, chained=False, num_warps=1)
 
 
-def _aim_twin(lengths: Tensor, batch: Batch, drafts: Drafts, table: RequestTable, own: RequestTable, lag: int) -> None:
+def _aim_twin(
+    lengths: Tensor, batch: Batch, drafts: Drafts, table: RequestTable, own: RequestTable, shift: int
+) -> None:
     """Before a pass that adds one draft: each drafting member's tokens in `batch` are to be the last of its row.
 
-    `lengths` gets the position of that draft. The model's own positions are `lag` lower. Grammars do not bind drafts.
+    `lengths` gets the position of that draft. The model's own positions are `shift` lower. Grammars do not bind drafts.
     """
     for member, (row, start, end) in enumerate(members(batch)[: int(drafts.members)]):
         lengths[member] = length = table.num_tokens[row] + table.num_drafted[row]
-        own.num_computed[row] = length - (end - start) - lag
+        own.num_computed[row] = length - (end - start) - shift
         own.adjusted[row] = table.adjusted[row] & PENALIZED
         table.num_drafted[row] += 1
 
@@ -69,8 +71,8 @@ def _carry_over(
         first = tl.load(batch.positions + start)
         last = (start + tl.load(table.num_computed + row) - 1 - first).to(tl.int64)
         column = tl.arange(0, BLOCK)
-        state = tl.load(states + last * WIDTH + column, mask=column < WIDTH)
-        tl.store(carried + row * WIDTH + column, state, mask=column < WIDTH)
+        inside = (column < WIDTH) & (last >= start)
+        tl.store(carried + row * WIDTH + column, tl.load(states + last * WIDTH + column, mask=inside), mask=inside)
         tl.store(own_computed + row, first)
 
 
@@ -84,7 +86,8 @@ def _carry_twin(states: Tensor, batch: Batch, table: RequestTable, own_computed:
     """After sampling: keeps the state of each member's last token that stood, and the position of its first, by row."""
     for row, start, _ in members(batch):
         own_computed[row] = first = batch.positions[start]
-        carried[row] = states[start + table.num_computed[row] - 1 - first]
+        if table.num_computed[row] > first:
+            carried[row] = states[start + table.num_computed[row] - 1 - first]
 
 
 carry_over = Operation(_launch_carry, _carry_twin)

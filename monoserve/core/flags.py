@@ -143,8 +143,8 @@ def _convert(name: str, given: Any) -> Any:
                 value = json.loads(value[0])
             elif int in get_args(flag.kind):
                 value = [part.strip() for item in value for part in item.split(",")]
-        elif flag.is_json and isinstance(given, str):
-            value = json.loads(given)
+        elif flag.is_json and isinstance(given, str | None):
+            value = {} if given is None else json.loads(given)
         elif flag.kind is float and isinstance(given, str):
             value = float(given)
         elif flag.kind in (int, int | None) and (size := re.fullmatch(r"(\d+(?:\.\d+)?)([kmgtKMGT])", str(given))):

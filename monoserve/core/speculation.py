@@ -27,9 +27,10 @@ class SpeculativeConfig(Struct, forbid_unknown_fields=True):
     prompt_lookup_min: _MatchSize = 1
     prompt_lookup_max: _MatchSize | None = None
     revision: str | None = None
-    quantization: str | None = None
+    quantization: Literal["fp8"] | None = None
     max_model_len: Count | None = None
     # These change nothing.
+    enforce_eager: bool = False
     draft_tensor_parallel_size: Literal[1] = 1
     draft_sample_method: Literal["greedy", "probabilistic"] = "greedy"
 
@@ -69,10 +70,12 @@ def read_speculation(settings: SpeculationSettings) -> SpeculativeConfig | None:
         return None
     if method not in (None, *_METHODS, *_LOOKUP_NAMES):
         raise StartupError(f"{_FLAG} has no method {method!r}; choose from {', '.join(_METHODS)} and {EXTRACTION}")
+    if by_load := {"disable_by_batch_size", "num_speculative_tokens_per_batch_size"} & given.keys():
+        raise StartupError(f"the number of drafts follows the load by itself; drop {min(by_load)} from {_FLAG}")
     config = read_json_flag(given, SpeculativeConfig, _FLAG, _EXAMPLE)
     if (config.method or config.model) in _LOOKUP_NAMES:
-        if config.model not in ("", *_LOOKUP_NAMES):
-            raise StartupError(f"ngram takes its drafts from the prompt, and no model; drop that from {_FLAG}")
+        if config.model not in ("", *_LOOKUP_NAMES) or config.quantization or config.revision:
+            raise StartupError(f"ngram takes no model, revision or quantization; drop that from {_FLAG}")
         config.method = "ngram"
     elif not config.model:
         raise StartupError(f"{_FLAG} needs a model that drafts, or the method ngram; an example is {_EXAMPLE}")

@@ -18,6 +18,7 @@ from monoserve.engine.meter import Meter
 from monoserve.models.checkpoint import Checkpoint
 from monoserve.models.config import ModelConfig, read_config
 from monoserve.models.cost import CostModel
+from monoserve.models.draft_source import find_target
 from monoserve.observe.metrics import AdapterLoad, Load, Metrics
 from monoserve.observe.profile_options import read_profiler_config
 from monoserve.observe.profiler import Profiler
@@ -54,10 +55,9 @@ class LoadedModel:
 
 def load_model(settings: Settings, is_offline: bool = False) -> LoadedModel:
     """Whatever is quick to check comes before the weights."""
-    source = settings.source
     loop = load_loop(settings.engine.engine_loop)
-    speculation = read_speculation(settings.speculation)
-    checkpoint = Checkpoint(source.model, source)
+    settings, checkpoint = find_target(settings)
+    source, speculation = settings.source, read_speculation(settings.speculation)
     config = read_config(checkpoint.folder, settings.model.hf_overrides)
     text_folder = Checkpoint(source.tokenizer, source).folder if source.tokenizer else checkpoint.folder
     tokenizer = Tokenizer(text_folder)

@@ -72,10 +72,7 @@ class _Fields(msgspec.Struct):
 
 
 def read_config(folder: Path, overrides: RawConfig) -> ModelConfig:
-    raw = read_json(path := folder / "config.json")
-    if "speculators_model_type" in raw:
-        raise StartupError(f"{path} is a drafter's; serve the model that it was trained for, with it as --spec-model")
-    return parse_config(raw, overrides, path)
+    return parse_config(read_json(path := folder / "config.json"), overrides, path)
 
 
 def parse_config(raw: RawConfig, overrides: RawConfig, path: Path) -> ModelConfig:

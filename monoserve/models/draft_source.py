@@ -1,5 +1,6 @@
 """Finds the model that drafts, checks that it suits the served one, and reads its weights."""
 
+import logging
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -9,13 +10,15 @@ from torch import Tensor
 
 from monoserve.core.errors import StartupError
 from monoserve.core.files import read_json
-from monoserve.core.settings import SourceSettings
-from monoserve.core.speculation import SpeculativeConfig
+from monoserve.core.settings import Settings, SourceSettings
+from monoserve.core.speculation import SpeculativeConfig, merge_shorthands
 from monoserve.models.checkpoint import Checkpoint
 from monoserve.models.config import ModelConfig, parse_config
 from monoserve.models.eagle import EagleConfig, parse_eagle_config
 from monoserve.models.names import HEAD
 from monoserve.models.shards import Stored, index_shards
+
+log = logging.getLogger(__name__)
 
 _OFFSETS = "d2t"  # what to add to a draft's token to get the target's
 _NOT_WEIGHTS = (_OFFSETS, "t2d", "verifier_norm.weight", "verifier_lm_head.weight")
@@ -52,6 +55,30 @@ class DraftSource:
                 f"the {_OFFSETS} of {stored.path} does not give {size} distinct tokens of the served model"
             )
         return ids
+
+
+def find_target(settings: Settings) -> tuple[Settings, Checkpoint]:
+    """As in vLLM, a head may be named as the model. The one that it was trained for is then served, under its name."""
+    source = settings.source
+    checkpoint = Checkpoint(source.model, source)
+    raw = read_json(path := checkpoint.folder / "config.json")
+    if "speculators_model_type" not in raw:
+        return settings, checkpoint
+    target: object = raw
+    for key in ("speculators_config", "verifier", "name_or_path"):
+        target = target.get(key) if isinstance(target, dict) else None
+    given = merge_shorthands(settings.speculation)
+    if not target or not isinstance(target, str) or given.get("model"):
+        raise StartupError(f"{path} is a drafter's; serve the model that it was trained for, with it as --spec-model")
+    log.info("%s is a drafter, so %s is served with it", source.model, target)
+    config = given | {"model": source.model, "revision": source.revision}
+    settings = replace(
+        settings,
+        source=replace(source, model=target, revision=None),
+        server=replace(settings.server, served_model_name=settings.model_names),
+        speculation=replace(settings.speculation, speculative_config=config),
+    )
+    return settings, Checkpoint(target, settings.source)
 
 
 def find_draft_source(

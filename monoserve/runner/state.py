@@ -8,14 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from monoserve.core.capacity import Capacity
+from monoserve.core.capacity import MAX_CHECKS, Capacity
 from monoserve.core.plan import Arrival, Drafting, Plan
 from monoserve.core.sampling import MAX_BIASES, MAX_STOP_TOKENS
 from monoserve.device.memory import Arena
 from monoserve.runner.slot import Staging
 from monoserve_kernels.state import FLOAT_FIELDS, MASKED, PENALIZED, Batch, Drafts, RequestTable
 
-SLICE = 256  # members sampled at a time; this bounds the memory for logits and scores
+SLICE = MAX_CHECKS  # members sampled at a time, which bounds the memory for logits; a step's checks are one slice
 _GREEDY_BELOW = 1e-5  # a smaller temperature is greedy in effect, and dividing by it could overflow
 _CHECK_FIELDS = ("size", "rows", "lengths", "last")
 

@@ -28,5 +28,7 @@ class Acceptance:
         weight, record.judged_in = _OWN_DECAY ** (self.step - record.judged_in), self.step
         record.hits, record.tries = record.hits * weight + accepted, record.tries * weight + tries
         self._hits, self._tries = self._hits * _SHARED_DECAY + accepted, self._tries * _SHARED_DECAY + tries
+        if accepted < depth:
+            record.fell_in = self.step
         if accepted:
             self._last_hit = self.step

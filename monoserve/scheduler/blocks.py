@@ -2,7 +2,8 @@
 
 A block is free, cached (idle, but findable by its hash), or held. Only a full block whose step has landed gets a hash,
 and it is never written again, so any number of sequences may hold it. A partly filled one has one writer, who only
-appends, so a connector may read what it holds already.
+appends, so a connector may read what it holds already. Only a drafter's KV is ever computed again in place, and no
+token depends on that.
 
 A block is evicted no later than the one before it in its prompt, without which it is of no use. Subscribers to KV
 events rely on that: they drop a block whose parent they do not know.

@@ -11,6 +11,7 @@ _LEAST_GAIN = 1.03  # the estimates are rough
 _PROBE_SHARE = 0.01  # of the time, which goes to finding out whether drafts have become better
 _PROBE_RATE = 0.9  # a probe is made only under a load at which drafts this good would pay
 _LEAST_PAUSE = 16  # steps between probes
+_ROWS_A_REST = 16  # choosing takes the host time for each row, so a choice of none holds a step for each so many
 _HORIZON = 128  # steps at most, over which catching up must pay for itself
 
 
@@ -46,12 +47,14 @@ class AdaptiveDepth:
         self, acceptance: Acceptance, seconds: Callable[[StepShape], float], lag_of: Callable[[Sequence], int]
     ) -> None:
         self._acceptance, self._seconds, self._lag_of = acceptance, seconds, lag_of
-        self._next_probe = 0
+        self._next_choice = self._next_probe = 0  # steps
+        self._probed: tuple[Sequence, int] | None = None  # and since when
 
     @property
     def is_resting(self) -> bool:
-        """It would choose none of any offer."""
-        return self._acceptance.step < self._next_probe and not self._acceptance.may_reach(_LEAST_RATE)
+        """It need not be made an offer."""
+        step, may_pay = self._acceptance.step, self._acceptance.may_reach(_LEAST_RATE)
+        return not self._probed and step < (self._next_choice if may_pay else self._next_probe)
 
     def choose(self, offer: Offer) -> Choice:
         rate_of, plain_s = self._acceptance.rate_of, self._seconds(offer.shape)
@@ -69,22 +72,39 @@ class AdaptiveDepth:
             if (gain := self._gain(shape, expected, plain_s)) > best_gain:
                 best, best_gain = (members, depth), gain
         if best[0]:
-            self._next_probe = self._acceptance.step + _LEAST_PAUSE
-        return best if best[0] or self._acceptance.step < self._next_probe else self._probe(offer, plain_s)
+            self._next_probe, self._probed = self._acceptance.step + _LEAST_PAUSE, None
+            return best
+        self._next_choice = self._acceptance.step + offer.shape.rows // _ROWS_A_REST
+        return self._probe(offer, plain_s)
 
     def _gain(self, shape: StepShape, accepted: float, plain_s: float) -> float:
         return (1 + accepted / shape.rows) * plain_s / self._seconds(shape)
 
     def _probe(self, offer: Offer, plain_s: float) -> Choice:
-        """One draft, of the sequence that was judged the longest ago. The pause after it is as long as it was dear."""
-        step, members = self._acceptance.step, min(len(offer.able), offer.room)
-        self._next_probe = step + _LEAST_PAUSE
-        if self._gain(offer.shape._replace(members=members, depth=1), members * _PROBE_RATE, plain_s) < _LEAST_GAIN:
+        """One draft at a time of one sequence, until one falls. The pause after that is as long as it was dear."""
+        lag = 0 if self._probed else self._begin_probe(offer, plain_s)
+        if not self._probed:
             return [], 0
-        sequence, _ = min(offer.able, key=lambda each: each[0].drafts.judged_in)
-        dearer = self._seconds(offer.shape._replace(members=1, depth=1, lag=self._lag_of(sequence))) / plain_s - 1
+        sequence, since = self._probed
+        if sequence.drafts.fell_in >= since or all(sequence is not each for each, _ in offer.able):
+            self._probed = None
+        if not self._probed or sequence.drafts.in_flight:
+            return [], 0
+        dearer = self._seconds(offer.shape._replace(members=1, depth=1, lag=lag)) / plain_s - 1
         self._next_probe += round(dearer / _PROBE_SHARE)
         return [sequence], 1
+
+    def _begin_probe(self, offer: Offer, plain_s: float) -> int:
+        """If one is due. Returns the tokens that it must catch up on, which can take several steps."""
+        step, members = self._acceptance.step, min(len(offer.able), offer.room)
+        if step < self._next_probe:
+            return 0
+        self._next_probe = step + _LEAST_PAUSE
+        if self._gain(offer.shape._replace(members=members, depth=1), members * _PROBE_RATE, plain_s) < _LEAST_GAIN:
+            return 0
+        sequence, _ = min(offer.able, key=lambda each: each[0].drafts.judged_in)
+        self._probed = sequence, step
+        return self._lag_of(sequence)
 
 
 def _expected(rate: float, depth: int) -> float:

@@ -67,6 +67,7 @@ class Scheduler:
         self._adapter_slots = AdapterSlots(adapter_slots)
         self._in_flight: deque[Sketch] = deque()
         self._is_blocked = False  # all wait for connectors, and nothing has changed since a plan found that
+        self._is_queue_stuck = False  # the last plan had room for prompts, and yet some went on waiting
         self._is_throttled = False  # the last plan found no room in the ring
 
     @property
@@ -246,6 +247,7 @@ class Scheduler:
                 self._start(sequence, sketch)
         if had_blocks:
             self._admit_waiting(sketch)
+        self._is_queue_stuck = bool(sketch.budget and self._waiting)
         self._is_blocked = bool(had_blocks and (self._waiting or self._is_throttled)) and not (
             sketch.members or self._in_flight
         )
@@ -308,7 +310,7 @@ class Scheduler:
 
     def _count_riders(self, prompting: list[Sequence]) -> int:
         """About how many prompt tokens will join the decoding ones."""
-        waiting = self._waiting.num_tokens if self._free_rows else 0
+        waiting = 0 if self._is_queue_stuck else self._waiting.num_tokens
         return min(waiting + len(self._loaded) + sum(sequence.num_pending for sequence in prompting), _MIN_SHARE)
 
     def _prompt_share(self, decoding: int, prompting: list[Sequence]) -> int:
@@ -414,9 +416,10 @@ class Scheduler:
         return self._extend(sequence, tokens, result.logprobs.get(member, ())) if tokens else None
 
     def _advance_drafted(self, sequence: Sequence, count: int, result: StepResult, member: int) -> Delta | None:
-        if member in result.failed:
-            return self._advance(sequence, count, result, member)
         assert self.speculation
+        if member in result.failed:
+            self.speculation.spoiled(sequence, count - 1)
+            return None
         tokens, logprobs = result.tokens[member], result.logprobs.get(member, ())
         end = next((i for i, token in enumerate(tokens, 1) if token in sequence.request.stop_tokens), len(tokens))
         delta = self._extend(sequence, tokens[:end], logprobs[:end])

@@ -41,8 +41,10 @@ class DraftRecord:
     hits: float = 0  # these two fade
     tries: float = 0
     judged_in: int = 0  # the step of the latest result
+    fell_in: int = -1  # that of the latest in which a draft fell
     planned_in: int = -1  # that of the latest drafts
     in_flight: int = 0  # steps with drafts
+    is_barred: bool = False  # a step with its drafts had logits that were not finite
     num_caught_up: int = 0  # tokens whose KV a draft model has, at least
 
 

@@ -1,7 +1,7 @@
 """Adds drafts to a plan, and takes back those that fell.
 
 While drafts are in flight, a sequence's `num_planned` is an upper bound. Blocks and limits go by that, so a step writes
-no position that the sequence could not come to hold. Drafts take only what is spare: they preempt nobody.
+no position that the sequence could not come to hold. Drafts get blocks last, and only if the pool has some.
 """
 
 from collections.abc import Callable
@@ -61,6 +61,12 @@ class Speculation:
         if self._catch_ups:
             self._catch_ups.committed(sequence)
 
+    def spoiled(self, sequence: Sequence, depth: int) -> None:
+        """Its logits were not finite, and the device left its row as it was. The drafts may be to blame."""
+        sequence.num_planned -= depth + 1
+        sequence.drafts.in_flight -= 1
+        sequence.drafts.is_barred = True
+
     def _offer(self, decoding: list[Sequence], prompts: int) -> Offer | None:
         capacity, traits, rows = self._capacity, self._traits, len(decoding)
         spare = capacity.max_num_batched_tokens - rows
@@ -73,7 +79,7 @@ class Speculation:
             (sequence, most)
             for sequence in decoding
             if (most := min(sequence.last_position - 1, traits.max_length - 1) - sequence.num_planned) > 0
-            and not sequence.lacks_hidden_states
+            and not (sequence.lacks_hidden_states or sequence.drafts.is_barred)
         ]
         context = sum([sequence.num_planned for sequence in decoding])
         return Offer(able, room, max_depth, StepShape(rows, context, prompts)) if able else None

@@ -64,15 +64,16 @@ def test_accept_drafts(device):
     batch, drafts, table = drafting_step(5, 4)
     rows = batch.rows[:8].long()
     sampled = torch.cat([batch.tokens[1:26], ints(1, fill=7), ints(1, fill=8), ints(1, fill=NO_TOKEN)])
+    sampled[20] += 1
     sampled[5 + 2] += 1  # the third draft falls, though the fourth is right
-    sampled[10] += 1
+    sampled[10] = NOT_FINITE
     sampled[15 + 3] = NOT_FINITE
     table.num_drafted[rows[4]] = 0
     before = table.num_tokens[rows]
     sampled, _, _, table, _ = assert_agree(accept_drafts, device, sampled, batch, drafts, table, 4)
-    assert (table.num_tokens[rows] - before).tolist() == [5, 3, 1, 3, 1, 1, 1, 0]
-    assert (sampled[:25].view(5, 5) >= 0).sum(1).tolist() == [5, 3, 1, 3, 1]
-    assert sampled[21:25].tolist() == [NO_DRAFT] * 4 and NOT_FINITE not in sampled
+    assert (table.num_tokens[rows] - before).tolist() == [5, 3, 0, 3, 1, 1, 1, 0]
+    assert (sampled[:25].view(5, 5) >= 0).sum(1).tolist() == [5, 3, 0, 3, 1]
+    assert sampled[21:25].tolist() == [NO_DRAFT] * 4 and (sampled == NOT_FINITE).nonzero().tolist() == [[10]]
     assert (table.num_tokens - table.num_computed)[rows].tolist() == [1] * 7 + [4]
 
 
@@ -84,20 +85,20 @@ def test_sampling_without_advancing_writes_each_token_at_its_own_position(device
     assert torch.equal(after.tokens[row, 4:7], sampled[:3]) and torch.equal(after.num_tokens, table.num_tokens)
 
 
-@pytest.mark.parametrize("lag", [0, 1])
-def test_aim_pass(device, lag):
+@pytest.mark.parametrize("shift", [0, 1])
+def test_aim_pass(device, shift):
     batch, drafts, table = drafting_step(2, 1)
     table.adjusted.fill_(PENALIZED + MASKED)
     own = table._replace(num_computed=ints(len(batch.rows), fill=-7), adjusted=ints(len(batch.rows)))
-    lengths, *_, own, _ = assert_agree(aim_pass, device, ints(4, fill=-7), batch, drafts, table, own, lag)
+    lengths, *_, own, _ = assert_agree(aim_pass, device, ints(4, fill=-7), batch, drafts, table, own, shift)
     assert lengths.tolist() == [12, 15, -7, -7]
-    assert own.num_computed[batch.rows[:3].long()].tolist() == [10 - lag, 13 - lag, -7]
+    assert own.num_computed[batch.rows[:3].long()].tolist() == [10 - shift, 13 - shift, -7]
 
 
 def test_carry_over(device, dtype):
     batch, _, table = drafting_step(2, 3)
     rows = batch.rows[:5].long()
-    table.num_computed[rows] = batch.lengths[:5] - torch.tensor([3, 1, 0, 0, 0]).int()
+    table.num_computed[rows] = batch.lengths[:5] - torch.tensor([4, 1, 0, 0, 0]).int()
     states, carried = torch.randn(len(batch.tokens), 72).to(dtype), torch.zeros(len(batch.rows), 72, dtype=dtype)
     *_, carried = assert_agree(carry_over, device, states, batch, table, ints(len(batch.rows)), carried)
-    assert torch.equal(carried[rows], states[[0, 6, 8, 14, 17]])
+    assert not carried[rows[0]].any() and torch.equal(carried[rows[1:]], states[[6, 8, 14, 17]])

@@ -31,6 +31,10 @@ class DraftingHarness(Harness):
         super().__init__(depth=depth, drafter=drafter, **options)
         self.draft_kv = {}
 
+    def commit(self, failed=frozenset()):
+        self.failed = failed
+        super().commit(failed)
+
     def run(self, plan):
         drafting = plan.drafting
         assert [each.row for each in drafting.catch_ups[: drafting.members]] == list(plan.rows[: drafting.members])
@@ -42,7 +46,9 @@ class DraftingHarness(Harness):
             ends[each.row] = self.write_draft_kv(each.row, self.rows[each.row][0], start, start + each.count)
         for row, end in ends.items():
             self.read_draft_kv(row, self.rows[row][0][:end])
-        checked = [self.check(row, drafting.depth) for row in plan.rows[: drafting.members]]
+        checked = [
+            self.check(row, drafting.depth, i in self.failed) for i, row in enumerate(plan.rows[: drafting.members])
+        ]
         others = list(zip(plan.rows, plan.num_tokens, strict=True))[drafting.members :]
         return checked + [self.compute(row, count) for row, count in others]
 
@@ -56,7 +62,7 @@ class DraftingHarness(Harness):
         for position in range(len(tokens)):
             assert self.draft_kv[self.rows[row][1][position // BLOCK], position % BLOCK] == tokens[: position + 1]
 
-    def check(self, row, depth):
+    def check(self, row, depth, is_spoiled):
         tokens, _, start, arrival = self.rows[row]
         assert len(tokens) == start + 1
         assert start + depth < len(arrival.request.prompt) + arrival.request.max_tokens - 1
@@ -68,7 +74,8 @@ class DraftingHarness(Harness):
         end = next(
             (at for at in range(start + 1, len(tokens)) if tokens[at] != next_token(tokens[:at])), len(tokens) - 1
         )
-        tokens[end:] = [next_token(tokens[:end])]
+        end = start if is_spoiled else end
+        tokens[end:] = [tokens[end] if is_spoiled else next_token(tokens[:end])]
         self.rows[row][2] = end
         return tuple(tokens[start + 1 :])
 
@@ -115,28 +122,37 @@ def cost_of(shape):
     return CostModel(parse_config(SHAPES[shape], {}, Path(shape)), 2)
 
 
+def make_scheduler(drafter, target="qwen3-8b", blocks=40000):
+    pace = Pace(H100, cost_of(target), cost_of(drafter) if drafter else None)
+    capacity, traits = Capacity(8192, blocks, 64, 1024, 8192, 20, 4), DrafterTraits(8192, bool(drafter), pace, (4, 3))
+    return Scheduler(capacity, SchedulerSettings(enable_prefix_caching=False), drafter=traits), pace
+
+
+def result_of(scheduler, plan, stands):
+    tokens = [(1,) * (member.num_planned >= member.num_tokens) for member in scheduler.last_members]
+    for index, row in enumerate(plan.rows[: plan.drafting.members]):
+        tokens[index] *= 1 + min(stands(row), plan.drafting.depth)
+    return StepResult(tokens)
+
+
 def simulate(streams, stands, drafter=None, target="qwen3-8b", steps=400, prompt=128):
     """Each step's drafting, once all decode, and the tokens a second by the scheduler's own estimate.
 
     `stands` says by the step and the row how many drafts would stand.
     """
-    pace = Pace(H100, cost_of(target), cost_of(drafter) if drafter else None)
-    capacity, traits = Capacity(8192, 40000, 64, 1024, 8192, 20, 4), DrafterTraits(8192, bool(drafter), pace, (4, 3))
-    scheduler = Scheduler(capacity, SchedulerSettings(enable_prefix_caching=False), drafter=traits)
+    scheduler, pace = make_scheduler(drafter, target)
     sequences = [scheduler.add(make_request([1] * prompt, 4000)) for _ in range(streams)]
     draftings, seconds, count = [], 0.0, 0
     while len(draftings) < steps:
         is_decoding = all(sequence.output for sequence in sequences)
         drafting, members = (plan := scheduler.plan()).drafting, scheduler.last_members
-        tokens = [(1,) * (member.num_planned >= member.num_tokens) for member in members]
-        for index, row in enumerate(plan.rows[: drafting.members]):
-            tokens[index] *= 1 + min(stands(len(draftings), row), drafting.depth)
+        result = result_of(scheduler, plan, partial(stands, len(draftings)))
         if is_decoding:
             context, lag = sum(each.num_computed for each in members), sum(each.count for each in drafting.catch_ups)
             seconds += pace(StepShape(streams, context, 0, drafting.members, drafting.depth, lag))
-            count += sum(map(len, tokens))
+            count += sum(map(len, result.tokens))
             draftings.append(drafting)
-        scheduler.commit(StepResult(tokens))
+        scheduler.commit(result)
     return draftings, count / seconds
 
 
@@ -171,6 +187,28 @@ def test_little_is_lost_when_no_draft_stands(streams, prompt, drafter, monkeypat
 def test_drafting_resumes_when_drafts_become_good(drafter):
     draftings, _ = simulate(1, lambda step, row: 4 * (step >= 200), drafter)
     assert usual_depth(draftings[100:200]) == 0 and usual_depth(draftings[260:300]) == 4
+
+
+def test_a_probe_catches_up_on_a_long_prompt_without_pausing():
+    scheduler = make_scheduler("qwen3-0.6b")[0]
+    steps = []
+    for prompt, stands in [(128, 0), (8000, 4), (8000, 4), (8000, 4)]:
+        scheduler.add(make_request([1] * prompt, 180))
+        steps.append(0)
+        while plan := scheduler.plan():
+            scheduler.commit(result_of(scheduler, plan, lambda row, stands=stands: stands))
+            steps[-1] += 1
+    assert steps[-1] < steps[0] / 3
+
+
+def test_a_request_that_waits_for_blocks_does_not_shorten_the_drafts_of_others():
+    scheduler, depths = make_scheduler(None, blocks=200)[0], []
+    for _ in range(2):
+        scheduler.add(make_request([1] * 7000, 200))
+    while not depths or scheduler.num_waiting:
+        depths.append((plan := scheduler.plan()).drafting.depth)
+        scheduler.commit(result_of(scheduler, plan, lambda row: 4))
+    assert depths.count(4) > 30
 
 
 def test_only_sequences_whose_drafts_stand_go_on_drafting():

@@ -75,11 +75,10 @@ class DrafterLoader:
 
 class _Speculating(DrafterLoader):
     _cost: CostModel | None = None
-    _max_length: int | None = None
     _catches_up = False
 
     def __init__(self, speculation: SpeculativeConfig) -> None:
-        self._speculation = speculation
+        self._speculation, self._max_length = speculation, speculation.max_model_len
         self.depth = speculation.num_speculative_tokens or _USUAL_DEPTH
 
     def traits(self, runner: Runner, cost: CostModel, offloaded_bytes: int) -> DrafterTraits:
@@ -125,10 +124,10 @@ class _WithModel(_Speculating, ABC):
     @abstractmethod
     def _declare_model(self, target: Decoder, has_embedding: bool) -> None: ...
 
-    def _make_passes(self, step: Step, capacity: Capacity, tokens: int, lag: int, arena: Arena) -> None:
+    def _make_passes(self, step: Step, capacity: Capacity, tokens: int, shift: int, arena: Arena) -> None:
         length = min(capacity.max_model_len, self._source.max_length)
         own = replace(capacity, max_model_len=length, max_num_batched_tokens=tokens, max_depth=0)
-        self._passes = Passes(step, self._config, own, self._is_fp8, self._ids, lag, arena)
+        self._passes = Passes(step, self._config, own, self._is_fp8, self._ids, shift, arena)
 
 
 class _ForDraftModel(_WithModel):

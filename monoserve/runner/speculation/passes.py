@@ -18,14 +18,21 @@ from monoserve_kernels.state import Batch
 
 class Passes:
     def __init__(
-        self, step: Step, config: ModelConfig, capacity: Capacity, fp8: bool, ids: Tensor | None, lag: int, arena: Arena
+        self,
+        step: Step,
+        config: ModelConfig,
+        capacity: Capacity,
+        fp8: bool,
+        ids: Tensor | None,
+        shift: int,
+        arena: Arena,
     ) -> None:
         """`ids` has the target's token for each of the model's, unless they are the same.
 
-        The model sees a row's token i at position i - `lag`.
+        The model sees a row's token i at position i - `shift`.
         """
         state, rows, tokens = step.state, capacity.max_num_seqs, capacity.max_num_batched_tokens
-        self._step, self._config, self._host_ids, self._lag = step, config, ids, lag
+        self._step, self._config, self._host_ids, self._shift = step, config, ids, shift
         self._ints = arena.empty((11, -(-tokens // 4) * 4), torch.int32)
         self._lengths, self._sampled, self._wanted, adjusted, lengths, last, live, *by_token = self._ints
         self._ids = None if ids is None else arena.empty((len(ids),), torch.int64)
@@ -34,7 +41,7 @@ class Passes:
         self.batch = Batch._make([state.drafts.members, *by_member, *by_token, live[:1]])
         self._table = state.table._replace(num_computed=state.drafter_computed, adjusted=adjusted[:rows])
         known = state.table.tokens
-        shifted = known.as_strided(known.shape, known.stride(), int(known.storage_offset()) + lag)
+        shifted = known.as_strided(known.shape, known.stride(), int(known.storage_offset()) + shift)
         uses = buffers.Uses(step.dtype, fp8, adapter_rank=0, taps=())
         table = self._table._replace(tokens=shifted)
         self.context, self._logits, _ = buffers.allocate(config, capacity, uses, self.batch, table, arena)
@@ -52,7 +59,7 @@ class Passes:
 
     def aim(self, members: int, batch: Batch) -> None:
         state = self._step.state
-        aim_pass(self._lengths[:members], batch, state.drafts, state.table, self._table, self._lag)
+        aim_pass(self._lengths[:members], batch, state.drafts, state.table, self._table, self._shift)
 
     def gather(self, num_tokens: int, batch: Batch, attends: bool = True) -> Tensor:
         tokens, context = batch.tokens[:num_tokens], self.context
