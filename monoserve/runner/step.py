@@ -89,9 +89,7 @@ class Step:
         """The same kernels on the same buffers, in far fewer launches."""
         short = copy.copy(self)
         short._model = self._model.abridged()
-        short.context = replace(
-            self.context, taps={0: tap for tap in self.context.taps.values()}
-        )  # a layer that it has
+        short.context = replace(self.context, taps=dict(enumerate(self.context.taps.values())))  # at layers it has
         return short
 
     def forward(self, num_tokens: int, decoding: bool, adapted: bool = False) -> None:

@@ -67,6 +67,10 @@ def test_drafts_stop_at_the_draft_models_context_limit(tiny, tmp_path, monkeypat
     assert LIMIT - 3 <= max(positions) < LIMIT
 
 
+def test_lookups_stop_at_the_length_that_is_given(tiny):
+    go_past_the_drafters_limit(tiny, load(tiny, **drafting({"method": "ngram"}, depth=4, max_model_len=LIMIT)).engine)
+
+
 @pytest.mark.parametrize("layers", [1, 2])
 def test_drafts_stop_at_the_heads_context_limit(tiny, tmp_path, monkeypatch, layers):
     folder = make_head(tiny, tmp_path, layers={"max_position_embeddings": LIMIT, "num_hidden_layers": layers})

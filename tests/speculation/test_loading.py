@@ -30,7 +30,10 @@ def refusal(tiny, config, **settings):
         ({"method": "draft_model"}, "needs a model that drafts"),
         ({"method": "eagle3"}, "needs a model that drafts"),
         ({"num_speculative_tokens": 2}, "needs a model that drafts, or the method ngram"),
-        ({"method": "ngram", "model": "other"}, "ngram takes its drafts from the prompt, and no model"),
+        ({"method": "ngram", "model": "other"}, "ngram takes no model"),
+        ({"method": "ngram", "quantization": "fp8"}, "ngram takes no model, revision or quantization"),
+        ({"model": "other", "quantization": "awq"}, "quantization"),
+        ({"method": "ngram", "disable_by_batch_size": 8}, "follows the load by itself; drop disable_by_batch_size"),
         ({"method": "ngram", "num_speculative_tokens": 0}, "num_speculative_tokens"),
         ({"method": "ngram", "num_speculative_tokens": 33}, "num_speculative_tokens"),
         ({"method": "ngram", "prompt_lookup_min": 4, "prompt_lookup_max": 3}, "prompt_lookup_min is above"),
@@ -68,6 +71,18 @@ def test_a_head_drafts_as_deep_as_it_was_trained_to(tiny, tmp_path):
     engine = load(tiny, speculative_config={"model": str(tmp_path), "adaptive": False}, **SMALL).engine
     run(engine, JOBS[:1])
     assert [count > 0 for count in engine.scheduler.speculation.tally.drafted] == [True] * 5
+
+
+def test_none_is_no_config(tiny):
+    assert load(tiny, speculative_config=None).engine.scheduler.speculation is None
+
+
+def test_a_head_that_is_named_as_the_model_drafts_for_the_one_that_it_names(tiny, head, tmp_path):
+    make_head(tiny, tmp_path, speculators_config={"verifier": {"name_or_path": str(tiny)}})
+    engine = load(tmp_path, speculative_config={"adaptive": False}, **SMALL).engine
+    assert_same(*run(engine, JOBS[:1])[0], *plain_outputs(tiny, JOBS[:1]))
+    assert counts(engine)[0] and f'model_name="{tmp_path}"' in engine.meter.metrics.exposition().decode()
+    assert "serve the model that it was trained for" in refusal(head, {})
 
 
 def test_a_model_for_another_method(tiny, head):

@@ -3,9 +3,10 @@
 import asyncio
 
 import pytest
+import torch
 
 from monoserve import LLM, SamplingParams
-from tests.checkpoints import random_tokens
+from tests.checkpoints import VOCAB, Reference, random_tokens
 from tests.engines import generate, load, run
 from tests.quantized import read_all
 from tests.speculation.steps import (
@@ -17,6 +18,7 @@ from tests.speculation.steps import (
     counts,
     drafting,
     plain_outputs,
+    record_runs,
 )
 from tests.test_engine import assert_same
 
@@ -105,6 +107,21 @@ def test_a_sleep_in_mid_generation_changes_neither_output_nor_agreement(tiny, dr
             assert await agreement("after") == [drafted, accepted]
 
     asyncio.run(main())
+
+
+@pytest.mark.parametrize("loop", ["overlap", "sync"])
+def test_nan_fails_a_request_only_where_it_would_without_drafts(tiny, editable, near_copy, reference, device, loop):
+    prompt = JOBS[1]["prompt"]
+    expected = reference.greedy(prompt, 30)
+    model, unmet = Reference(tiny).model, sorted(set(range(VOCAB)) - {*prompt, *expected})
+    model.get_input_embeddings().weight.data[unmet] = torch.nan
+    model.save_pretrained(editable, max_shard_size="150KB")
+    engine = load(editable, device=device, engine_loop=loop, **drafting({"model": str(near_copy)})).engine
+    runs, job = record_runs(engine), {"prompt": prompt, "max_tokens": 30}
+    [[spared, doomed]] = run(engine, [job, job | {"logit_bias": {unmet[0]: 100}}])
+    assert (spared.tokens, spared.finish_reason) == (expected, "length")
+    assert (doomed.tokens, doomed.finish_reason) == (unmet[:1], "error")
+    assert len({each.sequence for each in runs if not each.tokens}) == 2
 
 
 def test_after_a_weight_update_the_output_is_the_new_models(tiny, trained, drafter):

@@ -24,7 +24,7 @@ class Rates(NamedTuple):
     @classmethod
     def of(cls, device: torch.device) -> "Rates":
         if device.type == "cpu":
-            return cls(80e9, 15e9, 400e-6, 1.3)
+            return cls(55e9, 15e9, 400e-6, 1.9)  # as on two cores
         flops, bandwidth = peak_rates(device)
         return cls(0.75 * (flops or 200 * bandwidth), 0.93 * bandwidth, 9e-6, 1.1)
 
