@@ -1,4 +1,4 @@
-"""Measures how many drafts stand, and what that gains, with real models. Prints lines of JSON.
+"""Measures how many drafts stand, and the speed, with real models. Prints lines of JSON.
 
 python -m bench.acceptance HuggingFaceTB/SmolLM2-360M-Instruct results \\
   '{"method": "ngram"}' '{"model": "HuggingFaceTB/SmolLM2-135M-Instruct"}'
@@ -84,7 +84,7 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("results", type=Path, help="a folder for the servers' log")
     parser.add_argument("configs", nargs="+", type=json.loads, help="each runs at its full depth, and then adaptively")
-    parser.add_argument("--max-tokens", type=positive, default=96)
+    parser.add_argument("--max-tokens", type=positive, default=64)
     parser.add_argument("--temperature", type=float, default=0)
     args, plain = parser.parse_args(), dict[str, list[str]]()
     args.results.mkdir(parents=True, exist_ok=True)

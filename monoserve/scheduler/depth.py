@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from monoserve.scheduler.acceptance import Acceptance
-from monoserve.scheduler.sequence import Sequence
+from monoserve.scheduler.sequence import DraftRecord, Sequence
 
 _LEAST_RATE = 0.1  # under this, a sequence does not draft even where others do
 _LEAST_GAIN = 1.03  # the estimates are rough
@@ -48,7 +48,7 @@ class AdaptiveDepth:
     ) -> None:
         self._acceptance, self._seconds, self._lag_of = acceptance, seconds, lag_of
         self._next_choice = self._next_probe = 0  # steps
-        self._probed: tuple[Sequence, int] | None = None  # and since when
+        self._probed: tuple[DraftRecord, int] | None = None  # and since when
 
     @property
     def is_resting(self) -> bool:
@@ -85,25 +85,27 @@ class AdaptiveDepth:
         lag = 0 if self._probed else self._begin_probe(offer, plain_s)
         if not self._probed:
             return [], 0
-        sequence, since = self._probed
-        if sequence.drafts.fell_in >= since or all(sequence is not each for each, _ in offer.able):
+        record, since = self._probed
+        chosen = [sequence for sequence, _ in offer.able if sequence.drafts is record]
+        if not chosen or record.fell_in >= since:
             self._probed = None
-        if not self._probed or sequence.drafts.in_flight:
+        if not self._probed or record.in_flight:
             return [], 0
         dearer = self._seconds(offer.shape._replace(members=1, depth=1, lag=lag)) / plain_s - 1
         self._next_probe += round(dearer / _PROBE_SHARE)
-        return [sequence], 1
+        return chosen, 1
 
     def _begin_probe(self, offer: Offer, plain_s: float) -> int:
         """If one is due. Returns the tokens that it must catch up on, which can take several steps."""
-        step, members = self._acceptance.step, min(len(offer.able), offer.room)
-        if step < self._next_probe:
+        if (step := self._acceptance.step) < self._next_probe:
             return 0
         self._next_probe = step + _LEAST_PAUSE
-        if self._gain(offer.shape._replace(members=members, depth=1), members * _PROBE_RATE, plain_s) < _LEAST_GAIN:
+        depths = range(1, offer.max_depth + 1)
+        shapes = [offer.shape._replace(members=min(len(offer.able), offer.room // n), depth=n) for n in depths]
+        if all(self._gain(s, s.members * _expected(_PROBE_RATE, s.depth), plain_s) < _LEAST_GAIN for s in shapes):
             return 0
         sequence, _ = min(offer.able, key=lambda each: each[0].drafts.judged_in)
-        self._probed = sequence, step
+        self._probed = sequence.drafts, step
         return self._lag_of(sequence)
 
 
