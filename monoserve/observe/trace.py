@@ -57,7 +57,8 @@ class Trace:
     def summary(self) -> dict[str, Any]:
         """Of the time from the first step's launch to the last one's commit."""
         launches = [event for event in self._labels if event.name == "launch"]
-        if not launches:
+        steps = sum(event.name.startswith("step ") for event in self._labels)  # one with a grammar has two launches
+        if not steps:
             return {"steps": 0, "seconds": 0, "gpu_idle_share": None, "host_ms_per_step": None, "top_kernels": []}
         start = min(event.ts for event in launches)
         span = max(event.end for event in self._labels if event.name in ("launch", "commit")) - start
@@ -76,11 +77,11 @@ class Trace:
         host = {stage: sum(event.dur for event in self._labels if event.name == stage) for stage in STAGES}
         host["total"] = sum(host.values())
         return {
-            "steps": len(launches),
+            "steps": steps,
             "seconds": round(span / 1e6, 4),
-            "gpu_ms_per_step": round(busy_us / len(launches) / 1e3, 3),
+            "gpu_ms_per_step": round(busy_us / steps / 1e3, 3),
             "gpu_idle_share": round(max(1 - busy_us / span, 0), 4),
-            "host_ms_per_step": {stage: round(us / len(launches) / 1e3, 3) for stage, us in host.items()},
+            "host_ms_per_step": {stage: round(us / steps / 1e3, 3) for stage, us in host.items()},
             "copy_overlap_share": round(_share_within(copies, busy), 4),
             "top_kernels": _top(kernels, busy_us),
         }

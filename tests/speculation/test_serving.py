@@ -1,5 +1,8 @@
 """Stops and metrics, through a real server."""
 
+import gzip
+from pathlib import Path
+
 import pytest
 
 from tests.checkpoints import random_tokens
@@ -91,3 +94,14 @@ def test_a_lookup_that_finds_nothing_counts_as_no_draft(tiny):
         metrics = server.metrics()
     assert metrics["iteration_tokens_sum"] > 22  # the steps had room for drafts
     assert metrics["spec_decode_num_drafts_total"] == metrics["spec_decode_num_draft_tokens_total"] == 0
+
+
+def test_a_profile_counts_each_step_once_with_drafts_and_a_grammar(tiny, near_copy, tmp_path):
+    settings = drafting({"model": str(near_copy)}) | {"profiler_config": {"torch_profiler_dir": str(tmp_path)}}
+    with thread_server(tiny, **settings) as server:
+        server.post("/start_profile", {"max_iterations": 4})
+        server.post("/v1/completions", {"prompt": "a", "max_tokens": 40, "structured_outputs": {"regex": "[a-c]{99}"}})
+        server.post("/stop_profile")
+        [report] = server.call("/profile")[1]["traces"]
+    assert report["summary"]["steps"] == report["steps"] == 4
+    assert b"compute: draft" in gzip.decompress(Path(report["trace"]).read_bytes())

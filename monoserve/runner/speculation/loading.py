@@ -86,6 +86,7 @@ class _Speculating(DrafterLoader):
         pace = Pace(Rates.of(runner.device), cost, self._cost, offloaded_bytes) if self._speculation.adaptive else None
         usual = min(reach.work.narrow_tokens for reach in step.context.reaches.values())
         fast = (max(step.narrow_tokens - 1, 1), usual - 1) if runner.device.type == "cuda" else (self.depth, self.depth)
+        log.info("Drafting up to %d tokens a step, with %s", self.depth, self._speculation.model or "ngram")
         return DrafterTraits(length, self._catches_up, pace, fast)
 
 
