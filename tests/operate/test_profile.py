@@ -60,9 +60,8 @@ def test_the_summary_of_a_known_trace():
     def event(cat, name, tid, ts, dur):
         return {"cat": cat, "name": name, "pid": int(tid == 1), "tid": tid, "ts": ts * 1000, "dur": dur * 1000}
 
-    events = [
-        event("user_annotation", *rest) for rest in [("launch", 1, 0, 1), ("launch", 1, 1, 1), ("commit", 1, 18, 2)]
-    ]
+    labels = [("step 1", 0, 1), ("launch", 0, 1), ("step 2", 1, 1), ("launch", 1, 1), ("commit", 18, 2)]
+    events = [event("user_annotation", name, 1, start, length) for name, start, length in labels]
     events += [
         event("gpu_user_annotation", "compute: forward", 7, 1, 9),
         event("gpu_user_annotation", "copy: x", 8, 6, 1),
