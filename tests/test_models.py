@@ -99,7 +99,8 @@ def test_half_precision(tmp_path, device, dtype, architecture):
         with pytest.raises(StartupError, match="overflows --dtype float16"):
             load(folder, dtype=dtype)
         return
-    check_half_precision(folder, dtype, device, [random_tokens(length, length) for length in (3, 90, 400)])
+    lengths = (3, 90, 400, 20, 45, 150, 7, 250)  # enough that a close call between experts in one moves no quantile
+    check_half_precision(folder, dtype, device, [random_tokens(length, length) for length in lengths])
 
 
 @pytest.mark.gpu

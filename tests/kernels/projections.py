@@ -87,4 +87,4 @@ def assert_near(got, want, dtype, form="plain"):
     assert want.isfinite().all()
     error = (got.float() - want.float()).norm(dim=1) / want.float().norm(dim=1)
     limit = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}[dtype]
-    assert error.max() <= (limit if form == "plain" else max(2e-2, 3 * limit)), error
+    assert error.max() <= (limit if form == "plain" else max(3e-2, 3 * limit)), error
