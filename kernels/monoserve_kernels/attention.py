@@ -66,7 +66,7 @@ def _attend(
     ITEM: tl.constexpr,
     ROWS: tl.constexpr,
     WIDE: tl.constexpr,
-    FIRST: tl.constexpr,
+    FIRST: tl.constexpr,  # the wide launch, or a narrow one that has none before it
 ) -> None:
     # The narrow launch runs beside the wide one. It starts once that has waited, so its inputs are whole by then too.
     if WIDE:

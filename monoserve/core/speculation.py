@@ -1,6 +1,6 @@
 """Reads --speculative-config, and counts how drafts fare."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
@@ -43,8 +43,8 @@ class SpeculativeConfig(Struct, forbid_unknown_fields=True):
 class DraftTally:
     """A draft here is one sequence's tokens in one step, as in vLLM's metrics."""
 
-    drafted: list[int] = field(default_factory=list)  # tokens, by their position in a draft
-    accepted: list[int] = field(default_factory=list)
+    drafted: list[int]  # tokens, by their position in a draft
+    accepted: list[int]
 
     def add(self, depth: int, accepted: int) -> None:
         for position in range(depth):

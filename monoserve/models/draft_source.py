@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 import torch
@@ -15,7 +16,7 @@ from monoserve.core.speculation import SpeculativeConfig, merge_shorthands
 from monoserve.models.checkpoint import Checkpoint
 from monoserve.models.config import ModelConfig, parse_config
 from monoserve.models.eagle import EagleConfig, parse_eagle_config
-from monoserve.models.names import HEAD
+from monoserve.models.names import EMBEDDING, HEAD
 from monoserve.models.shards import Stored, index_shards
 
 log = logging.getLogger(__name__)
@@ -31,6 +32,16 @@ class DraftSource:
     eagle: EagleConfig | None
     max_length: int  # it computes no position from here on
 
+    @cached_property
+    def _first_index(self) -> dict[str, Stored]:
+        """For what decides a head's shapes. The weights are read by a fresh one, since the files may change."""
+        return index_shards(self.checkpoint.weight_files())
+
+    @property
+    def has_embedding(self) -> bool:
+        """Of a head."""
+        return EMBEDDING.removeprefix("model.") in self._first_index
+
     def index_weights(self) -> dict[str, Stored]:
         """Under a decoder's names. This fetches them."""
         shards = index_shards(self.checkpoint.weight_files())
@@ -45,7 +56,7 @@ class DraftSource:
             return None
         if not self.eagle or is_dummy:  # the vocabularies of two models differ only in their padding
             return torch.arange(min(size, target_size))
-        if not (stored := index_shards(self.checkpoint.weight_files()).get(_OFFSETS)):
+        if not (stored := self._first_index.get(_OFFSETS)):
             raise StartupError(f"the head in {self.checkpoint.folder} has a vocabulary of its own, and no {_OFFSETS}")
         with safe_open(stored.path, framework="pt") as file:
             offsets = file.get_tensor(_OFFSETS)

@@ -179,7 +179,7 @@ class Runner:
         def show_drafts() -> None:
             begin()
             count = plan.first_sampled(plan.drafting.members)
-            copy_across(slot.drafts[:count], step.gather(num_tokens)[:count])
+            copy_across(slot.drafts[:count], step.context.gather(num_tokens, attends=False)[:count])
 
         def forward() -> None:
             with label("compute: forward"):

@@ -4,22 +4,18 @@ import copy
 from dataclasses import replace
 
 import torch
-from torch import Tensor
 
 from monoserve.core.capacity import Capacity
 from monoserve.core.settings import AdapterSettings, LogprobsMode
 from monoserve.device.memory import Arena, host_empty
 from monoserve.models.adapters import AdapterLayout
 from monoserve.models.config import ModelConfig
-from monoserve.models.context import Context
 from monoserve.models.decoder import Decoder
 from monoserve.runner import buffers
 from monoserve.runner.state import SLICE, DeviceState
 from monoserve_kernels.adjust import adjust_logits
-from monoserve_kernels.attention_work import cut_attention_work
 from monoserve_kernels.checks import accept_drafts, list_checks
 from monoserve_kernels.copy_rows import copy_rows
-from monoserve_kernels.gather import gather_inputs
 from monoserve_kernels.logprobs import top_logprobs
 from monoserve_kernels.mask import mask_logits
 from monoserve_kernels.process import process_scores
@@ -93,17 +89,13 @@ class Step:
         return short
 
     def forward(self, num_tokens: int, decoding: bool, adapted: bool = False) -> None:
-        self._forward(num_tokens, self.context, decoding, adapted)
+        self._model.forward(self.context.gather(num_tokens), self.context, decoding, adapted)
 
     def forward_narrow(self, num_tokens: int, adapted: bool = False) -> None:
         """For members of at most `narrow_tokens`."""
         reaches = {key: reach._replace(work=self._narrow_work[key]) for key, reach in self.context.reaches.items()}
-        self._forward(num_tokens, replace(self.context, reaches=reaches), False, adapted)
-
-    def gather(self, num_tokens: int) -> Tensor:
-        context = self.context
-        gather_inputs(tokens := context.batch.tokens[:num_tokens], context.batch, context.table, context.pool.shape[4])
-        return tokens
+        context = replace(self.context, reaches=reaches)
+        self._model.forward(context.gather(num_tokens), context, False, adapted)
 
     def sample(self, num_members: int, adapted: bool = False) -> None:
         for first in range(0, num_members, SLICE):
@@ -135,12 +127,6 @@ class Step:
         context = self.context
         for index, layer in enumerate(self.hidden_layers):
             copy_rows(self.hidden[:num_tokens, index], context.taps.get(layer, context.residual)[:num_tokens])
-
-    def _forward(self, num_tokens: int, context: Context, decoding: bool, adapted: bool) -> None:
-        tokens = self.gather(num_tokens)
-        for reach in context.reaches.values():
-            cut_attention_work(tokens, context.batch, reach.work)
-        self._model.forward(tokens, context, decoding, adapted)
 
     def _sample(self, batch: Batch, first: int, count: int, adapted: bool, advance: bool) -> None:
         table, sampled = self.state.table, self.sampled[first:]

@@ -16,7 +16,7 @@ from collections.abc import Iterable
 
 from monoserve.core.capacity import Capacity
 from monoserve.core.outputs import Delta, FinishReason, Logprobs
-from monoserve.core.plan import MAX_ARRIVING_TOKENS, Arrival, NewBlock, Plan, StepResult
+from monoserve.core.plan import MAX_ARRIVING_TOKENS, Arrival, Plan, StepResult
 from monoserve.core.request import Request
 from monoserve.core.settings import SchedulerSettings
 from monoserve.scheduler.adapter_slots import AdapterSlots
@@ -325,8 +325,7 @@ class Scheduler:
             self.preempt(self._running[-1])
             if sequence.state is not State.RUNNING:
                 return False
-        sketch.new_blocks.append(NewBlock(sequence.row, len(sequence.blocks), taken[0]))
-        sequence.blocks += taken
+        sketch.add_blocks(sequence, taken)
         return True
 
     def _admit_waiting(self, sketch: Sketch) -> None:

@@ -41,6 +41,10 @@ class Sketch:
             sequence.num_planned += 1
             sequence.steps_in_flight += 1
 
+    def add_blocks(self, sequence: Sequence, blocks: list[int]) -> None:
+        self.new_blocks += [NewBlock(sequence.row, *each) for each in enumerate(blocks, len(sequence.blocks))]
+        sequence.blocks += blocks
+
     def add_capture(self, ring: Ring) -> None:
         """Once all members are in. What lies between the tokens that are wanted comes up with them, in one copy."""
         wanted, end = [], 0  # each with its first and its end in the batch

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from monoserve.core.capacity import Capacity
-from monoserve.core.plan import Drafting, NewBlock
+from monoserve.core.plan import Drafting
 from monoserve.core.speculation import DraftTally
 from monoserve.scheduler.acceptance import Acceptance
 from monoserve.scheduler.blocks import BlockPool
@@ -89,6 +89,5 @@ class Speculation:
         if lacking > 0:
             if (taken := self._pool.take(lacking)) is None:
                 return False
-            sketch.new_blocks += [NewBlock(sequence.row, *each) for each in enumerate(taken, len(sequence.blocks))]
-            sequence.blocks += taken
+            sketch.add_blocks(sequence, taken)
         return True

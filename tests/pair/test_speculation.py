@@ -7,7 +7,8 @@ import pytest
 
 from tests.checkpoints import random_tokens
 from tests.pair.legs import Growth, ask, first_leg, tokens, wait_until_quiet
-from tests.speculation.drafts import make_head, make_near_copy
+from tests.speculation.drafts import make_head
+from tests.speculation.steps import make_drafter
 
 PROMPT = random_tokens(70)
 LIKELY = {"logit_bias": {"5": 6, "6": 6}}  # so that any drafter is often right
@@ -16,9 +17,7 @@ DRAFTED, ACCEPTED = "spec_decode_num_draft_tokens_total", "spec_decode_num_accep
 
 @pytest.fixture(params=["ngram", "draft_model", "eagle3"])
 def drafting(request, tiny, tmp_path):
-    make = {"draft_model": make_near_copy, "eagle3": make_head}.get(request.param)
-    model = {"model": str(make(tiny, tmp_path / "drafter"))} if make else {}
-    return {"speculative_config": {"method": request.param, "adaptive": False} | model}
+    return {"speculative_config": make_drafter(request.param, tiny, tmp_path / "drafter") | {"adaptive": False}}
 
 
 @pytest.mark.parametrize("on_both", [False, True])

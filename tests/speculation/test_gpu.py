@@ -10,7 +10,8 @@ from bench.checkpoint import SHAPES, write_checkpoint, write_head_config
 from monoserve_kernels import launch as launching
 from tests.checkpoints import make_checkpoint, random_tokens
 from tests.engines import load, run
-from tests.speculation.drafts import make_head, make_near_copy, record_drafts
+from tests.speculation.drafts import make_head, record_drafts
+from tests.speculation.steps import make_drafter
 from tests.test_models import check_half_precision
 
 pytestmark = pytest.mark.gpu
@@ -22,17 +23,11 @@ JOBS = [
 ]
 
 
-def tiny_config(method, tiny, folder):
-    makers = {"draft_model": make_near_copy, "eagle3": make_head}
-    model = {"model": str(makers[method](tiny, folder))} if method in makers else {}
-    return {"method": method, "adaptive": False} | model
-
-
 @pytest.mark.parametrize("method", METHODS)
 def test_drafting_and_checking_are_graphs_that_neither_sync_nor_compile(tiny, tmp_path, monkeypatch, method):
     import triton
 
-    config, counts = tiny_config(method, tiny, tmp_path / "drafter"), collections.Counter()
+    config, counts = make_drafter(method, tiny, tmp_path / "drafter") | {"adaptive": False}, collections.Counter()
     on_cpu, engine = (
         load(tiny, device=device, max_num_seqs=8, max_num_batched_tokens=100, speculative_config=config).engine
         for device in ("cpu", "cuda")

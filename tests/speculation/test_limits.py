@@ -13,16 +13,18 @@ LOOPS = ["sync", "overlap", "tests.loops:DeepLoop"]
 BIAS = {LETTERS[0]: 9.0, LETTERS[1]: 8.0}
 
 
-def record_positions(monkeypatch, module):
-    """Of the tokens that the module hands to its model."""
-    positions = set()
+def record_positions(monkeypatch, engine):
+    """Of the tokens that are handed to the target, and of those that are handed to the drafter."""
+    state, by_target, by_drafter = engine.runner.step.state, set(), set()
 
-    def gather_and_record(tokens, batch, *rest):
-        gather_inputs(tokens, batch, *rest)
-        positions.update(batch.positions[: int(batch.live)].tolist())
+    def gather_and_record(tokens, batch, table, block_size):
+        gather_inputs(tokens, batch, table, block_size)
+        if table.blocks is state.table.blocks:  # or it is another engine's
+            positions = by_target if table is state.table else by_drafter
+            positions.update(batch.positions[: int(batch.live)].tolist())
 
-    monkeypatch.setattr(f"{module}.gather_inputs", gather_and_record)
-    return positions
+    monkeypatch.setattr("monoserve.models.context.gather_inputs", gather_and_record)
+    return by_target, by_drafter
 
 
 def jobs_of(lengths, **more):
@@ -36,8 +38,7 @@ def test_drafts_shrink_at_the_targets_context_limit(tiny, drafter, monkeypatch, 
     jobs = jobs_of([20, 23, LIMIT - 4, LIMIT - 3, LIMIT - 2, LIMIT - 1], max_tokens=None)
     expected = plain_outputs(tiny, jobs, max_model_len=LIMIT)
     engine = load(tiny, max_model_len=LIMIT, engine_loop=loop, **drafting(drafter, depth=4)).engine
-    runs, by_target = record_runs(engine), record_positions(monkeypatch, "monoserve.runner.step")
-    by_drafter = record_positions(monkeypatch, "monoserve.runner.speculation.passes")
+    runs, (by_target, by_drafter) = record_runs(engine), record_positions(monkeypatch, engine)
     for job, [output], plain in zip(jobs, run(engine, *([job] for job in jobs)), expected, strict=True):
         assert (output.tokens, output.finish_reason) == (plain.tokens, "length")
         assert len(job["prompt"] + output.tokens) == LIMIT
@@ -62,7 +63,7 @@ def test_drafts_stop_at_the_draft_models_context_limit(tiny, tmp_path, monkeypat
     if is_in_config:
         edit_json(folder / "config.json", max_position_embeddings=LIMIT)
     engine = load(tiny, engine_loop=loop, **drafting({"model": str(folder)}, depth=4, **limit)).engine
-    positions = record_positions(monkeypatch, "monoserve.runner.speculation.passes")
+    _, positions = record_positions(monkeypatch, engine)
     go_past_the_drafters_limit(tiny, engine)
     assert LIMIT - 3 <= max(positions) < LIMIT
 

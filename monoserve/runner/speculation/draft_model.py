@@ -46,10 +46,11 @@ class ModelDrafter(Drafter):
 
     def _forward(self, num_tokens: int, batch: Batch, decoding: bool) -> None:
         self.passes.aim(min(num_tokens, self._most_members), batch)
-        tokens = self.passes.gather(num_tokens, batch)
+        context = replace(self.passes.context, batch=batch)
+        tokens = context.gather(num_tokens)
         if self._lacks_tokens:
             tokens.clamp_(max=len(self._model.embedding) - 1)
-        self._model.forward(tokens, replace(self.passes.context, batch=batch), decoding, adapted=False)
+        self._model.forward(tokens, context, decoding, adapted=False)
 
     def _run_finish(self, members: int) -> None:
         passes, batch = self.passes, self.passes.batch

@@ -56,7 +56,7 @@ class EagleDrafter(Drafter):
         states = [target.taps.get(layer, target.residual)[:num_tokens] for layer in self._head.config.target_layers]
         blended = self._head.blend(states, self._wide, context)
         carry_over(blended, target.batch, target.table, context.table.num_computed, self._carried)
-        tokens = passes.gather(num_tokens, batch, attends=self.num_layers > 1)
+        tokens = context.gather(num_tokens, attends=self.num_layers > 1)
         if self._max_length:
             beyond = batch.positions[:num_tokens] >= self._max_length
             batch.slots[:num_tokens].masked_fill_(beyond, -1)
@@ -66,7 +66,7 @@ class EagleDrafter(Drafter):
         passes = self.passes
         self._view_pool()
         passes.aim(members, passes.batch)
-        tokens = passes.gather(members, passes.batch)
+        tokens = passes.context.gather(members)
         passes.draw(self._head.logits(tokens, self._wide, passes.context, into=passes.logits))
 
     def _view_pool(self) -> None:

@@ -21,7 +21,6 @@ from monoserve.models.decoder import Decoder
 from monoserve.models.draft_source import DraftSource, find_draft_source
 from monoserve.models.eagle import EagleHead
 from monoserve.models.matching import match_stored
-from monoserve.models.names import EMBEDDING
 from monoserve.models.quantization import choose_quantization
 from monoserve.models.shards import read_into
 from monoserve.models.weights import Weights
@@ -107,7 +106,7 @@ class _WithModel(_Speculating, ABC):
         self._ids = self._source.read_ids(len(target.embedding), is_dummy)
         quantization = choose_quantization(config.quantization, self._speculation.quantization)
         self._weights = Weights(config, arena, Offload(arena.device, 0), dtype, quantization)
-        self._declare_model(target, has_embedding=not is_dummy and EMBEDDING in self._source.index_weights())
+        self._declare_model(target, is_dummy)
         self._is_fp8 = any(weight.scales is not None for weight in self._weights.by_name.values())
         self._cost = CostModel(config, dtype.itemsize, 1 if self._is_fp8 else dtype.itemsize)
         self._is_dummy = is_dummy
@@ -123,7 +122,7 @@ class _WithModel(_Speculating, ABC):
         read_into([(stored, self._weights.by_name[name]) for name, stored in places.items()], stream)
 
     @abstractmethod
-    def _declare_model(self, target: Decoder, has_embedding: bool) -> None: ...
+    def _declare_model(self, target: Decoder, is_dummy: bool) -> None: ...
 
     def _make_passes(self, step: Step, capacity: Capacity, tokens: int, shift: int, arena: Arena) -> None:
         length = min(capacity.max_model_len, self._source.max_length)
@@ -147,7 +146,7 @@ class _ForDraftModel(_WithModel):
     def take_pool(self, budget: Budget, num_blocks: int) -> None:
         self._passes.context.pool = budget.new_arena().empty((num_blocks, *self._block.shape), self._block.dtype)
 
-    def _declare_model(self, target: Decoder, has_embedding: bool) -> None:
+    def _declare_model(self, target: Decoder, is_dummy: bool) -> None:
         self._model = Decoder(self._config, self._weights)
 
 
@@ -173,7 +172,8 @@ class _ForEagle(_WithModel):
         self._passes.context.first_layer = self._first_layer
         return EagleDrafter(step, self._head, self._passes, capacity, self._source.max_length, arena)
 
-    def _declare_model(self, target: Decoder, has_embedding: bool) -> None:
+    def _declare_model(self, target: Decoder, is_dummy: bool) -> None:
+        has_embedding = not is_dummy and self._source.has_embedding
         self._head = EagleHead(self._eagle, self._weights, target.embedding, has_embedding)
 
 

@@ -9,9 +9,7 @@ from monoserve.models.config import ModelConfig
 from monoserve.runner import buffers
 from monoserve.runner.step import Step
 from monoserve_kernels.adjust import adjust_logits
-from monoserve_kernels.attention_work import cut_attention_work
 from monoserve_kernels.drafting import aim_pass
-from monoserve_kernels.gather import gather_inputs
 from monoserve_kernels.sample import sample
 from monoserve_kernels.state import Batch
 
@@ -61,15 +59,8 @@ class Passes:
         state = self._step.state
         aim_pass(self._lengths[:members], batch, state.drafts, state.table, self._table, self._shift)
 
-    def gather(self, num_tokens: int, batch: Batch, attends: bool = True) -> Tensor:
-        tokens, context = batch.tokens[:num_tokens], self.context
-        gather_inputs(tokens, batch, context.table, context.pool.shape[4])
-        for reach in context.reaches.values() if attends else ():
-            cut_attention_work(tokens, batch, reach.work)
-        return tokens
-
     def draw(self, logits: Tensor) -> None:
-        """With the request's own settings and noise, so that a draft stands as often at any temperature as it can."""
+        """With the request's own settings and noise, so that drafts stand in sampled text too."""
         step = self._step
         if self._ids is not None:
             own, logits = logits[:, : len(self._ids)], step.logits[: len(logits)]
