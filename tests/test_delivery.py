@@ -3,12 +3,14 @@ import statistics
 import time
 
 import pytest
+from aiohttp import web
 
 from monoserve.core.outputs import Delta
 from monoserve.core.sampling import SamplingParams
 from monoserve.engine import delivery
 from monoserve.engine.delivery import Courier, Mailbox
 from tests.engines import load
+from tests.servers import thread_server
 
 
 def test_the_engine_gets_a_turn_before_all_readers_have_and_the_late_ones_get_both_steps():
@@ -132,3 +134,38 @@ def test_urgent_readers_keep_their_order_and_can_be_overdue(monkeypatch):
 
     asyncio.run(main())
     assert taken == list(range(20))
+
+
+def test_on_a_quiet_engine_only_the_first_token_goes_out_before_the_next_launch(tiny, monkeypatch):
+    monkeypatch.setattr(delivery, "_TURN_SECONDS", 1e9)
+    engine, events = load(tiny).engine, []
+    launch = engine.launch
+
+    def note_launch(plan):
+        events.append("launch")
+        return launch(plan)
+
+    async def main():
+        params = SamplingParams(max_tokens=6, ignore_eos=True)
+        async with engine.running():
+            with engine.generate(engine.admission.admit([[1]], params)) as stream:
+                async for _ in stream:
+                    events.append("read")
+
+    engine.launch = note_launch
+    asyncio.run(main())
+    assert events[:6] == ["launch", "launch", "read", "launch", "launch", "read"]
+
+
+def test_an_idle_engine_launches_before_a_streams_headers_are_written(tiny, monkeypatch):
+    prepare, steps = web.StreamResponse.prepare, []
+
+    async def note_steps(response, request):
+        steps.append(len(server.model.engine.scheduler.in_flight))
+        return await prepare(response, request)
+
+    with thread_server(tiny) as server:
+        server.post("/v1/completions", {"prompt": [1], "max_tokens": 1})
+        monkeypatch.setattr(web.StreamResponse, "prepare", note_steps)
+        server.post("/v1/completions", {"prompt": [1], "max_tokens": 1, "stream": True})
+    assert steps[0] == 1

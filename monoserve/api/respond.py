@@ -114,6 +114,8 @@ async def _stream(http: web.Request, job: Job, generation: Generation) -> web.St
     )
     if generation.is_fetching:  # so that a failure of that can still have a status
         await generation.mailbox.until_filled()
+    else:
+        await asyncio.sleep(0)  # an idle engine launches first, so that the headers are written while the device works
     with suppress(ConnectionError):
         await response.prepare(http)
         try:

@@ -63,6 +63,15 @@ class Courier:
         due = time.monotonic() - _OVERDUE_SECONDS
         return any(next(iter(queue.values())) < due for queue in (self._urgent, self._ordinary) if queue)
 
+    @property
+    def is_urgent_and_brief(self) -> bool:
+        """A reader is urgent, and one turn serves all who wait."""
+        return bool(self._urgent) and len(self._urgent) + len(self._ordinary) <= self._readers_per_turn
+
+    @property
+    def _readers_per_turn(self) -> int:
+        return max(1, int(_TURN_SECONDS / self._seconds_per_reader))
+
     def post(self, mailbox: Mailbox, urgent: bool) -> None:
         if mailbox not in self._urgent:
             if urgent:
@@ -75,7 +84,7 @@ class Courier:
     def _wake_some(self) -> None:
         # Callbacks run in the order they were scheduled, so these two bracket exactly the readers woken between them.
         loop, started = asyncio.get_running_loop(), []
-        count = min(len(self._urgent) + len(self._ordinary), max(1, int(_TURN_SECONDS / self._seconds_per_reader)))
+        count = min(len(self._urgent) + len(self._ordinary), self._readers_per_turn)
         labelled = label("deliver")
 
         def begin() -> None:

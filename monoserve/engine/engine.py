@@ -151,6 +151,7 @@ class Engine:
         self.profiler.step_landed()
         self.watchdog.feed()
         self._progressed.set()
+        await self._readers.give_way_if_urgent()
 
     def offer(self, generation: Generation, choices: list[Sequence], num_blocks: int) -> None:
         self.stir()

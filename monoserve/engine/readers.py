@@ -52,3 +52,9 @@ class Readers:
         # A busy event loop keeps the GIL from the thread that waits for the device, so look between the readers' turns.
         while self._courier.busy and (self._courier.overdue or not landed.done()):  # noqa: ASYNC110
             await asyncio.sleep(0)
+
+    async def give_way_if_urgent(self) -> None:
+        """On a quiet server, a first or last token need not wait for a launch: the device has a step to go on with."""
+        if self._courier.is_urgent_and_brief:
+            while self._courier.busy:  # noqa: ASYNC110
+                await asyncio.sleep(0)

@@ -37,6 +37,10 @@ class Staging:
             self._address_array[at : at + count] = np.arange(address, address + count)
             self._value_array[at : at + count] = values
 
+    def write_each(self, addresses: Sequence[int], values: Sequence[int]) -> None:
+        at = self._reserve(len(values))
+        self._address_array[at : self._count], self._value_array[at : self._count] = addresses, values
+
     def writes(self) -> tuple[Tensor, Tensor]:
         return self._addresses[: self._count], self._values[: self._count]
 

@@ -2,9 +2,9 @@
 
 import itertools
 import math
+import struct
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -47,6 +47,7 @@ class DeviceState:
         self.buffer = arena.empty((starts[-1],), torch.int32)
         self._starts = dict(zip(shapes, starts, strict=False))
         self._widths = {name: math.prod(shape[1:]) for name, shape in shapes.items()}
+        self._columns = {name: self._starts[f"table.{name}"] for name in RequestTable._fields}
 
         def view(name: str) -> Tensor:
             part = self.buffer.narrow(0, self._starts[name], math.prod(shapes[name])).view(shapes[name])
@@ -141,16 +142,22 @@ class DeviceState:
             "min_tokens": params.min_tokens,
             "num_stops": len(stops),
         }
-        for name, value in scalars.items():
-            bits = np.float32(value).view(np.int32) if name in FLOAT_FIELDS else value
-            staging.write_one(self._at(f"table.{name}", row), int(bits))
+        staging.write_each(
+            [self._columns[name] + row for name in scalars],
+            [_bits(value) if name in FLOAT_FIELDS else int(value) for name, value in scalars.items()],
+        )
         staging.write(self._at("table.tokens", row), request.prompt)
         staging.write(self._at("table.tokens", row) + len(request.prompt), arrival.output)
         staging.write(self._at("table.blocks", row), arrival.blocks)
-        staging.write(self._at("table.stop_tokens", row), stops)
-        staging.write(self._at("table.bias_tokens", row), list(params.logit_bias))
-        biases = np.array(list(params.logit_bias.values()), np.float32)
-        staging.write(self._at("table.bias_values", row), biases.view(np.int32).tolist())
+        if is_penalized:
+            staging.write(self._at("table.stop_tokens", row), stops)
+            staging.write(self._at("table.bias_tokens", row), list(params.logit_bias))
+            staging.write(self._at("table.bias_values", row), list(map(_bits, params.logit_bias.values())))
 
     def _at(self, name: str, row: int = 0) -> int:
         return self._starts[name] + row * self._widths[name]
+
+
+def _bits(value: float) -> int:
+    """Of the nearest float32, as an int32."""
+    return int.from_bytes(struct.pack("<f", value), "little", signed=True)
