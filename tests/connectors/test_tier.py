@@ -172,6 +172,8 @@ def held_recall(tiered):
     server.model.engine.runner.streams.transfer.run(gate.wait)
     connection = send_only(server, ask(prompt))
     wait_for_metric(server, "num_requests_kv_fetch_by_stage in_progress", 1)
+    # The gauge rises a turn of the event loop before the copies are queued, and tests queue work behind those.
+    wait_until(lambda: server.model.engine.tiers.below[0]._num_recalls)
     yield server, prompt, connection, gate
     gate.set()
 
