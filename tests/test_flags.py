@@ -21,7 +21,7 @@ add_flags(PARSER)
 PROMISED = """
 --config --model --tokenizer --revision --download-dir --hf-token
 --host --port --api-key --admin-key --open-control-routes --served-model-name --shutdown-timeout --max-num-queued-reqs
---client-timeout --allowed-origins --ssl-certfile --ssl-keyfile --responses-store-bytes
+--client-timeout --allowed-origins --ssl-certfile --ssl-keyfile --responses-store-bytes --request-memory-bytes
 --device --dtype --quantization -q --kv-cache-dtype --cpu-offload-gb --load-format --hf-overrides --seed --enforce-eager
 --logprobs-mode --enable-lora --max-loras --max-lora-rank --lora-modules --allow-runtime-lora-updating --max-cpu-loras
 --max-model-len --gpu-memory-utilization --kv-cache-memory-bytes --num-gpu-blocks-override --block-size --max-num-seqs
@@ -32,7 +32,7 @@ PROMISED = """
 --hidden-states-dir --hidden-states-layers --hidden-states-writers --kv-offload-gb --kv-offloading-size
 --kv-events-config --connector --profiler-config --disable-log-stats
 --chat-template --default-chat-template-kwargs --generation-config --override-generation-config --tool-call-parser
---reasoning-parser --structured-outputs-config --grammar-timeout
+--reasoning-parser --structured-outputs-config --grammar-timeout --parse-special-tokens
 VLLM_API_KEY MONOSERVE_ADMIN_KEY VLLM_SERVER_DEV_MODE VLLM_ALLOW_RUNTIME_LORA_UPDATING VLLM_NIXL_SIDE_CHANNEL_HOST
 """
 

@@ -76,6 +76,8 @@ class CompletionBody(GenerationBody, kw_only=True):
 class ContentPart(Struct):
     type: str
     text: str | None = None
+    refusal: str | None = None
+    thinking: str | list["ContentPart"] | None = None
 
 
 class FunctionCall(Struct):
@@ -122,6 +124,7 @@ class Message(Struct, omit_defaults=True):
     function_call: dict[str, Any] | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
+    refusal: str | None = None
 
 
 class ChatBody(GenerationBody, kw_only=True):

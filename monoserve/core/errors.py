@@ -27,6 +27,10 @@ class Busy(Exception):
     """A request is refused for now, and may be sent again."""
 
 
+class Abandoned(Exception):
+    """Work on a thread has stopped, because its client has left."""
+
+
 class GenerationFailed(Exception):
     """An admitted request could not be finished. Others go on."""
 

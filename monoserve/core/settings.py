@@ -54,7 +54,9 @@ class ModelSettings:
         default="auto", metadata=about("dummy makes random weights")
     )
     hf_overrides: JsonObject = field(default_factory=dict, metadata=about("values that replace those of config.json"))
-    seed: int = field(default=0, metadata=about("for requests that bring no seed, and for dummy weights"))
+    seed: int | None = field(
+        default=None, metadata=about("for requests that bring no seed (default: entropy), and for dummy weights")
+    )
     enforce_eager: bool = field(default=False, metadata=about("launch kernels one by one, without CUDA graphs"))
     logprobs_mode: LogprobsMode = field(
         default="raw_logprobs",
@@ -240,6 +242,10 @@ class TextSettings:
     override_generation_config: JsonObject = field(
         default_factory=dict, metadata=about("values that replace those sampling defaults")
     )
+    parse_special_tokens: bool = field(
+        default=False,
+        metadata=about("read special tokens in user and tool messages and in tool definitions, as transformers does"),
+    )
     tool_call_parser: str = field(
         default="auto",
         metadata=about("auto (from the chat template), hermes, qwen3_coder, llama3_json or mistral"),
@@ -280,6 +286,10 @@ class ServerSettings:
     )
     max_num_queued_reqs: Count = field(
         default=16384, metadata=about("choices that may wait or run at once; further requests get 503")
+    )
+    request_memory_bytes: Annotated[int, Meta(ge=2**20)] = field(
+        default=2 * 2**30,
+        metadata=about("host memory for all that open requests hold, such as 8G; further ones get 503"),
     )
     client_timeout: Seconds = field(
         default=120, metadata=about("seconds that a client may send or read nothing before it is disconnected")

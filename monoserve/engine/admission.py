@@ -18,11 +18,11 @@ _SLICE = 2**14  # tokens checked at a time, since that holds the GIL
 class Admission:
     """Touches no engine state, so any thread may use it."""
 
-    def __init__(self, capacity: Capacity, vocab_size: int, eos_tokens: Collection[int], seed: int) -> None:
+    def __init__(self, capacity: Capacity, vocab_size: int, eos_tokens: Collection[int], seed: int | None) -> None:
         self._capacity = capacity
         self._vocab_size = vocab_size
         self.eos_tokens = frozenset(eos_tokens)
-        self._seeds = random.Random(seed)
+        self._seeds = random.Random(seed)  # None takes its state from the system's entropy
         if len(self.eos_tokens) > MAX_STOP_TOKENS:
             raise StartupError(
                 f"the model names {len(self.eos_tokens)} EOS tokens; at most {MAX_STOP_TOKENS} can be used"

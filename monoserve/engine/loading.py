@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import reduce
 
 from monoserve.connectors.loading import load_connectors
+from monoserve.core.memory_budget import MemoryBudget
 from monoserve.core.needs import Needs
 from monoserve.core.settings import Settings
 from monoserve.core.speculation import read_speculation
@@ -47,6 +48,7 @@ class LoadedModel:
     generation_config: GenerationConfig
     dialect: Dialect
     grammars: GrammarCompiler
+    budget: MemoryBudget
     compact_json: bool  # unless a request says otherwise
 
     @property
@@ -80,7 +82,8 @@ def load_model(settings: Settings, is_offline: bool = False) -> LoadedModel:
 
     # An LLM's caller may try again after a failure, and needs the ports and the memory back while it holds the error.
     with ExitStack() as undo:
-        grammars = GrammarCompiler(tokenizer, config.vocab_size, eos_tokens, settings.text.grammar_timeout)
+        budget = MemoryBudget() if is_offline else MemoryBudget(settings.server.request_memory_bytes)
+        grammars = GrammarCompiler(tokenizer, config.vocab_size, eos_tokens, settings.text.grammar_timeout, budget)
         undo.callback(grammars.close)
         memory = undo.enter_context(ExitStack())  # it outlasts the connectors, which may have registered it
         connectors = load_connectors(settings, config, on_gpu, is_offline, undo)
@@ -103,7 +106,7 @@ def load_model(settings: Settings, is_offline: bool = False) -> LoadedModel:
         undo.pop_all()
     control = Control(engine, residency)
     return LoadedModel(
-        config, engine, control, tokenizer, chat_template, generation_config, dialect, grammars, compact_json
+        config, engine, control, tokenizer, chat_template, generation_config, dialect, grammars, budget, compact_json
     )
 
 

@@ -84,7 +84,7 @@ def load_runner(
     drafter_loader.fill(stream)
     store = WeightStore(weights, stream, checkpoint, config, settings.hf_overrides, needs.checksum)
     if settings.load_format == "dummy":
-        store.randomize(settings.seed)
+        store.randomize(settings.seed or 0)
         runner.prepare(graphs=not settings.enforce_eager)
         return runner, residency, store
     loader = ThreadPoolExecutor(1, "loader")

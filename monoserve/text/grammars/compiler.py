@@ -11,6 +11,7 @@ import msgspec
 from llguidance import LLTokenizer, TokenizerWrapper
 
 from monoserve.core.errors import Busy, InvalidRequest
+from monoserve.core.memory_budget import MemoryBudget
 from monoserve.core.sampling import StructuredOutputsParams
 from monoserve.text.grammars.grammar import Grammar, reason_of
 from monoserve.text.grammars.sources import Source
@@ -70,7 +71,15 @@ class _Entry:
 
 
 class GrammarCompiler:
-    def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_tokens: Collection[int], timeout_s: float) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        vocab_size: int,
+        eos_tokens: Collection[int],
+        timeout_s: float,
+        budget: MemoryBudget | None = None,
+    ) -> None:
+        self._budget = budget or MemoryBudget()
         self._timeout_s = timeout_s
         self._vocab_size = vocab_size
         special = sorted(token for token in tokenizer.special_tokens.union(eos_tokens) if token < vocab_size)

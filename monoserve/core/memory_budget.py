@@ -1,0 +1,81 @@
+"""One budget, in bytes, for the host memory that open requests hold. Any thread may use it."""
+
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from monoserve.core.errors import Abandoned, Busy, InvalidRequest
+
+
+class MemoryBudget:
+    def __init__(self, limit: int = sys.maxsize) -> None:
+        self.limit = limit
+        self.used = 0
+        # A cache that holds claims sets this. It drops one entry that no request uses, or returns False if it has none.
+        self.evict: Callable[[], bool] = lambda: False
+        self._lock = threading.RLock()  # a finaliser may give a claim back on a thread that holds the lock
+
+    def take(self, num_bytes: int) -> bool:
+        while True:
+            with self._lock:
+                if self.used + num_bytes <= self.limit:
+                    self.used += num_bytes
+                    return True
+            if not self.evict():
+                return False
+
+    def give(self, num_bytes: int) -> None:
+        with self._lock:
+            self.used -= num_bytes
+
+
+class Claim:
+    """The share of the budget that one request or one grammar holds. Grow it before allocating.
+
+    One thread at a time changes its size. Without a budget it has no limit.
+    """
+
+    def __init__(self, budget: MemoryBudget | None = None) -> None:
+        self.budget = budget or MemoryBudget()
+        self.size = 0
+        self.is_abandoned = False  # its client has left
+
+    def grow(self, num_bytes: int, field: str | None = None) -> None:
+        """Raises InvalidRequest, naming `field`, if the claim could never fit, and Busy if it does not fit now."""
+        self.check()
+        self.check_fits(num_bytes, field)
+        if not self.budget.take(num_bytes):
+            raise Busy(f"the server is busy: open requests fill {self._limit}; try again soon")
+        self.size += num_bytes
+
+    def shrink(self, num_bytes: int) -> None:
+        self.size -= num_bytes
+        self.budget.give(num_bytes)
+
+    def release(self) -> None:
+        self.shrink(self.size)
+
+    @contextmanager
+    def borrow(self, num_bytes: int, field: str | None = None) -> Iterator[None]:
+        """For the memory that some work needs only while it runs."""
+        self.grow(num_bytes, field)
+        try:
+            yield
+        finally:
+            self.shrink(num_bytes)
+
+    def check(self) -> None:
+        """Long work on a thread calls this between its pieces, so that it stops when the client leaves."""
+        if self.is_abandoned:
+            raise Abandoned
+
+    def check_fits(self, num_bytes: int, field: str | None = None) -> None:
+        """Refuses a claim that `num_bytes` more would make larger than the whole budget."""
+        if (total := self.size + num_bytes) > self.budget.limit:
+            cure = f"ask for less in `{field}`" if field else "send less"
+            raise InvalidRequest(f"this request needs {total / 2**20:,.0f} MiB, over {self._limit}; {cure}", field)
+
+    @property
+    def _limit(self) -> str:
+        return f"the memory budget of {self.budget.limit / 2**20:,.0f} MiB (--request-memory-bytes)"
