@@ -14,7 +14,8 @@ from aiohttp import web
 from monoserve.api.bodies import B, transfer_params
 from monoserve.api.encoding import Json, json_response
 from monoserve.api.errors import describe, is_disconnect
-from monoserve.api.job import Job, in_words
+from monoserve.api.grammars import compile_grammar
+from monoserve.api.job import Job
 from monoserve.api.service import SERVICE, Service
 from monoserve.core.errors import BAD_LOGITS, GenerationFailed
 from monoserve.core.outputs import Delta
@@ -40,7 +41,7 @@ async def respond(
                 http, kind, lambda body: make_job(service, body, http.headers).admit(), recalled_bytes
             )
             place.grow(len(job.requests))
-            await _compile_grammar(job)
+            await compile_grammar(job)
         except BaseException:
             if (connections := service.model.engine.connections).connectors and (params := transfer_params(data)):
                 connections.tell(lambda connector: connector.refused(params))
@@ -66,17 +67,6 @@ async def _run(http: web.Request, job: Job) -> web.StreamResponse:
             await response.write_eof()
             exchange.was_answered = True
         return response
-
-
-async def _compile_grammar(job: Job) -> None:
-    if not job.grammar:
-        return
-    if not (compiling := job.model.grammars.submit(job.grammar)).done():
-        compiled = asyncio.wrap_future(compiling)
-        compiled.add_done_callback(asyncio.Future.exception)  # or asyncio would log it, if this client has left
-        await asyncio.wait([compiled])  # which never cancels it
-    with in_words(job.own_words):
-        job.requests = job.model.engine.admission.constrain(job.requests, job.grammar.wait_for(compiling))
 
 
 async def _conclude(job: Job, generation: Generation) -> Json:
