@@ -15,8 +15,12 @@ from monoserve.core.errors import Busy
 
 
 def make_app(service: Service, access: Access) -> web.Application:
+    open_paths = {path for connector in service.model.engine.connections.connectors for path in connector.open_paths}
+    offered = _offered(service)
+    open_routes = [*OPEN_ROUTES, *(route for route in offered if route.path in open_paths)]
+    client_routes = [*CLIENT_ROUTES, *(route for route in offered if route.path not in open_paths)]
     # By handler and not by path, of which there are many spellings.
-    unguarded = {access.cors.preflight, *(route.handler for route in OPEN_ROUTES)}
+    unguarded = {access.cors.preflight, *(route.handler for route in open_routes)}
     controlling = {route.handler for route in CONTROL_ROUTES}
 
     @web.middleware
@@ -42,7 +46,7 @@ def make_app(service: Service, access: Access) -> web.Application:
     app = web.Application(middlewares=[guard], client_max_size=MAX_BODY_BYTES)
     app[SERVICE] = service
     app.on_response_prepare.append(add_headers)
-    app[ROUTES] = {"open": OPEN_ROUTES, "client": [*CLIENT_ROUTES, *_offered(service)], "control": CONTROL_ROUTES}
+    app[ROUTES] = {"open": open_routes, "client": client_routes, "control": CONTROL_ROUTES}
     app.add_routes(
         web.route(route.method, route.path, route.handler) for group in app[ROUTES].values() for route in group
     )

@@ -98,14 +98,16 @@ def _nixl(settings: Settings, transfer: TransferSettings, config: ModelConfig, o
     # Only now, since these bring aiohttp, which an LLM otherwise does without.
     from monoserve.connectors.nixl.agent import Agent
     from monoserve.connectors.nixl.consumer import Consumer
+    from monoserve.connectors.nixl.handshake import Credentials
     from monoserve.connectors.nixl.library import import_nixl
     from monoserve.connectors.nixl.producer import Producer
 
     model, connectors = Model(settings.source.model, config.vocab_size, arithmetic_of(config)), list[Connector]()
+    credentials = Credentials(settings.server)
     if transfer.kv_role in ("producer", "both"):
-        connectors.append(Producer(transfer, model, Agent()))
+        connectors.append(Producer(transfer, model, Agent(), credentials))
     if transfer.kv_role in ("consumer", "both"):
-        connectors.append(Consumer(transfer, model, Agent(), next(iter(settings.server.api_key), None)))
+        connectors.append(Consumer(transfer, model, Agent(), credentials))
     import_nixl(on_gpu, is_local(transfer, settings.server.host))
     return connectors
 

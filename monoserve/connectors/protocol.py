@@ -189,12 +189,13 @@ class Connector:
 
     needs = Needs()
     keys: frozenset[str] = frozenset()  # the keys of `kv_transfer_params` that ask something of it
+    open_paths: frozenset[str] = frozenset()  # those of `routes` whose handlers authenticate the caller themselves
 
     def attach(self, engine: EngineView) -> None:
         """Once, before the event loop runs. It may block, and may raise StartupError."""
 
     def routes(self) -> Mapping[str, "Handler"]:
-        """aiohttp handlers of GET routes, by path. They need the API key. An LLM serves no routes."""
+        """aiohttp handlers of GET routes, by path. All but `open_paths` need the API key. An LLM serves no routes."""
         return {}
 
     def running(self) -> AbstractAsyncContextManager[None]:

@@ -4,13 +4,12 @@ import asyncio
 import signal
 import threading
 import time
-from types import SimpleNamespace
 
 import pytest
 from aiohttp import web
 
 from monoserve.api.listener import bind, url_of
-from monoserve.connectors.nixl import messages, peers
+from monoserve.connectors.nixl import handshake, messages, peers
 from tests.checkpoints import make_checkpoint, random_tokens
 from tests.operate.traffic import in_background
 from tests.pair.legs import (
@@ -58,10 +57,13 @@ def test_a_mismatch_fails_the_request_and_names_both_values(pair, tiny, trained,
 
 
 def test_another_protocol_version_is_named(pair, monkeypatch):
-    monkeypatch.setattr(peers, "m", SimpleNamespace(**vars(messages) | {"PROTOCOL": 99}))
+    async def greet(socket):
+        await messages.send(socket, messages.Greeting(99))
+
+    monkeypatch.setattr(handshake.Credentials, "admit_consumer", lambda _, socket, kv_host: greet(socket))
     producer, consumer = pair()
     for body in (ask(PROMPT), first_leg(producer, ask(PROMPT))):
-        assert f"the protocol version is {messages.PROTOCOL} there and 99 here" in consumer.refusal(PATH, body)[1]
+        assert f"the protocol version is 99 there and {messages.PROTOCOL} here" in consumer.refusal(PATH, body)[1]
 
 
 def test_one_checkpoint_at_two_paths_is_one_model(pair, editable):

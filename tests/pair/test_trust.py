@@ -117,8 +117,8 @@ def test_all_spellings_of_a_host_share_one_link(pair, caplog):
     assert caplog.text.count("Linked to") == 1
 
 
-def test_peers_present_the_api_key(pair, start, caplog):
-    producer, consumer = pair({"api_key": ["old", "secret"]}, api_key="secret")
+def test_peers_need_the_same_api_key(pair, start, caplog):
+    producer, consumer = pair({"api_key": "secret"}, api_key="secret")
     tokens(consumer, ask(PROMPT), {"Authorization": "Bearer secret"})
     assert consumer.metrics()["external_prefix_cache_hits_total"] == 70
     stranger = start(prefill_peer=producer.url, remote_prefill_min_tokens=0)
@@ -135,7 +135,8 @@ def test_the_link_is_closed_to_web_pages_and_to_nonsense(start):
             with pytest.raises(aiohttp.WSServerHandshakeError, match="403"):
                 await session.ws_connect(producer.url + LINK_PATH, origin="http://page.invalid")
             async with session.ws_connect(producer.url + LINK_PATH) as socket:
-                await socket.receive_bytes()
+                await socket.receive_bytes()  # the challenge
+                await socket.receive_bytes()  # the hello
                 await socket.send_bytes(b"\x01")
                 assert (await socket.receive()).type is aiohttp.WSMsgType.CLOSE
 

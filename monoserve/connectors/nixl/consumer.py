@@ -11,6 +11,7 @@ from functools import partial
 
 from monoserve.connectors.nixl import messages as m
 from monoserve.connectors.nixl.agent import Agent
+from monoserve.connectors.nixl.handshake import Credentials
 from monoserve.connectors.nixl.identity import Mismatch, Model, PeerError, compare_traits, compare_weights
 from monoserve.connectors.nixl.link import Link
 from monoserve.connectors.nixl.params import FOR_CONSUMER, FOR_PRODUCER, Handover, read_handover
@@ -33,8 +34,8 @@ class Consumer(Connector):
     needs = Needs(checksum=True)
     keys = frozenset([FOR_CONSUMER])
 
-    def __init__(self, settings: TransferSettings, model: Model, agent: Agent, api_key: str | None) -> None:
-        self._settings, self._model, self._agent, self._api_key = settings, model, agent, api_key
+    def __init__(self, settings: TransferSettings, model: Model, agent: Agent, credentials: Credentials) -> None:
+        self._settings, self._model, self._agent, self._credentials = settings, model, agent, credentials
         self._allowlist = Allowlist(settings)
         self._notices = Notices()
         self._errands: set[asyncio.Task[None]] = set()
@@ -49,7 +50,7 @@ class Consumer(Connector):
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         make_reader = partial(Reader, self._engine, self._agent, timeout_s=self._settings.kv_peer_timeout)
-        self._peers = Peers(self._settings, self._api_key, make_reader, self._greet)
+        self._peers = Peers(self._settings, self._credentials, make_reader, self._greet)
         try:
             yield
         finally:

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import suppress
+from typing import TypeVar
 
 import msgspec
 from aiohttp import ClientWebSocketResponse, WSMsgType, web
@@ -11,15 +12,40 @@ from msgspec import Struct
 from monoserve.connectors.protocol import WeightsId
 from monoserve.core.sampling import SamplingParams
 
-PROTOCOL = 4  # raise it with any change here, or in what a block's bytes mean
+T = TypeVar("T")
+Socket = ClientWebSocketResponse | web.WebSocketResponse
+
+PROTOCOL = 5  # raise it with any change here, or in what a block's bytes mean
 LINK_PATH = "/kv/link"
 MAX_MESSAGE_BYTES = 2**25
+# A message goes in WebSocket frames of this size, and ends with a shorter one. Anyone may open the socket, and a limit
+# on frames that fitted whole prompts would let strangers fill the producer's memory before they had proved anything.
+PIECE_BYTES = 2**16
 
 
 class Greeting(Struct):
-    """The part of a `Hello` that no version may change."""
+    """The part of the producer's first message that no version may change."""
 
     protocol: int
+
+
+class Challenge(Greeting):
+    """The producer's first message. If it needs a proof, a `Proof` and a `Verdict` follow, as handshake.py tells."""
+
+    nonce: bytes
+    needs_proof: bool
+    has_tenants: bool
+
+
+class Proof(Struct):
+    nonce: bytes
+    addresses: list[str]  # the producer as the consumer reached it; empty for a --prefill-peer
+    macs: list[bytes]  # one for each of the consumer's keys
+
+
+class Verdict(Struct):
+    mac: bytes
+    refusal: str
 
 
 class Region(Struct):
@@ -34,8 +60,8 @@ class Region(Struct):
     exported: bytes  # a GPU's, for `map_exported`
 
 
-class Hello(Greeting):
-    """The producer's first message."""
+class Hello(Struct):
+    """The producer's first message to a consumer that it has admitted."""
 
     model: str
     traits: dict[str, str]
@@ -114,21 +140,44 @@ Ask = Prefill | Claim | Release | Ping
 Answer = Granted | Refused | Released | Pong | Withdraw
 
 
+async def send(socket: Socket, message: Struct) -> None:
+    data = msgspec.msgpack.encode(message)
+    for start in range(0, len(data) + 1, PIECE_BYTES):
+        await socket.send_bytes(data[start : start + PIECE_BYTES])
+
+
+async def receive(socket: Socket, kind: type[T], most_bytes: int = MAX_MESSAGE_BYTES) -> T:
+    """Raises ConnectionResetError if the connection ends first, and DecodeError if the message is of another kind."""
+    return msgspec.msgpack.decode(await _receive_bytes(socket, most_bytes), type=kind)
+
+
+async def _receive_bytes(socket: Socket, most_bytes: int) -> bytearray:
+    data = bytearray()
+    while (frame := await socket.receive()).type is WSMsgType.BINARY:
+        data += frame.data
+        if len(data) > most_bytes:
+            raise msgspec.DecodeError(f"a message is longer than {most_bytes:,} bytes")
+        if len(frame.data) != PIECE_BYTES:
+            return data
+    raise ConnectionResetError
+
+
 class Channel:
     """Sends in order and without waiting, so that a peer that does not read holds nobody up."""
 
-    def __init__(self, socket: ClientWebSocketResponse | web.WebSocketResponse) -> None:
+    def __init__(self, socket: Socket) -> None:
         self._socket = socket
-        self._outbox: asyncio.Queue[bytes] = asyncio.Queue()
+        self._outbox: asyncio.Queue[Struct] = asyncio.Queue()
         self._writer = asyncio.create_task(self._write())
 
     def send(self, message: Struct) -> None:
-        self._outbox.put_nowait(msgspec.msgpack.encode(message))
+        self._outbox.put_nowait(message)
 
-    async def frames(self) -> AsyncIterator[bytes]:
-        """Ends when the connection does."""
-        while (frame := await self._socket.receive()).type is WSMsgType.BINARY:
-            yield frame.data
+    async def frames(self) -> AsyncIterator[bytearray]:
+        """Yields whole messages, and ends when the connection does."""
+        with suppress(ConnectionResetError):
+            while True:
+                yield await _receive_bytes(self._socket, MAX_MESSAGE_BYTES)
 
     def stop(self) -> None:
         self._writer.cancel()
@@ -136,4 +185,4 @@ class Channel:
     async def _write(self) -> None:
         with suppress(OSError):  # the reader sees the end too
             while True:
-                await self._socket.send_bytes(await self._outbox.get())
+                await send(self._socket, await self._outbox.get())

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from contextlib import suppress
 
 import aiohttp
-import msgspec
 from yarl import URL
 
 from monoserve.connectors.nixl import messages as m
+from monoserve.connectors.nixl.handshake import Credentials
 from monoserve.connectors.nixl.identity import Mismatch, PeerError
 from monoserve.connectors.nixl.link import Link, hang_up
 from monoserve.connectors.nixl.reader import Reader
@@ -24,14 +24,14 @@ _POLL_S = 0.05  # and is waited for this long
 _PROMPT_S = 0.25  # a peer that takes longer to fail is not waited for again
 _MOST_URLS = 4096
 _REFUSALS = {
-    401: "it does not accept this server's first --api-key",
+    401: "it is no producer, or an older release; start this release there with --kv-role producer",
     404: "it is no producer; start it with --kv-role producer",
     503: "it is asleep or shutting down",
 }
 
 
 class Allowlist:
-    """A request names the host, and the API key goes there. No name from a request is ever looked up."""
+    """A request names the host that this server connects to. No name from a request is ever looked up."""
 
     def __init__(self, settings: TransferSettings) -> None:
         self._networks, self._names = split_peers(settings.kv_peers)
@@ -60,11 +60,12 @@ class Peers:
     def __init__(
         self,
         settings: TransferSettings,
-        api_key: str | None,
+        credentials: Credentials,
         make_reader: Callable[[str, m.Region], Reader],
         greet: Callable[[Link], None],
     ) -> None:
         self._settings, self._make_reader, self._greet = settings, make_reader, greet
+        self._credentials = credentials
         self._links: dict[str, Link] = {}  # by URL, of which a producer may have many
         self._attempts: dict[str, asyncio.Task[Link | PeerError]] = {}
         self._silent: set[str] = set()  # prefill peers that are being tried again and again, and not waited for
@@ -74,7 +75,6 @@ class Peers:
         no_redirects.on_request_redirect.append(_refuse_redirect)
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, use_dns_cache=False),  # a peer may restart at another address
-            headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
             trace_configs=[no_redirects],
         )
         for url in settings.prefill_peer:
@@ -166,10 +166,8 @@ class Peers:
         try:
             async with asyncio.timeout(timeout_s):
                 socket = await self._session.ws_connect(url + m.LINK_PATH, max_msg_size=m.MAX_MESSAGE_BYTES)
-                frame = await socket.receive_bytes()
-            if (protocol := msgspec.msgpack.decode(frame, type=m.Greeting).protocol) != m.PROTOCOL:
-                raise Mismatch(url, [("the protocol version", protocol, m.PROTOCOL)])
-            hello = msgspec.msgpack.decode(frame, type=m.Hello)
+                await self._credentials.greet_producer(socket, url, url in self._settings.prefill_peer)
+                hello = await m.receive(socket, m.Hello)
             for link in self._links.values():  # or a client could have a link opened for each spelling of a host
                 if link.hello.region.agent == hello.region.agent and not link.closed.done():
                     return link

@@ -12,7 +12,8 @@ from aiohttp.typedefs import Handler
 from monoserve.connectors.nixl import messages as m
 from monoserve.connectors.nixl.agent import Agent
 from monoserve.connectors.nixl.desk import Desk
-from monoserve.connectors.nixl.identity import Model
+from monoserve.connectors.nixl.handshake import Credentials
+from monoserve.connectors.nixl.identity import Model, PeerError
 from monoserve.connectors.nixl.leases import Leases, new_lease_id
 from monoserve.connectors.nixl.params import FOR_CONSUMER, FOR_PRODUCER, Handover
 from monoserve.connectors.notices import Notices
@@ -27,9 +28,10 @@ log = logging.getLogger(__name__)
 class Producer(Connector):
     needs = Needs(exportable_pool=True, checksum=True)
     keys = frozenset([FOR_PRODUCER])
+    open_paths = frozenset([m.LINK_PATH])
 
-    def __init__(self, settings: TransferSettings, model: Model, agent: Agent) -> None:
-        self._settings, self._model, self._agent = settings, model, agent
+    def __init__(self, settings: TransferSettings, model: Model, agent: Agent, credentials: Credentials) -> None:
+        self._settings, self._model, self._agent, self._credentials = settings, model, agent, credentials
         self._desks: dict[Desk, web.Request] = {}
         self._first_legs: set[asyncio.Future[None]] = set()  # each ends with its request
         self._notices = Notices()
@@ -130,17 +132,17 @@ class Producer(Connector):
     async def _serve_link(self, http: web.Request) -> web.StreamResponse:
         if "Origin" in http.headers:  # a browser lets any page open a WebSocket to any address
             raise web.HTTPForbidden(reason="a web page may not open a link")
-        socket = web.WebSocketResponse(compress=False, max_msg_size=m.MAX_MESSAGE_BYTES)
+        socket = web.WebSocketResponse(compress=False, max_msg_size=2 * m.PIECE_BYTES)
         if not socket.can_prepare(http):
             raise InvalidRequest("this route is a WebSocket, for another monoserve to open")
         if not (region := self._region):
             raise web.HTTPServiceUnavailable(reason="this server is asleep or shutting down")
         await socket.prepare(http)
-        if region is not self._region:
+        if not await self._admit(socket) or region is not self._region:
             return socket
         channel = m.Channel(socket)
         about = self._model.name, self._model.traits(self._engine.pool), self._engine.weights
-        channel.send(m.Hello(m.PROTOCOL, *about, self._settings.kv_lease_duration, region))
+        channel.send(m.Hello(*about, self._settings.kv_lease_duration, region))
         desk = Desk(self._engine, self._leases, channel)
         self._desks[desk] = http
         try:
@@ -150,6 +152,14 @@ class Producer(Connector):
         finally:
             del self._desks[desk]
         return socket
+
+    async def _admit(self, socket: web.WebSocketResponse) -> bool:
+        try:
+            async with asyncio.timeout(self._settings.kv_peer_timeout):
+                await self._credentials.admit_consumer(socket, self._settings.kv_host)
+        except (PeerError, OSError, msgspec.DecodeError):  # the consumer logs why; a stranger must not fill this log
+            return False
+        return True
 
     async def _withdraw(self) -> str:
         """Ends all links. Returns the addresses of the consumers that did not answer."""
