@@ -1,4 +1,8 @@
-"""One budget, in bytes, for the host memory that open requests hold. Any thread may use it."""
+"""One budget, in bytes, for the host memory that open requests hold. Any thread may use it.
+
+Not every claim may fill the whole budget. A quarter is kept from requests that have not started, so that a long queue
+does not fail those that are generating. An eighth is kept from large claims, so that they do not shut out small ones.
+"""
 
 import sys
 import threading
@@ -7,22 +11,26 @@ from contextlib import contextmanager
 
 from monoserve.core.errors import Abandoned, Busy, InvalidRequest
 
+_LARGE = 256  # a claim is large if the budget has room for fewer than this many of its size
+
 
 class MemoryBudget:
     def __init__(self, limit: int = sys.maxsize) -> None:
         self.limit = limit
         self.used = 0
+        self.num_refusals = 0
         # A cache that holds claims sets this. It drops one entry that no request uses, or returns False if it has none.
         self.evict: Callable[[], bool] = lambda: False
         self._lock = threading.RLock()  # a finaliser may give a claim back on a thread that holds the lock
 
-    def take(self, num_bytes: int) -> bool:
+    def take(self, num_bytes: int, ceiling: int) -> bool:
         while True:
             with self._lock:
-                if self.used + num_bytes <= self.limit:
+                if self.used + num_bytes <= ceiling:
                     self.used += num_bytes
                     return True
             if not self.evict():
+                self.num_refusals += 1
                 return False
 
     def give(self, num_bytes: int) -> None:
@@ -39,19 +47,26 @@ class Claim:
     def __init__(self, budget: MemoryBudget | None = None) -> None:
         self.budget = budget or MemoryBudget()
         self.size = 0
+        self.has_started = False  # its request is with the engine
         self.is_abandoned = False  # its client has left
 
     def grow(self, num_bytes: int, field: str | None = None) -> None:
         """Raises InvalidRequest, naming `field`, if the claim could never fit, and Busy if it does not fit now."""
         self.check()
         self.check_fits(num_bytes, field)
-        if not self.budget.take(num_bytes):
+        if not self.budget.take(num_bytes, self._ceiling(self.size + num_bytes)):
             raise Busy(f"the server is busy: open requests fill {self._limit}; try again soon")
         self.size += num_bytes
 
     def shrink(self, num_bytes: int) -> None:
         self.size -= num_bytes
         self.budget.give(num_bytes)
+
+    def resize(self, num_bytes: int, field: str | None = None) -> None:
+        if num_bytes > self.size:
+            self.grow(num_bytes - self.size, field)
+        else:
+            self.shrink(self.size - num_bytes)
 
     def release(self) -> None:
         self.shrink(self.size)
@@ -71,10 +86,17 @@ class Claim:
             raise Abandoned
 
     def check_fits(self, num_bytes: int, field: str | None = None) -> None:
-        """Refuses a claim that `num_bytes` more would make larger than the whole budget."""
-        if (total := self.size + num_bytes) > self.budget.limit:
+        """Refuses a claim that, with `num_bytes` more, would not fit even on an idle server."""
+        total = self.size + num_bytes
+        if total > (most := self._ceiling(total)):
+            needs = f"this request needs {total / 2**20:,.1f} MiB, and one may take {most / 2**20:,.1f}"
             cure = f"ask for less in `{field}`" if field else "send less"
-            raise InvalidRequest(f"this request needs {total / 2**20:,.0f} MiB, over {self._limit}; {cure}", field)
+            raise InvalidRequest(f"{needs} of {self._limit}; {cure}", field)
+
+    def _ceiling(self, size: int) -> int:
+        """How full the budget may be once this claim has that size."""
+        limit = self.budget.limit
+        return limit - (0 if self.has_started else limit // 4) - (limit // 8 if size > limit // _LARGE else 0)
 
     @property
     def _limit(self) -> str:
