@@ -10,6 +10,7 @@ from monoserve.api.bodies import decode_shallow
 from monoserve.api.wire import ChatBody, ContentPart, FunctionTool, Message, TokenizeBody, ToolCall
 from monoserve.core.errors import InvalidRequest
 from monoserve.engine.loading import LoadedModel
+from monoserve.text.encoder import UNLIMITED, Room
 from monoserve.text.replies.form import Thinking
 from monoserve.text.tool_prompt import describe_tools, spell_calls
 
@@ -22,7 +23,7 @@ class ChatPrompt(NamedTuple):
     thinking: Thinking
 
 
-def chat_prompt(model: LoadedModel, body: ChatBody | TokenizeBody) -> ChatPrompt:
+def chat_prompt(model: LoadedModel, body: ChatBody | TokenizeBody, room: Room = UNLIMITED) -> ChatPrompt:
     template, variables = model.chat_template, body.chat_template_kwargs
     if isinstance(body, ChatBody) and (effort := body.reasoning_effort):
         variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"} | variables
@@ -43,10 +44,10 @@ def chat_prompt(model: LoadedModel, body: ChatBody | TokenizeBody) -> ChatPrompt
         text, continued = _render_unfinished(model, messages, variables), messages[-1]["content"]
     else:
         text, continued = template.render(messages, body.add_generation_prompt is not False, variables), None
-    tokens = model.tokenizer.encode(text, bool(body.add_special_tokens))
+    tokens = model.tokenizer.encode(text, bool(body.add_special_tokens), room.widened(1))
     if body.add_special_tokens and tokens[:2] == [model.tokenizer.bos_token] * 2:  # the template wrote its own
         del tokens[0]
-    return ChatPrompt(tokens, model.dialect.thinking(text, continued))
+    return ChatPrompt(room.truncate(tokens), model.dialect.thinking(text, continued))
 
 
 def _render_unfinished(model: LoadedModel, messages: list[dict[str, Any]], variables: dict[str, Any]) -> str:

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import msgspec
@@ -10,12 +10,10 @@ import tokenizers
 
 from monoserve.core.errors import StartupError
 from monoserve.core.files import read_json, read_text
-from monoserve.text.encoder import Encoder
+from monoserve.text.encoder import UNLIMITED, Encoder, Room
+from monoserve.text.vocabulary import BYTE_OF, CHUNK, Vocabulary
 
-# Byte-level BPE spells a printable byte as itself, and the others as the characters from U+0100 on.
-_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
-_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE}
-_BYTE_OF |= {chr(256 + i): byte for i, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))}
+_NEIGHBOURS = 8  # tokens beyond those that are kept, which decide where the text of the outermost one ends
 
 
 class _Added(msgspec.Struct, omit_defaults=True):
@@ -47,7 +45,8 @@ class Tokenizer:
             key: text for key, text in named.items() if key.endswith("_token") and isinstance(text, str)
         }
         self._add_missing(config.get("added_tokens_decoder", {}), folder)
-        self._encoder = Encoder(self._tokenizer)
+        self._vocabulary = Vocabulary(self._tokenizer)
+        self._encoder = Encoder(self._tokenizer, self._vocabulary)
         self.bos_token = self._named_id("bos_token")
         self.eos_tokens = frozenset([] if (eos := self._named_id("eos_token")) is None else [eos])
         added = self._tokenizer.get_added_tokens_decoder()
@@ -56,18 +55,33 @@ class Tokenizer:
         self._anchor = self.encode("a", add_special_tokens=False)[-1:]
         self._anchor_length = len(self.decode(self._anchor))
         self._bytes: dict[int, bytes] = {}
+        # SentencePiece writes a space before a text's first word, and its decoder takes that away again.
+        self.adds_first_space = any(
+            self.token_bytes(token) == b" " + self.decode([token]).encode()
+            for token in self.encode("a a", add_special_tokens=False)
+        )
 
-    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        return self._encoder.tokens(text, add_special_tokens)
+    def encode(self, text: str, add_special_tokens: bool, room: Room = UNLIMITED) -> list[int]:
+        self.check_length([text], room)
+        return self._encoder.tokens(text, add_special_tokens, room)
 
-    def split(self, text: str, add_special_tokens: bool) -> list[str]:
+    def split(self, text: str, add_special_tokens: bool, room: Room = UNLIMITED) -> list[str]:
         """The text, cut into a piece for each of its tokens. A character belongs to the token that completes it."""
+        self.check_length([text], room)
+        spans = self._encoder.spans(text, add_special_tokens, room.widened(_NEIGHBOURS))
         pieces, cut = [], 0
-        for (_, end), (next_start, next_end) in itertools.pairwise(self._encoder.spans(text, add_special_tokens)):
+        for (_, end), (next_start, next_end) in itertools.pairwise(spans):
             start, cut = cut, max(cut, min(end, next_start) if next_end >= end else end)
             pieces.append(text[start:cut])
         pieces.append(text[cut:])
-        return pieces
+        return room.truncate(pieces)
+
+    def check_length(self, texts: Iterable[str], room: Room) -> None:
+        """Refuses a prompt that contains these texts if the long ones cannot fit, without tokenising them."""
+        if room.max_tokens is not None and not room.keep:
+            chunks = (count for text in texts if len(text) > CHUNK for count in self._vocabulary.min_tokens(text))
+            for count in itertools.accumulate(chunks):
+                room.check_length(count)
 
     def decode(self, tokens: Sequence[int]) -> str:
         """A whole text, with its special tokens."""
@@ -118,8 +132,8 @@ class Tokenizer:
             spelling = self.spelling(token)
             if fallback := re.fullmatch(r"<0x([0-9A-F]{2})>", spelling):
                 return bytes.fromhex(fallback[1])
-            if all(character in _BYTE_OF for character in spelling):
-                return bytes(_BYTE_OF[character] for character in spelling)
+            if all(character in BYTE_OF for character in spelling):
+                return bytes(BYTE_OF[character] for character in spelling)
         return text.encode()
 
     def _named_id(self, name: str) -> int | None:
