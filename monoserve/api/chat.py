@@ -49,6 +49,8 @@ class ChatJob(Job):
         tokens, thinking = chat_prompt(model, body)
         self._form = Form(tools, must_call, body.parallel_tool_calls and not names_a_tool(body), content, thinking)
         self._grammar_field = content_field if content and not must_call else "tools"
+        # A grammar has matched the first token's space, so the text would not fit it without that.
+        self.starts_text = not body.continue_final_message and not self._form.constrained
         self._is_text_only = not tools and thinking == "closed"
         if not self._is_text_only:
             special = map(model.tokenizer.special_token, model.dialect.markers)

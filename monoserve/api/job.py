@@ -52,6 +52,7 @@ class Job(ABC):
     default_max_tokens: ClassVar[int | None]
     own_words: Mapping[str, str] = {}  # fields that this route spells otherwise; set it before this __init__ runs
     markers: frozenset[int] = frozenset()  # special tokens that the text keeps
+    starts_text = False  # whether a reply is a text of its own, and not the rest of the prompt's
 
     def __init__(self, service: Service, body: GenerationBody, headers: Mapping[str, str], given: Json) -> None:
         """`given` has the sampling fields that this route spells in its own way."""
@@ -99,7 +100,9 @@ class Job(ABC):
             self.grammar = self.make_grammar()
         self.exchange = Exchange(body.kv_transfer_params, body.stream)
         engine.connections.check(self.exchange, len(self.requests) // self.params.n)
-        self.transcripts = [Transcript(self.model.tokenizer, request, self.markers) for request in self.requests]
+        self.transcripts = [
+            Transcript(self.model.tokenizer, request, self.markers, self.starts_text) for request in self.requests
+        ]
         return self
 
     def make_grammar(self) -> GrammarText | None:

@@ -28,8 +28,8 @@ class LogprobsWriter:
         for token in tokens:
             assert token.logprobs
             top = zip(token.logprobs.top_tokens, token.logprobs.top_logprobs, strict=True)
-            entry = self._chat_entry(token.id, token.logprobs.logprob)
-            content.append(entry | {"top_logprobs": [self._chat_entry(*alternative) for alternative in top]})
+            entry = self._chat_entry(token.id, token.logprobs.logprob, token.is_trimmed)
+            content.append(entry | {"top_logprobs": [self._chat_entry(*other, token.is_trimmed) for other in top]})
         return {"content": content}
 
     def for_prompt(self, prompt: Sequence[int], logprobs: Sequence[Logprobs], count: int) -> list[Any]:
@@ -60,8 +60,11 @@ class LogprobsWriter:
             return text
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in self._tokenizer.token_bytes(token))
 
-    def _chat_entry(self, token: int, logprob: float) -> dict[str, Any]:
-        return {"token": self._text(token), "logprob": logprob, "bytes": list(self._tokenizer.token_bytes(token))}
+    def _chat_entry(self, token: int, logprob: float, is_trimmed: bool) -> dict[str, Any]:
+        text, data = self._text(token), self._tokenizer.token_bytes(token)
+        if is_trimmed:
+            text, data = text.removeprefix(" "), data.removeprefix(b" ")
+        return {"token": text, "logprob": logprob, "bytes": list(data)}
 
     def _text(self, token: int) -> str:
         return (

@@ -48,7 +48,8 @@ class Job:
 
     async def _generate(self, model: LoadedModel) -> RequestOutput:
         tokenizer, params, tokens = model.tokenizer, self.requests[0].params, self.prompt.tokens
-        transcripts = [Transcript(tokenizer, request) for request in self.requests]
+        starts_text = self.prompt.starts_text and not params.structured_outputs  # a grammar has matched every space
+        transcripts = [Transcript(tokenizer, request, starts_text=starts_text) for request in self.requests]
         versions, failure, reply = [model.engine.store.version], None, dict[str, Any]()
         try:
             with model.engine.generate(self.requests, (self.id,), self.exchange) as generation:

@@ -25,6 +25,7 @@ class Tokenized(NamedTuple):
     text: str | None
     tokens: list[int]
     cache_salt: str = ""
+    starts_text: bool = False  # whether the reply is a text of its own, as a chat's is
 
 
 def tokenize_prompts(prompts: Prompt | Iterable[Prompt], tokenizer: Tokenizer) -> list[Tokenized]:
@@ -44,7 +45,9 @@ def tokenize_chats(chats: Chat | Sequence[Chat], model: LoadedModel, options: di
     for chat in [chats] if chats and isinstance(chats[0], Mapping) else chats:
         fields = {name: value for name, value in options.items() if value is not None} | {"messages": chat}
         tokens = chat_prompt(model, bodies.convert(fields, wire.ChatBody)).tokens
-        prompts.append(Tokenized(model.tokenizer.decode(tokens), tokens))
+        prompts.append(
+            Tokenized(model.tokenizer.decode(tokens), tokens, starts_text=not fields.get("continue_final_message"))
+        )
     return prompts
 
 

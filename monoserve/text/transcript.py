@@ -18,6 +18,7 @@ class Token(Struct, gc=False):
     text: str  # its share of the choice's text: less than it spells if a stop cut it, or a character is unfinished
     offset: int  # where that share begins
     logprobs: Logprobs | None
+    is_trimmed: bool = False  # it begins the text, which leaves out the space that it may begin with
 
 
 class Segment(Struct, frozen=True, gc=False):
@@ -29,18 +30,23 @@ class Segment(Struct, frozen=True, gc=False):
     is_first: bool
     finish_reason: FinishReason | None
     stop_reason: str | int | None  # the request's own stop string or token that ended it
+    is_trimmed: bool = False  # as in its first Token
 
     @property
     def tokens(self) -> list[Token]:
         """Made on demand, since most streams need the text alone."""
         offsets = itertools.accumulate(map(len, self.shares), initial=self.offset)
         logprobs: Iterable[Logprobs | None] = self.logprobs or itertools.repeat(None)
-        return list(map(Token, self.ids, self.shares, offsets, logprobs))
+        trimmed = itertools.chain([self.is_trimmed], itertools.repeat(False))
+        return list(map(Token, self.ids, self.shares, offsets, logprobs, trimmed))
 
 
 class Transcript:
-    def __init__(self, tokenizer: Tokenizer, request: Request, markers: frozenset[int] = frozenset()) -> None:
-        """`markers` are special tokens that stay in the text, for a parser."""
+    def __init__(
+        self, tokenizer: Tokenizer, request: Request, markers: frozenset[int] = frozenset(), starts_text: bool = False
+    ) -> None:
+        """`markers` are special tokens that stay in the text, for a parser. `starts_text` says that the reply is a text
+        of its own, as a chat's is, and not the rest of the prompt's."""
         params = request.params
         self.num_tokens = 0
         self.num_cached = 0
@@ -48,6 +54,7 @@ class Transcript:
         self.finish_reason: FinishReason | None = None
         self._params = params
         self._prompt_length = len(request.prompt)
+        self._is_trimmed = starts_text and tokenizer.adds_first_space  # until the first token is taken
         self._detokenizer = Detokenizer(tokenizer, params.skip_special_tokens, markers)
         self._scanner = StopScanner(params.stop, params.include_stop_str_in_output) if params.stop else None
         self._stop_reason: str | int | None = None
@@ -70,6 +77,8 @@ class Transcript:
         self.num_cached, self.finish_reason = delta.num_cached, delta.finish_reason
         self.prompt_logprobs = delta.prompt_logprobs or self.prompt_logprobs
         ids, logprobs, shares = delta.tokens, delta.logprobs, self._detokenize(delta)
+        if self._is_trimmed and shares and not self.num_tokens:
+            shares[0] = shares[0].removeprefix(" ")
         if self._scanner:
             count = self._scan(self._scanner, shares)
             ids, logprobs, shares = ids[:count], logprobs[:count], shares[:count]
@@ -97,7 +106,8 @@ class Transcript:
                 self._shares, self._logprobs = shares[count:], logprobs[count:]
                 del ids[count:], shares[count:], logprobs[count:]
         is_first, self._is_first = self._is_first, False
-        return Segment(text, ids, shares, offset, logprobs, is_first, self.finish_reason, self._stop_reason)
+        is_trimmed, self._is_trimmed = self._is_trimmed, self._is_trimmed and not ids
+        return Segment(text, ids, shares, offset, logprobs, is_first, self.finish_reason, self._stop_reason, is_trimmed)
 
     def _detokenize(self, delta: Delta) -> list[str]:
         add = self._detokenizer.add
