@@ -211,6 +211,14 @@ def test_a_stop_string(server):
 
 
 @pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(("repeats", "reason"), [(3, "stop"), (4, "length")])
+def test_a_request_with_a_stop_string_at_max_tokens_counts_as_its_reply_says(server, stream, repeats, reason):
+    reply = complete(server, max_tokens=3, logit_bias={0x12C: 100}, stop=" 12c" * repeats, stream=stream)
+    assert (reply[-1] if stream else reply)["choices"][0]["finish_reason"] == reason
+    expect(server, request_success_total=ended(**{reason: 1}), e2e_request_latency_seconds_count=1)
+
+
+@pytest.mark.parametrize("stream", [False, True])
 def test_a_disconnect_is_an_abort(server, stream):
     Ration(server, 3)
     with send(server, stream=stream):

@@ -4,7 +4,6 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterator
 from contextlib import asynccontextmanager, contextmanager, nullcontext, suppress
-from functools import partial
 from typing import TypeVar
 
 from monoserve.connectors.protocol import Connector, Exchange
@@ -101,7 +100,7 @@ class Engine:
         sequences = [self.scheduler.roster.add(request, seeking=is_attended) for request in requests]
         if self._holding:
             self.scheduler.roster.hold(sequences)
-        generation = Generation(sequences, names, partial(self._end, reason="stop"))
+        generation = Generation(sequences, names, self._end)
         self._readers.add(generation)
         self.meter.arrived(sequences)
         self._masking.arrived(sequences)

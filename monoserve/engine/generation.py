@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from monoserve.core.outputs import Delta
+from monoserve.core.outputs import Delta, FinishReason
 from monoserve.engine.delivery import Mailbox
 from monoserve.scheduler.sequence import Sequence
 from monoserve.text.transcript import Transcript
@@ -11,14 +11,16 @@ from monoserve.text.transcript import Transcript
 class Generation:
     """Yields lists of (index of the request, delta) until every request has finished or been stopped."""
 
-    def __init__(self, sequences: list[Sequence], names: tuple[str, ...], stop: Callable[[Sequence], None]) -> None:
+    def __init__(
+        self, sequences: list[Sequence], names: tuple[str, ...], end: Callable[[Sequence, FinishReason], None]
+    ) -> None:
         self.sequences = sequences
         self.names = names  # by which an operator may abort it; they need not be unique
         self.mailbox = Mailbox()
         self.weight_versions: list[str] = []  # behind the deltas yielded so far, oldest first
         self.is_fetching = False  # a connector may yet fail it, before its first token
         self._open = dict(enumerate(sequences))
-        self._stop = stop
+        self._end = end
 
     @property
     def has_begun(self) -> bool:
@@ -36,8 +38,9 @@ class Generation:
             if not transcript.finish_reason:
                 transcript.add(delta)
                 changed[index] = None
-                if transcript.finish_reason and (sequence := self._open.pop(index, None)):
-                    self._stop(sequence)
+                if transcript.finish_reason:
+                    self._open.pop(index, None)
+                    self._end(self.sequences[index], transcript.finish_reason)
         return list(changed)
 
     def __aiter__(self) -> "Generation":

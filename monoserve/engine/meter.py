@@ -30,6 +30,7 @@ class _Times:
     first_token: float = 0
     last_token: float = 0
     starts: int = 0
+    is_at_limit: bool = False  # it has all its tokens, but its reader has yet to look for stop strings in them
 
 
 class Meter:
@@ -75,7 +76,9 @@ class Meter:
                 metrics.token_gap.observe(now - since, run)
                 since, run = times.last_token, 1
             times.last_token = now
-            if delta.finish_reason:
+            if delta.finish_reason == "length" and sequence.request.params.stop:
+                times.is_at_limit = True
+            elif delta.finish_reason:
                 self.ended(sequence, delta.finish_reason)
         metrics.token_gap.observe(now - since, run)
         metrics.totals.generation_tokens += generated
@@ -85,8 +88,8 @@ class Meter:
         if not (times := self._open.pop(sequence, None)):
             return
         metrics, request, length = self.metrics, sequence.request, len(sequence.output)
-        metrics.finished[reason] += 1
-        metrics.request_time.observe(time.monotonic() - times.arrived)
+        metrics.finished["length" if times.is_at_limit and reason != "stop" else reason] += 1
+        metrics.request_time.observe((times.last_token if times.is_at_limit else time.monotonic()) - times.arrived)
         metrics.prompt_length.observe(len(request.prompt))
         metrics.output_length.observe(length)
         metrics.max_tokens.observe(request.max_tokens)
