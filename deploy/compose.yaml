@@ -1,5 +1,7 @@
 # A prefill and a decode server on two GPUs of one machine. Clients talk to port 8000.
-#   VLLM_API_KEY=$(openssl rand -hex 16) docker compose -f deploy/compose.yaml up --build
+#   export VLLM_API_KEY=$(openssl rand -hex 16)
+#   export MONOSERVE_ADMIN_KEY=$(openssl rand -hex 16)    # without it, control routes such as /sleep are closed
+#   docker compose -f deploy/compose.yaml up --build
 
 x-server: &server
   build: ..
@@ -21,12 +23,14 @@ services:
     environment:
       CUDA_VISIBLE_DEVICES: "0,1" # a server computes on the first
       VLLM_API_KEY: ${VLLM_API_KEY:?set VLLM_API_KEY}
+      MONOSERVE_ADMIN_KEY: ${MONOSERVE_ADMIN_KEY:-}
   decode:
     <<: *server
     command: ["${MODEL:-Qwen/Qwen3-8B}", --prefill-peer, "http://prefill:8100"]
     environment:
       CUDA_VISIBLE_DEVICES: "1,0"
       VLLM_API_KEY: ${VLLM_API_KEY:?set VLLM_API_KEY}
+      MONOSERVE_ADMIN_KEY: ${MONOSERVE_ADMIN_KEY:-}
     ports: ["8000:8000"]
 
 volumes:

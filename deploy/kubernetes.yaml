@@ -132,3 +132,14 @@ spec:
   ingress:
     - from: [{podSelector: {matchLabels: {app: monoserve}}}]
     - ports: [{port: 8000}]
+---
+# The router takes no key and presents the servers' own, so only pods that are labelled as clients may reach it.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata: {name: router}
+spec:
+  podSelector:
+    matchLabels: {app: monoserve-router}
+  policyTypes: [Ingress]
+  ingress:
+    - from: [{namespaceSelector: {}, podSelector: {matchLabels: {monoserve-client: "true"}}}]

@@ -8,9 +8,10 @@ from contextlib import ExitStack
 from monoserve.connectors.events.wire import read_config
 from monoserve.connectors.hidden.saver import SAVE, WITH_OUTPUT, Saver
 from monoserve.connectors.host_tier import HostTier
+from monoserve.connectors.interfaces import LOOPBACK, Address, server_address
 from monoserve.connectors.nixl.identity import Model
 from monoserve.connectors.nixl.params import FOR_CONSUMER, FOR_PRODUCER
-from monoserve.connectors.nixl.settings import is_local, resolve_settings
+from monoserve.connectors.nixl.settings import resolve_settings
 from monoserve.connectors.protocol import Connector
 from monoserve.connectors.vllm_config import Folded, fold_configs
 from monoserve.core.errors import StartupError
@@ -42,8 +43,9 @@ def load_connectors(
         connectors.append(_own(name, arguments))
     for connector in connectors:
         _check_needs(connector, config, settings)
-    connectors += _nixl(settings, transfer, config, on_gpu)
-    connectors += _publisher(settings)
+    server = LOOPBACK if is_offline else server_address(settings.server.host)
+    connectors += _nixl(settings, transfer, config, on_gpu, server)
+    connectors += _publisher(settings, server)
     return connectors
 
 
@@ -92,7 +94,9 @@ def _check_needs(connector: Connector, config: ModelConfig, settings: Settings) 
         raise StartupError(f"{tier} keeps what the prefix cache evicts; drop --no-enable-prefix-caching, or that")
 
 
-def _nixl(settings: Settings, transfer: TransferSettings, config: ModelConfig, on_gpu: bool) -> list[Connector]:
+def _nixl(
+    settings: Settings, transfer: TransferSettings, config: ModelConfig, on_gpu: bool, server: Address
+) -> list[Connector]:
     if transfer.kv_role == "none":
         return []
     # Only now, since these bring aiohttp, which an LLM otherwise does without.
@@ -108,11 +112,11 @@ def _nixl(settings: Settings, transfer: TransferSettings, config: ModelConfig, o
         connectors.append(Producer(transfer, model, Agent(), credentials))
     if transfer.kv_role in ("consumer", "both"):
         connectors.append(Consumer(transfer, model, Agent(), credentials))
-    import_nixl(on_gpu, is_local(transfer, settings.server.host))
+    import_nixl(on_gpu, transfer, server)
     return connectors
 
 
-def _publisher(settings: Settings) -> list[Connector]:
+def _publisher(settings: Settings, server: Address) -> list[Connector]:
     config = read_config(given := settings.connectors.kv_events_config)
     if not config.enable_kv_cache_events or config.publisher == "null":
         if given and "enable_kv_cache_events" not in given:
@@ -124,4 +128,4 @@ def _publisher(settings: Settings) -> list[Connector]:
         from monoserve.connectors.events.publisher import Publisher
     except ImportError as error:
         raise StartupError(f"KV events need pyzmq ({error}); install monoserve with its `events` extra") from None
-    return [Publisher(config)]
+    return [Publisher(config, server, has_tenants=len(set(settings.server.api_key)) > 1)]

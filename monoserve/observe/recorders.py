@@ -4,16 +4,21 @@ import gzip
 import os
 import tempfile
 import time
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from pathlib import Path
 from typing import Any, Protocol
 
 import torch
 
 from monoserve.core.errors import ProfileFailed, WrongState
+from monoserve.core.private_files import make_private_folder, open_private
 from monoserve.observe.profile_options import ProfileOptions, ProfilerConfig
 from monoserve.observe.trace import Trace, as_table
 
 _TEARDOWN_S = 0.05
+_EXPORT = "export.json"
+_PROBE_BYTES = 2**16
 
 
 class Recorder(Protocol):
@@ -59,14 +64,9 @@ class _TorchRecorder:
     def __init__(self, config: ProfilerConfig, options: ProfileOptions, on_gpu: bool) -> None:
         self._on_gpu, self._gzip = on_gpu, config.torch_profiler_use_gzip
         self._folder, self._name = config.folder, f"{options.prefix}_rank0".removeprefix("_")
-        try:
-            self._folder.mkdir(parents=True, exist_ok=True)
+        with self._explained():
+            make_private_folder(self._folder)
             tempfile.TemporaryFile(dir=self._folder).close()
-        except OSError as error:
-            raise ProfileFailed(
-                f"cannot write traces to {self._folder}: {error.strerror}; name another folder with "
-                "--profiler-config.torch_profiler_dir"
-            ) from None
         _check_alone()
         # Not torch.profiler.profile, which imports the compiler at its first start, for over a second.
         self._profile = torch.autograd.profiler.profile(
@@ -78,7 +78,6 @@ class _TorchRecorder:
             experimental_config=torch._C._profiler._ExperimentalConfig(profile_all_threads=not on_gpu),
         )
         self._stem = f"{self._name}.{time.time_ns()}.pt.trace.json"
-        self._exported = self._folder / f".{self._stem}"
 
     def begin(self) -> None:
         _check_alone()
@@ -96,20 +95,44 @@ class _TorchRecorder:
             torch.cuda.synchronize()
 
     def export(self) -> None:
-        self._profile.export_chrome_trace(str(self._exported))
-        del self._profile
+        with self._explained(), ExitStack() as undo:
+            # torch makes files under names and modes of its own, so it gets a private folder that is removed whole.
+            self._drafts = Path(undo.enter_context(tempfile.TemporaryDirectory(prefix=".", dir=self._folder)))
+            self._profile.export_chrome_trace(str(self._drafts / _EXPORT))
+            del self._profile
+            if not (self._drafts / _EXPORT).exists():
+                # torch gives no reason when a write fails. A further write to what it has left fails in the same way.
+                with next(self._drafts.iterdir(), self._drafts / _EXPORT).open("ab") as file:
+                    file.write(bytes(_PROBE_BYTES))
+                raise ProfileFailed(f"torch could not export the trace to {self._folder}; its own log has the cause")
+            self._cleanup = undo.pop_all()
 
     def write(self) -> dict[str, Any]:
-        path = self._folder / (self._stem + ".gz" * self._gzip)
-        try:
-            trace = Trace(self._exported.read_bytes())
+        name = self._stem + ".gz" * self._gzip
+        with self._explained(), self._cleanup:
+            trace = Trace((self._drafts / _EXPORT).read_bytes())
+            (self._drafts / _EXPORT).unlink()
             text, summary = trace.with_named_rows(), trace.summary()
-            self._exported.write_bytes(gzip.compress(text, compresslevel=3) if self._gzip else text)
-            (self._folder / f"{self._name}.profiler_out.txt").write_text(as_table(summary))
-            self._exported.rename(path)
-        finally:
-            self._exported.unlink(missing_ok=True)
-        return {"trace": str(path), "summary": summary}
+            contents = {
+                f"{self._name}.profiler_out.txt": as_table(summary).encode(),
+                name: gzip.compress(text, compresslevel=3) if self._gzip else text,
+            }
+            for each, content in contents.items():
+                with open(self._drafts / each, "wb", opener=open_private) as file:
+                    file.write(content)
+            for each in contents:
+                (self._drafts / each).rename(self._folder / each)
+        return {"trace": str(self._folder / name), "summary": summary}
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise ProfileFailed(
+                f"cannot write traces to {self._folder}: {error.strerror}; name another folder with "
+                "--profiler-config.torch_profiler_dir"
+            ) from None
 
 
 def _check_alone() -> None:

@@ -3,6 +3,7 @@
 import gzip
 import http.client
 import json
+import resource
 import time
 from pathlib import Path
 
@@ -176,6 +177,20 @@ def test_a_profile_that_fails_harms_nothing(server, reference, monkeypatch):
             assert server.refusal("/profile?steps=1") == (500, "the profile has failed: division by zero")
     assert server.post("/profile?steps=1")["summary"]["steps"] == 1
     assert tokens_of(running.result()) == reference.greedy(PROMPT, 150)
+
+
+def test_a_profile_that_cannot_be_written_says_why_and_leaves_nothing(tiny, tmp_path):
+    usual = resource.getrlimit(resource.RLIMIT_FSIZE)
+    with thread_server(tiny, profiler_config={"torch_profiler_dir": str(tmp_path)}) as server:
+        server.post("/start_profile")
+        complete(server, max_tokens=20)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, usual[1]))
+        try:
+            status, message = server.refusal("/stop_profile")
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, usual)
+    assert status == 500 and f"cannot write traces to {tmp_path}: File too large" in message
+    assert not list(tmp_path.iterdir())
 
 
 def test_stop_profile_ends_a_profile_early(server):

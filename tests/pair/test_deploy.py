@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import runpy
 import sys
 from pathlib import Path
@@ -10,7 +11,7 @@ import pytest
 import yaml
 
 from monoserve import LLM
-from monoserve.connectors.nixl.settings import is_local, resolve_settings, split_peers
+from monoserve.connectors.nixl.settings import resolve_settings, split_peers
 from monoserve.core.errors import StartupError
 from monoserve.core.flags import add_flags, parse_settings
 from tests.pair.legs import BLOCKABLE, Blocker, port_of
@@ -65,21 +66,6 @@ def test_bad_settings_are_named(flags, message):
         transfer(*flags)
 
 
-@pytest.mark.parametrize(
-    ("flags", "host", "expected"),
-    [
-        (["--kv-role=producer"], "127.0.0.1", True),
-        (["--kv-role=producer"], "0.0.0.0", False),
-        (["--kv-role=producer", "--kv-host=192.0.2.1"], "127.0.0.1", False),
-        (["--prefill-peer=http://localhost:1"], "0.0.0.0", True),
-        (["--prefill-peer=http://prefill:1"], "127.0.0.1", False),
-        (["--kv-role=consumer", "--kv-peers=10.0.0.0/8"], "127.0.0.1", False),
-    ],
-)
-def test_nixl_stays_on_loopback_when_every_peer_must_be_there(flags, host, expected):
-    assert is_local(transfer(*flags), host) == expected
-
-
 def test_a_start_that_cannot_have_nixl_says_why(tiny, monkeypatch):
     monkeypatch.setenv("UCX_TLS", "none_such")
     with pytest.raises(StartupError, match="NIXL could not start"):
@@ -98,6 +84,24 @@ def test_the_deployments_flags_are_understood():
         if manifest["kind"] == "StatefulSet":
             commands.append(manifest["spec"]["template"]["spec"]["containers"][0]["args"])
     assert [transfer(*command[1:]).kv_role for command in commands] == ["producer", "consumer"] * 2
+
+
+def test_no_docker_run_in_the_manual_publishes_a_keyless_server():
+    texts = [path.read_text().replace("\\\n", " ") for path in ROOT.glob("docs/*.md")]
+    commands = [line for text in texts for line in text.splitlines() if line.startswith("docker run")]
+    assert commands
+    for command in commands:
+        if re.search(r" -p (?!127\.0\.0\.1:)", command):
+            assert "VLLM_API_KEY" in command or "--api-key" in command, command
+
+
+def test_the_deployments_pass_on_both_keys_and_fence_in_what_takes_none():
+    for service in yaml.safe_load((ROOT / "deploy/compose.yaml").read_text())["services"].values():
+        assert ":?" in service["environment"]["VLLM_API_KEY"] and "MONOSERVE_ADMIN_KEY" in service["environment"]
+    manifests = yaml.safe_load_all((ROOT / "deploy/kubernetes.yaml").read_text())
+    policies = [manifest["spec"] for manifest in manifests if manifest["kind"] == "NetworkPolicy"]
+    rules = {policy["podSelector"]["matchLabels"]["app"]: policy["ingress"] for policy in policies}
+    assert all("from" in rule for rule in rules["monoserve-router"])
 
 
 def test_the_images_health_check_tells_the_servers_port_from_nixls(spawn):

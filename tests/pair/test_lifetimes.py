@@ -11,9 +11,11 @@ import pytest
 
 from monoserve import LLM
 from monoserve.connectors import StartupError
+from monoserve.connectors.interfaces import LOOPBACK
 from monoserve.connectors.nixl.library import import_nixl
 from monoserve.connectors.nixl.link import Link
 from monoserve.connectors.nixl.messages import LINK_PATH
+from monoserve.core.settings import TransferSettings
 from tests.checkpoints import random_tokens
 from tests.servers import wait_until
 
@@ -58,12 +60,12 @@ def test_a_link_that_is_cancelled_before_it_has_run_leaves_no_task(start):
 
 
 def test_importing_nixl_leaves_the_programs_logging_alone(tmp_path, monkeypatch, stack):
-    import_nixl(on_gpu=False, is_local=True)
+    import_nixl(False, TransferSettings(), LOOPBACK)
     for name, module in list(sys.modules.items()):  # so that its Python files run again
         if name.startswith("nixl") and module.__file__.endswith(".py"):
             monkeypatch.delitem(sys.modules, name)
     handler = logging.FileHandler(tmp_path / "log", "w")
     stack.callback(handler.close)
-    import_nixl(on_gpu=False, is_local=True)
+    import_nixl(False, TransferSettings(), LOOPBACK)
     handler.handle(logging.makeLogRecord({"msg": "afterwards"}))
     assert (tmp_path / "log").read_text() == "afterwards\n" and logging.raiseExceptions

@@ -6,10 +6,11 @@ in the numbers, and asks for a replay.
 
 import asyncio
 import logging
+import re
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -17,6 +18,7 @@ import zmq
 import zmq.asyncio
 
 from monoserve.connectors.events.wire import Config, Event, Speller
+from monoserve.connectors.interfaces import Address, without_zone
 from monoserve.connectors.protocol import Connector
 from monoserve.core.cache import CacheChange
 from monoserve.core.errors import StartupError
@@ -30,21 +32,25 @@ _END_OF_REPLAY = [b"", b"\xff" * 8, b""]
 _REPLAYED_PER_TURN = 16  # of the event loop
 _LINGER_MS = 500  # at a shutdown, for the last batch to leave
 _MAX_INCOMING_BYTES = 4096
+_HOSTS = {"*": "0.0.0.0", "localhost": "127.0.0.1", "lo": "127.0.0.1"}  # ZMQ's names for addresses
 
 
 class Publisher(Connector):
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, server: Address, has_tenants: bool) -> None:
         """Takes its ports at once, so that a clash is told before the weights are read."""
-        self._speller, self._topic = Speller(), config.topic.encode()
+        listens = _listens(config.endpoint)
+        endpoint = _confined(config.endpoint, server) if listens else config.endpoint
+        replay = config.replay_endpoint and _confined(config.replay_endpoint, server)
+        self._speller, self._topic = Speller(hides_salts=has_tenants), config.topic.encode()
         self._events: list[Event] = []
         self._kept: deque[tuple[bytes, bytes]] = deque(maxlen=config.buffer_steps if config.replay_endpoint else 0)
         self._next_number = 0
         self._context = zmq.asyncio.Context()
         self._socket = self._context.socket(zmq.PUB, socket_class=zmq.Socket)  # type: ignore[arg-type]
         self._router = self._context.socket(zmq.ROUTER)
-        endpoint = self._open(self._socket, config.endpoint, config.hwm, _listens(config.endpoint))
+        endpoint = self._open(self._socket, endpoint, config.hwm, listens)
         room = 2 * config.buffer_steps + 2  # a whole replay twice, since ZMQ counts what has left only in halves
-        replay = config.replay_endpoint and self._open(self._router, config.replay_endpoint, room, listens=True)
+        replay = replay and self._open(self._router, replay, room, listens=True)
         self._config = msgspec.structs.replace(config, endpoint=endpoint, replay_endpoint=replay)
         log.info("KV events go to %s, with prompts' tokens in them and no key to guard them", endpoint)
 
@@ -113,3 +119,23 @@ class Publisher(Connector):
 def _listens(endpoint: str) -> bool:
     """vLLM's rule, and the one address that nobody could connect to."""
     return "*" in endpoint or "::" in endpoint or endpoint.startswith(("ipc://", "inproc://", "tcp://0.0.0.0:"))
+
+
+def _confined(endpoint: str, server: Address) -> str:
+    """Returns the endpoint to listen on, in which a wildcard has become the server's own address."""
+    if not (parts := re.fullmatch(r"(?!ipc|inproc)(\w+)://(.*):([^:]*)", endpoint)):
+        return endpoint
+    scheme, host, port = parts.groups()
+    address = None  # an interface's name has none
+    with suppress(ValueError):
+        address = without_zone(_HOSTS.get(host, host.strip("[]")))
+    if address and (address.is_loopback or address == server):
+        return endpoint
+    if server.is_unspecified and not (address and address.version > server.version):
+        return endpoint
+    if address and address.is_unspecified:
+        return f"{scheme}://{server if server.version == 4 else f'[{server}]'}:{port}"
+    raise StartupError(
+        f"--kv-events-config would listen on {endpoint}, where the server does not, and events hold prompts; write * "
+        "for the host, start a server with that --host, or give the endpoint of an indexer to connect to"
+    )

@@ -1,6 +1,8 @@
 """--kv-events-config, and the events as subscribers read them."""
 
+import hashlib
 import os
+import secrets
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
@@ -31,7 +33,12 @@ def read_config(given: dict[str, Any]) -> Config:
 
 
 class Speller:
-    def __init__(self) -> None:
+    def __init__(self, hides_salts: bool) -> None:
+        """A tenant's salt derives from its API key, so guesses at the key could be tested against the salt.
+
+        The same goes for a block's hash, as events have all its other inputs. So `hides_salts` also disguises hashes.
+        """
+        self._disguise = secrets.token_bytes(32) if hides_salts else None
         self._as_numbers = os.getenv("VLLM_KV_EVENTS_USE_INT_BLOCK_HASHES") != "0"
 
     def events(self, change: CacheChange) -> list[Event]:
@@ -53,12 +60,14 @@ class Speller:
             "lora_id": number,
             "medium": medium,
             "lora_name": name,
-            "extra_keys": [list(filter(None, [name, key.cache_salt])) or None for key in chain],
+            "extra_keys": [list(filter(None, [name, not self._disguise and key.cache_salt])) or None for key in chain],
             "group_idx": 0,
             "kv_cache_spec_kind": "full_attention",
         }
 
     def _hash(self, digest: bytes) -> int | bytes:
+        if self._disguise:
+            digest = hashlib.blake2s(digest, key=self._disguise).digest()
         return int.from_bytes(digest[-8:], "big") if self._as_numbers else digest
 
 

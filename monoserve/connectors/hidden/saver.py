@@ -21,6 +21,7 @@ from monoserve.connectors.notices import Notices
 from monoserve.connectors.protocol import Connector, EngineView, Exchange, Prompt
 from monoserve.core.errors import EngineStopped, InvalidRequest, SaveFailed, StartupError
 from monoserve.core.needs import Needs
+from monoserve.core.private_files import make_private_folder
 from monoserve.scheduler.ring import HiddenSpan
 
 log = logging.getLogger(__name__)
@@ -157,7 +158,7 @@ def _prepare(given: str) -> Path:
     try:
         folder = Path(os.path.abspath(os.path.expanduser(given)))
         str(folder).encode()  # a reply must be able to name it
-        folder.mkdir(parents=True, exist_ok=True)
+        make_private_folder(folder)
         tempfile.TemporaryFile(dir=folder).close()
     except (OSError, ValueError) as error:
         raise StartupError(f"--hidden-states-dir {given!r} must be a folder that can be written to: {error}") from None

@@ -19,6 +19,7 @@ import torch
 from numpy.typing import NDArray
 
 from monoserve.core.errors import DiskFull, SaveFailed
+from monoserve.core.private_files import open_private
 
 Bytes = NDArray[np.uint8]  # [tokens, bytes of one]
 
@@ -69,7 +70,7 @@ class FileSink:
                 os.ftruncate(file, _HEADER_BYTES + size + ids.nbytes)
                 _write_all(file, 0, [memoryview(self._header(len(tokens)))])
             if self._with_lock_file:
-                Path(f"{self._path}.lock").touch()
+                os.close(open_private(f"{self._path}.lock", os.O_WRONLY | os.O_CREAT))
             os.rename(self._partial, self._path)
         return self._path
 
@@ -91,7 +92,7 @@ class FileSink:
     @contextmanager
     def _open(self) -> Iterator[int]:
         # Never made twice: if someone has deleted it meanwhile, the earlier rows would read as zeros.
-        file = os.open(self._partial, os.O_WRONLY | (0 if self._exists else os.O_CREAT | os.O_EXCL), 0o666)
+        file = open_private(self._partial, os.O_WRONLY | (0 if self._exists else os.O_CREAT | os.O_EXCL))
         self._exists = True
         try:
             yield file

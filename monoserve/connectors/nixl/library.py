@@ -4,7 +4,9 @@ import logging
 import logging.config
 import os
 
+from monoserve.connectors.interfaces import Address
 from monoserve.core.errors import StartupError
+from monoserve.core.settings import TransferSettings
 
 log = logging.getLogger(__name__)
 
@@ -21,9 +23,18 @@ _UCX = {
 }
 
 
-def import_nixl(on_gpu: bool, is_local: bool) -> None:
+def import_nixl(on_gpu: bool, settings: TransferSettings, server: Address) -> None:
     """Before the weights load, so that a missing package is told at once."""
-    wanted = _UCX | (_UCX_ON_GPU if on_gpu else {}) | ({"UCX_NET_DEVICES": "lo"} if is_local else {})
+    try:
+        _import(on_gpu, settings, server)
+    except ImportError as error:
+        raise StartupError(f"KV transfer needs NIXL and psutil ({error}); install monoserve[nixl]") from None
+
+
+def _import(on_gpu: bool, settings: TransferSettings, server: Address) -> None:
+    from monoserve.connectors.nixl.devices import net_devices
+
+    wanted = _UCX | (_UCX_ON_GPU if on_gpu else {}) | {"UCX_NET_DEVICES": net_devices(settings, server)}
     if unset := {name: value for name, value in wanted.items() if name not in os.environ}:
         os.environ.update(unset)
         log.info("For NIXL, setting %s", " ".join(f"{name}={value}" for name, value in unset.items()))
@@ -33,7 +44,5 @@ def import_nixl(on_gpu: bool, is_local: bool) -> None:
     logging.config.dictConfig = lambda config: None
     try:
         import nixl  # noqa: F401
-    except ImportError as error:
-        raise StartupError(f"KV transfer needs NIXL ({error}); install monoserve[nixl]") from None
     finally:
         logging.config.dictConfig, logging.raiseExceptions = theirs

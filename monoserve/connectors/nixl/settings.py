@@ -69,21 +69,6 @@ def split_peers(entries: tuple[str, ...]) -> tuple[list[Network], set[str]]:
     return networks, names
 
 
-def is_local(settings: TransferSettings, listen_host: str) -> bool:
-    """Whether every peer must be on this machine."""
-    hosts = [*settings.kv_peers, *(URL(url).host or "" for url in settings.prefill_peer)]
-    return all(
-        map(_is_loopback, hosts if settings.kv_role == "consumer" else [*hosts, listen_host, settings.kv_host or "::1"])
-    )
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_network(host, strict=False).is_loopback
-    except ValueError:
-        return host.lower() == "localhost"
-
-
 def _from_vllm(given: dict[str, Any]) -> dict[str, Any]:
     def without_ignored(values: dict[str, Any]) -> dict[str, Any]:
         if ignored := sorted(values.keys() & _IGNORED):
