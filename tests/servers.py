@@ -12,6 +12,7 @@ import urllib.error
 import urllib.request
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 import uvloop
 from prometheus_client.parser import text_string_to_metric_families
@@ -127,6 +128,17 @@ def is_readable(file, wait_s=0):
     poll = select.poll()  # select.select refuses a descriptor above 1,023
     poll.register(file, select.POLLIN)
     return bool(poll.poll(wait_s * 1000))
+
+
+def children(pid):
+    return [child for path in Path(f"/proc/{pid}/task").glob("*/children") for child in path.read_text().split()]
+
+
+def has_ended(pid):
+    try:
+        return "State:\tZ" in Path(f"/proc/{pid}/status").read_text()
+    except (FileNotFoundError, ProcessLookupError):
+        return True
 
 
 def wait_until(condition):

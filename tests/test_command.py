@@ -21,7 +21,7 @@ from bench.checkpoint import SHAPES, write_checkpoint
 from bench.probes import port_is_open
 from tests.checkpoints import SMOLLM, VOCAB
 from tests.operate.traffic import complete, in_background, tokens_of
-from tests.servers import command_server, wait_until
+from tests.servers import children, command_server, has_ended, wait_until
 
 SERVE = [sys.executable, "-m", "monoserve", "serve"]
 LONG = {"prompt": "a", "max_tokens": 1000, "ignore_eos": True, "stream": True}
@@ -89,10 +89,6 @@ def test_sigterm_while_asleep_waits_for_nothing_but_an_open_profile(tiny, tmp_pa
     assert b"compute: forward" in gzip.decompress(trace.read_bytes())
 
 
-def children(pid):
-    return [child for path in Path(f"/proc/{pid}/task").glob("*/children") for child in path.read_text().split()]
-
-
 def test_sigterm_as_pid_1(tiny):
     """The kernel drops any signal to a first process that has no handler for it."""
     unshare = ["unshare", "--map-root-user", "--pid", "--kill-child"]
@@ -112,12 +108,15 @@ def test_a_killed_server_leaves_nothing_in_the_way_of_the_next(tiny, device, tmp
     with command_server(tiny, *flags) as server:
         for path in ("/sleep", "/wake_up", "/profile?seconds=0.01"):
             server.post(path)
-        assert not children(server.process.pid)
+        [helper] = children(server.process.pid)  # it tries out grammars
+        wait_until(lambda: children(helper))
+        descendants = [helper, *children(helper)]
         mapped = Path(f"/proc/{server.process.pid}/maps").read_text()
         assert not [line for line in mapped.splitlines() if "/dev/shm/" in line and "(deleted)" not in line]
         with server.open("/v1/completions", LONG):
             server.process.kill()
             server.process.wait()
+    wait_until(lambda: all(map(has_ended, descendants)))
     with command_server(tiny, *flags, port=server.url.rpartition(":")[2]) as successor:
         assert successor.post("/v1/completions", {"prompt": "a", "max_tokens": 1})["choices"]
 

@@ -4,6 +4,7 @@ import asyncio
 import json
 import re
 import threading
+import weakref
 from functools import partial
 from types import SimpleNamespace
 
@@ -13,19 +14,20 @@ from llguidance import LLParserLimits
 
 from monoserve import LLM, SamplingParams, StructuredOutputsParams
 from monoserve.core.errors import GrammarFailed, InvalidRequest
-from monoserve.text.grammars import compiler, masks, trial
+from monoserve.text.grammars import compiler, masks, matchers
 from monoserve.text.grammars.compiler import GrammarText
 from monoserve.text.grammars.masks import MaskWriter
 from monoserve.text.grammars.sources import source_of
 from tests.checkpoints import EOS, edit_json, random_tokens
 from tests.engines import generate, load, run
+from tests.servers import wait_until
 
 PROMPT = random_tokens(20)
 
 
 def compiled(model, **fields):
     asked = StructuredOutputsParams(**fields)
-    text = GrammarText.of([source_of(asked, "field", compact=False)], "field", asked)
+    text = GrammarText.of([source_of(asked, "field", compact=False)], "field")
     return text.wait_for(model.grammars.submit(text))
 
 
@@ -146,7 +148,7 @@ def test_a_grammar_that_fails_half_way_fails_alone(tiny, reference, device):
 @pytest.fixture
 def small_lexer(tiny, monkeypatch):
     """A model, jobs whose texts keep adding states to their grammar's lexer, and that grammar's fields."""
-    monkeypatch.setattr(trial, "LLParserLimits", partial(LLParserLimits, max_lexer_states=400))
+    monkeypatch.setattr(matchers, "LLParserLimits", partial(LLParserLimits, max_lexer_states=400))
     model, fields = load(tiny), {"regex": "[ab]*a[ab]{12}c"}
     job = {"prompt": PROMPT, "max_tokens": 100, "temperature": 2.0, "logit_bias": {token_of(model, "c"): -100}}
     return model, [job | {"seed": seed, "grammar": compiled(model, **fields)} for seed in range(4)], fields
@@ -155,7 +157,7 @@ def small_lexer(tiny, monkeypatch):
 def test_requests_outlive_the_lexer_that_they_share(tiny, small_lexer, monkeypatch):
     model, jobs, _ = small_lexer
     [outputs] = run(model.engine, jobs)
-    monkeypatch.setattr(trial, "LLParserLimits", LLParserLimits)
+    monkeypatch.setattr(matchers, "LLParserLimits", LLParserLimits)
     roomy = compiled(model, regex="[ab]*a[ab]{12}(c)")
     [expected] = run(load(tiny).engine, [job | {"grammar": roomy} for job in jobs])
     assert [output.tokens for output in outputs] == [output.tokens for output in expected]
@@ -169,7 +171,7 @@ def test_masks_that_are_tried_again_count_against_the_time_for_recovery(tiny, sm
         clock[0] += 1
         compute(writer, work)
 
-    monkeypatch.setattr(masks, "time", SimpleNamespace(monotonic=lambda: clock[0], thread_time=lambda: 0))
+    monkeypatch.setattr(masks, "time", SimpleNamespace(monotonic=lambda: clock[0], thread_time=int, perf_counter=int))
     monkeypatch.setattr(masks.MaskWriter, "_compute", compute_slowly)
     monkeypatch.setattr(masks.Guide, "begin_again", lambda *args: tries.append(args[1]) or begin_again(*args))
     [outputs] = run(model.engine, jobs)
@@ -232,10 +234,13 @@ def test_a_grammar_goes_on_after_a_sleep_and_is_let_go_on_an_abort(tiny, device)
 def test_compiled_grammars_are_shared_and_the_least_recent_dropped(tiny, monkeypatch):
     monkeypatch.setattr(compiler, "_CACHED_GRAMMARS", 2)
     model = load(tiny)
-    a, b = compiled(model, regex="a"), compiled(model, regex="b")
-    assert compiled(model, regex="a") is a
-    compiled(model, regex="c")
-    assert compiled(model, regex="a") is a and compiled(model, regex="b") is not b
+    a, b = (weakref.ref(compiled(model, regex=regex)) for regex in "ab")
+    assert compiled(model, regex="a") is a()
+    held = compiled(model, regex="c")
+    wait_until(lambda: b() is None)
+    assert compiled(model, regex="a") is a()
+    compiled(model, regex="d")
+    assert compiled(model, regex="c") is held  # it has left the cache, but whoever holds it keeps it shared
 
 
 def test_offline(tiny):

@@ -59,7 +59,7 @@ class ChatJob(Job):
 
     def make_grammar(self) -> GrammarText | None:
         sources = self.model.dialect.grammar(self._form, self.model.tokenizer.special_token)
-        return GrammarText.of(sources, self._grammar_field, self.body.structured_outputs) if sources else None
+        return GrammarText.of(sources, self._grammar_field) if sources else None
 
     def admit(self) -> Self:
         super().admit()

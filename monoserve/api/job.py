@@ -107,7 +107,7 @@ class Job(ABC):
 
     def make_grammar(self) -> GrammarText | None:
         source, field = content_source(self.body, self.model.compact_json)
-        return GrammarText.of([source], field, self.body.structured_outputs) if source else None
+        return GrammarText.of([source], field) if source else None
 
     @abstractmethod
     def tokenize(self) -> Sequence[Sequence[int]]:

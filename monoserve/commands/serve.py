@@ -35,6 +35,7 @@ def main(arguments: list[str]) -> None:
     access = Access(settings.server, listener.getsockname()[0])
     log.info("Starting %s", settings.source.model)
     service = load_service(settings)
+    service.model.grammars.helper.start()
 
     from monoserve.api.server import serve
     from monoserve.connectors.nixl.params import FOR_PRODUCER

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager, contextmanager, nullcontext, suppres
 from typing import TypeVar
 
 from monoserve.connectors.protocol import Connector, Exchange
-from monoserve.core.errors import EngineStopped, GrammarFailed
+from monoserve.core.errors import EngineStopped
 from monoserve.core.outputs import Delta, FinishReason
 from monoserve.core.plan import Plan
 from monoserve.core.request import Request
@@ -260,9 +260,9 @@ class Engine:
 
     async def _write_masks(self, launched: Launched) -> None:
         drafts = await self.runner.read_drafts(launched) if launched.shows_drafts else []
-        for sequence, reason in (await self._masking.write(launched.plan, drafts)).items():
+        for sequence, error in (await self._masking.write(launched.plan, drafts)).items():
             if generation := self._readers.of(sequence):
-                self.reject(generation, GrammarFailed(f"the grammar could not be followed to its end: {reason}"))
+                self.reject(generation, error)
         with label("launch"):
             self.runner.masks_written(launched)
 

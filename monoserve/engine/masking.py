@@ -30,7 +30,8 @@ class Masking:
         self._guides |= {each: Guide(each.request, each.output) for each in sequences if each.request.grammar}
 
     def left(self, sequence: Sequence) -> None:
-        self._guides.pop(sequence, None)
+        if (guide := self._guides.pop(sequence, None)) and self._writer:
+            self._thread.submit(self._writer.retire, guide)
 
     def planned(self, members: list[Sequence]) -> None:
         guides, numbered = self._guides, enumerate(members if self._guides else ())
@@ -44,8 +45,8 @@ class Masking:
             self._launched.append(due)
         return list(due)
 
-    async def write(self, plan: Plan, drafts: list[list[int]]) -> dict[Sequence, str]:
-        """For the oldest step in flight. Returns the sequences whose grammars have failed, with the reasons."""
+    async def write(self, plan: Plan, drafts: list[list[int]]) -> dict[Sequence, Exception]:
+        """For the oldest step in flight. Returns the sequences whose grammars have failed, with the errors."""
         members = [(i, each) for i, each in self._launched.popleft().items() if each.state is not State.DRAINING]
         if not members:
             return {}
@@ -55,7 +56,7 @@ class Masking:
         ]
         writing = self._thread.submit(self._writer.write, due)
         failed = writing.result() if wait([writing], _RIGHT_OF_WAY_S).done else await asyncio.wrap_future(writing)
-        return {members[place][1]: reason for place, reason in failed.items()}
+        return {members[place][1]: error for place, error in failed.items()}
 
     def close(self) -> None:
         self._thread.shutdown()

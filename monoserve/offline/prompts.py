@@ -57,7 +57,7 @@ def constrain(requests: list[Request], asked: object, model: LoadedModel) -> lis
         raise InvalidRequest(f"{field} must be monoserve's StructuredOutputsParams, not {type(asked)}", field)
     checked = bodies.convert({field: vars(asked)}, wire.GenerationBody).structured_outputs
     assert checked
-    grammar = GrammarText.of([source_of(checked, field, model.compact_json)], field, checked)
+    grammar = GrammarText.of([source_of(checked, field, model.compact_json)], field)
     return model.engine.admission.constrain(requests, grammar.wait_for(model.grammars.submit(grammar)))
 
 

@@ -10,9 +10,8 @@ import jsonschema
 import pydantic
 import pytest
 
-from monoserve.text.grammars import compiler
 from tests.checkpoints import EOS
-from tests.servers import thread_server, wait_until
+from tests.servers import thread_server
 
 CHAT = "/v1/chat/completions"
 ASK = [{"role": "user", "content": "Go on."}]
@@ -203,34 +202,13 @@ def test_a_bad_structured_outputs_is_refused(server, asked):
 
 
 def test_the_deepest_schema_allowed_works(server):
-    padded = nested(64) | {"description": "Long enough to be tried out first. " * 200}
-    assert isinstance(json.loads(texts(server, **formatted(padded))[0]), list)
+    assert isinstance(json.loads(texts(server, **formatted(nested(64)))[0]), list)
 
 
 def test_a_grammar_that_fails_in_mid_stream_ends_it_with_an_error(server):
     body = {"messages": ASK, "structured_outputs": {"grammar": 'start: "abc" loop\nloop: loop "x"'}}
     assert server.refusal(CHAT, body)[0] == 400
     assert "grammar" in server.post(CHAT, body | {"stream": True})[-1]["error"]["message"]
-
-
-def test_only_its_own_request_waits_for_a_slow_grammar(tiny, monkeypatch):
-    monkeypatch.setattr(compiler, "_TRIALS", 1)
-    doubling = "start: T0\n" + "".join(f"T{i}: T{i + 1} T{i + 1}\n" for i in range(17)) + 'T17: "b"?'
-    with thread_server(tiny, grammar_timeout=2) as server, ThreadPoolExecutor() as threads:
-
-        def send(grammar):
-            return threads.submit(server.refusal, CHAT, {"messages": ASK, "structured_outputs": {"grammar": grammar}})
-
-        slow = send(doubling)
-        wait_until(lambda: server.model.grammars._cache)
-        queued = send(doubling + "\n")
-        assert server.call("/health")[0] == 200 and texts(server, structured_outputs={"choice": ["a"]}) == ["a"]
-        assert not slow.done()
-        status, message = slow.result()
-        assert status == 400 and re.search("within 2 s|1 GiB", message)
-        assert queued.result()[0] in (400, 503)  # it had its turn just in time, or not
-        gbnf = "root ::= r0\n" + "".join(f'r{i} ::= "a" r{i + 1}\n' for i in range(30000)) + 'r30000 ::= "b"'
-        assert "within 2 s" in send(gbnf).result()[1]
 
 
 def test_the_servers_own_options(tiny):

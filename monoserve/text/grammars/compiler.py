@@ -1,73 +1,103 @@
-"""Compiles grammars on threads, and keeps the latest. Any thread may use it."""
+"""Compiles grammars on threads, each after a trial in another process, and keeps the latest. Any thread may use it.
 
+Nothing in a grammar's text tells how long it will take. So each starts in a lane with small limits, and moves to the
+next lane if it passes them. A slow grammar thus holds up quick ones only for the first lane's few milliseconds.
+"""
+
+import hashlib
 import threading
-import time
 from collections import OrderedDict
 from collections.abc import Collection
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
+from typing import ClassVar, NamedTuple
+from weakref import WeakValueDictionary
 
 import msgspec
 from llguidance import LLTokenizer, TokenizerWrapper
 
-from monoserve.core.errors import Busy, InvalidRequest
+from monoserve.core.errors import Abandoned, Busy, InvalidRequest
 from monoserve.core.memory_budget import MemoryBudget
-from monoserve.core.sampling import StructuredOutputsParams
-from monoserve.text.grammars.grammar import Grammar, reason_of
+from monoserve.text.grammars.grammar import Grammar, LifelongClaim
+from monoserve.text.grammars.helper import Helper, OutOfMemory, OutOfTime, Stopper
+from monoserve.text.grammars.matchers import Tokens, reason_of
 from monoserve.text.grammars.sources import Source
-from monoserve.text.grammars.trial import Tokens, Unusable, try_out
+from monoserve.text.grammars.trial import Limits, Unusable
 from monoserve.text.tokenizer import Tokenizer
 
 MAX_BYTES = 2**20
-_TRIALS = 4  # at a time
-_TAME_BYTES = 4096
-_TAME_GROWTH = 1000  # bytes of memory that each of those is taken to become
-_WILD = (b'"pattern', b'"allOf"', b'"additionalProperties":{')  # keywords that can multiply the work
 _CACHED_GRAMMARS = 256
-_CACHED_BYTES = 2**30
+_CACHED_BYTES = 2**28
+_CACHED_SHARE = 1 / 8  # of the budget, if that is less
+_ENTRY_BYTES = 1024  # for the objects around a cached refusal
 
 # Left to itself, llguidance allows fixed text only as the tokenizer would encode it. For text such as "<|im_end|>"
 # that is a special token, which would end the reply.
 _NO_FORCING = {"name": "options", "lark_grammar": '%llguidance {"no_forcing": true}\nstart: ""'}
 
-Compiled = Grammar | str  # or why it cannot be
+
+class _Lane(NamedTuple):
+    num_trials: int  # at a time
+    cpu_s: float  # 0 for no limit. Unlike the time on the clock, a loaded machine does not use this up
+    num_bytes: int
+
+
+_LANES = (_Lane(2, 0.03, 2**26), _Lane(2, 0.5, 2**27), _Lane(1, 0, 2**30))
+
+
+@dataclass
+class Refusal:
+    """Why there is no grammar. It is no exception, since one that is raised again and again keeps every traceback."""
+
+    reason: str
+    is_busy: bool = False
+    is_lasting: bool = True  # another try would end the same way
+    claim: LifelongClaim = field(default_factory=LifelongClaim)
+    is_stale: ClassVar[bool] = False
+
+    @property
+    def num_bytes(self) -> int:
+        return self.claim.size
+
+
+Compiled = Grammar | Refusal
 
 
 @dataclass(frozen=True)
 class GrammarText:
     text: bytes
+    digest: bytes
     field: str  # of the request, for errors
-    is_tame: bool  # small, and with no regex or rule of the client's, so it needs no trial
 
     @classmethod
-    def of(cls, sources: list[Source], field: str, asked: StructuredOutputsParams | None) -> "GrammarText":
+    def of(cls, sources: list[Source], field: str) -> "GrammarText":
         text = msgspec.json.encode({"grammars": [*sources, _NO_FORCING]})
         if len(text) > MAX_BYTES:
             raise InvalidRequest(f"{field} makes a grammar over the limit of {MAX_BYTES // 2**20} MiB", field)
-        has_rules = asked and (asked.regex or asked.grammar is not None or asked.whitespace_pattern)
-        return cls(text, field, len(text) <= _TAME_BYTES and not has_rules and not any(word in text for word in _WILD))
+        return cls(text, hashlib.sha256(text).digest(), field)
 
     def wait_for(self, compiling: Future[Compiled]) -> Grammar:
-        """Waits for it."""
+        """Blocks until the compile ends. An interrupt gives it up."""
         try:
             compiled = compiling.result()
-        except TimeoutError as error:
-            raise InvalidRequest(f"{self.field} {error}", self.field) from None
-        if isinstance(compiled, str):
-            raise InvalidRequest(f"{self.field} cannot be enforced: {compiled}", self.field)
-        return compiled
+        finally:
+            compiling.cancel()
+        if isinstance(compiled, Grammar):
+            return compiled
+        if compiled.is_busy:
+            raise Busy(compiled.reason)
+        raise InvalidRequest(f"{self.field} {compiled.reason}", self.field)
 
 
 @dataclass
-class _Entry:
-    num_bytes: int
-    future: Future[Compiled] = field(init=False)
+class _Compile:
+    """One that is queued or running."""
 
-    @property
-    def is_stale(self) -> bool:
-        if not self.future.done():
-            return False
-        return bool(self.future.exception()) or (isinstance(made := self.future.result(), Grammar) and made.is_spoilt)
+    grammar: GrammarText
+    claim: LifelongClaim
+    waiters: set[Future[Compiled]] = field(default_factory=set)
+    stopper: Stopper = field(default_factory=Stopper)
 
 
 class GrammarCompiler:
@@ -80,60 +110,145 @@ class GrammarCompiler:
         budget: MemoryBudget | None = None,
     ) -> None:
         self._budget = budget or MemoryBudget()
+        self._budget.evict = self._evict
         self._timeout_s = timeout_s
-        self._vocab_size = vocab_size
         special = sorted(token for token in tokenizer.special_tokens.union(eos_tokens) if token < vocab_size)
-        self._special = {token: tokenizer.token_bytes(token).decode(errors="replace") for token in special}
-        self._tame = ThreadPoolExecutor(1, "tame-grammars")  # these never queue behind a slow one
-        self._others = ThreadPoolExecutor(_TRIALS, "grammars")
-        self._cache: OrderedDict[bytes, _Entry] = OrderedDict()
-        self._lock = threading.Lock()
+        spellings = {token: tokenizer.token_bytes(token).decode(errors="replace") for token in special}
+        self.helper = Helper(vocab_size, spellings)
+        self._threads = [ThreadPoolExecutor(lane.num_trials, "grammars") for lane in _LANES]
+        self._lock = threading.RLock()  # a claim that is made under it may evict
+        # All of these go by a text's digest.
+        self._queues: list[OrderedDict[bytes, _Compile]] = [OrderedDict() for _ in _LANES]
+        self._compiles: dict[bytes, _Compile] = {}
+        self._cache: OrderedDict[bytes, Compiled] = OrderedDict()
+        self._alive: WeakValueDictionary[bytes, Compiled] = WeakValueDictionary()  # cached, or held by a request
         # Indexing it holds the GIL for tenths of a second, so that is done while the model loads.
         loader = ThreadPoolExecutor(1, "vocabulary")
-        self.vocabulary = loader.submit(self._index, tokenizer, sorted(eos_tokens))
+        self.vocabulary = loader.submit(_index, tokenizer, vocab_size, special, sorted(eos_tokens))
         loader.shutdown(wait=False)
 
     def submit(self, grammar: GrammarText) -> Future[Compiled]:
-        """Other requests may wait for the same future, so never cancel it."""
+        """The future is the caller's own. A compile stops once all of its futures are cancelled."""
+        waiter, digest = Future[Compiled](), grammar.digest
         with self._lock:
-            cache, entry = self._cache, self._cache.pop(grammar.text, None)
-            if entry is None or entry.is_stale:
-                entry, threads = _Entry(len(grammar.text)), self._tame if grammar.is_tame else self._others
-                entry.future = threads.submit(self._compile, grammar, entry, time.monotonic() + self._timeout_s)
-                while len(cache) >= _CACHED_GRAMMARS or sum(each.num_bytes for each in cache.values()) > _CACHED_BYTES:
-                    cache.popitem(last=False)
-            cache[grammar.text] = entry
-            return entry.future
+            if (compiled := self._alive.get(digest)) and not compiled.is_stale:
+                self._keep(digest, compiled)
+                waiter.set_result(compiled)
+                return waiter
+            if digest not in self._compiles:
+                claim = LifelongClaim(self._budget)
+                claim.grow(len(grammar.text), grammar.field)
+                self._enqueue(_Compile(grammar, claim), 0)
+            self._compiles[digest].waiters.add(waiter)
+        waiter.add_done_callback(partial(self._forget, digest))
+        return waiter
 
     def close(self) -> None:
-        for threads in (self._tame, self._others):
+        with self._lock:
+            for waiter in [waiter for each in self._compiles.values() for waiter in each.waiters]:
+                waiter.cancel()
+        for threads in self._threads:
             threads.shutdown()
+        self.helper.close()
+        with self._lock:
+            self._cache.clear()
 
-    def _compile(self, grammar: GrammarText, entry: _Entry, start_by: float) -> Compiled:
-        """Raises for what may go better another time."""
+    def _enqueue(self, work: _Compile, level: int) -> None:
+        # The executor's own queue cannot drop an item, so it gets only the turn, and not the work.
+        self._threads[level].submit(self._take_turn, level)
+        self._compiles[work.grammar.digest] = self._queues[level][work.grammar.digest] = work
+
+    def _forget(self, digest: bytes, waiter: Future[Compiled]) -> None:
+        with self._lock:
+            if (work := self._compiles.get(digest)) and waiter in work.waiters:
+                work.waiters.remove(waiter)
+                if not work.waiters:
+                    work.stopper.stop()
+                    for table in (self._compiles, *self._queues):
+                        table.pop(digest, None)
+
+    def _take_turn(self, level: int) -> None:
+        with self._lock:
+            if not self._queues[level]:
+                return
+            digest, work = self._queues[level].popitem(last=False)
+        outcome: Compiled | BaseException | None
+        try:
+            outcome = self._compile(work, level)
+        except BaseException as error:  # a panic in Rust is no Exception, and the waiters must hear of it
+            outcome = None if isinstance(error, Abandoned) else error
+        with self._lock:
+            if not work.stopper.is_stopped:
+                if outcome is None:
+                    self._enqueue(work, level + 1)
+                    return
+                del self._compiles[digest]
+            work.claim.release()
+            if isinstance(outcome, Grammar) or (isinstance(outcome, Refusal) and self._can_keep(outcome)):
+                self._keep(digest, outcome)
+        for waiter in work.waiters:
+            if outcome and waiter.set_running_or_notify_cancel():
+                waiter.set_exception(outcome) if isinstance(outcome, BaseException) else waiter.set_result(outcome)
+
+    def _compile(self, work: _Compile, level: int) -> Compiled | None:
+        """None if the grammar needs a later lane."""
         if (vocabulary := self.vocabulary.result()) is None:
-            return "this model names no EOS token, with which a grammar ends"
-        if grammar.is_tame:
-            text, size = grammar.text, _TAME_GROWTH * len(grammar.text)
-        else:
-            if time.monotonic() > start_by:
-                raise Busy("the server is busy compiling other grammars; try again soon")
-            try:
-                text, size = try_out(grammar.text, self._vocab_size, self._special, self._timeout_s)
-            except Unusable as error:
-                return str(error)
-            except TimeoutError:
-                limit = f"{self._timeout_s:g} s (--grammar-timeout)"
-                raise TimeoutError(f"did not compile within {limit}; simplify it") from None
-        compiled = Grammar(vocabulary, text)
-        if compiled.start.is_error():
-            return reason_of(compiled.start)
-        entry.num_bytes += size
-        return compiled
+            return Refusal("cannot be enforced: this model names no EOS token, with which a grammar ends")
+        lane, is_last = _LANES[level], level == len(_LANES) - 1
+        limits = Limits(self._timeout_s, lane.cpu_s, min(lane.num_bytes, max(self._budget.limit, _LANES[0].num_bytes)))
+        try:
+            text, cost = self.helper.try_out(work.grammar.text, limits, work.stopper)
+            grammar = Grammar(vocabulary, text, cost, self._budget, self._trim)
+        except Unusable as error:
+            return Refusal(f"cannot be enforced: {error}")
+        except OutOfTime:
+            reason = f"did not compile within {self._timeout_s:g} s (--grammar-timeout); simplify it"
+            return Refusal(reason, is_lasting=False) if is_last else None
+        except OutOfMemory:
+            reason = f"takes over {limits.num_bytes // 2**20:,} MiB of memory to compile; simplify it"
+            return Refusal(reason) if is_last else None
+        except InvalidRequest as error:
+            return Refusal(f"is too large once compiled: {error}")
+        except Busy as error:
+            return Refusal(str(error), is_busy=True, is_lasting=False)
+        start = grammar.lexer.start
+        return Refusal(f"cannot be enforced: {reason_of(start)}") if start.is_error() else grammar
 
-    def _index(self, tokenizer: Tokenizer, eos_tokens: list[int]) -> LLTokenizer | None:
-        """From the detokeniser's own bytes, so that the two cannot disagree."""
-        if not eos_tokens:
-            return None
-        tokens = Tokens(tokenizer.all_bytes(self._vocab_size), list(self._special), eos_tokens[0])
-        return LLTokenizer(TokenizerWrapper(tokens), eos_token=eos_tokens)
+    def _can_keep(self, refusal: Refusal) -> bool:
+        if not refusal.is_lasting:
+            return False
+        refusal.claim = LifelongClaim(self._budget)
+        try:
+            refusal.claim.grow(_ENTRY_BYTES + len(refusal.reason.encode()))
+        except Busy:
+            return False
+        return True
+
+    def _keep(self, digest: bytes, compiled: Compiled) -> None:
+        is_new = self._cache.get(digest) is not compiled
+        self._alive[digest] = self._cache[digest] = compiled
+        self._cache.move_to_end(digest)
+        if is_new:
+            self._trim()
+
+    def _trim(self) -> None:
+        room = min(_CACHED_BYTES, self._budget.limit * _CACHED_SHARE)
+        with self._lock:
+            cache = self._cache
+            for digest in [digest for digest, each in cache.items() if each.num_bytes > room or each.is_stale]:
+                del cache[digest]
+            while len(cache) > _CACHED_GRAMMARS or sum(each.num_bytes for each in cache.values()) > room:
+                cache.popitem(last=False)
+
+    def _evict(self) -> bool:
+        """Dropping a grammar that requests hold frees nothing yet, and further requests still share it."""
+        with self._lock:
+            return bool(self._cache and self._cache.popitem(last=False))
+
+
+def _index(tokenizer: Tokenizer, vocab_size: int, special: list[int], eos_tokens: list[int]) -> LLTokenizer | None:
+    """From the detokeniser's own bytes, so that the two cannot disagree."""
+    if not eos_tokens:
+        return None
+    tokens = Tokens(tokenizer.all_bytes(vocab_size), special, eos_tokens[0])
+    return LLTokenizer(TokenizerWrapper(tokens), eos_token=eos_tokens)

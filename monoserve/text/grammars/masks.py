@@ -9,19 +9,24 @@ import numpy as np
 from llguidance import LLExecutor, LLMatcher
 from numpy.typing import NDArray
 
+from monoserve.core.errors import Busy, GrammarFailed, InvalidRequest
 from monoserve.core.request import Request
-from monoserve.text.grammars.grammar import Grammar, is_dead_end, reason_of
+from monoserve.text.grammars.grammar import PARSER_ROOM, Grammar, Lexer
+from monoserve.text.grammars.matchers import growth_of, is_dead_end, reason_of
 
 _MAX_THREADS = 4  # most masks take microseconds, and waking more threads costs more than they save
 _RECOVERY_S = 0.5  # of one step, for renewing spoilt grammars and for bringing their guides back to where they were
 _REPLAY = 64  # tokens at a time, since that holds the GIL
+# Memory grows only as fast as masks are computed, so the guides are measured in turn, for a share of that time.
+_MEASURING_SHARE = 1 / 16
+_NEGLIGIBLE_S = 5e-3  # masks that take no longer add no more to a lexer than the room that it has claimed
 
 
 class Guide:
     """One choice's place in its grammar. It follows the output, so a preemption leaves nothing to restore."""
 
     matcher: LLMatcher
-    _origin: LLMatcher  # what that is a copy of
+    lexer: Lexer  # the matcher is a copy of its start
 
     def __init__(self, request: Request, output: Sequence[int]) -> None:
         assert request.grammar
@@ -30,28 +35,44 @@ class Guide:
         self.output = output
         self.num_seen: int | None = None  # tokens of the output; None until it has a matcher of its own
         self.can_roll_back = True  # llguidance cannot do that for every grammar, and does not tell beforehand
+        self.measured_at_s = 0.0  # by the mask writer's clock
+        self._claim = self.grammar.new_claim()  # for what passes `bytes_per_choice`
         self._stops: tuple[NDArray[np.int64], NDArray[np.uint32]] | None = None
 
     def begin(self) -> None:
-        self._origin = self.grammar.start
-        self.matcher, self.num_seen = self._origin.deep_copy(), 0
+        lexer = self.grammar.lexer
+        self.matcher, self.lexer, self.num_seen = lexer.start.deep_copy(), lexer, 0
 
     def note_failure(self) -> None:
-        self.grammar.is_spoilt |= self._origin is self.grammar.start
+        self.lexer.is_spoilt = True
+        self.grammar.on_change()
+
+    def measure(self, now_s: float) -> None:
+        """Claims the memory that the matcher has gained. Raises as `Claim.grow` does."""
+        growth, claimed = growth_of(self.matcher), self.lexer.claim.size
+        self.measured_at_s = self.lexer.measured_at_s = now_s
+        try:
+            self.lexer.charge(growth.lexer_bytes)
+        except (Busy, InvalidRequest):
+            self.note_failure()  # so that the lexer is freed with its requests
+            raise
+        if self.lexer.claim.size > claimed:
+            self.grammar.on_change()
+        self._claim.grow_to(growth.parser_bytes - PARSER_ROOM)
 
     def begin_again(self, spare_s: float) -> bool:
         """Follows the output anew, on a lexer that has not failed. It gives up if that takes too long."""
         grammar, deadline = self.grammar, time.thread_time() + spare_s
-        if grammar.is_spoilt:
-            if grammar.build_s > spare_s:
+        if grammar.lexer.is_spoilt:
+            if grammar.lexer.build_s > spare_s:
                 return False
             grammar.renew()
-        matcher = grammar.start.deep_copy()
+        matcher = grammar.lexer.start.deep_copy()
         for first in range(0, len(self.output), _REPLAY):
             if time.thread_time() > deadline:
                 return False
             matcher.consume_tokens(list(self.output[first : first + _REPLAY]))
-        self._origin, self.matcher = grammar.start, matcher
+        self.matcher, self.lexer = matcher, grammar.lexer
         return True
 
     def settle_stops(self, mask: NDArray[np.uint32], matcher: LLMatcher, num_drafts: int) -> None:
@@ -87,10 +108,12 @@ class MaskWriter:
         self._masks = masks
         self._executor = LLExecutor(min(_MAX_THREADS, len(os.sched_getaffinity(0))))
         self._spare_s = _RECOVERY_S
+        self._clock_s = 0.0  # the time that all masks have taken
+        self._measuring_s = 0.0  # the time that measuring guides has taken
 
-    def write(self, due: Sequence[Due]) -> dict[int, str]:
-        """Returns the guides that have failed, by their place, with the reasons."""
-        news = []
+    def write(self, due: Sequence[Due]) -> dict[int, Exception]:
+        """Returns the guides that have failed, by their place, with the errors for their requests."""
+        started, news = time.perf_counter(), []
         for guide, _, _ in due:
             if guide.num_seen is None:
                 guide.begin()
@@ -103,28 +126,60 @@ class MaskWriter:
         if news:
             self._executor.consume_token_par(news)
         self._compute([(guide.matcher, row) for guide, row, _ in due])
-        failed, self._spare_s = {}, _RECOVERY_S
+        failed: dict[int, Exception] = {}
+        self._spare_s = _RECOVERY_S
         for place, (guide, row, _) in enumerate(due):
             # The mask of a failed matcher allows EOS, which would pass for a proper end.
-            if guide.matcher.is_error() and not self._recover(guide, row):
-                failed[place] = reason_of(guide.matcher)
+            if guide.matcher.is_error() and (error := self._recover(guide, row)):
+                failed[place] = error
             else:
                 guide.settle_stops(self._masks[row], guide.matcher, 0)
         self._look_ahead([each for place, each in enumerate(due) if each.drafts and place not in failed])
+        self._clock_s += time.perf_counter() - started
+        return self._measure_some(due) | failed
+
+    def retire(self, guide: Guide) -> None:
+        """Measures a guide that has left, since its lexer may stay in the cache."""
+        if guide.num_seen is not None and self._clock_s - guide.lexer.measured_at_s > _NEGLIGIBLE_S:
+            self._measure(guide)
+
+    def _measure_some(self, due: Sequence[Due]) -> dict[int, Exception]:
+        failed: dict[int, Exception] = {}
+        allowed_s = self._clock_s * _MEASURING_SHARE
+        if self._measuring_s < allowed_s:
+            for place in sorted(range(len(due)), key=lambda place: due[place].guide.measured_at_s):
+                started = time.perf_counter()
+                if error := self._measure(due[place].guide):
+                    failed[place] = error
+                self._measuring_s += time.perf_counter() - started
+                if self._measuring_s >= allowed_s:
+                    break
+            self._measuring_s = max(self._measuring_s, allowed_s)  # time that was not needed is not saved up
         return failed
 
-    def _recover(self, guide: Guide, row: int) -> bool:
+    def _measure(self, guide: Guide) -> Exception | None:
+        try:
+            guide.measure(self._clock_s)
+        except (Busy, InvalidRequest) as error:
+            return _for_want_of_memory(error)
+        return None
+
+    def _recover(self, guide: Guide, row: int) -> Exception | None:
         """The fault may be another request's. One that comes again on a sound lexer is the guide's own."""
-        if is_dead_end(guide.matcher):
-            return False
-        guide.note_failure()
-        started = time.monotonic()
-        if is_back := self._spare_s > 0 and guide.begin_again(self._spare_s):
-            self._compute([(guide.matcher, row)])  # it counts too: this may be the mask that was too much work
-            if not (is_back := not guide.matcher.is_error()):
-                guide.note_failure()
-        self._spare_s -= time.monotonic() - started
-        return is_back
+        if not is_dead_end(guide.matcher):
+            guide.note_failure()
+            started = time.monotonic()
+            try:
+                if self._spare_s > 0 and guide.begin_again(self._spare_s):
+                    self._compute([(guide.matcher, row)])  # it counts too: this may be the mask that was too much work
+                    if not guide.matcher.is_error():
+                        return None
+                    guide.note_failure()
+            except (Busy, InvalidRequest) as error:
+                return _for_want_of_memory(error)
+            finally:
+                self._spare_s -= time.monotonic() - started
+        return _failure(reason_of(guide.matcher))
 
     def _look_ahead(self, due: list[Due]) -> None:
         """Follows drafts while they are allowed. The mask after the last is empty, which makes that draft fall."""
@@ -157,6 +212,15 @@ class MaskWriter:
     def _compute(self, work: list[tuple[LLMatcher, int]]) -> None:
         masks = self._masks
         self._executor.unsafe_compute_mask_ptr(work, masks.ctypes.data, masks.strides[0], len(masks))
+
+
+def _failure(reason: str) -> GrammarFailed:
+    return GrammarFailed(f"the grammar could not be followed to its end: {reason}")
+
+
+def _for_want_of_memory(error: Busy | InvalidRequest) -> Exception:
+    """A new error, since the traceback of the budget's own would keep the grammar alive."""
+    return Busy(str(error)) if isinstance(error, Busy) else _failure(str(error))
 
 
 def _bits(tokens: Sequence[int] | frozenset[int]) -> tuple[NDArray[np.int64], NDArray[np.uint32]]:

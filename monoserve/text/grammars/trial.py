@@ -1,117 +1,156 @@
-"""Compiles a grammar in a short-lived process, to see whether the server can afford to.
+"""The helper process, which compiles each grammar in a forked child to see whether the server can afford to.
 
 llguidance cannot be interrupted, and its own limits have gaps: a long chain of rules overflows the stack, and twenty
-lines can take minutes and gigabytes. This file is that process too, so it imports nothing of monoserve.
+lines can take minutes and gigabytes. The helper has one thread and all its imports, so a fork is safe and quick.
+
+The server passes the helper a socket for each trial. On it, the server sends a line with the `Limits` and a line with
+the grammar. The child answers with a line of JSON. If it dies first, the next line is its exit code, from the helper. A
+child exits as soon as the server shuts its end, and so does the helper, which is how both die with the server.
 """
 
+import gc
 import json
 import os
 import resource
+import select
 import signal
-import subprocess
-import sys
+import socket
 import threading
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, NoReturn
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper, grammar_from
+from llguidance import LLTokenizer, TokenizerWrapper, grammar_from
+
+from monoserve.text.grammars.matchers import Tokens, build, growth_of, reason_of, trim_heap
 
 MAY_BE_GBNF = "may_be_gbnf"  # marks a source. Converting it takes quadratic time, so that is part of the trial
-MAX_MEMORY = 2**30
+HEADER_BYTES = 8  # they give the length of the vocabulary's description, which the server sends first
 _STACK = 3 * 2**19  # a thread of the server has 2 MiB or more
+_COPIES = 8  # of a matcher, since memory is measured in whole pages
+_WARM_UP = b'{"grammars": [{"json_schema": {"properties": {"a": {"type": "string", "format": "date"}}}}]}'
+
+
+class Limits(NamedTuple):
+    wall_s: float
+    cpu_s: float  # 0 for no limit
+    num_bytes: int
+
+
+class Cost(NamedTuple):
+    """The memory that a grammar took in its trial."""
+
+    peak_bytes: int  # while it compiled
+    kept_bytes: int
+    lexer_bytes: int  # the part of `kept_bytes` that `growth_of` reports too
+    copy_bytes: int  # for each copy of the matcher
 
 
 class Unusable(Exception):
-    pass
+    """The grammar does not compile, for the reason given."""
 
 
-@dataclass
-class Tokens:
-    """As llguidance wants to be told of a tokenizer."""
-
-    tokens: list[bytes]
-    special_token_ids: list[int]
-    eos_token_id: int
-    bos_token_id: None = None
-
-    def __call__(self, text: bytes) -> list[int]:
-        return []  # only forcing would need it
-
-
-def build(vocabulary: LLTokenizer, text: bytes) -> LLMatcher:
-    matcher = LLMatcher(vocabulary, text.decode(), log_level=0, limits=LLParserLimits(verbose_errors=False))
-    matcher.compute_bitmask()  # some faults only show here, and copies inherit the states that it builds
-    return matcher
-
-
-def try_out(text: bytes, vocab_size: int, special: dict[int, str], timeout_s: float) -> tuple[bytes, int]:
-    """The text to compile, and the memory that takes. Raises Unusable or TimeoutError, but not for every fault."""
-    command, pipe, answer = [sys.executable, "-P", __file__], subprocess.PIPE, b""
-    child = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, start_new_session=True)
-    assert child.stdin and child.stdout
-    with suppress(BrokenPipeError), child:
-        child.stdin.write(json.dumps([vocab_size, special, timeout_s]).encode() + b"\n" + text + b"\n")
-        child.stdin.flush()
-        answer = child.stdout.read()
-    if child.returncode == -signal.SIGALRM:
-        raise TimeoutError
-    if child.returncode == -signal.SIGSEGV:
-        raise Unusable("its definitions refer to each other in too long a chain; simplify it")
-    if child.returncode == -signal.SIGABRT:
-        raise Unusable(f"compiling it takes over {MAX_MEMORY // 2**30} GiB of memory; simplify it")
-    if child.returncode or not answer:
-        raise RuntimeError(f"a grammar's trial ended with status {child.returncode}")
-    size, _, text = answer.partition(b" ")
-    if not size:
-        raise Unusable(text.decode())
-    return text, int(size)
+def main() -> None:
+    control = socket.socket(fileno=0)
+    length = int.from_bytes(control.recv(HEADER_BYTES, socket.MSG_WAITALL))
+    vocabulary = _make_vocabulary(*json.loads(control.recv(length, socket.MSG_WAITALL)))
+    _measure(json.loads(_WARM_UP), vocabulary)
+    gc.disable()  # in a child, a collection would copy every page that it walks
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    for number in (signal.SIGALRM, signal.SIGPROF, signal.SIGCHLD):  # what the server ignores or blocks is inherited
+        signal.signal(number, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    children: dict[int, tuple[int, socket.socket]] = {}  # by a pipe that closes when the child ends
+    while True:
+        for ready in select.select([0, *children], [], [])[0]:
+            if ready in children:
+                pid, connection = children.pop(ready)
+                os.close(ready)
+                with connection, suppress(OSError):
+                    connection.sendall(b"%d\n" % os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+                continue
+            if not (descriptors := socket.recv_fds(control, 1, 1)[1]):
+                return
+            connection, (ended, alive) = socket.socket(fileno=descriptors[0]), os.pipe()
+            if not (pid := os.fork()):
+                for other in (control, *(each for _, each in children.values())):
+                    other.close()
+                _run_child(connection, vocabulary)
+            os.close(alive)
+            children[ended] = pid, connection
 
 
-def _main() -> None:
-    vocab_size, special, timeout_s = json.loads(sys.stdin.buffer.readline())
-    grammar = json.loads(sys.stdin.buffer.readline())
-    # Every byte, and the special tokens at their own ids, which a grammar may name.
+def _make_vocabulary(vocab_size: int, special: dict[str, str]) -> LLTokenizer:
+    """Every byte, and the special tokens at their own ids, which a grammar may name."""
     tokens = [special.get(str(token), "").encode() for token in range(vocab_size)] + [bytes([i]) for i in range(256)]
     ids = list(map(int, special))
-    vocabulary = LLTokenizer(TokenizerWrapper(Tokens(tokens, ids, ids[0])), slices=[])
+    return LLTokenizer(TokenizerWrapper(Tokens(tokens, ids, ids[0])), slices=[])
 
-    def compile_it() -> None:
+
+def _run_child(connection: socket.socket, vocabulary: LLTokenizer) -> NoReturn:
+    try:
+        threading.stack_size(_STACK)
+        threading.Thread(target=_answer, args=(connection, vocabulary)).start()
+        watcher = select.poll()
+        watcher.register(connection, select.POLLRDHUP)
+        watcher.poll()
+    finally:
+        os._exit(1)
+
+
+def _answer(connection: socket.socket, vocabulary: LLTokenizer) -> None:
+    try:
+        lines = connection.makefile("rb")
+        if not select.select([connection], [], [], 0)[0]:
+            _measure(json.loads(_WARM_UP), vocabulary)  # a new child's page faults take longer than a usual compile
+        limits, text = Limits(*json.loads(lines.readline())), lines.readline()
+        with suppress(ValueError):  # a lower limit holds already
+            resource.setrlimit(resource.RLIMIT_DATA, (_memory().data + limits.num_bytes,) * 2)
+        signal.setitimer(signal.ITIMER_REAL, limits.wall_s)
+        signal.setitimer(signal.ITIMER_PROF, limits.cpu_s)
         try:
-            sys.stdout.buffer.write(_measure(grammar, vocabulary))
-            sys.stdout.flush()
-        finally:
-            os._exit(0)
-
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    with suppress(ValueError):  # a lower limit holds already
-        resource.setrlimit(resource.RLIMIT_DATA, (MAX_MEMORY, MAX_MEMORY))
-    signal.signal(signal.SIGALRM, signal.SIG_DFL)
-    signal.setitimer(signal.ITIMER_REAL, timeout_s)
-    threading.stack_size(_STACK)
-    threading.Thread(target=compile_it).start()
-    sys.stdin.buffer.read()  # it ends early only if the server has died
-    os._exit(1)
+            outcome: Any = _measure(json.loads(text), vocabulary)
+        except Unusable as error:
+            outcome = str(error)
+        signal.setitimer(signal.ITIMER_REAL, 0)  # a signal would cut the answer short
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        connection.sendall(json.dumps(outcome).encode() + b"\n")
+    except MemoryError:
+        os.abort()  # as Rust does
+    finally:
+        os._exit(1)
 
 
-def _measure(grammar: dict[str, Any], vocabulary: LLTokenizer) -> bytes:
+def _measure(grammar: dict[str, Any], vocabulary: LLTokenizer) -> tuple[str, Cost]:
+    """The text for the server to compile, and what that will cost."""
     for source in grammar["grammars"]:
         if source.pop(MAY_BE_GBNF, False):
             try:
                 source["lark_grammar"] = grammar_from("grammar", source["lark_grammar"])
             except ValueError as error:
-                return f" it is neither Lark nor GBNF: {error}"[:1000].encode()
-    text, before = json.dumps(grammar).encode(), _resident()
-    matcher = build(vocabulary, text)
-    size = max(_resident() - before, 0)
-    del matcher  # freeing it recurses too
-    return b"%d %b" % (size, text)
+                raise Unusable(f"it is neither Lark nor GBNF: {error}"[:1000]) from None
+    text = json.dumps(grammar)
+    trim_heap()
+    before = _memory().private
+    matcher = build(vocabulary, text.encode())
+    if matcher.is_error():
+        raise Unusable(reason_of(matcher))
+    trim_heap()
+    built = _memory()
+    kept = max(built.private - before, 0)
+    peak = max(1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - built.shared - before, kept)
+    copies = [matcher.deep_copy() for _ in range(_COPIES)]
+    cost = Cost(peak, kept, growth_of(matcher).lexer_bytes, max(_memory().private - built.private, 0) // len(copies))
+    del matcher, copies  # freeing them recurses too, and may overflow the stack
+    return text, cost
 
 
-def _resident() -> int:
-    with open("/proc/self/statm") as sizes:
-        return int(sizes.read().split()[1]) * resource.getpagesize()
+class _Memory(NamedTuple):
+    private: int  # resident, and not of a file
+    shared: int
+    data: int  # what RLIMIT_DATA counts
 
 
-if __name__ == "__main__":
-    _main()
+def _memory() -> _Memory:
+    with open("/proc/self/statm", "rb", buffering=0) as file:
+        _, resident, shared, _, _, data, _ = (int(pages) * resource.getpagesize() for pages in file.read().split())
+    return _Memory(resident - shared, shared, data)

@@ -1,0 +1,71 @@
+"""What the server and its trials both do with llguidance's matchers: build one, and read its size and its errors."""
+
+import ctypes
+import json
+import re
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+_NO_TOKEN = 2**31
+_STATE = "\n<state>\n"
+_COUNTERS = re.compile(r"^Parser: (\{$.*?^\})", re.MULTILINE | re.DOTALL)
+_BYTES_PER_FUEL = 24  # fuel is llguidance's unit of a lexer's work; growing lexers were measured at 4 to 20 bytes
+_BYTES_PER_ROW = 64  # the parser keeps at most one row of items for each byte of text
+_BYTES_PER_ITEM = 8
+_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # only glibc has it
+
+
+@dataclass
+class Tokens:
+    """As llguidance wants to be told of a tokenizer."""
+
+    tokens: list[bytes]
+    special_token_ids: list[int]
+    eos_token_id: int
+    bos_token_id: None = None
+
+    def __call__(self, text: bytes) -> list[int]:
+        return []  # only forcing would need it
+
+
+class Growth(NamedTuple):
+    """Estimates of the memory that a matcher gains as it is used."""
+
+    lexer_bytes: int  # all copies of the matcher share these
+    parser_bytes: int
+
+
+def build(vocabulary: LLTokenizer, text: bytes) -> LLMatcher:
+    matcher = LLMatcher(vocabulary, text.decode(), log_level=0, limits=LLParserLimits(verbose_errors=True))
+    matcher.compute_bitmask()  # some faults only show here, and copies inherit the states that it builds
+    return matcher
+
+
+def growth_of(matcher: LLMatcher) -> Growth:
+    """As of the matcher's latest mask. llguidance shows its counters only in a verbose error, so a copy is failed."""
+    probe = matcher.deep_copy()
+    probe.consume_token(_NO_TOKEN)
+    if not (found := _COUNTERS.search(probe.get_error().partition(_STATE)[2])):
+        return Growth(0, 0)
+    counters = json.loads(found[1])
+    row_bytes = _BYTES_PER_ROW + _BYTES_PER_ITEM * counters["all_items"] // max(counters["rows"], 1)
+    return Growth(_BYTES_PER_FUEL * counters["lexer_cost"], row_bytes * counters["definitive_bytes"])
+
+
+def is_dead_end(matcher: LLMatcher) -> bool:
+    return matcher.get_error().startswith("NoExtensionBias")
+
+
+def reason_of(matcher: LLMatcher) -> str:
+    reason = matcher.get_error().partition(_STATE)[0].strip()
+    if "coerce_one_of" in reason:  # its own advice is an option that would weaken the schema
+        return "oneOf, unless its branches clearly exclude each other; use anyOf"
+    return "no text can follow" if is_dead_end(matcher) else reason[:1000]
+
+
+def trim_heap() -> None:
+    """Returns freed memory to the system. The allocator would keep it for the thread that first asked for it."""
+    if _malloc_trim:
+        _malloc_trim(0)
