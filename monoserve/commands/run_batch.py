@@ -38,6 +38,7 @@ def run(settings: Settings, input_path: Path, output_path: Path) -> int:
     server = ServerSettings(  # without what guards a server from its clients
         served_model_name=settings.server.served_model_name,
         responses_store_bytes=settings.server.responses_store_bytes,
+        request_memory_bytes=settings.server.request_memory_bytes,
         max_num_queued_reqs=sys.maxsize,
     )
     settings, started, stopped_by = replace(settings, server=server), time.monotonic(), None
@@ -50,6 +51,8 @@ def run(settings: Settings, input_path: Path, output_path: Path) -> int:
                 results.add_bad(line)
             if results.counts.total() < lines.count:
                 stopped_by = _generate(settings, lines, results)
+            if results.counts.total() == lines.count:
+                results.sort()
         finally:
             _summarize(lines, results, time.monotonic() - started)
     return 128 + stopped_by if stopped_by else int(_num_left(lines, results) > 0)
@@ -59,6 +62,7 @@ def _generate(settings: Settings, lines: Lines, results: Results) -> int | None:
     """Returns the signal that stopped it, if one did."""
     log.info("Starting %s", settings.source.model)
     service, stopped_by = load_service(settings), None
+    results.provenance.read_files()
 
     import asyncio
 
@@ -74,8 +78,8 @@ def _generate(settings: Settings, lines: Lines, results: Results) -> int | None:
             stopped_by = number
             sending.cancel()
 
-        loop = asyncio.get_running_loop()
-        sending = loop.create_task(send_all(service, lines.left(bad=False), results, bar.update))
+        loop, seed = asyncio.get_running_loop(), settings.model.seed
+        sending = loop.create_task(send_all(service, lines.left(bad=False), results, seed, bar.update))
         for number in STOP_SIGNALS:
             loop.add_signal_handler(number, stop, number)
         with suppress(asyncio.CancelledError):

@@ -8,7 +8,7 @@ from monoserve.core.files import read_json
 from monoserve.core.settings import SourceSettings
 
 _INDEX = "model.safetensors.index.json"
-_SMALL_FILES = [
+SMALL_FILES = [
     "config.json",
     "generation_config.json",
     "tokenizer.json",
@@ -49,7 +49,7 @@ class Checkpoint:
     def __init__(self, name: str, source: SourceSettings) -> None:
         self._name = name
         self._source = source
-        self.folder = self._fetch(_SMALL_FILES)
+        self.folder = self._fetch(SMALL_FILES)
 
     def other(self, name: str) -> "Checkpoint":
         """Another one, fetched with the same token into the same cache."""

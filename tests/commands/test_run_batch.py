@@ -163,7 +163,7 @@ def test_how_the_input_was_saved_changes_nothing(batch):
     before, escaped = batch.output.read_bytes(), json.dumps(json.loads(lines[0]), separators=(",", ":")).encode()
     batch.input.write_bytes(b"\xef\xbb\xbf\r\n" + lines[1] + b"\r\n \r\n\xef\xbb\xbf" + escaped)
     assert batch.run() == 0
-    assert (batch.output.read_bytes(), len(batch.services)) == (before, 1)
+    assert (batch.output.read_bytes().splitlines(), len(batch.services)) == (before.splitlines()[::-1], 1)
     batch.input.write_text(lines[1].decode(), "utf-16")
     batch.assert_refused("save it as UTF-8")
 
@@ -331,7 +331,8 @@ def test_a_signal_a_kill_and_a_full_disk_each_leave_what_the_next_run_resumes(ba
     assert 1 < len(batch.succeeded()) < 200
 
     assert batch.run() == 0
-    assert kept.partition(b"\n")[2] in batch.output.read_bytes()  # the failure was made anew, as the flags differ
+    assert set(kept.splitlines()) < set(batch.output.read_bytes().splitlines())
+    assert [result["custom_id"] for result in batch.results()] == [None, *names]
     assert (batch.succeeded(), batch.failures()) == (names, [(1, "invalid_json_line", None)])
     with batch.start("--model", batch.model, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}) as process:
         report = process.stderr.read()

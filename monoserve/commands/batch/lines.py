@@ -103,9 +103,17 @@ def _parse(number: int, text: str) -> Line:
         return bad("invalid_url", f"the url must be one of {', '.join(_URLS)}", custom_id)
     if not isinstance(body, dict):
         return bad("invalid_body", "it needs a body, the request as a JSON object", custom_id)
-    if body.get("stream"):
+    if _is_true(body.get("stream")):
         return bad("invalid_body", "a batch cannot stream; drop `stream`", custom_id)
     return Line(number, custom_id, url, encoded_body)
+
+
+def _is_true(value: object) -> bool:
+    """Reads it as the routes do, for which 1 and "true" are true. They refuse what is neither true nor false."""
+    try:
+        return msgspec.convert(value, bool, strict=False)
+    except msgspec.ValidationError:
+        return False
 
 
 def _diagnose(text: str, error: Exception) -> tuple[str, str | None]:

@@ -1,35 +1,41 @@
 """The output file, which is also the only record of what is done.
 
-A result's id is a digest of what it answers, so a later run can tell which results still hold. That makes `_id` part of
+Results are appended as they come, and put in the input's order once all are there. A result's id is made of digests of
+its request, of the weights and of the flags, so a later run can tell which results still hold. That makes `_id` part of
 the format: after a change to it, no older output could be resumed.
 """
 
 import codecs
 import fcntl
 import hashlib
+import logging
 import os
-import shutil
 import signal
-import tempfile
-from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from io import FileIO
+import sqlite3
+import stat
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager, suppress
+from io import BufferedReader, FileIO
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple
 
 import msgspec
 from msgspec import Meta, Struct
 
 from monoserve.commands.batch.lines import Line, Lines
+from monoserve.commands.batch.provenance import Provenance, digest
 from monoserve.commands.process import STOP_SIGNALS
-from monoserve.core.adapter import parse_lora_module
 from monoserve.core.errors import StartupError
+from monoserve.core.private_files import open_private
 from monoserve.core.settings import Settings
+
+log = logging.getLogger(__name__)
 
 _ID_PREFIX = "batch_req_"
 _OPENING = f'{{"id":"{_ID_PREFIX}'.encode()
 _SERVER_ERROR = "server_error"  # the one failure that is not final
+_MOST_NAMED = 10  # lines in a message
 
 
 class Response(Struct):
@@ -51,6 +57,13 @@ class _Result(Struct):
     error: _Error | None
 
 
+class _Stored(NamedTuple):
+    number: int
+    offset: int
+    data: bytes
+    result: _Result | None  # a torn last line has none
+
+
 class Results:
     """Opening it marks the lines that it answers as done, and drops the failures that no longer hold."""
 
@@ -58,11 +71,9 @@ class Results:
         self.path = path
         self.counts = Counter[Literal["succeeded", "failed", "to retry"]]()
         self.first_failure: _Error | None = None
+        self.provenance = Provenance(settings)
         self._lines = lines
         self._model = os.path.normpath(settings.source.model)
-        sources = map(parse_lora_module, settings.adapters.lora_modules)
-        self._adapters = {source.name: os.path.normpath(source.path) for source in sources}
-        self._flags = hashlib.sha256(ascii(settings).encode()).hexdigest()
         with self._explained():
             if path.exists() and not path.is_file():
                 raise StartupError(f"{path} is not a plain file, which resuming needs; choose another -o")
@@ -71,7 +82,7 @@ class Results:
             self._file = self._locked(path)
             try:
                 if self._take_stock():
-                    self._rewrite()
+                    self._replace(each.data for each in self._read() if each.result and self._answered(each.result))
             except BaseException:
                 self._file.close()
                 raise
@@ -86,16 +97,32 @@ class Results:
     def add_lost(self, line: Line, reason: str) -> None:
         self._add(line, None, _SERVER_ERROR, reason)
 
-    def add_reply(self, line: Line, response: Response) -> None:
+    def add_reply(self, line: Line, response: Response, fills_context: bool) -> None:
         if response.status_code == 200:
-            self._add(line, response)
+            self._add(line, response, fills_context=fills_context)
         else:
             code = _SERVER_ERROR if response.status_code >= 500 else "invalid_request"
             self._add(line, response, code, msgspec.json.decode(response.body)["error"]["message"])
 
-    def _add(self, line: Line, response: Response | None, code: str = "", message: str = "") -> None:
+    def sort(self) -> None:
+        """Puts the results in the input's order. Their offsets are sorted on disk, as there may be millions."""
+        with self._explained(), closing(sqlite3.connect("")) as database:
+            database.execute("CREATE TABLE places (line, offset, PRIMARY KEY (line, offset)) WITHOUT ROWID")
+            is_sorted, previous = True, 0
+            for each in self._read():
+                line = each.result and self._line_of(each.result)
+                assert line, "whatever answers no line was dropped when the file was opened"
+                database.execute("INSERT INTO places VALUES (?, ?)", (line.number, each.offset))
+                is_sorted, previous = is_sorted and line.number >= previous, line.number
+            if not is_sorted:
+                places = database.execute("SELECT offset FROM places ORDER BY line, offset")
+                self._replace(self._read_at(offset for (offset,) in places))
+
+    def _add(
+        self, line: Line, response: Response | None, code: str = "", message: str = "", fills_context: bool = False
+    ) -> None:
         error = _Error(code, f"line {line.number}: {message}", line.number) if code else None
-        result = _Result(self._id(line, error), line.custom_id, response, error)
+        result = _Result(self._id(line, error, fills_context), line.custom_id, response, error)
         data = msgspec.json.encode(result) + b"\n"
         for separator in "\x85\u2028\u2029":  # some readers would end a line there
             data = data.replace(separator.encode(), b"\\u%04x" % ord(separator))
@@ -109,16 +136,21 @@ class Results:
                 raise
         self._count(result)
 
-    def _id(self, line: Line, error: _Error | None) -> str:
-        # A failure names its line's number, and other flags may cure it; a success outlives a change of either.
-        rest = [line.number, line.error_message, self._flags] if error else []
-        about = [os.fsencode(self._model), line.custom_id, line.url, hashlib.sha256(line.body).hexdigest(), *rest]
-        if (
-            self._adapters
-            and line.body
-            and (path := self._adapters.get(str(msgspec.json.decode(line.body).get("model"))))
-        ):
-            about.append(os.fsencode(path))
+    def _id(self, line: Line, error: _Error | None, fills_context: bool = False) -> str:
+        provenance, request = self.provenance, [line.custom_id, line.url, hashlib.sha256(line.body).hexdigest()]
+        if line.error_code:  # it never reached the model
+            return _ID_PREFIX + digest([line.number, line.custom_id, line.error_message], 24)
+        if error:  # a failure names its line's number, and any flag may cure it
+            request, flags = [*request, str(line.number)], provenance.all_flags
+        else:
+            flags = provenance.flags_and_context if fills_context else provenance.flags
+        return f"{_ID_PREFIX}{digest(request, 24)}_{provenance.weights(line)}_{flags}"
+
+    def _version_1_id(self, line: Line) -> str:
+        """The id of a success in the first version of the format, which has only the names of the model and adapter."""
+        about = [os.fsencode(self._model), line.custom_id, line.url, hashlib.sha256(line.body).hexdigest()]
+        if path := self.provenance.adapter_path(line):
+            about.append(os.fsencode(os.path.normpath(path)))
         return _ID_PREFIX + hashlib.sha256(msgspec.json.encode(about)).hexdigest()[:32]
 
     def _count(self, result: _Result) -> None:
@@ -127,44 +159,77 @@ class Results:
         if error and (not self.first_failure or error.line < self.first_failure.line):
             self.first_failure = error
 
+    def _line_of(self, result: _Result) -> Line | None:
+        return self._lines.numbered(result.error.line) if result.error else self._lines.named(result.custom_id)
+
     def _answered(self, result: _Result) -> Line | None:
         """The line that this is the final result of."""
-        error = result.error
-        line = self._lines.numbered(error.line) if error else self._lines.named(result.custom_id)
-        is_final = not error or error.code != _SERVER_ERROR
-        return line if line and is_final and result.id == self._id(line, error) else None
+        if not (line := self._line_of(result)):
+            return None
+        if result.error:
+            holds = result.error.code != _SERVER_ERROR and result.id == self._id(line, result.error)
+        elif line.error_code:
+            holds = False
+        elif _is_version_1(result):
+            holds = result.id == self._version_1_id(line)
+        else:
+            holds = any(result.id == self._id(line, None, fills_context) for fills_context in (False, True))
+        return line if holds else None
+
+    def _objection(self, success: _Result) -> str:
+        """Says why a success that answers no line does not."""
+        edited = f"requests that are not in {self._lines.path} as it is now"
+        if not (line := self._line_of(success)) or line.error_code:
+            return edited
+        if _is_version_1(success):
+            return f"another model, or of {edited}"
+        theirs, ours = (name.removeprefix(_ID_PREFIX).split("_") for name in (success.id, self._id(line, None)))
+        if theirs[:1] != ours[:1]:
+            return edited
+        if theirs[1:2] != ours[1:2]:
+            return "another model or adapter, going by the contents of its files"
+        counted = ", ".join(self.provenance.counted_flags) or "none"
+        return f"another context length, or of other flags that change results (this run sets {counted})"
 
     def _take_stock(self) -> bool:
         """Returns whether anything must go. No success ever does: one that does not fit has the file refused."""
-        needs_rewrite = is_related = has_ids = False
-        strays: list[str] = []
-        for number, data, result in self._read():
+        needs_rewrite = is_related = has_ids = has_version_1 = False
+        strays: dict[str, list[str]] = defaultdict(list)
+        for number, _, data, result in self._read():
             line = result and self._answered(result)
             needs_rewrite |= not line or not data.endswith(b"\n")
             if line and result and not self._lines.is_done(line):
                 self._lines.mark_done(line)
                 self._count(result)
-            elif result and not line and not result.error and len(strays) <= 10:
-                strays.append(str(number) if len(strays) < 10 else "...")
+                has_version_1 |= not result.error and _is_version_1(result)
+            elif result and not line and not result.error:
+                numbers = strays[self._objection(result)]
+                if len(numbers) <= _MOST_NAMED:
+                    numbers.append(str(number) if len(numbers) < _MOST_NAMED else "...")
             if result and result.custom_id is not None:  # one without may be of any input, or of a line since mended
                 has_ids = True
                 is_related = is_related or bool(self._lines.named(result.custom_id))
         if strays:
+            found = "; and of ".join(
+                f"{objection}, on its line{'s' * (len(numbers) > 1)} {', '.join(numbers)}"
+                for objection, numbers in strays.items()
+            )
             raise StartupError(
-                f"{self.path} has results of another model, or of requests that are not in {self._lines.path} as it is "
-                f"now, on its line{'s' * (len(strays) > 1)} {', '.join(strays)}; choose another -o, or delete those "
-                "results to have the edited requests run again"
+                f"{self.path} has results of {found}; choose another -o, or delete those results to have their "
+                "requests run again"
             )
         if has_ids and not is_related:
             raise StartupError(f"{self.path} is not the output of {self._lines.path}; choose another -o, or delete it")
+        if has_version_1:
+            log.info("%s has results of an older release. They are kept, though it recorded no weights", self.path)
         return needs_rewrite
 
-    def _read(self) -> Iterator[tuple[int, bytes, _Result | None]]:
-        """Each line with its number. A torn last one has no result."""
-        decoder = msgspec.json.Decoder(_Result)
-        with open(self._file.fileno(), "rb", closefd=False) as file:
+    def _read(self) -> Iterator[_Stored]:
+        decoder, end = msgspec.json.Decoder(_Result), 0
+        with self._reader() as file:
             file.seek(0)
             for number, data in enumerate(file, 1):
+                end += len(data)
                 if not (data := data.removeprefix(codecs.BOM_UTF8)).strip():
                     continue
                 result = None
@@ -175,29 +240,44 @@ class Results:
                     raise StartupError(
                         f"{self.path} exists, and its line {number} is not a result of run-batch; choose another -o"
                     )
-                yield number, data, result
+                yield _Stored(number, end - len(data), data, result)
 
-    def _rewrite(self) -> None:
-        """Beside the file and then over it, so that it is whole at every moment."""
-        target = self.path.resolve()
+    def _read_at(self, offsets: Iterable[int]) -> Iterator[bytes]:
+        with self._reader() as file:
+            for offset in offsets:
+                file.seek(offset)
+                yield file.readline()
+
+    def _reader(self) -> BufferedReader:
+        return open(self._file.fileno(), "rb", closefd=False)
+
+    def _replace(self, contents: Iterable[bytes]) -> None:
+        """Writes these lines beside the file and then moves them over it, so that it is whole at every moment."""
+        target, old = self.path.resolve(), os.fstat(self._file.fileno())
+        # Always the same name, so that a draft which a killed run has left is removed by the next.
+        draft = target.with_name(f".{target.name[:50]}.{digest(target.name)}.partial")
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # or they would leave the draft behind
         try:
-            with tempfile.TemporaryDirectory(prefix=f".{target.name[:50]}.", dir=target.parent) as folder:
-                with (draft := Path(folder, "draft")).open("wb") as file:
-                    for _, data, result in self._read():
-                        if result and self._answered(result):
-                            file.write(data.rstrip() + b"\n")
-                    file.flush()
-                    os.fsync(file.fileno())
-                shutil.copymode(target, draft)
-                with self._file:
-                    self._file = self._locked(draft)
-                    draft.replace(target)
+            draft.unlink(missing_ok=True)
+            with open(draft, "xb", opener=open_private) as file:
+                file.writelines(data.rstrip() + b"\n" for data in contents)
+                file.flush()
+                os.fsync(file.fileno())
+                for owner in [(-1, old.st_gid), (old.st_uid, -1)]:
+                    with suppress(OSError):  # not every user may give a file away
+                        os.fchown(file.fileno(), *owner)
+                os.fchmod(file.fileno(), stat.S_IMODE(old.st_mode))
+            new = self._locked(draft)
+            with self._file:
+                self._file = new
+                draft.replace(target)
+            _sync_folder(target.parent)
         finally:
+            draft.unlink(missing_ok=True)
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     def _locked(self, path: Path) -> FileIO:
-        file = FileIO(path, "a+")
+        file = FileIO(path, "a+", opener=open_private)
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -218,3 +298,19 @@ class Results:
             raise StartupError(
                 f"cannot write {self.path}: {error.strerror}; put that right, and run the same command again"
             ) from None
+        except sqlite3.Error as error:
+            raise StartupError(f"cannot sort {self.path}: {error}; set TMPDIR to a roomy folder") from None
+
+
+def _is_version_1(success: _Result) -> bool:
+    return "_" not in success.id.removeprefix(_ID_PREFIX)
+
+
+def _sync_folder(folder: Path) -> None:
+    """Without this, a power cut could bring back the replaced file, whose last lines were never synced."""
+    with suppress(OSError):  # not every file system can
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

@@ -1,0 +1,1 @@
+from tests.commands.test_run_batch import batch  # noqa: F401
