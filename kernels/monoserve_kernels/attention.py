@@ -55,6 +55,7 @@ def _attend(
     max_blocks: Value,
     layer: Value,
     scale: Value,
+    kv_scales: Pointer,
     LAYERS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -75,6 +76,8 @@ def _attend(
     if FIRST and not WIDE:
         wait_for_previous()
     kv_head = tl.program_id(0)
+    if kv_scales is not None:  # the keys' scale goes into that of the scores, and the values' into the result
+        scale *= tl.load(kv_scales + kv_head)
     row = tl.arange(0, ROWS)
     column = tl.arange(0, DIM_BLOCK)[None, :]
     head = kv_head * GROUP + row % GROUP
@@ -127,6 +130,8 @@ def _attend(
 
         total = tl.where(total == 0, 1.0, total)
         weighted /= total[:, None]
+        if kv_scales is not None:
+            weighted *= tl.load(kv_scales + KV_HEADS + kv_head)
         # Read again: kept through the loop, the output's addresses would not fit in registers.
         token = tl.load(item, volatile=True) + row // GROUP
         real = row // GROUP < tl.load(item + 1, volatile=True)
@@ -203,7 +208,14 @@ def pool_descriptor(pool: Tensor, kv_tile: int) -> Value:
 
 
 def _launch(
-    qkv: Tensor, pool: Tensor, layer: int, batch: Batch, table: RequestTable, work: AttentionWork, out: Tensor
+    qkv: Tensor,
+    pool: Tensor,
+    layer: int,
+    batch: Batch,
+    table: RequestTable,
+    work: AttentionWork,
+    out: Tensor,
+    kv_scales: Tensor | None = None,
 ) -> None:
     _, layers, _, kv_heads, block_size, dim = pool.shape
     tokens, tiles = len(out), pool_descriptor(pool, work.kv_tile)
@@ -213,7 +225,7 @@ def _launch(
             _attend,
             (kv_heads, programs),
             *(qkv, as_stored(pool), tiles, out, items, work.counts, work.partial_sums, work.partial_weights),
-            *(table.blocks, table.blocks.shape[1], layer, math.log2(math.e) * work.scale),
+            *(table.blocks, table.blocks.shape[1], layer, math.log2(math.e) * work.scale, kv_scales),
             *(layers, kv_heads, work.group, block_size, dim, tiles.block_shape[1], work.kv_tile),
             *(work.window, ITEM_WIDTH, rows, wide, bool(wide or work.all_narrow)),
             num_warps=4 if wide or rows > 16 else 2,
@@ -228,9 +240,16 @@ def _launch(
 
 
 def _twin(
-    qkv: Tensor, pool: Tensor, layer: int, batch: Batch, table: RequestTable, work: AttentionWork, out: Tensor
+    qkv: Tensor,
+    pool: Tensor,
+    layer: int,
+    batch: Batch,
+    table: RequestTable,
+    work: AttentionWork,
+    out: Tensor,
+    kv_scales: Tensor | None = None,
 ) -> None:
-    """`qkv` and `pool` are as `rope_and_store` left them; `out` is [tokens, query heads, head size]."""
+    """`qkv`, `pool` and `kv_scales` are those of `rope_and_store`; `out` is [tokens, query heads, head size]."""
     kv_heads, block_size, dim = pool.shape[3:]
     unit = 16  # tokens gathered in one piece; it divides every block size
     alike = defaultdict(list)  # members with as many tokens and pieces as each other are computed together
@@ -252,7 +271,8 @@ def _twin(
         queries = qkv[places, : out.shape[1]].transpose(1, 2).float()
         if count == 1:  # a KV head's query heads then serve as the rows of one product
             queries = queries.view(len(runs), kv_heads, -1, dim)
-        keys, values = held.view(pool.dtype).float()
+        widened = held.view(pool.dtype).float()
+        keys, values = widened if kv_scales is None else widened * kv_scales[:, None, :, None, None]
         attended = torch.nn.functional.scaled_dot_product_attention(
             queries, keys, values, visible, scale=work.scale, enable_gqa=True
         )

@@ -66,6 +66,7 @@ def _decode(
     max_blocks: Value,
     layer: Value,
     scale: Value,
+    kv_scales: Pointer,
     LAYERS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -110,6 +111,10 @@ def _decode(
         angles = cos_sin + position.to(tl.int64) * DIM
         query_rotation = _rotation(angles, norm, None if norm is None else norm.query, column, DIM)
         key_rotation = _rotation(angles, norm, None if norm is None else norm.key, column, DIM)
+        if kv_scales is not None:
+            key_scale = tl.load(kv_scales + kv_head)
+            value_scale = tl.load(kv_scales + KV_HEADS + kv_head)
+            scale *= key_scale
         wait_for_previous()
 
         heads = qkv + token * (GROUP + 2) * KV_HEADS * DIM
@@ -126,7 +131,11 @@ def _decode(
             starts = pool + rows.to(tl.int64) * DIM
             prefetch(starts, KV_TILE * DIM * pool.dtype.element_ty.primitive_bitwidth // 8, early < start)
         query = _rotate(query, query_partner, query_rotation, norm, DIM).to(query.dtype)
-        key = narrow(_rotate(key, key_partner, key_rotation, norm, DIM), pool.dtype.element_ty)
+        key = _rotate(key, key_partner, key_rotation, norm, DIM)
+        if kv_scales is not None:
+            key /= key_scale
+            value = value.to(tl.float32) / value_scale
+        key = narrow(key, pool.dtype.element_ty)
         value = narrow(value, pool.dtype.element_ty)
         has_new = position < start + KV_TILE
         tl.store(key_at + (position - start) * DIM, key, mask=in_head & has_new)
@@ -145,6 +154,8 @@ def _decode(
             top, total, weighted = add_tile(query, keys, values, visible, scale, top, total, weighted)
 
         weighted /= total[:, None]
+        if kv_scales is not None:
+            weighted *= value_scale
         target = out + (token * KV_HEADS + kv_head) * GROUP * DIM
         if splits == 1:
             tl.store(target + row[:, None] * DIM + column, weighted, mask=inside)
@@ -166,6 +177,7 @@ def _launch(
     table: RequestTable,
     work: AttentionWork,
     out: Tensor,
+    kv_scales: Tensor | None = None,
 ) -> None:
     _, layers, _, kv_heads, block_size, dim = pool.shape
     kv_tile, warps, prefetching = (32, 1, False) if len(out) >= _CROWD else (64, 2, True)
@@ -175,7 +187,7 @@ def _launch(
         (kv_heads, min(len(out) + work.max_splits, len(work.narrow))),
         *(qkv, cos_sin, norm, as_stored(pool), tiles, out),
         *(work.narrow, work.counts, work.partial_sums, work.partial_weights),
-        *(table.blocks, table.blocks.shape[1], layer, math.log2(math.e) * work.scale),
+        *(table.blocks, table.blocks.shape[1], layer, math.log2(math.e) * work.scale, kv_scales),
         *(layers, kv_heads, work.group, block_size, dim, tiles.block_shape[1], work.kv_tile, tiles.block_shape[0]),
         *(work.window, ITEM_WIDTH, work.narrow_rows, prefetching),
         num_warps=warps if work.narrow_rows * dim * qkv.itemsize <= 4096 else 4,  # larger sums need more registers
@@ -194,10 +206,11 @@ def _twin(
     table: RequestTable,
     work: AttentionWork,
     out: Tensor,
+    kv_scales: Tensor | None = None,
 ) -> None:
     qkv = qkv.clone()
-    rope_and_store.twin(qkv, cos_sin, norm, batch, pool, layer)
-    paged_attention.twin(qkv, pool, layer, batch, table, work, out)
+    rope_and_store.twin(qkv, cos_sin, norm, batch, pool, layer, kv_scales)
+    paged_attention.twin(qkv, pool, layer, batch, table, work, out, kv_scales)
 
 
 decode_attention = Operation(_launch, _twin)

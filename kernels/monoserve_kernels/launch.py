@@ -75,7 +75,9 @@ def prefetch(starts: Pointer, BYTES: tl.constexpr, mask: Value) -> None:
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: object, chained: bool = True, **options: int) -> None:
     found = _compiling.get()
-    compiled = kernel.run(*args, grid=grid, warmup=found is not None, launch_pdl=chained and can_chain(), **options)
+    # The kernels are tuned and tested with fused multiply-adds, which are no longer the default from Triton 3.10 on.
+    options |= {"launch_pdl": chained and can_chain(), "enable_fp_fusion": True}
+    compiled = kernel.run(*args, grid=grid, warmup=found is not None, **options)
     if found is not None:
         found.add(compiled)
 
@@ -92,7 +94,7 @@ def compiling() -> Iterator[None]:
             finally:
                 _compiling.reset(token)
         kernels = {kernel.result() if hasattr(kernel, "result") else kernel for kernel in found}
-        # A launcher takes the C compiler about as long as its kernel took, so these too are built side by side.
+        # Triton 3.6 builds a launcher in C for each kernel, which takes as long again, so they are built side by side.
         list(pool.map(lambda kernel: triton.runtime.driver.active.launcher_cls(kernel.src, kernel.metadata), kernels))
     # Those only filled the cache. All launchers are modules of one name, and loading one for a second time overwrites
     # the latest: threads that load them at once can be handed each other's.

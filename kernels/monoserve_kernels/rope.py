@@ -30,6 +30,7 @@ def _rope_and_store(
     pool: Pointer,
     layer: Value,
     norm: Value,
+    kv_scales: Pointer,
     LAYERS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
@@ -67,6 +68,11 @@ def _rope_and_store(
         new_high = tl.where(row <= GROUP, high * cos + low * sin, raw_high)
         tl.store(source, new_low, mask=inside & is_query)
         tl.store(source + DIM // 2, new_high, mask=inside & is_query)
+        if kv_scales is not None:
+            is_stored = (row >= GROUP) & (row < GROUP + 2)
+            divisor = tl.load(kv_scales + (row - GROUP) * KV_HEADS + kv_head, mask=is_stored, other=1.0)
+            new_low /= divisor
+            new_high /= divisor
         plane = ((kv_index // BLOCK_SIZE * LAYERS + layer) * 2 + row - GROUP) * KV_HEADS + kv_head
         target = pool + (plane * BLOCK_SIZE + kv_index % BLOCK_SIZE) * DIM + column
         tl.store(target, narrow(new_low, pool.dtype.element_ty), mask=inside & (row >= GROUP))
@@ -80,7 +86,15 @@ def _norm_weights(norm: Value, column: Value, inside: Value, is_query: Value) ->
     return gain_of(tl.where(is_query, query, key), norm)
 
 
-def _launch(qkv: Tensor, cos_sin: Tensor, norm: QKNorm | None, batch: Batch, pool: Tensor, layer: int) -> None:
+def _launch(
+    qkv: Tensor,
+    cos_sin: Tensor,
+    norm: QKNorm | None,
+    batch: Batch,
+    pool: Tensor,
+    layer: int,
+    kv_scales: Tensor | None = None,
+) -> None:
     _, layers, _, kv_heads, block_size, dim = pool.shape
     tokens, heads, _ = qkv.shape
     group = heads // kv_heads - 2
@@ -88,18 +102,27 @@ def _launch(qkv: Tensor, cos_sin: Tensor, norm: QKNorm | None, batch: Batch, poo
     launch(
         _rope_and_store,
         (tokens, kv_heads),
-        *(qkv, cos_sin, batch.positions, batch.kv_indices, as_stored(pool), layer, norm),
+        *(qkv, cos_sin, batch.positions, batch.kv_indices, as_stored(pool), layer, norm, kv_scales),
         *(layers, kv_heads, block_size, dim, group, power_of_2(group + 2), power_of_2(dim // 2)),
         num_warps=1,
     )
 
 
-def _twin(qkv: Tensor, cos_sin: Tensor, norm: QKNorm | None, batch: Batch, pool: Tensor, layer: int) -> None:
+def _twin(
+    qkv: Tensor,
+    cos_sin: Tensor,
+    norm: QKNorm | None,
+    batch: Batch,
+    pool: Tensor,
+    layer: int,
+    kv_scales: Tensor | None = None,
+) -> None:
     """Rotates the queries in place.
 
     qkv: [tokens, query heads + 2 * KV heads, head size]; there may be no query heads
     cos_sin: [positions, head size] float32, the cosines first
     pool: [blocks, layers, K/V, KV heads, block size, head size]
+    kv_scales: [K/V, KV heads] float32, all positive. Keys and values are divided by these before they are stored
     """
     kv_heads, block_size, dim = pool.shape[3:]
     real, heads = (batch.kv_indices[: len(qkv)] >= 0).nonzero()[:, 0], qkv.shape[1] - 2 * kv_heads
@@ -115,7 +138,8 @@ def _twin(qkv: Tensor, cos_sin: Tensor, norm: QKNorm | None, batch: Batch, pool:
     keys = rotate(normalized(keys.float(), norm.key, norm.eps, norm.offset) if norm else keys)
     kv_indices = batch.kv_indices[real]
     rows = pool_rows(pool, layer, kv_indices // block_size, kv_indices % block_size).flatten()
-    new = narrowed(torch.cat([keys, values], dim=1), pool.dtype)
+    exact = torch.cat([keys, values], dim=1)
+    new = narrowed(exact if kv_scales is None else exact / kv_scales.view(-1, 1), pool.dtype)
     as_stored(pool).view(-1, dim).index_copy_(0, rows, as_stored(new).view(-1, dim))
 
 

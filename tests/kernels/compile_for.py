@@ -103,10 +103,11 @@ def launch_formats(dtype, forms, counts, ranks=(16, 512)):
 def launch_window(dtype, size, fp8=False):
     qkv, pool, layer, batch, table, work, out = make_attention([(9, 1)], 8, 4, size, 64, dtype, window=5, fp8=fp8)
     norm, angles = QKNorm(qkv, qkv, 1e-6, 1.0), torch.empty(1)
+    scales = torch.empty(2, 4) if fp8 else None
     cut_attention_work(batch.tokens, batch, work)
-    rope_and_store(qkv, angles, norm, batch, pool, layer)
-    decode_attention(qkv, angles, norm, pool, layer, batch, table, work, out)
-    paged_attention(qkv, pool, layer, batch, table, work, out)
+    rope_and_store(qkv, angles, norm, batch, pool, layer, scales)
+    decode_attention(qkv, angles, norm, pool, layer, batch, table, work, out, scales)
+    paged_attention(qkv, pool, layer, batch, table, work, out, scales)
 
 
 def launch_drafts():
@@ -151,6 +152,7 @@ def main():
     run = triton.JITFunction.run
 
     def compile_only(self, *args, grid, warmup, **options):
+        assert options["enable_fp_fusion"], "left to Triton, this depends on its release"
         kernel = run(self, *args, grid=grid, warmup=True, **options)
         assert kernel.asm["cubin"]
         shared[kernel.name] = max(shared.get(kernel.name, 0), kernel.metadata.shared)

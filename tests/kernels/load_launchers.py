@@ -15,6 +15,17 @@ from tests.kernels.compile_for import AbsentGpu
 
 
 class Utils:
+    """Triton's own, but for the calls that need a GPU."""
+
+    def __init__(self):
+        self._real = driver.CudaUtils()
+
+    def __getattr__(self, name):
+        return getattr(self._real, name)
+
+    def unload_module(self, module):
+        pass
+
     def load_binary(self, *_):
         return 1, 1, 1, 0, 1024
 
@@ -22,9 +33,13 @@ class Utils:
         return {"max_shared_mem": 2**17}
 
 
+def identity_of(launcher):
+    """Triton 3.6 builds a function for each signature. Later releases have one function, and pass it the signature."""
+    return launcher.launch, getattr(launcher, "kernel_signature", None)
+
+
 def main():
     AbsentGpu.utils, AbsentGpu.launcher_cls = Utils(), driver.CudaLauncher
-    driver.PyCUtensorMap = object  # the real driver's module would define it
     triton.runtime.driver.set_active(AbsentGpu())
     os.sched_getaffinity = lambda pid: range(16)
     sys.setswitchinterval(1e-5)
@@ -37,7 +52,7 @@ def main():
                 activate.kernel(x, "silu", x)
             found = launch._compiling.get()
         for kernel in {k.result() if hasattr(k, "result") else k for k in found}:
-            wrong += kernel.run.launch is not driver.CudaLauncher(kernel.src, kernel.metadata).launch
+            wrong += identity_of(kernel.run) != identity_of(driver.CudaLauncher(kernel.src, kernel.metadata))
             kernel.module = kernel._run = None  # so that the next round loads it again
     print(wrong)
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import triton
 
 ROOT = Path(__file__).parents[2]
 
@@ -30,8 +31,8 @@ def test_every_kernel_compiles_and_fits(capability, shared_memory_kib):
 
 @pytest.mark.skipif(torch.cuda.is_available() or not shutil.which("gcc"), reason="it builds a stand-in for libcuda")
 def test_kernels_loaded_together_keep_their_own_launchers(tmp_path):
-    calls = ["GetErrorString", "CtxGetCurrent", "CtxSetCurrent", "DeviceGet", "DevicePrimaryCtxRetain"]
-    source = "".join(f"int cu{name}() {{ return 0; }}" for name in [*calls, "PointerGetAttribute", "FuncSetAttribute"])
+    header = (Path(triton.__file__).parent / "backends/nvidia/include/cuda.h").read_text()
+    source = "".join(f"int {name}() {{ return 0; }}" for name in set(re.findall(r"\bcu[A-Z]\w+", header)))
     subprocess.run(["gcc", "-shared", "-xc", "-o", tmp_path / "libcuda.so.1", "-"], input=source.encode(), check=True)
     (tmp_path / "libcuda.so").symlink_to("libcuda.so.1")
     places = dict.fromkeys(["TRITON_LIBCUDA_PATH", "LD_LIBRARY_PATH", "TRITON_CACHE_DIR"], str(tmp_path))

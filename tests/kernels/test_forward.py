@@ -94,10 +94,10 @@ def test_cut_attention_work(device, runs, window):
     assert_agree(cut_attention_work, device, batch.tokens, batch, work)
 
 
-def check_attention(device, dtype, runs, *shape, **options):
-    by_kernel, by_twin = run_both(paged_attention, device, *make_attention(runs, *shape, dtype, **options))
-    torch.testing.assert_close(by_kernel[-1], by_twin[-1], atol=TOLERANCE[dtype], rtol=TOLERANCE[dtype])
-    return by_kernel[-2]
+def check_attention(device, dtype, runs, *shape, scales=None, **options):
+    by_kernel, by_twin = run_both(paged_attention, device, *make_attention(runs, *shape, dtype, **options), scales)
+    torch.testing.assert_close(by_kernel[6], by_twin[6], atol=TOLERANCE[dtype], rtol=TOLERANCE[dtype])
+    return by_kernel[5]
 
 
 @pytest.mark.parametrize("name", BATCHES)
@@ -118,7 +118,9 @@ def test_attention_with_narrow_tiles_for_drafts(device, dtype, heads, most, wind
     assert work.counts[1] == 0 and work.counts[2] >= min(streams, 5)
 
 
-def check_decode_attention(device, dtype, lengths, heads, kv_heads, size, block_size, normed=True, **options):
+def check_decode_attention(
+    device, dtype, lengths, heads, kv_heads, size, block_size, normed=True, scales=None, **options
+):
     qkv, pool, layer, batch, table, work, out = make_attention(
         [(length, 1) for length in lengths], heads, kv_heads, size, block_size, dtype, **options
     )
@@ -127,7 +129,7 @@ def check_decode_attention(device, dtype, lengths, heads, kv_heads, size, block_
     angles = 7 * torch.rand(max(lengths) + 1, size // 2)
     norm = QKNorm(*(1 + torch.randn(2, size) / 4).to(dtype), 1e-2, 0.25 if options else 0.0) if normed else None
     args = (qkv, torch.cat([angles.cos(), angles.sin()], 1), norm, pool, layer, batch, table, work, out)
-    by_kernel, by_twin = run_both(decode_attention, device, *args)
+    by_kernel, by_twin = run_both(decode_attention, device, *args, scales)
     if pool.dtype == FP8:
         assert_fp8_close(by_kernel[3], by_twin[3])
     for i in (0, 8) if pool.dtype == FP8 else (0, 3, 8):
@@ -154,6 +156,17 @@ def test_decode_attention(device, dtype, shape, longest):
 def test_windows_head_sizes_and_fp8(device, dtype, size, window, fp8):
     check_attention(device, dtype, BATCHES["mixed"], 4, 2, size, 64, window=window, fp8=fp8)
     check_decode_attention(device, dtype, [0, 63, 64, 69, 70, 191, 400], 4, 2, size, 64, window=window, fp8=fp8)
+
+
+@pytest.mark.parametrize("kv_heads", [1, 3])
+@pytest.mark.usefixtures("one_dtype_a_case")
+def test_fp8_with_a_scale_for_the_keys_and_the_values_of_each_head(device, dtype, kv_heads):
+    scales = torch.tensor([[0.37, 1.41, 0.83], [1.23, 0.61, 0.29]])[:, :kv_heads].contiguous()
+    shape, options = (2 * kv_heads, kv_heads, 32, 64), {"fp8": True, "scales": scales}
+    qkv, pool, layer, batch, *_ = make_attention([(14, 5), (0, 2)], *shape, dtype, fp8=True)
+    assert_agree(rope_and_store, device, qkv, torch.randn(19, 32), None, batch, pool, layer, scales, dtype=dtype)
+    assert check_attention(device, dtype, [(70, 45), (400, 1), (3, 2)], *shape, **options).counts.all()
+    check_decode_attention(device, dtype, [0, 63, 64, 400], *shape, **options)
 
 
 def test_fp8_keys_and_values_saturate(device):
