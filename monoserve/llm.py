@@ -152,7 +152,7 @@ class LLM:
         time, so it may gather shards and reuse a buffer.
         """
         store, pairs = self._model.engine.store, weights.items() if isinstance(weights, Mapping) else weights
-        if isinstance(weights, Mapping | Sequence):
+        if is_checked := isinstance(weights, Mapping | Sequence):
             try:
                 check_tensors(store.weights, pairs)
             except StartupError as error:
@@ -169,7 +169,7 @@ class LLM:
             wait([halted, updated], return_when=FIRST_COMPLETED)
             if halted.done():
                 with self._host.waiting_for_caller():
-                    store.write(pairs)
+                    store.write(pairs, is_checked)
         except StartupError as error:
             written.set_exception(error)  # it comes back below, with what became of the weights
         except BaseException:

@@ -75,9 +75,14 @@ def round_inputs(reference):
     return reference
 
 
-def round_kv(reference):
+def round_kv(reference, scales=None):
+    """`scales` is [layer, K/V, KV head]."""
+
     def attention(module, query, key, value, *args, **kwargs):
-        return sdpa_attention_forward(module, query, *(x.to(FP8).to(x.dtype) for x in (key, value)), *args, **kwargs)
+        both = torch.stack([key, value])
+        scale = 1 if scales is None else scales[module.layer_idx, :, None, :, None, None]
+        rounded = (both / scale).clamp(-448, 448).to(FP8).to(both.dtype) * scale
+        return sdpa_attention_forward(module, query, *rounded, *args, **kwargs)
 
     transformers.AttentionInterface.register("fp8_kv", attention)
     AttentionMaskInterface.register("fp8_kv", sdpa_mask)

@@ -1,5 +1,7 @@
 """FP8 weights and KV against transformers, and quantisations that must be refused."""
 
+import json
+
 import pytest
 import torch
 
@@ -66,6 +68,51 @@ def test_one_token_at_a_time_is_exact(tmp_path, with_fp8, device, source):
     torch.testing.assert_close(ours, Reference(exact).score(text), atol=1e-3 if source == "flag" else 1e-4, rtol=0)
 
 
+def write_modelopt(folder, algorithm, where, excluded=("lm_head",)):
+    """In one of the three ways in which ModelOpt's releases have described a checkpoint."""
+    producer, config = {"producer": {"name": "modelopt", "version": "0.31.0"}}, ...
+    if where == "file":
+        settings = {"quant_algo": algorithm, "kv_cache_quant_algo": "FP8", "exclude_modules": excluded}
+        (folder / "hf_quant_config.json").write_text(json.dumps(producer | {"quantization": settings}))
+    else:
+        config = producer | {"quant_algo": algorithm, "kv_cache_scheme": "FP8", "ignore": excluded}
+        config |= {"quant_method": "modelopt"} if where == "config" else {}
+    edit_json(folder / "config.json", quantization_config=config)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "form", "where", "flag"),
+    [
+        ("FP8", "whole", "file", None),
+        ("FP8", "whole", "config without a method", "modelopt"),
+        ("FP8_PER_CHANNEL_PER_TOKEN", "rows", "config", None),
+    ],
+)
+def test_modelopt_fp8_is_served_as_fp8(tmp_path, with_fp8, device, algorithm, form, where, flag):
+    kept = tuple(f"1.self_attn.{part}_proj.weight" for part in "qkvo")
+    folder, exact = quantize_checkpoint(make_checkpoint(tmp_path / "m"), form, keep=kept)
+    write_modelopt(folder, algorithm, where, ["lm_head", "model.layers.1.self_attn*"])
+    engine = load(folder, device=device, quantization=flag, max_num_batched_tokens=1).engine
+    assert held_in_fp8(engine) == {name for name, tensor in read_all(folder).items() if tensor.dtype == fp8.FP8}
+    [text], ours = score(engine, PROMPTS[:1])
+    torch.testing.assert_close(ours, Reference(exact).score(text), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("where", ["file", "config", "config without a method"])
+@pytest.mark.parametrize("algorithm", ["NVFP4", "W4A16_AWQ", "MIXED_PRECISION"])
+def test_modelopts_other_algorithms_are_refused_by_name(tiny, editable, algorithm, where):
+    write_modelopt(editable, algorithm, where)
+    with pytest.raises(StartupError, match=f"modelopt to {algorithm}"):
+        load(editable, load_format="dummy")
+    with pytest.raises(StartupError, match=f"modelopt to {algorithm}"):
+        load(tiny, speculative_config={"model": str(editable)})
+
+
+def test_modelopt_may_leave_the_weights_alone(editable, with_fp8):
+    write_modelopt(editable, None, "file")
+    assert not held_in_fp8(load(editable).engine)
+
+
 def test_what_the_checkpoint_left_alone_is_not_rounded(tmp_path, with_fp8):
     kept = ("0.self_attn.k_proj.weight", "1.mlp.down_proj.weight")
     folder, exact = quantize_checkpoint(make_checkpoint(tmp_path / "m", **SIZES), "rows", keep=kept)
@@ -118,6 +165,7 @@ def test_dummy_weights(tmp_path, with_fp8, form):
         (compressed("tensor_group", num_bits=4), "float4"),
         (compressed("channel") | {"transform_config": {"config_groups": {"u": {}}}}, "transform_config"),
         (compressed("channel") | {"ignore": ["re:("]}, "no regex"),
+        ({"quant_method": "fp8", "expert_dtype": "fp4"}, "expert_dtype"),
         ({"quant_method": "fp8", "fmt": "e5m2"}, "e5m2"),
         ({"quant_method": "fp8", "weight_block_size": [128]}, "weight_block_size"),
         ("fp8", "not usable"),

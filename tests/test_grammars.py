@@ -128,7 +128,7 @@ def test_logprobs_are_raw_or_renormalised_as_the_mode_says(tiny, reference, devi
 
 def test_nan_logits_fail_a_constrained_request_too(tiny, device):
     model = load(tiny, device=device)
-    model.engine.store.write([("model.norm.weight", torch.full((64,), torch.nan))])
+    model.engine.store.write([("model.norm.weight", torch.full((64,), torch.nan))], is_checked=True)
     [[output]] = run(model.engine, [{"prompt": PROMPT, "grammar": compiled(model, regex="a+")}])
     assert (output.tokens, output.finish_reason) == ([], "error")
 

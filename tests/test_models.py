@@ -44,6 +44,7 @@ MODELS = {
     "qwen3": ("Qwen3", {"head_dim": 32, "tie_word_embeddings": True}),
     "qwen3-yarn": ("Qwen3", rope("yarn", **YARN, beta_fast=8, truncate=False, mscale=2.0, mscale_all_dim=1.0)),
     "mistral-window": ("Mistral", {"sliding_window": 48, "head_dim": 96}),
+    "mistral-layer-types": ("Mistral", {"sliding_window": 9, "layer_types": ["full_attention", "sliding_attention"]}),
     "qwen2-window": ("Qwen2", {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1}),
     "qwen3-moe": ("Qwen3Moe", {"head_dim": 64}),
     "qwen3-moe-partly": ("Qwen3Moe", {"num_hidden_layers": 3, "mlp_only_layers": [1], "norm_topk_prob": False}),
@@ -142,6 +143,33 @@ def test_an_overriding_factor_needs_a_scaling_to_apply_to(tiny):
         read_config(tiny, {"rope_scaling": {"factor": 4}})
 
 
+@pytest.mark.parametrize(
+    ("keys", "amplitude"),
+    [
+        ({"attn_factor": 0.8782488562869419}, 1.0),  # DeepSeek's value, which undoes the usual 1 + 0.1 ln 4
+        ({"attn_factor": 0.8782488562869419, "attention_factor": 1.0}, 1.0),
+        ({"attn_factor": 1.5, "apply_yarn_scaling": False}, 1.5),
+    ],
+)
+def test_yarns_attn_factor_multiplies_the_amplitude(editable, keys, amplitude):
+    """transformers drops the key, so it is given the amplitude that should result."""
+    edit_json(editable / "config.json", **rope("yarn", **YARN, **keys))
+    [text], ours = score(load(editable).engine, [random_tokens(60)])
+    edit_json(editable / "config.json", **rope("yarn", **YARN, attention_factor=amplitude))
+    torch.testing.assert_close(ours, Reference(editable).score(text), atol=1e-4, rtol=0)
+
+
+def test_keys_that_change_nothing_are_taken(tiny):
+    scaling = {"type": "yarn", **YARN}
+    inert = {"finetuned": True, "attn_factor": 1, "extrapolation_factor": 1, "mrope_section": [2, 3, 3], "later": None}
+    others = {"layer_types": ["full_attention"] * 2, "is_causal": True, "logit_scale": 1, "per_layer_config": {}}
+    assert read_config(tiny, others | {"rope_scaling": scaling | inert}) == read_config(tiny, {"rope_scaling": scaling})
+
+
+def test_dual_chunk_attention_is_served_as_far_as_it_is_ordinary_attention(tiny):
+    assert read_config(tiny, {"dual_chunk_attention_config": {"chunk_size": 256, "local_size": 8}}).max_positions == 256
+
+
 def test_a_missing_rope_theta_is_announced(editable, caplog):
     edit_json(editable / "config.json", rope_parameters=...)
     assert read_config(editable, {}).rope.rope_theta == 10000
@@ -157,6 +185,18 @@ def test_a_missing_rope_theta_is_announced(editable, caplog):
         ({"rope_parameters": ..., "rope_scaling": {"factor": 2}}, "rope_type"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantised with awq"),
+        (rope("yarn", **YARN, extrapolation_factor=0.5), "extrapolation_factor"),
+        (rope("yarn", **YARN, attn_factor=0.5, attention_factor=1.0), "attention_factor is 1.0, but attn_factor"),
+        (rope("yarn", **YARN, llama_4_scaling_beta=0.1), "does not apply llama_4_scaling_beta"),
+        (rope("dynamic", factor=1.0, alpha=1000.0), "does not apply alpha"),
+        ({"layer_types": ["sliding_attention"] * 2, "sliding_window": 8}, r"layer_types .* \[0, 1\] slide"),
+        ({"layer_types": ["chunked_attention"] * 2}, "layer_types"),
+        ({"is_causal": False}, "is_causal"),
+        ({"logit_scale": 0.5}, "logit_scale"),
+        ({"attention_chunk_size": 8}, "attention_chunk_size"),
+        ({"llama_4_scaling": {"beta": 0.1}}, "llama_4_scaling"),
+        ({"per_layer_config": {"1": {"rms_norm_eps": 0.1}}}, "per_layer_config"),
+        ({"transformers_weights": "ema.safetensors"}, "transformers_weights"),
         ({"hidden_act": "gelu"}, "only silu"),
         ({"rms_norm_eps": ...}, "rms_norm_eps"),
         ({"num_key_value_heads": 3}, "multiple of the KV heads"),
@@ -244,13 +284,14 @@ def test_gemma_3_in_the_older_and_shorter_config_form(tmp_path):
     text = {"hidden_size": 2560, "intermediate_size": 10240, "num_hidden_layers": 34, "sliding_window": 1024}
     text |= {"model_type": "gemma3_text", "rope_scaling": {"factor": 8.0, "rope_type": "linear"}}
     older = {"architectures": ["Gemma3ForConditionalGeneration"], "model_type": "gemma3", "text_config": text}
+    older["sliding_window"] = 7  # not the text model's
     (tmp_path / "config.json").write_text(json.dumps(older | {"eos_token_id": [1, 106]}))
     ours = read_config(tmp_path, {})
     transformers.AutoConfig.from_pretrained(tmp_path).save_pretrained(tmp_path)
     assert "layer_types" in (tmp_path / "config.json").read_text()
     assert read_config(tmp_path, {}) == ours
     assert (ours.rope_of(False).factor, ours.rope_of(True).factor, len(ours.variant.sliding_layers)) == (8, None, 29)
-    assert ours.max_positions == 131072
+    assert (ours.max_positions, ours.variant.window) == (131072, 1024)
 
 
 @pytest.mark.parametrize(
@@ -259,6 +300,15 @@ def test_gemma_3_in_the_older_and_shorter_config_form(tmp_path):
         ("Gemma3Text", {"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
         ("Gemma3Text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("Gemma3Text", {"layer_types": ["linear_attention"] * 3}, "layer_types"),
+        ("Gemma3Text", {"rope_parameters": {"sliding_attention": {"type": "linear", "factor": 2}}}, "sliding layers"),
+        ("Qwen2", {"layer_types": ["sliding_attention"] * 2}, "layer_types"),
+        ("Mistral", {"rope_parameters": GEMMA_ROPES}, "a rope of their own"),
+        ("Mixtral", {"sliding_window": 8, "layer_types": ["full_attention"] * 2}, "layer_types"),
+        (
+            "Qwen3Moe",
+            {"use_sliding_window": True, "sliding_window": 8, "layer_types": ["full_attention"] * 2},
+            "layer_types",
+        ),
         ("Mixtral", {"num_experts_per_tok": 5}, "5 of 4 experts"),
         ("Mixtral", {"num_local_experts": 5}, "lacks .*experts.4"),
         ("Mixtral", {"sliding_window": "wide"}, "sliding_window"),

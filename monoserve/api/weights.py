@@ -45,6 +45,7 @@ class _Reload(Struct, forbid_unknown_fields=True):
 
 class PushQuery(Struct, forbid_unknown_fields=True):
     weight_version: str | None = None
+    complete: bool | None = None  # whether the update ends with this body
 
 
 class RpcBody(Struct):
@@ -89,8 +90,8 @@ async def no_transfer_engine(http: web.Request) -> NoReturn:
 
 async def push(http: web.Request) -> web.Response:
     """The body goes to a file first, so that one that breaks off or does not fit changes nothing."""
-    model, version = http.app[SERVICE].model, bodies.convert(dict(http.query), PushQuery).weight_version
-    check_version(version)
+    model, asked = http.app[SERVICE].model, bodies.convert(dict(http.query), PushQuery, strict=False)
+    check_version(asked.weight_version)
     store = model.engine.store
     limit = 8 * sum(weight.values.numel() for weight in store.weights.by_name.values()) + 2**24
     try:
@@ -109,7 +110,7 @@ async def push(http: web.Request) -> web.Response:
             raise StartupError(str(error).replace(str(path), "the body").replace("fetch it", "send it")) from None
 
     # The update outlives a client that leaves, and the file must too: its number would go to another.
-    update = asyncio.ensure_future(model.control.load(check, version))
+    update = asyncio.ensure_future(model.control.load(check, asked.weight_version, asked.complete))
     update.add_done_callback(lambda _: (file.close(), update.cancelled() or update.exception()))
     return _updated(model, await asyncio.shield(update))
 

@@ -1,7 +1,8 @@
 """Sleeping, waking and new weights: one state machine.
 
-Steps run exactly when nobody has asked for a pause, all memory is resident, and no weight is missing. Calls take turns,
-and each runs to its end even if its caller leaves, so no state is ever half-way when the next one looks.
+Steps run exactly when nobody has asked for a pause, all memory is resident, no weight is missing, and no update has
+announced a further part. Calls take turns, and each runs to its end even if its caller leaves, so no state is ever
+half-way when the next one looks.
 """
 
 import asyncio
@@ -48,6 +49,7 @@ class Control:
     def __init__(self, engine: Engine, residency: Residency) -> None:
         self._engine, self._store, self._residency = engine, engine.store, residency
         self._paused = False
+        self._awaits_part = False  # an update has said that more of it will follow
         self._aborted_by: str | None = None  # the latest call to abort since steps last ran
         self._level: int | None = None  # the deepest sleep since steps last ran
         self._lock = asyncio.Lock()
@@ -61,7 +63,7 @@ class Control:
         """What stands between the engine and its next step."""
         lacks = {
             "weights": not self._residency.has_weights,
-            "new_weights": self._residency.has_weights and bool(self._store.missing),
+            "new_weights": self._residency.has_weights and (bool(self._store.missing) or self._awaits_part),
             "kv_cache": not self._residency.has_kv,
             "scheduling": self._paused,
         }
@@ -160,34 +162,36 @@ class Control:
             await self._guarded(engine.tiers.evict_all())
 
     @_whole
-    async def load(self, check: Callable[[], Update], version: str | None) -> str:
-        """Reads the files that `check` approves. Steps go on while it runs. Returns the new version."""
+    async def load(self, check: Callable[[], Update], version: str | None, complete: bool | None = None) -> str:
+        """Reads the files that `check` approves. Steps go on while it runs. Returns the new version.
+
+        `complete` says whether the update ends with these files. If it is None, it does if they hold every weight.
+        """
         check_version(version)
         try:
             update = await asyncio.to_thread(check)
         except StartupError as error:
             raise InvalidRequest(f"{error}. No weight has changed") from None
-        return await self.update(lambda: self._in_thread(partial(self._store.read, update)), version)
+        lacking = [name for name in self._store.weights.by_name if name not in update.places]
+        async with self._turn():
+            # Only now can this be known: a resume may have come while the files were received or checked.
+            if lacking and not complete and not self.waiting_for:
+                raise WrongState(
+                    f"the update lacks {len(lacking)} of the model's weights, such as {lacking[0]}, so requests would "
+                    "run on a mixture of old and new ones. /pause before sending parts, or add complete=true if this "
+                    "part is the whole update. No weight has changed"
+                )
+            await self._write(lambda: self._in_thread(partial(self._store.read, update)), version)
+            if complete is not None or not lacking:
+                self._awaits_part = complete is False
+            return self._store.version
 
     @_whole
     async def update(self, write: Callable[[], Awaitable[None]], version: str | None) -> str:
-        """Runs `write` while no step does. Sleeping weights are woken for it, and nothing else is."""
+        """Runs `write` while no step does. Returns the new version."""
         check_version(version)
         async with self._turn():
-            await self._engine.halt()
-            if not self._residency.has_weights:
-                await self._move(partial(self._residency.restore, weights=True, kv=False))
-            self._residency.weights_change()
-            self._engine.drop_kv()
-            try:
-                await write()
-            except StartupError as error:
-                count = len(self._store.missing)
-                state = (
-                    f"{count} weights must be sent again before any request runs" if count else "Nothing has changed"
-                )
-                raise InvalidRequest(f"{error}. {state}") from None
-            self._store.advance(version)
+            await self._write(write, version)
             return self._store.version
 
     @_whole
@@ -227,6 +231,21 @@ class Control:
         metrics = self._engine.meter.metrics
         metrics.sleep_level = 0 if self._store.missing and self._level is None else self._level
         metrics.is_deferring = self.is_sleeping
+
+    async def _write(self, write: Callable[[], Awaitable[None]], version: str | None) -> None:
+        """Sleeping weights are woken for the update, and nothing else is."""
+        await self._engine.halt()
+        if not self._residency.has_weights:
+            await self._move(partial(self._residency.restore, weights=True, kv=False))
+        self._residency.weights_change()
+        self._engine.drop_kv()
+        try:
+            await write()
+        except StartupError as error:
+            count = len(self._store.missing)
+            state = f"{count} weights must be sent again before any request runs" if count else "Nothing has changed"
+            raise InvalidRequest(f"{error}. {state}") from None
+        self._store.advance(version)
 
     async def _halt(self, mode: str, call: str) -> None:
         if mode == "wait":

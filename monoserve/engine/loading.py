@@ -2,7 +2,7 @@
 
 import operator
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 
 from monoserve.connectors.loading import load_connectors
@@ -10,6 +10,7 @@ from monoserve.core.memory_budget import MemoryBudget
 from monoserve.core.needs import Needs
 from monoserve.core.settings import Settings
 from monoserve.core.speculation import read_speculation
+from monoserve.device.choice import choose_device
 from monoserve.device.peaks import peak_rates
 from monoserve.engine.adapters import Adapters
 from monoserve.engine.admission import Admission
@@ -26,7 +27,7 @@ from monoserve.observe.profile_options import read_profiler_config
 from monoserve.observe.profiler import Profiler
 from monoserve.runner.adapter_reader import AdapterReader
 from monoserve.runner.budget import GIB
-from monoserve.runner.loading import choose_device, load_runner
+from monoserve.runner.loading import load_runner
 from monoserve.runner.runner import Runner
 from monoserve.runner.speculation.loading import choose_loader
 from monoserve.scheduler.scheduler import Scheduler
@@ -75,6 +76,7 @@ def load_model(settings: Settings, is_offline: bool = False) -> LoadedModel:
     dialect = choose_dialect(chat_template.source, settings.text.tool_call_parser, reasoning_parser)
     named = config.eos_tokens | generation_config.eos_tokens | tokenizer.eos_tokens
     eos_tokens = frozenset(token for token in named if 0 <= token < config.vocab_size)
+    config = replace(config, eos_tokens=eos_tokens)  # a later checkpoint may name any of these
     on_gpu, profiler_config = choose_device(settings.model.device).type == "cuda", settings.observe.profiler_config
     profiler = Profiler(read_profiler_config(profiler_config, on_gpu), on_gpu)
     adapters = Adapters(settings)
@@ -92,7 +94,7 @@ def load_model(settings: Settings, is_offline: bool = False) -> LoadedModel:
             checkpoint, config, settings.model, settings.adapters, settings.capacity, needs, drafter_loader, memory
         )
         undo.callback(adapters.close)
-        adapters.attach(AdapterReader(runner, settings.adapters.max_lora_rank))
+        adapters.attach(AdapterReader(runner, store, settings.adapters.max_lora_rank))
         grammars.vocabulary.result()
         admission = Admission(runner.capacity, config.vocab_size, eos_tokens, settings.model.seed)
         cost = CostModel(config, runner.dtype.itemsize, runner.step.matrix_itemsize, runner.step.context.pool.itemsize)

@@ -11,6 +11,7 @@ _INDEX = "model.safetensors.index.json"
 SMALL_FILES = [
     "config.json",
     "generation_config.json",
+    "hf_quant_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -44,12 +45,15 @@ def find_folder(name: str, files: list[str], source: SourceSettings, revision: s
 
 
 class Checkpoint:
-    """The small files are fetched at once. Weights wait until asked for, so that a refusal costs no long download."""
+    """The small files are fetched at once. Weights wait until asked for, so that a refusal costs no long download.
+
+    All files of a Hugging Face name come from one commit, however late they are asked for.
+    """
 
     def __init__(self, name: str, source: SourceSettings) -> None:
         self._name = name
         self._source = source
-        self.folder = self._fetch(SMALL_FILES)
+        self.folder = self._fetch(SMALL_FILES, source.revision if name == source.model else None)
 
     def other(self, name: str) -> "Checkpoint":
         """Another one, fetched with the same token into the same cache."""
@@ -61,15 +65,17 @@ class Checkpoint:
         if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
             raise StartupError(f"the weight_map of {self.folder / _INDEX} must give a file's name for each weight")
         names = sorted(set(shards.values())) or ["model.safetensors"]
-        folder = self._fetch(names)
+        folder = self.folder
+        if not all(os.path.isfile(folder / name) for name in names):
+            folder = self._fetch(names, revision=folder.name)  # the Hub's cache names a snapshot after its commit
         if missing := [name for name in names if not os.path.isfile(folder / name)]:
             raise StartupError(f"{self._name} has no {missing[0]}; monoserve reads weights from safetensors files only")
         return [folder / name for name in names]
 
-    def _fetch(self, files: list[str]) -> Path:
+    def _fetch(self, files: list[str], revision: str | None) -> Path:
         name, source = self._name, self._source
         try:
-            folder = find_folder(name, files, source, source.revision if name == source.model else None)
+            folder = find_folder(name, files, source, revision)
         except HubFailed as error:
             raise StartupError(
                 f"{name} is not a folder, and could not be fetched from Hugging Face. Check the name and --revision, "

@@ -14,7 +14,7 @@ from monoserve.core.files import read_json
 from monoserve.core.settings import Settings, SourceSettings
 from monoserve.core.speculation import SpeculativeConfig, merge_shorthands
 from monoserve.models.checkpoint import Checkpoint
-from monoserve.models.config import ModelConfig, parse_config
+from monoserve.models.config import ModelConfig, parse_config, read_raw_config
 from monoserve.models.eagle import EagleConfig, parse_eagle_config
 from monoserve.models.names import EMBEDDING, HEAD
 from monoserve.models.shards import Stored, index_shards
@@ -96,7 +96,7 @@ def find_draft_source(
     speculation: SpeculativeConfig, source: SourceSettings, target: ModelConfig, text_folder: Path
 ) -> DraftSource:
     checkpoint = Checkpoint(speculation.model, replace(source, model=speculation.model, revision=speculation.revision))
-    raw = read_json(path := checkpoint.folder / "config.json")
+    raw, path = read_raw_config(checkpoint.folder), checkpoint.folder / "config.json"
     kind = raw.get("speculators_model_type") or "draft_model"
     if speculation.method == "eagle3" and kind == "draft_model":
         raise StartupError(

@@ -60,7 +60,7 @@ def parse_eagle_config(raw: RawConfig, path: Path, target: ModelConfig) -> Eagle
     given = {"model_type": "qwen3"} | fields.transformer_layer_config | {"architectures": None}
     if given["model_type"] not in ("llama", "qwen3"):
         raise StartupError(f"{path} has layers of the type {given['model_type']}; a head's are llama or qwen3")
-    layers, last = parse_config(given, {}, path), target.num_layers
+    layers, last = parse_config(given | {"layer_types": None}, {}, path), target.num_layers
     for name in ("hidden_size", "vocab_size"):
         if (own := getattr(layers, name)) != (wanted := getattr(target, name)):
             raise StartupError(f"{path} is for another model: its {name} is {own}, and the served one's {wanted}")

@@ -26,6 +26,7 @@ class Attention:
         if variant.qk_norm:
             query, key = (build.norm(f"{name}.{part}_norm", size) for part in "qk")
             self._qk_norm = QKNorm(query.weight, *key)
+        self._kv_scales = build.weights.kv_scales.declare(name)
         self.slides = layer in variant.sliding_layers
         self._head_size = size
         self._layer = layer
@@ -37,10 +38,10 @@ class Attention:
         qkv, out = qkv.view(count, -1, self._head_size), attended.view(count, -1, self._head_size)
         layer = c.first_layer + self._layer
         if decoding:
-            decode_attention(qkv, cos_sin, self._qk_norm, c.pool, layer, c.batch, c.table, work, out)
+            decode_attention(qkv, cos_sin, self._qk_norm, c.pool, layer, c.batch, c.table, work, out, self._kv_scales)
         else:
-            rope_and_store(qkv, cos_sin, self._qk_norm, c.batch, c.pool, layer)
-            paged_attention(qkv, c.pool, layer, c.batch, c.table, work, out)
+            rope_and_store(qkv, cos_sin, self._qk_norm, c.batch, c.pool, layer, self._kv_scales)
+            paged_attention(qkv, c.pool, layer, c.batch, c.table, work, out, self._kv_scales)
         return attended
 
     def store(self, x: Tensor, context: Context) -> None:
@@ -50,7 +51,7 @@ class Attention:
         kv = c.qkv.view(-1)[: len(x) * len(part.weight)].view(len(x), -1)
         project(x, part, kv, c.scratch)
         heads, cos_sin = kv.view(len(x), -1, self._head_size), c.reaches[self.slides].cos_sin
-        rope_and_store(heads, cos_sin, self._qk_norm, c.batch, c.pool, c.first_layer + self._layer)
+        rope_and_store(heads, cos_sin, self._qk_norm, c.batch, c.pool, c.first_layer + self._layer, self._kv_scales)
 
     def output(self, attended: Tensor, rows: Rows, context: Context, out: Tensor) -> None:
         project_adapted(attended, self._output.projection, out, context.scratch, rows.adapter_slots)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from monoserve.core.errors import StartupError
+from monoserve.models.finite import check_finite
 from monoserve.models.names import EMBEDDING, HEAD, is_fused, our_names, scaled_weight
 from monoserve.models.shards import DTYPES, Stored
 from monoserve.models.weights import Weights
@@ -49,16 +50,17 @@ def match_stored(weights: Weights, shards: Mapping[str, Stored], *, whole: bool)
         head = index.pop(HEAD)
         if index.setdefault(EMBEDDING, head) is not head:
             check_repeat(weights, EMBEDDING, index[EMBEDDING].read(), head.read())
-    if not index:
-        raise StartupError("the update holds no weights")
     return {name: index[name] for name in weights.by_name if name in index}
 
 
 def match_tensors(weights: Weights, pairs: Iterable[object]) -> Iterator[Given]:
-    """Each as soon as it has been checked. FP8 values and their scales may come in any order."""
+    """Each weight or KV scale, as soon as it is found to fit. FP8 values and their scales may come in any order."""
     values: dict[str, Tensor] = {}
     scales: dict[str, Tensor] = {}
     for name, tensor in (part for pair in pairs for part in _parts(weights, pair)):
+        if weights.kv_scales.names_of(name):
+            yield Given(name, weights.kv_scales.checked(name, tensor), None)
+            continue
         scaled = scaled_weight(name)
         if (name := scaled or _untie(weights, name)) not in weights.by_name:
             raise StartupError(f"the model has no weight {name}; names are those of its checkpoint")
@@ -77,6 +79,9 @@ def match_tensors(weights: Weights, pairs: Iterable[object]) -> Iterator[Given]:
 def check_tensors(weights: Weights, pairs: Iterable[object]) -> None:
     seen: dict[str, Tensor] = {}
     for name, tensor, scales in match_tensors(weights, pairs):
+        if name not in weights.by_name:  # a KV scale
+            continue
+        check_finite(name, tensor, scales, weights.dtype)
         if scales is None and seen.setdefault(name, tensor) is not tensor:
             check_repeat(weights, name, seen[name], tensor)
 
@@ -84,6 +89,8 @@ def check_tensors(weights: Weights, pairs: Iterable[object]) -> None:
 def check_repeat(weights: Weights, name: str, first: Tensor, second: Tensor) -> None:
     if torch.equal(as_stored(first), as_stored(second.to(first))):
         return
+    for tensor in (first, second):  # NaN differs from itself, and is then the true cause
+        check_finite(name, tensor, None, weights.dtype)
     if name == EMBEDDING and HEAD not in weights.by_name:
         raise StartupError(
             f"config.json ties {HEAD} to the embedding, but the checkpoint's differs from it; to use "
@@ -96,13 +103,13 @@ def _parts(weights: Weights, pair: object) -> Iterable[tuple[str, Tensor]]:
     given, tensor = pair if isinstance(pair, tuple | list) and len(pair) == 2 else (None, None)
     if not isinstance(given, str) or not isinstance(tensor, Tensor):
         raise StartupError("weights are a dict of names to tensors, or pairs of a name and a tensor")
-    if not (names := _names(weights, given, tensor.shape)):
+    kv_scales = weights.kv_scales.names_of(given)
+    if not (names := kv_scales or _names(weights, given, tensor.shape)):
         return ()
     if tensor.is_meta or type(tensor).__name__ == "DTensor":
         raise StartupError(f"{given} is sharded or has no data; gather it first, as with full_tensor()")
-    return zip(
-        names, tensor.reshape(len(names), -1, tensor.shape[2]) if _splits(weights, given) else [tensor], strict=True
-    )
+    parts = tensor.reshape(len(names), -1, tensor.shape[2]) if _splits(weights, given) else [tensor] * len(names)
+    return zip(names, parts, strict=True)
 
 
 def _names(weights: Weights, given: str, shape: tuple[int, ...]) -> list[str]:

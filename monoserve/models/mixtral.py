@@ -1,4 +1,4 @@
-"""Mixtral: Mistral with experts in every layer."""
+"""Mixtral: Mistral with experts in every layer. If it has a sliding window, that too is in every layer."""
 
 from dataclasses import replace
 
@@ -25,7 +25,7 @@ def variant(config: RawConfig) -> Variant:
         module="block_sparse_moe",
         matrices=("w1", "w3", "w2"),
     )
-    return replace(mistral.variant(config), mixture=mixture)
+    return replace(mistral.variant(config | {"layer_types": None}), mixture=mixture)
 
 
 ARCHITECTURE = Architecture(variant, {"rope_theta": 1e6})

@@ -8,10 +8,12 @@ HEAD = "lm_head.weight"
 EMBEDDING = "model.embed_tokens.weight"
 SCALES = ("_scale_inv", "_scale")  # after a weight's name. Despite the first one's, both are multiplied by
 
-# Rotary frequencies, a model's eyes, and fixed scales for activations and KV, which are not used.
-_UNUSED = re.compile(
+# Tensors that are no weights: rotary frequencies, which config.json decides; the image encoder; fixed scales for
+# activations, which are either scaled as they come or not rounded at all; and the KV scales, which are held apart.
+_NO_WEIGHTS = re.compile(
     r"\.(inv_freq|(input|output|q|k|v|kv|prob|prob_output)_scale)$|^(model\.)?(vision_tower|multi_modal_projector)\."
 )
+_KV_SCALE = re.compile(r"(.+\.self_attn)\.(?:(?:attn\.|[kv]_proj\.)?(k|v|kv)_scale|([kv])_proj\.output_scale)")
 _PREFIXES = {"language_model.model.": "model.", "model.language_model.": "model.", "language_model.": ""}
 _FUSED = re.compile(r"(.*\.experts)\.(gate_up|down)_proj(_scale_inv|_scale)?")
 
@@ -24,7 +26,7 @@ def without_image_prefix(name: str) -> str:
 
 def our_names(given: str, mixture: Mixture | None) -> list[str]:
     """Of what a tensor holds. transformers keeps all of a layer's experts in one, as equal parts in this order."""
-    if _UNUSED.search(given):
+    if _NO_WEIGHTS.search(given):
         return []
     name = without_image_prefix(given)
     if not mixture:
@@ -34,6 +36,16 @@ def our_names(given: str, mixture: Mixture | None) -> list[str]:
         return [name]
     matrices = mixture.matrices[:2] if fused[2] == "gate_up" else mixture.matrices[2:]
     return [f"{fused[1]}.{i}.{matrix}.weight{fused[3] or ''}" for i in range(mixture.experts) for matrix in matrices]
+
+
+def kv_scale_names(given: str) -> list[str]:
+    """Our names for the KV scales that a tensor holds, if any. A `kv_scale` serves both keys and values.
+
+    compressed-tensors puts a scale on the attention module, ModelOpt on its projection, and vLLM on an inner `attn`.
+    Older checkpoints call it the projection's `output_scale`.
+    """
+    found = _KV_SCALE.fullmatch(without_image_prefix(given))
+    return [f"{found[1]}.{part}_scale" for part in found[2] or found[3]] if found else []
 
 
 def spellings(module: str) -> set[str]:

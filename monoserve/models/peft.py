@@ -6,6 +6,7 @@ import math
 import os
 import re
 from collections import defaultdict
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -19,10 +20,12 @@ from monoserve.core.flags import read_json_flag
 from monoserve.core.settings import SourceSettings
 from monoserve.models.adapters import AdapterLayout
 from monoserve.models.checkpoint import HubFailed, find_folder
-from monoserve.models.names import without_image_prefix
+from monoserve.models.fingerprint import Fingerprint
+from monoserve.models.names import EMBEDDING, HEAD, without_image_prefix
 from monoserve.models.shards import DTYPES, Stored, index_shards
 
 _CONFIG, _TENSORS = "adapter_config.json", "adapter_model.safetensors"
+_MERGE = "merge it into the model with PEFT's merge_and_unload, and serve that"
 
 # Options that only choose the modules, which the tensors' names tell, or that matter only in training. Any other must
 # be unset, so one that a later PEFT adds is refused until it is listed here.
@@ -48,6 +51,7 @@ _TENSOR_NAME = re.compile(r"(.+)\.lora_([AB])(?:\.default)?\.weight")
 _WRAPPERS = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")  # torch.compile's and FSDP's
 _IMAGE_SIDE = re.compile(r"\b(vision_tower|multi_modal_projector)\.")
 _HEAD_OR_EMBEDDING = re.compile(r"\b(lm_head|embed_tokens)\b")
+_WHOLE_MATRIX = re.compile(r"(\.base_layer|\.original_module|\.modules_to_save(\.default)?)?\.weight")
 _EXPERT_PARTS = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))
 _UPRIGHT_SINCE = [0, 19, 1]  # before this release, PEFT took an expert's outputs for its inputs
 
@@ -86,10 +90,13 @@ class PeftFolder:
         except (re.error, OverflowError) as error:
             raise StartupError(f"a key of rank_pattern or alpha_pattern is no regular expression: {error}") from None
 
-    def pack(self, layout: AdapterLayout, max_rank: int, packed: Tensor) -> bytes:
-        """Fills `packed`, which holds zeros. Returns a digest of the weights, which no setting of the server alters."""
+    def pack(self, layout: AdapterLayout, max_rank: int, served: Mapping[str, Fingerprint], packed: Tensor) -> bytes:
+        """Fills `packed`, which holds zeros. Returns a digest of the weights, which no setting of the server alters.
+
+        `served` has the fingerprints of the model's embedding and head.
+        """
         digest, filled = hashlib.sha256(), set[str]()
-        for name, stored in sorted(_pairs(index_shards([self._folder / _TENSORS])).items()):
+        for name, stored in sorted(_pairs(index_shards([self._folder / _TENSORS]), served).items()):
             use = self._use_of(name, stored, layout, max_rank)
             a, b = map(Stored.read, stored)
             digest.update(repr((use, a.dtype, b.dtype)).encode())
@@ -173,13 +180,15 @@ def _fetch(path: str, source: SourceSettings) -> Path:
 
 def _read_config(path: Path) -> _Config:
     given: dict[str, Any] = read_json(path)
+    if isinstance(saved := given.get("modules_to_save"), list):  # for these two, the tensors tell if they have changed
+        given["modules_to_save"] = [module for module in saved if not _HEAD_OR_EMBEDDING.search(str(module))]
     for name in sorted(given.keys() - _INERT - set(_Config.__struct_fields__), key=lambda name: name != "peft_type"):
         if (value := given[name]) and value not in _ALLOWED.get(name, ()):
             is_known = name in _CHANGING or name in _ALLOWED
             raise StartupError(
                 f"its {_CONFIG} sets {name} to {value!r:.100}, and monoserve serves plain LoRA only; "
                 + ("" if is_known else "remove that if it changes nothing in inference, or else ")
-                + "merge it into the model with PEFT's merge_and_unload, and serve that"
+                + _MERGE
             )
     if unset := [name for name in ("r", "lora_alpha") if given.get(name, 1) is None]:
         raise StartupError(f"its {_CONFIG} has null for {unset[0]}, which scales the adapter")
@@ -191,7 +200,7 @@ def _pattern(key: str) -> re.Pattern[str]:
     return re.compile(rf"(.*\.)?({key})$")
 
 
-def _pairs(index: dict[str, Stored]) -> dict[str, _Pair]:
+def _pairs(index: dict[str, Stored], served: Mapping[str, Fingerprint]) -> dict[str, _Pair]:
     """By the name of their module in transformers."""
     halves: dict[str, dict[str, Stored]] = defaultdict(dict)
     for name, stored in index.items():
@@ -199,7 +208,8 @@ def _pairs(index: dict[str, Stored]) -> dict[str, _Pair]:
         if _IMAGE_SIDE.search(name):  # no text passes through it
             continue
         if found := _HEAD_OR_EMBEDDING.search(name):
-            raise StartupError(f"it changes {found[0]}, and monoserve adapts neither the head nor the embedding")
+            _check_untouched(found[0], name[found.end() :], stored, served)
+            continue
         if not (found := _TENSOR_NAME.fullmatch(name)):
             raise StartupError(f"it holds {name}, which is neither a lora_A nor a lora_B matrix")
         if stored.dtype not in DTYPES or len(stored.shape) != 2:
@@ -210,6 +220,20 @@ def _pairs(index: dict[str, Stored]) -> dict[str, _Pair]:
         if len(half) == 1:
             raise StartupError(f"it has only one of lora_A and lora_B for {module}")
     return {module: (half["A"], half["B"]) for module, half in halves.items()}
+
+
+def _check_untouched(module: str, suffix: str, stored: Stored, served: Mapping[str, Fingerprint]) -> None:
+    """PEFT may save the whole embedding and head with an adapter, whether or not training changed them."""
+    original = served[HEAD if module == "lm_head" else EMBEDDING]
+    if not _WHOLE_MATRIX.fullmatch(suffix):
+        reason = f"it holds {module}{suffix}"
+    elif stored.shape != original.shape:
+        reason = f"its copy is {list(stored.shape)}, and the model's {list(original.shape)}"
+    elif stored.dtype not in DTYPES or not original.matches(stored.read()):
+        reason = "its copy has other values than the served model's"
+    else:
+        return
+    raise StartupError(f"it changes {module}: {reason}. monoserve adapts neither the head nor the embedding; {_MERGE}")
 
 
 def _experts_of(module: str, layout: AdapterLayout) -> list[list[str]]:

@@ -1,9 +1,10 @@
 """Which weights are FP8, and which of them share a scale: from `quantization_config`, or from --quantization."""
 
+import fnmatch
 import re
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
@@ -12,7 +13,7 @@ from monoserve.core.settings import Count
 from monoserve.models.names import spellings
 from monoserve.models.variant import convert
 
-_SERVED = "monoserve serves FP8 (quant_method fp8 or compressed-tensors), bfloat16, float16 and float32"
+_SERVED = "monoserve serves FP8 (quant_method fp8, compressed-tensors or modelopt), bfloat16, float16 and float32"
 
 
 @dataclass(frozen=True)
@@ -31,11 +32,16 @@ class Quantization:
 
 
 class _Patterns:
-    """Each is a class, `re:` and a regex, or part of a name. A hundred of them may meet 18,000 experts' matrices."""
+    """Each is a class, `re:` and a regex, a name with `*` in it, or part of a name.
+
+    A hundred of them may meet 18,000 experts' matrices.
+    """
 
     def __init__(self, patterns: tuple[str, ...]) -> None:
         self._has_all = "Linear" in patterns
         self._regexes = [_compile(pattern) for pattern in patterns if pattern.startswith("re:")]
+        if wildcards := [pattern for pattern in patterns if "*" in pattern and not pattern.startswith("re:")]:
+            self._regexes.append(re.compile("|".join(map(fnmatch.translate, wildcards))))
         self._parts = [f".{pattern}." for pattern in patterns if not pattern.startswith("re:")]
 
     def match(self, names: set[str]) -> bool:
@@ -46,6 +52,7 @@ class _Patterns:
 
 class _Fp8(msgspec.Struct):
     fmt: str = "e4m3"
+    expert_dtype: Literal["fp8"] | None = None
     weight_block_size: tuple[Count, Count] | None = None
     modules_to_not_convert: tuple[str, ...] | None = None
     ignored_layers: tuple[str, ...] | None = None
@@ -69,13 +76,23 @@ class _Compressed(msgspec.Struct):
     ignore: tuple[str, ...] | None = None
     sparsity_config: dict[str, Any] | None = None
     transform_config: dict[str, Any] | None = None
+    moe_sparsity_config: None = None
+
+
+class _ModelOpt(msgspec.Struct):
+    quant_algo: str | None  # None if only the KV cache was calibrated
+    exclude_modules: tuple[str, ...] | None = None  # as hf_quant_config.json has it
+    ignore: tuple[str, ...] | None = None  # as config.json has it
 
 
 def read_quantization(raw: object) -> Quantization | None:
     if not raw:
         return None
     problem = "quantization_config is not usable"
-    method = convert(raw, dict[str, Any], problem).get("quant_method")
+    given = convert(raw, dict[str, Any], problem)
+    method = given.get("quant_method") or ("modelopt" if given.keys() & {"quant_algo", "quantization"} else None)
+    if method == "modelopt":
+        return _read_modelopt(given.get("quantization", given))
     if method == "compressed-tensors":
         return _read_compressed(convert(raw, _Compressed, problem))
     if method != "fp8":
@@ -88,11 +105,23 @@ def read_quantization(raw: object) -> Quantization | None:
 
 
 def choose_quantization(of_checkpoint: Quantization | None, flag: str | None) -> Quantization | None:
-    if flag is None or (of_checkpoint and flag in ("fp8", "compressed-tensors")):
+    if flag is None or (of_checkpoint and flag in ("fp8", "compressed-tensors", "modelopt")):
         return of_checkpoint
     if flag != "fp8":
         raise StartupError(f"--quantization {flag} is not supported; fp8 is, and an FP8 checkpoint needs no flag")
     return Quantization()
+
+
+def _read_modelopt(raw: object) -> Quantization | None:
+    fields = convert(raw, _ModelOpt, "the checkpoint is quantised with modelopt, and its settings are not usable")
+    if fields.quant_algo is None:
+        return None
+    if fields.quant_algo.upper() not in ("FP8", "FP8_PER_CHANNEL_PER_TOKEN"):
+        raise StartupError(
+            f"the checkpoint is quantised with modelopt to {fields.quant_algo}, which is not supported; of ModelOpt's "
+            "algorithms, monoserve serves FP8 and FP8_PER_CHANNEL_PER_TOKEN"
+        )
+    return Quantization(ignored=(*(fields.exclude_modules or ()), *(fields.ignore or ())))
 
 
 def _read_compressed(fields: _Compressed) -> Quantization | None:

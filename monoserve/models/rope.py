@@ -4,10 +4,17 @@ import math
 from typing import Annotated, Literal
 
 import torch
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, structs
 from torch import Tensor
 
+from monoserve.core.errors import StartupError
+from monoserve.models.variant import RawConfig, convert
+
 Positive = Annotated[float, Meta(gt=0)]
+One = Annotated[float, Meta(ge=1, le=1)]
+
+# Keys that change nothing. For text, the three positions of M-RoPE are equal, which makes it the ordinary kind.
+_INERT = {"type", "finetuned", "max_position_embeddings", "mrope_section", "mrope_interleaved", "interleaved"}
 
 
 class Rope(Struct, frozen=True):
@@ -19,13 +26,13 @@ class Rope(Struct, frozen=True):
     factor: Positive | None = None
     low_freq_factor: Positive | None = None  # llama3
     high_freq_factor: Positive | None = None
-    beta_fast: float = 32  # yarn
-    beta_slow: float = 1
+    beta_fast: Positive = 32  # yarn
+    beta_slow: Positive = 1
     truncate: bool = True
     attention_factor: float | None = None
     mscale: float = 0
     mscale_all_dim: float = 0
-    partial_rotary_factor: Annotated[float, Meta(ge=1, le=1)] = 1
+    partial_rotary_factor: One = 1
 
     def __post_init__(self) -> None:
         if self.rope_type != "default" and self.factor is None:
@@ -43,7 +50,7 @@ class Rope(Struct, frozen=True):
     def cos_sin(self, head_size: int, positions: int) -> Tensor:
         """[positions, head size], the cosines first. Angles are float32, as they were when the models were trained."""
         angles = torch.arange(positions).float()[:, None] * self._frequencies(head_size)
-        return torch.cat([angles.cos(), angles.sin()], dim=1) * self._amplitude()
+        return torch.cat([angles.cos(), angles.sin()], dim=1) * self.amplitude()
 
     def _frequencies(self, head_size: int) -> Tensor:
         pairs = torch.arange(head_size // 2).float()
@@ -67,7 +74,8 @@ class Rope(Struct, frozen=True):
             return torch.lerp(plain, stretched, ((pairs - low) / (high - low or 0.001)).clamp(0, 1))
         return plain
 
-    def _amplitude(self) -> float:
+    def amplitude(self) -> float:
+        """What queries and keys are both multiplied by."""
         if self.rope_type != "yarn":
             return 1
         if self.attention_factor is not None:
@@ -76,3 +84,32 @@ class Rope(Struct, frozen=True):
         if self.mscale and self.mscale_all_dim:
             return (1 + growth * self.mscale) / (1 + growth * self.mscale_all_dim)
         return 1 + growth
+
+
+class _OtherYarnKeys(Struct):
+    """The keys of YaRN's own code and of vLLM, which transformers drops."""
+
+    attn_factor: Positive = 1  # multiplies the amplitude, where `attention_factor` replaces it
+    apply_yarn_scaling: bool = True  # if not, the amplitude is `attn_factor` alone
+    extrapolation_factor: One = 1
+
+
+def read_rope(given: RawConfig, problem: str) -> Rope:
+    """A key that is not known is refused, since nearly any key here changes the angles."""
+    rope = convert(given, Rope, f"{problem} (the kinds are default, linear, dynamic, llama3 and yarn)")
+    known = {*Rope.__struct_fields__, *_OtherYarnKeys.__struct_fields__, *_INERT}
+    if unknown := sorted(key for key, value in given.items() if value and key not in known):
+        raise StartupError(
+            f"{problem}: monoserve does not apply {', '.join(unknown)}. If that changes nothing, give the rope_scaling "
+            "without it in --hf-overrides"
+        )
+    if rope.rope_type != "yarn" or (other := convert(given, _OtherYarnKeys, problem)) == _OtherYarnKeys():
+        return rope
+    usual = structs.replace(rope, attention_factor=None).amplitude()
+    amplitude = other.attn_factor * (usual if other.apply_yarn_scaling else 1)
+    if rope.attention_factor is not None and not math.isclose(rope.attention_factor, amplitude, rel_tol=1e-4):
+        raise StartupError(
+            f"{problem}: attention_factor is {rope.attention_factor}, but attn_factor and apply_yarn_scaling make it "
+            f"{amplitude:.6g}. Give the rope_scaling with only one of them in --hf-overrides"
+        )
+    return structs.replace(rope, attention_factor=amplitude)

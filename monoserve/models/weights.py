@@ -8,6 +8,7 @@ from torch import Tensor
 from monoserve.device.memory import Arena
 from monoserve.device.offload import Offload
 from monoserve.models.config import ModelConfig
+from monoserve.models.kv_scales import KvScales
 from monoserve.models.quantization import Quantization
 from monoserve.models.weight import Weight
 from monoserve_kernels import fp8
@@ -15,9 +16,16 @@ from monoserve_kernels import fp8
 
 class Weights:
     def __init__(
-        self, config: ModelConfig, arena: Arena, offload: Offload, dtype: torch.dtype, quantization: Quantization | None
+        self,
+        config: ModelConfig,
+        arena: Arena,
+        offload: Offload,
+        dtype: torch.dtype,
+        quantization: Quantization | None,
+        kv_dtype: torch.dtype,
     ) -> None:
         self.by_name: dict[str, Weight] = {}
+        self.kv_scales = KvScales(arena, config.num_kv_heads, kv_dtype == fp8.FP8)
         self.mixture = mixture = config.variant.mixture
         self.dtype = dtype
         self._arena, self._offload = arena, offload
@@ -51,6 +59,7 @@ class Weights:
         return stacked, scales
 
     def randomize(self, seed: int) -> None:
+        self.kv_scales.fill([], keep_others=False)
         generator = torch.Generator(self._arena.device).manual_seed(seed % 2**64)
         for name, weight in self.by_name.items():
             if weight.block:

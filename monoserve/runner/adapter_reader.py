@@ -12,13 +12,14 @@ from monoserve.device.pinned import HostArray
 from monoserve.models.peft import PeftFolder
 from monoserve.runner.budget import GIB
 from monoserve.runner.runner import Runner
+from monoserve.runner.weight_store import WeightStore
 
 
 class AdapterReader:
     """Pinning and unpinning wait for the whole device, which would spoil a graph that is being captured."""
 
-    def __init__(self, runner: Runner, max_rank: int) -> None:
-        self._runner, self._max_rank = runner, max_rank
+    def __init__(self, runner: Runner, store: WeightStore, max_rank: int) -> None:
+        self._runner, self._store, self._max_rank = runner, store, max_rank
 
     def read(self, source: AdapterSource, number: int, folder: PeftFolder) -> Adapter:
         """It blocks. Steps may go on meanwhile, and the engine may be asleep."""
@@ -33,7 +34,7 @@ class AdapterReader:
                 "host memory, which is not free; unload another"
             ) from None
         try:
-            weights = folder.pack(layout, self._max_rank, host.tensor)
+            weights = folder.pack(layout, self._max_rank, self._store.fingerprints, host.tensor)
         except BaseException:
             _free(host, runner.warm_up.capturing)
             raise

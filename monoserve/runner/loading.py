@@ -9,6 +9,7 @@ import torch
 from monoserve.core.errors import StartupError
 from monoserve.core.needs import Needs
 from monoserve.core.settings import AdapterSettings, CapacitySettings, ModelSettings
+from monoserve.device.choice import choose_device
 from monoserve.device.memory import free_and_total
 from monoserve.device.offload import Offload
 from monoserve.device.streams import Streams
@@ -54,9 +55,9 @@ def load_runner(
 
     # All memory is taken before the model's weights are fetched or read, so that one that does not fit fails at once.
     try:
-        weights = Weights(config, budget.new_arena(), offload, dtype, quantization)
+        weights = Weights(config, budget.new_arena(), offload, dtype, quantization, kv_dtype)
         model = Decoder(config, weights)
-        drafter_loader.declare(model, budget.arenas[0], settings.load_format == "dummy")
+        drafter_loader.declare(model, budget.arenas[0], kv_dtype, settings.load_format == "dummy")
         estimate = budget.estimate(drafter_loader.depth)
         mode, taps, arena = settings.logprobs_mode, drafter_loader.taps, budget.new_arena()
         step = Step(model, config, estimate, dtype, mode, needs.hidden_layers, taps, adapters, arena)
@@ -82,7 +83,9 @@ def load_runner(
     callbacks = runner.initialize, runner.warm_up.follow_pool, lambda: drafter_loader.refill(stream)
     residency = Residency(budget.arenas[0], offload, budget.arenas[1:], streams, *callbacks)
     drafter_loader.fill(stream)
-    store = WeightStore(weights, stream, checkpoint, config, settings.hf_overrides, needs.checksum)
+    store = WeightStore(
+        weights, stream, checkpoint, config, settings.hf_overrides, needs.checksum, adapters.enable_lora
+    )
     if settings.load_format == "dummy":
         store.randomize(settings.seed or 0)
         runner.prepare(graphs=not settings.enforce_eager)
@@ -96,20 +99,6 @@ def load_runner(
     runner.prepare(graphs=not settings.enforce_eager)  # compiling and capturing need the weights' addresses alone
     reading.result()
     return runner, residency, store
-
-
-def choose_device(name: str) -> torch.device:
-    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
-        return torch.device("cpu")
-    if not torch.cuda.is_available():
-        raise StartupError(
-            f"--device cuda needs a GPU and a CUDA build of torch, but torch {torch.__version__} sees none"
-        )
-    if torch.cuda.get_device_capability() < (8, 0):
-        raise StartupError(
-            f"{torch.cuda.get_device_name()} is older than Ampere, which the kernels need; use --device cpu"
-        )
-    return torch.device("cuda")
 
 
 def _report(weights: Weights, offload: Offload, device: torch.device) -> None:

@@ -19,7 +19,11 @@ from monoserve.core.errors import StartupError
 from monoserve.device.streams import Stream
 from monoserve.models.checkpoint import Checkpoint
 from monoserve.models.config import ModelConfig, check_same_model, read_config
+from monoserve.models.fingerprint import Fingerprint
+from monoserve.models.finite import check_finite, check_stored_finite
+from monoserve.models.kv_scales import NamedScales
 from monoserve.models.matching import check_repeat, match_stored, match_tensors
+from monoserve.models.names import EMBEDDING, HEAD
 from monoserve.models.shards import Stored, index_shards, read_into
 from monoserve.models.variant import RawConfig
 from monoserve.models.weights import Weights
@@ -32,6 +36,7 @@ class Update:
     """Files that have been found to fit the model."""
 
     places: Mapping[str, Stored]  # by weight
+    kv_scales: NamedScales
     stamps: Mapping[Path, tuple[int, int]]  # each file's size and time, from before it was looked into
     checkpoint: Checkpoint | None  # None if they were pushed
 
@@ -45,6 +50,7 @@ class WeightStore:
         config: ModelConfig,
         overrides: RawConfig,
         summed: bool,
+        fingerprinted: bool,
     ) -> None:
         self.weights = weights
         self.version = "default"
@@ -56,8 +62,11 @@ class WeightStore:
         self._highest_number = 0
         self._sums: dict[str, bytes] | None = {} if summed else None  # by weight
         self.checksum = ""  # if `summed`: tells two sets of weights apart, whatever their versions are called
+        self._fingerprinted = fingerprinted
+        self.fingerprints: dict[str, Fingerprint] = {}  # if `fingerprinted`: of the embedding and the head
 
     def check_checkpoint(self, checkpoint: Checkpoint) -> Update:
+        """Looks at names and shapes alone, as befits a start, which has no served weights to spoil."""
         return self._check(checkpoint.weight_files(), checkpoint)
 
     def check_named(self, name: str | None) -> Update:
@@ -65,10 +74,10 @@ class WeightStore:
         checkpoint = self._checkpoint.other(name) if name else self._checkpoint
         if (checkpoint.folder / "config.json").exists():
             check_same_model(self._config, read_config(checkpoint.folder, self._overrides))
-        return self.check_checkpoint(checkpoint)
+        return self._check_values(self.check_checkpoint(checkpoint))
 
     def check_pushed(self, file: Path) -> Update:
-        return self._check([file], None)
+        return self._check_values(self._check([file], None))
 
     def randomize(self, seed: int) -> None:
         self._stream.run(lambda: self.weights.randomize(seed)).synchronize()
@@ -78,23 +87,32 @@ class WeightStore:
     def read(self, update: Update) -> None:
         started, targets = time.monotonic(), [(at, self.weights.by_name[name]) for name, at in update.places.items()]
         _check_unchanged(update)
-        with self._writing() as touched:
-            touched.update(update.places)
-            try:
+        try:
+            with self._writing() as touched:
+                touched.update(update.places)
                 read_into(targets, self._stream)
-            except torch.OutOfMemoryError:  # pieces are converted on the card, which a trainer may have filled
-                raise StartupError("there is no GPU memory left to convert the weights in; free some") from None
-            _check_unchanged(update)
+                _check_unchanged(update)
+                self._fill_kv_scales(update.kv_scales, keep_others=not update.checkpoint)
+        except torch.OutOfMemoryError:  # pieces are converted on the card, which a trainer may have filled
+            raise StartupError("there is no GPU memory left to convert the weights in; free some") from None
         if update.checkpoint:
             self._origin, self._checkpoint = update, update.checkpoint
         gigabytes = sum(target.values.nbytes for _, target in targets) / 1e9
         log.info("Read %.1f GB of weights at %.1f GB/s", gigabytes, gigabytes / (time.monotonic() - started))
 
-    def write(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
-        """On the caller's thread and CUDA stream, which are the ones that made the tensors."""
+    def write(self, tensors: Iterable[tuple[str, Tensor]], is_checked: bool = False) -> None:
+        """On the caller's thread and CUDA stream, which are the ones that made the tensors.
+
+        `is_checked` says that they have passed `check_tensors`, so that their values need no second look.
+        """
+        kv_scales: NamedScales = []
         with self._writing() as touched:
             for name, tensor, scales in match_tensors(self.weights, tensors):
-                weight = self.weights.by_name[name]
+                if not (weight := self.weights.by_name.get(name)):
+                    kv_scales.append((name, tensor))
+                    continue
+                if not is_checked:
+                    check_finite(name, tensor, scales, self.weights.dtype)
                 with torch.inference_mode():  # not around the loop: the caller's iterator runs in its own mode
                     if name in touched and not weight.block and scales is None:  # only those can be compared
                         check_repeat(self.weights, name, weight.values, tensor)
@@ -102,8 +120,9 @@ class WeightStore:
                     weight.fill(tensor, scales)
                 if weight.values.is_cuda:
                     torch.cuda.current_stream(weight.values.device).synchronize()
-            if not touched:
+            if not touched and not kv_scales:
                 raise StartupError("the update holds no weights")
+            self._fill_kv_scales(kv_scales, keep_others=True)
 
     def forget(self) -> None:
         """Their memory has been dropped."""
@@ -134,14 +153,38 @@ class WeightStore:
             self._highest_number = max(self._highest_number, int(self.version))
 
     def _check(self, files: Sequence[Path], checkpoint: Checkpoint | None) -> Update:
-        stamps = _stamp(files)
-        return Update(match_stored(self.weights, index_shards(files), whole=checkpoint is not None), stamps, checkpoint)
+        stamps, shards = _stamp(files), index_shards(files)
+        places = match_stored(self.weights, shards, whole=checkpoint is not None)
+        if not (kv_scales := self.weights.kv_scales.read(shards)) and not places:
+            raise StartupError("the update holds no weights")
+        return Update(places, kv_scales, stamps, checkpoint)
+
+    def _check_values(self, update: Update) -> Update:
+        check_stored_finite(update.places, self.weights.dtype)
+        return update
+
+    def _fill_kv_scales(self, given: NamedScales, keep_others: bool) -> None:
+        """Every write ends with this, even one that brings no scales: the device's copy may have been dropped."""
+        self._stream.run(lambda: self.weights.kv_scales.fill(given, keep_others)).synchronize()
+        if given:
+            self._origin = None
+
+    def _take_fingerprints(self, names: Collection[str]) -> None:
+        held = self.weights.by_name
+        new = {name: Fingerprint(held[name].values) for name in (EMBEDDING, HEAD) if name in names}
+        if new and HEAD not in held:
+            new[HEAD] = new[EMBEDDING]
+        self.fingerprints |= new
 
     def _sum(self, names: Collection[str]) -> None:
+        if self._fingerprinted:
+            self._stream.run(lambda: self._take_fingerprints(names)).synchronize()
         if (sums := self._sums) is not None:
             self._stream.run(
                 lambda: sums.update({name: self.weights.by_name[name].checksum() for name in names})
             ).synchronize()
+            # A peer with other scales would misread this server's KV.
+            sums |= {name: scales.numpy().tobytes() for name, scales in self.weights.kv_scales.by_name.items()}
             if not self.checksum:  # later ones change with the version, or a peer could see the old with the new
                 self._publish_checksum()
 

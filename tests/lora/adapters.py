@@ -16,7 +16,7 @@ LINEAR = [*ATTENTION, "gate_proj", "up_proj", "down_proj"]
 CONFIG, TENSORS = "adapter_config.json", "adapter_model.safetensors"
 
 
-def make_adapter(folder, base, seed=0, stored=torch.float32, **options):
+def make_adapter(folder, base, seed=0, stored=torch.float32, with_copies="auto", **options):
     options = {"r": 4, "lora_alpha": 6, "target_modules": LINEAR, "task_type": "CAUSAL_LM"} | options
     with warnings.catch_warnings(action="ignore"):
         model = peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(base), peft.LoraConfig(**options))
@@ -24,7 +24,7 @@ def make_adapter(folder, base, seed=0, stored=torch.float32, **options):
         for name, parameter in model.named_parameters():
             if ".lora_" in name:  # peft starts B at zero, which would hide its being skipped
                 parameter.data = torch.randn_like(parameter).mul(0.13).to(stored)
-        model.save_pretrained(folder)
+        model.save_pretrained(folder, save_embedding_layers=with_copies)
     return folder
 
 

@@ -3,26 +3,38 @@
 import argparse
 import json
 import shutil
+from contextlib import nullcontext
 
 import pytest
 import torch
 
+from monoserve import LLM, LoRARequest
 from monoserve.core.adapter import AdapterSource
 from monoserve.core.errors import InvalidRequest, NotEnoughMemory, StartupError, UnknownAdapter
 from monoserve.core.flags import add_flags, parse_settings
 from monoserve.device import pinned
-from tests.checkpoints import edit_json
+from tests.checkpoints import edit_json, make_checkpoint
 from tests.engines import load
 from tests.lora.adapters import CONFIG, TENSORS, edit_tensors, make_adapter, serving
+from tests.quantized import read_all
 
 Q = "base_model.model.model.layers.0.self_attn.q_proj"
 A, B = f"{Q}.lora_A.weight", f"{Q}.lora_B.weight"
 
 
+def reader(model, dtype):
+    adapters = load(model, enable_lora=True, dtype=dtype).engine.adapters
+    return lambda folder, name="x": adapters.read(AdapterSource(name, str(folder)), 1).result()
+
+
 @pytest.fixture(scope="module")
 def read(tiny):
-    adapters = load(tiny, enable_lora=True, dtype="float16").engine.adapters
-    return lambda folder, name="x": adapters.read(AdapterSource(name, str(folder)), 1).result()
+    return reader(tiny, "float16")
+
+
+@pytest.fixture(scope="module")
+def read_in_float32(tiny):
+    return reader(tiny, "float32")
 
 
 @pytest.fixture
@@ -140,8 +152,48 @@ def test_refused_tensors(read, copy, change, message):
 
 @pytest.mark.parametrize("module", ["lm_head", "embed_tokens"])
 def test_the_head_and_the_embedding_are_refused(read, tiny, tmp_path, module):
-    with pytest.raises(InvalidRequest, match=f"changes {module}"):
+    with pytest.raises(InvalidRequest, match=f"changes {module}: it holds {module}.lora_"):
         read(make_adapter(tmp_path, tiny, target_modules=["q_proj", module]))
+
+
+@pytest.mark.parametrize("options", [{"with_copies": True}, {"modules_to_save": ["embed_tokens", "lm_head"]}], ids=str)
+def test_untouched_copies_of_the_embedding_and_the_head_are_skipped(read, tiny, tmp_path, options):
+    folder = make_adapter(tmp_path, tiny, **options)
+    with_copies = read(folder)
+    edit_tensors(folder, lambda tensors: {name: t for name, t in tensors.items() if ".lora_" in name})
+    assert with_copies.id.digest == read(folder).id.digest
+
+
+@pytest.mark.parametrize("module", ["lm_head", "model.embed_tokens"])
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (lambda copy: copy.bfloat16().float(), None),  # a trainer held the model in a narrower type
+        (lambda copy: copy.half(), None),
+        (lambda copy: copy.index_fill(0, torch.tensor(399), 0), "other values"),
+        (lambda copy: copy * (1 + 2**-14), "other values"),  # too little for a 16-bit type to show everywhere
+        (lambda copy: torch.cat([copy, copy[:2]]), r"\[402, 64\], and the model's \[400, 64\]"),
+    ],
+)
+def test_a_copy_may_be_rounded_but_not_changed(read_in_float32, reference, copy, module, change, reason):
+    changed = change(reference.model.get_parameter(f"{module}.weight").detach())
+    edit_tensors(copy, lambda tensors: tensors | {f"base_model.model.{module}.weight": changed})
+    with (
+        pytest.raises(InvalidRequest, match=f"changes {module.split('.')[-1]}: .*{reason}") if reason else nullcontext()
+    ):
+        read_in_float32(copy)
+
+
+def test_copies_are_compared_with_the_latest_weights_even_in_a_sleep(tmp_path, device):
+    first, second = (make_checkpoint(tmp_path / f"m{seed}", seed=seed, tie_word_embeddings=True) for seed in (0, 1))
+    old, new = (make_adapter(base / "adapter", base, with_copies=True) for base in (first, second))
+    settings = {"max_num_seqs": 2, "max_num_batched_tokens": 16, "num_gpu_blocks_override": 16}
+    with LLM(first, device=device, enable_lora=True, **settings) as llm:
+        llm.update_weights(read_all(second))
+        llm.sleep(2)
+        llm.enqueue("a", lora_request=LoRARequest("new", 1, str(new)))
+        with pytest.raises(InvalidRequest, match="other values"):
+            llm.enqueue("a", lora_request=LoRARequest("old", 2, str(old)))
 
 
 def test_broken_and_missing_files(read, copy):

@@ -3,14 +3,19 @@
 import http.client
 import os
 import shutil
+import threading
 
 import pytest
 import torch
 from safetensors.torch import save
 
+from monoserve import LLM
+from monoserve.core.errors import InvalidRequest, StartupError
+from monoserve.models import shards
 from monoserve.runner import weight_store
 from tests.checkpoints import Reference, edit_json, make_checkpoint
-from tests.operate.traffic import PROMPT, begin, cached_in, complete, is_sleeping, queue, tokens_of
+from tests.operate.traffic import PROMPT, begin, cached_in, complete, in_background, is_sleeping, queue, tokens_of
+from tests.quantized import FP8, quantize_checkpoint, read_all, rewrite
 from tests.servers import thread_server
 
 NORM = "model.norm.weight"
@@ -104,6 +109,155 @@ def test_what_does_not_fit_is_refused_before_any_weight_changes(
     assert_serves(server, reference, "default")
 
 
+def test_a_running_server_takes_a_part_only_as_a_whole_update(server, reference, trained_reference):
+    first, second = halves(trained_reference)
+    assert_serves(server, reference, "default")
+    for query in ("", "?complete=false"):
+        status, message = server.refusal(f"/update_weights{query}", first)
+        assert (status, "/pause" in message, "complete=true" in message) == (409, True, True)
+    assert cached_in(assert_serves(server, reference, "default")) > 0
+    for half in (first, second):
+        server.post("/update_weights?complete=true&weight_version=n", half)
+    assert_serves(server, trained_reference, "n")
+
+
+def test_a_part_that_a_resume_overtakes_is_refused(server, reference, trained_reference, monkeypatch):
+    store, arrived, resumed = server.model.engine.store, threading.Event(), threading.Event()
+    check = store.check_pushed
+    monkeypatch.setattr(store, "check_pushed", lambda file: (arrived.set(), resumed.wait(60), check(file))[-1])
+    server.post("/pause")
+    push = in_background(server.call, "/update_weights", halves(trained_reference)[0])
+    assert arrived.wait(60)
+    server.post("/resume")
+    resumed.set()
+    assert push.result()[0] == 409
+    assert_serves(server, reference, "default")
+
+
+@pytest.mark.parametrize(("stop", "go"), [("/pause", "/resume"), ("/sleep", "/wake_up")])
+@pytest.mark.parametrize("ending", ["last part", "whole checkpoint"])
+def test_no_step_runs_before_an_announced_part(server, trained, trained_reference, stop, go, ending):
+    first, second = halves(trained_reference)
+    server.post(stop)
+    server.post("/update_weights?complete=false", first)
+    late = queue(server)
+    assert server.post(go)["waiting_for"] == ["new_weights"]
+    server.post("/update_weights", second)
+    assert (is_sleeping(server), late.done()) == (True, False)
+    if ending == "last part":
+        server.post("/update_weights?complete=true", second)
+    else:
+        server.post("/update_weights_from_disk", {"model_path": str(trained)})
+    assert tokens_of(late.result()) == trained_reference.greedy(PROMPT, 12)
+
+
+def spoiled(tensor, value):
+    tensor = tensor.clone()
+    tensor.view(-1)[-1] = value
+    return tensor
+
+
+@pytest.mark.parametrize(
+    ("dtype", "value"),
+    [
+        (torch.bfloat16, torch.nan),
+        (torch.bfloat16, -torch.nan),
+        (torch.float16, -torch.inf),
+        (torch.float32, torch.inf),
+        (torch.float64, -1e39),  # beyond the served float32
+    ],
+    ids=str,
+)
+def test_weights_that_are_not_finite_change_nothing(server, reference, trained, tmp_path, monkeypatch, dtype, value):
+    monkeypatch.setattr(shards, "_SCANNED_PIECE", 2**12)
+    weights, name = read_all(trained), "model.layers.1.mlp.down_proj.weight"
+    weights[name] = spoiled(weights[name].to(dtype), value)
+    folder = str(rewrite(trained, tmp_path / "m", weights))
+    for path, body in [
+        ("/update_weights", save(weights)),
+        ("/update_weights_from_disk", {"model_path": folder}),
+        ("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": folder}}),
+    ]:
+        status, message = server.refusal(path, body)
+        assert (status, name in message, "not finite" in message) == (400, True, True)
+    assert_serves(server, reference, "default")
+
+
+def test_scales_and_conversions_must_be_finite_too(editable, tmp_path, device):
+    folder, _ = quantize_checkpoint(editable, "rows")
+    good, name = read_all(folder), "model.layers.0.mlp.up_proj.weight"
+    scale, settings = f"{name}_scale", {"dtype": "float16", "max_num_seqs": 2, "max_num_batched_tokens": 48}
+    with LLM(folder, device=device, num_gpu_blocks_override=16, **settings) as llm:
+        held = {name: weight.values for name, weight in llm._model.engine.store.weights.by_name.items()}
+        before = save({name: values.clone() for name, values in held.items()})
+        for bad in [
+            {NORM: spoiled(good[NORM], -7e4)},
+            {name: spoiled(good[name].float(), torch.nan).to(FP8)},
+            {scale: spoiled(good[scale], torch.inf)},
+            {scale: spoiled(good[scale], torch.nan)},
+            {scale: spoiled(good[scale], 200)},  # times 448
+        ]:
+            with pytest.raises(InvalidRequest, match=r"not finite.*No weight has changed"):
+                llm.update_weights({name: tensor.to(device) for name, tensor in (good | bad).items()})
+            (tmp_path / "body").write_bytes(save(good | bad))
+            with pytest.raises(StartupError, match="not finite"):
+                llm._model.engine.store.check_pushed(tmp_path / "body")
+        with pytest.raises(InvalidRequest, match=r"not finite.*Nothing has changed"):
+            llm.update_weights(iter([(NORM, good[NORM] * torch.nan)]))
+        assert save({name: values.clone() for name, values in held.items()}) == before
+        llm.update_weights(good | {NORM: spoiled(good[NORM], -65504)})
+
+
+def test_a_checkpoint_that_diverged_during_a_sleep_is_not_woken(server, editable, tiny):
+    server.post("/update_weights_from_disk", {"model_path": str(editable)})
+    server.post("/sleep?level=2")
+    shutil.rmtree(editable)
+    rewrite(tiny, editable, read_all(tiny) | {NORM: torch.full([64], torch.nan)})
+    status, message = server.refusal("/wake_up")
+    assert (status, "not finite" in message) == (409, True)
+
+
+def test_a_hub_model_stays_on_its_commit(tiny, trained, reference, tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    cached = tmp_path / "models--org--model"
+    (cached / "refs").mkdir(parents=True)
+    shutil.copytree(tiny, cached / "snapshots" / ("a" * 40))
+    newer = shutil.copytree(trained, cached / "snapshots" / ("b" * 40))
+    edit_json(newer / "config.json", rope_parameters={"rope_theta": 500})
+    (cached / "refs/main").write_text("a" * 40)
+    with thread_server("org/model", download_dir=str(tmp_path)) as server:
+        (cached / "refs/main").write_text("b" * 40)
+        assert_serves(server, reference, server.post("/collective_rpc", {"method": "reload_weights"})["weight_version"])
+        assert "rope_theta" in server.refusal("/update_weights_from_disk", {"model_path": "org/model"})[1]
+        next((cached / "snapshots" / ("a" * 40)).glob("*.safetensors")).unlink()
+        assert server.refusal("/collective_rpc", {"method": "reload_weights"})[0] == 400
+
+
+def test_a_folder_is_not_reloaded_under_its_old_config(editable):
+    yarn = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 512}
+    dynamic = {"rope_type": "dynamic", "factor": 2.0}
+    for served, changes, words in [
+        (yarn, {"rope_parameters": yarn | {"attn_factor": 0.5}}, "attention_factor"),
+        (dynamic, {"max_position_embeddings": 64}, "max_positions"),
+        (yarn, {"eos_token_id": [5, 399]}, "eos_token_id 5"),
+        (yarn, {"quantization_config": {"quant_method": "fp8", "weight_block_size": [100, 100]}}, "blocks of"),
+    ]:
+        original = (editable / "config.json").read_text()
+        edit_json(editable / "config.json", rope_parameters=served)
+        with thread_server(editable) as server:
+            edit_json(editable / "config.json", **changes)
+            status, message = server.refusal("/collective_rpc", {"method": "reload_weights"})
+        assert (status, words in message) == (400, True)
+        (editable / "config.json").write_text(original)
+
+
+def test_a_checkpoint_may_name_any_token_that_ends_a_reply_already(editable):
+    edit_json(editable / "generation_config.json", eos_token_id=5)
+    with thread_server(editable) as server:
+        edit_json(editable / "config.json", eos_token_id=5)
+        server.post("/collective_rpc", {"method": "reload_weights"})
+
+
 def test_a_body_that_breaks_off_or_is_far_too_large_changes_nothing(server, reference, trained_reference):
     body = save(trained_reference.model.state_dict())
     for length, sent in ((len(body), body[:-100]), (2**40, bytes(2**23))):
@@ -162,7 +316,7 @@ def test_vllms_way_to_reload(server, editable, trained, trained_reference):
 
 
 def test_after_pushed_weights_level_2_waits_for_all_new_ones(server, trained_reference):
-    server.post("/update_weights", save({NORM: torch.ones(64)}))
+    server.post("/update_weights?complete=true", save({NORM: torch.ones(64)}))
     server.post("/sleep?level=2")
     late = queue(server)
     assert server.post("/wake_up") == {"status": "sleeping", "tags": None, "waiting_for": ["new_weights"]}

@@ -48,7 +48,7 @@ class DrafterLoader:
     def lay_out(self, block: BlockLayout) -> BlockLayout:
         return block
 
-    def declare(self, target: Decoder, arena: Arena, is_dummy: bool) -> None:
+    def declare(self, target: Decoder, arena: Arena, kv_dtype: torch.dtype, is_dummy: bool) -> None:
         """Takes memory for the weights."""
 
     def build(self, step: Step, capacity: Capacity, arena: Arena) -> Drafter | None:
@@ -101,11 +101,11 @@ class _WithModel(_Speculating, ABC):
         super().__init__(speculation)
         self._source, self._config, self._max_length = source, source.config, source.max_length
 
-    def declare(self, target: Decoder, arena: Arena, is_dummy: bool) -> None:
+    def declare(self, target: Decoder, arena: Arena, kv_dtype: torch.dtype, is_dummy: bool) -> None:
         config, dtype = self._config, target.embedding.dtype
         self._ids = self._source.read_ids(len(target.embedding), is_dummy)
         quantization = choose_quantization(config.quantization, self._speculation.quantization)
-        self._weights = Weights(config, arena, Offload(arena.device, 0), dtype, quantization)
+        self._weights = Weights(config, arena, Offload(arena.device, 0), dtype, quantization, kv_dtype)
         self._declare_model(target, is_dummy)
         self._is_fp8 = any(weight.scales is not None for weight in self._weights.by_name.values())
         self._cost = CostModel(config, dtype.itemsize, 1 if self._is_fp8 else dtype.itemsize)
@@ -116,10 +116,12 @@ class _WithModel(_Speculating, ABC):
             stream.run(lambda: self._weights.randomize(1)).synchronize()
             return
         try:
-            places = match_stored(self._weights, self._source.index_weights(), whole=True)
+            places = match_stored(self._weights, shards := self._source.index_weights(), whole=True)
+            kv_scales = self._weights.kv_scales.read(shards)
         except StartupError as error:
             raise StartupError(f"{self._speculation.model} cannot draft: {error}") from None
         read_into([(stored, self._weights.by_name[name]) for name, stored in places.items()], stream)
+        stream.run(lambda: self._weights.kv_scales.fill(kv_scales, keep_others=False)).synchronize()
 
     @abstractmethod
     def _declare_model(self, target: Decoder, is_dummy: bool) -> None: ...

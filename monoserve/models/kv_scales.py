@@ -1,0 +1,72 @@
+"""The scales of an FP8 KV cache. Keys and values are divided by them before they are stored, so as to fit its range."""
+
+from collections.abc import Iterable, Iterator, Mapping
+
+import torch
+from torch import Tensor
+
+from monoserve.core.errors import StartupError
+from monoserve.device.memory import Arena
+from monoserve.models.names import kv_scale_names
+from monoserve.models.shards import DTYPES, Stored
+
+NamedScales = list[tuple[str, Tensor]]  # each is float32 on the host, with a value for each KV head
+
+
+class KvScales:
+    """Kernels read the scales from device memory, so that graphs stay valid when an update brings others.
+
+    The host keeps them too. A trainer sends none with its weights, and a level 2 sleep drops the device's copy.
+    """
+
+    def __init__(self, arena: Arena, kv_heads: int, is_fp8: bool) -> None:
+        self.by_name: dict[str, Tensor] = {}  # on the host. It stays empty unless the KV cache is FP8
+        self._on_device: dict[str, Tensor] = {}
+        self._arena, self._kv_heads, self._is_fp8 = arena, kv_heads, is_fp8
+
+    def declare(self, attention: str) -> Tensor | None:
+        """Takes memory for the scales of one attention module, as [K/V, KV heads]."""
+        if not self._is_fp8:
+            return None
+        scales = self._arena.empty((2, self._kv_heads), torch.float32)
+        for name, row in zip(kv_scale_names(f"{attention}.kv_scale"), scales, strict=True):
+            self._on_device[name], self.by_name[name] = row, torch.ones(self._kv_heads, dtype=torch.float32)
+        return scales
+
+    def names_of(self, given: str) -> list[str]:
+        """The scales that a tensor of this name sets."""
+        return kv_scale_names(given) if self._is_fp8 else []
+
+    def checked(self, name: str, tensor: Tensor) -> Tensor:
+        """Returns a copy in the form of `NamedScales`, or refuses the tensor."""
+        if name not in self.by_name:
+            raise StartupError(f"the model has no layer for the KV scale {name}")
+        if not tensor.is_floating_point() or tensor.numel() not in (1, self._kv_heads):
+            raise StartupError(
+                f"the KV scale {name} is {list(tensor.shape)}, and must be one float, or one for each of the "
+                f"{self._kv_heads} KV heads"
+            )
+        scales = tensor.detach().to("cpu", torch.float32).flatten().expand(self._kv_heads).clone()
+        if not (scales.isfinite() & (scales >= torch.finfo(torch.float32).tiny)).all():
+            raise StartupError(f"the KV scale {name} is {scales.unique().tolist()}, and must be finite and positive")
+        return scales
+
+    def read(self, shards: Mapping[str, Stored]) -> NamedScales:
+        """Reads and checks the scales among a checkpoint's tensors."""
+        return [(name, self.checked(name, stored.read())) for name, stored in self._find(shards)]
+
+    def fill(self, given: Iterable[tuple[str, Tensor]], keep_others: bool) -> None:
+        """Writes all scales to the device. Those that are not given become 1, unless they are to be kept."""
+        new: dict[str, Tensor] = {}
+        for name, scales in given:  # of two spellings of one scale, the larger is the one that saturates less
+            new[name] = torch.maximum(scales, new.get(name, scales))
+        for name, old in self.by_name.items():
+            self.by_name[name] = new.get(name, old if keep_others else torch.ones_like(old))
+            self._on_device[name].copy_(self.by_name[name])
+
+    def _find(self, shards: Mapping[str, Stored]) -> Iterator[tuple[str, Stored]]:
+        for given, stored in shards.items():
+            for name in self.names_of(given):
+                if stored.dtype not in DTYPES or 0 in stored.shape:
+                    raise StartupError(f"the KV scale {given} is {stored.dtype} {list(stored.shape)}, and not a float")
+                yield name, stored
