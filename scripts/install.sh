@@ -26,6 +26,8 @@ fi
 
 if [ "$1" = test ]; then
     $pip install -e '.[test]'
+    # Tests read the real chat templates in this wheel, and never import it.
+    $pip install --no-deps trl==1.21.0
     # A CUDA build of torch has brought its own Triton. Otherwise the kernel tests need one.
     has triton || $pip install 'triton==3.6.*'
 elif [ "$1" = interop ]; then

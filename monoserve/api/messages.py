@@ -11,11 +11,17 @@ from monoserve.api.wire import ChatBody, ContentPart, FunctionTool, Message, Tok
 from monoserve.core.errors import InvalidRequest
 from monoserve.engine.loading import LoadedModel
 from monoserve.text.encoder import UNLIMITED, Room
+from monoserve.text.history import Messages
 from monoserve.text.replies.form import Thinking
 from monoserve.text.tool_prompt import describe_tools, spell_calls
 
 # A template drops a role that it does not know without a word, so only these pass.
 _ROLES = ("system", "developer", "user", "assistant", "tool")
+_OPTIONAL_FIELDS = ("name", "tool_call_id", "reasoning", "reasoning_content")
+_TEXT_PARTS = ("text", "input_text", "output_text")
+# Fitting a history to its template makes a few copies of each message, and of each text that is joined to another.
+_MESSAGE_BYTES, _NUM_TEXT_COPIES = 1500, 3
+_JSON_VALUE_BYTES = 100
 
 
 class ChatPrompt(NamedTuple):
@@ -24,13 +30,14 @@ class ChatPrompt(NamedTuple):
 
 
 def chat_prompt(model: LoadedModel, body: ChatBody | TokenizeBody, room: Room = UNLIMITED) -> ChatPrompt:
-    template, variables = model.chat_template, body.chat_template_kwargs
-    if isinstance(body, ChatBody) and (effort := body.reasoning_effort):
-        variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"} | variables
-    messages = [_for_template(message, template.knows_developer) for message in body.messages or ()]
+    template, controls = model.chat_template, model.control_tokens
+    if body.continue_final_message and body.add_generation_prompt:
+        message = "continue_final_message and add_generation_prompt cannot both be true"
+        raise InvalidRequest(message, "continue_final_message")
+    variables, messages = _variables(model, body), _messages(model, body.messages or [], room)
     if not template.shows_tools:
-        messages = spell_calls(messages)
-    if tools := list(map(_tool_for_template, body.tools)):
+        messages = spell_calls(messages, template.drops_thoughts)
+    if tools := [_tool_for_template(model, tool, room) for tool in body.tools]:
         if template.shows_tools:
             variables = variables | {"tools": tools}
         elif model.dialect.name == "hermes":
@@ -38,64 +45,132 @@ def chat_prompt(model: LoadedModel, body: ChatBody | TokenizeBody, room: Room = 
         else:
             raise InvalidRequest("this chat template drops tools; give another with --chat-template", "tools")
     if body.continue_final_message:
-        if body.add_generation_prompt:
-            message = "continue_final_message and add_generation_prompt cannot both be true"
-            raise InvalidRequest(message, "continue_final_message")
-        text, continued = _render_unfinished(model, messages, variables), messages[-1]["content"]
+        text = _render_unfinished(model, messages, variables, room)
+        continued = controls.unmarked(messages[-1]["content"])
     else:
-        text, continued = template.render(messages, body.add_generation_prompt is not False, variables), None
-    tokens = model.tokenizer.encode(text, bool(body.add_special_tokens), room.widened(1))
+        text, continued = template.render(messages, body.add_generation_prompt is not False, variables, room), None
+    tokens = controls.encode(text, bool(body.add_special_tokens), room.widened(1))
     if body.add_special_tokens and tokens[:2] == [model.tokenizer.bos_token] * 2:  # the template wrote its own
         del tokens[0]
-    return ChatPrompt(room.truncate(tokens), model.dialect.thinking(text, continued))
+    return ChatPrompt(room.truncate(tokens), model.dialect.thinking(controls.unmarked(text), continued))
 
 
-def _render_unfinished(model: LoadedModel, messages: list[dict[str, Any]], variables: dict[str, Any]) -> str:
+def _variables(model: LoadedModel, body: ChatBody | TokenizeBody) -> dict[str, Any]:
+    variables = body.chat_template_kwargs
+    if reserved := sorted(model.chat_template.reserved_names.intersection(variables)):
+        message = f"chat_template_kwargs cannot set `{reserved[0]}`, which the server sets; remove it"
+        raise InvalidRequest(message, "chat_template_kwargs")
+    if isinstance(body, ChatBody) and (effort := body.reasoning_effort):
+        return {"reasoning_effort": effort, "enable_thinking": effort != "none"} | variables
+    return variables
+
+
+def _messages(model: LoadedModel, given: list[Message], room: Room) -> Messages:
+    """As templates expect them. A chat that cannot fit is refused here, since templates are slow on a long one."""
+    template, controls = model.chat_template, model.control_tokens
+    bound = room if template.shows_every_turn else UNLIMITED
+    bound.check_length(sum(1 for message in given if message.content or message.role == "tool"))
+    room.grow(sum(1 + len(message.tool_calls or ()) for message in given) * _MESSAGE_BYTES)
+    messages = [_for_template(message, index, template.knows_developer, room) for index, message in enumerate(given)]
+    # A template may trim a text, and cut the thought out of an assistant's.
+    model.tokenizer.check_length((m["content"].strip() for m in messages if m["role"] != "assistant"), bound)
+    room.grow(sum(_size(message["content"]) for message in messages) * _NUM_TEXT_COPIES)
+    for message in messages:
+        room.check_client()
+        if message["role"] in ("user", "tool"):
+            message |= {key: controls.protect(value, room) for key, value in message.items() if key != "role"}
+        for call in message.get("tool_calls", ()):
+            if "id" in call:  # which must still equal its result's
+                call["id"] = controls.protect(call["id"], room)
+    return messages
+
+
+def _render_unfinished(model: LoadedModel, messages: Messages, variables: dict[str, Any], room: Room) -> str:
     """Up to the end of the last message's text, which a mark finds however the template splits it."""
     mark, last = uuid.uuid4().hex, messages[-1]
     marked = [*messages[:-1], last | {"content": f"{last['content']}{mark} "}]
-    text, found, rest = model.chat_template.render(marked, False, variables).partition(mark)
+    text, found, rest = model.chat_template.render(marked, False, variables, room).partition(mark)
     if not found:
         message = "the chat template leaves out the final message's text, so that cannot be continued"
         raise InvalidRequest(message, "continue_final_message")
     return text if rest.startswith(" ") else text.rstrip()  # a model whose template trims has never seen a space there
 
 
-def _for_template(message: Message, knows_developer: bool) -> dict[str, Any]:
-    if message.role not in _ROLES:
-        raise InvalidRequest(f"a message's role must be one of {', '.join(_ROLES)}, not {message.role!r}", "messages")
-    if message.function_call:
-        raise InvalidRequest("a message's function_call is not supported; send it as tool_calls", "messages")
+def _for_template(message: Message, index: int, knows_developer: bool, room: Room) -> dict[str, Any]:
+    _check(message, index)
+    texts, thoughts = _read_content(message)
     role = "system" if message.role == "developer" and not knows_developer else message.role
-    content = "\n".join(map(_text, message.content)) if isinstance(message.content, list) else message.content
-    fields: dict[str, Any] = msgspec.to_builtins(message) | {"role": role, "content": content or ""}
-    if reasoning := message.reasoning or message.reasoning_content:
+    fields: dict[str, Any] = {"role": role, "content": "\n".join(texts)}
+    # Templates ask whether a key is there, so none is set to None.
+    fields |= {key: value for key in _OPTIONAL_FIELDS if (value := getattr(message, key)) is not None}
+    if reasoning := "\n".join(thoughts):
         fields |= {"reasoning": reasoning, "reasoning_content": reasoning}
-    fields.pop("tool_calls", None)  # templates ask whether the key is there
     if message.tool_calls:
-        fields["tool_calls"] = list(map(_call_for_template, message.tool_calls))
+        fields["tool_calls"] = [_call_for_template(call, room) for call in message.tool_calls]
     return fields
 
 
-def _call_for_template(call: ToolCall) -> dict[str, Any]:
+def _check(message: Message, index: int) -> None:
+    """An assistant's message needs nothing, since a reply that was cut while it thought has no content."""
+    role = message.role
+    if role not in _ROLES:
+        raise InvalidRequest(f"a message's role must be one of {', '.join(_ROLES)}, not {role!r}", "messages")
+    if message.function_call:
+        raise InvalidRequest("a message's function_call is not supported; send it as tool_calls", "messages")
+    if role == "assistant":
+        return
+    if message.content is None or (message.content == [] and role != "tool"):
+        raise InvalidRequest(f"messages[{index}] has the role {role}, so it needs `content`", "messages")
+    if message.tool_calls or message.refusal:
+        field = "tool_calls" if message.tool_calls else "refusal"
+        raise InvalidRequest(f"messages[{index}] has `{field}`, so its role must be assistant, not {role}", "messages")
+
+
+def _read_content(message: Message) -> tuple[list[str], list[str]]:
+    """What it says, and what it thought. Clients may send either twice, as a part and as a field."""
+    texts, thoughts, is_assistant = list[str](), list[str](), message.role == "assistant"
+    for part in [message.content] if isinstance(message.content, str) else message.content or ():
+        if isinstance(part, str):
+            texts.append(part)
+        elif is_assistant and part.type == "refusal" and part.refusal is not None:
+            texts.append(part.refusal)
+        elif is_assistant and part.type == "thinking" and part.thinking is not None:
+            thoughts += [part.thinking] if isinstance(part.thinking, str) else map(_text, part.thinking)
+        else:
+            texts.append(_text(part))
+    if message.refusal and message.refusal not in texts:
+        texts = [*filter(None, texts), message.refusal]
+    if (reasoning := message.reasoning or message.reasoning_content) and reasoning != "\n".join(thoughts):
+        thoughts.insert(0, reasoning)
+    return texts, thoughts
+
+
+def _text(part: ContentPart) -> str:
+    if part.type not in _TEXT_PARTS or part.text is None:
+        raise InvalidRequest(
+            f'a part of type {part.type!r} is not text; send {{"type": "text", "text": ...}}', "messages"
+        )
+    return part.text
+
+
+def _call_for_template(call: ToolCall, room: Room) -> dict[str, Any]:
     arguments = call.function.arguments or {}
     if isinstance(arguments, str):  # the wire has them as text, and templates want the object
+        num_values = sum(map(arguments.count, "[{,"))
+        room.grow(num_values * _JSON_VALUE_BYTES + _size(arguments) * _NUM_TEXT_COPIES)
         with suppress(ValueError, RecursionError):
             arguments = decode_shallow(arguments.encode())
     function = {"name": call.function.name, "arguments": arguments}
     return {"type": "function", "function": function} | ({"id": call.id} if call.id else {})
 
 
-def _tool_for_template(tool: FunctionTool) -> dict[str, Any]:
+def _tool_for_template(model: LoadedModel, tool: FunctionTool, room: Room) -> dict[str, Any]:
     """Without `strict`, which models have not been trained on."""
-    return {"type": "function", "function": msgspec.to_builtins(msgspec.structs.replace(tool.function, strict=None))}
+    fields = msgspec.to_builtins(msgspec.structs.replace(tool.function, strict=None))
+    function = {key: model.control_tokens.protect(value, room) for key, value in fields.items()}
+    missing = {key: value for key, value in model.chat_template.tool_defaults.items() if key not in function}
+    return {"type": "function", "function": function | missing}
 
 
-def _text(part: ContentPart | str) -> str:
-    if isinstance(part, str):
-        return part
-    if part.type not in ("text", "input_text", "output_text") or part.text is None:
-        raise InvalidRequest(
-            f'a part of type {part.type!r} is not text; send {{"type": "text", "text": ...}}', "messages"
-        )
-    return part.text
+def _size(text: str) -> int:
+    return len(text) * (1 if text.isascii() else 4)

@@ -32,6 +32,7 @@ from monoserve.runner.runner import Runner
 from monoserve.runner.speculation.loading import choose_loader
 from monoserve.scheduler.scheduler import Scheduler
 from monoserve.text.chat_template import ChatTemplate
+from monoserve.text.control_tokens import ControlTokens
 from monoserve.text.generation_config import GenerationConfig
 from monoserve.text.grammars.compiler import GrammarCompiler
 from monoserve.text.grammars.options import read_options
@@ -46,6 +47,7 @@ class LoadedModel:
     control: Control
     tokenizer: Tokenizer
     chat_template: ChatTemplate
+    control_tokens: ControlTokens
     generation_config: GenerationConfig
     dialect: Dialect
     grammars: GrammarCompiler
@@ -74,6 +76,8 @@ def load_model(settings: Settings, is_offline: bool = False) -> LoadedModel:
     generation_config = GenerationConfig(checkpoint.folder, settings.text)
     compact_json, reasoning_parser = read_options(settings.text)
     dialect = choose_dialect(chat_template.source, settings.text.tool_call_parser, reasoning_parser)
+    markup = [chat_template.markup, *dialect.markers]
+    control_tokens = ControlTokens(tokenizer, markup, settings.text.parse_special_tokens)
     named = config.eos_tokens | generation_config.eos_tokens | tokenizer.eos_tokens
     eos_tokens = frozenset(token for token in named if 0 <= token < config.vocab_size)
     config = replace(config, eos_tokens=eos_tokens)  # a later checkpoint may name any of these
@@ -108,7 +112,17 @@ def load_model(settings: Settings, is_offline: bool = False) -> LoadedModel:
         undo.pop_all()
     control = Control(engine, residency)
     return LoadedModel(
-        config, engine, control, tokenizer, chat_template, generation_config, dialect, grammars, budget, compact_json
+        config,
+        engine,
+        control,
+        tokenizer,
+        chat_template,
+        control_tokens,
+        generation_config,
+        dialect,
+        grammars,
+        budget,
+        compact_json,
     )
 
 

@@ -1,22 +1,29 @@
-"""Renders messages with a checkpoint's Jinja template, in a sandbox, with the names that such templates expect."""
+"""A checkpoint's chat template: where it comes from, what it can show, and how any history is fitted to it."""
 
-import json
+import itertools
 import re
-from datetime import datetime
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import jinja2
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from monoserve.core.errors import InvalidRequest, StartupError
 from monoserve.core.files import read_json, read_text
 from monoserve.core.settings import TextSettings
+from monoserve.text import history, tool_prompt
+from monoserve.text.encoder import UNLIMITED, Room
+from monoserve.text.history import ANSWER, CALL, SYSTEM, USER, Messages
+from monoserve.text.template_sandbox import TemplateRefusal, compile_template, run_template
 
 _PROBE = "probe_of_the_template"
-_QUESTION = {"role": "user", "content": "Hello"}
 _PARAMETERS = {"type": "object", "properties": {"a": {"type": "string", "description": "A"}}, "required": ["a"]}
-_TOOL = {"type": "function", "function": {"name": _PROBE, "description": "A", "parameters": _PARAMETERS}}
+_FUNCTION = {"name": _PROBE, "description": "A", "parameters": _PARAMETERS}
+_TOOL = {"type": "function", "function": _FUNCTION}
+_TOOL_DEFAULTS = {"description": "", "parameters": {"type": "object", "properties": {}}}
+_LABEL = re.compile(r"text[0-9]+ofprobe")
+_SET_BY_SERVER = {"messages", "tools", "add_generation_prompt", "raise_exception", "strftime_now"}
+_NAMED_TOKENS = {f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")}
 
 
 class _Source(NamedTuple):
@@ -30,28 +37,84 @@ class ChatTemplate:
         sources = {name: source.text for name, source in found.items()}
         self._templates = {name: _compile(*source) for name, source in found.items() if source.text.strip()}
         self._variables = {"tools": None, "documents": None} | named_tokens | settings.default_chat_template_kwargs
+        self.reserved_names = _SET_BY_SERVER | _NAMED_TOKENS | named_tokens.keys()  # which no request may set
         self.source = sources.get("tool_use") or sources.get("default", "")  # the one that is given tools
-        # Templates drop or refuse what they do not know, and only trying tells.
-        self.shows_tools = self._shows([_QUESTION], {"tools": [_TOOL]})
-        self.shows_system = self._shows([{"role": "system", "content": _PROBE}, _QUESTION], {})
         self.knows_developer = bool(re.search("[\"']developer[\"']", sources.get("default", "")))
+        # Templates drop or refuse what they do not know, and only trying tells.
+        self.shows_tools = _PROBE in self._try([USER], {"tools": [_TOOL]})
+        self.tool_defaults = {key: value for key, value in _TOOL_DEFAULTS.items() if self._needs_in_tools(key)}
+        self.shows_system = _PROBE in self._try([SYSTEM | {"content": _PROBE}, USER], {})
+        thought = ANSWER | {"content": f"{_PROBE}{tool_prompt.END_OF_THOUGHT}a"}
+        self.drops_thoughts = _PROBE not in self._try([USER, thought, USER], {})
+        self.shows_every_turn = self._takes([USER, ANSWER, USER])
+        self._takes_plain = self.shows_every_turn and self._takes([SYSTEM, USER, ANSWER, USER])
+        self._repairs = [repair.apply for repair in history.REPAIRS if not all(map(self._takes, repair.samples))]
+        # A tag may be put together from pieces, so that only a rendering has it whole.
+        samples = ([SYSTEM, USER], [USER, ANSWER, USER], [USER, *CALL])
+        self.markup = "\n".join([*sources.values(), *(self._try(sample, {}) for sample in samples)])
 
-    def render(self, messages: list[dict[str, Any]], add_generation_prompt: bool, variables: dict[str, Any]) -> str:
+    def render(
+        self, messages: Messages, add_generation_prompt: bool, variables: dict[str, Any], room: Room = UNLIMITED
+    ) -> str:
+        """The messages as they are if the template shows all their text, and otherwise in a shape in which it does."""
+        refusals, lossy = [], []
+        for shape in self._shapes(messages):
+            try:
+                if (self._takes_plain and history.is_plain(shape)) or self._shows_all(shape, variables, room):
+                    return self._run(shape, add_generation_prompt, variables, room)
+                lossy.append(shape)
+            except TemplateRefusal as refusal:
+                refusals.append(str(refusal))
+        if lossy:  # in every shape that it takes, so it is meant to be, as in a template that grades the last message
+            return self._run(lossy[0], add_generation_prompt, variables, room)
+        raise TemplateRefusal(refusals[0], "messages")
+
+    def _shapes(self, messages: Messages) -> Iterator[Messages]:
+        """The same history, further and further from how the client sent it."""
+        yield messages
+        repaired = messages
+        for repair in self._repairs:
+            repaired = repair(repaired)
+        if repaired:
+            yield repaired
+        yield history.as_plain_turns(tool_prompt.spell_calls(messages, self.drops_thoughts))
+
+    def _shows_all(self, messages: Messages, variables: dict[str, Any], room: Room) -> bool:
+        """Whether a history of this shape is rendered with every text, and with the tools if there are any."""
+        numbers = itertools.count()
+        labelled = history.with_labels(messages, (f"text{number}ofprobe" for number in numbers))
+        has_tools = self.shows_tools and bool(variables.get("tools"))
+        text = self._run(labelled, True, variables | ({"tools": [_TOOL]} if has_tools else {}), room)
+        return len(set(_LABEL.findall(text))) >= next(numbers) and (_PROBE in text or not has_tools)
+
+    def _takes(self, sample: Messages) -> bool:
+        """Whether it shows all of a sample, with tools and without. True for one that it would never be given."""
+        if not self.shows_tools and any("tool_calls" in message for message in sample):
+            return True
+        if not self.knows_developer and any(message["role"] == "developer" for message in sample):
+            return True
+        try:
+            return all(self._shows_all(sample, {"tools": tools}, UNLIMITED) for tools in (None, [_TOOL]))
+        except InvalidRequest:
+            return False
+
+    def _needs_in_tools(self, key: str) -> bool:
+        without = _TOOL | {"function": {name: value for name, value in _FUNCTION.items() if name != key}}
+        return self.shows_tools and _PROBE not in self._try([USER], {"tools": [without]})
+
+    def _try(self, messages: Messages, variables: dict[str, Any]) -> str:
+        try:
+            return self._run(messages, True, variables, UNLIMITED)
+        except InvalidRequest:
+            return ""
+
+    def _run(self, messages: Messages, add_generation_prompt: bool, variables: dict[str, Any], room: Room) -> str:
         for_tools = variables.get("tools") and "tool_use" in self._templates
         if not (template := self._templates.get("tool_use" if for_tools else "default")):
             message = "this model has no chat template; use /v1/completions, or start the server with --chat-template"
             raise InvalidRequest(message, "messages")
         fixed = {"messages": messages, "add_generation_prompt": add_generation_prompt}
-        try:
-            return template.render(self._variables | variables | fixed)
-        except Exception as error:  # a template is a program, and its input is the client's
-            raise InvalidRequest(f"the model's chat template refused the messages: {error}", "messages") from None
-
-    def _shows(self, messages: list[dict[str, Any]], variables: dict[str, Any]) -> bool:
-        try:
-            return _PROBE in self.render(messages, True, variables)
-        except InvalidRequest:
-            return False
+        return run_template(template, self._variables | variables | fixed, room)
 
 
 def _given(setting: str) -> _Source:
@@ -81,28 +144,10 @@ def _stored(folder: Path) -> dict[str, _Source]:
 
 
 def _compile(source: str, origin: str) -> jinja2.Template:
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
-    environment.globals |= {"raise_exception": _refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
-    environment.filters["tojson"] = _to_json
-    # The `generation` tag marks the assistant's text for training, and renders as its body.
-    source = re.sub(r"(\{%[-+]?\s*(?:end)?)generation(?=\s*[-+]?%\})", r"\1with", source)
     try:
-        return environment.from_string(source)
+        return compile_template(source)
     except jinja2.TemplateSyntaxError as error:
         raise StartupError(
             f"the chat template in {origin} is broken at line {error.lineno}: {error.message} Mend it, or give another "
             "with --chat-template"
         ) from None
-
-
-def _to_json(
-    value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
-) -> str:
-    """With the arguments of transformers' filter. Jinja's own escapes for HTML."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
-
-
-def _refuse(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)

@@ -8,6 +8,7 @@ cut where that changes no token.
 import itertools
 import re
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple, TypeVar
 
@@ -49,6 +50,18 @@ class Room:
         if self.max_tokens is not None and not self.keep and min_tokens > self.max_tokens:
             context = f"This model's maximum context length is {self.max_tokens} tokens"  # clients look for these words
             raise InvalidRequest(f"{context}, and the prompt has more than that; shorten it", self.field)
+
+    def grow(self, num_bytes: int) -> None:
+        if self.claim:
+            self.claim.grow(num_bytes, self.field)
+
+    def borrow(self, num_bytes: int) -> AbstractContextManager[None]:
+        return self.claim.borrow(num_bytes, self.field) if self.claim else nullcontext()
+
+    def check_client(self) -> None:
+        """Raises Abandoned if the client has left."""
+        if self.claim:
+            self.claim.check()
 
     def widened(self, num_tokens: int) -> "Room":
         """A room that keeps so many more tokens, if this one truncates."""
@@ -97,10 +110,10 @@ class Encoder:
         return self._collect(text, add_special_tokens, room, with_spans=True)
 
     def _collect(self, text: str, add_special_tokens: bool, room: Room, with_spans: bool) -> list[Any]:
-        claim, item_bytes = room.claim or Claim(), _SPAN_BYTES if with_spans else _ID_BYTES
+        item_bytes = _SPAN_BYTES if with_spans else _ID_BYTES
         if len(text) <= _PIECE or not self._may_cut:
             _, whole = self._encode(text, room, add_special_tokens, with_spans)
-            claim.grow(len(room.truncate(whole)) * item_bytes, room.field)
+            room.grow(len(room.truncate(whole)) * item_bytes)
             return whole
         added = self._added if add_special_tokens else ([], [])
         before, after = ([(0, 0)] * len(ids) if with_spans else ids for ids in added)
@@ -111,7 +124,7 @@ class Encoder:
             for piece in self._pieces(text, start, room, with_spans):
                 room.check_length(len(found) - len(before) + len(piece))
                 if (num_more := len(found) + len(piece) - num_claimed) > 0:
-                    claim.grow(num_more * item_bytes, room.field)
+                    room.grow(num_more * item_bytes)
                     num_claimed += num_more
                 found += piece if with_spans else map(seen.setdefault, piece, piece)
                 if len(room.truncate(found)) == room.max_tokens and room.keep == "first":
@@ -163,7 +176,7 @@ class Encoder:
             size = len(text) if text.isascii() else len(text.encode())
         except UnicodeEncodeError:  # only a Python caller can bring one this far
             raise InvalidRequest("the text has a lone surrogate; complete or remove it") from None
-        with (room.claim or Claim()).borrow(size * (_WORK_BYTES_WITH_SPANS if with_spans else _WORK_BYTES), room.field):
+        with room.borrow(size * (_WORK_BYTES_WITH_SPANS if with_spans else _WORK_BYTES)):
             try:
                 encoding = encode([text], add_special_tokens=add_special_tokens)[0]
             except BaseException as error:

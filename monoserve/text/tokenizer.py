@@ -7,6 +7,7 @@ from pathlib import Path
 
 import msgspec
 import tokenizers
+from tokenizers import normalizers, pre_tokenizers
 
 from monoserve.core.errors import StartupError
 from monoserve.core.files import read_json, read_text
@@ -49,8 +50,9 @@ class Tokenizer:
         self._encoder = Encoder(self._tokenizer, self._vocabulary)
         self.bos_token = self._named_id("bos_token")
         self.eos_tokens = frozenset([] if (eos := self._named_id("eos_token")) is None else [eos])
-        added = self._tokenizer.get_added_tokens_decoder()
-        self.special_tokens = frozenset(token for token, entry in added.items() if entry.special) | self.eos_tokens
+        self.added_tokens: dict[int, tokenizers.AddedToken] = self._tokenizer.get_added_tokens_decoder()
+        self.special_tokens = self.eos_tokens | {token for token, entry in self.added_tokens.items() if entry.special}
+        self.normalizes = self._tokenizer.normalizer is not None
 
         self._anchor = self.encode("a", add_special_tokens=False)[-1:]
         self._anchor_length = len(self.decode(self._anchor))
@@ -82,6 +84,20 @@ class Tokenizer:
             chunks = (count for text in texts if len(text) > CHUNK for count in self._vocabulary.min_tokens(text))
             for count in itertools.accumulate(chunks):
                 room.check_length(count)
+
+    def normalize(self, text: str) -> str:
+        """Only if it `normalizes`. It keeps the GIL."""
+        normalized: str = self._tokenizer.normalizer.normalize_str(text)
+        return normalized
+
+    def encoder_with(self, first: normalizers.Normalizer, last: pre_tokenizers.PreTokenizer) -> Encoder:
+        """An encoder with one more normaliser and one more pre-tokenizer. It shares the vocabulary's memory."""
+        own, other = self._tokenizer, tokenizers.Tokenizer(self._tokenizer.model)
+        other.normalizer = first if own.normalizer is None else normalizers.Sequence([first, own.normalizer])
+        other.pre_tokenizer = last if own.pre_tokenizer is None else pre_tokenizers.Sequence([own.pre_tokenizer, last])
+        other.post_processor = own.post_processor
+        other.add_tokens([self.added_tokens[token] for token in sorted(self.added_tokens)])  # so they get the same ids
+        return Encoder(other, self._vocabulary)
 
     def decode(self, tokens: Sequence[int]) -> str:
         """A whole text, with its special tokens."""

@@ -1,9 +1,13 @@
 """Tools as plain text in the Hermes form, for a chat template that would drop them without a word."""
 
+import itertools
 import json
 from typing import Any
 
-Messages = list[dict[str, Any]]
+from monoserve.text.history import Message, Messages
+
+END_OF_THOUGHT = "</think>"
+TAGS = ("<tools>", "</tools>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>")
 
 _INSTRUCTIONS = """You can call these functions:
 <tools>
@@ -26,22 +30,28 @@ def describe_tools(messages: Messages, tools: list[dict[str, Any]], may_add_syst
     return [first | {"content": f"{text}\n\n{first['content']}"}, *rest]
 
 
-def spell_calls(messages: Messages) -> Messages:
-    """Calls join their message's text, and a run of results becomes one message of the user's."""
+def spell_calls(messages: Messages, drops_thoughts: bool) -> Messages:
+    """Calls join their message's text, and a run of results becomes one message of the user's.
+
+    A template that `drops_thoughts` cuts an assistant's text at END_OF_THOUGHT, so calls have that with a JSON escape.
+    """
     spelled: Messages = []
-    for before, message in zip([{}, *messages], messages, strict=False):
-        if message["role"] == "tool":
-            text = f"<tool_response>\n{message['content']}\n</tool_response>"
-            if before.get("role") == "tool":
-                spelled[-1]["content"] += "\n" + text
-            else:
-                spelled.append({"role": "user", "content": text})
-        elif calls := message.get("tool_calls"):
-            texts = [f"<tool_call>\n{_json(call['function'])}\n</tool_call>" for call in calls]
-            spelled.append({"role": message["role"], "content": "\n".join(filter(None, [message["content"], *texts]))})
+    for is_result, run in itertools.groupby(messages, lambda message: message["role"] == "tool"):
+        if is_result:
+            results = (f"<tool_response>\n{message['content']}\n</tool_response>" for message in run)
+            spelled.append({"role": "user", "content": "\n".join(results)})
         else:
-            spelled.append(message)
+            spelled += (_with_calls_as_text(message, drops_thoughts) for message in run)
     return spelled
+
+
+def _with_calls_as_text(message: Message, drops_thoughts: bool) -> Message:
+    if "tool_calls" not in message:
+        return message
+    calls = "\n".join(f"<tool_call>\n{_json(call['function'])}\n</tool_call>" for call in message["tool_calls"])
+    if drops_thoughts:
+        calls = calls.replace(END_OF_THOUGHT, END_OF_THOUGHT.replace("/", "\\/"))
+    return {"role": message["role"], "content": "\n".join(filter(None, [message["content"], calls]))}
 
 
 def _json(value: object) -> str:

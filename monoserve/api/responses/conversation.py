@@ -24,6 +24,8 @@ _NEEDED_FIELDS = {
 _ROLES = ("system", "developer", "user", "assistant")
 _TEXT_PARTS = ("input_text", "output_text", "text", "refusal", "reasoning_text", "summary_text")
 
+_Content = str | list[ItemPart] | None
+
 
 class _Reply(Struct):
     output: list[Item]
@@ -106,7 +108,10 @@ def _check(item: Item, where: str) -> None:
             raise InvalidRequest(f"{where} is of type {item.type}, so it needs `{name}`", "input")
     if item.type == "message" and item.role not in _ROLES:
         raise InvalidRequest(f"{where}.role must be one of {', '.join(_ROLES)}, not {item.role!r}", "input")
-    for parts in (item.content, item.summary, item.output):
+    if item.type == "message" and item.role != "assistant" and item.content == []:
+        raise InvalidRequest(f"{where} has the role {item.role}, so its `content` needs a part", "input")
+    thoughts, said = _split_thinking(item)
+    for parts in (*thoughts, said, item.summary, item.output):
         for part in parts if isinstance(parts, list) else ():
             if part.type not in _TEXT_PARTS or (part.text is None and part.refusal is None):
                 cure = 'send {"type": "input_text", "text": ...}'
@@ -142,8 +147,14 @@ def _is_assistant(item: Item) -> bool:
 
 def _assistant_message(run: list[Item]) -> list[Message]:
     """Empty if all there is is reasoning that another server encrypted."""
-    texts = [_text(item.content) for item in run if item.type == "message"]
-    thoughts = [text for item in run if item.type == "reasoning" and (text := _text(item.content or item.summary))]
+    texts, thoughts = list[str](), list[str]()
+    for item in run:
+        if item.type == "reasoning":
+            thoughts += filter(None, [_text(item.content or item.summary)])
+        elif item.type == "message":
+            thinking, said = _split_thinking(item)
+            thoughts += filter(None, map(_text, thinking))
+            texts.append(_text(said))
     calls = [
         ToolCall(id=item.call_id, function=FunctionCall(str(item.name), item.arguments))
         for item in run
@@ -153,7 +164,15 @@ def _assistant_message(run: list[Item]) -> list[Message]:
     return [message] if texts or thoughts or calls else []
 
 
-def _text(content: str | list[ItemPart] | None) -> str:
+def _split_thinking(item: Item) -> tuple[list[_Content], _Content]:
+    """What is inside the `thinking` parts of an assistant's message, and the rest of its content."""
+    if item.type != "message" or item.role != "assistant" or not isinstance(item.content, list):
+        return [], item.content
+    thoughts: list[_Content] = [part.thinking for part in item.content if part.type == "thinking"]
+    return thoughts, [part for part in item.content if part.type != "thinking" or part.thinking is None]
+
+
+def _text(content: _Content) -> str:
     if isinstance(content, str):
         return content
     return "\n".join(part.text or part.refusal or "" for part in content or ())

@@ -17,6 +17,7 @@ class ItemPart(Struct, omit_defaults=True):
     type: str
     text: str | None = None
     refusal: str | None = None
+    thinking: str | list["ItemPart"] | None = None
 
 
 class Item(Struct, omit_defaults=True):

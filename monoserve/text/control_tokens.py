@@ -1,0 +1,193 @@
+"""Keeps the spelling of a control token, such as <|im_end|>, as text where a user or a tool wrote it.
+
+A template returns one string, which no longer says who wrote what. So `protect` puts a mark into each spelling before
+rendering, and `encode` reads a spelling with a mark in it as ordinary text. A prompt in which no spelling has a mark
+goes to the usual tokenizer, unchanged.
+
+Marks are random runs of lower-case letters. They pass unchanged through `tojson`, `trim` and normalisers, no
+pre-tokenizer splits them, and no client can guess them.
+"""
+
+import itertools
+import re
+import secrets
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from typing import Any
+
+from tokenizers import normalizers, pre_tokenizers
+
+from monoserve.text import tool_prompt
+from monoserve.text.encoder import Encoder, Room
+from monoserve.text.tokenizer import Tokenizer
+from monoserve.text.vocabulary import CHUNK
+
+# None of these letters begins a contraction such as 's, which pre-tokenizers split off.
+_MARK, _JOIN, _SPLIT = ("".join(secrets.choice("bcfghjknpqwxz") for _ in range(16)) for _ in range(3))
+_MARK_BYTES = 400  # for the mark and the pieces of text around it, in each copy that is made
+_BRACKETED = re.compile(r"<.+>|\[.+\]")
+_PIPED = re.compile(r"<[|\uff5c].+[|\uff5c]>")
+# Templates look these up in a tool's schema, and would not find them with a mark.
+_SCHEMA_WORDS = {"type", "properties", "required", "description", "items", "enum", "object", "array", "string"}
+
+
+class ControlTokens:
+    def __init__(self, tokenizer: Tokenizer, markup: Iterable[str], is_parsed: bool) -> None:
+        """`markup` has the tags that give this model's chats their structure. With `is_parsed` nothing is protected.
+
+        Checkpoints list many such tags as added tokens without calling them special. Other added tokens, such as runs
+        of newlines or HTML tags, are ordinary text.
+        """
+        self._tokenizer = tokenizer
+        tags = "\n".join([*markup, *tool_prompt.TAGS])
+        controls = {
+            token: entry
+            for token, entry in ({} if is_parsed else tokenizer.added_tokens).items()
+            if len(text := entry.content.strip()) > 1
+            and (
+                token in tokenizer.special_tokens
+                or _PIPED.fullmatch(text)
+                or (_BRACKETED.fullmatch(text) and text in tags)
+            )
+        }
+        self._ids = frozenset(controls)
+        spellings = {entry.content for entry in controls.values()}
+        self._spellings = _Spellings(spellings)
+        self._normalized = {entry.content for entry in controls.values() if entry.normalized}
+        # A normaliser may make a spelling of other characters. SentencePiece's also writes a space before it.
+        normalized = {tokenizer.normalize(text).lstrip("▁") for text in self._normalized if tokenizer.normalizes}
+        self._after_normalizing = _Spellings(normalized) if normalized else None
+        self._beginnings = {text[:end] for text in spellings for end in range(1, len(text))}
+        self._endings = {text[start:] for text in spellings for start in range(1, len(text))}
+        self._brackets = re.compile(_any_of({text[place] for text in spellings for place in (0, -1)}))
+        self._punctuation = "".join({c for text in spellings for c in text if not c.isalnum()}) + " \t\r\n"
+        self._names = {text.strip(self._punctuation) for text in spellings} - _SCHEMA_WORDS - {""}
+        self._separators: dict[str, str] = {}
+
+    def protect(self, value: Any, room: Room) -> Any:
+        """A copy of a JSON value, with marks in its texts and keys."""
+        if isinstance(value, str):
+            return self._protect_text(value, room)
+        if isinstance(value, dict):
+            return {self.protect(key, room): self.protect(inner, room) for key, inner in value.items()}
+        return [self.protect(inner, room) for inner in value] if isinstance(value, list | tuple) else value
+
+    def unmarked(self, text: str) -> str:
+        return text.replace(_MARK, "").replace(_SPLIT, "")
+
+    def encode(self, text: str, add_special_tokens: bool, room: Room) -> list[int]:
+        """Of a text that a template made of protected values."""
+        if _MARK in text:
+            text = self._settle_marks(text, room)
+        if _JOIN not in text and _SPLIT not in text:
+            return self._tokenizer.encode(text, add_special_tokens, room)
+        self._tokenizer.check_length([self.unmarked(text).replace(_JOIN, "")], room)
+        return self._encoder.tokens(text, add_special_tokens, room)
+
+    def _protect_text(self, text: str, room: Room) -> str:
+        if (name := text.strip(self._punctuation)) in self._names:  # a template may write brackets around it
+            text = text.replace(name, name[0] + _MARK + name[1:], 1)
+        if self._brackets.search(text):
+            starts = (start + 1 for start, _ in self._spellings.find(text, room))
+            text = _insert(text, _MARK, itertools.chain(starts, self._edges(text)), room)
+        return _insert(text, _SPLIT, self._disguised(text, room), room) if self._after_normalizing else text
+
+    def _edges(self, text: str) -> Iterator[int]:
+        """Places for marks in parts of spellings at the text's ends, which its neighbours might complete."""
+        reach, start, end = self._spellings.longest, len(text) - len(text.lstrip()), len(text.rstrip())
+        for bracket in self._brackets.finditer(text, start, start + reach):
+            if text[start : bracket.end()] in self._endings:
+                yield bracket.start()
+        for bracket in self._brackets.finditer(text, max(end - reach, 0), end):
+            if text[bracket.start() : end] in self._beginnings:
+                yield bracket.end()
+
+    def _disguised(self, text: str, room: Room) -> Iterator[int]:
+        """Places for marks in text that only the normaliser turns into a spelling."""
+        assert self._after_normalizing
+        for start in range(0, len(text), CHUNK):
+            chunk = text[start : start + 2 * CHUNK]
+            if any(self._after_normalizing.find(self._tokenizer.normalize(chunk), room)):
+                borrowed = Room(claim=room.claim, field=room.field)
+                tokens, spans = (
+                    self._encoder.tokens(chunk, False, borrowed),
+                    self._encoder.spans(chunk, False, borrowed),
+                )
+                for token, (first, last) in zip(tokens, spans, strict=True):
+                    if token in self._ids:
+                        yield start + last - len(chunk[first:last].lstrip()) + 1
+
+    def _settle_marks(self, marked: str, room: Room) -> str:
+        """Drops the marks that have not ended up inside a spelling, and turns the others into separators."""
+        room.grow(marked.count(_MARK) * _MARK_BYTES)  # a template may repeat a text
+        first, *parts = marked.split(_MARK)
+        text = "".join([first, *parts])
+        spellings = self._spellings.find(text, room)
+        settled, place, start, end = [first], len(first), 0, 0
+        for part in parts:
+            while end <= place:
+                start, end = next(spellings, (len(text), len(text) + 1))
+            settled += [self._separator(text[start:end]) if start < place else "", part]
+            place += len(part)
+        return "".join(settled)
+
+    def _separator(self, spelling: str) -> str:
+        """_JOIN gives the tokens that the text would have if it were no control token, so it is the first choice.
+
+        It is gone before normalised tokens are matched, and before the model could merge the text into the token.
+        """
+        if spelling not in self._separators:
+            tokens = self._encoder.tokens(spelling[0] + _JOIN + spelling[1:], add_special_tokens=False)
+            is_enough = spelling not in self._normalized and self._ids.isdisjoint(tokens)
+            self._separators[spelling] = _JOIN if is_enough else _SPLIT
+        return self._separators[spelling]
+
+    @cached_property
+    def _encoder(self) -> Encoder:
+        """It removes _JOIN before it normalises, and _SPLIT, with a break between tokens, just before the model."""
+        return self._tokenizer.encoder_with(normalizers.Replace(_JOIN, ""), pre_tokenizers.Split(_SPLIT, "removed"))
+
+
+class _Spellings:
+    """Finds any of many spellings, in a time that does not depend on how many there are."""
+
+    def __init__(self, spellings: set[str]) -> None:
+        self.longest = max(map(len, spellings), default=0)
+        # A match takes only the first character, so that spellings which overlap are all found.
+        branches = [f"{re.escape(first)}(?=({_trie(rests)}))" for first, rests in _by_first(spellings)]
+        self._pattern = re.compile("|".join(branches) or "(?!)")
+
+    def find(self, text: str, room: Room) -> Iterator[tuple[int, int]]:
+        """Where each begins and ends. A search keeps the GIL, so it takes the text in chunks."""
+        for start in range(0, len(text), CHUNK):
+            room.check_client()
+            for found in self._pattern.finditer(text, start, start + CHUNK + self.longest):
+                if found.start() < start + CHUNK:
+                    yield found.start(), found.end(found.lastindex or 0)
+
+
+def _trie(texts: set[str]) -> str:
+    """A pattern for the longest of the texts that matches."""
+    if len(texts) == 1:
+        return re.escape(next(iter(texts)))
+    branches = "|".join(re.escape(first) + _trie(rests) for first, rests in _by_first(texts))
+    return f"(?:{branches})" + ("?" if "" in texts else "")
+
+
+def _by_first(texts: set[str]) -> Iterator[tuple[str, set[str]]]:
+    for first, group in itertools.groupby(sorted(texts - {""}), lambda text: text[0]):
+        yield first, {text[1:] for text in group}
+
+
+def _any_of(characters: set[str]) -> str:
+    return f"[{re.escape(''.join(sorted(characters)))}]" if characters else "(?!)"
+
+
+def _insert(text: str, mark: str, places: Iterable[int], room: Room) -> str:
+    found: set[int] = set()
+    for place in places:
+        room.grow(_MARK_BYTES)
+        found.add(place)
+    if not found:
+        return text
+    return mark.join(text[start:end] for start, end in itertools.pairwise([0, *sorted(found), len(text)]))

@@ -1,0 +1,247 @@
+"""Reshapes a chat's messages for a template that would refuse them, or leave some of their text out.
+
+Each repair comes with sample histories. A template needs the repair if it fails on one of those, so nothing here knows
+a family by name. No repair changes the messages that it is given.
+"""
+
+import hashlib
+import itertools
+import re
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+Message = dict[str, Any]
+Messages = list[Message]
+
+_BREAK = "\n\n"  # between texts that are joined
+_SHORT_ID = re.compile(r"[A-Za-z0-9]{9}")  # Mistral's templates take no other
+
+
+def is_plain(messages: Messages) -> bool:
+    """Whether, after an optional system message, user and assistant take turns without calls, and the user is last."""
+    turns = messages[messages[0]["role"] == "system" :]
+    roles = itertools.cycle(("user", "assistant"))
+    return len(turns) % 2 == 1 and all(turn["role"] == next(roles) and "tool_calls" not in turn for turn in turns)
+
+
+def with_labels(messages: Messages, labels: Iterator[str]) -> Messages:
+    """The same history with a label in place of each text, so that a rendering shows which texts it leaves out."""
+
+    def call_with_label(call: Message) -> Message:
+        arguments = call["function"]["arguments"]
+        if isinstance(arguments, dict | list | str):
+            label = next(labels)
+            arguments = {"a": label} if isinstance(arguments, dict) else [label] if type(arguments) is list else label
+        return _with_arguments(call, arguments)
+
+    def message_with_labels(message: Message) -> Message:
+        labelled = message | ({"content": next(labels)} if _says_something(message) else {})
+        labelled |= {key: "a" for key in ("reasoning", "reasoning_content") if message.get(key)}
+        return _map_calls(labelled, call_with_label)
+
+    return list(map(message_with_labels, messages))
+
+
+def as_plain_turns(messages: Messages) -> Messages:
+    """For messages without calls: only the user and the assistant speak, in turns, and the user begins."""
+    spoken = [message | {"role": "user"} if _is_system(message) else message for message in messages]
+    return _join_neighbours(_begin_with_user(_drop_empty_answers(spoken)))
+
+
+def _wrap_arguments(messages: Messages) -> Messages:
+    """Arguments that are not an object, as those of a call that was cut short, become the one value of an object."""
+
+    def wrap(call: Message) -> Message:
+        if isinstance(arguments := call["function"]["arguments"], dict):
+            return call
+        return _with_arguments(call, {} if arguments is None else {"arguments": arguments})
+
+    return [_map_calls(message, wrap) for message in messages]
+
+
+def _shorten_ids(messages: Messages) -> Messages:
+    """An id depends only on what came before it, so that a growing chat keeps its cached prefix."""
+    numbers, unanswered = itertools.count(), deque[str]()
+
+    def short(given: str | None) -> str:
+        given = given or f"call {next(numbers)}"
+        return given if _SHORT_ID.fullmatch(given) else hashlib.sha256(ascii(given).encode()).hexdigest()[:9]
+
+    shortened = []
+    for message in messages:
+        if message["role"] == "tool":
+            in_order = unanswered.popleft() if unanswered else None
+            shortened.append(message | {"tool_call_id": short(message.get("tool_call_id") or in_order)})
+        else:
+            shortened.append(_map_calls(message, lambda call: call | {"id": short(call.get("id"))}))
+            unanswered = deque(call["id"] for call in shortened[-1].get("tool_calls", ()))
+    return shortened
+
+
+def _join_opening_system(messages: Messages) -> Messages:
+    opening = list(itertools.takewhile(_is_system, messages))
+    return [_joined(opening) | {"role": "system"}, *messages[len(opening) :]] if opening else messages
+
+
+def _give_late_system_to_user(messages: Messages) -> Messages:
+    """It stays where it is, since it may be about that point of the chat."""
+    count = len(list(itertools.takewhile(_is_system, messages)))
+    return messages[:count] + [late | {"role": "user"} if _is_system(late) else late for late in messages[count:]]
+
+
+def _drop_empty_answers(messages: Messages) -> Messages:
+    return [m for m in messages if m["role"] != "assistant" or "tool_calls" in m or _says_something(m)]
+
+
+def _begin_with_user(messages: Messages) -> Messages:
+    count = len(list(itertools.takewhile(_is_system, messages)))
+    if count < len(messages) and messages[count]["role"] == "user":
+        return messages
+    return [*messages[:count], {"role": "user", "content": ""}, *messages[count:]]
+
+
+def _split_text_from_calls(messages: Messages) -> Messages:
+    split = []
+    for message in messages:
+        if "tool_calls" in message and _says_something(message):
+            split.append({key: value for key, value in message.items() if key != "tool_calls"})
+            split.append({"role": message["role"], "content": "", "tool_calls": message["tool_calls"]})
+        else:
+            split.append(message)
+    return split
+
+
+def _one_call_a_message(messages: Messages) -> Messages:
+    """Each result follows its own call, since such templates write no ids."""
+    split: Messages = []
+    for message, results in _with_results(messages):
+        calls = message.get("tool_calls", [])
+        places = defaultdict[str | None, deque[int]](deque)
+        for place, call in enumerate(calls):
+            places[call.get("id")].append(place)
+        answers, strays = dict[int, Message](), deque[Message]()
+        for result in results:
+            if waiting := places[result.get("tool_call_id")]:
+                answers[waiting.popleft()] = result
+            else:
+                strays.append(result)
+        for place, call in enumerate(calls):
+            split.append((message if place == 0 else {"role": message["role"], "content": ""}) | {"tool_calls": [call]})
+            if place in answers or strays:
+                split.append(answers.get(place) or strays.popleft())
+        split += strays if calls else [message, *strays]
+    return split
+
+
+def _join_neighbours(messages: Messages) -> Messages:
+    joined: Messages = []
+    for role, group in itertools.groupby(messages, lambda message: "tool_calls" not in message and message["role"]):
+        run = list(group)
+        joined += [_joined(run)] if role in ("user", "assistant") else run
+    return joined
+
+
+def _one_answer_a_turn(messages: Messages) -> Messages:
+    """For templates that want one text of the assistant's between two of the user's, whatever calls lie around it."""
+    answered: Messages = []
+    turns = [list(run) for _, run in itertools.groupby(messages, lambda message: message["role"] == "user")]
+    for turn in turns:
+        if answers := list(filter(_is_answer, turn)):
+            last = max(place for place, message in enumerate(turn) if _is_answer(message))
+            answered += [*itertools.filterfalse(_is_answer, turn[:last]), _joined(answers), *turn[last + 1 :]]
+        elif answered and turn is not turns[-1] and turn[0]["role"] != "user":
+            answered += [*turn, {"role": "assistant", "content": ""}]
+        else:
+            answered += turn
+    return answered
+
+
+def _system_into_first_user(messages: Messages) -> Messages:
+    return _system_into_user(messages, min)
+
+
+def _system_into_last_user(messages: Messages) -> Messages:
+    """For templates that put it there themselves, but only if that is the last message of all."""
+    return _system_into_user(messages, max)
+
+
+def _system_into_user(messages: Messages, choose: Callable[[list[int]], int]) -> Messages:
+    count = len(list(itertools.takewhile(_is_system, messages)))
+    places = [place for place, message in enumerate(messages) if message["role"] == "user"]
+    if not count or not places:
+        return messages
+    place = choose(places)
+    return [*messages[count:place], _joined([*messages[:count], messages[place]]), *messages[place + 1 :]]
+
+
+def _with_results(messages: Messages) -> list[tuple[Message, Messages]]:
+    """Each message, with the run of tool messages that follows it."""
+    groups: list[tuple[Message, Messages]] = []
+    for message in messages:
+        if message["role"] == "tool" and groups:
+            groups[-1][1].append(message)
+        else:
+            groups.append((message, []))
+    return groups
+
+
+def _joined(messages: Messages) -> Message:
+    """The last message, with the texts of all."""
+    keys = ("content", "reasoning", "reasoning_content")
+    texts = {key: _BREAK.join(filter(None, (message.get(key) for message in messages))) for key in keys}
+    return messages[-1] | {key: text for key, text in texts.items() if text}
+
+
+def _map_calls(message: Message, change: Callable[[Message], Message]) -> Message:
+    return message | {"tool_calls": list(map(change, message["tool_calls"]))} if "tool_calls" in message else message
+
+
+def _with_arguments(call: Message, arguments: object) -> Message:
+    return call | {"function": call["function"] | {"arguments": arguments}}
+
+
+def _is_system(message: Message) -> bool:
+    return message["role"] in ("system", "developer")
+
+
+def _is_answer(message: Message) -> bool:
+    return message["role"] == "assistant" and "tool_calls" not in message
+
+
+def _says_something(message: Message) -> bool:
+    return bool(message["content"]) and not message["content"].isspace()
+
+
+class Repair(NamedTuple):
+    apply: Callable[[Messages], Messages]
+    samples: list[Messages]
+
+
+def _calls(*ids: str | None, content: str = "", arguments: object = None) -> Messages:
+    """A sample's message with calls, and their results."""
+    function = {"name": "f", "arguments": arguments or {}}
+    calls = [{"type": "function", "function": function} | ({"id": id} if id else {}) for id in ids]
+    results = [{"role": "tool", "content": "a"} | ({"tool_call_id": id} if id else {}) for id in ids]
+    return [{"role": "assistant", "content": content, "tool_calls": calls}, *results]
+
+
+SYSTEM, _DEVELOPER, USER, ANSWER = ({"role": r, "content": "a"} for r in ("system", "developer", "user", "assistant"))
+_ID, _OTHER_ID = "abcdefgh1", "abcdefgh2"
+CALL = _calls(_ID)
+
+# In the order in which they are applied, since one may leave what a later one mends.
+REPAIRS = [
+    Repair(_wrap_arguments, [[USER, *_calls(_ID, arguments=arguments)] for arguments in ("a", ["a"])]),
+    Repair(_shorten_ids, [[USER, *_calls(id)] for id in ("call_with_a_long_id", None)]),
+    Repair(_join_opening_system, [[SYSTEM, SYSTEM, USER], [SYSTEM, _DEVELOPER, USER]]),
+    Repair(_give_late_system_to_user, [[SYSTEM, USER, ANSWER, SYSTEM, USER], [SYSTEM, USER, SYSTEM]]),
+    Repair(_drop_empty_answers, [[USER, ANSWER | {"content": ""}, USER]]),
+    Repair(_begin_with_user, [[SYSTEM], [ANSWER, USER], [*CALL, ANSWER, USER]]),
+    Repair(_split_text_from_calls, [[USER, *_calls(_ID, content="a")]]),
+    Repair(_one_call_a_message, [[USER, *_calls(_ID, _OTHER_ID)]]),
+    Repair(_join_neighbours, [[USER, USER], [USER, ANSWER, ANSWER, USER]]),
+    Repair(_one_answer_a_turn, [[USER, *CALL, USER], [USER, ANSWER, *CALL, ANSWER]]),
+    Repair(_system_into_first_user, [[SYSTEM, USER]]),
+    Repair(_system_into_last_user, [[SYSTEM, USER, ANSWER], [SYSTEM, USER, *CALL]]),
+]
