@@ -12,7 +12,7 @@ from torch import Tensor
 
 from monoserve_kernels.attention import add_tile, key_row, merge_splits, paged_attention, pool_descriptor
 from monoserve_kernels.attention_work import ITEM_WIDTH, AttentionWork
-from monoserve_kernels.fp8 import as_stored, narrow, widen
+from monoserve_kernels.fp8 import as_stored, narrow, reciprocal, widen
 from monoserve_kernels.launch import launch, prefetch, release_next, wait_for_previous
 from monoserve_kernels.norm import gain_of
 from monoserve_kernels.operation import Operation, Pointer, Value, jit, tl
@@ -133,8 +133,8 @@ def _decode(
         query = _rotate(query, query_partner, query_rotation, norm, DIM).to(query.dtype)
         key = _rotate(key, key_partner, key_rotation, norm, DIM)
         if kv_scales is not None:
-            key /= key_scale
-            value = value.to(tl.float32) / value_scale
+            key *= reciprocal(key_scale)
+            value = value.to(tl.float32) * reciprocal(value_scale)
         key = narrow(key, pool.dtype.element_ty)
         value = narrow(value, pool.dtype.element_ty)
         has_new = position < start + KV_TILE

@@ -49,6 +49,12 @@ def widen(stored: Value, DTYPE: tl.constexpr) -> Value:
     return x
 
 
+@jit()
+def reciprocal(scale: Value) -> Value:
+    """Rounded as torch rounds it. Triton's `/` is approximate, so a value on a tie could be stored differently."""
+    return tl.div_rn(tl.full(scale.shape, 1.0, tl.float32), scale)
+
+
 def narrowed(x: Tensor, dtype: torch.dtype) -> Tensor:
     return (x.clamp(-LARGEST, LARGEST) if dtype == FP8 else x).to(dtype)
 

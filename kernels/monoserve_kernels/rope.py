@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from monoserve_kernels.fp8 import as_stored, narrow, narrowed
+from monoserve_kernels.fp8 import as_stored, narrow, narrowed, reciprocal
 from monoserve_kernels.launch import launch, release_next, wait_for_previous
 from monoserve_kernels.norm import gain_of, normalized
 from monoserve_kernels.operation import Operation, Pointer, Value, jit, power_of_2, tl
@@ -70,9 +70,9 @@ def _rope_and_store(
         tl.store(source + DIM // 2, new_high, mask=inside & is_query)
         if kv_scales is not None:
             is_stored = (row >= GROUP) & (row < GROUP + 2)
-            divisor = tl.load(kv_scales + (row - GROUP) * KV_HEADS + kv_head, mask=is_stored, other=1.0)
-            new_low /= divisor
-            new_high /= divisor
+            factor = reciprocal(tl.load(kv_scales + (row - GROUP) * KV_HEADS + kv_head, mask=is_stored, other=1.0))
+            new_low *= factor
+            new_high *= factor
         plane = ((kv_index // BLOCK_SIZE * LAYERS + layer) * 2 + row - GROUP) * KV_HEADS + kv_head
         target = pool + (plane * BLOCK_SIZE + kv_index % BLOCK_SIZE) * DIM + column
         tl.store(target, narrow(new_low, pool.dtype.element_ty), mask=inside & (row >= GROUP))
@@ -139,7 +139,7 @@ def _twin(
     kv_indices = batch.kv_indices[real]
     rows = pool_rows(pool, layer, kv_indices // block_size, kv_indices % block_size).flatten()
     exact = torch.cat([keys, values], dim=1)
-    new = narrowed(exact if kv_scales is None else exact / kv_scales.view(-1, 1), pool.dtype)
+    new = narrowed(exact if kv_scales is None else exact * kv_scales.reciprocal().view(-1, 1), pool.dtype)
     as_stored(pool).view(-1, dim).index_copy_(0, rows, as_stored(new).view(-1, dim))
 
 

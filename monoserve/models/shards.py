@@ -27,7 +27,6 @@ from monoserve_kernels.fp8 import FP8
 
 DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64, "F8_E4M3": FP8}
 _PIECE = 2**24  # bytes
-_SCANNED_PIECE = 2**22  # small enough to stay in the processor's cache while it is looked through
 _READERS = 8
 _SCANNERS = 16
 
@@ -112,12 +111,12 @@ def largest_magnitudes(tensors: Sequence[Stored]) -> dict[Stored, float]:
     Apart from the sign, the bits of floats are ordered as integers are, with infinity and then NaN on top. numpy finds
     the largest integer at the speed of memory, without the GIL and without torch's OpenMP threads.
     """
-    pieces = [(stored, start) for stored in tensors for start in range(0, stored.num_bytes, _SCANNED_PIECE)]
+    pieces = [(stored, start) for stored in tensors for start in range(0, stored.num_bytes, _PIECE)]
     reader, largest = threading.local(), dict.fromkeys(tensors, 0)
 
     def scan(stored: Stored, start: int) -> int:
         if not hasattr(reader, "buffer"):
-            reader.buffer = np.empty(_SCANNED_PIECE, np.uint8)
+            reader.buffer = np.empty(_PIECE, np.uint8)
         data, size = reader.buffer[: stored.num_bytes - start], DTYPES[stored.dtype].itemsize
         with _reading(stored.path):
             _read_at(files[stored.path], stored.offset + start, data.data)

@@ -169,7 +169,7 @@ def spoiled(tensor, value):
     ids=str,
 )
 def test_weights_that_are_not_finite_change_nothing(server, reference, trained, tmp_path, monkeypatch, dtype, value):
-    monkeypatch.setattr(shards, "_SCANNED_PIECE", 2**12)
+    monkeypatch.setattr(shards, "_PIECE", 2**12)
     weights, name = read_all(trained), "model.layers.1.mlp.down_proj.weight"
     weights[name] = spoiled(weights[name].to(dtype), value)
     folder = str(rewrite(trained, tmp_path / "m", weights))
