@@ -117,8 +117,8 @@ def test_an_llm_takes_scales_with_its_weights(large, scaled):
         assert answer(updated) == answer(served)
 
 
-def test_a_draft_model_has_scales_of_its_own(scaled):
-    engine = load(scaled, speculative_config={"model": str(scaled), "adaptive": False}, **SMALL).engine
+def test_a_draft_model_has_scales_of_its_own(scaled, device):
+    engine = load(scaled, device=device, speculative_config={"model": str(scaled), "adaptive": False}, **SMALL).engine
     score(engine, [PROMPT], max_tokens=20)
     tally = engine.scheduler.speculation.tally
     assert sum(tally.accepted) > 0.8 * sum(tally.drafted)

@@ -162,7 +162,12 @@ def test_yarns_attn_factor_multiplies_the_amplitude(editable, keys, amplitude):
 def test_keys_that_change_nothing_are_taken(tiny):
     scaling = {"type": "yarn", **YARN}
     inert = {"finetuned": True, "attn_factor": 1, "extrapolation_factor": 1, "mrope_section": [2, 3, 3], "later": None}
-    others = {"layer_types": ["full_attention"] * 2, "is_causal": True, "logit_scale": 1, "per_layer_config": {}}
+    others = {
+        "layer_types": ["full_attention", "attention"],
+        "is_causal": True,
+        "logit_scale": 1,
+        "per_layer_config": {},
+    }
     assert read_config(tiny, others | {"rope_scaling": scaling | inert}) == read_config(tiny, {"rope_scaling": scaling})
 
 

@@ -44,7 +44,7 @@ def _why_no_cuda() -> str | None:
     if torch.version.cuda is None:
         return "it is a build without CUDA, and a CUDA build must be installed in its place"
     try:
-        torch.cuda.init()  # type: ignore[no-untyped-call]
+        torch.cuda.init()
     except RuntimeError as error:
         return str(error)
     return "CUDA finds no device"

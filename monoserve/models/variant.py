@@ -64,6 +64,7 @@ def sliding_layers(config: RawConfig, otherwise: Callable[[int], bool]) -> tuple
     if not (kinds := config.get("layer_types")):
         return tuple(filter(otherwise, layers))
     kinds = convert(kinds, list[str], "layer_types is not usable")
-    if len(kinds) < len(layers) or set(kinds) - {"full_attention", "sliding_attention"}:
+    known = {"full_attention", "sliding_attention", "attention"}  # the last is an older name for the first
+    if len(kinds) < len(layers) or set(kinds) - known:
         raise StartupError("layer_types must say full_attention or sliding_attention for each layer")
     return tuple(layer for layer in layers if kinds[layer] == "sliding_attention")
