@@ -1,16 +1,19 @@
 """Who may call what."""
 
+import functools
 import hashlib
 import hmac
 import ipaddress
+import re
 from collections.abc import Sequence
-from urllib.parse import urlsplit
 
 from aiohttp import web
 
 from monoserve.api.cors import Cors
 from monoserve.api.errors import Forbidden, Unauthorized
 from monoserve.core.settings import ServerSettings
+
+_AUTHORITY = re.compile(r"(?:\[([0-9a-f:.]+)\]|([a-z0-9_.-]+))(?::[0-9]*)?")
 
 
 class Access:
@@ -21,9 +24,23 @@ class Access:
         self._on_loopback = ipaddress.ip_address(address).is_loopback
         self.cors = Cors(settings.allowed_origins)
 
-    def check_client(self, http: web.Request) -> None:
-        if self._api_keys:
-            _check_key(http, self._api_keys, "API")
+    def check_origin(self, http: web.Request) -> None:
+        """A browser sends a page's plain POST anywhere without asking first, and only a key would stop it."""
+        if self._api_keys or (origin := http.headers.get("Origin")) is None or self.cors.allowed(http):
+            return
+        name = _host_name(origin.partition("://")[2])
+        if name != "localhost" and not ((address := _address(name)) and address.is_loopback):
+            raise Forbidden(
+                "a server without an API key refuses web pages that are not on loopback; start it with this page's "
+                "origin in --allowed-origins"
+            )
+
+    def check_client(self, http: web.Request) -> str:
+        """Returns the name of the client's tenant, which is empty unless the server has several API keys."""
+        if not self._api_keys:
+            return ""
+        digest = _check_key(http, self._api_keys, "API")
+        return _tenant_of(digest) if len(self._api_keys) > 1 else ""
 
     def check_operator(self, http: web.Request) -> None:
         origin = http.headers.get("Origin")
@@ -32,7 +49,7 @@ class Access:
         if self._admin_keys:
             _check_key(http, self._admin_keys, "admin")
         elif self._api_keys:
-            _check_key(http, self._api_keys, "API")
+            raise Forbidden("control routes take no API key; start the server with --admin-key KEY, and send that key")
         elif not self._settings.open_control_routes and not (self._on_loopback and self._is_own(http.host)):
             raise Forbidden(
                 "with no key set, control routes are open only on a loopback listener, called by its address or as "
@@ -41,20 +58,38 @@ class Access:
 
     def _is_own(self, host: str) -> bool:
         """Any other name could be a web page's own, made to resolve to this server."""
-        try:
-            name = urlsplit(f"//{host}").hostname or ""
-            return name in ("localhost", self._settings.host.lower()) or ipaddress.ip_address(name) is not None
-        except ValueError:
-            return False
+        name = _host_name(host)
+        return name in ("localhost", self._settings.host.lower()) or _address(name) is not None
 
 
-def _digests(keys: Sequence[str]) -> list[bytes]:
+def _host_name(authority: str) -> str | None:
+    """None for anything but a host and a port. A URL parser would read `a@localhost` as localhost."""
+    found = _AUTHORITY.fullmatch(authority.lower())
+    return found[1] or found[2] if found else None
+
+
+def _address(name: str | None) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    try:
+        return ipaddress.ip_address(name or "")
+    except ValueError:
+        return None
+
+
+def _digests(keys: Sequence[str]) -> set[bytes]:
     # Digests are all of one length, so that the time of a comparison does not tell a key's.
-    return [hashlib.sha256(key.encode(errors="surrogateescape")).digest() for key in keys]
+    return {hashlib.sha256(key.encode(errors="surrogateescape")).digest() for key in keys}
 
 
-def _check_key(http: web.Request, known: list[bytes], kind: str) -> None:
+def _check_key(http: web.Request, known: set[bytes], kind: str) -> bytes:
+    """Returns the key's digest."""
     scheme, _, key = http.headers.get("Authorization", "").partition(" ")
     [sent] = _digests([key])
     if not sum(hmac.compare_digest(sent, digest) for digest in known) or scheme.lower() != "bearer":
         raise Unauthorized(f"the {kind} key is missing or wrong; send it as `Authorization: Bearer KEY`")
+    return sent
+
+
+@functools.cache
+def _tenant_of(digest: bytes) -> str:
+    """The same on every server, so that peers agree. KV events show it, so the hash is one that slows guessing."""
+    return hashlib.pbkdf2_hmac("sha256", digest, b"monoserve tenant", 10_000, 16).hex()

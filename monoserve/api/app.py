@@ -5,8 +5,9 @@ from aiohttp.typedefs import Handler
 
 from monoserve.api import weights
 from monoserve.api.access import Access
+from monoserve.api.caller import CALLER, Caller
 from monoserve.api.encoding import json_response
-from monoserve.api.errors import MAX_BODY_BYTES, describe, is_disconnect
+from monoserve.api.errors import MAX_BODY_BYTES, describe, drop_locals, is_disconnect
 from monoserve.api.job import REQUEST_ID
 from monoserve.api.openapi import ROUTES, Route
 from monoserve.api.routes import CLIENT_ROUTES, CONTROL_ROUTES, FALLBACK_ROUTES, OPEN_ROUTES
@@ -25,17 +26,24 @@ def make_app(service: Service, access: Access) -> web.Application:
 
     @web.middleware
     async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
-        route = request.match_info.handler
+        route, caller = request.match_info.handler, None
         try:
+            access.check_origin(request)
             if route in controlling:
                 access.check_operator(request)
             elif route not in unguarded:
-                access.check_client(request)
+                caller = request[CALLER] = Caller(request, service, access.check_client(request))
             if (request.content_length or 0) > MAX_BODY_BYTES and route is not weights.push:
                 raise web.HTTPRequestEntityTooLarge(MAX_BODY_BYTES, request.content_length or 0)
             return await handler(request)
-        except Exception as error:
+        except BaseException as error:
+            drop_locals(error)
+            if not isinstance(error, Exception):
+                raise
             return web.Response() if is_disconnect(error, request) else _refusal(error)
+        finally:
+            if caller:
+                request.pop(CALLER).close()
 
     async def add_headers(request: web.Request, response: web.StreamResponse) -> None:
         if REQUEST_ID.fullmatch(request_id := request.headers.get("X-Request-Id", "")):

@@ -13,7 +13,7 @@ async def read_arguments(http: web.Request, kind: type[bodies.S]) -> bodies.S:
     fields = await read_optional_json(http)
     lists = {field.name for field in msgspec.structs.fields(kind) if get_origin(field.type) is list}
     query = {name: http.query.getall(name) if name in lists else http.query[name] for name in http.query}
-    return bodies.convert(fields | query, kind, strict=False)
+    return bodies.convert(fields | query, kind)
 
 
 async def read_optional_json(http: web.Request) -> dict[str, Any]:

@@ -1,18 +1,18 @@
 """POST /v1/chat/completions."""
 
-from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any
 
 from aiohttp import web
 
-from monoserve.api.encoding import Json
+from monoserve.api.caller import Caller
+from monoserve.api.encoding import Json, LazyList
 from monoserve.api.forms import callable_tools, content_source, names_a_tool
 from monoserve.api.job import Job
 from monoserve.api.messages import chat_prompt
 from monoserve.api.respond import respond
-from monoserve.api.service import Service
 from monoserve.api.wire import ChatBody
 from monoserve.core.errors import InvalidRequest
+from monoserve.text.encoder import Room
 from monoserve.text.grammars.compiler import GrammarText
 from monoserve.text.reader import Reader
 from monoserve.text.replies.form import Form
@@ -32,7 +32,7 @@ class ChatJob(Job):
     default_max_tokens = None
     body: ChatBody
 
-    def __init__(self, service: Service, body: ChatBody, headers: Mapping[str, str]) -> None:
+    def __init__(self, caller: Caller, body: ChatBody) -> None:
         if body.echo:
             raise InvalidRequest("a chat cannot echo; use prompt_logprobs here, or echo on /v1/completions", "echo")
         if body.top_logprobs and not body.logprobs:
@@ -40,13 +40,13 @@ class ChatJob(Job):
         given = {"max_tokens": body.max_completion_tokens, "logprobs": body.top_logprobs if body.logprobs else None}
         words = {"logprobs": "top_logprobs", "max_tokens": "max_completion_tokens"}
         self.own_words = {field: words[field] for field in words if given[field] is not None} | dict(self.own_words)
-        super().__init__(service, body, headers, given)
+        super().__init__(caller, body, given)
 
-    def tokenize(self) -> list[list[int]]:
+    def tokenize(self, room: Room) -> list[list[int]]:
         model, body = self.model, self.body
         tools, must_call = callable_tools(body)
         content, content_field = content_source(body, model.compact_json)
-        tokens, thinking = chat_prompt(model, body)
+        tokens, thinking = chat_prompt(model, body, room)
         self._form = Form(tools, must_call, body.parallel_tool_calls and not names_a_tool(body), content, thinking)
         self._grammar_field = content_field if content and not must_call else "tools"
         # A grammar has matched the first token's space, so the text would not fit it without that.
@@ -61,13 +61,15 @@ class ChatJob(Job):
         sources = self.model.dialect.grammar(self._form, self.model.tokenizer.special_token)
         return GrammarText.of(sources, self._grammar_field) if sources else None
 
-    def admit(self) -> Self:
-        super().admit()
+    def prepare_reply(self) -> None:
         dialect, is_named = self.model.dialect, names_a_tool(self.body)
         self.readers = [Reader(transcript, dialect, self._form, is_named) for transcript in self.transcripts]
         self._num_calls = [0] * len(self.readers)
         self._num_opened = 0
-        return self
+
+    def drop_input(self) -> int:
+        self.body.messages = []
+        return super().drop_input()
 
     def chunks(self, index: int) -> list[Json]:
         """A chunk for each part, since many clients look at one field of a delta. The last tells of the tokens."""
@@ -80,11 +82,13 @@ class ChatJob(Job):
         return chunks
 
     def choices(self) -> Json:
-        choices = []
-        for index in range(len(self.readers)):
-            segment, deltas = self._take(index)
-            choices.append(self._choice(index, segment, {"message": _collect(deltas)}))
-        return {"choices": choices, **self.about_prompt(0)}
+        taken = [self._take(index) for index in range(len(self.readers))]  # now, since the usage counts the reasoning
+
+        def spell(index: int) -> Json:
+            segment, deltas = taken[index]
+            return self._choice(index, segment, {"message": _collect(deltas)})
+
+        return {"choices": LazyList(range(len(taken)), spell, batch=1), **self.about_prompt(0)}
 
     def usage(self) -> Json:
         if not self.model.dialect.reasons:
@@ -118,7 +122,7 @@ class ChatJob(Job):
         return {"tool_calls": [{"index": self._num_calls[index] - 1, **call}]}
 
     def _choice(self, index: int, segment: Segment, content: Json) -> Json:
-        logprobs = self.logprobs.for_chat(segment.tokens) if self.body.logprobs else None
+        logprobs = self.logprobs.for_chat(segment.tokens, self.body.top_logprobs) if self.body.logprobs else None
         return self.choice(index, segment, content, logprobs) | {"finish_reason": self.readers[index].finish_reason}
 
 

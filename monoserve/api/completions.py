@@ -1,20 +1,24 @@
 """POST /v1/completions."""
 
 import itertools
-from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from array import array
+from collections.abc import Sequence
+from typing import Any
 
 from aiohttp import web
 
 from monoserve.api.bodies import unsupported
-from monoserve.api.encoding import Json
+from monoserve.api.caller import Caller
+from monoserve.api.encoding import Json, LazyList
 from monoserve.api.job import Job
 from monoserve.api.respond import respond
-from monoserve.api.service import Service
 from monoserve.api.wire import CompletionBody
 from monoserve.core.errors import InvalidRequest
 from monoserve.text.detokenizer import spell_prompt
+from monoserve.text.encoder import Room
 from monoserve.text.transcript import Token
+
+_ECHO_COPIES = 16  # bytes for each character: as a text, in a choice, and as JSON
 
 
 async def create(http: web.Request) -> web.StreamResponse:
@@ -28,35 +32,42 @@ class CompletionJob(Job):
     default_max_tokens = 16
     body: CompletionBody
 
-    def __init__(self, service: Service, body: CompletionBody, headers: Mapping[str, str]) -> None:
+    def __init__(self, caller: Caller, body: CompletionBody) -> None:
         if body.best_of not in (None, body.n or 1):
             raise unsupported("best_of")
         given = {"logprobs": body.logprobs}
         if body.echo and body.logprobs is not None and (body.prompt_logprobs or 0) >= 0:
             given["prompt_logprobs"] = max(body.logprobs, body.prompt_logprobs or 0)
         self._sent = _list_prompts(body.prompt)
-        super().__init__(service, body, headers, given)
+        super().__init__(caller, body, given)
 
-    def admit(self) -> Self:
-        super().admit()
-        # For each prompt: the text that its choices begin with, and each token's share of that text.
-        self._echoes = [self._echo(i) if self.body.echo else ("", []) for i in range(len(self._sent))]
-        return self
+    @property
+    def is_echoing(self) -> bool:
+        return self.body.echo
 
-    def tokenize(self) -> Sequence[Sequence[int]]:
+    def tokenize(self, room: Room) -> Sequence[Sequence[int]]:
         prompts = self._sent
         self.model.engine.admission.check_choices(len(prompts), self.params.n)
         if not isinstance(prompts[0], str):
-            return prompts
+            return [room.truncate(list(ids)) for ids in prompts] if room.keep else prompts
         if not all(prompts):  # with a tokenizer that adds a BOS, this would pass for a prompt
             raise InvalidRequest("prompt is empty; send some text", "prompt")
-        return [self.model.tokenizer.encode(text, self.body.add_special_tokens) for text in prompts]
+        # Each is packed at once, since a list of them takes ten times the memory.
+        return [array("i", self.model.tokenizer.encode(text, self.body.add_special_tokens, room)) for text in prompts]
+
+    def prepare_reply(self) -> None:
+        # For each prompt: the text that its choices begin with, and each token's share of that text.
+        self._echoes = [self._echo(i) if self.body.echo else ("", []) for i in range(len(self._sent))]
+
+    def drop_input(self) -> int:
+        self.body.prompt = self._sent = ()
+        return super().drop_input()
 
     def chunks(self, index: int) -> list[Json]:
         return [{"choices": [self._choice(index)]}]
 
     def choices(self) -> Json:
-        return {"choices": [self._choice(index) for index in range(len(self.transcripts))]}
+        return {"choices": LazyList(range(len(self.transcripts)), self._choice, batch=1)}
 
     def _choice(self, index: int) -> Json:
         segment = self.transcripts[index].take()
@@ -76,9 +87,12 @@ class CompletionJob(Job):
     def _echo(self, number: int) -> tuple[str, Sequence[str]]:
         sent, tokenizer = self._sent[number], self.model.tokenizer
         if isinstance(sent, str):
-            pieces = self.truncate(tokenizer.split(sent, self.body.add_special_tokens))
+            pieces = tokenizer.split(sent, self.body.add_special_tokens, self.room())
         else:
-            pieces = spell_prompt(tokenizer, self.truncate(sent))
+            pieces = spell_prompt(tokenizer, self.requests[number * self.params.n].prompt)
+        length = sum(map(len, pieces))
+        self.caller.claim.grow(_ECHO_COPIES * length, "echo")
+        self.footprint.prompt_reply_bytes += length * self.params.n
         return "".join(pieces), pieces
 
 

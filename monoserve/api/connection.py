@@ -1,12 +1,15 @@
-"""A client's connection, which ends when the client keeps the server waiting for longer than --client-timeout."""
+"""A client's connection. It ends when the client keeps the server waiting for longer than --client-timeout, or sends
+more ahead of its turn than the memory budget has room for."""
 
 import asyncio
+import itertools
 import math
 import socket
 import ssl
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
+from http import HTTPStatus
 from typing import Any, cast
 
 import msgspec
@@ -14,12 +17,15 @@ from aiohttp import HttpVersion11, StreamReader, web
 
 from monoserve.api.encoding import json_response
 from monoserve.api.errors import Stalled, describe, is_disconnect
-from monoserve.core.errors import InvalidRequest
+from monoserve.api.service import SERVICE
+from monoserve.core.errors import Busy, InvalidRequest
+from monoserve.core.memory_budget import Claim, MemoryBudget
 
 # Between requests. It is longer than routers keep a connection, or one could send a request into a closing socket.
 _KEEP_ALIVE_S = 3630
 _MAX_LINE_BYTES = 8190
 _MAX_HEADERS = 128
+_FREE_BYTES = 2**14  # of unfinished headers, so that a health check gets through however full the budget is
 
 
 async def accept(
@@ -29,7 +35,7 @@ async def accept(
     assert server is not None
     server.request_handler = partial(_watch, server.request_handler)
     return await loop.create_server(
-        lambda: _Connection(server, loop, timeout_s),
+        lambda: _Connection(server, loop, timeout_s, runner.app[SERVICE].model.budget),
         sock=listener,
         backlog=4096,
         ssl=tls,
@@ -67,7 +73,9 @@ def _last_reply(problem: str) -> web.Response:
 class _Connection(web.RequestHandler):
     """It has at most one timer, which is never moved. Writing costs nothing extra."""
 
-    def __init__(self, server: web.Server, loop: asyncio.AbstractEventLoop, timeout_s: float) -> None:
+    def __init__(
+        self, server: web.Server, loop: asyncio.AbstractEventLoop, timeout_s: float, budget: MemoryBudget
+    ) -> None:
         super().__init__(
             server,
             loop=loop,
@@ -83,6 +91,8 @@ class _Connection(web.RequestHandler):
         self._awaits_headers = True
         self._answering: asyncio.Task[Any] | None = None
         self._body: StreamReader | None = None  # of the latest request
+        self._claim = Claim(budget)  # for unfinished headers and pipelined requests; a request counts its own memory
+        self._header_bytes = 0
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
@@ -96,15 +106,20 @@ class _Connection(web.RequestHandler):
     def connection_lost(self, exc: BaseException | None) -> None:
         if self._timer:
             self._timer.cancel()
+        self._claim.release()
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
-        if self._body and not self._body.is_eof():
+        if is_body := self._body and not self._body.is_eof():
             self._restart_clock()
         elif not self._awaits_headers and data.lstrip(b"\r\n"):
             self._awaits_headers = True
             self._restart_clock()  # once for all the headers, so that a trickle of them gains nothing
+        num_queued = len(self._messages)
         super().data_received(data)
+        self._header_bytes = 0 if is_body or len(self._messages) > num_queued else self._header_bytes + len(data)
+        if self._header_bytes or len(self._messages) > (not self._answering):
+            self._claim_unread()
         # aiohttp queues a parser's error as the next request, behind the one that still waits for its body.
         if self._messages and (body := self._awaited_body()) and not body.exception():
             body.set_exception(InvalidRequest("a chunk of the body is malformed; check its size and line ends"))
@@ -114,6 +129,8 @@ class _Connection(web.RequestHandler):
         self._body, self._awaits_headers = body, False
         self._answering = cast(asyncio.Task[Any], asyncio.current_task())
         self._answering.add_done_callback(self._end)
+        if self._claim.size:
+            self._claim_unread()
         if not body.is_eof():
             self._restart_clock()
 
@@ -134,6 +151,24 @@ class _Connection(web.RequestHandler):
         self._answering = None
         if self._awaits_headers:  # a quick client has read its reply and sent more before this is called
             self._restart_clock()
+
+    def _claim_unread(self) -> None:
+        size = self._header_bytes - _FREE_BYTES
+        for head, body in itertools.islice(self._messages, not self._answering, None):
+            size += body.total_bytes + 2 * sum(map(len, itertools.chain(*getattr(head, "raw_headers", ()))))
+        try:
+            self._claim.resize(max(size, 0))
+        except (Busy, InvalidRequest) as error:
+            self._hang_up(error)
+
+    def _hang_up(self, error: Exception) -> None:
+        """With a reply that says why, unless another is under way."""
+        if self.transport and not self._answering:
+            status, body = describe(error)
+            content, line = msgspec.json.encode(body), f"HTTP/1.1 {status} {HTTPStatus(status).phrase}"
+            head = f"{line}\r\nConnection: close\r\nContent-Type: application/json\r\nContent-Length: {len(content)}"
+            self.transport.write(f"{head}\r\n\r\n".encode() + content)
+        self.force_close()
 
     def _awaited_body(self) -> StreamReader | None:
         return self._body if self._answering and self._body and not self._body.is_eof() else None
@@ -156,7 +191,4 @@ class _Connection(web.RequestHandler):
         elif body:
             body.set_exception(Stalled(f"nothing more of the body came for {limit}; check its Content-Length"))
         else:
-            content = msgspec.json.encode(describe(Stalled(f"a request's headers did not all come in {limit}"))[1])
-            head = "HTTP/1.1 408 Request Timeout\r\nConnection: close\r\nContent-Type: application/json\r\n"
-            self.transport.write(f"{head}Content-Length: {len(content)}\r\n\r\n".encode() + content)
-            self.force_close()
+            self._hang_up(Stalled(f"a request's headers did not all come in {limit}"))

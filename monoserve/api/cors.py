@@ -20,14 +20,14 @@ class Cors:
         """For any reply that is not a control route's."""
         if not self._origins:
             return {}
-        if not (origin := self._allowed(http)):
+        if not (origin := self.allowed(http)):
             return {"Vary": "Origin"}
         exposed = "X-Request-Id, Retry-After"
         return {"Vary": "Origin", "Access-Control-Allow-Origin": origin, "Access-Control-Expose-Headers": exposed}
 
     async def preflight(self, http: web.Request) -> web.Response:
         """A browser sends no key with this."""
-        if "Origin" in http.headers and not self._allowed(http):
+        if "Origin" in http.headers and not self.allowed(http):
             raise Forbidden("pages of this origin may not call the API; start the server with it in --allowed-origins")
         headers = {"Access-Control-Allow-Methods": "GET, POST, DELETE", "Access-Control-Max-Age": "600"}
         # By name, since * does not cover Authorization.
@@ -35,7 +35,8 @@ class Cors:
             headers["Access-Control-Allow-Headers"] = names
         return web.Response(status=204, headers=headers)
 
-    def _allowed(self, http: web.Request) -> str | None:
+    def allowed(self, http: web.Request) -> str | None:
+        """The entry of --allowed-origins that the request's origin matches."""
         origin = http.headers.get("Origin")
         return "*" if "*" in self._origins else origin if origin in self._origins else None
 

@@ -1,7 +1,7 @@
-"""JSON on its way out: as a reply, or as an event of a stream."""
+"""JSON on its way out, as a reply or as an event of a stream: whole if it is small, and else in pieces."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import msgspec
@@ -9,23 +9,65 @@ from aiohttp import web
 
 Json = dict[str, Any]
 
+TOKEN_ID_BYTES = 8  # in a reply, at most
+
 _LINE_ENDS = re.compile(b"\xc2\x85|\xe2\x80[\xa8\xa9]")  # JSON allows them, but some clients split lines at them
-_SLICE = 2**11  # tokens
+_GAP = b"\0"  # encoded JSON never holds this byte
+
+
+class LazyList:
+    """A JSON list whose entries are made only as they are written, `batch` at a time. They may hold lazy lists too."""
+
+    __slots__ = ("batch", "items", "spell")  # no dataclass, which msgspec would encode as an object
+
+    def __init__(self, items: Sequence[Any], spell: Callable[[Any], object] = int, batch: int = 2**11) -> None:
+        self.items, self.spell, self.batch = items, spell, batch
+
+    def entries(self, start: int = 0, end: int | None = None) -> list[object]:
+        return list(map(self.spell, self.items[start:end]))
+
+
+def encode(content: Any) -> bytes:
+    return msgspec.json.encode(content, enc_hook=LazyList.entries)
 
 
 def json_response(content: Any, status: int = 200) -> web.Response:
-    return web.Response(body=msgspec.json.encode(content), status=status, content_type="application/json")
+    return web.Response(body=encode(content), status=status, content_type="application/json")
 
 
-def event(content: Json, name: str | None = None) -> bytes:
-    """A server-sent event."""
-    data = msgspec.json.encode(content)
-    if not data.isascii():
-        data = _LINE_ENDS.sub(lambda found: b"\\u%04x" % ord(found[0].decode()), data)
-    return b"event: %s\ndata: %s\n\n" % (name.encode(), data) if name else b"data: %s\n\n" % data
+def event(content: Json, is_named: bool) -> bytes:
+    """A server-sent event. A named one has its `type` as its name."""
+    return b"%b%b\n\n" % (_event_head(content, is_named), _one_line(encode(content)))
 
 
-def json_list(tokens: Sequence[int], spell: Callable[[int], object] = int) -> msgspec.Raw:
-    """In slices, since encoding holds the GIL."""
-    slices = (list(map(spell, tokens[start : start + _SLICE])) for start in range(0, len(tokens), _SLICE))
-    return msgspec.Raw(b"[%b]" % b",".join(msgspec.json.encode(values)[1:-1] for values in slices))
+def pieces(content: Any, inside: slice = slice(None)) -> Iterator[bytes]:
+    """What `encode` gives, with no more than one batch of each lazy list in memory."""
+    lists: list[LazyList] = []
+
+    def leave_gap(lazy: LazyList) -> msgspec.Raw:
+        lists.append(lazy)
+        return msgspec.Raw(_GAP)
+
+    *heads, tail = msgspec.json.encode(content, enc_hook=leave_gap)[inside].split(_GAP)
+    for head, lazy in zip(heads, lists, strict=True):
+        yield head + b"["
+        for start in range(0, len(lazy.items), lazy.batch):
+            if start:
+                yield b","
+            yield from pieces(lazy.entries(start, start + lazy.batch), inside=slice(1, -1))
+        yield b"]"
+    yield tail
+
+
+def event_pieces(content: Json, is_named: bool) -> Iterator[bytes]:
+    yield _event_head(content, is_named)
+    yield from map(_one_line, pieces(content))
+    yield b"\n\n"
+
+
+def _event_head(content: Json, is_named: bool) -> bytes:
+    return b"event: %b\ndata: " % content["type"].encode() if is_named else b"data: "
+
+
+def _one_line(data: bytes) -> bytes:
+    return data if data.isascii() else _LINE_ENDS.sub(lambda found: b"\\u%04x" % ord(found[0].decode()), data)

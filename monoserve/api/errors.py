@@ -1,6 +1,7 @@
 """Every failure in OpenAI's shape."""
 
 import logging
+import traceback
 from typing import Any
 
 from aiohttp import web
@@ -97,6 +98,13 @@ _STATUSES: dict[type[Exception], int] = {
 def is_disconnect(error: Exception, http: web.BaseRequest) -> bool:
     """A write can find the client gone before its handler is cancelled. Any other ConnectionError is a connector's."""
     return isinstance(error, ConnectionError) and (not http.transport or http.transport.is_closing())
+
+
+def drop_locals(error: BaseException | None) -> None:
+    """An error's frames hold its request's memory, often in a cycle that only a full collection would free."""
+    while error:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__
 
 
 def describe(error: Exception) -> tuple[int, dict[str, Any]]:

@@ -5,30 +5,32 @@ import re
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar, Self
 
-from monoserve.api.encoding import Json, event
+from monoserve.api.caller import Caller
+from monoserve.api.encoding import Json, LazyList, encode
+from monoserve.api.footprint import Footprint
 from monoserve.api.forms import content_source
+from monoserve.api.large_json import parsed_size
 from monoserve.api.logprobs import LogprobsWriter
-from monoserve.api.service import Service
 from monoserve.api.wire import GenerationBody, StreamOptions
 from monoserve.connectors.nixl.params import first_leg_sampling
 from monoserve.connectors.protocol import Exchange
 from monoserve.core.errors import InvalidRequest
+from monoserve.core.outputs import Delta
 from monoserve.core.request import Request
 from monoserve.core.sampling import SamplingParams
+from monoserve.text.encoder import Room
 from monoserve.text.grammars.compiler import GrammarText
 from monoserve.text.transcript import Segment, Transcript
-
-T = TypeVar("T")
 
 REQUEST_ID = re.compile(r"[ -~]{1,256}")
 _INTEGER = re.compile(r"-?[0-9]{1,18}")
 _SAMPLING_FIELDS = {field.name for field in dataclasses.fields(SamplingParams)} & set(GenerationBody.__struct_fields__)
 _SAMPLING_FIELDS.remove("structured_outputs")
-_DONE = b"data: [DONE]\n\n"
+_PARSING_BYTES = 120  # reading a token as reasoning or a call takes as long as spelling out so much JSON
 
 
 @contextmanager
@@ -50,20 +52,25 @@ class Job(ABC):
     chunk_object: ClassVar[str]
     prompt_field: ClassVar[str]
     default_max_tokens: ClassVar[int | None]
+    names_events: ClassVar[bool] = False
+    last_line: ClassVar[bytes] = b"data: [DONE]\n\n"  # of a stream
+    reply_copies: ClassVar[int] = 0  # of the whole reply, that it holds at once
     own_words: Mapping[str, str] = {}  # fields that this route spells otherwise; set it before this __init__ runs
     markers: frozenset[int] = frozenset()  # special tokens that the text keeps
     starts_text = False  # whether a reply is a text of its own, and not the rest of the prompt's
 
-    def __init__(self, service: Service, body: GenerationBody, headers: Mapping[str, str], given: Json) -> None:
+    def __init__(self, caller: Caller, body: GenerationBody, given: Json) -> None:
         """`given` has the sampling fields that this route spells in its own way."""
         with in_words(self.own_words):
-            self._read(service, body, headers, given)
+            self._read(caller, body, given)
 
-    def _read(self, service: Service, body: GenerationBody, headers: Mapping[str, str], given: Json) -> None:
+    def _read(self, caller: Caller, body: GenerationBody, given: Json) -> None:
+        service, headers = caller.service, caller.http.headers
         if body.stream_options and not body.stream:
             raise InvalidRequest("stream_options needs stream: true", "stream_options")
         if body.prompt_logprobs and body.stream:
             raise InvalidRequest("prompt_logprobs cannot be streamed; drop `stream`", "prompt_logprobs")
+        self.caller = caller
         self.body = body
         self.model = service.model
         self.adapter = service.adapter_for(body.model)
@@ -82,36 +89,68 @@ class Job(ABC):
         if priority is not None and not _INTEGER.fullmatch(priority):
             raise InvalidRequest("the X-Vllm-Priority header must be an integer", "priority")
         self.priority = body.priority if priority is None else int(priority)
-        # Tuples, which the collector does not walk: it would stop all streams to do so for a long queue.
-        self.prompts = [tuple(self.truncate(prompt)) for prompt in self.tokenize()]
+
+    def room(self, must_fit: bool = True) -> Room:
+        """What each of its prompts may take."""
+        limit, keep = self.model.max_model_len, self.body.truncate_prompt_tokens
+        if keep == -1:
+            keep = max(limit - (1 if self.params.max_tokens is None else self.params.max_tokens), 1)
+        if keep is None or (must_fit and keep > limit):
+            return Room(limit if must_fit else None, None, self.caller.claim, self.prompt_field)
+        return Room(
+            keep, "first" if self.body.truncation_side == "right" else "last", self.caller.claim, self.prompt_field
+        )
+
+    def read_prompts(self, must_fit: bool) -> Sequence[Sequence[int]]:
+        with in_words(self.own_words):
+            return self.tokenize(self.room(must_fit))
 
     def admit(self) -> Self:
-        """Checks it against the model. It is then ready to run, once any grammar has compiled."""
-        body, engine = self.body, self.model.engine
+        """Checks it against the model and the memory budget. It is then ready to run, once any grammar has compiled."""
+        body, engine, claim, tenant = self.body, self.model.engine, self.caller.claim, self.caller.tenant
+        prompts = self.read_prompts(must_fit=True)
         with in_words(self.own_words):
             self.requests: list[Request] = engine.admission.admit(
-                self.prompts,
+                prompts,
                 self.params,
                 priority=self.priority,
-                cache_salt=body.cache_salt,
+                cache_salt=f"{tenant}:{body.cache_salt}" if tenant else body.cache_salt,
                 adapter=self.adapter,
                 field=self.prompt_field,
             )
             self.grammar = self.make_grammar()
-        self.exchange = Exchange(body.kv_transfer_params, body.stream)
-        engine.connections.check(self.exchange, len(self.requests) // self.params.n)
-        self.transcripts = [
-            Transcript(self.model.tokenizer, request, self.markers, self.starts_text) for request in self.requests
-        ]
+            input_bytes, repeats_prompt = claim.size, body.return_token_ids or self.is_echoing
+            self.footprint = Footprint(self.model, self.requests, repeats_prompt, body.stream, self.reply_copies)
+            self.footprint.open(claim, self.prompt_field)
+            self.exchange = Exchange(body.kv_transfer_params, body.stream)
+            engine.connections.check(self.exchange, len(prompts))
+            self.transcripts = [
+                Transcript(self.model.tokenizer, request, self.markers, self.starts_text) for request in self.requests
+            ]
+            self.prepare_reply()
+            kept_bytes = self.caller.overhead + self.drop_input() + (len(self.grammar.text) if self.grammar else 0)
+            claim.resize(claim.size - input_bytes + kept_bytes)
         return self
+
+    @property
+    def is_echoing(self) -> bool:
+        return False
+
+    def drop_input(self) -> int:
+        """A subclass lets go of the prompt as it was sent. Returns the memory that the rest of the body takes."""
+        return 2 * parsed_size(encode(self.body))  # a schema is held as it was sent, and as it is enforced
 
     def make_grammar(self) -> GrammarText | None:
         source, field = content_source(self.body, self.model.compact_json)
         return GrammarText.of([source], field) if source else None
 
     @abstractmethod
-    def tokenize(self) -> Sequence[Sequence[int]]:
+    def tokenize(self, room: Room) -> Sequence[Sequence[int]]:
         """The prompts."""
+
+    @abstractmethod
+    def prepare_reply(self) -> None:
+        """Sets up what turns the transcripts into choices."""
 
     @abstractmethod
     def chunks(self, index: int) -> list[Json]:
@@ -125,23 +164,42 @@ class Job(ABC):
         """`extra` is what connectors add."""
         return self.envelope | self.choices() | {"usage": self.usage()} | extra
 
-    def stream_start(self) -> bytes:
-        return b""
+    def reply_bytes(self) -> int:
+        """About how large the plain reply is, and so how long it takes to make."""
+        return self._bytes_of(sum(transcript.num_tokens for transcript in self.transcripts), with_prompts=True)
 
-    def stream_news(self, changed: list[int], extra: Json) -> bytes:
-        chunks, usage = [chunk for index in changed for chunk in self.chunks(index)], dict[str, Any]()
-        chunks[-1] |= extra
+    def news_bytes(self, deltas: list[tuple[int, Delta]]) -> int:
+        """The same for a stream's next events."""
+        num_tokens, is_first = 0, False
+        for index, delta in deltas:
+            num_tokens += len(delta.tokens)
+            is_first = is_first or self.transcripts[index].num_tokens <= len(delta.tokens)
+        return self._bytes_of(num_tokens, is_first)
+
+    def stream_start(self) -> list[Json]:
+        return []
+
+    def stream_news(self, changed: list[int], extra: Json) -> Iterable[Json]:
+        """The events for one choice are made only when those before have been written."""
+        usage: Json = {}
         if (options := self.body.stream_options) and options.include_usage:
-            usage["usage"] = self.usage() if options.continuous_usage_stats else None
-        return b"".join(event(self.envelope | chunk | usage) for chunk in chunks)
+            usage["usage"] = None
+        for index in changed:
+            chunks = self.chunks(index)
+            if extra and index == changed[-1]:
+                chunks[-1] |= extra
+            if options and options.continuous_usage_stats and usage and index in (changed[0], changed[-1]):
+                usage["usage"] = self.usage()  # not for every choice, since it sums over all of them
+            for chunk in chunks:
+                yield self.envelope | chunk | usage
 
-    def stream_end(self) -> bytes:
+    def stream_end(self) -> list[Json]:
         if (self.body.stream_options or StreamOptions()).include_usage:
-            return event(self.envelope | {"choices": [], "usage": self.usage()}) + _DONE
-        return _DONE
+            return [self.envelope | {"choices": [], "usage": self.usage()}]
+        return []
 
-    def stream_failure(self, error_body: Json) -> bytes:
-        return event(error_body) + _DONE
+    def stream_failure(self, error_body: Json) -> Iterable[Json]:
+        return [error_body]
 
     def choice(self, index: int, segment: Segment, content: Json, logprobs: Json | None) -> Json:
         choice = {
@@ -165,7 +223,7 @@ class Job(ABC):
         """What was asked for about a choice's prompt."""
         prompt, about = self.requests[index].prompt, dict[str, Any]()
         if self.body.return_token_ids:
-            about["prompt_token_ids"] = prompt
+            about["prompt_token_ids"] = LazyList(prompt)
         if (count := self.body.prompt_logprobs) is not None:
             transcript = self.transcripts[index]
             about["prompt_logprobs"] = (
@@ -186,6 +244,10 @@ class Job(ABC):
             "prompt_tokens_details": {"cached_tokens": sum(first.num_cached for first in self.transcripts[::n])},
         }
 
+    def _bytes_of(self, num_tokens: int, with_prompts: bool) -> int:
+        footprint = self.footprint
+        return num_tokens * (footprint.token_reply_bytes + _PARSING_BYTES) + footprint.prompt_reply_bytes * with_prompts
+
     def _sampling_params(self, given: Json) -> SamplingParams:
         body = self.body
         if not all(_INTEGER.fullmatch(key) for key in body.logit_bias):
@@ -196,12 +258,3 @@ class Job(ABC):
         fields |= first_leg_sampling(body.kv_transfer_params, body.seed, body.min_tokens)
         present = {name: value for name, value in [*fields.items(), *given.items()] if value is not None}
         return self.model.generation_config.sampling_params(present, self.default_max_tokens, self.model.max_model_len)
-
-    def truncate(self, prompt: Sequence[T]) -> Sequence[T]:
-        keep = self.body.truncate_prompt_tokens
-        if keep is None:
-            return prompt
-        if keep == -1:
-            wanted = 1 if self.params.max_tokens is None else self.params.max_tokens
-            keep = max(self.model.max_model_len - wanted, 1)
-        return prompt[:keep] if self.body.truncation_side == "right" else prompt[max(len(prompt) - keep, 0) :]

@@ -1,11 +1,13 @@
 """The three wire forms of logprobs."""
 
 from collections.abc import Sequence
-from typing import Any
 
+from monoserve.api.encoding import Json, LazyList
 from monoserve.core.outputs import Logprobs
 from monoserve.text.tokenizer import Tokenizer
 from monoserve.text.transcript import Token
+
+_BATCH = 512  # logprobs that are spelled out at a time
 
 
 class LogprobsWriter:
@@ -13,41 +15,44 @@ class LogprobsWriter:
         self._tokenizer = tokenizer
         self._as_token_ids = as_token_ids
 
-    def for_completion(self, tokens: Sequence[Token], offset: int, count: int) -> dict[str, Any]:
+    def for_completion(self, tokens: Sequence[Token], offset: int, count: int) -> Json:
         """`offset` is added to each token's own. The strings join to the text."""
-        strings = [self._text(token.id) if self._as_token_ids else token.text for token in tokens]
         return {
-            "tokens": strings,
-            "token_logprobs": [token.logprobs and token.logprobs.logprob for token in tokens],
-            "top_logprobs": [self._top(token, string, count) for token, string in zip(tokens, strings, strict=True)],
-            "text_offset": [offset + token.offset for token in tokens],
+            "tokens": LazyList(tokens, self._string),
+            "token_logprobs": LazyList(tokens, lambda token: token.logprobs and token.logprobs.logprob),
+            "top_logprobs": LazyList(tokens, lambda token: self._top(token, count), _batch(count)),
+            "text_offset": LazyList(tokens, lambda token: offset + token.offset),
         }
 
-    def for_chat(self, tokens: Sequence[Token]) -> dict[str, Any]:
-        content = []
-        for token in tokens:
-            assert token.logprobs
-            top = zip(token.logprobs.top_tokens, token.logprobs.top_logprobs, strict=True)
-            entry = self._chat_entry(token.id, token.logprobs.logprob, token.is_trimmed)
-            content.append(entry | {"top_logprobs": [self._chat_entry(*other, token.is_trimmed) for other in top]})
-        return {"content": content}
+    def for_chat(self, tokens: Sequence[Token], count: int) -> Json:
+        return {"content": LazyList(tokens, self.for_chat_token, _batch(count))}
 
-    def for_prompt(self, prompt: Sequence[int], logprobs: Sequence[Logprobs], count: int) -> list[Any]:
+    def for_chat_token(self, token: Token) -> Json:
+        assert token.logprobs
+        top = zip(token.logprobs.top_tokens, token.logprobs.top_logprobs, strict=True)
+        entry = self._chat_entry(token.id, token.logprobs.logprob, token.is_trimmed)
+        return entry | {"top_logprobs": [self._chat_entry(*other, token.is_trimmed) for other in top]}
+
+    def for_prompt(self, prompt: Sequence[int], logprobs: Sequence[Logprobs], count: int) -> LazyList:
         """vLLM's `prompt_logprobs`."""
-        positions: list[Any] = [None]
-        for token, entry in zip(prompt[1:], logprobs, strict=True):
-            positions.append(
-                {
-                    str(candidate): {"logprob": logprob, "rank": rank, "decoded_token": self._text(candidate)}
-                    for candidate, logprob, rank in entry.candidates(token, count)
-                }
-            )
-        return positions
 
-    def _top(self, token: Token, string: str, count: int) -> dict[str, float] | None:
+        def spell(position: int) -> Json | None:
+            if not position:
+                return None
+            return {
+                str(candidate): {"logprob": logprob, "rank": rank, "decoded_token": self._text(candidate)}
+                for candidate, logprob, rank in logprobs[position - 1].candidates(prompt[position], count)
+            }
+
+        return LazyList(range(len(prompt)), spell, _batch(count))
+
+    def _string(self, token: Token) -> str:
+        return self._text(token.id) if self._as_token_ids else token.text
+
+    def _top(self, token: Token, count: int) -> dict[str, float] | None:
         if token.logprobs is None:
             return None
-        top: dict[str, float] = {}
+        string, top = self._string(token), dict[str, float]()
         for other, logprob in zip(token.logprobs.top_tokens[:count], token.logprobs.top_logprobs, strict=False):
             top.setdefault(string if other == token.id else self._key(other), logprob)  # of two alike, the likelier
         top.setdefault(string, token.logprobs.logprob)
@@ -60,7 +65,7 @@ class LogprobsWriter:
             return text
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in self._tokenizer.token_bytes(token))
 
-    def _chat_entry(self, token: int, logprob: float, is_trimmed: bool) -> dict[str, Any]:
+    def _chat_entry(self, token: int, logprob: float, is_trimmed: bool) -> Json:
         text, data = self._text(token), self._tokenizer.token_bytes(token)
         if is_trimmed:
             text, data = text.removeprefix(" "), data.removeprefix(b" ")
@@ -70,3 +75,7 @@ class LogprobsWriter:
         return (
             f"token_id:{token}" if self._as_token_ids else self._tokenizer.token_bytes(token).decode(errors="replace")
         )
+
+
+def _batch(num_alternatives: int) -> int:
+    return max(_BATCH // (num_alternatives + 1), 1)

@@ -50,7 +50,7 @@ _TAGS = {
 }
 _KEYS = {
     "client": "Needed if the server was started with --api-key.",
-    "control": "Needed if the server was started with --admin-key, or else with --api-key.",
+    "control": "The --admin-key. It is needed if the server was started with any key.",
 }
 
 

@@ -2,33 +2,31 @@
 
 from aiohttp import web
 
+from monoserve.api.caller import CALLER
 from monoserve.api.chat import ChatJob
 from monoserve.api.completions import CompletionJob
-from monoserve.api.encoding import Json, json_list, json_response
+from monoserve.api.encoding import TOKEN_ID_BYTES, Json, LazyList
 from monoserve.api.job import Job
-from monoserve.api.service import SERVICE
 from monoserve.api.wire import ChatBody, CompletionBody
 
 
-async def completions(http: web.Request) -> web.Response:
-    service = http.app[SERVICE]
-    return await service.read(
-        http, CompletionBody, lambda body: json_response(_rendered(CompletionJob(service, body, http.headers)))
-    )
+async def completions(http: web.Request) -> web.StreamResponse:
+    caller = http[CALLER]
+    rendered, size = await caller.read(CompletionBody, lambda body: _render(CompletionJob(caller, body)))
+    return await caller.reply(lambda: rendered, size)
 
 
-async def chat(http: web.Request) -> web.Response:
-    service = http.app[SERVICE]
-    return await service.read(
-        http, ChatBody, lambda body: json_response(_rendered(ChatJob(service, body, http.headers))[0])
-    )
+async def chat(http: web.Request) -> web.StreamResponse:
+    caller = http[CALLER]
+    rendered, size = await caller.read(ChatBody, lambda body: _render(ChatJob(caller, body)))
+    return await caller.reply(lambda: rendered[0], size)
 
 
-def _rendered(job: Job) -> list[Json]:
-    """A prompt need not fit the context: the server that renders is often not the one that runs it."""
-    for prompt in job.prompts:
+def _render(job: Job) -> tuple[list[Json], int]:
+    """With the size of the reply. A prompt need not fit the context, since another server may be the one to run it."""
+    prompts = job.read_prompts(must_fit=False)
+    for prompt in prompts:
         job.model.engine.admission.check_prompt(prompt, job.prompt_field)
     shared = {"request_id": job.envelope["id"], "model": job.envelope["model"], "priority": job.priority}
-    return [
-        shared | {"token_ids": json_list(prompt), "cache_salt": job.body.cache_salt or None} for prompt in job.prompts
-    ]
+    shared["cache_salt"] = job.body.cache_salt or None
+    return [shared | {"token_ids": LazyList(prompt)} for prompt in prompts], TOKEN_ID_BYTES * sum(map(len, prompts))

@@ -1,26 +1,20 @@
-"""What every route needs: the model, its names, and a way to read a body without holding up the event loop."""
+"""What all calls share: the model, its names, the queue, the stored responses, and the threads for heavy work."""
 
 import asyncio
+import os
 import time
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
 
 from aiohttp import web
 
-from monoserve.api import bodies
 from monoserve.api.errors import NotFound
 from monoserve.api.queue import Queue
-from monoserve.api.responses.store import ResponseStore
+from monoserve.api.responses.store import ResponseStores
 from monoserve.core.adapter import Adapter
 from monoserve.core.settings import ServerSettings
 from monoserve.engine.loading import LoadedModel
 
-T = TypeVar("T")
-
-_INLINE_BYTES = 2048  # a smaller body is dealt with in less time than a thread takes to answer
 _INLINE_PER_TURN = 8  # of the event loop, so that a burst of requests holds up neither steps nor health checks
-_HUGE_BYTES = 2**20  # tokenising takes over 100 bytes of memory for each byte, so larger ones take turns
 
 
 class Service:
@@ -31,8 +25,10 @@ class Service:
         self.settings = settings
         self.created = int(time.time())
         self.queue = Queue(settings.max_num_queued_reqs, model.engine.meter.metrics)
-        self.responses = ResponseStore(settings.responses_store_bytes)
-        self._huge_bodies = ThreadPoolExecutor(1, "huge-bodies")
+        self.responses = ResponseStores(settings.responses_store_bytes)
+        self.bodies = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 16), "bodies")
+        self.huge_bodies = ThreadPoolExecutor(1, "huge-bodies")
+        self.replies = ThreadPoolExecutor(1, "replies")  # spelling needs the GIL throughout, so more would gain nothing
         self._inline_turns = asyncio.Semaphore(_INLINE_PER_TURN)
 
     def adapter_for(self, name: str | None) -> Adapter | None:
@@ -45,36 +41,10 @@ class Service:
             raise NotFound(f"the model {name!r} is not served here; use {' or '.join(served)}", "model")
         return adapter
 
-    async def read(
-        self,
-        http: web.Request,
-        kind: type[bodies.B],
-        prepare: Callable[[bodies.B], T],
-        recalled_bytes: Callable[[bodies.B], int] | None = None,
-    ) -> T:
-        """Parses the body and runs `prepare` on it. That may be on another thread, so it must touch no engine state.
-
-        `recalled_bytes` is for a body that names more than it holds, as a few bytes can name a long conversation.
-        """
-        data = await http.read()
-
-        def work() -> T:
-            body = bodies.parse(data, kind)
-            self.adapter_for(body.model)  # an unknown name is refused before any other work
-            return prepare(body)
-
-        size = len(data)
-        if recalled_bytes and size <= _HUGE_BYTES:
-            size += await self._run(size, lambda: recalled_bytes(bodies.parse(data, kind)))
-        return await self._run(size, work)
-
-    async def _run(self, num_bytes: int, work: Callable[[], T]) -> T:
-        if num_bytes <= _INLINE_BYTES:
-            await self._inline_turns.acquire()
-            asyncio.get_running_loop().call_soon(self._inline_turns.release)
-            return work()
-        threads = self._huge_bodies if num_bytes > _HUGE_BYTES else None
-        return await asyncio.get_running_loop().run_in_executor(threads, work)
+    async def take_turn(self) -> None:
+        """Waits until a small body may be dealt with on the event loop."""
+        await self._inline_turns.acquire()
+        asyncio.get_running_loop().call_soon(self._inline_turns.release)
 
 
 SERVICE = web.AppKey("service", Service)

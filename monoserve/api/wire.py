@@ -9,7 +9,7 @@ from monoserve.core.sampling import StructuredOutputsParams
 MAX_TOOLS = 1024
 
 
-class Body(Struct, kw_only=True):
+class Body(Struct, kw_only=True, omit_defaults=True):
     model: str | None = None
 
 
@@ -18,16 +18,18 @@ class StreamOptions(Struct):
     continuous_usage_stats: bool | None = None
 
 
-class JsonSchema(Struct):
+# An unknown key in these two is a schema in the wrong place, or a misspelt one, and would go unenforced.
+class JsonSchema(Struct, forbid_unknown_fields=True):
     name: str | None = None
     description: str | None = None
     schema: dict[str, Any] | None = None
     strict: bool | None = None  # it is enforced either way
 
 
-class ResponseFormat(Struct):
+class ResponseFormat(Struct, forbid_unknown_fields=True):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
+    strict: bool | None = None
 
 
 class GenerationBody(Body, kw_only=True):
@@ -97,11 +99,25 @@ class Function(Struct, omit_defaults=True):
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
+    input_schema: Any = None
+    inputSchema: Any = None
+
+    def __post_init__(self) -> None:
+        if self.input_schema or self.inputSchema:  # Anthropic's and MCP's words
+            raise ValueError("A function's schema goes in `parameters`, not in `input_schema` or `inputSchema`")
 
 
 class FunctionTool(Struct, kw_only=True):
     type: Literal["function"] = "function"
     function: Function
+    strict: bool | None = None  # some clients put it here
+    parameters: Any = None
+
+    def __post_init__(self) -> None:
+        if self.parameters:
+            raise ValueError("A tool's `parameters` go inside its `function`")
+        if self.function.strict is None:
+            self.function.strict = self.strict
 
 
 class AllowedTools(Struct):
@@ -152,42 +168,9 @@ class TokenizeBody(Body, kw_only=True):
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = {}
+    reasoning_effort: str | None = None
     return_token_strs: bool = False
 
 
 class DetokenizeBody(Body, kw_only=True):
     tokens: list[int]
-
-
-# Fields of OpenAI's and vLLM's that would change the result, each with the values that ask for nothing. A body that
-# declares one supports it.
-UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "allowed_token_ids": (),
-    "audio": (),
-    "bad_words": ([],),
-    "chat_template": (),
-    "continue_final_message": (False,),
-    "documents": ([],),
-    "function_call": ("none", "auto"),
-    "functions": ([],),
-    "guided_choice": (),
-    "guided_grammar": (),
-    "guided_json": (),
-    "guided_regex": (),
-    "include_reasoning": (True,),
-    "length_penalty": (1,),
-    "logits_processors": ([],),
-    "logprob_token_ids": ([],),
-    "modalities": (["text"],),
-    "prompt_embeds": (),
-    "repetition_detection": (),
-    "structural_tag": (),
-    "suffix": ("",),
-    "thinking_token_budget": (),
-    "tool_choice": ("none", "auto"),
-    "tools": ([],),
-    "use_beam_search": (False,),
-    "verbosity": ("medium",),
-    "vllm_xargs": ({},),
-    "web_search_options": (),
-}

@@ -1,6 +1,7 @@
 """What comes back up for a request. These are made for every token, so they are Structs, which are cheap to build."""
 
 import itertools
+from array import array
 from collections.abc import Sequence
 from typing import Literal
 
@@ -14,8 +15,15 @@ class Logprobs(Struct, frozen=True, gc=False):
 
     logprob: float
     rank: int
-    top_tokens: list[int]
-    top_logprobs: list[float]
+    top: bytes  # those tokens as int32, then their logprobs as float32; two lists would take ten times the memory
+
+    @property
+    def top_tokens(self) -> list[int]:
+        return array("i", self.top[: len(self.top) // 2]).tolist()
+
+    @property
+    def top_logprobs(self) -> list[float]:
+        return array("f", self.top[len(self.top) // 2 :]).tolist()
 
     def candidates(self, token: int, count: int | None = None) -> list[tuple[int, float, int]]:
         """Token, logprob and rank: of the token that this is for, then of `count` of the likeliest."""

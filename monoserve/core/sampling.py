@@ -8,7 +8,6 @@ from typing import Any
 from monoserve.core.errors import InvalidRequest
 
 MAX_CHOICES = 1024  # prompts times n
-MAX_PROMPT_LOGPROBS = 2**22  # values in one reply, each of which takes hundreds of bytes on its way out
 MAX_BIASES = 1024
 MAX_STOP_TOKENS = 128  # of a request, and as many again of the model
 MAX_STOP_STRINGS = 64

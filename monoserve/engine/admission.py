@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from array import array
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
@@ -9,7 +10,7 @@ from monoserve.core.adapter import Adapter
 from monoserve.core.capacity import Capacity
 from monoserve.core.errors import InvalidRequest, StartupError
 from monoserve.core.request import Request
-from monoserve.core.sampling import MAX_CHOICES, MAX_PROMPT_LOGPROBS, MAX_STOP_TOKENS, SamplingParams
+from monoserve.core.sampling import MAX_CHOICES, MAX_STOP_TOKENS, SamplingParams
 from monoserve.text.grammars.grammar import Grammar
 
 _SLICE = 2**14  # tokens checked at a time, since that holds the GIL
@@ -42,17 +43,13 @@ class Admission:
         self.check_choices(len(prompts), params.n)
         stop_tokens = self._check_params(params)
         requests = []
-        for prompt in prompts:
-            max_tokens = self._fit(prompt, params, field)
+        for tokens in prompts:
+            max_tokens = self._fit(tokens, params, field)
+            prompt = array("i", tokens)  # a tenth of a list's memory, and nothing for the garbage collector to walk
             for choice in range(params.n):
                 seed = self._seeds.getrandbits(64) if params.seed is None else (params.seed + choice) % 2**64
                 request = Request(prompt, params, max_tokens, seed, stop_tokens, priority, cache_salt, adapter=adapter)
                 requests.append(request)
-        if params.prompt_logprobs is not None:
-            count = sum(len(request.prompt) for request in requests) * (params.prompt_logprobs + 1)
-            if count > MAX_PROMPT_LOGPROBS:
-                message = f"that is {count} prompt logprobs, over the limit of {MAX_PROMPT_LOGPROBS}; split the request"
-                raise InvalidRequest(message, field)
         return requests
 
     def constrain(self, requests: list[Request], grammar: Grammar) -> list[Request]:

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager, contextmanager, nullcontext, suppres
 from typing import TypeVar
 
 from monoserve.connectors.protocol import Connector, Exchange
-from monoserve.core.errors import EngineStopped
+from monoserve.core.errors import Busy, EngineStopped, InvalidRequest
 from monoserve.core.outputs import Delta, FinishReason
 from monoserve.core.plan import Plan
 from monoserve.core.request import Request
@@ -270,7 +270,12 @@ class Engine:
         self.tiers.settle()
         self.connections.committed()
         self.meter.committed(deltas)
-        self._readers.deliver(deltas, self.store.version)
+        for sequence in self._readers.deliver(deltas, self.store.version):
+            if (generation := self._readers.of(sequence)) and generation.on_growth and not generation.mailbox.error:
+                try:
+                    generation.on_growth(sequence.output[-1])
+                except (Busy, InvalidRequest) as error:
+                    self.reject(generation, error.with_traceback(None))
 
     def _end(self, sequence: Sequence, reason: FinishReason) -> None:
         self.stir()

@@ -7,6 +7,8 @@ from monoserve.engine.delivery import Mailbox
 from monoserve.scheduler.sequence import Sequence
 from monoserve.text.transcript import Transcript
 
+GROWTH_STEP = 64  # tokens
+
 
 class Generation:
     """Yields lists of (index of the request, delta) until every request has finished or been stopped."""
@@ -19,6 +21,9 @@ class Generation:
         self.mailbox = Mailbox()
         self.weight_versions: list[str] = []  # behind the deltas yielded so far, oldest first
         self.is_fetching = False  # a connector may yet fail it, before its first token
+        # Gets the latest token whenever an output has grown by another GROWTH_STEP, whether or not that has been read.
+        # If it raises Busy or InvalidRequest, the generation fails with that.
+        self.on_growth: Callable[[int], None] | None = None
         self._open = dict(enumerate(sequences))
         self._end = end
 

@@ -107,6 +107,7 @@ def load_model(settings: Settings, is_offline: bool = False) -> LoadedModel:
             runner.capacity, settings.scheduler, bool(needs.hidden_layers), settings.adapters.max_loras, drafter
         )
         meter = _make_meter(settings, cost, runner, scheduler)
+        meter.metrics.budget = budget
         timeout_s = settings.engine.stall_timeout
         engine = Engine(scheduler, runner, store, adapters, admission, loop, meter, profiler, timeout_s, connectors)
         undo.pop_all()

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from monoserve.core.outputs import Delta
 from monoserve.device.streams import Event
 from monoserve.engine.delivery import Courier, Mailbox
-from monoserve.engine.generation import Generation
+from monoserve.engine.generation import GROWTH_STEP, Generation
 from monoserve.scheduler.sequence import Sequence
 
 
@@ -33,9 +33,14 @@ class Readers:
         address = self._addresses.get(sequence)
         return self._generations[address[0]] if address else None
 
-    def deliver(self, deltas: list[tuple[Sequence, Delta]], weight_version: str) -> None:
+    def deliver(self, deltas: list[tuple[Sequence, Delta]], weight_version: str) -> list[Sequence]:
+        """Returns the unfinished sequences whose output has passed a multiple of GROWTH_STEP."""
+        grown = []
         for sequence, delta in deltas:
-            num_earlier = len(sequence.output) - len(delta.tokens)
+            length = len(sequence.output)
+            num_earlier = length - len(delta.tokens)
+            if length - length % GROWTH_STEP > num_earlier and not delta.finish_reason:
+                grown.append(sequence)
             is_behind = sequence.num_read < num_earlier and sequence.weight_version == weight_version
             # Readers fall behind when the host is busy. One that is due to come finds bare tokens in the sequence.
             if not is_behind or delta.finish_reason or delta.logprobs:
@@ -45,6 +50,7 @@ class Readers:
                     mailbox.weight_versions = [*versions, weight_version]
                 sequence.weight_version = weight_version
                 self._courier.post(mailbox, urgent=not num_earlier or delta.finish_reason is not None)
+        return grown
 
     async def give_way_until(self, landed: Event) -> None:
         """Lets readers run while the device does, and for longer only if one is overdue."""

@@ -8,6 +8,7 @@ from typing import NamedTuple, get_args
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import HistogramMetricFamily, Metric
 
+from monoserve.core.memory_budget import MemoryBudget
 from monoserve.core.outputs import FinishReason
 from monoserve.core.speculation import DraftTally
 from monoserve.observe.histogram import Histogram
@@ -90,6 +91,7 @@ class Metrics:
         load: Callable[[], Load],
     ) -> None:
         self.load = load
+        self.budget = MemoryBudget()
         self.adapter_load: Callable[[], AdapterLoad] | None = None
         self.drafts: DraftTally | None = None
         self.peak_flops, self.peak_bandwidth = peak_rates
@@ -165,6 +167,8 @@ class Metrics:
         yield self._gauge("num_requests_kv_fetch_by_stage", "Waiting ones whose KV is fetched", ("stage", stages))
         yield self._gauge("kv_cache_usage_perc", "The share of KV blocks that are held, 0 to 1", load.kv_usage)
         yield self._gauge("gpu_cache_usage_perc", "The older name of kv_cache_usage_perc", load.kv_usage)
+        used = self.budget.used / self.budget.limit
+        yield self._gauge("request_memory_usage_perc", "The share of the memory budget that is held, 0 to 1", used)
         yield self._gauge("engine_sleep_state", "All are 0 at level 0", ("sleep_state", states))
         yield self._gauge("peak_flops_per_second", "The card's, in 16 bits; 0 if unknown", self.peak_flops)
         yield self._gauge("peak_memory_bytes_per_second", "The card's; 0 if unknown", self.peak_bandwidth)
@@ -192,9 +196,11 @@ class Metrics:
         yield self._counter("estimated_flops_per_gpu", "Arithmetic that the steps needed", totals.flops)
         yield self._counter("estimated_read_bytes_per_gpu", "Memory that they had to read", totals.read_bytes)
         yield self._counter("estimated_write_bytes_per_gpu", "Memory that they had to write", totals.write_bytes)
-        refusals = Metric("vllm:admission_rejections", "Requests refused because the queue was full", "counter")
-        labels = {"model_name": self._labels["model_name"], "reason": "max_num_queued_reqs"}
-        refusals.add_sample(f"{refusals.name}_total", labels, self.queue_refusals)
+        refusals = Metric("vllm:admission_rejections", "Requests refused because the server was full", "counter")
+        counts = {"max_num_queued_reqs": self.queue_refusals, "request_memory_bytes": self.budget.num_refusals}
+        for reason, count in counts.items():
+            labels = {"model_name": self._labels["model_name"], "reason": reason}
+            refusals.add_sample(f"{refusals.name}_total", labels, count)
         yield refusals
 
     def _speculation(self, tally: DraftTally) -> Iterator[Metric]:

@@ -72,10 +72,9 @@ class HostBuffers:
 def read_logprobs(rows: Tensor, start: int, count: int, num_logprobs: int) -> list[Logprobs]:
     """From a host copy of what `top_logprobs` wrote."""
     part = rows.numpy()[start : start + count, :, : num_logprobs + 1]
-    entries = []
-    for tokens, values in zip(part[:, 0].tolist(), part[:, 1].view(np.float32).tolist(), strict=True):
-        while len(values) > 1 and values[-1] == -math.inf:  # filters left fewer tokens than were asked for
-            del tokens[-1], values[-1]
+    values, entries = part[:, 1].view(np.float32), []
+    for row, rank, (logprob, *top) in zip(part, part[:, 0, 0].tolist(), values.tolist(), strict=True):
+        num_left = len(top) - top.count(-math.inf)  # filters may have left fewer tokens than were asked for
         # JSON has no infinity; -9999 is what OpenAI sends for a token that is all but impossible.
-        entries.append(Logprobs(-9999.0 if values[0] == -math.inf else values[0], tokens[0], tokens[1:], values[1:]))
+        entries.append(Logprobs(-9999.0 if logprob == -math.inf else logprob, rank, row[:, 1 : num_left + 1].tobytes()))
     return entries

@@ -151,8 +151,10 @@ class Sequence:
     def block_key(self, index: int) -> BlockKey:
         parent, salt = (self.block_hash(index - 1), "") if index else (None, self.request.cache_salt)
         adapter = self.request.adapter.id if self.request.adapter else None  # the cache must not keep it loaded
-        return BlockKey(self.block_hash(index), parent, array("i", self._block_tokens(index)), salt, adapter)
+        return BlockKey(self.block_hash(index), parent, self._block_tokens(index), salt, adapter)
 
-    def _block_tokens(self, index: int) -> list[int]:
+    def _block_tokens(self, index: int) -> "array[int]":
         prompt, start, end = self.request.prompt, index * self._block_size, (index + 1) * self._block_size
-        return [*prompt[start:end], *self.output[max(start - len(prompt), 0) : max(end - len(prompt), 0)]]
+        tokens = array("i", prompt[start:end])
+        tokens.extend(self.output[max(start - len(prompt), 0) : max(end - len(prompt), 0)])
+        return tokens

@@ -11,8 +11,10 @@ def shared_server(tiny):
 
 @pytest.fixture
 def server(shared_server):
-    """Every test must leave it healthy, with no block held."""
+    """Every test must leave it healthy, with no block held and no memory claimed."""
     yield shared_server
     scheduler = shared_server.model.engine.scheduler
     wait_until(lambda: not scheduler.has_work and not any(scheduler.pool.holders))
+    budget = shared_server.model.budget
+    wait_until(lambda: not budget.evict() and not budget.used)
     assert shared_server.call("/health") == (200, None)

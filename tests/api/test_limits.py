@@ -6,12 +6,11 @@ import http.client
 import json
 import logging
 import re
-import socket
 import sys
 import threading
 import time
 from concurrent.futures import Future
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing
 
 import pytest
 from aiohttp import web
@@ -21,6 +20,7 @@ from monoserve.api.errors import MAX_BODY_BYTES
 from monoserve.connectors import Connector
 from monoserve.core.logs import Formatter
 from monoserve.core.sampling import MAX_CHOICES, MAX_STOP_LENGTH, MAX_STOP_STRINGS
+from tests.api.sockets import answer, connect, head, load, paused, request
 from tests.servers import thread_server, wait_until
 
 TIMEOUT_S = 1
@@ -49,43 +49,6 @@ def strict(tiny):
 def nothing_is_logged(caplog):
     yield
     assert [record.getMessage() for record in caplog.get_records("call") if record.levelno >= logging.WARNING] == []
-
-
-def connect(server, data=b""):
-    client = socket.socket()
-    client.settimeout(60)
-    client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
-    client.connect(("127.0.0.1", int(server.url.rpartition(":")[2])))
-    client.sendall(data)
-    return client
-
-
-def head(length, path="/v1/completions"):
-    return f"POST {path} HTTP/1.1\r\nHost: localhost\r\nX-Request-Id: mine\r\nContent-Length: {length}\r\n\r\n".encode()
-
-
-def request(body):
-    data = json.dumps(body).encode()
-    return head(len(data)) + data
-
-
-def answer(client):
-    with closing(http.client.HTTPResponse(client)) as response:
-        response.begin()
-        return response.status, response.headers, response.read()
-
-
-@contextmanager
-def paused(server):
-    server.post("/pause?mode=keep")
-    try:
-        yield
-    finally:
-        server.post("/resume")
-
-
-def load(server):
-    return server.post("/get_load", None)["load"]
 
 
 def test_a_full_queue_says_when_to_come_back_and_frees_its_places(strict):
@@ -185,9 +148,7 @@ def test_a_client_that_leaves_while_its_grammar_compiles_leaves_nothing_in_the_l
     with connect(server, request(SHORT | {"structured_outputs": {"regex": "a"}})):
         assert asked.wait(60)
     server.call("/health")  # by then the server has seen it go
-    assert not compiling.cancelled()  # others may wait for it
-    compiling.set_exception(TimeoutError())
-    server.call("/health")
+    assert compiling.cancelled()
     del compiling
     gc.collect()  # which is when asyncio tells of an error that nobody has read
 
@@ -379,18 +340,18 @@ def test_health_and_streams_go_on_while_5_mb_are_tokenised(server, monkeypatch):
     tokenizer, begun, ended = server.model.tokenizer, threading.Event(), threading.Event()
     encode = tokenizer.encode
     monkeypatch.setattr(tokenizer, "encode", lambda *arguments: (begun.set(), encode(*arguments), ended.set())[1])
-    with connect(server, request({"prompt": "word " * 1_000_000})) as huge:
+    with connect(server, request({"prompt": "word " * 1_000_000}, "/tokenize")) as huge:
         assert begun.wait(60)
         status, events = server.call("/v1/completions", {"prompt": [1], "max_tokens": 2, "stream": True})
         assert (status, events[-1]["choices"][0]["index"], server.call("/health")[0]) == (200, 0, 200)
         assert not ended.is_set()
-        assert b"maximum context length" in answer(huge)[2]
+        assert json.loads(answer(huge)[2])["count"] > 1_000_000
 
 
 def test_a_small_body_that_recalls_much_takes_turns_with_huge_ones(server, monkeypatch):
     brief = {"truncate_prompt_tokens": 8, "max_output_tokens": 1}
     first = server.post("/v1/responses", brief | {"input": "a" * 5000})
-    monkeypatch.setattr("monoserve.api.service._HUGE_BYTES", 4000)
+    monkeypatch.setattr("monoserve.api.caller._HUGE_BYTES", 4000)
     tokenizer, threads = server.model.tokenizer, []
     encode = tokenizer.encode
     monkeypatch.setattr(

@@ -2,6 +2,9 @@ import pytest
 
 from monoserve import __version__
 from monoserve.api.errors import MAX_BODY_BYTES
+from monoserve.api.responses.wire import ResponsesBody
+from monoserve.api.unsupported import UNSUPPORTED_IN_GENERATION
+from monoserve.api.wire import ChatBody, CompletionBody
 from monoserve.core.errors import InvalidRequest
 from tests.checkpoints import VOCAB
 from tests.servers import thread_server
@@ -43,7 +46,18 @@ COMPLETIONS = [
     ({"logprobs": 21}, "logprobs"),
     ({"logprobs": -1, "echo": True}, "logprobs"),
     ({"prompt_logprobs": 21}, "prompt_logprobs"),
-    ({"prompt": [1] * 1000, "n": 500, "echo": True, "logprobs": 20}, "prompt"),
+    ({"max_tokens": 4.5}, "max_tokens"),
+    ({"temperature": "NaN"}, "temperature"),
+    ({"logit_bias": {"1": "inf"}}, "logit_bias"),
+    ({"max_completion_tokens": 2}, "max_completion_tokens"),
+    ({"max_output_tokens": 2}, "max_output_tokens"),
+    ({"top_logprobs": 2}, "top_logprobs"),
+    ({"messages": [{"role": "user", "content": "a"}]}, "messages"),
+    ({"guided_whitespace_pattern": " "}, "guided_whitespace_pattern"),
+    ({"structured_outputs": {"regexp": "a+"}}, "structured_outputs"),
+    ({"structured_outputs": {"json_object": True, "whitespace": ""}}, "structured_outputs"),
+    ({"response_format": {"type": "json_object", "schema": {"required": ["a"]}}}, "response_format"),
+    ({"response_format": {"type": "json_schema", "json_schema": {"required": ["a"]}}}, "response_format"),
     ({"request_id": "a\r\nb"}, "request_id"),
     ({"best_of": 2}, "best_of"),
     ({"suffix": "end"}, "suffix"),
@@ -64,6 +78,17 @@ CHATS = [
     ({"response_format": {"type": "json_schema"}}, "response_format"),
     ({"continue_final_message": True, "add_generation_prompt": True}, "continue_final_message"),
     ({"chat_template": "{{ 1 }}"}, "chat_template"),
+    ({"max_output_tokens": 2}, "max_output_tokens"),
+    ({"text": {"format": {"type": "json_object"}}}, "text"),
+    ({"moderation": {"model": "omni-moderation-latest"}}, "moderation"),
+    ({"instructions": "Be brief."}, "instructions"),
+    ({"previous_response_id": "resp_1"}, "previous_response_id"),
+    ({"reasoning": {"effort": "none"}}, "reasoning"),
+    ({"enable_thinking": False}, "enable_thinking"),
+    ({"best_of": 2}, "best_of"),
+    ({"return_prompt_text": True}, "return_prompt_text"),
+    ({"tools": [{"function": {"name": "f", "input_schema": {"type": "object"}}}]}, "tools"),
+    ({"tools": [{"function": {"name": "f"}, "parameters": {"type": "object"}}]}, "tools"),
 ]
 CASES = [("/v1/completions", {"prompt": "a"} | fields, param) for fields, param in COMPLETIONS]
 CASES += [("/v1/chat/completions", {"messages": [{"role": "user", "content": "a"}]} | f, param) for f, param in CHATS]
@@ -104,6 +129,42 @@ def test_fields_that_ask_for_nothing_are_accepted(server):
         )[0]
         == 200
     )
+
+
+def test_numbers_and_switches_are_taken_as_vllm_takes_them(server):
+    for fields in ({"max_tokens": 2.0, "stream": 0}, {"max_tokens": "2", "stream": "false", "temperature": "0.5"}):
+        body = {"prompt": ["7", "8"], "ignore_eos": 1, "echo": "true"} | fields
+        reply = server.post("/v1/completions", body)
+        assert reply["usage"]["completion_tokens"] == 4
+        assert [choice["text"][0] for choice in reply["choices"]] == ["7", "8"]  # texts of digits are no token ids
+
+
+# None of these can change what is generated.
+HARMLESS = {
+    *("user", "safety_identifier", "service_tier", "metadata", "store", "prediction", "storage_routing"),
+    *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "access_programs"),
+    "background_options",  # `background` is refused
+    "max_tool_calls",  # of built-in tools, which are refused
+}
+
+
+def test_every_field_of_the_openai_client_is_read_or_refused_or_harmless():
+    from openai.types import completion_create_params as completion
+    from openai.types.chat import completion_create_params as chat
+    from openai.types.responses import response_create_params as response
+
+    for theirs, ours in [
+        (completion.CompletionCreateParamsBase, CompletionBody),
+        (chat.CompletionCreateParamsBase, ChatBody),
+        (response.ResponseCreateParamsBase, ResponsesBody),
+    ]:
+        assert theirs.__annotations__.keys() - {*ours.__struct_fields__, *UNSUPPORTED_IN_GENERATION} <= HARMLESS
+
+
+def test_a_field_of_one_route_is_not_ignored_by_another():
+    bodies = [set(kind.__struct_fields__) for kind in (CompletionBody, ChatBody, ResponsesBody)]
+    without_effect = HARMLESS | {"chat_template_kwargs", "parallel_tool_calls"}  # where there is no template or tool
+    assert set.union(*bodies) - set.intersection(*bodies) - UNSUPPORTED_IN_GENERATION.keys() <= without_effect
 
 
 def test_other_errors_have_the_same_shape(server):

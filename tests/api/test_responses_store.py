@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from monoserve.api.errors import NotFound
-from monoserve.api.responses.store import ResponseStore, Turn
+from monoserve.api.responses.store import ResponseStores, Turn
 
 KB = b"x" * 1000
 
@@ -23,7 +23,7 @@ def has(store, name):
 
 
 def test_the_least_recently_used_goes_first():
-    store = ResponseStore(35_000)
+    store = ResponseStores(35_000).of("")
     for name in "abc":
         store.put(name, 10 * KB, Turn(b"[]", None))
     store.get("a")
@@ -32,7 +32,7 @@ def test_the_least_recently_used_goes_first():
 
 
 def test_one_too_large_to_fit_evicts_nothing():
-    store = ResponseStore(10_000)
+    store = ResponseStores(10_000).of("")
     assert store.put("a", KB, first := Turn(5 * KB, None))
     assert not store.put("b", KB, Turn(5 * KB, first))
     assert has(store, "a")
@@ -41,7 +41,7 @@ def test_one_too_large_to_fit_evicts_nothing():
 
 def test_a_long_chain_takes_linear_room_and_outlives_its_links():
     count = 5000
-    store, turn = ResponseStore(count * 400), None
+    store, turn = ResponseStores(count * 400).of(""), None
     for index in range(count):
         assert store.put(str(index), KB, turn := Turn(b"%d" % index, turn))
     assert not has(store, "0")
@@ -49,7 +49,7 @@ def test_a_long_chain_takes_linear_room_and_outlives_its_links():
 
 
 def test_a_turn_counts_again_if_it_was_evicted_while_its_next_was_written():
-    store = ResponseStore(100_000)
+    store = ResponseStores(100_000).of("")
     store.put("a", b"", first := Turn(10 * KB, None))
     store.delete("a")
     assert store.num_bytes == 0
@@ -60,7 +60,7 @@ def test_a_turn_counts_again_if_it_was_evicted_while_its_next_was_written():
 @settings(derandomize=True, max_examples=100, deadline=None)
 @given(st.lists(st.tuples(st.integers(0, 4), st.integers(0, 30), st.booleans()), max_size=30))
 def test_whatever_is_kept_is_counted_and_within_the_bound(steps):
-    store, turns = ResponseStore(15_000), []
+    store, turns = ResponseStores(15_000).of(""), []
     for index, (size, other, deletes) in enumerate(steps):
         turns.append(Turn(size * KB, turns[other] if other < index else None))
         store.put(str(index), KB, turns[-1])
@@ -76,7 +76,7 @@ def test_whatever_is_kept_is_counted_and_within_the_bound(steps):
 
 
 def test_threads_share_it():
-    store, root = ResponseStore(8000), Turn(KB, None)
+    store, root = ResponseStores(8000).of(""), Turn(KB, None)
     names = [str(index) for index in range(20_000)]
 
     def use(share):
@@ -98,7 +98,16 @@ def test_threads_share_it():
 
 
 def test_zero_turns_it_off():
-    store = ResponseStore(0)
+    store = ResponseStores(0).of("")
     assert not store.put("a", b"", Turn(b"", None))
     with pytest.raises(NotFound, match="--responses-store-bytes 0"):
         store.get("a")
+
+
+def test_one_tenant_cannot_push_out_the_little_that_another_has():
+    stores = ResponseStores(35_000)
+    stores.of("modest").put("a", KB, Turn(b"[]", None))
+    for index in range(20):
+        assert stores.of("greedy").put(str(index), 10 * KB, Turn(b"[]", None))
+    assert (has(stores.of("modest"), "a"), has(stores.of("greedy"), "a")) == (True, False)
+    assert stores.of("modest").num_bytes + stores.of("greedy").num_bytes <= 35_000

@@ -85,8 +85,8 @@ def test_other_pages_and_control_routes_stay_closed(ask, server):
         status, headers, _ = ask(method, path, sent)
         assert (status, headers[ALLOW]) == (expected, None)
     assert ask("OPTIONS", "/pause", PAGE | ASKING)[0] == 401
-    with server.open("/v1/models", None, PAGE) as response:  # a server without the flag
-        assert ALLOW not in response.headers
+    with server.open("/v1/models", None, {"Origin": "http://localhost:3000"}) as response:  # one without the flag
+        assert (response.status, response.headers[ALLOW]) == (200, None)
 
 
 def test_a_star_allows_every_page():

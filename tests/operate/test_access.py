@@ -1,14 +1,21 @@
 """Who may call what."""
 
 import argparse
+import re
 
 import pytest
 
-from monoserve.api.routes import CONTROL_ROUTES
+from monoserve.api.routes import CLIENT_ROUTES, CONTROL_ROUTES, OPEN_ROUTES
 from monoserve.core.flags import add_flags, parse_settings
 from tests.servers import thread_server
 
 CONTROLS = [(route.path.replace("{name}", "x"), None if route.method == "GET" else b"") for route in CONTROL_ROUTES]
+
+
+@pytest.fixture(scope="module")
+def keyless(tiny):
+    with thread_server(tiny, allowed_origins="https://app.example") as server:
+        yield server
 
 
 def key(text):
@@ -25,12 +32,13 @@ def statuses(server, headers):
     ("settings", "expected"),
     [
         ({}, {None: [200, 200, 200]}),
-        ({"api_key": "k"}, {None: [200, 401, 401], "k": [200, 200, 200]}),
+        ({"api_key": "k"}, {None: [200, 401, 403], "k": [200, 200, 403]}),
+        ({"api_key": ["k", "l"]}, {"k": [200, 200, 403], "l": [200, 200, 403]}),
         ({"admin_key": "a"}, {None: [200, 200, 401], "a": [200, 200, 200]}),
         ({"api_key": "k", "admin_key": ["a", "b"]}, {"k": [200, 200, 401], "b": [200, 401, 200]}),
         ({"bound_as": "0.0.0.0"}, {None: [200, 200, 403], "k": [200, 200, 403]}),
         ({"bound_as": "0.0.0.0", "open_control_routes": True}, {None: [200, 200, 200]}),
-        ({"bound_as": "0.0.0.0", "open_control_routes": True, "api_key": "k"}, {None: [200, 401, 401]}),
+        ({"bound_as": "0.0.0.0", "open_control_routes": True, "api_key": "k"}, {"k": [200, 200, 403]}),
     ],
     ids=str,
 )
@@ -60,7 +68,51 @@ def test_a_web_page_cannot_call_them(tiny, settings):
             assert {server.call(path, body, headers | key("a"))[0] for path, body in CONTROLS} == {403}
         assert server.call("/profile", None, rebound | key("a"))[0] == (200 if settings else 403)
         assert server.post("/is_sleeping", None, {"Origin": server.url} | key("a")) == {"is_sleeping": False}
-        assert server.call("/version", None, {"Origin": "https://page.example"})[0] == 200
+
+
+@pytest.mark.parametrize("host", ["evil.example@localhost", "localhost#.evil.example", "localhost/a", "a@127.0.0.1:80"])
+def test_a_host_that_only_mentions_loopback_is_not_loopback(keyless, host):
+    assert keyless.call("/is_sleeping", None, {"Host": host})[0] == 403
+
+
+def test_a_keyless_server_refuses_foreign_pages_on_every_route(keyless):
+    for route in (*OPEN_ROUTES, *CLIENT_ROUTES, *CONTROL_ROUTES):
+        path, body = re.sub(r"\{.*\}", "x", route.path), route.example or (b"" if route.method == "POST" else None)
+        status, _ = keyless.refusal(path, body, {"Origin": "https://page.example", "Content-Type": "text/plain"})
+        assert status == 403, path
+
+
+def test_which_pages_a_keyless_server_answers(keyless):
+    def status(origin):
+        return keyless.call("/tokenize", {"prompt": "a"}, {"Origin": origin})[0]
+
+    welcome = ["http://localhost:3000", "http://127.0.0.2", "https://[::1]:8443", "https://app.example"]
+    assert set(map(status, welcome)) == {200}
+    foreign = ["null", "", "http://localhost.evil.example", "http://evil.example@localhost", "http://10.0.0.1:8000"]
+    assert set(map(status, foreign)) == {403}
+    assert keyless.call("/tokenize", {"prompt": "a"}, {"Host": "behind-a-proxy.example"})[0] == 200
+
+
+def test_tenants_share_neither_responses_nor_prefixes(tiny):
+    import openai  # not at the top: GPU tests are collected without it
+
+    def ask(tenant, **fields):
+        body = {"input": "word " * 20, "max_output_tokens": 1} | fields
+        return server.call("/v1/responses", body, key(tenant))
+
+    def cached(tenant, **fields):
+        return ask(tenant, **fields)[1]["usage"]["input_tokens_details"]["cached_tokens"]
+
+    with thread_server(tiny, api_key=["k1", "k2"]) as server:
+        _, first = ask("k1")
+        assert (cached("k1") > 0, cached("k2"), cached("k2") > 0, cached("k1", cache_salt="a")) == (True, 0, True, 0)
+        recalls = [{"previous_response_id": first["id"]}, {"input": [{"id": first["output"][0]["id"]}]}]
+        assert [ask("k2", **fields)[0] for fields in recalls] == [404, 404]
+        assert server.call(f"/v1/responses/{first['id']}", None, key("k2"))[0] == 404
+        with pytest.raises(openai.NotFoundError):
+            server.client("k2").responses.delete(first["id"])
+        assert [ask("k1", **fields)[0] for fields in recalls] == [200, 200]
+        server.client("k1").responses.delete(first["id"])
 
 
 @pytest.mark.parametrize(("value", "is_open"), [("1", True), ("0", False)])

@@ -1,5 +1,6 @@
 """From the body of a response to that of the chat that it stands for."""
 
+from operator import attrgetter
 from typing import Any
 
 import msgspec
@@ -21,24 +22,21 @@ from monoserve.core.errors import InvalidRequest
 _LOGPROBS = "message.output_text.logprobs"
 # Each with the values that ask for nothing.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "background": (False,),
-    "context_management": ([],),
-    "conversation": (None,),
-    "moderation": (None,),
     "n": (None, 1),
-    "prompt": (None,),
     "prompt_logprobs": (None,),
+    "reasoning.context": (None, "auto"),
+    "reasoning.experimental": (None, {}),
+    "reasoning.mode": (None, "standard"),
     "return_token_ids": (False,),
+    "text.verbosity": (None, "medium"),
     "truncation": ("disabled",),
 }
 
 
 def check_supported(body: ResponsesBody) -> None:
     for name, harmless in _UNSUPPORTED.items():
-        if getattr(body, name) not in harmless:
+        if attrgetter(name)(body) not in harmless:
             raise unsupported(name)
-    if body.text.verbosity not in (None, "medium"):
-        raise unsupported("text.verbosity")
     if body.response_format:
         raise InvalidRequest("this route spells response_format as text.format; send that", "response_format")
     if _LOGPROBS in body.include and body.tools and body.tool_choice != "none":

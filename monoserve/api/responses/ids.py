@@ -1,4 +1,4 @@
-"""Ids. Whoever has a response's id can read it, so only the server makes them.
+"""Ids. Whoever has a response's id and its tenant's key can read it, so only the server makes them.
 
 An output item's id holds its response's, which lets a reference to it be followed without an index.
 """

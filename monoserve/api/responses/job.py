@@ -1,18 +1,22 @@
 """A chat that is answered as a response. The plain reply is the response that the stream's last event would hold."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator
+from typing import Any
 
 import msgspec
 
+from monoserve.api.caller import Caller
 from monoserve.api.chat import ChatJob
-from monoserve.api.encoding import Json, event
+from monoserve.api.encoding import Json, encode
+from monoserve.api.large_json import parsed_size
+from monoserve.api.logprobs import LogprobsWriter
 from monoserve.api.responses.as_chat import as_chat, check_supported
 from monoserve.api.responses.conversation import Conversation
 from monoserve.api.responses.ids import new_response_id
 from monoserve.api.responses.output import Output
 from monoserve.api.responses.wire import ResponsesBody
-from monoserve.api.service import Service
+from monoserve.core.outputs import Delta
 from monoserve.text.replies.parts import Content
 from monoserve.text.transcript import Token
 
@@ -22,7 +26,6 @@ _ECHOED = (
     "metadata",
     "parallel_tool_calls",
     "previous_response_id",
-    "reasoning",
     "tool_choice",
     "tools",
     "top_logprobs",
@@ -30,15 +33,41 @@ _ECHOED = (
 )
 
 
+class _Logprobs:
+    """The tokens whose logprobs no message has had yet. It is apart from the job, so that the two form no cycle."""
+
+    def __init__(self, writer: LogprobsWriter) -> None:
+        self._writer = writer
+        self._tokens: list[Token] = []
+        self._num_told = 0
+
+    @property
+    def has_untold(self) -> bool:
+        return self._num_told < len(self._tokens)
+
+    def add(self, tokens: list[Token], num_reasoning_tokens: int) -> None:
+        self._tokens += tokens
+        self._num_told = max(self._num_told, num_reasoning_tokens)
+
+    def take(self) -> list[Any]:
+        """Encoded already, since the output keeps them all, and as objects they take four times the memory."""
+        untold, self._num_told = self._tokens[self._num_told :], len(self._tokens)
+        return [msgspec.Raw(encode(self._writer.for_chat_token(token))) for token in untold]
+
+
 class ResponsesJob(ChatJob):
-    def __init__(self, service: Service, body: ResponsesBody, headers: Mapping[str, str]) -> None:
+    names_events = True
+    last_line = b""
+    reply_copies = 6  # the output's entries, its stored form, and an event that is being encoded
+
+    def __init__(self, caller: Caller, body: ResponsesBody) -> None:
         check_supported(body)
-        self._store = service.responses
+        self._store = caller.responses
         self._conversation = Conversation(body, self._store)
         self.own_words = {"messages": "input", "response_format": "text.format"}
         if body.max_output_tokens is not None:
             self.own_words |= {"max_tokens": "max_output_tokens"}
-        super().__init__(service, as_chat(body, self._conversation.messages(body.instructions)), headers)
+        super().__init__(caller, as_chat(body, self._conversation.messages(body.instructions)))
         self.envelope = {
             "id": new_response_id(),
             "object": "response",
@@ -52,32 +81,48 @@ class ResponsesJob(ChatJob):
             "store": body.store and self._store.is_on,
             "temperature": self.params.temperature,
             "top_p": self.params.top_p,
+            "reasoning": {"effort": body.reasoning.effort},
             "text": {"format": body.text.format or {"type": "text"}},
             **{name: getattr(body, name) for name in _ECHOED},
         }
-        self._output = Output(self.envelope["id"], self.model.dialect.call_id, self._take_logprobs)
-        self._tokens: list[Token] = []  # if logprobs are wanted
-        self._num_told = 0  # of those
+        self._logprobs = _Logprobs(self.logprobs)
+        self._output = Output(self.envelope["id"], self.model.dialect.call_id, self._logprobs.take)
+
+    def drop_input(self) -> int:
+        """The input is kept, to be stored with the output, and so are the fields that the reply repeats."""
+        turn, envelope = self._conversation.turn([]), encode(self.envelope)
+        self._envelope_bytes = len(envelope)
+        return super().drop_input() + parsed_size(turn.items) + turn.total_size + 3 * parsed_size(envelope)
 
     def reply(self, extra: Json) -> Json:
         self._read_news()
         return self._finish() | extra
 
-    def stream_start(self) -> bytes:
+    def reply_bytes(self) -> int:
+        return super().reply_bytes() + self._envelope_bytes
+
+    def news_bytes(self, deltas: list[tuple[int, Delta]]) -> int:
+        """The last events repeat the whole output."""
+        return self.reply_bytes() if self.transcripts[0].finish_reason else super().news_bytes(deltas)
+
+    def stream_start(self) -> list[Json]:
         self._output.tell("response.created", {"response": self.envelope})
         self._output.tell("response.in_progress", {"response": self.envelope})
-        return self._events()
+        return self._output.take_events()
 
-    def stream_news(self, changed: list[int], extra: Json) -> bytes:
+    def stream_news(self, changed: list[int], extra: Json) -> Iterator[Json]:
         self._read_news()
-        return self._last_events(self._finish() | extra) if self.readers[0].finish_reason else self._events()
+        if self.readers[0].finish_reason:
+            self._tell_end(self._finish() | extra)
+        yield from self._output.take_events()
 
-    def stream_end(self) -> bytes:
-        return b""
+    def stream_end(self) -> list[Json]:
+        return []
 
-    def stream_failure(self, error_body: Json) -> bytes:
+    def stream_failure(self, error_body: Json) -> Iterator[Json]:
         error = {"code": "server_error", "message": error_body["error"]["message"]}
-        return self._last_events(self._close("failed", {"error": error}))
+        self._tell_end(self._close("failed", {"error": error}))
+        yield from self._output.take_events()
 
     def usage(self) -> Json:
         usage = super().usage()
@@ -93,21 +138,13 @@ class ResponsesJob(ChatJob):
     def _read_news(self) -> None:
         segment, parts = self.readers[0].take()
         if self.body.logprobs:
-            self._tokens += segment.tokens
+            self._logprobs.add(segment.tokens, self.readers[0].num_reasoning_tokens)
         for part in parts:
             self._output.add(part)
 
-    def _untold_tokens(self) -> list[Token]:
-        return self._tokens[max(self._num_told, self.readers[0].num_reasoning_tokens) :]
-
-    def _take_logprobs(self) -> list[Json]:
-        entries: list[Json] = self.logprobs.for_chat(self._untold_tokens())["content"]
-        self._num_told = len(self._tokens)
-        return entries
-
     def _finish(self) -> Json:
         # A reply that says nothing is still a turn, and a last token without text still has its logprob.
-        if self._output.is_empty or self._untold_tokens():
+        if self._output.is_empty or self._logprobs.has_untold:
             self._output.add(Content(""))
         reason = self.readers[0].finish_reason
         if reason in ("stop", "tool_calls"):
@@ -125,9 +162,5 @@ class ResponsesJob(ChatJob):
             response["store"] = self._store.put(self.envelope["id"], msgspec.json.encode(response), turn)
         return response
 
-    def _last_events(self, response: Json) -> bytes:
+    def _tell_end(self, response: Json) -> None:
         self._output.tell(f"response.{response['status']}", {"response": response})
-        return self._events()
-
-    def _events(self) -> bytes:
-        return b"".join(event(content, content["type"]) for content in self._output.take_events())

@@ -1,4 +1,4 @@
-"""Finished responses, in memory. The least recently used go first."""
+"""Finished responses, in memory. Each tenant has its own, and the least recently used go first."""
 
 import threading
 from collections import OrderedDict
@@ -31,21 +31,33 @@ class Turn:
             turn = turn.previous
 
 
-class ResponseStore:
-    """For any thread. A turn counts once, however many conversations share it."""
+class ResponseStores:
+    """All tenants' stores, under one limit. The largest gives way, so no tenant can push out a smaller one's."""
 
     def __init__(self, max_bytes: int) -> None:
+        self.max_bytes = max_bytes
+        self.lock = threading.Lock()
+        self.by_tenant: dict[str, ResponseStore] = {}
+
+    def of(self, tenant: str) -> "ResponseStore":
+        with self.lock:
+            return self.by_tenant.setdefault(tenant, ResponseStore(self))
+
+
+class ResponseStore:
+    """One tenant's, for any thread. A turn counts once, however many conversations share it."""
+
+    def __init__(self, stores: ResponseStores) -> None:
         self.num_bytes = 0
-        self._max_bytes = max_bytes
+        self._max_bytes, self._lock, self._all = stores.max_bytes, stores.lock, stores.by_tenant.values()
         self._responses: OrderedDict[str, tuple[bytes, Turn]] = OrderedDict()
-        self._lock = threading.Lock()
 
     @property
     def is_on(self) -> bool:
         return self._max_bytes > 0
 
     def put(self, response_id: str, reply: bytes, turn: Turn) -> bool:
-        """False if it would not fit even alone; then nothing is evicted."""
+        """Returns whether it is kept. One that would not fit even alone evicts nothing."""
         if len(reply) + _OVERHEAD_BYTES + turn.total_size > self._max_bytes:
             return False
         with self._lock:
@@ -56,9 +68,10 @@ class ResponseStore:
                 if held.holders > 1:
                     break
                 self.num_bytes += held.size
-            while self.num_bytes > self._max_bytes:
-                self._remove(next(iter(self._responses)))
-        return True
+            while sum(store.num_bytes for store in self._all) > self._max_bytes:
+                largest = max(self._all, key=lambda store: store.num_bytes)
+                largest._remove(next(iter(largest._responses)))
+            return response_id in self._responses
 
     def get(self, response_id: str, field: str | None = None) -> tuple[bytes, Turn]:
         """The reply and its turn. `field` is where the request has the id."""

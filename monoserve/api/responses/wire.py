@@ -38,6 +38,8 @@ class ResponsesTool(Struct, omit_defaults=True):
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
+    input_schema: Any = None  # `Function` refuses these two
+    inputSchema: Any = None
 
 
 class ResponsesToolChoice(Struct, omit_defaults=True):
@@ -58,6 +60,9 @@ class TextOptions(Struct):
 
 class ReasoningOptions(Struct):
     effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    context: str | None = None
+    mode: str | None = None
+    experimental: dict[str, Any] | None = None
 
 
 class ResponsesBody(GenerationBody, kw_only=True):
@@ -75,11 +80,4 @@ class ResponsesBody(GenerationBody, kw_only=True):
     include: list[str] = []
     top_logprobs: Annotated[int, Meta(ge=0)] = 0
     chat_template_kwargs: dict[str, Any] = {}
-
-    # Declared only to be refused by name.
-    background: bool = False
-    context_management: list[Any] = []
-    conversation: Any = None
-    moderation: Any = None
-    prompt: Any = None
     truncation: Literal["auto", "disabled"] = "disabled"

@@ -1,0 +1,180 @@
+"""A client during one HTTP request: its tenant, its share of the memory budget, its body and its reply.
+
+Whatever is large is parsed or encoded on a thread, so that it does not hold up the event loop.
+"""
+
+import asyncio
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor, Future
+from typing import Any, TypeVar
+
+from aiohttp import web
+
+from monoserve.api import bodies
+from monoserve.api.encoding import json_response, pieces
+from monoserve.api.errors import MAX_BODY_BYTES, drop_locals
+from monoserve.api.large_json import parsed_size
+from monoserve.api.responses.store import ResponseStore
+from monoserve.api.service import Service
+from monoserve.core.memory_budget import Claim
+
+T = TypeVar("T")
+
+PIECE_BYTES = 2**16
+SMALL_REPLY_BYTES = 2**17  # spelling out more would hold up the event loop
+_INLINE_BYTES = 2048  # a smaller body is dealt with in less time than a thread takes to answer
+_HUGE_BYTES = 2**20  # larger bodies take turns, so that they leave the other threads and most of the GIL to the rest
+_OVERHEAD_BYTES = 2**14  # of the connection, the task and the objects around any request
+_RECALL_GROWTH = 16  # stored items, once parsed, take at most so many times their bytes
+
+
+class Caller:
+    def __init__(self, http: web.Request, service: Service, tenant: str) -> None:
+        self.http = http
+        self.service = service
+        self.tenant = tenant
+        self.claim = Claim(service.model.budget)
+        self.data = b""  # the body, until it has been parsed
+        self._work: Future[Any] | None = None  # on a thread
+
+    @property
+    def overhead(self) -> int:
+        """The bytes that it holds apart from its body and its reply."""
+        return _OVERHEAD_BYTES + 2 * sum(len(name) + len(value) for name, value in self.http.raw_headers)
+
+    @property
+    def responses(self) -> ResponseStore:
+        return self.service.responses.of(self.tenant)
+
+    def close(self) -> None:
+        """A thread cannot be interrupted, so its memory counts until it notices that the client has left."""
+        claim, self.data = self.claim, b""
+        claim.is_abandoned = True
+        if self._work:
+            self._work.add_done_callback(lambda _: claim.release())
+        else:
+            claim.release()
+
+    async def receive(self) -> None:
+        """Fills `data`. A body counts as it arrives, so that an upload which stalls holds no more than it has sent."""
+        if self.data:
+            return
+        content, parts, size, overhead = self.http.content, list[bytes](), 0, self.overhead
+        while True:
+            part = await content.readany()
+            if (size := size + len(part)) > MAX_BODY_BYTES:
+                raise web.HTTPRequestEntityTooLarge(MAX_BODY_BYTES, size)
+            if len(parts) > 1 and len(parts[-1]) < 2**12:  # a body of tiny parts would take many times its size
+                parts[-1] += part
+            else:
+                parts.append(part)
+            if is_whole := content.at_eof():
+                self.data = b"".join(parts)  # even if it is refused, it may name KV that a peer holds for it
+            self.claim.resize(overhead + size)
+            if is_whole:
+                return
+
+    async def read(
+        self,
+        kind: type[bodies.B],
+        prepare: Callable[[bodies.B], T],
+        recalled_bytes: Callable[[bodies.B], int] | None = None,
+    ) -> T:
+        """Parses the body and runs `prepare` on it. That may be on another thread, so it must touch no engine state.
+
+        `recalled_bytes` is for a body that names more than it holds, as a few bytes can name a long conversation.
+        """
+        await self.receive()
+        parsed: list[bodies.B] = []  # the thread that uses the body takes it, so that a large one is freed there too
+
+        def parse() -> int:
+            self.claim.grow(parsed_size(self.data))
+            parsed.append(body := bodies.parse(self.data, kind))
+            self.service.adapter_for(body.model)  # an unknown name is refused before any other work
+            self.claim.grow(_RECALL_GROWTH * (recalled := recalled_bytes(body) if recalled_bytes else 0))
+            return recalled
+
+        def work() -> T:
+            if not parsed:
+                parse()
+            return prepare(parsed.pop())
+
+        size = len(self.data)
+        if recalled_bytes and size <= _HUGE_BYTES:
+            size += await self._run(size, parse)
+        result = await self._run(size, work)
+        self.data = b""
+        return result
+
+    async def reply(self, make: Callable[[], Any], num_bytes: int, request_id: str = "") -> web.StreamResponse:
+        """Answers with the JSON that `make` gives, which takes about `num_bytes`."""
+
+        def spell() -> Iterator[bytes]:
+            yield from pieces(make())
+
+        if num_bytes > SMALL_REPLY_BYTES:
+            return await self.send(spell(), request_id)
+        response = json_response(make())
+        response.headers.update(_id_header(request_id))
+        return response
+
+    async def send(self, rest: Iterator[bytes], request_id: str = "") -> web.StreamResponse:
+        """Answers with JSON that comes in pieces. Only a reply of one piece has a Content-Length."""
+        headers = {"Content-Type": "application/json"} | _id_header(request_id)
+        if len(first := await self._next_piece(rest)) < PIECE_BYTES:
+            return web.Response(body=first, headers=headers)
+        await (response := web.StreamResponse(headers=headers)).prepare(self.http)
+        await self.write(response, rest, first)
+        await response.write_eof()
+        return response
+
+    async def write(self, response: web.StreamResponse, rest: Iterator[bytes], piece: bytes = b"") -> None:
+        """Each piece is made only when the client has taken the one before."""
+        try:
+            while piece or (piece := await self._next_piece(rest)):
+                for start in range(0, len(piece), 2 * PIECE_BYTES):  # the transport copies what the socket leaves
+                    await response.write(piece[start : start + 2 * PIECE_BYTES])
+                piece = b""
+        except Exception:
+            if self.http.transport:  # nothing valid can follow half of a JSON value
+                self.http.transport.abort()
+            raise
+
+    async def _run(self, num_bytes: int, work: Callable[[], T]) -> T:
+        if num_bytes <= _INLINE_BYTES:
+            await self.service.take_turn()
+            return work()
+        return await self._on_thread(self.service.huge_bodies if num_bytes > _HUGE_BYTES else self.service.bodies, work)
+
+    async def _next_piece(self, rest: Iterator[bytes]) -> bytes:
+        def gather() -> bytes:
+            parts, size = [], 0
+            for part in rest:
+                parts.append(part)
+                if (size := size + len(part)) >= PIECE_BYTES:
+                    break
+            return b"".join(parts)
+
+        return await self._on_thread(self.service.replies, gather)
+
+    async def _on_thread(self, threads: Executor, work: Callable[[], T]) -> T:
+        """Work that has not begun is dropped if the client leaves."""
+
+        def run() -> T:
+            try:
+                return work()
+            except Exception as error:
+                drop_locals(error)
+                raise
+
+        self._work = threads.submit(run)
+        result: T = await asyncio.wrap_future(self._work)
+        self._work = None
+        return result
+
+
+def _id_header(request_id: str) -> dict[str, str]:
+    return {"X-Request-Id": request_id} if request_id else {}
+
+
+CALLER = web.RequestKey("caller", Caller)

@@ -1,0 +1,80 @@
+"""The host memory that a job holds from its admission to the end of its reply, as a share of the memory budget.
+
+How long an output will be is rarely known, and a chat may by default fill the whole context. So a job claims its
+prompts at once, and its output as that grows. The sizes are CPython's; a test holds them against tracemalloc.
+"""
+
+from monoserve.api.caller import PIECE_BYTES
+from monoserve.api.encoding import TOKEN_ID_BYTES
+from monoserve.core.memory_budget import Claim
+from monoserve.core.request import Request
+from monoserve.engine.generation import GROWTH_STEP
+from monoserve.engine.loading import LoadedModel
+
+_CHOICE_BYTES = 6144  # its sequence, transcript and parser
+_PROMPT_TOKEN_BYTES = 4
+_BLOCK_HASH_BYTES = 80
+_ECHOED_TOKEN_BYTES = 200
+_OUTPUT_TOKEN_BYTES = 200  # apart from its text
+_TEXT_COPIES = 4
+_LOGPROB_BYTES, _ALTERNATIVE_BYTES = 130, 8
+_DELTA_BYTES = 260  # around a token's logprob, while a stream's client is behind
+_BUFFER_BYTES = 5 * PIECE_BYTES  # a piece of the reply, what it was made from, and what the socket has not taken
+# In a reply:
+_SPELLED_LOGPROB_BYTES = 96
+_EVENT_BYTES = 300
+
+
+class Footprint:
+    def __init__(
+        self, model: LoadedModel, requests: list[Request], repeats_prompt: bool, is_stream: bool, reply_copies: int
+    ) -> None:
+        """`reply_copies` is how many copies of its whole reply the job holds at once."""
+        self._requests, self._tokenizer, self._is_stream = requests, model.tokenizer, is_stream
+        params, block_size = requests[0].params, model.engine.runner.capacity.block_size
+        num_prompt_tokens = sum(len(request.prompt) for request in requests)  # once for each choice
+        is_repeated = repeats_prompt or params.prompt_logprobs is not None
+        self.prompt_reply_bytes = num_prompt_tokens * _spelled_size(params.prompt_logprobs) * is_repeated
+        self.token_reply_bytes = _spelled_size(params.logprobs)
+
+        stop_bytes = 8 * len(params.stop) + 4 * max(map(len, params.stop), default=0)
+        self._held = (
+            len(requests) * (_CHOICE_BYTES + stop_bytes)
+            + num_prompt_tokens // params.n * (_PROMPT_TOKEN_BYTES + _ECHOED_TOKEN_BYTES * is_repeated)
+            + num_prompt_tokens // block_size * _BLOCK_HASH_BYTES
+            + num_prompt_tokens * _held_size(params.prompt_logprobs)
+        )
+        self._token_bytes = _OUTPUT_TOKEN_BYTES + _held_size(params.logprobs) + reply_copies * self.token_reply_bytes
+        if is_stream and params.logprobs is not None:
+            self._token_bytes += _DELTA_BYTES
+        self._num_tokens = sum(min(request.max_tokens, GROWTH_STEP) for request in requests)  # that are claimed
+        self._size = 0
+
+    def open(self, claim: Claim, prompt_field: str) -> None:
+        """Adds the job to the claim. An output that is sure not to fit is refused here."""
+        self._claim, self._size = claim, self._size_with(self._num_tokens)
+        claim.grow(self._size, prompt_field)
+        params = self._requests[0].params
+        runs_to_the_end = params.ignore_eos and not (params.stop or params.stop_token_ids or self._requests[0].grammar)
+        num_sure = sum(request.max_tokens if runs_to_the_end else params.min_tokens for request in self._requests)
+        claim.check_fits(self._size_with(num_sure) - self._size, "max_tokens" if runs_to_the_end else "min_tokens")
+
+    def grow(self, token: int) -> None:
+        """One choice has used the tokens claimed for it. The latest of them stands for the length of the next."""
+        self._num_tokens += GROWTH_STEP
+        self._held += GROWTH_STEP * _TEXT_COPIES * len(self._tokenizer.token_bytes(token))
+        size = self._size_with(self._num_tokens)
+        self._claim.grow(size - self._size, "max_tokens")
+        self._size = size
+
+    def _size_with(self, num_tokens: int) -> int:
+        reply = self.prompt_reply_bytes + num_tokens * (self.token_reply_bytes + _EVENT_BYTES * self._is_stream)
+        return self._held + num_tokens * self._token_bytes + min(reply, _BUFFER_BYTES)
+
+
+def _held_size(num_alternatives: int | None) -> int:
+    return 0 if num_alternatives is None else _LOGPROB_BYTES + num_alternatives * _ALTERNATIVE_BYTES
+
+
+def _spelled_size(num_alternatives: int | None) -> int:
+    return TOKEN_ID_BYTES + (0 if num_alternatives is None else (num_alternatives + 1) * _SPELLED_LOGPROB_BYTES)

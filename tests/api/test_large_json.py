@@ -1,0 +1,58 @@
+"""Large JSON is read and written in pieces, with the same result as in one."""
+
+import json
+from unittest import mock
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from monoserve.api import large_json
+from monoserve.api.encoding import LazyList, encode, event, event_pieces, pieces
+from monoserve.core.errors import InvalidRequest
+
+TEXTS = st.text('a"\\,:[]{}\0\u2028é', max_size=8)
+VALUES = st.recursive(
+    st.integers() | TEXTS | st.none(), lambda inner: st.lists(inner) | st.dictionaries(TEXTS, inner), max_leaves=12
+)
+IDS = st.lists(st.recursive(st.integers(0, 200_000), st.lists, max_leaves=20))
+
+
+def count(value):
+    """As the limit counts: each object and array, and each comma."""
+    inner = list(value.values()) if isinstance(value, dict) else value
+    return 1 + max(len(inner) - 1, 0) + sum(map(count, inner)) if isinstance(inner, list) else 0
+
+
+@given(IDS, VALUES, st.integers(1, 9), st.sampled_from([None, 1]))
+def test_a_body_is_read_alike_in_slices_of_any_size(ids, other, size, indent):
+    body = {"other": other, "prompt": ids}
+    data = json.dumps(body, indent=indent).encode()
+    num_values = count(body) - json.dumps(ids).count(",")
+    limit = max(num_values, data.count(b":"))
+    with mock.patch.multiple(large_json, _SLICE=size, MAX_VALUES=limit):
+        assert large_json.decode_object(data + b" " * limit) == body
+    with mock.patch.multiple(large_json, _SLICE=size, MAX_VALUES=num_values - 1), pytest.raises(InvalidRequest):
+        large_json.decode_object(data)
+
+
+@given(VALUES, st.integers(1, 3))
+def test_a_reply_is_the_same_in_pieces(value, batch):
+    def lazy(each):
+        if isinstance(each, list):
+            return LazyList(each, lazy, batch)
+        return {key: lazy(inner) for key, inner in each.items()} if isinstance(each, dict) else each
+
+    content = {"type": "news", "value": value}
+    assert json.loads(b"".join(pieces(lazy(content)))) == json.loads(encode(lazy(content))) == content
+    assert b"".join(event_pieces(lazy(content), is_named=True)) == event(content, is_named=True)
+
+
+def test_only_token_ids_may_be_more_than_the_limit(server):
+    many = large_json.MAX_VALUES + 1
+    cut = {"max_tokens": 0, "truncate_prompt_tokens": 2}
+    assert server.post("/v1/completions", cut | {"prompt": [[7] * many, [8]]})["usage"]["prompt_tokens"] == 3
+    assert server.post("/v1/completions", cut | {"prompt": "a", "user": "[0]," * many})["usage"]["prompt_tokens"] == 1
+    for fields in ({"user": [0] * many}, {"user": [[]] * many}, {"prompt": [[]] * many}):
+        status, message = server.refusal("/v1/completions", cut | {"prompt": "a"} | fields)
+        assert status == 400 and "JSON values" in message
