@@ -8,9 +8,9 @@ import operator
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import Any, Self, TypeVar
 
 import torch
@@ -24,13 +24,18 @@ from monoserve.models.matching import check_tensors
 from monoserve.observe.profile_options import read_profile_options
 from monoserve.offline.adapters import RequestedAdapters, check_lora_request
 from monoserve.offline.host import Host
-from monoserve.offline.jobs import Job, asleep, wait_for
+from monoserve.offline.jobs import Job, abort, asleep, wait_for
 from monoserve.offline.outputs import RequestOutput
 from monoserve.offline.prompts import Chat, Prompt, Tokenized, constrain, tokenize_chats, tokenize_prompts
 
 T = TypeVar("T")
 Params = SamplingParams | Sequence[SamplingParams] | None
 LoRARequests = LoRARequest | str | Sequence[LoRARequest | str | None] | None
+
+_VLLM_ARGUMENTS = (
+    *("tokenization_kwargs", "mm_processor_kwargs", "chat_template", "chat_template_content_format"),
+    *("guided_options_request", "prompt_adapter_request", "prompt_token_ids", "priority"),
+)
 
 
 class LLM:
@@ -74,7 +79,7 @@ class LLM:
     ) -> list[RequestOutput]:
         """An output for each prompt, in their order. If any prompt is refused, none is run."""
         _refuse(others)
-        tokenized = tokenize_prompts(prompts, self._model.tokenizer)
+        tokenized = tokenize_prompts(prompts, self._model)
         return self._run(tokenized, sampling_params, lora_request, priority, use_tqdm)
 
     def chat(
@@ -111,9 +116,10 @@ class LLM:
     ) -> list[str]:
         """Returns the requests' ids at once, so it shows no bar. They run as soon as the engine is awake."""
         _refuse(others)
-        jobs = self._start(tokenize_prompts(prompts, self._model.tokenizer), sampling_params, lora_request, priority)
-        self._enqueued.update({job.id: job for job in jobs})
-        return [job.id for job in jobs]
+        jobs = self._make_jobs(tokenize_prompts(prompts, self._model), sampling_params, lora_request, priority)
+        with self._started(jobs):
+            self._enqueued.update({job.id: job for job in jobs})
+            return [job.id for job in jobs]
 
     def wait_for_completion(self, *, use_tqdm: bool = True) -> list[RequestOutput]:
         """The outputs of all that was enqueued, in that order. If this raises or is interrupted, none is lost."""
@@ -209,23 +215,39 @@ class LLM:
     ) -> list[RequestOutput]:
         if self._host.call(lambda: self._model.control.stays_asleep):
             raise asleep(self._model, "To queue requests meanwhile, use enqueue()")
-        jobs = self._start(prompts, params, loras, priority)
+        jobs = self._make_jobs(prompts, params, loras, priority)
+        with self._started(jobs):
+            try:
+                return wait_for(jobs, self._host, use_tqdm)
+            except WrongState as error:  # another thread has put it to sleep, and the jobs are to outlast that
+                self._enqueued.update({job.id: job for job in jobs})
+                slept = error
+        raise slept
+
+    @contextmanager
+    def _started(self, jobs: list[Job]) -> Iterator[None]:
+        """Starts the jobs. Any exception from then on, as from Ctrl-C, aborts them: nobody could collect them."""
+
+        def start() -> None:
+            for job in jobs:
+                job.start(self._model)
+
         try:
-            return wait_for(jobs, self._host, use_tqdm)
-        except WrongState:  # another thread has put it to sleep
-            self._enqueued.update({job.id: job for job in jobs})
-            raise
-        except BaseException:  # as on Ctrl-C; nobody could collect them
+            self._host.call(start)
+            yield
+        except BaseException:
             with suppress(EngineStopped):
-                self._host.call(lambda: self._model.engine.abort({job.id for job in jobs}))
+                self._host.submit(lambda: abort(jobs)).result()
+            for job in jobs:
+                self._enqueued.pop(job.id, None)
             raise
 
-    def _start(
+    def _make_jobs(
         self, prompts: list[Tokenized], params: Params, loras: LoRARequests, priority: Sequence[int] | None
     ) -> list[Job]:
         if params is None:
             params = self.get_default_sampling_params()
-        each = _for_each(params, prompts, "sampling_params", _frozen)
+        each = _for_each(params, prompts, "sampling_params", lambda one: _frozen(one, self._model.max_model_len))
         priorities = _for_each(0 if priority is None else priority, prompts, "priority", operator.index)
         asked = _for_each(loras, prompts, "lora_request", check_lora_request)
         adapters = self._adapters.resolve(asked)
@@ -241,19 +263,13 @@ class LLM:
             except InvalidRequest as error:
                 raise InvalidRequest(f"{error} (at index {number})", error.field) from None
             jobs.append(Job(str(next(self._ids)), prompt, requests, exchange, asked[number]))
-
-        def start() -> None:
-            for job in jobs:
-                job.start(self._model)
-
-        self._host.call(start)
         return jobs
 
 
 def _refuse(others: Mapping[str, object]) -> None:
-    """vLLM's other arguments, such as `tokenization_kwargs`, pass only if they ask for nothing."""
+    """Other arguments pass only if they ask for nothing. With a name such as `enable_thinking`, False asks for much."""
     for name, value in others.items():
-        if value is not None and value is not False:
+        if value is not None and not (value is False and name in _VLLM_ARGUMENTS):
             raise InvalidRequest(f"monoserve does not support `{name}` here; remove it", name)
 
 
@@ -265,11 +281,18 @@ def _for_each(given: Any, prompts: Sequence[object], name: str, check: Callable[
     return [check(item) for item in given]
 
 
-def _frozen(params: object) -> SamplingParams:
+def _frozen(params: object, max_model_len: int) -> SamplingParams:
     """A copy, checked anew: the caller may have changed it since it was made, and may do so again."""
     if not isinstance(params, SamplingParams):
         raise InvalidRequest(f"sampling_params must be monoserve's SamplingParams, not {type(params)}")
-    return dataclasses.replace(params)
+    for each in (params, params.structured_outputs):
+        if dataclasses.is_dataclass(each):  # Python lets a script assign any name, such as vLLM's `bad_words`
+            declared = {field.name for field in dataclasses.fields(each)}
+            _refuse({name: value for name, value in vars(each).items() if name not in declared})
+    frozen = dataclasses.replace(params)
+    if frozen.max_tokens is not None and frozen.max_tokens > max_model_len:
+        frozen.max_tokens = None
+    return frozen
 
 
 def _plain(value: Any) -> Any:

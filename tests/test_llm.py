@@ -4,6 +4,7 @@ import _thread
 import asyncio
 import json
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -14,9 +15,12 @@ import torch
 import transformers
 
 from monoserve import LLM, EngineStopped, InvalidRequest, SamplingParams, StartupError, WrongState
+from monoserve.core.sampling import StructuredOutputsParams
+from monoserve.offline.jobs import Job
+from monoserve.text.encoder import Encoder
 from tests.checkpoints import random_tokens
 from tests.operate.traffic import in_background
-from tests.servers import wait_until
+from tests.servers import thread_server, wait_until
 
 PROMPTS = [random_tokens(length, length) for length in (5, 20, 33)]
 SIZES = {"dtype": torch.float32, "block_size": 16, "num_gpu_blocks_override": 200, "max_num_seqs": 8}
@@ -163,6 +167,79 @@ def test_ctrl_c_aborts_the_batch_and_the_llm_goes_on(slow, reference):
         slow.generate(PROMPTS, greedy(900))
     assert finished["abort"] == before + 3
     assert tokens_of(slow.generate(PROMPTS, greedy())) == expected(reference)
+
+
+@pytest.mark.parametrize("method", ["generate", "chat", "enqueue"])
+def test_ctrl_c_while_prompts_are_queued_leaves_none_running(slow, reference, monkeypatch, method):
+    start, started, is_interrupted = Job.start, [], threading.Event()
+
+    def interrupt(*_):
+        if not is_interrupted.is_set():
+            is_interrupted.set()
+            raise KeyboardInterrupt
+
+    def start_and_interrupt(job, model):
+        started.append(job)
+        start(job, model)
+        while len(started) == 100 and not is_interrupted.wait(0.01):  # a thread that is about to block can miss one
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    prompts = [[{"role": "user", "content": "a"}] if method == "chat" else [5]] * 200
+    usual = signal.signal(signal.SIGINT, interrupt)
+    try:
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(Job, "start", start_and_interrupt)
+            getattr(slow, method)(prompts, greedy(900))
+    finally:
+        signal.signal(signal.SIGINT, usual)
+    assert slow._host.call(lambda: list(slow._model.engine._readers)) == [] and len(started) == 200
+    assert slow.wait_for_completion() == []
+    assert tokens_of(slow.generate(PROMPTS, greedy())) == expected(reference)
+
+
+def test_max_tokens_above_the_context_is_cut_to_fit(slow):
+    [output] = slow.generate([5] * 1021, greedy(10**6))
+    assert (len(output.outputs[0].token_ids), output.outputs[0].finish_reason) == (3, "length")
+
+
+def test_what_would_change_a_result_is_honoured_or_refused_by_name(slow):
+    assigned, constrained = greedy(), greedy(structured_outputs=StructuredOutputsParams(regex="a"))
+    assigned.bad_words, constrained.structured_outputs.disable_fallback = ["a"], True
+    for name, call in {
+        "bad_words": lambda: slow.generate("a", assigned),
+        "disable_fallback": lambda: slow.generate("a", constrained),
+        "add_special_tokens": lambda: slow.generate("a", add_special_tokens=False),
+        "enable_thinking": lambda: slow.chat([{"role": "user", "content": "a"}], enable_thinking=False),
+    }.items():
+        with pytest.raises(InvalidRequest, match=name):
+            call()
+    assigned.bad_words = None
+    [plain], [bare] = (each.outputs for each in slow.generate(["a", "a"], [assigned, greedy(detokenize=False)]))
+    assert plain.text and (bare.text, bare.token_ids) == ("", plain.token_ids)
+    assert slow.generate("a", greedy(1), tokenization_kwargs=False)
+
+
+def test_a_text_that_cannot_fit_is_refused_before_it_is_tokenised_whole(slow, monkeypatch):
+    encode, sizes, text = Encoder._encode, [], "1" * 2**22
+    monkeypatch.setattr(Encoder, "_encode", lambda _, text, *rest: (sizes.append(len(text)), encode(_, text, *rest))[1])
+    for call in (lambda: slow.generate(text), lambda: slow.chat([{"role": "user", "content": text}])):
+        with pytest.raises(InvalidRequest, match="maximum context length"):
+            call()
+    assert sum(sizes) < len(text) // 8
+
+
+def test_samples_differ_without_a_seed_and_agree_with_one(tiny):
+    def of_an_llm(**seed):
+        with LLM(tiny, device="cpu", **SIZES, **seed) as llm:
+            return tokens_of(llm.generate([5], SamplingParams(ignore_eos=True)))[0]
+
+    def of_a_server(**seed):
+        with thread_server(tiny, **seed) as server:
+            body = {"prompt": [5], "ignore_eos": True, "return_token_ids": True}
+            return server.post("/v1/completions", body)["choices"][0]["token_ids"]
+
+    for sample in (of_an_llm, of_a_server):
+        assert sample() != sample() and sample(seed=0) == sample(seed=0)
 
 
 def test_update_weights(llm, device, reference, trained_reference):

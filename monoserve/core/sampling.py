@@ -95,7 +95,7 @@ class SamplingParams:
     logprobs: int | None = None  # alternatives to report beside each token
     prompt_logprobs: int | None = None
     structured_outputs: StructuredOutputsParams | None = None  # for an LLM; the engine goes by `Request.grammar`
-    detokenize: bool = True  # vLLM's; the text is made either way
+    detokenize: bool = True  # for an LLM; without it, an output's text is empty
     extra_args: Mapping[str, Any] | None = None  # for an LLM, {"kv_transfer_params": {...}}
 
     def __post_init__(self) -> None:

@@ -67,6 +67,7 @@ class Job:
         outputs = [completion_output(i, t, tokenizer, params.logprobs is not None) for i, t in enumerate(transcripts)]
         for output, states in zip(outputs, reply.pop(TENSORS, [None] * len(outputs)), strict=True):
             output.hidden_states, output.finish_reason = states, "error" if failure else output.finish_reason
+            output.text = output.text if params.detokenize else ""
         first = transcripts[0]
         return RequestOutput(
             self.id,
@@ -98,6 +99,12 @@ def wait_for(jobs: Sequence[Job], host: Host, use_tqdm: bool) -> list[RequestOut
                 bar.set_postfix_str(f"{tokens / max(bar.format_dict['elapsed'], 1e-3):,.0f} tokens/s", refresh=False)
                 bar.update()
     return [job.output.result() for job in jobs]
+
+
+async def abort(jobs: Sequence[Job]) -> None:
+    """On the engine's thread. Cancelling also reaches a job whose task has yet to give the engine its requests."""
+    if tasks := [job.task for job in jobs if job.task and job.task.cancel()]:
+        await asyncio.wait(tasks)
 
 
 def asleep(model: LoadedModel, what_of_them: str) -> WrongState:

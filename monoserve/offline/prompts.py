@@ -11,9 +11,9 @@ from monoserve.core.errors import InvalidRequest
 from monoserve.core.request import Request
 from monoserve.core.sampling import StructuredOutputsParams
 from monoserve.engine.loading import LoadedModel
+from monoserve.text.encoder import Room
 from monoserve.text.grammars.compiler import GrammarText
 from monoserve.text.grammars.sources import source_of
-from monoserve.text.tokenizer import Tokenizer
 
 Prompt = str | Sequence[int] | Mapping[str, Any]
 Chat = Sequence[Mapping[str, Any]]
@@ -28,13 +28,13 @@ class Tokenized(NamedTuple):
     starts_text: bool = False  # whether the reply is a text of its own, as a chat's is
 
 
-def tokenize_prompts(prompts: Prompt | Iterable[Prompt], tokenizer: Tokenizer) -> list[Tokenized]:
+def tokenize_prompts(prompts: Prompt | Iterable[Prompt], model: LoadedModel) -> list[Tokenized]:
     if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
-        return [_tokenize(prompts, tokenizer)]
+        return [_tokenize(prompts, model)]
     listed: list[Any] = prompts.tolist() if hasattr(prompts, "tolist") else list(prompts)
     if listed and isinstance(listed[0], Integral):
         listed = [listed]
-    return [_tokenize(prompt, tokenizer) for prompt in listed]
+    return [_tokenize(prompt, model) for prompt in listed]
 
 
 def tokenize_chats(chats: Chat | Sequence[Chat], model: LoadedModel, options: dict[str, Any]) -> list[Tokenized]:
@@ -44,7 +44,9 @@ def tokenize_chats(chats: Chat | Sequence[Chat], model: LoadedModel, options: di
     prompts = []
     for chat in [chats] if chats and isinstance(chats[0], Mapping) else chats:
         fields = {name: value for name, value in options.items() if value is not None} | {"messages": chat}
-        tokens = chat_prompt(model, bodies.convert(fields, wire.ChatBody)).tokens
+        tokens = chat_prompt(
+            model, bodies.convert(fields, wire.ChatBody), Room(model.max_model_len, field="messages")
+        ).tokens
         prompts.append(
             Tokenized(model.tokenizer.decode(tokens), tokens, starts_text=not fields.get("continue_final_message"))
         )
@@ -61,7 +63,7 @@ def constrain(requests: list[Request], asked: object, model: LoadedModel) -> lis
     return model.engine.admission.constrain(requests, grammar.wait_for(model.grammars.submit(grammar)))
 
 
-def _tokenize(prompt: Any, tokenizer: Tokenizer) -> Tokenized:
+def _tokenize(prompt: Any, model: LoadedModel) -> Tokenized:
     if not isinstance(prompt, Mapping):
         prompt = {"prompt" if isinstance(prompt, str | bytes) else "prompt_token_ids": prompt}
     text, tokens, salt = prompt.get("prompt"), prompt.get("prompt_token_ids"), prompt.get("cache_salt") or ""
@@ -71,7 +73,7 @@ def _tokenize(prompt: Any, tokenizer: Tokenizer) -> Tokenized:
         str.encode(salt)  # it must be a text, and one that can be hashed
         if tokens is None:
             # With a tokenizer that adds a BOS, an empty text would pass for a prompt.
-            tokens = tokenizer.encode(text, add_special_tokens=True) if str.encode(text) else []
+            tokens = model.tokenizer.encode(text, True, Room(model.max_model_len)) if str.encode(text) else []
         return Tokenized(text, list(map(operator.index, tokens)), salt)
     except (TypeError, UnicodeError) as error:
         raise InvalidRequest(f"{_FORMS} ({error})", "prompt") from None
