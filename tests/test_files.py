@@ -11,6 +11,7 @@ from monoserve.core.flags import add_flags, parse_settings
 from monoserve.core.settings import SourceSettings, TextSettings
 from monoserve.models.checkpoint import Checkpoint
 from monoserve.models.config import read_config
+from monoserve.observe.profile_options import read_profiler_config
 from monoserve.text.chat_template import ChatTemplate
 from monoserve.text.generation_config import GenerationConfig
 from monoserve.text.tokenizer import Tokenizer
@@ -116,6 +117,43 @@ def test_a_broken_config(tmp_path, line):
     (path := tmp_path / "serve.yaml").write_bytes(f"\ufeffmodel: 'm'\r\n\r\n{line}\r\nblock-size: 16\r\n".encode())
     with pytest.raises(StartupError, match=rf"{re.escape(str(path))}\W.*line 3\b"):
         configured(path)
+
+
+@pytest.mark.parametrize(
+    ("lines", "cause"),
+    [
+        ("served-model-name:\xa0tiny", "no-break space"),
+        ("served-model-name\xa0: tiny", "no-break space"),
+        ("served-model-name: tiny\xa0", "no-break space"),
+        ("\u3000\u3000rope_theta: 5", "ideographic space"),
+        ("api-key: \u200bsecret", "zero width space"),
+        ("api-key: \u201csecret\u201d", "quotes are curly"),
+        ("port:1", "a space after its key"),
+        ("port\uff1a1", "plain colon"),
+        ("\trope_theta: 5", "has a tab"),
+    ],
+)
+@pytest.mark.parametrize("ending", ["", "\nseed: 1\n"])
+def test_a_config_with_a_character_that_only_looks_right(tmp_path, lines, cause, ending):
+    (path := tmp_path / "serve.yaml").write_text(f"model: m\nhf-overrides:\n{lines}{ending}")
+    with pytest.raises(StartupError, match=rf"line 3\b.*{cause}"):
+        configured(path)
+
+
+def test_such_characters_are_text_in_a_value_and_in_a_comment(tmp_path):
+    names = "served-model-name: [a\xa0b, '\xa0', '\u201cc\u201d'] #\xa0d"
+    (path := tmp_path / "serve.yaml").write_text(f"#\xa0e\n{names}\nchat-template: |\n  Question\xa0:\xa0\n")
+    settings = configured(path, "m")
+    assert settings.server.served_model_name == ("a\xa0b", "\xa0", "\u201cc\u201d")
+    assert settings.text.chat_template == "Question\xa0:\xa0\n"
+
+
+def test_a_config_with_quoted_numbers(tmp_path):
+    text = "override-generation-config:\n  temperature: '0.5'\nprofiler-config:\n  max_iterations: '4'\n"
+    (path := tmp_path / "serve.yaml").write_text(text)
+    settings = configured(path, "m")
+    assert GenerationConfig(tmp_path, settings.text).sampling_params({}, 1, 8).temperature == 0.5
+    assert read_profiler_config(settings.observe.profiler_config, on_gpu=False).max_iterations == 4
 
 
 def test_an_empty_config_and_a_value_that_the_command_line_replaces(tmp_path):

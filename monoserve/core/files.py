@@ -3,12 +3,19 @@
 import io
 import json
 import re
+import unicodedata
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import yaml
 
 from monoserve.core.errors import StartupError
+
+# Text that is pasted from a web page or a word processor brings these. YAML takes them for letters.
+_ODD_SPACE = re.compile("[\u00a0\u1680\u2000-\u200b\u202f\u205f\u2060\u3000\ufeff]")
+_CURLY_QUOTES = re.compile("[\u2018\u201c\u201e].*[\u2019\u201c\u201d]")
+_KEY_WITHOUT_SPACE = re.compile(r"(?m)^[\w.-]+(:\S|\uff1a)")
 
 
 class Entry(NamedTuple):
@@ -49,6 +56,7 @@ def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
 def read_yaml(path: Path) -> list[Entry]:
     """The entries of its one mapping."""
     text = re.sub(r"(?m)^ *\t[ \t]*$", "", read_text(path))  # the parser refuses a blank line with a tab in it
+    _check_typography(path, text)
     entries, line = [], 1
     try:
         typed, plain = yaml.SafeLoader(text), yaml.BaseLoader("")
@@ -66,11 +74,34 @@ def read_yaml(path: Path) -> list[Entry]:
         # A quote or bracket that is left open is only noticed further down.
         marks = [(error.context_mark, error.context), (error.problem_mark, error.problem)]
         problem = "; ".join(f"line {mark.line + 1}: {what}" for mark, what in marks if mark)
+        place = error.problem_mark.index if error.problem_mark else 0
+        if text[place : place + 1] == "\t":
+            problem = f"line {_line_at(text, place)} has a tab; use spaces"
+        elif (key := _KEY_WITHOUT_SPACE.search(text)) and key.start() <= place:  # the parser blames a later line
+            problem = f"line {_line_at(text, key.start())} needs a plain colon and a space after its key"
     except yaml.reader.ReaderError as error:
-        line += text.count("\n", 0, error.position)
-        problem = f"line {line}: {error.reason}"
+        problem = f"line {_line_at(text, error.position)}: {error.reason}"
     except ValueError as error:  # something that looks like a date or a number, and is none
         problem = f"line {line}: {error}; put the value in quotes"
     except (LookupError, AttributeError):  # the parser trusts a tag such as !!bool
         problem = f"line {line}: the value does not fit its tag; remove the tag"
     raise StartupError(f"{path} is not valid YAML: {problem}")
+
+
+def _check_typography(path: Path, text: str) -> None:
+    """Refuses characters that only look like YAML's spaces and quotes. Within a value or a comment they are text."""
+    end = 0
+    with suppress(yaml.YAMLError):  # the parser reports that
+        for token in yaml.scan(_ODD_SPACE.sub(" ", text), yaml.SafeLoader):
+            start = token.start_mark.index
+            between = re.sub("#.*", lambda comment: " " * len(comment[0]), text[end:start])
+            if odd := _ODD_SPACE.search(between):
+                name, line = unicodedata.name(odd[0]).lower(), _line_at(text, end + odd.start())
+                raise StartupError(f"{path}, line {line}: there is a {name} (U+{ord(odd[0]):04X}); type a plain space")
+            if isinstance(token, yaml.ScalarToken) and token.plain and _CURLY_QUOTES.fullmatch(token.value):
+                raise StartupError(f"{path}, line {_line_at(text, start)}: the quotes are curly; type straight ones")
+            end = max(end, token.end_mark.index)
+
+
+def _line_at(text: str, position: int) -> int:
+    return text.count("\n", 0, position) + 1

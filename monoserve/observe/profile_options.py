@@ -46,7 +46,8 @@ class ProfilerConfig(Struct, frozen=True, forbid_unknown_fields=True):
 
 def read_profiler_config(values: dict[str, Any], on_gpu: bool) -> ProfilerConfig:
     try:
-        config = msgspec.convert({key: value for key, value in values.items() if value is not None}, ProfilerConfig)
+        given = {key: value for key, value in values.items() if value is not None}
+        config = msgspec.convert(given, ProfilerConfig, strict=False)
     except msgspec.ValidationError as error:
         keys = f"; the keys are {', '.join(ProfilerConfig.__struct_fields__)}" if "unknown" in str(error) else ""
         raise StartupError(f"--profiler-config is not usable: {str(error).replace('`$.', '`')}{keys}") from None

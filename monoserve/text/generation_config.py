@@ -1,9 +1,13 @@
-"""The sampling defaults and EOS tokens of generation_config.json."""
+"""The sampling defaults and EOS tokens of generation_config.json. A key that would change results and that monoserve
+cannot honour stops start-up.
+"""
 
+import json
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
+from msgspec import Meta
 
 from monoserve.core.errors import StartupError
 from monoserve.core.files import read_json
@@ -11,9 +15,24 @@ from monoserve.core.sampling import SamplingParams
 from monoserve.core.settings import Count, TextSettings
 
 _FILE = "generation_config.json"
+_OVERRIDE = "--override-generation-config"
+
+# Keys that make transformers choose other tokens, each with the value that turns it off. So does an empty value or 0.
+# Those that are not listed tune its machinery, or act only together with one that is, as length_penalty does.
+# max_length is no rule for choosing tokens, and checkpoints often have a stale one: the context length takes its place.
+_UNSUPPORTED: dict[str, object] = {
+    **dict.fromkeys(["num_beams", "num_beam_groups", "num_return_sequences", "min_length"], 1),
+    **dict.fromkeys(["typical_p", "encoder_repetition_penalty", "guidance_scale"], 1.0),
+    **dict.fromkeys(["top_h", "epsilon_cutoff", "eta_cutoff", "penalty_alpha", "dola_layers", "token_healing"]),
+    **dict.fromkeys(["no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "exponential_decay_length_penalty"]),
+    **dict.fromkeys(["bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "sequence_bias", "constraints"]),
+    **dict.fromkeys(["force_words_ids", "forced_bos_token_id", "forced_eos_token_id", "forced_decoder_ids"]),
+    **dict.fromkeys(["watermarking_config", "max_time"]),
+}
 
 
-class _Defaults(msgspec.Struct, omit_defaults=True):
+class _Defaults(msgspec.Struct):
+    do_sample: bool | None = None
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
@@ -22,36 +41,74 @@ class _Defaults(msgspec.Struct, omit_defaults=True):
     frequency_penalty: float | None = None
     presence_penalty: float | None = None
     skip_special_tokens: bool | None = None
-    max_new_tokens: Count | None = None
+    max_tokens: Count | None = msgspec.field(default=None, name="max_new_tokens")
+    min_tokens: Annotated[int, Meta(ge=0)] | None = msgspec.field(default=None, name="min_new_tokens")
+    stop: str | list[str] | None = msgspec.field(default=None, name="stop_strings")
+
+
+class _Eos(msgspec.Struct):
+    eos_token_id: int | list[int] | None = None
 
 
 class GenerationConfig:
     def __init__(self, folder: Path, settings: TextSettings) -> None:
-        own, choice = read_json(folder / _FILE, optional=True), settings.generation_config
-        by_operator = {} if choice in ("auto", "vllm") else read_json(Path(choice) / _FILE)
-        known = [*_Defaults.__struct_fields__, "eos_token_id"]
-        if unknown := sorted(settings.override_generation_config.keys() - known):
-            raise StartupError(f"--override-generation-config has no key {unknown[0]}; choose from {', '.join(known)}")
-        by_operator |= settings.override_generation_config
-        try:
-            values = (own if choice == "auto" else {}) | by_operator
-            self._defaults: dict[str, Any] = msgspec.to_builtins(msgspec.convert(values, _Defaults))
-            if "max_new_tokens" in self._defaults:
-                self._defaults["max_tokens"] = self._defaults.pop("max_new_tokens")
-            SamplingParams(**self._defaults)
-            eos = [msgspec.convert(part.get("eos_token_id"), int | list[int] | None) for part in (own, by_operator)]
-        except ValueError as error:
-            raise StartupError(f"{_FILE} is not usable: {error}; mend it with --override-generation-config") from None
-        self.eos_tokens = frozenset(token for ids in eos for token in ([ids] if isinstance(ids, int) else ids or []))
+        choice, override = settings.generation_config, settings.override_generation_config
+        known = [*_Defaults.__struct_encode_fields__, "eos_token_id"]
+        if unknown := sorted(override.keys() - {*known, *_UNSUPPORTED}, key=str):
+            raise StartupError(f"{_OVERRIDE} has no key {unknown[0]}; choose from {', '.join(known)}")
+        own_path = folder / _FILE
+        path = own_path if choice in ("auto", "vllm") else Path(choice) / _FILE
+        own = read_json(own_path, optional=True)
+        stored = {} if choice == "vllm" else own if choice == "auto" else read_json(path)
+        kept = {key: value for key, value in stored.items() if key not in override}
+        if override.get("temperature") is not None:  # the operator asks for sampling
+            kept.pop("do_sample", None)
+        self._defaults = _read_defaults(kept, str(path)) | _read_defaults(override, _OVERRIDE)
+        self.eos_tokens = _read_eos(own, str(own_path)) | _read_eos(kept, str(path)) | _read_eos(override, _OVERRIDE)
         # The model's own max_new_tokens is a default; the operator's is a limit too.
-        self._max_tokens: int | None = by_operator.get("max_new_tokens")
+        is_limit = choice != "auto" or "max_new_tokens" in override
+        self._max_tokens: int | None = self._defaults.get("max_tokens") if is_limit else None
 
     def sampling_params(self, given: dict[str, Any], max_tokens: int | None, max_model_len: int) -> SamplingParams:
         """What a request gave, over the model's defaults, over the route's `max_tokens`."""
         values: dict[str, Any] = {"max_tokens": max_tokens} | self._defaults
         if values["max_tokens"]:  # a client is refused only for what it asked for itself
             values["max_tokens"] = min(values["max_tokens"], max_model_len)
-        values |= given
+        values |= {name: value for name, value in given.items() if value or name != "stop"}
         if self._max_tokens:
             values["max_tokens"] = min(values["max_tokens"], self._max_tokens)
+        if "min_tokens" in self._defaults and "min_tokens" not in given and values["max_tokens"] is not None:
+            values["min_tokens"] = min(values["min_tokens"], max(values["max_tokens"], 0))
         return SamplingParams(**values)
+
+
+def _read_defaults(values: dict[str, Any], source: str) -> dict[str, Any]:
+    """Returns fields of SamplingParams."""
+    if asked := [key for key in _UNSUPPORTED if not _is_off(key, values.get(key))]:
+        without = f"{_OVERRIDE} '{json.dumps(dict.fromkeys(asked))}'"
+        cure = "remove that" if source == _OVERRIDE else f"to generate without that, add {without}"
+        raise StartupError(f"{source} sets {', '.join(asked)}, which monoserve does not support; {cure}")
+    try:
+        fields = msgspec.structs.asdict(msgspec.convert(values, _Defaults, strict=False))
+        if fields.pop("do_sample") is False:
+            fields["temperature"] = 0
+        defaults = {name: value for name, value in fields.items() if value is not None}
+        SamplingParams(**{"max_tokens": None} | defaults)
+    except ValueError as error:
+        cure = "" if source == _OVERRIDE else f"; correct it there, or give another value in {_OVERRIDE}"
+        raise StartupError(f"{source} is not usable: {error}{cure}") from None
+    return defaults
+
+
+def _is_off(key: str, value: object) -> bool:
+    if key in ("forced_bos_token_id", "forced_eos_token_id"):  # 0 is a token
+        return value is None
+    return not value or value == _UNSUPPORTED[key]
+
+
+def _read_eos(values: dict[str, Any], source: str) -> frozenset[int]:
+    try:
+        ids = msgspec.convert(values, _Eos, strict=False).eos_token_id
+    except ValueError as error:
+        raise StartupError(f"{source} is not usable: {error}") from None
+    return frozenset([ids] if isinstance(ids, int) else ids or [])
