@@ -12,6 +12,9 @@ def content_source(body: GenerationBody, compact: bool) -> tuple[Source | None, 
     asked, wanted = body.structured_outputs, body.response_format
     if asked == StructuredOutputsParams():
         asked = None
+    if wanted and wanted.type != "json_schema" and wanted.json_schema and wanted.json_schema.schema is not None:
+        message = f"a response_format of type {wanted.type} takes no schema; drop it, or set the type to json_schema"
+        raise InvalidRequest(message, "response_format")
     if wanted is None or wanted.type == "text":
         return source_of(asked, "structured_outputs", compact) if asked else None, "structured_outputs"
     if wanted.type == "json_schema" and not wanted.json_schema:

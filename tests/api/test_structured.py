@@ -44,6 +44,8 @@ SCHEMAS = [
     {"allOf": [{"type": "integer", "minimum": 10}, {"maximum": 20}]},
     {"$defs": {"node": record(next={"anyOf": [{"$ref": "#/$defs/node"}, DIGIT]})}, "$ref": "#/$defs/node"},
     {"type": "object", "patternProperties": {"^k[0-9]$": DIGIT}, "additionalProperties": False, "maxProperties": 3},
+    {"type": "array", "items": DIGIT, "uniqueItems": True, "minItems": 9},
+    {"type": "object", "propertyNames": {"enum": ["a", "b"]}, "additionalProperties": WORD | {"format": "path"}},
 ]
 
 
@@ -63,14 +65,14 @@ def texts(server, **fields):
     return [choice["message"]["content"] for choice in reply["choices"]]
 
 
-def test_200_sampled_replies_under_varied_schemas_all_validate(server):
+def test_sampled_replies_under_varied_schemas_all_validate(server):
     with ThreadPoolExecutor(5) as threads:
         replies = list(threads.map(lambda schema: texts(server, n=10, **formatted(schema)), SCHEMAS))
     for schema, its_replies in zip(SCHEMAS, replies, strict=True):
         for text in its_replies:
             jsonschema.validate(json.loads(text), schema, format_checker=jsonschema.FormatChecker())
     everything = [text for its_replies in replies for text in its_replies]
-    assert len(everything) == 200 and len(set(everything)) > 140
+    assert len(everything) == 10 * len(SCHEMAS) and len(set(everything)) > 140
 
 
 class Colour(enum.Enum):
@@ -160,11 +162,10 @@ def chain(links):
 @pytest.mark.parametrize(
     ("schema", "words"),
     [
-        ({"type": "array", "uniqueItems": True}, "uniqueItems"),
-        (record(a={"not": DIGIT}), '"not"'),
-        ({"if": DIGIT, "then": DIGIT}, '"if"'),
+        (record(a={"type": "array", "uniqueItems": True}), "`uniqueItems` at the property 'a'"),
+        (record(a={"not": DIGIT}), "`not`"),
+        ({"if": DIGIT, "then": DIGIT}, "`if`"),
         ({"oneOf": [DIGIT, {"type": "number"}]}, "oneOf"),
-        ({"type": "string", "format": "isbn"}, "format: isbn"),
         ({"type": "object", "minProperties": 2}, "minProperties"),
         ({"$ref": "#/elsewhere/0", "elsewhere": [{"type": "object", "minProperties": 2}]}, "minProperties"),
         ({"enum": [[2**60 + 1]]}, "enum"),
@@ -199,6 +200,15 @@ def test_what_cannot_be_enforced_is_named(server, schema, words):
 def test_a_bad_structured_outputs_is_refused(server, asked):
     status, reply = server.call(CHAT, {"messages": ASK, "structured_outputs": asked})
     assert (status, reply["error"]["param"]) == (400, "structured_outputs")
+
+
+@pytest.mark.parametrize("kind", ["json_object", "text"])
+def test_a_schema_that_the_formats_type_would_ignore_is_refused(server, kind):
+    wanted = {"name": "it", "schema": DIGIT}
+    status, message = server.refusal(CHAT, {"messages": ASK, "response_format": {"type": kind, "json_schema": wanted}})
+    assert status == 400 and f"response_format of type {kind} takes no schema" in message
+    status, message = server.refusal("/v1/responses", {"input": "a", "text": {"format": {"type": kind} | wanted}})
+    assert status == 400 and f"text.format of type {kind} takes no schema" in message
 
 
 def test_the_deepest_schema_allowed_works(server):

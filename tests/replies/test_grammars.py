@@ -212,6 +212,6 @@ def test_what_cannot_be_called_is_refused():
     with pytest.raises(InvalidRequest, match="tools must not be empty"):
         DIALECTS["hermes"].grammar(form, {}.get)
     with pytest.raises(InvalidRequest, match='"type": "object"'):
-        DIALECTS["hermes"].grammar(replace(form, tools=(Tool("f", {"type": "string"}, False),)), {}.get)
+        DIALECTS["hermes"].grammar(replace(form, tools=(Tool("f", {"type": "string"}, True),)), {}.get)
     with pytest.raises(InvalidRequest, match="without spaces"):
         DIALECTS["xml"].grammar(replace(form, tools=(Tool("a b", None, False),)), {}.get)

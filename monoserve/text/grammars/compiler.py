@@ -10,7 +10,7 @@ from collections import OrderedDict
 from collections.abc import Collection
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from typing import ClassVar, NamedTuple
 from weakref import WeakValueDictionary
 
@@ -19,14 +19,14 @@ from llguidance import LLTokenizer, TokenizerWrapper
 
 from monoserve.core.errors import Abandoned, Busy, InvalidRequest
 from monoserve.core.memory_budget import MemoryBudget
-from monoserve.text.grammars.grammar import Grammar, LifelongClaim
+from monoserve.text.grammars.grammar import Grammar, LifelongClaim, Vocabularies
 from monoserve.text.grammars.helper import Helper, OutOfMemory, OutOfTime, Stopper
-from monoserve.text.grammars.matchers import Tokens, reason_of
-from monoserve.text.grammars.sources import Source
+from monoserve.text.grammars.matchers import Tokens, byte_vocabulary, reason_of
+from monoserve.text.grammars.sets import SetVocabulary
+from monoserve.text.grammars.sources import Source, check_size, loosened
 from monoserve.text.grammars.trial import Limits, Unusable
 from monoserve.text.tokenizer import Tokenizer
 
-MAX_BYTES = 2**20
 _CACHED_GRAMMARS = 256
 _CACHED_BYTES = 2**28
 _CACHED_SHARE = 1 / 8  # of the budget, if that is less
@@ -67,15 +67,17 @@ Compiled = Grammar | Refusal
 @dataclass(frozen=True)
 class GrammarText:
     text: bytes
+    fallback: bytes  # with less for the tools that are not strict, or empty if there are none
     digest: bytes
     field: str  # of the request, for errors
 
     @classmethod
     def of(cls, sources: list[Source], field: str) -> "GrammarText":
         text = msgspec.json.encode({"grammars": [*sources, _NO_FORCING]})
-        if len(text) > MAX_BYTES:
-            raise InvalidRequest(f"{field} makes a grammar over the limit of {MAX_BYTES // 2**20} MiB", field)
-        return cls(text, hashlib.sha256(text).digest(), field)
+        check_size(len(text), field)
+        looser = list(map(loosened, sources))
+        fallback = b"" if looser == sources else msgspec.json.encode({"grammars": [*looser, _NO_FORCING]})
+        return cls(text, fallback, hashlib.sha256(text).digest(), field)
 
     def wait_for(self, compiling: Future[Compiled]) -> Grammar:
         """Blocks until the compile ends. An interrupt gives it up."""
@@ -98,6 +100,7 @@ class _Compile:
     claim: LifelongClaim
     waiters: set[Future[Compiled]] = field(default_factory=set)
     stopper: Stopper = field(default_factory=Stopper)
+    has_fallen_back: bool = False
 
 
 class GrammarCompiler:
@@ -115,6 +118,8 @@ class GrammarCompiler:
         special = sorted(token for token in tokenizer.special_tokens.union(eos_tokens) if token < vocab_size)
         spellings = {token: tokenizer.token_bytes(token).decode(errors="replace") for token in special}
         self.helper = Helper(vocab_size, spellings)
+        self._index_sets = cache(partial(_index_sets, tokenizer, vocab_size, spellings))
+        self._indexing_sets = threading.Lock()
         self._threads = [ThreadPoolExecutor(lane.num_trials, "grammars") for lane in _LANES]
         self._lock = threading.RLock()  # a claim that is made under it may evict
         # All of these go by a text's digest.
@@ -137,7 +142,7 @@ class GrammarCompiler:
                 return waiter
             if digest not in self._compiles:
                 claim = LifelongClaim(self._budget)
-                claim.grow(len(grammar.text), grammar.field)
+                claim.grow(len(grammar.text) + len(grammar.fallback), grammar.field)
                 self._enqueue(_Compile(grammar, claim), 0)
             self._compiles[digest].waiters.add(waiter)
         waiter.add_done_callback(partial(self._forget, digest))
@@ -182,6 +187,11 @@ class GrammarCompiler:
                 if outcome is None:
                     self._enqueue(work, level + 1)
                     return
+                is_refused = isinstance(outcome, Refusal) and not outcome.is_busy
+                if is_refused and work.grammar.fallback and not work.has_fallen_back:
+                    work.has_fallen_back = True
+                    self._enqueue(work, 0)
+                    return
                 del self._compiles[digest]
             work.claim.release()
             if isinstance(outcome, Grammar) or (isinstance(outcome, Refusal) and self._can_keep(outcome)):
@@ -197,8 +207,12 @@ class GrammarCompiler:
         lane, is_last = _LANES[level], level == len(_LANES) - 1
         limits = Limits(self._timeout_s, lane.cpu_s, min(lane.num_bytes, max(self._budget.limit, _LANES[0].num_bytes)))
         try:
-            text, cost = self.helper.try_out(work.grammar.text, limits, work.stopper)
-            grammar = Grammar(vocabulary, text, cost, self._budget, self._trim)
+            text = work.grammar.fallback if work.has_fallen_back else work.grammar.text
+            recipe, for_sets = self.helper.try_out(text, limits, work.stopper), None
+            if recipe.probed_text:
+                with self._indexing_sets:
+                    for_sets = self._index_sets()
+            grammar = Grammar(Vocabularies(vocabulary, for_sets), recipe, self._budget, self._trim)
         except Unusable as error:
             return Refusal(f"cannot be enforced: {error}")
         except OutOfTime:
@@ -234,11 +248,11 @@ class GrammarCompiler:
     def _trim(self) -> None:
         room = min(_CACHED_BYTES, self._budget.limit * _CACHED_SHARE)
         with self._lock:
-            cache = self._cache
-            for digest in [digest for digest, each in cache.items() if each.num_bytes > room or each.is_stale]:
-                del cache[digest]
-            while len(cache) > _CACHED_GRAMMARS or sum(each.num_bytes for each in cache.values()) > room:
-                cache.popitem(last=False)
+            kept = self._cache
+            for digest in [digest for digest, each in kept.items() if each.num_bytes > room or each.is_stale]:
+                del kept[digest]
+            while len(kept) > _CACHED_GRAMMARS or sum(each.num_bytes for each in kept.values()) > room:
+                kept.popitem(last=False)
 
     def _evict(self) -> bool:
         """Dropping a grammar that requests hold frees nothing yet, and further requests still share it."""
@@ -252,3 +266,8 @@ def _index(tokenizer: Tokenizer, vocab_size: int, special: list[int], eos_tokens
         return None
     tokens = Tokens(tokenizer.all_bytes(vocab_size), special, eos_tokens[0])
     return LLTokenizer(TokenizerWrapper(tokens), eos_token=eos_tokens)
+
+
+def _index_sets(tokenizer: Tokenizer, vocab_size: int, special: dict[int, str]) -> tuple[LLTokenizer, SetVocabulary]:
+    """This waits for the first grammar with a set, since most servers never see one."""
+    return byte_vocabulary(vocab_size, special), SetVocabulary(tokenizer.all_bytes(vocab_size), special)

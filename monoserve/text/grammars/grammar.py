@@ -6,12 +6,14 @@ once it has too many, or one mask has been too much work, all copies fail for go
 
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
-from llguidance import LLTokenizer
+from llguidance import LLMatcher, LLTokenizer
 
 from monoserve.core.memory_budget import Claim, MemoryBudget
 from monoserve.text.grammars.matchers import build, growth_of, trim_heap
-from monoserve.text.grammars.trial import Cost
+from monoserve.text.grammars.sets import SetTracker, SetVocabulary
+from monoserve.text.grammars.trial import Recipe
 
 # Room that is claimed at the start. Usual replies stay within it, so a full budget cannot fail them half-way.
 _LEXER_ROOM = 2**19
@@ -33,29 +35,45 @@ class LifelongClaim(Claim):
         self.release()
 
 
-class Lexer:
-    """One build of a grammar. Whoever holds a copy of `start` must hold this too, which keeps the memory claimed."""
+class Vocabularies(NamedTuple):
+    model: LLTokenizer
+    for_sets: tuple[LLTokenizer, SetVocabulary] | None  # of single bytes, and the model's as the trackers need it
 
-    def __init__(self, vocabulary: LLTokenizer, text: bytes, cost: Cost, claim: LifelongClaim) -> None:
-        self._fixed_bytes = max(cost.kept_bytes - cost.lexer_bytes, 0) + len(text)
+
+class Lexer:
+    """One build of a grammar. Whoever holds a copy of its matchers must hold this too, which keeps their claim."""
+
+    def __init__(self, vocabularies: Vocabularies, recipe: Recipe, claim: LifelongClaim) -> None:
+        text_bytes = len(recipe.text) + len(recipe.probed_text or "")
+        self._fixed_bytes = max(recipe.kept_bytes - recipe.lexer_bytes, 0) + text_bytes
+        self._for_sets = vocabularies.for_sets
         try:
-            claim.grow(cost.peak_bytes + len(text) + _LEXER_ROOM)
+            claim.grow(recipe.peak_bytes + text_bytes + _LEXER_ROOM)
             started = time.thread_time()
-            self.start = build(vocabulary, text)  # only a copy is ever advanced
+            self._starts = [build(vocabularies.model, recipe.text)]  # only copies are ever advanced
+            if self._for_sets and recipe.probed_text:
+                self._starts.append(build(self._for_sets[0], recipe.probed_text))
             self.build_s = time.thread_time() - started
-            if cost.peak_bytes - cost.kept_bytes > _WORTH_TRIMMING:
+            if recipe.peak_bytes - recipe.kept_bytes > _WORTH_TRIMMING:
                 trim_heap()
-            claim.shrink(cost.peak_bytes - cost.kept_bytes)
+            claim.shrink(recipe.peak_bytes - recipe.kept_bytes)
             # The first mask builds more states over the model's vocabulary than over the trial's.
-            claim.grow_to(self._fixed_bytes + growth_of(self.start).lexer_bytes + _LEXER_ROOM)
+            claim.grow_to(self._fixed_bytes + growth_of(*self._starts).lexer_bytes + _LEXER_ROOM)
         except BaseException:
             claim.release()  # the traceback would keep it
             raise
         claim.has_started = True  # from now on it grows for running requests
-        self.claim = claim  # attributes are freed in the order in which they were set, so this outlasts the matcher
+        self.claim = claim  # attributes are freed in the order in which they were set, so this outlasts the matchers
         self.first_bytes = claim.size
-        self.is_spoilt = False  # a copy of `start` has failed in a way that may fail the others
+        self.is_spoilt = False  # a copy of a matcher has failed in a way that may fail the others
         self.measured_at_s = 0.0  # by the mask writer's clock
+
+    @property
+    def start(self) -> LLMatcher:
+        return self._starts[0]
+
+    def new_tracker(self) -> SetTracker | None:
+        return SetTracker(self._for_sets[1], self._starts[1].deep_copy()) if self._for_sets else None
 
     def charge(self, lexer_bytes: int) -> None:
         self.claim.grow_to(self._fixed_bytes + lexer_bytes)
@@ -63,13 +81,13 @@ class Lexer:
 
 class Grammar:
     def __init__(
-        self, vocabulary: LLTokenizer, text: bytes, cost: Cost, budget: MemoryBudget, on_change: Callable[[], None]
+        self, vocabularies: Vocabularies, recipe: Recipe, budget: MemoryBudget, on_change: Callable[[], None]
     ) -> None:
         """Raises as `Claim.grow` does. `on_change` is called when the grammar has grown or is spoilt."""
-        self._recipe = vocabulary, text, cost
+        self._recipe = vocabularies, recipe
         self._budget = budget
         self.on_change = on_change
-        self.bytes_per_choice = cost.copy_bytes + PARSER_ROOM  # for the owner of a request to claim
+        self.bytes_per_choice = recipe.copy_bytes + PARSER_ROOM  # for the owner of a request to claim
         self.lexer = Lexer(*self._recipe, LifelongClaim(budget))
 
     @property

@@ -12,7 +12,7 @@ from typing import Any
 
 from monoserve.core.errors import Abandoned
 from monoserve.text.grammars import trial
-from monoserve.text.grammars.trial import HEADER_BYTES, Cost, Limits, Unusable
+from monoserve.text.grammars.trial import HEADER_BYTES, Limits, Recipe, Unusable
 
 # With the server's own import path, the helper runs the same copy of monoserve.
 _PROGRAM = f"import sys; sys.path[:] = sys.argv[1:]; from {trial.__name__} import main; main()"
@@ -53,7 +53,7 @@ class Helper:
     """Any thread may use it."""
 
     def __init__(self, vocab_size: int, special: dict[int, str]) -> None:
-        self._description = json.dumps([vocab_size, special]).encode()
+        self._description = json.dumps([vocab_size, list(special.items())]).encode()
         self._lock = threading.RLock()
         self._process: _Process | None = None
 
@@ -69,12 +69,12 @@ class Helper:
                 self._process.end()
             self._process = None
 
-    def try_out(self, text: bytes, limits: Limits, stopper: Stopper) -> tuple[bytes, Cost]:
-        """The text to compile, and its cost. Raises Unusable, OutOfTime, OutOfMemory or Abandoned."""
+    def try_out(self, text: bytes, limits: Limits, stopper: Stopper) -> Recipe:
+        """Raises Unusable, OutOfTime, OutOfMemory or Abandoned."""
         for _ in range(_TRIES):
             outcome = self._exchange(text, limits, stopper)
             if isinstance(outcome, list):
-                return outcome[0].encode(), Cost(*outcome[1])
+                return Recipe(*outcome)
             if isinstance(outcome, str):
                 raise Unusable(outcome)
             if outcome in (-signal.SIGALRM, -signal.SIGPROF):

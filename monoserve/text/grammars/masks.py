@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from monoserve.core.errors import Busy, GrammarFailed, InvalidRequest
 from monoserve.core.request import Request
 from monoserve.text.grammars.grammar import PARSER_ROOM, Grammar, Lexer
-from monoserve.text.grammars.matchers import growth_of, is_dead_end, reason_of
+from monoserve.text.grammars.matchers import DEAD_END, growth_of, is_dead_end, reason_of
+from monoserve.text.grammars.sets import SetTracker
 
 _MAX_THREADS = 4  # most masks take microseconds, and waking more threads costs more than they save
 _RECOVERY_S = 0.5  # of one step, for renewing spoilt grammars and for bringing their guides back to where they were
@@ -26,6 +27,7 @@ class Guide:
     """One choice's place in its grammar. It follows the output, so a preemption leaves nothing to restore."""
 
     matcher: LLMatcher
+    sets: SetTracker | None
     lexer: Lexer  # the matcher is a copy of its start
 
     def __init__(self, request: Request, output: Sequence[int]) -> None:
@@ -41,7 +43,7 @@ class Guide:
 
     def begin(self) -> None:
         lexer = self.grammar.lexer
-        self.matcher, self.lexer, self.num_seen = lexer.start.deep_copy(), lexer, 0
+        self.matcher, self.sets, self.lexer, self.num_seen = lexer.start.deep_copy(), lexer.new_tracker(), lexer, 0
 
     def note_failure(self) -> None:
         self.lexer.is_spoilt = True
@@ -49,7 +51,8 @@ class Guide:
 
     def measure(self, now_s: float) -> None:
         """Claims the memory that the matcher has gained. Raises as `Claim.grow` does."""
-        growth, claimed = growth_of(self.matcher), self.lexer.claim.size
+        growth = growth_of(self.matcher, self.sets.matcher) if self.sets else growth_of(self.matcher)
+        claimed = self.lexer.claim.size
         self.measured_at_s = self.lexer.measured_at_s = now_s
         try:
             self.lexer.charge(growth.lexer_bytes)
@@ -58,7 +61,7 @@ class Guide:
             raise
         if self.lexer.claim.size > claimed:
             self.grammar.on_change()
-        self._claim.grow_to(growth.parser_bytes - PARSER_ROOM)
+        self._claim.grow_to(growth.parser_bytes + (self.sets.num_bytes if self.sets else 0) - PARSER_ROOM)
 
     def begin_again(self, spare_s: float) -> bool:
         """Follows the output anew, on a lexer that has not failed. It gives up if that takes too long."""
@@ -72,8 +75,18 @@ class Guide:
             if time.thread_time() > deadline:
                 return False
             matcher.consume_tokens(list(self.output[first : first + _REPLAY]))
-        self.matcher, self.lexer = matcher, grammar.lexer
+        self.matcher, self.sets, self.lexer = matcher, grammar.lexer.new_tracker(), grammar.lexer
         return True
+
+    def keep_sets(self, mask: NDArray[np.uint32]) -> str | None:
+        """Masks the tokens that lead to a duplicate in a set. Returns why, if the choice cannot go on."""
+        if not self.sets:
+            return None
+        if not self.sets.follow(self.output):
+            self.note_failure()
+            return "its sets have become too much work to follow"
+        self.sets.restrict(mask)
+        return None if mask.any() else DEAD_END
 
     def settle_stops(self, mask: NDArray[np.uint32], matcher: LLMatcher, num_drafts: int) -> None:
         """A stop token may come once the text could end and has its `min_tokens`, or when no other token may."""
@@ -132,6 +145,8 @@ class MaskWriter:
             # The mask of a failed matcher allows EOS, which would pass for a proper end.
             if guide.matcher.is_error() and (error := self._recover(guide, row)):
                 failed[place] = error
+            elif reason := guide.keep_sets(self._masks[row]):
+                failed[place] = _failure(reason)
             else:
                 guide.settle_stops(self._masks[row], guide.matcher, 0)
         self._look_ahead([each for place, each in enumerate(due) if each.drafts and place not in failed])
@@ -199,6 +214,8 @@ class MaskWriter:
                 if matcher.is_error():  # only if a step gets there without drafts is the request failed
                     self._masks[row + depth] = 0
                 else:
+                    if guide.sets:
+                        guide.sets.restrict(self._masks[row + depth])
                     guide.settle_stops(self._masks[row + depth], matcher, depth)
         for guide, depth in depths.items():
             if depth and guide.can_roll_back and not guide.matcher.rollback(depth):
@@ -207,6 +224,8 @@ class MaskWriter:
     def _goes_on(self, due: Due, index: int) -> bool:
         token = due.drafts[index]
         is_allowed = self._masks[due.row + index, token // 32] >> token % 32 & 1
+        if (sets := due.guide.sets) and not sets.stays_outside(token):
+            return False  # a tracker cannot be rolled back
         return bool(is_allowed) and token not in due.guide.request.stop_tokens
 
     def _compute(self, work: list[tuple[LLMatcher, int]]) -> None:

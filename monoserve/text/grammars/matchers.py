@@ -6,8 +6,9 @@ import re
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
+DEAD_END = "no text can follow"
 _NO_TOKEN = 2**31
 _STATE = "\n<state>\n"
 _COUNTERS = re.compile(r"^Parser: (\{$.*?^\})", re.MULTILINE | re.DOTALL)
@@ -37,14 +38,26 @@ class Growth(NamedTuple):
     parser_bytes: int
 
 
-def build(vocabulary: LLTokenizer, text: bytes) -> LLMatcher:
-    matcher = LLMatcher(vocabulary, text.decode(), log_level=0, limits=LLParserLimits(verbose_errors=True))
+def byte_vocabulary(vocab_size: int, special: dict[int, str]) -> LLTokenizer:
+    """The model's special tokens at their own ids, which a grammar may name, and then a token for each byte."""
+    tokens = [special.get(token, "").encode() for token in range(vocab_size)] + [bytes([byte]) for byte in range(256)]
+    end = len(tokens)
+    return LLTokenizer(TokenizerWrapper(Tokens([*tokens, b"<end of bytes>"], [*special, end], end)), slices=[])
+
+
+def build(vocabulary: LLTokenizer, text: str) -> LLMatcher:
+    matcher = LLMatcher(vocabulary, text, log_level=0, limits=LLParserLimits(verbose_errors=True))
     matcher.compute_bitmask()  # some faults only show here, and copies inherit the states that it builds
     return matcher
 
 
-def growth_of(matcher: LLMatcher) -> Growth:
-    """As of the matcher's latest mask. llguidance shows its counters only in a verbose error, so a copy is failed."""
+def growth_of(*matchers: LLMatcher) -> Growth:
+    """Their sum, as of their latest masks."""
+    return Growth(*map(sum, zip(*map(_growth_of_one, matchers), strict=True)))
+
+
+def _growth_of_one(matcher: LLMatcher) -> Growth:
+    """llguidance shows its counters only in a verbose error, so a copy of the matcher is made to fail."""
     probe = matcher.deep_copy()
     probe.consume_token(_NO_TOKEN)
     if not (found := _COUNTERS.search(probe.get_error().partition(_STATE)[2])):
@@ -59,10 +72,14 @@ def is_dead_end(matcher: LLMatcher) -> bool:
 
 
 def reason_of(matcher: LLMatcher) -> str:
-    reason = matcher.get_error().partition(_STATE)[0].strip()
+    return DEAD_END if is_dead_end(matcher) else in_plain_words(matcher.get_error())
+
+
+def in_plain_words(error: str) -> str:
+    reason = error.partition(_STATE)[0].strip()
     if "coerce_one_of" in reason:  # its own advice is an option that would weaken the schema
-        return "oneOf, unless its branches clearly exclude each other; use anyOf"
-    return "no text can follow" if is_dead_end(matcher) else reason[:1000]
+        return "its branches do not clearly exclude each other; use anyOf"
+    return reason[:1000]
 
 
 def trim_heap() -> None:

@@ -1,87 +1,95 @@
-"""Closes the gaps between a JSON schema and what llguidance makes of it: it is tightened or refused, never weakened."""
+"""Finding one's way in a JSON schema: its subschemas, its references, and the words for a place in it."""
 
 from collections.abc import Iterator
-from typing import Any
-from urllib.parse import unquote
-
-import msgspec
-
-from monoserve.core.errors import InvalidRequest
+from typing import Any, NamedTuple
+from urllib.parse import unquote, urljoin
 
 Schema = dict[str, Any]
+Path = tuple[str, ...]  # names of properties, from the outside in
 
 MAX_DEPTH = 64
-_EXACT = 2**53  # llguidance holds numbers as doubles
-_INWARD = {"minimum": 1, "exclusiveMinimum": 1, "maximum": -1, "exclusiveMaximum": -1}
-_SCHEMAS_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
-_SCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties", "anyOf", "allOf", "oneOf")
+SET = {"$comment": "set"}  # stands for uniqueItems in a rewritten schema: llguidance ignores it, and sets.py does not
+ORIGIN = "origin"  # the key of a source that holds its Origin; llguidance ignores it
+_MAX_URI = 2048
+_SHOWN_NAMES = 8
 
 
-def exact_copy(given: Schema | str, field: str, closed: bool) -> Schema:
-    """With `closed`, an object that lists its properties has no others, unless it says so."""
-    try:
-        schema = msgspec.json.decode(given if isinstance(given, str) else msgspec.json.encode(given), type=Schema)
-    except (ValueError, TypeError, RecursionError) as error:
-        raise InvalidRequest(f"the schema in {field} is not a JSON object: {error}", field) from None
-    for part in _subschemas(schema, field):
-        if closed and "properties" in part:
-            part.setdefault("additionalProperties", False)
-        least, required = part.get("minProperties"), part.get("required")
-        if isinstance(least, int) and least > max(1, len(required) if isinstance(required, list) else 0):
-            # A key that is written twice would count as two.
-            raise InvalidRequest(f"minProperties in {field} cannot be enforced; list the keys in `required`", field)
-        for keyword in part.keys() & {"const", "enum"}:
-            if _has_huge_integer(part[keyword]):
-                message = f"{keyword} in {field} cannot be enforced for integers beyond 2^53; make them strings"
-                raise InvalidRequest(message, field)
-        _tighten(part)
-    return schema
+class Origin(NamedTuple):
+    """Whose schema it is."""
+
+    tool: str | None = None
+    strict: bool = True  # if not, what cannot be enforced is left out
+    path: Path = ()  # where it lies in the tool's parameters
 
 
-def _tighten(part: Schema) -> None:
-    bounds = {keyword: part[keyword] for keyword in _INWARD if type(part.get(keyword)) in (int, float)}
-    for keyword, bound in bounds.items():
-        inward = _INWARD[keyword]
-        if abs(bound) > _EXACT:  # far enough that no rounding brings it back
-            part[keyword] = bound + inward * (int(abs(bound)) // 10**15)
-        elif keyword.startswith("exclusive") and bound % 1 == 0:
-            # llguidance lets 0 pass for a number above 0 and below 0.5, but not for one above 0.000001.
-            opposite = (other for name, other in bounds.items() if _INWARD[name] != inward and abs(other) < _EXACT)
-            if gaps := [gap for other in opposite if 0 < (gap := abs(other) - abs(bound)) < 1 and other * bound >= 0]:
-                part[keyword] = float(f"{bound + inward * min(gaps) * 1e-6:.15g}")
+def deeper(path: Path, name: str) -> Path:
+    return (*path[1 - _SHOWN_NAMES :], name)
 
 
-def _has_huge_integer(value: Any) -> bool:
-    values = [value]
-    for each in values:
-        values += each.values() if isinstance(each, dict) else each if isinstance(each, list) else ()
-    return any(isinstance(each, int) and abs(each) > _EXACT for each in values)
+def describe(keyword: str, path: Path, tool: str | None, reason: str) -> str:
+    """Says what cannot be enforced, and where."""
+    place = f"the property {'.'.join(name[:80] for name in path)!r}" if path else "the root"
+    return f"`{keyword}` at {place}{'' if tool is None else f' of the tool {tool!r}'}: {reason}"
 
 
-def _subschemas(schema: Schema, field: str) -> Iterator[Schema]:
-    """Each once, wherever a $ref finds it."""
-    found: list[tuple[Any, int]] = [(schema, 1)]
-    seen = set()
-    for part, depth in found:
-        if not isinstance(part, dict) or id(part) in seen:
+def children(schema: Schema) -> Iterator[tuple[str | None, Schema]]:
+    """The subschemas of a rewritten schema that are objects, each with the name of its property if it has one."""
+    for keyword, value in schema.items():
+        if keyword in ("properties", "patternProperties") and isinstance(value, dict):
+            pairs = [(name if keyword == "properties" else None, inner) for name, inner in value.items()]
+        elif keyword in ("items", "prefixItems", "additionalProperties", "anyOf", "allOf", "oneOf"):
+            pairs = [(None, inner) for inner in (value if isinstance(value, list) else [value])]
+        else:
             continue
-        if depth > MAX_DEPTH:
-            raise InvalidRequest(f"the schema in {field} is over the limit of {MAX_DEPTH} levels; flatten it", field)
-        seen.add(id(part))
-        yield part
-        for key, value in part.items():
-            if key in _SCHEMAS_BY_NAME and isinstance(value, dict):
-                found += ((inner, depth + 1) for inner in value.values())
-            elif key in _SCHEMAS:
-                found += ((inner, depth + 1) for inner in (value if isinstance(value, list) else [value]))
-            elif key == "$ref" and isinstance(value, str):
-                found.append((pointed_at(schema, value), 1))
+        yield from ((name, inner) for name, inner in pairs if isinstance(inner, dict))
+
+
+def all_parts(schema: Schema) -> list[Schema]:
+    """A rewritten schema and all its subschemas."""
+    parts = [schema, *(each for each in schema.get("$defs", {}).values() if isinstance(each, dict))]
+    for part in parts:
+        parts += (inner for _, inner in children(part))
+    return parts
 
 
 def pointed_at(target: Any, reference: str) -> Any:
+    """None if there is nothing at that place."""
     try:
         for step in unquote(reference.partition("#")[2]).split("/")[1:]:
             target = target[int(step) if isinstance(target, list) else step.replace("~1", "/").replace("~0", "~")]
     except (LookupError, TypeError, ValueError):
-        return None  # llguidance will say so
+        return None
     return target
+
+
+def resolve_references(root: Schema) -> dict[int, Any]:
+    """For the id of each part that has a `$ref`, what that leads to, or None if it is not within the schema."""
+    named: dict[tuple[str, str], Any] = {("", ""): root}  # by URI and anchor
+    referring = []
+    found: list[tuple[Any, str]] = [(root, "")]
+    while found:
+        part, base = found.pop()
+        if isinstance(part, dict):
+            if isinstance(name := part.get("$id", part.get("id") if part is root else None), str):
+                base, anchor = _locate(base, name)
+                named.setdefault((base, anchor), part)
+            if isinstance(anchor := part.get("$anchor"), str):
+                named[base, anchor] = part
+            if isinstance(part.get("$ref"), str):
+                referring.append((part, base))
+        values = part.values() if isinstance(part, dict) else part
+        found += ((inner, base) for inner in values if isinstance(inner, dict | list))
+    targets = {}
+    for part, base in referring:
+        uri, anchor = _locate(base, part["$ref"])
+        is_pointer = anchor.startswith("/")
+        targets[id(part)] = pointed_at(named.get((uri, "")), f"#{anchor}") if is_pointer else named.get((uri, anchor))
+    return targets
+
+
+def _locate(base: str, reference: str) -> tuple[str, str]:
+    uri, _, anchor = reference.partition("#")
+    try:
+        return (urljoin(base, uri)[:_MAX_URI] if uri else base), anchor
+    except ValueError:
+        return uri[:_MAX_URI], anchor

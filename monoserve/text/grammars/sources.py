@@ -7,7 +7,8 @@ import llguidance
 
 from monoserve.core.errors import InvalidRequest
 from monoserve.core.sampling import StructuredOutputsParams
-from monoserve.text.grammars.schemas import exact_copy
+from monoserve.text.grammars.rewrite import MAX_BYTES, rewrite
+from monoserve.text.grammars.schemas import ORIGIN, Origin, Schema
 from monoserve.text.grammars.trial import MAY_BE_GBNF
 
 Source = dict[str, Any]  # {"json_schema": ...} or {"lark_grammar": ...}
@@ -35,9 +36,13 @@ def source_of(asked: StructuredOutputsParams, field: str, compact: bool) -> Sour
     schema = {"type": "object"} if asked.json is None else asked.json
     if asked.disable_any_whitespace is not None:
         compact = asked.disable_any_whitespace
-    return json_source(
-        schema, field, asked.whitespace_pattern or ("" if compact else None), bool(asked.disable_additional_properties)
-    )
+    rewritten = rewrite(schema, field, closed=bool(asked.disable_additional_properties))
+    return json_source(rewritten, asked.whitespace_pattern or ("" if compact else None))
+
+
+def check_size(num_bytes: int, field: str) -> None:
+    if num_bytes > MAX_BYTES:
+        raise InvalidRequest(f"{field} makes a grammar over the limit of {MAX_BYTES // 2**20} MiB", field)
 
 
 def literal(text: str) -> str:
@@ -45,9 +50,16 @@ def literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
-def json_source(schema: Any, field: str, whitespace: str | None = None, closed: bool = False) -> Source:
+def json_source(rewritten: Schema, whitespace: str | None = None) -> Source:
     """`whitespace` is a regex for what may stand between two of JSON's tokens; empty for nothing."""
-    schema = exact_copy(schema, field, closed)
-    # These replace any that the schema brings, since some of llguidance's options make a grammar weaker.
     options = {"whitespace_flexible": False} if whitespace == "" else {"whitespace_pattern": whitespace or _WHITESPACE}
-    return {"json_schema": schema | {"x-guidance": options}}
+    return {"json_schema": rewritten | {"x-guidance": options}}
+
+
+def loosened(source: Source) -> Source:
+    """The least that is asked of the source, if it is too much work as it stands."""
+    if Origin(*source.get(ORIGIN, ())).strict:
+        return source
+    return source | {
+        "json_schema": {key: value for key, value in source["json_schema"].items() if key in ("type", "x-guidance")}
+    }

@@ -19,9 +19,12 @@ import threading
 from contextlib import suppress
 from typing import Any, NamedTuple, NoReturn
 
-from llguidance import LLTokenizer, TokenizerWrapper, grammar_from
+from llguidance import LLTokenizer, grammar_from
 
-from monoserve.text.grammars.matchers import Tokens, build, growth_of, reason_of, trim_heap
+from monoserve.text.grammars.blame import mend_or_blame
+from monoserve.text.grammars.matchers import build, byte_vocabulary, growth_of, reason_of, trim_heap
+from monoserve.text.grammars.probes import with_probes
+from monoserve.text.grammars.schemas import ORIGIN, Origin
 
 MAY_BE_GBNF = "may_be_gbnf"  # marks a source. Converting it takes quadratic time, so that is part of the trial
 HEADER_BYTES = 8  # they give the length of the vocabulary's description, which the server sends first
@@ -36,9 +39,11 @@ class Limits(NamedTuple):
     num_bytes: int
 
 
-class Cost(NamedTuple):
-    """The memory that a grammar took in its trial."""
+class Recipe(NamedTuple):
+    """What the server is to compile, and the memory that this took in the trial."""
 
+    text: str
+    probed_text: str | None  # the second grammar, if there are sets
     peak_bytes: int  # while it compiled
     kept_bytes: int
     lexer_bytes: int  # the part of `kept_bytes` that `growth_of` reports too
@@ -52,8 +57,9 @@ class Unusable(Exception):
 def main() -> None:
     control = socket.socket(fileno=0)
     length = int.from_bytes(control.recv(HEADER_BYTES, socket.MSG_WAITALL))
-    vocabulary = _make_vocabulary(*json.loads(control.recv(length, socket.MSG_WAITALL)))
-    _measure(json.loads(_WARM_UP), vocabulary)
+    vocab_size, special = json.loads(control.recv(length, socket.MSG_WAITALL))
+    vocabulary = byte_vocabulary(vocab_size, dict(special))
+    _compile(json.loads(_WARM_UP), vocabulary)
     gc.disable()  # in a child, a collection would copy every page that it walks
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     for number in (signal.SIGALRM, signal.SIGPROF, signal.SIGCHLD):  # what the server ignores or blocks is inherited
@@ -79,13 +85,6 @@ def main() -> None:
             children[ended] = pid, connection
 
 
-def _make_vocabulary(vocab_size: int, special: dict[str, str]) -> LLTokenizer:
-    """Every byte, and the special tokens at their own ids, which a grammar may name."""
-    tokens = [special.get(str(token), "").encode() for token in range(vocab_size)] + [bytes([i]) for i in range(256)]
-    ids = list(map(int, special))
-    return LLTokenizer(TokenizerWrapper(Tokens(tokens, ids, ids[0])), slices=[])
-
-
 def _run_child(connection: socket.socket, vocabulary: LLTokenizer) -> NoReturn:
     try:
         threading.stack_size(_STACK)
@@ -101,14 +100,14 @@ def _answer(connection: socket.socket, vocabulary: LLTokenizer) -> None:
     try:
         lines = connection.makefile("rb")
         if not select.select([connection], [], [], 0)[0]:
-            _measure(json.loads(_WARM_UP), vocabulary)  # a new child's page faults take longer than a usual compile
+            _compile(json.loads(_WARM_UP), vocabulary)  # a new child's page faults take longer than a usual compile
         limits, text = Limits(*json.loads(lines.readline())), lines.readline()
         with suppress(ValueError):  # a lower limit holds already
             resource.setrlimit(resource.RLIMIT_DATA, (_memory().data + limits.num_bytes,) * 2)
         signal.setitimer(signal.ITIMER_REAL, limits.wall_s)
         signal.setitimer(signal.ITIMER_PROF, limits.cpu_s)
         try:
-            outcome: Any = _measure(json.loads(text), vocabulary)
+            outcome: Any = _compile(json.loads(text), vocabulary)
         except Unusable as error:
             outcome = str(error)
         signal.setitimer(signal.ITIMER_REAL, 0)  # a signal would cut the answer short
@@ -120,28 +119,43 @@ def _answer(connection: socket.socket, vocabulary: LLTokenizer) -> None:
         os._exit(1)
 
 
-def _measure(grammar: dict[str, Any], vocabulary: LLTokenizer) -> tuple[str, Cost]:
-    """The text for the server to compile, and what that will cost."""
-    for source in grammar["grammars"]:
+def _compile(grammar: dict[str, Any], vocabulary: LLTokenizer) -> Recipe:
+    sources = grammar["grammars"]
+    for source in sources:
         if source.pop(MAY_BE_GBNF, False):
             try:
                 source["lark_grammar"] = grammar_from("grammar", source["lark_grammar"])
             except ValueError as error:
                 raise Unusable(f"it is neither Lark nor GBNF: {error}"[:1000]) from None
-    text = json.dumps(grammar)
+    try:
+        return _measure(sources, vocabulary)
+    except Unusable:
+        schemas = [source for source in sources if "json_schema" in source]
+        for source in schemas:
+            if reason := mend_or_blame(source["json_schema"], Origin(*source.get(ORIGIN, ()))):
+                raise Unusable(reason) from None
+        if not schemas:
+            raise
+    return _measure(sources, vocabulary)
+
+
+def _measure(sources: list[dict[str, Any]], vocabulary: LLTokenizer) -> Recipe:
+    probed = with_probes(sources)
+    texts = [json.dumps({"grammars": each}) for each in (sources, probed) if each]
     trim_heap()
     before = _memory().private
-    matcher = build(vocabulary, text.encode())
-    if matcher.is_error():
-        raise Unusable(reason_of(matcher))
+    matchers = [build(vocabulary, text) for text in texts]
+    if reasons := [reason_of(matcher) for matcher in matchers if matcher.is_error()]:
+        raise Unusable(reasons[0])
     trim_heap()
     built = _memory()
     kept = max(built.private - before, 0)
     peak = max(1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - built.shared - before, kept)
-    copies = [matcher.deep_copy() for _ in range(_COPIES)]
-    cost = Cost(peak, kept, growth_of(matcher).lexer_bytes, max(_memory().private - built.private, 0) // len(copies))
-    del matcher, copies  # freeing them recurses too, and may overflow the stack
-    return text, cost
+    copies = [matcher.deep_copy() for matcher in matchers * _COPIES]
+    each_copy = max(_memory().private - built.private, 0) // _COPIES
+    lexer_bytes = growth_of(*matchers).lexer_bytes
+    del matchers, copies  # freeing them recurses too, and may overflow the stack
+    return Recipe(texts[0], texts[1] if probed else None, peak, kept, lexer_bytes, each_copy)
 
 
 class _Memory(NamedTuple):

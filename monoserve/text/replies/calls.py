@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 from monoserve.core.errors import InvalidRequest
+from monoserve.text.grammars.rewrite import rewrite
 from monoserve.text.grammars.sources import literal
 from monoserve.text.replies.feed import SPACE, Feed, Wait
 from monoserve.text.replies.form import Form, Tool
@@ -82,8 +83,10 @@ def enforced_schema(tool: Tool, form: Form) -> dict[str, Any]:
         return {"type": "object", "properties": {}, "additionalProperties": False}
     kind = tool.parameters.get("type", "object")
     if "object" not in (kind if isinstance(kind, list) else [kind]):
+        if not tool.strict:
+            return {"type": "object"}
         raise InvalidRequest(f'the parameters of the tool {tool.name!r} must have "type": "object"', "tools")
-    return {**tool.parameters, "type": "object"}
+    return rewrite({**tool.parameters, "type": "object"}, "tools", tool.name, tool.strict)
 
 
 def bare_name(tool: Tool) -> str:
@@ -99,5 +102,5 @@ def json_call_rule(rules: Rules, form: Form, key: str = "arguments", opening: st
     for tool in form.tools:
         words = [literal(word) for word in ('"name":', f"{quote(tool.name)},", f'"{key}":')]
         head = rules.lexeme(" ".join([opening, *(f'{word} " "?' for word in words)]))
-        calls.append(f"{head} {rules.json(enforced_schema(tool, form))}")
+        calls.append(f"{head} {rules.json(enforced_schema(tool, form), tool)}")
     return f"{rules.rule(' | '.join(calls))} {closing}"

@@ -43,7 +43,7 @@ class Mistral(CallSyntax):
             return f'" "? "[" {call} {more} "]"'
         call_id = f"({rules.marker(CALL_ID)} {_ID})?" if self._with_id else ""
         calls = (
-            f"{literal(bare_name(tool))} {call_id} {rules.marker(ARGS)} {rules.json(enforced_schema(tool, form))}"
+            f"{literal(bare_name(tool))} {call_id} {rules.marker(ARGS)} {rules.json(enforced_schema(tool, form), tool)}"
             for tool in form.tools
         )
         return rules.rule(" | ".join(calls))

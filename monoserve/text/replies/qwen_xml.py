@@ -17,7 +17,7 @@ import re
 import warnings
 from typing import Any
 
-from monoserve.text.grammars.sources import json_source, literal
+from monoserve.text.grammars.sources import literal
 from monoserve.text.replies.calls import BARE_NAME, CallSyntax, bare_name, enforced_schema
 from monoserve.text.replies.feed import Feed, Wait
 from monoserve.text.replies.form import Form, Tool
@@ -128,12 +128,11 @@ def _body_rule(rules: Rules, tool: Tool, form: Form) -> str:
     schema = enforced_schema(tool, form)
     if not tool.strict and not form.must_call:
         any_parameter = f'{literal(PARAMETER)} /[^<>\\n]{{1,64}}/ ">\\n" {_text_rule(rules)}'
-        return either(f"({any_parameter})*", f'{rules.json(schema)} "\\n"')
-    json_source(schema, "tools")  # refuses what cannot be enforced, whichever way it is written
+        return either(f"({any_parameter})*", f'{rules.json(schema, tool)} "\\n"')
     if not _is_native(schema):
-        return f'{rules.json(schema)} "\\n"'
+        return f'{rules.json(schema, tool)} "\\n"'
     return " ".join(
-        rules.rule(literal(f"{PARAMETER}{key}>\n") + " " + _value_rule(rules, value, schema))
+        rules.rule(literal(f"{PARAMETER}{key}>\n") + " " + _value_rule(rules, tool, key, value, schema))
         + ("" if key in schema.get("required", ()) else "?")
         for key, value in schema["properties"].items()
     )
@@ -160,7 +159,7 @@ def _is_native_value(schema: Any, root: dict[str, Any]) -> bool:
     return values or "string" not in types(schema, root)
 
 
-def _value_rule(rules: Rules, schema: dict[str, Any], root: dict[str, Any]) -> str:
+def _value_rule(rules: Rules, tool: Tool, key: str, schema: dict[str, Any], root: dict[str, Any]) -> str:
     end = f"\n{END_PARAMETER}\n"
     values = plain_values(schema, root)
     if isinstance(values, list):
@@ -169,7 +168,7 @@ def _value_rule(rules: Rules, schema: dict[str, Any], root: dict[str, Any]) -> s
         return _text_rule(rules)
     if '"$ref"' in json.dumps(schema):
         schema = schema | {key: root[key] for key in _DEFINITIONS if key in root}
-    return f"{rules.json(schema)} {literal(end)}"
+    return f"{rules.json(schema, tool, key)} {literal(end)}"
 
 
 def _text_rule(rules: Rules) -> str:

@@ -5,9 +5,12 @@ marker that competes with other text must be lazy, which makes it win the moment
 """
 
 from collections.abc import Callable
-from typing import Any
 
-from monoserve.text.grammars.sources import Source, json_source, literal
+import msgspec
+
+from monoserve.text.grammars.schemas import ORIGIN, Origin, Schema
+from monoserve.text.grammars.sources import Source, check_size, json_source, literal
+from monoserve.text.replies.form import Tool
 
 ANYTHING = "/(?s:.*)/"
 SPACES = r"/[ \t\r\n]*/"
@@ -23,6 +26,7 @@ class Rules:
         self._special = special
         self._names: dict[tuple[str, str, str], str] = {}
         self._sources: list[Source] = []
+        self._num_bytes = 0  # of the tools' schemas
 
     def finish(self, start: str) -> list[Source]:
         lines = [f"{name}{options}: {body}" for (_, options, body), name in self._names.items()]
@@ -39,8 +43,12 @@ class Rules:
         self._sources.append({**source, "name": name})
         return f"@{name}"
 
-    def json(self, schema: dict[str, Any]) -> str:
-        return self.embed(json_source(schema, "tools"))
+    def json(self, rewritten: Schema, tool: Tool, *path: str) -> str:
+        """For a tool's parameters, or for the one that `path` names."""
+        source = json_source(rewritten) | {ORIGIN: Origin(tool.name, tool.strict, path)}
+        self._num_bytes += len(msgspec.json.encode(source))
+        check_size(self._num_bytes, "tools")  # at once, since each parameter may bring all the tool's definitions
+        return self.embed(source)
 
     def marker(self, marker: str) -> str:
         token = self._special(marker)
