@@ -90,7 +90,7 @@ async def no_transfer_engine(http: web.Request) -> NoReturn:
 
 async def push(http: web.Request) -> web.Response:
     """The body goes to a file first, so that one that breaks off or does not fit changes nothing."""
-    model, asked = http.app[SERVICE].model, bodies.convert(dict(http.query), PushQuery, strict=False)
+    model, asked = http.app[SERVICE].model, bodies.convert(dict(http.query), PushQuery)
     check_version(asked.weight_version)
     store = model.engine.store
     limit = 8 * sum(weight.values.numel() for weight in store.weights.by_name.values()) + 2**24
