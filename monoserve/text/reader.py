@@ -1,8 +1,12 @@
 """One choice of a chat, read as reasoning, content and tool calls."""
 
+from array import array
+from bisect import bisect_left
+
 from monoserve.text.replies.dialect import Dialect
 from monoserve.text.replies.form import Form
-from monoserve.text.replies.parts import Call, Part, Reasoning, join_parts
+from monoserve.text.replies.json_text import is_json_object
+from monoserve.text.replies.parts import Arguments, Call, Part, join_parts
 from monoserve.text.transcript import Segment, Transcript
 
 
@@ -14,36 +18,38 @@ class Reader:
         self._transcript = transcript
         self._parser = dialect.parser(form)
         self._is_named = is_named
-        self._has_called = False
+        self._arguments: list[list[str]] = []  # the pieces of each call
         self._is_counting = form.thinking != "closed"
-        self._num_undecided = 0  # tokens that have yet to show whether they are reasoning
-        self._length = 0  # of the text so far
+        self._offsets = array("Q")  # where each token that may be reasoning begins
 
     def take(self) -> tuple[Segment, list[Part]]:
-        segment, parts, start = self._transcript.take(), list[Part](), 0
-        # Token by token, so that the count does not depend on where segments end.
-        for token in segment.tokens if self._is_counting else ():
-            end = max(token.offset + len(token.text) - self._length, start)
-            parts += self._count(segment.text[start:end])
-            start = end
-            if not self._is_counting:
-                break
-        parts += self._parser.add(segment.text[start:])
-        self._length += len(segment.text)
+        segment = self._transcript.take()
+        parts = self._parser.add(segment.text)
         if segment.finish_reason:
-            parts += self._parser.finish()
-        self._has_called = self._has_called or any(isinstance(part, Call) for part in parts)
-        has_called = segment.finish_reason == "stop" and self._has_called and not self._is_named
+            parts = join_parts(parts + self._parser.finish(is_cut=segment.finish_reason != "stop"))
+        if self._is_counting:
+            self._count_reasoning(segment)
+        for part in parts:
+            if isinstance(part, Call):
+                self._arguments.append([])
+            elif isinstance(part, Arguments):
+                self._arguments[-1].append(part.text)
+        has_called = segment.finish_reason == "stop" and not self._is_named and self._are_calls_whole()
         self.finish_reason = "tool_calls" if has_called else segment.finish_reason
-        return segment, join_parts(parts)
+        return segment, parts
 
-    def _count(self, text: str) -> list[Part]:
+    def _are_calls_whole(self) -> bool:
+        """Clients decode the arguments unchecked when they see `tool_calls`, so one broken call rules it out."""
+        return bool(self._arguments) and all(is_json_object("".join(pieces)) for pieces in self._arguments)
+
+    def _count_reasoning(self, segment: Segment) -> None:
         """Reasoning runs from the first token to the one that ends the think block."""
-        parts, has_begun = self._parser.add(text), self.num_reasoning_tokens > 0
-        self._num_undecided += 1
-        if has_begun or self._parser.is_reasoning or any(isinstance(part, Reasoning) for part in parts):
-            self.num_reasoning_tokens += self._num_undecided
-            self._num_undecided = 0
-        if not self._parser.is_reasoning and (has_begun or parts):
+        self._offsets.extend(token.offset for token in segment.tokens)
+        if (end := self._parser.reasoning_end) is None:
+            self.num_reasoning_tokens = len(self._offsets) if self._parser.is_reasoning else 0
+            return
+        self.num_reasoning_tokens = bisect_left(self._offsets, end)
+        # A stop string can make a token arrive after its text, so the count is final only with a token of the answer.
+        if self.num_reasoning_tokens < len(self._offsets):
             self._is_counting = False
-        return parts
+            del self._offsets[:]

@@ -102,6 +102,27 @@ def test_tool_calls_is_the_finish_reason_only_with_a_call(server):
         assert (choice.message.content, choice.message.tool_calls, choice.finish_reason) == (TWO_CALLS, None, "stop")
         [choice] = both_ways(server, tools=[ROLL], stop=["Zür"]).choices
         assert choice.message.tool_calls[0].function.arguments == '{"city": "' and choice.stop_reason == "Zür"
+        assert choice.finish_reason == "stop"
+
+
+def test_a_broken_call_is_not_reported_as_finished(server):
+    with script(server, '<tool_call>{"name":"a","arguments":{"a":b}}<tool_call>{"name":"a"}'):
+        [choice] = both_ways(server, tools=[ROLL]).choices
+        response = server.post("/v1/responses", {"input": "Roll.", "tools": [{"type": "function", **ROLL["function"]}]})
+    assert (choice.finish_reason, len(choice.message.tool_calls)) == ("stop", 2)
+    assert [item["status"] for item in response["output"]] == ["incomplete", "completed"]
+
+
+def test_a_call_in_a_thought_that_is_never_closed_is_a_call(thinker):
+    text = '<think>A die.\n[TOOL_CALLS]roll[ARGS]{"sides": 6}'
+    with script(thinker, text):
+        reply = both_ways(thinker, tools=[ROLL])
+        [cut] = both_ways(thinker, tools=[ROLL], max_tokens=reply.usage.completion_tokens - 1).choices
+    [choice] = reply.choices
+    assert (choice.message.reasoning, calls_of(choice)) == ("A die.", [("roll", {"sides": 6})])
+    assert choice.finish_reason == "tool_calls"
+    assert reply.usage.completion_tokens_details.reasoning_tokens == len("A die.\n") + 1
+    assert (cut.message.reasoning, calls_of(cut), cut.finish_reason) == (text.removeprefix("<think>"), [], "length")
 
 
 @pytest.mark.parametrize("name", ["server", "thinker"])

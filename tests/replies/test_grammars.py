@@ -113,20 +113,22 @@ def check(syntax, form, text):
         assert json.loads(content) == {"name": "now"}
     elif form.content is REGEX:
         assert re.fullmatch(PATTERN, content)
-    else:
-        assert not any(opener in content for opener in OPENERS[syntax.partition("_")[0]])
+    elif not calls and not re.search("`|~~~", content):  # no call was begun and then taken for prose
+        assert not any(f"\n{opening}" in content for opening in OPENINGS[syntax.partition("_")[0]])
     return calls
 
 
-OPENERS = {
-    "hermes": ["<tool_call>"],
-    "xml": ["<tool_call>", "<function="],
-    "llama": ["<|python_tag|>"],
-    "mistral": ["[TOOL_CALLS]"],
+OPENINGS = {
+    "hermes": ["<tool_call>{"],
+    "xml": ["<tool_call><function=g", "<function=n"],
+    "llama": ["<|python_tag|>{"],
+    "mistral": ["[TOOL_CALLS][{", "[TOOL_CALLS]now[ARGS]"],
 }
 PHRASES = [
     *sorted(MARKERS),
     *['"', "}", "]", "\n", " ", "</think>", "\n</parameter>\n", "</parameter>", "</function>", "<function=", "null"],
+    "</parameter>\n<parameter=",
+    "</parameter>\n</function>\n</tool_call>",
     *['{"name": "get"', '{"name":"now"}', '{"parameters": 1, "name": "get"}', '; {"name": "now", "parameters": '],
 ]
 
@@ -136,7 +138,7 @@ PHRASES = [
 def test_random_replies_parse_as_the_form_demands(vocabulary, syntax, form):
     form, rng = FORMS[form], random.Random(0)
     start = vocabulary.matcher(syntax, form)
-    phrases = PHRASES + OPENERS[syntax.partition("_")[0]] * 3
+    phrases = PHRASES + OPENINGS[syntax.partition("_")[0]] * 3
     calls = [check(syntax, form, vocabulary.walk(start.deep_copy(), phrases, rng)) for _ in range(WALKS)]
     assert any(calls)
 

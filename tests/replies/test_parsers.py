@@ -103,8 +103,8 @@ def test_arguments_stream_as_they_come(syntax):
     parser = DIALECTS[syntax].parser(FORM)
     assert parser.add(head) == [Call("f"), Arguments('{"s": "')]
     assert parser.add("a long") == [Arguments("a long")]
-    assert parser.add(tail) == [Arguments('"}')]
-    assert parser.finish() == []
+    # In XML, only the end of the reply shows that the closing tags were not part of the string.
+    assert (parser.add(tail), parser.finish())[syntax == "xml"] == [Arguments('"}')]
 
 
 def test_only_what_may_frame_or_begin_a_marker_is_held_back():

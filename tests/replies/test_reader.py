@@ -11,7 +11,7 @@ from monoserve.core.request import Request
 from monoserve.core.sampling import SamplingParams
 from monoserve.text.reader import Reader
 from monoserve.text.replies.form import Form, Tool
-from monoserve.text.replies.parts import join_parts
+from monoserve.text.replies.parts import Call, join_parts
 from monoserve.text.tokenizer import Tokenizer
 from monoserve.text.transcript import Transcript
 from tests.replies.texts import DIALECTS, write_calls
@@ -23,6 +23,28 @@ PIECES = ["<think>", "</think>", "</thi", "\n", " ", "a", "é", "🦜", "!", " 1
 @pytest.fixture(scope="module")
 def tokenizer(tiny):
     return Tokenizer(tiny)
+
+
+@pytest.mark.parametrize(
+    ("syntax", "text", "finish_reason"),
+    [
+        ("mistral_args", '[TOOL_CALLS]f[ARGS]{"a": 1}', "tool_calls"),
+        *(
+            ("mistral_args", f"[TOOL_CALLS]f[ARGS]{arguments}", "stop")
+            for arguments in ('{"a": 1', '{"a": NaN}', '{"a": 1,}', '"a"', '{"a": "\n"}', '{"a":' + "[" * 5000 + "}")
+        ),
+        ("hermes", '<tool_call>{"name": "f", "arguments": {a}}<tool_call>{"name": "f"}', "stop"),
+        ("llama", '{"name": "f", "parameters": {"a": "b', "stop"),
+        ("xml", "<tool_call>\n<function=f>\n<parameter=a>\nb\n</parameter>", "stop"),
+    ],
+    ids=lambda value: value[:40],
+)
+def test_the_finish_reason_is_tool_calls_only_if_all_arguments_are_json(tokenizer, syntax, text, finish_reason):
+    tokens = (*tokenizer.encode(text, False), *tokenizer.eos_tokens)
+    transcript = Transcript(tokenizer, Request([1], SamplingParams(), len(tokens)))
+    reader = Reader(transcript, DIALECTS[syntax], Form((Tool("f", None, False),)), False)
+    transcript.add(Delta(tokens, finish_reason="stop"))
+    assert Call("f") in reader.take()[1] and reader.finish_reason == finish_reason
 
 
 @pytest.mark.parametrize("syntax", DIALECTS)

@@ -41,10 +41,11 @@ def write_calls(syntax, calls):
     return "".join(f"[TOOL_CALLS]{name}{call_id}[ARGS]{dumps(arguments)}" for name, arguments in calls)
 
 
-def parse(syntax, form, text, cuts=()):
+def parse(syntax, form, text, cuts=(), is_cut=False):
     parser = DIALECTS[syntax].parser(form)
     edges = [0, *sorted(min(cut, len(text)) for cut in cuts), len(text)]
-    parts = [part for start, end in pairwise(edges) for part in parser.add(text[start:end])] + parser.finish()
+    parts = [part for start, end in pairwise(edges) for part in parser.add(text[start:end])]
+    parts += parser.finish(is_cut=True) if is_cut else parser.finish()
     assert all(part.name if isinstance(part, Call) else part.text for part in parts)
     return join_parts(parts)
 

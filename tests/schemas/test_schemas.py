@@ -218,7 +218,7 @@ def test_drafts_are_followed_only_outside_sets(compiler):
 def test_sets_hold_in_every_syntax_of_calls(compiler, syntax, must_call):
     schema = record(path=TEXT | {"format": "path"}, tags=set_of(TEXT))
     grammar, _ = calling(compiler, schema, True, syntax, must_call)
-    prose = "" if must_call else 'I see ["b", "b"] and [" '
+    prose = "" if must_call else 'I see ["b", "b"] and ["\n'
     for tags, is_valid in ((["a", "b"], True), (["a", "b", "a"], False)):
         assert (
             accepts(grammar, prose + write_calls(syntax, [("save", {"path": '["b", "b"]', "tags": tags})])) == is_valid

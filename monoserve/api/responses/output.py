@@ -6,6 +6,7 @@ from typing import ClassVar
 
 from monoserve.api.encoding import Json
 from monoserve.api.responses.ids import item_id
+from monoserve.text.replies.json_text import is_json_object
 from monoserve.text.replies.parts import Call, Content, Part, Reasoning
 
 
@@ -25,6 +26,10 @@ class _OpenItem(ABC):
     def part(self) -> Json | None:
         """Its one content part, if its type has such."""
         return None
+
+    def is_whole(self) -> bool:
+        """Whether its text allows the status `completed`."""
+        return True
 
     def add(self, text: str) -> Json:
         """Returns the fields of the delta event."""
@@ -83,6 +88,9 @@ class _FunctionCall(_OpenItem):
     def item(self, part: Json | None) -> Json:
         return {"type": "function_call", "call_id": self._call_id, **self.done()}
 
+    def is_whole(self) -> bool:
+        return is_json_object("".join(self.pieces))
+
     def done(self) -> Json:
         return {"name": self._name, "arguments": "".join(self.pieces)}
 
@@ -123,6 +131,7 @@ class Output:
         self.tell(f"{current.text_event}.done", self._place | current.done())
         if part := current.part():
             self.tell("response.content_part.done", self._place | {"part": part})
+        status = status if current.is_whole() else "incomplete"
         item = {"id": self._place["item_id"], **current.item(part), "status": status}
         self.tell("response.output_item.done", {"output_index": len(self.items), "item": item})
         self.items.append(item)

@@ -1,4 +1,4 @@
-"""What the ways of writing tool calls share: prose, with blocks of calls that each begin with a marker."""
+"""What the ways of writing tool calls share: blocks of calls that each begin with a marker, the opener."""
 
 import re
 import secrets
@@ -8,19 +8,26 @@ from typing import Any
 from monoserve.core.errors import InvalidRequest
 from monoserve.text.grammars.rewrite import rewrite
 from monoserve.text.grammars.sources import literal
-from monoserve.text.replies.feed import SPACE, Feed, Wait
+from monoserve.text.replies.feed import Feed, Wait
 from monoserve.text.replies.form import Form, Tool
 from monoserve.text.replies.json_text import quote
-from monoserve.text.replies.rules import GAP, Rules
+from monoserve.text.replies.prose_rules import Sign, prose_lexemes
+from monoserve.text.replies.rules import GAP, Rules, either
 
-BARE_NAME = re.compile(r"[^\s<>\[\]{}]*")
+BARE_NAME = re.compile(r"[^\s<>\[\]{}`~]*")
 
 
 class CallSyntax(ABC):
     name: str
     opener: str
-    other_openers: tuple[str, ...] = ()  # understood, but never asked for
+    bare_opener = ""  # begins a call whose opener the model left out: first in the answer, or after a call
+    is_bare_after_prose = False  # whether the bare opener also counts at the start of any other line
     markers: tuple[str, ...]
+    signs: tuple[Sign, ...]  # what prose cannot have under a grammar
+
+    @property
+    def openers(self) -> tuple[str, ...]:
+        return (self.opener, self.bare_opener) if self.bare_opener else (self.opener,)
 
     def call_id(self) -> str:
         return f"call_{secrets.token_hex(12)}"
@@ -33,35 +40,6 @@ class CallSyntax(ABC):
     def block_rule(self, rules: Rules, form: Form) -> str:
         """What follows the opener."""
 
-    def read(self, feed: Feed, form: Form) -> Wait[None]:
-        """Reads the answer, unless it is constrained content. Whitespace that is still unsettled belongs to it."""
-        if form.constrained and not (yield from feed.sees(self.opener)):
-            return
-        yield from feed.space()
-        space = feed.settle()  # held, until it is known whether it only frames a call
-        spoke = after_call = False
-        while (yield from feed.peek()):
-            if after_call and not spoke:
-                space = ""  # between two runs of prose it is kept, to part their words
-            if (yield from self.sees_block(feed, in_prose=spoke and not after_call)):
-                calls = feed.calls
-                yield from self.read_block(feed, form)
-                yield from feed.space()
-                rest = feed.settle()
-                words = rest.rstrip(SPACE)
-                feed.content(words if feed.calls > calls else space + words)
-                space, spoke, after_call = rest[len(words) :], spoke or bool(words), not words
-            else:
-                feed.content(space)
-                space = yield from feed.prose((self.opener, *self.other_openers), feed.content)
-                feed.settle()
-                spoke, after_call = True, False
-        if not after_call:
-            feed.content(space)
-
-    def sees_block(self, feed: Feed, in_prose: bool) -> Wait[str]:
-        return feed.sees(self.opener, *self.other_openers)
-
     def calls_rule(self, rules: Rules, form: Form) -> str:
         """One call or more, and no prose."""
         opener = rules.marker(self.opener)
@@ -70,10 +48,26 @@ class CallSyntax(ABC):
         return f"{first} {block} ({opener} {block})*" if form.parallel else f"{first} {block}"
 
     def prose_rule(self, rules: Rules, form: Form) -> str:
-        """Free text, in which every call that is begun is enforced."""
-        text = rules.text(self.opener, *self.other_openers)
-        block = f"{rules.text_then(text, self.opener)} {self.block_rule(rules, form)}"
-        return f"({block}){'*' if form.parallel else '?'} {text}?"
+        """Free text, in which every call that is begun outside code is enforced."""
+        text, call = self.prose_and_call(rules, form)
+        return f"{call}{'*' if form.parallel else '?'} {text}?"
+
+    def prose_and_call(self, rules: Rules, form: Form) -> tuple[str, str]:
+        """A lexeme for prose, and a rule for a block of calls with the prose before it."""
+        prose, marker = prose_lexemes(rules, *self.signs), rules.marker(self.opener)
+        calls = [f"{prose.before_call} {self.signed_rule(rules, form)}"]
+        if marker != literal(self.opener):  # a special token cannot be part of prose, so it needs no sign
+            calls.append(f"{prose.before_marker}? {marker} {self.block_rule(rules, form)}")
+        return prose.text, either(*calls)
+
+    def signed_rule(self, rules: Rules, form: Form) -> str:
+        """A block from the last character of its sign."""
+        return self.block_rule(rules, form)
+
+
+def is_enforced(form: Form) -> bool:
+    """Whether a grammar guides the reply. The parser must then read it exactly as the grammar did."""
+    return form.must_call or form.content is not None or any(tool.strict for tool in form.tools)
 
 
 def enforced_schema(tool: Tool, form: Form) -> dict[str, Any]:
@@ -92,7 +86,7 @@ def enforced_schema(tool: Tool, form: Form) -> dict[str, Any]:
 def bare_name(tool: Tool) -> str:
     """The tool's name, for a syntax that does not quote it."""
     if not tool.name or not BARE_NAME.fullmatch(tool.name):
-        raise InvalidRequest(f"this model cannot call {tool.name!r}: use a name without spaces or brackets", "tools")
+        raise InvalidRequest(f"this model cannot call {tool.name!r}: use a name without spaces or symbols", "tools")
     return tool.name
 
 

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 from monoserve.core.errors import InvalidRequest, StartupError
 from monoserve.text.grammars.sources import Source
-from monoserve.text.replies import hermes, llama, mistral, qwen_xml, reasoning
-from monoserve.text.replies.calls import CallSyntax
+from monoserve.text.replies import hermes, llama, mistral, qwen_xml, reasoning, xml_values
+from monoserve.text.replies.calls import CallSyntax, is_enforced
 from monoserve.text.replies.form import Form, Thinking
 from monoserve.text.replies.parser import ReplyParser
 from monoserve.text.replies.rules import Rules, either
@@ -37,7 +37,7 @@ class Dialect:
                 raise InvalidRequest("tool_choice asks for a call, so tools must not be empty", "tool_choice")
             answer = self._syntax.calls_rule(rules, form)
         elif form.content is None:
-            if not any(tool.strict for tool in form.tools):
+            if not is_enforced(form):
                 return None
             answer = self._syntax.prose_rule(rules, form)
         elif form.tools:
@@ -71,7 +71,7 @@ def choose_dialect(template: str, tool_call_parser: str, reasoning_parser: str) 
 
 
 def _shown_in(template: str) -> str:
-    if qwen_xml.FUNCTION in template and qwen_xml.PARAMETER in template:
+    if xml_values.FUNCTION in template and xml_values.PARAMETER in template:
         return "qwen3_coder"
     if mistral.CALLS in template:
         return "mistral"

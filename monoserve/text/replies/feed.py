@@ -2,6 +2,9 @@
 
 A reader is a generator, which yields when it needs more text. No method here answers before the answer is certain, so
 what a reader does cannot depend on how the text was cut.
+
+To look ahead, a reader takes text and then rewinds. It asks `can_look_ahead` before it goes far, which keeps the time
+for any reply linear in its length.
 """
 
 import re
@@ -10,6 +13,7 @@ from functools import cache
 from typing import TypeVar
 
 from monoserve.text.replies.parts import Arguments, Call, Content, Part, Reasoning
+from monoserve.text.replies.schemas import Budget
 
 T = TypeVar("T")
 Wait = Generator[None, None, T]
@@ -17,43 +21,77 @@ Sink = Callable[[str], object]
 
 SPACE = " \t\r\n"
 _SPACES = re.compile(f"[{SPACE}]*")
+_MAX_REREADS = 8  # how often the average character may be read again
 
 
 class Feed:
     def __init__(self, parallel: bool) -> None:
         self.parts: list[Part] = []
         self.calls = 0
+        self.position = 0  # in characters from the start of the reply
+        self.is_cut = False  # whether the reply ended by a limit or an abort; False until the end
         self.is_reasoning = False
+        self.reasoning_end: int | None = None  # the position after the think block, once the answer has begun
+        self.schema_budget = Budget()
         self._parallel = parallel
         self._text = ""
         self._at = 0
         self._ended = False
         self._taken: list[str] = []
+        self._num_settled = 0  # pieces of `_taken`; only a trial keeps them
+        self._trial: list[Part] | None = None
+        self._furthest = 0
+        self._num_reread = 0
 
     def push(self, text: str, last: bool) -> None:
         self._text, self._at, self._ended = self._text[self._at :] + text, 0, last
 
+    def emit(self, *parts: Part) -> None:
+        if self._trial is not None:
+            self._trial += parts
+            return
+        for part in parts:
+            self.calls += isinstance(part, Call)
+            if self._parallel or self.calls == 1 or not isinstance(part, Call | Arguments):
+                self.parts.append(part)
+
     def reasoning(self, text: str) -> None:
         if text:
-            self.parts.append(Reasoning(text))
+            self.emit(Reasoning(text))
 
     def content(self, text: str) -> None:
         if text:
-            self.parts.append(Content(text))
+            self.emit(Content(text))
 
     def call(self, name: str) -> None:
-        self.calls += 1
-        if self._parallel or self.calls == 1:
-            self.parts.append(Call(name))
+        self.emit(Call(name))
 
     def arguments(self, text: str) -> None:
-        if text and (self._parallel or self.calls == 1):
-            self.parts.append(Arguments(text))
+        if text:
+            self.emit(Arguments(text))
+
+    @property
+    def is_on_trial(self) -> bool:
+        return self._trial is not None
+
+    def trial(self, reader: Wait[None]) -> Wait[list[Part]]:
+        """Runs a reader, and returns its parts instead of emitting them. Earlier marks stay valid.
+
+        Afterwards, the text that the reader understood is unsettled, and the rest of what it took is unread.
+        """
+        parts = self._trial = []
+        self._num_settled = self.mark()
+        yield from reader
+        self.rewind(self._num_settled)
+        self._trial, self._num_settled = None, 0
+        return parts
 
     def settle(self) -> str:
         """The text taken since the last time. A reader settles what it has understood; the rest becomes content."""
-        taken = "".join(self._taken)
-        self._taken.clear()
+        taken = self.since(self._num_settled)
+        if self._trial is None:
+            self._taken.clear()
+        self._num_settled = self.mark()
         return taken
 
     def rest(self) -> str:
@@ -61,10 +99,34 @@ class Feed:
         self.take(len(self._text))
         return self.settle()
 
+    def mark(self) -> int:
+        """The present place, for `since` and `rewind`. It is valid until the text is settled."""
+        return len(self._taken)
+
+    def since(self, mark: int) -> str:
+        return "".join(self._taken[mark:])
+
+    def rewind(self, mark: int) -> None:
+        text = self.since(mark)
+        del self._taken[mark:]
+        self._furthest = max(self._furthest, self.position)
+        self._num_reread += len(text)
+        self.position -= len(text)
+        if len(text) <= self._at:
+            self._at -= len(text)
+        else:
+            self._text, self._at = text + self._text[self._at :], 0
+
+    @property
+    def can_look_ahead(self) -> bool:
+        return self._num_reread <= _MAX_REREADS * max(self._furthest, self.position)
+
     def take(self, count: int) -> str:
         piece = self._text[self._at : self._at + count]
-        self._at += len(piece)
-        self._taken.append(piece)
+        if piece:
+            self._at += len(piece)
+            self.position += len(piece)
+            self._taken.append(piece)
         return piece
 
     def peek(self, count: int = 1) -> Wait[str]:
@@ -107,6 +169,14 @@ class Feed:
     def space(self) -> Wait[str]:
         return self.collect(_SPACES)
 
+    def ends_here(self) -> Wait[bool]:
+        """Whether the model ends its reply here, but for whitespace. Nothing is taken."""
+        mark = self.mark()
+        yield from self.space()
+        is_last = not (yield from self.peek()) and not self.is_cut
+        self.rewind(mark)
+        return is_last
+
     def close(self, marker: str) -> Wait[bool]:
         """Takes whitespace and then the marker, if it is there. Text that nobody understood before it is content."""
         yield from self.space()
@@ -125,21 +195,6 @@ class Feed:
             if (marker := (yield from self.sees(*markers))) or self._at == len(self._text):
                 return marker
             sink(self.take(1))
-
-    def prose(self, markers: tuple[str, ...], sink: Sink) -> Wait[str]:
-        """Like `until`, but the whitespace just before the marker is returned instead of handed on."""
-        held: list[str] = []
-
-        def hold(piece: str) -> None:
-            if words := piece.rstrip(SPACE):
-                sink("".join(held) + words)
-                held.clear()
-            held.append(piece[len(words) :])
-
-        if (yield from self.until(markers, hold)):
-            return "".join(held)
-        sink("".join(held))
-        return ""
 
 
 @cache

@@ -4,6 +4,7 @@ from monoserve.text.replies.calls import CallSyntax, json_call_rule
 from monoserve.text.replies.feed import Feed, Wait
 from monoserve.text.replies.form import Form
 from monoserve.text.replies.json_text import read_call
+from monoserve.text.replies.prose_rules import spaced_signs
 from monoserve.text.replies.rules import GAP, Rules
 
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
@@ -13,6 +14,7 @@ class Hermes(CallSyntax):
     name = "hermes"
     opener = OPEN
     markers = (OPEN, CLOSE)
+    signs = spaced_signs(OPEN, "[{]")
 
     def read_block(self, feed: Feed, form: Form) -> Wait[None]:
         yield from feed.accept(OPEN)

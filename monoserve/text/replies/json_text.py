@@ -1,4 +1,4 @@
-"""JSON as it arrives. The scanner finds where a value ends; whether it is valid is for the client to judge."""
+"""JSON as it arrives. The scanner finds where a value ends, and hands it on even if it is not valid."""
 
 import json
 import re
@@ -16,6 +16,13 @@ _CALL_KEYS = ("name", "type", "id", *_ARGUMENT_KEYS)
 
 def quote(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
+
+
+def is_json_object(text: str) -> bool:
+    try:
+        return isinstance(json.loads(text, parse_int=float, parse_constant=int), dict)  # any digits, but no NaN
+    except (ValueError, RecursionError):
+        return False
 
 
 def read_call(feed: Feed, known: Container[str] | None = None) -> Wait[bool]:
@@ -42,10 +49,12 @@ def read_call(feed: Feed, known: Container[str] | None = None) -> Wait[bool]:
                 return False
         elif key not in _ARGUMENT_KEYS or begun:
             yield from read_value(feed, lambda _: None)
+        elif not (yield from feed.sees("{", "[", '"', "null")):
+            return False
         elif name is None:
             early.clear()
             yield from read_arguments(feed, early.append)
-        elif (yield from feed.peek()):
+        else:
             feed.call(name)
             yield from read_arguments(feed, feed.arguments)
             feed.settle()

@@ -9,6 +9,7 @@ from monoserve.text.replies.calls import CallSyntax, json_call_rule
 from monoserve.text.replies.feed import Feed, Wait
 from monoserve.text.replies.form import Form
 from monoserve.text.replies.json_text import quote, read_call
+from monoserve.text.replies.prose_rules import ANY_SPACE, Sign, spaced_signs
 from monoserve.text.replies.rules import ANYTHING, GAP, SPACES, Rules, either
 
 TAG = "<|python_tag|>"
@@ -18,10 +19,9 @@ _TYPE = literal('"type": "function", ')
 class Llama(CallSyntax):
     name = "llama3_json"
     opener = TAG
+    bare_opener = "{"
     markers = (TAG,)
-
-    def sees_block(self, feed: Feed, in_prose: bool) -> Wait[str]:
-        return feed.sees(TAG) if in_prose else feed.sees(TAG, "{")
+    signs = (*spaced_signs(TAG, "[{]"), Sign((ANY_SPACE, "[{]"), where=None, begins_call=False))
 
     def read_block(self, feed: Feed, form: Form) -> Wait[None]:
         yield from feed.accept(TAG)
@@ -42,5 +42,6 @@ class Llama(CallSyntax):
         names = either(*(literal(quote(tool.name)) for tool in form.tools))
         key = literal('"name"')
         call = f'{SPACES} "{{" {ANYTHING} {key} {SPACES} ":" {SPACES} {names} {ANYTHING}'
-        text = rules.lexeme(f"{rules.text(TAG)} & ~({call})")
-        return either(f"{text}?", f"{rules.text_then(text, TAG)}? {self.block_rule(rules, form)}")
+        other_object = rules.lexeme(f'{rules.text(TAG)} & ({SPACES} "{{" {ANYTHING}) & ~({call})')
+        text, tagged = self.prose_and_call(rules, form)
+        return either(f"{text}?", other_object, tagged, self.block_rule(rules, form))

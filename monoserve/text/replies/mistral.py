@@ -10,11 +10,15 @@ from monoserve.text.replies.calls import BARE_NAME, CallSyntax, bare_name, enfor
 from monoserve.text.replies.feed import Feed, Wait
 from monoserve.text.replies.form import Form
 from monoserve.text.replies.json_text import read_arguments, read_call
+from monoserve.text.replies.prose_rules import Sign, between_sentences, spaced_signs, spelt
 from monoserve.text.replies.rules import Rules
 
 CALLS, CALL_ID, ARGS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
 _ID_LENGTH = 9  # the templates refuse any other
 _ID = f"/[a-zA-Z0-9]{{{_ID_LENGTH}}}/"
+_LIST_BEGINS = spaced_signs(CALLS, r"\[")
+_NAME_BEGINS = (Sign((*spelt(CALLS), r"\w"), between_sentences),)
+_EITHER_FORM = spaced_signs(CALLS, r"[^ \t\r\n<>\[\]{}`~]*", r"[\[{]", begins_call=False)
 
 
 class Mistral(CallSyntax):
@@ -25,6 +29,7 @@ class Mistral(CallSyntax):
     def __init__(self, template: str) -> None:
         self._listed = ARGS not in template
         self._with_id = CALL_ID in template
+        self.signs = (_LIST_BEGINS if self._listed else _NAME_BEGINS) + _EITHER_FORM
 
     def call_id(self) -> str:
         return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(_ID_LENGTH))

@@ -4,6 +4,7 @@ from monoserve.text.replies.calls import CallSyntax
 from monoserve.text.replies.feed import Feed, Wait
 from monoserve.text.replies.form import Form
 from monoserve.text.replies.parts import Content, Part, join_parts
+from monoserve.text.replies.prose import read_answer
 from monoserve.text.replies.reasoning import read_thinking
 
 
@@ -21,11 +22,17 @@ class ReplyParser:
     def is_reasoning(self) -> bool:
         return self._feed.is_reasoning
 
+    @property
+    def reasoning_end(self) -> int | None:
+        """How many characters precede the answer: 0 without a think block, and None until the answer has begun."""
+        return self._feed.reasoning_end
+
     def add(self, text: str) -> list[Part]:
         return self._advance(text, last=False)
 
-    def finish(self) -> list[Part]:
-        """What was held back."""
+    def finish(self, is_cut: bool = False) -> list[Part]:
+        """What was held back. `is_cut` says that the model had not finished, so what it left open might have closed."""
+        self._feed.is_cut = is_cut
         return self._advance("", last=True)
 
     def _advance(self, text: str, last: bool) -> list[Part]:
@@ -44,6 +51,6 @@ class ReplyParser:
 
 def _read(feed: Feed, syntax: CallSyntax, form: Form) -> Wait[None]:
     if form.thinking != "closed":
-        yield from read_thinking(feed, form)
+        yield from read_thinking(feed, syntax, form)
     if form.tools:
-        yield from syntax.read(feed, form)
+        yield from read_answer(feed, syntax, form)

@@ -18,25 +18,34 @@ import warnings
 from typing import Any
 
 from monoserve.text.grammars.sources import literal
-from monoserve.text.replies.calls import BARE_NAME, CallSyntax, bare_name, enforced_schema
+from monoserve.text.replies.calls import CallSyntax, bare_name, enforced_schema, is_enforced
 from monoserve.text.replies.feed import Feed, Wait
 from monoserve.text.replies.form import Form, Tool
 from monoserve.text.replies.hermes import CLOSE, OPEN
 from monoserve.text.replies.json_text import quote, read_value
+from monoserve.text.replies.prose_rules import ANY_SPACE, Sign, at_line_start, spaced_signs, spelt
 from monoserve.text.replies.rules import GAP, Rules, either
-from monoserve.text.replies.schemas import ANNOTATIONS, parameter_types, plain_values, type_of, types
+from monoserve.text.replies.schemas import ANNOTATIONS, Allowed, Budget, Parameters, plain_values
+from monoserve.text.replies.xml_values import (
+    END_FUNCTION,
+    END_PARAMETER,
+    FUNCTION,
+    KEY,
+    PARAMETER,
+    ValueReader,
+    read_function_name,
+    read_key,
+    text_before_end,
+    text_before_parameter,
+)
 
-FUNCTION, END_FUNCTION = "<function=", "</function>"
-PARAMETER, END_PARAMETER = "<parameter=", "</parameter>"
-_TAGS = (PARAMETER, END_PARAMETER, END_FUNCTION)
-# Models do forget to close a parameter. Each of these has a newline, so none can lie inside a JSON string.
-_VALUE_ENDS = (*(f"\n{tag}" for tag in _TAGS), f"{END_PARAMETER}\n")
-_INLINE_VALUE_ENDS = (*(f"\n{tag}" for tag in _TAGS), END_PARAMETER)
-_KEY = re.compile(r"[^<>\n]*")
+_TAGS = (FUNCTION, PARAMETER, END_PARAMETER, END_FUNCTION)
+_INITIAL = r"[^ \t\r\n<>]"  # of a name
 _BEGINNINGS = {
     "null": ("null", "None"),
     "boolean": ("true", "false", "True", "False"),
     "number": tuple("-0123456789"),
+    "integer": tuple("-0123456789"),
     "object": ("{",),
     "array": ("[",),
 }
@@ -49,93 +58,174 @@ _MAX_PYTHON_LITERAL = 10_000  # characters; Python's own parser is slow, and thi
 class QwenXml(CallSyntax):
     name = "qwen3_coder"
     opener = OPEN
-    other_openers = (FUNCTION,)
+    bare_opener = FUNCTION
+    is_bare_after_prose = True
     markers = (OPEN, CLOSE)
+    signs = (
+        *spaced_signs(OPEN, *spelt(FUNCTION), _INITIAL),
+        Sign((*spelt(FUNCTION), _INITIAL), at_line_start),
+        Sign((ANY_SPACE, *spelt(PARAMETER)), where=None, begins_call=False),  # it would join the call before it
+    )
 
     def read_block(self, feed: Feed, form: Form) -> Wait[None]:
-        yield from feed.accept(OPEN)
+        is_marked = yield from feed.accept(OPEN)
         yield from feed.space()
-        if not (yield from feed.accept(FUNCTION)):
+        name = yield from read_function_name(feed)
+        tool = next((tool for tool in form.tools if tool.name == name), None)
+        if not tool and not (name and is_marked):
             return
-        name = yield from feed.collect(BARE_NAME)
-        if not name or not (yield from feed.accept(">")):
+        yield from feed.space()
+        if not (body := (yield from feed.sees("{", PARAMETER, END_FUNCTION, CLOSE))):
             return
         feed.call(name)
-        feed.settle()
-        yield from feed.space()
-        if (yield from feed.sees("{")):
+        if body == "{":
             yield from read_value(feed, feed.arguments)
             feed.settle()
         else:
-            yield from _read_parameters(feed, next((tool.parameters for tool in form.tools if tool.name == name), None))
+            feed.settle()
+            yield from _ArgumentsReader(feed, form, tool.parameters if tool else None).read()
         yield from feed.close(END_FUNCTION)
         yield from feed.close(CLOSE)
 
     def block_rule(self, rules: Rules, form: Form) -> str:
-        calls = (
-            literal(f"{FUNCTION}{bare_name(tool)}>\n") + " " + _body_rule(rules, tool, form) for tool in form.tools
-        )
-        return f"{GAP} {rules.rule(' | '.join(calls))} {literal(END_FUNCTION)} {GAP} {rules.marker(CLOSE)}"
+        return f"{GAP} {literal(FUNCTION)} {self.signed_rule(rules, form)}"
+
+    def signed_rule(self, rules: Rules, form: Form) -> str:
+        calls = (literal(f"{bare_name(tool)}>\n") + " " + _body_rule(rules, tool, form) for tool in form.tools)
+        return rules.rule(" | ".join(calls))
 
 
-def _read_parameters(feed: Feed, schema: Any) -> Wait[None]:
-    """The object stays open unless the call is closed, so that a call which was cut short never looks whole."""
-    before = "{"
-    while (yield from feed.accept(PARAMETER)):
-        key = yield from feed.collect(_KEY)
-        if not (yield from feed.accept(">")):
-            return
-        feed.arguments(f"{before}{quote(key)}: ")
-        before = ", "
-        yield from _read_parameter(feed, parameter_types(schema, key))
-        feed.settle()
-        yield from feed.space()
-    if (yield from feed.sees(END_FUNCTION, CLOSE)):
-        feed.arguments("{}" if before == "{" else "}")
+class _ArgumentsReader:
+    """Turns the parameters of one call into a JSON object.
 
+    The object stays open unless the call is closed, so that a call which was cut short never looks whole.
+    """
 
-def _read_parameter(feed: Feed, kinds: frozenset[str]) -> Wait[None]:
-    ends = _VALUE_ENDS if (yield from feed.accept("\n")) else _INLINE_VALUE_ENDS
-    others = [beginning for kind in kinds for beginning in _BEGINNINGS.get(kind, ())]
-    if "string" in kinds and not (yield from feed.sees(*others)):
-        feed.arguments('"')
-        if (yield from feed.until(ends, lambda piece: feed.arguments(quote(piece)[1:-1]))):
+    def __init__(self, feed: Feed, form: Form, schema: Any) -> None:
+        self._feed = feed
+        self._form = form
+        self._parameters = Parameters(schema, feed.schema_budget)
+        self._separator = "{"
+        self._undecided: list[tuple[str, str]] = []  # keys and texts whose type a later parameter may decide
+
+    def read(self) -> Wait[None]:
+        feed, is_guided = self._feed, is_enforced(self._form)
+        while (key := (yield from read_key(feed))) is not None:
+            if key or not is_guided:  # see `_parameters_rule` for the empty key
+                yield from self._read_parameter(key)
+            feed.settle()
+            yield from feed.space()
+            if is_guided:
+                yield from self._skip_early_end()
+        self._parameters.complete()
+        for key, text in self._undecided:
+            self._begin_member(key)
+            feed.arguments(_typed(text, self._parameters.allowed(key))[0])
+        if (yield from feed.sees(END_FUNCTION, CLOSE)):
+            feed.arguments("{}" if self._separator == "{" else "}")
+
+    def _read_parameter(self, key: str) -> Wait[None]:
+        feed, parameters = self._feed, self._parameters
+        parameters.begin(key)
+        allowed, pieces = parameters.allowed(key), list[str]()
+        kinds = allowed.kinds
+        reader = ValueReader(feed, self._form, parameters.standing, is_free_text="string" in allowed.types)
+        others = [line + start for kind in kinds for start in _BEGINNINGS.get(kind, ()) for line in ("", "\n")]
+
+        def stream(piece: str) -> None:
+            pieces.append(piece)
+            feed.arguments(quote(piece)[1:-1])
+
+        if "string" in kinds and not (yield from feed.sees(*others)):
+            self._begin_member(key)
             feed.arguments('"')
-    else:
-        pieces: list[str] = []
-        whole = yield from feed.until(ends, pieces.append)
-        feed.arguments(_as_json("".join(pieces), kinds) if whole else "".join(pieces))
-    yield from feed.accept("\n")
-    yield from feed.accept(END_PARAMETER)
+            feed.arguments('"' if (yield from reader.read(stream)) else "")
+            parameters.note(key, "".join(pieces))
+            return
+        is_whole = yield from reader.read(pieces.append)
+        text = "".join(pieces)
+        spelt, value = _typed(text, allowed) if is_whole else (text, text)
+        if is_whole and parameters.has_branches and text in allowed and kinds != {"string"}:
+            self._undecided.append((key, text))
+        else:
+            self._begin_member(key)
+            feed.arguments(spelt)
+            parameters.note(key, value)
+
+    def _begin_member(self, key: str) -> None:
+        self._feed.arguments(f"{self._separator}{quote(key)}: ")
+        self._separator = ", "
+
+    def _skip_early_end(self) -> Wait[None]:
+        """Takes the tags that end a call, if the grammar has added a required parameter after them."""
+        feed = self._feed
+        mark = feed.mark()
+        for tag in (END_FUNCTION, CLOSE):
+            yield from feed.accept(tag)
+            yield from feed.space()
+        if not (yield from feed.sees(PARAMETER)):
+            feed.rewind(mark)
 
 
-def _as_json(text: str, kinds: frozenset[str]) -> str:
-    """The value as JSON, or as a string if it is none. The template shows the model True and None in Python's way."""
-    spelt = text.strip()
+def _typed(text: str, allowed: Allowed) -> tuple[str, object]:
+    """The JSON for a value's text, and the value. Text that may be a string is one, unless it spells another type."""
+    may_be_string, spelt = "string" in allowed.kinds, text.strip()
+    if may_be_string and (spelt != text or ("string", text) in allowed.values):
+        return quote(text), text
     try:
         try:
-            value = json.loads(spelt, parse_int=float, parse_constant=int)  # any number of digits, but no NaN
-        except ValueError:
+            # Python refuses very long integers, and only the type of those matters here. NaN is refused.
+            value = json.loads(spelt, parse_int=lambda digits: int(digits[:100]), parse_constant=int)
+        except ValueError:  # the template shows the model True and None in Python's way
+            if len(spelt) > _MAX_PYTHON_LITERAL or (may_be_string and spelt not in ("True", "False", "None")):
+                return quote(text), text
             with warnings.catch_warnings(action="ignore"):  # they would put a model's text in the log
-                value = ast.literal_eval(spelt if len(spelt) <= _MAX_PYTHON_LITERAL else "")
+                value = ast.literal_eval(spelt)
             spelt = json.dumps(value, allow_nan=False)
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        return quote(text)
-    return spelt if "string" not in kinds or type_of(value) in kinds else quote(text)
+        return quote(text), text
+    return (quote(text), text) if may_be_string and (isinstance(value, str) or value not in allowed) else (spelt, value)
+
+
+def _end_rule(rules: Rules) -> str:
+    return rules.rule(f"{literal(END_FUNCTION)} {GAP} {rules.marker(CLOSE)}")
 
 
 def _body_rule(rules: Rules, tool: Tool, form: Form) -> str:
-    schema = enforced_schema(tool, form)
+    schema, end = enforced_schema(tool, form), _end_rule(rules)
     if not tool.strict and not form.must_call:
-        any_parameter = f'{literal(PARAMETER)} /[^<>\\n]{{1,64}}/ ">\\n" {_text_rule(rules)}'
-        return either(f"({any_parameter})*", f'{rules.json(schema, tool)} "\\n"')
+        key = '/[^<>\\n]{1,64}/ ">\\n"'
+        parameters = f"{literal(PARAMETER)} {key} ({text_before_parameter(rules)} {key})* {text_before_end(rules)}"
+        return either(end, parameters, f'{rules.json(schema, tool)} "\\n" {end}')
     if not _is_native(schema):
-        return f'{rules.json(schema, tool)} "\\n"'
-    return " ".join(
-        rules.rule(literal(f"{PARAMETER}{key}>\n") + " " + _value_rule(rules, tool, key, value, schema))
-        + ("" if key in schema.get("required", ()) else "?")
-        for key, value in schema["properties"].items()
-    )
+        return f'{rules.json(schema, tool)} "\\n" {end}'
+    return _parameters_rule(rules, tool, schema)
+
+
+def _parameters_rule(rules: Rules, tool: Tool, schema: dict[str, Any]) -> str:
+    """The parameters in the schema's order, and the end of the call. The rule is built from the last one backwards.
+
+    Any tag may be part of a string, so refusing the wrong one after a string would not steer the model: it would go on
+    writing the string. The grammar therefore accepts either end of a string, and then mends the mistake. If the call
+    ends too early, a required parameter follows it. If a parameter begins when none is left, its key is empty.
+    """
+    end = _end_rule(rules)
+    keys, may_end = "", True  # what may follow `<parameter=`, and whether all the rest is optional
+    for key, value in reversed(schema["properties"].items()):
+        if plain_values(value, schema) is True:
+            going_on = keys or f'">\\n" {end}'
+            mending = "" if may_end else literal(f"\n{PARAMETER}") + f" {keys}"
+            rest = either(f"{text_before_parameter(rules)} {going_on}", f"{text_before_end(rules)} {mending}")
+        else:
+            rest = f"{_value_rule(rules, tool, key, value, schema)} {_next_rule(keys, end, may_end)}"
+        is_required = key in schema.get("required", ())
+        own = literal(f"{key}>\n") + f" {rest}"
+        keys, may_end = rules.rule(own if is_required or not keys else f"{own} | {keys}"), may_end and not is_required
+    return _next_rule(keys, end, may_end)
+
+
+def _next_rule(keys: str, end: str, may_end: bool) -> str:
+    return either(*([f"{literal(PARAMETER)} {keys}"] if keys else []), *([end] if may_end else []))
 
 
 def _is_native(schema: dict[str, Any]) -> bool:
@@ -147,7 +237,7 @@ def _is_native(schema: dict[str, Any]) -> bool:
         and isinstance(properties, dict)
         and isinstance(required, list)
         and all(isinstance(key, str) and key in properties for key in required)
-        and all(_KEY.fullmatch(key) and _is_native_value(value, schema) for key, value in properties.items())
+        and all(key and KEY.fullmatch(key) and _is_native_value(value, schema) for key, value in properties.items())
         and not _OTHER_REFERENCE.search(json.dumps(schema))
     )
 
@@ -156,7 +246,7 @@ def _is_native_value(schema: Any, root: dict[str, Any]) -> bool:
     values = plain_values(schema, root)
     if isinstance(values, list):
         return not any(tag in (value or "") for value in values for tag in _TAGS)
-    return values or "string" not in types(schema, root)
+    return values or "string" not in Parameters(root, Budget()).of_value(schema).kinds
 
 
 def _value_rule(rules: Rules, tool: Tool, key: str, schema: dict[str, Any], root: dict[str, Any]) -> str:
@@ -164,12 +254,6 @@ def _value_rule(rules: Rules, tool: Tool, key: str, schema: dict[str, Any], root
     values = plain_values(schema, root)
     if isinstance(values, list):
         return rules.lexeme(either(*(literal(("null" if value is None else value) + end) for value in values)))
-    if values:
-        return _text_rule(rules)
     if '"$ref"' in json.dumps(schema):
         schema = schema | {key: root[key] for key in _DEFINITIONS if key in root}
     return f"{rules.json(schema, tool, key)} {literal(end)}"
-
-
-def _text_rule(rules: Rules) -> str:
-    return rules.lexeme(f"{rules.text(*_TAGS)}? " + literal(f"\n{END_PARAMETER}\n"))

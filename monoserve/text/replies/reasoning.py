@@ -3,8 +3,12 @@
 import re
 
 from monoserve.text.grammars.sources import literal
+from monoserve.text.replies.calls import CallSyntax, is_enforced
 from monoserve.text.replies.feed import Feed, Wait
 from monoserve.text.replies.form import Form, Thinking
+from monoserve.text.replies.parts import Part
+from monoserve.text.replies.prose import Prose, try_calls
+from monoserve.text.replies.prose_rules import Sign, prose_lexemes, spelt
 from monoserve.text.replies.rules import GAP, SPACES, Rules
 
 OPEN, CLOSE = "<think>", "</think>"
@@ -21,7 +25,7 @@ def thinking_after(prompt: str, continued: str | None) -> Thinking:
     return "open" if prompt.endswith(OPEN) else "closed" if prompt.endswith(CLOSE) else "may"
 
 
-def read_thinking(feed: Feed, form: Form) -> Wait[None]:
+def read_thinking(feed: Feed, syntax: CallSyntax, form: Form) -> Wait[None]:
     """Where there is no block, the whitespace read in search of one is left unsettled."""
     if form.thinking == "open":
         feed.is_reasoning = True
@@ -31,12 +35,63 @@ def read_thinking(feed: Feed, form: Form) -> Wait[None]:
     if (yield from feed.accept(OPEN)):
         feed.is_reasoning = True
         yield from feed.space()
-    if feed.is_reasoning:
-        yield from feed.prose((CLOSE,), feed.reasoning)
-        if (yield from feed.accept(CLOSE)):
-            feed.is_reasoning = False
-            yield from feed.accept(_BREAK) if form.verbatim else feed.space()
+    if not feed.is_reasoning:
+        feed.reasoning_end = 0
+        return
+    feed.settle()
+    if (yield from _read_thought(feed, syntax, form)):
+        feed.is_reasoning, feed.reasoning_end = False, feed.position
+        yield from feed.accept(_BREAK) if form.verbatim else feed.space()
+    feed.settle()
+
+
+def _read_thought(feed: Feed, syntax: CallSyntax, form: Form) -> Wait[bool]:
+    """Reads the reasoning, and says whether it was closed.
+
+    Models sometimes call a tool and stop without closing the block. Whether a call is of that kind, or only one that
+    the model was thinking about, shows when the reply ends. A grammar makes the model close the block.
+    """
+    # Under a grammar, fences do not count: a model that left one open could never end its reasoning.
+    prose = Prose(feed.reasoning, has_fences=not is_enforced(form))
+    openers = syntax.openers if form.tools and not is_enforced(form) else ()
+    earlier: list[Part] = []  # calls that more reasoning followed; their text has gone out as reasoning
+    while marker := (yield from feed.until((CLOSE, *openers), prose.add)):
         feed.settle()
+        if marker == CLOSE:
+            if (yield from _is_quoted(feed, prose, form)):
+                prose.add(feed.take(len(CLOSE)))
+                continue
+            feed.take(len(CLOSE))
+            return True
+        start, stands_alone = feed.position, prose.markdown.begins_line and not prose.markdown.in_code
+        may_call = marker == syntax.opener or prose.markdown.begins_line
+        if not may_call or not (calls := (yield from try_calls(feed, syntax, form))):
+            prose.add(feed.take(len(marker)))
+        elif (yield from feed.ends_here()):
+            feed.is_reasoning, feed.reasoning_end = False, start
+            feed.emit(*earlier, *calls)
+            yield from feed.space()
+            return False
+        else:
+            prose.add_quoted(feed.settle())
+            earlier += calls if stands_alone else ()
+    prose.finish()
+    if not feed.is_cut:
+        feed.emit(*earlier)
+    return False
+
+
+def _is_quoted(feed: Feed, prose: Prose, form: Form) -> Wait[bool]:
+    """Whether the closing marker that comes next is a piece of code that the reasoning shows."""
+    if is_enforced(form) or not prose.markdown.in_code:
+        return prose.markdown.in_code
+    mark = feed.mark()
+    feed.take(len(CLOSE))
+    # The model may have forgotten to end the code. Then no other marker follows, and this one is the real one.
+    is_quoted = prose.markdown.in_inline_code and (yield from feed.sees("`"))
+    is_quoted = is_quoted or (yield from feed.until((CLOSE,), lambda _: None))
+    feed.rewind(mark)
+    return bool(is_quoted)
 
 
 def thinking_rule(rules: Rules, form: Form) -> str:
@@ -44,7 +99,8 @@ def thinking_rule(rules: Rules, form: Form) -> str:
         return ""
     free = not form.must_call and not form.constrained  # free text follows, and brings its own whitespace
     gap = literal(_BREAK) if form.verbatim else "" if free else GAP
-    rest = f"{rules.text_then(rules.text(CLOSE), CLOSE)} {gap}"
+    thought = prose_lexemes(rules, Sign(spelt(CLOSE), begins_call=False), has_fences=False).before_marker
+    rest = f"{rules.text_then(thought, CLOSE)} {gap}"
     if form.thinking == "open":
         return rest
     opening = rules.contested(OPEN, SPACES if free else "") if free or form.verbatim else rules.marker(OPEN)

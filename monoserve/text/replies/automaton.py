@@ -1,0 +1,128 @@
+"""Turns a finite automaton into llguidance's lexemes, by minimising it and then eliminating its states one by one.
+
+A regex with complements and intersections would be shorter to write. But llguidance must search such a regex to learn
+whether it can still match, and for one of this size the search exceeds its limits. These lexemes need no search.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import TypeVar
+
+from monoserve.text.replies.rules import Rules
+
+State = TypeVar("State", bound=Hashable)
+_Edges = defaultdict[int, dict[int, str]]  # from a state, to a state, on what text
+
+_NOT_ASCII = "\u4e00"  # stands for every character beyond ASCII
+_START = -1  # the nodes below it are the ends, one for each lexeme
+
+
+@dataclass(frozen=True)
+class Lexemes:
+    """Expressions in which `@N` stands for definition N."""
+
+    definitions: tuple[str, ...]
+    results: tuple[str, ...]
+
+    def add_to(self, rules: Rules) -> list[str]:
+        """Returns the name of each result."""
+        names: list[str] = []
+        for body in (*self.definitions, *self.results):
+            names.append(rules.lexeme(re.sub(r"@(\d+)", lambda found: names[int(found[1])], body)))
+        return names[len(self.definitions) :]
+
+
+def lexemes(
+    start: State,
+    step: Callable[[State, str], State | None],
+    kind_of: Callable[[str], Hashable],
+    accepts: Sequence[Callable[[State], bool]],
+) -> Lexemes:
+    """For each test in `accepts`, a lexeme for the texts, not empty, that lead to a state that passes it.
+
+    `step` returns None for a character that cannot follow. It must treat all characters of one kind alike.
+    """
+    kinds: defaultdict[Hashable, list[str]] = defaultdict(list)
+    for character in (*map(chr, range(128)), _NOT_ASCII):
+        kinds[kind_of(character)].append(character)
+    states, numbers, moves = [start], {start: 0}, list[list[int | None]]()
+    for state in states:
+        targets = [step(state, characters[0]) for characters in kinds.values()]
+        for target in targets:
+            if target is not None and numbers.setdefault(target, len(states)) == len(states):
+                states.append(target)
+        moves.append([None if target is None else numbers[target] for target in targets])
+    verdicts = [tuple(accept(state) for accept in accepts) for state in states]
+    merged = _merge_equivalent(moves, verdicts)
+
+    edges: _Edges = defaultdict(dict)
+    for node, number in [(_START, 0), *((number, number) for number in sorted(set(merged)))]:
+        leading: defaultdict[int, list[str]] = defaultdict(list)
+        for move, characters in zip(moves[number], kinds.values(), strict=True):
+            if move is not None:
+                leading[merged[move]] += characters
+        edges[node] = {target: _character_class(characters) for target, characters in leading.items()}
+        if node != _START:
+            edges[node] |= {_START - 1 - index: "" for index, passes in enumerate(verdicts[number]) if passes}
+    definitions = _eliminate(edges)
+    return Lexemes(definitions, tuple(edges[_START][_START - 1 - index] for index in range(len(accepts))))
+
+
+def _merge_equivalent(moves: list[list[int | None]], verdicts: Sequence[Hashable]) -> list[int]:
+    """For each state, the first that behaves the same (Moore's algorithm)."""
+    merged, signatures = list[int](), verdicts
+    while True:
+        first: dict[Hashable, int] = {}
+        refined = [first.setdefault(signature, number) for number, signature in enumerate(signatures)]
+        if refined == merged:
+            return merged
+        merged = refined
+        signatures = [
+            (own, *(None if move is None else merged[move] for move in row))
+            for own, row in zip(merged, moves, strict=True)
+        ]
+
+
+def _eliminate(edges: _Edges) -> tuple[str, ...]:
+    """Leaves only the edges from the start to the ends, and returns the definitions that they refer to."""
+    definitions: dict[str, str] = {}
+
+    def name(expression: str) -> str:
+        """Names keep the text short, and its brackets within the depth that llguidance reads."""
+        return definitions.setdefault(expression, f"@{len(definitions)}") if len(expression) > 30 else expression
+
+    def cost(node: int) -> tuple[int, int]:
+        """How many edges its removal adds. Among equals, the state furthest from the start goes first."""
+        before, after = len(sources[node] - {node}), len(edges[node].keys() - {node})
+        return before * after - before - after, -node
+
+    sources = {node: {source for source, row in edges.items() if node in row} for node in edges}
+    while len(edges) > 1:
+        node = min(edges.keys() - {_START}, key=cost)
+        before, after = sorted(sources.pop(node) - {node}), edges.pop(node)
+        loop = f"({after.pop(node)})*" if node in after else ""
+        for source in before:
+            row = edges[source]
+            head = name(f"{row.pop(node)} {loop}".strip())
+            for target, tail in after.items():
+                path, other = f"{head} {tail}".strip(), row.get(target)
+                row[target] = name(path if other is None else f"({other} | {path})" if other else f"({path})?")
+        for target in after.keys() & sources.keys():
+            sources[target] = sources[target] - {node} | set(before)
+    return tuple(definitions)
+
+
+def _character_class(characters: list[str]) -> str:
+    codes = {ord(character) for character in characters}
+    is_negated = _NOT_ASCII in characters
+    listed = [code for code in range(128) if (code in codes) != is_negated]
+    runs = [[code for _, code in run] for _, run in groupby(enumerate(listed), lambda each: each[1] - each[0])]
+    body = "".join("-".join(map(_escape, sorted({run[0], run[-1]}))) for run in runs)
+    return f"/[{'^' * is_negated}{body}]/" if body else "/(?s:.)/"
+
+
+def _escape(code: int) -> str:
+    return chr(code) if chr(code).isalnum() or chr(code) in "`<>_={" else rf"\x{code:02x}"

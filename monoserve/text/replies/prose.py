@@ -1,0 +1,141 @@
+"""Prose with calls in it. What surrounds an opener decides whether it begins a call.
+
+| The opener stands                     | It begins a call                                                     |
+|---------------------------------------|----------------------------------------------------------------------|
+| At the start of a line or a sentence  | As soon as the syntax has a name and the start of the arguments      |
+| Inside a sentence                     | If the call is whole, names a listed tool and ends the line          |
+| In code                               | If the same holds and the reply ends there, so the code never closes |
+
+Only the first kind can be streamed. A grammar cannot look ahead, so under one there is only that kind. It then includes
+an opener inside a sentence that has a line break after it.
+"""
+
+import re
+
+from monoserve.text.replies.calls import CallSyntax, is_enforced
+from monoserve.text.replies.feed import SPACE, Feed, Sink, Wait
+from monoserve.text.replies.form import Form
+from monoserve.text.replies.json_text import is_json_object
+from monoserve.text.replies.markdown import Markdown
+from monoserve.text.replies.parts import Arguments, Call, Part, join_parts
+
+_BLANKS = re.compile(r"[ \t\r]*")
+
+
+class Prose:
+    """Hands text on to a sink, but holds whitespace back until it is known whether that only frames a call."""
+
+    def __init__(self, sink: Sink, has_fences: bool = True) -> None:
+        self.markdown = Markdown(has_fences)
+        self._sink = sink
+        self._space: list[str] = []
+        self._has_spoken = self._is_after_call = False
+
+    @property
+    def is_fresh(self) -> bool:
+        """Whether only whitespace has come since the start, or since a call."""
+        return self._is_after_call or not self._has_spoken
+
+    def add(self, text: str) -> None:
+        self.markdown.add(text)
+        self._hand_on(text)
+
+    def add_quoted(self, text: str) -> None:
+        """Adds a call that is only shown. Backticks in its arguments neither begin code nor end it."""
+        self.markdown.add(text[:1])
+        self._hand_on(text)
+
+    def note_call(self) -> None:
+        """After a call, the text begins anew."""
+        self.markdown = Markdown()
+        self._space, self._is_after_call = [], True
+
+    def finish(self) -> None:
+        if not self._is_after_call:
+            self._sink("".join(self._space))
+
+    def _hand_on(self, text: str) -> None:
+        if words := text.rstrip(SPACE):
+            said = "".join(self._space) + words
+            # Between two runs of prose, the whitespace after a call is kept to part their words.
+            self._sink(said.lstrip(SPACE) if self._is_after_call and not self._has_spoken else said)
+            self._space, self._has_spoken, self._is_after_call = [], True, False
+        if len(words) < len(text):
+            self._space.append(text[len(words) :])
+
+
+def read_answer(feed: Feed, syntax: CallSyntax, form: Form) -> Wait[None]:
+    """Reads the answer, unless it is constrained content. Whitespace that is still unsettled belongs to it."""
+    if form.constrained and not (yield from feed.sees(syntax.opener)):
+        return
+    prose = Prose(feed.content)
+    prose.add(feed.settle())
+    while marker := (yield from feed.until(syntax.openers, prose.add)):
+        feed.settle()
+        may_call = (
+            marker == syntax.opener or prose.is_fresh or (syntax.is_bare_after_prose and prose.markdown.begins_line)
+        )
+        is_doubtful = prose.markdown.in_code or prose.markdown.in_sentence
+        if is_enforced(form):
+            is_doubtful = is_doubtful and (prose.markdown.in_code or not (yield from feed.sees(f"{marker}\n")))
+            may_call = may_call and not is_doubtful
+        if not may_call:
+            feed.take(len(marker))
+        elif is_doubtful:
+            yield from _read_doubtful(feed, syntax, form, prose, marker)
+        else:
+            calls, mark = feed.calls, feed.mark()
+            yield from syntax.read_block(feed, form)
+            if feed.calls > calls:
+                prose.note_call()
+            elif feed.can_look_ahead:  # a real opener may be among what was taken
+                feed.rewind(mark)
+                feed.take(len(marker))
+        prose.add(feed.settle())
+    prose.finish()
+    feed.settle()
+
+
+def try_calls(feed: Feed, syntax: CallSyntax, form: Form) -> Wait[list[Part]]:
+    """Takes the whole calls of listed tools that come next, and returns their parts without emitting them."""
+    calls: list[Part] = []
+    while feed.can_look_ahead:
+        mark, parts = feed.mark(), list[Part]()
+        yield from feed.space()
+        if (yield from feed.sees(*syntax.openers)):
+            parts = join_parts((yield from feed.trial(syntax.read_block(feed, form))))
+        if not _are_whole(parts, form):
+            feed.rewind(mark)
+            break
+        calls += parts
+    return calls
+
+
+def _are_whole(parts: list[Part], form: Form) -> bool:
+    names = [part.name for part in parts if isinstance(part, Call)]
+    arguments = [part.text for part in parts if isinstance(part, Arguments)]
+    return (
+        0 < len(parts) == 2 * len(names) == 2 * len(arguments)
+        and all(any(tool.name == name for tool in form.tools) for name in names)
+        and all(map(is_json_object, arguments))
+    )
+
+
+def _read_doubtful(feed: Feed, syntax: CallSyntax, form: Form, prose: Prose, marker: str) -> Wait[None]:
+    """Reads on from an opener in a sentence or in code."""
+    if not (calls := (yield from try_calls(feed, syntax, form))):
+        feed.take(len(marker))
+    elif (yield from feed.ends_here() if prose.markdown.in_code else _ends_line(feed)):
+        feed.settle()
+        feed.emit(*calls)
+        prose.note_call()
+    else:
+        prose.add_quoted(feed.settle())
+
+
+def _ends_line(feed: Feed) -> Wait[bool]:
+    mark = feed.mark()
+    yield from feed.collect(_BLANKS)
+    following = yield from feed.peek()
+    feed.rewind(mark)
+    return following == "\n" or (not following and not feed.is_cut)

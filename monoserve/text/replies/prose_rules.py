@@ -1,0 +1,119 @@
+"""Lexemes for free text in which a marker counts only outside Markdown's code.
+
+They are derived from the parser's own `Markdown`, so the grammar and the parser agree on where code is.
+"""
+
+import re
+from collections.abc import Callable, Hashable
+from copy import copy
+from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple
+
+from monoserve.text.replies.automaton import Lexemes, lexemes
+from monoserve.text.replies.markdown import Markdown, kind_of
+from monoserve.text.replies.rules import Rules
+
+ANY_SPACE = r"[ \t\r\n]*"
+
+
+def outside_code(markdown: Markdown) -> bool:
+    return not markdown.in_code
+
+
+def between_sentences(markdown: Markdown) -> bool:
+    return not markdown.in_code and not markdown.in_sentence
+
+
+def at_line_start(markdown: Markdown) -> bool:
+    return markdown.begins_line and not markdown.in_code
+
+
+def spelt(marker: str) -> tuple[str, ...]:
+    """The steps of a `Sign` that match the marker."""
+    return tuple(map(re.escape, marker))
+
+
+@dataclass(frozen=True)
+class Sign:
+    """Text that prose cannot have. Signs must cover all that the parser takes for a call, or one could go unenforced.
+
+    The lexer stays in the prose for as long as it can, and leaves it at a sign's last character. If the sign begins a
+    call, that character must be the first of the call's rule.
+    """
+
+    steps: tuple[str, ...]  # each a regex for one character, or for any number of them if it ends with `]*`
+    where: Callable[[Markdown], bool] | None = outside_code  # None for the start of the text only
+    begins_call: bool = True
+
+
+def spaced_signs(opener: str, *steps: str, begins_call: bool = True) -> tuple[Sign, Sign]:
+    """The opener, any whitespace, and the steps. Inside a sentence, the whitespace must begin with a line break."""
+    return (
+        Sign((*spelt(opener), ANY_SPACE, *steps), between_sentences, begins_call),
+        Sign((*spelt(f"{opener}\n"), ANY_SPACE, *steps), outside_code, begins_call),
+    )
+
+
+class ProseLexemes(NamedTuple):
+    text: str  # any prose that is not empty
+    before_marker: str  # the same, if it ends where the first sign would count
+    before_call: str  # prose that ends with all but the last character of a sign that begins a call
+
+
+class _State(NamedTuple):
+    markdown: Markdown
+    matches: frozenset[tuple[int, int]]  # the index of a sign, and how many of its steps the end of the text matches
+
+
+def prose_lexemes(rules: Rules, *signs: Sign, has_fences: bool = True) -> ProseLexemes:
+    text, before_marker, *before_call = _derive(signs, has_fences).add_to(rules)
+    return ProseLexemes(text, before_marker, "".join(before_call))
+
+
+@cache
+def _derive(signs: tuple[Sign, ...], has_fences: bool) -> Lexemes:
+    patterns = sorted({step for sign in signs for step in sign.steps})
+
+    def counts(sign: Sign, markdown: Markdown) -> bool:
+        return sign.where is not None and sign.where(copy(markdown))  # asking ends a run of backticks
+
+    @cache
+    def beginning(markdown: Markdown) -> frozenset[tuple[int, int]]:
+        return frozenset((index, 0) for index, sign in enumerate(signs) if counts(sign, markdown))
+
+    @cache
+    def advance(matches: frozenset[tuple[int, int]], character: str) -> frozenset[tuple[int, int]] | None:
+        advanced = frozenset(
+            (index, at if pattern.endswith("]*") else at + 1)
+            for index, done in matches
+            for at, pattern in _next_steps(signs[index], done)
+            if re.fullmatch(pattern, character)
+        )
+        return None if any(done == len(signs[index].steps) for index, done in advanced) else advanced
+
+    def step(state: _State, character: str) -> _State | None:
+        if (matches := advance(state.matches | beginning(state.markdown), character)) is None:
+            return None
+        markdown = Markdown(**vars(state.markdown))
+        markdown.add(character)
+        return _State(markdown, matches)
+
+    def kind(character: str) -> Hashable:
+        return kind_of(character), *(bool(re.fullmatch(pattern, character)) for pattern in patterns)
+
+    def awaits_call(state: _State) -> bool:
+        begun = ((signs[index], done) for index, done in state.matches if signs[index].begins_call)
+        return any(_next_steps(sign, done)[-1][0] == len(sign.steps) - 1 for sign, done in begun)
+
+    start = _State(
+        Markdown(has_fences), frozenset((index, 0) for index, sign in enumerate(signs) if sign.where is None)
+    )
+    accepts: list[Callable[[_State], bool]] = [lambda _: True, lambda state: counts(signs[0], state.markdown)]
+    return lexemes(start, step, kind, accepts + [awaits_call] * any(sign.begins_call for sign in signs))
+
+
+def _next_steps(sign: Sign, done: int) -> list[tuple[int, str]]:
+    """The steps that may match the next character, since a repeated one may be skipped."""
+    last = next(at for at in range(done, len(sign.steps)) if not sign.steps[at].endswith("]*"))
+    return list(enumerate(sign.steps))[done : last + 1]

@@ -1,0 +1,235 @@
+"""Where a parameter's value ends in the XML form. Nothing in a value is escaped, so it may hold the form's own tags.
+
+A value ends at `</parameter>`, a line break, and then one of these:
+
+- `<parameter=KEY>`, with a key that the tool takes and that the call does not have yet;
+- `</function>` and `</tool_call>`, followed by the end of the reply or by another call.
+
+Neither counts inside an example, which runs from a `<function=NAME>` with a parameter to its own `</function>`.
+
+Some other places may be the end: those tags inside an example that is never closed, the end of a call that prose
+follows, and an end with a tag missing. From the first such place on, the text is held back. It belongs to the value if
+a sure end follows, and otherwise the reader goes back to the likeliest of those places.
+
+Under a grammar, and for a call on trial, there is no going back: the first end with all its tags is the end.
+"""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import IntEnum
+
+from monoserve.text.grammars.sources import literal
+from monoserve.text.replies.calls import BARE_NAME, is_enforced
+from monoserve.text.replies.feed import Feed, Sink, Wait
+from monoserve.text.replies.form import Form
+from monoserve.text.replies.hermes import CLOSE, OPEN
+from monoserve.text.replies.rules import ANYTHING, SPACES, Rules, either
+from monoserve.text.replies.schemas import Standing
+
+FUNCTION, END_FUNCTION = "<function=", "</function>"
+PARAMETER, END_PARAMETER = "<parameter=", "</parameter>"
+KEY = re.compile(r"[^<>\n]*")
+_MARKERS = (FUNCTION, PARAMETER, END_PARAMETER, *(f"\n{tag}" for tag in (PARAMETER, END_PARAMETER, END_FUNCTION)))
+_LINE_BREAK = rf'/[ \t\r]*/ "\n" {SPACES}'
+
+
+class _Fit(IntEnum):
+    """How likely a place is to be the value's end."""
+
+    NONE = 0
+    TAG_MISSING = 1
+    IN_EXAMPLE = 2
+    BEFORE_PROSE = 3
+    LAST_WITH_TAG_MISSING = 4  # nothing but another call follows, so there is no reason to read on
+    SURE = 5
+
+
+@dataclass(frozen=True)
+class _End:
+    mark: int
+    fit: _Fit
+    key: str | None = None  # of the parameter that follows
+
+
+class ValueReader:
+    """Reads one value, from just after its opening tag."""
+
+    def __init__(self, feed: Feed, form: Form, standing: Callable[[str], Standing], is_free_text: bool) -> None:
+        """`standing` tells how a key would fit the call. `is_free_text` is whether any string may be the value."""
+        self._feed = feed
+        self._form = form
+        self._standing = standing
+        self._is_free_text = is_free_text
+        self._is_enforced = is_enforced(form)
+        self._is_exact = self._is_enforced or feed.is_on_trial
+        self._is_inline = False  # whether the value began on its tag's line; it then needs no line breaks to end
+        self._in_example = False
+        self._in_parameter = False  # whether the value itself has opened one
+        self._best: _End | None = None
+        self._held_from = 0  # the mark from which text is held back, once there is a `_best`
+        self._judged = -1  # the position of a tag that has been judged together with the tag before it
+
+    def read(self, sink: Sink) -> Wait[bool]:
+        """Hands on the value, takes its closing tag, and says whether the value ended before the reply did."""
+        feed = self._feed
+        self._is_inline = not (yield from feed.accept("\n"))
+        end = yield from self._find_end(lambda piece: None if self._best else sink(piece))
+        if end:
+            feed.rewind(end.mark)
+        if self._best:
+            sink(feed.since(self._held_from))
+        yield from feed.accept("\n")
+        yield from feed.accept(END_PARAMETER)
+        return end is not None
+
+    def _find_end(self, sink: Sink) -> Wait[_End | None]:
+        feed = self._feed
+        while marker := (yield from feed.until(_MARKERS, sink)):
+            mark = feed.mark()
+            if marker == FUNCTION:
+                if (yield from self._look_at_function()):
+                    return self._best
+            elif marker != PARAMETER and (end := self._choose((yield from self._look_at_tags(mark)))):
+                return end
+            feed.rewind(mark)
+            if marker.endswith((PARAMETER, END_PARAMETER)):
+                self._in_parameter = marker.endswith(PARAMETER)
+            sink(feed.take(len(marker)))
+        # In a reply that was cut, the sure end may just not have come yet.
+        return self._best if self._best and (self._best.fit == _Fit.BEFORE_PROSE or not feed.is_cut) else None
+
+    def _choose(self, end: _End) -> _End | None:
+        """Returns the value's end if that is now certain, and otherwise notes the likeliest."""
+        best = self._best
+        unclosed_before = best.key if best and best.fit == _Fit.TAG_MISSING and end.key is None else None
+        if end.fit == _Fit.SURE:
+            # A missing closing tag is likelier than a missing required parameter.
+            return best if unclosed_before and self._standing(unclosed_before) == Standing.REQUIRED else end
+        if end.fit == _Fit.NONE or self._is_exact:
+            return None
+        if end.fit == _Fit.LAST_WITH_TAG_MISSING:
+            return best if unclosed_before or (best and best.fit == _Fit.BEFORE_PROSE) else end
+        if not self._feed.can_look_ahead:
+            return best or end
+        if not best:
+            self._held_from = end.mark
+        if not best or end.fit > best.fit or end.fit == _Fit.BEFORE_PROSE:
+            self._best = end
+        return None
+
+    def _look_at_function(self) -> Wait[bool]:
+        """Notes the start of an example. Returns True if this is the next call instead, after one that has ended."""
+        feed, best = self._feed, self._best
+        name = yield from read_function_name(feed)
+        if best and best.key is None and best.fit != _Fit.IN_EXAMPLE and self._is_listed(name):
+            return not self._in_example
+        if name and "\n" in (yield from feed.space()):
+            self._judged = feed.position  # a `</function>` here closes this function
+            self._in_example = self._in_example or bool((yield from feed.sees(PARAMETER)))
+        return False
+
+    def _look_at_tags(self, mark: int) -> Wait[_End]:
+        feed = self._feed
+        yield from feed.accept("\n")
+        is_closed = bool((yield from feed.accept(END_PARAMETER)))
+        if not is_closed and feed.position == self._judged:
+            return _End(mark, _Fit.NONE)
+        is_spaced = "\n" in (yield from feed.space()) or self._is_inline or not is_closed
+        self._judged = feed.position
+        if (key := (yield from read_key(feed))) is not None:
+            return _End(mark, self._fit_before_key(key, is_closed, is_spaced), key)
+        if is_closed and not (yield from feed.peek()):
+            return _End(mark, _Fit.SURE if self._is_exact else _Fit.LAST_WITH_TAG_MISSING)
+        return _End(mark, (yield from self._fit_at_end_of_call(is_closed, is_spaced)))
+
+    def _fit_before_key(self, key: str, is_closed: bool, is_spaced: bool) -> _Fit:
+        is_well_formed = is_closed and is_spaced
+        if self._is_enforced:
+            return _Fit.SURE if is_well_formed and not self._in_example else _Fit.NONE
+        if not self._is_free_text and not self._is_inline and is_spaced:
+            return _Fit.SURE  # these tags have a line break, which no JSON string has
+        least = Standing.UNLISTED if is_well_formed and not self._in_parameter else Standing.LISTED
+        if self._is_free_text and self._standing(key) < least:
+            return _Fit.NONE
+        if self._in_example:
+            return _Fit.IN_EXAMPLE if is_well_formed else _Fit.NONE
+        return _Fit.SURE if is_well_formed else _Fit.TAG_MISSING
+
+    def _fit_at_end_of_call(self, is_closed: bool, is_spaced: bool) -> Wait[_Fit]:
+        feed = self._feed
+        ends_function = bool((yield from feed.accept(END_FUNCTION)))
+        gap = yield from feed.space()
+        ends_call = bool((yield from feed.accept(CLOSE)))
+        is_well_formed = is_closed and is_spaced and ends_function
+        is_whole = is_well_formed and (ends_call or not (yield from feed.peek()))
+        if self._in_example:
+            self._in_example = not is_well_formed
+            return _Fit.IN_EXAMPLE if is_whole else _Fit.NONE
+        if is_whole and (self._is_exact or not (self._is_free_text or self._is_inline)):
+            return _Fit.SURE
+        if self._is_exact or not (ends_function or ends_call):
+            return _Fit.NONE
+        gap = (yield from feed.space()) if ends_call else gap
+        is_last = not (yield from feed.peek())
+        if not is_last and (is_whole or (is_spaced and ("\n" in gap or self._is_inline))):
+            yield from feed.accept(OPEN)
+            yield from feed.space()
+            is_last = self._is_listed((yield from read_function_name(feed)))
+        elif feed.is_cut and not is_closed:
+            return _Fit.NONE
+        if is_whole:
+            return _Fit.SURE if is_last else _Fit.BEFORE_PROSE
+        has_two_tags = is_closed + ends_function + ends_call > 1
+        if is_last and (has_two_tags or not (yield from feed.peek())):
+            return _Fit.LAST_WITH_TAG_MISSING
+        return _Fit.TAG_MISSING if has_two_tags and is_spaced else _Fit.NONE
+
+    def _is_listed(self, name: str) -> bool:
+        return any(tool.name == name for tool in self._form.tools)
+
+
+def read_function_name(feed: Feed) -> Wait[str]:
+    """The name in the `<function=NAME>` that comes next, or ""."""
+    name = (yield from feed.collect(BARE_NAME)) if (yield from feed.accept(FUNCTION)) else ""
+    return name if name and (yield from feed.accept(">")) else ""
+
+
+def read_key(feed: Feed) -> Wait[str | None]:
+    """The key in the `<parameter=KEY>` that comes next. If none does, nothing is taken."""
+    mark = feed.mark()
+    if (yield from feed.accept(PARAMETER)):
+        key = yield from feed.collect(KEY)
+        if (yield from feed.accept(">")):
+            return key
+    feed.rewind(mark)
+    return None
+
+
+def text_before_parameter(rules: Rules) -> str:
+    """A lexeme for any value with its closing tag, and the `<parameter=` after it."""
+    return rules.lexeme(f"{_value(rules)} {_then(PARAMETER)}")
+
+
+def text_before_end(rules: Rules) -> str:
+    """A rule for any value, with the three tags that close the call."""
+    rest = f"{_value(rules)} {_then(END_FUNCTION)} {SPACES}"
+    spelt = rules.lexeme(f"{rest} {literal(CLOSE)}")
+    is_special = rules.marker(CLOSE) != literal(CLOSE)
+    return either(spelt, f"{rules.lexeme(rest)} {rules.marker(CLOSE)}") if is_special else spelt
+
+
+def _value(rules: Rules) -> str:
+    """Text in which `ValueReader` finds no end."""
+    head = rf'{literal(FUNCTION)} /[^\s\x1c-\x1f<>\[\]{{}}`~]+/ ">" {_LINE_BREAK} {literal(PARAMETER)}'
+    example = f"{head} {_without(_then(END_FUNCTION))} {_then(END_FUNCTION)}"
+    plain = rules.lexeme(_without(head, _then(PARAMETER), f"{_then(END_FUNCTION)} {SPACES} {literal(CLOSE)}"))
+    return rules.lexeme(f"({plain} {example})* {plain}")
+
+
+def _then(tag: str) -> str:
+    return f"{literal(END_PARAMETER)} {_LINE_BREAK} {literal(tag)}"
+
+
+def _without(*patterns: str) -> str:
+    return f"({ANYTHING} & ~({ANYTHING} {either(*patterns)} {ANYTHING}))"

@@ -1,0 +1,163 @@
+"""Where an opener begins a call, and where it is only text: in sentences, in code and in reasoning."""
+
+from dataclasses import replace
+
+import pytest
+
+from monoserve.text.replies.feed import Feed
+from monoserve.text.replies.parts import Call, Content, Reasoning
+from tests.replies.test_grammars import Vocabulary
+from tests.replies.test_round_trip import FORM, STRICT
+from tests.replies.texts import DIALECTS, parse, read, write_calls
+
+SAVE = ("save", {"text": "x"})
+THINKING = replace(FORM, thinking="open")
+every_syntax = pytest.mark.parametrize("syntax", DIALECTS)
+FENCES = [
+    "Like this:\n```\n@\n```\nThat is all.",
+    "```xml\n@\n@\n```",
+    "Like this: ```json\n@\n```\n",
+    "1. So:\n   ~~~ a title\n   @\n   ~~~",
+    "````md\n```\n@\n```\n````",
+    "```\n```python\n@\n```",
+]
+MENTIONS = [
+    "A call begins with `<function=NAME>`, `<tool_call>` or `[TOOL_CALLS]`, and then has its parameters.",
+    "The tags <tool_call>, </tool_call>, <|python_tag|> and [TOOL_CALLS] mark calls, as does <function=save> here.",
+    "<tool_call> is a tag.\n[TOOL_CALLS] is one too.",
+]
+
+
+def fill(syntax, text):
+    return text.replace("@", write_calls(syntax, [SAVE]))
+
+
+@every_syntax
+@pytest.mark.parametrize(
+    "text",
+    [
+        *FENCES,
+        *MENTIONS,
+        "Write `@` for that.",
+        "Write ``a ` and @``",
+        "You would write @ to save it.",
+        'The text "@"',
+        "<function=NAME>\n<parameter=KEY>\nVALUE\n</parameter>\n</function>",
+        "<function=save> is how it begins.",
+        '<tool_call>{"name": "save", "arguments": ...}</tool_call>',
+    ],
+)
+def test_prose_and_code_stay_prose(syntax, text):
+    text = fill(syntax, text)
+    assert read(syntax, FORM, text) == ("", text, [])
+    assert read(syntax, FORM, fill(syntax, f"{text}\n@")) == ("", text.rstrip(), [SAVE])
+
+
+@every_syntax
+@pytest.mark.parametrize("text", [*FENCES, *MENTIONS])
+def test_a_grammar_leaves_prose_and_code_alone(syntax, text):
+    text, vocabulary = fill(syntax, text).replace("text", "unknown"), Vocabulary([])
+    assert vocabulary.accepts(syntax, STRICT, text) and read(syntax, STRICT, text) == ("", text, [])
+    assert vocabulary.accepts(syntax, STRICT, fill(syntax, f"{text}\n@"))
+    assert read(syntax, STRICT, fill(syntax, f"{text}\n@")) == ("", text.rstrip(), [SAVE])
+
+
+@every_syntax
+@pytest.mark.parametrize("text", ["Write `@` for that.", "You would write @ to save it."])
+def test_a_grammar_does_not_force_a_call_that_a_sentence_shows(syntax, text):
+    text = text.replace("@", write_calls(syntax, [("NAME", {"KEY": "VALUE"})]).replace("\n", ""))
+    assert Vocabulary([]).accepts(syntax, STRICT, text) and read(syntax, STRICT, text) == ("", text, [])
+
+
+@every_syntax
+@pytest.mark.parametrize(
+    "before",
+    [
+        "Saving.",
+        "Saving. ",
+        "I will do this: ",
+        "A stray ` is no code.\n",
+        "It`s done ",
+        "Use ``` for code.\n",
+        "```\ncode\n```",
+        "```md\n```py\ncode\n```\nmore\n```\n",  # by Markdown's rules, the last line opens a fence
+    ],
+)
+def test_a_real_call_is_not_lost_to_what_precedes_it(syntax, before):
+    assert read(syntax, FORM, fill(syntax, f"{before}@")) == ("", before.rstrip(), [SAVE])
+
+
+@every_syntax
+def test_a_reply_that_is_cut_does_not_turn_an_example_into_a_call(syntax):
+    fenced, thought = fill(syntax, "```\n@"), fill(syntax, "Perhaps\n@\nor\n@")
+    assert parse(syntax, FORM, fenced, is_cut=True) == [Content(fenced)]
+    assert parse(syntax, THINKING, thought, is_cut=True) == [Reasoning(thought)]
+
+
+@every_syntax
+@pytest.mark.parametrize(
+    ("text", "reasoning", "content", "num_calls"),
+    [
+        ("I should save it.\n@", "I should save it.", "", 1),
+        ("Twice.@\n@\n", "Twice.", "", 2),
+        ("So:\n@\nDone.", "So:\n@\nDone.", "", 1),
+        ("Not @ but\n@", "Not @ but", "", 1),
+        ("```\n@\n```\nNo.", "```\n@\n```\nNo.", "", 0),
+        ("Perhaps\n@\n</think>No.", "Perhaps\n@", "No.", 0),
+        ("Perhaps\n@\nYes.</think>@", "Perhaps\n@\nYes.", "", 1),
+        ("It ends with `</think>`.</think>Yes.", "It ends with `</think>`.", "Yes.", 0),
+        ("So:\n```\n</think>\n```\n</think>Yes.", "So:\n```\n</think>\n```", "Yes.", 0),
+        ("So:\n```\nopen\n</think>Yes.", "So:\n```\nopen", "Yes.", 0),
+        ("It`s so.</think>Yes, `a`.", "It`s so.", "Yes, `a`.", 0),
+    ],
+)
+def test_calls_and_markers_in_reasoning(syntax, text, reasoning, content, num_calls):
+    assert read(syntax, THINKING, fill(syntax, text)) == (fill(syntax, reasoning), content, [SAVE] * num_calls)
+
+
+@every_syntax
+def test_a_call_that_the_reasoning_abandons_does_not_swallow_the_answer(syntax):
+    begun = write_calls(syntax, [("save", {"text": "@"})]).partition("@")[0] + "no"
+    assert read(syntax, THINKING, f"{begun}\n</think>\nNo.") == (begun, "No.", [])
+    assert read(syntax, THINKING, fill(syntax, f"{begun}\n</think>\n@")) == (begun, "", [SAVE])
+
+
+def test_a_grammar_lets_the_reasoning_quote_its_closing_marker():
+    form, thought = replace(STRICT, must_call=True, thinking="open"), "It is `<think>a</think>`.\n```\nleft open"
+    text = fill("hermes", f"{thought}\n</think>\n@")
+    assert Vocabulary([]).accepts("hermes", form, text) and read("hermes", form, text) == (thought, "", [SAVE])
+
+
+@every_syntax
+def test_text_after_an_example_streams_again(syntax):
+    for form, kind, text in ((FORM, Content, "```\n@\n```\nSo"), (THINKING, Reasoning, "Perhaps\n@\nSo")):
+        parser = DIALECTS[syntax].parser(form)
+        assert parser.add(fill(syntax, text)) == [kind(fill(syntax, text))]
+        assert parser.add(" on") == [kind(" on")]
+
+
+@every_syntax
+def test_a_call_after_prose_streams_at_once(syntax):
+    head = write_calls(syntax, [SAVE]).partition('x"' if syntax != "xml" else "x\n")[0]
+    for before in ("Saving.", "Saving:\n"):
+        assert DIALECTS[syntax].parser(FORM).add(before + head)[:2] == [Content(before.strip()), Call("save")]
+
+
+@pytest.mark.parametrize("thinking", ["closed", "open"])
+@pytest.mark.parametrize(
+    ("syntax", "unit"),
+    [
+        ("hermes", 'a <tool_call>{"name": "save", "arguments": ["\\'),
+        ("hermes", "`</think>"),
+        ("llama", '\n{"type": [{'),
+        ("mistral_args", "a [TOOL_CALLS]save[ARGS]{"),
+        ("xml", "a <tool_call>\n<function=save>\n<parameter=text>\n"),
+        ("xml", write_calls("xml", [("save", {"text": "<function=a>\n<parameter=b>"})]) + "\n"),
+        ("xml", write_calls("xml", [SAVE]) + "\nand\n"),
+    ],
+)
+def test_looking_ahead_stays_linear(monkeypatch, syntax, unit, thinking):
+    counts, take = [], Feed.take
+    monkeypatch.setattr(Feed, "take", lambda feed, count: counts.append(len(piece := take(feed, count))) or piece)
+    parse(syntax, replace(FORM, thinking=thinking), unit * 200)
+    assert sum(counts) <= 14 * len(unit) * 200
