@@ -74,9 +74,7 @@ def test_a_huge_prompt_is_templated_and_tokenised_off_the_event_loop(server, mon
 
     monkeypatch.setattr(template, "render", held_render)
     with ThreadPoolExecutor() as pool:
-        huge = pool.submit(
-            server.call, "/tokenize", {"messages": [{"role": "user", "content": "word " * 600_000}]}
-        )
+        huge = pool.submit(server.call, "/tokenize", {"messages": [{"role": "user", "content": "word " * 600_000}]})
         assert entered.wait(60)
         assert server.call("/health")[0] == 200
         assert server.call("/v1/completions", LONG | {"max_tokens": 5, "stream": True})[0] == 200

@@ -119,7 +119,9 @@ class _Process:
         with theirs:
             command, nowhere = [sys.executable, "-P", "-c", _PROGRAM, *map(str, sys.path)], subprocess.DEVNULL
             # A session of its own keeps a terminal's Ctrl-C from it, so it still serves while the server drains.
-            process = subprocess.Popen(command, stdin=theirs, stdout=nowhere, stderr=nowhere, start_new_session=True)
+            process = subprocess.Popen(
+                command, stdin=theirs.fileno(), stdout=nowhere, stderr=nowhere, start_new_session=True
+            )
         self.end = weakref.finalize(self, _end, process, self._control, self.spares)
         self._control.sendall(len(description).to_bytes(HEADER_BYTES) + description)
 

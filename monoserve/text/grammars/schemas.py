@@ -73,8 +73,8 @@ def resolve_references(root: Schema) -> dict[int, Any]:
             if isinstance(name := part.get("$id", part.get("id") if part is root else None), str):
                 base, anchor = _locate(base, name)
                 named.setdefault((base, anchor), part)
-            if isinstance(anchor := part.get("$anchor"), str):
-                named[base, anchor] = part
+            if isinstance(name := part.get("$anchor"), str):
+                named[base, name] = part
             if isinstance(part.get("$ref"), str):
                 referring.append((part, base))
         values = part.values() if isinstance(part, dict) else part

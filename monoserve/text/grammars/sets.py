@@ -41,6 +41,10 @@ class _SortedTokens:
         self._texts = [texts[token] for token in tokens]
         self._tokens = np.array(tokens, np.int64)
 
+    def any_starts_with(self, prefix: bytes) -> bool:
+        place = bisect_left(self._texts, prefix)
+        return place < len(self._texts) and self._texts[place].startswith(prefix)
+
     def starting_with(self, prefix: bytes) -> NDArray[np.int64]:
         return self._tokens[bisect_left(self._texts, prefix) : bisect_left(self._texts, prefix + b"\xff")]
 
@@ -154,7 +158,7 @@ class SetTracker:
                 for each in _ENDINGS if byte == _COMMA and first != b'"' else [byte]:
                     yield tokens.starting_with(prefix + bytes([each]))
             for byte, child in node.children.items():
-                if len(tokens.starting_with(longer := prefix + bytes([byte]))):
+                if tokens.any_starts_with(longer := prefix + bytes([byte])):
                     waiting.append((child, longer, first or longer))
 
     def _take(self, byte: int) -> None:
