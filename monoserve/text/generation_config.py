@@ -93,7 +93,8 @@ def _read_defaults(values: dict[str, Any], source: str) -> dict[str, Any]:
         if fields.pop("do_sample") is False:
             fields["temperature"] = 0
         defaults = {name: value for name, value in fields.items() if value is not None}
-        SamplingParams(**{"max_tokens": None} | defaults)
+        unlimited: dict[str, Any] = {"max_tokens": None}  # or min_new_tokens would be checked against the default of 16
+        SamplingParams(**unlimited | defaults)
     except ValueError as error:
         cure = "" if source == _OVERRIDE else f"; correct it there, or give another value in {_OVERRIDE}"
         raise StartupError(f"{source} is not usable: {error}{cure}") from None

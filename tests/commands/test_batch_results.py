@@ -1,7 +1,6 @@
 """Which results of `run-batch` hold, their order, and what happens to a line when the server is busy."""
 
 import hashlib
-import json
 import os
 import shutil
 from dataclasses import field, make_dataclass, replace
@@ -214,7 +213,10 @@ def test_lines_that_find_the_server_busy_go_again_until_they_fit(batch, monkeypa
 
 
 def test_a_server_that_stays_busy_leaves_the_line_for_the_next_run(batch, monkeypatch):
-    def tokenize(job):
+    tries = []
+
+    def tokenize(*_):
+        tries.append(1)
         raise Busy("the server is busy")
 
     batch.write(request("a"))
@@ -222,6 +224,7 @@ def test_a_server_that_stays_busy_leaves_the_line_for_the_next_run(batch, monkey
         patch.setattr(completions.CompletionJob, "tokenize", tokenize)
         patch.setattr(sending, "_PAUSES_S", (0.001,) * 2)
         assert (batch.run(), batch.failures()) == (1, [(1, "server_error", "a")])
+    assert batch.results()[0]["response"]["status_code"] == 503 and len(tries) > 2
     assert (batch.run(), batch.succeeded()) == (0, ["a"])
 
 
@@ -231,10 +234,25 @@ def test_600_lines_with_a_regex_each(batch):
     assert len(batch.succeeded()) == 600
 
 
-def test_stream_is_read_as_the_routes_read_it(batch):
-    batch.write(*(request(json.dumps(value), stream=value) for value in (1, "true", "1", 0, "false", "0", None)))
+def test_lines_that_outgrow_the_memory_budget_together_all_succeed(batch):
+    batch.write(*(request(str(i), n=2, max_tokens=40, logprobs=20, ignore_eos=True) for i in range(12)))
+    assert batch.run(request_memory_bytes="2M", max_num_seqs=16) == 0
+    budget = batch.services[0].model.budget
+    assert (len(batch.succeeded()), budget.limit) == (12, 2**21) and budget.num_refusals
+
+
+def test_values_are_read_as_the_routes_read_them(batch):
+    lines = [request(f"stream {value!r}", stream=value) for value in (1, "true", "1", 0, "false", "0", None)]
+    batch.write(*lines, *(request(repr(value), max_tokens=value, ignore_eos=1) for value in (4.0, "2")))
     batch.run()
-    assert [line for line, code, _ in batch.failures() if code == "invalid_body"] == [1, 2, 3]
+    assert [failure[:2] for failure in batch.failures()] == [(line, "invalid_body") for line in (1, 2, 3)]
+    assert [result["response"]["body"]["usage"]["completion_tokens"] for result in batch.results()[-2:]] == [4, 2]
+
+
+def test_a_user_message_without_content_is_not_answered_as_an_empty_question(batch):
+    batch.write(request("a", "/v1/chat/completions", messages=[{"role": "user", "text": "A river?"}], max_tokens=3))
+    batch.run()
+    assert batch.failures() == [(1, "invalid_request", "a")] and "content" in batch.results()[0]["error"]["message"]
 
 
 def test_runs_differ_without_a_seed_and_agree_with_one_however_they_are_resumed(batch):

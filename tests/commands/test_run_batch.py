@@ -272,10 +272,10 @@ def test_the_server_s_failures_are_not_final(batch, monkeypatch):
         batch.run(engine_loop="tests.loops:BrokenLoop")
     assert batch.results() == []
 
-    def tokenize(job, original=completions.CompletionJob.tokenize):
+    def tokenize(job, room, original=completions.CompletionJob.tokenize):
         if job.body.prompt == "cursed":
             raise GenerationFailed("bad luck")
-        return original(job)
+        return original(job, room)
 
     with monkeypatch.context() as patch:
         patch.setattr(completions.CompletionJob, "tokenize", tokenize)

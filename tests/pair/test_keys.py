@@ -13,7 +13,7 @@ import pytest
 from monoserve.connectors.nixl import messages as m
 from monoserve.core.errors import StartupError
 from tests.checkpoints import random_tokens
-from tests.pair.legs import PATH, Growth, ask, first_leg, port_of, tokens
+from tests.pair.legs import LASTING, PATH, Growth, ask, first_leg, port_of, tokens
 from tests.pair.test_trust import changed
 
 PROMPT = random_tokens(70)
@@ -139,3 +139,17 @@ def test_a_message_of_any_size_arrives_whole(size):
     messages = [m.Verdict(bytes(size - overhead), "") for overhead in range(32)]
     assert size in [len(msgspec.msgpack.encode(message)) for message in messages]
     assert asyncio.run(there_and_back(messages)) == messages
+
+
+def test_tenants_stay_apart_in_both_prefix_caches(pair, reference):
+    producer, consumer = pair(TENANTS | LASTING, **TENANTS | STRICT)
+
+    def cached(server, key, prompt=PROMPT):
+        return server.post(PATH, ask(prompt, cache_salt="mine"), key)["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    growth = Growth(consumer)
+    assert (cached(consumer, FIRST), growth.fetched) == (0, 70)
+    assert [cached(producer, key) for key in (SECOND, FIRST)] == [0, 64]
+    assert [cached(consumer, key) for key in (SECOND, FIRST)] == [0, 64]
+    leased = first_leg(producer, ask(random_tokens(70, seed=1)), FIRST)
+    assert "the lease is for another prompt" in consumer.refusal(PATH, leased, SECOND)[1]

@@ -28,8 +28,8 @@ _NONCE_BYTES = 16
 
 
 class Credentials:
-    def __init__(self, settings: ServerSettings) -> None:
-        self._has_tenants = len(set(settings.api_key)) > 1
+    def __init__(self, settings: ServerSettings, has_tenants: bool) -> None:
+        self._has_tenants = has_tenants
         self._flag = "--admin-key" if self._has_tenants else "--api-key"
         if self._has_tenants and not settings.admin_key:
             raise StartupError(
@@ -103,7 +103,7 @@ def _dialled(socket: ClientWebSocketResponse, url: str) -> list[str]:
         raise ConnectionResetError
     host, port = peer[:2]
     # The name can match a --kv-host. On loopback it proves nothing: anyone may listen on localhost's other address.
-    names = [host] if ipaddress.ip_address(host).is_loopback else [host, URL(url).host]
+    names = [host] if ipaddress.ip_address(host).is_loopback else [host, URL(url).host or host]
     return [_address(name, port) for name in names]
 
 
