@@ -368,8 +368,9 @@ def test_labels_and_that_no_key_is_needed(tiny):
         "gpu_memory_utilization": "0.5",
     }
     assert found.pop("sleep_mode_operation_duration_seconds").samples[-1].labels == {"operation": "wake"}
-    [rejections] = found.pop("admission_rejections").samples
-    assert (rejections.labels, rejections.value) == ({"model_name": name, "reason": "max_num_queued_reqs"}, 0)
+    assert [(sample.labels, sample.value) for sample in found.pop("admission_rejections").samples] == [
+        ({"model_name": name, "reason": reason}, 0) for reason in ("max_num_queued_reqs", "request_memory_bytes")
+    ]
     labels = [sample.labels for family in found.values() for sample in family.samples]
     assert {(each["model_name"], each["engine"]) for each in labels} == {(name, "0")}
 

@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from monoserve import LLM
-from monoserve.api import respond
+from monoserve.api.caller import Caller
 from monoserve.connectors.hidden import pacer
 from tests.checkpoints import random_tokens
 from tests.connectors.states import UNSAVED, WITH_OUTPUT, assert_file, assert_saves, path_of
@@ -96,14 +96,14 @@ def test_a_short_prompt_does_not_hold_the_pool_while_it_waits_to_be_gathered(sav
 
 
 def test_a_stuck_write_spares_the_files_of_a_reply_that_is_on_its_way(saving, gate, monkeypatch):
-    server, reply, reached, may_go = saving(stall_timeout=2), respond._reply, threading.Event(), threading.Event()
+    server, reply, reached, may_go = saving(stall_timeout=2), Caller.reply, threading.Event(), threading.Event()
 
     async def late(*arguments):
         reached.set()
         await asyncio.to_thread(may_go.wait, 60)
         return await reply(*arguments)
 
-    monkeypatch.setattr(respond, "_reply", late)
+    monkeypatch.setattr(Caller, "reply", late)
     gate.set()
     with ThreadPoolExecutor(1) as thread:
         saved = thread.submit(server.post, PATH, ask([1, 2]))

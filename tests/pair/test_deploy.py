@@ -87,7 +87,7 @@ def test_the_deployments_flags_are_understood():
 
 
 def test_no_docker_run_in_the_manual_publishes_a_keyless_server():
-    texts = [path.read_text().replace("\\\n", " ") for path in ROOT.glob("docs/*.md")]
+    texts = [path.read_text().replace("\\\n", " ") for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]]
     commands = [line for text in texts for line in text.splitlines() if line.startswith("docker run")]
     assert commands
     for command in commands:

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from monoserve.api import respond
+from monoserve.api.caller import Caller
 from tests.checkpoints import random_tokens
 from tests.operate.traffic import in_background
 from tests.pair.legs import (
@@ -112,8 +112,8 @@ def test_blocks_that_were_reused_before_the_read_reach_neither_the_client_nor_th
 
 def test_a_client_that_leaves_before_the_reply_is_sent_frees_its_blocks_at_once(start, monkeypatch):
     producer, has_left = start(kv_role="producer", **LASTING), threading.Event()
-    spell = respond._spell
-    monkeypatch.setattr(respond, "_spell", lambda write, _: spell(lambda: has_left.wait(60) and write(), 10**6))
+    reply = Caller.reply  # it makes a large reply on a thread
+    monkeypatch.setattr(Caller, "reply", lambda it, make, *_: reply(it, lambda: has_left.wait(60) and make(), 10**7))
     connection = send_only(producer, prefill_body(ask(PROMPT)))
     wait_for_metric(producer, LEASED, 5)
     connection.close()
