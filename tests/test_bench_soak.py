@@ -21,7 +21,7 @@ from bench.soak.gauge import read_gauges
 from bench.soak.ledger import Kind, Ledger, Problem
 from bench.soak.reference import LEAST_MARGIN, settle_cases
 from bench.soak.servers import Node
-from bench.soak.verdicts import TOLERANCES, judge
+from bench.soak.verdicts import BEYOND_BUDGET_MB, HEALTH_MS, TOLERANCES, Wave, judge, judge_flood
 from bench.soak.vitals import HOLDS, scan_log
 
 RIGHT = Answer({0: Choice("one two", "stop", [-1.0, -2.0])})
@@ -70,6 +70,18 @@ def test_growth_beyond_its_tolerance_fails(name, most):
     assert not failures(checkpoints=[checkpoint(), checkpoint(**{name: most})])
     slowly = [checkpoint(**{name: value}) for value in (0, most, most + 1)]
     assert failures(checkpoints=slowly) == [f"producer {name}"]
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [{"growth_mb": 100 + BEYOND_BUDGET_MB + 1}, {"health_worst_ms": HEALTH_MS + 1}, {"num_refused": 0}],
+    ids=str,
+)
+def test_a_flood_fails_past_its_memory_or_its_pause_or_if_it_never_fills_the_budget(fault):
+    ledger, wave = Ledger(), Wave("any", 100 + BEYOND_BUDGET_MB, 1, HEALTH_MS, 1)
+    ledger.counts["answers compared in the flood"] = 1
+    assert all(verdict.holds for verdict in judge_flood(ledger, [wave], 1, 100))
+    assert sum(not verdict.holds for verdict in judge_flood(ledger, [wave._replace(**fault)], 1, 100)) == 1
 
 
 def test_a_restarted_server_does_not_pass_for_flat():

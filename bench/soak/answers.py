@@ -37,7 +37,9 @@ class Answer:
 
 def is_busy(status: int, body: bytes) -> bool:
     """Raises for any other 5xx."""
-    if status >= 500 and not (status == 503 and b"--max-num-queued-reqs" in body):
+    if status >= 500 and not (
+        status == 503 and (b"--max-num-queued-reqs" in body or b"--request-memory-bytes" in body)
+    ):
         raise Problem(Kind.SERVER_ERROR, f"{status} {body[:500]!r}")
     return status == 503
 

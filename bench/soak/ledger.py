@@ -14,7 +14,7 @@ _SHOWN = 10  # problems of each kind that are kept in full
 class Kind(Enum):
     """Of problem. Each has a verdict, which holds while there is none."""
 
-    SERVER_ERROR = "5xx but for a full queue"
+    SERVER_ERROR = "5xx but for a full queue or budget"
     HANG = "calls past their deadline"
     WRONG_TEXT = "wrong answers"
     SURPRISE = "other surprises"  # a refused good request, an accepted bad one, a broken connection

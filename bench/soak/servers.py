@@ -1,4 +1,4 @@
-"""The random model, and the four servers that run it."""
+"""The random model, and the five servers that run it."""
 
 import os
 import random
@@ -21,6 +21,7 @@ ROWS = 16
 QUEUE = 48
 CLIENT_TIMEOUT_S = 6
 PEER_TIMEOUT_S = 3
+FLOOD_CONTEXT = 8192
 _START_TIMEOUT_S = 600
 _POOL_BLOCKS, _TIER_BLOCKS, _CONTEXT_BLOCKS = 80, 400, 36
 _TINY = {"vocab_size": 2048, "eos_token_id": 2047, "num_hidden_layers": 2, "hidden_size": 128, "head_dim": 32}
@@ -91,9 +92,9 @@ def start_all(nodes: list[Node], stack: ExitStack) -> None:
 class Servers:
     """Of the two producers only the victim is ever killed, so that the other's memory can be followed."""
 
-    def __init__(self, device: str, scratch: Path, results: Path) -> None:
+    def __init__(self, device: str, scratch: Path, results: Path, budget_mb: int) -> None:
         self.checkpoint, self.scratch, self.states = scratch / "model", scratch, scratch / "states"
-        shape, block_size, ports = shape_for(device), block_size_for(device), free_ports(4)
+        shape, block_size, ports = shape_for(device), block_size_for(device), free_ports(5)
         write_checkpoint(self.checkpoint, shape)
         for seed, name in enumerate(ADAPTERS):
             write_adapter(scratch / name, shape, 8, seed)
@@ -120,4 +121,7 @@ class Servers:
         consuming += ["--responses-store-bytes", 2**16]  # so small that it is full after the warm-up
         consuming += [f"--profiler-config.torch_profiler_dir={scratch / 'traces'}"]
         self.consumer = node("consumer", _POOL_BLOCKS, *consuming)
+        flooded: list[object] = ["--max-model-len", FLOOD_CONTEXT, "--max-num-seqs", 4 * ROWS, *plain[-2:]]
+        flooded += ["--request-memory-bytes", f"{budget_mb}M", "--scheduling-policy", "priority"]
+        self.flooded = node("flooded", 4 * FLOOD_CONTEXT // block_size, *flooded)
         self.soaked = (self.consumer, self.producer, self.victim)

@@ -11,7 +11,7 @@ from bench.soak.clients import MANNERS, Client
 from bench.soak.ledger import Ledger
 from bench.soak.servers import QUEUE, Servers
 
-_CLIENTS = QUEUE // 2  # enough to fill every row, and too few to fill the queue
+NUM_CLIENTS = QUEUE // 2  # enough to fill every row, and too few to fill the queue
 _CAPACITY_S = 6
 
 
@@ -28,7 +28,7 @@ class Traffic:
         ends: list[float] = []
 
         def has_enough() -> bool:
-            return len(ends) >= 4 * _CLIENTS and ends[-1] > ends[_CLIENTS] + _CAPACITY_S
+            return len(ends) >= 4 * NUM_CLIENTS and ends[-1] > ends[NUM_CLIENTS] + _CAPACITY_S
 
         async def client() -> None:
             while not has_enough():
@@ -37,8 +37,8 @@ class Traffic:
                     ends.append(time.monotonic())
 
         async with asyncio.timeout(_CAPACITY_S + 3 * self._deadline_s):
-            await asyncio.gather(*(client() for _ in range(_CLIENTS)))
-        return (len(ends) - 1 - _CLIENTS) / (ends[-1] - ends[_CLIENTS])
+            await asyncio.gather(*(client() for _ in range(NUM_CLIENTS)))
+        return (len(ends) - 1 - NUM_CLIENTS) / (ends[-1] - ends[NUM_CLIENTS])
 
     async def offer(self, session: aiohttp.ClientSession, rate: float, until: asyncio.Task[None]) -> float:
         """An open loop of `rate` whole requests a second, and the others on top. Returns its seconds, once all end."""

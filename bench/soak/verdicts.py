@@ -13,6 +13,17 @@ Checkpoint = dict[str, Vitals]  # by server
 TOLERANCES = {"resident_mb": 96, "malloc_mb": 16, "torch_gpu_mb": 32}
 TOLERANCES |= {"objects": 5000, "tasks": 2, "threads": 2, "descriptors": 4}
 CARD_TOLERANCE = {"card_mb": 128}
+# In the flood, resident memory may pass the budget by this much: the stored responses, and 256 MiB for the allocators.
+BEYOND_BUDGET_MB = 512
+HEALTH_MS = 200
+
+
+class Wave(NamedTuple):
+    kind: str
+    growth_mb: int  # of resident memory, from idle to its peak
+    health_p99_ms: float
+    health_worst_ms: float
+    num_refused: int  # for want of room in the budget
 
 
 class Verdict(NamedTuple):
@@ -24,6 +35,23 @@ class Verdict(NamedTuple):
         return f"{'ok    ' if self.holds else 'FAILED'} {self.name}: {self.figure}"
 
 
+def judge_problems(ledger: Ledger) -> list[Verdict]:
+    return [Verdict(not ledger.num_problems[kind], kind.value, str(ledger.num_problems[kind])) for kind in Kind]
+
+
+def judge_flood(ledger: Ledger, waves: list[Wave], num_waves: int, budget_mb: int) -> list[Verdict]:
+    most, answers = budget_mb + BEYOND_BUDGET_MB, ledger.counts["answers compared in the flood"]
+    growth = max((wave.growth_mb for wave in waves), default=0)
+    health = max((wave.health_worst_ms for wave in waves), default=0)
+    refused = sum(wave.num_refused for wave in waves)
+    return [
+        Verdict(len(waves) == num_waves, "waves of the flood", f"{len(waves)} of {num_waves}"),
+        Verdict(bool(refused and answers), "the budget filled", f"{refused} refused, {answers} ordinary answers"),
+        Verdict(growth <= most, "resident memory in the flood, MiB over idle", f"{growth} of {most}"),
+        Verdict(health <= HEALTH_MS, "the slowest /health in the flood, ms", f"{health:g} of {HEALTH_MS}"),
+    ]
+
+
 def judge(
     ledger: Ledger,
     checkpoints: list[Checkpoint],
@@ -33,7 +61,7 @@ def judge(
     """The first checkpoint follows the warm-up."""
     never = [name for name in required if not ledger.counts[name]]
     return [
-        *(Verdict(not ledger.num_problems[kind], kind.value, str(ledger.num_problems[kind])) for kind in Kind),
+        *judge_problems(ledger),
         Verdict(not never, "faults and features that never occurred", f"{len(never)} of {len(required)} {never or ''}"),
         _held(checkpoints),
         *(verdict for server in ("consumer", "producer") for verdict in _flat(server, checkpoints, tolerances)),
