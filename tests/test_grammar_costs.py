@@ -16,11 +16,11 @@ import numpy as np
 import pytest
 
 from monoserve import Busy, InvalidRequest, StructuredOutputsParams
+from monoserve.core.heap import trim_heap
 from monoserve.core.memory_budget import Claim, MemoryBudget
 from monoserve.text.grammars import masks
 from monoserve.text.grammars.compiler import GrammarCompiler, GrammarText
 from monoserve.text.grammars.masks import Due, Guide, MaskWriter
-from monoserve.text.grammars.matchers import trim_heap
 from monoserve.text.grammars.sources import source_of
 from tests.servers import children, has_ended, thread_server, wait_until
 

@@ -1,13 +1,12 @@
 """From the bytes of a body to its struct. A field that is null counts as absent, and an unknown one is ignored."""
 
 import re
-from contextlib import suppress
 from typing import Any, TypeVar
 
 import msgspec
 from msgspec import Struct
 
-from monoserve.api.large_json import check_values, decode_object
+from monoserve.api.large_json import TokenIds, check_values, count_brackets, decode_object, giving_way
 from monoserve.api.unsupported import INSTEAD, UNSUPPORTED, UNSUPPORTED_IN_GENERATION
 from monoserve.api.wire import Body, GenerationBody
 from monoserve.core.errors import InvalidRequest
@@ -18,7 +17,6 @@ B = TypeVar("B", bound=Body)
 S = TypeVar("S", bound=Struct)
 
 MAX_DEPTH = 200  # room for the deepest schema, and little enough for code that recurses into a value
-_MAX_SEARCHED_BYTES = 2**22
 # The others are in a dump of vLLM's own class, and only choose its backend.
 _STRUCTURED_OUTPUTS_KEYS = {
     *StructuredOutputsParams.__annotations__,
@@ -43,7 +41,13 @@ def parse(data: bytes, kind: type[B]) -> B:
             if asked[name] is not None:
                 known = ", ".join(StructuredOutputsParams.__annotations__)
                 raise InvalidRequest(f"structured_outputs has no key `{name}`; it takes {known}", "structured_outputs")
-    return convert(fields, kind)
+    # Converting them would make an object of each id again.
+    packed = {name: value.packed for name, value in fields.items() if isinstance(value, TokenIds)}
+    with giving_way(data):
+        body = convert(fields | dict.fromkeys(packed, ()), kind)
+    for name in packed.keys() & kind.__struct_fields__:
+        setattr(body, name, packed[name])
+    return body
 
 
 def decode(data: bytes) -> dict[str, Any]:
@@ -64,7 +68,7 @@ def decode_shallow(data: bytes) -> Any:
 
 def _check_depth(decoded: T, data: bytes) -> T:
     """Raises RecursionError beyond MAX_DEPTH. msgspec does so only when the stack is all but used up."""
-    if data.count(b"[") + data.count(b"{") <= MAX_DEPTH:
+    if count_brackets(data) <= MAX_DEPTH:
         return decoded
     level: list[Any] = [[decoded]]
     for _ in range(MAX_DEPTH + 1):
@@ -75,11 +79,13 @@ def _check_depth(decoded: T, data: bytes) -> T:
 
 
 def transfer_params(data: bytes) -> dict[str, Any]:
-    """Of a body that may be wrong in every other way. A huge one is not searched; its peer's lease runs out instead."""
-    with suppress(ValueError, RecursionError):
-        if len(data) <= _MAX_SEARCHED_BYTES:
-            return decode_object(bytes(msgspec.json.decode(data, type=_TransferOnly).kv_transfer_params))
-    return {}
+    """Of a body that may be wrong in every other way."""
+    if b"kv_transfer_params" not in data:
+        return {}
+    try:
+        return decode_object(bytes(msgspec.json.decode(data, type=_TransferOnly).kv_transfer_params))
+    except (ValueError, RecursionError):
+        return {}
 
 
 def convert(fields: dict[str, Any], kind: type[S]) -> S:

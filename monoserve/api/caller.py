@@ -13,7 +13,7 @@ from aiohttp import web
 from monoserve.api import bodies
 from monoserve.api.encoding import json_response, pieces
 from monoserve.api.errors import MAX_BODY_BYTES, drop_locals
-from monoserve.api.large_json import parsed_size
+from monoserve.api.large_json import count_brackets, parsed_size
 from monoserve.api.responses.store import ResponseStore
 from monoserve.api.service import Service
 from monoserve.core.memory_budget import Claim
@@ -23,7 +23,10 @@ T = TypeVar("T")
 PIECE_BYTES = 2**16
 SMALL_REPLY_BYTES = 2**17  # spelling out more would hold up the event loop
 _INLINE_BYTES = 2048  # a smaller body is dealt with in less time than a thread takes to answer
-_HUGE_BYTES = 2**20  # larger bodies take turns, so that they leave the other threads and most of the GIL to the rest
+# Bodies with more bytes, or more objects and arrays, take turns, and so leave most of the GIL to the others.
+_HUGE_BYTES, _HUGE_BRACKETS = 2**20, 2**14
+_BYTES_PER_CHOICE = 64  # of a body, that take as long to deal with as one more choice does
+_SMALL_PART_BYTES = 2**12
 _OVERHEAD_BYTES = 2**14  # of the connection, the task and the objects around any request
 _RECALL_GROWTH = 16  # stored items, once parsed, take at most so many times their bytes
 
@@ -34,7 +37,8 @@ class Caller:
         self.service = service
         self.tenant = tenant
         self.claim = Claim(service.model.budget)
-        self.data = b""  # the body, until it has been parsed
+        self.body_bytes = 0
+        self._parts: list[bytes] = []  # of the body
         self._work: Future[Any] | None = None  # on a thread
 
     @property
@@ -46,33 +50,35 @@ class Caller:
     def responses(self) -> ResponseStore:
         return self.service.responses.of(self.tenant)
 
+    @property
+    def data(self) -> bytes:
+        """The body, until it has been read."""
+        return b"".join(self._parts)
+
     def close(self) -> None:
         """A thread cannot be interrupted, so its memory counts until it notices that the client has left."""
-        claim, self.data = self.claim, b""
+        service, claim, self._parts = self.service, self.claim, []
         claim.is_abandoned = True
         if self._work:
-            self._work.add_done_callback(lambda _: claim.release())
+            self._work.add_done_callback(lambda _: service.release(claim))
         else:
-            claim.release()
+            service.release(claim)
 
     async def receive(self) -> None:
-        """Fills `data`. A body counts as it arrives, so that an upload which stalls holds no more than it has sent."""
-        if self.data:
-            return
-        content, parts, size, overhead = self.http.content, list[bytes](), 0, self.overhead
-        while True:
+        """A body counts as it arrives, so that an upload which stalls holds no more than it has sent."""
+        content, parts, overhead = self.http.content, self._parts, self.overhead
+        while not parts or not content.at_eof():
+            if parts:
+                await self.service.body_parts.take()  # reading on copies and inflates more, on the event loop
             part = await content.readany()
-            if (size := size + len(part)) > MAX_BODY_BYTES:
-                raise web.HTTPRequestEntityTooLarge(MAX_BODY_BYTES, size)
-            if len(parts) > 1 and len(parts[-1]) < 2**12:  # a body of tiny parts would take many times its size
+            if parts and len(parts[-1]) < _SMALL_PART_BYTES:  # tiny parts would take many times their size
                 parts[-1] += part
             else:
                 parts.append(part)
-            if is_whole := content.at_eof():
-                self.data = b"".join(parts)  # even if it is refused, it may name KV that a peer holds for it
-            self.claim.resize(overhead + size)
-            if is_whole:
-                return
+            self.body_bytes += len(part)
+            if self.body_bytes > MAX_BODY_BYTES:
+                raise web.HTTPRequestEntityTooLarge(MAX_BODY_BYTES, self.body_bytes)
+            self.claim.resize(overhead + self.body_bytes)
 
     async def read(
         self,
@@ -88,22 +94,32 @@ class Caller:
         parsed: list[bodies.B] = []  # the thread that uses the body takes it, so that a large one is freed there too
 
         def parse() -> int:
-            self.claim.grow(parsed_size(self.data))
-            parsed.append(body := bodies.parse(self.data, kind))
+            """Returns the size of a plain body that is as much work as this one."""
+            self._parts = [data := self.data]
+            self.claim.grow(parsed_size(data))
+            parsed.append(body := bodies.parse(data, kind))
             self.service.adapter_for(body.model)  # an unknown name is refused before any other work
-            self.claim.grow(_RECALL_GROWTH * (recalled := recalled_bytes(body) if recalled_bytes else 0))
-            return recalled
+            if recalled := recalled_bytes(body) if recalled_bytes else 0:
+                self.claim.grow(_RECALL_GROWTH * recalled)
+            return len(data) + recalled + _BYTES_PER_CHOICE * (getattr(body, "n", None) or 0)
 
         def work() -> T:
             if not parsed:
                 parse()
             return prepare(parsed.pop())
 
-        size = len(self.data)
-        if recalled_bytes and size <= _HUGE_BYTES:
-            size += await self._run(size, parse)
-        result = await self._run(size, work)
-        self.data = b""
+        size = self.body_bytes
+        is_huge = size > _HUGE_BYTES or (
+            size > _HUGE_BRACKETS and sum(map(count_brackets, self._parts)) > _HUGE_BRACKETS
+        )
+        if size <= _INLINE_BYTES:
+            await self.service.small_bodies.take()
+            size = parse()
+        elif recalled_bytes and not is_huge:
+            size = await self._on_thread(self.service.bodies, parse)
+        threads = self.service.huge_bodies if is_huge or size > _HUGE_BYTES else self.service.bodies
+        result = work() if size <= _INLINE_BYTES else await self._on_thread(threads, work)
+        self._parts = []
         return result
 
     async def reply(self, make: Callable[[], Any], num_bytes: int, request_id: str = "") -> web.StreamResponse:
@@ -139,12 +155,6 @@ class Caller:
             if self.http.transport:  # nothing valid can follow half of a JSON value
                 self.http.transport.abort()
             raise
-
-    async def _run(self, num_bytes: int, work: Callable[[], T]) -> T:
-        if num_bytes <= _INLINE_BYTES:
-            await self.service.take_turn()
-            return work()
-        return await self._on_thread(self.service.huge_bodies if num_bytes > _HUGE_BYTES else self.service.bodies, work)
 
     async def _next_piece(self, rest: Iterator[bytes]) -> bytes:
         def gather() -> bytes:

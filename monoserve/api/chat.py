@@ -1,13 +1,15 @@
 """POST /v1/chat/completions."""
 
+from functools import cached_property
 from typing import Any
 
 from aiohttp import web
 
 from monoserve.api.caller import Caller
-from monoserve.api.encoding import Json, LazyList
+from monoserve.api.encoding import Json, LazyList, encode
 from monoserve.api.forms import callable_tools, content_source, names_a_tool
 from monoserve.api.job import Job
+from monoserve.api.large_json import parsed_size
 from monoserve.api.messages import chat_prompt
 from monoserve.api.respond import respond
 from monoserve.api.wire import ChatBody
@@ -62,14 +64,19 @@ class ChatJob(Job):
         return GrammarText.of(sources, self._grammar_field) if sources else None
 
     def prepare_reply(self) -> None:
-        dialect, is_named = self.model.dialect, names_a_tool(self.body)
-        self.readers = [Reader(transcript, dialect, self._form, is_named) for transcript in self.transcripts]
-        self._num_calls = [0] * len(self.readers)
+        self._form = self._form.for_reading()
+        self._is_named = names_a_tool(self.body)
+        self._num_calls = [0] * len(self.requests)
         self._num_opened = 0
 
+    @cached_property
+    def readers(self) -> list[Reader]:
+        return [Reader(transcript, self.model.dialect, self._form, self._is_named) for transcript in self.transcripts]
+
     def drop_input(self) -> int:
-        self.body.messages = []
-        return super().drop_input()
+        body, tool_bytes = self.body, parsed_size(encode(self.body.tools)) if self._form.tools else 0
+        body.messages, body.tools, body.tool_choice, body.chat_template_kwargs = [], [], "auto", {}
+        return super().drop_input() + tool_bytes
 
     def chunks(self, index: int) -> list[Json]:
         """A chunk for each part, since many clients look at one field of a delta. The last tells of the tokens."""

@@ -49,7 +49,7 @@ class CompletionJob(Job):
         prompts = self._sent
         self.model.engine.admission.check_choices(len(prompts), self.params.n)
         if not isinstance(prompts[0], str):
-            return [room.truncate(list(ids)) for ids in prompts] if room.keep else prompts
+            return [ids[room.kept(len(ids))] for ids in prompts]
         if not all(prompts):  # with a tokenizer that adds a BOS, this would pass for a prompt
             raise InvalidRequest("prompt is empty; send some text", "prompt")
         # Each is packed at once, since a list of them takes ten times the memory.
@@ -98,9 +98,9 @@ class CompletionJob(Job):
 
 def _list_prompts(prompt: str | Sequence[Any]) -> Sequence[Any]:
     """Texts, or lists of token ids."""
-    if isinstance(prompt, str):
+    if isinstance(prompt, str | array):
         return [prompt]
-    kinds = {type(item) for item in prompt}  # with map, a million ids would keep the GIL throughout
+    kinds = {type(item) for item in prompt}
     if len(kinds) > 1:
         raise InvalidRequest(
             "prompt must be a text, a list of token ids, or a list of either, without mixing", "prompt"

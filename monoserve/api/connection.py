@@ -25,6 +25,7 @@ from monoserve.core.memory_budget import Claim, MemoryBudget
 _KEEP_ALIVE_S = 3630
 _MAX_LINE_BYTES = 8190
 _MAX_HEADERS = 128
+_READ_AHEAD_BYTES = 2**16  # reading pauses once twice as much of a body waits for its handler
 _FREE_BYTES = 2**14  # of unfinished headers, so that a health check gets through however full the budget is
 
 
@@ -84,6 +85,7 @@ class _Connection(web.RequestHandler):
             max_line_size=_MAX_LINE_BYTES,
             max_field_size=_MAX_LINE_BYTES,
             max_headers=_MAX_HEADERS,
+            read_bufsize=_READ_AHEAD_BYTES,
         )
         self._timeout_s = timeout_s
         self._deadline = 0.0

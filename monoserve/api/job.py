@@ -7,6 +7,7 @@ import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any, ClassVar, Self
 
 from monoserve.api.caller import Caller
@@ -124,21 +125,24 @@ class Job(ABC):
             self.footprint.open(claim, self.prompt_field)
             self.exchange = Exchange(body.kv_transfer_params, body.stream)
             engine.connections.check(self.exchange, len(prompts))
-            self.transcripts = [
-                Transcript(self.model.tokenizer, request, self.markers, self.starts_text) for request in self.requests
-            ]
             self.prepare_reply()
             kept_bytes = self.caller.overhead + self.drop_input() + (len(self.grammar.text) if self.grammar else 0)
             claim.resize(claim.size - input_bytes + kept_bytes)
         return self
+
+    @cached_property
+    def transcripts(self) -> list[Transcript]:
+        """Made at the first token: every object of a long queue adds to the pause of a full garbage collection."""
+        return [Transcript(self.model.tokenizer, request, self.markers, self.starts_text) for request in self.requests]
 
     @property
     def is_echoing(self) -> bool:
         return False
 
     def drop_input(self) -> int:
-        """A subclass lets go of the prompt as it was sent. Returns the memory that the rest of the body takes."""
-        return 2 * parsed_size(encode(self.body))  # a schema is held as it was sent, and as it is enforced
+        """Lets go of what has been turned into tokens or a grammar. Returns the memory that the rest takes."""
+        self.body.response_format = self.body.structured_outputs = None
+        return parsed_size(encode(self.body))
 
     def make_grammar(self) -> GrammarText | None:
         source, field = content_source(self.body, self.model.compact_json)

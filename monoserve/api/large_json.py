@@ -1,11 +1,14 @@
 """What makes a large body safe to parse.
 
 A parser holds the GIL, and so stops every stream, for as long as it makes objects. A body may therefore have only so
-many values, apart from its lists of token ids, which are parsed a slice at a time.
+many values, apart from its lists of token ids, which are parsed a slice at a time into arrays.
 """
 
-from collections.abc import Iterator
-from typing import Any
+import time
+from array import array
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -13,29 +16,53 @@ from monoserve.core.errors import InvalidRequest
 
 MAX_VALUES = 2**18
 _SLICE = 2**18  # bytes
+_LONG_CALL_S = 0.01
 _BYTES_BY_SIGN = {b",": 64, b":": 128, b"[": 128, b"{": 192}  # of the objects that each sign stands for
+
+
+class TokenIds(NamedTuple):
+    """Ids that are known to be integers, as one array or a list of them."""
+
+    packed: Sequence[Any]
+    num_commas: int
 
 
 def parsed_size(data: bytes) -> int:
     """The memory that it may take once parsed. Signs within strings count too, since a string may hold JSON."""
-    size = 0
+    size, is_narrow = 0, True
     for piece in _slices(data):
         size += sum(piece.count(sign) * each for sign, each in _BYTES_BY_SIGN.items())
-    # One wide character makes a whole string take four bytes for each.
-    return size + len(data) * (1 if data.isascii() and b"\\u" not in data else 4)
+        is_narrow = is_narrow and piece.isascii() and b"\\u" not in piece and not piece.endswith(b"\\")
+    return size + len(data) * (
+        1 if is_narrow else 4
+    )  # one wide character makes a whole string take four bytes for each
+
+
+def count_brackets(data: bytes) -> int:
+    return sum(piece.count(b"[") + piece.count(b"{") for piece in _slices(data))
 
 
 def decode_object(data: bytes) -> dict[str, Any]:
+    """In a large body, token ids come as `TokenIds`."""
     if len(data) <= MAX_VALUES:
         return msgspec.json.decode(data, type=dict[str, Any])
     count = _count_values(data)
-    fields = msgspec.json.decode(data, type=dict[str, msgspec.Raw])
-    numbers = {name: text for name in ("prompt", "tokens") if _is_numbers(text := bytes(fields.get(name, b"")))}
-    _check_count(count - sum(piece.count(b",") for text in numbers.values() for piece in _slices(text)))
-    return {
-        name: _decode_numbers(numbers[name]) if name in numbers else msgspec.json.decode(text)
-        for name, text in fields.items()
-    }
+    with giving_way(data):
+        fields = msgspec.json.decode(data, type=dict[str, msgspec.Raw])
+    ids = {name: found for name in ("prompt", "tokens") if (found := _token_ids(fields.get(name, msgspec.Raw())))}
+    _check_count(count - sum(each.num_commas for each in ids.values()))
+    with giving_way(data):
+        return {name: ids.get(name) or msgspec.json.decode(text) for name, text in fields.items()}
+
+
+@contextmanager
+def giving_way(data: bytes) -> Iterator[None]:
+    """Around one long call on a large body. The event loop needs the GIL many times for one request, and without a
+    rest here it would wait for the next long call too."""
+    started = time.thread_time()
+    yield
+    if len(data) > _SLICE and (seconds := time.thread_time() - started) > _LONG_CALL_S:
+        time.sleep(seconds / 2)
 
 
 def check_values(data: bytes) -> None:
@@ -71,23 +98,27 @@ def _outside_strings(data: bytes) -> Iterator[bytes]:
         is_inside, backslash = is_inside != (len(parts) % 2 == 0), b"\\" * piece.endswith(b"\\")
 
 
-def _is_numbers(text: bytes) -> bool:
-    return text.startswith(b"[") and b'"' not in text and b"{" not in text
+def _token_ids(raw: msgspec.Raw) -> TokenIds | None:
+    """None if the value is anything but a list of ids or a list of such lists."""
+    if memoryview(raw)[:1] != b"[" or b'"' in (text := bytes(memoryview(raw)[1:-1])) or b"{" in text:
+        return None
+    try:
+        if b"[" not in text:
+            ids = _pack(text)
+            return TokenIds(ids, max(len(ids) - 1, 0))
+        *rows, rest = (part.partition(b"[") for part in text.split(b"]"))
+        if any(before.strip() not in (b"", b",") for before, _, _ in [*rows, rest]) or not all(row[1] for row in rows):
+            return None
+        lists = [_pack(row[2]) for row in rows]
+        return TokenIds(lists, sum(max(len(ids), 1) for ids in lists) - 1)
+    except (msgspec.DecodeError, OverflowError):
+        return None
 
 
-def _decode_numbers(text: bytes) -> Any:
-    """Of lists that hold no string and no object. Each slice ends at a comma, and gets the brackets that it lacks."""
-    found: list[Any] = []
-    start = depth = 0
-    while start < len(text):
-        end = comma if (comma := text.find(b",", start + _SLICE)) > 0 else len(text)
-        piece = text[start:end]
-        depth_after = depth + piece.count(b"[") - piece.count(b"]")
-        whole, more = found, msgspec.json.decode(b"[" * (depth + 1) + piece + b"]" * (depth_after + 1))
-        for _ in range(depth):  # the first list at each level continues the last one so far
-            unfinished = whole[-1]
-            whole += more[1:]
-            whole, more = unfinished, more[0]
-        whole += more
-        start, depth = end + 1, depth_after
-    return found[0]
+def _pack(numbers: bytes) -> "array[int]":
+    ids, start = array("i"), 0
+    while start < len(numbers):
+        end = comma if (comma := numbers.find(b",", start + _SLICE)) > 0 else len(numbers)
+        ids.fromlist(msgspec.json.decode(b"[%b]" % numbers[start:end], type=list[int], strict=False))
+        start = end + 1
+    return ids

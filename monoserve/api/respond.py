@@ -19,6 +19,8 @@ from monoserve.core.errors import BAD_LOGITS, GenerationFailed
 from monoserve.core.outputs import Delta
 from monoserve.engine.generation import Generation
 
+_MAX_SEARCHED_BYTES = 2**22
+
 
 async def respond(
     http: web.Request,
@@ -37,11 +39,17 @@ async def respond(
             if grammar := job.requests[0].grammar:
                 caller.claim.grow(len(job.requests) * grammar.bytes_per_choice, "n")
         except BaseException:
-            connections = caller.service.model.engine.connections
-            if connections.connectors and (params := job.exchange.params if job else transfer_params(caller.data)):
-                connections.tell(lambda connector: connector.refused(params))
+            _tell_of_refusal(caller, job)
             raise
         return await _run(caller, job)
+
+
+def _tell_of_refusal(caller: Caller, job: Job | None) -> None:
+    """A peer may hold KV for the request. A huge body is not searched for that, and its lease runs out instead."""
+    connections = caller.service.model.engine.connections
+    is_searched = connections.connectors and (job or caller.body_bytes <= _MAX_SEARCHED_BYTES)
+    if is_searched and (params := job.exchange.params if job else transfer_params(caller.data)):
+        connections.tell(lambda connector: connector.refused(params))
 
 
 async def _run(caller: Caller, job: Job) -> web.StreamResponse:

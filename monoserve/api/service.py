@@ -11,10 +11,22 @@ from monoserve.api.errors import NotFound
 from monoserve.api.queue import Queue
 from monoserve.api.responses.store import ResponseStores
 from monoserve.core.adapter import Adapter
+from monoserve.core.heap import Trimmer
+from monoserve.core.memory_budget import Claim
 from monoserve.core.settings import ServerSettings
 from monoserve.engine.loading import LoadedModel
 
-_INLINE_PER_TURN = 8  # of the event loop, so that a burst of requests holds up neither steps nor health checks
+
+class Turns:
+    """Lets only so many tasks go on in each turn of the event loop, so that a burst of requests holds up neither steps
+    nor health checks."""
+
+    def __init__(self, count: int) -> None:
+        self._left = asyncio.Semaphore(count)
+
+    async def take(self) -> None:
+        await self._left.acquire()
+        asyncio.get_running_loop().call_soon(self._left.release)
 
 
 class Service:
@@ -29,7 +41,8 @@ class Service:
         self.bodies = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 16), "bodies")
         self.huge_bodies = ThreadPoolExecutor(1, "huge-bodies")
         self.replies = ThreadPoolExecutor(1, "replies")  # spelling needs the GIL throughout, so more would gain nothing
-        self._inline_turns = asyncio.Semaphore(_INLINE_PER_TURN)
+        self._trimmer, self._trimming = Trimmer(model.budget), ThreadPoolExecutor(1, "trimmer")
+        self.small_bodies, self.body_parts = Turns(8), Turns(2)
 
     def adapter_for(self, name: str | None) -> Adapter | None:
         """What a request's `model` chooses: None is the model itself."""
@@ -41,10 +54,11 @@ class Service:
             raise NotFound(f"the model {name!r} is not served here; use {' or '.join(served)}", "model")
         return adapter
 
-    async def take_turn(self) -> None:
-        """Waits until a small body may be dealt with on the event loop."""
-        await self._inline_turns.acquire()
-        asyncio.get_running_loop().call_soon(self._inline_turns.release)
+    def release(self, claim: Claim) -> None:
+        """Any thread may call this."""
+        claim.release()
+        if self._trimmer.is_due():
+            self._trimming.submit(self._trimmer.check)
 
 
 SERVICE = web.AppKey("service", Service)

@@ -1,6 +1,5 @@
 """How a process that runs a model starts and ends."""
 
-import gc
 import os
 import resource
 import signal
@@ -10,6 +9,7 @@ from collections.abc import Coroutine
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from monoserve.core.heap import pace_collections
 from monoserve.core.settings import Settings
 
 if TYPE_CHECKING:
@@ -26,8 +26,7 @@ def load_service(settings: Settings) -> "Service":
     from monoserve.engine.loading import load_model
 
     service = Service(load_model(settings), settings.model_names, settings.source.model, settings.server)
-    gc.freeze()  # a full collection would otherwise walk all of torch between two steps
-    gc.set_threshold(20_000)  # tokens on their way out would set off a collection in every step
+    pace_collections(service.model.budget)
     return service
 
 

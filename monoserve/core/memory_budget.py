@@ -18,6 +18,7 @@ class MemoryBudget:
     def __init__(self, limit: int = sys.maxsize) -> None:
         self.limit = limit
         self.used = 0
+        self.turnover = 0  # all the bytes that were ever given back
         self.num_refusals = 0
         # A cache that holds claims sets this. It drops one entry that no request uses, or returns False if it has none.
         self.evict: Callable[[], bool] = lambda: False
@@ -36,6 +37,7 @@ class MemoryBudget:
     def give(self, num_bytes: int) -> None:
         with self._lock:
             self.used -= num_bytes
+            self.turnover += num_bytes
 
 
 class Claim:

@@ -35,7 +35,9 @@ class SourceSettings:
 class ModelSettings:
     """The model"""
 
-    device: Literal["auto", "cuda", "cpu"] = field(default="auto", metadata=about("auto is CUDA if there is a GPU"))
+    device: Literal["auto", "cuda", "cpu"] = field(
+        default="auto", metadata=about("auto is CUDA if there is a GPU, and an error if that cannot be used")
+    )
     dtype: Literal["auto", "bfloat16", "float16", "half", "float32", "float"] = field(
         default="auto",
         metadata=about("auto is float32 on a CPU; on a GPU, float16 if the checkpoint is, else bfloat16"),
@@ -268,11 +270,14 @@ class ServerSettings:
     host: str = field(default="127.0.0.1", metadata=about("the address to listen on"))
     port: Annotated[int, Meta(ge=0, le=65535)] = field(default=8000, metadata=about("0 picks a free one"))
     api_key: Keys = field(
-        default=(), metadata=about("all but health checks and /metrics then need one of these", env="VLLM_API_KEY")
+        default=(),
+        metadata=about(
+            "all but health checks and /metrics then need one of these; each is a tenant", env="VLLM_API_KEY"
+        ),
     )
     admin_key: Keys = field(
         default=(),
-        metadata=about("control routes, such as /sleep, then need one of these", env="MONOSERVE_ADMIN_KEY"),
+        metadata=about("for control routes, such as /sleep, which take no API key", env="MONOSERVE_ADMIN_KEY"),
     )
     open_control_routes: bool = field(
         default=False,

@@ -2,6 +2,7 @@
 
 import heapq
 from collections.abc import Iterator, Mapping
+from operator import attrgetter
 
 from monoserve.scheduler.sequence import Sequence, State
 
@@ -52,7 +53,7 @@ class Waiting:
         return None
 
     def put_back(self, sequence: Sequence) -> None:
-        heapq.heappush(self._heaps.setdefault((sequence.adapter_digest, sequence.num_wanted > 0), []), sequence)
+        heapq.heappush(self._heaps.setdefault(_heap_of(sequence), []), sequence)
 
     def leave(self, sequence: Sequence, state: State) -> None:
         """Unless it was popped or has ended, `sweep` must follow."""
@@ -63,6 +64,10 @@ class Waiting:
             self.sweep()
 
     def sweep(self) -> None:
-        left, self._heaps = list(self), {}
-        for sequence in left:
-            self.put_back(sequence)
+        left, self._heaps = sorted(self, key=attrgetter("order")), {}
+        for sequence in left:  # a sorted list is a heap, and sorting by key compares nothing in Python
+            self._heaps.setdefault(_heap_of(sequence), []).append(sequence)
+
+
+def _heap_of(sequence: Sequence) -> tuple[bytes, bool]:
+    return sequence.adapter_digest, sequence.num_wanted > 0

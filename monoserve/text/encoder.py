@@ -69,12 +69,15 @@ class Room:
             return self
         return replace(self, max_tokens=self.max_tokens + num_tokens)
 
+    def kept(self, length: int) -> slice:
+        """The part of so many tokens that truncation leaves."""
+        count = length if self.max_tokens is None or not self.keep else min(self.max_tokens, length)
+        return slice(0, count) if self.keep == "first" else slice(length - count, length)
+
     def truncate(self, tokens: list[T]) -> list[T]:
         """Changes the list in place, and returns it."""
-        if self.max_tokens is not None and self.keep == "first":
-            del tokens[self.max_tokens :]
-        elif self.max_tokens is not None and self.keep == "last":
-            del tokens[: max(len(tokens) - self.max_tokens, 0)]
+        kept = self.kept(len(tokens))
+        del tokens[kept.stop :], tokens[: kept.start]
         return tokens
 
 

@@ -68,14 +68,14 @@ def _shorten_ids(messages: Messages) -> Messages:
         given = given or f"call {next(numbers)}"
         return given if _SHORT_ID.fullmatch(given) else hashlib.sha256(ascii(given).encode()).hexdigest()[:9]
 
-    shortened = []
+    shortened: Messages = []
     for message in messages:
         if message["role"] == "tool":
             in_order = unanswered.popleft() if unanswered else None
             shortened.append(message | {"tool_call_id": short(message.get("tool_call_id") or in_order)})
         else:
-            shortened.append(_map_calls(message, lambda call: call | {"id": short(call.get("id"))}))
-            unanswered = deque(call["id"] for call in shortened[-1].get("tool_calls", ()))
+            shortened.append(renamed := _map_calls(message, lambda call: call | {"id": short(call.get("id"))}))
+            unanswered = deque(call["id"] for call in renamed.get("tool_calls", ()))
     return shortened
 
 

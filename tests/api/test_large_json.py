@@ -15,7 +15,10 @@ TEXTS = st.text('a"\\,:[]{}\0\u2028é', max_size=8)
 VALUES = st.recursive(
     st.integers() | TEXTS | st.none(), lambda inner: st.lists(inner) | st.dictionaries(TEXTS, inner), max_leaves=12
 )
-IDS = st.lists(st.recursive(st.integers(0, 200_000), st.lists, max_leaves=20))
+IDS = st.lists(st.integers(0, 200_000))
+NOT_IDS = st.sampled_from(
+    [[1, [2]], [[1], 2], [[[1]]], [[1], [[2]], [3]], [1.5], [2**31], [None], [[1], None, [2]], ["1"]]
+)
 
 
 def count(value):
@@ -24,16 +27,24 @@ def count(value):
     return 1 + max(len(inner) - 1, 0) + sum(map(count, inner)) if isinstance(inner, list) else 0
 
 
-@given(IDS, VALUES, st.integers(1, 9), st.sampled_from([None, 1]))
+@given(IDS | st.lists(IDS), VALUES, st.integers(1, 9), st.sampled_from([None, 1]))
 def test_a_body_is_read_alike_in_slices_of_any_size(ids, other, size, indent):
     body = {"other": other, "prompt": ids}
     data = json.dumps(body, indent=indent).encode()
     num_values = count(body) - json.dumps(ids).count(",")
     limit = max(num_values, data.count(b":"))
     with mock.patch.multiple(large_json, _SLICE=size, MAX_VALUES=limit):
-        assert large_json.decode_object(data + b" " * limit) == body
+        fields = large_json.decode_object(data + b" " * limit)
+    assert fields["other"] == other
+    assert [each if isinstance(each, int) else list(each) for each in fields["prompt"].packed] == ids
     with mock.patch.multiple(large_json, _SLICE=size, MAX_VALUES=num_values - 1), pytest.raises(InvalidRequest):
         large_json.decode_object(data)
+
+
+@given(NOT_IDS)
+def test_what_only_looks_like_token_ids_is_left_for_the_usual_checks(prompt):
+    data = json.dumps({"prompt": prompt}).encode() + b" " * large_json.MAX_VALUES
+    assert large_json.decode_object(data) == {"prompt": prompt}
 
 
 @given(VALUES, st.integers(1, 3))
@@ -53,6 +64,7 @@ def test_only_token_ids_may_be_more_than_the_limit(server):
     cut = {"max_tokens": 0, "truncate_prompt_tokens": 2}
     assert server.post("/v1/completions", cut | {"prompt": [[7] * many, [8]]})["usage"]["prompt_tokens"] == 3
     assert server.post("/v1/completions", cut | {"prompt": "a", "user": "[0]," * many})["usage"]["prompt_tokens"] == 1
+    assert server.post("/detokenize", {"tokens": [64] * many})["prompt"] == "a" * many
     for fields in ({"user": [0] * many}, {"user": [[]] * many}, {"prompt": [[]] * many}):
         status, message = server.refusal("/v1/completions", cut | {"prompt": "a"} | fields)
         assert status == 400 and "JSON values" in message

@@ -82,8 +82,8 @@ class ResponsesJob(ChatJob):
             "temperature": self.params.temperature,
             "top_p": self.params.top_p,
             "reasoning": {"effort": body.reasoning.effort},
-            "text": {"format": body.text.format or {"type": "text"}},
-            **{name: getattr(body, name) for name in _ECHOED},
+            "text": msgspec.Raw(encode({"format": body.text.format or {"type": "text"}})),
+            **{name: msgspec.Raw(encode(getattr(body, name))) for name in _ECHOED},
         }
         self._logprobs = _Logprobs(self.logprobs)
         self._output = Output(self.envelope["id"], self.model.dialect.call_id, self._logprobs.take)
@@ -92,7 +92,7 @@ class ResponsesJob(ChatJob):
         """The input is kept, to be stored with the output, and so are the fields that the reply repeats."""
         turn, envelope = self._conversation.turn([]), encode(self.envelope)
         self._envelope_bytes = len(envelope)
-        return super().drop_input() + parsed_size(turn.items) + turn.total_size + 3 * parsed_size(envelope)
+        return super().drop_input() + parsed_size(turn.items) + turn.total_size + 4 * len(envelope)
 
     def reply(self, extra: Json) -> Json:
         self._read_news()

@@ -205,7 +205,10 @@ class GrammarCompiler:
         if (vocabulary := self.vocabulary.result()) is None:
             return Refusal("cannot be enforced: this model names no EOS token, with which a grammar ends")
         lane, is_last = _LANES[level], level == len(_LANES) - 1
-        limits = Limits(self._timeout_s, lane.cpu_s, min(lane.num_bytes, max(self._budget.limit, _LANES[0].num_bytes)))
+        num_bytes = min(lane.num_bytes, max(self._budget.limit, _LANES[0].num_bytes))
+        limits = Limits(
+            self._timeout_s, lane.cpu_s, num_bytes, niceness=10 if level else 0
+        )  # slow ones yield the cores
         try:
             text = work.grammar.fallback if work.has_fallen_back else work.grammar.text
             recipe, for_sets = self.helper.try_out(text, limits, work.stopper), None

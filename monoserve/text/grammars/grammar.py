@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 from llguidance import LLMatcher, LLTokenizer
 
+from monoserve.core.heap import trim_heap
 from monoserve.core.memory_budget import Claim, MemoryBudget
-from monoserve.text.grammars.matchers import build, growth_of, trim_heap
+from monoserve.text.grammars.matchers import build, growth_of
 from monoserve.text.grammars.sets import SetTracker, SetVocabulary
 from monoserve.text.grammars.trial import Recipe
 

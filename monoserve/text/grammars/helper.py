@@ -118,10 +118,8 @@ class _Process:
         self.spares: list[socket.socket] = []  # each leads to a child that waits for its grammar
         with theirs:
             command, nowhere = [sys.executable, "-P", "-c", _PROGRAM, *map(str, sys.path)], subprocess.DEVNULL
-            # A session of its own keeps a terminal's Ctrl-C from it, so it still serves while the server drains.
-            process = subprocess.Popen(
-                command, stdin=theirs.fileno(), stdout=nowhere, stderr=nowhere, start_new_session=True
-            )
+            # A group of its own keeps a terminal's Ctrl-C from it, so it still serves while the server drains.
+            process = subprocess.Popen(command, stdin=theirs.fileno(), stdout=nowhere, stderr=nowhere, process_group=0)
         self.end = weakref.finalize(self, _end, process, self._control, self.spares)
         self._control.sendall(len(description).to_bytes(HEADER_BYTES) + description)
 

@@ -1,6 +1,5 @@
 """What the server and its trials both do with llguidance's matchers: build one, and read its size and its errors."""
 
-import ctypes
 import json
 import re
 from dataclasses import dataclass
@@ -15,7 +14,6 @@ _COUNTERS = re.compile(r"^Parser: (\{$.*?^\})", re.MULTILINE | re.DOTALL)
 _BYTES_PER_FUEL = 24  # fuel is llguidance's unit of a lexer's work; growing lexers were measured at 4 to 20 bytes
 _BYTES_PER_ROW = 64  # the parser keeps at most one row of items for each byte of text
 _BYTES_PER_ITEM = 8
-_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # only glibc has it
 
 
 @dataclass
@@ -80,9 +78,3 @@ def in_plain_words(error: str) -> str:
     if "coerce_one_of" in reason:  # its own advice is an option that would weaken the schema
         return "its branches do not clearly exclude each other; use anyOf"
     return reason[:1000]
-
-
-def trim_heap() -> None:
-    """Returns freed memory to the system. The allocator would keep it for the thread that first asked for it."""
-    if _malloc_trim:
-        _malloc_trim(0)

@@ -21,8 +21,9 @@ from typing import Any, NamedTuple, NoReturn
 
 from llguidance import LLTokenizer, grammar_from
 
+from monoserve.core.heap import trim_heap
 from monoserve.text.grammars.blame import mend_or_blame
-from monoserve.text.grammars.matchers import build, byte_vocabulary, growth_of, reason_of, trim_heap
+from monoserve.text.grammars.matchers import build, byte_vocabulary, growth_of, reason_of
 from monoserve.text.grammars.probes import with_probes
 from monoserve.text.grammars.schemas import ORIGIN, Origin
 
@@ -37,6 +38,7 @@ class Limits(NamedTuple):
     wall_s: float
     cpu_s: float  # 0 for no limit
     num_bytes: int
+    niceness: int = 0
 
 
 class Recipe(NamedTuple):
@@ -104,6 +106,7 @@ def _answer(connection: socket.socket, vocabulary: LLTokenizer) -> None:
         limits, text = Limits(*json.loads(lines.readline())), lines.readline()
         with suppress(ValueError):  # a lower limit holds already
             resource.setrlimit(resource.RLIMIT_DATA, (_memory().data + limits.num_bytes,) * 2)
+        os.nice(limits.niceness)
         signal.setitimer(signal.ITIMER_REAL, limits.wall_s)
         signal.setitimer(signal.ITIMER_PROF, limits.cpu_s)
         try:

@@ -73,14 +73,14 @@ def is_enforced(form: Form) -> bool:
 def enforced_schema(tool: Tool, form: Form) -> dict[str, Any]:
     if not tool.strict and not form.must_call:
         return {"type": "object"}
-    if tool.parameters is None:
+    if (parameters := tool.read_parameters()) is None:
         return {"type": "object", "properties": {}, "additionalProperties": False}
-    kind = tool.parameters.get("type", "object")
+    kind = parameters.get("type", "object")
     if "object" not in (kind if isinstance(kind, list) else [kind]):
         if not tool.strict:
             return {"type": "object"}
         raise InvalidRequest(f'the parameters of the tool {tool.name!r} must have "type": "object"', "tools")
-    return rewrite({**tool.parameters, "type": "object"}, "tools", tool.name, tool.strict)
+    return rewrite({**parameters, "type": "object"}, "tools", tool.name, tool.strict)
 
 
 def bare_name(tool: Tool) -> str:

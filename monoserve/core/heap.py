@@ -1,0 +1,70 @@
+"""Keeps the heap small and its pauses short: when freed memory is given back, and when garbage is collected."""
+
+import ctypes
+import gc
+import resource
+import time
+from pathlib import Path
+
+from monoserve.core.memory_budget import MemoryBudget
+
+_SLACK_BYTES = 2**27
+_MAX_DELAY_S = 600
+_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # only glibc has it
+
+
+def trim_heap() -> None:
+    if _malloc_trim:
+        _malloc_trim(0)
+
+
+def resident_bytes() -> int:
+    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
+
+
+def pace_collections(budget: MemoryBudget) -> None:
+    """A full collection stops the server while it walks all that open requests hold, and those leave next to no cycles.
+    So it is put off while they fill much of the budget, though not for ever."""
+    heavy_since: float | None = None
+
+    def set_thresholds(phase: str, info: dict[str, int]) -> None:
+        nonlocal heavy_since
+        now, is_heavy = time.monotonic(), budget.used > budget.limit // 4 and info["generation"] < 2
+        heavy_since = (heavy_since or now) if is_heavy else None
+        # With a lower first value, tokens on their way out would set off a collection in every step. The second keeps
+        # the middle generation, and so its pause, small.
+        gc.set_threshold(20_000, 1, 2**30 if heavy_since and now < heavy_since + _MAX_DELAY_S else 50)
+
+    gc.freeze()  # a full collection would otherwise walk all of torch
+    gc.callbacks.append(set_thresholds)
+    gc.collect(0)
+
+
+class Trimmer:
+    """Trims the heap once resident memory has gained on the budget's claims.
+
+    The allocator keeps freed memory for the thread and the sizes that first asked for it. So requests that stay within
+    the budget could, one kind after another, leave a multiple of it resident. Trimming more often would only make busy
+    threads fault their pages in again.
+    """
+
+    def __init__(self, budget: MemoryBudget) -> None:
+        self._budget = budget
+        self._least_unclaimed = self._unclaimed()
+        self._checked_at = 0  # by the budget's turnover
+
+    def is_due(self) -> bool:
+        """True once for each time that enough has been given back to make a `check` worthwhile."""
+        if is_due := self._budget.turnover > self._checked_at + _SLACK_BYTES // 4:
+            self._checked_at = self._budget.turnover
+        return is_due
+
+    def check(self) -> None:
+        """It blocks, without the GIL."""
+        self._least_unclaimed = min(self._least_unclaimed, unclaimed := self._unclaimed())
+        if unclaimed > self._least_unclaimed + _SLACK_BYTES:
+            trim_heap()
+            self._least_unclaimed = self._unclaimed()
+
+    def _unclaimed(self) -> int:
+        return resident_bytes() - self._budget.used
