@@ -100,7 +100,7 @@ def _outside_strings(data: bytes) -> Iterator[bytes]:
 
 def _token_ids(raw: msgspec.Raw) -> TokenIds | None:
     """None if the value is anything but a list of ids or a list of such lists."""
-    if memoryview(raw)[:1] != b"[" or b'"' in (text := bytes(memoryview(raw)[1:-1])) or b"{" in text:
+    if bytes(memoryview(raw)[:1]) != b"[" or b'"' in (text := bytes(memoryview(raw)[1:-1])) or b"{" in text:
         return None
     try:
         if b"[" not in text:
