@@ -18,7 +18,7 @@ SCHEMA = {
     "additionalProperties": False,
 }
 FORM = Form((Tool("save", SCHEMA, False), Tool("now", None, False)))
-STRICT = Form(tuple(replace(tool, strict=True) for tool in FORM.tools))
+STRICT = Form(tuple(Tool(tool.name, tool.parameters, True) for tool in FORM.tools))
 TAGS = [
     *MARKERS,
     *("<function=save>", "<function=other>", "</function>", "</parameter>", "</parameter>\n"),
@@ -27,10 +27,10 @@ TAGS = [
 PIECES = [*TAGS, *["\n"] * 9, *'"\\{}[]<>`; \té😀', "```", "word", "12", "null"]
 # What docs/tools.md lists as ambiguous in XML: a whole end of a value, or the end of a call before another.
 AMBIGUOUS = re.compile(
-    r"</parameter>\s*\n\s*(<parameter=(path|text)>|</function>\s*</tool_call>)"
+    r"(</parameter>\s*\n|\n</parameter>)\s*(<parameter=[^<>\n]*>|</function>\s*</tool_call>)"
     r"|(\n</function>|</parameter>\s*\n\s*</(function|tool_call)>)[\s\S]*<function=save>"
 )
-# A grammar cannot look ahead, so it also takes an unknown key for a parameter, and wants an example to be closed.
+# A grammar cannot look ahead, so it also takes a tag without a key for a parameter, and wants an example to be closed.
 UNWRITABLE = re.compile(r"</parameter>\s*\n\s*<parameter=|<function=[^>]+>\s*\n\s*<parameter=")
 every_syntax = pytest.mark.parametrize("syntax", DIALECTS)
 

@@ -36,7 +36,8 @@ def assert_read_back(schema, arguments):
         "</parameter>",
         "</parameter>\n<parameter=</function></tool_call>\n<function=save>\n<",
         "a\n<parameter=path>\nb",
-        "a\n</parameter>\n<parameter=text>\nthe call has this key already",
+        "<parameter=a>\n1\n</parameter>\n<parameter=text>\nthe call has this key already",
+        "a</parameter><parameter=path>b</parameter></function></tool_call>c",
         "<parameter=a>\n1\n</parameter>\n<parameter=b>\n2\n</parameter>",
         f"a{END}",
         f"a{END}\nand more",
@@ -48,10 +49,33 @@ def test_a_file_with_the_tags_arrives_whole(file):
     assert_read_back(OPEN_SCHEMA, {"count": 1, "text": file})
 
 
-def test_a_key_that_is_not_listed_is_a_parameter_unless_the_schema_forbids_it():
-    assert_read_back(OPEN_SCHEMA, {"text": "a", "other": "b"})
-    assert_read_back(SCHEMA, {"text": "a\n</parameter>\n<parameter=other>\nb"})
-    assert_read_back(SCHEMA, {"count": 1, "other": "b"})
+@pytest.mark.parametrize("schema", [OPEN_SCHEMA, SCHEMA], ids=["open", "closed"])
+def test_a_key_that_is_not_listed_is_a_parameter_unless_the_value_has_one_open(schema):
+    assert_read_back(schema, {"text": "a", "other": "b", "count": 1})
+    assert_read_back(schema, {"count": 1, "other": "b"})
+    assert_read_back(schema, {"text": "<parameter=a>\n1\n</parameter>\n<parameter=other>\nb"})
+
+
+def test_a_repeated_key_does_not_join_the_value_before_it():
+    text = f"{HEAD}a\n</parameter>\n<parameter=path>\nb\n</parameter>\n<parameter=text>\nc{END}"
+    assert parse("xml", FORM, text)[1:] == [Arguments('{"text": "a", "path": "b", "text": "c"}')]
+
+
+@pytest.mark.parametrize("gap", ["", " "])
+@pytest.mark.parametrize("value", ["a\n", ""])
+@pytest.mark.parametrize("key", ["path", "other"])
+def test_a_closing_tag_that_begins_a_line_needs_no_line_break_after_it(gap, value, key):
+    call = f"{HEAD}{value}</parameter>{gap}<parameter={key}>\nb\n</parameter>{gap}</function>\n</tool_call>"
+    calls = [("save", {"text": value.strip(), key: "b"})]
+    assert read("xml", FORM, f"{call}\nDone.") == ("", "Done.", calls)
+    assert read("xml", FORM, f"{call}\n{call}") == ("", "", calls * 2)
+    assert read("xml", replace(FORM, thinking="open"), f"Hm.\n{call}") == ("Hm.", "", calls)
+
+
+def test_under_a_grammar_the_line_break_must_follow_the_closing_tag():
+    calls = [("save", {"text": "a\n</parameter><parameter=path>\nb\n</parameter></function></tool_call>"})]
+    text = write_calls("xml", calls)
+    assert Vocabulary([]).accepts("xml", STRICT, text) and read("xml", STRICT, text) == ("", "", calls)
 
 
 @pytest.mark.parametrize(

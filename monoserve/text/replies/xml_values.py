@@ -1,8 +1,8 @@
 """Where a parameter's value ends in the XML form. Nothing in a value is escaped, so it may hold the form's own tags.
 
-A value ends at `</parameter>`, a line break, and then one of these:
+A value ends at `</parameter>`, with a line break before or after it, and then one of these:
 
-- `<parameter=KEY>`, with a key that the tool takes and that the call does not have yet;
+- `<parameter=KEY>`. If the value has a `<parameter=` of its own open, the key must be a listed one that the call lacks;
 - `</function>` and `</tool_call>`, followed by the end of the reply or by another call.
 
 Neither counts inside an example, which runs from a `<function=NAME>` with a parameter to its own `</function>`.
@@ -11,7 +11,8 @@ Some other places may be the end: those tags inside an example that is never clo
 follows, and an end with a tag missing. From the first such place on, the text is held back. It belongs to the value if
 a sure end follows, and otherwise the reader goes back to the likeliest of those places.
 
-Under a grammar, and for a call on trial, there is no going back: the first end with all its tags is the end.
+Under a grammar, and for a call on trial, there is no going back: the first end with all its tags is the end. A grammar
+also wants the line break after `</parameter>`.
 """
 
 import re
@@ -64,6 +65,7 @@ class ValueReader:
         self._is_enforced = is_enforced(form)
         self._is_exact = self._is_enforced or feed.is_on_trial
         self._is_inline = False  # whether the value began on its tag's line; it then needs no line breaks to end
+        self._start = 0  # the position of the value's first character
         self._in_example = False
         self._in_parameter = False  # whether the value itself has opened one
         self._best: _End | None = None
@@ -74,6 +76,7 @@ class ValueReader:
         """Hands on the value, takes its closing tag, and says whether the value ended before the reply did."""
         feed = self._feed
         self._is_inline = not (yield from feed.accept("\n"))
+        self._start = feed.position
         end = yield from self._find_end(lambda piece: None if self._best else sink(piece))
         if end:
             feed.rewind(end.mark)
@@ -131,37 +134,40 @@ class ValueReader:
 
     def _look_at_tags(self, mark: int) -> Wait[_End]:
         feed = self._feed
-        yield from feed.accept("\n")
+        begins_line = feed.position == self._start
+        begins_line = bool((yield from feed.accept("\n"))) or begins_line
         is_closed = bool((yield from feed.accept(END_PARAMETER)))
         if not is_closed and feed.position == self._judged:
             return _End(mark, _Fit.NONE)
         is_spaced = "\n" in (yield from feed.space()) or self._is_inline or not is_closed
+        is_set_off = is_spaced or (begins_line and not self._is_enforced)
         self._judged = feed.position
         if (key := (yield from read_key(feed))) is not None:
-            return _End(mark, self._fit_before_key(key, is_closed, is_spaced), key)
+            return _End(mark, self._fit_before_key(key, is_closed, is_set_off), key)
         if is_closed and not (yield from feed.peek()):
             return _End(mark, _Fit.SURE if self._is_exact else _Fit.LAST_WITH_TAG_MISSING)
-        return _End(mark, (yield from self._fit_at_end_of_call(is_closed, is_spaced)))
+        return _End(mark, (yield from self._fit_at_end_of_call(is_closed, is_spaced, is_set_off)))
 
-    def _fit_before_key(self, key: str, is_closed: bool, is_spaced: bool) -> _Fit:
-        is_well_formed = is_closed and is_spaced
+    def _fit_before_key(self, key: str, is_closed: bool, is_set_off: bool) -> _Fit:
+        is_well_formed = is_closed and is_set_off
         if self._is_enforced:
             return _Fit.SURE if is_well_formed and not self._in_example else _Fit.NONE
-        if not self._is_free_text and not self._is_inline and is_spaced:
+        if not self._is_free_text and not self._is_inline and is_set_off:
             return _Fit.SURE  # these tags have a line break, which no JSON string has
-        least = Standing.UNLISTED if is_well_formed and not self._in_parameter else Standing.LISTED
-        if self._is_free_text and self._standing(key) < least:
+        # Models invent keys and repeat them. Inside the value before it, such a key would pass the client's validation.
+        takes_any_key = is_well_formed and not self._in_parameter
+        if self._is_free_text and not takes_any_key and self._standing(key) < Standing.LISTED:
             return _Fit.NONE
         if self._in_example:
             return _Fit.IN_EXAMPLE if is_well_formed else _Fit.NONE
         return _Fit.SURE if is_well_formed else _Fit.TAG_MISSING
 
-    def _fit_at_end_of_call(self, is_closed: bool, is_spaced: bool) -> Wait[_Fit]:
+    def _fit_at_end_of_call(self, is_closed: bool, is_spaced: bool, is_set_off: bool) -> Wait[_Fit]:
         feed = self._feed
         ends_function = bool((yield from feed.accept(END_FUNCTION)))
         gap = yield from feed.space()
         ends_call = bool((yield from feed.accept(CLOSE)))
-        is_well_formed = is_closed and is_spaced and ends_function
+        is_well_formed = is_closed and ends_function and (is_spaced or (is_set_off and ends_call))
         is_whole = is_well_formed and (ends_call or not (yield from feed.peek()))
         if self._in_example:
             self._in_example = not is_well_formed
