@@ -28,7 +28,8 @@ class Access:
         if self._api_keys or (origin := http.headers.get("Origin")) is None or self.cors.allowed(http):
             return
         name = _host_name(origin.partition("://")[2])
-        if name != "localhost" and not ((address := _address(name)) and address.is_loopback):
+        is_local = f".{name}".endswith(".localhost")  # browsers resolve all such names to loopback
+        if not is_local and not ((address := _address(name)) and address.is_loopback):
             raise Forbidden(
                 "a server without an API key refuses web pages that are not on loopback; start it with this page's "
                 "origin in --allowed-origins"
@@ -40,7 +41,7 @@ class Access:
             return ""
         digest = _check_key(http, self._api_keys, "API")
         # The same on every server, so that peers agree on the salt that it goes into.
-        return hashlib.blake2s(digest, digest_size=16).hexdigest() if len(self._api_keys) > 1 else ""
+        return hashlib.blake2s(digest, digest_size=16).hexdigest() if self._settings.has_tenants else ""
 
     def check_operator(self, http: web.Request) -> None:
         origin = http.headers.get("Origin")

@@ -1,14 +1,16 @@
 """From the bytes of a body to its struct. A field that is null counts as absent, and an unknown one is ignored."""
 
 import re
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import msgspec
 from msgspec import Struct
 
-from monoserve.api.large_json import TokenIds, check_values, count_brackets, decode_object, giving_way
+from monoserve.api.large_json import MAX_VALUES, TokenIds, check_values, count_brackets, decode_object, giving_way
+from monoserve.api.responses.wire import ReasoningOptions, TextFormat, TextOptions
 from monoserve.api.unsupported import INSTEAD, UNSUPPORTED, UNSUPPORTED_IN_GENERATION
-from monoserve.api.wire import Body, GenerationBody
+from monoserve.api.wire import Body, GenerationBody, JsonSchema, ResponseFormat
 from monoserve.core.errors import InvalidRequest
 from monoserve.core.sampling import StructuredOutputsParams
 
@@ -17,12 +19,15 @@ B = TypeVar("B", bound=Body)
 S = TypeVar("S", bound=Struct)
 
 MAX_DEPTH = 200  # room for the deepest schema, and little enough for code that recurses into a value
-# The others are in a dump of vLLM's own class, and only choose its backend.
-_STRUCTURED_OUTPUTS_KEYS = {
-    *StructuredOutputsParams.__annotations__,
-    "_backend",
-    "_backend_was_auto",
-    "disable_fallback",
+_VLLM_BACKEND_KEYS = ("_backend", "_backend_was_auto", "disable_fallback")  # in a dump of its own class
+# An unknown key in these is a constraint that is misspelt or in the wrong place, and would go unenforced.
+_CLOSED: dict[str, tuple[str, ...]] = {
+    "structured_outputs": (*StructuredOutputsParams.__annotations__, *_VLLM_BACKEND_KEYS),
+    "response_format": (*ResponseFormat.__struct_fields__, "strict"),
+    "response_format.json_schema": JsonSchema.__struct_fields__,
+    "text": TextOptions.__struct_fields__,
+    "text.format": TextFormat.__struct_fields__,
+    "reasoning": (*ReasoningOptions.__struct_fields__, "summary", "generate_summary"),
 }
 
 
@@ -34,20 +39,35 @@ def parse(data: bytes, kind: type[B]) -> B:
     fields = decode(data)
     lacking = UNSUPPORTED_IN_GENERATION if issubclass(kind, GenerationBody) else UNSUPPORTED
     for name in sorted((fields.keys() & lacking.keys()).difference(kind.__struct_fields__)):
-        if fields[name] not in lacking[name]:
+        if not _asks_nothing(fields[name], lacking[name]):
             raise unsupported(name)
-    if isinstance(asked := fields.get("structured_outputs"), dict):
-        for name in sorted(asked.keys() - _STRUCTURED_OUTPUTS_KEYS):
-            if asked[name] is not None:
-                known = ", ".join(StructuredOutputsParams.__annotations__)
-                raise InvalidRequest(f"structured_outputs has no key `{name}`; it takes {known}", "structured_outputs")
+    for name in fields.keys() & _CLOSED:
+        _check_keys(fields[name], name, name)
+    if len(data) <= MAX_VALUES:
+        return convert(fields, kind)
     # Converting them would make an object of each id again.
     packed = {name: value.packed for name, value in fields.items() if isinstance(value, TokenIds)}
-    with giving_way(data):
+    with giving_way():
         body = convert(fields | dict.fromkeys(packed, ()), kind)
     for name in packed.keys() & kind.__struct_fields__:
         setattr(body, name, packed[name])
     return body
+
+
+def _asks_nothing(value: Any, harmless: tuple[Any, ...]) -> bool:
+    for each in harmless:
+        with suppress(msgspec.ValidationError):
+            if value == each or msgspec.convert(value, type(each), strict=False) == each:
+                return True
+    return False
+
+
+def _check_keys(value: Any, path: str, field: str) -> None:
+    for key, inner in value.items() if isinstance(value, dict) and path in _CLOSED else ():
+        if inner is not None and key not in _CLOSED[path]:
+            known = ", ".join(name for name in _CLOSED[path] if name not in _VLLM_BACKEND_KEYS)
+            raise InvalidRequest(f"{path} has no key `{key}`; it takes {known}", field)
+        _check_keys(inner, f"{path}.{key}", field)
 
 
 def decode(data: bytes) -> dict[str, Any]:

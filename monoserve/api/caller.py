@@ -4,14 +4,15 @@ Whatever is large is parsed or encoded on a thread, so that it does not hold up 
 """
 
 import asyncio
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future
 from typing import Any, TypeVar
 
 from aiohttp import web
 
 from monoserve.api import bodies
-from monoserve.api.encoding import json_response, pieces
+from monoserve.api.encoding import encode, pieces
 from monoserve.api.errors import MAX_BODY_BYTES, drop_locals
 from monoserve.api.large_json import count_brackets, parsed_size
 from monoserve.api.responses.store import ResponseStore
@@ -21,6 +22,7 @@ from monoserve.core.memory_budget import Claim
 T = TypeVar("T")
 
 PIECE_BYTES = 2**16
+BUFFER_BYTES = 5 * PIECE_BYTES  # a piece of a reply, what it was made from, and what the socket has not taken
 SMALL_REPLY_BYTES = 2**17  # spelling out more would hold up the event loop
 _INLINE_BYTES = 2048  # a smaller body is dealt with in less time than a thread takes to answer
 # Bodies with more bytes, or more objects and arrays, take turns, and so leave most of the GIL to the others.
@@ -28,7 +30,6 @@ _HUGE_BYTES, _HUGE_BRACKETS = 2**20, 2**14
 _BYTES_PER_CHOICE = 64  # of a body, that take as long to deal with as one more choice does
 _SMALL_PART_BYTES = 2**12
 _OVERHEAD_BYTES = 2**14  # of the connection, the task and the objects around any request
-_RECALL_GROWTH = 16  # stored items, once parsed, take at most so many times their bytes
 
 
 class Caller:
@@ -37,14 +38,10 @@ class Caller:
         self.service = service
         self.tenant = tenant
         self.claim = Claim(service.model.budget)
+        self.overhead = _OVERHEAD_BYTES + header_bytes(http.raw_headers)  # all but its body and its reply
         self.body_bytes = 0
         self._parts: list[bytes] = []  # of the body
         self._work: Future[Any] | None = None  # on a thread
-
-    @property
-    def overhead(self) -> int:
-        """The bytes that it holds apart from its body and its reply."""
-        return _OVERHEAD_BYTES + 2 * sum(len(name) + len(value) for name, value in self.http.raw_headers)
 
     @property
     def responses(self) -> ResponseStore:
@@ -90,7 +87,8 @@ class Caller:
 
         `recalled_bytes` is for a body that names more than it holds, as a few bytes can name a long conversation.
         """
-        await self.receive()
+        if not self._parts:
+            await self.receive()
         parsed: list[bodies.B] = []  # the thread that uses the body takes it, so that a large one is freed there too
 
         def parse() -> int:
@@ -99,8 +97,7 @@ class Caller:
             self.claim.grow(parsed_size(data))
             parsed.append(body := bodies.parse(data, kind))
             self.service.adapter_for(body.model)  # an unknown name is refused before any other work
-            if recalled := recalled_bytes(body) if recalled_bytes else 0:
-                self.claim.grow(_RECALL_GROWTH * recalled)
+            recalled = recalled_bytes(body) if recalled_bytes else 0
             return len(data) + recalled + _BYTES_PER_CHOICE * (getattr(body, "n", None) or 0)
 
         def work() -> T:
@@ -128,17 +125,18 @@ class Caller:
         def spell() -> Iterator[bytes]:
             yield from pieces(make())
 
-        if num_bytes > SMALL_REPLY_BYTES:
-            return await self.send(spell(), request_id)
-        response = json_response(make())
-        response.headers.update(_id_header(request_id))
-        return response
+        is_small = num_bytes <= SMALL_REPLY_BYTES
+        rest = iter(()) if is_small else spell()
+        return await self.send(encode(make()) if is_small else await self._next_piece(rest), rest, request_id)
 
-    async def send(self, rest: Iterator[bytes], request_id: str = "") -> web.StreamResponse:
-        """Answers with JSON that comes in pieces. Only a reply of one piece has a Content-Length."""
-        headers = {"Content-Type": "application/json"} | _id_header(request_id)
-        if len(first := await self._next_piece(rest)) < PIECE_BYTES:
+    async def send(self, first: bytes, rest: Iterator[bytes], request_id: str = "") -> web.StreamResponse:
+        """Answers with JSON in pieces, of which only the last may be short. What does not fit in one is written before
+        the claim is given back, and has no Content-Length."""
+        headers = {"Content-Type": "application/json"} | ({"X-Request-Id": request_id} if request_id else {})
+        if len(first) < PIECE_BYTES:
             return web.Response(body=first, headers=headers)
+        if not self.claim.has_started:  # a job has claimed room for its reply
+            self.claim.grow(len(first) + BUFFER_BYTES)
         await (response := web.StreamResponse(headers=headers)).prepare(self.http)
         await self.write(response, rest, first)
         await response.write_eof()
@@ -183,8 +181,9 @@ class Caller:
         return result
 
 
-def _id_header(request_id: str) -> dict[str, str]:
-    return {"X-Request-Id": request_id} if request_id else {}
+def header_bytes(headers: Iterable[tuple[bytes, bytes]]) -> int:
+    """aiohttp keeps them as bytes and as text."""
+    return 2 * sum(map(len, itertools.chain(*headers)))
 
 
 CALLER = web.RequestKey("caller", Caller)

@@ -1,6 +1,5 @@
 """POST /v1/chat/completions."""
 
-from functools import cached_property
 from typing import Any
 
 from aiohttp import web
@@ -69,9 +68,11 @@ class ChatJob(Job):
         self._num_calls = [0] * len(self.requests)
         self._num_opened = 0
 
-    @cached_property
-    def readers(self) -> list[Reader]:
-        return [Reader(transcript, self.model.dialect, self._form, self._is_named) for transcript in self.transcripts]
+    def start(self) -> None:
+        super().start()
+        self.readers = [
+            Reader(transcript, self.model.dialect, self._form, self._is_named) for transcript in self.transcripts
+        ]
 
     def drop_input(self) -> int:
         body, tool_bytes = self.body, parsed_size(encode(self.body.tools)) if self._form.tools else 0

@@ -7,7 +7,6 @@ from typing import Any
 
 from aiohttp import web
 
-from monoserve.api.bodies import unsupported
 from monoserve.api.caller import Caller
 from monoserve.api.encoding import Json, LazyList
 from monoserve.api.job import Job
@@ -33,8 +32,6 @@ class CompletionJob(Job):
     body: CompletionBody
 
     def __init__(self, caller: Caller, body: CompletionBody) -> None:
-        if body.best_of not in (None, body.n or 1):
-            raise unsupported("best_of")
         given = {"logprobs": body.logprobs}
         if body.echo and body.logprobs is not None and (body.prompt_logprobs or 0) >= 0:
             given["prompt_logprobs"] = max(body.logprobs, body.prompt_logprobs or 0)
@@ -52,8 +49,12 @@ class CompletionJob(Job):
             return [ids[room.kept(len(ids))] for ids in prompts]
         if not all(prompts):  # with a tokenizer that adds a BOS, this would pass for a prompt
             raise InvalidRequest("prompt is empty; send some text", "prompt")
-        # Each is packed at once, since a list of them takes ten times the memory.
-        return [array("i", self.model.tokenizer.encode(text, self.body.add_special_tokens, room)) for text in prompts]
+        packed = []
+        for text in prompts:  # each is packed at once, since a list takes ten times the memory
+            packed.append(array("i", self.model.tokenizer.encode(text, self.body.add_special_tokens, room)))
+            if room.max_tokens is not None and len(packed[-1]) > room.max_tokens:
+                break  # admission refuses this one, so the rest need no tokens
+        return packed
 
     def prepare_reply(self) -> None:
         # For each prompt: the text that its choices begin with, and each token's share of that text.

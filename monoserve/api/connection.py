@@ -15,6 +15,7 @@ from typing import Any, cast
 import msgspec
 from aiohttp import HttpVersion11, StreamReader, web
 
+from monoserve.api.caller import header_bytes
 from monoserve.api.encoding import json_response
 from monoserve.api.errors import Stalled, describe, is_disconnect
 from monoserve.api.service import SERVICE
@@ -26,7 +27,7 @@ _KEEP_ALIVE_S = 3630
 _MAX_LINE_BYTES = 8190
 _MAX_HEADERS = 128
 _READ_AHEAD_BYTES = 2**16  # reading pauses once twice as much of a body waits for its handler
-_FREE_BYTES = 2**14  # of unfinished headers, so that a health check gets through however full the budget is
+_FREE_BYTES = 2**14  # of headers outside the budget, so that a health check gets through however full that is
 
 
 async def accept(
@@ -56,6 +57,10 @@ async def _watch(
     # Without chunks, only closing can end a stream. aiohttp would not, for a client that asks for keep-alive.
     if request.version < HttpVersion11 and response.content_length is None:
         response.force_close()
+    # An idle connection holds on to its last request, outside the budget.
+    if header_bytes(request.raw_headers) > _FREE_BYTES:
+        response.force_close()
+        connection.close()
     # aiohttp would read what is left of the body: it would log a broken one's error, and inflate a compressed one.
     if not body.is_eof() and (body.exception() or "Content-Encoding" in request.headers):
         response.force_close()
@@ -157,7 +162,7 @@ class _Connection(web.RequestHandler):
     def _claim_unread(self) -> None:
         size = self._header_bytes - _FREE_BYTES
         for head, body in itertools.islice(self._messages, not self._answering, None):
-            size += body.total_bytes + 2 * sum(map(len, itertools.chain(*getattr(head, "raw_headers", ()))))
+            size += body.total_bytes + header_bytes(getattr(head, "raw_headers", ()))
         try:
             self._claim.resize(max(size, 0))
         except (Busy, InvalidRequest) as error:

@@ -27,17 +27,20 @@ class LazyList:
         return list(map(self.spell, self.items[start:end]))
 
 
-def encode(content: Any) -> bytes:
-    return msgspec.json.encode(content, enc_hook=LazyList.entries)
+encode = msgspec.json.Encoder(enc_hook=LazyList.entries).encode
 
 
 def json_response(content: Any, status: int = 200) -> web.Response:
     return web.Response(body=encode(content), status=status, content_type="application/json")
 
 
-def event(content: Json, is_named: bool) -> bytes:
-    """A server-sent event. A named one has its `type` as its name."""
-    return b"%b%b\n\n" % (_event_head(content, is_named), _one_line(encode(content)))
+def event(content: Json) -> bytes:
+    """A server-sent event."""
+    return b"data: %b\n\n" % _one_line(encode(content))
+
+
+def named_event(content: Json) -> bytes:
+    return _name_line(content) + event(content)
 
 
 def pieces(content: Any, inside: slice = slice(None)) -> Iterator[bytes]:
@@ -60,13 +63,13 @@ def pieces(content: Any, inside: slice = slice(None)) -> Iterator[bytes]:
 
 
 def event_pieces(content: Json, is_named: bool) -> Iterator[bytes]:
-    yield _event_head(content, is_named)
+    yield (_name_line(content) if is_named else b"") + b"data: "
     yield from map(_one_line, pieces(content))
     yield b"\n\n"
 
 
-def _event_head(content: Json, is_named: bool) -> bytes:
-    return b"event: %b\ndata: " % content["type"].encode() if is_named else b"data: "
+def _name_line(content: Json) -> bytes:
+    return b"event: %b\n" % content["type"].encode()
 
 
 def _one_line(data: bytes) -> bytes:

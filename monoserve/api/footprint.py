@@ -4,7 +4,7 @@ How long an output will be is rarely known, and a chat may by default fill the w
 prompts at once, and its output as that grows. The sizes are CPython's; a test holds them against tracemalloc.
 """
 
-from monoserve.api.caller import PIECE_BYTES
+from monoserve.api.caller import BUFFER_BYTES
 from monoserve.api.encoding import TOKEN_ID_BYTES
 from monoserve.core.memory_budget import Claim
 from monoserve.core.request import Request
@@ -19,7 +19,6 @@ _OUTPUT_TOKEN_BYTES = 200  # apart from its text
 _TEXT_COPIES = 4
 _LOGPROB_BYTES, _ALTERNATIVE_BYTES = 130, 8
 _DELTA_BYTES = 260  # around a token's logprob, while a stream's client is behind
-_BUFFER_BYTES = 5 * PIECE_BYTES  # a piece of the reply, what it was made from, and what the socket has not taken
 # In a reply:
 _SPELLED_LOGPROB_BYTES = 96
 _EVENT_BYTES = 300
@@ -53,8 +52,8 @@ class Footprint:
     def open(self, claim: Claim, prompt_field: str) -> None:
         """Adds the job to the claim. An output that is sure not to fit is refused here."""
         self._claim, self._size = claim, self._size_with(self._num_tokens)
-        claim.grow(self._size, prompt_field)
         params = self._requests[0].params
+        claim.grow(self._size, "n" if params.n > 1 else prompt_field)
         runs_to_the_end = params.ignore_eos and not (params.stop or params.stop_token_ids or self._requests[0].grammar)
         num_sure = sum(request.max_tokens if runs_to_the_end else params.min_tokens for request in self._requests)
         claim.check_fits(self._size_with(num_sure) - self._size, "max_tokens" if runs_to_the_end else "min_tokens")
@@ -69,7 +68,7 @@ class Footprint:
 
     def _size_with(self, num_tokens: int) -> int:
         reply = self.prompt_reply_bytes + num_tokens * (self.token_reply_bytes + _EVENT_BYTES * self._is_stream)
-        return self._held + num_tokens * self._token_bytes + min(reply, _BUFFER_BYTES)
+        return self._held + num_tokens * self._token_bytes + min(reply, BUFFER_BYTES)
 
 
 def _held_size(num_alternatives: int | None) -> int:

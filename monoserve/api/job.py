@@ -7,9 +7,9 @@ import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cached_property
 from typing import Any, ClassVar, Self
 
+from monoserve.api.bodies import unsupported
 from monoserve.api.caller import Caller
 from monoserve.api.encoding import Json, LazyList, encode
 from monoserve.api.footprint import Footprint
@@ -31,6 +31,7 @@ REQUEST_ID = re.compile(r"[ -~]{1,256}")
 _INTEGER = re.compile(r"-?[0-9]{1,18}")
 _SAMPLING_FIELDS = {field.name for field in dataclasses.fields(SamplingParams)} & set(GenerationBody.__struct_fields__)
 _SAMPLING_FIELDS.remove("structured_outputs")
+_WORTH_DROPPING_BYTES = 2**16  # a request that claims less keeps its body, which spares it counting the rest
 _PARSING_BYTES = 120  # reading a token as reasoning or a call takes as long as spelling out so much JSON
 
 
@@ -58,6 +59,7 @@ class Job(ABC):
     reply_copies: ClassVar[int] = 0  # of the whole reply, that it holds at once
     own_words: Mapping[str, str] = {}  # fields that this route spells otherwise; set it before this __init__ runs
     markers: frozenset[int] = frozenset()  # special tokens that the text keeps
+    transcripts: list[Transcript] = []  # noqa: RUF012  (`start` replaces it)
     starts_text = False  # whether a reply is a text of its own, and not the rest of the prompt's
 
     def __init__(self, caller: Caller, body: GenerationBody, given: Json) -> None:
@@ -67,6 +69,8 @@ class Job(ABC):
 
     def _read(self, caller: Caller, body: GenerationBody, given: Json) -> None:
         service, headers = caller.service, caller.http.headers
+        if body.best_of not in (None, body.n or 1):
+            raise unsupported("best_of")
         if body.stream_options and not body.stream:
             raise InvalidRequest("stream_options needs stream: true", "stream_options")
         if body.prompt_logprobs and body.stream:
@@ -102,15 +106,11 @@ class Job(ABC):
             keep, "first" if self.body.truncation_side == "right" else "last", self.caller.claim, self.prompt_field
         )
 
-    def read_prompts(self, must_fit: bool) -> Sequence[Sequence[int]]:
-        with in_words(self.own_words):
-            return self.tokenize(self.room(must_fit))
-
     def admit(self) -> Self:
         """Checks it against the model and the memory budget. It is then ready to run, once any grammar has compiled."""
         body, engine, claim, tenant = self.body, self.model.engine, self.caller.claim, self.caller.tenant
-        prompts = self.read_prompts(must_fit=True)
         with in_words(self.own_words):
+            prompts = self.tokenize(self.room())
             self.requests: list[Request] = engine.admission.admit(
                 prompts,
                 self.params,
@@ -126,14 +126,22 @@ class Job(ABC):
             self.exchange = Exchange(body.kv_transfer_params, body.stream)
             engine.connections.check(self.exchange, len(prompts))
             self.prepare_reply()
-            kept_bytes = self.caller.overhead + self.drop_input() + (len(self.grammar.text) if self.grammar else 0)
-            claim.resize(claim.size - input_bytes + kept_bytes)
+            if input_bytes > _WORTH_DROPPING_BYTES:
+                kept_bytes = self.caller.overhead + self.drop_input()
+                claim.resize(claim.size - input_bytes + kept_bytes)
+            if self.grammar:
+                claim.grow(len(self.grammar.text), self.grammar.field)
         return self
 
-    @cached_property
-    def transcripts(self) -> list[Transcript]:
-        """Made at the first token: every object of a long queue adds to the pause of a full garbage collection."""
-        return [Transcript(self.model.tokenizer, request, self.markers, self.starts_text) for request in self.requests]
+    def start(self) -> None:
+        """Makes what turns deltas into text. A job with many choices waits for its first deltas, since every object
+        of a long queue adds to the pause of a full garbage collection."""
+        tokenizer = self.model.tokenizer
+        self.transcripts = [Transcript(tokenizer, request, self.markers, self.starts_text) for request in self.requests]
+
+    def note_growth(self, token: int) -> None:
+        with in_words(self.own_words):
+            self.footprint.grow(token)
 
     @property
     def is_echoing(self) -> bool:
@@ -170,15 +178,18 @@ class Job(ABC):
 
     def reply_bytes(self) -> int:
         """About how large the plain reply is, and so how long it takes to make."""
-        return self._bytes_of(sum(transcript.num_tokens for transcript in self.transcripts), with_prompts=True)
+        num_tokens, footprint = sum(transcript.num_tokens for transcript in self.transcripts), self.footprint
+        return num_tokens * (footprint.token_reply_bytes + _PARSING_BYTES) + footprint.prompt_reply_bytes
 
     def news_bytes(self, deltas: list[tuple[int, Delta]]) -> int:
         """The same for a stream's next events."""
-        num_tokens, is_first = 0, False
-        for index, delta in deltas:
+        num_tokens, footprint = 0, self.footprint
+        for _, delta in deltas:
             num_tokens += len(delta.tokens)
-            is_first = is_first or self.transcripts[index].num_tokens <= len(delta.tokens)
-        return self._bytes_of(num_tokens, is_first)
+        size = num_tokens * (footprint.token_reply_bytes + _PARSING_BYTES)
+        if footprint.prompt_reply_bytes and any(self.transcripts[i].num_tokens <= len(d.tokens) for i, d in deltas):
+            size += footprint.prompt_reply_bytes
+        return size
 
     def stream_start(self) -> list[Json]:
         return []
@@ -247,10 +258,6 @@ class Job(ABC):
             "total_tokens": prompt + completion,
             "prompt_tokens_details": {"cached_tokens": sum(first.num_cached for first in self.transcripts[::n])},
         }
-
-    def _bytes_of(self, num_tokens: int, with_prompts: bool) -> int:
-        footprint = self.footprint
-        return num_tokens * (footprint.token_reply_bytes + _PARSING_BYTES) + footprint.prompt_reply_bytes * with_prompts
 
     def _sampling_params(self, given: Json) -> SamplingParams:
         body = self.body

@@ -16,6 +16,7 @@ from monoserve.core.errors import InvalidRequest
 
 MAX_VALUES = 2**18
 _SLICE = 2**18  # bytes
+_TINY, _MAX_GROWTH = 2048, 32  # so few bytes are not worth counting through
 _LONG_CALL_S = 0.01
 _BYTES_BY_SIGN = {b",": 64, b":": 128, b"[": 128, b"{": 192}  # of the objects that each sign stands for
 
@@ -29,6 +30,8 @@ class TokenIds(NamedTuple):
 
 def parsed_size(data: bytes) -> int:
     """The memory that it may take once parsed. Signs within strings count too, since a string may hold JSON."""
+    if len(data) <= _TINY:
+        return _MAX_GROWTH * len(data)
     size, is_narrow = 0, True
     for piece in _slices(data):
         size += sum(piece.count(sign) * each for sign, each in _BYTES_BY_SIGN.items())
@@ -39,7 +42,7 @@ def parsed_size(data: bytes) -> int:
 
 
 def count_brackets(data: bytes) -> int:
-    return sum(piece.count(b"[") + piece.count(b"{") for piece in _slices(data))
+    return sum(map(count_brackets, _slices(data))) if len(data) > _SLICE else data.count(b"[") + data.count(b"{")
 
 
 def decode_object(data: bytes) -> dict[str, Any]:
@@ -47,21 +50,25 @@ def decode_object(data: bytes) -> dict[str, Any]:
     if len(data) <= MAX_VALUES:
         return msgspec.json.decode(data, type=dict[str, Any])
     count = _count_values(data)
-    with giving_way(data):
+    with giving_way():
         fields = msgspec.json.decode(data, type=dict[str, msgspec.Raw])
-    ids = {name: found for name in ("prompt", "tokens") if (found := _token_ids(fields.get(name, msgspec.Raw())))}
+    ids = {
+        name: found
+        for name in ("prompt", "tokens")
+        if (found := _token_ids(fields.get(name, msgspec.Raw()), name == "prompt"))
+    }
     _check_count(count - sum(each.num_commas for each in ids.values()))
-    with giving_way(data):
+    with giving_way():
         return {name: ids.get(name) or msgspec.json.decode(text) for name, text in fields.items()}
 
 
 @contextmanager
-def giving_way(data: bytes) -> Iterator[None]:
+def giving_way() -> Iterator[None]:
     """Around one long call on a large body. The event loop needs the GIL many times for one request, and without a
     rest here it would wait for the next long call too."""
     started = time.thread_time()
     yield
-    if len(data) > _SLICE and (seconds := time.thread_time() - started) > _LONG_CALL_S:
+    if (seconds := time.thread_time() - started) > _LONG_CALL_S:
         time.sleep(seconds / 2)
 
 
@@ -98,14 +105,16 @@ def _outside_strings(data: bytes) -> Iterator[bytes]:
         is_inside, backslash = is_inside != (len(parts) % 2 == 0), b"\\" * piece.endswith(b"\\")
 
 
-def _token_ids(raw: msgspec.Raw) -> TokenIds | None:
-    """None if the value is anything but a list of ids or a list of such lists."""
+def _token_ids(raw: msgspec.Raw, may_nest: bool) -> TokenIds | None:
+    """None if the value is anything but a list of ids or, if it may nest, a list of such lists."""
     if bytes(memoryview(raw)[:1]) != b"[" or b'"' in (text := bytes(memoryview(raw)[1:-1])) or b"{" in text:
         return None
     try:
         if b"[" not in text:
             ids = _pack(text)
             return TokenIds(ids, max(len(ids) - 1, 0))
+        if not may_nest:
+            return None
         *rows, rest = (part.partition(b"[") for part in text.split(b"]"))
         if any(before.strip() not in (b"", b",") for before, _, _ in [*rows, rest]) or not all(row[1] for row in rows):
             return None

@@ -5,15 +5,15 @@ from aiohttp import web
 from monoserve.api.caller import CALLER
 from monoserve.api.chat import ChatJob
 from monoserve.api.completions import CompletionJob
-from monoserve.api.encoding import TOKEN_ID_BYTES, Json, LazyList
-from monoserve.api.job import Job
+from monoserve.api.encoding import TOKEN_ID_BYTES, Json, LazyList, encode
+from monoserve.api.job import Job, in_words
 from monoserve.api.wire import ChatBody, CompletionBody
 
 
 async def completions(http: web.Request) -> web.StreamResponse:
     caller = http[CALLER]
     rendered, size = await caller.read(CompletionBody, lambda body: _render(CompletionJob(caller, body)))
-    return await caller.reply(lambda: rendered, size)
+    return await caller.reply(lambda: LazyList(rendered, dict, batch=1), size)
 
 
 async def chat(http: web.Request) -> web.StreamResponse:
@@ -24,9 +24,11 @@ async def chat(http: web.Request) -> web.StreamResponse:
 
 def _render(job: Job) -> tuple[list[Json], int]:
     """With the size of the reply. A prompt need not fit the context, since another server may be the one to run it."""
-    prompts = job.read_prompts(must_fit=False)
+    with in_words(job.own_words):
+        prompts = job.tokenize(job.room(must_fit=False))
     for prompt in prompts:
         job.model.engine.admission.check_prompt(prompt, job.prompt_field)
     shared = {"request_id": job.envelope["id"], "model": job.envelope["model"], "priority": job.priority}
     shared["cache_salt"] = job.body.cache_salt or None
-    return [shared | {"token_ids": LazyList(prompt)} for prompt in prompts], TOKEN_ID_BYTES * sum(map(len, prompts))
+    size = len(prompts) * len(encode(shared)) + TOKEN_ID_BYTES * sum(map(len, prompts))
+    return [shared | {"token_ids": LazyList(prompt)} for prompt in prompts], size

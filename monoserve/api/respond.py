@@ -11,7 +11,7 @@ from aiohttp import web
 
 from monoserve.api.bodies import B, transfer_params
 from monoserve.api.caller import CALLER, SMALL_REPLY_BYTES, Caller
-from monoserve.api.encoding import Json, event, event_pieces
+from monoserve.api.encoding import Json, event, event_pieces, named_event
 from monoserve.api.errors import describe, is_disconnect
 from monoserve.api.grammars import compile_grammar
 from monoserve.api.job import Job
@@ -57,7 +57,7 @@ async def _run(caller: Caller, job: Job) -> web.StreamResponse:
     if exchange.params and http.transport:
         exchange.address = http.transport.get_extra_info("sockname")[:2]
     with job.model.engine.generate(job.requests, (job.request_id, job.envelope["id"]), exchange) as generation:
-        caller.claim.has_started, generation.on_growth = True, job.footprint.grow
+        caller.claim.has_started, generation.on_growth = True, job.note_growth
         if job.body.stream:
             return await _stream(caller, job, generation)
         async for deltas in generation:
@@ -80,6 +80,8 @@ async def _conclude(job: Job, generation: Generation) -> Json:
 
 def _transcribe(job: Job, generation: Generation, deltas: list[tuple[int, Delta]]) -> list[int]:
     """Returns the choices that have something new."""
+    if not job.transcripts:
+        job.start()
     job.note_versions(generation.weight_versions)
     changed = generation.transcribe(deltas, job.transcripts)
     for index in changed:
@@ -93,8 +95,10 @@ async def _stream(caller: Caller, job: Job, generation: Generation) -> web.Strea
         headers={"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Request-Id": job.request_id}
     )
 
+    spell = named_event if job.names_events else event
+
     def join(events: Iterable[Json]) -> bytes:
-        return b"".join([event(content, job.names_events) for content in events])
+        return b"".join(map(spell, events))
 
     async def write_in_pieces(events: Iterable[Json]) -> None:
         await caller.write(response, (piece for content in events for piece in event_pieces(content, job.names_events)))
@@ -106,6 +110,8 @@ async def _stream(caller: Caller, job: Job, generation: Generation) -> web.Strea
     with suppress(ConnectionError):
         await response.prepare(caller.http)
         try:
+            if len(job.requests) == 1:  # while the device works
+                job.start()
             if (start := job.stream_start()) and job.reply_bytes() <= SMALL_REPLY_BYTES:
                 await response.write(join(start))
             elif start:

@@ -1,4 +1,4 @@
-"""Fields of OpenAI's, vLLM's and other routes' that would change the result, and so are refused and not ignored.
+"""Fields of other servers' and other routes' that would change the result, and so are refused and not ignored.
 
 Each is listed with the values that ask for nothing. A body that declares one supports it.
 """
@@ -49,37 +49,46 @@ UNSUPPORTED_IN_GENERATION = UNSUPPORTED | {
     "add_generation_prompt": (True,),
     "add_special_tokens": (False,),
     "background": (False,),
-    "best_of": (1,),
     "context_management": ([],),
     "conversation": (),
     "ec_transfer_params": ({},),
     "echo": (False,),
+    "ebnf": (),
     "enable_response_messages": (False,),
+    "grammar": ("",),
     "image": ({},),
     "include": ([],),
     "input": ("", []),
     "instructions": ("",),
+    "json_schema": ({},),
     "logprobs": (False,),
+    "lora_path": (),
     "max_completion_tokens": (),
     "max_new_tokens": (),
     "max_output_tokens": (),
     "messages": ([],),
+    "min_new_tokens": (0,),
     "moderation": (),
     "previous_input_messages": ([],),
     "previous_response_id": (),
     "prompt": ("",),
+    "regex": (),
+    "repeat_penalty": (1,),
     "stop_sequences": ([],),
     "text": ({}, {"format": {"type": "text"}}),
+    "thinking": ({},),
     "top_logprobs": (0,),
     "truncation": ("disabled",),
+    "typical_p": (1,),
 }
 
 _LENGTH = "send max_tokens, or max_output_tokens to /v1/responses"
 _EFFORT = "a chat takes reasoning_effort, and /v1/responses takes reasoning.effort"
 INSTEAD = {
     **dict.fromkeys(["max_completion_tokens", "max_new_tokens", "max_output_tokens"], _LENGTH),
-    **dict.fromkeys(["reasoning", "reasoning_effort"], _EFFORT),
+    **dict.fromkeys(["reasoning", "reasoning_effort", "thinking"], _EFFORT),
     **{name: f"send structured_outputs.{name.removeprefix('guided_')}" for name in UNSUPPORTED if "guided_" in name},
+    **dict.fromkeys(["ebnf", "grammar", "json_schema", "regex"], "send structured_outputs"),
     "enable_thinking": "send it in chat_template_kwargs",
     "stop_sequences": "send stop",
     "text": "send response_format",

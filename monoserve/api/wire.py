@@ -18,24 +18,23 @@ class StreamOptions(Struct):
     continuous_usage_stats: bool | None = None
 
 
-# An unknown key in these two is a schema in the wrong place, or a misspelt one, and would go unenforced.
-class JsonSchema(Struct, forbid_unknown_fields=True):
+class JsonSchema(Struct):
     name: str | None = None
     description: str | None = None
     schema: dict[str, Any] | None = None
     strict: bool | None = None  # it is enforced either way
 
 
-class ResponseFormat(Struct, forbid_unknown_fields=True):
+class ResponseFormat(Struct):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
-    strict: bool | None = None
 
 
 class GenerationBody(Body, kw_only=True):
     # A field that is None here has its default in generation_config.json or in SamplingParams, where it is checked.
     n: int | None = None
     max_tokens: int | None = None
+    best_of: int | None = None  # it may only repeat n
     min_tokens: int | None = None
     temperature: float | None = None
     top_k: int | None = None
@@ -72,7 +71,6 @@ class CompletionBody(GenerationBody, kw_only=True):
     add_special_tokens: bool = True
     echo: bool = False
     logprobs: int | None = None
-    best_of: int | None = None
 
 
 class ContentPart(Struct):

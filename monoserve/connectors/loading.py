@@ -107,7 +107,7 @@ def _nixl(
     from monoserve.connectors.nixl.producer import Producer
 
     model, connectors = Model(settings.source.model, config.vocab_size, arithmetic_of(config)), list[Connector]()
-    credentials = Credentials(settings.server, _has_tenants(settings))
+    credentials = Credentials(settings.server, settings.server.has_tenants)
     if transfer.kv_role in ("producer", "both"):
         connectors.append(Producer(transfer, model, Agent(), credentials))
     if transfer.kv_role in ("consumer", "both"):
@@ -128,8 +128,4 @@ def _publisher(settings: Settings, server: Address) -> list[Connector]:
         from monoserve.connectors.events.publisher import Publisher
     except ImportError as error:
         raise StartupError(f"KV events need pyzmq ({error}); install monoserve with its `events` extra") from None
-    return [Publisher(config, server, _has_tenants(settings))]
-
-
-def _has_tenants(settings: Settings) -> bool:
-    return len(set(settings.server.api_key)) > 1
+    return [Publisher(config, server, settings.server.has_tenants)]

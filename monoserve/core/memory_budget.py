@@ -55,8 +55,10 @@ class Claim:
     def grow(self, num_bytes: int, field: str | None = None) -> None:
         """Raises InvalidRequest, naming `field`, if the claim could never fit, and Busy if it does not fit now."""
         self.check()
-        self.check_fits(num_bytes, field)
-        if not self.budget.take(num_bytes, self._ceiling(self.size + num_bytes)):
+        if (total := self.size + num_bytes) > (ceiling := self._ceiling(total)) or not self.budget.take(
+            num_bytes, ceiling
+        ):
+            self.check_fits(num_bytes, field)
             raise Busy(f"the server is busy: open requests fill {self._limit}; try again soon")
         self.size += num_bytes
 
@@ -91,7 +93,7 @@ class Claim:
         """Refuses a claim that, with `num_bytes` more, would not fit even on an idle server."""
         total = self.size + num_bytes
         if total > (most := self._ceiling(total)):
-            needs = f"this request needs {total / 2**20:,.1f} MiB, and one may take {most / 2**20:,.1f}"
+            needs = f"this request needs {total:,} bytes, and one may take {most:,}"
             cure = f"ask for less in `{field}`" if field else "send less"
             raise InvalidRequest(f"{needs} of {self._limit}; {cure}", field)
 

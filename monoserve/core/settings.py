@@ -308,6 +308,10 @@ class ServerSettings:
         default=256 * 2**20, metadata=about("memory for stored responses, such as 1G; the least recently used go first")
     )
 
+    @property
+    def has_tenants(self) -> bool:
+        return len(set(self.api_key)) > 1
+
 
 @dataclass(frozen=True)
 class Settings:

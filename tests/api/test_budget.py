@@ -54,7 +54,7 @@ def fill(server, stack, data):
     [
         (CHAT, HELLO | TOP | {"n": 8, "max_tokens": 550, "ignore_eos": True}, "max_tokens"),
         (CHAT, HELLO | TOP | {"n": 8, "min_tokens": 550}, "min_tokens"),
-        ("/v1/completions", {"prompt": ids(1000), "n": 8, "prompt_logprobs": 20}, "prompt"),
+        ("/v1/completions", {"prompt": ids(1000), "n": 8, "prompt_logprobs": 20}, "n"),
         ("/v1/completions", {"prompt": "a", "user": [{}] * 50_000}, None),
         ("/tokenize", {"prompt": "1" * 10_000}, "prompt"),
         ("/detokenize", {"tokens": ids(5000)}, "tokens"),
@@ -148,7 +148,7 @@ def traced():
         gc.enable()
 
 
-SCHEMA = {"type": "object", "properties": {f"key{i}": {"type": "string"} for i in range(500)}}
+SCHEMA = {"type": "object", "properties": {f"key{i}": {"description": "word " * 400} for i in range(200)}}
 LONG = {"max_tokens": 65, "ignore_eos": True}
 KINDS = {
     "choices": (CHAT, HELLO | {"n": 64, "max_tokens": 1, "tools": [{"function": {"name": "f"}}]}),
@@ -215,3 +215,31 @@ def test_tokenising_stops_when_its_client_has_left(server, monkeypatch):
     has_left.set()
     wait_until(lambda: not server.model.budget.used)
     assert sum(pieces) < 100_000
+
+
+def test_a_list_of_prompts_is_not_tokenised_beyond_one_that_cannot_fit(server, monkeypatch):
+    tokenizer, texts = server.model.tokenizer, []
+    encode = tokenizer.encode
+    monkeypatch.setattr(tokenizer, "encode", lambda text, *rest: (texts.append(text), encode(text, *rest))[1])
+    assert "maximum context length" in server.refusal("/v1/completions", {"prompt": ["a", *["1" * 1100] * 50]})[1]
+    assert len(texts) == 2
+
+
+def test_a_large_reply_to_a_small_body_counts_until_it_is_read(server):
+    body = {"prompt": [[1]] * 1024, "cache_salt": "\1" * 1024}
+    with connect(server, request(body, "/v1/completions/render")) as client:
+        assert is_readable(client, 60)
+        server.call("/health")
+        assert 2**16 < server.model.budget.used < 2**20
+        assert len(json.loads(answer(client)[2])) == 1024
+
+
+def test_a_connection_does_not_idle_with_large_headers(server):
+    with connect(server, b"GET /health HTTP/1.1\r\nHost: a\r\n" + b"A: %b\r\n" % (b"a" * 8000) * 4 + b"\r\n") as client:
+        assert answer(client)[0] == 200 and client.recv(1) == b""
+
+
+def test_a_reference_claims_its_item_and_not_the_whole_response(small):
+    brief = {"max_output_tokens": 1, "truncate_prompt_tokens": 8}
+    [item] = small.post("/v1/responses", brief | {"input": "a", "metadata": {"a": "b" * 50_000}})["output"]
+    small.post("/v1/responses", brief | {"input": [{"id": item["id"]}] * 100 + HELLO["messages"]})

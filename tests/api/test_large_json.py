@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from monoserve.api import large_json
-from monoserve.api.encoding import LazyList, encode, event, event_pieces, pieces
+from monoserve.api.encoding import LazyList, encode, event_pieces, named_event, pieces
 from monoserve.core.errors import InvalidRequest
 
 TEXTS = st.text('a"\\,:[]{}\0\u2028é', max_size=8)
@@ -56,7 +56,7 @@ def test_a_reply_is_the_same_in_pieces(value, batch):
 
     content = {"type": "news", "value": value}
     assert json.loads(b"".join(pieces(lazy(content)))) == json.loads(encode(lazy(content))) == content
-    assert b"".join(event_pieces(lazy(content), is_named=True)) == event(content, is_named=True)
+    assert b"".join(event_pieces(lazy(content), is_named=True)) == named_event(content)
 
 
 def test_only_token_ids_may_be_more_than_the_limit(server):
@@ -65,6 +65,7 @@ def test_only_token_ids_may_be_more_than_the_limit(server):
     assert server.post("/v1/completions", cut | {"prompt": [[7] * many, [8]]})["usage"]["prompt_tokens"] == 3
     assert server.post("/v1/completions", cut | {"prompt": "a", "user": "[0]," * many})["usage"]["prompt_tokens"] == 1
     assert server.post("/detokenize", {"tokens": [64] * many})["prompt"] == "a" * many
+    assert server.call("/detokenize", {"tokens": [[1]], "user": " " * many})[0] == 400
     for fields in ({"user": [0] * many}, {"user": [[]] * many}, {"prompt": [[]] * many}):
         status, message = server.refusal("/v1/completions", cut | {"prompt": "a"} | fields)
         assert status == 400 and "JSON values" in message

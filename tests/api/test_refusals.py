@@ -86,12 +86,23 @@ CHATS = [
     ({"reasoning": {"effort": "none"}}, "reasoning"),
     ({"enable_thinking": False}, "enable_thinking"),
     ({"best_of": 2}, "best_of"),
+    ({"thinking": {"type": "disabled"}}, "thinking"),
+    ({"regex": "a+"}, "regex"),
     ({"return_prompt_text": True}, "return_prompt_text"),
     ({"tools": [{"function": {"name": "f", "input_schema": {"type": "object"}}}]}, "tools"),
     ({"tools": [{"function": {"name": "f"}, "parameters": {"type": "object"}}]}, "tools"),
 ]
 CASES = [("/v1/completions", {"prompt": "a"} | fields, param) for fields, param in COMPLETIONS]
 CASES += [("/v1/chat/completions", {"messages": [{"role": "user", "content": "a"}]} | f, param) for f, param in CHATS]
+CASES += [
+    ("/v1/responses", {"input": "a"} | fields, next(iter(fields)))
+    for fields in (
+        {"text": {"type": "json_schema", "name": "a", "schema": {}}},
+        {"text": {"format": {"type": "json_schema", "json_schema": {}}}},
+        {"reasoning": {"enabled": False}},
+        {"reasoning_effort": "none"},
+    )
+]
 
 
 @pytest.mark.parametrize(("path", "body", "param"), CASES, ids=[param for *_, param in CASES])
@@ -123,6 +134,7 @@ def test_bad_bodies(server, data):
 
 def test_fields_that_ask_for_nothing_are_accepted(server):
     neutral = {"tools": [], "tool_choice": "auto", "response_format": {"type": "text"}, "user": "a", "novelty": 1}
+    neutral |= {"response_format": {"type": "text", "schema": None}, "n": 2, "best_of": 2, "use_beam_search": "false"}
     assert (
         server.call(
             "/v1/chat/completions", {"messages": [{"role": "user", "content": "a"}], "max_tokens": 1} | neutral

@@ -86,7 +86,13 @@ def test_which_pages_a_keyless_server_answers(keyless):
     def status(origin):
         return keyless.call("/tokenize", {"prompt": "a"}, {"Origin": origin})[0]
 
-    welcome = ["http://localhost:3000", "http://127.0.0.2", "https://[::1]:8443", "https://app.example"]
+    welcome = [
+        "http://localhost:3000",
+        "http://app.localhost",
+        "http://127.0.0.2",
+        "https://[::1]:8443",
+        "https://app.example",
+    ]
     assert set(map(status, welcome)) == {200}
     foreign = ["null", "", "http://localhost.evil.example", "http://evil.example@localhost", "http://10.0.0.1:8000"]
     assert set(map(status, foreign)) == {403}

@@ -8,11 +8,13 @@ import msgspec
 from msgspec import Struct
 
 from monoserve.api.errors import MAX_BODY_BYTES, NotFound
+from monoserve.api.large_json import parsed_size
 from monoserve.api.responses.ids import response_id_of
 from monoserve.api.responses.store import ResponseStore, Turn
 from monoserve.api.responses.wire import Item, ItemPart, ResponsesBody
 from monoserve.api.wire import FunctionCall, Message, ToolCall
 from monoserve.core.errors import InvalidRequest
+from monoserve.core.memory_budget import Claim
 
 _NEEDED_FIELDS = {
     "message": ("role", "content"),
@@ -23,6 +25,7 @@ _NEEDED_FIELDS = {
 }
 _ROLES = ("system", "developer", "user", "assistant")
 _TEXT_PARTS = ("input_text", "output_text", "text", "refusal", "reasoning_text", "summary_text")
+_GROWTH = 16  # stored items take at most so many times their bytes, as items and then as messages
 
 _Content = str | list[ItemPart] | None
 
@@ -32,7 +35,8 @@ class _Reply(Struct):
 
 
 class Conversation:
-    def __init__(self, body: ResponsesBody, store: ResponseStore) -> None:
+    def __init__(self, body: ResponsesBody, store: ResponseStore, claim: Claim) -> None:
+        self._claim = claim
         self._store = store
         self._outputs: dict[str, dict[str | None, Item]] = {}  # of the responses referred to
         self._recalled_bytes = 0
@@ -67,6 +71,7 @@ class Conversation:
             try:
                 reply, _ = self._store.get(response_id)
                 output = msgspec.json.decode(reply, type=_Reply).output
+                self._claim.grow(parsed_size(msgspec.json.encode(output)), "input")
             except NotFound:
                 output = []
             self._outputs[response_id] = {stored.id: stored for stored in output}
@@ -81,6 +86,7 @@ class Conversation:
         if self._recalled_bytes > MAX_BODY_BYTES:
             limit = f"{MAX_BODY_BYTES // 2**20} MiB"
             raise InvalidRequest(f"{field} names over {limit} of stored items; start a shorter conversation", field)
+        self._claim.grow(_GROWTH * num_bytes, field)
 
 
 def recalled_bytes(body: ResponsesBody, store: ResponseStore) -> int:

@@ -21,8 +21,7 @@ async def retrieve(http: web.Request) -> web.StreamResponse:
         raise InvalidRequest("a stored response cannot be streamed again; drop `stream`", "stream")
     caller = http[CALLER]
     reply, _ = caller.responses.get(http.match_info["id"])
-    caller.claim.grow(caller.overhead + len(reply))  # the store may drop it while a slow client reads
-    return await caller.send(iter([reply]))
+    return await caller.send(reply, iter(()))
 
 
 async def delete(http: web.Request) -> web.Response:

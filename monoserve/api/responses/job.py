@@ -63,7 +63,7 @@ class ResponsesJob(ChatJob):
     def __init__(self, caller: Caller, body: ResponsesBody) -> None:
         check_supported(body)
         self._store = caller.responses
-        self._conversation = Conversation(body, self._store)
+        self._conversation = Conversation(body, self._store, caller.claim)
         self.own_words = {"messages": "input", "response_format": "text.format"}
         if body.max_output_tokens is not None:
             self.own_words |= {"max_tokens": "max_output_tokens"}
@@ -85,6 +85,7 @@ class ResponsesJob(ChatJob):
             "text": msgspec.Raw(encode({"format": body.text.format or {"type": "text"}})),
             **{name: msgspec.Raw(encode(getattr(body, name))) for name in _ECHOED},
         }
+        self._envelope_bytes = 0  # unless it is large
         self._logprobs = _Logprobs(self.logprobs)
         self._output = Output(self.envelope["id"], self.model.dialect.call_id, self._logprobs.take)
 
