@@ -155,6 +155,7 @@ class Sequence:
 
     def _block_tokens(self, index: int) -> "array[int]":
         prompt, start, end = self.request.prompt, index * self._block_size, (index + 1) * self._block_size
-        tokens = array("i", prompt[start:end])
-        tokens.extend(self.output[max(start - len(prompt), 0) : max(end - len(prompt), 0)])
+        tokens, length = array("i", prompt[start:end]), len(prompt)
+        if end > length:
+            tokens.fromlist(self.output[max(start - length, 0) : end - length])
         return tokens
