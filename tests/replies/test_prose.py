@@ -20,6 +20,9 @@ FENCES = [
     "1. So:\n   ~~~ a title\n   @\n   ~~~",
     "````md\n```\n@\n```\n````",
     "```\n```python\n@\n```",
+    "`````md\n````\n@\n````\n`````\nDone",
+    "```md\nWrite ```a```\n@\n```\nDone",
+    "> ~~~\n> @\n> ~~~\nDone",
 ]
 MENTIONS = [
     "A call begins with `<function=NAME>`, `<tool_call>` or `[TOOL_CALLS]`, and then has its parameters.",
@@ -29,7 +32,9 @@ MENTIONS = [
 
 
 def fill(syntax, text):
-    return text.replace("@", write_calls(syntax, [SAVE]))
+    """@ stands for a call as the model writes it, and % for the same on one line."""
+    call = write_calls(syntax, [SAVE])
+    return text.replace("@", call).replace("%", call.replace("\n", ""))
 
 
 @every_syntax
@@ -40,8 +45,11 @@ def fill(syntax, text):
         *MENTIONS,
         "Write `@` for that.",
         "Write ``a ` and @``",
-        "You would write @ to save it.",
+        "You would write % to save it.",
         'The text "@"',
+        *(f"The form {left}{call}{right} calls a tool." for left, right in ("[]", "“”", "«»", "「」") for call in "@%"),
+        "Example:\n\n    %\n\nThat is the form.",
+        "- A list\n\nExample:\n\n\tfirst\n\t%\nThat is the form.",
         "<function=NAME>\n<parameter=KEY>\nVALUE\n</parameter>\n</function>",
         "<function=save> is how it begins.",
         '<tool_call>{"name": "save", "arguments": ...}</tool_call>',
@@ -63,7 +71,7 @@ def test_a_grammar_leaves_prose_and_code_alone(syntax, text):
 
 
 @every_syntax
-@pytest.mark.parametrize("text", ["Write `@` for that.", "You would write @ to save it."])
+@pytest.mark.parametrize("text", ["Write `@` for that.", "You would write @ to save it.", "The form [@] calls."])
 def test_a_grammar_does_not_force_a_call_that_a_sentence_shows(syntax, text):
     text = text.replace("@", write_calls(syntax, [("NAME", {"KEY": "VALUE"})]).replace("\n", ""))
     assert Vocabulary([]).accepts(syntax, STRICT, text) and read(syntax, STRICT, text) == ("", text, [])
@@ -88,6 +96,36 @@ def test_a_real_call_is_not_lost_to_what_precedes_it(syntax, before):
 
 
 @every_syntax
+@pytest.mark.parametrize("form", [FORM, STRICT], ids=["free", "strict"])
+@pytest.mark.parametrize(
+    "before",
+    [
+        "> ```bash\n> ls\n> ```\n",
+        "> > ```py a title\n> > x\n> > ```\n",
+        "Code:\n```py\nx=1```\n",
+        "1. Save it.\n\n    ",
+        "Saving.\n    ",
+    ],
+)
+def test_a_real_call_between_code_and_prose_is_read(syntax, form, before):
+    text = fill(syntax, f"{before}@\nDone.")
+    assert read(syntax, form, text) == ("", f"{before.rstrip()}\nDone.", [SAVE])
+
+
+@every_syntax
+@pytest.mark.parametrize("call", "@%")
+def test_a_call_that_a_colon_announces_need_not_end_its_line(syntax, call):
+    assert read(syntax, FORM, fill(syntax, f"Saving it now: {call} Done.")) == ("", "Saving it now: Done.", [SAVE])
+    assert read(syntax, FORM, fill(syntax, f"First: {call} and then: {call}")) == ("", "First: and then:", [SAVE] * 2)
+
+
+@pytest.mark.parametrize("syntax", ["hermes", "xml"])
+@pytest.mark.parametrize("form", [FORM, STRICT], ids=["free", "strict"])
+def test_a_line_break_after_the_opener_makes_a_call_in_a_sentence(syntax, form):
+    assert read(syntax, form, fill(syntax, "I run @ and wait.")) == ("", "I run and wait.", [SAVE])
+
+
+@every_syntax
 def test_a_reply_that_is_cut_does_not_turn_an_example_into_a_call(syntax):
     fenced, thought = fill(syntax, "```\n@"), fill(syntax, "Perhaps\n@\nor\n@")
     assert parse(syntax, FORM, fenced, is_cut=True) == [Content(fenced)]
@@ -108,6 +146,7 @@ def test_a_reply_that_is_cut_does_not_turn_an_example_into_a_call(syntax):
         ("It ends with `</think>`.</think>Yes.", "It ends with `</think>`.", "Yes.", 0),
         ("So:\n```\n</think>\n```\n</think>Yes.", "So:\n```\n</think>\n```", "Yes.", 0),
         ("So:\n```\nopen\n</think>Yes.", "So:\n```\nopen", "Yes.", 0),
+        ("```py\nx=1```\n</think>\n\nThe tag </think> ends it.", "```py\nx=1```", "The tag </think> ends it.", 0),
         ("It`s so.</think>Yes, `a`.", "It`s so.", "Yes, `a`.", 0),
     ],
 )

@@ -106,7 +106,9 @@ def test_the_grammar_and_the_parser_agree_on_what_is_prose(syntax):
     start, broken = vocabulary.matcher(syntax, STRICT), write_calls(syntax, [("save", {"count": 1})])
     for _ in range(150):
         prose = "".join(
-            rng.choices(["`", "```", "~~~", "~", "\n", "\n", " ", "py", "é", ".", "(", "<", "["], k=rng.randrange(12))
+            rng.choices(
+                ["`", "```", "~~~", "~", "\n", "\n", " ", "py", "é", ".", "(", "<", "[", ">"], k=rng.randrange(12)
+            )
         )
         tokens = vocabulary.plain.encode(prose + broken).ids
         is_prose = read(syntax, STRICT, prose + broken)[2] == []

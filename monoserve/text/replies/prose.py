@@ -1,25 +1,29 @@
 """Prose with calls in it. What surrounds an opener decides whether it begins a call.
 
-| The opener stands                     | It begins a call                                                     |
-|---------------------------------------|----------------------------------------------------------------------|
-| At the start of a line or a sentence  | As soon as the syntax has a name and the start of the arguments      |
-| Inside a sentence                     | If the call is whole, names a listed tool and ends the line          |
-| In code                               | If the same holds and the reply ends there, so the code never closes |
+| The opener stands                      | It begins a call                                                     |
+|----------------------------------------|----------------------------------------------------------------------|
+| At the start of a line or a sentence   | As soon as the syntax has a name and the start of the arguments      |
+| Inside a sentence, before a line break | The same                                                             |
+| Inside a sentence, after a colon       | If the call is whole and names a listed tool                         |
+| Elsewhere in a sentence, or in quotes  | If that holds and the call ends the line                             |
+| In code                                | If that holds and the reply ends there, so the code never closes     |
 
-Only the first kind can be streamed. A grammar cannot look ahead, so under one there is only that kind. It then includes
-an opener inside a sentence that has a line break after it.
+Only the first two kinds can be streamed. A grammar cannot look ahead, so under one there are only those. It knows no
+more than `Markdown` does, so a line break after the opener outweighs quotes, and an indent makes no code.
 """
 
 import re
+import unicodedata
 
 from monoserve.text.replies.calls import CallSyntax, is_enforced
 from monoserve.text.replies.feed import SPACE, Feed, Sink, Wait
 from monoserve.text.replies.form import Form
 from monoserve.text.replies.json_text import is_json_object
-from monoserve.text.replies.markdown import Markdown
+from monoserve.text.replies.markdown import QUOTES, Indentation, Markdown
 from monoserve.text.replies.parts import Arguments, Call, Part, join_parts
 
 _BLANKS = re.compile(r"[ \t\r]*")
+_QUOTE_CATEGORIES = ("Ps", "Pi", "Pf")  # opening brackets, and quotation marks, which languages use either way round
 
 
 class Prose:
@@ -27,7 +31,9 @@ class Prose:
 
     def __init__(self, sink: Sink, has_fences: bool = True) -> None:
         self.markdown = Markdown(has_fences)
+        self._indentation = Indentation()
         self._sink = sink
+        self._last = ""  # the last character since the start or a call, whitespace aside
         self._space: list[str] = []
         self._has_spoken = self._is_after_call = False
 
@@ -36,18 +42,33 @@ class Prose:
         """Whether only whitespace has come since the start, or since a call."""
         return self._is_after_call or not self._has_spoken
 
+    @property
+    def in_code(self) -> bool:
+        return self.markdown.in_code or self._indentation.in_code
+
+    @property
+    def is_after_quote(self) -> bool:
+        last = "" if self._space else self._last
+        return bool(last) and (last in QUOTES or unicodedata.category(last) in _QUOTE_CATEGORIES)
+
+    @property
+    def is_after_colon(self) -> bool:
+        return self._last == ":"
+
     def add(self, text: str) -> None:
         self.markdown.add(text)
+        self._indentation.add(text)
         self._hand_on(text)
 
     def add_quoted(self, text: str) -> None:
         """Adds a call that is only shown. Backticks in its arguments neither begin code nor end it."""
         self.markdown.add(text[:1])
+        self._indentation.add(text[:1])
         self._hand_on(text)
 
     def note_call(self) -> None:
         """After a call, the text begins anew."""
-        self.markdown = Markdown()
+        self.markdown, self._indentation, self._last = Markdown(), Indentation(), ""
         self._space, self._is_after_call = [], True
 
     def finish(self) -> None:
@@ -60,6 +81,7 @@ class Prose:
             # Between two runs of prose, the whitespace after a call is kept to part their words.
             self._sink(said.lstrip(SPACE) if self._is_after_call and not self._has_spoken else said)
             self._space, self._has_spoken, self._is_after_call = [], True, False
+            self._last = words[-1]
         if len(words) < len(text):
             self._space.append(text[len(words) :])
 
@@ -75,11 +97,9 @@ def read_answer(feed: Feed, syntax: CallSyntax, form: Form) -> Wait[None]:
         may_call = (
             marker == syntax.opener or prose.is_fresh or (syntax.is_bare_after_prose and prose.markdown.begins_line)
         )
-        is_doubtful = prose.markdown.in_code or prose.markdown.in_sentence
-        if is_enforced(form):
-            is_doubtful = is_doubtful and (prose.markdown.in_code or not (yield from feed.sees(f"{marker}\n")))
-            may_call = may_call and not is_doubtful
-        if not may_call:
+        is_doubtful = prose.markdown.in_code if is_enforced(form) else prose.in_code or prose.is_after_quote
+        is_doubtful = is_doubtful or (prose.markdown.in_sentence and not (yield from feed.sees(f"{marker}\n")))
+        if not may_call or (is_doubtful and is_enforced(form)):
             feed.take(len(marker))
         elif is_doubtful:
             yield from _read_doubtful(feed, syntax, form, prose, marker)
@@ -125,12 +145,19 @@ def _read_doubtful(feed: Feed, syntax: CallSyntax, form: Form, prose: Prose, mar
     """Reads on from an opener in a sentence or in code."""
     if not (calls := (yield from try_calls(feed, syntax, form))):
         feed.take(len(marker))
-    elif (yield from feed.ends_here() if prose.markdown.in_code else _ends_line(feed)):
+    elif (yield from _is_meant(feed, prose)):
         feed.settle()
         feed.emit(*calls)
         prose.note_call()
     else:
         prose.add_quoted(feed.settle())
+
+
+def _is_meant(feed: Feed, prose: Prose) -> Wait[bool]:
+    """Whether the whole calls that have just been taken are more than an example."""
+    if prose.in_code:
+        return (yield from feed.ends_here())
+    return prose.is_after_colon or (yield from _ends_line(feed))
 
 
 def _ends_line(feed: Feed) -> Wait[bool]:
