@@ -20,6 +20,12 @@ from tests.checkpoints import write_tokenizer
 ASK = says("user", "Carry on.")
 SAVE = tool(description="Saves", parameters={"type": "object", "properties": {"text": {"type": "string"}}})
 WORD = re.compile(r"w\d+w")
+MENTIONS = [
+    "{} the `</think>` tag ends it {}",
+    "{} the </think> tag {}",
+    "{}\n```\n</think>\n```\n{}",
+    "{} <think>a</think> {}",
+]
 
 
 @pytest.fixture(scope="module")
@@ -36,6 +42,10 @@ def random_chat(rng):
         parts = [{"type": "text", "text": next(words)} for _ in range(2)]
         return rng.choice([next(words), f" {next(words)}\n", next(words), parts, ""])
 
+    def answer():
+        mention = rng.choice(MENTIONS).format(next(words), next(words))
+        return rng.choice([content(), content(), mention, f"<think>\nHm.\n</think>\n\n{mention}"])
+
     def arguments():
         word = next(words)
         whole = [json.dumps({"text": word}), json.dumps({word: [1, {"b": None}], "c": "</think>"})]
@@ -47,15 +57,15 @@ def random_chat(rng):
         if kind == "calls":
             forms = rng.choices(["call_{}_of_openai", "c{}", "{:09}"], k=rng.choice([1, 1, 2, 3]))
             ids = [form.format(len(messages) * 10 + number) for number, form in enumerate(forms)]
-            messages.append(calls(*(arguments() for _ in ids), content=rng.choice([None, content()]), ids=ids))
+            messages.append(calls(*(arguments() for _ in ids), content=rng.choice([None, answer()]), ids=ids))
             messages += [says("tool", content(), tool_call_id=id) for id in rng.sample(ids, len(ids))]
         elif kind == "refusal":
             as_part = says("assistant", [{"type": "refusal", "refusal": next(words)}])
             messages.append(rng.choice([as_part, says("assistant", None, refusal=next(words))]))
         elif kind == "thought":
-            messages.append(says("assistant", rng.choice([None, content()]), reasoning="Hm."))
+            messages.append(says("assistant", rng.choice([None, answer()]), reasoning="Hm."))
         else:
-            messages.append(says(kind, content()))
+            messages.append(says(kind, answer() if kind == "assistant" else content()))
     return messages, rng.choice([[], [tool(next(words))], [SAVE, tool(next(words), description=next(words))]])
 
 
@@ -66,6 +76,30 @@ def test_any_history_is_rendered_whole(folder, name):
         messages, tools = random_chat(rng)
         shown = WORD.findall(chats.text(messages, tools=tools))
         assert set(shown) == set(WORD.findall(json.dumps([messages, tools]))), (messages, tools)
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_a_mentioned_end_of_thought_is_rendered_as_it_was_written(folder, name):
+    chats = Chats(folder, real(name))
+    for mention in MENTIONS:
+        assert mention in chats.text([ASK, says("assistant", mention), ASK])
+    assert "a\n</think>\nb" in chats.text([ASK, says("assistant", "a\n</think>\nb", reasoning="Hm."), ASK])
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "shown"),
+    [
+        ("qwen3", "<think>\nHm, `</think>`.\n</think>\n\nYes.", "Yes."),
+        ("qwen3", "<think>\n```\nHm.\n</think>\n\nYes.", "Yes."),
+        ("qwen3", "Hm.\n</think>\n\nYes.", "Hm.\n</think>\n\nYes."),
+        ("qwen3_thinking_2507", "Hm.\n</think>\n\nYes, `</think>`.", "Yes, `</think>`."),
+        ("deepseek_r1_distill", "Hm.</think>Yes.", "Yes."),
+    ],
+)
+def test_only_a_leading_thought_is_left_to_the_template(folder, name, content, shown):
+    chats = Chats(folder, real(name))
+    expected = chats.text([ASK, says("assistant", "@"), ASK]).replace("@", shown)
+    assert chats.text([ASK, says("assistant", content), ASK]) == expected
 
 
 def test_every_family_has_its_templates():

@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import secrets
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ from monoserve.core.files import read_json, read_text
 from monoserve.core.settings import TextSettings
 from monoserve.text import history, tool_prompt
 from monoserve.text.encoder import UNLIMITED, Room
-from monoserve.text.history import ANSWER, CALL, SYSTEM, USER, Messages
+from monoserve.text.history import ANSWER, CALL, END_OF_THOUGHT, START_OF_THOUGHT, SYSTEM, USER, Messages
 from monoserve.text.template_sandbox import TemplateRefusal, compile_template, run_template
 
 _PROBE = "probe_of_the_template"
@@ -22,6 +23,8 @@ _FUNCTION = {"name": _PROBE, "description": "A", "parameters": _PARAMETERS}
 _TOOL = {"type": "function", "function": _FUNCTION}
 _TOOL_DEFAULTS = {"description": "", "parameters": {"type": "object", "properties": {}}}
 _LABEL = re.compile(r"text[0-9]+ofprobe")
+_DISGUISED_END = secrets.token_hex(12)  # stands for END_OF_THOUGHT while a template runs; no client can guess it
+_THINKING = {"enable_thinking": True, "thinking": True}  # Qwen's switch, and DeepSeek's
 _SET_BY_SERVER = {"messages", "tools", "add_generation_prompt", "raise_exception", "strftime_now"}
 _NAMED_TOKENS = {f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")}
 
@@ -44,8 +47,9 @@ class ChatTemplate:
         self.shows_tools = _PROBE in self._try([USER], {"tools": [_TOOL]})
         self.tool_defaults = {key: value for key, value in _TOOL_DEFAULTS.items() if self._needs_in_tools(key)}
         self.shows_system = _PROBE in self._try([SYSTEM | {"content": _PROBE}, USER], {})
-        thought = ANSWER | {"content": f"{_PROBE}{tool_prompt.END_OF_THOUGHT}a"}
+        thought = ANSWER | {"content": f"{_PROBE}{END_OF_THOUGHT}a"}
         self.drops_thoughts = _PROBE not in self._try([USER, thought, USER], {})
+        self._opens_thought = self._try([USER], _THINKING).rstrip().endswith(START_OF_THOUGHT)
         self.shows_every_turn = self._takes([USER, ANSWER, USER])
         self._takes_plain = self.shows_every_turn and self._takes([SYSTEM, USER, ANSWER, USER])
         self._repairs = [repair.apply for repair in history.REPAIRS if not all(map(self._takes, repair.samples))]
@@ -61,13 +65,22 @@ class ChatTemplate:
         for shape in self._shapes(messages):
             try:
                 if (self._takes_plain and history.is_plain(shape)) or self._shows_all(shape, variables, room):
-                    return self._run(shape, add_generation_prompt, variables, room)
+                    return self._write(shape, add_generation_prompt, variables, room)
                 lossy.append(shape)
             except TemplateRefusal as refusal:
                 refusals.append(str(refusal))
         if lossy:  # in every shape that it takes, so it is meant to be, as in a template that grades the last message
-            return self._run(lossy[0], add_generation_prompt, variables, room)
+            return self._write(lossy[0], add_generation_prompt, variables, room)
         raise TemplateRefusal(refusals[0], "messages")
+
+    def _write(self, messages: Messages, add_generation_prompt: bool, variables: dict[str, Any], room: Room) -> str:
+        """Renders a history in its final shape, since a thought no longer leads once its text is joined to another."""
+        if not self.drops_thoughts:
+            return self._run(messages, add_generation_prompt, variables, room)
+        num_ends = sum(message["content"].count(END_OF_THOUGHT) for message in messages)
+        room.grow(num_ends * len(_DISGUISED_END) * 4)  # a character may take four bytes
+        hidden = [history.hide_stray_ends(message, _DISGUISED_END, self._opens_thought) for message in messages]
+        return self._run(hidden, add_generation_prompt, variables, room).replace(_DISGUISED_END, END_OF_THOUGHT)
 
     def _shapes(self, messages: Messages) -> Iterator[Messages]:
         """The same history, further and further from how the client sent it."""

@@ -16,6 +16,10 @@ Messages = list[Message]
 
 _BREAK = "\n\n"  # between texts that are joined
 _SHORT_ID = re.compile(r"[A-Za-z0-9]{9}")  # Mistral's templates take no other
+START_OF_THOUGHT, END_OF_THOUGHT = "<think>", "</think>"
+_END_OR_FENCE = re.compile(f"{END_OF_THOUGHT}|```+")
+# In inline code, in quotes or after a word of a sentence, and with more on its line.
+_MENTIONED_END = re.compile(rf"""(?:(?<=[`"'(\[*\u201c\u2018\u00ab])|(?<=[^.!?\s] )){END_OF_THOUGHT}(?![\r\n])""")
 
 
 def is_plain(messages: Messages) -> bool:
@@ -47,6 +51,30 @@ def as_plain_turns(messages: Messages) -> Messages:
     """For messages without calls: only the user and the assistant speak, in turns, and the user begins."""
     spoken = [message | {"role": "user"} if _is_system(message) else message for message in messages]
     return _join_neighbours(_begin_with_user(_drop_empty_answers(spoken)))
+
+
+def hide_stray_ends(message: Message, disguise: str, prompt_opens_thought: bool) -> Message:
+    """Templates drop an assistant's text up to END_OF_THOUGHT, so each that closes no leading thought is disguised."""
+    if message["role"] != "assistant" or END_OF_THOUGHT not in (text := message["content"]):
+        return message
+    end = _end_of_thought(text)
+    if text.lstrip().startswith(START_OF_THOUGHT):
+        end = text.rfind(END_OF_THOUGHT) if end is None else end
+    elif not prompt_opens_thought or message.get("reasoning") or START_OF_THOUGHT in text[:end]:
+        end = None
+    parts = [text] if end is None else [text[:end], text[end + len(END_OF_THOUGHT) :]]
+    return message | {"content": END_OF_THOUGHT.join(part.replace(END_OF_THOUGHT, disguise) for part in parts)}
+
+
+def _end_of_thought(text: str) -> int | None:
+    """The place of the first END_OF_THOUGHT that the text does not just show."""
+    in_fence = False
+    for found in _END_OR_FENCE.finditer(text):
+        if found[0] != END_OF_THOUGHT:
+            in_fence = not in_fence
+        elif not in_fence and not _MENTIONED_END.match(text, found.start()):
+            return found.start()
+    return None
 
 
 def _wrap_arguments(messages: Messages) -> Messages:

@@ -4,9 +4,8 @@ import itertools
 import json
 from typing import Any
 
-from monoserve.text.history import Message, Messages
+from monoserve.text.history import END_OF_THOUGHT, Message, Messages
 
-END_OF_THOUGHT = "</think>"
 TAGS = ("<tools>", "</tools>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>")
 
 _INSTRUCTIONS = """You can call these functions:
