@@ -31,7 +31,11 @@ class Footprint:
         """`reply_copies` is how many copies of its whole reply the job holds at once."""
         self._requests, self._tokenizer, self._is_stream = requests, model.tokenizer, is_stream
         params, block_size = requests[0].params, model.engine.runner.capacity.block_size
-        num_prompt_tokens = sum(len(request.prompt) for request in requests)  # once for each choice
+        num_prompt_tokens = self._num_tokens = self._max_tokens = 0  # each is a sum over the choices
+        for request in requests:
+            num_prompt_tokens += len(request.prompt)
+            self._num_tokens += min(request.max_tokens, GROWTH_STEP)  # of the output, that are claimed
+            self._max_tokens += request.max_tokens
         is_repeated = repeats_prompt or params.prompt_logprobs is not None
         self.prompt_reply_bytes = num_prompt_tokens * _spelled_size(params.prompt_logprobs) * is_repeated
         self.token_reply_bytes = _spelled_size(params.logprobs)
@@ -46,7 +50,6 @@ class Footprint:
         self._token_bytes = _OUTPUT_TOKEN_BYTES + _held_size(params.logprobs) + reply_copies * self.token_reply_bytes
         if is_stream and params.logprobs is not None:
             self._token_bytes += _DELTA_BYTES
-        self._num_tokens = sum(min(request.max_tokens, GROWTH_STEP) for request in requests)  # that are claimed
         self._size = 0
 
     def open(self, claim: Claim, prompt_field: str) -> None:
@@ -55,7 +58,7 @@ class Footprint:
         params = self._requests[0].params
         claim.grow(self._size, "n" if params.n > 1 else prompt_field)
         runs_to_the_end = params.ignore_eos and not (params.stop or params.stop_token_ids or self._requests[0].grammar)
-        num_sure = sum(request.max_tokens if runs_to_the_end else params.min_tokens for request in self._requests)
+        num_sure = self._max_tokens if runs_to_the_end else params.min_tokens * len(self._requests)
         claim.check_fits(self._size_with(num_sure) - self._size, "max_tokens" if runs_to_the_end else "min_tokens")
 
     def grow(self, token: int) -> None:

@@ -10,7 +10,7 @@ from monoserve.text.replies.form import Tool
 def content_source(body: GenerationBody, compact: bool) -> tuple[Source | None, str]:
     """What the text must match, and the field that says so."""
     asked, wanted = body.structured_outputs, body.response_format
-    if asked == StructuredOutputsParams():
+    if asked and asked == StructuredOutputsParams():
         asked = None
     if wanted and wanted.type != "json_schema" and wanted.json_schema and wanted.json_schema.schema is not None:
         message = f"a response_format of type {wanted.type} takes no schema; drop it, or set the type to json_schema"

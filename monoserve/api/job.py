@@ -1,12 +1,12 @@
 """What all generating routes share: from a body to requests for the engine, and the frame of the reply."""
 
 import dataclasses
+import random
 import re
 import time
-import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, ClassVar, Self
 
 from monoserve.api.bodies import unsupported
@@ -31,13 +31,19 @@ REQUEST_ID = re.compile(r"[ -~]{1,256}")
 _INTEGER = re.compile(r"-?[0-9]{1,18}")
 _SAMPLING_FIELDS = {field.name for field in dataclasses.fields(SamplingParams)} & set(GenerationBody.__struct_fields__)
 _SAMPLING_FIELDS.remove("structured_outputs")
+_AS_THEY_ARE = nullcontext()
+_REQUEST_IDS = random.Random()  # they are no secret, and need not cost a system call
 _WORTH_DROPPING_BYTES = 2**16  # a request that claims less keeps its body, which spares it counting the rest
 _PARSING_BYTES = 120  # reading a token as reasoning or a call takes as long as spelling out so much JSON
 
 
-@contextmanager
-def in_words(words: Mapping[str, str]) -> Iterator[None]:
+def in_words(words: Mapping[str, str]) -> AbstractContextManager[None]:
     """Has refusals name fields as the client did."""
+    return _renaming(words) if words else _AS_THEY_ARE
+
+
+@contextmanager
+def _renaming(words: Mapping[str, str]) -> Iterator[None]:
     try:
         yield
     except InvalidRequest as error:
@@ -81,7 +87,7 @@ class Job(ABC):
         self.adapter = service.adapter_for(body.model)
         self.params = self._sampling_params(given)
         self.logprobs = LogprobsWriter(self.model.tokenizer, body.return_tokens_as_token_ids)
-        self.request_id = headers.get("X-Request-Id") or body.request_id or uuid.uuid4().hex
+        self.request_id = headers.get("X-Request-Id") or body.request_id or f"{_REQUEST_IDS.getrandbits(128):032x}"
         if not REQUEST_ID.fullmatch(self.request_id):
             raise InvalidRequest("a request id must be at most 256 printable ASCII characters", "request_id")
         self.envelope: Json = {

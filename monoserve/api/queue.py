@@ -1,7 +1,6 @@
 """The limit on choices that wait or run at once, so that an overloaded server refuses quickly and does not grow."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from typing import Self
 
 from monoserve.core.errors import Busy, InvalidRequest
 from monoserve.observe.metrics import Metrics
@@ -15,21 +14,19 @@ class Queue:
         self.metrics = metrics
         self.length = 0
 
-    @contextmanager
-    def place(self) -> Iterator["Place"]:
-        """Holds room for one request, which counts as one choice until more is known."""
-        place = Place(self)
-        place.grow(1)
-        try:
-            yield place
-        finally:
-            self.length -= place.size
-
 
 class Place:
+    """Room for one request, which starts empty. Leaving the `with` block gives it up."""
+
     def __init__(self, queue: Queue) -> None:
         self._queue = queue
         self.size = 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._queue.length -= self.size
 
     def grow(self, size: int) -> None:
         """To `size` choices in all."""

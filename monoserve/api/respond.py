@@ -5,7 +5,7 @@ A client that disconnects has its handler cancelled, which leaves `generate` and
 
 import asyncio
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 
 from aiohttp import web
 
@@ -15,6 +15,7 @@ from monoserve.api.encoding import Json, event, event_pieces, named_event
 from monoserve.api.errors import describe, is_disconnect
 from monoserve.api.grammars import compile_grammar
 from monoserve.api.job import Job
+from monoserve.api.queue import Place
 from monoserve.core.errors import BAD_LOGITS, GenerationFailed
 from monoserve.core.outputs import Delta
 from monoserve.engine.generation import Generation
@@ -29,10 +30,10 @@ async def respond(
     recalled_bytes: Callable[[B], int] | None = None,
 ) -> web.StreamResponse:
     caller, job = http[CALLER], None
-    with ExitStack() as places:
+    with Place(caller.service.queue) as place:
         try:
             await caller.receive()
-            place = places.enter_context(caller.service.queue.place())
+            place.grow(1)  # until more is known
             job = await caller.read(kind, lambda body: make_job(caller, body).admit(), recalled_bytes)
             place.grow(len(job.requests))
             await compile_grammar(job)

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import MISSING, dataclass, field
 from typing import Any
 
 from monoserve.core.errors import InvalidRequest
@@ -100,10 +100,12 @@ class SamplingParams:
 
     def __post_init__(self) -> None:
         for name, convert in _CONVERSIONS.items():
+            value = getattr(self, name)
             try:
-                setattr(self, name, convert(getattr(self, name)))
+                if value is not getattr(SamplingParams, name, MISSING):  # most are the default, which needs nothing
+                    setattr(self, name, convert(value))
             except (TypeError, AttributeError, OverflowError):
-                raise InvalidRequest(f"{name} cannot be {getattr(self, name)!r}", name) from None
+                raise InvalidRequest(f"{name} cannot be {value!r}", name) from None
         for name, (low, high) in _RANGES.items():
             if not low <= (value := getattr(self, name)) <= high:  # NaN fails too
                 raise InvalidRequest(f"{name} must be from {low:g} to {high:g}, not {value}", name)
