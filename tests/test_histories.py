@@ -91,6 +91,7 @@ def test_a_mentioned_end_of_thought_is_rendered_as_it_was_written(folder, name):
     [
         ("qwen3", "<think>\nHm, `</think>`.\n</think>\n\nYes.", "Yes."),
         ("qwen3", "<think>\n```\nHm.\n</think>\n\nYes.", "Yes."),
+        ("qwen3", "<think>Hm, `a`</think>Yes, `</think>`.", "Yes, `</think>`."),
         ("qwen3", "Hm.\n</think>\n\nYes.", "Hm.\n</think>\n\nYes."),
         ("qwen3_thinking_2507", "Hm.\n</think>\n\nYes, `</think>`.", "Yes, `</think>`."),
         ("deepseek_r1_distill", "Hm.</think>Yes.", "Yes."),

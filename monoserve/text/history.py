@@ -59,7 +59,7 @@ def hide_stray_ends(message: Message, disguise: str, prompt_opens_thought: bool)
         return message
     end = _end_of_thought(text)
     if text.lstrip().startswith(START_OF_THOUGHT):
-        end = text.rfind(END_OF_THOUGHT) if end is None else end
+        end = text.find(END_OF_THOUGHT) if end is None else end
     elif not prompt_opens_thought or message.get("reasoning") or START_OF_THOUGHT in text[:end]:
         end = None
     parts = [text] if end is None else [text[:end], text[end + len(END_OF_THOUGHT) :]]
