@@ -103,6 +103,14 @@ def test_only_a_leading_thought_is_left_to_the_template(folder, name, content, s
     assert chats.text([ASK, says("assistant", content), ASK]) == expected
 
 
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_a_propertys_schema_may_be_a_boolean(folder, name):
+    chats = Chats(folder, real(name))
+    text = chats.text([ASK], tools=[tool(parameters={"type": "object", "properties": {"w1w": True, "w2w": False}})])
+    assert set(WORD.findall(text)) == {"w1w", "w2w"}
+    assert name.startswith("qwen3_coder") or '"w1w": true' in text
+
+
 def test_every_family_has_its_templates():
     assert len(TEMPLATES) >= 27
 

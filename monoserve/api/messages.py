@@ -60,7 +60,7 @@ def _variables(model: LoadedModel, body: ChatBody | TokenizeBody) -> dict[str, A
     if reserved := sorted(model.chat_template.reserved_names.intersection(variables)):
         message = f"chat_template_kwargs cannot set `{reserved[0]}`, which the server sets; remove it"
         raise InvalidRequest(message, "chat_template_kwargs")
-    if isinstance(body, ChatBody) and (effort := body.reasoning_effort):
+    if effort := body.reasoning_effort:
         return {"reasoning_effort": effort, "enable_thinking": effort != "none"} | variables
     return variables
 
@@ -169,6 +169,9 @@ def _tool_for_template(model: LoadedModel, tool: FunctionTool, room: Room) -> di
     fields = msgspec.to_builtins(msgspec.structs.replace(tool.function, strict=None))
     function = {key: model.control_tokens.protect(value, room) for key, value in fields.items()}
     missing = {key: value for key, value in model.chat_template.tool_defaults.items() if key not in function}
+    properties = function.get("parameters", {}).get("properties")
+    if model.chat_template.refuses_boolean_schemas and isinstance(properties, dict):
+        properties |= {key: {} if it else {"not": {}} for key, it in properties.items() if isinstance(it, bool)}
     return {"type": "function", "function": function | missing}
 
 

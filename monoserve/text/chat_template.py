@@ -46,6 +46,8 @@ class ChatTemplate:
         # Templates drop or refuse what they do not know, and only trying tells.
         self.shows_tools = _PROBE in self._try([USER], {"tools": [_TOOL]})
         self.tool_defaults = {key: value for key, value in _TOOL_DEFAULTS.items() if self._needs_in_tools(key)}
+        boolean = _TOOL | {"function": _FUNCTION | {"parameters": _PARAMETERS | {"properties": {"a": True}}}}
+        self.refuses_boolean_schemas = self.shows_tools and _PROBE not in self._try([USER], {"tools": [boolean]})
         self.shows_system = _PROBE in self._try([SYSTEM | {"content": _PROBE}, USER], {})
         thought = ANSWER | {"content": f"{_PROBE}{END_OF_THOUGHT}a"}
         self.drops_thoughts = _PROBE not in self._try([USER, thought, USER], {})

@@ -61,6 +61,15 @@ def test_thinking_and_refusal_parts_reach_the_template(thinker):
     assert usage["input_tokens"] == len(tokens)
 
 
+def test_tokenize_counts_what_the_chat_counts_at_any_effort(thinker):
+    counts = set()
+    for effort in ("none", "high"):
+        body = {"messages": [says("user", "Hi")], "reasoning_effort": effort}
+        counts.add(count := thinker.post("/tokenize", body)["count"])
+        assert count == thinker.post(CHAT, body | {"max_tokens": 1})["usage"]["prompt_tokens"]
+    assert len(counts) == 2
+
+
 def test_a_response_takes_back_cut_and_parallel_calls(tiny):
     made = calls('{"text": "x"}', '{"text": "Dear neigh')
     items = [
