@@ -83,6 +83,8 @@ PYDANTIC = {
     "dict_by_int": dict[int, bool],
     "dict_by_uuid": dict[uuid.UUID, bool],
     "dict_by_date": dict[datetime.date, bool],
+    "dict_by_url": dict[pydantic.HttpUrl, bool],
+    "dict_by_any_url": dict[pydantic.AnyUrl, int],
     "dict_by_path": dict[pathlib.Path, bool],
     "dict_by_pattern": dict[Annotated[str, StringConstraints(pattern="^[a-z]+$")], bool],
     "dict_by_length": dict[Annotated[str, StringConstraints(min_length=1, max_length=3)], bool],

@@ -271,6 +271,25 @@ def test_references_by_id_anchor_and_pointer(compiler):
     assert json.loads(random_text(formatted(compiler, schema), random.Random(0))) == {"a": 1, "b": 2, "c": 2, "d": 3}
 
 
+@pytest.mark.parametrize("more", [{}, {"additionalProperties": False}, {"required": ["a"]}])
+@pytest.mark.parametrize("most", [2, 5])
+def test_a_count_that_the_listed_properties_cannot_exceed_is_taken(compiler, more, most):
+    schema = {"type": "object", "properties": {"a": SMALL, "b": SMALL}, "maxProperties": most} | more
+    grammar = formatted(compiler, schema)
+    assert accepts(grammar, '{"a":1}') and accepts(grammar, '{"a":1,"b":1}')
+    assert not accepts(grammar, json.dumps(dict.fromkeys("abcdef"[: most + 1], 1)))
+
+
+def test_keys_may_be_uris(compiler):
+    names = {"format": "uri", "minLength": 1, "maxLength": 2083}
+    grammar = formatted(compiler, {"type": "object", "propertyNames": names})
+    good = ["https://1.example.com:8080/a%20b?c=d#e", "http://127.0.0.1", "file:///a", "urn:isbn:1", "mailto:a@b.c"]
+    assert all(accepts(grammar, json.dumps({key: 1})) for key in good)
+    bad = ["", "example.com", "http://", "http://a b", "http://a/%zz", "http://a/" + "b" * 2083]
+    assert not any(accepts(grammar, json.dumps({key: 1})) for key in bad)
+    assert re._parser.parse(patterns.KEY_FORMATS["uri"]).getwidth()[1] <= patterns.KEY_LENGTHS["uri"][1]
+
+
 def nested(levels):
     return {"type": "array", "items": nested(levels - 1)} if levels else TEXT
 
@@ -284,6 +303,8 @@ UNENFORCEABLE = [
     ("propertyNames", {"type": "object", "propertyNames": {"pattern": "a", "maxLength": 3}}),
     ("patternProperties", {"type": "object", "patternProperties": {"a": TEXT, "b": TEXT}}),
     ("minProperties", {"type": "object", "minProperties": 2}),
+    ("minProperties", {"type": "object", "properties": {"a": TEXT, "b": TEXT}, "minProperties": 1}),
+    ("maxProperties", {"type": "object", "properties": dict.fromkeys("abc", TEXT), "maxProperties": 2}),
     ("minLength", TEXT | {"minLength": 3, "maxLength": 2}),
     ("required", {"type": "object", "required": True}),
     ("type", {"type": "str"}),

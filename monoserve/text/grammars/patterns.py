@@ -22,6 +22,11 @@ _DAY = "(?:0[1-9]|1[0-2])-(?:0[1-9]|1[0-9]|2[0-8])|(?:0[13-9]|1[0-2])-(?:29|30)|
 _DATE, _CLOCK = f"(?:[0-9]{{4}}-(?:{_DAY})|(?:{_LEAP_YEAR})-02-29)", "(?:[01][0-9]|2[0-3]):[0-5][0-9]"
 _TIME = rf"{_CLOCK}:[0-5][0-9](?:\.[0-9]+)?(?:Z|[+-]{_CLOCK})"
 _LABEL = "[a-zA-Z0-9]+(?:-+[a-zA-Z0-9]+)*"
+_IN_URI = f"(?:[a-zA-Z0-9._~!$&'()*+,;=:@/?-]|%{_HEX}{{2}})"
+_PATH = f"{_IN_URI}{{0,450}}"  # with the query
+_HOST = rf"(?:[a-zA-Z0-9][a-zA-Z0-9-]{{0,62}}\.){{0,5}}[a-zA-Z][a-zA-Z0-9-]{{0,62}}|{_OCTET}(?:\.{_OCTET}){{3}}"
+# The lengths that a format's pattern keeps to. pydantic asks for 1 to 2083 characters in a URL.
+KEY_LENGTHS = {"uuid": (36, 36), "date": (10, 10), "ipv4": (7, 15), "uri": (3, 2083)}
 KEY_FORMATS = {
     "uuid": f"^{_HEX}{{8}}(?:-{_HEX}{{4}}){{3}}-{_HEX}{{12}}$",
     "date": f"^{_DATE}$",
@@ -29,6 +34,10 @@ KEY_FORMATS = {
     "date-time": f"^{_DATE}T{_TIME}$",
     "ipv4": rf"^{_OCTET}(?:\.{_OCTET}){{3}}$",
     "email": rf"^[a-zA-Z0-9_%+-]+(?:\.[a-zA-Z0-9_%+-]+)*@{_LABEL}(?:\.{_LABEL})+$",
+    "uri": (
+        f"^[a-z][a-z0-9+.-]{{0,31}}:(?://(?:(?:{_HOST})(?::[0-9]{{1,5}})?(?:[/?]{_PATH})?|/{_PATH})"
+        f"|[a-zA-Z0-9+]{_PATH})(?:#{_IN_URI}{{0,90}})?$"
+    ),
 }
 
 

@@ -5,6 +5,7 @@ out if the schema is that of a tool that is not strict. Annotations are dropped,
 What only llguidance can judge, such as a regex's syntax, stays as it is; blame.py deals with that in the trial.
 """
 
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -22,6 +23,7 @@ _TYPES = ("null", "boolean", "number", "string", "array", "object")
 _FORMATS = ("date-time", "date", "time", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
 _KEPT = {"type", "required", "minItems", "maxItems", "minLength", "maxLength", "multipleOf", *_INWARD}
 _DEPENDENCIES = {"dependencies", "dependentRequired", "dependentSchemas"}
+_PLACES = {"minProperties": -1, "maxProperties": -1, "propertyNames": 1}  # before or after a schema's other keywords
 _IN_PLACE = {"$ref", "allOf", "anyOf", "oneOf", "if", *_DEPENDENCIES}
 # Any other keyword is an annotation, or is read together with one of these.
 _ASKING = {
@@ -51,11 +53,11 @@ def rewrite(
         raise InvalidRequest(f"the schema in {field} is not a JSON object: {error}", field) from None
     if schema is None:
         raise InvalidRequest(f"a schema in {field} is over the limit of {MAX_BYTES // 2**20} MiB", field)
-    return _Rewriter(schema, len(text), field, tool, strict, closed).run()
+    return _Rewriter(schema, text, field, tool, strict, closed).run()
 
 
 class _Rewriter:
-    def __init__(self, root: Schema, size: int, field: str, tool: str | None, strict: bool, closed: bool) -> None:
+    def __init__(self, root: Schema, text: bytes, field: str, tool: str | None, strict: bool, closed: bool) -> None:
         self._root, self._field, self._tool, self._strict, self._closed = root, field, tool, strict, closed
         self._targets = resolve_references(root)
         self._shared = {id(target) for target in self._targets.values() if isinstance(target, dict)}
@@ -64,7 +66,8 @@ class _Rewriter:
         self._tags: dict[int, set[str]] = {}  # properties that must be written, by the id of a union's branch
         self._rewritten: dict[int, Schema] = {}  # by the id of the original
         # Looking through references may visit a part many times, so all such looks share this allowance.
-        self._steps = size + 100_000
+        self._steps = len(text) + 100_000
+        self._has_one_of = b'"oneOf"' in text
 
     def run(self) -> Schema:
         schema = self._rewrite(self._root, _Place(is_closed=self._closed))
@@ -101,7 +104,8 @@ class _Rewriter:
         result: Schema = {}
         also: list[Any] = []
         # llguidance orders properties by the order of the keywords, so that is kept. propertyNames changes others.
-        for keyword in sorted(_asking(part), key="propertyNames".__eq__):
+        # Counts come first, so that they take the blame where they cannot be enforced beside `properties`.
+        for keyword in sorted(_asking(part), key=lambda keyword: _PLACES.get(keyword, 0)):
             try:
                 if keyword == "propertyNames":
                     result |= self._constrain_keys(part, result, place)
@@ -154,6 +158,11 @@ class _Rewriter:
                 return {}
             case "minProperties", int() if value > 1:  # a key that is written twice would count as two
                 raise _Unenforceable("list the keys in `required`")
+            case "maxProperties", int() if _lists_at_most(part, value):
+                if part.get("additionalProperties") is False:
+                    return {}
+                if self._may_close(part):
+                    return {"additionalProperties": False}
             case "uniqueItems", _:
                 return self._mark_set(part) if value and part.get("maxItems") not in (0, 1) else {}
             case "contains", _ if part.get("minContains") == 0 and "maxContains" not in part:
@@ -245,6 +254,17 @@ class _Rewriter:
             return False  # huge integers can be chosen so that their hashes collide
         return len(set(values)) == len(values)
 
+    def _may_close(self, part: Schema) -> bool:
+        """Whether to rule out unlisted keys, since llguidance cannot count them beside optional properties.
+
+        Not where a oneOf may be near: its branches would then seem to exclude each other although they do not.
+        """
+        return (
+            not self._has_one_of
+            and not part.keys() & {*_IN_PLACE, "additionalProperties", "unevaluatedProperties", "propertyNames"}
+            and set(_names(part.get("required"))) < part["properties"].keys()
+        )
+
     def _mark_set(self, part: Schema) -> Schema:
         """Duplicates are found by their text, so each value must have only one spelling."""
         if part.keys() & {"prefixItems", "const", "enum"} or not all(
@@ -330,6 +350,11 @@ def _names(value: Any) -> list[str]:
     return [each for each in _listed(value) if isinstance(each, str)]
 
 
+def _lists_at_most(part: Schema, count: int) -> bool:
+    listed = part.get("properties")
+    return isinstance(listed, dict) and len(listed) <= count and "patternProperties" not in part
+
+
 def _constants(part: Schema) -> list[Any] | None:
     return [part["const"]] if "const" in part else _listed(part["enum"]) if "enum" in part else None
 
@@ -353,6 +378,9 @@ def _key_regex(names: Schema, pattern: str | None) -> str:
     regex = names.get("pattern", pattern)
     if regex is None and "format" in asking:
         regex = patterns.KEY_FORMATS.get(names["format"])
+        shortest, longest = patterns.KEY_LENGTHS.get(names["format"], (1, math.inf))
+        least = 0 if isinstance(least, int) and least <= shortest else least
+        most = None if isinstance(most, int) and most >= longest else most
     elif regex is None:
         regex = f"^{patterns.ANY}*$"
     is_simple = asking <= {"type", "pattern", "format", "minLength", "maxLength"} and pattern in (None, regex)
