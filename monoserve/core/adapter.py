@@ -8,6 +8,8 @@ import msgspec
 
 from monoserve.core.errors import InvalidRequest, StartupError
 
+ADAPTER_CONFIG, ADAPTER_TENSORS = ADAPTER_FILES = ["adapter_config.json", "adapter_model.safetensors"]
+
 
 @dataclass(frozen=True)
 class AdapterSource:

@@ -14,6 +14,7 @@ import torch
 from msgspec import Meta, Struct
 from torch import Tensor
 
+from monoserve.core.adapter import ADAPTER_CONFIG, ADAPTER_FILES, ADAPTER_TENSORS
 from monoserve.core.errors import AdapterMissing, StartupError
 from monoserve.core.files import read_json
 from monoserve.core.flags import read_json_flag
@@ -24,7 +25,6 @@ from monoserve.models.fingerprint import Fingerprint
 from monoserve.models.names import EMBEDDING, HEAD, without_image_prefix
 from monoserve.models.shards import DTYPES, Stored, index_shards
 
-_CONFIG, _TENSORS = "adapter_config.json", "adapter_model.safetensors"
 _MERGE = "merge it into the model with PEFT's merge_and_unload, and serve that"
 
 # Options that only choose the modules, which the tensors' names tell, or that matter only in training. Any other must
@@ -83,7 +83,7 @@ class PeftFolder:
 
     def __init__(self, path: str, source: SourceSettings) -> None:
         self._folder = _fetch(path, source)
-        self._config = config = _read_config(self._folder / _CONFIG)
+        self._config = config = _read_config(self._folder / ADAPTER_CONFIG)
         try:
             self._ranks = [(_pattern(key), rank) for key, rank in config.rank_pattern.items()]
             self._alphas = [(_pattern(key), alpha) for key, alpha in config.alpha_pattern.items()]
@@ -96,7 +96,7 @@ class PeftFolder:
         `served` has the fingerprints of the model's embedding and head.
         """
         digest, filled = hashlib.sha256(), set[str]()
-        for name, stored in sorted(_pairs(index_shards([self._folder / _TENSORS]), served).items()):
+        for name, stored in sorted(_pairs(index_shards([self._folder / ADAPTER_TENSORS]), served).items()):
             use = self._use_of(name, stored, layout, max_rank)
             a, b = map(Stored.read, stored)
             digest.update(repr((use, a.dtype, b.dtype)).encode())
@@ -163,16 +163,16 @@ class PeftFolder:
 
 def _fetch(path: str, source: SourceSettings) -> Path:
     try:
-        folder = find_folder(path, [_CONFIG, _TENSORS], source)
+        folder = find_folder(path, ADAPTER_FILES, source)
     except HubFailed as error:
         raise AdapterMissing(f"{path} is not a folder, and could not be fetched from Hugging Face: {error}") from None
     if folder is None:
         raise AdapterMissing(f"{path} is not a folder; give an adapter's folder, or its name on Hugging Face")
-    if not os.path.isfile(folder / _CONFIG):
-        raise AdapterMissing(f"{path} has no {_CONFIG}; name the folder that PEFT's save_pretrained wrote")
-    if not os.path.isfile(folder / _TENSORS):
+    if not os.path.isfile(folder / ADAPTER_CONFIG):
+        raise AdapterMissing(f"{path} has no {ADAPTER_CONFIG}; name the folder that PEFT's save_pretrained wrote")
+    if not os.path.isfile(folder / ADAPTER_TENSORS):
         raise StartupError(
-            f"{path} has no {_TENSORS}; monoserve reads weights from safetensors files only. Convert an "
+            f"{path} has no {ADAPTER_TENSORS}; monoserve reads weights from safetensors files only. Convert an "
             "adapter_model.bin with safetensors.torch.save_file(torch.load(OLD, weights_only=True), NEW)"
         )
     return folder.absolute()
@@ -186,13 +186,13 @@ def _read_config(path: Path) -> _Config:
         if (value := given[name]) and value not in _ALLOWED.get(name, ()):
             is_known = name in _CHANGING or name in _ALLOWED
             raise StartupError(
-                f"its {_CONFIG} sets {name} to {value!r:.100}, and monoserve serves plain LoRA only; "
+                f"its {ADAPTER_CONFIG} sets {name} to {value!r:.100}, and monoserve serves plain LoRA only; "
                 + ("" if is_known else "remove that if it changes nothing in inference, or else ")
                 + _MERGE
             )
     if unset := [name for name in ("r", "lora_alpha") if given.get(name, 1) is None]:
-        raise StartupError(f"its {_CONFIG} has null for {unset[0]}, which scales the adapter")
-    return read_json_flag(given, _Config, f"its {_CONFIG}")
+        raise StartupError(f"its {ADAPTER_CONFIG} has null for {unset[0]}, which scales the adapter")
+    return read_json_flag(given, _Config, f"its {ADAPTER_CONFIG}")
 
 
 def _pattern(key: str) -> re.Pattern[str]:
@@ -250,7 +250,7 @@ def _check_shapes(name: str, stored: _Pair, a_shape: tuple[int, int], b_shape: t
     if (a.shape, b.shape) != (a_shape, b_shape):
         raise StartupError(
             f"its matrices for {name} are {list(a.shape)} and {list(b.shape)}, but this model and the rank in its "
-            f"{_CONFIG} need {list(a_shape)} and {list(b_shape)}; is it for another model?"
+            f"{ADAPTER_CONFIG} need {list(a_shape)} and {list(b_shape)}; is it for another model?"
         )
 
 

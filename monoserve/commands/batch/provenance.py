@@ -17,7 +17,7 @@ from typing import Any
 import msgspec
 
 from monoserve.commands.batch.lines import Line
-from monoserve.core.adapter import parse_lora_module
+from monoserve.core.adapter import ADAPTER_FILES, parse_lora_module
 from monoserve.core.errors import StartupError
 from monoserve.core.files import read_json
 from monoserve.core.settings import Settings
@@ -47,7 +47,6 @@ _SYNONYMS = {
     "kv_cache_dtype": {"fp8_e4m3": "fp8"},
     "load_format": {"safetensors": "auto"},
 }
-_ADAPTER_FILES = ["adapter_config.json", "adapter_model.safetensors"]
 
 
 class _Choice(msgspec.Struct):
@@ -101,10 +100,10 @@ class Provenance:
     def _adapter(self, path: str) -> str:
         if path not in self._adapter_digests:
             try:
-                folder = find_folder(path, _ADAPTER_FILES, self._settings.source) or Path(path)
+                folder = find_folder(path, ADAPTER_FILES, self._settings.source) or Path(path)
             except HubFailed as error:
                 raise StartupError(f"the adapter {path} could not be fetched from Hugging Face: {error}") from None
-            self._adapter_digests[path] = _digest_of_files([folder / file for file in _ADAPTER_FILES])
+            self._adapter_digests[path] = _digest_of_files([folder / file for file in ADAPTER_FILES])
         return self._adapter_digests[path]
 
 
