@@ -17,6 +17,7 @@ from monoserve.text.detokenizer import spell_prompt
 from monoserve.text.encoder import Room
 from monoserve.text.transcript import Token
 
+_SLICE = 2**16  # tokens that are packed at a time, since that holds the GIL
 _ECHO_COPIES = 16  # bytes for each character: as a text, in a choice, and as JSON
 
 
@@ -51,7 +52,7 @@ class CompletionJob(Job):
             raise InvalidRequest("prompt is empty; send some text", "prompt")
         packed = []
         for text in prompts:  # each is packed at once, since a list takes ten times the memory
-            packed.append(array("i", self.model.tokenizer.encode(text, self.body.add_special_tokens, room)))
+            packed.append(_pack(self.model.tokenizer.encode(text, self.body.add_special_tokens, room)))
             if room.max_tokens is not None and len(packed[-1]) > room.max_tokens:
                 break  # admission refuses this one, so the rest need no tokens
         return packed
@@ -95,6 +96,13 @@ class CompletionJob(Job):
         self.caller.claim.grow(_ECHO_COPIES * length, "echo")
         self.footprint.prompt_reply_bytes += length * self.params.n
         return "".join(pieces), pieces
+
+
+def _pack(tokens: list[int]) -> "array[int]":
+    packed = array("i")
+    for start in range(0, len(tokens), _SLICE):
+        packed.fromlist(tokens[start : start + _SLICE])
+    return packed
 
 
 def _list_prompts(prompt: str | Sequence[Any]) -> Sequence[Any]:

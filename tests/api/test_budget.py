@@ -11,6 +11,8 @@ from contextlib import ExitStack, contextmanager, suppress
 import pytest
 
 from monoserve.api import respond
+from monoserve.api.job import Job
+from monoserve.text.transcript import Transcript
 from tests.api.sockets import answer, connect, head, load, paused, request
 from tests.servers import is_readable, thread_server, wait_until
 
@@ -176,8 +178,8 @@ def test_a_claim_covers_what_its_request_holds_and_all_is_freed_at_once(server, 
         wait_until(lambda: not server.model.budget.used)
         server.call("/health")
         left = tracemalloc.get_traced_memory()[0]
+        assert not [each for each in gc.get_objects() if issubclass(type(each), Job | Transcript)]
     [(held, claimed)] = seen
-    assert left < held / 2
     assert held - left < claimed < 8 * held
 
 
