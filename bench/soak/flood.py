@@ -28,6 +28,7 @@ _NUM_CLIENTS = 10 * NUM_CLIENTS
 _NUM_CASES = 24
 _GZIP = {"Content-Encoding": "gzip"}
 _PROBE_PAUSE_S = 0.02
+_AFTERWARDS_S = 3  # health is also timed while all the clients leave at once
 _PATIENCE_S = 2, 40  # a client leaves after a time between these, so that the queue keeps changing
 _DEAF_SHARE = 0.3  # of the clients, which read nothing of a reply
 
@@ -63,15 +64,16 @@ class Flood:
         node, counts = self._node, self._ledger.counts
         _forget_peak(node)
         before = counts["503 for a full budget"]
-        probing = asyncio.wrap_future(prober.submit(time_health, node.root, self._args.wave_seconds))
+        probing = asyncio.wrap_future(prober.submit(time_health, node.root, self._args.wave_seconds + _AFTERWARDS_S))
         clients = [self._send_heavy(session, kinds) for _ in range(_NUM_CLIENTS)]
         tasks = [asyncio.create_task(client) for client in (*clients, self._send_ordinary(session, cases))]
         try:
-            seconds = sorted(await probing)
+            await asyncio.sleep(self._args.wave_seconds)
         finally:
             for task in tasks:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
+        seconds = sorted(await probing)
         with self._ledger.watching("request", f"after the wave of {name}"):
             async with asyncio.timeout(self._args.deadline):
                 while (await read_metrics(session, node))["request_memory_usage_perc"] > 1 / 8:  # noqa: ASYNC110

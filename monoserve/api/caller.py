@@ -66,7 +66,7 @@ class Caller:
         content, parts, overhead = self.http.content, self._parts, self.overhead
         while not parts or not content.at_eof():
             if parts:
-                await self.service.body_parts.take()  # reading on copies and inflates more, on the event loop
+                await self.service.heavy_turns.take()  # reading on copies and inflates more, on the event loop
             part = await content.readany()
             if parts and len(parts[-1]) < _SMALL_PART_BYTES:  # tiny parts would take many times their size
                 parts[-1] += part
@@ -110,7 +110,7 @@ class Caller:
             size > _HUGE_BRACKETS and sum(map(count_brackets, self._parts)) > _HUGE_BRACKETS
         )
         if size <= _INLINE_BYTES:
-            await self.service.small_bodies.take()
+            await self.service.light_turns.take()
             size = parse()
         elif recalled_bytes and not is_huge:
             size = await self._on_thread(self.service.bodies, parse)

@@ -21,6 +21,7 @@ from monoserve.core.outputs import Delta
 from monoserve.engine.generation import Generation
 
 _MAX_SEARCHED_BYTES = 2**22
+_MANY_CHOICES = 8  # aborting more takes long enough to wait for a turn
 
 
 async def respond(
@@ -59,18 +60,25 @@ async def _run(caller: Caller, job: Job) -> web.StreamResponse:
         exchange.address = http.transport.get_extra_info("sockname")[:2]
     with job.model.engine.generate(job.requests, (job.request_id, job.envelope["id"]), exchange) as generation:
         caller.claim.has_started, generation.on_growth = True, job.note_growth
-        if job.body.stream:
-            return await _stream(caller, job, generation)
-        async for deltas in generation:
-            _transcribe(job, generation, deltas)
-        extra = await _conclude(job, generation)
-        response = await caller.reply(lambda: job.reply(extra), job.reply_bytes(), job.request_id)
-        if extra:  # connectors hold things for the reader of this reply, and must hear whether it went out
-            with suppress(ConnectionError):
-                await response.prepare(http)
-                await response.write_eof()
-                exchange.was_answered = True
-        return response
+        try:
+            return await (_stream if job.body.stream else _reply)(caller, job, generation)
+        except asyncio.CancelledError:
+            if len(job.requests) > _MANY_CHOICES:  # a router that goes away takes all its requests at once
+                await caller.service.heavy_turns.take()
+            raise
+
+
+async def _reply(caller: Caller, job: Job, generation: Generation) -> web.StreamResponse:
+    async for deltas in generation:
+        _transcribe(job, generation, deltas)
+    extra = await _conclude(job, generation)
+    response = await caller.reply(lambda: job.reply(extra), job.reply_bytes(), job.request_id)
+    if extra:  # connectors hold things for the reader of this reply, and must hear whether it went out
+        with suppress(ConnectionError):
+            await response.prepare(caller.http)
+            await response.write_eof()
+            job.exchange.was_answered = True
+    return response
 
 
 async def _conclude(job: Job, generation: Generation) -> Json:

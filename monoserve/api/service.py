@@ -42,7 +42,7 @@ class Service:
         self.huge_bodies = ThreadPoolExecutor(1, "huge-bodies")
         self.replies = ThreadPoolExecutor(1, "replies")  # spelling needs the GIL throughout, so more would gain nothing
         self._trimmer, self._trimming = Trimmer(model.budget), ThreadPoolExecutor(1, "trimmer")
-        self.small_bodies, self.body_parts = Turns(8), Turns(2)
+        self.light_turns, self.heavy_turns = Turns(8), Turns(2)
 
     def adapter_for(self, name: str | None) -> Adapter | None:
         """What a request's `model` chooses: None is the model itself."""
