@@ -24,12 +24,12 @@ def resident_bytes() -> int:
 
 def pace_collections(budget: MemoryBudget) -> None:
     """A full collection stops the server while it walks all that open requests hold, and those leave next to no cycles.
-    So it is put off while they fill much of the budget, though not for ever."""
+    So it is put off while they hold more than a little, though not for ever."""
     heavy_since: float | None = None
 
     def set_thresholds(phase: str, info: dict[str, int]) -> None:
         nonlocal heavy_since
-        now, is_heavy = time.monotonic(), budget.used > budget.limit // 4 and info["generation"] < 2
+        now, is_heavy = time.monotonic(), budget.used > budget.limit // 32 and info["generation"] < 2
         heavy_since = (heavy_since or now) if is_heavy else None
         # With a lower first value, tokens on their way out would set off a collection in every step. The second keeps
         # the middle generation, and so its pause, small.
