@@ -52,12 +52,12 @@ class Footprint:
             self._token_bytes += _DELTA_BYTES
         self._size = 0
 
-    def open(self, claim: Claim, prompt_field: str) -> None:
+    def open(self, claim: Claim, prompt_field: str, has_grammar: bool) -> None:
         """Adds the job to the claim. An output that is sure not to fit is refused here."""
         self._claim, self._size = claim, self._size_with(self._num_tokens)
         params = self._requests[0].params
         claim.grow(self._size, "n" if params.n > 1 else prompt_field)
-        runs_to_the_end = params.ignore_eos and not (params.stop or params.stop_token_ids or self._requests[0].grammar)
+        runs_to_the_end = params.ignore_eos and not (params.stop or params.stop_token_ids or has_grammar)
         num_sure = self._max_tokens if runs_to_the_end else params.min_tokens * len(self._requests)
         claim.check_fits(self._size_with(num_sure) - self._size, "max_tokens" if runs_to_the_end else "min_tokens")
 

@@ -128,7 +128,7 @@ class Job(ABC):
             self.grammar = self.make_grammar()
             input_bytes, repeats_prompt = claim.size, body.return_token_ids or self.is_echoing
             self.footprint = Footprint(self.model, self.requests, repeats_prompt, body.stream, self.reply_copies)
-            self.footprint.open(claim, self.prompt_field)
+            self.footprint.open(claim, self.prompt_field, has_grammar=self.grammar is not None)
             self.exchange = Exchange(body.kv_transfer_params, body.stream)
             engine.connections.check(self.exchange, len(prompts))
             self.prepare_reply()

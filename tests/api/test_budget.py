@@ -70,6 +70,14 @@ def test_a_request_that_could_never_fit_gets_400_before_it_runs(small, path, bod
     assert small.metrics()["generation_tokens_total"] == before
 
 
+def test_an_output_that_a_grammar_ends_is_not_sure_to_be_long(tiny):
+    body = HELLO | TOP | {"n": 16, "max_tokens": 900, "ignore_eos": True}
+    with thread_server(tiny, request_memory_bytes=4 * BUDGET) as server:
+        assert server.call(CHAT, body)[0] == 400
+        reply = server.post(CHAT, body | {"structured_outputs": {"choice": ["yes"]}})
+    assert {choice["message"]["content"] for choice in reply["choices"]} == {"yes"}
+
+
 def test_queued_prompts_count_in_bytes_and_leave_room_for_their_output(small):
     body = {"prompt": ids(900), "max_tokens": 70, "ignore_eos": True, "stop": ["#" * 1000] * 64}
     with ExitStack() as stack:
