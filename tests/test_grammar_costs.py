@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 
 from monoserve import Busy, InvalidRequest, StructuredOutputsParams
-from monoserve.core.heap import trim_heap
+from monoserve.core.heap import resident_bytes, trim_heap
 from monoserve.core.memory_budget import Claim, MemoryBudget
 from monoserve.text.grammars import masks
 from monoserve.text.grammars.compiler import GrammarCompiler, GrammarText
@@ -89,7 +89,7 @@ def slow_trial(compiler):
 
 def resident():
     gc.collect()
-    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE")
+    return resident_bytes()
 
 
 @pytest.mark.parametrize("schema", [doubling(28), unions(28)], ids=["references", "unions"])

@@ -7,13 +7,13 @@ import os
 import re
 import threading
 from collections.abc import Mapping
-from pathlib import Path
 
 import torch
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from monoserve.connectors import Connector
+from monoserve.core.heap import resident_bytes, trim_heap
 
 _FURTHER_WORKER = re.compile(r".+_[1-9][0-9]*")
 _LIBC = ctypes.CDLL(None)
@@ -35,7 +35,7 @@ async def _answer(http: web.Request) -> web.Response:
 def read_gauges() -> dict[str, float]:
     gc.collect()
     untrimmed_mb = _resident_mb()
-    _LIBC.malloc_trim(0)  # or the figure would be that of the worst moment
+    trim_heap()  # or the figure would be that of the worst moment
     # A pool of threads grows to its limit at its own pace, so it counts as one.
     further_workers = sum(bool(_FURTHER_WORKER.fullmatch(thread.name)) for thread in threading.enumerate())
     gauges = {
@@ -56,7 +56,7 @@ def read_gauges() -> dict[str, float]:
 
 
 def _resident_mb() -> float:
-    return round(int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE") / 1e6, 1)
+    return round(resident_bytes() / 1e6, 1)
 
 
 def _malloc_mb() -> float:
