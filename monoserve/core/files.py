@@ -93,6 +93,7 @@ def _check_typography(path: Path, text: str) -> None:
     end = 0
     with suppress(yaml.YAMLError):  # the parser reports that
         for token in yaml.scan(_ODD_SPACE.sub(" ", text), yaml.SafeLoader):
+            assert token.start_mark and token.end_mark  # only a token that the scanner did not make lacks them
             start = token.start_mark.index
             between = re.sub("#.*", lambda comment: " " * len(comment[0]), text[end:start])
             if odd := _ODD_SPACE.search(between):
