@@ -261,9 +261,10 @@ class SchedulerMachine(RuleBasedStateMachine):
         limit = self.harness.capacity.max_model_len
         prompt = [1 if i < fork else 2 for i in range(data.draw(st.integers(1, limit)))]
         request = make_request(prompt, limit - len(prompt) - data.draw(st.integers(0, limit - len(prompt))), **fields)
-        for _ in range(copies):
+        for number in range(copies):
             sequence = self.harness.add(request, seeking=connector not in (None, "keeps"))
             sequence.keeps_prompt = connector == "keeps"
+            sequence.share_hashes(self.harness.sequences[-1 - number])
             if self.scheduler.ring and connector in ("saves", "saves output"):
                 sequence.num_wanted = len(prompt) + (connector != "saves") * max(request.max_tokens - 1, 0)
             if connector in ("saves", "saves output"):
@@ -436,6 +437,20 @@ def test_choices_compute_their_prompt_once_and_hold_up_nobody():
     assert harness.plan().num_tokens == (13, 6)
     harness.drain()
     assert [choice.num_cached for choice in choices] == [0, 12, 12]
+
+
+def test_choices_share_the_hashes_of_their_prompt_and_no_others():
+    prompt, harness = [1] * 10, Harness(blocks=20)
+    requests = [make_request(prompt, 8), make_request(prompt, 8), make_request(prompt, 8, cache_salt="salt")]
+    requests += [make_request(prompt, 8, adapter=A), make_request([2] * 10, 8)]
+    sharing, alone = ([harness.add(request) for request in requests] for _ in range(2))
+    for sequence in sharing[1:]:
+        sequence.share_hashes(sharing[0])
+    for token, pair in enumerate(zip(sharing, alone, strict=True)):
+        for sequence in pair:
+            sequence.output += [token] * 6
+        assert [pair[0].block_hash(index) for index in range(4)] == [pair[1].block_hash(index) for index in range(4)]
+    assert sharing[0].block_hash(1) is sharing[1].block_hash(1)
 
 
 def test_the_least_urgent_is_preempted_and_only_one():

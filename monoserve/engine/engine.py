@@ -1,6 +1,7 @@
 """The asynchronous face of the engine. All of it runs on the event loop's thread, so none of it needs a lock."""
 
 import asyncio
+import itertools
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterator
 from contextlib import asynccontextmanager, contextmanager, nullcontext, suppress
@@ -98,6 +99,8 @@ class Engine:
         self.stir()
         is_attended = bool(self.connections.connectors)
         sequences = [self.scheduler.roster.add(request, seeking=is_attended) for request in requests]
+        for earlier, sequence in itertools.pairwise(sequences):
+            sequence.share_hashes(earlier)
         if self._holding:
             self.scheduler.roster.hold(sequences)
         generation = Generation(sequences, names, self._end)

@@ -74,7 +74,7 @@ class Sequence:
     keeps_prompt: bool = False  # its prompt's blocks go to a connector too, once they are computed
     num_wanted: int = 0  # tokens, from the first on, whose hidden states go to a connector
     num_captured: int = 0  # those that will have gone once the steps in flight have landed
-    _hashes: list[bytes] = field(init=False)
+    _hashes: list[bytes] = field(init=False)  # a prompt's choices share the list, until one goes past the prompt
 
     # These hold while it has a row.
     row: int = -1
@@ -94,6 +94,11 @@ class Sequence:
         self.num_tokens = len(request.prompt)
         self.last_position = self.num_tokens + request.max_tokens - 1
         self._hashes = [hash_salt(request.cache_salt, self.adapter_digest)]
+
+    def share_hashes(self, other: "Sequence") -> None:
+        """If both are choices of one prompt, that is then hashed once. Neither may have been planned yet."""
+        if self.request.prompt is other.request.prompt and self._hashes == other._hashes:
+            self._hashes = other._hashes
 
     def __lt__(self, other: "Sequence") -> bool:
         return self.order < other.order
@@ -145,7 +150,9 @@ class Sequence:
     def block_hash(self, index: int) -> bytes:
         """Stands for the adapter, the salt and every token up to the end of that block, which must be known."""
         while len(self._hashes) <= index + 1:
-            self._hashes.append(hash_block(self._hashes[-1], self._block_tokens(len(self._hashes) - 1)))
+            if (place := len(self._hashes) - 1) == len(self.request.prompt) // self._block_size:
+                self._hashes = self._hashes.copy()
+            self._hashes.append(hash_block(self._hashes[-1], self._block_tokens(place)))
         return self._hashes[index + 1]
 
     def block_key(self, index: int) -> BlockKey:
