@@ -65,9 +65,13 @@ class Caller:
         """A body counts as it arrives, so that an upload which stalls holds no more than it has sent."""
         content, parts, overhead = self.http.content, self._parts, self.overhead
         while not parts or not content.at_eof():
-            if parts:
-                await self.service.heavy_turns.take()  # reading on copies and inflates more, on the event loop
-            part = await content.readany()
+            try:
+                if parts:
+                    await self.service.heavy_turns.take()  # reading on copies and inflates more, on the event loop
+                part = await content.readany()
+            except asyncio.CancelledError:
+                await self._leave_in_turn()
+                raise
             if parts and len(parts[-1]) < _SMALL_PART_BYTES:  # tiny parts would take many times their size
                 parts[-1] += part
             else:
@@ -176,9 +180,19 @@ class Caller:
                 raise
 
         self._work = threads.submit(run)
-        result: T = await asyncio.wrap_future(self._work)
+        try:
+            result: T = await asyncio.wrap_future(self._work)
+        except asyncio.CancelledError:
+            await self._leave_in_turn()
+            raise
         self._work = None
         return result
+
+    async def _leave_in_turn(self) -> None:
+        """A router that goes away takes all its requests at once, and freeing a gigabyte of bodies takes long."""
+        self.claim.is_abandoned = True
+        if self._parts and self.body_bytes > _HUGE_BYTES:
+            await self.service.heavy_turns.take()
 
 
 def header_bytes(headers: Iterable[tuple[bytes, bytes]]) -> int:

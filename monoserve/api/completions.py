@@ -17,7 +17,7 @@ from monoserve.text.detokenizer import spell_prompt
 from monoserve.text.encoder import Room
 from monoserve.text.transcript import Token
 
-_SLICE = 2**16  # tokens that are packed at a time, since that holds the GIL
+_SLICE = 2**14  # tokens that are packed at a time, since that holds the GIL
 _ECHO_COPIES = 16  # bytes for each character: as a text, in a choice, and as JSON
 
 

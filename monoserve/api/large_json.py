@@ -15,7 +15,7 @@ import msgspec
 from monoserve.core.errors import InvalidRequest
 
 MAX_VALUES = 2**18
-_SLICE = 2**18  # bytes
+_SLICE = 2**15  # bytes; the event loop may wait for one slice before each of its callbacks
 _TINY, _MAX_GROWTH = 2048, 32  # so few bytes are not worth counting through
 _LONG_CALL_S = 0.01
 _BYTES_BY_SIGN = {b",": 64, b":": 128, b"[": 128, b"{": 192}  # of the objects that each sign stands for
@@ -36,9 +36,8 @@ def parsed_size(data: bytes) -> int:
     for piece in _slices(data):
         size += sum(piece.count(sign) * each for sign, each in _BYTES_BY_SIGN.items())
         is_narrow = is_narrow and piece.isascii() and b"\\u" not in piece and not piece.endswith(b"\\")
-    return size + len(data) * (
-        1 if is_narrow else 4
-    )  # one wide character makes a whole string take four bytes for each
+    # One wide character makes a whole string take four bytes for each.
+    return size + len(data) * (1 if is_narrow else 4)
 
 
 def count_brackets(data: bytes) -> int:
@@ -58,8 +57,19 @@ def decode_object(data: bytes) -> dict[str, Any]:
         if (found := _token_ids(fields.get(name, msgspec.Raw()), name == "prompt"))
     }
     _check_count(count - sum(each.num_commas for each in ids.values()))
+    return {name: ids.get(name) or _decode_field(text) for name, text in fields.items()}
+
+
+def _decode_field(text: msgspec.Raw) -> Any:
+    """A long array, such as the messages, is decoded an item at a time."""
     with giving_way():
-        return {name: ids.get(name) or msgspec.json.decode(text) for name, text in fields.items()}
+        if len(text) <= _SLICE or not _is_array(text):
+            return msgspec.json.decode(text)
+        return [msgspec.json.decode(item) for item in msgspec.json.decode(text, type=list[msgspec.Raw])]
+
+
+def _is_array(text: msgspec.Raw) -> bool:
+    return bytes(memoryview(text)[:1]) == b"["
 
 
 @contextmanager
@@ -107,7 +117,7 @@ def _outside_strings(data: bytes) -> Iterator[bytes]:
 
 def _token_ids(raw: msgspec.Raw, may_nest: bool) -> TokenIds | None:
     """None if the value is anything but a list of ids or, if it may nest, a list of such lists."""
-    if bytes(memoryview(raw)[:1]) != b"[" or b'"' in (text := bytes(memoryview(raw)[1:-1])) or b"{" in text:
+    if not _is_array(raw) or b'"' in (text := bytes(memoryview(raw)[1:-1])) or b"{" in text:
         return None
     try:
         if b"[" not in text:

@@ -21,7 +21,8 @@ from monoserve.core.outputs import Delta
 from monoserve.engine.generation import Generation
 
 _MAX_SEARCHED_BYTES = 2**22
-_MANY_CHOICES = 8  # aborting more takes long enough to wait for a turn
+# With more than the first, aborting takes long enough to wait for a turn. With more than the second, starting does too.
+_MANY_CHOICES, _VERY_MANY_CHOICES = 8, 128
 
 
 async def respond(
@@ -38,6 +39,8 @@ async def respond(
             job = await caller.read(kind, lambda body: make_job(caller, body).admit(), recalled_bytes)
             place.grow(len(job.requests))
             await compile_grammar(job)
+            if len(job.requests) > _VERY_MANY_CHOICES:
+                await caller.service.long_turns.take()
             if grammar := job.requests[0].grammar:
                 caller.claim.grow(len(job.requests) * grammar.bytes_per_choice, "n")
         except BaseException:
@@ -63,8 +66,8 @@ async def _run(caller: Caller, job: Job) -> web.StreamResponse:
         try:
             return await (_stream if job.body.stream else _reply)(caller, job, generation)
         except asyncio.CancelledError:
-            if len(job.requests) > _MANY_CHOICES:  # a router that goes away takes all its requests at once
-                await caller.service.heavy_turns.take()
+            if (count := len(job.requests)) > _MANY_CHOICES:  # a router that goes away takes all its requests at once
+                await (caller.service.long_turns if count > _VERY_MANY_CHOICES else caller.service.heavy_turns).take()
             raise
 
 

@@ -4,6 +4,7 @@ import asyncio
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 from aiohttp import web
 
@@ -21,12 +22,17 @@ class Turns:
     """Lets only so many tasks go on in each turn of the event loop, so that a burst of requests holds up neither steps
     nor health checks."""
 
-    def __init__(self, count: int) -> None:
-        self._left = asyncio.Semaphore(count)
+    def __init__(self, count: int, rest: int = 0) -> None:
+        """`rest` is the number of further turns that pass before the next tasks go on."""
+        self._left, self._rest = asyncio.Semaphore(count), rest
 
     async def take(self) -> None:
         await self._left.acquire()
-        asyncio.get_running_loop().call_soon(self._left.release)
+        self._release_after(self._rest)
+
+    def _release_after(self, num_turns: int) -> None:
+        release = partial(self._release_after, num_turns - 1) if num_turns else self._left.release
+        asyncio.get_running_loop().call_soon(release)
 
 
 class Service:
@@ -43,6 +49,8 @@ class Service:
         self.replies = ThreadPoolExecutor(1, "replies")  # spelling needs the GIL throughout, so more would gain nothing
         self._trimmer, self._trimming = Trimmer(model.budget), ThreadPoolExecutor(1, "trimmer")
         self.light_turns, self.heavy_turns = Turns(8), Turns(2)
+        # Any request takes three turns to be answered, and should wait for no more than one of these on its way.
+        self.long_turns = Turns(1, rest=3)
 
     def adapter_for(self, name: str | None) -> Adapter | None:
         """What a request's `model` chooses: None is the model itself."""

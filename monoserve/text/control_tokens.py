@@ -87,7 +87,7 @@ class ControlTokens:
     def _protect_text(self, text: str, room: Room) -> str:
         if (name := text.strip(self._punctuation)) in self._names:  # a template may write brackets around it
             text = text.replace(name, name[0] + _MARK + name[1:], 1)
-        if self._brackets.search(text):
+        if len(text) > CHUNK or self._brackets.search(text):  # a search keeps the GIL
             starts = (start + 1 for start, _ in self._spellings.find(text, room))
             text = _insert(text, _MARK, itertools.chain(starts, self._edges(text)), room)
         return _insert(text, _SPLIT, self._disguised(text, room), room) if self._after_normalizing else text

@@ -1,13 +1,19 @@
 """Clients that leave, stall, collide or send a great deal."""
 
+import asyncio
 import http.client
+import itertools
 import json
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import pytest
 
+from monoserve.api.service import Turns
+from monoserve.scheduler import sequence as sequences
+from tests.api.sockets import connect, load, paused, request
 from tests.servers import wait_until
 
 LONG = {"prompt": "a", "max_tokens": 1000, "ignore_eos": True}
@@ -109,3 +115,48 @@ def test_a_huge_batch_does_not_hold_up_a_small_one(server, monkeypatch):
             answered += server.call("/v1/completions", {"prompt": ["a", "b"], "max_tokens": 5000})[0] == 400
     assert answered > 20
     assert huge.result()[0] == 200
+
+
+def test_a_prompt_is_hashed_once_for_all_its_choices(server, monkeypatch):
+    hashed, hash_block = [], sequences.hash_block
+    monkeypatch.setattr(sequences, "hash_block", lambda *given: (hashed.append(given), hash_block(*given))[1])
+    block_size = server.model.engine.runner.capacity.block_size
+    server.post("/v1/completions", {"prompt": [77] * (8 * block_size + 1), "n": 16, "max_tokens": 1})
+    assert len(hashed) == 8
+
+
+@pytest.mark.parametrize("rest", [0, 3])
+def test_tasks_that_take_turns_leave_turns_of_the_event_loop_between_them(rest):
+    async def main():
+        turns, now, went_in = Turns(1, rest), 0, []
+
+        async def go():
+            await turns.take()
+            went_in.append(now)
+
+        tasks = [asyncio.create_task(go()) for _ in range(5)]
+        while not all(task.done() for task in tasks):
+            await asyncio.sleep(0)
+            now += 1
+        return went_in
+
+    assert min(later - earlier for earlier, later in itertools.pairwise(asyncio.run(main()))) > rest
+
+
+def test_heavy_clients_that_all_leave_at_once_leave_nothing_behind(server, monkeypatch):
+    """Some wait in the engine, some for the thread that parses, and some are still sending."""
+    tokenizer, may_go_on, budget = server.model.tokenizer, threading.Event(), server.model.budget
+    encode, large = tokenizer.encode, request({"prompt": "a", "user": " " * 2**21})
+    with paused(server):
+        with ExitStack() as stack:
+            for _ in range(4):
+                stack.enter_context(connect(server, request(LONG | {"n": 200, "max_tokens": 2})))
+            wait_until(lambda: load(server) == 800)
+            before = budget.used
+            monkeypatch.setattr(tokenizer, "encode", lambda *given: (may_go_on.wait(60), encode(*given))[1])
+            for data in [large, large[:-1]] * 4:
+                stack.enter_context(connect(server, data))
+            wait_until(lambda: budget.used > before + 8 * 2**21)
+        wait_until(lambda: not load(server))
+        may_go_on.set()
+        wait_until(lambda: not budget.evict() and not budget.used)
