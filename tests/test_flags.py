@@ -102,6 +102,14 @@ def test_the_command_line_beats_the_file_which_beats_the_environment(tmp_path, m
     assert parse("b --config", tmp_path / "c.yaml").source.model == "b"
 
 
+def test_a_key_that_a_config_leaves_blank_is_pointed_out(tmp_path, caplog):
+    (config := tmp_path / "c.yaml").write_text("revision:\napi-key: #secret\n")
+    assert parse("m --api-key k --config", config).server.api_key == ("k",) and not caplog.messages
+    assert parse("m --config", config).server.api_key == ()
+    [message] = caplog.messages
+    assert "line 2: api-key has no value" in message and "secret" not in message
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [

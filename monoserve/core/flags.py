@@ -238,6 +238,9 @@ def _read_config(path: Path, overridden: Container[str]) -> dict[str, Any]:
         name, value = _name_of(_spelled(entry.key)), entry.value
         if name.startswith("no_") and (name[3:] in _FLAGS or name[3:] in VLLM_FLAGS) and isinstance(value, bool):
             name, value = name[3:], not value
+        if value is None and name in ("api_key", "admin_key") and name not in overridden:
+            hint = "a key that begins with # needs quotes"
+            log.warning("%s, line %d: %s has no value, so it sets no key; %s", path, entry.line, entry.key, hint)
         if value is None or name in overridden:
             continue
         is_text = name in _FLAGS and _FLAGS[name].is_text
