@@ -7,7 +7,8 @@ import random
 import signal
 import socket
 import string
-from concurrent.futures import ThreadPoolExecutor
+import weakref
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing, contextmanager
 from pathlib import Path
 from types import SimpleNamespace
@@ -159,6 +160,20 @@ def test_heavy_grammars_stay_within_the_budget_and_leave_it_when_freed():
         request.grow(80 * MIB)  # all that one request may have, so the cache must give way
         request.release()
         assert budget.used == 0 and resident() - before < 16 * MIB
+
+
+def test_freeing_a_grammar_that_the_cache_drops_holds_up_no_other_request(monkeypatch):
+    monkeypatch.setattr("monoserve.text.grammars.compiler._CACHED_GRAMMARS", 1)
+    with compiling() as (compiler, _), ThreadPoolExecutor(1) as other:
+        served = []
+
+        def ask_meanwhile():
+            served.append(bool(wait([other.submit(compiler.submit, text_of(regex="b"))], 10).done))
+
+        weakref.finalize(compiled(compiler, regex="a"), ask_meanwhile)
+        compiled(compiler, regex="b")
+        wait_until(lambda: served)
+    assert served == [True]
 
 
 def test_a_grammar_that_could_never_fit_is_refused():

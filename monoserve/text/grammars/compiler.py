@@ -134,18 +134,20 @@ class GrammarCompiler:
 
     def submit(self, grammar: GrammarText) -> Future[Compiled]:
         """The future is the caller's own. A compile stops once all of its futures are cancelled."""
-        waiter, digest = Future[Compiled](), grammar.digest
+        waiter, digest, has_grown = Future[Compiled](), grammar.digest, False
         with self._lock:
             if (compiled := self._alive.get(digest)) and not compiled.is_stale:
-                self._keep(digest, compiled)
+                has_grown = self._keep(digest, compiled)
                 waiter.set_result(compiled)
-                return waiter
-            if digest not in self._compiles:
-                claim = LifelongClaim(self._budget)
-                claim.grow(len(grammar.text) + len(grammar.fallback), grammar.field)
-                self._enqueue(_Compile(grammar, claim), 0)
-            self._compiles[digest].waiters.add(waiter)
-        waiter.add_done_callback(partial(self._forget, digest))
+            else:
+                if digest not in self._compiles:
+                    claim = LifelongClaim(self._budget)
+                    claim.grow(len(grammar.text) + len(grammar.fallback), grammar.field)
+                    self._enqueue(_Compile(grammar, claim), 0)
+                self._compiles[digest].waiters.add(waiter)
+                waiter.add_done_callback(partial(self._forget, digest))
+        if has_grown:
+            self._trim()
         return waiter
 
     def close(self) -> None:
@@ -196,6 +198,7 @@ class GrammarCompiler:
             work.claim.release()
             if isinstance(outcome, Grammar) or (isinstance(outcome, Refusal) and self._can_keep(outcome)):
                 self._keep(digest, outcome)
+        self._trim()
         for waiter in work.waiters:
             if outcome and waiter.set_running_or_notify_cancel():
                 waiter.set_exception(outcome) if isinstance(outcome, BaseException) else waiter.set_result(outcome)
@@ -206,9 +209,8 @@ class GrammarCompiler:
             return Refusal("cannot be enforced: this model names no EOS token, with which a grammar ends")
         lane, is_last = _LANES[level], level == len(_LANES) - 1
         num_bytes = min(lane.num_bytes, max(self._budget.limit, _LANES[0].num_bytes))
-        limits = Limits(
-            self._timeout_s, lane.cpu_s, num_bytes, niceness=10 if level else 0
-        )  # slow ones yield the cores
+        niceness = 10 if level else 0  # slow ones yield the cores
+        limits = Limits(self._timeout_s, lane.cpu_s, num_bytes, niceness)
         try:
             text = work.grammar.fallback if work.has_fallen_back else work.grammar.text
             recipe, for_sets = self.helper.try_out(text, limits, work.stopper), None
@@ -241,26 +243,29 @@ class GrammarCompiler:
             return False
         return True
 
-    def _keep(self, digest: bytes, compiled: Compiled) -> None:
+    def _keep(self, digest: bytes, compiled: Compiled) -> bool:
+        """Returns whether it is new to the cache, which must then be trimmed."""
         is_new = self._cache.get(digest) is not compiled
         self._alive[digest] = self._cache[digest] = compiled
         self._cache.move_to_end(digest)
-        if is_new:
-            self._trim()
+        return is_new
 
     def _trim(self) -> None:
+        """Do not hold the lock. Freeing one large grammar takes a tenth of a second, and the event loop would wait."""
         room = min(_CACHED_BYTES, self._budget.limit * _CACHED_SHARE)
         with self._lock:
             kept = self._cache
-            for digest in [digest for digest, each in kept.items() if each.num_bytes > room or each.is_stale]:
-                del kept[digest]
+            unfit = [digest for digest, each in kept.items() if each.num_bytes > room or each.is_stale]
+            dropped = list(map(kept.pop, unfit))
             while len(kept) > _CACHED_GRAMMARS or sum(each.num_bytes for each in kept.values()) > room:
-                kept.popitem(last=False)
+                dropped.append(kept.popitem(last=False)[1])
+        dropped.clear()
 
     def _evict(self) -> bool:
         """Dropping a grammar that requests hold frees nothing yet, and further requests still share it."""
         with self._lock:
-            return bool(self._cache and self._cache.popitem(last=False))
+            dropped = self._cache.popitem(last=False) if self._cache else None
+        return dropped is not None
 
 
 def _index(tokenizer: Tokenizer, vocab_size: int, special: list[int], eos_tokens: list[int]) -> LLTokenizer | None:
