@@ -57,15 +57,15 @@ def decode_object(data: bytes) -> dict[str, Any]:
         if (found := _token_ids(fields.get(name, msgspec.Raw()), name == "prompt"))
     }
     _check_count(count - sum(each.num_commas for each in ids.values()))
-    return {name: ids.get(name) or _decode_field(text) for name, text in fields.items()}
+    with giving_way():
+        return {name: ids.get(name) or _decode_field(text) for name, text in fields.items()}
 
 
 def _decode_field(text: msgspec.Raw) -> Any:
     """A long array, such as the messages, is decoded an item at a time."""
-    with giving_way():
-        if len(text) <= _SLICE or not _is_array(text):
-            return msgspec.json.decode(text)
-        return [msgspec.json.decode(item) for item in msgspec.json.decode(text, type=list[msgspec.Raw])]
+    if len(text) <= _SLICE or not _is_array(text):
+        return msgspec.json.decode(text)
+    return [msgspec.json.decode(item) for item in msgspec.json.decode(text, type=list[msgspec.Raw])]
 
 
 def _is_array(text: msgspec.Raw) -> bool:

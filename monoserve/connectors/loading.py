@@ -107,7 +107,7 @@ def _nixl(
     from monoserve.connectors.nixl.producer import Producer
 
     model, connectors = Model(settings.source.model, config.vocab_size, arithmetic_of(config)), list[Connector]()
-    credentials = Credentials(settings.server, settings.server.has_tenants)
+    credentials = Credentials(settings.server)
     if transfer.kv_role in ("producer", "both"):
         connectors.append(Producer(transfer, model, Agent(), credentials))
     if transfer.kv_role in ("consumer", "both"):

@@ -55,9 +55,8 @@ class Claim:
     def grow(self, num_bytes: int, field: str | None = None) -> None:
         """Raises InvalidRequest, naming `field`, if the claim could never fit, and Busy if it does not fit now."""
         self.check()
-        if (total := self.size + num_bytes) > (ceiling := self._ceiling(total)) or not self.budget.take(
-            num_bytes, ceiling
-        ):
+        ceiling = self._ceiling(total := self.size + num_bytes)
+        if total > ceiling or not self.budget.take(num_bytes, ceiling):
             self.check_fits(num_bytes, field)
             raise Busy(f"the server is busy: open requests fill {self._limit}; try again soon")
         self.size += num_bytes

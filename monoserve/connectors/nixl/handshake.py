@@ -28,8 +28,8 @@ _NONCE_BYTES = 16
 
 
 class Credentials:
-    def __init__(self, settings: ServerSettings, has_tenants: bool) -> None:
-        self._has_tenants = has_tenants
+    def __init__(self, settings: ServerSettings) -> None:
+        self._has_tenants = settings.has_tenants
         self._flag = "--admin-key" if self._has_tenants else "--api-key"
         if self._has_tenants and not settings.admin_key:
             raise StartupError(

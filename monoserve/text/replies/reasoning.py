@@ -3,6 +3,7 @@
 import re
 
 from monoserve.text.grammars.sources import literal
+from monoserve.text.history import END_OF_THOUGHT, START_OF_THOUGHT
 from monoserve.text.replies.calls import CallSyntax, is_enforced
 from monoserve.text.replies.feed import Feed, Wait
 from monoserve.text.replies.form import Form, Thinking
@@ -11,7 +12,7 @@ from monoserve.text.replies.prose import Prose, try_calls
 from monoserve.text.replies.prose_rules import Sign, prose_lexemes, spelt
 from monoserve.text.replies.rules import GAP, SPACES, Rules
 
-OPEN, CLOSE = "<think>", "</think>"
+OPEN, CLOSE = START_OF_THOUGHT, END_OF_THOUGHT
 _BREAK = "\n\n"  # before verbatim content the gap is fixed, or nobody could tell where the content begins
 _NEWLINES = re.compile(r"\n*")
 
