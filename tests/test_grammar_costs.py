@@ -145,6 +145,7 @@ def test_a_killed_helper_or_trial_is_replaced():
     assert has_ended(helper)
 
 
+@pytest.mark.own_process
 def test_heavy_grammars_stay_within_the_budget_and_leave_it_when_freed():
     with compiling(128 * MIB) as (compiler, budget):
         compiled(compiler, regex="a")
@@ -206,6 +207,7 @@ def write_at_random(grammar, steps):
 GROWING = "([a-z]*[a-f][a-z]{60}|[a-z]*[g-p][a-z]{70})!"  # its lexer has a new state for nearly every text
 
 
+@pytest.mark.own_process
 @pytest.mark.parametrize("measured", ["between steps", "at the end"])
 def test_a_lexer_is_charged_as_it_grows(monkeypatch, measured):
     monkeypatch.setattr(masks, "_MEASURING_SHARE", 1e9 if measured == "between steps" else 0)

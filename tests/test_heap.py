@@ -8,6 +8,7 @@ from monoserve.core.memory_budget import Claim, MemoryBudget
 MIB = 2**20
 
 
+@pytest.mark.own_process
 def test_freed_memory_leaves_the_resident_set_once_its_claim_is_gone():
     budget = MemoryBudget()
     heap.trim_heap()

@@ -170,6 +170,10 @@ KINDS = {
 }
 
 
+def live_jobs():
+    return {id(each): each for each in gc.get_objects() if issubclass(type(each), Job | Transcript)}
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_claim_covers_what_its_request_holds_and_all_is_freed_at_once(server, monkeypatch, kind):
     path, body = KINDS[kind]
@@ -179,6 +183,7 @@ def test_a_claim_covers_what_its_request_holds_and_all_is_freed_at_once(server, 
         seen.append((tracemalloc.get_traced_memory()[0], server.model.budget.used))
         return conclude(*arguments)
 
+    earlier = live_jobs()  # which other tests may have left
     server.open(path, data).read()  # fills the caches
     monkeypatch.setattr(respond, "_conclude", look)
     with traced():
@@ -186,7 +191,7 @@ def test_a_claim_covers_what_its_request_holds_and_all_is_freed_at_once(server, 
         wait_until(lambda: not server.model.budget.used)
         server.call("/health")
         left = tracemalloc.get_traced_memory()[0]
-        assert not [each for each in gc.get_objects() if issubclass(type(each), Job | Transcript)]
+        assert not live_jobs().keys() - earlier.keys()
     [(held, claimed)] = seen
     assert held - left < claimed < 8 * held
 
