@@ -17,7 +17,7 @@ from monoserve.core.sampling import SamplingParams
 from monoserve.engine.engine import Engine
 from monoserve.engine.loading import load_model
 from monoserve.models import layers
-from monoserve_kernels.experts import ExpertScratch, mix_experts
+from monoserve_kernels.experts.mix import ExpertScratch, mix_experts
 
 _WORKLOAD = WORKLOADS["throughput"]  # `latency` has the same lengths
 

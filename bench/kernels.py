@@ -19,13 +19,13 @@ from bench.checkpoint import SHAPES
 from bench.step import parse_mix, plans, random_runner
 from monoserve.core.sampling import SamplingParams
 from monoserve.runner.runner import Runner
-from monoserve_kernels.attention import paged_attention
-from monoserve_kernels.decode_attention import decode_attention
-from monoserve_kernels.norm import rms_norm
-from monoserve_kernels.project import project
-from monoserve_kernels.projection import Norm, Projection
-from monoserve_kernels.rope import rope_and_store
-from monoserve_kernels.sample import Segments, sample
+from monoserve_kernels.attention.decode import decode_attention
+from monoserve_kernels.attention.paged import paged_attention
+from monoserve_kernels.attention.rope import rope_and_store
+from monoserve_kernels.products.norm import rms_norm
+from monoserve_kernels.products.project import project
+from monoserve_kernels.products.projection import Norm, Projection
+from monoserve_kernels.sampling.sample import Segments, sample
 
 _LAYERS = 8
 _COLD_BYTES = 2**28

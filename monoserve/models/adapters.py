@@ -7,7 +7,7 @@ from torch import Tensor
 
 from monoserve.models.linear import Linear
 from monoserve_kernels.operation import power_of_2
-from monoserve_kernels.projection import Adapters
+from monoserve_kernels.products.projection import Adapters
 
 _SMALLEST_RANK = 16  # of a product on the tensor cores. It also keeps every matrix on 16 bytes
 

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from monoserve_kernels.attention_work import AttentionWork, cut_attention_work
-from monoserve_kernels.experts import ExpertScratch
+from monoserve_kernels.attention.work import AttentionWork, cut_attention_work
+from monoserve_kernels.experts.mix import ExpertScratch
 from monoserve_kernels.gather import gather_inputs
-from monoserve_kernels.projection import Scratch
+from monoserve_kernels.products.projection import Scratch
 from monoserve_kernels.state import Batch, RequestTable
 
 

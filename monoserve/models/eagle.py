@@ -20,9 +20,9 @@ from monoserve.models.names import EMBEDDING, HEAD
 from monoserve.models.variant import RawConfig, convert, sliding_layers
 from monoserve.models.weights import Weights
 from monoserve_kernels.copy_rows import copy_rows
-from monoserve_kernels.norm import rms_norm
-from monoserve_kernels.project import project
-from monoserve_kernels.projection import Projection
+from monoserve_kernels.products.norm import rms_norm
+from monoserve_kernels.products.project import project
+from monoserve_kernels.products.projection import Projection
 
 
 class _Proposal(Struct):

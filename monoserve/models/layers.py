@@ -5,12 +5,12 @@ from torch import Tensor
 from monoserve.models.context import Context, Rows
 from monoserve.models.linear import Builder
 from monoserve.models.variant import Mixture
-from monoserve_kernels.attention import paged_attention
-from monoserve_kernels.decode_attention import decode_attention
-from monoserve_kernels.experts import Experts, mix_experts
-from monoserve_kernels.project import feed_forward, project, project_adapted
-from monoserve_kernels.projection import Norm
-from monoserve_kernels.rope import QKNorm, rope_and_store
+from monoserve_kernels.attention.decode import decode_attention
+from monoserve_kernels.attention.paged import paged_attention
+from monoserve_kernels.attention.rope import QKNorm, rope_and_store
+from monoserve_kernels.experts.mix import Experts, mix_experts
+from monoserve_kernels.products.project import feed_forward, project, project_adapted
+from monoserve_kernels.products.projection import Norm
 
 
 class Attention:

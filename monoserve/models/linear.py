@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from monoserve.models.config import ModelConfig
 from monoserve.models.weights import Weights
-from monoserve_kernels.projection import Gate, Norm, Projection
+from monoserve_kernels.products.projection import Gate, Norm, Projection
 
 Modules = Mapping[str, int]  # stacked in one matrix, with the outputs of each
 

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from monoserve.core.errors import StartupError
-from monoserve_kernels.projection import Gate
+from monoserve_kernels.products.projection import Gate
 
 RawConfig = dict[str, Any]
 T = TypeVar("T")

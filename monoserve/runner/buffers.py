@@ -10,13 +10,13 @@ from monoserve.device.memory import Arena
 from monoserve.models.config import ModelConfig
 from monoserve.models.context import Context, Reach
 from monoserve.runner.state import SLICE
-from monoserve_kernels import lora, quantize
-from monoserve_kernels.attention_work import AttentionWork
-from monoserve_kernels.experts import ExpertScratch
+from monoserve_kernels.attention.work import AttentionWork
+from monoserve_kernels.experts.mix import ExpertScratch
+from monoserve_kernels.experts.routing import Routing
 from monoserve_kernels.fp8 import FP8
 from monoserve_kernels.launch import multiprocessors
-from monoserve_kernels.projection import Scratch
-from monoserve_kernels.routing import Routing
+from monoserve_kernels.products import lora, quantize
+from monoserve_kernels.products.projection import Scratch
 from monoserve_kernels.state import Batch, RequestTable
 
 _MIN_LOGITS_ROWS = 64  # prompt logprobs go through the logits buffer a slice at a time, however few sequences run

@@ -5,8 +5,8 @@ import math
 from monoserve.core.plan import StepResult
 from monoserve.runner.host_buffers import read_logprobs
 from monoserve.runner.launched import Launched
-from monoserve_kernels.checks import NO_DRAFT
-from monoserve_kernels.sample import NOT_FINITE
+from monoserve_kernels.sampling.sample import NOT_FINITE
+from monoserve_kernels.sampling.verify import NO_DRAFT
 
 
 def read_result(launched: Launched) -> StepResult:

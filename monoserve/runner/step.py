@@ -13,13 +13,13 @@ from monoserve.models.config import ModelConfig
 from monoserve.models.decoder import Decoder
 from monoserve.runner import buffers
 from monoserve.runner.state import SLICE, DeviceState
-from monoserve_kernels.adjust import adjust_logits
-from monoserve_kernels.checks import accept_drafts, list_checks
 from monoserve_kernels.copy_rows import copy_rows
-from monoserve_kernels.logprobs import top_logprobs
-from monoserve_kernels.mask import mask_logits
-from monoserve_kernels.process import process_scores
-from monoserve_kernels.sample import Segments, sample
+from monoserve_kernels.sampling.adjust import adjust_logits
+from monoserve_kernels.sampling.logprobs import top_logprobs
+from monoserve_kernels.sampling.mask import mask_logits
+from monoserve_kernels.sampling.process import process_scores
+from monoserve_kernels.sampling.sample import Segments, sample
+from monoserve_kernels.sampling.verify import accept_drafts, list_checks
 from monoserve_kernels.state import Batch
 
 

@@ -5,11 +5,11 @@ import itertools
 
 import torch
 
-from monoserve_kernels.attention_work import AttentionWork, cut_attention_work
+from monoserve_kernels.attention.work import AttentionWork, cut_attention_work
 from monoserve_kernels.fp8 import FP8
 from monoserve_kernels.gather import gather_inputs
-from monoserve_kernels.projection import Scratch
-from monoserve_kernels.sample import Segments
+from monoserve_kernels.products.projection import Scratch
+from monoserve_kernels.sampling.sample import Segments
 from monoserve_kernels.state import FLOAT_FIELDS, Batch, RequestTable
 
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}

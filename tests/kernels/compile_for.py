@@ -11,27 +11,27 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from monoserve_kernels import tiles
-from monoserve_kernels.activation import activate
-from monoserve_kernels.adjust import adjust_logits
-from monoserve_kernels.attention import paged_attention
-from monoserve_kernels.attention_work import cut_attention_work
-from monoserve_kernels.checks import accept_drafts, list_checks
+from monoserve_kernels.attention.decode import decode_attention
+from monoserve_kernels.attention.paged import paged_attention
+from monoserve_kernels.attention.rope import QKNorm, rope_and_store
+from monoserve_kernels.attention.work import cut_attention_work
 from monoserve_kernels.copy_rows import copy_rows
-from monoserve_kernels.decode_attention import decode_attention
-from monoserve_kernels.drafting import aim_pass, carry_over
-from monoserve_kernels.experts import mix_experts
+from monoserve_kernels.experts.mix import mix_experts
 from monoserve_kernels.gather import gather_inputs
-from monoserve_kernels.logprobs import top_logprobs
-from monoserve_kernels.lookup import look_up_drafts
-from monoserve_kernels.mask import mask_logits
-from monoserve_kernels.norm import rms_norm
 from monoserve_kernels.operation import Operation
-from monoserve_kernels.process import process_scores
-from monoserve_kernels.project import feed_forward, project, project_adapted
-from monoserve_kernels.projection import Norm, Projection, Scratch
-from monoserve_kernels.rope import QKNorm, rope_and_store
-from monoserve_kernels.sample import Segments, sample
+from monoserve_kernels.products import tiles
+from monoserve_kernels.products.activation import activate
+from monoserve_kernels.products.norm import rms_norm
+from monoserve_kernels.products.project import feed_forward, project, project_adapted
+from monoserve_kernels.products.projection import Norm, Projection, Scratch
+from monoserve_kernels.sampling.adjust import adjust_logits
+from monoserve_kernels.sampling.drafting import aim_pass, carry_over
+from monoserve_kernels.sampling.logprobs import top_logprobs
+from monoserve_kernels.sampling.lookup import look_up_drafts
+from monoserve_kernels.sampling.mask import mask_logits
+from monoserve_kernels.sampling.process import process_scores
+from monoserve_kernels.sampling.sample import Segments, sample
+from monoserve_kernels.sampling.verify import accept_drafts, list_checks
 from monoserve_kernels.scatter import scatter
 from monoserve_kernels.state import Drafts
 from monoserve_kernels.upload import upload

@@ -4,9 +4,9 @@ import pytest
 import torch
 import triton
 
-from monoserve_kernels import tiles
 from monoserve_kernels.launch import is_hopper
 from monoserve_kernels.operation import Operation
+from monoserve_kernels.products import tiles
 from tests.kernels.cases import map_tensors
 from tests.kernels.interpreter import speed_up
 

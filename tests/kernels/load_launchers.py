@@ -8,9 +8,9 @@ import triton
 from triton.backends.nvidia import driver
 
 from monoserve_kernels import launch
-from monoserve_kernels.activation import activate
-from monoserve_kernels.norm import rms_norm
-from monoserve_kernels.projection import Norm
+from monoserve_kernels.products.activation import activate
+from monoserve_kernels.products.norm import rms_norm
+from monoserve_kernels.products.projection import Norm
 from tests.kernels.compile_for import AbsentGpu
 
 

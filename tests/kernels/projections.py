@@ -2,10 +2,11 @@
 
 import torch
 
-from monoserve_kernels import fp8, lora, quantize
-from monoserve_kernels.experts import Experts, ExpertScratch
-from monoserve_kernels.projection import Adapters, Norm, Projection, Scratch
-from monoserve_kernels.routing import Routing
+from monoserve_kernels import fp8
+from monoserve_kernels.experts.mix import Experts, ExpertScratch
+from monoserve_kernels.experts.routing import Routing
+from monoserve_kernels.products import lora, quantize
+from monoserve_kernels.products.projection import Adapters, Norm, Projection, Scratch
 
 SLOTS = 4
 KINDS = {"stacked": [200, 24, 24], "gated": [136, 136], "added": [72], "router": [6]}

@@ -22,7 +22,7 @@ def run_for_absent_gpu(script, capability, **variables):
 @pytest.mark.parametrize(("capability", "shared_memory_kib"), [(90, 227), (89, 99), (80, 99)])  # 99: the smaller ones
 def test_every_kernel_compiles_and_fits(capability, shared_memory_kib):
     shared = run_for_absent_gpu("compile_for", capability, DISABLE_PTXAS_OPT="1")  # it changes no verdict
-    sources = "".join(path.read_text() for path in (ROOT / "kernels/monoserve_kernels").glob("*.py"))
+    sources = "".join(path.read_text() for path in (ROOT / "kernels/monoserve_kernels").rglob("*.py"))
     launched = set(re.findall(r" launch\(\s*(_\w+),", sources))
     for_fp8 = {"_matmul", "_quantize"}
     assert set(shared) >= {90: launched, 89: for_fp8, 80: launched - for_fp8}[capability]

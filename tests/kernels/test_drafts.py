@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from monoserve_kernels.checks import NO_DRAFT, accept_drafts, list_checks
-from monoserve_kernels.drafting import aim_pass, carry_over
-from monoserve_kernels.lookup import look_up_drafts
-from monoserve_kernels.sample import NO_TOKEN, NOT_FINITE, sample
+from monoserve_kernels.sampling.drafting import aim_pass, carry_over
+from monoserve_kernels.sampling.lookup import look_up_drafts
+from monoserve_kernels.sampling.sample import NO_TOKEN, NOT_FINITE, sample
+from monoserve_kernels.sampling.verify import NO_DRAFT, accept_drafts, list_checks
 from monoserve_kernels.state import MASKED, PENALIZED, Drafts
 from tests.kernels.cases import assert_agree, ints, make_step
 from tests.kernels.test_sampling import VOCAB, sampling_case

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from monoserve_kernels.experts import mix_experts
-from monoserve_kernels.routing import Routing, route
+from monoserve_kernels.experts.mix import mix_experts
+from monoserve_kernels.experts.routing import Routing, route
 from tests.kernels.cases import ints, run_both
 from tests.kernels.projections import assert_near, make_experts, make_slots
 

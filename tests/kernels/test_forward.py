@@ -6,16 +6,16 @@ import random
 import pytest
 import torch
 
-from monoserve_kernels.activation import activate
-from monoserve_kernels.attention import paged_attention
-from monoserve_kernels.attention_work import cut_attention_work
+from monoserve_kernels.attention.decode import decode_attention
+from monoserve_kernels.attention.paged import paged_attention
+from monoserve_kernels.attention.rope import QKNorm, rope_and_store
+from monoserve_kernels.attention.work import cut_attention_work
 from monoserve_kernels.copy_rows import copy_rows
-from monoserve_kernels.decode_attention import decode_attention
 from monoserve_kernels.fp8 import FP8, as_stored
 from monoserve_kernels.gather import gather_inputs
-from monoserve_kernels.norm import rms_norm
-from monoserve_kernels.projection import Norm
-from monoserve_kernels.rope import QKNorm, rope_and_store
+from monoserve_kernels.products.activation import activate
+from monoserve_kernels.products.norm import rms_norm
+from monoserve_kernels.products.projection import Norm
 from monoserve_kernels.scatter import scatter
 from monoserve_kernels.upload import ROW, upload
 from tests.kernels.cases import TOLERANCE, assert_agree, assert_fp8_close, ints, make_attention, make_step, run_both

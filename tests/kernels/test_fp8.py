@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from monoserve_kernels import fp8
-from monoserve_kernels.project import feed_forward, project
-from monoserve_kernels.quantize import Quantized, quantize
+from monoserve_kernels.products.project import feed_forward, project
+from monoserve_kernels.products.quantize import Quantized, quantize
 from tests.kernels.cases import assert_agree
 from tests.kernels.projections import assert_near, make_norm, make_scratch, make_weight
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from monoserve_kernels.project import project_adapted
+from monoserve_kernels.products.project import project_adapted
 from tests.kernels.projections import KINDS, assert_near, make_case
 
 

@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from monoserve_kernels import tiles
-from monoserve_kernels.project import project
-from monoserve_kernels.projection import Norm, Projection, Scratch
-from monoserve_kernels.tiles import Slab, Tile
+from monoserve_kernels.products import tiles
+from monoserve_kernels.products.project import project
+from monoserve_kernels.products.projection import Norm, Projection, Scratch
+from monoserve_kernels.products.tiles import Slab, Tile
 from tests.kernels.cases import assert_agree
 
 KINDS = ["plain", "gated", "added"]

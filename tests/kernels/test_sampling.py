@@ -3,11 +3,11 @@
 import pytest
 import torch
 
-from monoserve_kernels.adjust import adjust_logits
-from monoserve_kernels.logprobs import top_logprobs
-from monoserve_kernels.mask import mask_logits
-from monoserve_kernels.process import process_scores
-from monoserve_kernels.sample import NO_TOKEN, NOT_FINITE, Segments, sample
+from monoserve_kernels.sampling.adjust import adjust_logits
+from monoserve_kernels.sampling.logprobs import top_logprobs
+from monoserve_kernels.sampling.mask import mask_logits
+from monoserve_kernels.sampling.process import process_scores
+from monoserve_kernels.sampling.sample import NO_TOKEN, NOT_FINITE, Segments, sample
 from monoserve_kernels.state import MASKED, PENALIZED
 from tests.kernels.cases import assert_agree, ints, make_step, run_both
 

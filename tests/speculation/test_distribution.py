@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from monoserve_kernels.checks import accept_drafts
+from monoserve_kernels.sampling.verify import accept_drafts
 from monoserve_kernels.state import members
 from tests.checkpoints import random_tokens
 from tests.engines import load, run

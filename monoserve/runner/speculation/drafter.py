@@ -7,7 +7,7 @@ from monoserve.core.capacity import Capacity
 from monoserve.core.plan import Drafting
 from monoserve.runner.graphs import Graphed
 from monoserve.runner.state import DeviceState
-from monoserve_kernels.lookup import look_up_drafts
+from monoserve_kernels.sampling.lookup import look_up_drafts
 
 
 class Drafter(ABC):

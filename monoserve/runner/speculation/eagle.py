@@ -19,7 +19,7 @@ from monoserve.runner.graphs import Graphed
 from monoserve.runner.speculation.drafter import Drafter
 from monoserve.runner.speculation.passes import Passes
 from monoserve.runner.step import Step
-from monoserve_kernels.drafting import carry_over
+from monoserve_kernels.sampling.drafting import carry_over
 
 
 class EagleDrafter(Drafter):

@@ -8,9 +8,9 @@ from monoserve.device.memory import Arena
 from monoserve.models.config import ModelConfig
 from monoserve.runner import buffers
 from monoserve.runner.step import Step
-from monoserve_kernels.adjust import adjust_logits
-from monoserve_kernels.drafting import aim_pass
-from monoserve_kernels.sample import sample
+from monoserve_kernels.sampling.adjust import adjust_logits
+from monoserve_kernels.sampling.drafting import aim_pass
+from monoserve_kernels.sampling.sample import sample
 from monoserve_kernels.state import Batch
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from monoserve_kernels.launch import launch
 from monoserve_kernels.operation import Operation, Pointer, Value, jit, power_of_2, tl
-from monoserve_kernels.sample import NO_TOKEN, NOT_FINITE
+from monoserve_kernels.sampling.sample import NO_TOKEN, NOT_FINITE
 from monoserve_kernels.state import Batch, Drafts, RequestTable, members
 
 NO_DRAFT = -3  # as NO_TOKEN, but what came before it only filled the place of a draft

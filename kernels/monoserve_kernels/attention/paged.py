@@ -11,7 +11,7 @@ from collections import defaultdict
 import torch
 from torch import Tensor
 
-from monoserve_kernels.attention_work import ITEM_WIDTH, AttentionWork
+from monoserve_kernels.attention.work import ITEM_WIDTH, AttentionWork
 from monoserve_kernels.fp8 import as_stored, widen
 from monoserve_kernels.launch import is_hopper, launch, release_next, wait_for_previous
 from monoserve_kernels.operation import Operation, Pointer, TensorDescriptor, Value, ceil_div, jit, power_of_2, tl

@@ -16,8 +16,8 @@ import torch
 from torch import Tensor
 
 from monoserve_kernels.launch import launch, release_next, wait_for_previous
-from monoserve_kernels.noise import gumbel, gumbel_twin
 from monoserve_kernels.operation import Operation, Pointer, Value, ceil_div, jit, power_of_2, tl
+from monoserve_kernels.sampling.noise import gumbel, gumbel_twin
 from monoserve_kernels.state import Batch, RequestTable, members
 
 NO_TOKEN = -1  # the member is still inside its prompt

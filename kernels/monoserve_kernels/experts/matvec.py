@@ -8,15 +8,15 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from monoserve_kernels import tiles
-from monoserve_kernels.activation import gated
+from monoserve_kernels.experts.routing import Routing
 from monoserve_kernels.fp8 import BLOCK
 from monoserve_kernels.launch import launch, release_next, wait_for_previous
-from monoserve_kernels.matvec import load_slab, multiply, products
-from monoserve_kernels.norm import gain_of
 from monoserve_kernels.operation import Pointer, Value, ceil_div, jit, power_of_2, tl
-from monoserve_kernels.projection import Projection
-from monoserve_kernels.routing import Routing
+from monoserve_kernels.products import tiles
+from monoserve_kernels.products.activation import gated
+from monoserve_kernels.products.matvec import load_slab, multiply, products
+from monoserve_kernels.products.norm import gain_of
+from monoserve_kernels.products.projection import Projection
 
 
 @jit()

@@ -10,13 +10,13 @@ import math
 
 from torch import Tensor
 
-from monoserve_kernels.attention import add_tile, key_row, merge_splits, paged_attention, pool_descriptor
-from monoserve_kernels.attention_work import ITEM_WIDTH, AttentionWork
+from monoserve_kernels.attention.paged import add_tile, key_row, merge_splits, paged_attention, pool_descriptor
+from monoserve_kernels.attention.rope import QKNorm, rope_and_store
+from monoserve_kernels.attention.work import ITEM_WIDTH, AttentionWork
 from monoserve_kernels.fp8 import as_stored, narrow, reciprocal, widen
 from monoserve_kernels.launch import launch, prefetch, release_next, wait_for_previous
-from monoserve_kernels.norm import gain_of
 from monoserve_kernels.operation import Operation, Pointer, Value, jit, tl
-from monoserve_kernels.rope import QKNorm, rope_and_store
+from monoserve_kernels.products.norm import gain_of
 from monoserve_kernels.state import Batch, RequestTable
 
 _CROWD = 128  # members. So many programs are short, and do best small: more of them are then under way at once

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from monoserve_kernels.launch import launch, release_next, wait_for_previous
 from monoserve_kernels.operation import Operation, Pointer, Value, ceil_div, jit, tl
-from monoserve_kernels.projection import Gate
+from monoserve_kernels.products.projection import Gate
 
 
 @jit()

@@ -5,12 +5,12 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from monoserve_kernels import tiles
 from monoserve_kernels.fp8 import exact_weight
-from monoserve_kernels.matmul import matmul
 from monoserve_kernels.operation import Operation
-from monoserve_kernels.projection import Projection
-from monoserve_kernels.quantize import Quantized
+from monoserve_kernels.products import tiles
+from monoserve_kernels.products.matmul import matmul
+from monoserve_kernels.products.projection import Projection
+from monoserve_kernels.products.quantize import Quantized
 
 
 def _launch(out: Tensor, x: Quantized, projection: Projection, spare: Tensor) -> None:

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from monoserve_kernels import tiles
-from monoserve_kernels.activation import activated
+from monoserve_kernels.experts.routing import Routing, find_tile
 from monoserve_kernels.fp8 import exact_weight
 from monoserve_kernels.launch import launch, release_next, wait_for_previous
-from monoserve_kernels.matmul import accumulate, gate_halves
 from monoserve_kernels.operation import Operation, Pointer, TensorDescriptor, Value, ceil_div, jit, power_of_2, tl
-from monoserve_kernels.projection import Projection
-from monoserve_kernels.quantize import Quantized
-from monoserve_kernels.routing import Routing, find_tile
+from monoserve_kernels.products import tiles
+from monoserve_kernels.products.activation import activated
+from monoserve_kernels.products.matmul import accumulate, gate_halves
+from monoserve_kernels.products.projection import Projection
+from monoserve_kernels.products.quantize import Quantized
 
 
 @jit("padded")

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from monoserve_kernels.launch import launch, wait_for_previous
 from monoserve_kernels.operation import Operation, Pointer, Value, jit, tl
-from monoserve_kernels.sample import best_of_lanes
+from monoserve_kernels.sampling.sample import best_of_lanes
 
 
 @jit()

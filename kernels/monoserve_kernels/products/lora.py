@@ -10,12 +10,12 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from monoserve_kernels.activation import activated, gated
 from monoserve_kernels.launch import is_hopper, launch, release_next, wait_for_previous
 from monoserve_kernels.operation import Operation, Pointer, Value, ceil_div, jit, power_of_2, tl
-from monoserve_kernels.projection import Adapters, Gate
+from monoserve_kernels.products.activation import activated, gated
+from monoserve_kernels.products.projection import Adapters, Gate
+from monoserve_kernels.products.tiles import Tile
 from monoserve_kernels.state import places_by_value
-from monoserve_kernels.tiles import Tile
 
 _MOST_PARTS = 3
 # Few tokens make too few programs, unless the inputs are split and a tile's slots are dealt out to several, its lanes.

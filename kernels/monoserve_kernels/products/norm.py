@@ -7,7 +7,7 @@ from torch import Tensor
 
 from monoserve_kernels.launch import launch, release_next, wait_for_previous
 from monoserve_kernels.operation import Operation, Pointer, Value, jit, power_of_2, tl
-from monoserve_kernels.projection import Norm
+from monoserve_kernels.products.projection import Norm
 
 
 @jit()

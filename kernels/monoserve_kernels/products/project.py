@@ -5,17 +5,17 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from monoserve_kernels import tiles
-from monoserve_kernels.activation import activate
 from monoserve_kernels.fp8 import exact_weight
-from monoserve_kernels.lora import expand, shrink
-from monoserve_kernels.matmul import matmul
-from monoserve_kernels.matvec import matvec
-from monoserve_kernels.norm import rms_norm
 from monoserve_kernels.operation import Operation
-from monoserve_kernels.projection import Projection, Scratch
-from monoserve_kernels.quantize import inputs_for
-from monoserve_kernels.scaled_matmul import scaled_matmul
+from monoserve_kernels.products import tiles
+from monoserve_kernels.products.activation import activate
+from monoserve_kernels.products.lora import expand, shrink
+from monoserve_kernels.products.matmul import matmul
+from monoserve_kernels.products.matvec import matvec
+from monoserve_kernels.products.norm import rms_norm
+from monoserve_kernels.products.projection import Projection, Scratch
+from monoserve_kernels.products.quantize import inputs_for
+from monoserve_kernels.products.scaled_matmul import scaled_matmul
 
 
 def project_adapted(x: Tensor, projection: Projection, out: Tensor, scratch: Scratch, slots: Tensor | None) -> None:

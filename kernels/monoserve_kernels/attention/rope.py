@@ -9,8 +9,8 @@ from torch import Tensor
 
 from monoserve_kernels.fp8 import as_stored, narrow, narrowed, reciprocal
 from monoserve_kernels.launch import launch, release_next, wait_for_previous
-from monoserve_kernels.norm import gain_of, normalized
 from monoserve_kernels.operation import Operation, Pointer, Value, jit, power_of_2, tl
+from monoserve_kernels.products.norm import gain_of, normalized
 from monoserve_kernels.state import Batch, pool_rows
 
 

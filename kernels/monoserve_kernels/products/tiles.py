@@ -7,7 +7,7 @@ import torch
 from monoserve_kernels.fp8 import BLOCK
 from monoserve_kernels.launch import is_hopper, multiprocessors
 from monoserve_kernels.operation import ceil_div, power_of_2
-from monoserve_kernels.projection import Projection
+from monoserve_kernels.products.projection import Projection
 
 
 class Slab(NamedTuple):

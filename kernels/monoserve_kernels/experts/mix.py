@@ -6,16 +6,16 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from monoserve_kernels import tiles
-from monoserve_kernels.activation import activate
-from monoserve_kernels.expert_lora import adapt_experts
-from monoserve_kernels.expert_matvec import expert_matvec
-from monoserve_kernels.grouped_matmul import grouped_matmul
+from monoserve_kernels.experts.grouped_matmul import grouped_matmul
+from monoserve_kernels.experts.lora import adapt_experts
+from monoserve_kernels.experts.matvec import expert_matvec
+from monoserve_kernels.experts.routing import Routing, combine, route
 from monoserve_kernels.operation import Operation
-from monoserve_kernels.project import normalize, project, project_adapted
-from monoserve_kernels.projection import Projection, Scratch
-from monoserve_kernels.quantize import inputs_for
-from monoserve_kernels.routing import Routing, combine, route
+from monoserve_kernels.products import tiles
+from monoserve_kernels.products.activation import activate
+from monoserve_kernels.products.project import normalize, project, project_adapted
+from monoserve_kernels.products.projection import Projection, Scratch
+from monoserve_kernels.products.quantize import inputs_for
 
 
 class Experts(NamedTuple):

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from monoserve_kernels.activation import gated
 from monoserve_kernels.launch import launch, multiprocessors, prefetch, release_next, wait_for_previous
 from monoserve_kernels.operation import Pointer, TensorDescriptor, Value, ceil_div, jit, tl
-from monoserve_kernels.projection import Projection
-from monoserve_kernels.tiles import SMALL, Tile
+from monoserve_kernels.products.activation import gated
+from monoserve_kernels.products.projection import Projection
+from monoserve_kernels.products.tiles import SMALL, Tile
 
 _BAND = 16  # tiles of tokens that take their turns together, so that their inputs stay in L2
 

@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from monoserve_kernels.activation import activated, gated
 from monoserve_kernels.fp8 import BLOCK, LARGEST, SMALLEST_SCALE, as_stored, dequantized, narrow, quantized
 from monoserve_kernels.launch import launch, release_next, wait_for_previous
-from monoserve_kernels.norm import gain_of, normalized
 from monoserve_kernels.operation import Operation, Pointer, Value, ceil_div, jit, power_of_2, tl
-from monoserve_kernels.projection import Gate, Norm, Projection, Scratch
+from monoserve_kernels.products.activation import activated, gated
+from monoserve_kernels.products.norm import gain_of, normalized
+from monoserve_kernels.products.projection import Gate, Norm, Projection, Scratch
 
 _ALIGNMENT = 4  # tokens: cuBLAS wants each run's scales to start on 16 bytes
 _PIECE = 2048  # columns for a program, where it need not see the whole row

@@ -1,0 +1,1 @@
+"""Attention over the paged KV cache, with the rope and the KV write before it."""

@@ -1,0 +1,1 @@
+"""Dense matrix products, with the norms, gates and adapters that are fused into them."""
