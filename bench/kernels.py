@@ -95,7 +95,7 @@ def _place(runner: Runner, text: str, params: SamplingParams) -> int:
 
 def attention(runner: Runner) -> Iterator[Case]:
     c, layers = runner.step.context, range(_LAYERS)
-    kv_heads, size = c.pool.shape[3], c.pool.shape[5]
+    kv_heads, size = c.kv.pool.shape[3], c.kv.pool.shape[5]
     for text in ("1x256", "1x32000", "64x1152", "256x256", "64x1152+448", "4096+4096"):
         mix, count = parse_mix(text), _place(runner, text, SamplingParams(temperature=0))
         qkv, out = c.qkv[:count].normal_().view(count, -1, size), c.attended[:count].view(count, -1, size)
@@ -104,11 +104,17 @@ def attention(runner: Runner) -> Iterator[Case]:
         attend = (
             partial(paged_attention, qkv)
             if mix.prompts
-            else partial(decode_attention, qkv, c.reaches[False].cos_sin, None)
+            else partial(decode_attention, qkv, c.kv.groups[c.kv.specs[0]].cos_sin, None)
         )
-        calls = [partial(attend, c.pool, layer, c.batch, c.table, c.reaches[False].work, out) for layer in layers]
+        calls = [
+            partial(attend, c.kv.pool, layer, c.kv.batch, c.kv.table, c.kv.groups[c.kv.specs[0]].work, out)
+            for layer in layers
+        ]
         yield Case(f"attention, {text}", [*calls], moved, operations)
-    ropes = [partial(rope_and_store, qkv, c.reaches[False].cos_sin, None, c.batch, c.pool, layer) for layer in layers]
+    ropes = [
+        partial(rope_and_store, qkv, c.kv.groups[c.kv.specs[0]].cos_sin, None, c.kv.batch, c.kv.pool, layer)
+        for layer in layers
+    ]
     yield Case(f"rope + KV write, {count}", [*ropes], 2 * qkv.nbytes)
     inputs, norm = _random(_LAYERS, *c.residual.shape), Norm(_random(c.residual.shape[1]), 1e-6)
     yield Case(f"norm, {count}", [partial(rms_norm, x, norm, x) for x in inputs], 2 * c.residual.nbytes)
@@ -127,8 +133,8 @@ def sampling(runner: Runner, vocab: int) -> Iterator[Case]:
         _place(runner, f"{rows}x8", params)
 
         def draw(logits: Tensor) -> None:
-            c.table.num_tokens.fill_(8)  # or the rows would count as sampled already
-            sample(logits, scores, c.batch, c.table, segments, *outputs)
+            c.kv.table.num_tokens.fill_(8)  # or the rows would count as sampled already
+            sample(logits, scores, c.kv.batch, c.kv.table, segments, *outputs)
 
         yield Case(f"sample {name}, {rows}", [partial(draw, logits) for logits in inputs], inputs[0].nbytes)
 

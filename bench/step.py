@@ -53,7 +53,7 @@ def random_runner(shape: str, **settings: object) -> Runner:
         write_checkpoint(Path(folder), SHAPES[shape], weights=False)
         chosen = {"model": folder, "device": "cuda", "load_format": "dummy"} | settings
         runner = load_model(make_settings(chosen)).engine.runner
-    for blocks in runner.step.context.pool.split(16):  # FP8 cannot be drawn in place
+    for blocks in runner.step.context.kv.pool.split(16):  # FP8 cannot be drawn in place
         blocks.copy_(torch.randn_like(blocks, dtype=runner.dtype))
     torch.cuda.synchronize()
     return runner

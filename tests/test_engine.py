@@ -69,7 +69,7 @@ def test_company_changes_no_output(tiny, reference, alone, device, loop, setting
 
 def test_old_data_in_the_pool_changes_nothing(tiny, alone, device):
     engine = load(tiny, device=device, block_size=128, max_num_batched_tokens=512).engine
-    engine.runner.streams.compute.run(lambda: engine.runner.step.context.pool.fill_(torch.nan))
+    engine.runner.streams.compute.run(lambda: engine.runner.step.context.kv.pool.fill_(torch.nan))
     for output, expected in zip(run(engine, JOBS)[0], alone, strict=True):
         assert_same(output, expected)
 

@@ -138,7 +138,7 @@ def test_kv(tmp_path, device, architecture):
     folder = make_checkpoint(tmp_path, architecture, head_dim=96)
     engine = load(folder, device=device, kv_cache_dtype="fp8", max_num_batched_tokens=128).engine
     ours, unrounded = errors(engine, round_kv(Reference(folder)), Reference(folder))
-    assert engine.runner.step.context.pool.itemsize == 1
+    assert engine.runner.step.context.kv.pool.itemsize == 1
     assert ours.mean() < unrounded.mean() / 10  # not nothing: a value near the middle between two may go to either
 
 

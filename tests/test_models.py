@@ -295,7 +295,11 @@ def test_gemma_3_in_the_older_and_shorter_config_form(tmp_path):
     transformers.AutoConfig.from_pretrained(tmp_path).save_pretrained(tmp_path)
     assert "layer_types" in (tmp_path / "config.json").read_text()
     assert read_config(tmp_path, {}) == ours
-    assert (ours.rope_of(False).factor, ours.rope_of(True).factor, len(ours.variant.sliding_layers)) == (8, None, 29)
+    assert (ours.attention[5].rope.factor, ours.attention[0].rope.factor, len(ours.variant.sliding_layers)) == (
+        8,
+        None,
+        29,
+    )
     assert (ours.max_positions, ours.variant.window) == (131072, 1024)
 
 

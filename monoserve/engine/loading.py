@@ -101,7 +101,9 @@ def load_model(settings: Settings, is_offline: bool = False) -> LoadedModel:
         adapters.attach(AdapterReader(runner, store, settings.adapters.max_lora_rank))
         grammars.vocabulary.result()
         admission = Admission(runner.capacity, config.vocab_size, eos_tokens, settings.model.seed)
-        cost = CostModel(config, runner.dtype.itemsize, runner.step.matrix_itemsize, runner.step.context.pool.itemsize)
+        cost = CostModel(
+            config, runner.dtype.itemsize, runner.step.matrix_itemsize, runner.step.context.kv.pool.itemsize
+        )
         drafter = drafter_loader.traits(runner, cost, int(settings.model.cpu_offload_gb * GIB))
         scheduler = Scheduler(
             runner.capacity, settings.scheduler, bool(needs.hidden_layers), settings.adapters.max_loras, drafter

@@ -24,7 +24,7 @@ class View:
 
     @property
     def pool(self) -> Tensor:
-        return self._engine.runner.step.context.pool
+        return self._engine.runner.step.context.kv.pool
 
     @property
     def hidden_pool(self) -> Tensor:

@@ -1,7 +1,7 @@
 """Reads config.json, in its older and its newer form, and refuses what monoserve would get wrong."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -12,6 +12,7 @@ from monoserve.core.errors import StartupError
 from monoserve.core.files import read_json
 from monoserve.core.settings import Count
 from monoserve.models import gemma3, llama, mistral, mixtral, qwen2, qwen3, qwen3_moe
+from monoserve.models.layer_state import AttentionSpec
 from monoserve.models.quantization import Quantization, read_quantization
 from monoserve.models.rope import One, Rope, read_rope
 from monoserve.models.variant import RawConfig, Variant, convert, sliding_layers
@@ -54,9 +55,14 @@ class ModelConfig:
     eos_tokens: frozenset[int]
     quantization: Quantization | None  # of the checkpoint
 
-    def rope_of(self, slides: bool) -> Rope:
-        theta = self.variant.sliding_rope_theta
-        return Rope("default", theta, self.max_positions) if slides and theta else self.rope
+    @property
+    def attention(self) -> tuple[AttentionSpec, ...]:
+        """Declares the state of each layer."""
+        variant, scale = self.variant, self.variant.attention_scale or self.head_size**-0.5
+        full = AttentionSpec(self.num_heads, self.num_kv_heads, self.head_size, scale, self.rope)
+        rope = Rope("default", theta, self.max_positions) if (theta := variant.sliding_rope_theta) else self.rope
+        sliding = replace(full, rope=rope, window=variant.window)
+        return tuple(sliding if layer in variant.sliding_layers else full for layer in range(self.num_layers))
 
 
 class _DualChunks(msgspec.Struct):

@@ -82,7 +82,7 @@ class Decoder:
         """The rest, for the tokens at these places of the batch."""
         count, c = len(places), context
         # First, so that the next settles it: the adapters' kernels read it before they wait.
-        slots = torch.index_select(c.batch.adapter_slots, 0, places, out=c.picked_slots[:count]) if adapted else None
+        slots = torch.index_select(c.kv.batch.adapter_slots, 0, places, out=c.picked_slots[:count]) if adapted else None
         residual = torch.index_select(c.residual, 0, places, out=c.picked_residual[:count])
         attended = torch.index_select(c.attended, 0, places, out=c.picked_attended[:count])
         self._layers[-1].finish(attended, Rows(residual, live, slots), context)
@@ -97,4 +97,4 @@ class Decoder:
 
 
 def _all_rows(count: int, context: Context, adapted: bool) -> Rows:
-    return Rows(context.residual[:count], context.batch.live, context.batch.adapter_slots if adapted else None)
+    return Rows(context.residual[:count], context.kv.batch.live, context.kv.batch.adapter_slots if adapted else None)

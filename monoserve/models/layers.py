@@ -5,9 +5,7 @@ from torch import Tensor
 from monoserve.models.context import Context, Rows
 from monoserve.models.linear import Builder
 from monoserve.models.variant import Mixture
-from monoserve_kernels.attention.decode import decode_attention
-from monoserve_kernels.attention.paged import paged_attention
-from monoserve_kernels.attention.rope import QKNorm, rope_and_store
+from monoserve_kernels.attention.rope import QKNorm
 from monoserve_kernels.experts.mix import Experts, mix_experts
 from monoserve_kernels.products.project import feed_forward, project, project_adapted
 from monoserve_kernels.products.projection import Norm
@@ -33,15 +31,10 @@ class Attention:
 
     def attend(self, rows: Rows, context: Context, decoding: bool) -> Tensor:
         count, c = len(rows.residual), context
-        qkv, attended, (work, cos_sin) = c.qkv[:count], c.attended[:count], c.reaches[self.slides]
+        qkv, attended = c.qkv[:count], c.attended[:count]
         project_adapted(rows.residual, self._qkv.projection, qkv, c.scratch, rows.adapter_slots)
         qkv, out = qkv.view(count, -1, self._head_size), attended.view(count, -1, self._head_size)
-        layer = c.first_layer + self._layer
-        if decoding:
-            decode_attention(qkv, cos_sin, self._qk_norm, c.pool, layer, c.batch, c.table, work, out, self._kv_scales)
-        else:
-            rope_and_store(qkv, cos_sin, self._qk_norm, c.batch, c.pool, layer, self._kv_scales)
-            paged_attention(qkv, c.pool, layer, c.batch, c.table, work, out, self._kv_scales)
+        c.kv.attend(self._layer, qkv, out, self._qk_norm, self._kv_scales, decoding)
         return attended
 
     def store(self, x: Tensor, context: Context) -> None:
@@ -50,8 +43,7 @@ class Attention:
         part = whole._replace(weight=whole.weight[queries:], bias=None if whole.bias is None else whole.bias[queries:])
         kv = c.qkv.view(-1)[: len(x) * len(part.weight)].view(len(x), -1)
         project(x, part, kv, c.scratch)
-        heads, cos_sin = kv.view(len(x), -1, self._head_size), c.reaches[self.slides].cos_sin
-        rope_and_store(heads, cos_sin, self._qk_norm, c.batch, c.pool, c.first_layer + self._layer, self._kv_scales)
+        c.kv.store(self._layer, kv.view(len(x), -1, self._head_size), self._qk_norm, self._kv_scales)
 
     def output(self, attended: Tensor, rows: Rows, context: Context, out: Tensor) -> None:
         project_adapted(attended, self._output.projection, out, context.scratch, rows.adapter_slots)

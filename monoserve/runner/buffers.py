@@ -8,16 +8,14 @@ from torch import Tensor
 from monoserve.core.capacity import Capacity
 from monoserve.device.memory import Arena
 from monoserve.models.config import ModelConfig
-from monoserve.models.context import Context, Reach
+from monoserve.models.context import Context
+from monoserve.models.kv_cache import KVCache
 from monoserve.runner.state import SLICE
-from monoserve_kernels.attention.work import AttentionWork
 from monoserve_kernels.experts.mix import ExpertScratch
 from monoserve_kernels.experts.routing import Routing
 from monoserve_kernels.fp8 import FP8
-from monoserve_kernels.launch import multiprocessors
 from monoserve_kernels.products import lora, quantize
 from monoserve_kernels.products.projection import Scratch
-from monoserve_kernels.state import Batch, RequestTable
 
 _MIN_LOGITS_ROWS = 64  # prompt logprobs go through the logits buffer a slice at a time, however few sequences run
 _MAX_GATE_UP_ROWS = 2048
@@ -33,9 +31,9 @@ class Uses(NamedTuple):
 
 
 def allocate(
-    config: ModelConfig, capacity: Capacity, uses: Uses, batch: Batch, table: RequestTable, arena: Arena
+    config: ModelConfig, capacity: Capacity, uses: Uses, kv: KVCache, arena: Arena
 ) -> tuple[Context, Tensor, Tensor]:
-    """The context, which has no pool yet, the logits and the scores."""
+    """Returns the context, the logits and the scores."""
     tokens, slice_rows, dtype = capacity.max_num_batched_tokens, min(capacity.max_sampled, SLICE), uses.dtype
     hidden, queries, mixture = config.hidden_size, config.num_heads * config.head_size, config.variant.mixture
     logits_rows = -(-slice_rows // _MIN_LOGITS_ROWS) * _MIN_LOGITS_ROWS
@@ -65,12 +63,7 @@ def allocate(
     if mixture:
         experts = ExpertScratch(Routing.allocate(arena.empty, tokens, mixture.experts, mixture.top_k), *of_experts)
     context = Context(
-        batch=batch,
-        table=table,
-        reaches={
-            slides: Reach(work, arena.empty((capacity.max_model_len, config.head_size), torch.float32))
-            for slides, work in allocate_work(config, capacity, dtype, arena).items()
-        },
+        kv=kv,
         residual=arena.empty((tokens, hidden), dtype),
         qkv=qkv,
         attended=arena.empty((tokens, queries), dtype),
@@ -82,38 +75,11 @@ def allocate(
         picked_attended=arena.empty((logits_rows, queries), dtype),
         picked_slots=arena.empty((logits_rows,), torch.int32),
         taps={layer: arena.empty((tokens, hidden), dtype) for layer in uses.taps},
-        pool=torch.empty(0),
     )
     return context, logits, scores
 
 
-def allocate_work(
-    config: ModelConfig, capacity: Capacity, dtype: torch.dtype, arena: Arena, most_tokens: int = 0
-) -> dict[bool, AttentionWork]:
-    """By whether a layer slides."""
-    window = config.variant.window
-    return {
-        slides: AttentionWork.allocate(
-            arena.empty,
-            heads=config.num_heads,
-            kv_heads=config.num_kv_heads,
-            head_size=config.head_size,
-            block_size=capacity.block_size,
-            dtype=dtype,
-            max_members=capacity.max_num_seqs,
-            max_tokens=capacity.max_num_batched_tokens,
-            multiprocessors=multiprocessors(arena.device),
-            scale=config.variant.attention_scale,
-            window=window if slides and window and window < capacity.max_model_len else 0,
-            most_tokens=most_tokens,
-        )
-        for slides in sorted({layer in config.variant.sliding_layers for layer in range(config.num_layers)})
-    }
-
-
-def initialize(config: ModelConfig, context: Context) -> None:
+def initialize(context: Context) -> None:
     """Fills what a pass reads and never writes."""
-    for slides, (_, cos_sin) in context.reaches.items():
-        cos_sin.copy_(config.rope_of(slides).cos_sin(cos_sin.shape[1], len(cos_sin)))
     if context.experts:
         context.experts.routing.counts.zero_()

@@ -63,7 +63,7 @@ def load_runner(
         step = Step(model, config, estimate, dtype, mode, needs.hidden_layers, taps, adapters, arena)
         drafter = drafter_loader.build(step, estimate, arena)
         num_blocks = budget.num_blocks()
-        step.context.pool = budget.new_arena(needs.exportable_pool).empty((num_blocks, *block.shape), kv_dtype)
+        step.context.kv.pool = budget.new_arena(needs.exportable_pool).empty((num_blocks, *block.shape), kv_dtype)
         drafter_loader.take_pool(budget, num_blocks)
     except torch.OutOfMemoryError:
         slots = "--max-loras, --max-lora-rank, " if adapters.enable_lora else ""

@@ -37,7 +37,7 @@ class Stages:
                 self._drafter.draft(plan.drafting)
         if launched.shows_drafts:
             count = plan.first_sampled(plan.drafting.members)
-            copy_across(host.drafts[:count], step.context.gather(launched.num_tokens, attends=False)[:count])
+            copy_across(host.drafts[:count], step.context.kv.gather(launched.num_tokens, attends=False)[:count])
 
     def forward(self, launched: Launched) -> None:
         step, num_tokens = self._step, launched.num_tokens

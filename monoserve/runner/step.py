@@ -12,6 +12,7 @@ from monoserve.models.adapters import AdapterLayout
 from monoserve.models.config import ModelConfig
 from monoserve.models.decoder import Decoder
 from monoserve.runner import buffers
+from monoserve.runner.kv_buffers import allocate_kv, allocate_work, initialize_kv
 from monoserve.runner.state import SLICE, DeviceState
 from monoserve_kernels.copy_rows import copy_rows
 from monoserve_kernels.sampling.adjust import adjust_logits
@@ -69,10 +70,11 @@ class Step:
         )
         self.matrix_itemsize = 1 if uses.fp8 else dtype.itemsize
         batch, table = self.state.batch, self.state.table
-        self.context, self.logits, self.scores = buffers.allocate(config, capacity, uses, batch, table, arena)
+        kv = allocate_kv(config, capacity, dtype, batch, table, arena)
+        self.context, self.logits, self.scores = buffers.allocate(config, capacity, uses, kv, arena)
         # A member with drafts is bound by reading its KV, as any that decodes, so it gets narrow tiles that fit it.
         depth = capacity.max_depth
-        self._narrow_work = buffers.allocate_work(config, capacity, dtype, arena, depth + 1) if depth else {}
+        self._narrow_work = allocate_work(config, capacity, dtype, arena, depth + 1) if depth else {}
         self.narrow_tokens = min((work.narrow_tokens for work in self._narrow_work.values()), default=0)
 
     def initialize(self) -> None:
@@ -80,7 +82,8 @@ class Step:
         self.state.clear()
         # Padding may name any slot, and one that held NaN would spoil its neighbours in a tile.
         self.adapter_weights.zero_()
-        buffers.initialize(self._config, self.context)
+        buffers.initialize(self.context)
+        initialize_kv(self.context.kv)
 
     def abridged(self) -> "Step":
         """The same kernels on the same buffers, in far fewer launches."""
@@ -90,13 +93,13 @@ class Step:
         return short
 
     def forward(self, num_tokens: int, decoding: bool, adapted: bool = False) -> None:
-        self._model.forward(self.context.gather(num_tokens), self.context, decoding, adapted)
+        self._model.forward(self.context.kv.gather(num_tokens), self.context, decoding, adapted)
 
     def forward_narrow(self, num_tokens: int, adapted: bool = False) -> None:
         """For members of at most `narrow_tokens`."""
-        reaches = {key: reach._replace(work=self._narrow_work[key]) for key, reach in self.context.reaches.items()}
-        context = replace(self.context, reaches=reaches)
-        self._model.forward(context.gather(num_tokens), context, False, adapted)
+        reaches = {key: reach._replace(work=self._narrow_work[key]) for key, reach in self.context.kv.groups.items()}
+        context = replace(self.context, kv=replace(self.context.kv, groups=reaches))
+        self._model.forward(context.kv.gather(num_tokens), context, False, adapted)
 
     def sample(self, num_members: int, adapted: bool = False) -> None:
         for first in range(0, num_members, SLICE):

@@ -44,11 +44,11 @@ class WarmUp:
         with self.capturing:
             for graphed, size in tqdm(todo, "Capturing graphs", leave=False):
                 graphed.capture(size, pool)
-        self._captured_pool = self._step.context.pool.data_ptr()
+        self._captured_pool = self._step.context.kv.pool.data_ptr()
 
     def follow_pool(self) -> None:
         """After a wake: an exportable pool may have come back at another address."""
-        if self._captured_pool not in (None, self._step.context.pool.data_ptr()):
+        if self._captured_pool not in (None, self._step.context.kv.pool.data_ptr()):
             self._try_sizes()  # cuBLAS sets itself up for each thread, and cannot do that during a capture
             self.capture()
 

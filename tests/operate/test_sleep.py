@@ -215,7 +215,7 @@ def test_a_sleep_is_no_stall_but_a_move_that_hangs_is(tiny, monkeypatch):
 def test_a_cpu_gives_its_memory_back(tiny):
     with thread_server(tiny) as server:
         engine = server.model.engine
-        pool, weights = engine.runner.step.context.pool, engine.store.weights.by_name.values()
+        pool, weights = engine.runner.step.context.kv.pool, engine.store.weights.by_name.values()
         for level in (0, 1, 2):
             complete(server)
             server.post(f"/sleep?level={level}")  # pages that were given back read as zeros

@@ -44,7 +44,7 @@ def check_cache_outlasts(consumer, reference, late_write, length):
     prompt = random_tokens(length, 7)
     expected = reference.greedy(prompt, 2)
     assert tokens(consumer, ask(prompt, 2)) == expected
-    pool = consumer.model.engine.runner.step.context.pool
+    pool = consumer.model.engine.runner.step.context.kv.pool
     cached = list(consumer.model.engine.scheduler.pool.cached)
     before, growth = pool[cached].clone(), Growth(consumer)
     late_write()

@@ -23,7 +23,7 @@ def record_positions(monkeypatch, engine):
             positions = by_target if table is state.table else by_drafter
             positions.update(batch.positions[: int(batch.live)].tolist())
 
-    monkeypatch.setattr("monoserve.models.context.gather_inputs", gather_and_record)
+    monkeypatch.setattr("monoserve.models.context.kv.gather_inputs", gather_and_record)
     return by_target, by_drafter
 
 

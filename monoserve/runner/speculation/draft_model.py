@@ -46,8 +46,8 @@ class ModelDrafter(Drafter):
 
     def _forward(self, num_tokens: int, batch: Batch, decoding: bool) -> None:
         self.passes.aim(min(num_tokens, self._most_members), batch)
-        context = replace(self.passes.context, batch=batch)
-        tokens = context.gather(num_tokens)
+        context = replace(self.passes.context, kv=replace(self.passes.context.kv, batch=batch))
+        tokens = context.kv.gather(num_tokens)
         if self._lacks_tokens:
             tokens.clamp_(max=len(self._model.embedding) - 1)
         self._model.forward(tokens, context, decoding, adapted=False)

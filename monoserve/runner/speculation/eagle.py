@@ -51,12 +51,12 @@ class EagleDrafter(Drafter):
     def _run_follow(self, num_tokens: int) -> None:
         passes, target = self.passes, self._step.context
         self._view_pool()
-        batch = passes.batch._replace(size=target.batch.size, starts=target.batch.starts)
-        context = replace(passes.context, batch=batch)
+        batch = passes.batch._replace(size=target.kv.batch.size, starts=target.kv.batch.starts)
+        context = replace(passes.context, kv=replace(passes.context.kv, batch=batch))
         states = [target.taps.get(layer, target.residual)[:num_tokens] for layer in self._head.config.target_layers]
         blended = self._head.blend(states, self._wide, context)
-        carry_over(blended, target.batch, target.table, context.table.num_computed, self._carried)
-        tokens = context.gather(num_tokens, attends=self.num_layers > 1)
+        carry_over(blended, target.kv.batch, target.kv.table, context.kv.table.num_computed, self._carried)
+        tokens = context.kv.gather(num_tokens, attends=self.num_layers > 1)
         if self._max_length:
             beyond = batch.positions[:num_tokens] >= self._max_length
             batch.kv_indices[:num_tokens].masked_fill_(beyond, -1)
@@ -66,10 +66,10 @@ class EagleDrafter(Drafter):
         passes = self.passes
         self._view_pool()
         passes.aim(members, passes.batch)
-        tokens = passes.context.gather(members)
+        tokens = passes.context.kv.gather(members)
         passes.draw(self._head.logits(tokens, self._wide, passes.context, into=passes.logits))
 
     def _view_pool(self) -> None:
         """Anew each time, since a pool that peers read may move at a wake."""
-        pool, config = self._step.context.pool, self._head.config.layers
-        self.passes.context.pool = pool.view(len(pool), -1, 2, config.num_kv_heads, pool.shape[4], config.head_size)
+        pool, config = self._step.context.kv.pool, self._head.config.layers
+        self.passes.context.kv.pool = pool.view(len(pool), -1, 2, config.num_kv_heads, pool.shape[4], config.head_size)

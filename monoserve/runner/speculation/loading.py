@@ -83,7 +83,7 @@ class _Speculating(DrafterLoader):
     def traits(self, runner: Runner, cost: CostModel, offloaded_bytes: int) -> DrafterTraits:
         step, length = runner.step, self._max_length or runner.capacity.max_model_len
         pace = Pace(Rates.of(runner.device), cost, self._cost, offloaded_bytes) if self._speculation.adaptive else None
-        usual = min(reach.work.narrow_tokens for reach in step.context.reaches.values())
+        usual = min(reach.work.narrow_tokens for reach in step.context.kv.groups.values())
         fast = (max(step.narrow_tokens - 1, 1), usual - 1) if runner.device.type == "cuda" else (self.depth, self.depth)
         log.info("Drafting up to %d tokens a step, with %s", self.depth, self._speculation.model or "ngram")
         return DrafterTraits(length, self._catches_up, pace, fast)
@@ -146,7 +146,7 @@ class _ForDraftModel(_WithModel):
         return ModelDrafter(step, self._model, self._passes, capacity)
 
     def take_pool(self, budget: Budget, num_blocks: int) -> None:
-        self._passes.context.pool = budget.new_arena().empty((num_blocks, *self._block.shape), self._block.dtype)
+        self._passes.context.kv.pool = budget.new_arena().empty((num_blocks, *self._block.shape), self._block.dtype)
 
     def _declare_model(self, target: Decoder, is_dummy: bool) -> None:
         self._model = Decoder(self._config, self._weights)
@@ -171,7 +171,7 @@ class _ForEagle(_WithModel):
 
     def build(self, step: Step, capacity: Capacity, arena: Arena) -> Drafter:
         self._make_passes(step, capacity, capacity.max_num_batched_tokens, 1, arena)
-        self._passes.context.first_layer = self._first_layer
+        self._passes.context.kv.first_layer = self._first_layer
         return EagleDrafter(step, self._head, self._passes, capacity, self._source.max_length, arena)
 
     def _declare_model(self, target: Decoder, is_dummy: bool) -> None:

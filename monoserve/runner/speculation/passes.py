@@ -7,6 +7,7 @@ from monoserve.core.capacity import Capacity
 from monoserve.device.memory import Arena
 from monoserve.models.config import ModelConfig
 from monoserve.runner import buffers
+from monoserve.runner.kv_buffers import allocate_kv, initialize_kv
 from monoserve.runner.step import Step
 from monoserve_kernels.sampling.adjust import adjust_logits
 from monoserve_kernels.sampling.drafting import aim_pass
@@ -42,7 +43,8 @@ class Passes:
         shifted = known.as_strided(known.shape, known.stride(), int(known.storage_offset()) + shift)
         uses = buffers.Uses(step.dtype, fp8, adapter_rank=0, taps=())
         table = self._table._replace(tokens=shifted)
-        self.context, self._logits, _ = buffers.allocate(config, capacity, uses, self.batch, table, arena)
+        kv = allocate_kv(config, capacity, step.dtype, self.batch, table, arena)
+        self.context, self._logits, _ = buffers.allocate(config, capacity, uses, kv, arena)
 
     @property
     def logits(self) -> Tensor:
@@ -51,7 +53,8 @@ class Passes:
 
     def initialize(self) -> None:
         self._ints.zero_()
-        buffers.initialize(self._config, self.context)
+        buffers.initialize(self.context)
+        initialize_kv(self.context.kv)
         if self._ids is not None and self._host_ids is not None:
             self._ids.copy_(self._host_ids)
 
