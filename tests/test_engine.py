@@ -290,7 +290,7 @@ def test_a_step_replays_two_graphs_and_neither_syncs_nor_compiles(tiny, alone, m
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("graphs", [True, False])
-def test_chaining_changes_no_bit_and_nothing_compiles_late(tmp_path, monkeypatch, graphs):
+def test_pdl_changes_no_bit_and_nothing_compiles_late(tmp_path, monkeypatch, graphs):
     """A kernel that read its inputs before they were whole would show here, since the steps are the same."""
     import triton
 
@@ -304,8 +304,8 @@ def test_chaining_changes_no_bit_and_nothing_compiles_late(tmp_path, monkeypatch
     settings = {"load_format": "dummy", "enforce_eager": not graphs, "enable_prefix_caching": False}
     settings |= {"block_size": 64, "num_gpu_blocks_override": 2000, "max_num_seqs": 200, "max_num_batched_tokens": 1000}
     outputs, compiled = [], []
-    for can_chain in (launching.can_chain, lambda: False):
-        monkeypatch.setattr(launching, "can_chain", can_chain)
+    for has_pdl in (launching.has_pdl, lambda: False):
+        monkeypatch.setattr(launching, "has_pdl", has_pdl)
         engine = load(tmp_path, device="cuda", dtype="bfloat16", **settings).engine
         with monkeypatch.context() as patch:
             patch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda **about: compiled.append(about["repr"]))

@@ -54,7 +54,7 @@ def _launch(tokens: Tensor, batch: Batch, table: RequestTable, block_size: int) 
     padded = tokens.shape[0]
     grid = (min(padded, batch.rows.shape[0]) + 1,)  # one more program writes the padding
     widths = (table.tokens.shape[1], table.blocks.shape[1])
-    launch(_gather, grid, batch, table, padded, *widths, block_size, 512, chained=False)
+    launch(_gather, grid, batch, table, padded, *widths, block_size, 512, pdl=False)
 
 
 def _twin(tokens: Tensor, batch: Batch, table: RequestTable, block_size: int) -> None:

@@ -29,13 +29,13 @@ _compiling: ContextVar[set[Any] | None] = ContextVar("compiling", default=None)
 
 
 @functools.cache
-def can_chain() -> bool:
+def has_pdl() -> bool:
     return bool(tl.target_info.cuda_capability_geq(9, 0))
 
 
 @functools.cache
 def is_hopper() -> bool:
-    return can_chain() and not tl.target_info.cuda_capability_geq(10, 0)
+    return has_pdl() and not tl.target_info.cuda_capability_geq(10, 0)
 
 
 @functools.cache
@@ -73,10 +73,10 @@ def prefetch(starts: Pointer, BYTES: tl.constexpr, mask: Value) -> None:
         )
 
 
-def launch(kernel: Any, grid: tuple[int, ...], *args: object, chained: bool = True, **options: int) -> None:
+def launch(kernel: Any, grid: tuple[int, ...], *args: object, pdl: bool = True, **options: int) -> None:
     found = _compiling.get()
     # The kernels are tuned and tested with fused multiply-adds, which are no longer the default from Triton 3.10 on.
-    options |= {"launch_pdl": chained and can_chain(), "enable_fp_fusion": True}
+    options |= {"launch_pdl": pdl and has_pdl(), "enable_fp_fusion": True}
     compiled = kernel.run(*args, grid=grid, warmup=found is not None, **options)
     if found is not None:
         found.add(compiled)

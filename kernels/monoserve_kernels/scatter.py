@@ -17,7 +17,7 @@ def _scatter(state: Pointer, addresses: Pointer, values: Pointer, count: Value, 
 
 def _launch(state: Tensor, addresses: Tensor, values: Tensor) -> None:
     count = addresses.shape[0]
-    launch(_scatter, (ceil_div(count, 256),), state, addresses, values, count, 256, chained=False)
+    launch(_scatter, (ceil_div(count, 256),), state, addresses, values, count, 256, pdl=False)
 
 
 def _twin(state: Tensor, addresses: Tensor, values: Tensor) -> None:

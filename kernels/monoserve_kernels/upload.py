@@ -23,7 +23,7 @@ def _upload(target: Pointer, source: Pointer, rows: Value, ROW: tl.constexpr, TI
 
 
 def _launch(target: Tensor, source: Tensor) -> None:
-    launch(_upload, (_PROGRAMS,), target, source, len(target) // ROW, ROW, 16, chained=False, num_warps=8)
+    launch(_upload, (_PROGRAMS,), target, source, len(target) // ROW, ROW, 16, pdl=False, num_warps=8)
 
 
 def _twin(target: Tensor, source: Tensor) -> None:

@@ -79,7 +79,7 @@ def test_checked_tokens_are_as_exact_as_transformers_in_bfloat16(tmp_path):
 @pytest.mark.parametrize(
     ("method", "fp8"), [*((method, False) for method in METHODS), ("draft_model", True), ("eagle3", True)]
 )
-def test_chaining_changes_no_bit_and_no_draft(tmp_path, monkeypatch, method, fp8):
+def test_pdl_changes_no_bit_and_no_draft(tmp_path, monkeypatch, method, fp8):
     """A kernel that read its inputs before they were whole would show here, since the steps are the same."""
     shape, target, drafter = (
         SHAPES["qwen3-0.6b"] | {"num_attention_heads": 32},
@@ -103,8 +103,8 @@ def test_chaining_changes_no_bit_and_no_draft(tmp_path, monkeypatch, method, fp8
         settings |= {"quantization": "fp8", "kv_cache_dtype": "fp8"}
         config |= {"quantization": "fp8"} if method == "draft_model" else {}
     results = []
-    for can_chain in (launching.can_chain, lambda: False):
-        monkeypatch.setattr(launching, "can_chain", can_chain)
+    for has_pdl in (launching.has_pdl, lambda: False):
+        monkeypatch.setattr(launching, "has_pdl", has_pdl)
         engine = load(target, device="cuda", dtype="bfloat16", **settings).engine
         results.append((run(engine, *rounds), engine.scheduler.speculation.tally))
     assert results[0] == results[1]

@@ -181,7 +181,7 @@ def _launch(tokens: Tensor, batch: Batch, work: AttentionWork) -> None:
         (min(tokens.shape[0], max_members),),
         *(batch, work.counts, work.narrow, work.wide, work.merges, work.narrow_tokens, work.wide_tokens),
         *(work.kv_tile, work.window, work.max_splits, ITEM_WIDTH, power_of_2(max_members)),
-        chained=False,
+        pdl=False,
     )
 
 

@@ -34,7 +34,7 @@ def _aim(
 def _launch_aim(
     lengths: Tensor, batch: Batch, drafts: Drafts, table: RequestTable, own: RequestTable, shift: int
 ) -> None:
-    launch(_aim, (len(lengths),), lengths, batch, drafts, table, own, shift, PENALIZED, chained=False, num_warps=1)
+    launch(_aim, (len(lengths),), lengths, batch, drafts, table, own, shift, PENALIZED, pdl=False, num_warps=1)
 
 
 def _aim_twin(
@@ -79,7 +79,7 @@ def _carry_over(
 def _launch_carry(states: Tensor, batch: Batch, table: RequestTable, own_computed: Tensor, carried: Tensor) -> None:
     tokens, width = states.shape
     grid = (min(tokens, len(carried)),)
-    launch(_carry_over, grid, states, batch, table, own_computed, carried, width, power_of_2(width), chained=False)
+    launch(_carry_over, grid, states, batch, table, own_computed, carried, width, power_of_2(width), pdl=False)
 
 
 def _carry_twin(states: Tensor, batch: Batch, table: RequestTable, own_computed: Tensor, carried: Tensor) -> None:

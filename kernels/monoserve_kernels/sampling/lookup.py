@@ -46,7 +46,7 @@ def _look_up(
 
 def _launch(rows: Tensor, drafts: Drafts, table: RequestTable, shortest: int, longest: int, max_depth: int) -> None:
     constants = (table.tokens.shape[1], shortest, longest, power_of_2(max_depth), 4096)
-    launch(_look_up, (len(rows),), rows, drafts, table, *constants, chained=False, num_warps=16)
+    launch(_look_up, (len(rows),), rows, drafts, table, *constants, pdl=False, num_warps=16)
 
 
 def _twin(rows: Tensor, drafts: Drafts, table: RequestTable, shortest: int, longest: int, max_depth: int) -> None:

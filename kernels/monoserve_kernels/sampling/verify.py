@@ -32,7 +32,7 @@ def _list_checks(checks: Batch, batch: Batch, drafts: Drafts, padded: Value, BLO
 
 
 def _launch_list(places: Tensor, checks: Batch, batch: Batch, drafts: Drafts) -> None:
-    launch(_list_checks, (1,), checks, batch, drafts, len(places), power_of_2(len(checks.last)), chained=False)
+    launch(_list_checks, (1,), checks, batch, drafts, len(places), power_of_2(len(checks.last)), pdl=False)
 
 
 def _list_twin(places: Tensor, checks: Batch, batch: Batch, drafts: Drafts) -> None:
@@ -84,7 +84,7 @@ def _accept(
 
 def _launch_accept(sampled: Tensor, batch: Batch, drafts: Drafts, table: RequestTable, max_depth: int) -> None:
     constants = (NO_TOKEN, NOT_FINITE, NO_DRAFT, power_of_2(max_depth))
-    launch(_accept, (len(sampled),), sampled, batch, drafts, table, *constants, chained=False, num_warps=1)
+    launch(_accept, (len(sampled),), sampled, batch, drafts, table, *constants, pdl=False, num_warps=1)
 
 
 def _accept_twin(sampled: Tensor, batch: Batch, drafts: Drafts, table: RequestTable, max_depth: int) -> None:
