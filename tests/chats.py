@@ -12,7 +12,7 @@ from monoserve.core.settings import TextSettings
 from monoserve.text.chat_template import ChatTemplate
 from monoserve.text.control_tokens import ControlTokens
 from monoserve.text.encoder import UNLIMITED
-from monoserve.text.replies.dialect import choose_dialect
+from monoserve.text.replies.reply_format import choose_reply_format
 from monoserve.text.tokenizer import Tokenizer
 
 FOLDER = Path(importlib.metadata.distribution("trl").locate_file("trl/chat_templates"))
@@ -33,10 +33,10 @@ class Chats:
         self.tokenizer = tokenizer = Tokenizer(folder)
         named = {"bos_token": ""} | tokenizer.named_tokens
         self.template = template = ChatTemplate(folder, named, TextSettings(chat_template=source))
-        dialect = choose_dialect(template.source, "auto", "auto")
-        controls = ControlTokens(tokenizer, [template.markup, *dialect.markers], parse_special_tokens)
+        reply_format = choose_reply_format(template.source, "auto", "auto")
+        controls = ControlTokens(tokenizer, [template.markup, *reply_format.markers], parse_special_tokens)
         self._model = SimpleNamespace(
-            tokenizer=tokenizer, chat_template=template, dialect=dialect, control_tokens=controls
+            tokenizer=tokenizer, chat_template=template, reply_format=reply_format, control_tokens=controls
         )
 
     def tokens(self, messages, room=UNLIMITED, **fields):

@@ -6,18 +6,18 @@ from aiohttp import web
 
 from monoserve.api.caller import Caller
 from monoserve.api.encoding import Json, LazyList, encode
-from monoserve.api.forms import callable_tools, content_source, names_a_tool
 from monoserve.api.job import Job
 from monoserve.api.large_json import parsed_size
 from monoserve.api.messages import chat_prompt
+from monoserve.api.reply_spec import callable_tools, content_source, names_a_tool
 from monoserve.api.respond import respond
 from monoserve.api.wire import ChatBody
 from monoserve.core.errors import InvalidRequest
+from monoserve.text.choice_parser import ChoiceParser
 from monoserve.text.encoder import Room
 from monoserve.text.grammars.compiler import GrammarText
-from monoserve.text.reader import Reader
-from monoserve.text.replies.form import Form
 from monoserve.text.replies.parts import Arguments, Call, Content, Part, Reasoning
+from monoserve.text.replies.spec import ReplySpec
 from monoserve.text.transcript import Segment
 
 
@@ -48,22 +48,22 @@ class ChatJob(Job):
         tools, must_call = callable_tools(body)
         content, content_field = content_source(body, model.compact_json)
         tokens, thinking = chat_prompt(model, body, room)
-        self._form = Form(tools, must_call, body.parallel_tool_calls and not names_a_tool(body), content, thinking)
+        self._spec = ReplySpec(tools, must_call, body.parallel_tool_calls and not names_a_tool(body), content, thinking)
         self._grammar_field = content_field if content and not must_call else "tools"
         # A grammar has matched the first token's space, so the text would not fit it without that.
-        self.starts_text = not body.continue_final_message and not self._form.constrained
+        self.starts_text = not body.continue_final_message and not self._spec.constrained
         self._is_text_only = not tools and thinking == "closed"
         if not self._is_text_only:
-            special = map(model.tokenizer.special_token, model.dialect.markers)
+            special = map(model.tokenizer.special_token, model.reply_format.markers)
             self.markers = frozenset(token for token in special if token is not None)
         return [tokens]
 
     def make_grammar(self) -> GrammarText | None:
-        sources = self.model.dialect.grammar(self._form, self.model.tokenizer.special_token)
+        sources = self.model.reply_format.grammar(self._spec, self.model.tokenizer.special_token)
         return GrammarText.of(sources, self._grammar_field) if sources else None
 
     def prepare_reply(self) -> None:
-        self._form = self._form.for_reading()
+        self._spec = self._spec.for_reading()
         self._is_named = names_a_tool(self.body)
         self._num_calls = [0] * len(self.requests)
         self._num_opened = 0
@@ -71,11 +71,12 @@ class ChatJob(Job):
     def start(self) -> None:
         super().start()
         self.readers = [
-            Reader(transcript, self.model.dialect, self._form, self._is_named) for transcript in self.transcripts
+            ChoiceParser(transcript, self.model.reply_format, self._spec, self._is_named)
+            for transcript in self.transcripts
         ]
 
     def drop_input(self) -> int:
-        body, tool_bytes = self.body, parsed_size(encode(self.body.tools)) if self._form.tools else 0
+        body, tool_bytes = self.body, parsed_size(encode(self.body.tools)) if self._spec.tools else 0
         body.messages, body.tools, body.tool_choice, body.chat_template_kwargs = [], [], "auto", {}
         return super().drop_input() + tool_bytes
 
@@ -99,7 +100,7 @@ class ChatJob(Job):
         return {"choices": LazyList(range(len(taken)), spell, batch=1), **self.about_prompt(0)}
 
     def usage(self) -> Json:
-        if not self.model.dialect.reasons:
+        if not self.model.reply_format.reasons:
             return super().usage()
         count = sum(reader.num_reasoning_tokens for reader in self.readers)
         return super().usage() | {"completion_tokens_details": {"reasoning_tokens": count}}
@@ -124,7 +125,7 @@ class ChatJob(Job):
             case Call():
                 self._num_calls[index] += 1
                 function = {"name": part.name, "arguments": ""}
-                call: Json = {"id": self.model.dialect.call_id(), "type": "function", "function": function}
+                call: Json = {"id": self.model.reply_format.call_id(), "type": "function", "function": function}
             case Arguments():
                 call = {"function": {"arguments": part.text}}
         return {"tool_calls": [{"index": self._num_calls[index] - 1, **call}]}

@@ -13,9 +13,9 @@ from monoserve.api.bodies import unsupported
 from monoserve.api.caller import Caller
 from monoserve.api.encoding import Json, LazyList, encode
 from monoserve.api.footprint import Footprint
-from monoserve.api.forms import content_source
 from monoserve.api.large_json import parsed_size
 from monoserve.api.logprobs import LogprobsWriter
+from monoserve.api.reply_spec import content_source
 from monoserve.api.wire import GenerationBody, StreamOptions
 from monoserve.connectors.nixl.params import first_leg_sampling
 from monoserve.connectors.protocol import Exchange

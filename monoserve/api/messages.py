@@ -12,7 +12,7 @@ from monoserve.core.errors import InvalidRequest
 from monoserve.engine.loading import LoadedModel
 from monoserve.text.encoder import UNLIMITED, Room
 from monoserve.text.history import Messages
-from monoserve.text.replies.form import Thinking
+from monoserve.text.replies.spec import Thinking
 from monoserve.text.tool_prompt import describe_tools, spell_calls
 
 # A template drops a role that it does not know without a word, so only these pass.
@@ -40,7 +40,7 @@ def chat_prompt(model: LoadedModel, body: ChatBody | TokenizeBody, room: Room = 
     if tools := [_tool_for_template(model, tool, room) for tool in body.tools]:
         if template.shows_tools:
             variables = variables | {"tools": tools}
-        elif model.dialect.name == "hermes":
+        elif model.reply_format.name == "hermes":
             messages = describe_tools(messages, tools, template.shows_system)
         else:
             raise InvalidRequest("this chat template drops tools; give another with --chat-template", "tools")
@@ -52,7 +52,7 @@ def chat_prompt(model: LoadedModel, body: ChatBody | TokenizeBody, room: Room = 
     tokens = controls.encode(text, bool(body.add_special_tokens), room.widened(1))
     if body.add_special_tokens and tokens[:2] == [model.tokenizer.bos_token] * 2:  # the template wrote its own
         del tokens[0]
-    return ChatPrompt(room.truncate(tokens), model.dialect.thinking(controls.unmarked(text), continued))
+    return ChatPrompt(room.truncate(tokens), model.reply_format.thinking(controls.unmarked(text), continued))
 
 
 def _variables(model: LoadedModel, body: ChatBody | TokenizeBody) -> dict[str, Any]:

@@ -36,7 +36,7 @@ from monoserve.text.control_tokens import ControlTokens
 from monoserve.text.generation_config import GenerationConfig
 from monoserve.text.grammars.compiler import GrammarCompiler
 from monoserve.text.grammars.options import read_options
-from monoserve.text.replies.dialect import Dialect, choose_dialect
+from monoserve.text.replies.reply_format import ReplyFormat, choose_reply_format
 from monoserve.text.tokenizer import Tokenizer
 
 
@@ -49,7 +49,7 @@ class LoadedModel:
     chat_template: ChatTemplate
     control_tokens: ControlTokens
     generation_config: GenerationConfig
-    dialect: Dialect
+    reply_format: ReplyFormat
     grammars: GrammarCompiler
     budget: MemoryBudget
     compact_json: bool  # unless a request says otherwise
@@ -75,8 +75,8 @@ def load_model(settings: Settings, is_offline: bool = False) -> LoadedModel:
     chat_template = ChatTemplate(text_folder, tokenizer.named_tokens, settings.text)
     generation_config = GenerationConfig(checkpoint.folder, settings.text)
     compact_json, reasoning_parser = read_options(settings.text)
-    dialect = choose_dialect(chat_template.source, settings.text.tool_call_parser, reasoning_parser)
-    markup = [chat_template.markup, *dialect.markers]
+    reply_format = choose_reply_format(chat_template.source, settings.text.tool_call_parser, reasoning_parser)
+    markup = [chat_template.markup, *reply_format.markers]
     control_tokens = ControlTokens(tokenizer, markup, settings.text.parse_special_tokens)
     named = config.eos_tokens | generation_config.eos_tokens | tokenizer.eos_tokens
     eos_tokens = frozenset(token for token in named if 0 <= token < config.vocab_size)
@@ -122,7 +122,7 @@ def load_model(settings: Settings, is_offline: bool = False) -> LoadedModel:
         chat_template,
         control_tokens,
         generation_config,
-        dialect,
+        reply_format,
         grammars,
         budget,
         compact_json,

@@ -11,11 +11,11 @@ import tokenizers
 from llguidance import LLMatcher, LLTokenizer
 
 from monoserve.core.errors import InvalidRequest
-from monoserve.text.replies.form import Form, Tool
-from tests.replies.texts import DIALECTS, dumps, read, write_calls
+from monoserve.text.replies.spec import ReplySpec, Tool
+from tests.replies.texts import REPLY_FORMATS, dumps, read, write_calls
 
 WALKS = 10
-MARKERS = sorted({marker for dialect in DIALECTS.values() for marker in dialect.markers})
+MARKERS = sorted({marker for reply_format in REPLY_FORMATS.values() for marker in reply_format.markers})
 PLAIN = {
     "type": "object",
     "properties": {
@@ -41,13 +41,13 @@ ANSWER = {"properties": {"name": {"const": "now"}}, "required": ["name"], "addit
 JSON = {"json_schema": ANSWER | {"type": "object"}}
 PATTERN = r"[ \n]?(<think>|<tool_call>|<\|python_tag\|>|\[TOOL_CALLS\]|a){1,2}"
 REGEX = {"lark_grammar": f"start: /{PATTERN}/"}
-FORMS = {
-    "required": Form(TOOLS, must_call=True, thinking="may"),
-    "named": Form(TOOLS[:1], must_call=True, parallel=False, content=REGEX, thinking="open"),
-    "auto": Form(TOOLS, thinking="may"),
-    "auto_once": Form(TOOLS, parallel=False),
-    "json_or_calls": Form(TOOLS, content=JSON, thinking="may"),
-    "regex_or_calls": Form(TOOLS, content=REGEX, thinking="may"),
+SPECS = {
+    "required": ReplySpec(TOOLS, must_call=True, thinking="may"),
+    "named": ReplySpec(TOOLS[:1], must_call=True, parallel=False, content=REGEX, thinking="open"),
+    "auto": ReplySpec(TOOLS, thinking="may"),
+    "auto_once": ReplySpec(TOOLS, parallel=False),
+    "json_or_calls": ReplySpec(TOOLS, content=JSON, thinking="may"),
+    "regex_or_calls": ReplySpec(TOOLS, content=REGEX, thinking="may"),
 }
 
 
@@ -62,14 +62,14 @@ class Vocabulary:
         self.end = self.full.token_to_id("<|end|>")
         self.guide = LLTokenizer(self.full.to_str(), eos_token=self.end)
 
-    def matcher(self, syntax, form):
-        grammars = DIALECTS[syntax].grammar(form, self.full.token_to_id)
+    def matcher(self, syntax, spec):
+        grammars = REPLY_FORMATS[syntax].grammar(spec, self.full.token_to_id)
         matcher = LLMatcher(self.guide, json.dumps({"grammars": grammars}), log_level=0)
         assert not matcher.is_error(), matcher.get_error()
         return matcher
 
-    def accepts(self, syntax, form, text):
-        matcher, tokens = self.matcher(syntax, form), self.full.encode(text).ids
+    def accepts(self, syntax, spec, text):
+        matcher, tokens = self.matcher(syntax, spec), self.full.encode(text).ids
         return matcher.try_consume_tokens(tokens) == len(tokens) and matcher.is_accepting()
 
     def walk(self, matcher, phrases, rng):
@@ -94,24 +94,24 @@ def vocabulary(request):
     return Vocabulary(request.param)
 
 
-every_syntax = pytest.mark.parametrize("syntax", DIALECTS)
+every_syntax = pytest.mark.parametrize("syntax", REPLY_FORMATS)
 
 
-def check(syntax, form, text):
-    """Parses a reply that the grammar let through, holds it to the form, and returns its calls."""
-    _, content, calls = read(syntax, form, text)
-    assert form.parallel or len(calls) <= 1
-    assert calls or not form.must_call
+def check(syntax, spec, text):
+    """Parses a reply that the grammar let through, checks it against the spec, and returns its calls."""
+    _, content, calls = read(syntax, spec, text)
+    assert spec.parallel or len(calls) <= 1
+    assert calls or not spec.must_call
     for name, arguments in calls:
-        (tool,) = [tool for tool in form.tools if tool.name == name]
+        (tool,) = [tool for tool in spec.tools if tool.name == name]
         assert isinstance(arguments, dict)
-        if tool.strict or form.must_call:
+        if tool.strict or spec.must_call:
             jsonschema.Draft202012Validator(tool.parameters or {"maxProperties": 0}).validate(arguments)
-    if calls and (form.must_call or form.content):
+    if calls and (spec.must_call or spec.content):
         assert content == ""
-    elif form.content is JSON:
+    elif spec.content is JSON:
         assert json.loads(content) == {"name": "now"}
-    elif form.content is REGEX:
+    elif spec.content is REGEX:
         assert re.fullmatch(PATTERN, content)
     elif not calls and not re.search("`|~~~", content):  # no call was begun and then taken for prose
         assert not any(f"\n{opening}" in content for opening in OPENINGS[syntax.partition("_")[0]])
@@ -134,51 +134,51 @@ PHRASES = [
 
 
 @every_syntax
-@pytest.mark.parametrize("form", FORMS)
-def test_random_replies_parse_as_the_form_demands(vocabulary, syntax, form):
-    form, rng = FORMS[form], random.Random(0)
-    start = vocabulary.matcher(syntax, form)
+@pytest.mark.parametrize("spec", SPECS)
+def test_random_replies_parse_as_the_form_demands(vocabulary, syntax, spec):
+    spec, rng = SPECS[spec], random.Random(0)
+    start = vocabulary.matcher(syntax, spec)
     phrases = PHRASES + OPENINGS[syntax.partition("_")[0]] * 3
-    calls = [check(syntax, form, vocabulary.walk(start.deep_copy(), phrases, rng)) for _ in range(WALKS)]
+    calls = [check(syntax, spec, vocabulary.walk(start.deep_copy(), phrases, rng)) for _ in range(WALKS)]
     assert any(calls)
 
 
 @pytest.mark.parametrize("content", [JSON, REGEX], ids=["json", "regex"])
 @pytest.mark.parametrize("thinking", ["may", "open"])
 def test_random_content_follows_random_reasoning(vocabulary, content, thinking):
-    form, rng = Form(content=content, thinking=thinking), random.Random(0)
-    start = vocabulary.matcher("hermes", form)
+    spec, rng = ReplySpec(content=content, thinking=thinking), random.Random(0)
+    start = vocabulary.matcher("hermes", spec)
     for _ in range(2 * WALKS):
-        assert check("hermes", form, vocabulary.walk(start.deep_copy(), PHRASES, rng)) == []
+        assert check("hermes", spec, vocabulary.walk(start.deep_copy(), PHRASES, rng)) == []
 
 
 @every_syntax
-@pytest.mark.parametrize("form", FORMS)
-def test_a_model_may_write_as_it_was_trained_to(vocabulary, syntax, form):
-    form = FORMS[form]
-    thought = {"may": "<think>\nHm.\n</think>\n\n", "open": "Hm.\n</think>\n\n", "closed": ""}[form.thinking]
+@pytest.mark.parametrize("spec", SPECS)
+def test_a_model_may_write_as_it_was_trained_to(vocabulary, syntax, spec):
+    spec = SPECS[spec]
+    thought = {"may": "<think>\nHm.\n</think>\n\n", "open": "Hm.\n</think>\n\n", "closed": ""}[spec.thinking]
 
     def accepts(text):
-        return vocabulary.accepts(syntax, form, thought + text)
+        return vocabulary.accepts(syntax, spec, thought + text)
 
     assert accepts(write_calls(syntax, [GET]))
-    assert accepts(write_calls(syntax, [GET, NOW])) == form.parallel
-    assert accepts(write_calls(syntax, [("lax", {"other": "x"})])) == (not form.must_call)
+    assert accepts(write_calls(syntax, [GET, NOW])) == spec.parallel
+    assert accepts(write_calls(syntax, [("lax", {"other": "x"})])) == (not spec.must_call)
     assert not accepts(write_calls(syntax, [("get", GET[1] | {"days": 31})]))
     assert not accepts(write_calls(syntax, [("get", {"text": "a"})]))
     assert not accepts(write_calls(syntax, [("unknown", {})]))
-    free = not form.must_call and not form.content
+    free = not spec.must_call and not spec.content
     assert accepts("Let me look.\n" + write_calls(syntax, [GET])) == free
     assert accepts(" " * 40 + write_calls(syntax, [GET])) == free
     assert accepts('{"name": "Ada", "is": "<tool"}') == accepts("") == free
-    assert accepts('{"name": "now"}') == (form.content is JSON or (free and syntax != "llama"))
-    assert accepts(" a") == (free or form.verbatim)
+    assert accepts('{"name": "now"}') == (spec.content is JSON or (free and syntax != "llama"))
+    assert accepts(" a") == (free or spec.verbatim)
 
 
-@pytest.mark.parametrize("form", ["required", "auto"])
-def test_llama_needs_no_tag(vocabulary, form):
+@pytest.mark.parametrize("spec", ["required", "auto"])
+def test_llama_needs_no_tag(vocabulary, spec):
     for start in ("{", '\n{"type": "function", '):
-        assert vocabulary.accepts("llama", FORMS[form], start + '"name": "now", "parameters": {}}')
+        assert vocabulary.accepts("llama", SPECS[spec], start + '"name": "now", "parameters": {}}')
 
 
 @pytest.mark.parametrize(
@@ -197,23 +197,23 @@ def test_llama_needs_no_tag(vocabulary, form):
     ],
 )
 def test_xml_falls_back_on_json_where_it_would_not_be_exact(vocabulary, change, native):
-    form = Form((Tool("f", {"type": "object", "properties": {"a": {"type": "string"}}} | change, True),), True)
-    assert vocabulary.accepts("xml", form, write_calls("xml", [("f", {"a": "x"})])) == native
+    spec = ReplySpec((Tool("f", {"type": "object", "properties": {"a": {"type": "string"}}} | change, True),), True)
+    assert vocabulary.accepts("xml", spec, write_calls("xml", [("f", {"a": "x"})])) == native
     as_json = f"<tool_call>\n<function=f>\n{dumps({'a': 'x'})}\n</function>\n</tool_call>"
-    assert vocabulary.accepts("xml", form, as_json) != native
+    assert vocabulary.accepts("xml", spec, as_json) != native
 
 
 def test_no_more_grammar_than_is_needed():
-    grammar = DIALECTS["hermes"].grammar
-    assert grammar(Form(TOOLS[-1:], thinking="open"), {}.get) is None
-    assert grammar(Form(content=JSON), {}.get) == [JSON]
+    grammar = REPLY_FORMATS["hermes"].grammar
+    assert grammar(ReplySpec(TOOLS[-1:], thinking="open"), {}.get) is None
+    assert grammar(ReplySpec(content=JSON), {}.get) == [JSON]
 
 
 def test_what_cannot_be_called_is_refused():
-    form = Form(must_call=True)
+    spec = ReplySpec(must_call=True)
     with pytest.raises(InvalidRequest, match="tools must not be empty"):
-        DIALECTS["hermes"].grammar(form, {}.get)
+        REPLY_FORMATS["hermes"].grammar(spec, {}.get)
     with pytest.raises(InvalidRequest, match='"type": "object"'):
-        DIALECTS["hermes"].grammar(replace(form, tools=(Tool("f", {"type": "string"}, True),)), {}.get)
+        REPLY_FORMATS["hermes"].grammar(replace(spec, tools=(Tool("f", {"type": "string"}, True),)), {}.get)
     with pytest.raises(InvalidRequest, match="without spaces"):
-        DIALECTS["xml"].grammar(replace(form, tools=(Tool("a b", None, False),)), {}.get)
+        REPLY_FORMATS["xml"].grammar(replace(spec, tools=(Tool("a b", None, False),)), {}.get)

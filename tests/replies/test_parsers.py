@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from monoserve.text.replies.form import Form, Tool
 from monoserve.text.replies.parts import Arguments, Call, Content, Reasoning, join_parts
-from tests.replies.texts import DIALECTS, parse, read, text_of, write_calls
+from monoserve.text.replies.spec import ReplySpec, Tool
+from tests.replies.texts import REPLY_FORMATS, parse, read, text_of, write_calls
 
 SCHEMA = {
     "type": "object",
@@ -24,8 +24,8 @@ SCHEMA = {
     },
     "$defs": {"count": {"type": "integer"}},
 }
-FORM = Form((Tool("f", SCHEMA, False), Tool("g", None, False)))
-MARKERS = sorted({marker for dialect in DIALECTS.values() for marker in dialect.markers})
+SPEC = ReplySpec((Tool("f", SCHEMA, False), Tool("g", None, False)))
+MARKERS = sorted({marker for reply_format in REPLY_FORMATS.values() for marker in reply_format.markers})
 SIGNS = [*'{}[]<>",:;\\ \n', "é", "😀", "word"]
 FRAGMENTS = [
     *MARKERS,
@@ -56,7 +56,7 @@ nested = st.dictionaries(strings, texts(FRAGMENTS) | st.lists(st.floats(-9, 9), 
 arguments = st.fixed_dictionaries({}, optional={"s": strings, "n": st.integers(), "b": st.booleans(), "o": nested})
 calls = st.lists(st.tuples(st.just("f"), arguments) | st.just(("g", {})), min_size=1, max_size=3)
 words = texts(["word", " ", "\n", "<", "[", "<tool", "é"]).map(str.strip)
-every_syntax = pytest.mark.parametrize("syntax", DIALECTS)
+every_syntax = pytest.mark.parametrize("syntax", REPLY_FORMATS)
 
 
 @every_syntax
@@ -65,8 +65,8 @@ every_syntax = pytest.mark.parametrize("syntax", DIALECTS)
 def test_a_well_formed_reply_is_read_back(syntax, thinking, thought, prose, calls, parallel, cuts):
     block = {"may": f"<think>\n{thought}\n</think>\n\n", "open": f"{thought}\n</think>\n\n", "closed": ""}[thinking]
     text = f"{block}{prose}\n{write_calls(syntax, calls)}\n"
-    form = replace(FORM, thinking=thinking, parallel=parallel)
-    assert read(syntax, form, text, cuts) == (thought if block else "", prose, calls if parallel else calls[:1])
+    spec = replace(SPEC, thinking=thinking, parallel=parallel)
+    assert read(syntax, spec, text, cuts) == (thought if block else "", prose, calls if parallel else calls[:1])
 
 
 @every_syntax
@@ -74,10 +74,10 @@ def test_a_well_formed_reply_is_read_back(syntax, thinking, thought, prose, call
 @given(st.sampled_from(["may", "open", "closed"]), texts(FRAGMENTS, 14), st.integers(0, 150), st.integers(0, 9), cuts)
 def test_cuts_do_not_matter_in_a_damaged_reply(syntax, thinking, junk, at, gone, cuts):
     whole = "</think>" * (thinking == "open") + write_calls(syntax, [("f", {"s": "a\nb", "n": 1}), ("g", {})])
-    form = replace(FORM, thinking=thinking)
+    spec = replace(SPEC, thinking=thinking)
     for text in (junk, whole[:at] + junk, whole[:at] + junk + whole[at + gone :]):
-        parts = parse(syntax, form, text)
-        assert parse(syntax, form, text, cuts) == parts == parse(syntax, form, text, range(len(text)))
+        parts = parse(syntax, spec, text)
+        assert parse(syntax, spec, text, cuts) == parts == parse(syntax, spec, text, range(len(text)))
         kinds = [type(part) for part in parts]
         assert Arguments not in kinds or Call in kinds[: kinds.index(Arguments)]
         if Call not in kinds and "think>" not in text and thinking != "open":
@@ -87,9 +87,9 @@ def test_cuts_do_not_matter_in_a_damaged_reply(syntax, thinking, junk, at, gone,
 @every_syntax
 def test_nothing_is_lost_wherever_the_text_ends(syntax):
     whole = "Well.\n" + write_calls(syntax, [("f", {"s": "QQQQ", "n": 777, "o": {"Q": 7}})])
-    full = text_of(parse(syntax, FORM, whole), Arguments)
+    full = text_of(parse(syntax, SPEC, whole), Arguments)
     for end in range(len(whole)):
-        parts = parse(syntax, FORM, whole[:end])
+        parts = parse(syntax, SPEC, whole[:end])
         if Call("f") not in parts:
             assert text_of(parts, Content) == whole[:end]
         said = text_of(parts, Content) + text_of(parts, Arguments)
@@ -100,7 +100,7 @@ def test_nothing_is_lost_wherever_the_text_ends(syntax):
 @every_syntax
 def test_arguments_stream_as_they_come(syntax):
     head, tail = write_calls(syntax, [("f", {"s": "@"})]).split("@")
-    parser = DIALECTS[syntax].parser(FORM)
+    parser = REPLY_FORMATS[syntax].parser(SPEC)
     assert parser.add(head) == [Call("f"), Arguments('{"s": "')]
     assert parser.add("a long") == [Arguments("a long")]
     # In XML, only the end of the reply shows that the closing tags were not part of the string.
@@ -108,19 +108,19 @@ def test_arguments_stream_as_they_come(syntax):
 
 
 def test_only_what_may_frame_or_begin_a_marker_is_held_back():
-    parser = DIALECTS["hermes"].parser(replace(FORM, thinking="may"))
+    parser = REPLY_FORMATS["hermes"].parser(replace(SPEC, thinking="may"))
     assert (parser.add("<thi"), parser.is_reasoning) == ([], False)
     assert (parser.add("nk>\na < b\n</"), parser.is_reasoning) == ([Reasoning("a < b")], True)
     assert parser.add("p>") == [Reasoning("\n</p>")]
     assert (parser.add("</think>\n\nSo <to"), parser.is_reasoning) == ([Content("So")], False)
     assert parser.add("p") == [Content(" <top")]
-    assert DIALECTS["llama"].parser(FORM).add('{"answer": "lo') == [Content('{"answer": "lo')]
+    assert REPLY_FORMATS["llama"].parser(SPEC).add('{"answer": "lo') == [Content('{"answer": "lo')]
 
 
 @given(st.lists(texts(FRAGMENTS, 3), max_size=4))
 @settings(max_examples=20)
 def test_without_tools_and_thinking_text_passes_untouched(pieces):
-    parser = DIALECTS["hermes"].parser(Form())
+    parser = REPLY_FORMATS["hermes"].parser(ReplySpec())
     assert [parser.add(piece) for piece in pieces] == [[Content(piece)] if piece else [] for piece in pieces]
     assert parser.finish() == []
 
@@ -139,9 +139,9 @@ def test_without_tools_and_thinking_text_passes_untouched(pieces):
         ("closed", "<think>a</think>", "", "<think>a</think>"),
     ],
 )
-@pytest.mark.parametrize("tools", [(), FORM.tools])
+@pytest.mark.parametrize("tools", [(), SPEC.tools])
 def test_reasoning(tools, thinking, text, reasoning, content):
-    assert read("hermes", Form(tools, thinking=thinking), text) == (reasoning, content, [])
+    assert read("hermes", ReplySpec(tools, thinking=thinking), text) == (reasoning, content, [])
 
 
 S = ("f", {"s": "x"})
@@ -181,14 +181,14 @@ G = ("g", {})
     ],
 )
 def test_as_models_write(syntax, text, content, calls):
-    assert read(syntax, FORM, text) == ("", text if content is None else content, calls)
+    assert read(syntax, SPEC, text) == ("", text if content is None else content, calls)
 
 
 @given(arguments, st.booleans(), cuts)
 @settings(max_examples=30)
 def test_arguments_in_a_string_are_unwrapped(arguments, escaped, cuts):
     call = json.dumps({"name": "f", "arguments": json.dumps(arguments, ensure_ascii=False)}, ensure_ascii=escaped)
-    assert read("hermes", FORM, f"<tool_call>{call}</tool_call>", cuts) == ("", "", [("f", arguments)])
+    assert read("hermes", SPEC, f"<tool_call>{call}</tool_call>", cuts) == ("", "", [("f", arguments)])
 
 
 @pytest.mark.parametrize(
@@ -218,7 +218,7 @@ def test_arguments_in_a_string_are_unwrapped(arguments, escaped, cuts):
     ids=lambda value: str(value)[:12],
 )
 def test_xml_values_are_typed_by_the_schema(key, text, value):
-    assert read("xml", FORM, write_calls("xml", [("f", {key: text})])) == ("", "", [("f", {key: value})])
+    assert read("xml", SPEC, write_calls("xml", [("f", {key: text})])) == ("", "", [("f", {key: value})])
 
 
 @given(
@@ -235,20 +235,20 @@ def test_xml_values_are_typed_by_the_schema(key, text, value):
 )
 @settings(max_examples=50)
 def test_a_broken_schema_does_not_break_the_parser(schema):
-    form = Form((Tool("f", {"properties": {"s": schema}}, False),))
-    assert read("xml", form, write_calls("xml", [S])) == ("", "", [S])
+    spec = ReplySpec((Tool("f", {"properties": {"s": schema}}, False),))
+    assert read("xml", spec, write_calls("xml", [S])) == ("", "", [S])
 
 
 @every_syntax
 def test_constrained_content_stays_as_it_was_matched(syntax):
     inside = f" \n<think>a</think>{write_calls(syntax, [G])} "
-    form = replace(FORM, content={"lark_grammar": "start: /(?s:.*)/"}, thinking="may")
-    assert read(syntax, form, inside) == ("", inside, [])
-    assert read(syntax, form, f"<think>a</think>\n\n{inside}") == ("a", inside, [])
-    assert read(syntax, form, f"<think>a</think>\n\n{write_calls(syntax, [G])}") == ("a", "", [G])
+    spec = replace(SPEC, content={"lark_grammar": "start: /(?s:.*)/"}, thinking="may")
+    assert read(syntax, spec, inside) == ("", inside, [])
+    assert read(syntax, spec, f"<think>a</think>\n\n{inside}") == ("a", inside, [])
+    assert read(syntax, spec, f"<think>a</think>\n\n{write_calls(syntax, [G])}") == ("a", "", [G])
     like_a_call = '{"name": "g", "parameters": {}}'
-    form = replace(form, content={"json_schema": {}})
-    assert read(syntax, form, f"<think>a</think>\n{like_a_call}") == ("a", like_a_call, [])
+    spec = replace(spec, content={"json_schema": {}})
+    assert read(syntax, spec, f"<think>a</think>\n{like_a_call}") == ("a", like_a_call, [])
 
 
 def test_joining_keeps_calls_apart():

@@ -7,12 +7,12 @@ import pytest
 from monoserve.text.replies.feed import Feed
 from monoserve.text.replies.parts import Call, Content, Reasoning
 from tests.replies.test_grammars import Vocabulary
-from tests.replies.test_round_trip import FORM, STRICT
-from tests.replies.texts import DIALECTS, parse, read, write_calls
+from tests.replies.test_round_trip import SPEC, STRICT
+from tests.replies.texts import REPLY_FORMATS, parse, read, write_calls
 
 SAVE = ("save", {"text": "x"})
-THINKING = replace(FORM, thinking="open")
-every_syntax = pytest.mark.parametrize("syntax", DIALECTS)
+THINKING = replace(SPEC, thinking="open")
+every_syntax = pytest.mark.parametrize("syntax", REPLY_FORMATS)
 FENCES = [
     "Like this:\n```\n@\n```\nThat is all.",
     "```xml\n@\n@\n```",
@@ -57,8 +57,8 @@ def fill(syntax, text):
 )
 def test_prose_and_code_stay_prose(syntax, text):
     text = fill(syntax, text)
-    assert read(syntax, FORM, text) == ("", text, [])
-    assert read(syntax, FORM, fill(syntax, f"{text}\n@")) == ("", text.rstrip(), [SAVE])
+    assert read(syntax, SPEC, text) == ("", text, [])
+    assert read(syntax, SPEC, fill(syntax, f"{text}\n@")) == ("", text.rstrip(), [SAVE])
 
 
 @every_syntax
@@ -92,11 +92,11 @@ def test_a_grammar_does_not_force_a_call_that_a_sentence_shows(syntax, text):
     ],
 )
 def test_a_real_call_is_not_lost_to_what_precedes_it(syntax, before):
-    assert read(syntax, FORM, fill(syntax, f"{before}@")) == ("", before.rstrip(), [SAVE])
+    assert read(syntax, SPEC, fill(syntax, f"{before}@")) == ("", before.rstrip(), [SAVE])
 
 
 @every_syntax
-@pytest.mark.parametrize("form", [FORM, STRICT], ids=["free", "strict"])
+@pytest.mark.parametrize("spec", [SPEC, STRICT], ids=["free", "strict"])
 @pytest.mark.parametrize(
     "before",
     [
@@ -107,28 +107,28 @@ def test_a_real_call_is_not_lost_to_what_precedes_it(syntax, before):
         "Saving.\n    ",
     ],
 )
-def test_a_real_call_between_code_and_prose_is_read(syntax, form, before):
+def test_a_real_call_between_code_and_prose_is_read(syntax, spec, before):
     text = fill(syntax, f"{before}@\nDone.")
-    assert read(syntax, form, text) == ("", f"{before.rstrip()}\nDone.", [SAVE])
+    assert read(syntax, spec, text) == ("", f"{before.rstrip()}\nDone.", [SAVE])
 
 
 @every_syntax
 @pytest.mark.parametrize("call", "@%")
 def test_a_call_that_a_colon_announces_need_not_end_its_line(syntax, call):
-    assert read(syntax, FORM, fill(syntax, f"Saving it now: {call} Done.")) == ("", "Saving it now: Done.", [SAVE])
-    assert read(syntax, FORM, fill(syntax, f"First: {call} and then: {call}")) == ("", "First: and then:", [SAVE] * 2)
+    assert read(syntax, SPEC, fill(syntax, f"Saving it now: {call} Done.")) == ("", "Saving it now: Done.", [SAVE])
+    assert read(syntax, SPEC, fill(syntax, f"First: {call} and then: {call}")) == ("", "First: and then:", [SAVE] * 2)
 
 
 @pytest.mark.parametrize("syntax", ["hermes", "xml"])
-@pytest.mark.parametrize("form", [FORM, STRICT], ids=["free", "strict"])
-def test_a_line_break_after_the_opener_makes_a_call_in_a_sentence(syntax, form):
-    assert read(syntax, form, fill(syntax, "I run @ and wait.")) == ("", "I run and wait.", [SAVE])
+@pytest.mark.parametrize("spec", [SPEC, STRICT], ids=["free", "strict"])
+def test_a_line_break_after_the_opener_makes_a_call_in_a_sentence(syntax, spec):
+    assert read(syntax, spec, fill(syntax, "I run @ and wait.")) == ("", "I run and wait.", [SAVE])
 
 
 @every_syntax
 def test_a_reply_that_is_cut_does_not_turn_an_example_into_a_call(syntax):
     fenced, thought = fill(syntax, "```\n@"), fill(syntax, "Perhaps\n@\nor\n@")
-    assert parse(syntax, FORM, fenced, is_cut=True) == [Content(fenced)]
+    assert parse(syntax, SPEC, fenced, is_cut=True) == [Content(fenced)]
     assert parse(syntax, THINKING, thought, is_cut=True) == [Reasoning(thought)]
 
 
@@ -162,15 +162,15 @@ def test_a_call_that_the_reasoning_abandons_does_not_swallow_the_answer(syntax):
 
 
 def test_a_grammar_lets_the_reasoning_quote_its_closing_marker():
-    form, thought = replace(STRICT, must_call=True, thinking="open"), "It is `<think>a</think>`.\n```\nleft open"
+    spec, thought = replace(STRICT, must_call=True, thinking="open"), "It is `<think>a</think>`.\n```\nleft open"
     text = fill("hermes", f"{thought}\n</think>\n@")
-    assert Vocabulary([]).accepts("hermes", form, text) and read("hermes", form, text) == (thought, "", [SAVE])
+    assert Vocabulary([]).accepts("hermes", spec, text) and read("hermes", spec, text) == (thought, "", [SAVE])
 
 
 @every_syntax
 def test_text_after_an_example_streams_again(syntax):
-    for form, kind, text in ((FORM, Content, "```\n@\n```\nSo"), (THINKING, Reasoning, "Perhaps\n@\nSo")):
-        parser = DIALECTS[syntax].parser(form)
+    for spec, kind, text in ((SPEC, Content, "```\n@\n```\nSo"), (THINKING, Reasoning, "Perhaps\n@\nSo")):
+        parser = REPLY_FORMATS[syntax].parser(spec)
         assert parser.add(fill(syntax, text)) == [kind(fill(syntax, text))]
         assert parser.add(" on") == [kind(" on")]
 
@@ -179,7 +179,7 @@ def test_text_after_an_example_streams_again(syntax):
 def test_a_call_after_prose_streams_at_once(syntax):
     head = write_calls(syntax, [SAVE]).partition('x"' if syntax != "xml" else "x\n")[0]
     for before in ("Saving.", "Saving:\n"):
-        assert DIALECTS[syntax].parser(FORM).add(before + head)[:2] == [Content(before.strip()), Call("save")]
+        assert REPLY_FORMATS[syntax].parser(SPEC).add(before + head)[:2] == [Content(before.strip()), Call("save")]
 
 
 @pytest.mark.parametrize("thinking", ["closed", "open"])
@@ -198,5 +198,5 @@ def test_a_call_after_prose_streams_at_once(syntax):
 def test_looking_ahead_stays_linear(monkeypatch, syntax, unit, thinking):
     counts, take = [], Feed.take
     monkeypatch.setattr(Feed, "take", lambda feed, count: counts.append(len(piece := take(feed, count))) or piece)
-    parse(syntax, replace(FORM, thinking=thinking), unit * 200)
+    parse(syntax, replace(SPEC, thinking=thinking), unit * 200)
     assert sum(counts) <= 14 * len(unit) * 200

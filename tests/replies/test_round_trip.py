@@ -6,9 +6,9 @@ from dataclasses import replace
 
 import pytest
 
-from monoserve.text.replies.form import Form, Tool
+from monoserve.text.replies.spec import ReplySpec, Tool
 from tests.replies.test_grammars import MARKERS, Vocabulary
-from tests.replies.texts import DIALECTS, read, write_calls
+from tests.replies.texts import REPLY_FORMATS, read, write_calls
 
 STRING = {"type": "string"}
 SCHEMA = {
@@ -17,8 +17,8 @@ SCHEMA = {
     "required": ["text"],
     "additionalProperties": False,
 }
-FORM = Form((Tool("save", SCHEMA, False), Tool("now", None, False)))
-STRICT = Form(tuple(Tool(tool.name, tool.parameters, True) for tool in FORM.tools))
+SPEC = ReplySpec((Tool("save", SCHEMA, False), Tool("now", None, False)))
+STRICT = ReplySpec(tuple(Tool(tool.name, tool.parameters, True) for tool in SPEC.tools))
 TAGS = [
     *MARKERS,
     *("<function=save>", "<function=other>", "</function>", "</parameter>", "</parameter>\n"),
@@ -32,7 +32,7 @@ AMBIGUOUS = re.compile(
 )
 # A grammar cannot look ahead, so it also takes a tag without a key for a parameter, and wants an example to be closed.
 UNWRITABLE = re.compile(r"</parameter>\s*\n\s*<parameter=|<function=[^>]+>\s*\n\s*<parameter=")
-every_syntax = pytest.mark.parametrize("syntax", DIALECTS)
+every_syntax = pytest.mark.parametrize("syntax", REPLY_FORMATS)
 
 
 def random_text(rng, *avoided):
@@ -64,7 +64,7 @@ def test_any_arguments_are_read_back(syntax):
     for _ in range(400 if syntax == "xml" else 40):
         calls, prose = random_calls(rng, *[AMBIGUOUS] * (syntax == "xml")), rng.choice(["", "Saving `it`."])
         text = f"<think>Hm.</think>{prose}\n{write_calls(syntax, calls)}"
-        assert read(syntax, replace(FORM, thinking="may"), text, random_cuts(rng, text)) == ("Hm.", prose, calls)
+        assert read(syntax, replace(SPEC, thinking="may"), text, random_cuts(rng, text)) == ("Hm.", prose, calls)
 
 
 @every_syntax
@@ -73,30 +73,30 @@ def test_any_arguments_are_read_back_from_a_thought_that_is_never_closed(syntax)
     for _ in range(30):
         calls = random_calls(rng, *[AMBIGUOUS, UNWRITABLE] * (syntax == "xml"))
         text = f"Hm.\n{write_calls(syntax, calls)}"
-        assert read(syntax, replace(FORM, thinking="open"), text, random_cuts(rng, text)) == ("Hm.", "", calls)
+        assert read(syntax, replace(SPEC, thinking="open"), text, random_cuts(rng, text)) == ("Hm.", "", calls)
 
 
 @every_syntax
 @pytest.mark.parametrize("must_call", [False, True])
 def test_any_arguments_can_be_written_under_a_grammar(syntax, must_call):
-    rng, form, vocabulary = random.Random(2), replace(STRICT, must_call=must_call), Vocabulary([])
-    start = vocabulary.matcher(syntax, form)
+    rng, spec, vocabulary = random.Random(2), replace(STRICT, must_call=must_call), Vocabulary([])
+    start = vocabulary.matcher(syntax, spec)
     for _ in range(60 if syntax == "xml" else 10):
         calls = random_calls(rng, *[AMBIGUOUS, UNWRITABLE] * (syntax == "xml"))
         text, matcher = write_calls(syntax, calls), start.deep_copy()
         assert matcher.consume_tokens(vocabulary.plain.encode(text).ids) and matcher.is_accepting(), text
-        assert read(syntax, form, text, random_cuts(rng, text)) == ("", "", calls)
+        assert read(syntax, spec, text, random_cuts(rng, text)) == ("", "", calls)
 
 
 @every_syntax
-@pytest.mark.parametrize("form", [FORM, STRICT], ids=["free", "strict"])
-def test_a_file_that_shows_whole_calls_of_the_same_tool_arrives_whole(syntax, form):
+@pytest.mark.parametrize("spec", [SPEC, STRICT], ids=["free", "strict"])
+def test_a_file_that_shows_whole_calls_of_the_same_tool_arrives_whole(syntax, spec):
     example = write_calls(syntax, [("save", {"text": "a", "count": 1, "path": "b"})] * 2)
     for file in (example, f"# Calls\n```\n{example}\n```\nand again:\n{example}\n"):
         calls = [("save", {"text": file, "path": file}), ("now", {})]
         text = write_calls(syntax, calls)
-        assert read(syntax, form, text) == ("", "", calls)
-        assert form is FORM or Vocabulary([]).accepts(syntax, form, text)
+        assert read(syntax, spec, text) == ("", "", calls)
+        assert spec is SPEC or Vocabulary([]).accepts(syntax, spec, text)
 
 
 @every_syntax

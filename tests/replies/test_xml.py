@@ -5,11 +5,11 @@ from dataclasses import replace
 import pytest
 
 from monoserve.text.replies import schemas
-from monoserve.text.replies.form import Form, Tool
 from monoserve.text.replies.parts import Arguments, Call, Content
+from monoserve.text.replies.spec import ReplySpec, Tool
 from tests.replies.test_grammars import MARKERS, Vocabulary
-from tests.replies.test_round_trip import FORM, SCHEMA, STRICT, STRING
-from tests.replies.texts import DIALECTS, parse, read, write_calls
+from tests.replies.test_round_trip import SPEC, SCHEMA, STRICT, STRING
+from tests.replies.texts import REPLY_FORMATS, parse, read, write_calls
 
 INTEGER = {"type": "integer"}
 END = "\n</parameter>\n</function>\n</tool_call>"
@@ -17,13 +17,13 @@ HEAD = "<tool_call>\n<function=save>\n<parameter=text>\n"
 OPEN_SCHEMA = {"properties": SCHEMA["properties"]}
 
 
-def form_of(schema):
-    return Form((Tool("save", schema, False),))
+def spec_of(schema):
+    return ReplySpec((Tool("save", schema, False),))
 
 
 def assert_read_back(schema, arguments):
     calls = [("save", arguments)]
-    [(_, found)] = read("xml", form_of(schema), write_calls("xml", calls))[2]
+    [(_, found)] = read("xml", spec_of(schema), write_calls("xml", calls))[2]
     assert sorted(map(repr, found.items())) == sorted(map(repr, arguments.items()))  # 1 and True are equal
 
 
@@ -58,7 +58,7 @@ def test_a_key_that_is_not_listed_is_a_parameter_unless_the_value_has_one_open(s
 
 def test_a_repeated_key_does_not_join_the_value_before_it():
     text = f"{HEAD}a\n</parameter>\n<parameter=path>\nb\n</parameter>\n<parameter=text>\nc{END}"
-    assert parse("xml", FORM, text)[1:] == [Arguments('{"text": "a", "path": "b", "text": "c"}')]
+    assert parse("xml", SPEC, text)[1:] == [Arguments('{"text": "a", "path": "b", "text": "c"}')]
 
 
 @pytest.mark.parametrize("gap", ["", " "])
@@ -67,9 +67,9 @@ def test_a_repeated_key_does_not_join_the_value_before_it():
 def test_a_closing_tag_that_begins_a_line_needs_no_line_break_after_it(gap, value, key):
     call = f"{HEAD}{value}</parameter>{gap}<parameter={key}>\nb\n</parameter>{gap}</function>\n</tool_call>"
     calls = [("save", {"text": value.strip(), key: "b"})]
-    assert read("xml", FORM, f"{call}\nDone.") == ("", "Done.", calls)
-    assert read("xml", FORM, f"{call}\n{call}") == ("", "", calls * 2)
-    assert read("xml", replace(FORM, thinking="open"), f"Hm.\n{call}") == ("Hm.", "", calls)
+    assert read("xml", SPEC, f"{call}\nDone.") == ("", "Done.", calls)
+    assert read("xml", SPEC, f"{call}\n{call}") == ("", "", calls * 2)
+    assert read("xml", replace(SPEC, thinking="open"), f"Hm.\n{call}") == ("Hm.", "", calls)
 
 
 def test_under_a_grammar_the_line_break_must_follow_the_closing_tag():
@@ -91,17 +91,17 @@ def test_under_a_grammar_the_line_break_must_follow_the_closing_tag():
     ],
 )
 def test_prose_may_follow_and_a_tag_may_be_missing(text, content, calls):
-    assert read("xml", FORM, text) == ("", content, [("save", arguments) for arguments in calls])
+    assert read("xml", SPEC, text) == ("", content, [("save", arguments) for arguments in calls])
 
 
 def test_a_file_that_is_cut_after_an_example_does_not_look_whole():
-    [call, arguments] = parse("xml", FORM, f"{HEAD}So:\n{HEAD}a{END}\nand", is_cut=True)
+    [call, arguments] = parse("xml", SPEC, f"{HEAD}So:\n{HEAD}a{END}\nand", is_cut=True)
     assert call == Call("save") and arguments.text.endswith("</tool_call>\\nand")
-    assert parse("xml", FORM, f"{HEAD}a{END}\nand", is_cut=True)[1:] == [Arguments('{"text": "a"}'), Content("and")]
+    assert parse("xml", SPEC, f"{HEAD}a{END}\nand", is_cut=True)[1:] == [Arguments('{"text": "a"}'), Content("and")]
 
 
 def test_a_file_streams_past_tags_that_cannot_end_it():
-    parser = DIALECTS["xml"].parser(FORM)
+    parser = REPLY_FORMATS["xml"].parser(SPEC)
     parser.add(HEAD)
     assert parser.add("4</parameter>\n<b/>\n</function>\nc") == [Arguments("4</parameter>\\n<b/>\\n</function>\\nc")]
     assert parser.add("\n</parameter>\n<parameter=path>\nd") == [Arguments('", "path": "d')]
@@ -110,14 +110,14 @@ def test_a_file_streams_past_tags_that_cannot_end_it():
 @pytest.mark.parametrize("markers", [[], MARKERS], ids=["spelt", "special"])
 def test_a_grammar_mends_a_call_that_ends_too_early_or_too_late(markers):
     vocabulary = Vocabulary(markers)
-    form = replace(STRICT, tools=(Tool("save", SCHEMA | {"required": ["text", "path"]}, True),))
+    spec = replace(STRICT, tools=(Tool("save", SCHEMA | {"required": ["text", "path"]}, True),))
     early = f"{HEAD}a{END}"
-    assert not vocabulary.accepts("xml", form, early) and not vocabulary.accepts("xml", form, f"{early}\nmore{END}")
+    assert not vocabulary.accepts("xml", spec, early) and not vocabulary.accepts("xml", spec, f"{early}\nmore{END}")
     late = f"{HEAD}a\n</parameter>\n<parameter=path>\nb\n</parameter>\n<parameter="
-    assert not vocabulary.accepts("xml", form, f"{late}other>\nc{END}")
+    assert not vocabulary.accepts("xml", spec, f"{late}other>\nc{END}")
     for text in (f"{early}\n<parameter=path>\nb{END}", f"{late}>\n</function>\n</tool_call>"):
-        assert vocabulary.accepts("xml", form, text)
-        assert read("xml", form, text) == ("", "", [("save", {"text": "a", "path": "b"})])
+        assert vocabulary.accepts("xml", spec, text)
+        assert read("xml", spec, text) == ("", "", [("save", {"text": "a", "path": "b"})])
 
 
 def branch(kind, value):
@@ -201,13 +201,13 @@ def test_a_hostile_schema_still_gives_the_type(schema):
 def test_the_work_for_a_huge_schema_is_bounded_for_the_whole_reply(monkeypatch):
     steps, step = [], schemas.Parameters._step
     monkeypatch.setattr(schemas.Parameters, "_step", lambda *given: steps.append(1) or step(*given))
-    form = form_of({"anyOf": [branch(str(at), STRING) for at in range(5000)]})
+    spec = spec_of({"anyOf": [branch(str(at), STRING) for at in range(5000)]})
     text = write_calls("xml", [("save", {"kind": "x", "value": "y"})] * 50)
-    assert parse("xml", form, text) == [Call("save"), Arguments('{"kind": "x", "value": "y"}')] * 50
+    assert parse("xml", spec, text) == [Call("save"), Arguments('{"kind": "x", "value": "y"}')] * 50
     assert len(steps) < 200_000
 
 
 def test_a_grammar_takes_hundreds_of_parameters():
     schema = {"properties": {f"p{at}": STRING for at in range(400)}}
     text = write_calls("xml", [("save", {"p1": "a", "p399": "b"})])
-    assert Vocabulary([]).accepts("xml", Form((Tool("save", schema, True),)), text)
+    assert Vocabulary([]).accepts("xml", ReplySpec((Tool("save", schema, True),)), text)

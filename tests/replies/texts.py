@@ -3,16 +3,16 @@
 import json
 from itertools import pairwise
 
-from monoserve.text.replies.dialect import choose_dialect
 from monoserve.text.replies.parts import Arguments, Call, Content, Reasoning, join_parts
+from monoserve.text.replies.reply_format import choose_reply_format
 
-DIALECTS = {
-    "hermes": choose_dialect("", "hermes", "qwen3"),
-    "xml": choose_dialect("", "qwen3_coder", "qwen3"),
-    "llama": choose_dialect("", "llama3_json", "qwen3"),
-    "mistral_list": choose_dialect("[TOOL_CALLS]", "auto", "qwen3"),
-    "mistral_args": choose_dialect("[TOOL_CALLS] [ARGS]", "auto", "qwen3"),
-    "mistral_id": choose_dialect("[TOOL_CALLS] [CALL_ID] [ARGS]", "auto", "qwen3"),
+REPLY_FORMATS = {
+    "hermes": choose_reply_format("", "hermes", "qwen3"),
+    "xml": choose_reply_format("", "qwen3_coder", "qwen3"),
+    "llama": choose_reply_format("", "llama3_json", "qwen3"),
+    "mistral_list": choose_reply_format("[TOOL_CALLS]", "auto", "qwen3"),
+    "mistral_args": choose_reply_format("[TOOL_CALLS] [ARGS]", "auto", "qwen3"),
+    "mistral_id": choose_reply_format("[TOOL_CALLS] [CALL_ID] [ARGS]", "auto", "qwen3"),
 }
 
 
@@ -41,8 +41,8 @@ def write_calls(syntax, calls):
     return "".join(f"[TOOL_CALLS]{name}{call_id}[ARGS]{dumps(arguments)}" for name, arguments in calls)
 
 
-def parse(syntax, form, text, cuts=(), is_cut=False):
-    parser = DIALECTS[syntax].parser(form)
+def parse(syntax, spec, text, cuts=(), is_cut=False):
+    parser = REPLY_FORMATS[syntax].parser(spec)
     edges = [0, *sorted(min(cut, len(text)) for cut in cuts), len(text)]
     parts = [part for start, end in pairwise(edges) for part in parser.add(text[start:end])]
     parts += parser.finish(is_cut=True) if is_cut else parser.finish()
@@ -50,10 +50,10 @@ def parse(syntax, form, text, cuts=(), is_cut=False):
     return join_parts(parts)
 
 
-def read(syntax, form, text, cuts=()):
+def read(syntax, spec, text, cuts=()):
     """The reasoning, the content and the decoded calls, which must be the same character by character as whole."""
-    parts = parse(syntax, form, text)
-    assert parse(syntax, form, text, cuts) == parts == parse(syntax, form, text, range(len(text)))
+    parts = parse(syntax, spec, text)
+    assert parse(syntax, spec, text, cuts) == parts == parse(syntax, spec, text, range(len(text)))
     names = [part.name for part in parts if isinstance(part, Call)]
     arguments = [json.loads(part.text) for part in parts if isinstance(part, Arguments)]
     return text_of(parts, Reasoning), text_of(parts, Content), list(zip(names, arguments, strict=True))

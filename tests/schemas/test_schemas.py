@@ -18,8 +18,8 @@ from monoserve.text.grammars.compiler import GrammarCompiler, GrammarText
 from monoserve.text.grammars.masks import Due, Guide, MaskWriter
 from monoserve.text.grammars.rewrite import rewrite
 from monoserve.text.grammars.sources import source_of
-from monoserve.text.replies.form import Form, Tool
-from tests.replies.texts import DIALECTS, read, write_calls
+from monoserve.text.replies.spec import ReplySpec, Tool
+from tests.replies.texts import REPLY_FORMATS, read, write_calls
 from tests.schemas.corpus import CORPUS, MODELS
 
 # Tokens that cross from one item of an array into the next, as those of real models do, and some that go further.
@@ -59,7 +59,7 @@ CROSSING += [
     "null",
 ]
 CROSSING += [".txt"]
-MARKERS = sorted({marker for dialect in DIALECTS.values() for marker in dialect.markers})
+MARKERS = sorted({marker for reply_format in REPLY_FORMATS.values() for marker in reply_format.markers})
 TOKENS = [bytes([byte]) for byte in range(256)] + [text.encode() for text in [*CROSSING, *MARKERS, "<end>"]]
 END = len(TOKENS) - 1
 SPECIAL = {marker: TOKENS.index(marker.encode()) for marker in MARKERS}
@@ -84,9 +84,9 @@ def formatted(compiler, schema):
 
 
 def calling(compiler, schema, strict, syntax="hermes", must_call=True):
-    form = Form((Tool("first", None, True), Tool("save", schema, strict))[must_call:], must_call, parallel=False)
-    text = GrammarText.of(DIALECTS[syntax].grammar(form, SPECIAL.get), "tools")
-    return text.wait_for(compiler.submit(text)), form
+    spec = ReplySpec((Tool("first", None, True), Tool("save", schema, strict))[must_call:], must_call, parallel=False)
+    text = GrammarText.of(REPLY_FORMATS[syntax].grammar(spec, SPECIAL.get), "tools")
+    return text.wait_for(compiler.submit(text)), spec
 
 
 class Choice:
@@ -133,8 +133,8 @@ def judge(value, schema):
 @pytest.mark.parametrize("name", CORPUS)
 def test_an_everyday_schema_is_enforced(compiler, name):
     schema, rng = CORPUS[name], random.Random(name)
-    loose, form = calling(compiler, schema, strict=False)
-    [(_, arguments)] = read("hermes", form, random_text(loose, rng))[2]
+    loose, spec = calling(compiler, schema, strict=False)
+    [(_, arguments)] = read("hermes", spec, random_text(loose, rng))[2]
     if keyword := REFUSED_IF_STRICT.get(name):
         with pytest.raises(InvalidRequest, match=f"`{keyword}` at the property 'value' of the tool 'save'"):
             calling(compiler, schema, strict=True)
@@ -213,7 +213,7 @@ def test_drafts_are_followed_only_outside_sets(compiler):
     assert not choice.allowed(list(b"a"))
 
 
-@pytest.mark.parametrize("syntax", DIALECTS)
+@pytest.mark.parametrize("syntax", REPLY_FORMATS)
 @pytest.mark.parametrize("must_call", [True, False])
 def test_sets_hold_in_every_syntax_of_calls(compiler, syntax, must_call):
     schema = record(path=TEXT | {"format": "path"}, tags=set_of(TEXT))
@@ -322,8 +322,8 @@ def test_a_strict_tool_is_refused_by_name_and_any_other_keeps_the_rest(compiler,
         InvalidRequest, match=re.escape(f"`{keyword}` at the property 'outer.inner' of the tool 'save'")
     ):
         calling(compiler, schema, True, syntax)
-    grammar, form = calling(compiler, schema, False, syntax)
-    [(_, arguments)] = read(syntax, form, random_text(grammar, random.Random(0)))[2]
+    grammar, spec = calling(compiler, schema, False, syntax)
+    [(_, arguments)] = read(syntax, spec, random_text(grammar, random.Random(0)))[2]
     judge(arguments, schema | {"$defs": {"it": {}}})
 
 

@@ -87,7 +87,7 @@ class ResponsesJob(ChatJob):
         }
         self._envelope_bytes = 0  # unless it is large
         self._logprobs = _Logprobs(self.logprobs)
-        self._output = Output(self.envelope["id"], self.model.dialect.call_id, self._logprobs.take)
+        self._output = Output(self.envelope["id"], self.model.reply_format.call_id, self._logprobs.take)
 
     def drop_input(self) -> int:
         """The input is kept, to be stored with the output, and so are the fields that the reply repeats."""

@@ -9,10 +9,10 @@ from monoserve.core.errors import InvalidRequest
 from monoserve.text.grammars.rewrite import rewrite
 from monoserve.text.grammars.sources import literal
 from monoserve.text.replies.feed import Feed, Wait
-from monoserve.text.replies.form import Form, Tool
 from monoserve.text.replies.json_text import quote
 from monoserve.text.replies.prose_rules import Sign, prose_lexemes
 from monoserve.text.replies.rules import GAP, Rules, either
+from monoserve.text.replies.spec import ReplySpec, Tool
 
 BARE_NAME = re.compile(r"[^\s<>\[\]{}`~]*")
 
@@ -33,45 +33,45 @@ class CallSyntax(ABC):
         return f"call_{secrets.token_hex(12)}"
 
     @abstractmethod
-    def read_block(self, feed: Feed, form: Form) -> Wait[None]:
+    def read_block(self, feed: Feed, spec: ReplySpec) -> Wait[None]:
         """Takes an opener, and as much after it as belongs to calls."""
 
     @abstractmethod
-    def block_rule(self, rules: Rules, form: Form) -> str:
+    def block_rule(self, rules: Rules, spec: ReplySpec) -> str:
         """What follows the opener."""
 
-    def calls_rule(self, rules: Rules, form: Form) -> str:
+    def calls_rule(self, rules: Rules, spec: ReplySpec) -> str:
         """One call or more, and no prose."""
         opener = rules.marker(self.opener)
-        block = rules.rule(f"{self.block_rule(rules, form)} {GAP}")
-        first = rules.contested(self.opener) if form.verbatim else opener
-        return f"{first} {block} ({opener} {block})*" if form.parallel else f"{first} {block}"
+        block = rules.rule(f"{self.block_rule(rules, spec)} {GAP}")
+        first = rules.contested(self.opener) if spec.verbatim else opener
+        return f"{first} {block} ({opener} {block})*" if spec.parallel else f"{first} {block}"
 
-    def prose_rule(self, rules: Rules, form: Form) -> str:
+    def prose_rule(self, rules: Rules, spec: ReplySpec) -> str:
         """Free text, in which every call that is begun outside code is enforced."""
-        text, call = self.prose_and_call(rules, form)
-        return f"{call}{'*' if form.parallel else '?'} {text}?"
+        text, call = self.prose_and_call(rules, spec)
+        return f"{call}{'*' if spec.parallel else '?'} {text}?"
 
-    def prose_and_call(self, rules: Rules, form: Form) -> tuple[str, str]:
+    def prose_and_call(self, rules: Rules, spec: ReplySpec) -> tuple[str, str]:
         """A lexeme for prose, and a rule for a block of calls with the prose before it."""
         prose, marker = prose_lexemes(rules, *self.signs), rules.marker(self.opener)
-        calls = [f"{prose.before_call} {self.signed_rule(rules, form)}"]
+        calls = [f"{prose.before_call} {self.signed_rule(rules, spec)}"]
         if marker != literal(self.opener):  # a special token cannot be part of prose, so it needs no sign
-            calls.append(f"{prose.before_marker}? {marker} {self.block_rule(rules, form)}")
+            calls.append(f"{prose.before_marker}? {marker} {self.block_rule(rules, spec)}")
         return prose.text, either(*calls)
 
-    def signed_rule(self, rules: Rules, form: Form) -> str:
+    def signed_rule(self, rules: Rules, spec: ReplySpec) -> str:
         """A block from the last character of its sign."""
-        return self.block_rule(rules, form)
+        return self.block_rule(rules, spec)
 
 
-def is_enforced(form: Form) -> bool:
+def is_enforced(spec: ReplySpec) -> bool:
     """Whether a grammar guides the reply. The parser must then read it exactly as the grammar did."""
-    return form.must_call or form.content is not None or any(tool.strict for tool in form.tools)
+    return spec.must_call or spec.content is not None or any(tool.strict for tool in spec.tools)
 
 
-def enforced_schema(tool: Tool, form: Form) -> dict[str, Any]:
-    if not tool.strict and not form.must_call:
+def enforced_schema(tool: Tool, spec: ReplySpec) -> dict[str, Any]:
+    if not tool.strict and not spec.must_call:
         return {"type": "object"}
     if (parameters := tool.read_parameters()) is None:
         return {"type": "object", "properties": {}, "additionalProperties": False}
@@ -90,11 +90,13 @@ def bare_name(tool: Tool) -> str:
     return tool.name
 
 
-def json_call_rule(rules: Rules, form: Form, key: str = "arguments", opening: str = '"{"', closing: str = '"}"') -> str:
+def json_call_rule(
+    rules: Rules, spec: ReplySpec, key: str = "arguments", opening: str = '"{"', closing: str = '"}"'
+) -> str:
     """{"name": ..., key: ...} for any of the tools."""
     calls = []
-    for tool in form.tools:
+    for tool in spec.tools:
         words = [literal(word) for word in ('"name":', f"{quote(tool.name)},", f'"{key}":')]
         head = rules.lexeme(" ".join([opening, *(f'{word} " "?' for word in words)]))
-        calls.append(f"{head} {rules.json(enforced_schema(tool, form), tool)}")
+        calls.append(f"{head} {rules.json(enforced_schema(tool, spec), tool)}")
     return f"{rules.rule(' | '.join(calls))} {closing}"

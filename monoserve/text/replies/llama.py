@@ -7,10 +7,10 @@ Beside constrained content, which may be just such an object, only the tag makes
 from monoserve.text.grammars.sources import literal
 from monoserve.text.replies.calls import CallSyntax, json_call_rule
 from monoserve.text.replies.feed import Feed, Wait
-from monoserve.text.replies.form import Form
 from monoserve.text.replies.json_text import quote, read_call
 from monoserve.text.replies.prose_rules import ANY_SPACE, Sign, spaced_signs
 from monoserve.text.replies.rules import ANYTHING, GAP, SPACES, Rules, either
+from monoserve.text.replies.spec import ReplySpec
 
 TAG = "<|python_tag|>"
 _TYPE = literal('"type": "function", ')
@@ -23,25 +23,25 @@ class Llama(CallSyntax):
     markers = (TAG,)
     signs = (*spaced_signs(TAG, "[{]"), Sign((ANY_SPACE, "[{]"), where=None, begins_call=False))
 
-    def read_block(self, feed: Feed, form: Form) -> Wait[None]:
+    def read_block(self, feed: Feed, spec: ReplySpec) -> Wait[None]:
         yield from feed.accept(TAG)
         yield from feed.space()
-        if (yield from read_call(feed, {quote(tool.name) for tool in form.tools})):
+        if (yield from read_call(feed, {quote(tool.name) for tool in spec.tools})):
             yield from feed.close(";")
 
-    def block_rule(self, rules: Rules, form: Form) -> str:
+    def block_rule(self, rules: Rules, spec: ReplySpec) -> str:
         # The gap is in the call's first lexeme, or free text that begins with whitespace would outrun it.
-        call = rules.rule(json_call_rule(rules, form, "parameters", opening=f'{GAP} "{{" {GAP} {_TYPE}?'))
-        return f'{call} (";" {call})*' if form.parallel else call
+        call = rules.rule(json_call_rule(rules, spec, "parameters", opening=f'{GAP} "{{" {GAP} {_TYPE}?'))
+        return f'{call} (";" {call})*' if spec.parallel else call
 
-    def calls_rule(self, rules: Rules, form: Form) -> str:
-        tag = rules.contested(TAG) if form.verbatim else rules.marker(TAG)
-        return f"{tag}{'' if form.constrained else '?'} {self.block_rule(rules, form)}"
+    def calls_rule(self, rules: Rules, spec: ReplySpec) -> str:
+        tag = rules.contested(TAG) if spec.verbatim else rules.marker(TAG)
+        return f"{tag}{'' if spec.constrained else '?'} {self.block_rule(rules, spec)}"
 
-    def prose_rule(self, rules: Rules, form: Form) -> str:
-        names = either(*(literal(quote(tool.name)) for tool in form.tools))
+    def prose_rule(self, rules: Rules, spec: ReplySpec) -> str:
+        names = either(*(literal(quote(tool.name)) for tool in spec.tools))
         key = literal('"name"')
         call = f'{SPACES} "{{" {ANYTHING} {key} {SPACES} ":" {SPACES} {names} {ANYTHING}'
         other_object = rules.lexeme(f'{rules.text(TAG)} & ({SPACES} "{{" {ANYTHING}) & ~({call})')
-        text, tagged = self.prose_and_call(rules, form)
-        return either(f"{text}?", other_object, tagged, self.block_rule(rules, form))
+        text, tagged = self.prose_and_call(rules, spec)
+        return either(f"{text}?", other_object, tagged, self.block_rule(rules, spec))

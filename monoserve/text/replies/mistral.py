@@ -8,10 +8,10 @@ import string
 from monoserve.text.grammars.sources import literal
 from monoserve.text.replies.calls import BARE_NAME, CallSyntax, bare_name, enforced_schema, json_call_rule
 from monoserve.text.replies.feed import Feed, Wait
-from monoserve.text.replies.form import Form
 from monoserve.text.replies.json_text import read_arguments, read_call
 from monoserve.text.replies.prose_rules import Sign, between_sentences, spaced_signs, spelt
 from monoserve.text.replies.rules import Rules
+from monoserve.text.replies.spec import ReplySpec
 
 CALLS, CALL_ID, ARGS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
 _ID_LENGTH = 9  # the templates refuse any other
@@ -34,22 +34,22 @@ class Mistral(CallSyntax):
     def call_id(self) -> str:
         return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(_ID_LENGTH))
 
-    def read_block(self, feed: Feed, form: Form) -> Wait[None]:
+    def read_block(self, feed: Feed, spec: ReplySpec) -> Wait[None]:
         yield from feed.accept(CALLS)
         yield from feed.space()
         if not (yield from feed.sees(CALLS)):
             yield from _read_list(feed) if (yield from feed.accept("[")) else _read_named(feed)
 
-    def block_rule(self, rules: Rules, form: Form) -> str:
+    def block_rule(self, rules: Rules, spec: ReplySpec) -> str:
         if self._listed:
             id_key, quote = literal(', "id": "'), literal('"')
-            call = rules.rule(json_call_rule(rules, form, closing=f'({id_key} {_ID} {quote})? "}}"'))
-            more = f'("," " "? {call})*' if form.parallel else ""
+            call = rules.rule(json_call_rule(rules, spec, closing=f'({id_key} {_ID} {quote})? "}}"'))
+            more = f'("," " "? {call})*' if spec.parallel else ""
             return f'" "? "[" {call} {more} "]"'
         call_id = f"({rules.marker(CALL_ID)} {_ID})?" if self._with_id else ""
         calls = (
-            f"{literal(bare_name(tool))} {call_id} {rules.marker(ARGS)} {rules.json(enforced_schema(tool, form), tool)}"
-            for tool in form.tools
+            f"{literal(bare_name(tool))} {call_id} {rules.marker(ARGS)} {rules.json(enforced_schema(tool, spec), tool)}"
+            for tool in spec.tools
         )
         return rules.rule(" | ".join(calls))
 

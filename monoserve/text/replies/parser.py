@@ -2,20 +2,20 @@
 
 from monoserve.text.replies.calls import CallSyntax
 from monoserve.text.replies.feed import Feed, Wait
-from monoserve.text.replies.form import Form
 from monoserve.text.replies.parts import Content, Part, join_parts
 from monoserve.text.replies.prose import read_answer
 from monoserve.text.replies.reasoning import read_thinking
+from monoserve.text.replies.spec import ReplySpec
 
 
 class ReplyParser:
     """However the text is cut, the joined parts are the same."""
 
-    def __init__(self, syntax: CallSyntax, form: Form) -> None:
-        self._feed = Feed(form.parallel)
+    def __init__(self, syntax: CallSyntax, spec: ReplySpec) -> None:
+        self._feed = Feed(spec.parallel)
         self._reader: Wait[None] | None = None  # None when all that is still to come is content
-        if form.tools or form.thinking != "closed":
-            self._reader = _read(self._feed, syntax, form)
+        if spec.tools or spec.thinking != "closed":
+            self._reader = _read(self._feed, syntax, spec)
             next(self._reader)
 
     @property
@@ -49,8 +49,8 @@ class ReplyParser:
         return join_parts(parts) if len(parts) > 1 else parts
 
 
-def _read(feed: Feed, syntax: CallSyntax, form: Form) -> Wait[None]:
-    if form.thinking != "closed":
-        yield from read_thinking(feed, syntax, form)
-    if form.tools:
-        yield from read_answer(feed, syntax, form)
+def _read(feed: Feed, syntax: CallSyntax, spec: ReplySpec) -> Wait[None]:
+    if spec.thinking != "closed":
+        yield from read_thinking(feed, syntax, spec)
+    if spec.tools:
+        yield from read_answer(feed, syntax, spec)

@@ -17,10 +17,10 @@ import unicodedata
 
 from monoserve.text.replies.calls import CallSyntax, is_enforced
 from monoserve.text.replies.feed import SPACE, Feed, Sink, Wait
-from monoserve.text.replies.form import Form
 from monoserve.text.replies.json_text import is_json_object
 from monoserve.text.replies.markdown import QUOTES, Indentation, Markdown
 from monoserve.text.replies.parts import Arguments, Call, Part, join_parts
+from monoserve.text.replies.spec import ReplySpec
 
 _BLANKS = re.compile(r"[ \t\r]*")
 _QUOTE_CATEGORIES = ("Ps", "Pi", "Pf")  # opening brackets, and quotation marks, which languages use either way round
@@ -86,9 +86,9 @@ class Prose:
             self._space.append(text[len(words) :])
 
 
-def read_answer(feed: Feed, syntax: CallSyntax, form: Form) -> Wait[None]:
+def read_answer(feed: Feed, syntax: CallSyntax, spec: ReplySpec) -> Wait[None]:
     """Reads the answer, unless it is constrained content. Whitespace that is still unsettled belongs to it."""
-    if form.constrained and not (yield from feed.sees(syntax.opener)):
+    if spec.constrained and not (yield from feed.sees(syntax.opener)):
         return
     prose = Prose(feed.content)
     prose.add(feed.settle())
@@ -97,15 +97,15 @@ def read_answer(feed: Feed, syntax: CallSyntax, form: Form) -> Wait[None]:
         may_call = (
             marker == syntax.opener or prose.is_fresh or (syntax.is_bare_after_prose and prose.markdown.begins_line)
         )
-        is_doubtful = prose.markdown.in_code if is_enforced(form) else prose.in_code or prose.is_after_quote
+        is_doubtful = prose.markdown.in_code if is_enforced(spec) else prose.in_code or prose.is_after_quote
         is_doubtful = is_doubtful or (prose.markdown.in_sentence and not (yield from feed.sees(f"{marker}\n")))
-        if not may_call or (is_doubtful and is_enforced(form)):
+        if not may_call or (is_doubtful and is_enforced(spec)):
             feed.take(len(marker))
         elif is_doubtful:
-            yield from _read_doubtful(feed, syntax, form, prose, marker)
+            yield from _read_doubtful(feed, syntax, spec, prose, marker)
         else:
             calls, mark = feed.calls, feed.mark()
-            yield from syntax.read_block(feed, form)
+            yield from syntax.read_block(feed, spec)
             if feed.calls > calls:
                 prose.note_call()
             elif feed.can_look_ahead:  # a real opener may be among what was taken
@@ -116,34 +116,34 @@ def read_answer(feed: Feed, syntax: CallSyntax, form: Form) -> Wait[None]:
     feed.settle()
 
 
-def try_calls(feed: Feed, syntax: CallSyntax, form: Form) -> Wait[list[Part]]:
+def try_calls(feed: Feed, syntax: CallSyntax, spec: ReplySpec) -> Wait[list[Part]]:
     """Takes the whole calls of listed tools that come next, and returns their parts without emitting them."""
     calls: list[Part] = []
     while feed.can_look_ahead:
         mark, parts = feed.mark(), list[Part]()
         yield from feed.space()
         if (yield from feed.sees(*syntax.openers)):
-            parts = join_parts((yield from feed.trial(syntax.read_block(feed, form))))
-        if not _are_whole(parts, form):
+            parts = join_parts((yield from feed.trial(syntax.read_block(feed, spec))))
+        if not _are_whole(parts, spec):
             feed.rewind(mark)
             break
         calls += parts
     return calls
 
 
-def _are_whole(parts: list[Part], form: Form) -> bool:
+def _are_whole(parts: list[Part], spec: ReplySpec) -> bool:
     names = [part.name for part in parts if isinstance(part, Call)]
     arguments = [part.text for part in parts if isinstance(part, Arguments)]
     return (
         0 < len(parts) == 2 * len(names) == 2 * len(arguments)
-        and all(any(tool.name == name for tool in form.tools) for name in names)
+        and all(any(tool.name == name for tool in spec.tools) for name in names)
         and all(map(is_json_object, arguments))
     )
 
 
-def _read_doubtful(feed: Feed, syntax: CallSyntax, form: Form, prose: Prose, marker: str) -> Wait[None]:
+def _read_doubtful(feed: Feed, syntax: CallSyntax, spec: ReplySpec, prose: Prose, marker: str) -> Wait[None]:
     """Reads on from an opener in a sentence or in code."""
-    if not (calls := (yield from try_calls(feed, syntax, form))):
+    if not (calls := (yield from try_calls(feed, syntax, spec))):
         feed.take(len(marker))
     elif (yield from _is_meant(feed, prose)):
         feed.settle()

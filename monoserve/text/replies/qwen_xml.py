@@ -20,12 +20,12 @@ from typing import Any
 from monoserve.text.grammars.sources import literal
 from monoserve.text.replies.calls import CallSyntax, bare_name, enforced_schema, is_enforced
 from monoserve.text.replies.feed import Feed, Wait
-from monoserve.text.replies.form import Form, Tool
 from monoserve.text.replies.hermes import CLOSE, OPEN
 from monoserve.text.replies.json_text import quote, read_value
 from monoserve.text.replies.prose_rules import ANY_SPACE, Sign, at_line_start, spaced_signs, spelt
 from monoserve.text.replies.rules import GAP, Rules, either
 from monoserve.text.replies.schemas import ANNOTATIONS, Allowed, Budget, Parameters, plain_values
+from monoserve.text.replies.spec import ReplySpec, Tool
 from monoserve.text.replies.xml_values import (
     END_FUNCTION,
     END_PARAMETER,
@@ -67,11 +67,11 @@ class QwenXml(CallSyntax):
         Sign((ANY_SPACE, *spelt(PARAMETER)), where=None, begins_call=False),  # it would join the call before it
     )
 
-    def read_block(self, feed: Feed, form: Form) -> Wait[None]:
+    def read_block(self, feed: Feed, spec: ReplySpec) -> Wait[None]:
         is_marked = yield from feed.accept(OPEN)
         yield from feed.space()
         name = yield from read_function_name(feed)
-        tool = next((tool for tool in form.tools if tool.name == name), None)
+        tool = next((tool for tool in spec.tools if tool.name == name), None)
         if not tool and not (name and is_marked):
             return
         yield from feed.space()
@@ -83,15 +83,15 @@ class QwenXml(CallSyntax):
             feed.settle()
         else:
             feed.settle()
-            yield from _ArgumentsReader(feed, form, tool.parameters if tool else None).read()
+            yield from _ArgumentsReader(feed, spec, tool.parameters if tool else None).read()
         yield from feed.close(END_FUNCTION)
         yield from feed.close(CLOSE)
 
-    def block_rule(self, rules: Rules, form: Form) -> str:
-        return f"{GAP} {literal(FUNCTION)} {self.signed_rule(rules, form)}"
+    def block_rule(self, rules: Rules, spec: ReplySpec) -> str:
+        return f"{GAP} {literal(FUNCTION)} {self.signed_rule(rules, spec)}"
 
-    def signed_rule(self, rules: Rules, form: Form) -> str:
-        calls = (literal(f"{bare_name(tool)}>\n") + " " + _body_rule(rules, tool, form) for tool in form.tools)
+    def signed_rule(self, rules: Rules, spec: ReplySpec) -> str:
+        calls = (literal(f"{bare_name(tool)}>\n") + " " + _body_rule(rules, tool, spec) for tool in spec.tools)
         return rules.rule(" | ".join(calls))
 
 
@@ -101,15 +101,15 @@ class _ArgumentsReader:
     The object stays open unless the call is closed, so that a call which was cut short never looks whole.
     """
 
-    def __init__(self, feed: Feed, form: Form, schema: Any) -> None:
+    def __init__(self, feed: Feed, spec: ReplySpec, schema: Any) -> None:
         self._feed = feed
-        self._form = form
+        self._spec = spec
         self._parameters = Parameters(schema, feed.schema_budget)
         self._separator = "{"
         self._undecided: list[tuple[str, str]] = []  # keys and texts whose type a later parameter may decide
 
     def read(self) -> Wait[None]:
-        feed, is_guided = self._feed, is_enforced(self._form)
+        feed, is_guided = self._feed, is_enforced(self._spec)
         while (key := (yield from read_key(feed))) is not None:
             if key or not is_guided:  # see `_parameters_rule` for the empty key
                 yield from self._read_parameter(key)
@@ -129,7 +129,7 @@ class _ArgumentsReader:
         parameters.begin(key)
         allowed, pieces = parameters.allowed(key), list[str]()
         kinds = allowed.kinds
-        reader = ValueReader(feed, self._form, parameters.standing, is_free_text="string" in allowed.types)
+        reader = ValueReader(feed, self._spec, parameters.standing, is_free_text="string" in allowed.types)
         others = [line + start for kind in kinds for start in _BEGINNINGS.get(kind, ()) for line in ("", "\n")]
 
         def stream(piece: str) -> None:
@@ -191,9 +191,9 @@ def _end_rule(rules: Rules) -> str:
     return rules.rule(f"{literal(END_FUNCTION)} {GAP} {rules.marker(CLOSE)}")
 
 
-def _body_rule(rules: Rules, tool: Tool, form: Form) -> str:
-    schema, end = enforced_schema(tool, form), _end_rule(rules)
-    if not tool.strict and not form.must_call:
+def _body_rule(rules: Rules, tool: Tool, spec: ReplySpec) -> str:
+    schema, end = enforced_schema(tool, spec), _end_rule(rules)
+    if not tool.strict and not spec.must_call:
         key = '/[^<>\\n]{1,64}/ ">\\n"'
         parameters = f"{literal(PARAMETER)} {key} ({text_before_parameter(rules)} {key})* {text_before_end(rules)}"
         return either(end, parameters, f'{rules.json(schema, tool)} "\\n" {end}')

@@ -6,11 +6,11 @@ from monoserve.text.grammars.sources import literal
 from monoserve.text.history import END_OF_THOUGHT, START_OF_THOUGHT
 from monoserve.text.replies.calls import CallSyntax, is_enforced
 from monoserve.text.replies.feed import Feed, Wait
-from monoserve.text.replies.form import Form, Thinking
 from monoserve.text.replies.parts import Part
 from monoserve.text.replies.prose import Prose, try_calls
 from monoserve.text.replies.prose_rules import Sign, prose_lexemes, spelt
 from monoserve.text.replies.rules import GAP, SPACES, Rules
+from monoserve.text.replies.spec import ReplySpec, Thinking
 
 OPEN, CLOSE = START_OF_THOUGHT, END_OF_THOUGHT
 _BREAK = "\n\n"  # before verbatim content the gap is fixed, or nobody could tell where the content begins
@@ -26,12 +26,12 @@ def thinking_after(prompt: str, continued: str | None) -> Thinking:
     return "open" if prompt.endswith(OPEN) else "closed" if prompt.endswith(CLOSE) else "may"
 
 
-def read_thinking(feed: Feed, syntax: CallSyntax, form: Form) -> Wait[None]:
+def read_thinking(feed: Feed, syntax: CallSyntax, spec: ReplySpec) -> Wait[None]:
     """Where there is no block, the whitespace read in search of one is left unsettled."""
-    if form.thinking == "open":
+    if spec.thinking == "open":
         feed.is_reasoning = True
         yield from feed.collect(_NEWLINES)  # a space may belong to a thought that is being continued
-    elif not form.verbatim:
+    elif not spec.verbatim:
         yield from feed.space()
     if (yield from feed.accept(OPEN)):
         feed.is_reasoning = True
@@ -40,33 +40,33 @@ def read_thinking(feed: Feed, syntax: CallSyntax, form: Form) -> Wait[None]:
         feed.reasoning_end = 0
         return
     feed.settle()
-    if (yield from _read_thought(feed, syntax, form)):
+    if (yield from _read_thought(feed, syntax, spec)):
         feed.is_reasoning, feed.reasoning_end = False, feed.position
-        yield from feed.accept(_BREAK) if form.verbatim else feed.space()
+        yield from feed.accept(_BREAK) if spec.verbatim else feed.space()
     feed.settle()
 
 
-def _read_thought(feed: Feed, syntax: CallSyntax, form: Form) -> Wait[bool]:
+def _read_thought(feed: Feed, syntax: CallSyntax, spec: ReplySpec) -> Wait[bool]:
     """Reads the reasoning, and says whether it was closed.
 
     Models sometimes call a tool and stop without closing the block. Whether a call is of that kind, or only one that
     the model was thinking about, shows when the reply ends. A grammar makes the model close the block.
     """
     # Under a grammar, fences do not count: a model that left one open could never end its reasoning.
-    prose = Prose(feed.reasoning, has_fences=not is_enforced(form))
-    openers = syntax.openers if form.tools and not is_enforced(form) else ()
+    prose = Prose(feed.reasoning, has_fences=not is_enforced(spec))
+    openers = syntax.openers if spec.tools and not is_enforced(spec) else ()
     earlier: list[Part] = []  # calls that more reasoning followed; their text has gone out as reasoning
     while marker := (yield from feed.until((CLOSE, *openers), prose.add)):
         feed.settle()
         if marker == CLOSE:
-            if (yield from _is_quoted(feed, prose, form)):
+            if (yield from _is_quoted(feed, prose, spec)):
                 prose.add(feed.take(len(CLOSE)))
                 continue
             feed.take(len(CLOSE))
             return True
         start, stands_alone = feed.position, prose.markdown.begins_line and not prose.markdown.in_code
         may_call = marker == syntax.opener or prose.markdown.begins_line
-        if not may_call or not (calls := (yield from try_calls(feed, syntax, form))):
+        if not may_call or not (calls := (yield from try_calls(feed, syntax, spec))):
             prose.add(feed.take(len(marker)))
         elif (yield from feed.ends_here()):
             feed.is_reasoning, feed.reasoning_end = False, start
@@ -82,9 +82,9 @@ def _read_thought(feed: Feed, syntax: CallSyntax, form: Form) -> Wait[bool]:
     return False
 
 
-def _is_quoted(feed: Feed, prose: Prose, form: Form) -> Wait[bool]:
+def _is_quoted(feed: Feed, prose: Prose, spec: ReplySpec) -> Wait[bool]:
     """Whether the closing marker that comes next is a piece of code that the reasoning shows."""
-    if is_enforced(form) or not prose.markdown.in_code:
+    if is_enforced(spec) or not prose.markdown.in_code:
         return prose.markdown.in_code
     mark = feed.mark()
     feed.take(len(CLOSE))
@@ -95,14 +95,14 @@ def _is_quoted(feed: Feed, prose: Prose, form: Form) -> Wait[bool]:
     return bool(is_quoted)
 
 
-def thinking_rule(rules: Rules, form: Form) -> str:
-    if form.thinking == "closed":
+def thinking_rule(rules: Rules, spec: ReplySpec) -> str:
+    if spec.thinking == "closed":
         return ""
-    free = not form.must_call and not form.constrained  # free text follows, and brings its own whitespace
-    gap = literal(_BREAK) if form.verbatim else "" if free else GAP
+    free = not spec.must_call and not spec.constrained  # free text follows, and brings its own whitespace
+    gap = literal(_BREAK) if spec.verbatim else "" if free else GAP
     thought = prose_lexemes(rules, Sign(spelt(CLOSE), begins_call=False), has_fences=False).before_marker
     rest = f"{rules.text_then(thought, CLOSE)} {gap}"
-    if form.thinking == "open":
+    if spec.thinking == "open":
         return rest
-    opening = rules.contested(OPEN, SPACES if free else "") if free or form.verbatim else rules.marker(OPEN)
+    opening = rules.contested(OPEN, SPACES if free else "") if free or spec.verbatim else rules.marker(OPEN)
     return f"({opening} {rest})?"

@@ -10,7 +10,7 @@ import msgspec
 
 from monoserve.text.grammars.schemas import ORIGIN, Origin, Schema
 from monoserve.text.grammars.sources import Source, check_size, json_source, literal
-from monoserve.text.replies.form import Tool
+from monoserve.text.replies.spec import Tool
 
 ANYTHING = "/(?s:.*)/"
 SPACES = r"/[ \t\r\n]*/"

@@ -23,10 +23,10 @@ from enum import IntEnum
 from monoserve.text.grammars.sources import literal
 from monoserve.text.replies.calls import BARE_NAME, is_enforced
 from monoserve.text.replies.feed import Feed, Sink, Wait
-from monoserve.text.replies.form import Form
 from monoserve.text.replies.hermes import CLOSE, OPEN
 from monoserve.text.replies.rules import ANYTHING, SPACES, Rules, either
 from monoserve.text.replies.schemas import Standing
+from monoserve.text.replies.spec import ReplySpec
 
 FUNCTION, END_FUNCTION = "<function=", "</function>"
 PARAMETER, END_PARAMETER = "<parameter=", "</parameter>"
@@ -56,13 +56,13 @@ class _End:
 class ValueReader:
     """Reads one value, from just after its opening tag."""
 
-    def __init__(self, feed: Feed, form: Form, standing: Callable[[str], Standing], is_free_text: bool) -> None:
+    def __init__(self, feed: Feed, spec: ReplySpec, standing: Callable[[str], Standing], is_free_text: bool) -> None:
         """`standing` tells how a key would fit the call. `is_free_text` is whether any string may be the value."""
         self._feed = feed
-        self._form = form
+        self._spec = spec
         self._standing = standing
         self._is_free_text = is_free_text
-        self._is_enforced = is_enforced(form)
+        self._is_enforced = is_enforced(spec)
         self._is_exact = self._is_enforced or feed.is_on_trial
         self._is_inline = False  # whether the value began on its tag's line; it then needs no line breaks to end
         self._start = 0  # the position of the value's first character
@@ -192,7 +192,7 @@ class ValueReader:
         return _Fit.TAG_MISSING if has_two_tags and is_spaced else _Fit.NONE
 
     def _is_listed(self, name: str) -> bool:
-        return any(tool.name == name for tool in self._form.tools)
+        return any(tool.name == name for tool in self._spec.tools)
 
 
 def read_function_name(feed: Feed) -> Wait[str]:

@@ -4,7 +4,7 @@ from monoserve.api.wire import ChatBody, FunctionTool, GenerationBody, ToolChoic
 from monoserve.core.errors import InvalidRequest
 from monoserve.core.sampling import StructuredOutputsParams
 from monoserve.text.grammars.sources import Source, source_of
-from monoserve.text.replies.form import Tool
+from monoserve.text.replies.spec import Tool
 
 
 def content_source(body: GenerationBody, compact: bool) -> tuple[Source | None, str]:

@@ -9,12 +9,12 @@ from hypothesis import strategies as st
 from monoserve.core.outputs import Delta
 from monoserve.core.request import Request
 from monoserve.core.sampling import SamplingParams
-from monoserve.text.reader import Reader
-from monoserve.text.replies.form import Form, Tool
+from monoserve.text.choice_parser import ChoiceParser
 from monoserve.text.replies.parts import Call, join_parts
+from monoserve.text.replies.spec import ReplySpec, Tool
 from monoserve.text.tokenizer import Tokenizer
 from monoserve.text.transcript import Transcript
-from tests.replies.texts import DIALECTS, write_calls
+from tests.replies.texts import REPLY_FORMATS, write_calls
 
 STOPS = st.lists(st.sampled_from(["nk>", "é!", "\n\n\n", '"}', "</x", "a a b", "<think>!"]), max_size=2)
 PIECES = ["<think>", "</think>", "</thi", "\n", " ", "a", "é", "🦜", "!", " 100"]
@@ -42,12 +42,12 @@ def tokenizer(tiny):
 def test_the_finish_reason_is_tool_calls_only_if_all_arguments_are_json(tokenizer, syntax, text, finish_reason):
     tokens = (*tokenizer.encode(text, False), *tokenizer.eos_tokens)
     transcript = Transcript(tokenizer, Request([1], SamplingParams(), len(tokens)))
-    reader = Reader(transcript, DIALECTS[syntax], Form((Tool("f", None, False),)), False)
+    reader = ChoiceParser(transcript, REPLY_FORMATS[syntax], ReplySpec((Tool("f", None, False),)), False)
     transcript.add(Delta(tokens, finish_reason="stop"))
     assert Call("f") in reader.take()[1] and reader.finish_reason == finish_reason
 
 
-@pytest.mark.parametrize("syntax", DIALECTS)
+@pytest.mark.parametrize("syntax", REPLY_FORMATS)
 @settings(max_examples=60)
 @given(data=st.data(), stops=STOPS, thinking=st.sampled_from(["may", "open", "closed"]), ending=st.booleans())
 def test_a_stream_joins_to_the_plain_reply_wherever_its_segments_end(tokenizer, syntax, data, stops, thinking, ending):
@@ -58,7 +58,9 @@ def test_a_stream_joins_to_the_plain_reply_wherever_its_segments_end(tokenizer, 
 
     def read(cuts):
         transcript = Transcript(tokenizer, Request([1], SamplingParams(stop=stops), len(tokens)))
-        reader = Reader(transcript, DIALECTS[syntax], Form((Tool("f", None, False),), thinking=thinking), False)
+        reader = ChoiceParser(
+            transcript, REPLY_FORMATS[syntax], ReplySpec((Tool("f", None, False),), thinking=thinking), False
+        )
         parts = []
         for start, end in pairwise(sorted({0, *cuts, len(tokens)})):
             finish_reason = None if end < len(tokens) else "stop" if ending else "length"

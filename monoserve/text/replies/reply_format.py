@@ -6,12 +6,12 @@ from monoserve.core.errors import InvalidRequest, StartupError
 from monoserve.text.grammars.sources import Source
 from monoserve.text.replies import hermes, llama, mistral, qwen_xml, reasoning, xml_values
 from monoserve.text.replies.calls import CallSyntax, is_enforced
-from monoserve.text.replies.form import Form, Thinking
 from monoserve.text.replies.parser import ReplyParser
 from monoserve.text.replies.rules import Rules, either
+from monoserve.text.replies.spec import ReplySpec, Thinking
 
 
-class Dialect:
+class ReplyFormat:
     def __init__(self, syntax: CallSyntax, reasons: bool) -> None:
         self._syntax = syntax
         self.name = syntax.name
@@ -26,30 +26,30 @@ class Dialect:
     def call_id(self) -> str:
         return self._syntax.call_id()
 
-    def parser(self, form: Form) -> ReplyParser:
-        return ReplyParser(self._syntax, form)
+    def parser(self, spec: ReplySpec) -> ReplyParser:
+        return ReplyParser(self._syntax, spec)
 
-    def grammar(self, form: Form, special: Callable[[str], int | None]) -> list[Source] | None:
+    def grammar(self, spec: ReplySpec, special: Callable[[str], int | None]) -> list[Source] | None:
         """llguidance's grammars, root first, or None if nothing is enforced. `special` gives a marker's token id."""
         rules = Rules(special)
-        if form.must_call:
-            if not form.tools:
+        if spec.must_call:
+            if not spec.tools:
                 raise InvalidRequest("tool_choice asks for a call, so tools must not be empty", "tool_choice")
-            answer = self._syntax.calls_rule(rules, form)
-        elif form.content is None:
-            if not is_enforced(form):
+            answer = self._syntax.calls_rule(rules, spec)
+        elif spec.content is None:
+            if not is_enforced(spec):
                 return None
-            answer = self._syntax.prose_rule(rules, form)
-        elif form.tools:
-            answer = either(rules.embed(form.content), self._syntax.calls_rule(rules, form))
-        elif form.thinking == "closed":
-            return [form.content]
+            answer = self._syntax.prose_rule(rules, spec)
+        elif spec.tools:
+            answer = either(rules.embed(spec.content), self._syntax.calls_rule(rules, spec))
+        elif spec.thinking == "closed":
+            return [spec.content]
         else:
-            answer = rules.embed(form.content)
-        return rules.finish(f"{reasoning.thinking_rule(rules, form)} {answer}")
+            answer = rules.embed(spec.content)
+        return rules.finish(f"{reasoning.thinking_rule(rules, spec)} {answer}")
 
 
-def choose_dialect(template: str, tool_call_parser: str, reasoning_parser: str) -> Dialect:
+def choose_reply_format(template: str, tool_call_parser: str, reasoning_parser: str) -> ReplyFormat:
     """The parsers have vLLM's names, and "auto" picks from the chat template's source."""
     syntaxes: dict[str, CallSyntax] = {
         "hermes": hermes.Hermes(),
@@ -67,7 +67,7 @@ def choose_dialect(template: str, tool_call_parser: str, reasoning_parser: str) 
         raise StartupError(f"--tool-call-parser {tool_call_parser!r} is not known; use one of {', '.join(syntaxes)}")
     if reasoning_parser not in reasons:
         raise StartupError(f"--reasoning-parser {reasoning_parser!r} is not known; use one of {', '.join(reasons)}")
-    return Dialect(syntaxes[tool_call_parser], reasons[reasoning_parser])
+    return ReplyFormat(syntaxes[tool_call_parser], reasons[reasoning_parser])
 
 
 def _shown_in(template: str) -> str:

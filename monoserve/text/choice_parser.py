@@ -3,23 +3,23 @@
 from array import array
 from bisect import bisect_left
 
-from monoserve.text.replies.dialect import Dialect
-from monoserve.text.replies.form import Form
 from monoserve.text.replies.json_text import is_json_object
 from monoserve.text.replies.parts import Arguments, Call, Part, join_parts
+from monoserve.text.replies.reply_format import ReplyFormat
+from monoserve.text.replies.spec import ReplySpec
 from monoserve.text.transcript import Segment, Transcript
 
 
-class Reader:
-    def __init__(self, transcript: Transcript, dialect: Dialect, form: Form, is_named: bool) -> None:
+class ChoiceParser:
+    def __init__(self, transcript: Transcript, reply_format: ReplyFormat, spec: ReplySpec, is_named: bool) -> None:
         """`is_named`: the client chose the tool, and then OpenAI's finish reason is `stop`."""
         self.num_reasoning_tokens = 0
         self.finish_reason: str | None = None
         self._transcript = transcript
-        self._parser = dialect.parser(form)
+        self._parser = reply_format.parser(spec)
         self._is_named = is_named
         self._arguments: list[list[str]] = []  # the pieces of each call
-        self._is_counting = form.thinking != "closed"
+        self._is_counting = spec.thinking != "closed"
         self._offsets = array("Q")  # where each token that may be reasoning begins
 
     def take(self) -> tuple[Segment, list[Part]]:

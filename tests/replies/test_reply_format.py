@@ -3,7 +3,7 @@ import re
 import pytest
 
 from monoserve.core.errors import StartupError
-from monoserve.text.replies.dialect import choose_dialect
+from monoserve.text.replies.reply_format import choose_reply_format
 
 
 @pytest.mark.parametrize(
@@ -20,22 +20,27 @@ from monoserve.text.replies.dialect import choose_dialect
     ],
 )
 def test_the_template_chooses(template, name, reasons):
-    dialect = choose_dialect(template, "auto", "auto")
-    assert (dialect.name, dialect.reasons, "</think>" in dialect.markers) == (name, reasons, reasons)
+    reply_format = choose_reply_format(template, "auto", "auto")
+    assert (reply_format.name, reply_format.reasons, "</think>" in reply_format.markers) == (name, reasons, reasons)
 
 
 def test_flags_override_the_template():
     template = "[TOOL_CALLS] <think>"
-    assert choose_dialect(template, "qwen3_xml", "none").markers == {"<tool_call>", "</tool_call>"}
-    assert choose_dialect(template, "llama4_json", "").markers == {"<|python_tag|>"}
-    assert choose_dialect("", "mistral", "deepseek_r1").markers >= {"[TOOL_CALLS]", "[ARGS]", "[CALL_ID]", "<think>"}
+    assert choose_reply_format(template, "qwen3_xml", "none").markers == {"<tool_call>", "</tool_call>"}
+    assert choose_reply_format(template, "llama4_json", "").markers == {"<|python_tag|>"}
+    assert choose_reply_format("", "mistral", "deepseek_r1").markers >= {
+        "[TOOL_CALLS]",
+        "[ARGS]",
+        "[CALL_ID]",
+        "<think>",
+    }
 
 
 def test_an_unknown_parser_is_refused_with_the_choices():
     with pytest.raises(StartupError, match=r"--tool-call-parser 'pythonic'.*auto, hermes.*mistral"):
-        choose_dialect("", "pythonic", "auto")
+        choose_reply_format("", "pythonic", "auto")
     with pytest.raises(StartupError, match=r"--reasoning-parser 'granite'.*auto, none.*deepseek_r1"):
-        choose_dialect("", "auto", "granite")
+        choose_reply_format("", "auto", "granite")
 
 
 @pytest.mark.parametrize(
@@ -55,12 +60,12 @@ def test_an_unknown_parser_is_refused_with_the_choices():
     ],
 )
 def test_where_the_prompt_leaves_the_think_block(prompt, continued, thinking):
-    assert choose_dialect("", "auto", "qwen3").thinking(prompt, continued) == thinking
-    assert choose_dialect("<think>", "auto", "none").thinking(prompt, continued) == "closed"
+    assert choose_reply_format("", "auto", "qwen3").thinking(prompt, continued) == thinking
+    assert choose_reply_format("<think>", "auto", "none").thinking(prompt, continued) == "closed"
 
 
 @pytest.mark.parametrize(("parser", "shape"), [("hermes", "call_[0-9a-f]+"), ("mistral", "[a-zA-Z0-9]{9}")])
 def test_call_ids(parser, shape):
-    ids = {choose_dialect("", parser, "auto").call_id() for _ in range(20)}
+    ids = {choose_reply_format("", parser, "auto").call_id() for _ in range(20)}
     assert len(ids) == 20
     assert all(re.fullmatch(shape, one) for one in ids)

@@ -28,7 +28,7 @@ class Tool:
 
 
 @dataclass(frozen=True)
-class Form:
+class ReplySpec:
     tools: tuple[Tool, ...] = ()
     must_call: bool = False
     parallel: bool = True
@@ -45,6 +45,6 @@ class Form:
         """Whether it is matched by a grammar that, unlike JSON, may begin with whitespace or with a marker."""
         return self.constrained and "json_schema" not in (self.content or {})
 
-    def for_reading(self) -> "Form":
+    def for_reading(self) -> "ReplySpec":
         """Without the content's grammar, of which a parser needs only the kind."""
         return replace(self, content=self.content and dict.fromkeys(self.content))
