@@ -8,7 +8,7 @@ from monoserve.text.replies import schemas
 from monoserve.text.replies.parts import Arguments, Call, Content
 from monoserve.text.replies.spec import ReplySpec, Tool
 from tests.replies.test_grammars import MARKERS, Vocabulary
-from tests.replies.test_round_trip import SPEC, SCHEMA, STRICT, STRING
+from tests.replies.test_round_trip import SCHEMA, SPEC, STRICT, STRING
 from tests.replies.texts import REPLY_FORMATS, parse, read, write_calls
 
 INTEGER = {"type": "integer"}
