@@ -1,13 +1,17 @@
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 
-.PHONY: serve test lint interop image-test
+.PHONY: serve test test-gpu lint interop image-test
 
 serve: .venv/installed-serve
 	exec $(BIN)/monoserve serve "$(MODEL)" $(ARGS)
 
 test: .venv/installed-test
 	$(BIN)/pytest -n auto --dist worksteal $(ARGS)
+
+# With PYTHON set, that interpreter is used as it is, and nothing is installed.
+test-gpu: $(if $(PYTHON),,.venv/installed-test)
+	PYTHON=$(or $(PYTHON),$(BIN)/python) scripts/test-gpu.sh $(ARGS)
 
 lint: .venv/installed-test
 	$(BIN)/ruff check .

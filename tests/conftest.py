@@ -9,6 +9,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from tests.gpu_run import may_have_gpu_tests
+
 # Triton reads this when a kernel is defined, so it is set before any test module is imported.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
@@ -30,6 +32,11 @@ def pytest_xdist_auto_num_workers():
         return 0
     os.environ["OMP_NUM_THREADS"] = "1"  # for the workers: torch's threads crawl when they must share cores
     return min(len(os.sched_getaffinity(0)), 8)
+
+
+def pytest_itemcollected(item):
+    if item.get_closest_marker("gpu") and not may_have_gpu_tests(item.path):
+        raise pytest.UsageError(f"`make test-gpu` would not collect {item.nodeid}; see tests/gpu_run.py")
 
 
 def pytest_collection_finish():

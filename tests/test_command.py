@@ -170,6 +170,7 @@ def test_start_up_errors_are_one_message(tiny, tmp_path):
 
 
 @pytest.mark.gpu
+@pytest.mark.whole_card
 def test_it_takes_its_share_of_the_card_or_what_is_free(tmp_path):
     write_checkpoint(tmp_path, SHAPES["qwen3-0.6b"], weights=False)
     gc.collect()

@@ -1,4 +1,4 @@
-"""A GPU's memory, as its driver counts it. Nothing else may use the card while these run."""
+"""A GPU's memory, as its driver counts it. Nothing else may use the card during a `whole_card` test."""
 
 import gc
 from pathlib import Path
@@ -27,14 +27,20 @@ def answer(llm):
     return llm.generate([5] * 100, PARAMS, use_tqdm=False)[0].outputs
 
 
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    write_checkpoint(folder := tmp_path_factory.mktemp("model"), SHAPES["qwen3-0.6b"] | {"num_hidden_layers": 4})
+    return folder
+
+
 @pytest.fixture
-def llm(tmp_path):
-    write_checkpoint(tmp_path, SHAPES["qwen3-0.6b"] | {"num_hidden_layers": 4})
-    with LLM(tmp_path, kv_cache_memory_bytes="4G", max_num_seqs=8, max_num_batched_tokens=128) as llm:
+def llm(folder):
+    with LLM(folder, kv_cache_memory_bytes="4G", max_num_seqs=8, max_num_batched_tokens=128) as llm:
         yield llm
 
 
 @pytest.mark.gpu
+@pytest.mark.whole_card
 def test_memory_is_back_when_sleep_returns_and_cycles_leak_none(llm):
     expected, samples = answer(llm), []
     weights = sum(weight.values.nbytes for weight in llm._model.engine.store.weights.by_name.values())
@@ -55,6 +61,7 @@ def test_memory_is_back_when_sleep_returns_and_cycles_leak_none(llm):
 
 
 @pytest.mark.gpu
+@pytest.mark.whole_card
 def test_a_wake_on_a_full_card_is_undone_and_can_be_retried(llm):
     expected = answer(llm)
     llm.sleep()

@@ -1,4 +1,4 @@
-"""A pair on one card. Memory is as its driver counts it, so nothing else may use the card while these run."""
+"""A prefill and a decode server on one card. Memory is as the driver counts it for the whole card."""
 
 import pytest
 import torch
@@ -28,6 +28,7 @@ def check_crowd(consumer, reference, seed, make_body=ask, computed_each=0):
     assert growth.fetched == sum(len(prompt) - computed_each for prompt in prompts)
 
 
+@pytest.mark.whole_card
 def test_tokens_are_right_and_a_producers_memory_comes_back(spawn, reference):
     pool = {"num_gpu_blocks_override": 4 * GIB // TINY_BLOCK_BYTES}
     producer = spawn(kv_role="producer", **pool, **SMALL)
@@ -69,13 +70,18 @@ def test_a_pool_that_wakes_at_another_address_has_its_graphs_captured_again(star
     squatter.free()
 
 
+@pytest.mark.whole_card
 def test_gpu_memory_over_tcp_is_right_and_is_warned_of(spawn, tmp_path):
     write_checkpoint(tmp_path, SHAPES["qwen3-0.6b"] | {"num_hidden_layers": 4})
     settings = {"folder": tmp_path, "num_gpu_blocks_override": 1024, **SMALL}
     producer, body = spawn(kv_role="producer", **settings), ask(random_tokens(4000))
-    for transport in (None, "tcp,cuda_copy"):
-        with (log := tmp_path / "consumer.log").open("w") as file:
-            consumer = spawn(prefill_peer=producer.url, transport=transport, stderr=file, **settings)
+
+    def start_consumer(transport):
+        with (log := tmp_path / f"{transport}.log").open("w") as file:
+            return transport, log, spawn(prefill_peer=producer.url, transport=transport, stderr=file, **settings)
+
+    starts = [in_background(start_consumer, transport) for transport in (None, "tcp,cuda_copy")]
+    for transport, log, consumer in [start.result() for start in starts]:
         assert tokens(consumer, body) == tokens(producer, body)
         assert consumer.metrics()["external_prefix_cache_hits_total"] == 4000
         assert ("probably goes over TCP" in log.read_text()) == bool(transport)
