@@ -37,7 +37,7 @@ print(*project["dependencies"], *extras, sep="\n")' \
 
 COPY . /src/
 RUN pip install --no-cache-dir --no-deps /src && install -d -m 1777 /cache \
-    && install -m 755 /src/container/health.py /usr/local/bin/monoserve-health
+    && install -m 755 /src/deploy/health.py /usr/local/bin/monoserve-health
 
 # Hugging Face, Triton, CUDA and the profiler all keep their files under HOME, so this one variable places them all.
 ENV HOME=/cache

@@ -23,7 +23,7 @@ interop: .venv/installed-test .venv-interop/installed
 	$(BIN)/pytest -m interop $(ARGS)
 
 image-test:
-	$(or $(PYTHON),python3) container/image_test.py
+	$(or $(PYTHON),python3) deploy/image_test.py
 
 .venv-interop/installed: tests/interop/requirements.txt scripts/install.sh
 	scripts/install.sh interop

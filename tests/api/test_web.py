@@ -116,7 +116,7 @@ def test_a_producer_with_tls_is_warned(tiny, pems, capfd, role):
 
 
 def test_the_images_health_check_works_with_and_without_tls(secure, server):
-    health = runpy.run_path(str(Path(__file__).parents[2] / "container/health.py"))["health"]
+    health = runpy.run_path(str(Path(__file__).parents[2] / "deploy/health.py"))["health"]
     assert health(*secure) == health("127.0.0.1", int(server.url.rpartition(":")[2])) == 200
 
 

@@ -107,7 +107,7 @@ def test_the_deployments_pass_on_both_keys_and_fence_in_what_takes_none():
 def test_the_images_health_check_tells_the_servers_port_from_nixls(spawn):
     server = spawn(kv_role="both")
     files = {os.readlink(path): int(path.name) for path in Path(f"/proc/{server.process.pid}/fd").iterdir()}
-    find = runpy.run_path(str(ROOT / "container/health.py"))["server_address"]
+    find = runpy.run_path(str(ROOT / "deploy/health.py"))["server_address"]
     assert find(files) == ("127.0.0.1", port_of(server))
 
 
