@@ -10,7 +10,7 @@ from monoserve.core.errors import StartupError
 from monoserve.core.flags import add_flags, parse_settings
 from monoserve.core.settings import SourceSettings, TextSettings
 from monoserve.models.checkpoint import Checkpoint
-from monoserve.models.config import read_config
+from monoserve.models.registry import read_config
 from monoserve.observe.profile_options import read_profiler_config
 from monoserve.text.chat_template import ChatTemplate
 from monoserve.text.generation_config import GenerationConfig

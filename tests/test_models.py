@@ -15,7 +15,8 @@ from monoserve.core.errors import StartupError
 from monoserve.device.memory import free_and_total
 from monoserve.device.streams import Streams
 from monoserve.models import shards
-from monoserve.models.config import ARCHITECTURES, read_config
+from monoserve.models.config import check_same_model
+from monoserve.models.registry import ARCHITECTURES, read_config
 from monoserve.models.weight import Weight
 from tests.checkpoints import Reference, edit_json, make_checkpoint, random_tokens
 from tests.engines import load, run, score
@@ -87,7 +88,7 @@ def check_half_precision(folder, dtype, device, prompts, **settings):
     ours, theirs = torch.cat(our_errors).abs(), torch.cat(peer_errors).abs()
     print(f"mean logprob error: ours {ours.mean():.4f}, transformers {theirs.mean():.4f}")
     last = our_errors[0][-8:].abs()  # the last few streams have kernels of their own
-    if read_config(folder, {}).variant.mixture:  # a close call between experts makes a rare, large error in either
+    if read_config(folder, {}).mixture:  # a close call between experts makes a rare, large error in either
         assert all(ours.quantile(share) <= 2 * theirs.quantile(share) for share in (0.5, 0.75))
         assert last.median() <= 2 * theirs.mean()
     else:
@@ -122,7 +123,12 @@ def test_the_older_config_form_gives_the_same_model(editable, key):
     older = {"rope_theta": 5000, "rope_scaling": {key: "yarn", **YARN}, "torch_dtype": "float16"}
     edit_json(editable / "config.json", rope_parameters=..., dtype=..., **older)
     assert read_config(editable, {}) == newer
-    assert (newer.rope.rope_theta, newer.rope.rope_type, newer.dtype) == (5000, "yarn", "float16")
+    ours = newer.attention[0].rope
+    assert (ours.rope_theta, ours.rope_type, newer.dtype) == (
+        5000,
+        "yarn",
+        "float16",
+    )
 
 
 def test_overrides_in_either_form(editable):
@@ -130,7 +136,8 @@ def test_overrides_in_either_form(editable):
 
     def overridden(**overrides):
         config = read_config(editable, overrides)
-        return config.rope.rope_type, config.rope.rope_theta, config.rope.factor, config.max_positions
+        rope = config.attention[0].rope
+        return rope.rope_type, rope.rope_theta, rope.factor, config.max_positions
 
     assert overridden(rope_theta=7) == ("llama3", 7, 8, 1024)
     assert overridden(rope_parameters={"factor": 2}) == ("llama3", 5000, 2, 1024)
@@ -177,7 +184,7 @@ def test_dual_chunk_attention_is_served_as_far_as_it_is_ordinary_attention(tiny)
 
 def test_a_missing_rope_theta_is_announced(editable, caplog):
     edit_json(editable / "config.json", rope_parameters=...)
-    assert read_config(editable, {}).rope.rope_theta == 10000
+    assert read_config(editable, {}).attention[0].rope.rope_theta == 10000
     assert "no rope_theta" in caplog.text
 
 
@@ -215,6 +222,32 @@ def test_refused_configs(editable, changes, message):
     edit_json(editable / "config.json", **changes)
     with pytest.raises(StartupError, match=message):
         load(editable)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "changes", "message"),
+    [
+        ("Llama", {"rope_theta": 5.0}, "rope_theta 5.0, and the served one 10000"),
+        ("Llama", {"mlp_bias": True}, "mlp_bias True"),
+        ("Llama", {"rms_norm_eps": 0.1}, "norm_eps 0.1"),
+        ("Llama", {"num_hidden_layers": 3}, "num_layers 3"),
+        ("Mistral", {"sliding_window": 8}, "window 8"),
+        ("Qwen3Moe", {"norm_topk_prob": False}, "renormalize=False"),
+        ("Gemma3Text", {"query_pre_attn_scalar": 4}, "scale 0.5"),
+        ("Gemma3Text", {"rope_local_base_freq": 5.0}, r"rope_theta 5.0 in layers \[0, 2\]"),
+        ("Gemma3Text", {"layer_types": ["sliding_attention"] * 3}, "window 40, and the served one 40 in layers"),
+    ],
+)
+def test_a_config_with_other_arithmetic_is_another_model(tmp_path, architecture, changes, message):
+    served = read_config(make_checkpoint(tmp_path, architecture), {})
+    with pytest.raises(StartupError, match=message):
+        check_same_model(served, read_config(tmp_path, changes))
+
+
+def test_one_model_may_be_spelled_in_several_ways(tmp_path):
+    served = read_config(make_checkpoint(tmp_path, "Qwen3"), {})
+    unused = {"sliding_window": 8, "max_window_layers": None, "layer_types": None, "attention_bias": None}
+    check_same_model(served, read_config(tmp_path, unused | {"max_position_embeddings": 99, "dtype": "float16"}))
 
 
 def test_an_untied_model_needs_its_head(editable):
@@ -295,12 +328,8 @@ def test_gemma_3_in_the_older_and_shorter_config_form(tmp_path):
     transformers.AutoConfig.from_pretrained(tmp_path).save_pretrained(tmp_path)
     assert "layer_types" in (tmp_path / "config.json").read_text()
     assert read_config(tmp_path, {}) == ours
-    assert (ours.attention[5].rope.factor, ours.attention[0].rope.factor, len(ours.variant.sliding_layers)) == (
-        8,
-        None,
-        29,
-    )
-    assert (ours.max_positions, ours.variant.window) == (131072, 1024)
+    assert (ours.attention[5].rope.factor, ours.attention[0].rope.factor, ours.max_positions) == (8, None, 131072)
+    assert [spec.window for spec in ours.attention if spec.window] == [1024] * 29
 
 
 @pytest.mark.parametrize(
@@ -324,7 +353,7 @@ def test_gemma_3_in_the_older_and_shorter_config_form(tmp_path):
         ("Qwen3Moe", {"moe_intermediate_size": ...}, "moe_intermediate_size"),
     ],
 )
-def test_refused_variants(tmp_path, architecture, changes, message):
+def test_what_each_family_refuses(tmp_path, architecture, changes, message):
     edit_json(make_checkpoint(tmp_path, architecture) / "config.json", **changes)
     with pytest.raises(StartupError, match=message):
         load(tmp_path)
@@ -380,8 +409,8 @@ def test_every_eos_stops_unless_ignored(editable, file, changes):
 
 def test_the_manuals_new_architecture(tmp_path, monkeypatch):
     manual = (Path(__file__).parents[1] / "docs/models.md").read_text()
-    exec(manual.split("```python")[1].split("```")[0], granite := {})
-    monkeypatch.setitem(ARCHITECTURES, "GraniteForCausalLM", granite["ARCHITECTURE"])
-    folder = make_checkpoint(tmp_path, "Granite", embedding_multiplier=3.0, attention_multiplier=0.4)
+    exec(manual.split("```python")[1].split("```")[0], family := {"__name__": __name__})
+    monkeypatch.setitem(ARCHITECTURES, "SeedOssForCausalLM", family["ARCHITECTURES"]["SeedOssForCausalLM"])
+    folder = make_checkpoint(tmp_path, "SeedOss", head_dim=32, pad_token_id=None)
     [text], ours = score(load(folder).engine, [random_tokens(30)])
     torch.testing.assert_close(ours, Reference(folder).score(text), atol=1e-4, rtol=0)

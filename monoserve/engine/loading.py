@@ -19,9 +19,10 @@ from monoserve.engine.engine import Engine
 from monoserve.engine.loops import load_loop
 from monoserve.engine.meter import Meter
 from monoserve.models.checkpoint import Checkpoint
-from monoserve.models.config import ModelConfig, read_config
+from monoserve.models.config import ModelConfig
 from monoserve.models.cost import CostModel
 from monoserve.models.draft_source import find_target
+from monoserve.models.registry import read_config
 from monoserve.observe.metrics import AdapterLoad, Load, Metrics
 from monoserve.observe.profile_options import read_profiler_config
 from monoserve.observe.profiler import Profiler

@@ -19,7 +19,7 @@ class Context:
     qkv: Tensor
     attended: Tensor
     activated: Tensor
-    branch: Tensor  # a result on its way to an output norm
+    branch: Tensor  # a block's output before it is added to the residual. It shares memory with `qkv`
     scratch: Scratch
     experts: ExpertScratch | None
     # Of the tokens that need logits, with a row for each row of those.

@@ -18,26 +18,26 @@ class CostModel:
     """
 
     def __init__(self, config: ModelConfig, itemsize: int, matrix_itemsize: int = 0, kv_itemsize: int = 0) -> None:
-        layers, hidden, mixture = config.num_layers, config.hidden_size, config.variant.mixture
-        queries, keys = config.num_heads * config.head_size, config.num_kv_heads * config.head_size
-        sparse, matrix_itemsize = mixture.layers if mixture else (), matrix_itemsize or itemsize
-        inner = [
-            mixture.top_k * mixture.inner_size if mixture and i in sparse else config.mlp_size for i in range(layers)
-        ]
-        matrices = layers * hidden * (2 * queries + 2 * keys) + 3 * hidden * sum(inner)
+        layers, hidden, mixture = config.num_layers, config.hidden_size, config.mixture
+        # These two are summed over the layers.
+        queries = sum(spec.heads * spec.head_size for spec in config.attention)
+        keys = sum(spec.kv_heads * spec.head_size for spec in config.attention)
+        inner, last = [spec.active_size for spec in config.feed_forward], config.attention[-1]
+        sparse, matrix_itemsize = [spec for spec in config.feed_forward if spec.mixture], matrix_itemsize or itemsize
+        matrices = hidden * (2 * queries + 2 * keys) + 3 * hidden * sum(inner)
         head = hidden * config.vocab_size
         # The end of the last layer and the head run only for the tokens that need logits.
-        self._logits_weights = hidden * (queries + 3 * inner[-1]) + head
+        self._logits_weights = hidden * (last.heads * last.head_size + 3 * inner[-1]) + head
         self._token_weights = matrices + head - self._logits_weights
-        self._pair_flops = 4 * layers * queries
+        self._pair_flops = 4 * queries
         self._weight_bytes = matrices * matrix_itemsize + head * itemsize  # that one token reads
         self._share_chosen = mixture.top_k / mixture.experts if mixture else 1
         self._expert_bytes = (
             3 * hidden * mixture.inner_size * mixture.experts * len(sparse) * matrix_itemsize if mixture else 0
         )
-        self.kv_bytes = 2 * layers * keys * (kv_itemsize or itemsize)  # of a token
+        self.kv_bytes = 2 * keys * (kv_itemsize or itemsize)  # of a token
         self.num_layers = layers
-        self._activation_bytes = (layers * (2 * queries + 2 * keys + 2 * hidden) + sum(inner)) * itemsize
+        self._activation_bytes = (2 * queries + 2 * keys + 2 * layers * hidden + sum(inner)) * itemsize
         self._logits_bytes = config.vocab_size * itemsize
 
     def of_step(self, tokens: int, logits: int, context: int, pairs: int) -> Cost:

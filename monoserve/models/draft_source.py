@@ -14,9 +14,11 @@ from monoserve.core.files import read_json
 from monoserve.core.settings import Settings, SourceSettings
 from monoserve.core.speculation import SpeculativeConfig, merge_shorthands
 from monoserve.models.checkpoint import Checkpoint
-from monoserve.models.config import ModelConfig, parse_config, read_raw_config
+from monoserve.models.config import ModelConfig
 from monoserve.models.eagle import EagleConfig, parse_eagle_config
 from monoserve.models.names import EMBEDDING, HEAD
+from monoserve.models.raw_config import read_raw_config
+from monoserve.models.registry import parse_config
 from monoserve.models.shards import Stored, index_shards
 
 log = logging.getLogger(__name__)

@@ -12,12 +12,16 @@ from torch import Tensor
 
 from monoserve.core.errors import StartupError
 from monoserve.core.settings import Count
-from monoserve.models.config import ModelConfig, parse_config
+from monoserve.models.config import ModelConfig
 from monoserve.models.context import Context, Rows
 from monoserve.models.decoder import Layer
+from monoserve.models.families.qwen3 import Qwen3
+from monoserve.models.family import read_sliding_layers
+from monoserve.models.layers import MLP, Attention, declare_qk_norm
 from monoserve.models.linear import Builder
 from monoserve.models.names import EMBEDDING, HEAD
-from monoserve.models.variant import RawConfig, convert, sliding_layers
+from monoserve.models.raw_config import RawConfig, convert
+from monoserve.models.registry import parse_config
 from monoserve.models.weights import Weights
 from monoserve_kernels.copy_rows import copy_rows
 from monoserve_kernels.products.norm import rms_norm
@@ -69,15 +73,33 @@ def parse_eagle_config(raw: RawConfig, path: Path, target: ModelConfig) -> Eagle
         raise StartupError(f"{path} takes the states of layers {ids}; they must differ, and run from 0 to {last}")
     # A head slides by its `layer_types` alone, whatever kind its layers are.
     window = convert(given.get("sliding_window") or 0, int)
-    sliding = sliding_layers(given, lambda layer: False) if window else ()
-    variant = replace(layers.variant, window=window, sliding_layers=sliding)
+    sliding = read_sliding_layers(given.get("layer_types"), layers.num_layers, lambda layer: False) if window else ()
+    attention = tuple(replace(spec, window=window if i in sliding else None) for i, spec in enumerate(layers.attention))
     proposals = fields.speculators_config.proposal_methods if fields.speculators_config else []
     return EagleConfig(
-        replace(layers, variant=variant, vocab_size=fields.draft_vocab_size),
+        replace(layers, attention=attention, vocab_size=fields.draft_vocab_size),
         tuple(sorted(ids)),
         proposals[0].speculative_tokens if proposals else None,
         *(fields.norm_before_residual, fields.norm_before_fc, fields.fc_norm, fields.norm_output),
     )
+
+
+def _declare_layer(build: Builder, index: int) -> Layer:
+    """Declares a Llama or Qwen3 layer. The first one attends over a token and a state that the head has normalised."""
+    config, name = build.config, f"model.layers.{index}"
+    bias, mlp_bias = bool(config.options["attention_bias"]), bool(config.options.get("mlp_bias"))
+    attention = Attention(
+        build,
+        f"{name}.self_attn",
+        index,
+        build.norm(f"{name}.input_layernorm") if index else None,
+        qkv_bias=bias,
+        output_bias=bias,
+        qk_norm=declare_qk_norm(build, f"{name}.self_attn", index) if isinstance(config.family, Qwen3) else None,
+        inputs=None if index else 2 * config.hidden_size,
+    )
+    norm = build.norm(f"{name}.post_attention_layernorm")
+    return Layer(attention, MLP(build, f"{name}.mlp", index, norm, bias=mlp_bias))
 
 
 class EagleHead:
@@ -93,7 +115,7 @@ class EagleHead:
         self._fc = build.linear({"model.fc": hidden}, count * hidden, bias=False, norm=None).projection
         self._token_norm = build.norm("model.layers.0.input_layernorm")
         self._hidden_norm = build.norm("model.layers.0.hidden_norm")
-        self._layers = [Layer(build, i, None if i else 2 * hidden) for i in range(config.layers.num_layers)]
+        self._layers = [_declare_layer(build, i) for i in range(config.layers.num_layers)]
         self._norm = build.norm("model.norm")
         self._head = weights.declare({HEAD: config.layers.vocab_size}, hidden)
 
@@ -142,6 +164,6 @@ class EagleHead:
 
     def _run(self, layer: Layer, x: Tensor, context: Context, decoding: bool) -> Tensor:
         residual = context.residual[: len(x)]
-        attended = layer.attention.attend(Rows(x, None, None), context, decoding)
+        attended = layer.attend(Rows(x, None, None), context, decoding)
         layer.finish(attended, Rows(residual, None, None), context)
         return residual

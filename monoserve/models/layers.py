@@ -1,60 +1,126 @@
-"""The parts of a decoder. They allocate nothing in a step: results go into the buffers of the `Context`."""
+"""The parts that families build their models from.
 
+No part allocates in a step: results go into the buffers of the `Context`. A block's input norm is an argument of the
+block, because the kernels fuse it into the first projection. So is `added`, which fuses the residual add into the last.
+"""
+
+import torch
 from torch import Tensor
 
 from monoserve.models.context import Context, Rows
 from monoserve.models.linear import Builder
-from monoserve.models.variant import Mixture
+from monoserve.models.names import EMBEDDING, HEAD
 from monoserve_kernels.attention.rope import QKNorm
 from monoserve_kernels.experts.mix import Experts, mix_experts
 from monoserve_kernels.products.project import feed_forward, project, project_adapted
-from monoserve_kernels.products.projection import Norm
+from monoserve_kernels.products.projection import Norm, Projection
+
+
+class Embedding:
+    """Computes scale * weight[token]."""
+
+    def __init__(self, build: Builder, scale: float = 1) -> None:
+        self.weight = build.weights.declare({EMBEDDING: build.config.vocab_size}, build.config.hidden_size)
+        self._scale = scale
+
+    def embed(self, tokens: Tensor, out: Tensor) -> None:
+        torch.index_select(self.weight, 0, tokens, out=out)
+        if self._scale != 1:
+            out.mul_(self._scale)
+
+
+class LMHead:
+    """Computes the logits, head(norm(x)) / divisor. A tied head uses the embedding's weight."""
+
+    def __init__(self, build: Builder, embedding: Embedding, norm: Norm, divisor: float = 1) -> None:
+        vocab, hidden = embedding.weight.shape
+        weight = embedding.weight if build.config.tied else build.weights.declare({HEAD: vocab}, hidden)
+        self._projection = Projection(weight, norm=norm)
+        self._divisor = divisor
+
+    def logits(self, x: Tensor, context: Context, out: Tensor) -> None:
+        project(x, self._projection, out, context.scratch)
+        if self._divisor != 1:
+            out.div_(self._divisor)
 
 
 class Attention:
-    def __init__(self, build: Builder, name: str, norm: Norm | None, layer: int, inputs: int | None = None) -> None:
-        config, variant = build.config, build.config.variant
-        size, hidden = config.head_size, config.hidden_size
-        queries, keys = config.num_heads * size, config.num_kv_heads * size
+    """Computes o_proj(attention(q, k, v)) of norm(x), with the heads, rope and window of the layer's spec."""
+
+    def __init__(
+        self,
+        build: Builder,
+        name: str,
+        layer: int,
+        norm: Norm | None,
+        *,
+        qkv_bias: bool = False,
+        output_bias: bool = False,
+        qk_norm: QKNorm | None = None,
+        added: bool = True,
+        inputs: int | None = None,  # the width of x, if that is not the hidden size
+    ) -> None:
+        self.spec = spec = build.config.attention[layer]
+        hidden, queries, keys = build.config.hidden_size, spec.heads * spec.head_size, spec.kv_heads * spec.head_size
         qkv = {f"{name}.q_proj": queries, f"{name}.k_proj": keys, f"{name}.v_proj": keys}
-        self._qkv = build.linear(qkv, inputs or hidden, variant.qkv_bias, norm)
-        output = {f"{name}.o_proj": hidden}
-        self._output = build.linear(output, queries, variant.output_bias, None, added=not variant.output_norms)
-        self._qk_norm = None
-        if variant.qk_norm:
-            query, key = (build.norm(f"{name}.{part}_norm", size) for part in "qk")
-            self._qk_norm = QKNorm(query.weight, *key)
+        self._qkv = build.linear(qkv, inputs or hidden, qkv_bias, norm)
+        self._output = build.linear({f"{name}.o_proj": hidden}, queries, output_bias, None, added=added)
         self._kv_scales = build.weights.kv_scales.declare(name)
-        self.slides = layer in variant.sliding_layers
-        self._head_size = size
-        self._layer = layer
+        self._layer, self._qk_norm = layer, qk_norm
+        self.linears = [self._qkv, self._output]
+
+    def project_qkv(self, rows: Rows, context: Context) -> Tensor:
+        """Returns the queries, keys and values before rope, as [tokens, heads + 2 * KV heads, head size]."""
+        qkv = context.qkv[: len(rows.residual)]
+        project_adapted(rows.residual, self._qkv.projection, qkv, context.scratch, rows.adapter_slots)
+        return qkv.view(len(qkv), -1, self.spec.head_size)
 
     def attend(self, rows: Rows, context: Context, decoding: bool) -> Tensor:
-        count, c = len(rows.residual), context
-        qkv, attended = c.qkv[:count], c.attended[:count]
-        project_adapted(rows.residual, self._qkv.projection, qkv, c.scratch, rows.adapter_slots)
-        qkv, out = qkv.view(count, -1, self._head_size), attended.view(count, -1, self._head_size)
-        c.kv.attend(self._layer, qkv, out, self._qk_norm, self._kv_scales, decoding)
+        """Stores the tokens' KV, and returns attention's result before the output projection."""
+        qkv = self.project_qkv(rows, context)
+        attended = context.attended[: len(qkv)]
+        out = attended.view(len(qkv), -1, self.spec.head_size)
+        context.kv.attend(self._layer, qkv, out, self._qk_norm, self._kv_scales, decoding)
         return attended
 
     def store(self, x: Tensor, context: Context) -> None:
-        """Writes keys and values alone, for tokens whose attention nobody needs."""
+        """Stores keys and values without attending, for tokens whose output is not needed."""
         c, whole, queries = context, self._qkv.projection, context.attended.shape[1]
         part = whole._replace(weight=whole.weight[queries:], bias=None if whole.bias is None else whole.bias[queries:])
         kv = c.qkv.view(-1)[: len(x) * len(part.weight)].view(len(x), -1)
         project(x, part, kv, c.scratch)
-        c.kv.store(self._layer, kv.view(len(x), -1, self._head_size), self._qk_norm, self._kv_scales)
+        c.kv.store(self._layer, kv.view(len(x), -1, self.spec.head_size), self._qk_norm, self._kv_scales)
 
     def output(self, attended: Tensor, rows: Rows, context: Context, out: Tensor) -> None:
         project_adapted(attended, self._output.projection, out, context.scratch, rows.adapter_slots)
 
 
+def declare_qk_norm(build: Builder, name: str, layer: int, offset: float = 0.0) -> QKNorm:
+    """Declares the RMS norms that the attention module `name` applies to each query head and key head."""
+    query, key = (build.norm(f"{name}.{part}_norm", build.config.attention[layer].head_size, offset) for part in "qk")
+    return QKNorm(query.weight, *key)
+
+
 class MLP:
-    def __init__(self, build: Builder, name: str, norm: Norm) -> None:
-        hidden, inner, variant = build.config.hidden_size, build.config.mlp_size, build.config.variant
-        gate_up, down = {f"{name}.gate_proj": inner, f"{name}.up_proj": inner}, {f"{name}.down_proj": hidden}
-        self._up = build.linear(gate_up, hidden, variant.mlp_bias, norm, variant.gate)
-        self._down = build.linear(down, inner, variant.mlp_bias, None, added=not variant.output_norms)
+    """Computes down(activation(gate(h)) * up(h)) of h = norm(x), with the size and activation of the layer's spec."""
+
+    def __init__(
+        self,
+        build: Builder,
+        name: str,
+        layer: int,
+        norm: Norm,
+        *,
+        bias: bool = False,
+        added: bool = True,
+        gate_up: tuple[str, ...] = ("gate_proj", "up_proj"),  # or one name, if the checkpoint stacks the two
+        down: str = "down_proj",
+    ) -> None:
+        hidden, spec = build.config.hidden_size, build.config.feed_forward[layer]
+        stacked = {f"{name}.{module}": 2 * spec.mlp_size // len(gate_up) for module in gate_up}
+        self._up = build.linear(stacked, hidden, bias, norm, spec.gate)
+        self._down = build.linear({f"{name}.{down}": hidden}, spec.mlp_size, bias, None, added=added)
+        self.linears = [self._up, self._down]
 
     def output(self, rows: Rows, context: Context, out: Tensor) -> None:
         up, down, between = self._up.projection, self._down.projection, context.activated[: len(out)]
@@ -62,16 +128,21 @@ class MLP:
 
 
 class MixtureOfExperts:
-    def __init__(self, build: Builder, name: str, norm: Norm, mixture: Mixture) -> None:
-        hidden, inner, (gate, up, down) = build.config.hidden_size, mixture.inner_size, mixture.matrices
-        experts = [f"{name}.experts.{index}" for index in range(mixture.experts)]
-        self._router = build.router(f"{name}.gate", mixture.experts, norm)
+    """Routes norm(x) to each token's top-k experts, and adds the weighted sum of their outputs to x."""
+
+    def __init__(self, build: Builder, name: str, layer: int, norm: Norm) -> None:
+        spec = build.config.feed_forward[layer]
+        assert spec.mixture
+        hidden, inner, (gate, up, down) = build.config.hidden_size, spec.mixture.inner_size, spec.mixture.matrices
+        experts = [f"{name}.experts.{index}" for index in range(spec.mixture.experts)]
+        self._router = build.router(f"{name}.gate", len(experts), norm)
         gate_up = [{f"{expert}.{gate}": inner, f"{expert}.{up}": inner} for expert in experts]
-        self._up = build.experts(gate_up, hidden, norm, build.config.variant.gate)
+        self._up = build.experts(gate_up, hidden, norm, spec.gate)
         self._down = build.experts([{f"{expert}.{down}": hidden} for expert in experts], inner, None)
-        self._renormalize = mixture.renormalize
+        self._renormalize = spec.mixture.renormalize
+        self.linears = [self._router, self._up, self._down]
 
     def output(self, rows: Rows, context: Context, out: Tensor) -> None:
-        assert context.experts and out is rows.residual, "no architecture has both experts and output norms"
+        assert context.experts and out is rows.residual, "the expert kernels update the residual in place"
         experts = Experts(self._router.projection, self._up.projection, self._down.projection, self._renormalize)
         mix_experts(out, experts, context.experts, context.scratch, rows.live, rows.adapter_slots)

@@ -22,10 +22,10 @@ class Builder:
         self.weights = weights
         self.linears: list[Linear] = []
 
-    def norm(self, name: str, size: int | None = None) -> Norm:
+    def norm(self, name: str, size: int | None = None, offset: float = 0.0) -> Norm:
         config = self.config
         weight = self.weights.declare({f"{name}.weight": size or config.hidden_size})
-        return Norm(weight, config.norm_eps, config.variant.norm_offset)
+        return Norm(weight, config.norm_eps, offset)
 
     def linear(
         self,

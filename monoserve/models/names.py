@@ -2,7 +2,7 @@
 
 import re
 
-from monoserve.models.variant import Mixture
+from monoserve.models.feed_forward import Mixture
 
 HEAD = "lm_head.weight"
 EMBEDDING = "model.embed_tokens.weight"

@@ -11,7 +11,7 @@ import msgspec
 from monoserve.core.errors import StartupError
 from monoserve.core.settings import Count
 from monoserve.models.names import spellings
-from monoserve.models.variant import convert
+from monoserve.models.raw_config import convert
 
 _SERVED = "monoserve serves FP8 (quant_method fp8, compressed-tensors or modelopt), bfloat16, float16 and float32"
 

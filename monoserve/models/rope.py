@@ -8,7 +8,7 @@ from msgspec import Meta, Struct, structs
 from torch import Tensor
 
 from monoserve.core.errors import StartupError
-from monoserve.models.variant import RawConfig, convert
+from monoserve.models.raw_config import RawConfig, convert
 
 Positive = Annotated[float, Meta(gt=0)]
 One = Annotated[float, Meta(ge=1, le=1)]

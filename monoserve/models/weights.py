@@ -26,7 +26,7 @@ class Weights:
     ) -> None:
         self.by_name: dict[str, Weight] = {}
         self.kv_scales = KvScales(arena, config.num_kv_heads, kv_dtype == fp8.FP8)
-        self.mixture = mixture = config.variant.mixture
+        self.mixture = mixture = config.mixture
         self.dtype = dtype
         self._arena, self._offload = arena, offload
         self._quantization = quantization

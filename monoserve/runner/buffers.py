@@ -35,15 +35,17 @@ def allocate(
 ) -> tuple[Context, Tensor, Tensor]:
     """Returns the context, the logits and the scores."""
     tokens, slice_rows, dtype = capacity.max_num_batched_tokens, min(capacity.max_sampled, SLICE), uses.dtype
-    hidden, queries, mixture = config.hidden_size, config.num_heads * config.head_size, config.variant.mixture
+    hidden, mixture = config.hidden_size, config.mixture
+    queries = max(spec.heads * spec.head_size for spec in config.attention)
+    qkv_size = max((spec.heads + 2 * spec.kv_heads) * spec.head_size for spec in config.attention)
     logits_rows = -(-slice_rows // _MIN_LOGITS_ROWS) * _MIN_LOGITS_ROWS
-    mlp_size = 0 if mixture and len(mixture.layers) == config.num_layers else config.mlp_size
+    mlp_size = max(spec.mlp_size for spec in config.feed_forward)
     pairs, inner = (tokens * mixture.top_k, mixture.inner_size) if mixture else (0, 0)
     unfused = bool(uses.fp8 or uses.adapter_rank)
     # The head writes logits only once the last layer is done with these, and nothing outlives the step.
-    (qkv, gate_up, activated, *of_experts), (logits, scores) = arena.overlaid(
+    (qkv_or_branch, gate_up, activated, *of_experts), (logits, scores) = arena.overlaid(
         [
-            ((tokens, queries + 2 * config.num_kv_heads * config.head_size), dtype),
+            ((tokens * max(qkv_size, hidden),), dtype),
             ((tokens if unfused else min(tokens, _MAX_GATE_UP_ROWS), 2 * mlp_size), dtype),
             ((tokens, mlp_size), dtype),
             ((tokens, mixture.experts if mixture else 0), dtype),
@@ -65,10 +67,10 @@ def allocate(
     context = Context(
         kv=kv,
         residual=arena.empty((tokens, hidden), dtype),
-        qkv=qkv,
+        qkv=qkv_or_branch[: tokens * qkv_size].view(tokens, qkv_size),
         attended=arena.empty((tokens, queries), dtype),
         activated=activated,
-        branch=arena.empty((tokens if config.variant.output_norms else 1, hidden), dtype),
+        branch=qkv_or_branch[: tokens * hidden].view(tokens, hidden),
         scratch=scratch,
         experts=experts,
         picked_residual=arena.empty((logits_rows, hidden), dtype),

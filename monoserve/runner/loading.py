@@ -15,8 +15,8 @@ from monoserve.device.offload import Offload
 from monoserve.device.streams import Streams
 from monoserve.models.checkpoint import Checkpoint
 from monoserve.models.config import ModelConfig
-from monoserve.models.decoder import Decoder
 from monoserve.models.quantization import choose_quantization
+from monoserve.models.registry import build_model
 from monoserve.models.weights import Weights
 from monoserve.runner.budget import GIB, BlockLayout, Budget
 from monoserve.runner.residency import Residency
@@ -56,7 +56,7 @@ def load_runner(
     # All memory is taken before the model's weights are fetched or read, so that one that does not fit fails at once.
     try:
         weights = Weights(config, budget.new_arena(), offload, dtype, quantization, kv_dtype)
-        model = Decoder(config, weights)
+        model = build_model(config, weights)
         drafter_loader.declare(model, budget.arenas[0], kv_dtype, settings.load_format == "dummy")
         estimate = budget.estimate(drafter_loader.depth)
         mode, taps, arena = settings.logprobs_mode, drafter_loader.taps, budget.new_arena()
@@ -130,7 +130,7 @@ def _choose_kv_dtype(name: str, config: ModelConfig, dtype: torch.dtype) -> torc
 
 
 def _choose_dtype(name: str, config: ModelConfig, device: torch.device) -> torch.dtype:
-    overflows = config.variant.overflows_float16
+    overflows = config.overflows_float16
     if overflows and name in ("float16", "half"):
         raise StartupError(f"{config.architecture} overflows --dtype {name}; use bfloat16 or float32")
     if name == "auto" and device.type == "cpu":

@@ -18,14 +18,15 @@ from torch import Tensor
 from monoserve.core.errors import StartupError
 from monoserve.device.streams import Stream
 from monoserve.models.checkpoint import Checkpoint
-from monoserve.models.config import ModelConfig, check_same_model, read_config
+from monoserve.models.config import ModelConfig, check_same_model
 from monoserve.models.fingerprint import Fingerprint
 from monoserve.models.finite import check_finite, check_stored_finite
 from monoserve.models.kv_scales import NamedScales
 from monoserve.models.matching import check_repeat, match_stored, match_tensors
 from monoserve.models.names import EMBEDDING, HEAD
+from monoserve.models.raw_config import RawConfig
+from monoserve.models.registry import read_config
 from monoserve.models.shards import Stored, index_shards, read_into
-from monoserve.models.variant import RawConfig
 from monoserve.models.weights import Weights
 
 log = logging.getLogger(__name__)

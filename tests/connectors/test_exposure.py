@@ -28,7 +28,7 @@ from pathlib import Path
 import psutil, torch
 from monoserve.connectors.loading import load_connectors
 from monoserve.core.flags import make_settings
-from monoserve.models.config import read_config
+from monoserve.models.registry import read_config
 
 for case in json.loads(sys.argv[2]):
     if os.fork():

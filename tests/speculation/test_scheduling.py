@@ -11,8 +11,8 @@ from bench.checkpoint import SHAPES
 from monoserve.core.capacity import MAX_CHECKS, Capacity
 from monoserve.core.plan import StepResult
 from monoserve.core.settings import SchedulerSettings
-from monoserve.models.config import parse_config
 from monoserve.models.cost import CostModel
+from monoserve.models.registry import parse_config
 from monoserve.runner.speculation.pace import Pace, Rates
 from monoserve.scheduler.depth import StepShape
 from monoserve.scheduler.scheduler import Scheduler

@@ -22,6 +22,7 @@ from monoserve.models.draft_source import DraftSource, find_draft_source
 from monoserve.models.eagle import EagleHead
 from monoserve.models.matching import match_stored
 from monoserve.models.quantization import choose_quantization
+from monoserve.models.registry import build_model
 from monoserve.models.shards import read_into
 from monoserve.models.weights import Weights
 from monoserve.runner.budget import BlockLayout, Budget
@@ -149,7 +150,7 @@ class _ForDraftModel(_WithModel):
         self._passes.context.kv.pool = budget.new_arena().empty((num_blocks, *self._block.shape), self._block.dtype)
 
     def _declare_model(self, target: Decoder, is_dummy: bool) -> None:
-        self._model = Decoder(self._config, self._weights)
+        self._model = build_model(self._config, self._weights)
 
 
 class _ForEagle(_WithModel):

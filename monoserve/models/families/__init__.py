@@ -1,0 +1,1 @@
+"""One file for each model family. `registry.py` finds the files here by their `ARCHITECTURES` tables."""

@@ -1,0 +1,31 @@
+"""What a model declares about each layer's MLP or experts. Buffers, cost estimates and tensor names derive from it."""
+
+from dataclasses import dataclass
+
+from monoserve_kernels.products.projection import Gate
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """Describes a mixture of experts."""
+
+    experts: int
+    top_k: int
+    inner_size: int
+    renormalize: bool  # whether the weights of a token's chosen experts are scaled to add up to one
+    module: str = "mlp"  # the checkpoint's name for the block
+    matrices: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")  # its names for an expert's matrices
+
+
+@dataclass(frozen=True)
+class FeedForwardSpec:
+    """Describes what follows attention in one layer."""
+
+    mlp_size: int = 0  # 0 if the layer has no dense MLP
+    mixture: Mixture | None = None
+    gate: Gate = "silu"
+
+    @property
+    def active_size(self) -> int:
+        """Returns the number of inner values that one token computes."""
+        return self.mlp_size + (self.mixture.top_k * self.mixture.inner_size if self.mixture else 0)
