@@ -1,7 +1,7 @@
 """A language-model inference server in one asyncio process.
 
-These names are for users of `LLM`. Authors of loops and connectors also have those of `monoserve.engine` and
-`monoserve.connectors`. Any other may change.
+The names exported here are for users of `LLM`. Authors of loops and connectors may also use the names that
+`monoserve.engine` and `monoserve.connectors` export. Any other name may change.
 """
 
 import importlib
@@ -43,7 +43,7 @@ if TYPE_CHECKING:
     from monoserve.llm import LLM
     from monoserve.offline.outputs import CompletionOutput, Logprob, RequestOutput
 else:  # a type checker that saw __getattr__ would let any misspelt name pass
-    # Each is imported when it is first used: `monoserve --help` must not wait for torch.
+    # Each name is imported on first use, so that `monoserve --help` does not wait for torch.
     _HOMES = {
         "LLM": "monoserve.llm",
         "CompletionOutput": "monoserve.offline.outputs",

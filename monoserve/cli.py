@@ -1,4 +1,4 @@
-"""The `monoserve` command, which hands its arguments to a module of `commands`."""
+"""The `monoserve` command, which passes its arguments to a module of `commands`."""
 
 import argparse
 import importlib

@@ -1,4 +1,4 @@
-"""The engine as a Python object, for batch work and for trainers. Its methods are shaped like those of vLLM's `LLM`."""
+"""The engine as a Python object, for batch jobs and trainers. Its methods follow those of vLLM's `LLM`."""
 
 import asyncio
 import copy
@@ -48,7 +48,7 @@ class LLM:
         self._adapters = RequestedAdapters(host.model.engine.adapters)
         self._ids = itertools.count()
         self._enqueued: dict[str, Job] = {}
-        # The collector may run this on one of the engine's own threads, which could not wait for themselves.
+        # The garbage collector may run the finaliser on one of the engine's threads, which must not wait for itself.
         main = threading.main_thread()
         weakref.finalize(self, lambda: host.close(None if threading.current_thread() is main else 0)).atexit = False
 
@@ -59,12 +59,12 @@ class LLM:
         self.close()
 
     def close(self) -> None:
-        """Fails the requests that are still open, and gives back the memory and the threads."""
+        """Fails the requests that are still open, frees the memory and stops the threads."""
         self._host.close(timeout=None)
         self._adapters.close()
 
     def get_default_sampling_params(self) -> SamplingParams:
-        """Those of the model's generation_config.json, which apply when no others are given."""
+        """Returns the defaults from the model's generation_config.json, which apply when no parameters are given."""
         return self._model.generation_config.sampling_params({}, 16, self._model.max_model_len)
 
     def generate(
@@ -77,7 +77,7 @@ class LLM:
         priority: Sequence[int] | None = None,
         **others: object,
     ) -> list[RequestOutput]:
-        """An output for each prompt, in their order. If any prompt is refused, none is run."""
+        """Returns one output for each prompt, in order. If any prompt is refused, none is run."""
         _refuse(others)
         tokenized = tokenize_prompts(prompts, self._model)
         return self._run(tokenized, sampling_params, lora_request, priority, use_tqdm)
@@ -114,7 +114,10 @@ class LLM:
         priority: Sequence[int] | None = None,
         **others: object,
     ) -> list[str]:
-        """Returns the requests' ids at once, so it shows no bar. They run as soon as the engine is awake."""
+        """Queues the prompts and returns their request ids at once, with no progress bar.
+
+        They run when the engine is awake.
+        """
         _refuse(others)
         jobs = self._make_jobs(tokenize_prompts(prompts, self._model), sampling_params, lora_request, priority)
         with self._started(jobs):
@@ -122,12 +125,15 @@ class LLM:
             return [job.id for job in jobs]
 
     def wait_for_completion(self, *, use_tqdm: bool = True) -> list[RequestOutput]:
-        """The outputs of all that was enqueued, in that order. If this raises or is interrupted, none is lost."""
+        """Returns the outputs of all enqueued prompts, in order.
+
+        If this raises or is interrupted, no output is lost.
+        """
         outputs = wait_for(list(self._enqueued.values()), self._host, use_tqdm)
         return [output for output in outputs if self._enqueued.pop(output.request_id, None)]
 
     def sleep(self, level: int = 1, mode: str = "keep", reset_connector: bool = True) -> None:
-        """`reset_connector` is vLLM's; there is nothing for it to reset."""
+        """Puts the engine to sleep. `reset_connector` is accepted because vLLM has it; there is nothing to reset."""
         self._host.submit(lambda: self._model.control.sleep(level, mode)).result()
 
     def wake_up(self, tags: Sequence[str] | None = None) -> bool:
@@ -177,7 +183,7 @@ class LLM:
                 with self._host.waiting_for_caller():
                     store.write(pairs, is_checked)
         except StartupError as error:
-            written.set_exception(error)  # it comes back below, with what became of the weights
+            written.set_exception(error)  # `updated.result()` raises it again, and adds what happened to the weights
         except BaseException:
             written.set_exception(StartupError("the update was interrupted"))
             wait([updated])
@@ -201,7 +207,7 @@ class LLM:
         self._host.call(lambda: profiler.start_by_hand(options))
 
     def stop_profile(self) -> dict[str, Any] | None:
-        """Returns `trace`, the finished file's path, with its `summary`; or None if no profile was started."""
+        """Returns a report with the trace file's path as `trace` and its `summary`, or None if no profile was started."""
         engine = self._model.engine
         return self._host.submit(lambda: engine.unless_stopped(engine.profiler.stop_by_hand())).result()
 
@@ -219,14 +225,17 @@ class LLM:
         with self._started(jobs):
             try:
                 return wait_for(jobs, self._host, use_tqdm)
-            except WrongState as error:  # another thread has put it to sleep, and the jobs are to outlast that
+            # Another thread put the engine to sleep, so keep the jobs for wait_for_completion.
+            except WrongState as error:
                 self._enqueued.update({job.id: job for job in jobs})
                 slept = error
         raise slept
 
     @contextmanager
     def _started(self, jobs: list[Job]) -> Iterator[None]:
-        """Starts the jobs. Any exception from then on, as from Ctrl-C, aborts them: nobody could collect them."""
+        """Starts the jobs, and aborts them if the block raises, as on Ctrl-C, because nobody could collect their
+        outputs.
+        """
 
         def start() -> None:
             for job in jobs:
@@ -267,7 +276,11 @@ class LLM:
 
 
 def _refuse(others: Mapping[str, object]) -> None:
-    """Other arguments pass only if they ask for nothing. With a name such as `enable_thinking`, False asks for much."""
+    """Refuses unknown arguments unless they are None.
+
+    False is accepted only for vLLM's own arguments, because for a name such as `enable_thinking` it would change the
+    result.
+    """
     for name, value in others.items():
         if value is not None and not (value is False and name in _VLLM_ARGUMENTS):
             raise InvalidRequest(f"monoserve does not support `{name}` here; remove it", name)
@@ -282,7 +295,7 @@ def _for_each(given: Any, prompts: Sequence[object], name: str, check: Callable[
 
 
 def _frozen(params: object, max_model_len: int) -> SamplingParams:
-    """A copy, checked anew: the caller may have changed it since it was made, and may do so again."""
+    """Returns a revalidated copy of `params`, which the caller may have changed since creation and may change again."""
     if not isinstance(params, SamplingParams):
         raise InvalidRequest(f"sampling_params must be monoserve's SamplingParams, not {type(params)}")
     for each in (params, params.structured_outputs):

@@ -1,4 +1,4 @@
-"""Who may call what."""
+"""Access control: API keys, admin keys, and which web pages may call the server (CORS)."""
 
 import hashlib
 import hmac
@@ -17,14 +17,18 @@ _AUTHORITY = re.compile(r"(?:\[([0-9a-f:.]+)\]|([a-z0-9_.-]+))(?::[0-9]*)?")
 
 class Access:
     def __init__(self, settings: ServerSettings, address: str) -> None:
-        """`address` is the one that the listener is bound to."""
+        """`address` is the address that the listening socket is bound to."""
         self._settings = settings
         self._api_keys, self._admin_keys = _digests(settings.api_key), _digests(settings.admin_key)
         self._on_loopback = ipaddress.ip_address(address).is_loopback
         self.cors = Cors(settings.allowed_origins)
 
     def check_origin(self, http: web.Request) -> None:
-        """A browser sends a page's plain POST anywhere without asking first, and only a key would stop it."""
+        """Refuses foreign web pages on a server without an API key.
+
+        A browser sends a page's simple POST to any server without a preflight, so only a key or this check stops the
+        request.
+        """
         if self._api_keys or (origin := http.headers.get("Origin")) is None or self.cors.allowed(http):
             return
         name = _host_name(origin.partition("://")[2])
@@ -40,7 +44,7 @@ class Access:
         if not self._api_keys:
             return ""
         digest = _check_key(http, self._api_keys, "API")
-        # The same on every server, so that peers agree on the salt that it goes into.
+        # The name goes into the prefix cache's salt, so every server must derive the same name from a key.
         return hashlib.blake2s(digest, digest_size=16).hexdigest() if self._settings.has_tenants else ""
 
     def check_operator(self, http: web.Request) -> None:
@@ -58,13 +62,16 @@ class Access:
             )
 
     def _is_own(self, host: str) -> bool:
-        """Any other name could be a web page's own, made to resolve to this server."""
+        """Returns whether a Host header names this server in a way that DNS rebinding cannot fake."""
         name = _host_name(host)
         return name in ("localhost", self._settings.host.lower()) or _address(name) is not None
 
 
 def _host_name(authority: str) -> str | None:
-    """None for anything but a host and a port. A URL parser would read `a@localhost` as localhost."""
+    """Returns the host of `host[:port]`, or None for any other text.
+
+    A URL parser would read `a@localhost` as localhost.
+    """
     found = _AUTHORITY.fullmatch(authority.lower())
     return found[1] or found[2] if found else None
 
@@ -77,12 +84,12 @@ def _address(name: str | None) -> ipaddress.IPv4Address | ipaddress.IPv6Address 
 
 
 def _digests(keys: Sequence[str]) -> set[bytes]:
-    # Digests are all of one length, so that the time of a comparison does not tell a key's.
+    # All digests have the same length, so the time that a comparison takes does not reveal a key's length.
     return {hashlib.sha256(key.encode(errors="surrogateescape")).digest() for key in keys}
 
 
 def _check_key(http: web.Request, known: set[bytes], kind: str) -> bytes:
-    """Returns the key's digest."""
+    """Returns the digest of the request's key, or raises Unauthorized if the key is not in `known`."""
     scheme, _, key = http.headers.get("Authorization", "").partition(" ")
     [sent] = _digests([key])
     if not sum(hmac.compare_digest(sent, digest) for digest in known) or scheme.lower() != "bearer":

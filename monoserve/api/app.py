@@ -1,4 +1,4 @@
-"""The application: each route behind the key that it needs, and what all replies have in common."""
+"""Builds the aiohttp application: the access check for each route, and the headers and error format of all replies."""
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
@@ -20,7 +20,7 @@ def make_app(service: Service, access: Access) -> web.Application:
     offered = _offered(service)
     open_routes = [*OPEN_ROUTES, *(route for route in offered if route.path in open_paths)]
     client_routes = [*CLIENT_ROUTES, *(route for route in offered if route.path not in open_paths)]
-    # By handler and not by path, of which there are many spellings.
+    # Routes are told apart by handler, because one path can be written in many ways.
     unguarded = {access.cors.preflight, *(route.handler for route in open_routes)}
     controlling = {route.handler for route in CONTROL_ROUTES}
 

@@ -1,4 +1,4 @@
-"""From the bytes of a body to its struct. A field that is null counts as absent, and an unknown one is ignored."""
+"""Parses a request body into its struct. A null field counts as absent, and an unknown field is ignored."""
 
 import re
 from contextlib import suppress
@@ -18,9 +18,10 @@ T = TypeVar("T")
 B = TypeVar("B", bound=Body)
 S = TypeVar("S", bound=Struct)
 
-MAX_DEPTH = 200  # room for the deepest schema, and little enough for code that recurses into a value
-_VLLM_BACKEND_KEYS = ("_backend", "_backend_was_auto", "disable_fallback")  # in a dump of its own class
-# An unknown key in these is a constraint that is misspelt or in the wrong place, and would go unenforced.
+MAX_DEPTH = 200  # enough for the deepest schema, and safe for code that recurses into a value
+# Present when a client serialises vLLM's class.
+_VLLM_BACKEND_KEYS = ("_backend", "_backend_was_auto", "disable_fallback")
+# These objects refuse unknown keys, because a misspelt or misplaced constraint would go unenforced.
 _CLOSED: dict[str, tuple[str, ...]] = {
     "structured_outputs": (*StructuredOutputsParams.__annotations__, *_VLLM_BACKEND_KEYS),
     "response_format": (*ResponseFormat.__struct_fields__, "strict"),
@@ -45,7 +46,7 @@ def parse(data: bytes, kind: type[B]) -> B:
         _check_keys(fields[name], name, name)
     if len(data) <= MAX_VALUES:
         return convert(fields, kind)
-    # Converting them would make an object of each id again.
+    # Packed token ids skip the conversion, which would turn each id back into a Python object.
     packed = {name: value.packed for name, value in fields.items() if isinstance(value, TokenIds)}
     with giving_way():
         body = convert(fields | dict.fromkeys(packed, ()), kind)
@@ -81,13 +82,16 @@ def decode(data: bytes) -> dict[str, Any]:
 
 
 def decode_shallow(data: bytes) -> Any:
-    """For JSON within a body's string. Raises ValueError if it is broken or too large, or RecursionError."""
+    """Decodes JSON that a body holds in a string.
+
+    Raises ValueError if the JSON is invalid or too large, and RecursionError if it is too deep.
+    """
     check_values(data)
     return _check_depth(msgspec.json.decode(data), data)
 
 
 def _check_depth(decoded: T, data: bytes) -> T:
-    """Raises RecursionError beyond MAX_DEPTH. msgspec does so only when the stack is all but used up."""
+    """Raises RecursionError for nesting beyond MAX_DEPTH. msgspec raises only when the stack is nearly full."""
     if count_brackets(data) <= MAX_DEPTH:
         return decoded
     level: list[Any] = [[decoded]]
@@ -99,7 +103,7 @@ def _check_depth(decoded: T, data: bytes) -> T:
 
 
 def transfer_params(data: bytes) -> dict[str, Any]:
-    """Of a body that may be wrong in every other way."""
+    """Returns the `kv_transfer_params` of a body, even if the rest of the body is invalid."""
     if b"kv_transfer_params" not in data:
         return {}
     try:
@@ -109,7 +113,7 @@ def transfer_params(data: bytes) -> dict[str, Any]:
 
 
 def convert(fields: dict[str, Any], kind: type[S]) -> S:
-    """In lax mode, which takes 4.0 or "4" for an integer and 0 for false, as vLLM does."""
+    """Converts fields to a struct in lax mode, which accepts 4.0 or "4" as an integer and 0 as false, like vLLM."""
     try:
         return msgspec.convert(fields, kind, strict=False)
     except msgspec.ValidationError as error:

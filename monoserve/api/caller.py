@@ -1,6 +1,6 @@
-"""A client during one HTTP request: its tenant, its share of the memory budget, its body and its reply.
+"""The client of one HTTP request: its tenant, its claim on the memory budget, its body and its reply.
 
-Whatever is large is parsed or encoded on a thread, so that it does not hold up the event loop.
+Large bodies are parsed, and large replies encoded, on threads, so that they do not block the event loop.
 """
 
 import asyncio
@@ -22,14 +22,14 @@ from monoserve.core.memory_budget import Claim
 T = TypeVar("T")
 
 PIECE_BYTES = 2**16
-BUFFER_BYTES = 5 * PIECE_BYTES  # a piece of a reply, what it was made from, and what the socket has not taken
-SMALL_REPLY_BYTES = 2**17  # spelling out more would hold up the event loop
-_INLINE_BYTES = 2048  # a smaller body is dealt with in less time than a thread takes to answer
-# Bodies with more bytes, or more objects and arrays, take turns, and so leave most of the GIL to the others.
+BUFFER_BYTES = 5 * PIECE_BYTES  # one piece of a reply, its source data, and the bytes that the socket has not sent
+SMALL_REPLY_BYTES = 2**17  # encoding a larger reply would block the event loop
+_INLINE_BYTES = 2048  # a smaller body takes less time to handle than a round trip to a thread
+# Bodies with more bytes, or more objects and arrays, share one thread, which leaves most of the GIL to other requests.
 _HUGE_BYTES, _HUGE_BRACKETS = 2**20, 2**14
-_BYTES_PER_CHOICE = 64  # of a body, that take as long to deal with as one more choice does
+_BYTES_PER_CHOICE = 64  # one more choice costs as much time as this many bytes of body
 _SMALL_PART_BYTES = 2**12
-_OVERHEAD_BYTES = 2**14  # of the connection, the task and the objects around any request
+_OVERHEAD_BYTES = 2**14  # for the connection, the task and the other objects of any request
 
 
 class Caller:
@@ -38,10 +38,10 @@ class Caller:
         self.service = service
         self.tenant = tenant
         self.claim = Claim(service.model.budget)
-        self.overhead = _OVERHEAD_BYTES + header_bytes(http.raw_headers)  # all but its body and its reply
+        self.overhead = _OVERHEAD_BYTES + header_bytes(http.raw_headers)  # memory apart from the body and the reply
         self.body_bytes = 0
-        self._parts: list[bytes] = []  # of the body
-        self._work: Future[Any] | None = None  # on a thread
+        self._parts: list[bytes] = []  # the body, as it arrived
+        self._work: Future[Any] | None = None  # the work that is running on a thread, if any
 
     @property
     def responses(self) -> ResponseStore:
@@ -49,11 +49,14 @@ class Caller:
 
     @property
     def data(self) -> bytes:
-        """The body, until it has been read."""
+        """The raw body. It is empty once `read` has returned."""
         return b"".join(self._parts)
 
     def close(self) -> None:
-        """A thread cannot be interrupted, so its memory counts until it notices that the client has left."""
+        """Releases the claim.
+
+        A thread cannot be interrupted, so if one is still working, the release waits until it ends.
+        """
         service, claim, self._parts = self.service, self.claim, []
         claim.is_abandoned = True
         if self._work:
@@ -62,12 +65,12 @@ class Caller:
             service.release(claim)
 
     async def receive(self) -> None:
-        """A body counts as it arrives, so that an upload which stalls holds no more than it has sent."""
+        """Receives the body and claims memory as it arrives, so a stalled upload holds only what it has sent."""
         content, parts, overhead = self.http.content, self._parts, self.overhead
         while not parts or not content.at_eof():
             try:
                 if parts:
-                    await self.service.heavy_turns.take()  # reading on copies and inflates more, on the event loop
+                    await self.service.heavy_turns.take()  # each further read copies and decompresses on the event loop
                 part = await content.readany()
             except asyncio.CancelledError:
                 await self._leave_in_turn()
@@ -87,16 +90,19 @@ class Caller:
         prepare: Callable[[bodies.B], T],
         recalled_bytes: Callable[[bodies.B], int] | None = None,
     ) -> T:
-        """Parses the body and runs `prepare` on it. That may be on another thread, so it must touch no engine state.
+        """Parses the body and returns `prepare(body)`. `prepare` may run on another thread, so it must not touch engine
+        state.
 
-        `recalled_bytes` is for a body that names more than it holds, as a few bytes can name a long conversation.
+        `recalled_bytes` returns the size of the stored data that a body refers to: a few bytes can name a long
+        conversation.
         """
         if not self._parts:
             await self.receive()
-        parsed: list[bodies.B] = []  # the thread that uses the body takes it, so that a large one is freed there too
+        # The thread that uses the body pops it, so a large body is also freed on that thread.
+        parsed: list[bodies.B] = []
 
         def parse() -> int:
-            """Returns the size of a plain body that is as much work as this one."""
+            """Parses the body, and returns the size of a plain body that would take as much work."""
             self._parts = [data := self.data]
             self.claim.grow(parsed_size(data))
             parsed.append(body := bodies.parse(data, kind))
@@ -124,7 +130,7 @@ class Caller:
         return result
 
     async def reply(self, make: Callable[[], Any], num_bytes: int, request_id: str = "") -> web.StreamResponse:
-        """Answers with the JSON that `make` gives, which takes about `num_bytes`."""
+        """Sends the JSON value that `make` returns. `num_bytes` is an estimate of its encoded size."""
 
         def spell() -> Iterator[bytes]:
             yield from pieces(make())
@@ -134,12 +140,14 @@ class Caller:
         return await self.send(encode(make()) if is_small else await self._next_piece(rest), rest, request_id)
 
     async def send(self, first: bytes, rest: Iterator[bytes], request_id: str = "") -> web.StreamResponse:
-        """Answers with JSON in pieces, of which only the last may be short. What does not fit in one is written before
-        the claim is given back, and has no Content-Length."""
+        """Sends JSON that comes in pieces, of which only the last may be shorter than PIECE_BYTES.
+
+        A reply of several pieces has no Content-Length, and is written before the claim is released.
+        """
         headers = {"Content-Type": "application/json"} | ({"X-Request-Id": request_id} if request_id else {})
         if len(first) < PIECE_BYTES:
             return web.Response(body=first, headers=headers)
-        if not self.claim.has_started:  # a job has claimed room for its reply
+        if not self.claim.has_started:  # a started job has already claimed memory for its reply
             self.claim.grow(len(first) + BUFFER_BYTES)
         await (response := web.StreamResponse(headers=headers)).prepare(self.http)
         await self.write(response, rest, first)
@@ -147,10 +155,11 @@ class Caller:
         return response
 
     async def write(self, response: web.StreamResponse, rest: Iterator[bytes], piece: bytes = b"") -> None:
-        """Each piece is made only when the client has taken the one before."""
+        """Writes the pieces, producing each one only after the client has read the previous one."""
         try:
             while piece or (piece := await self._next_piece(rest)):
-                for start in range(0, len(piece), 2 * PIECE_BYTES):  # the transport copies what the socket leaves
+                # The transport copies whatever the socket does not accept.
+                for start in range(0, len(piece), 2 * PIECE_BYTES):
                     await response.write(piece[start : start + 2 * PIECE_BYTES])
                 piece = b""
         except Exception:
@@ -170,7 +179,7 @@ class Caller:
         return await self._on_thread(self.service.replies, gather)
 
     async def _on_thread(self, threads: Executor, work: Callable[[], T]) -> T:
-        """Work that has not begun is dropped if the client leaves."""
+        """Runs `work` on a thread. If the client disconnects before the work starts, it never runs."""
 
         def run() -> T:
             try:
@@ -189,14 +198,18 @@ class Caller:
         return result
 
     async def _leave_in_turn(self) -> None:
-        """A router that goes away takes all its requests at once, and freeing a gigabyte of bodies takes long."""
+        """Marks the claim as abandoned, and throttles the freeing of a huge body.
+
+        A router that goes down drops all its requests at once, and freeing a gigabyte of bodies would block the event
+        loop.
+        """
         self.claim.is_abandoned = True
         if self._parts and self.body_bytes > _HUGE_BYTES:
             await self.service.heavy_turns.take()
 
 
 def header_bytes(headers: Iterable[tuple[bytes, bytes]]) -> int:
-    """aiohttp keeps them as bytes and as text."""
+    """Returns the memory that headers take. aiohttp keeps each header twice, as bytes and as text."""
     return 2 * sum(map(len, itertools.chain(*headers)))
 
 

@@ -50,7 +50,7 @@ class ChatJob(Job):
         tokens, thinking = chat_prompt(model, body, room)
         self._spec = ReplySpec(tools, must_call, body.parallel_tool_calls and not names_a_tool(body), content, thinking)
         self._grammar_field = content_field if content and not must_call else "tools"
-        # A grammar has matched the first token's space, so the text would not fit it without that.
+        # Under a grammar the first token's leading space is part of the match, so it must stay in the text.
         self.starts_text = not body.continue_final_message and not self._spec.constrained
         self._is_text_only = not tools and thinking == "closed"
         if not self._is_text_only:
@@ -81,9 +81,13 @@ class ChatJob(Job):
         return super().drop_input() + tool_bytes
 
     def chunks(self, index: int) -> list[Json]:
-        """A chunk for each part, since many clients look at one field of a delta. The last tells of the tokens."""
+        """Returns one chunk for each part, because many clients read only one field of a delta.
+
+        The last chunk carries the logprobs and token ids.
+        """
         segment, deltas = self._take(index)
-        # Clients written for vLLM join a plain chat's contents unchecked. Others take any content for thinking's end.
+        # Clients written for vLLM concatenate a plain chat's `content` without checking for null. Other clients take
+        # any `content` as the end of the reasoning.
         *earlier, last = deltas or [{"content": ""} if self._is_text_only else {}]
         chunks = self._open_up_to(index) if segment.is_first else []
         chunks += [_chunk(index, delta) for delta in earlier]
@@ -91,7 +95,8 @@ class ChatJob(Job):
         return chunks
 
     def choices(self) -> Json:
-        taken = [self._take(index) for index in range(len(self.readers))]  # now, since the usage counts the reasoning
+        # Not lazy, because the usage needs the reasoning token counts.
+        taken = [self._take(index) for index in range(len(self.readers))]
 
         def spell(index: int) -> Json:
             segment, deltas = taken[index]
@@ -106,7 +111,10 @@ class ChatJob(Job):
         return super().usage() | {"completion_tokens_details": {"reasoning_tokens": count}}
 
     def _open_up_to(self, index: int) -> list[Json]:
-        """OpenAI's client files choices in the order of their first chunks, whatever index those give."""
+        """Returns the opening chunks of all unopened choices up to `index`.
+
+        OpenAI's client orders choices by the arrival of their first chunks, and ignores their index.
+        """
         unopened, self._num_opened = range(self._num_opened, index + 1), max(self._num_opened, index + 1)
         return [_chunk(each, {"role": "assistant", "content": ""}) | self.about_prompt(each) for each in unopened]
 
@@ -140,7 +148,7 @@ def _chunk(index: int, delta: Json) -> Json:
 
 
 def _collect(deltas: list[Json]) -> Json:
-    """The message that a client would make of them."""
+    """Merges deltas into one message, as a streaming client would."""
     message: dict[str, Any] = {"role": "assistant", "content": None if deltas else ""}
     for field, value in (item for delta in deltas for item in delta.items()):
         if field != "tool_calls":

@@ -17,8 +17,8 @@ from monoserve.text.detokenizer import spell_prompt
 from monoserve.text.encoder import Room
 from monoserve.text.transcript import Token
 
-_SLICE = 2**14  # tokens that are packed at a time, since that holds the GIL
-_ECHO_COPIES = 16  # bytes for each character: as a text, in a choice, and as JSON
+_SLICE = 2**14  # tokens to pack at a time, because packing holds the GIL
+_ECHO_COPIES = 16  # bytes for each echoed character, which is held as text, in a choice, and as JSON
 
 
 async def create(http: web.Request) -> web.StreamResponse:
@@ -48,17 +48,17 @@ class CompletionJob(Job):
         self.model.engine.admission.check_choices(len(prompts), self.params.n)
         if not isinstance(prompts[0], str):
             return [ids[room.kept(len(ids))] for ids in prompts]
-        if not all(prompts):  # with a tokenizer that adds a BOS, this would pass for a prompt
+        if not all(prompts):  # if the tokenizer adds a BOS token, an empty text would pass as a prompt
             raise InvalidRequest("prompt is empty; send some text", "prompt")
         packed = []
-        for text in prompts:  # each is packed at once, since a list takes ten times the memory
+        for text in prompts:  # each prompt is packed at once, because a list takes ten times the memory
             packed.append(_pack(self.model.tokenizer.encode(text, self.body.add_special_tokens, room)))
             if room.max_tokens is not None and len(packed[-1]) > room.max_tokens:
-                break  # admission refuses this one, so the rest need no tokens
+                break  # admission will refuse this prompt, so the rest need not be tokenised
         return packed
 
     def prepare_reply(self) -> None:
-        # For each prompt: the text that its choices begin with, and each token's share of that text.
+        # For each prompt: the echoed text that its choices begin with, and that text split by token.
         self._echoes = [self._echo(i) if self.body.echo else ("", []) for i in range(len(self._sent))]
 
     def drop_input(self) -> int:
@@ -106,7 +106,7 @@ def _pack(tokens: list[int]) -> "array[int]":
 
 
 def _list_prompts(prompt: str | Sequence[Any]) -> Sequence[Any]:
-    """Texts, or lists of token ids."""
+    """Returns the `prompt` field as a list of prompts, each a text or a list of token ids."""
     if isinstance(prompt, str | array):
         return [prompt]
     kinds = {type(item) for item in prompt}

@@ -1,5 +1,8 @@
-"""A client's connection. It ends when the client keeps the server waiting for longer than --client-timeout, or sends
-more ahead of its turn than the memory budget has room for."""
+"""A client's HTTP connection, with its time and memory limits.
+
+The connection is closed if the client keeps the server waiting for longer than --client-timeout, or pipelines more
+requests than the memory budget can hold.
+"""
 
 import asyncio
 import itertools
@@ -22,12 +25,13 @@ from monoserve.api.service import SERVICE
 from monoserve.core.errors import Busy, InvalidRequest
 from monoserve.core.memory_budget import Claim, MemoryBudget
 
-# Between requests. It is longer than routers keep a connection, or one could send a request into a closing socket.
+# The idle time allowed between requests. It must exceed the time for which routers keep a connection, or a router could
+# send a request into a closing socket.
 _KEEP_ALIVE_S = 3630
 _MAX_LINE_BYTES = 8190
 _MAX_HEADERS = 128
-_READ_AHEAD_BYTES = 2**16  # reading pauses once twice as much of a body waits for its handler
-_FREE_BYTES = 2**14  # of headers outside the budget, so that a health check gets through however full that is
+_READ_AHEAD_BYTES = 2**16  # reading pauses when twice this much of a body is waiting for its handler
+_FREE_BYTES = 2**14  # header bytes that are exempt from the budget, so that health checks always get through
 
 
 async def accept(
@@ -48,20 +52,25 @@ async def accept(
 async def _watch(
     application: Callable[[web.BaseRequest], Awaitable[web.StreamResponse]], request: web.BaseRequest
 ) -> web.StreamResponse:
-    """Around the application and not a middleware, since aiohttp deals with Expect before those."""
+    """Runs the application for one request, and decides whether the connection stays open.
+
+    This is not a middleware, because aiohttp handles the Expect header before middlewares run.
+    """
     connection, body = cast(_Connection, request.protocol), request.content
     connection.begin(body)
-    if request.headers.get("Expect", "").lower() not in ("", "100-continue"):  # aiohttp would echo it, or fail to
+    # Aiohttp would echo the value, or fail trying.
+    if request.headers.get("Expect", "").lower() not in ("", "100-continue"):
         return _last_reply("the Expect header can only be 100-continue")
     response = await application(request)
-    # Without chunks, only closing can end a stream. aiohttp would not, for a client that asks for keep-alive.
+    # HTTP/1.0 has no chunked encoding, so only closing the connection ends a stream. aiohttp would keep it open for a
+    # client that asks for keep-alive.
     if request.version < HttpVersion11 and response.content_length is None:
         response.force_close()
-    # An idle connection holds on to its last request, outside the budget.
+    # An idle connection keeps its last request alive, and that memory is outside the budget.
     if header_bytes(request.raw_headers) > _FREE_BYTES:
         response.force_close()
         connection.close()
-    # aiohttp would read what is left of the body: it would log a broken one's error, and inflate a compressed one.
+    # aiohttp would read the rest of the body, which logs an error for a broken body and decompresses a compressed one.
     if not body.is_eof() and (body.exception() or "Content-Encoding" in request.headers):
         response.force_close()
         connection.close()
@@ -77,7 +86,10 @@ def _last_reply(problem: str) -> web.Response:
 
 
 class _Connection(web.RequestHandler):
-    """It has at most one timer, which is never moved. Writing costs nothing extra."""
+    """Enforces the limits with at most one timer, which is never rescheduled, so writes cost nothing extra.
+
+    It reads aiohttp's private `_messages`, the queue of pipelined requests, because no public call reports that queue.
+    """
 
     def __init__(
         self, server: web.Server, loop: asyncio.AbstractEventLoop, timeout_s: float, budget: MemoryBudget
@@ -97,14 +109,15 @@ class _Connection(web.RequestHandler):
         self._timer: asyncio.TimerHandle | None = None
         self._awaits_headers = True
         self._answering: asyncio.Task[Any] | None = None
-        self._body: StreamReader | None = None  # of the latest request
-        self._claim = Claim(budget)  # for unfinished headers and pipelined requests; a request counts its own memory
+        self._body: StreamReader | None = None  # the body of the latest request
+        # Covers unfinished headers and pipelined requests; an active request has its own claim.
+        self._claim = Claim(budget)
         self._header_bytes = 0
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
-        # The kernel ends a connection whose peer takes no data for this long. Only it can tell: megabytes of a reply
-        # that nobody reads fit in its buffers, and it goes on holding them after the socket is closed.
+        # Have the kernel close a connection whose peer accepts no data for this long. Only the kernel can detect that:
+        # its buffers hold megabytes of an unread reply, even after the socket is closed.
         milliseconds = math.ceil(self._timeout_s * 1000)
         with suppress(OSError):  # some sandboxes lack the option
             transport.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
@@ -121,18 +134,18 @@ class _Connection(web.RequestHandler):
             self._restart_clock()
         elif not self._awaits_headers and data.lstrip(b"\r\n"):
             self._awaits_headers = True
-            self._restart_clock()  # once for all the headers, so that a trickle of them gains nothing
+            self._restart_clock()  # only once for all headers, so that sending them slowly buys no time
         num_queued = len(self._messages)
         super().data_received(data)
         self._header_bytes = 0 if is_body or len(self._messages) > num_queued else self._header_bytes + len(data)
         if self._header_bytes or len(self._messages) > (not self._answering):
             self._claim_unread()
-        # aiohttp queues a parser's error as the next request, behind the one that still waits for its body.
+        # aiohttp queues a parse error as the next request, behind the request that is still waiting for its body.
         if self._messages and (body := self._awaited_body()) and not body.exception():
             body.set_exception(InvalidRequest("a chunk of the body is malformed; check its size and line ends"))
 
     def begin(self, body: StreamReader) -> None:
-        """Called in the task that answers a request, which lasts until the reply is written."""
+        """Marks the start of a request. Call it from the request's task, which lasts until the reply is written."""
         self._body, self._awaits_headers = body, False
         self._answering = cast(asyncio.Task[Any], asyncio.current_task())
         self._answering.add_done_callback(self._end)
@@ -144,7 +157,7 @@ class _Connection(web.RequestHandler):
     def handle_error(
         self, request: web.BaseRequest, status: int = 500, exc: BaseException | None = None, message: str | None = None
     ) -> web.StreamResponse:
-        if isinstance(exc, Exception) and is_disconnect(exc, request):  # as on writing 100 Continue
+        if isinstance(exc, Exception) and is_disconnect(exc, request):  # for example while writing 100 Continue
             return web.Response()
         if status != 400:
             return super().handle_error(request, status, exc, message)
@@ -153,10 +166,10 @@ class _Connection(web.RequestHandler):
         return _last_reply(f"this is not valid HTTP, or a line of it is over {_MAX_LINE_BYTES} bytes: {problem}")
 
     def _end(self, task: asyncio.Task[Any]) -> None:
-        if task is not self._answering:  # where tasks start eagerly, a pipelined request may have begun already
+        if task is not self._answering:  # with eager tasks, a pipelined request may have begun already
             return
         self._answering = None
-        if self._awaits_headers:  # a quick client has read its reply and sent more before this is called
+        if self._awaits_headers:  # a fast client has read its reply and begun the next request before this callback
             self._restart_clock()
 
     def _claim_unread(self) -> None:
@@ -169,7 +182,7 @@ class _Connection(web.RequestHandler):
             self._hang_up(error)
 
     def _hang_up(self, error: Exception) -> None:
-        """With a reply that says why, unless another is under way."""
+        """Closes the connection, after sending the error unless another reply is being written."""
         if self.transport and not self._answering:
             status, body = describe(error)
             content, line = msgspec.json.encode(body), f"HTTP/1.1 {status} {HTTPStatus(status).phrase}"
@@ -193,7 +206,8 @@ class _Connection(web.RequestHandler):
         limit = f"{self._timeout_s:g} s (--client-timeout)"
         if self._loop.time() < self._deadline:
             self._timer = self._loop.call_at(self._deadline, self._check)
-        elif not self.transport.is_reading():  # the server is the slow one, as when an upload waits for the disk
+        # The server paused reading, for example while an upload waits for the disk.
+        elif not self.transport.is_reading():
             self._restart_clock()
         elif body:
             body.set_exception(Stalled(f"nothing more of the body came for {limit}; check its Content-Length"))

@@ -17,7 +17,7 @@ class Cors:
         self._origins = {_as_browsers_spell(origin) for origin in origins}
 
     def headers(self, http: web.Request) -> dict[str, str]:
-        """For any reply that is not a control route's."""
+        """Returns the CORS headers for a reply. Control routes must not get them."""
         if not self._origins:
             return {}
         if not (origin := self.allowed(http)):
@@ -26,17 +26,17 @@ class Cors:
         return {"Vary": "Origin", "Access-Control-Allow-Origin": origin, "Access-Control-Expose-Headers": exposed}
 
     async def preflight(self, http: web.Request) -> web.Response:
-        """A browser sends no key with this."""
+        """Answers a CORS preflight, which browsers send without a key."""
         if "Origin" in http.headers and not self.allowed(http):
             raise Forbidden("pages of this origin may not call the API; start the server with it in --allowed-origins")
         headers = {"Access-Control-Allow-Methods": "GET, POST, DELETE", "Access-Control-Max-Age": "600"}
-        # By name, since * does not cover Authorization.
+        # The headers are allowed by name, because * does not cover Authorization.
         if _HEADER_NAMES.fullmatch(names := http.headers.get("Access-Control-Request-Headers", "")):
             headers["Access-Control-Allow-Headers"] = names
         return web.Response(status=204, headers=headers)
 
     def allowed(self, http: web.Request) -> str | None:
-        """The entry of --allowed-origins that the request's origin matches."""
+        """Returns the entry of --allowed-origins that matches the request's origin, or None."""
         origin = http.headers.get("Origin")
         return "*" if "*" in self._origins else origin if origin in self._origins else None
 

@@ -1,4 +1,4 @@
-"""JSON on its way out, as a reply or as an event of a stream: whole if it is small, and else in pieces."""
+"""Encodes JSON replies and server-sent events: in one call if they are small, and otherwise in pieces."""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -9,16 +9,16 @@ from aiohttp import web
 
 Json = dict[str, Any]
 
-TOKEN_ID_BYTES = 8  # in a reply, at most
+TOKEN_ID_BYTES = 8  # the most that one token id takes in a reply
 
 _LINE_ENDS = re.compile(b"\xc2\x85|\xe2\x80[\xa8\xa9]")  # JSON allows them, but some clients split lines at them
 _GAP = b"\0"  # encoded JSON never holds this byte
 
 
 class LazyList:
-    """A JSON list whose entries are made only as they are written, `batch` at a time. They may hold lazy lists too."""
+    """A JSON list whose entries are built only while it is encoded, `batch` at a time. Entries may hold lazy lists."""
 
-    __slots__ = ("batch", "items", "spell")  # no dataclass, which msgspec would encode as an object
+    __slots__ = ("batch", "items", "spell")  # not a dataclass, which msgspec would encode as an object
 
     def __init__(self, items: Sequence[Any], spell: Callable[[Any], object] = int, batch: int = 2**11) -> None:
         self.items, self.spell, self.batch = items, spell, batch
@@ -35,7 +35,7 @@ def json_response(content: Any, status: int = 200) -> web.Response:
 
 
 def event(content: Json) -> bytes:
-    """A server-sent event."""
+    """Encodes a server-sent event."""
     return b"data: %b\n\n" % _one_line(encode(content))
 
 
@@ -44,7 +44,7 @@ def named_event(content: Json) -> bytes:
 
 
 def pieces(content: Any, inside: slice = slice(None)) -> Iterator[bytes]:
-    """What `encode` gives, with no more than one batch of each lazy list in memory."""
+    """Yields the output of `encode` in pieces, holding at most one batch of each lazy list in memory."""
     lists: list[LazyList] = []
 
     def leave_gap(lazy: LazyList) -> msgspec.Raw:

@@ -1,4 +1,4 @@
-"""Every failure in OpenAI's shape."""
+"""Maps every exception to an HTTP status and an error body in OpenAI's format."""
 
 import logging
 import traceback
@@ -96,19 +96,25 @@ _STATUSES: dict[type[Exception], int] = {
 
 
 def is_disconnect(error: Exception, http: web.BaseRequest) -> bool:
-    """A write can find the client gone before its handler is cancelled. Any other ConnectionError is a connector's."""
+    """Returns whether the error means that the client has disconnected.
+
+    A write can fail that way before the handler is cancelled. Any other ConnectionError comes from a connector.
+    """
     return isinstance(error, ConnectionError) and (not http.transport or http.transport.is_closing())
 
 
 def drop_locals(error: BaseException | None) -> None:
-    """An error's frames hold its request's memory, often in a cycle that only a full collection would free."""
+    """Clears the locals in an error's traceback.
+
+    They hold the request's memory, often in a reference cycle that only a full garbage collection would free.
+    """
     while error:
         traceback.clear_frames(error.__traceback__)
         error = error.__context__
 
 
 def describe(error: Exception) -> tuple[int, dict[str, Any]]:
-    """The status and the body."""
+    """Returns the HTTP status and the JSON body for an error."""
     message, field = str(error), error.field if isinstance(error, InvalidRequest) else None
     if known := [_STATUSES[kind] for kind in type(error).__mro__ if kind in _STATUSES]:
         status = known[0]
@@ -124,7 +130,10 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
 
 
 def _fit(text: str) -> str:
-    """A message may quote a client, whose text can be huge, or hold bytes of a header or path that are not UTF-8."""
-    if len(text) > _MAX_MESSAGE_LENGTH:  # the cure comes last
+    """Shortens a message and makes it valid UTF-8.
+
+    A message may quote a client's text, which can be huge or contain raw bytes from a header or path.
+    """
+    if len(text) > _MAX_MESSAGE_LENGTH:  # keep the end too, which says how to fix the error
         text = f"{text[: _MAX_MESSAGE_LENGTH // 2]} ... {text[-_MAX_MESSAGE_LENGTH // 2 :]}"
     return text.encode(errors="backslashreplace").decode()

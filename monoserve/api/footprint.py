@@ -1,7 +1,8 @@
-"""The host memory that a job holds from its admission to the end of its reply, as a share of the memory budget.
+"""Estimates the host memory that a job holds from admission until its reply ends, and claims it from the budget.
 
-How long an output will be is rarely known, and a chat may by default fill the whole context. So a job claims its
-prompts at once, and its output as that grows. The sizes are CPython's; a test holds them against tracemalloc.
+The output's length is rarely known in advance, and by default a chat may fill the whole context. So a job claims memory
+for its prompts at once, and for its output as the output grows. The sizes are CPython's, and a test checks them against
+tracemalloc.
 """
 
 from monoserve.api.caller import BUFFER_BYTES
@@ -11,15 +12,15 @@ from monoserve.core.request import Request
 from monoserve.engine.generation import GROWTH_STEP
 from monoserve.engine.loading import LoadedModel
 
-_CHOICE_BYTES = 6144  # its sequence, transcript and parser
+_CHOICE_BYTES = 6144  # for a choice's sequence, transcript and parser
 _PROMPT_TOKEN_BYTES = 4
 _BLOCK_HASH_BYTES = 80
 _ECHOED_TOKEN_BYTES = 200
-_OUTPUT_TOKEN_BYTES = 200  # apart from its text
+_OUTPUT_TOKEN_BYTES = 200  # excluding the token's text
 _TEXT_COPIES = 4
 _LOGPROB_BYTES, _ALTERNATIVE_BYTES = 130, 8
-_DELTA_BYTES = 260  # around a token's logprob, while a stream's client is behind
-# In a reply:
+_DELTA_BYTES = 260  # extra for each token's logprob while a streaming client is behind
+# Sizes in the encoded reply:
 _SPELLED_LOGPROB_BYTES = 96
 _EVENT_BYTES = 300
 
@@ -28,13 +29,13 @@ class Footprint:
     def __init__(
         self, model: LoadedModel, requests: list[Request], repeats_prompt: bool, is_stream: bool, reply_copies: int
     ) -> None:
-        """`reply_copies` is how many copies of its whole reply the job holds at once."""
+        """`reply_copies` is the number of copies of the whole reply that the job holds at once."""
         self._requests, self._tokenizer, self._is_stream = requests, model.tokenizer, is_stream
         params, block_size = requests[0].params, model.engine.runner.capacity.block_size
         num_prompt_tokens = self._num_tokens = self._max_tokens = 0  # each is a sum over the choices
         for request in requests:
             num_prompt_tokens += len(request.prompt)
-            self._num_tokens += min(request.max_tokens, GROWTH_STEP)  # of the output, that are claimed
+            self._num_tokens += min(request.max_tokens, GROWTH_STEP)  # output tokens that are claimed so far
             self._max_tokens += request.max_tokens
         is_repeated = repeats_prompt or params.prompt_logprobs is not None
         self.prompt_reply_bytes = num_prompt_tokens * _spelled_size(params.prompt_logprobs) * is_repeated
@@ -53,7 +54,7 @@ class Footprint:
         self._size = 0
 
     def open(self, claim: Claim, prompt_field: str, has_grammar: bool) -> None:
-        """Adds the job to the claim. An output that is sure not to fit is refused here."""
+        """Adds the job's memory to the claim. Refuses the request if its output is certain not to fit."""
         self._claim, self._size = claim, self._size_with(self._num_tokens)
         params = self._requests[0].params
         claim.grow(self._size, "n" if params.n > 1 else prompt_field)
@@ -62,7 +63,7 @@ class Footprint:
         claim.check_fits(self._size_with(num_sure) - self._size, "max_tokens" if runs_to_the_end else "min_tokens")
 
     def grow(self, token: int) -> None:
-        """One choice has used the tokens claimed for it. The latest of them stands for the length of the next."""
+        """Claims memory for a choice's next GROWTH_STEP tokens, assuming that each is as long as `token`, its latest."""
         self._num_tokens += GROWTH_STEP
         self._held += GROWTH_STEP * _TEXT_COPIES * len(self._tokenizer.token_bytes(token))
         size = self._size_with(self._num_tokens)

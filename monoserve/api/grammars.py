@@ -6,7 +6,10 @@ from monoserve.api.job import Job, in_words
 
 
 async def compile_grammar(job: Job) -> None:
-    """Cancelling it stops the compile, unless another request waits for the same grammar."""
+    """Attaches the compiled grammar to the job's requests.
+
+    Cancelling this stops the compilation, unless another request is waiting for the same grammar.
+    """
     if not job.grammar:
         return
     with in_words(job.own_words):

@@ -1,4 +1,4 @@
-"""What all generating routes share: from a body to requests for the engine, and the frame of the reply."""
+"""The base of all generating routes: turns a body into engine requests, and builds the common parts of the reply."""
 
 import dataclasses
 import random
@@ -32,13 +32,13 @@ _INTEGER = re.compile(r"-?[0-9]{1,18}")
 _SAMPLING_FIELDS = {field.name for field in dataclasses.fields(SamplingParams)} & set(GenerationBody.__struct_fields__)
 _SAMPLING_FIELDS.remove("structured_outputs")
 _AS_THEY_ARE = nullcontext()
-_REQUEST_IDS = random.Random()  # they are no secret, and need not cost a system call
-_WORTH_DROPPING_BYTES = 2**16  # a request that claims less keeps its body, which spares it counting the rest
-_PARSING_BYTES = 120  # reading a token as reasoning or a call takes as long as spelling out so much JSON
+_REQUEST_IDS = random.Random()  # request ids are not secret, so they need no system call
+_WORTH_DROPPING_BYTES = 2**16  # a smaller request keeps its body, which saves measuring what would remain
+_PARSING_BYTES = 120  # parsing one token for reasoning or calls takes as long as encoding this much JSON
 
 
 def in_words(words: Mapping[str, str]) -> AbstractContextManager[None]:
-    """Has refusals name fields as the client did."""
+    """Returns a context in which an InvalidRequest names its field as the client's route does."""
     return _renaming(words) if words else _AS_THEY_ARE
 
 
@@ -53,7 +53,7 @@ def _renaming(words: Mapping[str, str]) -> Iterator[None]:
 
 
 class Job(ABC):
-    """One HTTP request's work. A subclass gives the spelling of its route."""
+    """The work of one HTTP request. Each route has a subclass that supplies its prompts and its reply format."""
 
     id_prefix: ClassVar[str]
     reply_object: ClassVar[str]
@@ -61,8 +61,8 @@ class Job(ABC):
     prompt_field: ClassVar[str]
     default_max_tokens: ClassVar[int | None]
     names_events: ClassVar[bool] = False
-    last_line: ClassVar[bytes] = b"data: [DONE]\n\n"  # of a stream
-    reply_copies: ClassVar[int] = 0  # of the whole reply, that it holds at once
+    last_line: ClassVar[bytes] = b"data: [DONE]\n\n"  # ends a stream
+    reply_copies: ClassVar[int] = 0  # copies of the whole reply that the job holds at once
     own_words: Mapping[str, str] = {}  # fields that this route spells otherwise; set it before this __init__ runs
     markers: frozenset[int] = frozenset()  # special tokens that the text keeps
     transcripts: list[Transcript] = []  # noqa: RUF012  (`start` replaces it)
@@ -102,7 +102,7 @@ class Job(ABC):
         self.priority = body.priority if priority is None else int(priority)
 
     def room(self, must_fit: bool = True) -> Room:
-        """What each of its prompts may take."""
+        """Returns the token and memory limits for each of the job's prompts."""
         limit, keep = self.model.max_model_len, self.body.truncate_prompt_tokens
         if keep == -1:
             keep = max(limit - (1 if self.params.max_tokens is None else self.params.max_tokens), 1)
@@ -113,7 +113,10 @@ class Job(ABC):
         )
 
     def admit(self) -> Self:
-        """Checks it against the model and the memory budget. It is then ready to run, once any grammar has compiled."""
+        """Tokenises the prompts and checks them against the model and the memory budget.
+
+        The job can run afterwards, once its grammar, if any, has compiled.
+        """
         body, engine, claim, tenant = self.body, self.model.engine, self.caller.claim, self.caller.tenant
         with in_words(self.own_words):
             prompts = self.tokenize(self.room())
@@ -140,8 +143,11 @@ class Job(ABC):
         return self
 
     def start(self) -> None:
-        """Makes what turns deltas into text. A job with many choices waits for its first deltas, since every object
-        of a long queue adds to the pause of a full garbage collection."""
+        """Creates the transcripts, which turn deltas into text.
+
+        A job with several choices calls this only when its first deltas arrive, because every object in a long queue
+        lengthens a full garbage collection.
+        """
         tokenizer = self.model.tokenizer
         self.transcripts = [Transcript(tokenizer, request, self.markers, self.starts_text) for request in self.requests]
 
@@ -154,7 +160,7 @@ class Job(ABC):
         return False
 
     def drop_input(self) -> int:
-        """Lets go of what has been turned into tokens or a grammar. Returns the memory that the rest takes."""
+        """Frees the parts of the body that have become tokens or a grammar. Returns the memory that the rest takes."""
         self.body.response_format = self.body.structured_outputs = None
         return parsed_size(encode(self.body))
 
@@ -164,31 +170,31 @@ class Job(ABC):
 
     @abstractmethod
     def tokenize(self, room: Room) -> Sequence[Sequence[int]]:
-        """The prompts."""
+        """Returns the token ids of each prompt."""
 
     @abstractmethod
     def prepare_reply(self) -> None:
-        """Sets up what turns the transcripts into choices."""
+        """Sets up the state that is needed to turn transcripts into choices."""
 
     @abstractmethod
     def chunks(self, index: int) -> list[Json]:
-        """The events of a stream for what is new in one choice, without the envelope."""
+        """Returns the stream chunks for one choice's new output, without the envelope."""
 
     @abstractmethod
     def choices(self) -> Json:
-        """The plain reply, without the envelope and the usage."""
+        """Returns the non-streaming reply, without the envelope and the usage."""
 
     def reply(self, extra: Json) -> Json:
-        """`extra` is what connectors add."""
+        """Returns the whole non-streaming reply. `extra` holds the fields that connectors add."""
         return self.envelope | self.choices() | {"usage": self.usage()} | extra
 
     def reply_bytes(self) -> int:
-        """About how large the plain reply is, and so how long it takes to make."""
+        """Estimates the size of the non-streaming reply, as a measure of the time needed to encode it."""
         num_tokens, footprint = sum(transcript.num_tokens for transcript in self.transcripts), self.footprint
         return num_tokens * (footprint.token_reply_bytes + _PARSING_BYTES) + footprint.prompt_reply_bytes
 
     def news_bytes(self, deltas: list[tuple[int, Delta]]) -> int:
-        """The same for a stream's next events."""
+        """Estimates the size of the stream events for `deltas`, in the same way as `reply_bytes`."""
         num_tokens, footprint = 0, self.footprint
         for _, delta in deltas:
             num_tokens += len(delta.tokens)
@@ -201,7 +207,10 @@ class Job(ABC):
         return []
 
     def stream_news(self, changed: list[int], extra: Json) -> Iterable[Json]:
-        """The events for one choice are made only when those before have been written."""
+        """Yields the events for the changed choices.
+
+        A choice's events are built only after the previous ones are written.
+        """
         usage: Json = {}
         if (options := self.body.stream_options) and options.include_usage:
             usage["usage"] = None
@@ -210,7 +219,7 @@ class Job(ABC):
             if extra and index == changed[-1]:
                 chunks[-1] |= extra
             if options and options.continuous_usage_stats and usage and index in (changed[0], changed[-1]):
-                usage["usage"] = self.usage()  # not for every choice, since it sums over all of them
+                usage["usage"] = self.usage()  # not recomputed for every choice, because it sums over all choices
             for chunk in chunks:
                 yield self.envelope | chunk | usage
 
@@ -235,13 +244,13 @@ class Job(ABC):
         return choice
 
     def note_versions(self, versions: list[str]) -> None:
-        """Of the weights that the tokens so far came from."""
+        """Records in the envelope which weight versions produced the tokens so far."""
         self.envelope["weight_version"] = versions[-1]
         if len(versions) > 1:
             self.envelope["weight_versions"] = versions
 
     def about_prompt(self, index: int) -> Json:
-        """What was asked for about a choice's prompt."""
+        """Returns the prompt's token ids and logprobs for a choice, if the request asked for them."""
         prompt, about = self.requests[index].prompt, dict[str, Any]()
         if self.body.return_token_ids:
             about["prompt_token_ids"] = LazyList(prompt)

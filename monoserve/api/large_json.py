@@ -1,7 +1,7 @@
-"""What makes a large body safe to parse.
+"""Parses large JSON bodies without blocking the event loop for long.
 
-A parser holds the GIL, and so stops every stream, for as long as it makes objects. A body may therefore have only so
-many values, apart from its lists of token ids, which are parsed a slice at a time into arrays.
+A parser holds the GIL while it creates objects, which stalls every stream. So the number of values in a body is
+limited. Lists of token ids are exempt, because they are parsed into arrays one slice at a time.
 """
 
 import time
@@ -15,28 +15,31 @@ import msgspec
 from monoserve.core.errors import InvalidRequest
 
 MAX_VALUES = 2**18
-_SLICE = 2**15  # bytes; the event loop may wait for one slice before each of its callbacks
-_TINY, _MAX_GROWTH = 2048, 32  # so few bytes are not worth counting through
+_SLICE = 2**15  # bytes; the event loop may have to wait for one slice before each of its callbacks
+_TINY, _MAX_GROWTH = 2048, 32  # a body this small is not scanned; the worst case is assumed
 _LONG_CALL_S = 0.01
-_BYTES_BY_SIGN = {b",": 64, b":": 128, b"[": 128, b"{": 192}  # of the objects that each sign stands for
+_BYTES_BY_SIGN = {b",": 64, b":": 128, b"[": 128, b"{": 192}  # memory of the objects that each delimiter implies
 
 
 class TokenIds(NamedTuple):
-    """Ids that are known to be integers, as one array or a list of them."""
+    """Validated token ids, as one array or a list of arrays."""
 
     packed: Sequence[Any]
     num_commas: int
 
 
 def parsed_size(data: bytes) -> int:
-    """The memory that it may take once parsed. Signs within strings count too, since a string may hold JSON."""
+    """Returns an upper bound on the memory that JSON takes once parsed.
+
+    Delimiters inside strings count too, because a string may hold JSON.
+    """
     if len(data) <= _TINY:
         return _MAX_GROWTH * len(data)
     size, is_narrow = 0, True
     for piece in _slices(data):
         size += sum(piece.count(sign) * each for sign, each in _BYTES_BY_SIGN.items())
         is_narrow = is_narrow and piece.isascii() and b"\\u" not in piece and not piece.endswith(b"\\")
-    # One wide character makes a whole string take four bytes for each.
+    # One wide character makes Python store the whole string with four bytes a character.
     return size + len(data) * (1 if is_narrow else 4)
 
 
@@ -45,7 +48,7 @@ def count_brackets(data: bytes) -> int:
 
 
 def decode_object(data: bytes) -> dict[str, Any]:
-    """In a large body, token ids come as `TokenIds`."""
+    """Decodes a JSON object. In a large body, lists of token ids are returned as `TokenIds`."""
     if len(data) <= MAX_VALUES:
         return msgspec.json.decode(data, type=dict[str, Any])
     count = _count_values(data)
@@ -62,7 +65,7 @@ def decode_object(data: bytes) -> dict[str, Any]:
 
 
 def _decode_field(text: msgspec.Raw) -> Any:
-    """A long array, such as the messages, is decoded an item at a time."""
+    """Decodes one field. A long array, such as the messages, is decoded one item at a time."""
     if len(text) <= _SLICE or not _is_array(text):
         return msgspec.json.decode(text)
     return [msgspec.json.decode(item) for item in msgspec.json.decode(text, type=list[msgspec.Raw])]
@@ -74,8 +77,11 @@ def _is_array(text: msgspec.Raw) -> bool:
 
 @contextmanager
 def giving_way() -> Iterator[None]:
-    """Around one long call on a large body. The event loop needs the GIL many times for one request, and without a
-    rest here it would wait for the next long call too."""
+    """Sleeps after a long call that held the GIL.
+
+    The event loop needs the GIL many times for one request, and without this pause it would also have to wait through
+    the next long call.
+    """
     started = time.thread_time()
     yield
     if (seconds := time.thread_time() - started) > _LONG_CALL_S:
@@ -88,7 +94,7 @@ def check_values(data: bytes) -> None:
 
 
 def _count_values(data: bytes) -> int:
-    """Stops at once if there are too many keys, objects or arrays."""
+    """Counts the values in JSON text. Raises as soon as there are too many keys, objects or arrays."""
     commas = containers = keys = 0
     for signs in _outside_strings(data):
         commas, keys = commas + signs.count(b","), keys + signs.count(b":")
@@ -107,7 +113,7 @@ def _slices(data: bytes) -> Iterator[bytes]:
 
 
 def _outside_strings(data: bytes) -> Iterator[bytes]:
-    is_inside, backslash = False, b""  # where the slice before has left off
+    is_inside, backslash = False, b""  # the state at the end of the previous slice
     for piece in _slices(data):
         piece = (backslash + piece).replace(b"\\\\", b"").replace(b'\\"', b"")
         parts = piece.split(b'"')
@@ -116,7 +122,7 @@ def _outside_strings(data: bytes) -> Iterator[bytes]:
 
 
 def _token_ids(raw: msgspec.Raw, may_nest: bool) -> TokenIds | None:
-    """None if the value is anything but a list of ids or, if it may nest, a list of such lists."""
+    """Packs a list of token ids, or a list of such lists if `may_nest`. Returns None for any other value."""
     if not _is_array(raw) or b'"' in (text := bytes(memoryview(raw)[1:-1])) or b"{" in text:
         return None
     try:

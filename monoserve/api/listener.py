@@ -1,4 +1,4 @@
-"""The listening socket and its certificate. Both come before the model loads, so that a mistake is reported at once."""
+"""Opens the listening socket and loads its TLS certificate, before the model loads, so that mistakes show at once."""
 
 import socket
 import ssl
@@ -11,7 +11,7 @@ from monoserve.core.settings import ServerSettings
 
 
 def bind(host: str, port: int) -> socket.socket:
-    """Bound but not yet listening: until the server is ready, connections are refused instead of left hanging."""
+    """Returns a socket that is bound but not listening, so that connections are refused until the server is ready."""
     try:
         family, kind, protocol, _, address = socket.getaddrinfo(host or "0.0.0.0", port, type=socket.SOCK_STREAM)[0]
         listener = socket.socket(family, kind, protocol)

@@ -1,4 +1,4 @@
-"""The three wire forms of logprobs."""
+"""Formats logprobs for completions, for chat, and as vLLM's `prompt_logprobs`."""
 
 from collections.abc import Sequence
 
@@ -7,7 +7,7 @@ from monoserve.core.outputs import Logprobs
 from monoserve.text.tokenizer import Tokenizer
 from monoserve.text.transcript import Token
 
-_BATCH = 512  # logprobs that are spelled out at a time
+_BATCH = 512  # logprobs to encode at a time
 
 
 class LogprobsWriter:
@@ -16,7 +16,10 @@ class LogprobsWriter:
         self._as_token_ids = as_token_ids
 
     def for_completion(self, tokens: Sequence[Token], offset: int, count: int) -> Json:
-        """`offset` is added to each token's own. The strings join to the text."""
+        """Returns a completion's `logprobs`, whose token strings join to the text.
+
+        `offset` is added to every text offset.
+        """
         return {
             "tokens": LazyList(tokens, self._string),
             "token_logprobs": LazyList(tokens, lambda token: token.logprobs and token.logprobs.logprob),
@@ -34,7 +37,7 @@ class LogprobsWriter:
         return entry | {"top_logprobs": [self._chat_entry(*other, token.is_trimmed) for other in top]}
 
     def for_prompt(self, prompt: Sequence[int], logprobs: Sequence[Logprobs], count: int) -> LazyList:
-        """vLLM's `prompt_logprobs`."""
+        """Returns vLLM's `prompt_logprobs`."""
 
         def spell(position: int) -> Json | None:
             if not position:
@@ -54,12 +57,16 @@ class LogprobsWriter:
             return None
         string, top = self._string(token), dict[str, float]()
         for other, logprob in zip(token.logprobs.top_tokens[:count], token.logprobs.top_logprobs, strict=False):
-            top.setdefault(string if other == token.id else self._key(other), logprob)  # of two alike, the likelier
+            # If two tokens have the same text, the likelier one wins.
+            top.setdefault(string if other == token.id else self._key(other), logprob)
         top.setdefault(string, token.logprobs.logprob)
         return top
 
     def _key(self, token: int) -> str:
-        """Parts of characters would all read U+FFFD and collide, so they are written as OpenAI writes them."""
+        """Returns a token's key in `top_logprobs`.
+
+        Partial characters would all decode to U+FFFD and collide, so they are written as escaped bytes, as OpenAI does.
+        """
         text = self._text(token)
         if "\ufffd" not in text:
             return text

@@ -1,4 +1,4 @@
-"""From a chat's messages to its prompt."""
+"""Turns a chat's messages and tools into prompt tokens."""
 
 import uuid
 from contextlib import suppress
@@ -15,11 +15,11 @@ from monoserve.text.history import Messages
 from monoserve.text.replies.spec import Thinking
 from monoserve.text.tool_prompt import describe_tools, spell_calls
 
-# A template drops a role that it does not know without a word, so only these pass.
+# Other roles are refused, because a template silently drops a role that it does not know.
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _OPTIONAL_FIELDS = ("name", "tool_call_id", "reasoning", "reasoning_content")
 _TEXT_PARTS = ("text", "input_text", "output_text")
-# Fitting a history to its template makes a few copies of each message, and of each text that is joined to another.
+# Fitting a history to its template copies each message, and each text that is merged with another, a few times.
 _MESSAGE_BYTES, _NUM_TEXT_COPIES = 1500, 3
 _JSON_VALUE_BYTES = 100
 
@@ -50,7 +50,7 @@ def chat_prompt(model: LoadedModel, body: ChatBody | TokenizeBody, room: Room = 
     else:
         text, continued = template.render(messages, body.add_generation_prompt is not False, variables, room), None
     tokens = controls.encode(text, bool(body.add_special_tokens), room.widened(1))
-    if body.add_special_tokens and tokens[:2] == [model.tokenizer.bos_token] * 2:  # the template wrote its own
+    if body.add_special_tokens and tokens[:2] == [model.tokenizer.bos_token] * 2:  # the template wrote a BOS token too
         del tokens[0]
     return ChatPrompt(room.truncate(tokens), model.reply_format.thinking(controls.unmarked(text), continued))
 
@@ -66,13 +66,16 @@ def _variables(model: LoadedModel, body: ChatBody | TokenizeBody) -> dict[str, A
 
 
 def _messages(model: LoadedModel, given: list[Message], room: Room) -> Messages:
-    """As templates expect them. A chat that cannot fit is refused here, since templates are slow on a long one."""
+    """Converts messages to the dicts that templates expect.
+
+    A chat that cannot fit the context is refused here, because templates are slow on long chats.
+    """
     template, controls = model.chat_template, model.control_tokens
     bound = room if template.shows_every_turn else UNLIMITED
     bound.check_length(sum(1 for message in given if message.content or message.role == "tool"))
     room.grow(sum(1 + len(message.tool_calls or ()) for message in given) * _MESSAGE_BYTES)
     messages = [_for_template(message, index, template.knows_developer, room) for index, message in enumerate(given)]
-    # A template may trim a text, and cut the thought out of an assistant's.
+    # Only a lower bound is checked, because a template may trim texts and remove an assistant's reasoning.
     model.tokenizer.check_length((m["content"].strip() for m in messages if m["role"] != "assistant"), bound)
     room.grow(sum(_size(message["content"]) for message in messages) * _NUM_TEXT_COPIES)
     for message in messages:
@@ -80,20 +83,23 @@ def _messages(model: LoadedModel, given: list[Message], room: Room) -> Messages:
         if message["role"] in ("user", "tool"):
             message |= {key: controls.protect(value, room) for key, value in message.items() if key != "role"}
         for call in message.get("tool_calls", ()):
-            if "id" in call:  # which must still equal its result's
+            if "id" in call:  # the id must still equal the one in the call's result
                 call["id"] = controls.protect(call["id"], room)
     return messages
 
 
 def _render_unfinished(model: LoadedModel, messages: Messages, variables: dict[str, Any], room: Room) -> str:
-    """Up to the end of the last message's text, which a mark finds however the template splits it."""
+    """Renders the chat up to the end of the last message's text.
+
+    A random mark appended to that text locates the end, however the template splits the text.
+    """
     mark, last = uuid.uuid4().hex, messages[-1]
     marked = [*messages[:-1], last | {"content": f"{last['content']}{mark} "}]
     text, found, rest = model.chat_template.render(marked, False, variables, room).partition(mark)
     if not found:
         message = "the chat template leaves out the final message's text, so that cannot be continued"
         raise InvalidRequest(message, "continue_final_message")
-    return text if rest.startswith(" ") else text.rstrip()  # a model whose template trims has never seen a space there
+    return text if rest.startswith(" ") else text.rstrip()  # if the template trims, the model never saw a space there
 
 
 def _for_template(message: Message, index: int, knows_developer: bool, room: Room) -> dict[str, Any]:
@@ -101,7 +107,7 @@ def _for_template(message: Message, index: int, knows_developer: bool, room: Roo
     texts, thoughts = _read_content(message)
     role = "system" if message.role == "developer" and not knows_developer else message.role
     fields: dict[str, Any] = {"role": role, "content": "\n".join(texts)}
-    # Templates ask whether a key is there, so none is set to None.
+    # Templates test whether a key exists, so absent fields are left out instead of set to None.
     fields |= {key: value for key in _OPTIONAL_FIELDS if (value := getattr(message, key)) is not None}
     if reasoning := "\n".join(thoughts):
         fields |= {"reasoning": reasoning, "reasoning_content": reasoning}
@@ -111,7 +117,10 @@ def _for_template(message: Message, index: int, knows_developer: bool, room: Roo
 
 
 def _check(message: Message, index: int) -> None:
-    """An assistant's message needs nothing, since a reply that was cut while it thought has no content."""
+    """Validates a message.
+
+    An assistant message needs no content, because a reply that was cut off during reasoning has none.
+    """
     role = message.role
     if role not in _ROLES:
         raise InvalidRequest(f"a message's role must be one of {', '.join(_ROLES)}, not {role!r}", "messages")
@@ -127,7 +136,10 @@ def _check(message: Message, index: int) -> None:
 
 
 def _read_content(message: Message) -> tuple[list[str], list[str]]:
-    """What it says, and what it thought. Clients may send either twice, as a part and as a field."""
+    """Returns a message's texts and its reasoning.
+
+    Clients may send either one twice, as a content part and as a field.
+    """
     texts, thoughts, is_assistant = list[str](), list[str](), message.role == "assistant"
     for part in [message.content] if isinstance(message.content, str) else message.content or ():
         if isinstance(part, str):
@@ -155,7 +167,7 @@ def _text(part: ContentPart) -> str:
 
 def _call_for_template(call: ToolCall, room: Room) -> dict[str, Any]:
     arguments = call.function.arguments or {}
-    if isinstance(arguments, str):  # the wire has them as text, and templates want the object
+    if isinstance(arguments, str):  # the API sends arguments as text, and templates expect an object
         num_values = sum(map(arguments.count, "[{,"))
         room.grow(num_values * _JSON_VALUE_BYTES + _size(arguments) * _NUM_TEXT_COPIES)
         with suppress(ValueError, RecursionError):
@@ -165,7 +177,7 @@ def _call_for_template(call: ToolCall, room: Room) -> dict[str, Any]:
 
 
 def _tool_for_template(model: LoadedModel, tool: FunctionTool, room: Room) -> dict[str, Any]:
-    """Without `strict`, which models have not been trained on."""
+    """Converts a tool to the dict that templates expect, without `strict`, which models were not trained on."""
     fields = msgspec.to_builtins(msgspec.structs.replace(tool.function, strict=None))
     function = {key: model.control_tokens.protect(value, room) for key, value in fields.items()}
     missing = {key: value for key, value in model.chat_template.tool_defaults.items() if key not in function}

@@ -1,4 +1,4 @@
-"""GET /openapi.json: the routes that the application has, with the structs that they read."""
+"""GET /openapi.json: describes the application's routes and the structs that they parse."""
 
 import asyncio
 import re
@@ -19,7 +19,7 @@ JSON, EVENTS, TEXT, BYTES = "application/json", "text/event-stream", "text/plain
 @dataclass(frozen=True)
 class Route:
     method: str
-    path: str  # in aiohttp's spelling
+    path: str  # in aiohttp's syntax
     handler: Handler
     summary: str
     body: type[Struct] | None = None
@@ -29,7 +29,7 @@ class Route:
     replies: tuple[str, ...] = (JSON,)
 
 
-ROUTES = web.AppKey[Mapping[str, Sequence[Route]]]("routes")  # by their tags
+ROUTES = web.AppKey[Mapping[str, Sequence[Route]]]("routes")  # grouped by OpenAPI tag
 
 
 class Error(Struct):

@@ -16,7 +16,7 @@ from monoserve.engine.engine import Engine
 from monoserve.observe.profile_options import read_profile_options
 
 _STEPS = 20
-_PATIENCE_S = 60  # for steps that never come
+_PATIENCE_S = 60  # the time limit when the request gives none, in case no steps run
 
 
 class ProfileBody(Struct, forbid_unknown_fields=True):

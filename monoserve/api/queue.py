@@ -7,7 +7,10 @@ from monoserve.observe.metrics import Metrics
 
 
 class Queue:
-    """For the event loop's thread only."""
+    """Counts the choices that wait or run, so that an overloaded server refuses requests quickly instead of growing.
+
+    Only the event loop's thread may use it.
+    """
 
     def __init__(self, limit: int, metrics: Metrics) -> None:
         self.limit = limit
@@ -16,7 +19,7 @@ class Queue:
 
 
 class Place:
-    """Room for one request, which starts empty. Leaving the `with` block gives it up."""
+    """One request's share of the queue. It starts empty, and is released when the `with` block ends."""
 
     def __init__(self, queue: Queue) -> None:
         self._queue = queue
@@ -29,7 +32,7 @@ class Place:
         self._queue.length -= self.size
 
     def grow(self, size: int) -> None:
-        """To `size` choices in all."""
+        """Grows the reservation to `size` choices in total."""
         queue = self._queue
         limit = f"{queue.limit} (--max-num-queued-reqs)"
         if size > queue.limit:

@@ -23,7 +23,10 @@ async def chat(http: web.Request) -> web.StreamResponse:
 
 
 def _render(job: Job) -> tuple[list[Json], int]:
-    """With the size of the reply. A prompt need not fit the context, since another server may be the one to run it."""
+    """Returns the rendered prompts and the reply's size.
+
+    A prompt need not fit the context, because another server may run it.
+    """
     with in_words(job.own_words):
         prompts = job.tokenize(job.room(must_fit=False))
     for prompt in prompts:

@@ -1,4 +1,4 @@
-"""From a body's response_format, structured_outputs, tools and tool_choice to the form of its reply."""
+"""Reads the constraints on a reply from a body's response_format, structured_outputs, tools and tool_choice."""
 
 from monoserve.api.wire import ChatBody, FunctionTool, GenerationBody, ToolChoice
 from monoserve.core.errors import InvalidRequest
@@ -8,7 +8,7 @@ from monoserve.text.replies.spec import Tool
 
 
 def content_source(body: GenerationBody, compact: bool) -> tuple[Source | None, str]:
-    """What the text must match, and the field that says so."""
+    """Returns the grammar that the reply's text must match, if any, and the name of the field that asks for it."""
     asked, wanted = body.structured_outputs, body.response_format
     if asked and asked == StructuredOutputsParams():
         asked = None
@@ -20,7 +20,7 @@ def content_source(body: GenerationBody, compact: bool) -> tuple[Source | None, 
     if wanted.type == "json_schema" and not wanted.json_schema:
         raise InvalidRequest("a response_format of type json_schema needs json_schema", "response_format")
     schema = wanted.json_schema.schema if wanted.type == "json_schema" and wanted.json_schema else None
-    asked = asked or StructuredOutputsParams()  # which may still say how to space it
+    asked = asked or StructuredOutputsParams()  # it may still hold whitespace options
     if asked.json is not None or asked.json_object or (asked.regex, asked.choice, asked.grammar) != (None,) * 3:
         raise InvalidRequest("send response_format or structured_outputs, but not both", "response_format")
     asked.json = {"type": "object"} if schema is None else schema
@@ -28,7 +28,7 @@ def content_source(body: GenerationBody, compact: bool) -> tuple[Source | None, 
 
 
 def callable_tools(body: ChatBody) -> tuple[tuple[Tool, ...], bool]:
-    """The tools that the reply may call, and whether it must call one."""
+    """Returns the tools that the reply may call, and whether it must call one."""
     tools = {tool.function.name: _tool(tool) for tool in body.tools}
     if len(tools) < len(body.tools):
         raise InvalidRequest("two tools have the same name; rename one", "tools")

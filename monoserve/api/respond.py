@@ -1,6 +1,6 @@
-"""The way up, shared by all generating routes: from the engine's deltas to a reply or a stream.
+"""Runs a job for any generating route, and turns the engine's deltas into a reply or a stream.
 
-A client that disconnects has its handler cancelled, which leaves `generate` and so aborts its requests.
+When a client disconnects, its handler is cancelled. That exits the `generate` block, which aborts the job's requests.
 """
 
 import asyncio
@@ -21,7 +21,7 @@ from monoserve.core.outputs import Delta
 from monoserve.engine.generation import Generation
 
 _MAX_SEARCHED_BYTES = 2**22
-# With more than the first, aborting takes long enough to wait for a turn. With more than the second, starting does too.
+# Above the first number of choices, aborting a job is slow enough to be throttled. Above the second, so is starting it.
 _MANY_CHOICES, _VERY_MANY_CHOICES = 8, 128
 
 
@@ -35,7 +35,7 @@ async def respond(
     with Place(caller.service.queue) as place:
         try:
             await caller.receive()
-            place.grow(1)  # until more is known
+            place.grow(1)  # the number of choices is not known yet
             job = await caller.read(kind, lambda body: make_job(caller, body).admit(), recalled_bytes)
             place.grow(len(job.requests))
             await compile_grammar(job)
@@ -50,7 +50,10 @@ async def respond(
 
 
 def _tell_of_refusal(caller: Caller, job: Job | None) -> None:
-    """A peer may hold KV for the request. A huge body is not searched for that, and its lease runs out instead."""
+    """Tells connectors that a request was refused, because a peer may hold KV for it.
+
+    A huge body is not searched for `kv_transfer_params`, and its lease expires instead.
+    """
     connections = caller.service.model.engine.connections
     is_searched = connections.connectors and (job or caller.body_bytes <= _MAX_SEARCHED_BYTES)
     if is_searched and (params := job.exchange.params if job else transfer_params(caller.data)):
@@ -66,7 +69,7 @@ async def _run(caller: Caller, job: Job) -> web.StreamResponse:
         try:
             return await (_stream if job.body.stream else _reply)(caller, job, generation)
         except asyncio.CancelledError:
-            if (count := len(job.requests)) > _MANY_CHOICES:  # a router that goes away takes all its requests at once
+            if (count := len(job.requests)) > _MANY_CHOICES:  # a router that goes down drops all its requests at once
                 await (caller.service.long_turns if count > _VERY_MANY_CHOICES else caller.service.heavy_turns).take()
             raise
 
@@ -76,7 +79,7 @@ async def _reply(caller: Caller, job: Job, generation: Generation) -> web.Stream
         _transcribe(job, generation, deltas)
     extra = await _conclude(job, generation)
     response = await caller.reply(lambda: job.reply(extra), job.reply_bytes(), job.request_id)
-    if extra:  # connectors hold things for the reader of this reply, and must hear whether it went out
+    if extra:  # connectors hold resources for this reply's reader, so they must learn whether it was sent
         with suppress(ConnectionError):
             await response.prepare(caller.http)
             await response.write_eof()
@@ -85,13 +88,13 @@ async def _reply(caller: Caller, job: Job, generation: Generation) -> web.Stream
 
 
 async def _conclude(job: Job, generation: Generation) -> Json:
-    """What connectors add to the reply, once they are ready for it to go out."""
+    """Waits until connectors are ready for the reply to be sent, and returns the fields that they add to it."""
     has_news = await job.model.engine.connections.conclude(generation, job.exchange, job.transcripts)
     return {"kv_transfer_params": job.exchange.reply} if has_news else {}
 
 
 def _transcribe(job: Job, generation: Generation, deltas: list[tuple[int, Delta]]) -> list[int]:
-    """Returns the choices that have something new."""
+    """Adds deltas to the job's transcripts, and returns the indices of the choices that changed."""
     if not job.transcripts:
         job.start()
     job.note_versions(generation.weight_versions)
@@ -115,14 +118,15 @@ async def _stream(caller: Caller, job: Job, generation: Generation) -> web.Strea
     async def write_in_pieces(events: Iterable[Json]) -> None:
         await caller.write(response, (piece for content in events for piece in event_pieces(content, job.names_events)))
 
-    if generation.is_fetching:  # so that a failure of that can still have a status
+    if generation.is_fetching:  # delay the headers, so that a failed KV transfer can still get an error status
         await generation.mailbox.until_filled()
     else:
-        await asyncio.sleep(0)  # an idle engine launches first, so that the headers are written while the device works
+        # Let an idle engine launch first, so that the headers are written while the device works.
+        await asyncio.sleep(0)
     with suppress(ConnectionError):
         await response.prepare(caller.http)
         try:
-            if len(job.requests) == 1:  # while the device works
+            if len(job.requests) == 1:  # overlaps with the device's first step
                 job.start()
             if (start := job.stream_start()) and job.reply_bytes() <= SMALL_REPLY_BYTES:
                 await response.write(join(start))
@@ -141,7 +145,8 @@ async def _stream(caller: Caller, job: Job, generation: Generation) -> web.Strea
             if is_disconnect(error, caller.http):
                 raise
             failure = describe(error)[1]
-            error.__traceback__ = None  # the generation holds the error, and these frames hold the generation
+            # Break the cycle: the generation holds the error, whose frames hold the generation.
+            error.__traceback__ = None
             await write_in_pieces(job.stream_failure(failure))
             ending = b""
         await response.write_eof(ending + job.last_line)

@@ -1,4 +1,4 @@
-"""The routes, by the key that they need."""
+"""The table of routes, grouped by the key that they need."""
 
 from monoserve.api import adapters, chat, completions, openapi, profile, render, sleep, status, tokens, weights
 from monoserve.api.openapi import BYTES, EVENTS, JSON, TEXT, Route
@@ -15,7 +15,7 @@ _STREAMS = (JSON, EVENTS)
 OPEN_ROUTES = [
     Route("GET", "/health", status.health, "200 until the engine fails", replies=()),
     Route("GET", "/metrics", status.metrics, "Prometheus metrics", replies=(TEXT,)),
-    # vllm-router asks these with no key. They tell nothing that /metrics does not.
+    # vllm-router calls these without a key. They reveal nothing that /metrics does not.
     Route("GET", "/health_generate", status.readiness, "200 unless the engine is failed, paused or asleep", replies=()),
     Route("GET", "/get_load", status.load, "Count the requests that run or wait"),
 ]

@@ -1,4 +1,4 @@
-"""The life of a loaded server: listening, then draining when told to stop or when the engine fails."""
+"""Runs a loaded server: listens, then drains open requests on a stop signal or an engine failure."""
 
 import asyncio
 import signal
@@ -20,7 +20,9 @@ _LINGER_S = 2  # after a fault, so that a health check sees 503 and not only a c
 
 
 class _Door:
-    """aiohttp's own draining stops reading, and so would lose a request whose body is still on its way."""
+    """Refuses new requests at shutdown, and waits for open ones. aiohttp's own draining stops reading, which would lose
+    a request whose body is still arriving.
+    """
 
     def __init__(self) -> None:
         self._is_closed = False
@@ -29,7 +31,7 @@ class _Door:
 
     @web.middleware
     async def admit(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        if self._is_closed:  # it came over a connection that was kept alive
+        if self._is_closed:  # the request came over a keep-alive connection
             raise EngineStopped("the server is shutting down")
         self._inside += 1
         try:
@@ -55,7 +57,8 @@ async def serve(
     signals: asyncio.Queue[None] = asyncio.Queue()
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, signals.put_nowait, None)
-    # The deadline for draining is kept below, where a request that misses it gets an error and not a cut connection.
+    # The drain deadline is enforced below and not by aiohttp, so that a late request gets an error instead of a dropped
+    # connection.
     app, door = make_app(service, access), _Door()
     app.middlewares.append(door.admit)
     runner = make_runner(app, settings.shutdown_timeout + 1)
@@ -86,12 +89,13 @@ async def serve(
 
 
 def make_runner(app: web.Application, shutdown_timeout_s: float) -> web.AppRunner:
-    # Cancelling its handler is how a client's disconnect reaches the engine, even while nothing is being written.
+    # Handler cancellation is how a client's disconnect reaches the engine, even while nothing is being written.
     return web.AppRunner(app, handler_cancellation=True, shutdown_timeout=shutdown_timeout_s)
 
 
 async def _drained(service: Service, closed: asyncio.Task[None], profiled: asyncio.Task[None]) -> None:
-    # With the port closed nobody can wake the engine, and it must not wake itself: a trainer may have the GPU.
+    # Do not wait for a sleeping engine. With the port closed nobody can wake it, and it must not wake itself, because a
+    # trainer may be using the GPU.
     await _first(closed, asyncio.create_task(service.model.control.until_asleep()))
     await profiled
 

@@ -1,4 +1,4 @@
-"""What all calls share: the model, its names, the queue, the stored responses, and the threads for heavy work."""
+"""The state that all requests share: the model, its names, the queue, stored responses, and threads for heavy work."""
 
 import asyncio
 import os
@@ -19,11 +19,12 @@ from monoserve.engine.loading import LoadedModel
 
 
 class Turns:
-    """Lets only so many tasks go on in each turn of the event loop, so that a burst of requests holds up neither steps
-    nor health checks."""
+    """Limits how many tasks proceed in each iteration of the event loop, so that a burst of requests delays neither
+    steps nor health checks.
+    """
 
     def __init__(self, count: int, rest: int = 0) -> None:
-        """`rest` is the number of further turns that pass before the next tasks go on."""
+        """`rest` is the number of extra iterations that pass before the next tasks proceed."""
         self._left, self._rest = asyncio.Semaphore(count), rest
 
     async def take(self) -> None:
@@ -46,14 +47,14 @@ class Service:
         self.responses = ResponseStores(settings.responses_store_bytes)
         self.bodies = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 16), "bodies")
         self.huge_bodies = ThreadPoolExecutor(1, "huge-bodies")
-        self.replies = ThreadPoolExecutor(1, "replies")  # spelling needs the GIL throughout, so more would gain nothing
+        self.replies = ThreadPoolExecutor(1, "replies")  # encoding holds the GIL, so more threads would not help
         self._trimmer, self._trimming = Trimmer(model.budget), ThreadPoolExecutor(1, "trimmer")
         self.light_turns, self.heavy_turns = Turns(8), Turns(2)
-        # Any request takes three turns to be answered, and should wait for no more than one of these on its way.
+        # Answering any request takes three iterations, during which it should wait for at most one long task.
         self.long_turns = Turns(1, rest=3)
 
     def adapter_for(self, name: str | None) -> Adapter | None:
-        """What a request's `model` chooses: None is the model itself."""
+        """Returns the adapter that a request's `model` field names, or None for the base model."""
         if not name or name in self.names:
             return None
         adapters = self.model.engine.adapters
@@ -63,7 +64,7 @@ class Service:
         return adapter
 
     def release(self, claim: Claim) -> None:
-        """Any thread may call this."""
+        """Releases a claim, and trims the heap when due. Any thread may call this."""
         claim.release()
         if self._trimmer.is_due():
             self._trimming.submit(self._trimmer.check)

@@ -1,4 +1,7 @@
-"""The routes that stop and start the engine's work."""
+"""The control routes for sleep, pause, aborts, the prefix cache and LoRA adapters, and how their arguments are read.
+
+The two adapter routes answer in plain text, as vLLM's do.
+"""
 
 from aiohttp import web
 from msgspec import Struct
@@ -11,7 +14,7 @@ from monoserve.api.service import SERVICE
 class SleepBody(Struct, forbid_unknown_fields=True):
     level: int = 1
     mode: str = "keep"
-    reset_connector: bool = True  # vLLM's; there is nothing for it to reset
+    reset_connector: bool = True  # accepted because vLLM has it; there is nothing to reset
 
 
 class WakeBody(Struct, forbid_unknown_fields=True):
@@ -21,10 +24,10 @@ class WakeBody(Struct, forbid_unknown_fields=True):
 class PauseBody(Struct, forbid_unknown_fields=True):
     mode: str = "keep"
     clear_cache: bool = True
-    wait_for_inflight_requests: bool = False  # the older spelling of mode=wait
+    wait_for_inflight_requests: bool = False  # vLLM's other way to say mode=wait
 
 
-class AbortBody(Struct, forbid_unknown_fields=True):  # a misspelt key must not come to mean all
+class AbortBody(Struct, forbid_unknown_fields=True):  # otherwise a misspelt key would abort every request
     request_ids: list[str] = []
 
 

@@ -15,7 +15,10 @@ async def health(http: web.Request) -> web.Response:
 
 
 async def readiness(http: web.Request) -> web.Response:
-    """It generates nothing, since anyone may ask. The stall timeout already finds an engine that cannot."""
+    """Reports whether the engine can run steps.
+
+    It generates nothing, because the route needs no key, and the stall timeout already detects a stuck engine.
+    """
     if http.app[SERVICE].model.control.is_sleeping:
         raise web.HTTPServiceUnavailable(reason="the engine is paused or asleep")
     return await health(http)

@@ -1,4 +1,4 @@
-"""POST /tokenize and /detokenize."""
+"""The routes that convert between text and tokens without generating: /tokenize, /detokenize and the /render routes."""
 
 import functools
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from monoserve.api.wire import DetokenizeBody, TokenizeBody
 from monoserve.core.errors import InvalidRequest
 from monoserve.text.encoder import Room
 
-# While a text is decoded: for each token, and for each byte of the text.
+# Memory that decoding takes: bytes for each token, and bytes for each byte of text.
 _DECODING_BYTES, _TEXT_COPIES = 160, 12
 
 

@@ -1,6 +1,7 @@
-"""Fields of other servers' and other routes' that would change the result, and so are refused and not ignored.
+"""Fields of other servers or other routes that are refused, because ignoring them would change the result.
 
-Each is listed with the values that ask for nothing. A body that declares one supports it.
+Each field is listed with the values that have no effect, which are accepted. A body struct that declares one of these
+fields supports it.
 """
 
 from typing import Any
@@ -44,7 +45,7 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "vllm_xargs": ({},),
     "web_search_options": (),
 }
-# The further ones cannot change a prompt's tokens, so /tokenize takes a whole chat's body.
+# These extra fields cannot change a prompt's tokens, so /tokenize ignores them and accepts a whole chat body.
 UNSUPPORTED_IN_GENERATION = UNSUPPORTED | {
     "add_generation_prompt": (True,),
     "add_special_tokens": (False,),

@@ -40,7 +40,7 @@ class FromDiskBody(Struct):
 class _Reload(Struct, forbid_unknown_fields=True):
     weights_path: _Name | None = None
     weight_version: str | None = None
-    is_checkpoint_format: bool = True  # any other would not fit
+    is_checkpoint_format: bool = True  # weights in any other format fail the shape check
 
 
 class PushQuery(Struct, forbid_unknown_fields=True):
@@ -89,7 +89,10 @@ async def no_transfer_engine(http: web.Request) -> NoReturn:
 
 
 async def push(http: web.Request) -> web.Response:
-    """The body goes to a file first, so that one that breaks off or does not fit changes nothing."""
+    """Loads weights from the body.
+
+    The body is spooled to a file first, so a truncated or oversized upload changes nothing.
+    """
     model, asked = http.app[SERVICE].model, bodies.convert(dict(http.query), PushQuery)
     check_version(asked.weight_version)
     store = model.engine.store
@@ -109,7 +112,7 @@ async def push(http: web.Request) -> web.Response:
         except StartupError as error:
             raise StartupError(str(error).replace(str(path), "the body").replace("fetch it", "send it")) from None
 
-    # The update outlives a client that leaves, and the file must too: its number would go to another.
+    # The update continues if the client disconnects, so the file must stay open, or its descriptor could be reused.
     update = asyncio.ensure_future(model.control.load(check, asked.weight_version, asked.complete))
     update.add_done_callback(lambda _: (file.close(), update.cancelled() or update.exception()))
     return _updated(model, await asyncio.shield(update))

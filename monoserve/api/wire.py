@@ -22,7 +22,7 @@ class JsonSchema(Struct):
     name: str | None = None
     description: str | None = None
     schema: dict[str, Any] | None = None
-    strict: bool | None = None  # it is enforced either way
+    strict: bool | None = None  # ignored: the schema is always enforced
 
 
 class ResponseFormat(Struct):
@@ -31,10 +31,10 @@ class ResponseFormat(Struct):
 
 
 class GenerationBody(Body, kw_only=True):
-    # A field that is None here has its default in generation_config.json or in SamplingParams, where it is checked.
+    # A field left as None takes its default from generation_config.json or SamplingParams, which also validates it.
     n: int | None = None
     max_tokens: int | None = None
-    best_of: int | None = None  # it may only repeat n
+    best_of: int | None = None  # accepted only if it equals n
     min_tokens: int | None = None
     temperature: float | None = None
     top_k: int | None = None
@@ -92,7 +92,7 @@ class ToolCall(Struct, kw_only=True):
 
 
 class Function(Struct, omit_defaults=True):
-    # It must fit every form. Python's $ alone would let a last newline pass.
+    # The name must be valid in every tool call format. Python's $ alone would accept a trailing newline.
     name: Annotated[str, Meta(pattern=r"^[^\s\x00-\x1f<>\[\]{}\"\\]+$(?!\n)", max_length=256)]
     description: str | None = None
     parameters: dict[str, Any] | None = None
@@ -101,7 +101,7 @@ class Function(Struct, omit_defaults=True):
     inputSchema: Any = None
 
     def __post_init__(self) -> None:
-        if self.input_schema or self.inputSchema:  # Anthropic's and MCP's words
+        if self.input_schema or self.inputSchema:  # Anthropic's and MCP's names for it
             raise ValueError("A function's schema goes in `parameters`, not in `input_schema` or `inputSchema`")
 
 

@@ -1,1 +1,1 @@
-"""A module for each command, with a `main(arguments)` that reads its flags before it imports anything heavy."""
+"""One module for each command. Its `main(arguments)` parses the flags before it imports anything heavy."""

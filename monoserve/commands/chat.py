@@ -17,11 +17,11 @@ from monoserve.commands.process import leave
 from monoserve.core.errors import StartupError
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-_LISTING_TIMEOUT_S = 30  # a reply has none: it may wait long in a busy server's queue
+_LISTING_TIMEOUT_S = 30  # replies have no timeout, because they may wait long in a busy server's queue
 
 
 class _Failed(Exception):
-    """The server refused a call, or did not see it through."""
+    """The server refused a request, or did not complete it."""
 
 
 def main(arguments: list[str]) -> None:
@@ -35,7 +35,7 @@ def main(arguments: list[str]) -> None:
     server = _Server(flags.url, flags.api_key or os.getenv("VLLM_API_KEY") or os.getenv("OPENAI_API_KEY") or "")
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
     try:
-        first_model = server.first_model()  # even if one is named, so that a wrong URL or key shows before any typing
+        first_model = server.first_model()  # also when a model is named, so that a wrong URL or key shows at once
         chat = _Chat(server, flags.model_name or first_model, flags.system_prompt)
         if flags.quick is None and sys.stdin.isatty():
             _converse(chat)
@@ -77,7 +77,7 @@ class _Chat:
         self._history = [{"role": "system", "content": system_prompt}] if system_prompt else []
 
     def say(self, message: str) -> bool:
-        """Shows the reply, and returns whether there was one."""
+        """Sends a message and prints the reply. Returns whether the turn succeeded."""
         asked, answer, finish_reason = [*self._history, {"role": "user", "content": message}], "", None
         try:
             with self._server.reply(self.model, asked) as choices, _Screen() as screen:
@@ -90,7 +90,7 @@ class _Chat:
             _note(f"monoserve: {error} (this turn is not kept)")
             return False
         except KeyboardInterrupt:
-            if answer:  # the user has read it, and may refer to it
+            if answer:  # keep the partial answer, which the user has read and may refer to
                 self._history = [*asked, {"role": "assistant", "content": answer}]
             raise
         self._history = [*asked, {"role": "assistant", "content": answer}]
@@ -100,7 +100,7 @@ class _Chat:
 
 
 class _Screen:
-    """One reply. Its reasoning goes to stderr, so that stdout has the answer alone."""
+    """Prints one reply. Reasoning goes to stderr, so that stdout holds only the answer."""
 
     def __enter__(self) -> "_Screen":
         self._stream: TextIO | None = None
@@ -142,7 +142,10 @@ class _Server:
 
     @contextmanager
     def reply(self, model: str, messages: list[dict[str, str]]) -> Iterator[Iterator[dict[str, Any]]]:
-        """The pieces of the one choice. Leaving the block disconnects, which is what stops the generation."""
+        """Yields an iterator over the streamed choice's chunks.
+
+        Leaving the block disconnects, which stops the generation.
+        """
         body = json.dumps({"model": model, "messages": messages, "stream": True}).encode()
         with self._explained():
             response = self._open("/chat/completions", body, None)
@@ -190,5 +193,5 @@ def _note(text: str) -> None:
 
 
 def _harmless(text: str) -> str:
-    """A terminal obeys control characters, and a model can be led to write any."""
+    """Escapes control characters, which a terminal would obey and a model can be tricked into writing."""
     return _CONTROLS.sub(lambda found: f"\\x{ord(found[0]):02x}", text.replace("\r", ""))

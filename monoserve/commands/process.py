@@ -1,4 +1,4 @@
-"""How a process that runs a model starts and ends."""
+"""Starts and ends a process that runs a model."""
 
 import os
 import resource
@@ -37,15 +37,15 @@ def _prepare() -> None:
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
-    sys.setswitchinterval(2e-4)  # by default a thread that needs the GIL waits 5 ms for a busy one, each time
-    os.environ.setdefault("TEARDOWN_CUPTI", "1")  # or every launch after a profile would be 0.2 ms slower, for good
-    tqdm.set_lock(threading.RLock())  # its own is of multiprocessing, which may start a child process to track it
+    sys.setswitchinterval(2e-4)  # by default a thread waits 5 ms each time that it needs the GIL from a busy thread
+    os.environ.setdefault("TEARDOWN_CUPTI", "1")  # otherwise every launch after a profile stays 0.2 ms slower
+    tqdm.set_lock(threading.RLock())  # tqdm's default is a multiprocessing lock, which may start a tracker process
 
 
 def run_loop(work: Coroutine[Any, Any, None]) -> None:
     import uvloop
 
-    # Not uvloop.run: on the way out it would wait for threads, and one may be tokenising or stuck on the device.
+    # uvloop.run would wait for threads on exit, and a thread may be tokenising or stuck on the device.
     uvloop.new_event_loop().run_until_complete(work)
 
 

@@ -1,4 +1,4 @@
-"""`monoserve run-batch`: a file of requests in OpenAI's batch format to a file of results."""
+"""`monoserve run-batch`: runs a file of requests in OpenAI's batch format, and writes a file of results."""
 
 import argparse
 import logging
@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 
 def main(arguments: list[str]) -> None:
-    for number in STOP_SIGNALS:  # until requests run, there is nothing to wind down
+    for number in STOP_SIGNALS:  # until requests run, there is nothing to shut down
         signal.signal(number, lambda number, _: leave(128 + number))
     files = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     for name, about in [("input", "the requests"), ("output", "the results; a run resumes from what it has")]:
@@ -34,8 +34,8 @@ def main(arguments: list[str]) -> None:
 
 
 def run(settings: Settings, input_path: Path, output_path: Path) -> int:
-    """Returns the exit status."""
-    server = ServerSettings(  # without what guards a server from its clients
+    """Runs the batch, and returns the exit status."""
+    server = ServerSettings(  # leaves out the limits that protect a server from its clients
         served_model_name=settings.server.served_model_name,
         responses_store_bytes=settings.server.responses_store_bytes,
         request_memory_bytes=settings.server.request_memory_bytes,
@@ -59,7 +59,7 @@ def run(settings: Settings, input_path: Path, output_path: Path) -> int:
 
 
 def _generate(settings: Settings, lines: Lines, results: Results) -> int | None:
-    """Returns the signal that stopped it, if one did."""
+    """Loads the model and runs the remaining lines. Returns the signal that stopped the run, if any."""
     log.info("Starting %s", settings.source.model)
     service, stopped_by = load_service(settings), None
     results.provenance.read_files()

@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 
 def main(arguments: list[str]) -> None:
-    for number in STOP_SIGNALS:  # until the server takes them over, there is nothing to drain
+    for number in STOP_SIGNALS:  # until the server installs its own handlers, there is nothing to drain
         signal.signal(number, lambda *_: leave(0))
     for handler in logging.getLogger("monoserve").handlers:
         handler.setFormatter(Formatter())
@@ -41,7 +41,7 @@ def main(arguments: list[str]) -> None:
     from monoserve.connectors.nixl.params import FOR_PRODUCER
 
     if tls and any(FOR_PRODUCER in connector.keys for connector in service.model.engine.connections.connectors):
-        log.warning("Consumers follow a router's handovers over plain HTTP; drop --ssl-certfile from this producer")
+        log.warning("Consumers reach a producer over plain HTTP; drop --ssl-certfile from this producer")
 
     def ready() -> None:
         _announce(service, time.monotonic() - started, url_of(listener, tls))

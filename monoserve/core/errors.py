@@ -20,31 +20,37 @@ class InvalidRequest(ValueError):
 
 
 class UnknownAdapter(InvalidRequest):
-    """The adapter that a request names is not there."""
+    """The adapter that a request names is not loaded."""
 
 
 class Busy(Exception):
-    """A request is refused for now, and may be sent again."""
+    """A request is refused because the server is full. It may be retried."""
 
 
 class Abandoned(Exception):
-    """Work on a thread has stopped, because its client has left."""
+    """Work on a thread has stopped, because its client has disconnected."""
 
 
 class GenerationFailed(Exception):
-    """An admitted request could not be finished. Others go on."""
+    """An admitted request could not be finished. Other requests are not affected."""
 
 
 class GrammarFailed(Exception):
-    """A request's grammar compiled, but could not be followed to the end. Others go on."""
+    """A request's grammar compiled, but failed during generation. Other requests are not affected."""
 
 
 class TransferFailed(Exception):
-    """A request's KV could not be had from a peer, and it is not to be computed here instead. Others go on."""
+    """A request's KV could not be read from a peer, and the policy forbids recomputing it.
+
+    Other requests are not affected.
+    """
 
 
 class SaveFailed(Exception):
-    """A request's hidden states could not be saved, and nothing is left of them. Others go on."""
+    """A request's hidden states could not be saved, and its partial files are removed.
+
+    Other requests are not affected.
+    """
 
 
 class DiskFull(SaveFailed):
@@ -52,16 +58,19 @@ class DiskFull(SaveFailed):
 
 
 class WrongState(RuntimeError):
-    """A call makes no sense just now, as waiting does while the engine sleeps. Nothing has changed."""
+    """A call is invalid in the current state, such as waiting for output while the engine sleeps.
+
+    Nothing has changed.
+    """
 
 
 class NotEnoughMemory(RuntimeError):
-    """A sleep or a wake found too little memory, and has been undone."""
+    """A sleep or a wake ran out of memory, and has been rolled back."""
 
 
 class ProfileFailed(RuntimeError):
-    """A profile could not be recorded or written. The engine goes on."""
+    """A profile could not be recorded or written. The engine keeps running."""
 
 
 class EngineStopped(Exception):
-    """The engine has shut down or died, and finishes nothing more."""
+    """The engine has shut down or failed, and will finish no more requests."""

@@ -1,4 +1,4 @@
-"""Reading the small files that users supply, with errors that name the file and the line."""
+"""Reads the small files that users supply, with errors that name the file and the line."""
 
 import io
 import json
@@ -12,7 +12,7 @@ import yaml
 
 from monoserve.core.errors import StartupError
 
-# Text that is pasted from a web page or a word processor brings these. YAML takes them for letters.
+# Text pasted from a web page or a word processor contains these characters, which YAML treats as letters.
 _ODD_SPACE = re.compile("[\u00a0\u1680\u2000-\u200b\u202f\u205f\u2060\u3000\ufeff]")
 _CURLY_QUOTES = re.compile("[\u2018\u201c\u201e].*[\u2019\u201c\u201d]")
 _KEY_WITHOUT_SPACE = re.compile(r"(?m)^[\w.-]+(:\S|\uff1a)")
@@ -22,7 +22,7 @@ class Entry(NamedTuple):
     key: str
     line: int
     value: Any
-    as_written: Any  # with every scalar left as text
+    as_written: Any  # the same value with every scalar left as text
 
 
 def read_bytes(path: Path) -> bytes:
@@ -33,7 +33,7 @@ def read_bytes(path: Path) -> bytes:
 
 
 def read_text(path: Path) -> str:
-    """Without a BOM, and with every line ending in a plain newline."""
+    """Returns a UTF-8 file's text, without a BOM and with line endings normalised to newlines."""
     try:
         return io.TextIOWrapper(io.BytesIO(read_bytes(path)), "utf-8-sig").read()
     except UnicodeDecodeError as error:
@@ -54,7 +54,10 @@ def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
 
 
 def read_yaml(path: Path) -> list[Entry]:
-    """The entries of its one mapping."""
+    """Returns the entries of a YAML file that holds one mapping.
+
+    It walks the parser's nodes, because `yaml.safe_load` keeps neither an entry's line nor its text as written.
+    """
     text = re.sub(r"(?m)^ *\t[ \t]*$", "", read_text(path))  # the parser refuses a blank line with a tab in it
     _check_typography(path, text)
     entries, line = [], 1
@@ -71,7 +74,7 @@ def read_yaml(path: Path) -> list[Entry]:
             entries.append(Entry(str(key.value), line, typed.construct_document(node), plain.construct_document(node)))
         return entries
     except yaml.MarkedYAMLError as error:
-        # A quote or bracket that is left open is only noticed further down.
+        # The parser notices an unclosed quote or bracket only on a later line, so report both places.
         marks = [(error.context_mark, error.context), (error.problem_mark, error.problem)]
         problem = "; ".join(f"line {mark.line + 1}: {what}" for mark, what in marks if mark)
         place = error.problem_mark.index if error.problem_mark else 0
@@ -81,7 +84,7 @@ def read_yaml(path: Path) -> list[Entry]:
             problem = f"line {_line_at(text, key.start())} needs a plain colon and a space after its key"
     except yaml.reader.ReaderError as error:
         problem = f"line {_line_at(text, error.position)}: {error.reason}"
-    except ValueError as error:  # something that looks like a date or a number, and is none
+    except ValueError as error:  # the value looks like a date or a number, but is not a valid one
         problem = f"line {line}: {error}; put the value in quotes"
     except (LookupError, AttributeError):  # the parser trusts a tag such as !!bool
         problem = f"line {line}: the value does not fit its tag; remove the tag"
@@ -89,9 +92,9 @@ def read_yaml(path: Path) -> list[Entry]:
 
 
 def _check_typography(path: Path, text: str) -> None:
-    """Refuses characters that only look like YAML's spaces and quotes. Within a value or a comment they are text."""
+    """Refuses characters that only look like YAML's spaces and quotes. Inside a value or a comment they are allowed."""
     end = 0
-    with suppress(yaml.YAMLError):  # the parser reports that
+    with suppress(yaml.YAMLError):  # `read_yaml` reports syntax errors
         for token in yaml.scan(_ODD_SPACE.sub(" ", text), yaml.SafeLoader):
             assert token.start_mark and token.end_mark  # only a token that the scanner did not make lacks them
             start = token.start_mark.index

@@ -1,4 +1,4 @@
-"""Settings from flags and a YAML file, in vLLM's spellings."""
+"""Parses settings from command-line flags and a YAML file, with vLLM's names and syntax."""
 
 import argparse
 import dataclasses
@@ -110,7 +110,10 @@ def parse_settings(parser: argparse.ArgumentParser, arguments: list[str]) -> Set
 
 
 def make_settings(values: Mapping[str, Any]) -> Settings:
-    """Checks values, keyed by setting name, and sorts them into their groups. vLLM's others are noted or refused."""
+    """Validates values, keyed by setting name, and builds the settings.
+
+    A vLLM flag that monoserve has no setting for is logged or refused.
+    """
     unread = {
         name: value
         for name, value in os.environ.items()
@@ -123,12 +126,12 @@ def make_settings(values: Mapping[str, Any]) -> Settings:
             converted = _convert(name := _name_of(_spelled(key)), value)
             groups[_FLAGS[name].group][name] = converted
     for note in notes:
-        log.warning("%s", note)  # an LLM's process may have no handler for anything less
+        log.warning("%s", note)  # a process that uses `LLM` may have no log handler, and would then drop lower levels
     return Settings(**{name: group(**groups[name]) for name, group in _GROUPS.items()})
 
 
 def read_json_flag(given: Mapping[str, Any], kind: type[T], what: str, example: str = "") -> T:
-    """A null counts as absent."""
+    """Converts the value of a JSON flag to `kind`. A null counts as absent."""
     try:
         return msgspec.convert({key: value for key, value in given.items() if value is not None}, kind, strict=False)
     except msgspec.ValidationError as error:
@@ -136,7 +139,10 @@ def read_json_flag(given: Mapping[str, Any], kind: type[T], what: str, example: 
 
 
 def restate(group: T, flag: str, **values: object) -> T:
-    """The settings with what `flag` says of them too, which must not contradict their own flags. None says nothing."""
+    """Returns `group` with the `values` that another flag, `flag`, sets.
+
+    A None value sets nothing, and a value that contradicts the setting's own flag is an error.
+    """
     said = {name: value for name, value in values.items() if value is not None}
     for name, value in said.items():
         if (given := getattr(group, name)) not in (value, _FLAGS[name].field.default):
@@ -153,7 +159,7 @@ def _name_of(spelling: str) -> str:
 
 
 def _placeholder(name: str) -> str:
-    """What stands for the value in the help: its unit, where it has one."""
+    """Returns the placeholder for a flag's value in the help, which is its unit if it has one."""
     last, flag = name.rsplit("_", 1)[-1], _FLAGS[name]
     if last in ("timeout", "duration"):
         return "SECONDS"
@@ -178,7 +184,8 @@ def _convert(name: str, given: Any) -> Any:
         if flag.is_list:
             items = given if isinstance(given, list | tuple) else [given]
             value = [json.dumps(item, default=str) if isinstance(item, dict) else str(item) for item in items]
-            if len(value) == 1 and re.fullmatch(r'\[\s*(".*")?\s*\]', value[0], re.DOTALL):  # as vLLM takes origins
+            # A JSON list, which is how vLLM takes --allowed-origins.
+            if len(value) == 1 and re.fullmatch(r'\[\s*(".*")?\s*\]', value[0], re.DOTALL):
                 value = json.loads(value[0])
             elif int in get_args(flag.kind):
                 value = [part.strip() for item in value for part in item.split(",")]
@@ -195,7 +202,7 @@ def _convert(name: str, given: Any) -> Any:
 
 
 def _split_dotted(arguments: list[str]) -> tuple[list[str], list[tuple[str, str]]]:
-    """Spells flags with dashes, and takes out those that set one key of a JSON flag: --hf-overrides.a.b=1."""
+    """Replaces underscores in flags with dashes, and separates out dotted flags such as --hf-overrides.a.b=1."""
     plain, dotted, rest = [], [], iter(arguments)
     for argument in rest:
         flag, equals, value = argument.partition("=")
@@ -211,7 +218,7 @@ def _split_dotted(arguments: list[str]) -> tuple[list[str], list[tuple[str, str]
 def _with_dotted(values: dict[str, Any], dotted: list[tuple[str, str]]) -> dict[str, Any]:
     for path, text in dotted:
         spelling, *keys, last = path.split(".")
-        if (name := _name_of(spelling)) in VLLM_FLAGS:  # no key of one decides whether it matters
+        if (name := _name_of(spelling)) in VLLM_FLAGS:  # such a flag is accepted or refused whatever its keys are
             values[name] = {".".join([*keys, last]): text}
             continue
         if name not in _FLAGS or not _FLAGS[name].is_json:
@@ -221,7 +228,7 @@ def _with_dotted(values: dict[str, Any], dotted: list[tuple[str, str]]) -> dict[
             if not isinstance(target.get(key), dict):
                 target[key] = {}
             target = target[key]
-        if last.endswith("+"):  # vLLM's spelling of a list's items
+        if last.endswith("+"):  # vLLM's syntax for appending to a list
             earlier = target.get(last := last[:-1])
             target[last] = [*(earlier if isinstance(earlier, list) else []), *text.split(",")]
             continue

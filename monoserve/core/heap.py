@@ -1,4 +1,4 @@
-"""Keeps the heap small and its pauses short: when freed memory is given back, and when garbage is collected."""
+"""Keeps the heap small and its pauses short, by deciding when to return freed memory and when to collect garbage."""
 
 import ctypes
 import gc
@@ -23,16 +23,19 @@ def resident_bytes() -> int:
 
 
 def pace_collections(budget: MemoryBudget) -> None:
-    """A full collection stops the server while it walks all that open requests hold, and those leave next to no cycles.
-    So it is put off while they hold more than a little, though not for ever."""
+    """Postpones full garbage collections, by up to _MAX_DELAY_S, while open requests hold much memory.
+
+    A full collection stops the server while it walks everything that open requests hold, and requests leave almost no
+    reference cycles.
+    """
     heavy_since: float | None = None
 
     def set_thresholds(phase: str, info: dict[str, int]) -> None:
         nonlocal heavy_since
         now, is_heavy = time.monotonic(), budget.used > budget.limit // 32 and info["generation"] < 2
         heavy_since = (heavy_since or now) if is_heavy else None
-        # With a lower first value, tokens on their way out would set off a collection in every step. The second keeps
-        # the middle generation, and so its pause, small.
+        # With a lower first threshold, streamed tokens would trigger a collection in every step. The second threshold
+        # keeps the middle generation small, and so its pause short.
         gc.set_threshold(20_000, 1, 2**30 if heavy_since and now < heavy_since + _MAX_DELAY_S else 50)
 
     gc.freeze()  # a full collection would otherwise walk all of torch
@@ -41,26 +44,26 @@ def pace_collections(budget: MemoryBudget) -> None:
 
 
 class Trimmer:
-    """Trims the heap once resident memory has gained on the budget's claims.
+    """Trims the heap when resident memory has grown by more than the budget's claims explain.
 
-    The allocator keeps freed memory for the thread and the sizes that first asked for it. So requests that stay within
-    the budget could, one kind after another, leave a multiple of it resident. Trimming more often would only make busy
-    threads fault their pages in again.
+    The allocator keeps freed memory for the thread and the size class that first used it. So different kinds of
+    request, each within the budget, could together leave several times the budget resident. Trimming more often would
+    only make busy threads fault their pages in again.
     """
 
     def __init__(self, budget: MemoryBudget) -> None:
         self._budget = budget
         self._least_unclaimed = self._unclaimed()
-        self._checked_at = 0  # by the budget's turnover
+        self._checked_at = 0  # the budget's turnover at the last check
 
     def is_due(self) -> bool:
-        """True once for each time that enough has been given back to make a `check` worthwhile."""
+        """Returns True once each time that enough memory has been released to make a `check` worthwhile."""
         if is_due := self._budget.turnover > self._checked_at + _SLACK_BYTES // 4:
             self._checked_at = self._budget.turnover
         return is_due
 
     def check(self) -> None:
-        """It blocks, without the GIL."""
+        """Trims the heap if needed. This blocks, but releases the GIL."""
         self._least_unclaimed = min(self._least_unclaimed, unclaimed := self._unclaimed())
         if unclaimed > self._least_unclaimed + _SLACK_BYTES:
             trim_heap()

@@ -4,7 +4,9 @@ import logging
 
 
 class Formatter(logging.Formatter):
-    """Only an entry's first line begins at the margin, and no control character reaches a terminal."""
+    """Formats log entries so that quoted text cannot forge one: later lines are indented, and control characters
+    escaped.
+    """
 
     def format(self, record: logging.LogRecord) -> str:
         return "\n  ".join(map(_printable, super().format(record).split("\n")))

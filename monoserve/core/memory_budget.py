@@ -1,7 +1,8 @@
-"""One budget, in bytes, for the host memory that open requests hold. Any thread may use it.
+"""One thread-safe budget, in bytes, for the host memory that open requests hold.
 
-Not every claim may fill the whole budget. A quarter is kept from requests that have not started, so that a long queue
-does not fail those that are generating. An eighth is kept from large claims, so that they do not shut out small ones.
+Not every claim may fill the whole budget. Requests that have not started cannot use the last quarter, so a long queue
+does not fail the requests that are generating. Large claims cannot use a further eighth, so they do not shut out small
+ones.
 """
 
 import sys
@@ -18,11 +19,11 @@ class MemoryBudget:
     def __init__(self, limit: int = sys.maxsize) -> None:
         self.limit = limit
         self.used = 0
-        self.turnover = 0  # all the bytes that were ever given back
+        self.turnover = 0  # the total of all bytes ever released
         self.num_refusals = 0
-        # A cache that holds claims sets this. It drops one entry that no request uses, or returns False if it has none.
+        # Set by a cache that holds claims. It evicts one unused entry, or returns False if there is none.
         self.evict: Callable[[], bool] = lambda: False
-        self._lock = threading.RLock()  # a finaliser may give a claim back on a thread that holds the lock
+        self._lock = threading.RLock()  # a finaliser may release a claim on a thread that already holds the lock
 
     def take(self, num_bytes: int, ceiling: int) -> bool:
         while True:
@@ -41,16 +42,16 @@ class MemoryBudget:
 
 
 class Claim:
-    """The share of the budget that one request or one grammar holds. Grow it before allocating.
+    """The share of the budget that one request or one grammar holds. Grow the claim before allocating.
 
-    One thread at a time changes its size. Without a budget it has no limit.
+    Only one thread at a time may change its size. A claim without a budget has no limit.
     """
 
     def __init__(self, budget: MemoryBudget | None = None) -> None:
         self.budget = budget or MemoryBudget()
         self.size = 0
-        self.has_started = False  # its request is with the engine
-        self.is_abandoned = False  # its client has left
+        self.has_started = False  # its request has been given to the engine
+        self.is_abandoned = False  # its client has disconnected
 
     def grow(self, num_bytes: int, field: str | None = None) -> None:
         """Raises InvalidRequest, naming `field`, if the claim could never fit, and Busy if it does not fit now."""
@@ -76,7 +77,7 @@ class Claim:
 
     @contextmanager
     def borrow(self, num_bytes: int, field: str | None = None) -> Iterator[None]:
-        """For the memory that some work needs only while it runs."""
+        """Grows the claim for the duration of the `with` block."""
         self.grow(num_bytes, field)
         try:
             yield
@@ -84,7 +85,7 @@ class Claim:
             self.shrink(num_bytes)
 
     def check(self) -> None:
-        """Long work on a thread calls this between its pieces, so that it stops when the client leaves."""
+        """Raises Abandoned if the client has disconnected. Long work on a thread calls this regularly."""
         if self.is_abandoned:
             raise Abandoned
 
@@ -97,7 +98,7 @@ class Claim:
             raise InvalidRequest(f"{needs} of {self._limit}; {cure}", field)
 
     def _ceiling(self, size: int) -> int:
-        """How full the budget may be once this claim has that size."""
+        """Returns how full the budget may be when this claim has `size` bytes."""
         limit = self.budget.limit
         return limit - (0 if self.has_started else limit // 4) - (limit // 8 if size > limit // _LARGE else 0)
 

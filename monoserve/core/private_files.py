@@ -1,7 +1,7 @@
-"""Creates files and folders that other users cannot read, since what we write holds prompts or tells of them.
+"""Creates files and folders that other users cannot read, because the server's files contain or reveal prompts.
 
-A folder with the set-group-ID bit is how Unix shares files on purpose. There the folder's group has access too, as far
-as the umask allows.
+A folder with the set-group-ID bit is Unix's way to share files on purpose. In such a folder the group has access too,
+as far as the umask allows.
 """
 
 import os
@@ -16,7 +16,7 @@ def open_private(path: str | Path, flags: int) -> int:
 
 
 def make_private_folder(folder: Path) -> None:
-    """A folder that exists keeps its mode."""
+    """Creates a folder that other users cannot read. A folder that exists keeps its mode."""
     folder.parent.mkdir(parents=True, exist_ok=True)
     folder.mkdir(0o770 if _is_group_folder(folder.parent) else 0o700, exist_ok=True)
 

@@ -1,4 +1,4 @@
-"""How a request wants its tokens chosen."""
+"""A request's sampling parameters, and their validation."""
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -9,7 +9,7 @@ from monoserve.core.errors import InvalidRequest
 
 MAX_CHOICES = 1024  # prompts times n
 MAX_BIASES = 1024
-MAX_STOP_TOKENS = 128  # of a request, and as many again of the model
+MAX_STOP_TOKENS = 128  # the limit for a request's stop tokens, and separately for the model's
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 4096
 
@@ -26,7 +26,7 @@ _MINIMUMS = {"max_tokens": 0, "min_tokens": 0, "top_k": -1, "logprobs": 0, "prom
 
 
 def _real(value: Any) -> float:
-    return float(value.__float__())  # float() alone would take a text
+    return float(value.__float__())  # float() alone would accept a string
 
 
 def _stops(value: Any) -> tuple[str, ...]:
@@ -39,7 +39,7 @@ def _extras(value: Any) -> dict[str, Any] | None:
     return {"kv_transfer_params": {**(value["kv_transfer_params"] or {})}} if value else None
 
 
-# A Python caller may hand over anything, numpy's numbers among it, and a wrong type would only fail inside a step.
+# A Python caller may pass any type, such as numpy's numbers, and a wrong type would otherwise fail inside a step.
 _CONVERSIONS: dict[str, Callable[[Any], object]] = {
     **dict.fromkeys(_RANGES, _real),
     **dict.fromkeys(["n", "min_tokens", "top_k"], operator.index),
@@ -55,7 +55,7 @@ _CONVERSIONS: dict[str, Callable[[Any], object]] = {
 
 @dataclass(kw_only=True)
 class StructuredOutputsParams:
-    """What the text must match: exactly one of the first five fields."""
+    """The constraint on a reply's text. Set exactly one of the first five fields."""
 
     json: dict[str, Any] | str | None = None  # a JSON schema
     regex: str | None = None
@@ -65,14 +65,14 @@ class StructuredOutputsParams:
     disable_any_whitespace: bool | None = None
     disable_additional_properties: bool | None = None
     whitespace_pattern: str | None = None
-    structural_tag: Any = None  # vLLM's, declared so that it is refused and not ignored
+    structural_tag: Any = None  # vLLM's field, declared so that it is refused instead of ignored
 
 
 @dataclass(kw_only=True)
 class SamplingParams:
-    """Checks on creation what needs no model; `Admission` checks the rest.
+    """How a request's tokens are sampled. Checks that need no model run on creation, and `Admission` does the rest.
 
-    Not frozen, since scripts written for vLLM assign to its fields. The engine is given a copy that nobody else has.
+    The class is not frozen, because scripts written for vLLM assign to its fields. The engine gets a private copy.
     """
 
     n: int = 1
@@ -87,22 +87,23 @@ class SamplingParams:
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
-    stop: Sequence[str] = ()  # or one text
+    stop: Sequence[str] = ()  # a single string is accepted too
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
     logprobs: int | None = None  # alternatives to report beside each token
     prompt_logprobs: int | None = None
-    structured_outputs: StructuredOutputsParams | None = None  # for an LLM; the engine goes by `Request.grammar`
-    detokenize: bool = True  # for an LLM; without it, an output's text is empty
+    structured_outputs: StructuredOutputsParams | None = None  # for `LLM`; the engine uses `Request.grammar`
+    detokenize: bool = True  # for `LLM`; if False, an output's text is empty
     extra_args: Mapping[str, Any] | None = None  # for an LLM, {"kv_transfer_params": {...}}
 
     def __post_init__(self) -> None:
         for name, convert in _CONVERSIONS.items():
             value = getattr(self, name)
             try:
-                if value is not getattr(SamplingParams, name, MISSING):  # most are the default, which needs nothing
+                # Most values are the default, which needs no conversion.
+                if value is not getattr(SamplingParams, name, MISSING):
                     setattr(self, name, convert(value))
             except (TypeError, AttributeError, OverflowError):
                 raise InvalidRequest(f"{name} cannot be {value!r}", name) from None

@@ -14,7 +14,7 @@ LogprobsMode = Literal["raw_logprobs", "raw_logits", "processed_logprobs", "proc
 
 
 def about(text: str, *, also: str | None = None, env: str | None = None, auto: bool = False) -> dict[str, Any]:
-    """A setting's help, its other spelling, the variable that stands in for it, and whether `auto` spells its None."""
+    """Returns a setting's metadata: its help, its alias, its environment variable, and whether `auto` means None."""
     return {"help": text, "also": also, "env": env, "auto": auto}
 
 
@@ -23,11 +23,11 @@ class SourceSettings:
     """Where the files come from"""
 
     model: str = field(default="", metadata=about("a Hugging Face name or a folder; may be given without the flag"))
-    tokenizer: str | None = field(default=None, metadata=about("a name or folder to take the tokenizer from instead"))
+    tokenizer: str | None = field(default=None, metadata=about("a name or folder to load the tokenizer from"))
     revision: str | None = field(default=None, metadata=about("the model's branch, tag or commit"))
-    download_dir: str | None = field(default=None, metadata=about("the cache for downloads, if not Hugging Face's own"))
+    download_dir: str | None = field(default=None, metadata=about("the download cache (default: Hugging Face's)"))
     hf_token: str | None = field(
-        default=None, metadata=about("for gated models; HF_TOKEN and `hf auth login` work too")
+        default=None, metadata=about("the Hugging Face token for gated models; HF_TOKEN and `hf auth login` work too")
     )
 
 
@@ -36,18 +36,18 @@ class ModelSettings:
     """The model"""
 
     device: Literal["auto", "cuda", "cpu"] = field(
-        default="auto", metadata=about("auto is CUDA if there is a GPU, and an error if that cannot be used")
+        default="auto", metadata=about("auto picks CUDA if there is a GPU, and fails if that GPU is unusable")
     )
     dtype: Literal["auto", "bfloat16", "float16", "half", "float32", "float"] = field(
         default="auto",
-        metadata=about("auto is float32 on a CPU; on a GPU, float16 if the checkpoint is, else bfloat16"),
+        metadata=about("auto is float32 on a CPU; on a GPU, float16 for a float16 checkpoint, else bfloat16"),
     )
     quantization: str | None = field(
         default=None,
-        metadata=about("fp8 quantises a 16-bit checkpoint as it loads; an FP8 one needs no flag", also="-q"),
+        metadata=about("fp8 quantises a 16-bit checkpoint as it loads; an FP8 checkpoint needs no flag", also="-q"),
     )
     kv_cache_dtype: Literal["auto", "fp8", "fp8_e4m3"] = field(
-        default="auto", metadata=about("auto is the model's dtype; fp8 holds twice the tokens of a 16-bit one")
+        default="auto", metadata=about("auto is the model's dtype; fp8 holds twice the tokens of 16-bit KV")
     )
     cpu_offload_gb: Annotated[float, Meta(ge=0, le=2**30)] = field(
         default=0, metadata=about("GiB of the weights that stay in host memory, where the GPU reads them in each step")
@@ -57,12 +57,12 @@ class ModelSettings:
     )
     hf_overrides: JsonObject = field(default_factory=dict, metadata=about("values that replace those of config.json"))
     seed: int | None = field(
-        default=None, metadata=about("for requests that bring no seed (default: entropy), and for dummy weights")
+        default=None, metadata=about("seeds dummy weights, and requests without a seed (default: random)")
     )
     enforce_eager: bool = field(default=False, metadata=about("launch kernels one by one, without CUDA graphs"))
     logprobs_mode: LogprobsMode = field(
         default="raw_logprobs",
-        metadata=about("processed is after bias, penalties, temperature and the top-k/p filters"),
+        metadata=about("processed values are taken after bias, penalties, temperature, top-k and top-p"),
     )
 
 
@@ -72,7 +72,7 @@ class AdapterSettings:
 
     enable_lora: bool = field(default=False, metadata=about("serve adapters beside the model"))
     max_loras: Annotated[int, Meta(ge=1, le=64)] = field(
-        default=1, metadata=about("adapters that are on the GPU, and so can share a step")
+        default=1, metadata=about("how many adapters are on the GPU at once, and so can share a step")
     )
     max_lora_rank: Annotated[int, Meta(ge=1, le=512)] = field(
         default=16, metadata=about("the highest rank that an adapter may have")
@@ -101,7 +101,7 @@ class CapacitySettings:
         default=0.92, metadata=about("the share of the card for weights, buffers and KV, if that much is free")
     )
     kv_cache_memory_bytes: Count | None = field(
-        default=None, metadata=about("the KV pool's size, such as 20G (default: the rest of the share; on a CPU, 4G)")
+        default=None, metadata=about("the KV pool's size, such as 20G (default: the memory that is left; on a CPU, 4G)")
     )
     num_gpu_blocks_override: Count | None = field(default=None, metadata=about("the KV pool's size in blocks"))
     block_size: Literal[16, 32, 64, 128] = field(default=64, metadata=about("tokens in a KV block"))
@@ -120,7 +120,7 @@ class CapacitySettings:
 class SchedulerSettings:
     """Scheduling"""
 
-    enable_prefix_caching: bool = field(default=True, metadata=about("reuse the KV of prompts that begin alike"))
+    enable_prefix_caching: bool = field(default=True, metadata=about("reuse the KV of shared prompt prefixes"))
     scheduling_policy: Literal["fcfs", "priority"] = field(
         default="fcfs", metadata=about("priority serves requests with a lower `priority` first")
     )
@@ -135,7 +135,7 @@ class EngineSettings:
         metadata=about("overlap, sync, package.module:Class, or a monoserve.engine_loops entry point"),
     )
     stall_timeout: Annotated[float, Meta(gt=0)] = field(
-        default=300, metadata=about("seconds with work waiting and no step finished, after which the server fails")
+        default=300, metadata=about("the server fails if work waits and no step finishes for this many seconds")
     )
 
 
@@ -170,10 +170,10 @@ class TransferSettings:
         default=256, metadata=about("a prompt goes to a prefill peer if more tokens than this are not cached here")
     )
     remote_prefill_timeout: Seconds = field(
-        default=20, metadata=about("seconds that a prompt may make no progress on a prefill peer, before it returns")
+        default=20, metadata=about("seconds without progress after which a prefill peer loses a prompt")
     )
     kv_peers: tuple[str, ...] = field(
-        default=(), metadata=about("networks, such as 10.0.0.0/8, and host names where a request may say its KV is")
+        default=(), metadata=about("networks, such as 10.0.0.0/8, and hosts that a request may name for its KV")
     )
     kv_peer_timeout: Seconds = field(default=5, metadata=about("seconds of silence after which a peer counts as gone"))
     kv_lease_duration: Seconds = field(
@@ -185,12 +185,12 @@ class TransferSettings:
     kv_host: str | None = field(
         default=None,
         metadata=about(
-            "where consumers reach this producer, if not at the address that the router used",
+            "the address at which consumers reach this producer (default: the one that the router used)",
             env="VLLM_NIXL_SIDE_CHANNEL_HOST",
         ),
     )
     kv_transfer_config: JsonObject = field(
-        default_factory=dict, metadata=about("vLLM's spelling of one connector, or of several as a MultiConnector")
+        default_factory=dict, metadata=about("one connector in vLLM's syntax, or several as a MultiConnector")
     )
 
 
@@ -203,7 +203,7 @@ class ConnectorSettings:
     )
     hidden_states_layers: tuple[int, ...] = field(
         default=(),
-        metadata=about("those to save, such as 2,18,33,36: 0 is the embedding, and i the i-th layer's output"),
+        metadata=about("the layers to save, such as 2,18,33,36: 0 is the embedding, and i is layer i's output"),
     )
     hidden_states_writers: Writers = field(default=8, metadata=about("threads that write the files"))
     kv_offload_gb: Annotated[float, Meta(ge=0, le=2**30)] = field(
@@ -219,15 +219,13 @@ class ConnectorSettings:
 
 @dataclass(frozen=True)
 class ObserveSettings:
-    """Watching it work"""
+    """Profiling and logs"""
 
     profiler_config: JsonObject = field(
         default_factory=dict,
-        metadata=about(
-            "torch_profiler_dir, profiler (torch or cuda), delay_iterations, max_iterations; none is needed"
-        ),
+        metadata=about("torch_profiler_dir, profiler (torch or cuda), delay_iterations, max_iterations; all optional"),
     )
-    disable_log_stats: bool = field(default=False, metadata=about("leave out the line that is logged every 10 s"))
+    disable_log_stats: bool = field(default=False, metadata=about("do not log statistics every 10 s"))
 
 
 @dataclass(frozen=True)
@@ -236,7 +234,7 @@ class TextSettings:
 
     chat_template: str | None = field(default=None, metadata=about("a Jinja file, or the template itself"))
     default_chat_template_kwargs: JsonObject = field(
-        default_factory=dict, metadata=about("variables for the template; a request's own win")
+        default_factory=dict, metadata=about("variables for the chat template; a request can override them")
     )
     generation_config: str = field(
         default="auto", metadata=about("sampling defaults: auto (the model's), vllm (none), or a folder")
@@ -271,13 +269,11 @@ class ServerSettings:
     port: Annotated[int, Meta(ge=0, le=65535)] = field(default=8000, metadata=about("0 picks a free one"))
     api_key: Keys = field(
         default=(),
-        metadata=about(
-            "all but health checks and /metrics then need one of these; each is a tenant", env="VLLM_API_KEY"
-        ),
+        metadata=about("keys for all routes but health checks and /metrics; each key is a tenant", env="VLLM_API_KEY"),
     )
     admin_key: Keys = field(
         default=(),
-        metadata=about("for control routes, such as /sleep, which take no API key", env="MONOSERVE_ADMIN_KEY"),
+        metadata=about("keys for control routes, such as /sleep, which refuse API keys", env="MONOSERVE_ADMIN_KEY"),
     )
     open_control_routes: bool = field(
         default=False,
@@ -294,7 +290,7 @@ class ServerSettings:
     )
     request_memory_bytes: Annotated[int, Meta(ge=2**20)] = field(
         default=2 * 2**30,
-        metadata=about("host memory for all that open requests hold, such as 8G; further ones get 503"),
+        metadata=about("host memory for all open requests, such as 8G; further requests get 503"),
     )
     client_timeout: Seconds = field(
         default=120, metadata=about("seconds that a client may send or read nothing before it is disconnected")
@@ -303,9 +299,9 @@ class ServerSettings:
         default=(), metadata=about("web origins that may call the API (CORS), or * for all")
     )
     ssl_certfile: str | None = field(default=None, metadata=about("a PEM certificate chain, to serve over TLS"))
-    ssl_keyfile: str | None = field(default=None, metadata=about("its private key, unless that file has it too"))
+    ssl_keyfile: str | None = field(default=None, metadata=about("the private key, if it is in another file"))
     responses_store_bytes: Annotated[int, Meta(ge=0)] = field(
-        default=256 * 2**20, metadata=about("memory for stored responses, such as 1G; the least recently used go first")
+        default=256 * 2**20, metadata=about("memory for stored responses, such as 1G, with LRU eviction")
     )
 
     @property

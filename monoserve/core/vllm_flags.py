@@ -1,8 +1,8 @@
-"""vLLM's flags and variables that monoserve has no setting for: which cannot matter here, and which would.
+"""Decides what happens to vLLM's flags and environment variables that monoserve has no setting for.
 
-One that only tunes machinery that monoserve lacks, or asks for what it does anyway, is accepted with a note. One that
-would change results, security, placement, or what clients and operators see is refused. Removed flags that are still
-common stay listed.
+A flag is accepted with a log note if it only tunes machinery that monoserve lacks, or asks for what monoserve does
+anyway. A flag is refused if it would change results, security, placement, or what clients and operators see. A flag
+that vLLM has removed stays listed only if monoserve accepts it, because stored config files may contain it.
 """
 
 import json
@@ -285,9 +285,9 @@ _SHORT = {
     "diffusion-config": "-dc",
     "optimization-level": "-O",
 }
-_EMPTY: tuple[Any, ...] = ("", [], (), set())  # not {}, which switches some features on with their defaults
+_EMPTY: tuple[Any, ...] = ("", [], (), set())  # excludes {}, which switches some features on with their defaults
 
-# Variables that are not listed tune vLLM's machinery, or are not vLLM's: Kubernetes sets some for a service named vllm.
+# Unlisted variables either tune vLLM's machinery or are not vLLM's: Kubernetes sets some for a service named vllm.
 _VARIABLES = (
     _Group("in 16-bit types, rounding depends on the batch", "try --dtype float32", only="VLLM_BATCH_INVARIANT=0"),
     _Group("monoserve runs on one GPU", "start a server for each", only="VLLM_DP_SIZE=1"),
@@ -323,7 +323,7 @@ _VARIABLES = (
 class VllmFlag:
     spelled: str
     group: _Group
-    harmless: tuple[Any, ...] | None  # None is any value
+    harmless: tuple[Any, ...] | None  # the accepted values; None accepts any value
     is_switch: bool = False
     is_list: bool = False
     short: str | None = None
@@ -345,7 +345,7 @@ class VllmFlag:
 
 
 def _plain(value: Any) -> Any:
-    """One form for a value, whether it came as text, from YAML or from Python."""
+    """Normalises a value, so that it compares equal whether it came from the command line, YAML or Python."""
     if isinstance(value, str):
         with suppress(ValueError):
             value = json.loads({"True": "true", "False": "false", "None": "null"}.get(value, value))
@@ -369,7 +369,7 @@ def _read_flags() -> dict[str, VllmFlag]:
 
 
 VLLM_FLAGS = _read_flags()
-REPEATING = {"tokenizer_revision": "revision", "lora_dtype": "dtype"}  # harmless if they say what that setting does
+REPEATING = {"tokenizer_revision": "revision", "lora_dtype": "dtype"}  # accepted if equal to that setting
 
 
 def _repeats(name: str, values: Mapping[str, Any]) -> bool:
@@ -379,7 +379,10 @@ def _repeats(name: str, values: Mapping[str, Any]) -> bool:
 
 
 def judge(values: Mapping[str, Any], variables: Mapping[str, str]) -> list[str]:
-    """The notes to log for vLLM's flags among these, and its variables. One error names all that would matter."""
+    """Returns the log notes for the vLLM flags in `values` and for `variables`.
+
+    Raises one error for all refused ones.
+    """
     theirs = {name: value for name, value in values.items() if name in VLLM_FLAGS}
     refusals = [VLLM_FLAGS[name].refusal(value) for name, value in theirs.items() if not _repeats(name, values)]
     for group in _VARIABLES:

@@ -16,6 +16,6 @@ class Histogram:
         self.total += value * times
 
     def buckets(self) -> list[tuple[str, int]]:
-        """As Prometheus wants them: each upper edge, and how many values are no greater."""
+        """Returns Prometheus's cumulative buckets: each upper edge, with the number of values up to that edge."""
         edges = [*(str(float(edge)) for edge in self.edges), "+Inf"]
         return list(zip(edges, itertools.accumulate(self._counts), strict=True))

@@ -1,4 +1,4 @@
-"""The figures behind /metrics, under vLLM's names. They are plain numbers until someone asks."""
+"""The metrics behind /metrics, under vLLM's names, and the periodic log line. They are plain numbers until scraped."""
 
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -16,7 +16,7 @@ from monoserve.observe.process import process_metrics
 
 _FIRST_TOKEN = (0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20, 40, 80, 160)
 _FIRST_TOKEN_EDGES = (*_FIRST_TOKEN, 640, 2560)
-# vLLM's edges begin at 10 ms, which most gaps here are under.
+# vLLM's buckets begin at 10 ms, and most inter-token gaps here are shorter.
 _GAP_EDGES = (0.001, 0.0025, 0.005, 0.0075, 0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1, 2.5, 5)
 _TOKEN_GAP_EDGES = (*_GAP_EDGES, 7.5, 10, 20, 40, 80)
 _REQUEST_EDGES = (0.3, 0.5, 0.8, 1, 1.5, 2, 2.5, 5, 10, 15, 20, 30, 40, 50, 60, 120, 240, 480, 960, 1920, 7680)
@@ -101,7 +101,7 @@ class Metrics:
         self.finished = dict.fromkeys(get_args(FinishReason), 0)
         self.queue_refusals = 0
         self.sleep_level: int | None = None
-        self.is_deferring = False  # requests wait for a wake, and not for room
+        self.is_deferring = False  # requests are waiting for a wake, and not for capacity
         self.sleep_seconds = {name: Histogram((0.01, 0.1, 1, 10, 30, 60, 120, 300, 600)) for name in ("sleep", "wake")}
         self._labels = {"model_name": model_name, "engine": "0"}
         self._cache_config = {"engine": "0"} | {name: str(value) for name, value in cache_config.items()}
@@ -111,25 +111,27 @@ class Metrics:
         add, seconds = self._add_histogram, _REQUEST_EDGES
         self.first_token = add("time_to_first_token_seconds", "From arrival to the first token", _FIRST_TOKEN_EDGES)
         self.token_gap = add("inter_token_latency_seconds", "Between two tokens of a request", _TOKEN_GAP_EDGES)
-        self.mean_gap = add("request_time_per_output_token_seconds", "Each request's mean gap", _TOKEN_GAP_EDGES)
+        self.mean_gap = add("request_time_per_output_token_seconds", "A request's mean token gap", _TOKEN_GAP_EDGES)
         self.request_time = add("e2e_request_latency_seconds", "From arrival to the end", seconds)
         self.queue_time = add("request_queue_time_seconds", "From arrival to the first step", seconds)
         self.inference_time = add("request_inference_time_seconds", "From the first step to the last token", seconds)
         self.prefill_time = add("request_prefill_time_seconds", "From the first step to the first token", seconds)
         self.decode_time = add("request_decode_time_seconds", "From the first token to the last", seconds)
-        self.prompt_length = add("request_prompt_tokens", "In a request's prompt", lengths)
-        self.computed_length = add("request_prefill_kv_computed_tokens", "Of a prompt, and not cached", lengths)
-        self.output_length = add("request_generation_tokens", "In a request's output", lengths)
-        self.longest_choice = add("request_max_num_generation_tokens", "In a prompt's longest choice", lengths)
-        self.max_tokens = add("request_params_max_tokens", "That a request may generate", lengths)
-        self.choices = add("request_params_n", "Choices asked of a prompt", (1, 2, 5, 10, 20))
-        self.preemptions = add("request_num_preemptions", "Times a request began again", (1, 2, 3, 4, 5, 10, 20))
-        self.step_tokens = add("iteration_tokens", "Computed in a step", (1, *(2**power for power in range(3, 15))))
+        self.prompt_length = add("request_prompt_tokens", "Tokens in a request's prompt", lengths)
+        self.computed_length = add("request_prefill_kv_computed_tokens", "Uncached prompt tokens", lengths)
+        self.output_length = add("request_generation_tokens", "Tokens in a request's output", lengths)
+        self.longest_choice = add("request_max_num_generation_tokens", "Tokens in the longest choice", lengths)
+        self.max_tokens = add("request_params_max_tokens", "A request's max_tokens", lengths)
+        self.choices = add("request_params_n", "Choices requested for a prompt", (1, 2, 5, 10, 20))
+        self.preemptions = add("request_num_preemptions", "Preemptions of a request", (1, 2, 3, 4, 5, 10, 20))
+        self.step_tokens = add("iteration_tokens", "Tokens in a step", (1, *(2**power for power in range(3, 15))))
         self.loop_lag = add("event_loop_lag_seconds", "How late a timer fires while there is work", _GAP_EDGES)
-        self.post_time = add("nixl_post_time_seconds", "To hand a read to NIXL", _READ_EDGES)
-        self.read_time = add("nixl_xfer_time_seconds", "From the start of that to the end of the read", _READ_EDGES)
-        self.read_bytes = add("nixl_bytes_transferred", "In a read", tuple(2**power for power in range(11, 34, 2)))
-        self.descriptors = add("nixl_num_descriptors", "Runs of blocks in a read", _DESCRIPTOR_EDGES)
+        self.post_time = add("nixl_post_time_seconds", "Time to post a read to NIXL", _READ_EDGES)
+        self.read_time = add("nixl_xfer_time_seconds", "Time from posting a read until it ends", _READ_EDGES)
+        self.read_bytes = add(
+            "nixl_bytes_transferred", "Bytes in a read", tuple(2**power for power in range(11, 34, 2))
+        )
+        self.descriptors = add("nixl_num_descriptors", "Contiguous memory ranges in a read", _DESCRIPTOR_EDGES)
 
     def exposition(self) -> bytes:
         registry = CollectorRegistry()
@@ -150,7 +152,9 @@ class Metrics:
             family = HistogramMetricFamily(f"vllm:{name}", about, labels=list(self._labels))
             family.add_metric(list(self._labels.values()), histogram.buckets(), histogram.total)
             yield family
-        family = HistogramMetricFamily("vllm:sleep_mode_operation_duration_seconds", "Of a call", labels=["operation"])
+        family = HistogramMetricFamily(
+            "vllm:sleep_mode_operation_duration_seconds", "Time of a sleep or a wake", labels=["operation"]
+        )
         for operation, histogram in self.sleep_seconds.items():
             family.add_metric([operation], histogram.buckets(), histogram.total)
         yield family
@@ -162,16 +166,22 @@ class Metrics:
         states = {name: self.sleep_level == wanted for name, wanted in _SLEEP_STATES.items()}
         yield self._gauge("num_requests_running", "Requests that hold KV and take steps", load.running)
         yield self._gauge("num_requests_waiting", "Requests in the queue", load.waiting)
-        yield self._gauge("num_requests_waiting_by_reason", "Deferred: for a wake or for KV", ("reason", reasons))
+        yield self._gauge(
+            "num_requests_waiting_by_reason", "Deferred ones wait for a wake or for KV", ("reason", reasons)
+        )
         stages = dict(zip(_FETCH_STAGES, load.fetch_stages, strict=True))
-        yield self._gauge("num_requests_kv_fetch_by_stage", "Waiting ones whose KV is fetched", ("stage", stages))
+        yield self._gauge(
+            "num_requests_kv_fetch_by_stage", "Waiting requests whose KV is being loaded", ("stage", stages)
+        )
         yield self._gauge("kv_cache_usage_perc", "The share of KV blocks that are held, 0 to 1", load.kv_usage)
         yield self._gauge("gpu_cache_usage_perc", "The older name of kv_cache_usage_perc", load.kv_usage)
         used = self.budget.used / self.budget.limit
         yield self._gauge("request_memory_usage_perc", "The share of the memory budget that is held, 0 to 1", used)
-        yield self._gauge("engine_sleep_state", "All are 0 at level 0", ("sleep_state", states))
-        yield self._gauge("peak_flops_per_second", "The card's, in 16 bits; 0 if unknown", self.peak_flops)
-        yield self._gauge("peak_memory_bytes_per_second", "The card's; 0 if unknown", self.peak_bandwidth)
+        yield self._gauge(
+            "engine_sleep_state", "1 for the current state; all are 0 at level 0", ("sleep_state", states)
+        )
+        yield self._gauge("peak_flops_per_second", "The GPU's peak in 16-bit types; 0 if unknown", self.peak_flops)
+        yield self._gauge("peak_memory_bytes_per_second", "The GPU's peak bandwidth; 0 if unknown", self.peak_bandwidth)
         info = Metric("vllm:cache_config_info", "The KV pool's settings, as labels", "gauge")
         info.add_sample(info.name, self._cache_config, 1)
         yield info
@@ -183,19 +193,23 @@ class Metrics:
             "local_cache_hit": totals.cached_tokens,
             "external_kv_transfer": totals.fetched_tokens,
         }
-        yield self._counter("prompt_tokens", "Of prompts that have had their first token", totals.prompt_tokens)
-        yield self._counter("prompt_tokens_cached", "Those of them that were cached", totals.cached_tokens)
-        yield self._counter("prompt_tokens_by_source", "Those, by where their KV came from", ("source", sources))
+        yield self._counter("prompt_tokens", "Prompt tokens, counted at the first output token", totals.prompt_tokens)
+        yield self._counter("prompt_tokens_cached", "Prompt tokens from the prefix cache", totals.cached_tokens)
+        yield self._counter("prompt_tokens_by_source", "Prompt tokens by the source of their KV", ("source", sources))
         yield self._counter("generation_tokens", "Tokens generated", totals.generation_tokens)
         yield self._counter("prefix_cache_queries", "Prompt tokens looked up", totals.cache_queries)
         yield self._counter("prefix_cache_hits", "Prompt tokens found", totals.cache_hits)
-        yield self._counter("external_prefix_cache_queries", "Prompt tokens sought elsewhere", totals.external_queries)
-        yield self._counter("external_prefix_cache_hits", "Prompt tokens read from there", totals.fetched_tokens)
-        yield self._counter("num_preemptions", "Requests sent back for want of KV blocks", self.load().preemptions)
+        yield self._counter(
+            "external_prefix_cache_queries", "Prompt tokens looked up in peers and tiers", totals.external_queries
+        )
+        yield self._counter(
+            "external_prefix_cache_hits", "Prompt tokens loaded from peers and tiers", totals.fetched_tokens
+        )
+        yield self._counter("num_preemptions", "Requests preempted for lack of KV blocks", self.load().preemptions)
         yield self._counter("request_success", "Requests that have ended", ("finished_reason", self.finished))
-        yield self._counter("estimated_flops_per_gpu", "Arithmetic that the steps needed", totals.flops)
-        yield self._counter("estimated_read_bytes_per_gpu", "Memory that they had to read", totals.read_bytes)
-        yield self._counter("estimated_write_bytes_per_gpu", "Memory that they had to write", totals.write_bytes)
+        yield self._counter("estimated_flops_per_gpu", "FLOPs that the steps needed", totals.flops)
+        yield self._counter("estimated_read_bytes_per_gpu", "Bytes that the steps had to read", totals.read_bytes)
+        yield self._counter("estimated_write_bytes_per_gpu", "Bytes that the steps had to write", totals.write_bytes)
         refusals = Metric("vllm:admission_rejections", "Requests refused because the server was full", "counter")
         counts = {"max_num_queued_reqs": self.queue_refusals, "request_memory_bytes": self.budget.num_refusals}
         for reason, count in counts.items():
@@ -210,29 +224,33 @@ class Metrics:
 
         yield counter("drafts", "Times that a request had drafts in a step", tally.drafted[0])
         yield counter("draft_tokens", "Tokens drafted", sum(tally.drafted))
-        yield counter("verified_tokens", "Those that were checked, which is all", sum(tally.drafted))
-        yield counter("accepted_tokens", "Those that stood", sum(tally.accepted))
-        yield counter("verified_tokens_per_pos", "Checked, by their place in a draft", tally.drafted)
-        yield counter("accepted_tokens_per_pos", "Accepted, by their place in a draft", tally.accepted)
+        yield counter("verified_tokens", "Draft tokens verified, which is all of them", sum(tally.drafted))
+        yield counter("accepted_tokens", "Draft tokens accepted", sum(tally.accepted))
+        yield counter("verified_tokens_per_pos", "Draft tokens verified, by position", tally.drafted)
+        yield counter("accepted_tokens_per_pos", "Draft tokens accepted, by position", tally.accepted)
 
     def _transfers(self) -> Iterator[Metric]:
         gauge, counter, now = self._gauge, self._counter, self.transfers
-        yield gauge("nixl_leased_blocks", "Held for consumers; one in two leases counts twice", now.leased_blocks)
-        yield gauge("nixl_quarantined_blocks", "Held because an abandoned read may still land", now.quarantined_blocks)
+        yield gauge("nixl_leased_blocks", "Blocks held for consumers, counted once for each lease", now.leased_blocks)
+        yield gauge("nixl_quarantined_blocks", "Blocks that an abandoned read may still write", now.quarantined_blocks)
         yield counter("nixl_num_failed_transfers", "Prompts whose KV could not be read", now.failed_reads)
-        yield counter("nixl_num_declined_expired_reads", "Those of them whose lease had ended", now.declined_reads)
-        yield counter("nixl_num_failed_notifications", "Those read, but not confirmed", now.unconfirmed_reads)
+        yield counter(
+            "nixl_num_declined_expired_reads", "Reads declined because the lease had ended", now.declined_reads
+        )
+        yield counter("nixl_num_failed_notifications", "Reads that the producer did not confirm", now.unconfirmed_reads)
         yield counter("nixl_num_kv_expired_reqs", "Leases that ran out", now.expired_leases)
         yield counter("nixl_num_notifications_after_expiry", "Releases of a lease that had ended", now.late_releases)
         yield counter("nixl_num_local_prefills", "Long prompts that no prefill peer took", now.local_prefills)
 
     def _tier_and_saves(self) -> Iterator[Metric]:
         gauge, counter, tier, saves = self._gauge, self._counter, self.host_tier, self.saves
-        yield gauge("kv_offload_capacity_blocks", "That the host tier can hold", tier.capacity)
-        yield gauge("kv_offload_cached_blocks", "That it holds", tier.held)
-        yield counter("kv_offload_stored_blocks", "Copied to the host tier", tier.stored)
-        yield counter("kv_offload_recalled_blocks", "Brought back from it", tier.recalled)
-        yield gauge("hidden_states_pool_usage_perc", "The share of the pinned pool, 0 to 1", self.load().hidden_usage)
+        yield gauge("kv_offload_capacity_blocks", "Blocks that the host tier can hold", tier.capacity)
+        yield gauge("kv_offload_cached_blocks", "Blocks in the host tier", tier.held)
+        yield counter("kv_offload_stored_blocks", "Blocks copied to the host tier", tier.stored)
+        yield counter("kv_offload_recalled_blocks", "Blocks loaded from the host tier", tier.recalled)
+        yield gauge(
+            "hidden_states_pool_usage_perc", "The share of the pinned pool in use, 0 to 1", self.load().hidden_usage
+        )
         yield counter("hidden_states_saved_tokens", "Tokens whose hidden states were saved", saves.tokens)
         yield counter("hidden_states_failed_requests", "Requests whose states could not be saved", saves.failures)
 
@@ -243,7 +261,10 @@ class Metrics:
         return self._fill(Metric(f"vllm:{name}", about, "counter"), "_total", value)
 
     def _fill(self, family: Metric, suffix: str, value: float | tuple[str, Mapping[str, float]]) -> Metric:
-        """`value` is one number, or a further label with a number for each of its values."""
+        """Adds samples to a metric.
+
+        `value` is a number, or an extra label's name with a number for each label value.
+        """
         series = (
             [({value[0]: key}, each) for key, each in value[1].items()] if isinstance(value, tuple) else [({}, value)]
         )
@@ -257,7 +278,10 @@ class Metrics:
 
 
 def _adapters_info(load: AdapterLoad) -> Metric:
-    """vLLM keeps its old series, so routers take the one with the latest time."""
+    """Returns the gauge of adapters in use.
+
+    Its value is the time, because vLLM keeps stale series and routers therefore read the newest.
+    """
     info = Metric("vllm:lora_requests_info", "The adapters in use, as labels; the value is the time", "gauge")
     names = {"running_lora_adapters": load.running, "waiting_lora_adapters": load.waiting}
     labels = {"max_lora": str(load.slots)} | {label: ",".join(sorted(each)) for label, each in names.items()}

@@ -15,13 +15,13 @@ _DESCRIPTORS = "/proc/self/fd"
 
 
 def _read_status() -> tuple[float, int, int]:
-    """Seconds from boot to this process's start, then its virtual and resident bytes."""
+    """Returns the process's start time in seconds since boot, its virtual bytes and its resident bytes."""
     fields = Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()
     ticks, virtual, pages = map(int, fields[19:22])
     return ticks / os.sysconf("SC_CLK_TCK"), virtual, pages * resource.getpagesize()
 
 
-# Reckoned once, since a start time that wavered would look like a restart.
+# Computed once, because a start time that varied would look like a restart.
 _BOOTED = round(time.time() - time.clock_gettime(time.CLOCK_BOOTTIME))
 
 
@@ -33,7 +33,7 @@ def process_metrics() -> Iterator[Metric]:
     try:
         started, virtual, resident = _read_status()
         descriptors = os.stat(_DESCRIPTORS).st_size or len(os.listdir(_DESCRIPTORS))  # the size is 0 before Linux 6.2
-    except OSError:  # as when no descriptor is left to read with
+    except OSError:  # for example when the process has run out of descriptors
         return
     yield GaugeMetricFamily("process_start_time_seconds", "Since the Unix epoch", _BOOTED + started)
     yield GaugeMetricFamily("process_virtual_memory_bytes", "Address space in use", virtual)

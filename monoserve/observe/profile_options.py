@@ -1,4 +1,4 @@
-"""What a profile may be asked for: by --profiler-config, and by each start. The names are vLLM's."""
+"""Parses a profile's options, from --profiler-config and from each start request. The names are vLLM's."""
 
 import os
 import re
@@ -20,13 +20,13 @@ class ProfilerConfig(Struct, frozen=True, forbid_unknown_fields=True):
     profiler: Literal["torch", "cuda"] = "torch"
     torch_profiler_dir: str = ""
     delay_iterations: Steps = 0
-    max_iterations: Steps = 0  # 0 is as many as the cap on events allows
+    max_iterations: Steps = 0  # 0 records until the cap on events is reached
     torch_profiler_record_shapes: bool = False
     torch_profiler_with_flops: bool = False
     torch_profiler_use_gzip: bool = True
     torch_profiler_with_stack: bool = False
     torch_profiler_with_memory: bool = False
-    # These change nothing: there is one process, and always a summary.
+    # These have no effect: there is one process, and a summary is always written.
     ignore_frontend: bool = False
     torch_profiler_dump_cuda_time_total: bool = True
 
@@ -53,7 +53,7 @@ def read_profiler_config(values: dict[str, Any], on_gpu: bool) -> ProfilerConfig
         raise StartupError(f"--profiler-config is not usable: {str(error).replace('`$.', '`')}{keys}") from None
     if config.profiler == "cuda" and not on_gpu:
         raise StartupError("--profiler-config asks for the cuda profiler, which needs a GPU; choose torch")
-    if config.torch_profiler_dir:  # it is made by the first profile
+    if config.torch_profiler_dir:  # the first profile creates the folder
         nearest = next(path for path in (config.folder, *config.folder.parents) if os.path.exists(path))
         if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
             raise StartupError(f"--profiler-config names {config.folder}, but {nearest} is not a writable folder")
@@ -84,7 +84,7 @@ class ProfileOptions:
 
 
 def read_profile_options(values: dict[str, Any], config: ProfilerConfig) -> ProfileOptions:
-    """What one start asks for, over the configuration."""
+    """Returns the options of one start request, with defaults from `config`."""
     try:
         start = msgspec.convert(values, StartProfileBody)
     except msgspec.ValidationError as error:

@@ -1,7 +1,7 @@
 """Decides when a profile begins and ends.
 
-Both happen only while the device is quiet: when one is due, the engine plans nothing until its steps in flight have
-landed. So a trace holds whole steps, and no other thread is inside CUDA while the profiler attaches or detaches.
+Both happen only while the device is idle: when either is due, the engine plans nothing until its steps in flight have
+finished. So a trace holds whole steps, and no other thread is inside CUDA while the profiler attaches or detaches.
 """
 
 import asyncio
@@ -22,11 +22,11 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-# Ending a recording holds the GIL for some microseconds an event.
+# Ending a recording holds the GIL for a few microseconds for each event.
 MAX_EVENTS = 200_000
 _EVENTS_OF_OTHER_WORK = 20_000
-_WEIGHT_WITH_SHAPES = 3  # such an event takes about that much longer
-_BREATH_S = 0.05  # between the two pauses at the end, for health checks and streams
+_WEIGHT_WITH_SHAPES = 3  # an event with shapes takes about this many times longer
+_BREATH_S = 0.05  # between the two pauses that end a profile, so that health checks and streams are served
 _REMEMBERED = 100
 
 
@@ -35,14 +35,14 @@ class Profile:
     options: ProfileOptions
     state: Literal["delayed", "recording", "writing", "done"] = "delayed"
     stopped_by: str | None = None
-    steps: int = 0  # planned in this state
+    steps: int = 0  # steps planned since the state last changed
     events: int = 0
     report: dict[str, Any] = field(default_factory=dict)
     error: ProfileFailed | None = None
     done: asyncio.Event = field(default_factory=asyncio.Event)
 
     async def result(self) -> dict[str, Any]:
-        """The trace is complete when this returns."""
+        """Waits until the trace is written, and returns the report."""
         await self.done.wait()
         if self.error:
             raise self.error
@@ -53,7 +53,7 @@ class Profiler:
     def __init__(self, config: ProfilerConfig, on_gpu: bool) -> None:
         self.config = config
         self.reports: deque[dict[str, Any]] = deque(maxlen=_REMEMBERED)
-        self.is_due = False  # to begin or to end
+        self.is_due = False  # a profile is waiting to begin or to end
         self.paused_until = 0.0
         self._on_gpu = on_gpu
         self._profile: Profile | None = None
@@ -80,14 +80,17 @@ class Profiler:
         return profile
 
     def stop(self, reason: str, only: Profile | None = None) -> Profile | None:
-        """Asks the present profile, if there is one, to end."""
+        """Asks the current profile to end, and returns it. With `only`, any other profile keeps running."""
         if (profile := self._profile) and profile.state != "writing" and (only is None or only is profile):
             profile.stopped_by, self.is_due = profile.stopped_by or reason, True
             self._switch()
         return profile
 
     def start_by_hand(self, options: ProfileOptions) -> None:
-        """As in vLLM, each start needs its stop, even if the profile has ended by itself."""
+        """Starts a profile for /start_profile.
+
+        As in vLLM, each start needs a stop, even if the profile has ended by itself.
+        """
         if self._by_hand:
             raise WrongState("a profile has been started already; stop it first")
         self._by_hand = self.start(options)
@@ -117,7 +120,7 @@ class Profiler:
 
     @contextmanager
     def other_work(self) -> Iterator[None]:
-        """Around work that another thread does on the device, while no step runs."""
+        """Marks the device as busy while another thread uses it and no step runs."""
         self._busy += 1
         if self._profile and self._profile.state == "recording":
             self._add_events(self._profile, _EVENTS_OF_OTHER_WORK)
@@ -130,7 +133,8 @@ class Profiler:
         if profile.options.record_shapes or profile.options.with_flops:
             count *= _WEIGHT_WITH_SHAPES
         profile.events += count
-        if profile.events + count > MAX_EVENTS and self.config.profiler == "torch":  # the next is likely to be as large
+        # Assume that the next step is as large.
+        if profile.events + count > MAX_EVENTS and self.config.profiler == "torch":
             self.stop("event cap")
 
     def _switch(self) -> None:
@@ -147,7 +151,7 @@ class Profiler:
                 labels.labeller = None
                 self._pause_for(recorder.end, "stop", profile)
                 profile.state, self._writer = "writing", asyncio.create_task(self._write(profile, recorder))
-        except Exception as error:  # the engine's own task may be the caller, and must live
+        except Exception as error:  # the caller may be the engine's own task, which must keep running
             self._finish(profile, error)
 
     def _pause_for(self, work: Callable[[], None], name: str, profile: Profile) -> None:

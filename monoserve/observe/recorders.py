@@ -1,4 +1,4 @@
-"""The two kinds of profiler. Nothing imports this before the first profile."""
+"""The torch and CUDA profilers. This module is imported only when the first profile starts."""
 
 import gzip
 import os
@@ -27,13 +27,13 @@ class Recorder(Protocol):
     def label(self, name: str) -> AbstractContextManager[object]: ...
 
     def end(self) -> None:
-        """On the thread that called `begin`."""
+        """Stops recording. Call it on the thread that called `begin`."""
 
     def export(self) -> None:
-        """Like `end`, it holds the GIL throughout."""
+        """Exports the recording. Like `end`, it holds the GIL throughout."""
 
     def write(self) -> dict[str, Any]:
-        """On any thread. Returns `trace` and `summary`."""
+        """Writes the files, on any thread, and returns a dict with `trace` and `summary`."""
 
 
 def make_recorder(config: ProfilerConfig, options: ProfileOptions, on_gpu: bool) -> Recorder:
@@ -41,7 +41,7 @@ def make_recorder(config: ProfilerConfig, options: ProfileOptions, on_gpu: bool)
 
 
 class _CudaRecorder:
-    """Tells an outside profiler, such as Nsight Systems, when to record."""
+    """Tells an external profiler, such as Nsight Systems, when to record."""
 
     def begin(self) -> None:
         torch.cuda.profiler.start()
@@ -68,13 +68,13 @@ class _TorchRecorder:
             make_private_folder(self._folder)
             tempfile.TemporaryFile(dir=self._folder).close()
         _check_alone()
-        # Not torch.profiler.profile, which imports the compiler at its first start, for over a second.
+        # torch.profiler.profile is avoided because its first start imports the compiler, which takes over a second.
         self._profile = torch.autograd.profiler.profile(
             use_device="cuda" if on_gpu else None,
             use_kineto=True,
             record_shapes=options.record_shapes,
             with_flops=options.with_flops,
-            # On a CPU the streams are threads.
+            # On a CPU the streams are threads, and only this private config records threads that are already running.
             experimental_config=torch._C._profiler._ExperimentalConfig(profile_all_threads=not on_gpu),
         )
         self._stem = f"{self._name}.{time.time_ns()}.pt.trace.json"
@@ -89,19 +89,19 @@ class _TorchRecorder:
     def end(self) -> None:
         self._profile.__exit__(None, None, None)
         if self._on_gpu and os.getenv("TEARDOWN_CUPTI") == "1":
-            # CUPTI detaches inside the first CUDA call after a thread of torch's has prepared for it. That call must
-            # be made now, while no other thread is inside CUDA.
+            # CUPTI detaches inside the first CUDA call after one of torch's threads has prepared the teardown. Make
+            # that call now, while no other thread is inside CUDA.
             time.sleep(_TEARDOWN_S)
             torch.cuda.synchronize()
 
     def export(self) -> None:
         with self._explained(), ExitStack() as undo:
-            # torch makes files under names and modes of its own, so it gets a private folder that is removed whole.
+            # torch chooses its own file names and modes, so it writes to a private folder that is removed afterwards.
             self._drafts = Path(undo.enter_context(tempfile.TemporaryDirectory(prefix=".", dir=self._folder)))
             self._profile.export_chrome_trace(str(self._drafts / _EXPORT))
             del self._profile
             if not (self._drafts / _EXPORT).exists():
-                # torch gives no reason when a write fails. A further write to what it has left fails in the same way.
+                # torch gives no reason when a write fails. Appending to its partial file raises the same error.
                 with next(self._drafts.iterdir(), self._drafts / _EXPORT).open("ab") as file:
                     file.write(bytes(_PROBE_BYTES))
                 raise ProfileFailed(f"torch could not export the trace to {self._folder}; its own log has the cause")

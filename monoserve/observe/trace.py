@@ -1,4 +1,4 @@
-"""Reads a trace in Chrome's format, as torch exports it, to say where the time went."""
+"""Summarises where the time went in a Chrome trace that torch exported."""
 
 import bisect
 import re
@@ -33,7 +33,10 @@ class _File(Struct):
 
 
 class Trace:
-    """On a CPU, the compute stream's thread stands for the GPU, and torch's operations for its kernels."""
+    """A parsed trace.
+
+    On a CPU, the compute stream's thread counts as the GPU, and torch's operations as its kernels.
+    """
 
     def __init__(self, text: bytes) -> None:
         self._text = text
@@ -55,9 +58,10 @@ class Trace:
         return _ROW_NAME.sub(rename, self._text)
 
     def summary(self) -> dict[str, Any]:
-        """Of the time from the first step's launch to the last one's commit."""
+        """Returns a summary of the time from the first step's launch to the last step's commit."""
         launches = [event for event in self._labels if event.name == "launch"]
-        steps = sum(event.name.startswith("step ") for event in self._labels)  # one with a grammar has two launches
+        # Launches cannot be counted: a step with a grammar has two.
+        steps = sum(event.name.startswith("step ") for event in self._labels)
         if not steps:
             return {"steps": 0, "seconds": 0, "gpu_idle_share": None, "host_ms_per_step": None, "top_kernels": []}
         start = min(event.ts for event in launches)
@@ -95,11 +99,14 @@ def as_table(summary: dict[str, Any]) -> str:
 
 
 def _top(kernels: list[_Event], busy_us: float) -> list[dict[str, Any]]:
-    """Chained kernels overlap, so each is charged from the end of the one before it."""
+    """Returns the kernels that took the most time.
+
+    Kernels overlap under PDL, so each is charged from the end of the previous one.
+    """
     spent: dict[str, float] = {}
     calls, clock = Counter[str](), 0.0
     for event in sorted(kernels, key=lambda event: (event.ts, -event.dur)):
-        if event.end > clock or event.cat != "cpu_op":  # an operation inside another is part of that one
+        if event.end > clock or event.cat != "cpu_op":  # a nested CPU operation counts as part of the outer one
             spent[event.name] = spent.get(event.name, 0) + max(event.end - max(clock, event.ts), 0)
             calls[event.name] += 1
             clock = max(clock, event.end)
@@ -120,7 +127,7 @@ def _union(events: Iterable[_Event]) -> list[tuple[float, float]]:
 
 
 def _share_within(events: list[_Event], spans: list[tuple[float, float]]) -> float:
-    """Of the events, those that run at least partly inside a span."""
+    """Returns the share of the events that overlap one of the spans."""
     ends = [end for _, end in spans]
     following = ((event, bisect.bisect_right(ends, event.ts)) for event in events)
     return sum(at < len(spans) and spans[at][0] < event.end for event, at in following) / max(len(events), 1)

@@ -13,7 +13,10 @@ _FIELD = "lora_request"
 
 
 class RequestedAdapters:
-    """Keeps the latest few. A trainer may ask for a new one at every step, and has no way to unload any."""
+    """Loads the adapters that `lora_request` names, and caches only the latest few.
+
+    A trainer may ask for a new adapter at every step, and has no way to unload one.
+    """
 
     def __init__(self, adapters: Adapters) -> None:
         self._adapters = adapters
@@ -22,7 +25,7 @@ class RequestedAdapters:
         self._lock = threading.Lock()
 
     def resolve(self, asked: Sequence[LoRARequest | str | None]) -> list[Adapter | None]:
-        """It blocks, and reads no adapter twice."""
+        """Returns the adapter for each entry. This blocks, and reads each distinct adapter at most once."""
         found = {each: self._find(each) for each in dict.fromkeys(asked) if each is not None}
         return [None if each is None else found[each] for each in asked]
 

@@ -1,4 +1,4 @@
-"""An engine on a thread and an event loop of its own, so that its caller's thread and loop are left as they are."""
+"""Runs an engine on its own thread and event loop, so that the caller's thread and loop are not affected."""
 
 import asyncio
 import atexit
@@ -27,7 +27,7 @@ class Host:
         self._loop = uvloop.new_event_loop()
         self._closing = asyncio.Event()
         self._is_closed = False
-        self._lock = threading.Lock()  # so that no call is queued behind the closing, where it would never run
+        self._lock = threading.Lock()  # keeps a call from being queued after the close, where it would never run
         self._process = os.getpid()
         self._waited_for = threading.local()
         _HOSTS.add(self)
@@ -51,7 +51,7 @@ class Host:
             return asyncio.run_coroutine_threadsafe(work(), self._loop)
 
     def call(self, work: Callable[[], T]) -> T:
-        """Runs it on the engine's thread."""
+        """Runs `work` on the engine's thread, and returns its result."""
 
         async def run() -> T:
             return work()
@@ -60,7 +60,7 @@ class Host:
 
     @contextmanager
     def waiting_for_caller(self) -> Iterator[None]:
-        """The engine waits for this thread meanwhile, so this thread must not wait for the engine."""
+        """Makes calls from this thread fail while the engine waits for this thread, because they would deadlock."""
         self._waited_for.now = True
         try:
             yield
@@ -100,7 +100,7 @@ class Host:
             await self._closing.wait()
             await engine.finish_profile()
             engine.fail(_CLOSED)
-        while others := asyncio.all_tasks() - {asyncio.current_task()}:  # each ends with that error
+        while others := asyncio.all_tasks() - {asyncio.current_task()}:  # each task ends with the engine's error
             await asyncio.wait(others)
         await self._loop.shutdown_default_executor()
 
@@ -111,5 +111,6 @@ def _close_all() -> None:
 
 
 _HOSTS: weakref.WeakSet[Host] = weakref.WeakSet()
-# Ordinary exit handlers come too late: by then concurrent.futures takes no more work, and the engine needs it to stop.
+# Ordinary exit handlers run too late: concurrent.futures takes no more work by then, and the engine needs it to stop.
+# Only this private hook runs earlier.
 getattr(threading, "_register_atexit", atexit.register)(_close_all)

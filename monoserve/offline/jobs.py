@@ -1,4 +1,4 @@
-"""Prompts on their way through the engine, and the wait for them on the caller's thread."""
+"""Runs an `LLM`'s prompts on the engine's thread, and waits for their outputs on the caller's thread."""
 
 import asyncio
 import logging
@@ -23,7 +23,7 @@ from monoserve.text.transcript import Transcript
 
 log = logging.getLogger(__name__)
 
-_LOOK_S = 0.05  # between looks at whether the engine has been put to sleep
+_LOOK_S = 0.05  # how often a waiting caller checks whether the engine has been put to sleep
 
 
 @dataclass(eq=False)
@@ -37,7 +37,10 @@ class Job:
     task: asyncio.Task[None] | None = None
 
     def start(self, model: LoadedModel) -> None:
-        """On the engine's thread. Jobs that are started in one turn of its loop are all there for the next plan."""
+        """Starts the job, on the engine's thread.
+
+        Jobs started in one iteration of the event loop all reach the next plan.
+        """
         self.task = asyncio.create_task(self._run(model))
 
     async def _run(self, model: LoadedModel) -> None:
@@ -48,7 +51,8 @@ class Job:
 
     async def _generate(self, model: LoadedModel) -> RequestOutput:
         tokenizer, params, tokens = model.tokenizer, self.requests[0].params, self.prompt.tokens
-        starts_text = self.prompt.starts_text and not params.structured_outputs  # a grammar has matched every space
+        # Under a grammar, the first space is part of the match.
+        starts_text = self.prompt.starts_text and not params.structured_outputs
         transcripts = [Transcript(tokenizer, request, starts_text=starts_text) for request in self.requests]
         versions, failure, reply = [model.engine.store.version], None, dict[str, Any]()
         try:
@@ -60,7 +64,7 @@ class Job:
                     reply, self.exchange.was_answered = dict(self.exchange.reply), True
         except (EngineStopped, InvalidRequest, TransferFailed):
             raise
-        except Exception as error:  # a connector's; raised to the caller, it would cost all the other outputs
+        except Exception as error:  # a connector's error; raising it would lose all the other outputs
             failure = error
         if failure or any(transcript.finish_reason == "error" for transcript in transcripts):
             log.warning("Request %s has failed: %s", self.id, repr(failure) if failure else BAD_LOGITS)
@@ -83,7 +87,7 @@ class Job:
 
 
 def wait_for(jobs: Sequence[Job], host: Host, use_tqdm: bool) -> list[RequestOutput]:
-    finished: queue.Queue[Future[RequestOutput]] = queue.Queue()  # a SimpleQueue can outwait its timeout
+    finished: queue.Queue[Future[RequestOutput]] = queue.Queue()  # SimpleQueue.get can overrun its timeout
     for job in jobs:
         job.output.add_done_callback(finished.put)
     left, tokens = len(jobs), 0
@@ -102,7 +106,7 @@ def wait_for(jobs: Sequence[Job], host: Host, use_tqdm: bool) -> list[RequestOut
 
 
 async def abort(jobs: Sequence[Job]) -> None:
-    """On the engine's thread. Cancelling also reaches a job whose task has yet to give the engine its requests."""
+    """Aborts jobs, on the engine's thread. Cancelling the task also stops a job that has not reached the engine yet."""
     if tasks := [job.task for job in jobs if job.task and job.task.cancel()]:
         await asyncio.wait(tasks)
 

@@ -1,4 +1,4 @@
-"""What `LLM` returns, in the shape of vLLM's outputs."""
+"""The outputs that `LLM` returns, which follow vLLM's classes."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -46,7 +46,7 @@ class RequestOutput:
 
     @property
     def hidden_states(self) -> Tensor | None:
-        """Of the first choice."""
+        """The hidden states of the first choice."""
         return self.outputs[0].hidden_states
 
     @property

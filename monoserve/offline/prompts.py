@@ -1,4 +1,4 @@
-"""From the prompts and chats that a caller of `LLM` may give, to token ids and grammars."""
+"""Turns the arguments of an `LLM` call into token ids, grammars and adapters."""
 
 import operator
 from collections.abc import Iterable, Mapping, Sequence
@@ -25,7 +25,7 @@ class Tokenized(NamedTuple):
     text: str | None
     tokens: list[int]
     cache_salt: str = ""
-    starts_text: bool = False  # whether the reply is a text of its own, as a chat's is
+    starts_text: bool = False  # the reply starts a new text, as in a chat, instead of continuing the prompt
 
 
 def tokenize_prompts(prompts: Prompt | Iterable[Prompt], model: LoadedModel) -> list[Tokenized]:
@@ -38,7 +38,7 @@ def tokenize_prompts(prompts: Prompt | Iterable[Prompt], model: LoadedModel) -> 
 
 
 def tokenize_chats(chats: Chat | Sequence[Chat], model: LoadedModel, options: dict[str, Any]) -> list[Tokenized]:
-    """`options` are fields of a chat's body."""
+    """Tokenises one chat or a list of chats. `options` holds fields of a chat body."""
     if isinstance(chats, str) or not isinstance(chats, Sequence):
         raise InvalidRequest('messages is a list like [{"role": "user", "content": ...}], or a list of such lists')
     prompts = []
@@ -70,9 +70,9 @@ def _tokenize(prompt: Any, model: LoadedModel) -> Tokenized:
     if unknown := prompt.keys() - {"prompt", "prompt_token_ids", "cache_salt"}:
         raise InvalidRequest(f"{_FORMS}; {unknown.pop()!r} is not supported", "prompt")
     try:
-        str.encode(salt)  # it must be a text, and one that can be hashed
+        str.encode(salt)  # raises unless the salt is a string that can be encoded for hashing
         if tokens is None:
-            # With a tokenizer that adds a BOS, an empty text would pass for a prompt.
+            # If the tokenizer adds a BOS token, an empty text would pass as a prompt.
             tokens = model.tokenizer.encode(text, True, Room(model.max_model_len)) if str.encode(text) else []
         return Tokenized(text, list(map(operator.index, tokens)), salt)
     except (TypeError, UnicodeError) as error:

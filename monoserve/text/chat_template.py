@@ -1,4 +1,4 @@
-"""A checkpoint's chat template: where it comes from, what it can show, and how any history is fitted to it."""
+"""Loads a checkpoint's chat template, probes what it can render, and fits any chat history to it."""
 
 import itertools
 import re
@@ -23,7 +23,7 @@ _FUNCTION = {"name": _PROBE, "description": "A", "parameters": _PARAMETERS}
 _TOOL = {"type": "function", "function": _FUNCTION}
 _TOOL_DEFAULTS = {"description": "", "parameters": {"type": "object", "properties": {}}}
 _LABEL = re.compile(r"text[0-9]+ofprobe")
-_DISGUISED_END = secrets.token_hex(12)  # stands for END_OF_THOUGHT while a template runs; no client can guess it
+_DISGUISED_END = secrets.token_hex(12)  # replaces END_OF_THOUGHT while a template runs; no client can guess it
 _THINKING = {"enable_thinking": True, "thinking": True}  # Qwen's switch, and DeepSeek's
 _SET_BY_SERVER = {"messages", "tools", "add_generation_prompt", "raise_exception", "strftime_now"}
 _NAMED_TOKENS = {f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")}
@@ -40,10 +40,11 @@ class ChatTemplate:
         sources = {name: source.text for name, source in found.items()}
         self._templates = {name: _compile(*source) for name, source in found.items() if source.text.strip()}
         self._variables = {"tools": None, "documents": None} | named_tokens | settings.default_chat_template_kwargs
-        self.reserved_names = _SET_BY_SERVER | _NAMED_TOKENS | named_tokens.keys()  # which no request may set
-        self.source = sources.get("tool_use") or sources.get("default", "")  # the one that is given tools
+        # Variables that a request may not set.
+        self.reserved_names = _SET_BY_SERVER | _NAMED_TOKENS | named_tokens.keys()
+        self.source = sources.get("tool_use") or sources.get("default", "")  # the template for requests with tools
         self.knows_developer = bool(re.search("[\"']developer[\"']", sources.get("default", "")))
-        # Templates drop or refuse what they do not know, and only trying tells.
+        # Templates drop or refuse what they do not support, and only rendering a sample reveals that.
         self.shows_tools = _PROBE in self._try([USER], {"tools": [_TOOL]})
         self.tool_defaults = {key: value for key, value in _TOOL_DEFAULTS.items() if self._needs_in_tools(key)}
         boolean = _TOOL | {"function": _FUNCTION | {"parameters": _PARAMETERS | {"properties": {"a": True}}}}
@@ -55,14 +56,16 @@ class ChatTemplate:
         self.shows_every_turn = self._takes([USER, ANSWER, USER])
         self._takes_plain = self.shows_every_turn and self._takes([SYSTEM, USER, ANSWER, USER])
         self._repairs = [repair.apply for repair in history.REPAIRS if not all(map(self._takes, repair.samples))]
-        # A tag may be put together from pieces, so that only a rendering has it whole.
+        # A template may build a tag from pieces, so that only rendered samples contain the whole tag.
         samples = ([SYSTEM, USER], [USER, ANSWER, USER], [USER, *CALL])
         self.markup = "\n".join([*sources.values(), *(self._try(sample, {}) for sample in samples)])
 
     def render(
         self, messages: Messages, add_generation_prompt: bool, variables: dict[str, Any], room: Room = UNLIMITED
     ) -> str:
-        """The messages as they are if the template shows all their text, and otherwise in a shape in which it does."""
+        """Renders the messages unchanged if the template shows all their text, and otherwise reshapes them so that it
+        does.
+        """
         refusals, lossy = [], []
         for shape in self._shapes(messages):
             try:
@@ -71,12 +74,16 @@ class ChatTemplate:
                 lossy.append(shape)
             except TemplateRefusal as refusal:
                 refusals.append(str(refusal))
-        if lossy:  # in every shape that it takes, so it is meant to be, as in a template that grades the last message
+        # The template omits text in every shape, so it does so on purpose, as when it grades only the last message.
+        if lossy:
             return self._write(lossy[0], add_generation_prompt, variables, room)
         raise TemplateRefusal(refusals[0], "messages")
 
     def _write(self, messages: Messages, add_generation_prompt: bool, variables: dict[str, Any], room: Room) -> str:
-        """Renders a history in its final shape, since a thought no longer leads once its text is joined to another."""
+        """Renders a history that is in its final shape, keeping stray END_OF_THOUGHT tags as text.
+
+        The tags are judged only now, because merging messages changes which reasoning leads a message.
+        """
         if not self.drops_thoughts:
             return self._run(messages, add_generation_prompt, variables, room)
         num_ends = sum(message["content"].count(END_OF_THOUGHT) for message in messages)
@@ -85,7 +92,7 @@ class ChatTemplate:
         return self._run(hidden, add_generation_prompt, variables, room).replace(_DISGUISED_END, END_OF_THOUGHT)
 
     def _shapes(self, messages: Messages) -> Iterator[Messages]:
-        """The same history, further and further from how the client sent it."""
+        """Yields versions of the history, each changed more from what the client sent."""
         yield messages
         repaired = messages
         for repair in self._repairs:
@@ -95,7 +102,7 @@ class ChatTemplate:
         yield history.as_plain_turns(tool_prompt.spell_calls(messages, self.drops_thoughts))
 
     def _shows_all(self, messages: Messages, variables: dict[str, Any], room: Room) -> bool:
-        """Whether a history of this shape is rendered with every text, and with the tools if there are any."""
+        """Returns whether the template renders every text of this history, and the tools if there are any."""
         numbers = itertools.count()
         labelled = history.with_labels(messages, (f"text{number}ofprobe" for number in numbers))
         has_tools = self.shows_tools and bool(variables.get("tools"))
@@ -103,7 +110,10 @@ class ChatTemplate:
         return len(set(_LABEL.findall(text))) >= next(numbers) and (_PROBE in text or not has_tools)
 
     def _takes(self, sample: Messages) -> bool:
-        """Whether it shows all of a sample, with tools and without. True for one that it would never be given."""
+        """Returns whether the template renders all of a sample, with and without tools.
+
+        Returns True for a sample that this template would never be given.
+        """
         if not self.shows_tools and any("tool_calls" in message for message in sample):
             return True
         if not self.knows_developer and any(message["role"] == "developer" for message in sample):
@@ -139,7 +149,8 @@ def _given(setting: str) -> _Source:
 
 
 def _file(path: Path) -> _Source:
-    # Blank lines around it, which editors leave, would reach every prompt. They become comments, to keep line numbers.
+    # Leading and trailing blank lines, which editors leave, would reach every prompt. The leading ones become a Jinja
+    # comment, to keep line numbers in errors right.
     text = re.sub(r"\n\s*\Z", "", read_text(path))
     return _Source(re.sub(r"\A\s*\n(?=.)", lambda blank: "{#" + blank[0] + "#}", text), str(path))
 

@@ -1,4 +1,4 @@
-"""One choice of a chat, read as reasoning, content and tool calls."""
+"""Parses one choice of a chat into reasoning, content and tool calls."""
 
 from array import array
 from bisect import bisect_left
@@ -12,7 +12,7 @@ from monoserve.text.transcript import Segment, Transcript
 
 class ChoiceParser:
     def __init__(self, transcript: Transcript, reply_format: ReplyFormat, spec: ReplySpec, is_named: bool) -> None:
-        """`is_named`: the client chose the tool, and then OpenAI's finish reason is `stop`."""
+        """`is_named` is True if the client named the tool to call, in which case OpenAI's finish reason is `stop`."""
         self.num_reasoning_tokens = 0
         self.finish_reason: str | None = None
         self._transcript = transcript
@@ -20,7 +20,7 @@ class ChoiceParser:
         self._is_named = is_named
         self._arguments: list[list[str]] = []  # the pieces of each call
         self._is_counting = spec.thinking != "closed"
-        self._offsets = array("Q")  # where each token that may be reasoning begins
+        self._offsets = array("Q")  # the text offset of each token that may be reasoning
 
     def take(self) -> tuple[Segment, list[Part]]:
         segment = self._transcript.take()
@@ -39,17 +39,21 @@ class ChoiceParser:
         return segment, parts
 
     def _are_calls_whole(self) -> bool:
-        """Clients decode the arguments unchecked when they see `tool_calls`, so one broken call rules it out."""
+        """Returns whether there are calls and all have valid arguments.
+
+        Clients decode the arguments without checking when they see `tool_calls`, so one broken call rules out that
+        finish reason.
+        """
         return bool(self._arguments) and all(is_json_object("".join(pieces)) for pieces in self._arguments)
 
     def _count_reasoning(self, segment: Segment) -> None:
-        """Reasoning runs from the first token to the one that ends the think block."""
+        """Counts the reasoning tokens, from the first token through the one that ends the think block."""
         self._offsets.extend(token.offset for token in segment.tokens)
         if (end := self._parser.reasoning_end) is None:
             self.num_reasoning_tokens = len(self._offsets) if self._parser.is_reasoning else 0
             return
         self.num_reasoning_tokens = bisect_left(self._offsets, end)
-        # A stop string can make a token arrive after its text, so the count is final only with a token of the answer.
+        # A stop string can delay a token until after its text, so the count is final only once an answer token arrives.
         if self.num_reasoning_tokens < len(self._offsets):
             self._is_counting = False
             del self._offsets[:]

@@ -1,8 +1,8 @@
-"""Keeps the spelling of a control token, such as <|im_end|>, as text where a user or a tool wrote it.
+"""Keeps the spelling of a control token, such as <|im_end|>, as plain text where a user or a tool wrote it.
 
-A template returns one string, which no longer says who wrote what. So `protect` puts a mark into each spelling before
-rendering, and `encode` reads a spelling with a mark in it as ordinary text. A prompt in which no spelling has a mark
-goes to the usual tokenizer, unchanged.
+A template returns one string, which no longer shows who wrote what. So `protect` inserts a mark into each spelling
+before rendering, and `encode` tokenises a marked spelling as ordinary text. A prompt without a marked spelling goes to
+the usual tokenizer unchanged.
 
 Marks are random runs of lower-case letters. They pass unchanged through `tojson`, `trim` and normalisers, no
 pre-tokenizer splits them, and no client can guess them.
@@ -33,9 +33,9 @@ _SCHEMA_WORDS = {"type", "properties", "required", "description", "items", "enum
 
 class ControlTokens:
     def __init__(self, tokenizer: Tokenizer, markup: Iterable[str], is_parsed: bool) -> None:
-        """`markup` has the tags that give this model's chats their structure. With `is_parsed` nothing is protected.
+        """`markup` holds the tags that structure this model's chats. If `is_parsed` is True, nothing is protected.
 
-        Checkpoints list many such tags as added tokens without calling them special. Other added tokens, such as runs
+        Checkpoints list many such tags as added tokens without marking them special. Other added tokens, such as runs
         of newlines or HTML tags, are ordinary text.
         """
         self._tokenizer = tokenizer
@@ -54,7 +54,7 @@ class ControlTokens:
         spellings = {entry.content for entry in controls.values()}
         self._spellings = _Spellings(spellings)
         self._normalized = {entry.content for entry in controls.values() if entry.normalized}
-        # A normaliser may make a spelling of other characters. SentencePiece's also writes a space before it.
+        # A normaliser may turn other characters into a spelling. SentencePiece's normaliser also prepends a space.
         normalized = {tokenizer.normalize(text).lstrip("▁") for text in self._normalized if tokenizer.normalizes}
         self._after_normalizing = _Spellings(normalized) if normalized else None
         self._beginnings = {text[:end] for text in spellings for end in range(1, len(text))}
@@ -65,7 +65,7 @@ class ControlTokens:
         self._separators: dict[str, str] = {}
 
     def protect(self, value: Any, room: Room) -> Any:
-        """A copy of a JSON value, with marks in its texts and keys."""
+        """Returns a copy of a JSON value with marks inserted into its strings and keys."""
         if isinstance(value, str):
             return self._protect_text(value, room)
         if isinstance(value, dict):
@@ -76,7 +76,7 @@ class ControlTokens:
         return text.replace(_MARK, "").replace(_SPLIT, "")
 
     def encode(self, text: str, add_special_tokens: bool, room: Room) -> list[int]:
-        """Of a text that a template made of protected values."""
+        """Tokenises a text that a template rendered from protected values."""
         if _MARK in text:
             text = self._settle_marks(text, room)
         if _JOIN not in text and _SPLIT not in text:
@@ -87,13 +87,14 @@ class ControlTokens:
     def _protect_text(self, text: str, room: Room) -> str:
         if (name := text.strip(self._punctuation)) in self._names:  # a template may write brackets around it
             text = text.replace(name, name[0] + _MARK + name[1:], 1)
-        if len(text) > CHUNK or self._brackets.search(text):  # a search keeps the GIL
+        # A long text is not searched here, because a search holds the GIL.
+        if len(text) > CHUNK or self._brackets.search(text):
             starts = (start + 1 for start, _ in self._spellings.find(text, room))
             text = _insert(text, _MARK, itertools.chain(starts, self._edges(text)), room)
         return _insert(text, _SPLIT, self._disguised(text, room), room) if self._after_normalizing else text
 
     def _edges(self, text: str) -> Iterator[int]:
-        """Places for marks in parts of spellings at the text's ends, which its neighbours might complete."""
+        """Yields mark positions for partial spellings at the text's ends, which adjacent text might complete."""
         reach, start, end = self._spellings.longest, len(text) - len(text.lstrip()), len(text.rstrip())
         for bracket in self._brackets.finditer(text, start, start + reach):
             if text[start : bracket.end()] in self._endings:
@@ -103,7 +104,7 @@ class ControlTokens:
                 yield bracket.end()
 
     def _disguised(self, text: str, room: Room) -> Iterator[int]:
-        """Places for marks in text that only the normaliser turns into a spelling."""
+        """Yields mark positions for text that becomes a spelling only after normalisation."""
         assert self._after_normalizing
         for start in range(0, len(text), CHUNK):
             chunk = text[start : start + 2 * CHUNK]
@@ -132,9 +133,10 @@ class ControlTokens:
         return "".join(settled)
 
     def _separator(self, spelling: str) -> str:
-        """_JOIN gives the tokens that the text would have if it were no control token, so it is the first choice.
+        """Returns the separator that keeps a spelling from becoming its control token.
 
-        It is gone before normalised tokens are matched, and before the model could merge the text into the token.
+        _JOIN is preferred, because it gives the tokens that the text would have if it were not a control token. But
+        _JOIN is removed before normalised tokens are matched and before BPE merges, so some spellings need _SPLIT.
         """
         if spelling not in self._separators:
             tokens = self._encoder.tokens(spelling[0] + _JOIN + spelling[1:], add_special_tokens=False)
@@ -144,7 +146,9 @@ class ControlTokens:
 
     @cached_property
     def _encoder(self) -> Encoder:
-        """It removes _JOIN before it normalises, and _SPLIT, with a break between tokens, just before the model."""
+        """An encoder that removes _JOIN before normalising, and replaces _SPLIT with a token boundary just before the
+        model.
+        """
         return self._tokenizer.encoder_with(normalizers.Replace(_JOIN, ""), pre_tokenizers.Split(_SPLIT, "removed"))
 
 
@@ -158,7 +162,7 @@ class _Spellings:
         self._pattern = re.compile("|".join(branches) or "(?!)")
 
     def find(self, text: str, room: Room) -> Iterator[tuple[int, int]]:
-        """Where each begins and ends. A search keeps the GIL, so it takes the text in chunks."""
+        """Yields the start and end of each spelling. The text is searched in chunks, because a search holds the GIL."""
         for start in range(0, len(text), CHUNK):
             room.check_client()
             for found in self._pattern.finditer(text, start, start + CHUNK + self.longest):
@@ -167,7 +171,7 @@ class _Spellings:
 
 
 def _trie(texts: set[str]) -> str:
-    """A pattern for the longest of the texts that matches."""
+    """Returns a regex that matches the longest possible one of the texts."""
     if len(texts) == 1:
         return re.escape(next(iter(texts)))
     branches = "|".join(re.escape(first) + _trie(rests) for first, rests in _by_first(texts))

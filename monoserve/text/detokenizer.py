@@ -7,7 +7,7 @@ from monoserve.text.tokenizer import Tokenizer
 
 
 class Detokenizer:
-    """A character whose bytes span tokens comes out once, with the token that completes it."""
+    """Decodes tokens one at a time. A character that spans tokens is returned with the token that completes it."""
 
     def __init__(self, tokenizer: Tokenizer, skip_special_tokens: bool, kept: frozenset[int] = frozenset()) -> None:
         self._tokenizer = tokenizer
@@ -24,13 +24,13 @@ class Detokenizer:
         return text
 
     def finish(self) -> str:
-        """U+FFFD if the tokens ended inside a character."""
+        """Returns U+FFFD if the tokens ended inside a character, and otherwise an empty string."""
         rest, self._unfinished = self._unfinished, b""
         return rest.decode(errors="replace")
 
 
 def spell_prompt(tokenizer: Tokenizer, tokens: Sequence[int]) -> list[str]:
-    """Each token's share of the text of a prompt that came as token ids."""
+    """Decodes a prompt that came as token ids into one piece of text for each token."""
     detokenizer = Detokenizer(tokenizer, skip_special_tokens=False)
     pieces = [detokenizer.add(token) for token in tokens]
     pieces[-1] += detokenizer.finish()

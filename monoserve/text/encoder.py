@@ -1,8 +1,8 @@
-"""Text to tokens, in bounded memory and without holding the GIL for long.
+"""Tokenises text in bounded memory, and without holding the GIL for long.
 
-The library takes hundreds of bytes for each byte that it encodes. It lets go of the GIL meanwhile, but not while it
-hands over the result or frees it, which for megabytes of text takes up to seconds. So a long text is encoded in pieces,
-cut where that changes no token.
+The tokenizers library uses hundreds of bytes for each byte that it encodes. It releases the GIL while it encodes, but
+not while it returns or frees the result, which can take seconds for megabytes of text. So a long text is encoded in
+pieces, cut at places where the cut changes no token.
 """
 
 import itertools
@@ -23,27 +23,27 @@ T = TypeVar("T")
 _PIECE = 2**16  # characters
 _CONTEXT = 256  # characters on each side of a cut
 _SEARCH = 2048
-# Only the end of a short word may be a cut. Within a long run, as of digits, tokens depend on where the run began.
+# A cut may only follow a short word. Inside a long run, such as digits, the tokens depend on where the run began.
 _WORD = re.compile(r"\W\w{1,32}(?=\W)")
 _WORD_BEFORE_SPACE = re.compile(r"\W[0-9A-Za-z]{1,32}(?= )")
 
-# The library's peak for each byte of text. It is highest where every byte is a word, as in a run of digits.
+# The library's peak memory for each byte of text. The worst case is one word for each byte, as in a run of digits.
 _WORK_BYTES, _WORK_BYTES_WITH_SPANS = 350, 520
-# For each token of the result: a list's slot with room to grow, or a span and the piece of text that is made of it.
+# Memory for each token of the result: a list slot with spare capacity, or a span and its piece of text.
 _ID_BYTES, _SPAN_BYTES = 10, 200
 
 
 @dataclass(frozen=True)
 class Room:
-    """What a prompt may take. With more than `max_tokens` it is refused, unless `keep` says which end to keep.
+    """A prompt's token and memory limits. A prompt over `max_tokens` is refused, or truncated if `keep` is set.
 
-    A text that is cheap to tokenise is returned even if it is too long, so that admission can give its exact length.
+    A text that is cheap to tokenise is returned even if it is too long, so that admission can report its exact length.
     """
 
     max_tokens: int | None = None
     keep: Literal["first", "last"] | None = None
     claim: Claim | None = None
-    field: str = "prompt"  # which a refusal names
+    field: str = "prompt"  # the request field that errors name
 
     def check_length(self, min_tokens: float) -> None:
         """Refuses a prompt that is known to have at least `min_tokens`, if that is too many."""
@@ -59,23 +59,23 @@ class Room:
         return self.claim.borrow(num_bytes, self.field) if self.claim else nullcontext()
 
     def check_client(self) -> None:
-        """Raises Abandoned if the client has left."""
+        """Raises Abandoned if the client has disconnected."""
         if self.claim:
             self.claim.check()
 
     def widened(self, num_tokens: int) -> "Room":
-        """A room that keeps so many more tokens, if this one truncates."""
+        """Returns limits that keep `num_tokens` more tokens, if these limits truncate."""
         if self.max_tokens is None or not self.keep:
             return self
         return replace(self, max_tokens=self.max_tokens + num_tokens)
 
     def kept(self, length: int) -> slice:
-        """The part of so many tokens that truncation leaves."""
+        """Returns the slice that truncation keeps of `length` tokens."""
         count = length if self.max_tokens is None or not self.keep else min(self.max_tokens, length)
         return slice(0, count) if self.keep == "first" else slice(length - count, length)
 
     def truncate(self, tokens: list[T]) -> list[T]:
-        """Changes the list in place, and returns it."""
+        """Truncates the list in place, and returns it."""
         kept = self.kept(len(tokens))
         del tokens[kept.stop :], tokens[: kept.start]
         return tokens
@@ -86,13 +86,16 @@ UNLIMITED = Room()
 
 class _Cut(NamedTuple):
     place: int
-    left: list[int]  # the tokens of the context before it
+    left: list[int]  # the tokens of the context before the cut
     right: list[int]
 
 
 class Encoder:
-    """It uses only the library's calls for batches, since the others keep the GIL. A batch of one runs on this thread;
-    a larger one would wait for a pool that another client's texts can fill."""
+    """Encodes text through the library's batch calls, because its other calls hold the GIL.
+
+    Every batch has one text, which runs on the calling thread. A larger batch would wait for a thread pool that another
+    client's texts can fill.
+    """
 
     def __init__(self, tokenizer: Tokenizer, vocabulary: Vocabulary) -> None:
         self._tokenizer = tokenizer
@@ -100,7 +103,7 @@ class Encoder:
         sample = tokenizer.encode("a")
         of_text = [place for place, is_added in enumerate(sample.special_tokens_mask) if not is_added] or [len(sample)]
         before, after = self._added = sample.ids[: of_text[0]], sample.ids[of_text[-1] + 1 :]
-        # A template may do more than wrap the text, and a cut cannot see a token that is longer than its context.
+        # Text cannot be cut if the post-processor does more than wrap it, or if a token is longer than a cut's context.
         bare, wrapped = (tokenizer.encode("b 12", add_special_tokens=added).ids for added in (False, True))
         longest = max((len(token.content) for token in tokenizer.get_added_tokens_decoder().values()), default=0)
         self._may_cut = wrapped == before + bare + after and longest < _CONTEXT
@@ -109,7 +112,7 @@ class Encoder:
         return self._collect(text, add_special_tokens, room, with_spans=False)
 
     def spans(self, text: str, add_special_tokens: bool, room: Room = UNLIMITED) -> list[tuple[int, int]]:
-        """Where in the text each token begins and ends; (0, 0) for those that are added."""
+        """Returns each token's start and end in the text. Tokens that the post-processor adds get (0, 0)."""
         return self._collect(text, add_special_tokens, room, with_spans=True)
 
     def _collect(self, text: str, add_special_tokens: bool, room: Room, with_spans: bool) -> list[Any]:
@@ -120,7 +123,8 @@ class Encoder:
             return whole
         added = self._added if add_special_tokens else ([], [])
         before, after = ([(0, 0)] * len(ids) if with_spans else ids for ids in added)
-        seen: dict[Any, Any] = {}  # one object for each id, or freeing the list would hold the GIL for long
+        # Shares one int object for each id; otherwise freeing the list would hold the GIL for long.
+        seen: dict[Any, Any] = {}
         num_claimed = 0
         for start in self._starts(text, room):
             found: list[Any] = [] if start else [*before]
@@ -138,7 +142,11 @@ class Encoder:
         return room.truncate(found)
 
     def _starts(self, text: str, room: Room) -> Iterator[_Cut | None]:
-        """Where to begin. For a text's last tokens these are cuts ever further from its end, and None is its start."""
+        """Yields the places to try encoding from.
+
+        When only the last tokens are kept, these are cuts ever further from the end. The final place is None, the start
+        of the text.
+        """
         # With tokens that span words, a repetitive text's last token can depend on its first character.
         if room.keep == "last" and room.max_tokens is not None and not self._vocabulary.joins_words:
             distance = _PIECE + 4 * room.max_tokens
@@ -149,20 +157,23 @@ class Encoder:
         yield None
 
     def _pieces(self, text: str, first: _Cut | None, room: Room, with_spans: bool) -> Iterator[list[Any]]:
-        """The tokens or spans of each piece. It is encoded with some of its neighbours' text, which is then dropped."""
+        """Yields the tokens or spans of each piece.
+
+        A piece is encoded with some context on each side, which is then dropped.
+        """
         start, skipped = (first.place - _CONTEXT, len(first.left)) if first else (0, 0)
         for near in range((first.place if first else 0) + _PIECE, len(text), _PIECE):
             if not (cut := self._cut_near(text, near, _WORD, room)):
                 continue
             ids, piece = self._encode(text[start : cut.place + _CONTEXT], room, False, with_spans, start)
-            if ids[-len(cut.right) - 1 :] != cut.left[-1:] + cut.right:  # text from further back bears on this cut
+            if ids[-len(cut.right) - 1 :] != cut.left[-1:] + cut.right:  # earlier text affects the tokens at this cut
                 break
             yield piece[skipped : -len(cut.right)]
             start, skipped = cut.place - _CONTEXT, len(cut.left)
         yield self._encode(text[start:], room, False, with_spans, start)[1][skipped:]
 
     def _cut_near(self, text: str, near: int, words: re.Pattern[str], room: Room) -> _Cut | None:
-        """A place that lies between two tokens of the text around it."""
+        """Returns a cut after `near` that falls between two tokens of the surrounding text, or None."""
         for word in itertools.islice(words.finditer(text, near, near + _SEARCH), 8):
             place = word.end()
             left, both = (self._encode(text[place - _CONTEXT : end], room)[0] for end in (place, place + _CONTEXT))
@@ -173,17 +184,17 @@ class Encoder:
     def _encode(
         self, text: str, room: Room, add_special_tokens: bool = False, with_spans: bool = False, start: int = 0
     ) -> tuple[list[int], list[Any]]:
-        """The tokens, and then either their spans, moved on by `start`, or the tokens again."""
+        """Returns the token ids, and either their spans, shifted by `start`, or the ids again."""
         encode = self._tokenizer.encode_batch if with_spans else self._tokenizer.encode_batch_fast
         try:
             size = len(text) if text.isascii() else len(text.encode())
-        except UnicodeEncodeError:  # only a Python caller can bring one this far
+        except UnicodeEncodeError:  # only a Python caller can pass a lone surrogate this far
             raise InvalidRequest("the text has a lone surrogate; complete or remove it") from None
         with room.borrow(size * (_WORK_BYTES_WITH_SPANS if with_spans else _WORK_BYTES)):
             try:
                 encoding = encode([text], add_special_tokens=add_special_tokens)[0]
             except BaseException as error:
-                if type(error).__name__ != "PanicException":  # it cannot be imported, and is no Exception
+                if type(error).__name__ != "PanicException":  # Rust's panic cannot be imported, and is not an Exception
                     raise
                 message = f"the tokenizer cannot split this text ({error}); shorten its longest run"
                 raise InvalidRequest(message) from None

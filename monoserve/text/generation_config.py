@@ -1,5 +1,6 @@
-"""The sampling defaults and EOS tokens of generation_config.json. A key that would change results and that monoserve
-cannot honour stops start-up.
+"""Reads the sampling defaults and EOS tokens of generation_config.json.
+
+A key that would change results, and that monoserve cannot honour, stops start-up.
 """
 
 import json
@@ -17,9 +18,10 @@ from monoserve.core.settings import Count, TextSettings
 _FILE = "generation_config.json"
 _OVERRIDE = "--override-generation-config"
 
-# Keys that make transformers choose other tokens, each with the value that turns it off. So does an empty value or 0.
-# Those that are not listed tune its machinery, or act only together with one that is, as length_penalty does.
-# max_length is no rule for choosing tokens, and checkpoints often have a stale one: the context length takes its place.
+# Keys that make transformers choose other tokens, each with the value that turns it off. An empty value or 0 also turns
+# a key off. Unlisted keys only tune transformers, or act only together with a listed key, as length_penalty does.
+# max_length is ignored in favour of the context length: it does not affect which tokens are chosen, and checkpoints
+# often have a stale one.
 _UNSUPPORTED: dict[str, object] = {
     **dict.fromkeys(["num_beams", "num_beam_groups", "num_return_sequences", "min_length"], 1),
     **dict.fromkeys(["typical_p", "encoder_repetition_penalty", "guidance_scale"], 1.0),
@@ -70,9 +72,9 @@ class GenerationConfig:
         self._max_tokens: int | None = self._defaults.get("max_tokens") if is_limit else None
 
     def sampling_params(self, given: dict[str, Any], max_tokens: int | None, max_model_len: int) -> SamplingParams:
-        """What a request gave, over the model's defaults, over the route's `max_tokens`."""
+        """Merges a request's values over the model's defaults, and those over the route's default `max_tokens`."""
         values: dict[str, Any] = {"max_tokens": max_tokens} | self._defaults
-        if values["max_tokens"]:  # a client is refused only for what it asked for itself
+        if values["max_tokens"]:  # clamp the default, so that a client is refused only for a value that it sent
             values["max_tokens"] = min(values["max_tokens"], max_model_len)
         values |= {name: value for name, value in given.items() if value or name != "stop"}
         if self._max_tokens:
@@ -83,7 +85,7 @@ class GenerationConfig:
 
 
 def _read_defaults(values: dict[str, Any], source: str) -> dict[str, Any]:
-    """Returns fields of SamplingParams."""
+    """Validates the defaults, and returns them as fields of SamplingParams."""
     if asked := [key for key in _UNSUPPORTED if not _is_off(key, values.get(key))]:
         without = f"{_OVERRIDE} '{json.dumps(dict.fromkeys(asked))}'"
         cure = "remove that" if source == _OVERRIDE else f"to generate without that, add {without}"
@@ -93,7 +95,8 @@ def _read_defaults(values: dict[str, Any], source: str) -> dict[str, Any]:
         if fields.pop("do_sample") is False:
             fields["temperature"] = 0
         defaults = {name: value for name, value in fields.items() if value is not None}
-        unlimited: dict[str, Any] = {"max_tokens": None}  # or min_new_tokens would be checked against the default of 16
+        # Otherwise min_new_tokens would be checked against the default of 16.
+        unlimited: dict[str, Any] = {"max_tokens": None}
         SamplingParams(**unlimited | defaults)
     except ValueError as error:
         cure = "" if source == _OVERRIDE else f"; correct it there, or give another value in {_OVERRIDE}"

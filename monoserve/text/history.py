@@ -1,7 +1,9 @@
-"""Reshapes a chat's messages for a template that would refuse them, or leave some of their text out.
+"""Reshapes a chat's messages for a template that would refuse them, or omit some of their text or tools.
 
-Each repair comes with sample histories. A template needs the repair if it fails on one of those, so nothing here knows
-a family by name. No repair changes the messages that it is given.
+Each repair comes with sample histories. A template needs the repair if it fails on one of the samples, so no code here
+names a model family. No repair modifies the messages that it is given.
+
+For a template that does not support tools, the tools, calls and results are written as text in the Hermes format.
 """
 
 import hashlib
@@ -15,22 +17,24 @@ Message = dict[str, Any]
 Messages = list[Message]
 
 _BREAK = "\n\n"  # between texts that are joined
-_SHORT_ID = re.compile(r"[A-Za-z0-9]{9}")  # Mistral's templates take no other
+_SHORT_ID = re.compile(r"[A-Za-z0-9]{9}")  # Mistral's templates accept no other ids
 START_OF_THOUGHT, END_OF_THOUGHT = "<think>", "</think>"
 _END_OR_FENCE = re.compile(f"{END_OF_THOUGHT}|```+")
-# In inline code, in quotes or after a word of a sentence, and with more on its line.
+# Matches a tag that is only mentioned: in inline code, in quotes or mid-sentence, with more text on its line.
 _MENTIONED_END = re.compile(rf"""(?:(?<=[`"'(\[*\u201c\u2018\u00ab])|(?<=[^.!?\s] )){END_OF_THOUGHT}(?![\r\n])""")
 
 
 def is_plain(messages: Messages) -> bool:
-    """Whether, after an optional system message, user and assistant take turns without calls, and the user is last."""
+    """Returns whether the chat is an optional system message, then alternating user and assistant messages without
+    calls, ending with the user.
+    """
     turns = messages[messages[0]["role"] == "system" :]
     roles = itertools.cycle(("user", "assistant"))
     return len(turns) % 2 == 1 and all(turn["role"] == next(roles) and "tool_calls" not in turn for turn in turns)
 
 
 def with_labels(messages: Messages, labels: Iterator[str]) -> Messages:
-    """The same history with a label in place of each text, so that a rendering shows which texts it leaves out."""
+    """Returns the history with a label in place of each text, so that a rendering shows which texts the template omits."""
 
     def call_with_label(call: Message) -> Message:
         arguments = call["function"]["arguments"]
@@ -48,13 +52,16 @@ def with_labels(messages: Messages, labels: Iterator[str]) -> Messages:
 
 
 def as_plain_turns(messages: Messages) -> Messages:
-    """For messages without calls: only the user and the assistant speak, in turns, and the user begins."""
+    """Reshapes messages without calls into alternating user and assistant messages, starting with the user."""
     spoken = [message | {"role": "user"} if _is_system(message) else message for message in messages]
     return _join_neighbours(_begin_with_user(_drop_empty_answers(spoken)))
 
 
 def hide_stray_ends(message: Message, disguise: str, prompt_opens_thought: bool) -> Message:
-    """Templates drop an assistant's text up to END_OF_THOUGHT, so each that closes no leading thought is disguised."""
+    """Replaces with `disguise` each END_OF_THOUGHT that does not close an assistant message's leading reasoning.
+
+    Templates drop an assistant's text up to that tag.
+    """
     if message["role"] != "assistant" or END_OF_THOUGHT not in (text := message["content"]):
         return message
     end = _end_of_thought(text)
@@ -67,7 +74,7 @@ def hide_stray_ends(message: Message, disguise: str, prompt_opens_thought: bool)
 
 
 def _end_of_thought(text: str) -> int | None:
-    """The place of the first END_OF_THOUGHT that the text does not just show."""
+    """Returns the index of the first END_OF_THOUGHT that is not quoted or in code, or None."""
     in_fence = False
     for found in _END_OR_FENCE.finditer(text):
         if found[0] != END_OF_THOUGHT:
@@ -78,7 +85,7 @@ def _end_of_thought(text: str) -> int | None:
 
 
 def _wrap_arguments(messages: Messages) -> Messages:
-    """Arguments that are not an object, as those of a call that was cut short, become the one value of an object."""
+    """Wraps arguments that are not an object, such as those of a truncated call, in an object."""
 
     def wrap(call: Message) -> Message:
         if isinstance(arguments := call["function"]["arguments"], dict):
@@ -89,7 +96,10 @@ def _wrap_arguments(messages: Messages) -> Messages:
 
 
 def _shorten_ids(messages: Messages) -> Messages:
-    """An id depends only on what came before it, so that a growing chat keeps its cached prefix."""
+    """Replaces call ids with ids of nine characters.
+
+    An id depends only on earlier messages, so a growing chat keeps its cached prefix.
+    """
     numbers, unanswered = itertools.count(), deque[str]()
 
     def short(given: str | None) -> str:
@@ -113,7 +123,10 @@ def _join_opening_system(messages: Messages) -> Messages:
 
 
 def _give_late_system_to_user(messages: Messages) -> Messages:
-    """It stays where it is, since it may be about that point of the chat."""
+    """Turns later system messages into user messages.
+
+    They stay in place, because they may refer to that point of the chat.
+    """
     count = len(list(itertools.takewhile(_is_system, messages)))
     return messages[:count] + [late | {"role": "user"} if _is_system(late) else late for late in messages[count:]]
 
@@ -141,7 +154,7 @@ def _split_text_from_calls(messages: Messages) -> Messages:
 
 
 def _one_call_a_message(messages: Messages) -> Messages:
-    """Each result follows its own call, since such templates write no ids."""
+    """Gives each call its own message, followed by its result, because templates that need this write no ids."""
     split: Messages = []
     for message, results in _with_results(messages):
         calls = message.get("tool_calls", [])
@@ -171,7 +184,7 @@ def _join_neighbours(messages: Messages) -> Messages:
 
 
 def _one_answer_a_turn(messages: Messages) -> Messages:
-    """For templates that want one text of the assistant's between two of the user's, whatever calls lie around it."""
+    """Leaves exactly one assistant text between two user messages, for templates that require this regardless of calls."""
     answered: Messages = []
     turns = [list(run) for _, run in itertools.groupby(messages, lambda message: message["role"] == "user")]
     for turn in turns:
@@ -190,7 +203,7 @@ def _system_into_first_user(messages: Messages) -> Messages:
 
 
 def _system_into_last_user(messages: Messages) -> Messages:
-    """For templates that put it there themselves, but only if that is the last message of all."""
+    """Moves the system text into the last user message, for templates that do so only if that message ends the chat."""
     return _system_into_user(messages, max)
 
 
@@ -204,7 +217,7 @@ def _system_into_user(messages: Messages, choose: Callable[[list[int]], int]) ->
 
 
 def _with_results(messages: Messages) -> list[tuple[Message, Messages]]:
-    """Each message, with the run of tool messages that follows it."""
+    """Pairs each message with the tool messages that follow it."""
     groups: list[tuple[Message, Messages]] = []
     for message in messages:
         if message["role"] == "tool" and groups:
@@ -215,7 +228,7 @@ def _with_results(messages: Messages) -> list[tuple[Message, Messages]]:
 
 
 def _joined(messages: Messages) -> Message:
-    """The last message, with the texts of all."""
+    """Returns the last message, with the texts of all the messages joined."""
     keys = ("content", "reasoning", "reasoning_content")
     texts = {key: _BREAK.join(filter(None, (message.get(key) for message in messages))) for key in keys}
     return messages[-1] | {key: text for key, text in texts.items() if text}
@@ -247,7 +260,7 @@ class Repair(NamedTuple):
 
 
 def _calls(*ids: str | None, content: str = "", arguments: object = None) -> Messages:
-    """A sample's message with calls, and their results."""
+    """Returns a sample assistant message with calls, followed by their results."""
     function = {"name": "f", "arguments": arguments or {}}
     calls = [{"type": "function", "function": function} | ({"id": id} if id else {}) for id in ids]
     results = [{"role": "tool", "content": "a"} | ({"tool_call_id": id} if id else {}) for id in ids]
@@ -258,7 +271,7 @@ SYSTEM, _DEVELOPER, USER, ANSWER = ({"role": r, "content": "a"} for r in ("syste
 _ID, _OTHER_ID = "abcdefgh1", "abcdefgh2"
 CALL = _calls(_ID)
 
-# In the order in which they are applied, since one may leave what a later one mends.
+# Applied in this order, because one repair may produce something that a later one fixes.
 REPAIRS = [
     Repair(_wrap_arguments, [[USER, *_calls(_ID, arguments=arguments)] for arguments in ("a", ["a"])]),
     Repair(_shorten_ids, [[USER, *_calls(id)] for id in ("call_with_a_long_id", None)]),

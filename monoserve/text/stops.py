@@ -4,16 +4,19 @@ from collections.abc import Sequence
 
 
 class StopScanner:
-    """Holds back only a tail that could still begin a stop string. The result does not depend on how text was cut."""
+    """Finds stop strings in streamed text, however it is split.
+
+    Only a tail that could begin a stop string is held back.
+    """
 
     def __init__(self, stops: Sequence[str], include_stop: bool) -> None:
         self._stops = stops
         self._include_stop = include_stop
         self._held = ""
-        self._matched = [0] * len(stops)  # how much of each the held text ends with; no match can begin before that
+        self._matched = [0] * len(stops)  # the length of each stop string's prefix that the held text ends with
 
     def add(self, piece: str, may_stop: bool = True) -> tuple[str, str | None]:
-        """The text that is now safe to show, and the stop string that ended it, if one did."""
+        """Returns the text that is now safe to send, and the stop string that matched, if any."""
         text = self._held + piece
         firsts = [(len(self._held) - matched, stop) for matched, stop in zip(self._matched, self._stops, strict=True)]
         if may_stop:
@@ -34,7 +37,7 @@ class StopScanner:
 
 
 def _partial_start(text: str, stop: str, first: int) -> int:
-    """Where the longest tail of `text` starts that is a proper beginning of `stop`."""
+    """Returns the start of the longest suffix of `text` that is a proper prefix of `stop`."""
     start = text.find(stop[0], max(len(text) - len(stop) + 1, first))
     while start >= 0 and not stop.startswith(text[start:]):
         start = text.find(stop[0], start + 1)

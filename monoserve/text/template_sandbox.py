@@ -1,7 +1,7 @@
-"""Runs a Jinja template in a sandbox, with the names that chat templates expect and with limits on its cost.
+"""Runs a Jinja template in a sandbox, with the globals that chat templates expect and with limits on its cost.
 
-A template is the operator's program, but its input is the client's. Real templates copy a list once for each message,
-or repeat the tools for each, so neither their time nor their output is in proportion to the request.
+The operator supplies the template, but the client supplies its input. Real templates copy a list once for each message,
+or repeat the tools for each message, so neither their time nor their output is proportional to the request's size.
 """
 
 import json
@@ -20,7 +20,7 @@ from monoserve.core.errors import Abandoned, Busy, InvalidRequest
 from monoserve.text.encoder import Room
 
 MAX_CHARACTERS = 2**26
-MAX_STEPS = 5_000_000  # A step reads a field, or copies about as much as takes the same time, a microsecond or two.
+MAX_STEPS = 5_000_000  # a step reads a field or copies a little data, and takes a microsecond or two
 _CHARACTERS_PER_STEP, _ITEMS_PER_STEP = 8192, 128
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 _PIECE_BYTES = 64
@@ -28,11 +28,11 @@ _CLAIM_BYTES = 2**16  # the claim grows by at least this much, so that short cha
 
 
 class TemplateRefusal(InvalidRequest):
-    """The template does not take these messages. It may take them in another shape."""
+    """The template refuses these messages. It may accept them in another shape."""
 
 
 class _Cost:
-    """Of one rendering."""
+    """Counts the steps and the memory of one rendering."""
 
     def __init__(self, room: Room) -> None:
         self._room = room
@@ -101,7 +101,7 @@ def compile_template(source: str) -> jinja2.Template:
 
 
 def run_template(template: jinja2.Template, variables: dict[str, Any], room: Room) -> str:
-    """The room's claim keeps what the text takes."""
+    """Renders a template. The memory of the output stays claimed afterwards."""
     token = _cost.set(cost := _Cost(room))
     try:
         return "".join(map(cost.hold, template.generate(variables)))
@@ -116,7 +116,7 @@ def run_template(template: jinja2.Template, variables: dict[str, Any], room: Roo
 def _to_json(
     value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
 ) -> str:
-    """With the arguments of transformers' filter. Jinja's own escapes for HTML."""
+    """Implements transformers' `tojson` filter. Jinja's own filter escapes HTML characters."""
     encoder = json.JSONEncoder(ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
     if indent is None:
         return encoder.encode(value)

@@ -14,7 +14,7 @@ from monoserve.core.files import read_json, read_text
 from monoserve.text.encoder import UNLIMITED, Encoder, Room
 from monoserve.text.vocabulary import BYTE_OF, CHUNK, Vocabulary
 
-_NEIGHBOURS = 8  # tokens beyond those that are kept, which decide where the text of the outermost one ends
+_NEIGHBOURS = 8  # extra tokens beyond those that are kept, needed to find where the outermost token's text ends
 
 
 class _Added(msgspec.Struct, omit_defaults=True):
@@ -23,7 +23,7 @@ class _Added(msgspec.Struct, omit_defaults=True):
     single_word: bool = False
     lstrip: bool = False
     rstrip: bool = False
-    normalized: bool | None = None  # unless it is special
+    normalized: bool | None = None  # defaults to True unless the token is special
 
 
 class Tokenizer:
@@ -57,7 +57,7 @@ class Tokenizer:
         self._anchor = self.encode("a", add_special_tokens=False)[-1:]
         self._anchor_length = len(self.decode(self._anchor))
         self._bytes: dict[int, bytes] = {}
-        # SentencePiece writes a space before a text's first word, and its decoder takes that away again.
+        # SentencePiece adds a space before a text's first word, and its decoder removes that space.
         self.adds_first_space = any(
             self.token_bytes(token) == b" " + self.decode([token]).encode()
             for token in self.encode("a a", add_special_tokens=False)
@@ -68,7 +68,7 @@ class Tokenizer:
         return self._encoder.tokens(text, add_special_tokens, room)
 
     def split(self, text: str, add_special_tokens: bool, room: Room = UNLIMITED) -> list[str]:
-        """The text, cut into a piece for each of its tokens. A character belongs to the token that completes it."""
+        """Splits the text into one piece for each token. A character belongs to the token that completes it."""
         self.check_length([text], room)
         spans = self._encoder.spans(text, add_special_tokens, room.widened(_NEIGHBOURS))
         pieces, cut = [], 0
@@ -79,19 +79,19 @@ class Tokenizer:
         return room.truncate(pieces)
 
     def check_length(self, texts: Iterable[str], room: Room) -> None:
-        """Refuses a prompt that contains these texts if the long ones cannot fit, without tokenising them."""
+        """Refuses a prompt if its long texts alone cannot fit, without tokenising them."""
         if room.max_tokens is not None and not room.keep:
             chunks = (count for text in texts if len(text) > CHUNK for count in self._vocabulary.min_tokens(text))
             for count in itertools.accumulate(chunks):
                 room.check_length(count)
 
     def normalize(self, text: str) -> str:
-        """Only if it `normalizes`. It keeps the GIL."""
+        """Applies the normaliser, holding the GIL. Call it only if `normalizes` is True."""
         normalized: str = self._tokenizer.normalizer.normalize_str(text)
         return normalized
 
     def encoder_with(self, first: normalizers.Normalizer, last: pre_tokenizers.PreTokenizer) -> Encoder:
-        """An encoder with one more normaliser and one more pre-tokenizer. It shares the vocabulary's memory."""
+        """Returns an encoder with an extra normaliser and an extra pre-tokenizer. It shares the vocabulary's memory."""
         own, other = self._tokenizer, tokenizers.Tokenizer(self._tokenizer.model)
         other.normalizer = first if own.normalizer is None else normalizers.Sequence([first, own.normalizer])
         other.pre_tokenizer = last if own.pre_tokenizer is None else pre_tokenizers.Sequence([own.pre_tokenizer, last])
@@ -100,23 +100,25 @@ class Tokenizer:
         return Encoder(other, self._vocabulary)
 
     def decode(self, tokens: Sequence[int]) -> str:
-        """A whole text, with its special tokens."""
+        """Decodes a whole text, including its special tokens."""
         text: str = self._tokenizer.decode_batch([tokens], skip_special_tokens=False)[0]
         return text
 
     def spelling(self, token: int) -> str:
-        """The tokenizer's internal name for a token; empty for the ids that a model has beyond its tokenizer."""
+        """Returns the tokenizer's internal string for a token, or "" for a model's ids beyond the tokenizer's
+        vocabulary.
+        """
         return self._tokenizer.id_to_token(token) or ""
 
     def token_bytes(self, token: int) -> bytes:
-        """What the token adds in the middle of a text, even if that is part of a character."""
+        """Returns the bytes that a token adds in the middle of a text, which may be part of a character."""
         try:
             return self._bytes[token]
         except KeyError:
             return self._bytes.setdefault(token, self._find_bytes(token))
 
     def all_bytes(self, vocab_size: int) -> list[bytes]:
-        """It leaves them cached, so that a fresh server streams as fast as one that has seen every token."""
+        """Returns every token's bytes. This also fills the cache, so a fresh server streams as fast as a warm one."""
         return list(map(self.token_bytes, range(vocab_size)))
 
     def special_token(self, text: str) -> int | None:
@@ -124,7 +126,9 @@ class Tokenizer:
         return token if token in self.special_tokens else None
 
     def _add_missing(self, listed: object, folder: Path) -> None:
-        """tokenizer_config.json may have tokens that tokenizer.json lacks, and the model was trained with those."""
+        """Adds the tokens that tokenizer_config.json lists and tokenizer.json lacks, because the model was trained with
+        them.
+        """
         try:
             by_id = msgspec.convert(listed, dict[int, _Added], str_keys=True)
         except msgspec.ValidationError as error:
@@ -142,7 +146,7 @@ class Tokenizer:
             self._tokenizer.add_tokens(missing)
 
     def _find_bytes(self, token: int) -> bytes:
-        # After another token, because SentencePiece drops the space that a text begins with.
+        # Decode after another token, because SentencePiece drops the space at the start of a text.
         text: str = self._tokenizer.decode([*self._anchor, token], skip_special_tokens=False)[self._anchor_length :]
         if "\ufffd" in text:
             spelling = self.spelling(token)

@@ -30,9 +30,10 @@ def describe_tools(messages: Messages, tools: list[dict[str, Any]], may_add_syst
 
 
 def spell_calls(messages: Messages, drops_thoughts: bool) -> Messages:
-    """Calls join their message's text, and a run of results becomes one message of the user's.
+    """Writes calls into their message's text, and turns each run of results into one user message.
 
-    A template that `drops_thoughts` cuts an assistant's text at END_OF_THOUGHT, so calls have that with a JSON escape.
+    A template that `drops_thoughts` cuts an assistant's text at END_OF_THOUGHT, so that tag is JSON-escaped inside
+    calls.
     """
     spelled: Messages = []
     for is_result, run in itertools.groupby(messages, lambda message: message["role"] == "tool"):

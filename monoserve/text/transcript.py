@@ -1,4 +1,7 @@
-"""One choice's deltas as text. A stream takes a segment whenever it can, and a plain reply takes one at the end."""
+"""Turns one choice's deltas into text: incremental detokenising, stop strings, and each token's share of the text.
+
+A streaming reply takes a segment whenever it can, and a non-streaming reply takes one segment at the end.
+"""
 
 import bisect
 import itertools
@@ -15,26 +18,26 @@ from monoserve.text.tokenizer import Tokenizer
 
 class Token(Struct, gc=False):
     id: int
-    text: str  # its share of the choice's text: less than it spells if a stop cut it, or a character is unfinished
+    text: str  # the token's share of the text; shortened if a stop string cut it, or if a character is unfinished
     offset: int  # where that share begins
     logprobs: Logprobs | None
-    is_trimmed: bool = False  # it begins the text, which leaves out the space that it may begin with
+    is_trimmed: bool = False  # the token begins the text, so its leading space, if any, is left out
 
 
 class Segment(Struct, frozen=True, gc=False):
     text: str
-    ids: list[int]  # of the tokens whose share of the text is now out in full
+    ids: list[int]  # the tokens whose text has now been released in full
     shares: list[str]
     offset: int  # where the first share begins
-    logprobs: list[Logprobs]  # none, or one for each
+    logprobs: list[Logprobs]  # empty, or one for each token
     is_first: bool
     finish_reason: FinishReason | None
     stop_reason: str | int | None  # the request's own stop string or token that ended it
-    is_trimmed: bool = False  # as in its first Token
+    is_trimmed: bool = False  # the `is_trimmed` of the first Token
 
     @property
     def tokens(self) -> list[Token]:
-        """Made on demand, since most streams need the text alone."""
+        """The tokens as objects, built on demand because most streams need only the text."""
         offsets = itertools.accumulate(map(len, self.shares), initial=self.offset)
         logprobs: Iterable[Logprobs | None] = self.logprobs or itertools.repeat(None)
         trimmed = itertools.chain([self.is_trimmed], itertools.repeat(False))
@@ -45,8 +48,10 @@ class Transcript:
     def __init__(
         self, tokenizer: Tokenizer, request: Request, markers: frozenset[int] = frozenset(), starts_text: bool = False
     ) -> None:
-        """`markers` are special tokens that stay in the text, for a parser. `starts_text` says that the reply is a text
-        of its own, as a chat's is, and not the rest of the prompt's."""
+        """`markers` are special tokens that stay in the text, for a parser.
+
+        `starts_text` is True if the reply starts a new text, as in a chat, instead of continuing the prompt.
+        """
         params = request.params
         self.num_tokens = 0
         self.num_cached = 0
@@ -58,7 +63,7 @@ class Transcript:
         self._detokenizer = Detokenizer(tokenizer, params.skip_special_tokens, markers)
         self._scanner = StopScanner(params.stop, params.include_stop_str_in_output) if params.stop else None
         self._stop_reason: str | int | None = None
-        # Of the tokens that are not yet taken, as in a Segment.
+        # The tokens that have not been taken yet, stored as in a Segment.
         self._ids: list[int] = []
         self._shares: list[str] = []
         self._offset = 0
@@ -69,11 +74,17 @@ class Transcript:
 
     @property
     def is_prompt_scored(self) -> bool:
-        """Not if that was not asked for, or if the request was aborted before its first token."""
+        """Whether the prompt has logprobs: False if none were requested, or if the request was aborted before its first
+        token.
+        """
         return self._params.prompt_logprobs is not None and len(self.prompt_logprobs) == self._prompt_length - 1
 
     def add(self, delta: Delta) -> None:
-        """May set `finish_reason` before the engine has: then the request should be aborted, and no more added."""
+        """Adds a delta.
+
+        A stop string sets `finish_reason` before the engine does; the caller must then abort the request and add no
+        more deltas.
+        """
         self.num_cached, self.finish_reason = delta.num_cached, delta.finish_reason
         self.prompt_logprobs = delta.prompt_logprobs or self.prompt_logprobs
         ids, logprobs, shares = delta.tokens, delta.logprobs, self._detokenize(delta)
@@ -96,7 +107,7 @@ class Transcript:
         self._taken_length += len(text)
         offset, ids, shares, logprobs = self._offset, self._ids, self._shares, self._logprobs
         self._offset, self._ids, self._shares, self._logprobs = self._taken_length, [], [], []
-        if self._scanner:  # which may have held some of the text back, or cut it off
+        if self._scanner:  # the scanner may have held back or cut off some of the text
             end, starts = self._taken_length, list(itertools.accumulate(map(len, shares), initial=offset))
             if self.finish_reason:
                 shares = [share[: max(end - start, 0)] for share, start in zip(shares, starts, strict=False)]
@@ -118,7 +129,10 @@ class Transcript:
         return [*shares, ("" if hides_last else add(delta.tokens[-1])) + self._detokenizer.finish()]
 
     def _scan(self, scanner: StopScanner, shares: list[str]) -> int:
-        """Returns how many of them come up to the end of a stop string, if there is one."""
+        """Scans the shares for stop strings.
+
+        Returns how many tokens to keep, which is all of them unless a stop matched.
+        """
         for count, share in enumerate(shares, 1):
             text, self._stop_reason = scanner.add(share, may_stop=self.num_tokens + count > self._params.min_tokens)
             self._texts.append(text)

@@ -1,4 +1,4 @@
-"""What a tokenizer's vocabulary tells about a long text before that is tokenised."""
+"""Derives facts about a long text from the tokenizer's vocabulary, without tokenising the text."""
 
 import json
 import re
@@ -22,7 +22,7 @@ _JOINED_WORDS = re.compile(rb"[0-9A-Za-z](?: |\xe2\x96\x81)")
 
 
 class Vocabulary:
-    """It reads the vocabulary when the first long text comes, so that start-up does not wait for it."""
+    """Reads the vocabulary only when the first long text arrives, so that start-up does not wait for it."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
@@ -35,7 +35,7 @@ class Vocabulary:
         return not self._keeps_text or any(map(_JOINED_WORDS.search, self._spellings()))
 
     def min_tokens(self, text: str) -> Iterator[float]:
-        """For each chunk of the text, a number of tokens that it has at least."""
+        """Yields a lower bound on the number of tokens in each chunk of the text."""
         for start in range(0, len(text), CHUNK):
             chunk = text[start : start + CHUNK]
             if "NFC" in self._kinds and not unicodedata.is_normalized("NFC", chunk):
@@ -46,9 +46,10 @@ class Vocabulary:
 
     @cached_property
     def _shares(self) -> np.ndarray:
-        """The least part of a token that each byte is: one over the length of the longest token that contains it.
+        """The smallest fraction of a token that each byte can be: one over the length of the longest token that
+        contains it.
 
-        The shares of one token's bytes add up to 1 at most. A byte that the tokenizer might drop has no share.
+        The fractions of one token's bytes add up to at most 1. A byte that the tokenizer might drop has the fraction 0.
         """
         if not self._keeps_text:
             return np.zeros(256)
@@ -81,7 +82,10 @@ class Vocabulary:
                 yield spelling.encode()
 
     def _droppable_bytes(self) -> set[int]:
-        """A character without a token is left out or fused with others, and an added token may swallow whitespace."""
+        """Returns the bytes that may not count towards any token.
+
+        A character without a token is dropped or fused with others, and an added token may swallow whitespace.
+        """
         model = self._tokenizer.model
 
         def has(spelling: str) -> bool:
@@ -100,7 +104,7 @@ class Vocabulary:
 
 
 def _steps(component: Any) -> list[dict[str, Any]]:
-    """The settings of a normaliser or a pre-tokenizer, with sequences flattened."""
+    """Returns the settings of a normaliser or a pre-tokenizer, with sequences flattened."""
     pending, steps = [json.loads(component.__getstate__())] if component is not None else [], []
     while pending:
         if (step := pending.pop())["type"] == "Sequence":

@@ -1,1 +1,1 @@
-"""The Responses API, as a spelling of a chat."""
+"""The Responses API, implemented on top of chat completions."""

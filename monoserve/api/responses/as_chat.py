@@ -1,4 +1,4 @@
-"""From the body of a response to that of the chat that it stands for."""
+"""Converts a Responses body to the equivalent chat body."""
 
 from operator import attrgetter
 from typing import Any
@@ -20,7 +20,7 @@ from monoserve.api.wire import (
 from monoserve.core.errors import InvalidRequest
 
 _LOGPROBS = "message.output_text.logprobs"
-# Each with the values that ask for nothing.
+# Unsupported fields, each with the values that have no effect and are therefore accepted.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "n": (None, 1),
     "prompt_logprobs": (None,),

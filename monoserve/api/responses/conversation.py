@@ -1,4 +1,4 @@
-"""From a request's input, and the stored responses that it names, to a chat's messages."""
+"""Builds a chat's messages from a request's input and the stored responses that it refers to."""
 
 from contextlib import suppress
 from itertools import groupby, takewhile
@@ -25,7 +25,7 @@ _NEEDED_FIELDS = {
 }
 _ROLES = ("system", "developer", "user", "assistant")
 _TEXT_PARTS = ("input_text", "output_text", "text", "refusal", "reasoning_text", "summary_text")
-_GROWTH = 16  # stored items take at most so many times their bytes, as items and then as messages
+_GROWTH = 16  # decoded items and their messages take at most this multiple of the stored bytes
 
 _Content = str | list[ItemPart] | None
 
@@ -38,7 +38,7 @@ class Conversation:
     def __init__(self, body: ResponsesBody, store: ResponseStore, claim: Claim) -> None:
         self._claim = claim
         self._store = store
-        self._outputs: dict[str, dict[str | None, Item]] = {}  # of the responses referred to
+        self._outputs: dict[str, dict[str | None, Item]] = {}  # the output items of each referenced response
         self._recalled_bytes = 0
         self._previous: Turn | None = None
         if body.previous_response_id is not None:
@@ -52,7 +52,7 @@ class Conversation:
         items = [item for turn in reversed(turns) for item in msgspec.json.decode(turn.items, type=list[Item])]
         if not (messages := _messages(items + self._input)):
             raise InvalidRequest("input is missing or says nothing; send a text or a list of items", "input")
-        if instructions:  # many templates take one system message alone
+        if instructions:  # many templates accept only one system message
             leading = [*takewhile(lambda message: message.role in ("system", "developer"), messages)]
             content = "\n\n".join([instructions, *(str(message.content) for message in leading)])
             messages[: len(leading)] = [Message("system", content)]
@@ -81,7 +81,7 @@ class Conversation:
         return found
 
     def _count(self, num_bytes: int, field: str) -> None:
-        """A small body must not get round the limit on large ones."""
+        """Counts stored data against the body limit and the budget, so that a small body cannot bypass them."""
         self._recalled_bytes += num_bytes
         if self._recalled_bytes > MAX_BODY_BYTES:
             limit = f"{MAX_BODY_BYTES // 2**20} MiB"
@@ -90,7 +90,7 @@ class Conversation:
 
 
 def recalled_bytes(body: ResponsesBody, store: ResponseStore) -> int:
-    """At most how much of the store its conversation reads, found without reading any."""
+    """Returns an upper bound on the stored bytes that a request refers to, without decoding them."""
     total = 0
     if body.previous_response_id is not None:
         total += store.get(body.previous_response_id, "previous_response_id")[1].total_size
@@ -152,7 +152,7 @@ def _is_assistant(item: Item) -> bool:
 
 
 def _assistant_message(run: list[Item]) -> list[Message]:
-    """Empty if all there is is reasoning that another server encrypted."""
+    """Merges consecutive assistant items into one message. Returns no message if they hold only encrypted reasoning."""
     texts, thoughts = list[str](), list[str]()
     for item in run:
         if item.type == "reasoning":
@@ -171,7 +171,7 @@ def _assistant_message(run: list[Item]) -> list[Message]:
 
 
 def _split_thinking(item: Item) -> tuple[list[_Content], _Content]:
-    """What is inside the `thinking` parts of an assistant's message, and the rest of its content."""
+    """Returns the contents of an assistant message's `thinking` parts, and the rest of its content."""
     if item.type != "message" or item.role != "assistant" or not isinstance(item.content, list):
         return [], item.content
     thoughts: list[_Content] = [part.thinking for part in item.content if part.type == "thinking"]

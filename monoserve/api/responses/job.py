@@ -1,4 +1,7 @@
-"""A chat that is answered as a response. The plain reply is the response that the stream's last event would hold."""
+"""The /v1/responses routes, which run a chat and format its output as a response.
+
+The non-streaming reply is the same response that a stream's last event holds.
+"""
 
 import time
 from collections.abc import Iterator
@@ -34,7 +37,10 @@ _ECHOED = (
 
 
 class _Logprobs:
-    """The tokens whose logprobs no message has had yet. It is apart from the job, so that the two form no cycle."""
+    """The tokens whose logprobs have not been added to a message yet.
+
+    This is separate from the job so that the job and its output form no reference cycle.
+    """
 
     def __init__(self, writer: LogprobsWriter) -> None:
         self._writer = writer
@@ -50,7 +56,9 @@ class _Logprobs:
         self._num_told = max(self._num_told, num_reasoning_tokens)
 
     def take(self) -> list[Any]:
-        """Encoded already, since the output keeps them all, and as objects they take four times the memory."""
+        """Returns the pending logprobs, already encoded: the output keeps them all, and objects take four times the
+        memory.
+        """
         untold, self._num_told = self._tokens[self._num_told :], len(self._tokens)
         return [msgspec.Raw(encode(self._writer.for_chat_token(token))) for token in untold]
 
@@ -58,7 +66,7 @@ class _Logprobs:
 class ResponsesJob(ChatJob):
     names_events = True
     last_line = b""
-    reply_copies = 6  # the output's entries, its stored form, and an event that is being encoded
+    reply_copies = 6  # the output's entries, the stored response, and an event that is being encoded
 
     def __init__(self, caller: Caller, body: ResponsesBody) -> None:
         check_supported(body)
@@ -85,12 +93,12 @@ class ResponsesJob(ChatJob):
             "text": msgspec.Raw(encode({"format": body.text.format or {"type": "text"}})),
             **{name: msgspec.Raw(encode(getattr(body, name))) for name in _ECHOED},
         }
-        self._envelope_bytes = 0  # unless it is large
+        self._envelope_bytes = 0  # `drop_input` measures it, which happens only for a large request
         self._logprobs = _Logprobs(self.logprobs)
         self._output = Output(self.envelope["id"], self.model.reply_format.call_id, self._logprobs.take)
 
     def drop_input(self) -> int:
-        """The input is kept, to be stored with the output, and so are the fields that the reply repeats."""
+        """Also counts the input, which is stored with the output later, and the fields that the reply echoes."""
         turn, envelope = self._conversation.turn([]), encode(self.envelope)
         self._envelope_bytes = len(envelope)
         return super().drop_input() + parsed_size(turn.items) + turn.total_size + 4 * len(envelope)
@@ -103,7 +111,7 @@ class ResponsesJob(ChatJob):
         return super().reply_bytes() + self._envelope_bytes
 
     def news_bytes(self, deltas: list[tuple[int, Delta]]) -> int:
-        """The last events repeat the whole output."""
+        """Counts the whole reply once generation has finished, because the last events repeat the whole output."""
         return self.reply_bytes() if self.transcripts[0].finish_reason else super().news_bytes(deltas)
 
     def stream_start(self) -> list[Json]:
@@ -129,7 +137,7 @@ class ResponsesJob(ChatJob):
         usage = super().usage()
         return {
             "input_tokens": usage["prompt_tokens"],
-            # The client's type requires the second. It counts writes that are charged for, and none is.
+            # OpenAI's client requires cache_write_tokens. It counts billed cache writes, and there are none here.
             "input_tokens_details": usage["prompt_tokens_details"] | {"cache_write_tokens": 0},
             "output_tokens": usage["completion_tokens"],
             "output_tokens_details": {"reasoning_tokens": self.readers[0].num_reasoning_tokens},
@@ -144,17 +152,17 @@ class ResponsesJob(ChatJob):
             self._output.add(part)
 
     def _finish(self) -> Json:
-        # A reply that says nothing is still a turn, and a last token without text still has its logprob.
+        # An empty reply still needs a message, and a last token without text still needs its logprob.
         if self._output.is_empty or self._logprobs.has_untold:
             self._output.add(Content(""))
         reason = self.readers[0].finish_reason
         if reason in ("stop", "tool_calls"):
             return self._close("completed", {"completed_at": int(time.time())})
-        details = {"reason": "max_output_tokens" if reason == "length" else None}  # OpenAI has no word for an abort
+        details = {"reason": "max_output_tokens" if reason == "length" else None}  # OpenAI has no reason for an abort
         return self._close("incomplete", {"incomplete_details": details})
 
     def _close(self, status: str, details: Json) -> Json:
-        """The final response. It is stored before the client hears of it, so a follow-up always finds it."""
+        """Builds the final response, and stores it before it is sent, so that a follow-up request always finds it."""
         self._output.close("completed" if status == "completed" else "incomplete")
         output = self._output.items
         response = self.envelope | {"status": status, "output": output, "usage": self.usage()} | details

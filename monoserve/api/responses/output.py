@@ -1,4 +1,4 @@
-"""From the parts of a reply to its output items, and the events that tell of them."""
+"""Builds a response's output items, and their stream events, from the parts of a reply."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from monoserve.text.replies.parts import Call, Content, Part, Reasoning
 
 
 class _OpenItem(ABC):
-    """The item being written. A subclass gives the spelling of its type."""
+    """The output item that is being written. Each item type has a subclass."""
 
     id_prefix: ClassVar[str]
     text_event: ClassVar[str]
@@ -21,23 +21,23 @@ class _OpenItem(ABC):
 
     @abstractmethod
     def item(self, part: Json | None) -> Json:
-        """Without its id and status."""
+        """Returns the item's JSON, without its id and status."""
 
     def part(self) -> Json | None:
-        """Its one content part, if its type has such."""
+        """Returns the item's only content part, or None if its type has no parts."""
         return None
 
     def is_whole(self) -> bool:
-        """Whether its text allows the status `completed`."""
+        """Returns whether the item's text is valid enough for the status `completed`."""
         return True
 
     def add(self, text: str) -> Json:
-        """Returns the fields of the delta event."""
+        """Appends text, and returns the fields of the delta event."""
         self.pieces.append(text)
         return {"delta": text}
 
     def done(self) -> Json:
-        """The fields of the event that has the whole text."""
+        """Returns the fields of the `.done` event, which holds the whole text."""
         return {"text": "".join(self.pieces)}
 
 
@@ -99,13 +99,13 @@ class Output:
     def __init__(
         self, response_id: str, make_call_id: Callable[[], str], take_logprobs: Callable[[], list[Json]]
     ) -> None:
-        """`take_logprobs` gives those that no message has had yet."""
-        self.items: list[Json] = []  # the finished ones
+        """`take_logprobs` returns the logprobs that have not been added to a message yet."""
+        self.items: list[Json] = []  # finished items only
         self._response_id = response_id
         self._make_call_id = make_call_id
         self._take_logprobs = take_logprobs
         self._current: _OpenItem | None = None
-        self._place: Json = {}  # of the current item's text
+        self._place: Json = {}  # the event fields that locate the current item's text
         self._events: list[Json] = []
         self._num_events = 0
 

@@ -1,4 +1,8 @@
-"""Finished responses, in memory. Each tenant has its own, and the least recently used go first."""
+"""Stores finished responses in memory, separately for each tenant, and evicts the least recently used.
+
+Anyone with a response's id and its tenant's key can read the response, so only the server generates ids. An output
+item's id contains its response's id, so a reference to an item can be resolved without an index.
+"""
 
 import threading
 from collections import OrderedDict
@@ -6,13 +10,13 @@ from collections.abc import Iterator
 
 from monoserve.api.errors import NotFound
 
-_OVERHEAD_BYTES = 256  # of the objects around a turn or a reply, so that tiny ones are bounded too
+_OVERHEAD_BYTES = 256  # for the objects around a turn or a reply, so that tiny entries count too
 
 
 class Turn:
-    """What one response added to a conversation.
+    """The items that one response added to a conversation.
 
-    It outlives its response while a later turn is stored, so an eviction never shortens a conversation.
+    A turn outlives its response while a later turn is stored, so an eviction never shortens a conversation.
     """
 
     __slots__ = ("holders", "items", "previous", "size", "total_size")
@@ -22,7 +26,7 @@ class Turn:
         self.previous = previous
         self.size = len(items) + _OVERHEAD_BYTES
         self.total_size: int = self.size + (previous.total_size if previous else 0)
-        self.holders = 0  # its response if stored, and the next turns that are held
+        self.holders = 0  # reference count: the turn's stored response, and the retained turns that follow it
 
     def back_to_first(self) -> Iterator["Turn"]:
         turn: Turn | None = self
@@ -32,7 +36,10 @@ class Turn:
 
 
 class ResponseStores:
-    """All tenants' stores, under one limit. The largest gives way, so no tenant can push out a smaller one's."""
+    """The stores of all tenants, under one limit.
+
+    Evictions come from the largest store, so no tenant can evict the responses of a tenant that stores less.
+    """
 
     def __init__(self, max_bytes: int) -> None:
         self.max_bytes = max_bytes
@@ -45,7 +52,7 @@ class ResponseStores:
 
 
 class ResponseStore:
-    """One tenant's, for any thread. A turn counts once, however many conversations share it."""
+    """One tenant's responses. It is thread-safe, and counts a turn once, however many conversations share the turn."""
 
     def __init__(self, stores: ResponseStores) -> None:
         self.num_bytes = 0
@@ -57,7 +64,10 @@ class ResponseStore:
         return self._max_bytes > 0
 
     def put(self, response_id: str, reply: bytes, turn: Turn) -> bool:
-        """Returns whether it is kept. One that would not fit even alone evicts nothing."""
+        """Stores a response, and returns whether it was kept.
+
+        A response too large for the whole store evicts nothing.
+        """
         if len(reply) + _OVERHEAD_BYTES + turn.total_size > self._max_bytes:
             return False
         with self._lock:
@@ -74,7 +84,7 @@ class ResponseStore:
             return response_id in self._responses
 
     def get(self, response_id: str, field: str | None = None) -> tuple[bytes, Turn]:
-        """The reply and its turn. `field` is where the request has the id."""
+        """Returns the encoded reply and its turn. `field` names the request field that holds the id, for errors."""
         with self._lock:
             self._check(response_id, field)
             self._responses.move_to_end(response_id)

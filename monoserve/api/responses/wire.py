@@ -1,7 +1,7 @@
 """The body of POST /v1/responses.
 
-An item, a part or a tool is one struct with the fields of all its types, and not a tagged union: a message need not
-have a type, and a type that monoserve lacks gets a refusal that says which ones it has.
+Items, parts and tools are each one struct with the fields of all their types, instead of a tagged union. That lets a
+message omit its type, and lets the error for an unsupported type list the supported ones.
 """
 
 # ruff: noqa: RUF012  (msgspec copies an empty default)

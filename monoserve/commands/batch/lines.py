@@ -1,4 +1,4 @@
-"""The input file: its lines, checked, and which of them are done."""
+"""Reads and validates a batch's input file, and tracks which lines are done."""
 
 import json
 import re
@@ -19,15 +19,18 @@ _SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 class Line(NamedTuple):
     number: int
-    custom_id: str | None = None  # no two lines have the same
+    custom_id: str | None = None  # unique among the lines
     url: str = ""
     body: bytes = b""
-    error_code: str = ""  # if it cannot be sent
+    error_code: str = ""  # set if the line is invalid and cannot be sent
     error_message: str = ""
 
 
 class Lines:
-    """Kept in a nameless database on disk, as there may be millions. So the file is read once, and may be a pipe."""
+    """The input's lines, in a temporary database on disk, because there may be millions.
+
+    The file is read only once, so it may be a pipe.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -42,7 +45,7 @@ class Lines:
                 for number, text in enumerate(file, 1):
                     if number == 1 and text.startswith(_UTF16_MARKS):
                         raise StartupError(f"{path} is not UTF-8 text; save it as UTF-8")
-                    if text := text.lstrip("\ufeff").strip():  # files that were joined have a BOM each
+                    if text := text.lstrip("\ufeff").strip():  # concatenated files have a BOM each
                         self._add(_parse(number, text))
             self._database.commit()
         except OSError as error:
@@ -76,7 +79,7 @@ class Lines:
 
     def _add(self, line: Line) -> None:
         if first := self.named(line.custom_id):
-            # It goes without the id, or a reader that looks results up by id could get this failure for the first.
+            # The failure omits the id, or a lookup by id could return this failure for the first line.
             message = f"the custom_id {line.custom_id!r} is on line {first.number} already; give each request its own"
             line = Line(line.number, error_code="duplicate_custom_id", error_message=message)
         self._database.execute("INSERT INTO lines VALUES (?, ?, ?, ?, ?, ?)", line)
@@ -109,7 +112,7 @@ def _parse(number: int, text: str) -> Line:
 
 
 def _is_true(value: object) -> bool:
-    """Reads it as the routes do, for which 1 and "true" are true. They refuse what is neither true nor false."""
+    """Reads a boolean as the routes do, where 1 and "true" are true. The routes refuse values that are not booleans."""
     try:
         return msgspec.convert(value, bool, strict=False)
     except msgspec.ValidationError:
@@ -117,7 +120,7 @@ def _is_true(value: object) -> bool:
 
 
 def _diagnose(text: str, error: Exception) -> tuple[str, str | None]:
-    """What is wrong with a line that is not strict JSON, and its id if Python's laxer parser can read it."""
+    """Returns why a line is not strict JSON, and its custom_id if Python's more lenient parser can read the line."""
     with suppress(ValueError, RecursionError):
         if isinstance(fields := json.loads(text), dict):
             name = fields.get("custom_id")

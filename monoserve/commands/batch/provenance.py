@@ -1,7 +1,7 @@
-"""What a result depends on besides its request: the contents of the model's files, and the flags that change results.
+"""Digests of what a result depends on besides its request: the model's files, and the flags that change results.
 
-These digests go into results' ids, so after a change to how one is made no older output could be resumed. Nothing here
-loads the model, since a run may find that it has nothing left to do.
+The digests go into results' ids, so changing how one is computed would make older outputs impossible to resume. Nothing
+here loads the model, because a run may have nothing left to do.
 """
 
 import dataclasses
@@ -26,18 +26,18 @@ from monoserve.models.checkpoint import SMALL_FILES, Checkpoint, HubFailed, find
 
 log = logging.getLogger(__name__)
 
-# Every setting counts unless it is in one of these lists, so that a new one cannot be overlooked.
-# These only say where files are. The files' contents count instead.
+# Every setting is part of the digest unless one of these lists has it, so a new setting cannot be overlooked. These
+# settings only locate files, whose contents are digested instead.
 _LOCATIONS = ("model", "tokenizer", "revision", "download_dir", "hf_token", "lora_modules")
-# These decide the context length, and so count only for a result that the context cut short.
+# These settings decide the context length, so they matter only for a result that the context cut short.
 _CONTEXT = ("max_model_len", "gpu_memory_utilization", "kv_cache_memory_bytes", "num_gpu_blocks_override")
-# These change the speed, the rounding, or which requests are refused.
+# These settings change only speed, rounding, or which requests are refused.
 _HARMLESS = (
     *("served_model_name", "responses_store_bytes", "request_memory_bytes", "max_num_queued_reqs"),
     *("cpu_offload_gb", "enforce_eager", "block_size", "max_num_seqs", "max_num_batched_tokens", "max_logprobs"),
     *("enable_lora", "max_loras", "max_lora_rank", "allow_runtime_lora_updating", "max_cpu_loras"),
     *("enable_prefix_caching", "scheduling_policy", "engine_loop", "stall_timeout", "grammar_timeout"),
-    *("speculative_config", "spec_method", "spec_model", "spec_tokens"),  # no token depends on the drafts
+    *("speculative_config", "spec_method", "spec_model", "spec_tokens"),  # speculation never changes the output
     *("kv_role", "prefill_peer", "remote_prefill_min_tokens", "remote_prefill_timeout", "kv_peers", "kv_host"),
     *("kv_peer_timeout", "kv_lease_duration", "kv_load_failure_policy", "kv_offload_gb", "kv_events_config"),
     *("hidden_states_writers", "profiler_config", "disable_log_stats"),
@@ -54,7 +54,7 @@ class _Choice(msgspec.Struct):
 
 
 class Provenance:
-    """The flags' digests are made at once. Those of files are made when first asked for, which reads the files."""
+    """Computes the digests of the flags at once, and those of the files on first use, which reads the files."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
@@ -72,13 +72,13 @@ class Provenance:
         self.all_flags = digest(changed)
 
     def read_files(self) -> None:
-        """It blocks, so call it before the event loop runs."""
+        """Computes the digests of all files. This blocks, so call it before the event loop runs."""
         self._model()
         for path in self._adapters.values():
             self._adapter(path)
 
     def weights(self, line: Line) -> str:
-        """The digest of the model's files, and of those of the adapter that this line names."""
+        """Returns the digest of the model's files and of the files of the adapter that the line names."""
         path = self.adapter_path(line)
         return digest([self._model(), self._adapter(path)]) if path else self._model()
 
@@ -112,7 +112,9 @@ def digest(value: object, length: int = 12) -> str:
 
 
 def _changed(settings: Settings) -> dict[str, Any]:
-    """The settings that differ from their defaults. So a setting that a later release adds alters no digest."""
+    """Returns the settings that differ from their defaults, so that adding a setting in a later release changes no
+    digest.
+    """
     changed = {}
     for group in vars(settings).values():
         defaults = type(group)()
@@ -148,7 +150,10 @@ def _digest_of_files(paths: list[Path]) -> str:
 
 
 def _checksum(path: Path) -> str:
-    """Sizes and times would not do: a trainer's checkpoints all have one size, and a copy has another time."""
+    """Returns the SHA-256 of a file's contents.
+
+    Size and time are not enough: a trainer's checkpoints all have the same size, and a copy has a different time.
+    """
     real = path.resolve()
     if real.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", real.name):
         return real.name  # Hugging Face's cache names a large file after its SHA-256

@@ -1,8 +1,8 @@
-"""The output file, which is also the only record of what is done.
+"""A batch's output file, which is also the only record of which lines are done.
 
-Results are appended as they come, and put in the input's order once all are there. A result's id is made of digests of
-its request, of the weights and of the flags, so a later run can tell which results still hold. That makes `_id` part of
-the format: after a change to it, no older output could be resumed.
+Results are appended as they finish, and sorted into input order once all are there. A result's id consists of digests
+of its request, the weights and the flags, so a later run can tell which results are still valid. `_id` is therefore
+part of the file format: changing it would make older outputs impossible to resume.
 """
 
 import codecs
@@ -34,8 +34,8 @@ log = logging.getLogger(__name__)
 
 _ID_PREFIX = "batch_req_"
 _OPENING = f'{{"id":"{_ID_PREFIX}'.encode()
-_SERVER_ERROR = "server_error"  # the one failure that is not final
-_MOST_NAMED = 10  # lines in a message
+_SERVER_ERROR = "server_error"  # the only failure that the next run retries
+_MOST_NAMED = 10  # line numbers that an error message lists
 
 
 class Response(Struct):
@@ -61,11 +61,11 @@ class _Stored(NamedTuple):
     number: int
     offset: int
     data: bytes
-    result: _Result | None  # a torn last line has none
+    result: _Result | None  # None for a partly written last line
 
 
 class Results:
-    """Opening it marks the lines that it answers as done, and drops the failures that no longer hold."""
+    """The open output file. Opening marks the lines that already have results as done, and drops stale failures."""
 
     def __init__(self, path: Path, lines: Lines, settings: Settings) -> None:
         self.path = path
@@ -105,7 +105,7 @@ class Results:
             self._add(line, response, code, msgspec.json.decode(response.body)["error"]["message"])
 
     def sort(self) -> None:
-        """Puts the results in the input's order. Their offsets are sorted on disk, as there may be millions."""
+        """Sorts the results into input order. Their offsets are sorted on disk, because there may be millions."""
         with self._explained(), closing(sqlite3.connect("")) as database:
             database.execute("CREATE TABLE places (line, offset, PRIMARY KEY (line, offset)) WITHOUT ROWID")
             is_sorted, previous = True, 0
@@ -132,22 +132,24 @@ class Results:
                 while data:
                     data = data[self._file.write(data) :]
             except OSError:
-                self._file.truncate(end)  # or a shorter result that still fits would follow half a line
+                self._file.truncate(end)  # otherwise a shorter result that still fits would be appended to half a line
                 raise
         self._count(result)
 
     def _id(self, line: Line, error: _Error | None, fills_context: bool = False) -> str:
         provenance, request = self.provenance, [line.custom_id, line.url, hashlib.sha256(line.body).hexdigest()]
-        if line.error_code:  # it never reached the model
+        if line.error_code:  # the line never reached the model
             return _ID_PREFIX + digest([line.number, line.custom_id, line.error_message], 24)
-        if error:  # a failure names its line's number, and any flag may cure it
+        if error:  # a failure's message names its line number, and a change to any flag may fix it
             request, flags = [*request, str(line.number)], provenance.all_flags
         else:
             flags = provenance.flags_and_context if fills_context else provenance.flags
         return f"{_ID_PREFIX}{digest(request, 24)}_{provenance.weights(line)}_{flags}"
 
     def _version_1_id(self, line: Line) -> str:
-        """The id of a success in the first version of the format, which has only the names of the model and adapter."""
+        """Returns a success's id in version 1 of the format, which recorded only the paths of the model and the
+        adapter.
+        """
         about = [os.fsencode(self._model), line.custom_id, line.url, hashlib.sha256(line.body).hexdigest()]
         if path := self.provenance.adapter_path(line):
             about.append(os.fsencode(os.path.normpath(path)))
@@ -163,7 +165,7 @@ class Results:
         return self._lines.numbered(result.error.line) if result.error else self._lines.named(result.custom_id)
 
     def _answered(self, result: _Result) -> Line | None:
-        """The line that this is the final result of."""
+        """Returns the input line for which `result` is a valid, final result, or None."""
         if not (line := self._line_of(result)):
             return None
         if result.error:
@@ -177,7 +179,7 @@ class Results:
         return line if holds else None
 
     def _objection(self, success: _Result) -> str:
-        """Says why a success that answers no line does not."""
+        """Returns the reason why a stored success is not valid for any input line."""
         edited = f"requests that are not in {self._lines.path} as it is now"
         if not (line := self._line_of(success)) or line.error_code:
             return edited
@@ -192,7 +194,10 @@ class Results:
         return f"another context length, or of other flags that change results (this run sets {counted})"
 
     def _take_stock(self) -> bool:
-        """Returns whether anything must go. No success ever does: one that does not fit has the file refused."""
+        """Marks finished lines as done, and returns whether the file has results to drop.
+
+        A success is never dropped: if one does not match the input, the whole file is refused.
+        """
         needs_rewrite = is_related = has_ids = has_version_1 = False
         strays: dict[str, list[str]] = defaultdict(list)
         for number, _, data, result in self._read():
@@ -206,7 +211,8 @@ class Results:
                 numbers = strays[self._objection(result)]
                 if len(numbers) <= _MOST_NAMED:
                     numbers.append(str(number) if len(numbers) < _MOST_NAMED else "...")
-            if result and result.custom_id is not None:  # one without may be of any input, or of a line since mended
+            # A result without an id may belong to any input, or to a line that was fixed since.
+            if result and result.custom_id is not None:
                 has_ids = True
                 is_related = is_related or bool(self._lines.named(result.custom_id))
         if strays:
@@ -252,11 +258,12 @@ class Results:
         return open(self._file.fileno(), "rb", closefd=False)
 
     def _replace(self, contents: Iterable[bytes]) -> None:
-        """Writes these lines beside the file and then moves them over it, so that it is whole at every moment."""
+        """Replaces the file's contents atomically, by writing a temporary file beside it and renaming that."""
         target, old = self.path.resolve(), os.fstat(self._file.fileno())
-        # Always the same name, so that a draft which a killed run has left is removed by the next.
+        # The name is fixed, so that the next run removes a temporary file that a killed run left behind.
         draft = target.with_name(f".{target.name[:50]}.{digest(target.name)}.partial")
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # or they would leave the draft behind
+        # A stop signal would leave the temporary file behind.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         try:
             draft.unlink(missing_ok=True)
             with open(draft, "xb", opener=open_private) as file:
@@ -264,7 +271,7 @@ class Results:
                 file.flush()
                 os.fsync(file.fileno())
                 for owner in [(-1, old.st_gid), (old.st_uid, -1)]:
-                    with suppress(OSError):  # not every user may give a file away
+                    with suppress(OSError):  # changing the owner needs privileges
                         os.fchown(file.fileno(), *owner)
                 os.fchmod(file.fileno(), stat.S_IMODE(old.st_mode))
             new = self._locked(draft)
@@ -307,8 +314,8 @@ def _is_version_1(success: _Result) -> bool:
 
 
 def _sync_folder(folder: Path) -> None:
-    """Without this, a power cut could bring back the replaced file, whose last lines were never synced."""
-    with suppress(OSError):  # not every file system can
+    """Syncs a rename. Otherwise a power cut could restore the replaced file, whose last lines were never synced."""
+    with suppress(OSError):  # some file systems cannot sync a folder
         descriptor = os.open(folder, os.O_RDONLY)
         try:
             os.fsync(descriptor)

@@ -24,7 +24,7 @@ from monoserve.commands.batch.results import Response, Results
 
 _BUSY = 503
 _SUCCESSES_PER_WIDENING = 4
-# A request that is alone can be refused only while the server still clears up after earlier ones.
+# Retry delays for a request that runs alone, which is refused only while the server cleans up after earlier requests.
 _PAUSES_S = (0.01, 0.1, 0.5, 1, 2, 4, 8, 16, 32)
 
 
@@ -43,7 +43,7 @@ class _Truncation(msgspec.Struct):
 class _Window:
     """Limits the requests in flight to what the server has memory for.
 
-    Each refusal narrows it by one, down to a single request. So if none succeeds, one soon runs alone, and that one
+    Each 503 lowers the limit by one, down to a single request. So if no request succeeds, one soon runs alone, and then
     either fits or gets a 400.
     """
 
@@ -53,12 +53,12 @@ class _Window:
         self._num_successes = 0
 
     async def send(self, attempt: Callable[[], Awaitable[Response]]) -> Response:
-        """Repeats the attempt for as long as the server is busy."""
+        """Retries `attempt` for as long as the server answers 503."""
         pauses = iter(_PAUSES_S)
         await self._places.acquire()
         try:
             while (response := await attempt()).status_code == _BUSY:
-                if self.width > 1:  # its place is not given back
+                if self.width > 1:  # shrink the window by keeping this permit and acquiring another
                     self.width -= 1
                     await self._places.acquire()
                 elif pause_s := next(pauses, None):
@@ -75,7 +75,10 @@ class _Window:
 
 
 class _Pairs(aiohttp.BaseConnector):
-    """Each connection is a socket pair: there is no port or path that another process could reach, or to clean up."""
+    """Connects the client to the server through socket pairs, so there is no port or path to expose or clean up.
+
+    It overrides aiohttp's private `_create_connection`, because every public connector needs an address.
+    """
 
     def __init__(self, server: web.Server) -> None:
         super().__init__(limit=0, force_close=True)
@@ -90,7 +93,10 @@ class _Pairs(aiohttp.BaseConnector):
 async def send_all(
     service: Service, lines: Iterator[Line], results: Results, seed: int | None, progressed: Callable[[], object]
 ) -> None:
-    """Raises EngineStopped if the engine fails. What was in flight then, or at a cancellation, gets no result."""
+    """Sends all lines and records their results.
+
+    Raises EngineStopped if the engine fails. Requests in flight at a failure or a cancellation get no result.
+    """
     engine = service.model.engine
     runner = make_runner(make_app(service, Access(service.settings, "127.0.0.1")), 1)
     await runner.setup()
@@ -129,23 +135,27 @@ async def send_all(
 
 
 def _width(max_num_seqs: int) -> int:
-    """As many wait as run, so that a row is filled the moment that it is free."""
+    """Returns how many requests to keep in flight: twice as many as can run, so that a free row is refilled at once."""
     descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-    return max(1, min(2 * max_num_seqs, (descriptors - 128) // 4))  # a pair each, and one that is still closing
+    # Each has a socket pair, and another that is still closing.
+    return max(1, min(2 * max_num_seqs, (descriptors - 128) // 4))
 
 
 def _seeded(line: Line, seed: int) -> bytes:
-    """The body with a seed of its own. The server deals seeds in order of arrival, which retries and resuming alter."""
+    """Returns the line's body with a seed derived from its custom_id.
+
+    The server assigns seeds in order of arrival, which retries and resumed runs would change.
+    """
     body = msgspec.json.decode(line.body, type=dict[str, Any])
     prompt = body.get("prompt")
     has_several = isinstance(prompt, list) and len(prompt) > 1 and isinstance(prompt[0], str | list)
-    if body.get("seed") is not None or has_several:  # a request's seed would give equal prompts equal samples
+    if body.get("seed") is not None or has_several:  # one seed for several equal prompts would give them equal samples
         return line.body
     return msgspec.json.encode(body | {"seed": int(digest([seed, line.custom_id], 15), 16)})
 
 
 def _fills_context(line: Line, response: Response, max_model_len: int) -> bool:
-    """Whether the prompt or the reply may have been cut to fit the context."""
+    """Returns whether the prompt or the reply may have been truncated to fit the context."""
     usage = msgspec.json.decode(response.body, type=_Reply).usage or _Usage()
     kept = msgspec.json.decode(line.body, type=_Truncation).truncate_prompt_tokens
     return usage.total_tokens >= max_model_len or kept in (-1, "-1")

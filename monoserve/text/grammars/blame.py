@@ -1,6 +1,6 @@
-"""Finds the keyword that llguidance refuses in a rewritten schema, since its errors do not say where they are.
+"""Finds the keyword that llguidance refuses in a rewritten schema, because its errors give no location.
 
-It compiles parts of the schema again and again, so only a trial may call it.
+The search compiles parts of the schema many times, so it may only run inside a trial compilation.
 """
 
 import json
@@ -10,16 +10,17 @@ from llguidance import LLMatcher
 from monoserve.text.grammars.matchers import in_plain_words
 from monoserve.text.grammars.schemas import Origin, Path, Schema, children, deeper, describe, pointed_at
 
-# Without the first, the second would apply to more of a value.
+# Removing a key here also removes its value, which would otherwise apply to more properties or items than before.
 _FOLLOWERS = {"properties": "additionalProperties", "patternProperties": "additionalProperties", "prefixItems": "items"}
 
 
 def mend_or_blame(schema: Schema, origin: Origin) -> str | None:
-    """Says why a strict schema does not compile. Any other loses keywords until it does."""
+    """Returns why a strict schema does not compile. Removes keywords from a non-strict schema until it compiles."""
     while error := _error_of(schema, schema):
         part, its_path, error = _culprit(schema, origin.path, error)
         keywords = [keyword for keyword in part if keyword not in ("$defs", "x-guidance", "$comment")]
-        keywords.sort(key=("type", "required").__contains__)  # without its type, a part often just asks less
+        # Try these last, because removing them often hides the real cause.
+        keywords.sort(key=("type", "required").__contains__)
         guilty = next((each for each in keywords if not _error_of(_without(part, each), schema, part)), None)
         if origin.strict or not keywords:
             return describe(guilty or ", ".join(keywords), its_path, origin.tool, in_plain_words(error))
@@ -33,7 +34,7 @@ def mend_or_blame(schema: Schema, origin: Origin) -> str | None:
 
 
 def _culprit(root: Schema, path: Path, error: str) -> tuple[Schema, Path, str]:
-    """The innermost part that fails in the same way."""
+    """Returns the innermost subschema that fails in the same way, with its path and its error."""
     part, seen = root, {id(root)}
     while True:
         referred = [(None, pointed_at(root, part["$ref"]))] if "$ref" in part else []
@@ -41,7 +42,7 @@ def _culprit(root: Schema, path: Path, error: str) -> tuple[Schema, Path, str]:
             if id(inner) in seen:
                 continue
             seen.add(id(inner))
-            # A part that nothing matches is no fault in itself: it may be optional.
+            # An unsatisfiable subschema is not an error in itself, because it may be optional.
             if (its := _error_of(inner, root)) and its.startswith("Unsatisfiable") == error.startswith("Unsatisfiable"):
                 part, path, error = inner, path if name is None else deeper(path, name), its
                 break
@@ -54,7 +55,7 @@ def _without(part: Schema, keyword: str) -> Schema:
 
 
 def _error_of(part: Schema, root: Schema, replaced: Schema | None = None) -> str:
-    """Of the part alone. References that lead back to `replaced` find `part` there."""
+    """Returns llguidance's error for `part` alone, or "". References to `replaced` resolve to `part`."""
     schema = part
     if part is not root and replaced is not root:
         definitions = {name: part if each is replaced else each for name, each in root.get("$defs", {}).items()}

@@ -1,7 +1,8 @@
-"""Compiles grammars on threads, each after a trial in another process, and keeps the latest. Any thread may use it.
+"""Compiles and caches grammars on threads, each after a trial compilation in another process. It is thread-safe.
 
-Nothing in a grammar's text tells how long it will take. So each starts in a lane with small limits, and moves to the
-next lane if it passes them. A slow grammar thus holds up quick ones only for the first lane's few milliseconds.
+A grammar's text does not reveal how long it will take to compile. So each grammar starts in a lane with small limits,
+and moves to the next lane if it exceeds them. A slow grammar thus delays fast ones only for the first lane's few
+milliseconds.
 """
 
 import hashlib
@@ -29,17 +30,17 @@ from monoserve.text.tokenizer import Tokenizer
 
 _CACHED_GRAMMARS = 256
 _CACHED_BYTES = 2**28
-_CACHED_SHARE = 1 / 8  # of the budget, if that is less
+_CACHED_SHARE = 1 / 8  # the cache's share of the memory budget, if that is less than _CACHED_BYTES
 _ENTRY_BYTES = 1024  # for the objects around a cached refusal
 
-# Left to itself, llguidance allows fixed text only as the tokenizer would encode it. For text such as "<|im_end|>"
-# that is a special token, which would end the reply.
+# By default llguidance allows fixed text only in the tokens that the tokenizer would give it. For text such as
+# "<|im_end|>" that is a special token, which would end the reply.
 _NO_FORCING = {"name": "options", "lark_grammar": '%llguidance {"no_forcing": true}\nstart: ""'}
 
 
 class _Lane(NamedTuple):
-    num_trials: int  # at a time
-    cpu_s: float  # 0 for no limit. Unlike the time on the clock, a loaded machine does not use this up
+    num_trials: int  # how many run at a time
+    cpu_s: float  # 0 for no limit; unlike wall time, CPU time does not depend on the machine's load
     num_bytes: int
 
 
@@ -48,11 +49,14 @@ _LANES = (_Lane(2, 0.03, 2**26), _Lane(2, 0.5, 2**27), _Lane(1, 0, 2**30))
 
 @dataclass
 class Refusal:
-    """Why there is no grammar. It is no exception, since one that is raised again and again keeps every traceback."""
+    """The reason why a grammar was not compiled.
+
+    It is not an exception, because a cached exception would accumulate a traceback each time that it is raised.
+    """
 
     reason: str
     is_busy: bool = False
-    is_lasting: bool = True  # another try would end the same way
+    is_lasting: bool = True  # a retry would fail in the same way
     claim: LifelongClaim = field(default_factory=LifelongClaim)
     is_stale: ClassVar[bool] = False
 
@@ -67,9 +71,9 @@ Compiled = Grammar | Refusal
 @dataclass(frozen=True)
 class GrammarText:
     text: bytes
-    fallback: bytes  # with less for the tools that are not strict, or empty if there are none
+    fallback: bytes  # the same grammar with looser schemas for non-strict tools, or empty if there are none
     digest: bytes
-    field: str  # of the request, for errors
+    field: str  # the request field that errors name
 
     @classmethod
     def of(cls, sources: list[Source], field: str) -> "GrammarText":
@@ -80,7 +84,10 @@ class GrammarText:
         return cls(text, fallback, hashlib.sha256(text).digest(), field)
 
     def wait_for(self, compiling: Future[Compiled]) -> Grammar:
-        """Blocks until the compile ends. An interrupt gives it up."""
+        """Blocks until the compilation ends, and returns the grammar or raises.
+
+        An interrupt cancels the compilation.
+        """
         try:
             compiled = compiling.result()
         finally:
@@ -94,7 +101,7 @@ class GrammarText:
 
 @dataclass
 class _Compile:
-    """One that is queued or running."""
+    """A compilation that is queued or running."""
 
     grammar: GrammarText
     claim: LifelongClaim
@@ -121,19 +128,19 @@ class GrammarCompiler:
         self._index_sets = cache(partial(_index_sets, tokenizer, vocab_size, spellings))
         self._indexing_sets = threading.Lock()
         self._threads = [ThreadPoolExecutor(lane.num_trials, "grammars") for lane in _LANES]
-        self._lock = threading.RLock()  # a claim that is made under it may evict
-        # All of these go by a text's digest.
+        self._lock = threading.RLock()  # growing a claim under the lock may call `_evict`
+        # These tables are all keyed by the digest of the grammar's text.
         self._queues: list[OrderedDict[bytes, _Compile]] = [OrderedDict() for _ in _LANES]
         self._compiles: dict[bytes, _Compile] = {}
         self._cache: OrderedDict[bytes, Compiled] = OrderedDict()
         self._alive: WeakValueDictionary[bytes, Compiled] = WeakValueDictionary()  # cached, or held by a request
-        # Indexing it holds the GIL for tenths of a second, so that is done while the model loads.
+        # Indexing the vocabulary holds the GIL for tenths of a second, so it is done while the model loads.
         loader = ThreadPoolExecutor(1, "vocabulary")
         self.vocabulary = loader.submit(_index, tokenizer, vocab_size, special, sorted(eos_tokens))
         loader.shutdown(wait=False)
 
     def submit(self, grammar: GrammarText) -> Future[Compiled]:
-        """The future is the caller's own. A compile stops once all of its futures are cancelled."""
+        """Returns a new future for the compiled grammar. A compilation stops once all of its futures are cancelled."""
         waiter, digest, has_grown = Future[Compiled](), grammar.digest, False
         with self._lock:
             if (compiled := self._alive.get(digest)) and not compiled.is_stale:
@@ -161,7 +168,7 @@ class GrammarCompiler:
             self._cache.clear()
 
     def _enqueue(self, work: _Compile, level: int) -> None:
-        # The executor's own queue cannot drop an item, so it gets only the turn, and not the work.
+        # An item cannot be removed from the executor's queue, so the executor gets only a call to pop our own queue.
         self._threads[level].submit(self._take_turn, level)
         self._compiles[work.grammar.digest] = self._queues[level][work.grammar.digest] = work
 
@@ -182,7 +189,7 @@ class GrammarCompiler:
         outcome: Compiled | BaseException | None
         try:
             outcome = self._compile(work, level)
-        except BaseException as error:  # a panic in Rust is no Exception, and the waiters must hear of it
+        except BaseException as error:  # a Rust panic is not an Exception, and the waiters must still get it
             outcome = None if isinstance(error, Abandoned) else error
         with self._lock:
             if not work.stopper.is_stopped:
@@ -204,12 +211,12 @@ class GrammarCompiler:
                 waiter.set_exception(outcome) if isinstance(outcome, BaseException) else waiter.set_result(outcome)
 
     def _compile(self, work: _Compile, level: int) -> Compiled | None:
-        """None if the grammar needs a later lane."""
+        """Compiles a grammar in one lane. Returns None if it exceeds the lane's limits and a later lane exists."""
         if (vocabulary := self.vocabulary.result()) is None:
             return Refusal("cannot be enforced: this model names no EOS token, with which a grammar ends")
         lane, is_last = _LANES[level], level == len(_LANES) - 1
         num_bytes = min(lane.num_bytes, max(self._budget.limit, _LANES[0].num_bytes))
-        niceness = 10 if level else 0  # slow ones yield the cores
+        niceness = 10 if level else 0  # slow compilations run at low priority
         limits = Limits(self._timeout_s, lane.cpu_s, num_bytes, niceness)
         try:
             text = work.grammar.fallback if work.has_fallen_back else work.grammar.text
@@ -244,14 +251,18 @@ class GrammarCompiler:
         return True
 
     def _keep(self, digest: bytes, compiled: Compiled) -> bool:
-        """Returns whether it is new to the cache, which must then be trimmed."""
+        """Caches a result, and returns whether it is new, in which case the caller must trim the cache."""
         is_new = self._cache.get(digest) is not compiled
         self._alive[digest] = self._cache[digest] = compiled
         self._cache.move_to_end(digest)
         return is_new
 
     def _trim(self) -> None:
-        """Do not hold the lock. Freeing one large grammar takes a tenth of a second, and the event loop would wait."""
+        """Evicts entries until the cache is within its limits.
+
+        Call it without the lock: freeing a large grammar takes a tenth of a second, during which the event loop would
+        wait for the lock.
+        """
         room = min(_CACHED_BYTES, self._budget.limit * _CACHED_SHARE)
         with self._lock:
             kept = self._cache
@@ -262,14 +273,17 @@ class GrammarCompiler:
         dropped.clear()
 
     def _evict(self) -> bool:
-        """Dropping a grammar that requests hold frees nothing yet, and further requests still share it."""
+        """Evicts the oldest entry, and returns whether there was one.
+
+        An evicted grammar that requests still hold is not freed yet, and new requests can still share it.
+        """
         with self._lock:
             dropped = self._cache.popitem(last=False) if self._cache else None
         return dropped is not None
 
 
 def _index(tokenizer: Tokenizer, vocab_size: int, special: list[int], eos_tokens: list[int]) -> LLTokenizer | None:
-    """From the detokeniser's own bytes, so that the two cannot disagree."""
+    """Builds llguidance's vocabulary from the detokeniser's bytes, so that the two cannot disagree."""
     if not eos_tokens:
         return None
     tokens = Tokens(tokenizer.all_bytes(vocab_size), special, eos_tokens[0])
@@ -277,5 +291,8 @@ def _index(tokenizer: Tokenizer, vocab_size: int, special: list[int], eos_tokens
 
 
 def _index_sets(tokenizer: Tokenizer, vocab_size: int, special: dict[int, str]) -> tuple[LLTokenizer, SetVocabulary]:
-    """This waits for the first grammar with a set, since most servers never see one."""
+    """Builds the vocabularies for uniqueItems.
+
+    This runs for the first grammar that needs them; most servers see none.
+    """
     return byte_vocabulary(vocab_size, special), SetVocabulary(tokenizer.all_bytes(vocab_size), special)

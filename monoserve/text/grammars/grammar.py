@@ -1,7 +1,8 @@
-"""A compiled grammar, which all its requests share, and its share of the memory budget.
+"""A compiled grammar, which all its requests share, and its claim on the memory budget.
 
-Copies of a matcher share its lexer, whatever the name `deep_copy` says. The lexer gains states with every new text, and
-once it has too many, or one mask has been too much work, all copies fail for good. Only a new matcher cures that.
+Copies of a matcher share one lexer, despite the name `deep_copy`. The lexer gains states with every new text. Once it
+has too many states, or one mask exceeds llguidance's work limit, all copies fail permanently, and the matcher must be
+built again.
 """
 
 import time
@@ -16,15 +17,15 @@ from monoserve.text.grammars.matchers import build, growth_of
 from monoserve.text.grammars.sets import SetTracker, SetVocabulary
 from monoserve.text.grammars.trial import Recipe
 
-# Room that is claimed at the start. Usual replies stay within it, so a full budget cannot fail them half-way.
+# Headroom that is claimed up front. Typical replies stay within it, so a full budget cannot fail them half-way.
 _LEXER_ROOM = 2**19
 PARSER_ROOM = 2**17
 _MAX_SHARED_GROWTH = 2**26
-_WORTH_TRIMMING = 2**22  # less than this is soon used again
+_WORTH_TRIMMING = 2**22  # the allocator soon reuses smaller amounts
 
 
 class LifelongClaim(Claim):
-    """A claim that is given back when its owner is freed, for memory that no single request owns."""
+    """A claim that is released when it is garbage-collected, for memory that no single request owns."""
 
     def grow_to(self, num_bytes: int) -> None:
         if num_bytes > self.size:
@@ -38,11 +39,14 @@ class LifelongClaim(Claim):
 
 class Vocabularies(NamedTuple):
     model: LLTokenizer
-    for_sets: tuple[LLTokenizer, SetVocabulary] | None  # of single bytes, and the model's as the trackers need it
+    for_sets: tuple[LLTokenizer, SetVocabulary] | None  # the single-byte vocabulary, and the index for SetTracker
 
 
 class Lexer:
-    """One build of a grammar. Whoever holds a copy of its matchers must hold this too, which keeps their claim."""
+    """One build of a grammar.
+
+    Whoever holds a copy of its matchers must also hold this object, which owns their claim.
+    """
 
     def __init__(self, vocabularies: Vocabularies, recipe: Recipe, claim: LifelongClaim) -> None:
         text_bytes = len(recipe.text) + len(recipe.probed_text or "")
@@ -58,16 +62,16 @@ class Lexer:
             if recipe.peak_bytes - recipe.kept_bytes > _WORTH_TRIMMING:
                 trim_heap()
             claim.shrink(recipe.peak_bytes - recipe.kept_bytes)
-            # The first mask builds more states over the model's vocabulary than over the trial's.
+            # The first mask builds more lexer states with the model's vocabulary than it did with the trial's.
             claim.grow_to(self._fixed_bytes + growth_of(*self._starts).lexer_bytes + _LEXER_ROOM)
         except BaseException:
             claim.release()  # the traceback would keep it
             raise
         claim.has_started = True  # from now on it grows for running requests
-        self.claim = claim  # attributes are freed in the order in which they were set, so this outlasts the matchers
+        self.claim = claim  # set after the matchers, so that it is freed after them
         self.first_bytes = claim.size
-        self.is_spoilt = False  # a copy of a matcher has failed in a way that may fail the others
-        self.measured_at_s = 0.0  # by the mask writer's clock
+        self.is_spoilt = False  # a copy of a matcher has failed in a way that may break the other copies
+        self.measured_at_s = 0.0  # on the MaskWriter's clock
 
     @property
     def start(self) -> LLMatcher:
@@ -84,11 +88,14 @@ class Grammar:
     def __init__(
         self, vocabularies: Vocabularies, recipe: Recipe, budget: MemoryBudget, on_change: Callable[[], None]
     ) -> None:
-        """Raises as `Claim.grow` does. `on_change` is called when the grammar has grown or is spoilt."""
+        """Raises the errors of `Claim.grow`.
+
+        `on_change` is called when the grammar has grown or its lexer has failed.
+        """
         self._recipe = vocabularies, recipe
         self._budget = budget
         self.on_change = on_change
-        self.bytes_per_choice = recipe.copy_bytes + PARSER_ROOM  # for the owner of a request to claim
+        self.bytes_per_choice = recipe.copy_bytes + PARSER_ROOM  # the request's owner claims this
         self.lexer = Lexer(*self._recipe, LifelongClaim(budget))
 
     @property
@@ -97,11 +104,14 @@ class Grammar:
 
     @property
     def is_stale(self) -> bool:
-        """Whether new requests should get a new build. A lexer that is never idle would otherwise only grow."""
+        """Whether new requests should get a new build.
+
+        Without this, a lexer that is always in use would grow forever.
+        """
         return self.lexer.is_spoilt or self.num_bytes > self.lexer.first_bytes + _MAX_SHARED_GROWTH
 
     def new_claim(self) -> LifelongClaim:
-        """For memory that running requests need."""
+        """Returns an empty claim for memory that running requests need."""
         claim = LifelongClaim(self._budget)
         claim.has_started = True
         return claim

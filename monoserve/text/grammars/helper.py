@@ -1,4 +1,4 @@
-"""The server's side of trials: it keeps the helper process of trial.py alive, and hands grammars to it."""
+"""The server's side of trial compilations: keeps the helper process of trial.py alive, and sends grammars to it."""
 
 import json
 import signal
@@ -28,12 +28,13 @@ class OutOfMemory(Exception):
 
 
 class Stopper:
-    """Lets any thread end the trial that another thread waits for, and all later ones of the same grammar."""
+    """Lets any thread cancel a grammar's running trial, which another thread is waiting for, and all its later trials."""
 
     def __init__(self) -> None:
         self.is_stopped = False
         self._connection: socket.socket | None = None
-        self._lock = threading.Lock()  # a socket must not be shut while it is closed, or its number may be another's
+        # Keeps `stop` from shutting down a closed socket, whose descriptor may have been reused.
+        self._lock = threading.Lock()
 
     def stop(self) -> None:
         with self._lock:
@@ -50,7 +51,7 @@ class Stopper:
 
 
 class Helper:
-    """Any thread may use it."""
+    """A thread-safe handle to the helper process."""
 
     def __init__(self, vocab_size: int, special: dict[int, str]) -> None:
         self._description = json.dumps([vocab_size, list(special.items())]).encode()
@@ -58,7 +59,10 @@ class Helper:
         self._process: _Process | None = None
 
     def start(self) -> None:
-        """Has a child forked for the next trial, without waiting for it. The first trial would do that otherwise."""
+        """Asks the helper to fork a child for the next trial, without waiting.
+
+        Otherwise the trial would wait for the fork.
+        """
         with self._lock:
             if not (self._process and self._process.spares):
                 self._fork()
@@ -70,7 +74,7 @@ class Helper:
             self._process = None
 
     def try_out(self, text: bytes, limits: Limits, stopper: Stopper) -> Recipe:
-        """Raises Unusable, OutOfTime, OutOfMemory or Abandoned."""
+        """Runs a trial compilation. Raises Unusable, OutOfTime, OutOfMemory or Abandoned."""
         for _ in range(_TRIES):
             outcome = self._exchange(text, limits, stopper)
             if isinstance(outcome, list):
@@ -86,7 +90,7 @@ class Helper:
         raise RuntimeError(f"a grammar's trial ended with status {outcome}")
 
     def _exchange(self, text: bytes, limits: Limits, stopper: Stopper) -> Any:
-        """The child's answer, or its exit code, or None if neither came."""
+        """Sends a grammar to a child, and returns the child's answer, its exit code, or None if neither arrived."""
         with self._lock:
             self.start()
             assert self._process
@@ -115,10 +119,10 @@ class Helper:
 class _Process:
     def __init__(self, description: bytes) -> None:
         self._control, theirs = _socket_pair()
-        self.spares: list[socket.socket] = []  # each leads to a child that waits for its grammar
+        self.spares: list[socket.socket] = []  # each is connected to a child that is waiting for a grammar
         with theirs:
             command, nowhere = [sys.executable, "-P", "-c", _PROGRAM, *map(str, sys.path)], subprocess.DEVNULL
-            # A group of its own keeps a terminal's Ctrl-C from it, so it still serves while the server drains.
+            # Its own process group shields the helper from Ctrl-C, so it keeps working while the server drains.
             process = subprocess.Popen(command, stdin=theirs.fileno(), stdout=nowhere, stderr=nowhere, process_group=0)
         self.end = weakref.finalize(self, _end, process, self._control, self.spares)
         self._control.sendall(len(description).to_bytes(HEADER_BYTES) + description)

@@ -1,4 +1,4 @@
-"""Which tokens each constrained choice may take next, as a bit for each token."""
+"""Computes token masks: one bit for each token, set if a constrained choice may sample that token next."""
 
 import os
 import time
@@ -16,29 +16,32 @@ from monoserve.text.grammars.matchers import DEAD_END, growth_of, is_dead_end, r
 from monoserve.text.grammars.sets import SetTracker
 
 _MAX_THREADS = 4  # most masks take microseconds, and waking more threads costs more than they save
-_RECOVERY_S = 0.5  # of one step, for renewing spoilt grammars and for bringing their guides back to where they were
-_REPLAY = 64  # tokens at a time, since that holds the GIL
-# Memory grows only as fast as masks are computed, so the guides are measured in turn, for a share of that time.
+_RECOVERY_S = 0.5  # time in one step for rebuilding failed grammars and replaying their outputs
+_REPLAY = 64  # tokens to replay at a time, because replaying holds the GIL
+# Memory grows only while masks are computed, so grammar states are measured in rotation, for this share of that time.
 _MEASURING_SHARE = 1 / 16
-_NEGLIGIBLE_S = 5e-3  # masks that take no longer add no more to a lexer than the room that it has claimed
+_NEGLIGIBLE_S = 5e-3  # in this much mask time, a lexer cannot outgrow the headroom that it has claimed
 
 
 class Guide:
-    """One choice's place in its grammar. It follows the output, so a preemption leaves nothing to restore."""
+    """One choice's position in its grammar.
+
+    It is derived from the output, so a preemption leaves nothing to restore.
+    """
 
     matcher: LLMatcher
     sets: SetTracker | None
-    lexer: Lexer  # the matcher is a copy of its start
+    lexer: Lexer  # `matcher` is a copy of this lexer's start matcher
 
     def __init__(self, request: Request, output: Sequence[int]) -> None:
         assert request.grammar
         self.grammar: Grammar = request.grammar
         self.request = request
         self.output = output
-        self.num_seen: int | None = None  # tokens of the output; None until it has a matcher of its own
-        self.can_roll_back = True  # llguidance cannot do that for every grammar, and does not tell beforehand
-        self.measured_at_s = 0.0  # by the mask writer's clock
-        self._claim = self.grammar.new_claim()  # for what passes `bytes_per_choice`
+        self.num_seen: int | None = None  # output tokens consumed; None until `begin` creates the matcher
+        self.can_roll_back = True  # llguidance cannot roll back every grammar, and does not say so in advance
+        self.measured_at_s = 0.0  # on the MaskWriter's clock
+        self._claim = self.grammar.new_claim()  # for growth beyond `bytes_per_choice`
         self._stops: tuple[NDArray[np.int64], NDArray[np.uint32]] | None = None
 
     def begin(self) -> None:
@@ -50,7 +53,7 @@ class Guide:
         self.grammar.on_change()
 
     def measure(self, now_s: float) -> None:
-        """Claims the memory that the matcher has gained. Raises as `Claim.grow` does."""
+        """Claims the memory that the matcher has gained. Raises the errors of `Claim.grow`."""
         growth = growth_of(self.matcher, self.sets.matcher) if self.sets else growth_of(self.matcher)
         claimed = self.lexer.claim.size
         self.measured_at_s = self.lexer.measured_at_s = now_s
@@ -64,7 +67,7 @@ class Guide:
         self._claim.grow_to(growth.parser_bytes + (self.sets.num_bytes if self.sets else 0) - PARSER_ROOM)
 
     def begin_again(self, spare_s: float) -> bool:
-        """Follows the output anew, on a lexer that has not failed. It gives up if that takes too long."""
+        """Replays the output on a lexer that has not failed. Returns False if that would take longer than `spare_s`."""
         grammar, deadline = self.grammar, time.thread_time() + spare_s
         if grammar.lexer.is_spoilt:
             if grammar.lexer.build_s > spare_s:
@@ -79,7 +82,7 @@ class Guide:
         return True
 
     def keep_sets(self, mask: NDArray[np.uint32]) -> str | None:
-        """Masks the tokens that lead to a duplicate in a set. Returns why, if the choice cannot go on."""
+        """Masks the tokens that lead to a duplicate in a set. Returns the reason if the choice cannot continue."""
         if not self.sets:
             return None
         if not self.sets.follow(self.output):
@@ -89,7 +92,7 @@ class Guide:
         return None if mask.any() else DEAD_END
 
     def settle_stops(self, mask: NDArray[np.uint32], matcher: LLMatcher, num_drafts: int) -> None:
-        """A stop token may come once the text could end and has its `min_tokens`, or when no other token may."""
+        """Allows stop tokens only if the text may end and has reached `min_tokens`, or if no other token is allowed."""
         params, length = self.request.params, len(self.output) + num_drafts
         is_early = params.ignore_eos or length < params.min_tokens
         if not is_early and not params.stop_token_ids:
@@ -109,23 +112,23 @@ class Guide:
 
 class Due(NamedTuple):
     guide: Guide
-    row: int  # of the masks: for its next token. Those after each of its drafts follow
+    row: int  # the mask row for the next token; the masks after each draft token are in the following rows
     drafts: Sequence[int] = ()
 
 
 class MaskWriter:
-    """Use it from one thread, while no output of the guides changes. The work itself is done without the GIL."""
+    """Writes masks, mostly without the GIL. Use it from one thread, while the states' outputs do not change."""
 
     def __init__(self, masks: NDArray[np.uint32]) -> None:
         """`masks` is [rows, words]. Token t is bit t % 32 of word t // 32."""
         self._masks = masks
         self._executor = LLExecutor(min(_MAX_THREADS, len(os.sched_getaffinity(0))))
         self._spare_s = _RECOVERY_S
-        self._clock_s = 0.0  # the time that all masks have taken
-        self._measuring_s = 0.0  # the time that measuring guides has taken
+        self._clock_s = 0.0  # total time spent on masks
+        self._measuring_s = 0.0  # total time spent measuring memory
 
     def write(self, due: Sequence[Due]) -> dict[int, Exception]:
-        """Returns the guides that have failed, by their place, with the errors for their requests."""
+        """Writes the requested masks. Returns the errors of the grammars that failed, by index in `due`."""
         started, news = time.perf_counter(), []
         for guide, _, _ in due:
             if guide.num_seen is None:
@@ -142,7 +145,7 @@ class MaskWriter:
         failed: dict[int, Exception] = {}
         self._spare_s = _RECOVERY_S
         for place, (guide, row, _) in enumerate(due):
-            # The mask of a failed matcher allows EOS, which would pass for a proper end.
+            # A failed matcher's mask allows EOS, which would look like a normal end.
             if guide.matcher.is_error() and (error := self._recover(guide, row)):
                 failed[place] = error
             elif reason := guide.keep_sets(self._masks[row]):
@@ -154,7 +157,7 @@ class MaskWriter:
         return self._measure_some(due) | failed
 
     def retire(self, guide: Guide) -> None:
-        """Measures a guide that has left, since its lexer may stay in the cache."""
+        """Measures the state of a finished choice one last time, because its lexer may stay in the cache."""
         if guide.num_seen is not None and self._clock_s - guide.lexer.measured_at_s > _NEGLIGIBLE_S:
             self._measure(guide)
 
@@ -169,7 +172,7 @@ class MaskWriter:
                 self._measuring_s += time.perf_counter() - started
                 if self._measuring_s >= allowed_s:
                     break
-            self._measuring_s = max(self._measuring_s, allowed_s)  # time that was not needed is not saved up
+            self._measuring_s = max(self._measuring_s, allowed_s)  # unused time is not carried over
         return failed
 
     def _measure(self, guide: Guide) -> Exception | None:
@@ -180,13 +183,17 @@ class MaskWriter:
         return None
 
     def _recover(self, guide: Guide, row: int) -> Exception | None:
-        """The fault may be another request's. One that comes again on a sound lexer is the guide's own."""
+        """Retries a failed matcher on a fresh lexer, because another request may have broken the shared one.
+
+        Returns the error if the matcher fails again.
+        """
         if not is_dead_end(guide.matcher):
             guide.note_failure()
             started = time.monotonic()
             try:
                 if self._spare_s > 0 and guide.begin_again(self._spare_s):
-                    self._compute([(guide.matcher, row)])  # it counts too: this may be the mask that was too much work
+                    # Counts as recovery time, because this may be the mask that was too much work.
+                    self._compute([(guide.matcher, row)])
                     if not guide.matcher.is_error():
                         return None
                     guide.note_failure()
@@ -197,7 +204,10 @@ class MaskWriter:
         return _failure(reason_of(guide.matcher))
 
     def _look_ahead(self, due: list[Due]) -> None:
-        """Follows drafts while they are allowed. The mask after the last is empty, which makes that draft fall."""
+        """Writes the mask after each draft token, while the grammar allows the drafts.
+
+        The mask after a forbidden draft token is empty, which makes the sampler reject that token.
+        """
         ahead = [
             (each, each.guide.matcher if each.guide.can_roll_back else each.guide.matcher.deep_copy()) for each in due
         ]
@@ -211,7 +221,7 @@ class MaskWriter:
             self._compute([(matcher, each.row + depth) for each, matcher in ahead])
             for (guide, row, _), matcher in ahead:
                 depths[guide] = depth
-                if matcher.is_error():  # only if a step gets there without drafts is the request failed
+                if matcher.is_error():  # reject the draft; the request fails only if a step gets here without drafts
                     self._masks[row + depth] = 0
                 else:
                     if guide.sets:
@@ -238,7 +248,7 @@ def _failure(reason: str) -> GrammarFailed:
 
 
 def _for_want_of_memory(error: Busy | InvalidRequest) -> Exception:
-    """A new error, since the traceback of the budget's own would keep the grammar alive."""
+    """Returns a new error, because the traceback of the budget's error would keep the grammar alive."""
     return Busy(str(error)) if isinstance(error, Busy) else _failure(str(error))
 
 

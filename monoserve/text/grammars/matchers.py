@@ -1,4 +1,4 @@
-"""What the server and its trials both do with llguidance's matchers: build one, and read its size and its errors."""
+"""Builds llguidance matchers and reads their size and errors, for both the server and the trial compilations."""
 
 import json
 import re
@@ -18,7 +18,7 @@ _BYTES_PER_ITEM = 8
 
 @dataclass
 class Tokens:
-    """As llguidance wants to be told of a tokenizer."""
+    """A vocabulary in the shape that llguidance's TokenizerWrapper expects."""
 
     tokens: list[bytes]
     special_token_ids: list[int]
@@ -26,18 +26,18 @@ class Tokens:
     bos_token_id: None = None
 
     def __call__(self, text: bytes) -> list[int]:
-        return []  # only forcing would need it
+        return []  # llguidance tokenises only to force tokens, which is turned off
 
 
 class Growth(NamedTuple):
     """Estimates of the memory that a matcher gains as it is used."""
 
-    lexer_bytes: int  # all copies of the matcher share these
+    lexer_bytes: int  # shared by all copies of the matcher
     parser_bytes: int
 
 
 def byte_vocabulary(vocab_size: int, special: dict[int, str]) -> LLTokenizer:
-    """The model's special tokens at their own ids, which a grammar may name, and then a token for each byte."""
+    """Returns a vocabulary of the model's special tokens at their own ids, which a grammar may name, and the 256 bytes."""
     tokens = [special.get(token, "").encode() for token in range(vocab_size)] + [bytes([byte]) for byte in range(256)]
     end = len(tokens)
     return LLTokenizer(TokenizerWrapper(Tokens([*tokens, b"<end of bytes>"], [*special, end], end)), slices=[])
@@ -45,17 +45,19 @@ def byte_vocabulary(vocab_size: int, special: dict[int, str]) -> LLTokenizer:
 
 def build(vocabulary: LLTokenizer, text: str) -> LLMatcher:
     matcher = LLMatcher(vocabulary, text, log_level=0, limits=LLParserLimits(verbose_errors=True))
-    matcher.compute_bitmask()  # some faults only show here, and copies inherit the states that it builds
+    matcher.compute_bitmask()  # some errors show only here, and copies inherit the lexer states that this builds
     return matcher
 
 
 def growth_of(*matchers: LLMatcher) -> Growth:
-    """Their sum, as of their latest masks."""
+    """Returns the matchers' total growth, as of their latest masks."""
     return Growth(*map(sum, zip(*map(_growth_of_one, matchers), strict=True)))
 
 
 def _growth_of_one(matcher: LLMatcher) -> Growth:
-    """llguidance shows its counters only in a verbose error, so a copy of the matcher is made to fail."""
+    """Reads a matcher's counters. llguidance shows them only in a verbose error, so this makes a copy of the matcher
+    fail.
+    """
     probe = matcher.deep_copy()
     probe.consume_token(_NO_TOKEN)
     if not (found := _COUNTERS.search(probe.get_error().partition(_STATE)[2])):
@@ -75,6 +77,6 @@ def reason_of(matcher: LLMatcher) -> str:
 
 def in_plain_words(error: str) -> str:
     reason = error.partition(_STATE)[0].strip()
-    if "coerce_one_of" in reason:  # its own advice is an option that would weaken the schema
+    if "coerce_one_of" in reason:  # llguidance's own message suggests an option that would weaken the schema
         return "its branches do not clearly exclude each other; use anyOf"
     return reason[:1000]

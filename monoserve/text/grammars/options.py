@@ -11,7 +11,7 @@ _FLAG = "--structured-outputs-config"
 
 
 class _Config(Struct, forbid_unknown_fields=True):
-    backend: Literal["auto", "guidance", "xgrammar", "outlines"] = "auto"  # llguidance stands in for all
+    backend: Literal["auto", "guidance", "xgrammar", "outlines"] = "auto"  # llguidance is used whichever is named
     disable_any_whitespace: bool = False
     reasoning_parser: str = ""
     disable_additional_properties: Literal[False] = False
@@ -19,7 +19,10 @@ class _Config(Struct, forbid_unknown_fields=True):
 
 
 def read_options(settings: TextSettings) -> tuple[bool, str]:
-    """Whether JSON is compact unless a request says otherwise, and the reasoning parser."""
+    """Reads --structured-outputs-config.
+
+    Returns whether JSON is compact by default, and the reasoning parser's name.
+    """
     config = read_json_flag(settings.structured_outputs_config, _Config, _FLAG)
     settings = restate(settings, _FLAG, reasoning_parser=config.reasoning_parser or None)
     return config.disable_any_whitespace, settings.reasoning_parser

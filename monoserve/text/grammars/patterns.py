@@ -1,13 +1,13 @@
-"""Regexes for llguidance, which has no look-around and cannot constrain an object's keys in any other way.
+"""Builds regexes for llguidance, which has no look-around, and can constrain an object's keys only by a regex.
 
-As in a schema's `pattern`, each may match anywhere unless it is anchored. A client's regex is never run here.
+Like a schema's `pattern`, each regex may match anywhere unless it is anchored. A client's regex is never run here.
 """
 
 import re
 from collections.abc import Iterator
 
 ANY = r"[\s\S]"
-_MAX_SEQUENCE = 64  # atoms in a negative lookahead; the regex for its opposite nests as deep
+_MAX_SEQUENCE = 64  # the most atoms in a negative lookahead; the regex for its complement nests this deep
 _TOKEN = re.compile(
     r"\\[pPxu]\{[^{}]*\}|\\u[0-9a-fA-F]{4}|\\x[0-9a-fA-F]{2}|\\[pP]\w|\\.|\(\?[=!]|\{[\d, ]*\}"
     r"|\[\^\](?![^\[\]]*\])|\[\^?\]?(?:\[:\w+:\]|\\.|[^\]\\])*+\]?|.",
@@ -25,7 +25,7 @@ _LABEL = "[a-zA-Z0-9]+(?:-+[a-zA-Z0-9]+)*"
 _IN_URI = f"(?:[a-zA-Z0-9._~!$&'()*+,;=:@/?-]|%{_HEX}{{2}})"
 _PATH = f"{_IN_URI}{{0,450}}"  # with the query
 _HOST = rf"(?:[a-zA-Z0-9][a-zA-Z0-9-]{{0,62}}\.){{0,5}}[a-zA-Z][a-zA-Z0-9-]{{0,62}}|{_OCTET}(?:\.{_OCTET}){{3}}"
-# The lengths that a format's pattern keeps to. pydantic asks for 1 to 2083 characters in a URL.
+# The shortest and longest text that each format's pattern matches. pydantic asks for 1 to 2083 characters in a URL.
 KEY_LENGTHS = {"uuid": (36, 36), "date": (10, 10), "ipv4": (7, 15), "uri": (3, 2083)}
 KEY_FORMATS = {
     "uuid": f"^{_HEX}{{8}}(?:-{_HEX}{{4}}){{3}}-{_HEX}{{12}}$",
@@ -42,7 +42,7 @@ KEY_FORMATS = {
 
 
 def split_lookaheads(pattern: str) -> list[str]:
-    """Patterns that together ask what this one does. A lookahead that cannot be replaced stays as it is."""
+    """Returns patterns whose intersection equals `pattern`. A lookahead that cannot be replaced is left in place."""
     tokens = [_IN_RUST.get(token, token) for token in _TOKEN.findall(pattern)]
     if tokens[:1] != ["^"] or _has_alternatives(tokens):
         return ["".join(tokens)]
@@ -57,12 +57,15 @@ def split_lookaheads(pattern: str) -> list[str]:
 
 
 def other_than(text: str) -> str | None:
-    """A pattern for every other text, or None if this one is too long."""
+    """Returns a pattern that matches every text but `text`, or None if `text` is too long."""
     return _not_starting_with([*(rf"\x{{{ord(character):x}}}" for character in text[: _MAX_SEQUENCE + 1]), "$"])
 
 
 def with_length(pattern: str, least: int, most: int | None) -> str | None:
-    """The pattern for texts of that length only. None unless it is single characters, of which the last repeats."""
+    """Returns the pattern restricted to lengths from `least` to `most`.
+
+    Returns None unless the pattern is a sequence of single characters of which the last repeats.
+    """
     tokens = _TOKEN.findall(pattern)
     if len(tokens) < 4 or tokens[0] != "^" or tokens[-2:] not in (["*", "$"], ["+", "$"]):
         return None
@@ -74,7 +77,10 @@ def with_length(pattern: str, least: int, most: int | None) -> str | None:
 
 
 def _not_starting_with(tokens: list[str]) -> str | None:
-    """The opposite of the usual negative lookaheads, each of which is named below by an example."""
+    """Returns a regex equivalent to a negative lookahead, or None.
+
+    The comments give an example of each supported kind.
+    """
     tokens = tokens[1:] if tokens[:1] == ["^"] else tokens
     if tokens[:1] in (["."], [ANY]) and tokens[1:2] == ["*"] and _are_characters(rest := tokens[2:]):
         if len(rest) == 1:  # (?!.*/)
@@ -102,7 +108,7 @@ def _but(character: str) -> str:
 
 
 def _depths(tokens: list[str], start: int) -> Iterator[tuple[int, int]]:
-    """Each token's place, and how many groups are open after it."""
+    """Yields each token's index, and the number of groups that are open after it."""
     depth = 0
     for place in range(start, len(tokens)):
         depth += tokens[place].startswith("(") - (tokens[place] == ")")

@@ -1,8 +1,9 @@
-"""Makes a second grammar from one that has sets. It takes the same texts, and can be asked whether a set begins.
+"""Derives a second grammar that accepts the same texts, and can be asked whether a set (uniqueItems) begins.
 
-In it, a set may also hold one certain object. That has a raw DEL for its key, which llguidance allows in no string
-that is not spelt out in a schema. So after a `[`, only a set accepts SET_PROBE, or else free text, which accepts
-NOT_JSON too. This leaves references, unions and the syntax of tool calls to llguidance's own parser.
+In the second grammar, a set may also hold one special object, the probe. The probe's key is a raw DEL, which llguidance
+allows only in strings that a schema spells out. So after a `[`, SET_PROBE is accepted only by a set or by free text,
+and only free text also accepts NOT_JSON. This leaves references, unions and tool call syntax to llguidance's own
+parser.
 """
 
 import copy
@@ -13,13 +14,16 @@ from monoserve.text.grammars.schemas import SET, Schema, all_parts
 SET_PROBE = b'{"\x7f":null}'
 NOT_JSON = SET_PROBE[:-1] + b"]"
 _PROBE = {"const": {"\x7f": None}}
-# Other arrays accept this, so that the probe survives where one is intersected with a set.
+# Other arrays accept this item, so that the probe survives where such an array is intersected with a set.
 _LIKE_THE_PROBE = {"type": "object", "additionalProperties": {"type": "null"}}
 _PLAIN_ESCAPES = '"\\bfnrt'
 
 
 def with_probes(sources: list[dict[str, Any]]) -> list[dict[str, Any]] | None:
-    """None if there is no set. It also takes `\\u` out of the schemas that have one, so a string has one spelling."""
+    """Returns the sources with probes added, or None if they have no set.
+
+    Also forbids `\\u` escapes in the original schemas that have a set, so that each string has only one encoding.
+    """
     places = [place for place, source in enumerate(sources) if _has_sets(source.get("json_schema", {}))]
     for place in places:
         sources[place]["json_schema"]["x-guidance"]["json_allowed_escapes"] = _PLAIN_ESCAPES

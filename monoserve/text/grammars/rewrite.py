@@ -1,8 +1,9 @@
-"""Rewrites a JSON schema with only the keywords that llguidance enforces, in time that is linear in its size.
+"""Rewrites a JSON schema to use only the keywords that llguidance enforces, in time linear in the schema's size.
 
-The result never allows a value that the original forbids. A keyword that cannot be kept so is refused by name, or left
-out if the schema is that of a tool that is not strict. Annotations are dropped, and all references lead into `$defs`.
-What only llguidance can judge, such as a regex's syntax, stays as it is; blame.py deals with that in the trial.
+The result never allows a value that the original forbids. A keyword that cannot be rewritten that way is refused by
+name, or dropped if the schema belongs to a non-strict tool. Annotations are dropped, and all references point into
+`$defs`. Anything that only llguidance can validate, such as a regex's syntax, is left for diagnose.py in the trial
+compilation.
 """
 
 import math
@@ -15,9 +16,9 @@ from monoserve.core.errors import InvalidRequest
 from monoserve.text.grammars import patterns
 from monoserve.text.grammars.schemas import MAX_DEPTH, SET, Path, Schema, deeper, describe, resolve_references
 
-MAX_BYTES = 2**20  # of a schema, and of a request's whole grammar
+MAX_BYTES = 2**20  # the limit for one schema, and for a request's whole grammar
 _EXACT = 2**53  # llguidance holds numbers as doubles
-_MAX_EXCLUSIVE = 8  # branches of a oneOf that are each written out with the opposites of the others
+_MAX_EXCLUSIVE = 8  # the most branches of a oneOf that are each combined with the negations of the others
 _INWARD = {"minimum": 1, "exclusiveMinimum": 1, "maximum": -1, "exclusiveMaximum": -1}
 _TYPES = ("null", "boolean", "number", "string", "array", "object")
 _FORMATS = ("date-time", "date", "time", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
@@ -34,13 +35,13 @@ _ASKING = {
 
 
 class _Unenforceable(Exception):
-    """Its message says why, and what would do instead."""
+    """A keyword cannot be enforced. The message says why, and what to use instead."""
 
 
 class _Place(NamedTuple):
     path: Path = ()
     depth: int = 1
-    is_closed: bool = False  # an object that lists its properties has no others, unless it says so
+    is_closed: bool = False  # an object that lists its properties allows no others, unless it says so
 
 
 def rewrite(
@@ -61,18 +62,18 @@ class _Rewriter:
         self._root, self._field, self._tool, self._strict, self._closed = root, field, tool, strict, closed
         self._targets = resolve_references(root)
         self._shared = {id(target) for target in self._targets.values() if isinstance(target, dict)}
-        self._numbers: dict[int, int] = {}  # in `$defs`, by the id of the original
+        self._numbers: dict[int, int] = {}  # each definition's number in `$defs`, by the id of the original
         self._definitions: list[tuple[Schema, Path]] = []
         self._tags: dict[int, set[str]] = {}  # properties that must be written, by the id of a union's branch
         self._rewritten: dict[int, Schema] = {}  # by the id of the original
-        # Looking through references may visit a part many times, so all such looks share this allowance.
+        # Following references may visit a subschema many times, so all such traversals share this budget.
         self._steps = len(text) + 100_000
         self._has_one_of = b'"oneOf"' in text
 
     def run(self) -> Schema:
         schema = self._rewrite(self._root, _Place(is_closed=self._closed))
         definitions = {}
-        for number, (original, path) in enumerate(self._definitions):  # it grows meanwhile
+        for number, (original, path) in enumerate(self._definitions):  # the list grows during the loop
             definitions[str(number)] = self._rewrite(original, _Place(path, 1, self._closed))
         for branch, tags in self._tags.items():
             if (rewritten := self._rewritten.get(branch)) is not None:
@@ -90,7 +91,7 @@ class _Rewriter:
         return self._rewrite(part, _Place(path, place.depth + 1, place.is_closed))
 
     def _refer(self, part: Any, path: Path) -> Any:
-        """A short stand-in for a part that is needed more than once."""
+        """Returns a `$ref` to a subschema that is needed more than once, and adds the subschema to `$defs`."""
         if not isinstance(part, dict):
             return part
         if part is self._root:
@@ -103,8 +104,9 @@ class _Rewriter:
     def _rewrite(self, part: Schema, place: _Place) -> Schema:
         result: Schema = {}
         also: list[Any] = []
-        # llguidance orders properties by the order of the keywords, so that is kept. propertyNames changes others.
-        # Counts come first, so that they take the blame where they cannot be enforced beside `properties`.
+        # llguidance orders properties by the order of the keywords, so keep that order. propertyNames goes last,
+        # because it modifies other keywords. Property counts go first, so that errors name them where they cannot be
+        # enforced beside `properties`.
         for keyword in sorted(_asking(part), key=lambda keyword: _PLACES.get(keyword, 0)):
             try:
                 if keyword == "propertyNames":
@@ -125,7 +127,7 @@ class _Rewriter:
         return result
 
     def _translate(self, keyword: str, part: Schema, place: _Place) -> Schema:
-        """The keywords that take this one's place."""
+        """Returns the keywords that replace `keyword`."""
         value = part[keyword]
         match keyword, value:
             case (("const" | "enum"), _) if _has_huge_integer(value):
@@ -172,7 +174,7 @@ class _Rewriter:
         return {keyword: value}
 
     def _conditions(self, keyword: str, part: Schema, place: _Place) -> list[Any] | None:
-        """Schemas that a value must all match in this keyword's place, or None if it is not that kind of keyword."""
+        """Returns schemas whose intersection replaces `keyword`, or None if the keyword is not rewritten that way."""
         value, aside = part[keyword], place._replace(is_closed=False)
         match keyword, value:
             case "allOf", list():
@@ -204,7 +206,7 @@ class _Rewriter:
         return None
 
     def _opposite(self, part: Any, depth: int = 0) -> Any:
-        """A schema for values that do not match."""
+        """Returns the negation of a schema."""
         if isinstance(part, bool):
             return not part
         if not isinstance(part, dict) or depth == MAX_DEPTH:
@@ -227,7 +229,9 @@ class _Rewriter:
         return {"anyOf": ways} if ways else False
 
     def _exclude_each_other(self, branches: list[Any], discriminator: Any) -> bool:
-        """Whether the branches of a oneOf differ in their constants, or in those of one property that they all have."""
+        """Returns whether a oneOf's branches differ in their constants, or in the constants of a property that all
+        have.
+        """
         parts = [self._followed(branch) for branch in branches]
         if self._are_distinct(parts):
             return True
@@ -238,7 +242,7 @@ class _Rewriter:
         named = _names(discriminator.get("propertyName")) if isinstance(discriminator, dict) else []
         for tag in (*named[:1], *sorted(set.intersection(*required))):
             if self._are_distinct([self._followed(part["properties"].get(tag)) for part in parts]):
-                # A tag that has a default is optional by the schema, but a discriminator cannot do without it.
+                # A tag with a default is optional in the schema, but the discriminator needs it, so require it.
                 for part, keys in zip(parts, required, strict=True):
                     if tag not in keys and isinstance(part.get("required", []), list):
                         self._tags.setdefault(id(part), set()).add(tag)
@@ -246,7 +250,7 @@ class _Rewriter:
         return False
 
     def _are_distinct(self, parts: list[Schema]) -> bool:
-        """Whether each allows only some constants, and no two allow the same."""
+        """Returns whether each schema allows only constants, and no two schemas share a constant."""
         self._spend(sum(len(_constants(part) or ()) + 1 for part in parts))
         lists = [_constants(part) or [{}] for part in parts]
         values = [value for constants in lists for value in constants]
@@ -255,9 +259,11 @@ class _Rewriter:
         return len(set(values)) == len(values)
 
     def _may_close(self, part: Schema) -> bool:
-        """Whether to rule out unlisted keys, since llguidance cannot count them beside optional properties.
+        """Returns whether unlisted keys may be forbidden, which is needed because llguidance cannot count keys beside
+        optional properties.
 
-        Not where a oneOf may be near: its branches would then seem to exclude each other although they do not.
+        They may not if the schema has a oneOf: its branches could then appear to exclude each other although they do
+        not.
         """
         return (
             not self._has_one_of
@@ -266,7 +272,10 @@ class _Rewriter:
         )
 
     def _mark_set(self, part: Schema) -> Schema:
-        """Duplicates are found by their text, so each value must have only one spelling."""
+        """Returns the marker for a set.
+
+        Duplicates are detected by their text, so each item must have only one encoding.
+        """
         if part.keys() & {"prefixItems", "const", "enum"} or not all(
             map(_has_one_spelling, self._choices(part.get("items")))
         ):
@@ -302,7 +311,10 @@ class _Rewriter:
         return {"patternProperties": {either: value}, "additionalProperties": False}
 
     def _followed(self, part: Any) -> Schema:
-        """The schema that a bare reference leads to. Anything that is no object counts as the empty schema."""
+        """Follows bare references, and returns the schema at the end.
+
+        A value that is not an object gives the empty schema.
+        """
         while isinstance(part, dict):
             self._spend(len(part))
             if _asking(part) != ["$ref"]:
@@ -311,7 +323,7 @@ class _Rewriter:
         return {}
 
     def _choices(self, part: Any) -> Iterator[Schema]:
-        """The schemas of which a value must match one, with bare references followed and bare unions spread."""
+        """Yields the alternatives of a schema, with bare references followed and bare unions flattened."""
         waiting = [part]
         while waiting:
             if (inner := waiting.pop()) is False:
@@ -336,7 +348,7 @@ class _Rewriter:
 
 
 def _asking(part: Any) -> list[str]:
-    """The keywords that ask something of a value. A format that llguidance does not know is an annotation."""
+    """Returns the keywords that constrain a value. A format that llguidance does not know is only an annotation."""
     if not isinstance(part, dict):
         return []
     return [key for key in part if key in _ASKING and (key != "format" or part[key] in _FORMATS)]
@@ -371,10 +383,10 @@ def _allows_any_text(part: Schema) -> bool:
 
 
 def _key_regex(names: Schema, pattern: str | None) -> str:
-    """For the keys that match both `names` and `pattern`. One regex must say it all, since two cannot be combined."""
+    """Returns one regex for the keys that match both `names` and `pattern`, because llguidance cannot intersect two."""
     asking, least, most = set(_asking(names)), names.get("minLength", 0), names.get("maxLength")
     if asking == {"type"} and names["type"] in ("integer", "number") and pattern is None:
-        return "^(?:0|-?[1-9][0-9]*)$"  # no key is a number, so its spelling is what the author means
+        return "^(?:0|-?[1-9][0-9]*)$"  # keys are always strings, so the author must mean an integer in quotes
     regex = names.get("pattern", pattern)
     if regex is None and "format" in asking:
         regex = patterns.KEY_FORMATS.get(names["format"])
@@ -398,7 +410,7 @@ def _key_regex(names: Schema, pattern: str | None) -> str:
 
 
 def _other_values(values: list[Any]) -> list[Schema]:
-    """Schemas that together match every other value."""
+    """Returns schemas that together match every value but the given ones."""
     unlike = [patterns.other_than(value) for value in values if isinstance(value, str)]
     if None in unlike or not all(isinstance(value, str | bool | None) for value in values):
         raise _Unenforceable("only short strings, booleans and null can be ruled out")
@@ -411,7 +423,7 @@ def _tighten_bounds(part: Schema) -> Schema:
     bounds = {keyword: part[keyword] for keyword in _INWARD if type(part.get(keyword)) in (int, float)}
     for keyword, bound in bounds.items():
         inward = _INWARD[keyword]
-        if abs(bound) > _EXACT:  # far enough that no rounding brings it back
+        if abs(bound) > _EXACT:  # move the bound inward far enough that rounding cannot undo it
             part[keyword] = bound + inward * (int(abs(bound)) // 10**15)
         elif keyword.startswith("exclusive") and bound % 1 == 0:
             # llguidance lets 0 pass for a number above 0 and below 0.5, but not for one above 0.000001.

@@ -1,4 +1,4 @@
-"""Finding one's way in a JSON schema: its subschemas, its references, and the words for a place in it."""
+"""Navigates a JSON schema: lists its subschemas, resolves its references, and describes locations for errors."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -8,18 +8,18 @@ Schema = dict[str, Any]
 Path = tuple[str, ...]  # names of properties, from the outside in
 
 MAX_DEPTH = 64
-SET = {"$comment": "set"}  # stands for uniqueItems in a rewritten schema: llguidance ignores it, and sets.py does not
-ORIGIN = "origin"  # the key of a source that holds its Origin; llguidance ignores it
+SET = {"$comment": "set"}  # marks uniqueItems in a rewritten schema; llguidance ignores it, and sets.py enforces it
+ORIGIN = "origin"  # the key under which a source holds its Origin; llguidance ignores it
 _MAX_URI = 2048
 _SHOWN_NAMES = 8
 
 
 class Origin(NamedTuple):
-    """Whose schema it is."""
+    """The tool that a schema belongs to, if any."""
 
     tool: str | None = None
-    strict: bool = True  # if not, what cannot be enforced is left out
-    path: Path = ()  # where it lies in the tool's parameters
+    strict: bool = True  # if False, keywords that cannot be enforced are dropped
+    path: Path = ()  # the schema's location in the tool's parameters
 
 
 def deeper(path: Path, name: str) -> Path:
@@ -27,13 +27,13 @@ def deeper(path: Path, name: str) -> Path:
 
 
 def describe(keyword: str, path: Path, tool: str | None, reason: str) -> str:
-    """Says what cannot be enforced, and where."""
+    """Returns a message that says which keyword cannot be enforced, and where."""
     place = f"the property {'.'.join(name[:80] for name in path)!r}" if path else "the root"
     return f"`{keyword}` at {place}{'' if tool is None else f' of the tool {tool!r}'}: {reason}"
 
 
 def children(schema: Schema) -> Iterator[tuple[str | None, Schema]]:
-    """The subschemas of a rewritten schema that are objects, each with the name of its property if it has one."""
+    """Yields the direct subschemas of a rewritten schema that are objects, each with its property's name or None."""
     for keyword, value in schema.items():
         if keyword in ("properties", "patternProperties") and isinstance(value, dict):
             pairs = [(name if keyword == "properties" else None, inner) for name, inner in value.items()]
@@ -45,7 +45,7 @@ def children(schema: Schema) -> Iterator[tuple[str | None, Schema]]:
 
 
 def all_parts(schema: Schema) -> list[Schema]:
-    """A rewritten schema and all its subschemas."""
+    """Returns a rewritten schema and all its subschemas."""
     parts = [schema, *(each for each in schema.get("$defs", {}).values() if isinstance(each, dict))]
     for part in parts:
         parts += (inner for _, inner in children(part))
@@ -53,7 +53,7 @@ def all_parts(schema: Schema) -> list[Schema]:
 
 
 def pointed_at(target: Any, reference: str) -> Any:
-    """None if there is nothing at that place."""
+    """Returns the value that a reference's JSON pointer selects in `target`, or None."""
     try:
         for step in unquote(reference.partition("#")[2]).split("/")[1:]:
             target = target[int(step) if isinstance(target, list) else step.replace("~1", "/").replace("~0", "~")]
@@ -63,7 +63,7 @@ def pointed_at(target: Any, reference: str) -> Any:
 
 
 def resolve_references(root: Schema) -> dict[int, Any]:
-    """For the id of each part that has a `$ref`, what that leads to, or None if it is not within the schema."""
+    """Maps the id of each subschema that has a `$ref` to its target, or to None if the target is outside the schema."""
     named: dict[tuple[str, str], Any] = {("", ""): root}  # by URI and anchor
     referring = []
     found: list[tuple[Any, str]] = [(root, "")]

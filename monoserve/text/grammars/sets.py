@@ -1,12 +1,13 @@
-"""Enforces uniqueItems, which no grammar can say, by taking tokens out of the grammar's masks.
+"""Enforces uniqueItems, which no grammar can express, by removing tokens from the grammar's masks.
 
-A tracker follows the reply byte by byte with a second matcher, whose grammar has probes in it (see probes.py). At each
-`[` it asks that matcher whether a set begins. Within a set it keeps a tree of the items so far. Each node knows which
-bytes the grammar allows next, and which of those are used up: they lead only to items that the set has already. Tokens
-that take a used-up byte are masked, so the model can neither finish a duplicate nor be led to where it must.
+A tracker follows the reply byte by byte with a second matcher, whose grammar has probes (see probes.py). At each `[` it
+asks that matcher whether a set begins. Inside a set it keeps a trie of the items so far. Each node knows which bytes
+the grammar allows next, and which of those are used up, meaning that they lead only to items that the set already has.
+Tokens that take a used-up byte are masked, so the model can neither finish a duplicate nor reach a point where it would
+have to.
 
-A token may also finish one item and run on into the next, which the tree cannot judge yet. It may go as far as the
-comma and an opening quote, if another item is sure to be left. Tokens that go further are rare, and are masked.
+A token may also finish one item and run into the next, which the trie cannot judge yet. Such a token may include the
+comma and an opening quote, if another item is certain to be available. Tokens that go further are rare, and are masked.
 """
 
 import re
@@ -23,7 +24,7 @@ from monoserve.text.grammars.probes import NOT_JSON, SET_PROBE
 
 _SPACE = b" \t\r\n"
 _QUOTE, _BACKSLASH, _COMMA, _OPEN, _CLOSE = b'"\\,[]'
-_ENDINGS = b",]" + _SPACE  # of an item without quotes. In the tree, the comma stands for them all
+_ENDINGS = b",]" + _SPACE  # the bytes that end an unquoted item; the trie stores them all as a comma
 _STARTS = b'"-0123456789tfn'
 _NODE_BYTES = 600
 _ITEM = rb'(?:"(?:[^"\\]|\\.)*"|-?\d[-+.\deE]*|true|false|null)'
@@ -34,7 +35,7 @@ def _bits(values: Iterable[int]) -> int:
 
 
 class _SortedTokens:
-    """Tokens by the text that they add to an item."""
+    """Token ids, sorted by the text that they add to an item, for prefix search."""
 
     def __init__(self, texts: dict[int, bytes]) -> None:
         tokens = sorted(texts, key=texts.__getitem__)
@@ -50,7 +51,7 @@ class _SortedTokens:
 
 
 class SetVocabulary:
-    """The model's tokens, sorted and classed as the trackers need them."""
+    """The model's tokens, sorted and classified for SetTracker."""
 
     def __init__(self, texts: Sequence[bytes], special: Collection[int]) -> None:
         self.size = len(texts)  # in the second matcher's vocabulary, the single bytes follow the model's ids
@@ -69,7 +70,8 @@ class SetVocabulary:
 
         self.whole_first_item = matching(rb"\[\s*" + _ITEM + rb"\s*,")
         self.whole_later_item = matching(rb",\s*" + _ITEM + rb"\s*,")
-        # By how far they run on: to the comma, to the start of the next item, and beyond its opening quote.
+        # Indexed by how far a token runs: to the comma, to the start of the next item, and past that item's opening
+        # quote.
         self.past_string = [matching(rb'"\s*,' + rest) for rest in (b"", rb"\s*\S", rb'\s*(?:[^\s"]|".)')]
         self.past_bare = [matching(rb'^[^"\]]*,' + rest) for rest in (b"", rb"\s*\S")]
 
@@ -91,21 +93,21 @@ class _State(Enum):
 
 
 class SetTracker:
-    """For one choice."""
+    """Tracks the sets in one choice's output."""
 
     def __init__(self, vocabulary: SetVocabulary, matcher: LLMatcher) -> None:
         self._vocabulary = vocabulary
         self.matcher = matcher
         self._num_seen = 0
         self._state = _State.OUTSIDE
-        self._nodes: list[_Node] = []  # from the tree's root to the text of the item so far
+        self._nodes: list[_Node] = []  # the path from the trie's root to the current item's text so far
         self._text = bytearray()
-        self._first_fork: int | None = None  # the depth of the first node below the root that had a choice
-        self.num_bytes = 0  # of the tree
+        self._first_fork: int | None = None  # the depth of the first node below the root that allowed several bytes
+        self.num_bytes = 0  # the trie's memory
         self._is_lost = False
 
     def follow(self, output: Sequence[int]) -> bool:
-        """False if the sets can no longer be enforced."""
+        """Consumes the new output tokens. Returns False if the sets can no longer be enforced."""
         for token in output[self._num_seen :]:
             if (text := self._vocabulary.texts.get(token)) is None:
                 self.matcher.consume_token(token)
@@ -119,7 +121,7 @@ class SetTracker:
         return not self._is_lost and not self.matcher.is_error()
 
     def stays_outside(self, token: int) -> bool:
-        """Whether no set is open after this token either, so that `restrict` holds there too."""
+        """Returns whether no set is open before or after `token`, so that `restrict` is also valid after it."""
         return self._state is _State.OUTSIDE and _OPEN not in self._vocabulary.texts.get(token, b"")
 
     def restrict(self, mask: NDArray[np.uint32]) -> None:
@@ -139,7 +141,8 @@ class SetTracker:
             yield from (vocabulary.past_string[0], vocabulary.past_bare[0])
         else:
             yield from self._used_up(vocabulary.in_item)
-            has_twin = self._first_fork is not None or self._nodes[-1].open.bit_count() > 1  # it starts as this does
+            # Another item with the same start is available.
+            has_twin = self._first_fork is not None or self._nodes[-1].open.bit_count() > 1
             has_other = has_twin or root.open.bit_count() > 1
             yield (
                 vocabulary.past_bare[has_other]
@@ -148,7 +151,7 @@ class SetTracker:
             )
 
     def _used_up(self, tokens: _SortedTokens) -> Iterator[NDArray[np.int64]]:
-        """The tokens that take a used-up byte, from the current node or from one below it."""
+        """Yields the tokens that take a used-up byte, from the current node or from a node below it."""
         waiting = [(self._nodes[-1], b"", bytes(self._text[:1]))]
         for node, prefix, first in waiting:
             used_up = node.used_up
@@ -162,7 +165,7 @@ class SetTracker:
                     waiting.append((child, longer, first or longer))
 
     def _take(self, byte: int) -> None:
-        """The matcher has consumed the byte already."""
+        """Updates the state for a byte that the matcher has already consumed."""
         match self._state:
             case _State.OUTSIDE:
                 if byte == _OPEN and self._accepts(SET_PROBE) and not self._accepts(NOT_JSON):
@@ -188,7 +191,7 @@ class SetTracker:
 
     def _begin_set(self) -> None:
         self._nodes, self.num_bytes = [_Node(self._allowed(self.matcher) & _bits(_STARTS))], 0
-        if self._accepts(b"-0"):  # a second spelling of 0, which therefore counts as used
+        if self._accepts(b"-0"):  # -0 is a second encoding of 0, so mark it as used
             matcher = self.matcher.deep_copy()
             for byte in b"-0":
                 matcher.consume_token(self._vocabulary.size + byte)

@@ -1,4 +1,4 @@
-"""From what a request asks of its text to one of llguidance's grammars."""
+"""Turns a request's structured output parameters into an llguidance grammar."""
 
 import json
 from typing import Any
@@ -13,13 +13,13 @@ from monoserve.text.grammars.trial import MAY_BE_GBNF
 
 Source = dict[str, Any]  # {"json_schema": ...} or {"lark_grammar": ...}
 
-# Room for indented JSON. Without a bound, a model that wants to say something else pads until its tokens run out.
+# Allows indented JSON. Without a bound, a model that wants to write something else pads until its tokens run out.
 _WHITESPACE = r"\x20|\n\x20{0,64}|\n\t{1,16}"
 _KINDS = ("json", "regex", "choice", "grammar", "json_object")
 
 
 def source_of(asked: StructuredOutputsParams, field: str, compact: bool) -> Source:
-    """`compact` is the server's default for disable_any_whitespace."""
+    """Returns the grammar for `asked`. `compact` is the server's default for disable_any_whitespace."""
     if asked.structural_tag is not None:
         raise InvalidRequest(f"{field}.structural_tag is not supported; use strict tools or a grammar", field)
     if sum(getattr(asked, kind) not in (None, False) for kind in _KINDS) != 1:
@@ -28,7 +28,8 @@ def source_of(asked: StructuredOutputsParams, field: str, compact: bool) -> Sour
         if not asked.choice:
             raise InvalidRequest(f"{field}.choice is empty; list at least one text", field)
         texts = map(literal, asked.choice)
-        return {"lark_grammar": "start: CHOICE\nCHOICE: " + " | ".join(texts)}  # a rule takes 2,000 at most
+        # A lexeme, because a rule takes at most 2,000 alternatives.
+        return {"lark_grammar": "start: CHOICE\nCHOICE: " + " | ".join(texts)}
     if asked.regex is not None:
         return {"lark_grammar": f"start: /{llguidance.regex_to_lark(asked.regex, use_ascii='d') or '(?:)'}/"}
     if asked.grammar is not None:
@@ -46,18 +47,21 @@ def check_size(num_bytes: int, field: str) -> None:
 
 
 def literal(text: str) -> str:
-    """In llguidance's Lark."""
+    """Returns `text` as a string literal in llguidance's Lark."""
     return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
 def json_source(rewritten: Schema, whitespace: str | None = None) -> Source:
-    """`whitespace` is a regex for what may stand between two of JSON's tokens; empty for nothing."""
+    """Returns the grammar for a rewritten schema.
+
+    `whitespace` is a regex for the text between two JSON tokens, or empty to allow none.
+    """
     options = {"whitespace_flexible": False} if whitespace == "" else {"whitespace_pattern": whitespace or _WHITESPACE}
     return {"json_schema": rewritten | {"x-guidance": options}}
 
 
 def loosened(source: Source) -> Source:
-    """The least that is asked of the source, if it is too much work as it stands."""
+    """Returns the fallback for a source that is too costly to compile: a non-strict schema keeps only its type."""
     if Origin(*source.get(ORIGIN, ())).strict:
         return source
     return source | {

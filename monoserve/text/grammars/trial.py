@@ -1,11 +1,13 @@
-"""The helper process, which compiles each grammar in a forked child to see whether the server can afford to.
+"""The helper process, which compiles each grammar in a forked child to test whether the server can afford it.
 
 llguidance cannot be interrupted, and its own limits have gaps: a long chain of rules overflows the stack, and twenty
-lines can take minutes and gigabytes. The helper has one thread and all its imports, so a fork is safe and quick.
+lines can take minutes and gigabytes. The helper has one thread and has finished its imports, so forking is safe and
+fast.
 
-The server passes the helper a socket for each trial. On it, the server sends a line with the `Limits` and a line with
-the grammar. The child answers with a line of JSON. If it dies first, the next line is its exit code, from the helper. A
-child exits as soon as the server shuts its end, and so does the helper, which is how both die with the server.
+The server passes the helper a socket for each trial. On that socket, the server sends one line with the `Limits` and
+one with the grammar. The child answers with a line of JSON. If the child dies first, the helper sends its exit code
+instead. A child exits as soon as the server closes its end of the socket, and so does the helper, so both die with the
+server.
 """
 
 import gc
@@ -27,10 +29,10 @@ from monoserve.text.grammars.matchers import build, byte_vocabulary, growth_of, 
 from monoserve.text.grammars.probes import with_probes
 from monoserve.text.grammars.schemas import ORIGIN, Origin
 
-MAY_BE_GBNF = "may_be_gbnf"  # marks a source. Converting it takes quadratic time, so that is part of the trial
-HEADER_BYTES = 8  # they give the length of the vocabulary's description, which the server sends first
-_STACK = 3 * 2**19  # a thread of the server has 2 MiB or more
-_COPIES = 8  # of a matcher, since memory is measured in whole pages
+MAY_BE_GBNF = "may_be_gbnf"  # a key in a source; converting GBNF takes quadratic time, so the trial does it
+HEADER_BYTES = 8  # the size of the length prefix of the vocabulary's description, which the server sends first
+_STACK = 3 * 2**19  # less than the 2 MiB or more that a server thread has
+_COPIES = 8  # several copies of a matcher are measured together, because memory is counted in whole pages
 _WARM_UP = b'{"grammars": [{"json_schema": {"properties": {"a": {"type": "string", "format": "date"}}}}]}'
 
 
@@ -42,11 +44,11 @@ class Limits(NamedTuple):
 
 
 class Recipe(NamedTuple):
-    """What the server is to compile, and the memory that this took in the trial."""
+    """The grammar that the server should compile, and the memory that it took in the trial."""
 
     text: str
     probed_text: str | None  # the second grammar, if there are sets
-    peak_bytes: int  # while it compiled
+    peak_bytes: int  # during compilation
     kept_bytes: int
     lexer_bytes: int  # the part of `kept_bytes` that `growth_of` reports too
     copy_bytes: int  # for each copy of the matcher
@@ -64,10 +66,11 @@ def main() -> None:
     _compile(json.loads(_WARM_UP), vocabulary)
     gc.disable()  # in a child, a collection would copy every page that it walks
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    for number in (signal.SIGALRM, signal.SIGPROF, signal.SIGCHLD):  # what the server ignores or blocks is inherited
+    # Undo the signal handling inherited from the server.
+    for number in (signal.SIGALRM, signal.SIGPROF, signal.SIGCHLD):
         signal.signal(number, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
-    children: dict[int, tuple[int, socket.socket]] = {}  # by a pipe that closes when the child ends
+    children: dict[int, tuple[int, socket.socket]] = {}  # keyed by a pipe that closes when the child ends
     while True:
         for ready in select.select([0, *children], [], [])[0]:
             if ready in children:
@@ -102,9 +105,10 @@ def _answer(connection: socket.socket, vocabulary: LLTokenizer) -> None:
     try:
         lines = connection.makefile("rb")
         if not select.select([connection], [], [], 0)[0]:
-            _compile(json.loads(_WARM_UP), vocabulary)  # a new child's page faults take longer than a usual compile
+            # Warm up while idle: a new child's page faults take longer than a typical compilation.
+            _compile(json.loads(_WARM_UP), vocabulary)
         limits, text = Limits(*json.loads(lines.readline())), lines.readline()
-        with suppress(ValueError):  # a lower limit holds already
+        with suppress(ValueError):  # a lower limit is already set
             resource.setrlimit(resource.RLIMIT_DATA, (_memory().data + limits.num_bytes,) * 2)
         os.nice(limits.niceness)
         signal.setitimer(signal.ITIMER_REAL, limits.wall_s)
@@ -162,7 +166,7 @@ def _measure(sources: list[dict[str, Any]], vocabulary: LLTokenizer) -> Recipe:
 
 
 class _Memory(NamedTuple):
-    private: int  # resident, and not of a file
+    private: int  # resident, and not backed by a file
     shared: int
     data: int  # what RLIMIT_DATA counts
 

@@ -14,10 +14,10 @@ from typing import TypeVar
 from monoserve.text.replies.rules import Rules
 
 State = TypeVar("State", bound=Hashable)
-_Edges = defaultdict[int, dict[int, str]]  # from a state, to a state, on what text
+_Edges = defaultdict[int, dict[int, str]]  # source state, target state, and the text between them
 
 _NOT_ASCII = "\u4e00"  # stands for every character beyond ASCII
-_START = -1  # the nodes below it are the ends, one for each lexeme
+_START = -1  # lower numbers are the end nodes, one for each lexeme
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Lexemes:
     results: tuple[str, ...]
 
     def add_to(self, rules: Rules) -> list[str]:
-        """Returns the name of each result."""
+        """Defines the lexemes in `rules`, and returns the name of each result."""
         names: list[str] = []
         for body in (*self.definitions, *self.results):
             names.append(rules.lexeme(re.sub(r"@(\d+)", lambda found: names[int(found[1])], body)))
@@ -41,7 +41,8 @@ def lexemes(
     kind_of: Callable[[str], Hashable],
     accepts: Sequence[Callable[[State], bool]],
 ) -> Lexemes:
-    """For each test in `accepts`, a lexeme for the texts, not empty, that lead to a state that passes it.
+    """Returns a lexeme for each test in `accepts`, matching the non-empty texts that lead to a state that passes the
+    test.
 
     `step` returns None for a character that cannot follow. It must treat all characters of one kind alike.
     """
@@ -72,7 +73,7 @@ def lexemes(
 
 
 def _merge_equivalent(moves: list[list[int | None]], verdicts: Sequence[Hashable]) -> list[int]:
-    """For each state, the first that behaves the same (Moore's algorithm)."""
+    """Returns, for each state, the first equivalent state (Moore's algorithm)."""
     merged, signatures = list[int](), verdicts
     while True:
         first: dict[Hashable, int] = {}
@@ -87,15 +88,15 @@ def _merge_equivalent(moves: list[list[int | None]], verdicts: Sequence[Hashable
 
 
 def _eliminate(edges: _Edges) -> tuple[str, ...]:
-    """Leaves only the edges from the start to the ends, and returns the definitions that they refer to."""
+    """Eliminates all nodes but the start and the ends, and returns the definitions that the remaining edges refer to."""
     definitions: dict[str, str] = {}
 
     def name(expression: str) -> str:
-        """Names keep the text short, and its brackets within the depth that llguidance reads."""
+        """Names a long expression, which keeps the grammar short and its nesting within llguidance's limit."""
         return definitions.setdefault(expression, f"@{len(definitions)}") if len(expression) > 30 else expression
 
     def cost(node: int) -> tuple[int, int]:
-        """How many edges its removal adds. Among equals, the state furthest from the start goes first."""
+        """Returns how many edges removing the node adds. Ties go to the state furthest from the start."""
         before, after = len(sources[node] - {node}), len(edges[node].keys() - {node})
         return before * after - before - after, -node
 

@@ -1,4 +1,4 @@
-"""What the ways of writing tool calls share: blocks of calls that each begin with a marker, the opener."""
+"""The base of all tool call formats. A reply has blocks of calls, and each block begins with a marker, the opener."""
 
 import re
 import secrets
@@ -20,10 +20,10 @@ BARE_NAME = re.compile(r"[^\s<>\[\]{}`~]*")
 class CallSyntax(ABC):
     name: str
     opener: str
-    bare_opener = ""  # begins a call whose opener the model left out: first in the answer, or after a call
+    bare_opener = ""  # begins a call without the opener, at the start of the answer or after a call
     is_bare_after_prose = False  # whether the bare opener also counts at the start of any other line
     markers: tuple[str, ...]
-    signs: tuple[Sign, ...]  # what prose cannot have under a grammar
+    signs: tuple[Sign, ...]  # text that ends free text under a grammar
 
     @property
     def openers(self) -> tuple[str, ...]:
@@ -34,39 +34,42 @@ class CallSyntax(ABC):
 
     @abstractmethod
     def read_block(self, feed: Feed, spec: ReplySpec) -> Wait[None]:
-        """Takes an opener, and as much after it as belongs to calls."""
+        """Parses an opener, and as much of the following text as belongs to calls."""
 
     @abstractmethod
     def block_rule(self, rules: Rules, spec: ReplySpec) -> str:
-        """What follows the opener."""
+        """Returns the grammar rule for the text after the opener."""
 
     def calls_rule(self, rules: Rules, spec: ReplySpec) -> str:
-        """One call or more, and no prose."""
+        """Returns the grammar rule for one or more calls, without free text."""
         opener = rules.marker(self.opener)
         block = rules.rule(f"{self.block_rule(rules, spec)} {GAP}")
         first = rules.contested(self.opener) if spec.verbatim else opener
         return f"{first} {block} ({opener} {block})*" if spec.parallel else f"{first} {block}"
 
     def prose_rule(self, rules: Rules, spec: ReplySpec) -> str:
-        """Free text, in which every call that is begun outside code is enforced."""
+        """Returns the grammar rule for free text in which every call that begins outside code is enforced."""
         text, call = self.prose_and_call(rules, spec)
         return f"{call}{'*' if spec.parallel else '?'} {text}?"
 
     def prose_and_call(self, rules: Rules, spec: ReplySpec) -> tuple[str, str]:
-        """A lexeme for prose, and a rule for a block of calls with the prose before it."""
+        """Returns a lexeme for free text, and a rule for a block of calls with the free text before it."""
         prose, marker = prose_lexemes(rules, *self.signs), rules.marker(self.opener)
         calls = [f"{prose.before_call} {self.signed_rule(rules, spec)}"]
-        if marker != literal(self.opener):  # a special token cannot be part of prose, so it needs no sign
+        if marker != literal(self.opener):  # a special token cannot be part of free text, so it needs no trigger
             calls.append(f"{prose.before_marker}? {marker} {self.block_rule(rules, spec)}")
         return prose.text, either(*calls)
 
     def signed_rule(self, rules: Rules, spec: ReplySpec) -> str:
-        """A block from the last character of its sign."""
+        """Returns the grammar rule for a block, starting at the last character of its trigger."""
         return self.block_rule(rules, spec)
 
 
 def is_enforced(spec: ReplySpec) -> bool:
-    """Whether a grammar guides the reply. The parser must then read it exactly as the grammar did."""
+    """Returns whether a grammar constrains the reply.
+
+    The parser must then read the reply exactly as the grammar does.
+    """
     return spec.must_call or spec.content is not None or any(tool.strict for tool in spec.tools)
 
 
@@ -84,7 +87,7 @@ def enforced_schema(tool: Tool, spec: ReplySpec) -> dict[str, Any]:
 
 
 def bare_name(tool: Tool) -> str:
-    """The tool's name, for a syntax that does not quote it."""
+    """Returns the tool's name for a format that does not quote it, or raises if the name would be ambiguous there."""
     if not tool.name or not BARE_NAME.fullmatch(tool.name):
         raise InvalidRequest(f"this model cannot call {tool.name!r}: use a name without spaces or symbols", "tools")
     return tool.name
@@ -93,7 +96,7 @@ def bare_name(tool: Tool) -> str:
 def json_call_rule(
     rules: Rules, spec: ReplySpec, key: str = "arguments", opening: str = '"{"', closing: str = '"}"'
 ) -> str:
-    """{"name": ..., key: ...} for any of the tools."""
+    """Returns the grammar rule for {"name": ..., key: ...} with any of the tools."""
     calls = []
     for tool in spec.tools:
         words = [literal(word) for word in ('"name":', f"{quote(tool.name)},", f'"{key}":')]

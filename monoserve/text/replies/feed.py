@@ -1,10 +1,10 @@
-"""Text that arrives in pieces, read as if it were all there.
+"""A scanner for streamed text, which lets a parser read as if the whole text were there.
 
-A reader is a generator, which yields when it needs more text. No method here answers before the answer is certain, so
-what a reader does cannot depend on how the text was cut.
+A parser is a generator that yields when it needs more text. No method here returns before its result is certain, so a
+parser's behaviour cannot depend on how the text was split into pieces.
 
-To look ahead, a reader takes text and then rewinds. It asks `can_look_ahead` before it goes far, which keeps the time
-for any reply linear in its length.
+Text is first taken, and then settled once the parser has understood it. To look ahead, a parser takes text and then
+rewinds. It checks `can_look_ahead` before it goes far, which keeps parsing time linear in the reply's length.
 """
 
 import re
@@ -29,7 +29,7 @@ class Feed:
         self.parts: list[Part] = []
         self.calls = 0
         self.position = 0  # in characters from the start of the reply
-        self.is_cut = False  # whether the reply ended by a limit or an abort; False until the end
+        self.is_cut = False  # whether a limit or an abort ended the reply; False until the end
         self.is_reasoning = False
         self.reasoning_end: int | None = None  # the position after the think block, once the answer has begun
         self.schema_budget = Budget()
@@ -38,7 +38,7 @@ class Feed:
         self._at = 0
         self._ended = False
         self._taken: list[str] = []
-        self._num_settled = 0  # pieces of `_taken`; only a trial keeps them
+        self._num_settled = 0  # settled pieces at the start of `_taken`; only a dry run keeps them
         self._trial: list[Part] | None = None
         self._furthest = 0
         self._num_reread = 0
@@ -75,9 +75,10 @@ class Feed:
         return self._trial is not None
 
     def trial(self, reader: Wait[None]) -> Wait[list[Part]]:
-        """Runs a reader, and returns its parts instead of emitting them. Earlier marks stay valid.
+        """Runs a parser, and returns its parts instead of emitting them. Earlier marks stay valid.
 
-        Afterwards, the text that the reader understood is unsettled, and the rest of what it took is unread.
+        Afterwards, the text that the parser understood is taken but unsettled, and the rest of what it took is unread
+        again.
         """
         parts = self._trial = []
         self._num_settled = self.mark()
@@ -87,7 +88,10 @@ class Feed:
         return parts
 
     def settle(self) -> str:
-        """The text taken since the last time. A reader settles what it has understood; the rest becomes content."""
+        """Returns the text taken since the last call, and marks it as understood.
+
+        Unsettled text later becomes content.
+        """
         taken = self.since(self._num_settled)
         if self._trial is None:
             self._taken.clear()
@@ -95,12 +99,12 @@ class Feed:
         return taken
 
     def rest(self) -> str:
-        """All that is unsettled or unread."""
+        """Settles and returns all text that is unsettled or unread."""
         self.take(len(self._text))
         return self.settle()
 
     def mark(self) -> int:
-        """The present place, for `since` and `rewind`. It is valid until the text is settled."""
+        """Returns the current position, for `since` and `rewind`. It is valid until the text is settled."""
         return len(self._taken)
 
     def since(self, mark: int) -> str:
@@ -130,13 +134,13 @@ class Feed:
         return piece
 
     def peek(self, count: int = 1) -> Wait[str]:
-        """The next characters; fewer only at the end."""
+        """Returns the next `count` characters without taking them, or fewer at the end of the reply."""
         while len(self._text) - self._at < count and not self._ended:
             yield
         return self._text[self._at : self._at + count]
 
     def sees(self, *markers: str) -> Wait[str]:
-        """Which of the markers comes next, or "". None may be the beginning of another."""
+        """Returns the marker that comes next, or "", without taking it. No marker may be a prefix of another."""
         while True:
             undecided = False
             for marker in markers:
@@ -152,7 +156,10 @@ class Feed:
         return self.take(len((yield from self.sees(*markers))))
 
     def stream(self, run: re.Pattern[str], sink: Sink) -> Wait[None]:
-        """Hands on a run of characters as it comes. The pattern has the shape `[...]*`."""
+        """Takes a run of characters, and passes it to `sink` as it arrives.
+
+        The pattern must have the shape `[...]*`.
+        """
         while True:
             match = run.match(self._text, self._at)
             if match and match.end() > self._at:
@@ -170,7 +177,7 @@ class Feed:
         return self.collect(_SPACES)
 
     def ends_here(self) -> Wait[bool]:
-        """Whether the model ends its reply here, but for whitespace. Nothing is taken."""
+        """Returns whether the model ends its reply here, apart from whitespace. Nothing is taken."""
         mark = self.mark()
         yield from self.space()
         is_last = not (yield from self.peek()) and not self.is_cut
@@ -178,7 +185,7 @@ class Feed:
         return is_last
 
     def close(self, marker: str) -> Wait[bool]:
-        """Takes whitespace and then the marker, if it is there. Text that nobody understood before it is content."""
+        """Takes whitespace, and then the marker if it comes next. Unsettled text before the marker becomes content."""
         yield from self.space()
         if not (yield from self.sees(marker)):
             return False
@@ -188,7 +195,10 @@ class Feed:
         return True
 
     def until(self, markers: tuple[str, ...], sink: Sink) -> Wait[str]:
-        """Hands on the text before the first marker, holding back only what may be one. The marker is not taken."""
+        """Passes the text before the first marker to `sink`, and returns that marker without taking it.
+
+        Only text that may begin a marker is held back.
+        """
         plain = _without_initials(markers)
         while True:
             yield from self.stream(plain, sink)

@@ -1,4 +1,4 @@
-"""The calls of Hermes and Qwen: <tool_call>{"name": ..., "arguments": ...}</tool_call>"""
+"""The tool call format of Hermes and Qwen: <tool_call>{"name": ..., "arguments": ...}</tool_call>"""
 
 from monoserve.text.replies.calls import CallSyntax, json_call_rule
 from monoserve.text.replies.feed import Feed, Wait

@@ -1,4 +1,4 @@
-"""JSON as it arrives. The scanner finds where a value ends, and hands it on even if it is not valid."""
+"""Scans streamed JSON. The functions find where a value ends, and pass it on even if it is not valid."""
 
 import json
 import re
@@ -20,15 +20,17 @@ def quote(text: str) -> str:
 
 def is_json_object(text: str) -> bool:
     try:
-        return isinstance(json.loads(text, parse_int=float, parse_constant=int), dict)  # any digits, but no NaN
+        # Accepts integers of any length, but not NaN.
+        return isinstance(json.loads(text, parse_int=float, parse_constant=int), dict)
     except (ValueError, RecursionError):
         return False
 
 
 def read_call(feed: Feed, known: Container[str] | None = None) -> Wait[bool]:
-    """Reads {"name": ..., "arguments": ...}, and says whether that was a call.
+    """Parses {"name": ..., "arguments": ...}, and returns whether it was a call.
 
-    Where no marker vouches for it, `known` has the quoted names of the tools, and any other object is given up early.
+    If no marker announced the call, `known` holds the quoted names of the tools, and parsing stops early for any other
+    object.
     """
     name: str | None = None
     early: list[str] = []  # arguments that came before the name
@@ -74,7 +76,7 @@ def read_call(feed: Feed, known: Container[str] | None = None) -> Wait[bool]:
 
 
 def read_arguments(feed: Feed, sink: Sink) -> Wait[None]:
-    """Hands on a call's arguments, unwrapped if they are given as a string."""
+    """Passes a call's arguments to `sink`, decoding them first if they are given as a JSON string."""
     if (yield from feed.accept("null", '""')):
         sink("{}")
     elif (yield from feed.accept('"')):
@@ -84,7 +86,7 @@ def read_arguments(feed: Feed, sink: Sink) -> Wait[None]:
 
 
 def read_value(feed: Feed, sink: Sink) -> Wait[None]:
-    """Hands on one value as it is spelt. One that was left open ends at a `<`, where a closing marker may begin."""
+    """Passes one JSON value to `sink` as written. An unclosed value ends at a `<`, where a closing marker may begin."""
     if not (yield from feed.sees('"', "{", "[")):
         yield from feed.stream(_SCALAR, sink)
         return
@@ -101,7 +103,7 @@ def read_value(feed: Feed, sink: Sink) -> Wait[None]:
 
 
 def _read_word(feed: Feed) -> Wait[str]:
-    """The next string with its quotes, or "" if no whole string comes next."""
+    """Returns the next string with its quotes, or "" if no complete string comes next."""
     yield from feed.space()
     pieces: list[str] = []
     if (yield from feed.accept('"')) and (yield from _read_string(feed, pieces.append, decode=False)):
@@ -110,7 +112,7 @@ def _read_word(feed: Feed) -> Wait[str]:
 
 
 def _read_string(feed: Feed, sink: Sink, decode: bool) -> Wait[bool]:
-    """Reads on from an opening quote, and says whether the closing one came."""
+    """Reads a string after its opening quote, and returns whether the closing quote came."""
     while True:
         yield from feed.stream(_IN_STRING, sink)
         if not (yield from feed.sees("\\")):
@@ -126,7 +128,7 @@ def _read_string(feed: Feed, sink: Sink, decode: bool) -> Wait[bool]:
 
 
 def _unquote(word: str) -> str:
-    """The text of a JSON string, or "" if it is broken."""
+    """Returns the text of a JSON string, or "" if the string is invalid."""
     try:
         text: str = json.loads(word)
         text.encode()

@@ -1,7 +1,8 @@
-"""The calls of Llama 3: {"name": ..., "parameters": ...}, perhaps after <|python_tag|>, and several parted by `;`.
+"""The tool call format of Llama 3: {"name": ..., "parameters": ...}, optionally after <|python_tag|>.
 
-Without the tag, a call is an object that begins the answer or follows a call, and that names a tool of the request.
-Beside constrained content, which may be just such an object, only the tag makes a call.
+Several calls are separated by `;`. Without the tag, a call is an object that begins the answer or follows a call, and
+that names one of the request's tools. If the content is constrained, it may be just such an object, so only the tag
+marks a call.
 """
 
 from monoserve.text.grammars.sources import literal
@@ -30,7 +31,8 @@ class Llama(CallSyntax):
             yield from feed.close(";")
 
     def block_rule(self, rules: Rules, spec: ReplySpec) -> str:
-        # The gap is in the call's first lexeme, or free text that begins with whitespace would outrun it.
+        # The gap is part of the call's first lexeme; otherwise the greedy lexer would match it as the start of free
+        # text.
         call = rules.rule(json_call_rule(rules, spec, "parameters", opening=f'{GAP} "{{" {GAP} {_TYPE}?'))
         return f'{call} (";" {call})*' if spec.parallel else call
 

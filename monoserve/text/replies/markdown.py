@@ -1,4 +1,4 @@
-"""Where a reply is in Markdown's code, or in the middle of a sentence. A marker there may be just an example.
+"""Tracks whether a reply is inside Markdown code or mid-sentence, where a marker may be only an example.
 
 - A run of backticks begins inline code, which ends at the next run of that length or with the line.
 - Three backticks or more that are still open when the line ends begin a fence, if they began the line or if only the
@@ -14,30 +14,30 @@ from dataclasses import dataclass
 from typing import Literal
 
 _SHORTEST_FENCE = 3
-_LONGEST_RUN = 5  # a grammar is derived from the states, so they must be few: longer runs are all alike
+_LONGEST_RUN = 5  # longer runs count as this long, because a grammar is derived from the states, which must be few
 _PIECES = re.compile(r"`+|~+|\n|[^`~\n]+")
 _BLANKS, _SENTENCE_ENDS, QUOTES = " \t\r", ".!?", "\"'([*"
 _MARGIN = f"{_BLANKS}>"
 _INDENTS = ("    ", "\t")
 _LIST_ITEM = re.compile(r" *([-*+]|[0-9]+[.)])[ \t]")
-_HEAD = 40  # characters of a line that tell what kind it is
+_HEAD = 40  # how many characters of a line are needed to classify it
 _IS_LANGUAGE = re.compile(r"[a-zA-Z0-9_+#.\r-]*").fullmatch
 
 
 def kind_of(character: str) -> Hashable:
-    """`Markdown` treats characters of one kind alike."""
+    """Returns a character's class. `Markdown` treats all characters of one class alike."""
     sets = ("`", "~", "\n", _BLANKS, _MARGIN, _SENTENCE_ENDS, QUOTES)
     return bool(_IS_LANGUAGE(character)), *(character in characters for characters in sets)
 
 
 @dataclass(unsafe_hash=True)
 class Markdown:
-    """Follows text as it comes. Ask it only where the next character is neither a backtick nor a tilde."""
+    """The Markdown state of streamed text. Query it only where the next character is neither a backtick nor a tilde."""
 
     has_fences: bool = True
     _fence: str = ""  # the run that began the open fence
-    _run: str = ""  # the backticks or tildes at the end of the text so far, which may go on
-    _is_blank: bool = True  # the line so far, but for the margin of a block quote
+    _run: str = ""  # the backticks or tildes at the end of the text so far, which may continue
+    _is_blank: bool = True  # whether the line so far is blank, apart from the margin of a block quote
     _inline: str = ""  # the run that began the open inline code
     _inline_leads: bool = False  # whether that run began the line
     _begins_fence: bool = False  # what the line would do if it ended now
@@ -61,7 +61,10 @@ class Markdown:
 
     @property
     def in_sentence(self) -> bool:
-        """Whether a word of an unfinished sentence would come next. Mistral writes a call with no space before it."""
+        """Whether the next word would continue a sentence.
+
+        That needs a gap, because Mistral writes no space before a call.
+        """
         return not self.in_code and self._after == "gap"
 
     def add(self, text: str) -> None:
@@ -109,10 +112,13 @@ class Markdown:
 
 
 class Indentation:
-    """Follows text as it comes, to find code that is set off by a blank line and an indent. In a list that is prose."""
+    """Detects indented code blocks in streamed text, which follow a blank line.
+
+    Inside a list, an indent is not code.
+    """
 
     def __init__(self) -> None:
-        self._head = ""  # of the line so far
+        self._head = ""  # the start of the current line
         self._has_text = self._in_list = self._may_be_code = False
 
     @property

@@ -1,5 +1,7 @@
-"""The calls of Mistral. Older models write [TOOL_CALLS][{"name": ..., "arguments": ...}, ...], and newer ones
-[TOOL_CALLS]name[ARGS]{...} for each call, some with [CALL_ID]id after the name. The parser takes all of these.
+"""The tool call formats of Mistral, all of which the parser accepts.
+
+Older models write [TOOL_CALLS][{"name": ..., "arguments": ...}, ...]. Newer ones write [TOOL_CALLS]name[ARGS]{...} for
+each call, some with [CALL_ID]id after the name.
 """
 
 import secrets
@@ -14,7 +16,7 @@ from monoserve.text.replies.rules import Rules
 from monoserve.text.replies.spec import ReplySpec
 
 CALLS, CALL_ID, ARGS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
-_ID_LENGTH = 9  # the templates refuse any other
+_ID_LENGTH = 9  # the templates refuse any other length
 _ID = f"/[a-zA-Z0-9]{{{_ID_LENGTH}}}/"
 _LIST_BEGINS = spaced_signs(CALLS, r"\[")
 _NAME_BEGINS = (Sign((*spelt(CALLS), r"\w"), between_sentences),)

@@ -9,11 +9,11 @@ from monoserve.text.replies.spec import ReplySpec
 
 
 class ReplyParser:
-    """However the text is cut, the joined parts are the same."""
+    """Parses the streamed text of one reply into parts. The joined parts do not depend on how the text was split."""
 
     def __init__(self, syntax: CallSyntax, spec: ReplySpec) -> None:
         self._feed = Feed(spec.parallel)
-        self._reader: Wait[None] | None = None  # None when all that is still to come is content
+        self._reader: Wait[None] | None = None  # None once all remaining text is content
         if spec.tools or spec.thinking != "closed":
             self._reader = _read(self._feed, syntax, spec)
             next(self._reader)
@@ -24,14 +24,17 @@ class ReplyParser:
 
     @property
     def reasoning_end(self) -> int | None:
-        """How many characters precede the answer: 0 without a think block, and None until the answer has begun."""
+        """The number of characters before the answer: 0 without a think block, and None until the answer has begun."""
         return self._feed.reasoning_end
 
     def add(self, text: str) -> list[Part]:
         return self._advance(text, last=False)
 
     def finish(self, is_cut: bool = False) -> list[Part]:
-        """What was held back. `is_cut` says that the model had not finished, so what it left open might have closed."""
+        """Returns the parts that were held back.
+
+        `is_cut` means that the model had not finished, so it might still have closed what it left open.
+        """
         self._feed.is_cut = is_cut
         return self._advance("", last=True)
 

@@ -1,4 +1,4 @@
-"""What a reply is made of. No part has empty text."""
+"""The parts that a parsed reply consists of. No part has empty text."""
 
 from collections.abc import Iterable
 from itertools import groupby
@@ -30,7 +30,7 @@ Part = Reasoning | Content | Call | Arguments
 
 
 def join_parts(parts: Iterable[Part]) -> list[Part]:
-    """Merges neighbouring texts of one kind."""
+    """Merges adjacent text parts of the same type."""
     joined: list[Part] = []
     for kind, group in groupby(parts, type):
         run = list(group)

@@ -1,4 +1,4 @@
-"""Prose with calls in it. What surrounds an opener decides whether it begins a call.
+"""Parses free text that contains tool calls. The text around an opener decides whether it begins a call.
 
 | The opener stands                      | It begins a call                                                     |
 |----------------------------------------|----------------------------------------------------------------------|
@@ -27,13 +27,13 @@ _QUOTE_CATEGORIES = ("Ps", "Pi", "Pf")  # opening brackets, and quotation marks,
 
 
 class Prose:
-    """Hands text on to a sink, but holds whitespace back until it is known whether that only frames a call."""
+    """Passes free text to a sink, holding whitespace back until it is known not to be padding around a call."""
 
     def __init__(self, sink: Sink, has_fences: bool = True) -> None:
         self.markdown = Markdown(has_fences)
         self._indentation = Indentation()
         self._sink = sink
-        self._last = ""  # the last character since the start or a call, whitespace aside
+        self._last = ""  # the last non-whitespace character since the start or the last call
         self._space: list[str] = []
         self._has_spoken = self._is_after_call = False
 
@@ -61,13 +61,13 @@ class Prose:
         self._hand_on(text)
 
     def add_quoted(self, text: str) -> None:
-        """Adds a call that is only shown. Backticks in its arguments neither begin code nor end it."""
+        """Adds a call that is only quoted as an example. Backticks in its arguments neither begin nor end code."""
         self.markdown.add(text[:1])
         self._indentation.add(text[:1])
         self._hand_on(text)
 
     def note_call(self) -> None:
-        """After a call, the text begins anew."""
+        """Resets the Markdown state, because the text after a call starts afresh."""
         self.markdown, self._indentation, self._last = Markdown(), Indentation(), ""
         self._space, self._is_after_call = [], True
 
@@ -78,7 +78,7 @@ class Prose:
     def _hand_on(self, text: str) -> None:
         if words := text.rstrip(SPACE):
             said = "".join(self._space) + words
-            # Between two runs of prose, the whitespace after a call is kept to part their words.
+            # Between two runs of free text, the whitespace after a call is kept to separate their words.
             self._sink(said.lstrip(SPACE) if self._is_after_call and not self._has_spoken else said)
             self._space, self._has_spoken, self._is_after_call = [], True, False
             self._last = words[-1]
@@ -87,7 +87,7 @@ class Prose:
 
 
 def read_answer(feed: Feed, syntax: CallSyntax, spec: ReplySpec) -> Wait[None]:
-    """Reads the answer, unless it is constrained content. Whitespace that is still unsettled belongs to it."""
+    """Parses the answer, unless it is constrained content. Whitespace that is still unsettled is part of the answer."""
     if spec.constrained and not (yield from feed.sees(syntax.opener)):
         return
     prose = Prose(feed.content)
@@ -117,7 +117,7 @@ def read_answer(feed: Feed, syntax: CallSyntax, spec: ReplySpec) -> Wait[None]:
 
 
 def try_calls(feed: Feed, syntax: CallSyntax, spec: ReplySpec) -> Wait[list[Part]]:
-    """Takes the whole calls of listed tools that come next, and returns their parts without emitting them."""
+    """Takes the complete calls of listed tools that come next, and returns their parts without emitting them."""
     calls: list[Part] = []
     while feed.can_look_ahead:
         mark, parts = feed.mark(), list[Part]()
@@ -142,7 +142,7 @@ def _are_whole(parts: list[Part], spec: ReplySpec) -> bool:
 
 
 def _read_doubtful(feed: Feed, syntax: CallSyntax, spec: ReplySpec, prose: Prose, marker: str) -> Wait[None]:
-    """Reads on from an opener in a sentence or in code."""
+    """Parses from an opener that is mid-sentence or in code, and so may be only an example."""
     if not (calls := (yield from try_calls(feed, syntax, spec))):
         feed.take(len(marker))
     elif (yield from _is_meant(feed, prose)):
@@ -154,7 +154,7 @@ def _read_doubtful(feed: Feed, syntax: CallSyntax, spec: ReplySpec, prose: Prose
 
 
 def _is_meant(feed: Feed, prose: Prose) -> Wait[bool]:
-    """Whether the whole calls that have just been taken are more than an example."""
+    """Returns whether the complete calls that were just taken are real calls, and not an example."""
     if prose.in_code:
         return (yield from feed.ends_here())
     return prose.is_after_colon or (yield from _ends_line(feed))

@@ -1,6 +1,6 @@
-"""Lexemes for free text in which a marker counts only outside Markdown's code.
+"""Builds lexemes for free text in which a marker counts only outside Markdown code.
 
-They are derived from the parser's own `Markdown`, so the grammar and the parser agree on where code is.
+The lexemes are derived from the parser's own `Markdown` class, so the grammar and the parser agree on where code is.
 """
 
 import re
@@ -30,16 +30,17 @@ def at_line_start(markdown: Markdown) -> bool:
 
 
 def spelt(marker: str) -> tuple[str, ...]:
-    """The steps of a `Sign` that match the marker."""
+    """Returns the steps of a `Trigger` that match the marker."""
     return tuple(map(re.escape, marker))
 
 
 @dataclass(frozen=True)
 class Sign:
-    """Text that prose cannot have. Signs must cover all that the parser takes for a call, or one could go unenforced.
+    """Text that free text cannot contain. Triggers must cover all that the parser reads as a call, or a call could go
+    unenforced.
 
-    The lexer stays in the prose for as long as it can, and leaves it at a sign's last character. If the sign begins a
-    call, that character must be the first of the call's rule.
+    The lexer stays in free text for as long as it can, and leaves at a trigger's last character. If the trigger begins
+    a call, that character must be the first of the call's rule.
     """
 
     steps: tuple[str, ...]  # each a regex for one character, or for any number of them if it ends with `]*`
@@ -48,7 +49,10 @@ class Sign:
 
 
 def spaced_signs(opener: str, *steps: str, begins_call: bool = True) -> tuple[Sign, Sign]:
-    """The opener, any whitespace, and the steps. Inside a sentence, the whitespace must begin with a line break."""
+    """Returns triggers for the opener, any whitespace, and the steps.
+
+    Mid-sentence, the whitespace must begin with a line break.
+    """
     return (
         Sign((*spelt(opener), ANY_SPACE, *steps), between_sentences, begins_call),
         Sign((*spelt(f"{opener}\n"), ANY_SPACE, *steps), outside_code, begins_call),
@@ -56,14 +60,14 @@ def spaced_signs(opener: str, *steps: str, begins_call: bool = True) -> tuple[Si
 
 
 class ProseLexemes(NamedTuple):
-    text: str  # any prose that is not empty
-    before_marker: str  # the same, if it ends where the first sign would count
-    before_call: str  # prose that ends with all but the last character of a sign that begins a call
+    text: str  # any non-empty free text
+    before_marker: str  # free text that ends where the first trigger would count
+    before_call: str  # free text that ends with all but the last character of a trigger that begins a call
 
 
 class _State(NamedTuple):
     markdown: Markdown
-    matches: frozenset[tuple[int, int]]  # the index of a sign, and how many of its steps the end of the text matches
+    matches: frozenset[tuple[int, int]]  # a trigger's index, and how many of its steps the end of the text matches
 
 
 def prose_lexemes(rules: Rules, *signs: Sign, has_fences: bool = True) -> ProseLexemes:
@@ -76,7 +80,8 @@ def _derive(signs: tuple[Sign, ...], has_fences: bool) -> Lexemes:
     patterns = sorted({step for sign in signs for step in sign.steps})
 
     def counts(sign: Sign, markdown: Markdown) -> bool:
-        return sign.where is not None and sign.where(copy(markdown))  # asking ends a run of backticks
+        # A query ends the current run of backticks, hence the copy.
+        return sign.where is not None and sign.where(copy(markdown))
 
     @cache
     def beginning(markdown: Markdown) -> frozenset[tuple[int, int]]:
@@ -114,6 +119,9 @@ def _derive(signs: tuple[Sign, ...], has_fences: bool) -> Lexemes:
 
 
 def _next_steps(sign: Sign, done: int) -> list[tuple[int, str]]:
-    """The steps that may match the next character, since a repeated one may be skipped."""
+    """Returns the steps that may match the next character.
+
+    There can be several, because a repeated step may be skipped.
+    """
     last = next(at for at in range(done, len(sign.steps)) if not sign.steps[at].endswith("]*"))
     return list(enumerate(sign.steps))[done : last + 1]

@@ -1,4 +1,4 @@
-"""The calls of Qwen3-Coder. A string is written as it is, so only the tool's schema tells what type a value has.
+"""The XML tool call format of Qwen3-Coder. Strings are not quoted, so only the tool's schema gives a value's type.
 
     <tool_call>
     <function=name>
@@ -64,7 +64,7 @@ class QwenXml(CallSyntax):
     signs = (
         *spaced_signs(OPEN, *spelt(FUNCTION), _INITIAL),
         Sign((*spelt(FUNCTION), _INITIAL), at_line_start),
-        Sign((ANY_SPACE, *spelt(PARAMETER)), where=None, begins_call=False),  # it would join the call before it
+        Sign((ANY_SPACE, *spelt(PARAMETER)), where=None, begins_call=False),  # this would attach to the previous call
     )
 
     def read_block(self, feed: Feed, spec: ReplySpec) -> Wait[None]:
@@ -98,7 +98,7 @@ class QwenXml(CallSyntax):
 class _ArgumentsReader:
     """Turns the parameters of one call into a JSON object.
 
-    The object stays open unless the call is closed, so that a call which was cut short never looks whole.
+    The object is closed only if the call is closed, so that a truncated call never looks complete.
     """
 
     def __init__(self, feed: Feed, spec: ReplySpec, schema: Any) -> None:
@@ -168,7 +168,10 @@ class _ArgumentsReader:
 
 
 def _typed(text: str, allowed: Allowed) -> tuple[str, object]:
-    """The JSON for a value's text, and the value. Text that may be a string is one, unless it spells another type."""
+    """Returns the JSON for a value's text, and the value itself.
+
+    If a string is allowed, the text is a string unless it is exactly a value of another allowed type.
+    """
     may_be_string, spelt = "string" in allowed.kinds, text.strip()
     if may_be_string and (spelt != text or ("string", text) in allowed.values):
         return quote(text), text
@@ -176,7 +179,7 @@ def _typed(text: str, allowed: Allowed) -> tuple[str, object]:
         try:
             # Python refuses very long integers, and only the type of those matters here. NaN is refused.
             value = json.loads(spelt, parse_int=lambda digits: int(digits[:100]), parse_constant=int)
-        except ValueError:  # the template shows the model True and None in Python's way
+        except ValueError:  # the template shows the model Python's True and None
             if len(spelt) > _MAX_PYTHON_LITERAL or (may_be_string and spelt not in ("True", "False", "None")):
                 return quote(text), text
             with warnings.catch_warnings(action="ignore"):  # they would put a model's text in the log
@@ -203,11 +206,12 @@ def _body_rule(rules: Rules, tool: Tool, spec: ReplySpec) -> str:
 
 
 def _parameters_rule(rules: Rules, tool: Tool, schema: dict[str, Any]) -> str:
-    """The parameters in the schema's order, and the end of the call. The rule is built from the last one backwards.
+    """Returns the grammar rule for the parameters in the schema's order and the end of the call, built from the last
+    parameter backwards.
 
-    Any tag may be part of a string, so refusing the wrong one after a string would not steer the model: it would go on
-    writing the string. The grammar therefore accepts either end of a string, and then mends the mistake. If the call
-    ends too early, a required parameter follows it. If a parameter begins when none is left, its key is empty.
+    Any tag may be part of a string, so forbidding the wrong tag after a string would not steer the model: it would keep
+    writing the string. The grammar therefore accepts either way to end a string, and then corrects the mistake. If the
+    call ends too early, a required parameter follows it. If a parameter begins when none is left, its key is empty.
     """
     end = _end_rule(rules)
     keys, may_end = "", True  # what may follow `<parameter=`, and whether all the rest is optional
@@ -229,7 +233,7 @@ def _next_rule(keys: str, end: str, may_end: bool) -> str:
 
 
 def _is_native(schema: dict[str, Any]) -> bool:
-    """Whether parameters can say all that the schema asks."""
+    """Returns whether the XML format can enforce everything that the schema requires."""
     properties, required = schema.get("properties"), schema.get("required", [])
     return (
         schema.keys() <= _OBJECT_KEYWORDS

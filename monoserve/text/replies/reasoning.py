@@ -1,4 +1,4 @@
-"""The think block that may begin a reply."""
+"""Parses and enforces the think block that may begin a reply."""
 
 import re
 
@@ -13,12 +13,15 @@ from monoserve.text.replies.rules import GAP, SPACES, Rules
 from monoserve.text.replies.spec import ReplySpec, Thinking
 
 OPEN, CLOSE = START_OF_THOUGHT, END_OF_THOUGHT
-_BREAK = "\n\n"  # before verbatim content the gap is fixed, or nobody could tell where the content begins
+_BREAK = "\n\n"  # the gap before verbatim content is fixed, or the content's start would be ambiguous
 _NEWLINES = re.compile(r"\n*")
 
 
 def thinking_after(prompt: str, continued: str | None) -> Thinking:
-    """Only the prompt's very end counts, since a user may write the markers too."""
+    """Returns the think block's state after a prompt.
+
+    Only the prompt's end counts, because a user may write the markers.
+    """
     prompt = prompt.rstrip()
     if said := (continued or "").strip():
         opened = said.startswith(OPEN) or prompt.removesuffix(said).rstrip().endswith(OPEN)
@@ -27,7 +30,7 @@ def thinking_after(prompt: str, continued: str | None) -> Thinking:
 
 
 def read_thinking(feed: Feed, syntax: CallSyntax, spec: ReplySpec) -> Wait[None]:
-    """Where there is no block, the whitespace read in search of one is left unsettled."""
+    """Parses the think block. If there is none, the leading whitespace is left unsettled."""
     if spec.thinking == "open":
         feed.is_reasoning = True
         yield from feed.collect(_NEWLINES)  # a space may belong to a thought that is being continued
@@ -47,15 +50,15 @@ def read_thinking(feed: Feed, syntax: CallSyntax, spec: ReplySpec) -> Wait[None]
 
 
 def _read_thought(feed: Feed, syntax: CallSyntax, spec: ReplySpec) -> Wait[bool]:
-    """Reads the reasoning, and says whether it was closed.
+    """Parses the reasoning, and returns whether the block was closed.
 
-    Models sometimes call a tool and stop without closing the block. Whether a call is of that kind, or only one that
-    the model was thinking about, shows when the reply ends. A grammar makes the model close the block.
+    Models sometimes call a tool and stop without closing the block. Only the end of the reply shows whether a call is
+    real, or one that the model was just thinking about. Under a grammar the model must close the block.
     """
     # Under a grammar, fences do not count: a model that left one open could never end its reasoning.
     prose = Prose(feed.reasoning, has_fences=not is_enforced(spec))
     openers = syntax.openers if spec.tools and not is_enforced(spec) else ()
-    earlier: list[Part] = []  # calls that more reasoning followed; their text has gone out as reasoning
+    earlier: list[Part] = []  # calls that were followed by more reasoning; their text was already emitted as reasoning
     while marker := (yield from feed.until((CLOSE, *openers), prose.add)):
         feed.settle()
         if marker == CLOSE:
@@ -83,12 +86,12 @@ def _read_thought(feed: Feed, syntax: CallSyntax, spec: ReplySpec) -> Wait[bool]
 
 
 def _is_quoted(feed: Feed, prose: Prose, spec: ReplySpec) -> Wait[bool]:
-    """Whether the closing marker that comes next is a piece of code that the reasoning shows."""
+    """Returns whether the closing marker that comes next is only quoted in code within the reasoning."""
     if is_enforced(spec) or not prose.markdown.in_code:
         return prose.markdown.in_code
     mark = feed.mark()
     feed.take(len(CLOSE))
-    # The model may have forgotten to end the code. Then no other marker follows, and this one is the real one.
+    # The model may have forgotten to close the code. In that case no other marker follows, and this one is real.
     is_quoted = prose.markdown.in_inline_code and (yield from feed.sees("`"))
     is_quoted = is_quoted or (yield from feed.until((CLOSE,), lambda _: None))
     feed.rewind(mark)

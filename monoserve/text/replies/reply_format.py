@@ -1,4 +1,4 @@
-"""How one model writes its reasoning and its tool calls."""
+"""A model's reply format: how it writes reasoning and tool calls, with the parser and the grammar for that format."""
 
 from collections.abc import Callable
 
@@ -20,7 +20,10 @@ class ReplyFormat:
         self.markers = frozenset(syntax.markers + ((reasoning.OPEN, reasoning.CLOSE) if reasons else ()))
 
     def thinking(self, prompt_text: str, continued: str | None) -> Thinking:
-        """Where a prompt leaves the think block. `continued` is the final message's text, if the reply continues it."""
+        """Returns the think block's state after a prompt.
+
+        `continued` is the final message's text, if the reply continues it.
+        """
         return reasoning.thinking_after(prompt_text, continued) if self.reasons else "closed"
 
     def call_id(self) -> str:
@@ -30,7 +33,10 @@ class ReplyFormat:
         return ReplyParser(self._syntax, spec)
 
     def grammar(self, spec: ReplySpec, special: Callable[[str], int | None]) -> list[Source] | None:
-        """llguidance's grammars, root first, or None if nothing is enforced. `special` gives a marker's token id."""
+        """Returns llguidance's grammars, root first, or None if nothing is enforced.
+
+        `special` maps a marker to its token id.
+        """
         rules = Rules(special)
         if spec.must_call:
             if not spec.tools:
@@ -50,7 +56,7 @@ class ReplyFormat:
 
 
 def choose_reply_format(template: str, tool_call_parser: str, reasoning_parser: str) -> ReplyFormat:
-    """The parsers have vLLM's names, and "auto" picks from the chat template's source."""
+    """Returns the format for the named parsers, which have vLLM's names. "auto" chooses by the chat template's source."""
     syntaxes: dict[str, CallSyntax] = {
         "hermes": hermes.Hermes(),
         "qwen3_coder": qwen_xml.QwenXml(),

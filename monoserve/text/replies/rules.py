@@ -1,7 +1,7 @@
-"""Writes llguidance's Lark. Each method returns an expression for use in a rule.
+"""Builds a grammar in llguidance's Lark. Each method returns an expression for use in a rule.
 
-The lexer is greedy and never steps back. So text that runs up to a spelt-out marker must be one lexeme with it, and a
-marker that competes with other text must be lazy, which makes it win the moment it is complete.
+The lexer is greedy and never backtracks. So text that runs up to a marker in ordinary tokens must form one lexeme with
+that marker. A marker that competes with other text must be lazy, so that it wins as soon as it is complete.
 """
 
 from collections.abc import Callable
@@ -26,7 +26,7 @@ class Rules:
         self._special = special
         self._names: dict[tuple[str, str, str], str] = {}
         self._sources: list[Source] = []
-        self._num_bytes = 0  # of the tools' schemas
+        self._num_bytes = 0  # the total size of the tools' schemas
 
     def finish(self, start: str) -> list[Source]:
         lines = [f"{name}{options}: {body}" for (_, options, body), name in self._names.items()]
@@ -44,10 +44,11 @@ class Rules:
         return f"@{name}"
 
     def json(self, rewritten: Schema, tool: Tool, *path: str) -> str:
-        """For a tool's parameters, or for the one that `path` names."""
+        """Embeds the schema of a tool's parameters, or of the one parameter that `path` names."""
         source = json_source(rewritten) | {ORIGIN: Origin(tool.name, tool.strict, path)}
         self._num_bytes += len(msgspec.json.encode(source))
-        check_size(self._num_bytes, "tools")  # at once, since each parameter may bring all the tool's definitions
+        # Checked early, because each parameter may copy all of the tool's definitions.
+        check_size(self._num_bytes, "tools")
         return self.embed(source)
 
     def marker(self, marker: str) -> str:
@@ -55,16 +56,19 @@ class Rules:
         return literal(marker) if token is None else f"<[{token}]>"
 
     def contested(self, marker: str, after: str = "") -> str:
-        """A marker at a place where other text could spell it. The parser cannot tell, so that counts as the marker."""
+        """Returns a marker for a place where ordinary text could also spell it.
+
+        The parser cannot tell the two apart, so the grammar treats that text as the marker too.
+        """
         spelt = self._define("rule", f"{after} {literal(marker)}", "[lazy]")
         return spelt if self._special(marker) is None else either(self.marker(marker), spelt)
 
     def text(self, *without: str) -> str:
-        """A lexeme for text, not empty, that spells none of the markers."""
+        """Returns a lexeme for non-empty text that contains none of the markers."""
         return self.lexeme(f"/(?s:.+)/ & ~({ANYTHING} {either(*map(literal, without))} {ANYTHING})")
 
     def text_then(self, text: str, marker: str) -> str:
-        """The lexeme `text` or nothing, and then a marker that it cannot spell."""
+        """Returns an expression for the optional lexeme `text`, followed by a marker that `text` cannot contain."""
         body = f"{text}? {self.marker(marker)}"
         return self.lexeme(body) if self._special(marker) is None else self.rule(body)
 

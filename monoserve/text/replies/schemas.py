@@ -1,7 +1,7 @@
-"""What a tool's JSON schema says about a parameter, for a syntax whose values do not show their type.
+"""Infers a parameter's type from its tool's JSON schema, for a format whose values do not show their type.
 
-The schema is the client's and may be any JSON at all. What cannot be understood allows every type, and so does
-whatever is left when the budget for a reply is spent.
+The schema comes from the client, and may be any JSON. A part that cannot be understood allows every type, and so does
+every part that is reached after the reply's step budget is spent.
 """
 
 import math
@@ -31,14 +31,14 @@ def type_of(value: object) -> str:
 
 @dataclass(frozen=True)
 class Allowed:
-    """A set of JSON values: all those of some types, and some single ones."""
+    """A set of JSON values: every value of some types, plus some individual values."""
 
     types: frozenset[str] = frozenset()
     values: frozenset[tuple[str, Any]] = frozenset()  # each with its type, since True == 1
 
     @classmethod
     def listing(cls, values: list[Any]) -> "Allowed":
-        """A listed object or array stands for all of its type."""
+        """Returns the set of the listed values. A listed object or array allows every value of its type."""
         types = frozenset(type_of(value) for value in values if isinstance(value, dict | list))
         return cls(types, frozenset((type_of(value), value) for value in values if not isinstance(value, dict | list)))
 
@@ -63,7 +63,7 @@ _ANY, _NOTHING, _STRING, _NULL = (Allowed(frozenset(types)) for types in (_ALL_T
 
 
 class Standing(IntEnum):
-    """How a key fits a call."""
+    """How well a key fits a call's schema."""
 
     REFUSED = 0  # the schema forbids it, or the call has it already
     UNLISTED = 1  # the schema lists other keys, and says nothing of this one
@@ -73,13 +73,13 @@ class Standing(IntEnum):
 
 @dataclass
 class Budget:
-    """The steps that one reply may still take through schemas. This work runs on the event loop."""
+    """The schema traversal steps that one reply has left. They are limited because this work runs on the event loop."""
 
     steps: int = _STEPS_FOR_A_REPLY
 
 
 class Parameters:
-    """The parameters of one call. Those that have been read narrow down which branches of the schema can apply."""
+    """The parameters of one call. Those that have been parsed narrow down which branches of the schema can apply."""
 
     def __init__(self, root: Any, budget: Budget) -> None:
         self._root = root if isinstance(root, dict) else {}
@@ -89,7 +89,7 @@ class Parameters:
         self._is_complete = False
         self._allowed: dict[int, Allowed] = {}  # by the id of a schema
         self._fits: dict[int, bool] = {}
-        self.has_branches = False  # whether an answer has depended on other parameters
+        self.has_branches = False  # whether a result has depended on other parameters
 
     def begin(self, key: str) -> None:
         self._keys.add(key)
@@ -100,12 +100,12 @@ class Parameters:
         self._fits.clear()
 
     def complete(self) -> None:
-        """No more keys will come, which rules out the branches that require others."""
+        """Records that no more keys will come, which rules out the branches that require other keys."""
         self._is_complete = True
         self._fits.clear()
 
     def allowed(self, key: str) -> Allowed:
-        """The values that a parameter may have. One that the schema does not take or mention is a string."""
+        """Returns the values that a parameter may have. A parameter that the schema forbids or omits is a string."""
         allowed = self._of_key(self._root, key, {}, 0)
         return allowed if allowed and allowed != _NOTHING else _STRING
 
@@ -118,7 +118,7 @@ class Parameters:
         return Standing.UNLISTED if allowed is None else Standing.LISTED
 
     def of_value(self, schema: Any, depth: int = 0) -> Allowed:
-        """The values that one of the root's subschemas allows."""
+        """Returns the values that one of the root's subschemas allows."""
         if not isinstance(schema, dict):
             return _NOTHING if schema is False else _ANY
         if id(schema) in self._allowed or not self._step(depth):
@@ -141,7 +141,7 @@ class Parameters:
         return allowed & Allowed.listing(values) if values else allowed
 
     def _of_key(self, schema: Any, key: str, known: dict[int, Allowed | None], depth: int) -> Allowed | None:
-        """What the schema of an object allows for a key, or None if it says nothing of the key."""
+        """Returns the values that an object's schema allows for a key, or None if the schema does not mention the key."""
         if not isinstance(schema, dict) or id(schema) in known:
             return known.get(id(schema))
         if not self._step(depth):
@@ -176,7 +176,7 @@ class Parameters:
         return self._union(perhaps + others)
 
     def _fit(self, schema: Any, depth: int) -> bool:
-        """Whether the parameters that have been read may satisfy the schema of an object."""
+        """Returns whether the parameters parsed so far can satisfy an object's schema."""
         if not isinstance(schema, dict):
             return schema is not False
         if id(schema) in self._fits or not self._step(depth):
@@ -202,7 +202,7 @@ class Parameters:
         return [branches for keyword in ("anyOf", "oneOf") if (branches := self._spend_on(schema.get(keyword)))]
 
     def _conditions(self, schema: dict[str, Any], depth: int) -> Iterator[list[Any]]:
-        """The subschemas that depend on other parameters, each group as the branches of a union."""
+        """Yields the subschemas that depend on other parameters, each group as the branches of a union."""
         if "if" in schema:
             if not self._fit(schema["if"], depth + 1):
                 yield [schema.get("else")]
@@ -226,7 +226,7 @@ class Parameters:
         return reduce(and_, said) if (said := self._said(parts)) else None
 
     def _said(self, parts: Iterable[Allowed | None]) -> list[Allowed]:
-        """The parts that say something, once the budget has paid for combining them."""
+        """Returns the parts that are not None, and charges the budget for combining them."""
         said = [part for part in parts if part is not None]
         if len(said) < 2:
             return said
@@ -234,7 +234,10 @@ class Parameters:
         return said if self._budget.steps >= 0 else [_ANY]
 
     def _matches(self, pattern: str, key: str) -> bool | None:
-        """None if that cannot be found out safely. Python's regexes backtrack, and nothing can interrupt them."""
+        """Returns whether the pattern matches the key, or None if matching could be slow.
+
+        Python's regexes backtrack, and cannot be interrupted.
+        """
         if len(pattern) > 200 or re.search(r"\)[*+{]|\(\?(?!:)", pattern):
             return None
         repeats = sum(map(pattern.count, "*+{")) + (not pattern.startswith("^") or "|" in pattern)
@@ -258,7 +261,7 @@ class Parameters:
         return {name for name in self._spend_on(schema.get(keyword)) if isinstance(name, str)}
 
     def _spend_on(self, value: Any) -> list[Any]:
-        """A keyword's value as a list, which is empty if the budget does not reach."""
+        """Returns a keyword's value as a list, and charges the budget for it. Returns [] if the budget is too small."""
         items = [] if value is None else _listed(value)
         if len(items) > max(self._budget.steps, 0):
             return []
@@ -267,7 +270,10 @@ class Parameters:
 
 
 def plain_values(schema: Any, root: Any) -> list[str | None] | bool:
-    """For a schema of strings and perhaps null: its values, or True if any string will do. Otherwise False."""
+    """Returns the values of a schema that allows only strings and null, or True if it allows any string.
+
+    Returns False for any other schema.
+    """
     values: list[str | None] = []
     free = False
     for choice in _alternatives(schema, root):
@@ -284,10 +290,10 @@ def plain_values(schema: Any, root: Any) -> list[str | None] | bool:
 
 
 def _alternatives(schema: Any, root: Any) -> list[dict[str, Any]]:
-    """The schemas that a value may match, with references followed and unions spread.
+    """Returns the alternatives of a schema, with references followed and unions flattened.
 
-    Keywords beside a reference or a union go to each branch. A branch that is not reached by `$ref` or `anyOf` alone
-    keeps a keyword to show it, so that it never passes for plain.
+    Keywords beside a reference or a union are copied to each branch. A branch that is not reached through `$ref` or
+    `anyOf` alone keeps a marker keyword, so that `plain_values` never accepts it.
     """
     found: list[dict[str, Any]] = []
     waiting = [schema]

@@ -1,4 +1,4 @@
-"""What one request's reply may look like."""
+"""The constraints on one request's reply: its tools, its content grammar, and the state of its think block."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -8,11 +8,15 @@ import msgspec
 
 from monoserve.text.grammars.sources import Source
 
-Thinking = Literal["may", "open", "closed"]  # where the prompt leaves the think block
+Thinking = Literal["may", "open", "closed"]  # the think block's state at the end of the prompt
 
 
 class Tool:
-    """Its schema is kept encoded. As objects, those of a long queue would stop the server at each full collection."""
+    """A callable tool.
+
+    Its schema is kept encoded, because the decoded schemas of a long queue would lengthen every full garbage
+    collection.
+    """
 
     def __init__(self, name: str, parameters: dict[str, Any] | None, strict: bool) -> None:
         self.name, self.strict = name, strict
@@ -23,7 +27,7 @@ class Tool:
 
     @cached_property
     def parameters(self) -> dict[str, Any] | None:
-        """For a tool that the reply calls, perhaps many times."""
+        """The decoded schema, cached for a tool that the reply calls, perhaps many times."""
         return self.read_parameters()
 
 
@@ -37,14 +41,14 @@ class ReplySpec:
 
     @property
     def constrained(self) -> bool:
-        """Whether the answer, unless it is calls, is matched by `content`."""
+        """Whether the answer must match `content`, unless it consists of calls."""
         return self.content is not None and not self.must_call
 
     @property
     def verbatim(self) -> bool:
-        """Whether it is matched by a grammar that, unlike JSON, may begin with whitespace or with a marker."""
+        """Whether the answer must match a grammar that, unlike JSON, may begin with whitespace or with a marker."""
         return self.constrained and "json_schema" not in (self.content or {})
 
     def for_reading(self) -> "ReplySpec":
-        """Without the content's grammar, of which a parser needs only the kind."""
+        """Returns a copy without the text of the content's grammar, because a parser needs only its kind."""
         return replace(self, content=self.content and dict.fromkeys(self.content))

@@ -1,4 +1,4 @@
-"""Where a parameter's value ends in the XML form. Nothing in a value is escaped, so it may hold the form's own tags.
+"""Finds where a value ends in the XML tool call format. Values are not escaped, so they may contain its tags.
 
 A value ends at `</parameter>`, with a line break before or after it, and then one of these:
 
@@ -11,8 +11,8 @@ Some other places may be the end: those tags inside an example that is never clo
 follows, and an end with a tag missing. From the first such place on, the text is held back. It belongs to the value if
 a sure end follows, and otherwise the reader goes back to the likeliest of those places.
 
-Under a grammar, and for a call on trial, there is no going back: the first end with all its tags is the end. A grammar
-also wants the line break after `</parameter>`.
+Under a grammar, and in a dry run, there is no backtracking: the first end with all its tags is the end. A grammar
+also requires the line break after `</parameter>`.
 """
 
 import re
@@ -57,7 +57,7 @@ class ValueReader:
     """Reads one value, from just after its opening tag."""
 
     def __init__(self, feed: Feed, spec: ReplySpec, standing: Callable[[str], Standing], is_free_text: bool) -> None:
-        """`standing` tells how a key would fit the call. `is_free_text` is whether any string may be the value."""
+        """`key_status` rates how a key would fit the call. `is_free_text` is True if the value may be any string."""
         self._feed = feed
         self._spec = spec
         self._standing = standing
@@ -67,13 +67,13 @@ class ValueReader:
         self._is_inline = False  # whether the value began on its tag's line; it then needs no line breaks to end
         self._start = 0  # the position of the value's first character
         self._in_example = False
-        self._in_parameter = False  # whether the value itself has opened one
+        self._in_parameter = False  # whether the value itself has an open `<parameter=`
         self._best: _End | None = None
         self._held_from = 0  # the mark from which text is held back, once there is a `_best`
         self._judged = -1  # the position of a tag that has been judged together with the tag before it
 
     def read(self, sink: Sink) -> Wait[bool]:
-        """Hands on the value, takes its closing tag, and says whether the value ended before the reply did."""
+        """Passes the value to `sink`, takes its closing tag, and returns whether the value ended before the reply did."""
         feed = self._feed
         self._is_inline = not (yield from feed.accept("\n"))
         self._start = feed.position
@@ -99,11 +99,11 @@ class ValueReader:
             if marker.endswith((PARAMETER, END_PARAMETER)):
                 self._in_parameter = marker.endswith(PARAMETER)
             sink(feed.take(len(marker)))
-        # In a reply that was cut, the sure end may just not have come yet.
+        # In a truncated reply, the certain end may simply not have come yet.
         return self._best if self._best and (self._best.fit == _Fit.BEFORE_PROSE or not feed.is_cut) else None
 
     def _choose(self, end: _End) -> _End | None:
-        """Returns the value's end if that is now certain, and otherwise notes the likeliest."""
+        """Returns the value's end if it is now certain, and otherwise records the likeliest end so far."""
         best = self._best
         unclosed_before = best.key if best and best.fit == _Fit.TAG_MISSING and end.key is None else None
         if end.fit == _Fit.SURE:
@@ -122,7 +122,10 @@ class ValueReader:
         return None
 
     def _look_at_function(self) -> Wait[bool]:
-        """Notes the start of an example. Returns True if this is the next call instead, after one that has ended."""
+        """Records the start of an example.
+
+        Returns True if the tag instead begins the next call, after this call's end.
+        """
         feed, best = self._feed, self._best
         name = yield from read_function_name(feed)
         if best and best.key is None and best.fit != _Fit.IN_EXAMPLE and self._is_listed(name):
@@ -154,7 +157,7 @@ class ValueReader:
             return _Fit.SURE if is_well_formed and not self._in_example else _Fit.NONE
         if not self._is_free_text and not self._is_inline and is_set_off:
             return _Fit.SURE  # these tags have a line break, which no JSON string has
-        # Models invent keys and repeat them. Inside the value before it, such a key would pass the client's validation.
+        # Models invent and repeat keys. Left inside the previous value, such a key would pass the client's validation.
         takes_any_key = is_well_formed and not self._in_parameter
         if self._is_free_text and not takes_any_key and self._standing(key) < Standing.LISTED:
             return _Fit.NONE
@@ -196,13 +199,13 @@ class ValueReader:
 
 
 def read_function_name(feed: Feed) -> Wait[str]:
-    """The name in the `<function=NAME>` that comes next, or ""."""
+    """Takes the `<function=NAME>` that comes next, and returns the name, or ""."""
     name = (yield from feed.collect(BARE_NAME)) if (yield from feed.accept(FUNCTION)) else ""
     return name if name and (yield from feed.accept(">")) else ""
 
 
 def read_key(feed: Feed) -> Wait[str | None]:
-    """The key in the `<parameter=KEY>` that comes next. If none does, nothing is taken."""
+    """Takes the `<parameter=KEY>` that comes next, and returns the key. Otherwise takes nothing, and returns None."""
     mark = feed.mark()
     if (yield from feed.accept(PARAMETER)):
         key = yield from feed.collect(KEY)
@@ -213,12 +216,12 @@ def read_key(feed: Feed) -> Wait[str | None]:
 
 
 def text_before_parameter(rules: Rules) -> str:
-    """A lexeme for any value with its closing tag, and the `<parameter=` after it."""
+    """Returns a lexeme for any value with its closing tag, and the `<parameter=` after it."""
     return rules.lexeme(f"{_value(rules)} {_then(PARAMETER)}")
 
 
 def text_before_end(rules: Rules) -> str:
-    """A rule for any value, with the three tags that close the call."""
+    """Returns a rule for any value, with the three tags that close the call."""
     rest = f"{_value(rules)} {_then(END_FUNCTION)} {SPACES}"
     spelt = rules.lexeme(f"{rest} {literal(CLOSE)}")
     is_special = rules.marker(CLOSE) != literal(CLOSE)
@@ -226,7 +229,7 @@ def text_before_end(rules: Rules) -> str:
 
 
 def _value(rules: Rules) -> str:
-    """Text in which `ValueReader` finds no end."""
+    """Returns a lexeme for text in which `ValueReader` finds no end."""
     head = rf'{literal(FUNCTION)} /[^\s\x1c-\x1f<>\[\]{{}}`~]+/ ">" {_LINE_BREAK} {literal(PARAMETER)}'
     example = f"{head} {_without(_then(END_FUNCTION))} {_then(END_FUNCTION)}"
     plain = rules.lexeme(_without(head, _then(PARAMETER), f"{_then(END_FUNCTION)} {SPACES} {literal(CLOSE)}"))
