@@ -7,7 +7,7 @@ import sys
 from typing import NoReturn
 
 from monoserve import __version__
-from monoserve.commands.process import leave
+from monoserve.commands.process import exit_now
 from monoserve.core.errors import EngineStopped, StartupError
 
 log = logging.getLogger("monoserve")
@@ -33,5 +33,5 @@ def main() -> NoReturn:
         importlib.import_module(f"monoserve.commands.{command.replace('-', '_')}").main(sys.argv[2:])
     except (StartupError, EngineStopped) as error:
         log.error("monoserve: %s", error)
-        leave(1)
-    leave(0)
+        exit_now(1)
+    exit_now(0)

@@ -22,11 +22,19 @@ from monoserve.core.flags import make_settings
 from monoserve.core.sampling import SamplingParams
 from monoserve.models.matching import check_tensors
 from monoserve.observe.profile_options import read_profile_options
-from monoserve.offline.adapters import RequestedAdapters, check_lora_request
-from monoserve.offline.host import Host
+from monoserve.offline.engine_thread import EngineThread
+from monoserve.offline.inputs import (
+    Chat,
+    Prompt,
+    RequestedAdapters,
+    Tokenized,
+    check_lora_request,
+    constrain,
+    tokenize_chats,
+    tokenize_prompts,
+)
 from monoserve.offline.jobs import Job, abort, asleep, wait_for
 from monoserve.offline.outputs import RequestOutput
-from monoserve.offline.prompts import Chat, Prompt, Tokenized, constrain, tokenize_chats, tokenize_prompts
 
 T = TypeVar("T")
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -43,14 +51,16 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
         given = {name: _plain(value) for name, value in (settings | {"model": model}).items() if value is not None}
-        self._host = host = Host(make_settings(given))
-        self._model = host.model
-        self._adapters = RequestedAdapters(host.model.engine.adapters)
+        self._engine_thread = engine_thread = EngineThread(make_settings(given))
+        self._model = engine_thread.model
+        self._adapters = RequestedAdapters(engine_thread.model.engine.adapters)
         self._ids = itertools.count()
         self._enqueued: dict[str, Job] = {}
         # The garbage collector may run the finaliser on one of the engine's threads, which must not wait for itself.
         main = threading.main_thread()
-        weakref.finalize(self, lambda: host.close(None if threading.current_thread() is main else 0)).atexit = False
+        weakref.finalize(
+            self, lambda: engine_thread.close(None if threading.current_thread() is main else 0)
+        ).atexit = False
 
     def __enter__(self) -> Self:
         return self
@@ -60,7 +70,7 @@ class LLM:
 
     def close(self) -> None:
         """Fails the requests that are still open, frees the memory and stops the threads."""
-        self._host.close(timeout=None)
+        self._engine_thread.close(timeout=None)
         self._adapters.close()
 
     def get_default_sampling_params(self) -> SamplingParams:
@@ -78,7 +88,7 @@ class LLM:
         **others: object,
     ) -> list[RequestOutput]:
         """Returns one output for each prompt, in order. If any prompt is refused, none is run."""
-        _refuse(others)
+        _refuse_unknown(others)
         tokenized = tokenize_prompts(prompts, self._model)
         return self._run(tokenized, sampling_params, lora_request, priority, use_tqdm)
 
@@ -95,7 +105,7 @@ class LLM:
         chat_template_kwargs: dict[str, Any] | None = None,
         **others: object,
     ) -> list[RequestOutput]:
-        _refuse(others)
+        _refuse_unknown(others)
         options = {
             "add_generation_prompt": add_generation_prompt,
             "continue_final_message": continue_final_message,
@@ -118,7 +128,7 @@ class LLM:
 
         They run when the engine is awake.
         """
-        _refuse(others)
+        _refuse_unknown(others)
         jobs = self._make_jobs(tokenize_prompts(prompts, self._model), sampling_params, lora_request, priority)
         with self._started(jobs):
             self._enqueued.update({job.id: job for job in jobs})
@@ -129,24 +139,24 @@ class LLM:
 
         If this raises or is interrupted, no output is lost.
         """
-        outputs = wait_for(list(self._enqueued.values()), self._host, use_tqdm)
+        outputs = wait_for(list(self._enqueued.values()), self._engine_thread, use_tqdm)
         return [output for output in outputs if self._enqueued.pop(output.request_id, None)]
 
     def sleep(self, level: int = 1, mode: str = "keep", reset_connector: bool = True) -> None:
         """Puts the engine to sleep. `reset_connector` is accepted because vLLM has it; there is nothing to reset."""
-        self._host.submit(lambda: self._model.control.sleep(level, mode)).result()
+        self._engine_thread.submit(lambda: self._model.control.sleep(level, mode)).result()
 
     def wake_up(self, tags: Sequence[str] | None = None) -> bool:
         """Returns whether the engine is now fully awake."""
         named = [tags] if isinstance(tags, str) else list(tags or ())
-        return not self._host.submit(lambda: self._model.control.wake(named)).result()
+        return not self._engine_thread.submit(lambda: self._model.control.wake(named)).result()
 
     def is_sleeping(self) -> bool:
         return self._model.control.is_sleeping
 
     def reset_prefix_cache(self, reset_running_requests: bool = False, reset_connector: bool = False) -> bool:
         control = self._model.control
-        self._host.submit(lambda: control.reset_prefix_cache(reset_running_requests, reset_connector)).result()
+        self._engine_thread.submit(lambda: control.reset_prefix_cache(reset_running_requests, reset_connector)).result()
         return True
 
     @property
@@ -176,11 +186,11 @@ class LLM:
             halted.set_result(None)
             await asyncio.wrap_future(written)
 
-        updated = self._host.submit(lambda: self._model.control.update(write, weight_version))
+        updated = self._engine_thread.submit(lambda: self._model.control.update(write, weight_version))
         try:
             wait([halted, updated], return_when=FIRST_COMPLETED)
             if halted.done():
-                with self._host.waiting_for_caller():
+                with self._engine_thread.waiting_for_caller():
                     store.write(pairs, is_checked)
         except StartupError as error:
             written.set_exception(error)  # `updated.result()` raises it again, and adds what happened to the weights
@@ -204,12 +214,14 @@ class LLM:
         limits = {"delay_iterations": delay_iterations, "max_iterations": max_iterations}
         profiler = self._model.engine.profiler
         options = read_profile_options(given | limits, profiler.config)
-        self._host.call(lambda: profiler.start_by_hand(options))
+        self._engine_thread.call(lambda: profiler.start_manual(options))
 
     def stop_profile(self) -> dict[str, Any] | None:
-        """Returns a report with the trace file's path as `trace` and its `summary`, or None if no profile was started."""
+        """Returns a report with the trace file's path as `trace` and its `summary`, or None if no profile was
+        started.
+        """
         engine = self._model.engine
-        return self._host.submit(lambda: engine.unless_stopped(engine.profiler.stop_by_hand())).result()
+        return self._engine_thread.submit(lambda: engine.unless_stopped(engine.profiler.stop_manual())).result()
 
     def _run(
         self,
@@ -219,12 +231,12 @@ class LLM:
         priority: Sequence[int] | None,
         use_tqdm: bool,
     ) -> list[RequestOutput]:
-        if self._host.call(lambda: self._model.control.stays_asleep):
+        if self._engine_thread.call(lambda: self._model.control.stays_asleep):
             raise asleep(self._model, "To queue requests meanwhile, use enqueue()")
         jobs = self._make_jobs(prompts, params, loras, priority)
         with self._started(jobs):
             try:
-                return wait_for(jobs, self._host, use_tqdm)
+                return wait_for(jobs, self._engine_thread, use_tqdm)
             # Another thread put the engine to sleep, so keep the jobs for wait_for_completion.
             except WrongState as error:
                 self._enqueued.update({job.id: job for job in jobs})
@@ -242,11 +254,11 @@ class LLM:
                 job.start(self._model)
 
         try:
-            self._host.call(start)
+            self._engine_thread.call(start)
             yield
         except BaseException:
             with suppress(EngineStopped):
-                self._host.submit(lambda: abort(jobs)).result()
+                self._engine_thread.submit(lambda: abort(jobs)).result()
             for job in jobs:
                 self._enqueued.pop(job.id, None)
             raise
@@ -275,7 +287,7 @@ class LLM:
         return jobs
 
 
-def _refuse(others: Mapping[str, object]) -> None:
+def _refuse_unknown(others: Mapping[str, object]) -> None:
     """Refuses unknown arguments unless they are None.
 
     False is accepted only for vLLM's own arguments, because for a name such as `enable_thinking` it would change the
@@ -301,7 +313,7 @@ def _frozen(params: object, max_model_len: int) -> SamplingParams:
     for each in (params, params.structured_outputs):
         if dataclasses.is_dataclass(each):  # Python lets a script assign any name, such as vLLM's `bad_words`
             declared = {field.name for field in dataclasses.fields(each)}
-            _refuse({name: value for name, value in vars(each).items() if name not in declared})
+            _refuse_unknown({name: value for name, value in vars(each).items() if name not in declared})
     frozen = dataclasses.replace(params)
     if frozen.max_tokens is not None and frozen.max_tokens > max_model_len:
         frozen.max_tokens = None

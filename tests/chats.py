@@ -39,8 +39,8 @@ class Chats:
             tokenizer=tokenizer, chat_template=template, reply_format=reply_format, control_tokens=controls
         )
 
-    def tokens(self, messages, room=UNLIMITED, **fields):
-        return chat_prompt(self._model, msgspec.convert({"messages": messages} | fields, ChatBody), room).tokens
+    def tokens(self, messages, limits=UNLIMITED, **fields):
+        return chat_prompt(self._model, msgspec.convert({"messages": messages} | fields, ChatBody), limits).tokens
 
     def text(self, messages, **fields):
         return self.tokenizer.decode(self.tokens(messages, **fields))

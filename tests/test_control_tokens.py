@@ -10,7 +10,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 from monoserve.core.errors import InvalidRequest
 from monoserve.core.memory_budget import Claim, MemoryBudget
 from monoserve.text import control_tokens, encoder
-from monoserve.text.encoder import Room
+from monoserve.text.encoder import PromptLimits
 from tests.chats import Chats, calls, real, result, says, tool
 from tests.checkpoints import write_sentencepiece
 
@@ -164,12 +164,12 @@ def test_a_long_text_in_pieces_and_its_truncation(folder, monkeypatch):
     monkeypatch.setattr(encoder, "_PIECE", 600)
     monkeypatch.setattr(control_tokens, "CHUNK", 97)
     assert len(added(chats, whole)) == 5
-    assert chats.tokens(messages) == chats.tokens(messages, Room(len(whole))) == whole
-    assert chats.tokens(messages, Room(99, "first")) == whole[:99]
-    assert chats.tokens(messages, Room(99, "last")) == whole[-99:]
+    assert chats.tokens(messages) == chats.tokens(messages, PromptLimits(len(whole))) == whole
+    assert chats.tokens(messages, PromptLimits(99, "first")) == whole[:99]
+    assert chats.tokens(messages, PromptLimits(99, "last")) == whole[-99:]
 
 
 def test_marks_count_against_the_budget(folder):
     claim = Claim(MemoryBudget(2**22))
     with pytest.raises(InvalidRequest, match="memory budget"):
-        Chats(folder, JOINS).tokens([says("user", "<s> a " * 50_000)], Room(claim=claim))
+        Chats(folder, JOINS).tokens([says("user", "<s> a " * 50_000)], PromptLimits(claim=claim))

@@ -8,7 +8,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_to
 from monoserve.core.errors import Abandoned, InvalidRequest
 from monoserve.core.memory_budget import Claim, MemoryBudget
 from monoserve.text import encoder, tokenizer, vocabulary
-from monoserve.text.encoder import Room
+from monoserve.text.encoder import PromptLimits
 from monoserve.text.vocabulary import Vocabulary
 from tests.checkpoints import write_sentencepiece, write_tokenizer
 
@@ -60,7 +60,7 @@ def assert_same(whole, *samples):
 
 def count_pieces(whole):
     piecewise = encoder.Encoder(whole, Vocabulary(whole))
-    return len(list(piecewise._pieces(text(1), None, Room(), with_spans=False)))
+    return len(list(piecewise._pieces(text(1), None, PromptLimits(), with_spans=False)))
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -124,21 +124,21 @@ def test_either_end_is_a_slice_of_the_whole(kind, tmp_path):
     for function in (made.encode, made.split):
         everything = function(sample, True)
         for count in (0, 1, 2, 300, len(everything) - 1, len(everything), len(everything) + 1):
-            assert function(sample, True, Room(count, "first")) == everything[:count]
-            assert function(sample, True, Room(count, "last")) == everything[max(len(everything) - count, 0) :]
+            assert function(sample, True, PromptLimits(count, "first")) == everything[:count]
+            assert function(sample, True, PromptLimits(count, "last")) == everything[max(len(everything) - count, 0) :]
 
 
 def test_the_last_tokens_may_depend_on_the_first_character(tmp_path):
     vocab, merges = {"a": 0, " ": 1, " a": 2, " a a": 3}, [(" ", "a"), (" a", " a")]
     made = ours(Tokenizer(models.BPE(vocab, merges)), tmp_path)
-    assert [made.encode(" a" * count, False, Room(1, "last")) for count in (3000, 3001)] == [[3], [2]]
+    assert [made.encode(" a" * count, False, PromptLimits(1, "last")) for count in (3000, 3001)] == [[3], [2]]
 
 
 @pytest.mark.parametrize("keep", ["first", "last"])
 def test_little_more_than_the_kept_end_is_tokenised(small, keep):
     claim, words = Meter(), "a b ab " * 100_000
     expected = small.encode(words[:700], True)[:50] if keep == "first" else small.encode(words[-700:], True)[-50:]
-    assert small.encode(words, True, Room(50, keep, claim)) == expected
+    assert small.encode(words, True, PromptLimits(50, keep, claim)) == expected
     assert claim.num_bytes_encoded < 5000
 
 
@@ -146,30 +146,30 @@ def test_little_more_than_the_kept_end_is_tokenised(small, keep):
 def test_a_text_that_cannot_fit_is_refused_untokenised(small, unit):
     claim = Meter()
     with pytest.raises(InvalidRequest, match=r"^This model's maximum context length is 131072 tokens") as refusal:
-        small.encode(unit * 2**22, True, Room(2**17, claim=claim, field="input"))
+        small.encode(unit * 2**22, True, PromptLimits(2**17, claim=claim, field="input"))
     assert (refusal.value.field, claim.num_bytes_encoded) == ("input", 0)
 
 
 def test_tokenising_stops_at_the_first_piece_too_many(small):
     claim = Meter()
     with pytest.raises(InvalidRequest, match="maximum context length is 100 tokens"):
-        small.encode("a b " * 10_000, True, Room(100, claim=claim))
+        small.encode("a b " * 10_000, True, PromptLimits(100, claim=claim))
     assert claim.num_bytes_encoded < 5000
 
 
 def test_a_text_that_cannot_be_cut_is_refused_by_the_budget(small):
     claim = Meter()
     with pytest.raises(InvalidRequest, match="memory budget"):
-        small.encode("1" * 2**20, True, Room(claim=claim))
+        small.encode("1" * 2**20, True, PromptLimits(claim=claim))
     assert claim.size == 0
-    tokens = small.encode("a b " * 1000, True, Room(claim=claim))
+    tokens = small.encode("a b " * 1000, True, PromptLimits(claim=claim))
     assert claim.size >= 8 * len(tokens)
 
 
 def test_tokenising_stops_when_the_client_leaves(small):
     claim = Meter(leaves_after=3000)
     with pytest.raises(Abandoned):
-        small.encode("a b " * 10_000, True, Room(claim=claim))
+        small.encode("a b " * 10_000, True, PromptLimits(claim=claim))
     assert claim.num_bytes_encoded < 5000
 
 
@@ -202,4 +202,4 @@ def test_a_text_that_fits_is_never_refused(whole, sample, tmp_path, monkeypatch)
     monkeypatch.setattr(tokenizer, "CHUNK", 700)
     whole = trained(whole) if isinstance(whole, str) else whole
     expected = whole.encode(sample).ids
-    assert ours(whole, tmp_path).encode(sample, True, Room(len(expected))) == expected
+    assert ours(whole, tmp_path).encode(sample, True, PromptLimits(len(expected))) == expected

@@ -21,7 +21,7 @@ from monoserve.core.heap import resident_bytes, trim_heap
 from monoserve.core.memory_budget import Claim, MemoryBudget
 from monoserve.text.grammars import masks
 from monoserve.text.grammars.compiler import GrammarCompiler, GrammarText
-from monoserve.text.grammars.masks import Due, Guide, MaskWriter
+from monoserve.text.grammars.masks import GrammarState, MaskRequest, MaskWriter
 from monoserve.text.grammars.sources import source_of
 from tests.servers import children, has_ended, thread_server, wait_until
 
@@ -192,16 +192,16 @@ def test_refusals_are_cached_within_the_budget():
 def write_at_random(grammar, steps):
     """The guide after that many tokens, or the error that stopped it."""
     params = SimpleNamespace(ignore_eos=False, min_tokens=0, stop_token_ids=())
-    guide, rng = Guide(SimpleNamespace(grammar=grammar, params=params), []), random.Random(0)
+    state, rng = GrammarState(SimpleNamespace(grammar=grammar, params=params), []), random.Random(0)
     words = np.zeros((1, (len(TOKENS) + 31) // 32), np.uint32)
     writer = MaskWriter(words)
     for _ in range(steps):
-        if failed := writer.write([Due(guide, 0)]):
+        if failed := writer.write([MaskRequest(state, 0)]):
             return failed[0]
         allowed = np.unpackbits(words.view(np.uint8), bitorder="little")[:END].nonzero()[0]
-        guide.output.append(int(rng.choice(allowed[allowed >= 256] if allowed[-1] >= 256 else allowed)))
-    writer.retire(guide)
-    return guide
+        state.output.append(int(rng.choice(allowed[allowed >= 256] if allowed[-1] >= 256 else allowed)))
+    writer.retire(state)
+    return state
 
 
 GROWING = "([a-z]*[a-f][a-z]{60}|[a-z]*[g-p][a-z]{70})!"  # its lexer has a new state for nearly every text
@@ -236,9 +236,9 @@ def test_a_parser_is_charged_as_it_grows(monkeypatch):
     rules = "start: word+\nword: " + " | ".join(f'"a" x{i}' for i in range(500))
     with compiling() as (compiler, budget):
         grammar = compiled(compiler, grammar=rules + "".join(f'\nx{i}: "b{i};"' for i in range(500)))
-        guide = write_at_random(grammar, 600)
+        state = write_at_random(grammar, 600)
         assert budget.used - grammar.num_bytes > MIB > grammar.bytes_per_choice
-        del guide
+        del state
         assert budget.used == grammar.num_bytes
 
 

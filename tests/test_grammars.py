@@ -165,7 +165,7 @@ def test_requests_outlive_the_lexer_that_they_share(tiny, small_lexer, monkeypat
 
 def test_masks_that_are_tried_again_count_against_the_time_for_recovery(tiny, small_lexer, monkeypatch):
     model, jobs, _ = small_lexer
-    compute, begin_again, clock, tries = masks.MaskWriter._compute, masks.Guide.begin_again, [0], []
+    compute, replay, clock, tries = masks.MaskWriter._compute, masks.GrammarState.replay, [0], []
 
     def compute_slowly(writer, work):
         clock[0] += 1
@@ -173,7 +173,7 @@ def test_masks_that_are_tried_again_count_against_the_time_for_recovery(tiny, sm
 
     monkeypatch.setattr(masks, "time", SimpleNamespace(monotonic=lambda: clock[0], thread_time=int, perf_counter=int))
     monkeypatch.setattr(masks.MaskWriter, "_compute", compute_slowly)
-    monkeypatch.setattr(masks.Guide, "begin_again", lambda *args: tries.append(args[1]) or begin_again(*args))
+    monkeypatch.setattr(masks.GrammarState, "replay", lambda *args: tries.append(args[1]) or replay(*args))
     [outputs] = run(model.engine, jobs)
     assert set(tries) == {masks._RECOVERY_S} and any(isinstance(output, GrammarFailed) for output in outputs)
 

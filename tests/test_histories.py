@@ -12,8 +12,8 @@ from transformers.utils.chat_template_utils import render_jinja_template
 from monoserve.core.errors import Abandoned, InvalidRequest
 from monoserve.core.memory_budget import Claim, MemoryBudget
 from monoserve.text import template_sandbox
-from monoserve.text.encoder import Room
-from monoserve.text.tool_prompt import spell_calls
+from monoserve.text.encoder import PromptLimits
+from monoserve.text.history import calls_as_text
 from tests.chats import TEMPLATES, Chats, calls, real, result, says, tool
 from tests.checkpoints import write_tokenizer
 
@@ -206,7 +206,7 @@ def test_a_repaired_history_can_be_continued(folder):
 
 def test_a_template_that_shows_only_the_last_message_is_left_to_it(folder):
     messages = [says("user", "a" * 100_000), says("assistant", "b"), says("user", "c"), says("user", "d")]
-    assert Chats(folder, "{{ messages[-1].content }}").text(messages, room=Room(2)) == "d"
+    assert Chats(folder, "{{ messages[-1].content }}").text(messages, limits=PromptLimits(2)) == "d"
 
 
 @pytest.mark.parametrize("thinking", ["Hm.", [{"type": "text", "text": "Hm."}]])
@@ -258,10 +258,10 @@ def test_rendered_text_has_a_limit(folder, monkeypatch, source, filler):
 
 
 def test_rendering_stops_at_the_budget(folder):
-    room, variables = Room(claim=Claim(MemoryBudget(2**23))), {"filler": "a" * 20_000}
+    limits, variables = PromptLimits(claim=Claim(MemoryBudget(2**23))), {"filler": "a" * 20_000}
     source = REPEATS + "{{ raise_exception('the end was reached') if filler }}"
     with pytest.raises(InvalidRequest, match="memory budget"):
-        Chats(folder, source).tokens([says("user", "")] * 1000, room, chat_template_kwargs=variables)
+        Chats(folder, source).tokens([says("user", "")] * 1000, limits, chat_template_kwargs=variables)
 
 
 def test_a_template_that_copies_its_list_for_each_message_is_stopped(folder, monkeypatch):
@@ -283,7 +283,7 @@ def test_rendering_stops_when_the_client_leaves(folder):
 
     chats = Chats(folder, "{% for m in messages %}{% set _ = look() if look and m.role %}{% endfor %}")
     with pytest.raises(Abandoned):
-        chats.tokens([ASK] * 1000, Room(claim=claim), chat_template_kwargs={"look": look})
+        chats.tokens([ASK] * 1000, PromptLimits(claim=claim), chat_template_kwargs={"look": look})
     assert len(seen) == 3
 
 
@@ -292,11 +292,11 @@ def test_a_chat_that_cannot_fit_is_refused_before_it_is_rendered(folder, message
     chats = Chats(folder, real("mistral_v2"))
     chats.template.render = None
     with pytest.raises(InvalidRequest, match="maximum context length is 1024 tokens"):
-        chats.tokens(messages, Room(1024))
+        chats.tokens(messages, PromptLimits(1024))
 
 
 def test_a_run_of_results_is_joined_in_linear_time(folder):
     """Adding each to the text so far would copy terabytes, and never end."""
     messages = [{"role": "tool", "content": "a" * 100}] * 300_000
-    [joined] = spell_calls(messages, False)
+    [joined] = calls_as_text(messages, False)
     assert joined["content"].count("<tool_response>") == len(messages)

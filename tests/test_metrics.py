@@ -22,10 +22,7 @@ from transformers import DynamicCache
 from monoserve.core.speculation import DraftTally
 from monoserve.device.peaks import peak_rates
 from monoserve.engine import meter
-from monoserve.observe.histogram import Histogram
-from monoserve.observe.log_line import log_line
-from monoserve.observe.metrics import Load, Metrics, Totals
-from monoserve.observe.process import process_metrics
+from monoserve.observe.metrics import Histogram, Load, Metrics, Totals, log_line, process_metrics
 from tests.checkpoints import EOS, Reference, make_checkpoint, random_tokens
 from tests.servers import thread_server, wait_until
 

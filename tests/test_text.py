@@ -14,11 +14,9 @@ from monoserve.core.request import Request
 from monoserve.core.sampling import SamplingParams
 from monoserve.core.settings import TextSettings
 from monoserve.text.chat_template import ChatTemplate
-from monoserve.text.detokenizer import Detokenizer, spell_prompt
 from monoserve.text.generation_config import GenerationConfig
-from monoserve.text.stops import StopScanner
 from monoserve.text.tokenizer import Tokenizer
-from monoserve.text.transcript import Transcript
+from monoserve.text.transcript import Detokenizer, StopScanner, Transcript, decode_prompt
 from tests.checkpoints import SMOLLM, edit_json, write_sentencepiece
 
 
@@ -43,14 +41,14 @@ def tokenizer(request, byte_level, tmp_path_factory):
 def test_a_prompts_pieces_join_to_it(tokenizer, text):
     tokens, pieces = tokenizer.encode(text + "a", True), tokenizer.split(text + "a", True)
     assert ("".join(pieces), len(pieces)) == (text + "a", len(tokens))
-    assert "".join(spell_prompt(tokenizer, tokens)) == tokenizer.decode(tokens)
+    assert "".join(decode_prompt(tokenizer, tokens)) == tokenizer.decode(tokens)
 
 
 def test_each_piece_is_its_own_tokens(tokenizer):
     pieces = tokenizer.split("a b🦜 a", True)
     assert [piece for piece in pieces if piece] == ["a", " b", "🦜", " a"]
     assert pieces[-3:] == ["", "🦜", " a"]
-    assert spell_prompt(tokenizer, tokenizer.encode("a b", False)) == ["a", " b"]
+    assert decode_prompt(tokenizer, tokenizer.encode("a b", False)) == ["a", " b"]
 
 
 @given(st.lists(st.integers(0, 300) | st.integers(0, 49151)))

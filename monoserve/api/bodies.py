@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec import Struct
 
-from monoserve.api.large_json import MAX_VALUES, TokenIds, check_values, count_brackets, decode_object, giving_way
+from monoserve.api.large_json import MAX_VALUES, TokenIds, check_values, count_brackets, decode_object, yielding_gil
 from monoserve.api.responses.wire import ReasoningOptions, TextFormat, TextOptions
 from monoserve.api.unsupported import INSTEAD, UNSUPPORTED, UNSUPPORTED_IN_GENERATION
 from monoserve.api.wire import Body, GenerationBody, JsonSchema, ResponseFormat
@@ -40,7 +40,7 @@ def parse(data: bytes, kind: type[B]) -> B:
     fields = decode(data)
     lacking = UNSUPPORTED_IN_GENERATION if issubclass(kind, GenerationBody) else UNSUPPORTED
     for name in sorted((fields.keys() & lacking.keys()).difference(kind.__struct_fields__)):
-        if not _asks_nothing(fields[name], lacking[name]):
+        if not _has_no_effect(fields[name], lacking[name]):
             raise unsupported(name)
     for name in fields.keys() & _CLOSED:
         _check_keys(fields[name], name, name)
@@ -48,14 +48,14 @@ def parse(data: bytes, kind: type[B]) -> B:
         return convert(fields, kind)
     # Packed token ids skip the conversion, which would turn each id back into a Python object.
     packed = {name: value.packed for name, value in fields.items() if isinstance(value, TokenIds)}
-    with giving_way():
+    with yielding_gil():
         body = convert(fields | dict.fromkeys(packed, ()), kind)
     for name in packed.keys() & kind.__struct_fields__:
         setattr(body, name, packed[name])
     return body
 
 
-def _asks_nothing(value: Any, harmless: tuple[Any, ...]) -> bool:
+def _has_no_effect(value: Any, harmless: tuple[Any, ...]) -> bool:
     for each in harmless:
         with suppress(msgspec.ValidationError):
             if value == each or msgspec.convert(value, type(each), strict=False) == each:
@@ -122,7 +122,7 @@ def convert(fields: dict[str, Any], kind: type[S]) -> S:
 
 
 def unsupported(field: str) -> InvalidRequest:
-    cure = INSTEAD.get(field, "remove it")
+    hint = INSTEAD.get(field, "remove it")
     return InvalidRequest(
-        f"monoserve does not support `{field}` here, and ignoring it would change the result; {cure}", field
+        f"monoserve does not support `{field}` here, and ignoring it would change the result; {hint}", field
     )

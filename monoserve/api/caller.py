@@ -70,10 +70,12 @@ class Caller:
         while not parts or not content.at_eof():
             try:
                 if parts:
-                    await self.service.heavy_turns.take()  # each further read copies and decompresses on the event loop
+                    await (
+                        self.service.heavy_throttle.take()
+                    )  # each further read copies and decompresses on the event loop
                 part = await content.readany()
             except asyncio.CancelledError:
-                await self._leave_in_turn()
+                await self._abandon()
                 raise
             if parts and len(parts[-1]) < _SMALL_PART_BYTES:  # tiny parts would take many times their size
                 parts[-1] += part
@@ -88,12 +90,12 @@ class Caller:
         self,
         kind: type[bodies.B],
         prepare: Callable[[bodies.B], T],
-        recalled_bytes: Callable[[bodies.B], int] | None = None,
+        referenced_bytes: Callable[[bodies.B], int] | None = None,
     ) -> T:
         """Parses the body and returns `prepare(body)`. `prepare` may run on another thread, so it must not touch engine
         state.
 
-        `recalled_bytes` returns the size of the stored data that a body refers to: a few bytes can name a long
+        `referenced_bytes` returns the size of the stored data that a body refers to: a few bytes can name a long
         conversation.
         """
         if not self._parts:
@@ -107,8 +109,8 @@ class Caller:
             self.claim.grow(parsed_size(data))
             parsed.append(body := bodies.parse(data, kind))
             self.service.adapter_for(body.model)  # an unknown name is refused before any other work
-            recalled = recalled_bytes(body) if recalled_bytes else 0
-            return len(data) + recalled + _BYTES_PER_CHOICE * (getattr(body, "n", None) or 0)
+            referenced = referenced_bytes(body) if referenced_bytes else 0
+            return len(data) + referenced + _BYTES_PER_CHOICE * (getattr(body, "n", None) or 0)
 
         def work() -> T:
             if not parsed:
@@ -120,9 +122,9 @@ class Caller:
             size > _HUGE_BRACKETS and sum(map(count_brackets, self._parts)) > _HUGE_BRACKETS
         )
         if size <= _INLINE_BYTES:
-            await self.service.light_turns.take()
+            await self.service.light_throttle.take()
             size = parse()
-        elif recalled_bytes and not is_huge:
+        elif referenced_bytes and not is_huge:
             size = await self._on_thread(self.service.bodies, parse)
         threads = self.service.huge_bodies if is_huge or size > _HUGE_BYTES else self.service.bodies
         result = work() if size <= _INLINE_BYTES else await self._on_thread(threads, work)
@@ -132,11 +134,11 @@ class Caller:
     async def reply(self, make: Callable[[], Any], num_bytes: int, request_id: str = "") -> web.StreamResponse:
         """Sends the JSON value that `make` returns. `num_bytes` is an estimate of its encoded size."""
 
-        def spell() -> Iterator[bytes]:
+        def encode_lazily() -> Iterator[bytes]:
             yield from pieces(make())
 
         is_small = num_bytes <= SMALL_REPLY_BYTES
-        rest = iter(()) if is_small else spell()
+        rest = iter(()) if is_small else encode_lazily()
         return await self.send(encode(make()) if is_small else await self._next_piece(rest), rest, request_id)
 
     async def send(self, first: bytes, rest: Iterator[bytes], request_id: str = "") -> web.StreamResponse:
@@ -192,12 +194,12 @@ class Caller:
         try:
             result: T = await asyncio.wrap_future(self._work)
         except asyncio.CancelledError:
-            await self._leave_in_turn()
+            await self._abandon()
             raise
         self._work = None
         return result
 
-    async def _leave_in_turn(self) -> None:
+    async def _abandon(self) -> None:
         """Marks the claim as abandoned, and throttles the freeing of a huge body.
 
         A router that goes down drops all its requests at once, and freeing a gigabyte of bodies would block the event
@@ -205,7 +207,7 @@ class Caller:
         """
         self.claim.is_abandoned = True
         if self._parts and self.body_bytes > _HUGE_BYTES:
-            await self.service.heavy_turns.take()
+            await self.service.heavy_throttle.take()
 
 
 def header_bytes(headers: Iterable[tuple[bytes, bytes]]) -> int:

@@ -1,5 +1,6 @@
 """POST /v1/chat/completions."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from aiohttp import web
@@ -14,7 +15,7 @@ from monoserve.api.respond import respond
 from monoserve.api.wire import ChatBody
 from monoserve.core.errors import InvalidRequest
 from monoserve.text.choice_parser import ChoiceParser
-from monoserve.text.encoder import Room
+from monoserve.text.encoder import PromptLimits
 from monoserve.text.grammars.compiler import GrammarText
 from monoserve.text.replies.parts import Arguments, Call, Content, Part, Reasoning
 from monoserve.text.replies.spec import ReplySpec
@@ -33,21 +34,21 @@ class ChatJob(Job):
     default_max_tokens = None
     body: ChatBody
 
-    def __init__(self, caller: Caller, body: ChatBody) -> None:
+    def __init__(self, caller: Caller, body: ChatBody, field_names: Mapping[str, str] | None = None) -> None:
         if body.echo:
             raise InvalidRequest("a chat cannot echo; use prompt_logprobs here, or echo on /v1/completions", "echo")
         if body.top_logprobs and not body.logprobs:
             raise InvalidRequest("top_logprobs needs logprobs: true", "top_logprobs")
         given = {"max_tokens": body.max_completion_tokens, "logprobs": body.top_logprobs if body.logprobs else None}
-        words = {"logprobs": "top_logprobs", "max_tokens": "max_completion_tokens"}
-        self.own_words = {field: words[field] for field in words if given[field] is not None} | dict(self.own_words)
-        super().__init__(caller, body, given)
+        names = {"logprobs": "top_logprobs", "max_tokens": "max_completion_tokens"}
+        sent = {field: name for field, name in names.items() if given[field] is not None}
+        super().__init__(caller, body, given, {**sent, **(field_names or {})})
 
-    def tokenize(self, room: Room) -> list[list[int]]:
+    def tokenize(self, limits: PromptLimits) -> list[list[int]]:
         model, body = self.model, self.body
         tools, must_call = callable_tools(body)
         content, content_field = content_source(body, model.compact_json)
-        tokens, thinking = chat_prompt(model, body, room)
+        tokens, thinking = chat_prompt(model, body, limits)
         self._spec = ReplySpec(tools, must_call, body.parallel_tool_calls and not names_a_tool(body), content, thinking)
         self._grammar_field = content_field if content and not must_call else "tools"
         # Under a grammar the first token's leading space is part of the match, so it must stay in the text.
@@ -70,7 +71,7 @@ class ChatJob(Job):
 
     def start(self) -> None:
         super().start()
-        self.readers = [
+        self.parsers = [
             ChoiceParser(transcript, self.model.reply_format, self._spec, self._is_named)
             for transcript in self.transcripts
         ]
@@ -96,18 +97,18 @@ class ChatJob(Job):
 
     def choices(self) -> Json:
         # Not lazy, because the usage needs the reasoning token counts.
-        taken = [self._take(index) for index in range(len(self.readers))]
+        taken = [self._take(index) for index in range(len(self.parsers))]
 
-        def spell(index: int) -> Json:
+        def make_choice(index: int) -> Json:
             segment, deltas = taken[index]
             return self._choice(index, segment, {"message": _collect(deltas)})
 
-        return {"choices": LazyList(range(len(taken)), spell, batch=1), **self.about_prompt(0)}
+        return {"choices": LazyList(range(len(taken)), make_choice, batch=1), **self.about_prompt(0)}
 
     def usage(self) -> Json:
         if not self.model.reply_format.reasons:
             return super().usage()
-        count = sum(reader.num_reasoning_tokens for reader in self.readers)
+        count = sum(parser.num_reasoning_tokens for parser in self.parsers)
         return super().usage() | {"completion_tokens_details": {"reasoning_tokens": count}}
 
     def _open_up_to(self, index: int) -> list[Json]:
@@ -119,7 +120,7 @@ class ChatJob(Job):
         return [_chunk(each, {"role": "assistant", "content": ""}) | self.about_prompt(each) for each in unopened]
 
     def _take(self, index: int) -> tuple[Segment, list[Json]]:
-        segment, parts = self.readers[index].take()
+        segment, parts = self.parsers[index].take()
         if not self.body.include_reasoning:
             parts = [part for part in parts if not isinstance(part, Reasoning)]
         return segment, [self._delta(index, part) for part in parts]
@@ -140,7 +141,7 @@ class ChatJob(Job):
 
     def _choice(self, index: int, segment: Segment, content: Json) -> Json:
         logprobs = self.logprobs.for_chat(segment.tokens, self.body.top_logprobs) if self.body.logprobs else None
-        return self.choice(index, segment, content, logprobs) | {"finish_reason": self.readers[index].finish_reason}
+        return self.choice(index, segment, content, logprobs) | {"finish_reason": self.parsers[index].finish_reason}
 
 
 def _chunk(index: int, delta: Json) -> Json:

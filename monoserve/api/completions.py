@@ -13,9 +13,8 @@ from monoserve.api.job import Job
 from monoserve.api.respond import respond
 from monoserve.api.wire import CompletionBody
 from monoserve.core.errors import InvalidRequest
-from monoserve.text.detokenizer import spell_prompt
-from monoserve.text.encoder import Room
-from monoserve.text.transcript import Token
+from monoserve.text.encoder import PromptLimits
+from monoserve.text.transcript import Token, decode_prompt
 
 _SLICE = 2**14  # tokens to pack at a time, because packing holds the GIL
 _ECHO_COPIES = 16  # bytes for each echoed character, which is held as text, in a choice, and as JSON
@@ -37,23 +36,23 @@ class CompletionJob(Job):
         if body.echo and body.logprobs is not None and (body.prompt_logprobs or 0) >= 0:
             given["prompt_logprobs"] = max(body.logprobs, body.prompt_logprobs or 0)
         self._sent = _list_prompts(body.prompt)
-        super().__init__(caller, body, given)
+        super().__init__(caller, body, given, {})
 
     @property
     def is_echoing(self) -> bool:
         return self.body.echo
 
-    def tokenize(self, room: Room) -> Sequence[Sequence[int]]:
+    def tokenize(self, limits: PromptLimits) -> Sequence[Sequence[int]]:
         prompts = self._sent
         self.model.engine.admission.check_choices(len(prompts), self.params.n)
         if not isinstance(prompts[0], str):
-            return [ids[room.kept(len(ids))] for ids in prompts]
+            return [ids[limits.kept(len(ids))] for ids in prompts]
         if not all(prompts):  # if the tokenizer adds a BOS token, an empty text would pass as a prompt
             raise InvalidRequest("prompt is empty; send some text", "prompt")
         packed = []
         for text in prompts:  # each prompt is packed at once, because a list takes ten times the memory
-            packed.append(_pack(self.model.tokenizer.encode(text, self.body.add_special_tokens, room)))
-            if room.max_tokens is not None and len(packed[-1]) > room.max_tokens:
+            packed.append(_pack(self.model.tokenizer.encode(text, self.body.add_special_tokens, limits)))
+            if limits.max_tokens is not None and len(packed[-1]) > limits.max_tokens:
                 break  # admission will refuse this prompt, so the rest need not be tokenised
         return packed
 
@@ -89,9 +88,9 @@ class CompletionJob(Job):
     def _echo(self, number: int) -> tuple[str, Sequence[str]]:
         sent, tokenizer = self._sent[number], self.model.tokenizer
         if isinstance(sent, str):
-            pieces = tokenizer.split(sent, self.body.add_special_tokens, self.room())
+            pieces = tokenizer.split(sent, self.body.add_special_tokens, self.limits())
         else:
-            pieces = spell_prompt(tokenizer, self.requests[number * self.params.n].prompt)
+            pieces = decode_prompt(tokenizer, self.requests[number * self.params.n].prompt)
         length = sum(map(len, pieces))
         self.caller.claim.grow(_ECHO_COPIES * length, "echo")
         self.footprint.prompt_reply_bytes += length * self.params.n

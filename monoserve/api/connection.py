@@ -39,6 +39,7 @@ async def accept(
 ) -> asyncio.Server:
     loop, server = asyncio.get_running_loop(), runner.server
     assert server is not None
+    # aiohttp has no public hook that runs before it handles Expect, so the server's handler is wrapped in place.
     server.request_handler = partial(_watch, server.request_handler)
     return await loop.create_server(
         lambda: _Connection(server, loop, timeout_s, runner.app[SERVICE].model.budget),

@@ -18,13 +18,13 @@ _GAP = b"\0"  # encoded JSON never holds this byte
 class LazyList:
     """A JSON list whose entries are built only while it is encoded, `batch` at a time. Entries may hold lazy lists."""
 
-    __slots__ = ("batch", "items", "spell")  # not a dataclass, which msgspec would encode as an object
+    __slots__ = ("batch", "convert", "items")  # not a dataclass, which msgspec would encode as an object
 
-    def __init__(self, items: Sequence[Any], spell: Callable[[Any], object] = int, batch: int = 2**11) -> None:
-        self.items, self.spell, self.batch = items, spell, batch
+    def __init__(self, items: Sequence[Any], convert: Callable[[Any], object] = int, batch: int = 2**11) -> None:
+        self.items, self.convert, self.batch = items, convert, batch
 
     def entries(self, start: int = 0, end: int | None = None) -> list[object]:
-        return list(map(self.spell, self.items[start:end]))
+        return list(map(self.convert, self.items[start:end]))
 
 
 encode = msgspec.json.Encoder(enc_hook=LazyList.entries).encode

@@ -37,7 +37,7 @@ _TYPES = {
     503: "ServiceUnavailableError",
     507: "InternalServerError",
 }
-_CURES = {
+_HINTS = {
     404: "no such route; /openapi.json lists them, and OpenAI's are under /v1",
     405: "this route does not take that method",
     413: f"the body is over the limit of {MAX_BODY_BYTES // 2**20} MiB; send less",
@@ -119,7 +119,7 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
     if known := [_STATUSES[kind] for kind in type(error).__mro__ if kind in _STATUSES]:
         status = known[0]
     elif isinstance(error, web.HTTPException):
-        status, message = error.status, _CURES.get(error.status, error.reason)
+        status, message = error.status, _HINTS.get(error.status, error.reason)
     elif isinstance(error, web.RequestPayloadError):
         status, message = 400, "the body could not be read; check its Content-Encoding and Transfer-Encoding"
     else:

@@ -21,13 +21,19 @@ _TEXT_COPIES = 4
 _LOGPROB_BYTES, _ALTERNATIVE_BYTES = 130, 8
 _DELTA_BYTES = 260  # extra for each token's logprob while a streaming client is behind
 # Sizes in the encoded reply:
-_SPELLED_LOGPROB_BYTES = 96
+_ENCODED_LOGPROB_BYTES = 96
 _EVENT_BYTES = 300
 
 
 class Footprint:
     def __init__(
-        self, model: LoadedModel, requests: list[Request], repeats_prompt: bool, is_stream: bool, reply_copies: int
+        self,
+        model: LoadedModel,
+        requests: list[Request],
+        claim: Claim,
+        repeats_prompt: bool,
+        is_stream: bool,
+        reply_copies: int,
     ) -> None:
         """`reply_copies` is the number of copies of the whole reply that the job holds at once."""
         self._requests, self._tokenizer, self._is_stream = requests, model.tokenizer, is_stream
@@ -38,8 +44,8 @@ class Footprint:
             self._num_tokens += min(request.max_tokens, GROWTH_STEP)  # output tokens that are claimed so far
             self._max_tokens += request.max_tokens
         is_repeated = repeats_prompt or params.prompt_logprobs is not None
-        self.prompt_reply_bytes = num_prompt_tokens * _spelled_size(params.prompt_logprobs) * is_repeated
-        self.token_reply_bytes = _spelled_size(params.logprobs)
+        self.prompt_reply_bytes = num_prompt_tokens * _encoded_size(params.prompt_logprobs) * is_repeated
+        self.token_reply_bytes = _encoded_size(params.logprobs)
 
         stop_bytes = 8 * len(params.stop) + 4 * max(map(len, params.stop), default=0)
         self._held = (
@@ -51,19 +57,20 @@ class Footprint:
         self._token_bytes = _OUTPUT_TOKEN_BYTES + _held_size(params.logprobs) + reply_copies * self.token_reply_bytes
         if is_stream and params.logprobs is not None:
             self._token_bytes += _DELTA_BYTES
-        self._size = 0
-
-    def open(self, claim: Claim, prompt_field: str, has_grammar: bool) -> None:
-        """Adds the job's memory to the claim. Refuses the request if its output is certain not to fit."""
         self._claim, self._size = claim, self._size_with(self._num_tokens)
-        params = self._requests[0].params
+
+    def open(self, prompt_field: str, has_grammar: bool) -> None:
+        """Adds the job's memory to the claim. Refuses the request if its output is certain not to fit."""
+        claim, params = self._claim, self._requests[0].params
         claim.grow(self._size, "n" if params.n > 1 else prompt_field)
         runs_to_the_end = params.ignore_eos and not (params.stop or params.stop_token_ids or has_grammar)
         num_sure = self._max_tokens if runs_to_the_end else params.min_tokens * len(self._requests)
         claim.check_fits(self._size_with(num_sure) - self._size, "max_tokens" if runs_to_the_end else "min_tokens")
 
     def grow(self, token: int) -> None:
-        """Claims memory for a choice's next GROWTH_STEP tokens, assuming that each is as long as `token`, its latest."""
+        """Claims memory for a choice's next GROWTH_STEP tokens, assuming that each is as long as `token`, its
+        latest.
+        """
         self._num_tokens += GROWTH_STEP
         self._held += GROWTH_STEP * _TEXT_COPIES * len(self._tokenizer.token_bytes(token))
         size = self._size_with(self._num_tokens)
@@ -79,5 +86,5 @@ def _held_size(num_alternatives: int | None) -> int:
     return 0 if num_alternatives is None else _LOGPROB_BYTES + num_alternatives * _ALTERNATIVE_BYTES
 
 
-def _spelled_size(num_alternatives: int | None) -> int:
-    return TOKEN_ID_BYTES + (0 if num_alternatives is None else (num_alternatives + 1) * _SPELLED_LOGPROB_BYTES)
+def _encoded_size(num_alternatives: int | None) -> int:
+    return TOKEN_ID_BYTES + (0 if num_alternatives is None else (num_alternatives + 1) * _ENCODED_LOGPROB_BYTES)

@@ -23,7 +23,7 @@ from monoserve.core.errors import InvalidRequest
 from monoserve.core.outputs import Delta
 from monoserve.core.request import Request
 from monoserve.core.sampling import SamplingParams
-from monoserve.text.encoder import Room
+from monoserve.text.encoder import PromptLimits
 from monoserve.text.grammars.compiler import GrammarText
 from monoserve.text.transcript import Segment, Transcript
 
@@ -31,25 +31,25 @@ REQUEST_ID = re.compile(r"[ -~]{1,256}")
 _INTEGER = re.compile(r"-?[0-9]{1,18}")
 _SAMPLING_FIELDS = {field.name for field in dataclasses.fields(SamplingParams)} & set(GenerationBody.__struct_fields__)
 _SAMPLING_FIELDS.remove("structured_outputs")
-_AS_THEY_ARE = nullcontext()
+_NO_RENAMING = nullcontext()
 _REQUEST_IDS = random.Random()  # request ids are not secret, so they need no system call
 _WORTH_DROPPING_BYTES = 2**16  # a smaller request keeps its body, which saves measuring what would remain
 _PARSING_BYTES = 120  # parsing one token for reasoning or calls takes as long as encoding this much JSON
 
 
-def in_words(words: Mapping[str, str]) -> AbstractContextManager[None]:
+def renaming_fields(names: Mapping[str, str]) -> AbstractContextManager[None]:
     """Returns a context in which an InvalidRequest names its field as the client's route does."""
-    return _renaming(words) if words else _AS_THEY_ARE
+    return _renaming(names) if names else _NO_RENAMING
 
 
 @contextmanager
-def _renaming(words: Mapping[str, str]) -> Iterator[None]:
+def _renaming(names: Mapping[str, str]) -> Iterator[None]:
     try:
         yield
     except InvalidRequest as error:
-        if not error.field or error.field not in words:
+        if not error.field or error.field not in names:
             raise
-        raise InvalidRequest(str(error).replace(error.field, words[error.field], 1), words[error.field]) from None
+        raise InvalidRequest(str(error).replace(error.field, names[error.field], 1), names[error.field]) from None
 
 
 class Job(ABC):
@@ -63,14 +63,17 @@ class Job(ABC):
     names_events: ClassVar[bool] = False
     last_line: ClassVar[bytes] = b"data: [DONE]\n\n"  # ends a stream
     reply_copies: ClassVar[int] = 0  # copies of the whole reply that the job holds at once
-    own_words: Mapping[str, str] = {}  # fields that this route spells otherwise; set it before this __init__ runs
-    markers: frozenset[int] = frozenset()  # special tokens that the text keeps
-    transcripts: list[Transcript] = []  # noqa: RUF012  (`start` replaces it)
-    starts_text = False  # whether a reply is a text of its own, and not the rest of the prompt's
 
-    def __init__(self, caller: Caller, body: GenerationBody, given: Json) -> None:
-        """`given` has the sampling fields that this route spells in its own way."""
-        with in_words(self.own_words):
+    def __init__(self, caller: Caller, body: GenerationBody, given: Json, field_names: Mapping[str, str]) -> None:
+        """`given` holds the sampling values that this route reads from fields of its own.
+
+        `field_names` maps a field to this route's name for it, so that errors name what the client sent.
+        """
+        self.field_names = field_names
+        self.markers = frozenset[int]()  # special tokens that stay in the text
+        self.starts_text = False  # whether the reply starts a new text, instead of continuing the prompt
+        self.transcripts: list[Transcript] = []  # empty until `start`
+        with renaming_fields(self.field_names):
             self._read(caller, body, given)
 
     def _read(self, caller: Caller, body: GenerationBody, given: Json) -> None:
@@ -101,14 +104,14 @@ class Job(ABC):
             raise InvalidRequest("the X-Vllm-Priority header must be an integer", "priority")
         self.priority = body.priority if priority is None else int(priority)
 
-    def room(self, must_fit: bool = True) -> Room:
+    def limits(self, must_fit: bool = True) -> PromptLimits:
         """Returns the token and memory limits for each of the job's prompts."""
         limit, keep = self.model.max_model_len, self.body.truncate_prompt_tokens
         if keep == -1:
             keep = max(limit - (1 if self.params.max_tokens is None else self.params.max_tokens), 1)
         if keep is None or (must_fit and keep > limit):
-            return Room(limit if must_fit else None, None, self.caller.claim, self.prompt_field)
-        return Room(
+            return PromptLimits(limit if must_fit else None, None, self.caller.claim, self.prompt_field)
+        return PromptLimits(
             keep, "first" if self.body.truncation_side == "right" else "last", self.caller.claim, self.prompt_field
         )
 
@@ -118,8 +121,8 @@ class Job(ABC):
         The job can run afterwards, once its grammar, if any, has compiled.
         """
         body, engine, claim, tenant = self.body, self.model.engine, self.caller.claim, self.caller.tenant
-        with in_words(self.own_words):
-            prompts = self.tokenize(self.room())
+        with renaming_fields(self.field_names):
+            prompts = self.tokenize(self.limits())
             self.requests: list[Request] = engine.admission.admit(
                 prompts,
                 self.params,
@@ -130,8 +133,8 @@ class Job(ABC):
             )
             self.grammar = self.make_grammar()
             input_bytes, repeats_prompt = claim.size, body.return_token_ids or self.is_echoing
-            self.footprint = Footprint(self.model, self.requests, repeats_prompt, body.stream, self.reply_copies)
-            self.footprint.open(claim, self.prompt_field, has_grammar=self.grammar is not None)
+            self.footprint = Footprint(self.model, self.requests, claim, repeats_prompt, body.stream, self.reply_copies)
+            self.footprint.open(self.prompt_field, has_grammar=self.grammar is not None)
             self.exchange = Exchange(body.kv_transfer_params, body.stream)
             engine.connections.check(self.exchange, len(prompts))
             self.prepare_reply()
@@ -152,7 +155,7 @@ class Job(ABC):
         self.transcripts = [Transcript(tokenizer, request, self.markers, self.starts_text) for request in self.requests]
 
     def note_growth(self, token: int) -> None:
-        with in_words(self.own_words):
+        with renaming_fields(self.field_names):
             self.footprint.grow(token)
 
     @property
@@ -169,7 +172,7 @@ class Job(ABC):
         return GrammarText.of([source], field) if source else None
 
     @abstractmethod
-    def tokenize(self, room: Room) -> Sequence[Sequence[int]]:
+    def tokenize(self, limits: PromptLimits) -> Sequence[Sequence[int]]:
         """Returns the token ids of each prompt."""
 
     @abstractmethod
@@ -193,7 +196,7 @@ class Job(ABC):
         num_tokens, footprint = sum(transcript.num_tokens for transcript in self.transcripts), self.footprint
         return num_tokens * (footprint.token_reply_bytes + _PARSING_BYTES) + footprint.prompt_reply_bytes
 
-    def news_bytes(self, deltas: list[tuple[int, Delta]]) -> int:
+    def event_bytes(self, deltas: list[tuple[int, Delta]]) -> int:
         """Estimates the size of the stream events for `deltas`, in the same way as `reply_bytes`."""
         num_tokens, footprint = 0, self.footprint
         for _, delta in deltas:
@@ -206,7 +209,7 @@ class Job(ABC):
     def stream_start(self) -> list[Json]:
         return []
 
-    def stream_news(self, changed: list[int], extra: Json) -> Iterable[Json]:
+    def stream_events(self, changed: list[int], extra: Json) -> Iterable[Json]:
         """Yields the events for the changed choices.
 
         A choice's events are built only after the previous ones are written.

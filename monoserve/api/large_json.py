@@ -18,7 +18,7 @@ MAX_VALUES = 2**18
 _SLICE = 2**15  # bytes; the event loop may have to wait for one slice before each of its callbacks
 _TINY, _MAX_GROWTH = 2048, 32  # a body this small is not scanned; the worst case is assumed
 _LONG_CALL_S = 0.01
-_BYTES_BY_SIGN = {b",": 64, b":": 128, b"[": 128, b"{": 192}  # memory of the objects that each delimiter implies
+_BYTES_BY_DELIMITER = {b",": 64, b":": 128, b"[": 128, b"{": 192}  # memory of the objects that each delimiter implies
 
 
 class TokenIds(NamedTuple):
@@ -37,7 +37,7 @@ def parsed_size(data: bytes) -> int:
         return _MAX_GROWTH * len(data)
     size, is_narrow = 0, True
     for piece in _slices(data):
-        size += sum(piece.count(sign) * each for sign, each in _BYTES_BY_SIGN.items())
+        size += sum(piece.count(delimiter) * each for delimiter, each in _BYTES_BY_DELIMITER.items())
         is_narrow = is_narrow and piece.isascii() and b"\\u" not in piece and not piece.endswith(b"\\")
     # One wide character makes Python store the whole string with four bytes a character.
     return size + len(data) * (1 if is_narrow else 4)
@@ -52,7 +52,7 @@ def decode_object(data: bytes) -> dict[str, Any]:
     if len(data) <= MAX_VALUES:
         return msgspec.json.decode(data, type=dict[str, Any])
     count = _count_values(data)
-    with giving_way():
+    with yielding_gil():
         fields = msgspec.json.decode(data, type=dict[str, msgspec.Raw])
     ids = {
         name: found
@@ -60,7 +60,7 @@ def decode_object(data: bytes) -> dict[str, Any]:
         if (found := _token_ids(fields.get(name, msgspec.Raw()), name == "prompt"))
     }
     _check_count(count - sum(each.num_commas for each in ids.values()))
-    with giving_way():
+    with yielding_gil():
         return {name: ids.get(name) or _decode_field(text) for name, text in fields.items()}
 
 
@@ -76,7 +76,7 @@ def _is_array(text: msgspec.Raw) -> bool:
 
 
 @contextmanager
-def giving_way() -> Iterator[None]:
+def yielding_gil() -> Iterator[None]:
     """Sleeps after a long call that held the GIL.
 
     The event loop needs the GIL many times for one request, and without this pause it would also have to wait through
@@ -96,9 +96,9 @@ def check_values(data: bytes) -> None:
 def _count_values(data: bytes) -> int:
     """Counts the values in JSON text. Raises as soon as there are too many keys, objects or arrays."""
     commas = containers = keys = 0
-    for signs in _outside_strings(data):
-        commas, keys = commas + signs.count(b","), keys + signs.count(b":")
-        containers += signs.count(b"[") + signs.count(b"{")
+    for delimiters in _outside_strings(data):
+        commas, keys = commas + delimiters.count(b","), keys + delimiters.count(b":")
+        containers += delimiters.count(b"[") + delimiters.count(b"{")
         _check_count(max(keys, containers))
     return commas + containers
 

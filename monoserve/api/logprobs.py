@@ -39,7 +39,7 @@ class LogprobsWriter:
     def for_prompt(self, prompt: Sequence[int], logprobs: Sequence[Logprobs], count: int) -> LazyList:
         """Returns vLLM's `prompt_logprobs`."""
 
-        def spell(position: int) -> Json | None:
+        def make_entry(position: int) -> Json | None:
             if not position:
                 return None
             return {
@@ -47,7 +47,7 @@ class LogprobsWriter:
                 for candidate, logprob, rank in logprobs[position - 1].candidates(prompt[position], count)
             }
 
-        return LazyList(range(len(prompt)), spell, _batch(count))
+        return LazyList(range(len(prompt)), make_entry, _batch(count))
 
     def _string(self, token: Token) -> str:
         return self._text(token.id) if self._as_token_ids else token.text

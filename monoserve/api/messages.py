@@ -10,10 +10,9 @@ from monoserve.api.bodies import decode_shallow
 from monoserve.api.wire import ChatBody, ContentPart, FunctionTool, Message, TokenizeBody, ToolCall
 from monoserve.core.errors import InvalidRequest
 from monoserve.engine.loading import LoadedModel
-from monoserve.text.encoder import UNLIMITED, Room
-from monoserve.text.history import Messages
+from monoserve.text.encoder import UNLIMITED, PromptLimits
+from monoserve.text.history import Messages, calls_as_text, describe_tools
 from monoserve.text.replies.spec import Thinking
-from monoserve.text.tool_prompt import describe_tools, spell_calls
 
 # Other roles are refused, because a template silently drops a role that it does not know.
 _ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -29,15 +28,15 @@ class ChatPrompt(NamedTuple):
     thinking: Thinking
 
 
-def chat_prompt(model: LoadedModel, body: ChatBody | TokenizeBody, room: Room = UNLIMITED) -> ChatPrompt:
+def chat_prompt(model: LoadedModel, body: ChatBody | TokenizeBody, limits: PromptLimits = UNLIMITED) -> ChatPrompt:
     template, controls = model.chat_template, model.control_tokens
     if body.continue_final_message and body.add_generation_prompt:
         message = "continue_final_message and add_generation_prompt cannot both be true"
         raise InvalidRequest(message, "continue_final_message")
-    variables, messages = _variables(model, body), _messages(model, body.messages or [], room)
+    variables, messages = _variables(model, body), _messages(model, body.messages or [], limits)
     if not template.shows_tools:
-        messages = spell_calls(messages, template.drops_thoughts)
-    if tools := [_tool_for_template(model, tool, room) for tool in body.tools]:
+        messages = calls_as_text(messages, template.drops_thoughts)
+    if tools := [_tool_for_template(model, tool, limits) for tool in body.tools]:
         if template.shows_tools:
             variables = variables | {"tools": tools}
         elif model.reply_format.name == "hermes":
@@ -45,14 +44,14 @@ def chat_prompt(model: LoadedModel, body: ChatBody | TokenizeBody, room: Room = 
         else:
             raise InvalidRequest("this chat template drops tools; give another with --chat-template", "tools")
     if body.continue_final_message:
-        text = _render_unfinished(model, messages, variables, room)
+        text = _render_unfinished(model, messages, variables, limits)
         continued = controls.unmarked(messages[-1]["content"])
     else:
-        text, continued = template.render(messages, body.add_generation_prompt is not False, variables, room), None
-    tokens = controls.encode(text, bool(body.add_special_tokens), room.widened(1))
+        text, continued = template.render(messages, body.add_generation_prompt is not False, variables, limits), None
+    tokens = controls.encode(text, bool(body.add_special_tokens), limits.widened(1))
     if body.add_special_tokens and tokens[:2] == [model.tokenizer.bos_token] * 2:  # the template wrote a BOS token too
         del tokens[0]
-    return ChatPrompt(room.truncate(tokens), model.reply_format.thinking(controls.unmarked(text), continued))
+    return ChatPrompt(limits.truncate(tokens), model.reply_format.thinking(controls.unmarked(text), continued))
 
 
 def _variables(model: LoadedModel, body: ChatBody | TokenizeBody) -> dict[str, Any]:
@@ -65,44 +64,44 @@ def _variables(model: LoadedModel, body: ChatBody | TokenizeBody) -> dict[str, A
     return variables
 
 
-def _messages(model: LoadedModel, given: list[Message], room: Room) -> Messages:
+def _messages(model: LoadedModel, given: list[Message], limits: PromptLimits) -> Messages:
     """Converts messages to the dicts that templates expect.
 
     A chat that cannot fit the context is refused here, because templates are slow on long chats.
     """
     template, controls = model.chat_template, model.control_tokens
-    bound = room if template.shows_every_turn else UNLIMITED
+    bound = limits if template.shows_every_turn else UNLIMITED
     bound.check_length(sum(1 for message in given if message.content or message.role == "tool"))
-    room.grow(sum(1 + len(message.tool_calls or ()) for message in given) * _MESSAGE_BYTES)
-    messages = [_for_template(message, index, template.knows_developer, room) for index, message in enumerate(given)]
+    limits.grow(sum(1 + len(message.tool_calls or ()) for message in given) * _MESSAGE_BYTES)
+    messages = [_for_template(message, index, template.knows_developer, limits) for index, message in enumerate(given)]
     # Only a lower bound is checked, because a template may trim texts and remove an assistant's reasoning.
     model.tokenizer.check_length((m["content"].strip() for m in messages if m["role"] != "assistant"), bound)
-    room.grow(sum(_size(message["content"]) for message in messages) * _NUM_TEXT_COPIES)
+    limits.grow(sum(_size(message["content"]) for message in messages) * _NUM_TEXT_COPIES)
     for message in messages:
-        room.check_client()
+        limits.check_client()
         if message["role"] in ("user", "tool"):
-            message |= {key: controls.protect(value, room) for key, value in message.items() if key != "role"}
+            message |= {key: controls.protect(value, limits) for key, value in message.items() if key != "role"}
         for call in message.get("tool_calls", ()):
             if "id" in call:  # the id must still equal the one in the call's result
-                call["id"] = controls.protect(call["id"], room)
+                call["id"] = controls.protect(call["id"], limits)
     return messages
 
 
-def _render_unfinished(model: LoadedModel, messages: Messages, variables: dict[str, Any], room: Room) -> str:
+def _render_unfinished(model: LoadedModel, messages: Messages, variables: dict[str, Any], limits: PromptLimits) -> str:
     """Renders the chat up to the end of the last message's text.
 
     A random mark appended to that text locates the end, however the template splits the text.
     """
     mark, last = uuid.uuid4().hex, messages[-1]
     marked = [*messages[:-1], last | {"content": f"{last['content']}{mark} "}]
-    text, found, rest = model.chat_template.render(marked, False, variables, room).partition(mark)
+    text, found, rest = model.chat_template.render(marked, False, variables, limits).partition(mark)
     if not found:
         message = "the chat template leaves out the final message's text, so that cannot be continued"
         raise InvalidRequest(message, "continue_final_message")
     return text if rest.startswith(" ") else text.rstrip()  # if the template trims, the model never saw a space there
 
 
-def _for_template(message: Message, index: int, knows_developer: bool, room: Room) -> dict[str, Any]:
+def _for_template(message: Message, index: int, knows_developer: bool, limits: PromptLimits) -> dict[str, Any]:
     _check(message, index)
     texts, thoughts = _read_content(message)
     role = "system" if message.role == "developer" and not knows_developer else message.role
@@ -112,7 +111,7 @@ def _for_template(message: Message, index: int, knows_developer: bool, room: Roo
     if reasoning := "\n".join(thoughts):
         fields |= {"reasoning": reasoning, "reasoning_content": reasoning}
     if message.tool_calls:
-        fields["tool_calls"] = [_call_for_template(call, room) for call in message.tool_calls]
+        fields["tool_calls"] = [_call_for_template(call, limits) for call in message.tool_calls]
     return fields
 
 
@@ -165,21 +164,21 @@ def _text(part: ContentPart) -> str:
     return part.text
 
 
-def _call_for_template(call: ToolCall, room: Room) -> dict[str, Any]:
+def _call_for_template(call: ToolCall, limits: PromptLimits) -> dict[str, Any]:
     arguments = call.function.arguments or {}
     if isinstance(arguments, str):  # the API sends arguments as text, and templates expect an object
         num_values = sum(map(arguments.count, "[{,"))
-        room.grow(num_values * _JSON_VALUE_BYTES + _size(arguments) * _NUM_TEXT_COPIES)
+        limits.grow(num_values * _JSON_VALUE_BYTES + _size(arguments) * _NUM_TEXT_COPIES)
         with suppress(ValueError, RecursionError):
             arguments = decode_shallow(arguments.encode())
     function = {"name": call.function.name, "arguments": arguments}
     return {"type": "function", "function": function} | ({"id": call.id} if call.id else {})
 
 
-def _tool_for_template(model: LoadedModel, tool: FunctionTool, room: Room) -> dict[str, Any]:
+def _tool_for_template(model: LoadedModel, tool: FunctionTool, limits: PromptLimits) -> dict[str, Any]:
     """Converts a tool to the dict that templates expect, without `strict`, which models were not trained on."""
     fields = msgspec.to_builtins(msgspec.structs.replace(tool.function, strict=None))
-    function = {key: model.control_tokens.protect(value, room) for key, value in fields.items()}
+    function = {key: model.control_tokens.protect(value, limits) for key, value in fields.items()}
     missing = {key: value for key, value in model.chat_template.tool_defaults.items() if key not in function}
     properties = function.get("parameters", {}).get("properties")
     if model.chat_template.refuses_boolean_schemas and isinstance(properties, dict):

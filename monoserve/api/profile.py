@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from aiohttp import web
 from msgspec import Meta, Struct
 
-from monoserve.api.arguments import read_arguments, read_optional_json
+from monoserve.api.control import read_arguments, read_optional_json
 from monoserve.api.encoding import json_response
 from monoserve.api.errors import NotFound
 from monoserve.api.service import SERVICE
@@ -16,7 +16,7 @@ from monoserve.engine.engine import Engine
 from monoserve.observe.profile_options import read_profile_options
 
 _STEPS = 20
-_PATIENCE_S = 60  # the time limit when the request gives none, in case no steps run
+_TIMEOUT_S = 60  # the time limit when the request gives none, in case no steps run
 
 
 class ProfileBody(Struct, forbid_unknown_fields=True):
@@ -31,7 +31,7 @@ async def take(http: web.Request) -> web.Response:
     if asked.steps is None:
         given["max_iterations"] = 0 if asked.seconds else profiler.config.max_iterations or _STEPS
     profile = profiler.start(read_profile_options(given, profiler.config))
-    timer = asyncio.get_running_loop().call_later(asked.seconds or _PATIENCE_S, profiler.stop, "seconds", profile)
+    timer = asyncio.get_running_loop().call_later(asked.seconds or _TIMEOUT_S, profiler.stop, "seconds", profile)
     try:
         return json_response(_with_url(http, await engine.unless_stopped(profile.result())))
     finally:
@@ -60,13 +60,13 @@ async def start(http: web.Request) -> web.Response:
     if http.query:
         raise InvalidRequest("/start_profile takes a JSON body and no query; /profile?steps=N takes a query")
     profiler = _engine(http).profiler
-    profiler.start_by_hand(read_profile_options(await read_optional_json(http), profiler.config))
+    profiler.start_manual(read_profile_options(await read_optional_json(http), profiler.config))
     return web.Response()
 
 
 async def stop(http: web.Request) -> web.Response:
     engine = _engine(http)
-    await engine.unless_stopped(engine.profiler.stop_by_hand())
+    await engine.unless_stopped(engine.profiler.stop_manual())
     return web.Response()
 
 

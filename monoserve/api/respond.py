@@ -13,9 +13,8 @@ from monoserve.api.bodies import B, transfer_params
 from monoserve.api.caller import CALLER, SMALL_REPLY_BYTES, Caller
 from monoserve.api.encoding import Json, event, event_pieces, named_event
 from monoserve.api.errors import describe, is_disconnect
-from monoserve.api.grammars import compile_grammar
-from monoserve.api.job import Job
-from monoserve.api.queue import Place
+from monoserve.api.job import Job, renaming_fields
+from monoserve.api.service import Reservation
 from monoserve.core.errors import BAD_LOGITS, GenerationFailed
 from monoserve.core.outputs import Delta
 from monoserve.engine.generation import Generation
@@ -29,27 +28,40 @@ async def respond(
     http: web.Request,
     kind: type[B],
     make_job: Callable[[Caller, B], Job],
-    recalled_bytes: Callable[[B], int] | None = None,
+    referenced_bytes: Callable[[B], int] | None = None,
 ) -> web.StreamResponse:
     caller, job = http[CALLER], None
-    with Place(caller.service.queue) as place:
+    with Reservation(caller.service.queue) as reservation:
         try:
             await caller.receive()
-            place.grow(1)  # the number of choices is not known yet
-            job = await caller.read(kind, lambda body: make_job(caller, body).admit(), recalled_bytes)
-            place.grow(len(job.requests))
-            await compile_grammar(job)
+            reservation.grow(1)  # the number of choices is not known yet
+            job = await caller.read(kind, lambda body: make_job(caller, body).admit(), referenced_bytes)
+            reservation.grow(len(job.requests))
+            await _compile_grammar(job)
             if len(job.requests) > _VERY_MANY_CHOICES:
-                await caller.service.long_turns.take()
+                await caller.service.long_throttle.take()
             if grammar := job.requests[0].grammar:
                 caller.claim.grow(len(job.requests) * grammar.bytes_per_choice, "n")
         except BaseException:
-            _tell_of_refusal(caller, job)
+            _report_refusal(caller, job)
             raise
         return await _run(caller, job)
 
 
-def _tell_of_refusal(caller: Caller, job: Job | None) -> None:
+async def _compile_grammar(job: Job) -> None:
+    """Attaches the compiled grammar to the job's requests.
+
+    Cancelling this stops the compilation, unless another request is waiting for the same grammar.
+    """
+    if not job.grammar:
+        return
+    with renaming_fields(job.field_names):
+        if not (compiling := job.model.grammars.submit(job.grammar)).done():
+            await asyncio.wrap_future(compiling)
+        job.requests = job.model.engine.admission.constrain(job.requests, job.grammar.wait_for(compiling))
+
+
+def _report_refusal(caller: Caller, job: Job | None) -> None:
     """Tells connectors that a request was refused, because a peer may hold KV for it.
 
     A huge body is not searched for `kv_transfer_params`, and its lease expires instead.
@@ -70,7 +82,9 @@ async def _run(caller: Caller, job: Job) -> web.StreamResponse:
             return await (_stream if job.body.stream else _reply)(caller, job, generation)
         except asyncio.CancelledError:
             if (count := len(job.requests)) > _MANY_CHOICES:  # a router that goes down drops all its requests at once
-                await (caller.service.long_turns if count > _VERY_MANY_CHOICES else caller.service.heavy_turns).take()
+                await (
+                    caller.service.long_throttle if count > _VERY_MANY_CHOICES else caller.service.heavy_throttle
+                ).take()
             raise
 
 
@@ -89,8 +103,8 @@ async def _reply(caller: Caller, job: Job, generation: Generation) -> web.Stream
 
 async def _conclude(job: Job, generation: Generation) -> Json:
     """Waits until connectors are ready for the reply to be sent, and returns the fields that they add to it."""
-    has_news = await job.model.engine.connections.conclude(generation, job.exchange, job.transcripts)
-    return {"kv_transfer_params": job.exchange.reply} if has_news else {}
+    has_reply = await job.model.engine.connections.conclude(generation, job.exchange, job.transcripts)
+    return {"kv_transfer_params": job.exchange.reply} if has_reply else {}
 
 
 def _transcribe(job: Job, generation: Generation, deltas: list[tuple[int, Delta]]) -> list[int]:
@@ -110,10 +124,10 @@ async def _stream(caller: Caller, job: Job, generation: Generation) -> web.Strea
         headers={"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Request-Id": job.request_id}
     )
 
-    spell = named_event if job.names_events else event
+    encode_event = named_event if job.names_events else event
 
     def join(events: Iterable[Json]) -> bytes:
-        return b"".join(map(spell, events))
+        return b"".join(map(encode_event, events))
 
     async def write_in_pieces(events: Iterable[Json]) -> None:
         await caller.write(response, (piece for content in events for piece in event_pieces(content, job.names_events)))
@@ -135,10 +149,10 @@ async def _stream(caller: Caller, job: Job, generation: Generation) -> web.Strea
             async for deltas in generation:
                 if changed := _transcribe(job, generation, deltas):
                     extra = await _conclude(job, generation) if generation.is_over else {}
-                    if job.news_bytes(deltas) <= SMALL_REPLY_BYTES:
-                        await response.write(join(job.stream_news(changed, extra)))
+                    if job.event_bytes(deltas) <= SMALL_REPLY_BYTES:
+                        await response.write(join(job.stream_events(changed, extra)))
                     else:
-                        await write_in_pieces(job.stream_news(changed, extra))
+                        await write_in_pieces(job.stream_events(changed, extra))
                     job.exchange.was_answered = bool(extra)
             ending = join(job.stream_end())
         except Exception as error:

@@ -1,8 +1,8 @@
 """The table of routes, grouped by the key that they need."""
 
-from monoserve.api import adapters, chat, completions, openapi, profile, render, sleep, status, tokens, weights
+from monoserve.api import chat, completions, control, openapi, profile, status, tokens, weights
 from monoserve.api.openapi import BYTES, EVENTS, JSON, TEXT, Route
-from monoserve.api.responses import handlers as responses
+from monoserve.api.responses import job as responses
 from monoserve.api.responses.wire import ResponsesBody
 from monoserve.api.wire import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from monoserve.observe import profile_options
@@ -25,8 +25,10 @@ CLIENT_ROUTES = [
     Route("POST", "/v1/responses", responses.create, "Make a response", ResponsesBody, _INPUT, replies=_STREAMS),
     Route("GET", "/v1/responses/{id}", responses.retrieve, "Fetch a stored response"),
     Route("DELETE", "/v1/responses/{id}", responses.delete, "Delete a stored response"),
-    Route("POST", "/v1/completions/render", render.completions, "A completion's token ids", CompletionBody, _PROMPT),
-    Route("POST", "/v1/chat/completions/render", render.chat, "A chat's token ids", ChatBody, _CHAT),
+    Route(
+        "POST", "/v1/completions/render", tokens.render_completions, "A completion's token ids", CompletionBody, _PROMPT
+    ),
+    Route("POST", "/v1/chat/completions/render", tokens.render_chat, "A chat's token ids", ChatBody, _CHAT),
     Route("GET", "/v1/models", status.list_models, "List the served names and the adapters"),
     Route("GET", "/v1/models/{name:.+}", status.retrieve_model, "Describe one served name or adapter"),
     Route("POST", "/tokenize", tokens.tokenize, "From a prompt or a chat to tokens", TokenizeBody, {"prompt": "Hello"}),
@@ -37,15 +39,15 @@ CLIENT_ROUTES = [
     Route("GET", "/get_model_info", status.info, "vllm-router's other name for /get_server_info"),
 ]
 CONTROL_ROUTES = [
-    Route("POST", "/sleep", sleep.sleep, "Stop work and release memory", sleep.SleepBody),
-    Route("POST", "/wake_up", sleep.wake_up, "Take memory back", sleep.WakeBody),
-    Route("GET", "/is_sleeping", sleep.is_sleeping, "Whether the engine is paused or asleep"),
-    Route("POST", "/pause", sleep.pause, "Stop work and keep the memory", sleep.PauseBody),
-    Route("POST", "/resume", sleep.resume, "End a pause"),
-    Route("GET", "/is_paused", sleep.is_paused, "Whether the engine is paused or asleep"),
-    Route("POST", "/abort_requests", sleep.abort_requests, "End the named requests, or all", sleep.AbortBody),
-    Route("POST", "/reset_prefix_cache", sleep.reset_prefix_cache, "Empty the prefix cache", sleep.ResetBody),
-    Route("POST", "/flush_cache", sleep.reset_prefix_cache, "vllm-router's /reset_prefix_cache", sleep.ResetBody),
+    Route("POST", "/sleep", control.sleep, "Stop work and release memory", control.SleepBody),
+    Route("POST", "/wake_up", control.wake_up, "Take memory back", control.WakeBody),
+    Route("GET", "/is_sleeping", control.is_sleeping, "Whether the engine is paused or asleep"),
+    Route("POST", "/pause", control.pause, "Stop work and keep the memory", control.PauseBody),
+    Route("POST", "/resume", control.resume, "End a pause"),
+    Route("GET", "/is_paused", control.is_paused, "Whether the engine is paused or asleep"),
+    Route("POST", "/abort_requests", control.abort_requests, "End the named requests, or all", control.AbortBody),
+    Route("POST", "/reset_prefix_cache", control.reset_prefix_cache, "Empty the prefix cache", control.ResetBody),
+    Route("POST", "/flush_cache", control.reset_prefix_cache, "vllm-router's /reset_prefix_cache", control.ResetBody),
     Route("POST", "/update_weights_from_disk", weights.load, "Load weights from a folder", weights.FromDiskBody),
     Route("POST", "/update_weights", weights.push, "Load a safetensors body", query=weights.PushQuery, takes_file=True),
     Route("POST", "/collective_rpc", weights.collective_rpc, "Only the method reload_weights", weights.RpcBody),
@@ -55,9 +57,14 @@ CONTROL_ROUTES = [
         Route("POST", path, weights.no_transfer_engine, "Not offered: 501; use /update_weights")
         for path in weights.TRANSFER_ENGINE_PATHS
     ),
-    Route("POST", "/v1/load_lora_adapter", adapters.load, "Load an adapter", adapters.LoadBody, replies=(TEXT,)),
+    Route("POST", "/v1/load_lora_adapter", control.load_adapter, "Load an adapter", control.LoadBody, replies=(TEXT,)),
     Route(
-        "POST", "/v1/unload_lora_adapter", adapters.unload, "Unload an adapter", adapters.UnloadBody, replies=(TEXT,)
+        "POST",
+        "/v1/unload_lora_adapter",
+        control.unload_adapter,
+        "Unload an adapter",
+        control.UnloadBody,
+        replies=(TEXT,),
     ),
     Route("POST", "/profile", profile.take, "Profile some steps and summarise them", profile.ProfileBody),
     Route("GET", "/profile", profile.state, "The profiler's state and its traces"),

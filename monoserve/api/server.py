@@ -19,33 +19,33 @@ from monoserve.core.errors import EngineStopped
 _LINGER_S = 2  # after a fault, so that a health check sees 503 and not only a closed port
 
 
-class _Door:
+class _Drainer:
     """Refuses new requests at shutdown, and waits for open ones. aiohttp's own draining stops reading, which would lose
     a request whose body is still arriving.
     """
 
     def __init__(self) -> None:
         self._is_closed = False
-        self._inside = 0
-        self._someone_left = asyncio.Event()
+        self._num_open = 0
+        self._request_ended = asyncio.Event()
 
     @web.middleware
     async def admit(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         if self._is_closed:  # the request came over a keep-alive connection
             raise EngineStopped("the server is shutting down")
-        self._inside += 1
+        self._num_open += 1
         try:
             return await handler(request)
         finally:
-            self._inside -= 1
-            self._someone_left.set()
+            self._num_open -= 1
+            self._request_ended.set()
 
     async def close(self, port: asyncio.Server, runner: web.AppRunner) -> None:
         self._is_closed = True
         port.close()
-        while self._inside:
-            self._someone_left.clear()
-            await self._someone_left.wait()
+        while self._num_open:
+            self._request_ended.clear()
+            await self._request_ended.wait()
         await runner.cleanup()
 
 
@@ -59,8 +59,8 @@ async def serve(
         loop.add_signal_handler(number, signals.put_nowait, None)
     # The drain deadline is enforced below and not by aiohttp, so that a late request gets an error instead of a dropped
     # connection.
-    app, door = make_app(service, access), _Door()
-    app.middlewares.append(door.admit)
+    app, drainer = make_app(service, access), _Drainer()
+    app.middlewares.append(drainer.admit)
     runner = make_runner(app, settings.shutdown_timeout + 1)
     await runner.setup()
     async with engine.running():
@@ -75,7 +75,7 @@ async def serve(
             await asyncio.sleep(_LINGER_S)
         profiled = loop.create_task(engine.finish_profile())
         draining = loop.create_task(engine.connections.wait_for(lambda connector: connector.drain()))
-        closed = loop.create_task(door.close(port, runner))
+        closed = loop.create_task(drainer.close(port, runner))
         await _first(
             loop.create_task(_drained(service, closed, profiled)),
             loop.create_task(signals.get()),

@@ -5,20 +5,60 @@ import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from typing import Self
 
 from aiohttp import web
 
 from monoserve.api.errors import NotFound
-from monoserve.api.queue import Queue
 from monoserve.api.responses.store import ResponseStores
 from monoserve.core.adapter import Adapter
+from monoserve.core.errors import Busy, InvalidRequest
 from monoserve.core.heap import Trimmer
 from monoserve.core.memory_budget import Claim
 from monoserve.core.settings import ServerSettings
 from monoserve.engine.loading import LoadedModel
+from monoserve.observe.metrics import Metrics
 
 
-class Turns:
+class Queue:
+    """Counts the choices that wait or run, so that an overloaded server refuses requests quickly instead of growing.
+
+    Only the event loop's thread may use it.
+    """
+
+    def __init__(self, limit: int, metrics: Metrics) -> None:
+        self.limit = limit
+        self.metrics = metrics
+        self.length = 0
+
+
+class Reservation:
+    """One request's share of the queue. It starts empty, and is released when the `with` block ends."""
+
+    def __init__(self, queue: Queue) -> None:
+        self._queue = queue
+        self.size = 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._queue.length -= self.size
+
+    def grow(self, size: int) -> None:
+        """Grows the reservation to `size` choices in total."""
+        queue = self._queue
+        limit = f"{queue.limit} (--max-num-queued-reqs)"
+        if size > queue.limit:
+            raise InvalidRequest(f"{size} choices are over this server's limit of {limit}; split the request", "n")
+        if queue.length + size - self.size > queue.limit:
+            queue.metrics.queue_refusals += 1
+            raise Busy(f"the server is busy: the choices that wait or run would be over {limit}; try again soon")
+        queue.length += size - self.size
+        self.size = size
+
+
+class Throttle:
     """Limits how many tasks proceed in each iteration of the event loop, so that a burst of requests delays neither
     steps nor health checks.
     """
@@ -31,8 +71,8 @@ class Turns:
         await self._left.acquire()
         self._release_after(self._rest)
 
-    def _release_after(self, num_turns: int) -> None:
-        release = partial(self._release_after, num_turns - 1) if num_turns else self._left.release
+    def _release_after(self, num_iterations: int) -> None:
+        release = partial(self._release_after, num_iterations - 1) if num_iterations else self._left.release
         asyncio.get_running_loop().call_soon(release)
 
 
@@ -49,9 +89,9 @@ class Service:
         self.huge_bodies = ThreadPoolExecutor(1, "huge-bodies")
         self.replies = ThreadPoolExecutor(1, "replies")  # encoding holds the GIL, so more threads would not help
         self._trimmer, self._trimming = Trimmer(model.budget), ThreadPoolExecutor(1, "trimmer")
-        self.light_turns, self.heavy_turns = Turns(8), Turns(2)
+        self.light_throttle, self.heavy_throttle = Throttle(8), Throttle(2)
         # Answering any request takes three iterations, during which it should wait for at most one long task.
-        self.long_turns = Turns(1, rest=3)
+        self.long_throttle = Throttle(1, rest=3)
 
     def adapter_for(self, name: str | None) -> Adapter | None:
         """Returns the adapter that a request's `model` field names, or None for the base model."""

@@ -9,7 +9,7 @@ from aiohttp import web
 from msgspec import Meta, Struct
 
 from monoserve.api import bodies
-from monoserve.api.arguments import read_arguments
+from monoserve.api.control import read_arguments
 from monoserve.api.encoding import json_response
 from monoserve.api.errors import NoRoom, NotOffered, TooLarge
 from monoserve.api.service import SERVICE

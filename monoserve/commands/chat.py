@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from http.client import HTTPException, HTTPResponse
 from typing import Any, TextIO
 
-from monoserve.commands.process import leave
+from monoserve.commands.process import exit_now
 from monoserve.core.errors import StartupError
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -40,13 +40,13 @@ def main(arguments: list[str]) -> None:
         if flags.quick is None and sys.stdin.isatty():
             _converse(chat)
         elif sum(not chat.say(message) for message in (_piped() if flags.quick is None else [flags.quick])):
-            leave(1)
+            exit_now(1)
     except _Failed as error:
-        raise StartupError(_harmless(str(error))) from None
+        raise StartupError(_escape_controls(str(error))) from None
     except KeyboardInterrupt:
-        leave(128 + signal.SIGINT)
+        exit_now(128 + signal.SIGINT)
     except BrokenPipeError:
-        leave(128 + signal.SIGPIPE)
+        exit_now(128 + signal.SIGPIPE)
 
 
 def _converse(chat: "_Chat") -> None:
@@ -112,7 +112,7 @@ class _Screen:
     def show(self, text: str, stream: TextIO) -> None:
         if not text:
             return
-        text = _harmless(text)
+        text = _escape_controls(text)
         if stream is not self._stream:
             self._end_paragraph()
             self._stream = stream
@@ -189,9 +189,9 @@ class _Server:
 
 
 def _note(text: str) -> None:
-    print(_harmless(text), file=sys.stderr)
+    print(_escape_controls(text), file=sys.stderr)
 
 
-def _harmless(text: str) -> str:
+def _escape_controls(text: str) -> str:
     """Escapes control characters, which a terminal would obey and a model can be tricked into writing."""
     return _CONTROLS.sub(lambda found: f"\\x{ord(found[0]):02x}", text.replace("\r", ""))

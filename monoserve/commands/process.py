@@ -49,7 +49,7 @@ def run_loop(work: Coroutine[Any, Any, None]) -> None:
     uvloop.new_event_loop().run_until_complete(work)
 
 
-def leave(status: int) -> NoReturn:
+def exit_now(status: int) -> NoReturn:
     """Exits without joining threads, so that no download and no stuck device can keep the process alive."""
     with suppress(OSError, RuntimeError):  # a closed pipe; or a signal that came in the middle of a write
         sys.stdout.flush()

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from monoserve.commands.batch.lines import Lines
 from monoserve.commands.batch.results import Results
-from monoserve.commands.process import STOP_SIGNALS, leave, load_service, run_loop
+from monoserve.commands.process import STOP_SIGNALS, exit_now, load_service, run_loop
 from monoserve.core.flags import add_flags, parse_settings
 from monoserve.core.settings import ServerSettings, Settings
 
@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 def main(arguments: list[str]) -> None:
     for number in STOP_SIGNALS:  # until requests run, there is nothing to shut down
-        signal.signal(number, lambda number, _: leave(128 + number))
+        signal.signal(number, lambda number, _: exit_now(128 + number))
     files = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     for name, about in [("input", "the requests"), ("output", "the results; a run resumes from what it has")]:
         spellings = f"-{name[0]}", f"--{name}-file", f"--{name}_file"
@@ -30,7 +30,7 @@ def main(arguments: list[str]) -> None:
     add_flags(parser)
     settings = parse_settings(parser, arguments)
     paths, _ = files.parse_known_args(arguments)
-    leave(run(settings, paths.input_file, paths.output_file))
+    exit_now(run(settings, paths.input_file, paths.output_file))
 
 
 def run(settings: Settings, input_path: Path, output_path: Path) -> int:
@@ -74,7 +74,7 @@ def _generate(settings: Settings, lines: Lines, results: Results) -> int | None:
         def stop(number: int) -> None:
             nonlocal stopped_by
             if stopped_by:
-                leave(128 + number)
+                exit_now(128 + number)
             stopped_by = number
             sending.cancel()
 

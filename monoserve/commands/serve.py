@@ -7,9 +7,8 @@ import time
 from typing import TYPE_CHECKING
 
 from monoserve.api.listener import bind, load_certificate, url_of
-from monoserve.commands.process import STOP_SIGNALS, leave, load_service, run_loop
+from monoserve.commands.process import STOP_SIGNALS, exit_now, load_service, run_loop
 from monoserve.core.flags import add_flags, parse_settings
-from monoserve.core.logs import Formatter
 
 if TYPE_CHECKING:
     from monoserve.api.service import Service
@@ -17,9 +16,22 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
+class Formatter(logging.Formatter):
+    """Formats log entries so that quoted text cannot forge one: later lines are indented, and control characters
+    escaped.
+    """
+
+    def format(self, record: logging.LogRecord) -> str:
+        return "\n  ".join(map(_printable, super().format(record).split("\n")))
+
+
+def _printable(line: str) -> str:
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in line)
+
+
 def main(arguments: list[str]) -> None:
     for number in STOP_SIGNALS:  # until the server installs its own handlers, there is nothing to drain
-        signal.signal(number, lambda *_: leave(0))
+        signal.signal(number, lambda *_: exit_now(0))
     for handler in logging.getLogger("monoserve").handlers:
         handler.setFormatter(Formatter())
     parser = argparse.ArgumentParser("monoserve serve", usage="monoserve serve MODEL [flags]", allow_abbrev=False)

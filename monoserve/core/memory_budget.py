@@ -94,8 +94,8 @@ class Claim:
         total = self.size + num_bytes
         if total > (most := self._ceiling(total)):
             needs = f"this request needs {total:,} bytes, and one may take {most:,}"
-            cure = f"ask for less in `{field}`" if field else "send less"
-            raise InvalidRequest(f"{needs} of {self._limit}; {cure}", field)
+            hint = f"ask for less in `{field}`" if field else "send less"
+            raise InvalidRequest(f"{needs} of {self._limit}; {hint}", field)
 
     def _ceiling(self, size: int) -> int:
         """Returns how full the budget may be when this claim has `size` bytes."""

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from monoserve.core.plan import Plan
 from monoserve.scheduler.sequence import Sequence, State
-from monoserve.text.grammars.masks import Due, Guide, MaskWriter
+from monoserve.text.grammars.masks import GrammarState, MaskRequest, MaskWriter
 
 # Beside an event loop that is writing to streams, the thread gets the GIL only when all are served, and the device
 # may run dry meanwhile. So the loop stands still for it, but not for as long as a slow grammar can take.
@@ -19,7 +19,7 @@ _RIGHT_OF_WAY_S = 5e-3
 class Masking:
     def __init__(self, masks: Tensor) -> None:
         self._masks = masks
-        self._guides: dict[Sequence, Guide] = {}
+        self._guides: dict[Sequence, GrammarState] = {}
         # For each plan not yet launched, the members that sample under a grammar; and for each launch that lacks masks.
         self._planned: deque[dict[int, Sequence]] = deque()
         self._launched: deque[dict[int, Sequence]] = deque()
@@ -27,7 +27,7 @@ class Masking:
         self._writer: MaskWriter | None = None  # it starts threads of its own, so not before it is needed
 
     def arrived(self, sequences: list[Sequence]) -> None:
-        self._guides |= {each: Guide(each.request, each.output) for each in sequences if each.request.grammar}
+        self._guides |= {each: GrammarState(each.request, each.output) for each in sequences if each.request.grammar}
 
     def left(self, sequence: Sequence) -> None:
         if (guide := self._guides.pop(sequence, None)) and self._writer:
@@ -52,7 +52,8 @@ class Masking:
             return {}
         self._writer = self._writer or MaskWriter(self._masks.numpy().view(np.uint32))
         due = [
-            Due(self._guides[each], plan.first_sampled(i), drafts[i] if i < len(drafts) else ()) for i, each in members
+            MaskRequest(self._guides[each], plan.first_sampled(i), drafts[i] if i < len(drafts) else ())
+            for i, each in members
         ]
         writing = self._thread.submit(self._writer.write, due)
         failed = writing.result() if wait([writing], _RIGHT_OF_WAY_S).done else await asyncio.wrap_future(writing)

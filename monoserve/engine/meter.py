@@ -11,8 +11,7 @@ from dataclasses import dataclass
 from monoserve.core.outputs import Delta, FinishReason
 from monoserve.core.plan import Plan
 from monoserve.models.cost import CostModel
-from monoserve.observe.log_line import log_line
-from monoserve.observe.metrics import Metrics
+from monoserve.observe.metrics import Metrics, log_line
 from monoserve.scheduler.sequence import Sequence
 
 log = logging.getLogger(__name__)

@@ -1,18 +1,21 @@
 """The metrics behind /metrics, under vLLM's names, and the periodic log line. They are plain numbers until scraped."""
 
+import bisect
+import itertools
+import os
+import resource
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple, get_args
 
 from prometheus_client import CollectorRegistry, generate_latest
-from prometheus_client.core import HistogramMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
 from monoserve.core.memory_budget import MemoryBudget
 from monoserve.core.outputs import FinishReason
 from monoserve.core.speculation import DraftTally
-from monoserve.observe.histogram import Histogram
-from monoserve.observe.process import process_metrics
 
 _FIRST_TOKEN = (0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20, 40, 80, 160)
 _FIRST_TOKEN_EDGES = (*_FIRST_TOKEN, 640, 2560)
@@ -24,6 +27,27 @@ _READ_EDGES = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.2,
 _DESCRIPTOR_EDGES = (1, 10, 20, 30, 50, 75, 100, 200, 400, 1000, 2000, 4000, 10000, 20000, 50000)
 _FETCH_STAGES = ("waiting_to_start", "in_progress", "completed_waiting")
 _SLEEP_STATES = {"awake": None, "weights_offloaded": 1, "discard_all": 2}
+_DESCRIPTORS = "/proc/self/fd"
+# Computed once, because a start time that varied would look like a restart.
+_BOOTED = round(time.time() - time.clock_gettime(time.CLOCK_BOOTTIME))
+
+
+class Histogram:
+    """A lock-free histogram that can record a value many times at once, as a step does for hundreds of streams."""
+
+    def __init__(self, edges: Sequence[float]) -> None:
+        self.edges = edges
+        self.total = 0.0
+        self._counts = [0] * (len(edges) + 1)
+
+    def observe(self, value: float, times: int = 1) -> None:
+        self._counts[bisect.bisect_left(self.edges, value)] += times
+        self.total += value * times
+
+    def buckets(self) -> list[tuple[str, int]]:
+        """Returns Prometheus's cumulative buckets: each upper edge, with the number of values up to that edge."""
+        edges = [*(str(float(edge)) for edge in self.edges), "+Inf"]
+        return list(zip(edges, itertools.accumulate(self._counts), strict=True))
 
 
 class Load(NamedTuple):
@@ -277,6 +301,29 @@ class Metrics:
         return histogram
 
 
+def log_line(metrics: Metrics, before: Totals, seconds: float, drafts_before: DraftTally | None = None) -> str:
+    """Returns the line that a busy server logs: its load, and its rates over the `seconds` since `before`."""
+    now, load = metrics.totals, metrics.load()
+    flops = (now.flops - before.flops) / seconds
+    bandwidth = (now.read_bytes + now.write_bytes - before.read_bytes - before.write_bytes) / seconds
+    hits, queries = now.cache_hits - before.cache_hits, now.cache_queries - before.cache_queries
+    parts = [
+        f"{load.running} running, {load.waiting} waiting",
+        f"{(now.prompt_tokens - before.prompt_tokens) / seconds:,.0f} prompt and "
+        f"{(now.generation_tokens - before.generation_tokens) / seconds:,.0f} output tokens/s",
+        f"KV {load.kv_usage:.0%}, prefix hits {hits / max(queries, 1):.0%}",
+        f"MFU {flops / metrics.peak_flops:.1%}" if metrics.peak_flops else f"{flops / 1e9:,.1f} GFLOP/s",
+        f"bandwidth {bandwidth / metrics.peak_bandwidth:.0%}"
+        if metrics.peak_bandwidth
+        else f"{bandwidth / 1e9:.1f} GB/s",
+    ]
+    if (drafts := metrics.drafts) and drafts_before:
+        drafted = sum(drafts.drafted) - sum(drafts_before.drafted)
+        accepted = sum(drafts.accepted) - sum(drafts_before.accepted)
+        parts.append(f"drafts accepted {accepted / drafted:.0%} of {drafted:,}" if drafted else "no drafts")
+    return " | ".join(parts)
+
+
 def _adapters_info(load: AdapterLoad) -> Metric:
     """Returns the gauge of adapters in use.
 
@@ -287,3 +334,31 @@ def _adapters_info(load: AdapterLoad) -> Metric:
     labels = {"max_lora": str(load.slots)} | {label: ",".join(sorted(each)) for label, each in names.items()}
     info.add_sample(info.name, labels, time.time())
     return info
+
+
+def _read_status() -> tuple[float, int, int]:
+    """Returns the process's start time in seconds since boot, its virtual bytes and its resident bytes."""
+    fields = Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()
+    ticks, virtual, pages = map(int, fields[19:22])
+    return ticks / os.sysconf("SC_CLK_TCK"), virtual, pages * resource.getpagesize()
+
+
+def process_metrics() -> Iterator[Metric]:
+    """Yields the standard `process_*` series.
+
+    prometheus_client has them too, but it lists the open descriptors to count them, which blocks the event loop for
+    7 ms at 5,000 connections.
+    """
+    yield CounterMetricFamily("process_cpu_seconds", "CPU time of all threads", time.process_time())
+    yield GaugeMetricFamily(
+        "process_max_fds", "The limit on descriptors", resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    )
+    try:
+        started, virtual, resident = _read_status()
+        descriptors = os.stat(_DESCRIPTORS).st_size or len(os.listdir(_DESCRIPTORS))  # the size is 0 before Linux 6.2
+    except OSError:  # for example when the process has run out of descriptors
+        return
+    yield GaugeMetricFamily("process_start_time_seconds", "Since the Unix epoch", _BOOTED + started)
+    yield GaugeMetricFamily("process_virtual_memory_bytes", "Address space in use", virtual)
+    yield GaugeMetricFamily("process_resident_memory_bytes", "Host memory in use", resident)
+    yield GaugeMetricFamily("process_open_fds", "Open descriptors", descriptors)

@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 MAX_EVENTS = 200_000
 _EVENTS_OF_OTHER_WORK = 20_000
 _WEIGHT_WITH_SHAPES = 3  # an event with shapes takes about this many times longer
-_BREATH_S = 0.05  # between the two pauses that end a profile, so that health checks and streams are served
+_GAP_S = 0.05  # between the two pauses that end a profile, so that health checks and streams are served
 _REMEMBERED = 100
 
 
@@ -57,7 +57,7 @@ class Profiler:
         self.paused_until = 0.0
         self._on_gpu = on_gpu
         self._profile: Profile | None = None
-        self._by_hand: Profile | None = None
+        self._manual: Profile | None = None
         self._recorder: Recorder | None = None
         self._writer: asyncio.Task[None] | None = None
         self._busy = 0  # steps in flight, and other work on the device
@@ -86,17 +86,17 @@ class Profiler:
             self._switch()
         return profile
 
-    def start_by_hand(self, options: ProfileOptions) -> None:
+    def start_manual(self, options: ProfileOptions) -> None:
         """Starts a profile for /start_profile.
 
         As in vLLM, each start needs a stop, even if the profile has ended by itself.
         """
-        if self._by_hand:
+        if self._manual:
             raise WrongState("a profile has been started already; stop it first")
-        self._by_hand = self.start(options)
+        self._manual = self.start(options)
 
-    async def stop_by_hand(self) -> dict[str, Any] | None:
-        profile, self._by_hand = self._by_hand or self._profile, None
+    async def stop_manual(self) -> dict[str, Any] | None:
+        profile, self._manual = self._manual or self._profile, None
         if profile is None:
             return None
         self.stop("stop_profile", only=profile)
@@ -163,7 +163,7 @@ class Profiler:
         profile.report.setdefault("pause_seconds", {})[name] = round(self.paused_until - started, 3)
 
     async def _write(self, profile: Profile, recorder: "Recorder") -> None:
-        await asyncio.sleep(_BREATH_S)
+        await asyncio.sleep(_GAP_S)
         try:
             self._pause_for(recorder.export, "export", profile)
             written = await asyncio.to_thread(recorder.write)

@@ -74,7 +74,7 @@ class _TorchRecorder:
             use_kineto=True,
             record_shapes=options.record_shapes,
             with_flops=options.with_flops,
-            # On a CPU the streams are threads, and only this private config records threads that are already running.
+            # On a CPU the streams are threads, and torch has no public option that records all threads.
             experimental_config=torch._C._profiler._ExperimentalConfig(profile_all_threads=not on_gpu),
         )
         self._stem = f"{self._name}.{time.time_ns()}.pt.trace.json"
@@ -136,5 +136,6 @@ class _TorchRecorder:
 
 
 def _check_alone() -> None:
+    # torch has no public way to ask this, and two of its profilers cannot run at once.
     if torch.autograd.profiler._is_profiler_enabled:
         raise WrongState("another torch profiler is running in this process; stop it first")

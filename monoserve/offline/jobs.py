@@ -16,14 +16,14 @@ from monoserve.core.adapter import LoRARequest
 from monoserve.core.errors import BAD_LOGITS, EngineStopped, InvalidRequest, TransferFailed, WrongState
 from monoserve.core.request import Request
 from monoserve.engine.loading import LoadedModel
-from monoserve.offline.host import Host
+from monoserve.offline.engine_thread import EngineThread
+from monoserve.offline.inputs import Tokenized
 from monoserve.offline.outputs import RequestOutput, by_token, completion_output
-from monoserve.offline.prompts import Tokenized
 from monoserve.text.transcript import Transcript
 
 log = logging.getLogger(__name__)
 
-_LOOK_S = 0.05  # how often a waiting caller checks whether the engine has been put to sleep
+_POLL_S = 0.05  # how often a waiting caller checks whether the engine has been put to sleep
 
 
 @dataclass(eq=False)
@@ -86,7 +86,7 @@ class Job:
         )
 
 
-def wait_for(jobs: Sequence[Job], host: Host, use_tqdm: bool) -> list[RequestOutput]:
+def wait_for(jobs: Sequence[Job], engine_thread: EngineThread, use_tqdm: bool) -> list[RequestOutput]:
     finished: queue.Queue[Future[RequestOutput]] = queue.Queue()  # SimpleQueue.get can overrun its timeout
     for job in jobs:
         job.output.add_done_callback(finished.put)
@@ -94,9 +94,9 @@ def wait_for(jobs: Sequence[Job], host: Host, use_tqdm: bool) -> list[RequestOut
     with tqdm(total=left, desc="Processed prompts", disable=not use_tqdm or not jobs) as bar:
         while left:
             try:
-                output = finished.get(timeout=_LOOK_S).result()
+                output = finished.get(timeout=_POLL_S).result()
             except queue.Empty:
-                host.call(lambda: _check_progress(host.model))
+                engine_thread.call(lambda: _check_progress(engine_thread.model))
                 continue
             left, tokens = left - 1, tokens + sum(len(choice.token_ids) for choice in output.outputs)
             if use_tqdm:
@@ -111,10 +111,10 @@ async def abort(jobs: Sequence[Job]) -> None:
         await asyncio.wait(tasks)
 
 
-def asleep(model: LoadedModel, what_of_them: str) -> WrongState:
+def asleep(model: LoadedModel, advice: str) -> WrongState:
     lacking = model.control.waiting_for
-    cure = "update_weights() with all the weights" if "new_weights" in lacking else "wake_up()"
-    return WrongState(f"the engine is asleep, waiting for {', '.join(lacking)}; call {cure} first. {what_of_them}")
+    fix = "update_weights() with all the weights" if "new_weights" in lacking else "wake_up()"
+    return WrongState(f"the engine is asleep, waiting for {', '.join(lacking)}; call {fix} first. {advice}")
 
 
 def _check_progress(model: LoadedModel) -> None:

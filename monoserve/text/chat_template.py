@@ -12,8 +12,8 @@ import jinja2
 from monoserve.core.errors import InvalidRequest, StartupError
 from monoserve.core.files import read_json, read_text
 from monoserve.core.settings import TextSettings
-from monoserve.text import history, tool_prompt
-from monoserve.text.encoder import UNLIMITED, Room
+from monoserve.text import history
+from monoserve.text.encoder import UNLIMITED, PromptLimits
 from monoserve.text.history import ANSWER, CALL, END_OF_THOUGHT, START_OF_THOUGHT, SYSTEM, USER, Messages
 from monoserve.text.template_sandbox import TemplateRefusal, compile_template, run_template
 
@@ -61,7 +61,11 @@ class ChatTemplate:
         self.markup = "\n".join([*sources.values(), *(self._try(sample, {}) for sample in samples)])
 
     def render(
-        self, messages: Messages, add_generation_prompt: bool, variables: dict[str, Any], room: Room = UNLIMITED
+        self,
+        messages: Messages,
+        add_generation_prompt: bool,
+        variables: dict[str, Any],
+        limits: PromptLimits = UNLIMITED,
     ) -> str:
         """Renders the messages unchanged if the template shows all their text, and otherwise reshapes them so that it
         does.
@@ -69,27 +73,29 @@ class ChatTemplate:
         refusals, lossy = [], []
         for shape in self._shapes(messages):
             try:
-                if (self._takes_plain and history.is_plain(shape)) or self._shows_all(shape, variables, room):
-                    return self._write(shape, add_generation_prompt, variables, room)
+                if (self._takes_plain and history.is_plain(shape)) or self._shows_all(shape, variables, limits):
+                    return self._write(shape, add_generation_prompt, variables, limits)
                 lossy.append(shape)
             except TemplateRefusal as refusal:
                 refusals.append(str(refusal))
         # The template omits text in every shape, so it does so on purpose, as when it grades only the last message.
         if lossy:
-            return self._write(lossy[0], add_generation_prompt, variables, room)
+            return self._write(lossy[0], add_generation_prompt, variables, limits)
         raise TemplateRefusal(refusals[0], "messages")
 
-    def _write(self, messages: Messages, add_generation_prompt: bool, variables: dict[str, Any], room: Room) -> str:
+    def _write(
+        self, messages: Messages, add_generation_prompt: bool, variables: dict[str, Any], limits: PromptLimits
+    ) -> str:
         """Renders a history that is in its final shape, keeping stray END_OF_THOUGHT tags as text.
 
         The tags are judged only now, because merging messages changes which reasoning leads a message.
         """
         if not self.drops_thoughts:
-            return self._run(messages, add_generation_prompt, variables, room)
+            return self._run(messages, add_generation_prompt, variables, limits)
         num_ends = sum(message["content"].count(END_OF_THOUGHT) for message in messages)
-        room.grow(num_ends * len(_DISGUISED_END) * 4)  # a character may take four bytes
+        limits.grow(num_ends * len(_DISGUISED_END) * 4)  # a character may take four bytes
         hidden = [history.hide_stray_ends(message, _DISGUISED_END, self._opens_thought) for message in messages]
-        return self._run(hidden, add_generation_prompt, variables, room).replace(_DISGUISED_END, END_OF_THOUGHT)
+        return self._run(hidden, add_generation_prompt, variables, limits).replace(_DISGUISED_END, END_OF_THOUGHT)
 
     def _shapes(self, messages: Messages) -> Iterator[Messages]:
         """Yields versions of the history, each changed more from what the client sent."""
@@ -99,14 +105,14 @@ class ChatTemplate:
             repaired = repair(repaired)
         if repaired:
             yield repaired
-        yield history.as_plain_turns(tool_prompt.spell_calls(messages, self.drops_thoughts))
+        yield history.as_plain_turns(history.calls_as_text(messages, self.drops_thoughts))
 
-    def _shows_all(self, messages: Messages, variables: dict[str, Any], room: Room) -> bool:
+    def _shows_all(self, messages: Messages, variables: dict[str, Any], limits: PromptLimits) -> bool:
         """Returns whether the template renders every text of this history, and the tools if there are any."""
         numbers = itertools.count()
         labelled = history.with_labels(messages, (f"text{number}ofprobe" for number in numbers))
         has_tools = self.shows_tools and bool(variables.get("tools"))
-        text = self._run(labelled, True, variables | ({"tools": [_TOOL]} if has_tools else {}), room)
+        text = self._run(labelled, True, variables | ({"tools": [_TOOL]} if has_tools else {}), limits)
         return len(set(_LABEL.findall(text))) >= next(numbers) and (_PROBE in text or not has_tools)
 
     def _takes(self, sample: Messages) -> bool:
@@ -133,13 +139,15 @@ class ChatTemplate:
         except InvalidRequest:
             return ""
 
-    def _run(self, messages: Messages, add_generation_prompt: bool, variables: dict[str, Any], room: Room) -> str:
+    def _run(
+        self, messages: Messages, add_generation_prompt: bool, variables: dict[str, Any], limits: PromptLimits
+    ) -> str:
         for_tools = variables.get("tools") and "tool_use" in self._templates
         if not (template := self._templates.get("tool_use" if for_tools else "default")):
             message = "this model has no chat template; use /v1/completions, or start the server with --chat-template"
             raise InvalidRequest(message, "messages")
         fixed = {"messages": messages, "add_generation_prompt": add_generation_prompt}
-        return run_template(template, self._variables | variables | fixed, room)
+        return run_template(template, self._variables | variables | fixed, limits)
 
 
 def _given(setting: str) -> _Source:

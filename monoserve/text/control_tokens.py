@@ -17,8 +17,8 @@ from typing import Any
 
 from tokenizers import normalizers, pre_tokenizers
 
-from monoserve.text import tool_prompt
-from monoserve.text.encoder import Encoder, Room
+from monoserve.text.encoder import Encoder, PromptLimits
+from monoserve.text.history import TOOL_TAGS
 from monoserve.text.tokenizer import Tokenizer
 from monoserve.text.vocabulary import CHUNK
 
@@ -39,7 +39,7 @@ class ControlTokens:
         of newlines or HTML tags, are ordinary text.
         """
         self._tokenizer = tokenizer
-        tags = "\n".join([*markup, *tool_prompt.TAGS])
+        tags = "\n".join([*markup, *TOOL_TAGS])
         controls = {
             token: entry
             for token, entry in ({} if is_parsed else tokenizer.added_tokens).items()
@@ -64,34 +64,34 @@ class ControlTokens:
         self._names = {text.strip(self._punctuation) for text in spellings} - _SCHEMA_WORDS - {""}
         self._separators: dict[str, str] = {}
 
-    def protect(self, value: Any, room: Room) -> Any:
+    def protect(self, value: Any, limits: PromptLimits) -> Any:
         """Returns a copy of a JSON value with marks inserted into its strings and keys."""
         if isinstance(value, str):
-            return self._protect_text(value, room)
+            return self._protect_text(value, limits)
         if isinstance(value, dict):
-            return {self.protect(key, room): self.protect(inner, room) for key, inner in value.items()}
-        return [self.protect(inner, room) for inner in value] if isinstance(value, list | tuple) else value
+            return {self.protect(key, limits): self.protect(inner, limits) for key, inner in value.items()}
+        return [self.protect(inner, limits) for inner in value] if isinstance(value, list | tuple) else value
 
     def unmarked(self, text: str) -> str:
         return text.replace(_MARK, "").replace(_SPLIT, "")
 
-    def encode(self, text: str, add_special_tokens: bool, room: Room) -> list[int]:
+    def encode(self, text: str, add_special_tokens: bool, limits: PromptLimits) -> list[int]:
         """Tokenises a text that a template rendered from protected values."""
         if _MARK in text:
-            text = self._settle_marks(text, room)
+            text = self._settle_marks(text, limits)
         if _JOIN not in text and _SPLIT not in text:
-            return self._tokenizer.encode(text, add_special_tokens, room)
-        self._tokenizer.check_length([self.unmarked(text).replace(_JOIN, "")], room)
-        return self._encoder.tokens(text, add_special_tokens, room)
+            return self._tokenizer.encode(text, add_special_tokens, limits)
+        self._tokenizer.check_length([self.unmarked(text).replace(_JOIN, "")], limits)
+        return self._encoder.tokens(text, add_special_tokens, limits)
 
-    def _protect_text(self, text: str, room: Room) -> str:
+    def _protect_text(self, text: str, limits: PromptLimits) -> str:
         if (name := text.strip(self._punctuation)) in self._names:  # a template may write brackets around it
             text = text.replace(name, name[0] + _MARK + name[1:], 1)
         # A long text is not searched here, because a search holds the GIL.
         if len(text) > CHUNK or self._brackets.search(text):
-            starts = (start + 1 for start, _ in self._spellings.find(text, room))
-            text = _insert(text, _MARK, itertools.chain(starts, self._edges(text)), room)
-        return _insert(text, _SPLIT, self._disguised(text, room), room) if self._after_normalizing else text
+            starts = (start + 1 for start, _ in self._spellings.find(text, limits))
+            text = _insert(text, _MARK, itertools.chain(starts, self._edges(text)), limits)
+        return _insert(text, _SPLIT, self._disguised(text, limits), limits) if self._after_normalizing else text
 
     def _edges(self, text: str) -> Iterator[int]:
         """Yields mark positions for partial spellings at the text's ends, which adjacent text might complete."""
@@ -103,13 +103,13 @@ class ControlTokens:
             if text[bracket.start() : end] in self._beginnings:
                 yield bracket.end()
 
-    def _disguised(self, text: str, room: Room) -> Iterator[int]:
+    def _disguised(self, text: str, limits: PromptLimits) -> Iterator[int]:
         """Yields mark positions for text that becomes a spelling only after normalisation."""
         assert self._after_normalizing
         for start in range(0, len(text), CHUNK):
             chunk = text[start : start + 2 * CHUNK]
-            if any(self._after_normalizing.find(self._tokenizer.normalize(chunk), room)):
-                borrowed = Room(claim=room.claim, field=room.field)
+            if any(self._after_normalizing.find(self._tokenizer.normalize(chunk), limits)):
+                borrowed = PromptLimits(claim=limits.claim, field=limits.field)
                 tokens, spans = (
                     self._encoder.tokens(chunk, False, borrowed),
                     self._encoder.spans(chunk, False, borrowed),
@@ -118,12 +118,12 @@ class ControlTokens:
                     if token in self._ids:
                         yield start + last - len(chunk[first:last].lstrip()) + 1
 
-    def _settle_marks(self, marked: str, room: Room) -> str:
+    def _settle_marks(self, marked: str, limits: PromptLimits) -> str:
         """Drops the marks that have not ended up inside a spelling, and turns the others into separators."""
-        room.grow(marked.count(_MARK) * _MARK_BYTES)  # a template may repeat a text
+        limits.grow(marked.count(_MARK) * _MARK_BYTES)  # a template may repeat a text
         first, *parts = marked.split(_MARK)
         text = "".join([first, *parts])
-        spellings = self._spellings.find(text, room)
+        spellings = self._spellings.find(text, limits)
         settled, place, start, end = [first], len(first), 0, 0
         for part in parts:
             while end <= place:
@@ -161,10 +161,10 @@ class _Spellings:
         branches = [f"{re.escape(first)}(?=({_trie(rests)}))" for first, rests in _by_first(spellings)]
         self._pattern = re.compile("|".join(branches) or "(?!)")
 
-    def find(self, text: str, room: Room) -> Iterator[tuple[int, int]]:
+    def find(self, text: str, limits: PromptLimits) -> Iterator[tuple[int, int]]:
         """Yields the start and end of each spelling. The text is searched in chunks, because a search holds the GIL."""
         for start in range(0, len(text), CHUNK):
-            room.check_client()
+            limits.check_client()
             for found in self._pattern.finditer(text, start, start + CHUNK + self.longest):
                 if found.start() < start + CHUNK:
                     yield found.start(), found.end(found.lastindex or 0)
@@ -187,10 +187,10 @@ def _any_of(characters: set[str]) -> str:
     return f"[{re.escape(''.join(sorted(characters)))}]" if characters else "(?!)"
 
 
-def _insert(text: str, mark: str, places: Iterable[int], room: Room) -> str:
+def _insert(text: str, mark: str, places: Iterable[int], limits: PromptLimits) -> str:
     found: set[int] = set()
     for place in places:
-        room.grow(_MARK_BYTES)
+        limits.grow(_MARK_BYTES)
         found.add(place)
     if not found:
         return text

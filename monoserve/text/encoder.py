@@ -34,7 +34,7 @@ _ID_BYTES, _SPAN_BYTES = 10, 200
 
 
 @dataclass(frozen=True)
-class Room:
+class PromptLimits:
     """A prompt's token and memory limits. A prompt over `max_tokens` is refused, or truncated if `keep` is set.
 
     A text that is cheap to tokenise is returned even if it is too long, so that admission can report its exact length.
@@ -63,7 +63,7 @@ class Room:
         if self.claim:
             self.claim.check()
 
-    def widened(self, num_tokens: int) -> "Room":
+    def widened(self, num_tokens: int) -> "PromptLimits":
         """Returns limits that keep `num_tokens` more tokens, if these limits truncate."""
         if self.max_tokens is None or not self.keep:
             return self
@@ -81,7 +81,7 @@ class Room:
         return tokens
 
 
-UNLIMITED = Room()
+UNLIMITED = PromptLimits()
 
 
 class _Cut(NamedTuple):
@@ -108,81 +108,86 @@ class Encoder:
         longest = max((len(token.content) for token in tokenizer.get_added_tokens_decoder().values()), default=0)
         self._may_cut = wrapped == before + bare + after and longest < _CONTEXT
 
-    def tokens(self, text: str, add_special_tokens: bool, room: Room = UNLIMITED) -> list[int]:
-        return self._collect(text, add_special_tokens, room, with_spans=False)
+    def tokens(self, text: str, add_special_tokens: bool, limits: PromptLimits = UNLIMITED) -> list[int]:
+        return self._collect(text, add_special_tokens, limits, with_spans=False)
 
-    def spans(self, text: str, add_special_tokens: bool, room: Room = UNLIMITED) -> list[tuple[int, int]]:
+    def spans(self, text: str, add_special_tokens: bool, limits: PromptLimits = UNLIMITED) -> list[tuple[int, int]]:
         """Returns each token's start and end in the text. Tokens that the post-processor adds get (0, 0)."""
-        return self._collect(text, add_special_tokens, room, with_spans=True)
+        return self._collect(text, add_special_tokens, limits, with_spans=True)
 
-    def _collect(self, text: str, add_special_tokens: bool, room: Room, with_spans: bool) -> list[Any]:
+    def _collect(self, text: str, add_special_tokens: bool, limits: PromptLimits, with_spans: bool) -> list[Any]:
         item_bytes = _SPAN_BYTES if with_spans else _ID_BYTES
         if len(text) <= _PIECE or not self._may_cut:
-            _, whole = self._encode(text, room, add_special_tokens, with_spans)
-            room.grow(len(room.truncate(whole)) * item_bytes)
+            _, whole = self._encode(text, limits, add_special_tokens, with_spans)
+            limits.grow(len(limits.truncate(whole)) * item_bytes)
             return whole
         added = self._added if add_special_tokens else ([], [])
         before, after = ([(0, 0)] * len(ids) if with_spans else ids for ids in added)
         # Shares one int object for each id; otherwise freeing the list would hold the GIL for long.
         seen: dict[Any, Any] = {}
         num_claimed = 0
-        for start in self._starts(text, room):
+        for start in self._starts(text, limits):
             found: list[Any] = [] if start else [*before]
-            for piece in self._pieces(text, start, room, with_spans):
-                room.check_length(len(found) - len(before) + len(piece))
+            for piece in self._pieces(text, start, limits, with_spans):
+                limits.check_length(len(found) - len(before) + len(piece))
                 if (num_more := len(found) + len(piece) - num_claimed) > 0:
-                    room.grow(num_more * item_bytes)
+                    limits.grow(num_more * item_bytes)
                     num_claimed += num_more
                 found += piece if with_spans else map(seen.setdefault, piece, piece)
-                if len(room.truncate(found)) == room.max_tokens and room.keep == "first":
+                if len(limits.truncate(found)) == limits.max_tokens and limits.keep == "first":
                     return found
-            if len(found) == room.max_tokens:
+            if len(found) == limits.max_tokens:
                 break
         found += after
-        return room.truncate(found)
+        return limits.truncate(found)
 
-    def _starts(self, text: str, room: Room) -> Iterator[_Cut | None]:
+    def _starts(self, text: str, limits: PromptLimits) -> Iterator[_Cut | None]:
         """Yields the places to try encoding from.
 
         When only the last tokens are kept, these are cuts ever further from the end. The final place is None, the start
         of the text.
         """
         # With tokens that span words, a repetitive text's last token can depend on its first character.
-        if room.keep == "last" and room.max_tokens is not None and not self._vocabulary.joins_words:
-            distance = _PIECE + 4 * room.max_tokens
+        if limits.keep == "last" and limits.max_tokens is not None and not self._vocabulary.joins_words:
+            distance = _PIECE + 4 * limits.max_tokens
             while distance < len(text) - _CONTEXT:
-                if cut := self._cut_near(text, len(text) - distance, _WORD_BEFORE_SPACE, room):
+                if cut := self._cut_near(text, len(text) - distance, _WORD_BEFORE_SPACE, limits):
                     yield cut
                 distance *= 2
         yield None
 
-    def _pieces(self, text: str, first: _Cut | None, room: Room, with_spans: bool) -> Iterator[list[Any]]:
+    def _pieces(self, text: str, first: _Cut | None, limits: PromptLimits, with_spans: bool) -> Iterator[list[Any]]:
         """Yields the tokens or spans of each piece.
 
         A piece is encoded with some context on each side, which is then dropped.
         """
         start, skipped = (first.place - _CONTEXT, len(first.left)) if first else (0, 0)
         for near in range((first.place if first else 0) + _PIECE, len(text), _PIECE):
-            if not (cut := self._cut_near(text, near, _WORD, room)):
+            if not (cut := self._cut_near(text, near, _WORD, limits)):
                 continue
-            ids, piece = self._encode(text[start : cut.place + _CONTEXT], room, False, with_spans, start)
+            ids, piece = self._encode(text[start : cut.place + _CONTEXT], limits, False, with_spans, start)
             if ids[-len(cut.right) - 1 :] != cut.left[-1:] + cut.right:  # earlier text affects the tokens at this cut
                 break
             yield piece[skipped : -len(cut.right)]
             start, skipped = cut.place - _CONTEXT, len(cut.left)
-        yield self._encode(text[start:], room, False, with_spans, start)[1][skipped:]
+        yield self._encode(text[start:], limits, False, with_spans, start)[1][skipped:]
 
-    def _cut_near(self, text: str, near: int, words: re.Pattern[str], room: Room) -> _Cut | None:
+    def _cut_near(self, text: str, near: int, words: re.Pattern[str], limits: PromptLimits) -> _Cut | None:
         """Returns a cut after `near` that falls between two tokens of the surrounding text, or None."""
         for word in itertools.islice(words.finditer(text, near, near + _SEARCH), 8):
             place = word.end()
-            left, both = (self._encode(text[place - _CONTEXT : end], room)[0] for end in (place, place + _CONTEXT))
+            left, both = (self._encode(text[place - _CONTEXT : end], limits)[0] for end in (place, place + _CONTEXT))
             if 0 < len(left) < len(both) and both[: len(left)] == left:
                 return _Cut(place, left, both[len(left) :])
         return None
 
     def _encode(
-        self, text: str, room: Room, add_special_tokens: bool = False, with_spans: bool = False, start: int = 0
+        self,
+        text: str,
+        limits: PromptLimits,
+        add_special_tokens: bool = False,
+        with_spans: bool = False,
+        start: int = 0,
     ) -> tuple[list[int], list[Any]]:
         """Returns the token ids, and either their spans, shifted by `start`, or the ids again."""
         encode = self._tokenizer.encode_batch if with_spans else self._tokenizer.encode_batch_fast
@@ -190,7 +195,7 @@ class Encoder:
             size = len(text) if text.isascii() else len(text.encode())
         except UnicodeEncodeError:  # only a Python caller can pass a lone surrogate this far
             raise InvalidRequest("the text has a lone surrogate; complete or remove it") from None
-        with room.borrow(size * (_WORK_BYTES_WITH_SPANS if with_spans else _WORK_BYTES)):
+        with limits.borrow(size * (_WORK_BYTES_WITH_SPANS if with_spans else _WORK_BYTES)):
             try:
                 encoding = encode([text], add_special_tokens=add_special_tokens)[0]
             except BaseException as error:

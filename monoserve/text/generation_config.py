@@ -88,8 +88,8 @@ def _read_defaults(values: dict[str, Any], source: str) -> dict[str, Any]:
     """Validates the defaults, and returns them as fields of SamplingParams."""
     if asked := [key for key in _UNSUPPORTED if not _is_off(key, values.get(key))]:
         without = f"{_OVERRIDE} '{json.dumps(dict.fromkeys(asked))}'"
-        cure = "remove that" if source == _OVERRIDE else f"to generate without that, add {without}"
-        raise StartupError(f"{source} sets {', '.join(asked)}, which monoserve does not support; {cure}")
+        hint = "remove that" if source == _OVERRIDE else f"to generate without that, add {without}"
+        raise StartupError(f"{source} sets {', '.join(asked)}, which monoserve does not support; {hint}")
     try:
         fields = msgspec.structs.asdict(msgspec.convert(values, _Defaults, strict=False))
         if fields.pop("do_sample") is False:
@@ -99,8 +99,8 @@ def _read_defaults(values: dict[str, Any], source: str) -> dict[str, Any]:
         unlimited: dict[str, Any] = {"max_tokens": None}
         SamplingParams(**unlimited | defaults)
     except ValueError as error:
-        cure = "" if source == _OVERRIDE else f"; correct it there, or give another value in {_OVERRIDE}"
-        raise StartupError(f"{source} is not usable: {error}{cure}") from None
+        hint = "" if source == _OVERRIDE else f"; correct it there, or give another value in {_OVERRIDE}"
+        raise StartupError(f"{source} is not usable: {error}{hint}") from None
     return defaults
 
 

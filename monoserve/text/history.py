@@ -8,6 +8,7 @@ For a template that does not support tools, the tools, calls and results are wri
 
 import hashlib
 import itertools
+import json
 import re
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
@@ -22,6 +23,17 @@ START_OF_THOUGHT, END_OF_THOUGHT = "<think>", "</think>"
 _END_OR_FENCE = re.compile(f"{END_OF_THOUGHT}|```+")
 # Matches a tag that is only mentioned: in inline code, in quotes or mid-sentence, with more text on its line.
 _MENTIONED_END = re.compile(rf"""(?:(?<=[`"'(\[*\u201c\u2018\u00ab])|(?<=[^.!?\s] )){END_OF_THOUGHT}(?![\r\n])""")
+TOOL_TAGS = ("<tools>", "</tools>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>")
+
+_TOOL_INSTRUCTIONS = """You can call these functions:
+<tools>
+{}
+</tools>
+
+To call one, write this, once for each call:
+<tool_call>
+{{"name": the function's name, "arguments": its arguments as a JSON object}}
+</tool_call>"""
 
 
 def is_plain(messages: Messages) -> bool:
@@ -34,7 +46,9 @@ def is_plain(messages: Messages) -> bool:
 
 
 def with_labels(messages: Messages, labels: Iterator[str]) -> Messages:
-    """Returns the history with a label in place of each text, so that a rendering shows which texts the template omits."""
+    """Returns the history with a label in place of each text, so that a rendering shows which texts the
+    template omits.
+    """
 
     def call_with_label(call: Message) -> Message:
         arguments = call["function"]["arguments"]
@@ -55,6 +69,45 @@ def as_plain_turns(messages: Messages) -> Messages:
     """Reshapes messages without calls into alternating user and assistant messages, starting with the user."""
     spoken = [message | {"role": "user"} if _is_system(message) else message for message in messages]
     return _join_neighbours(_begin_with_user(_drop_empty_answers(spoken)))
+
+
+def describe_tools(messages: Messages, tools: list[dict[str, Any]], may_add_system: bool) -> Messages:
+    text = _TOOL_INSTRUCTIONS.format("\n".join(map(_json, tools)))
+    first, *rest = messages
+    if first["role"] == "system":
+        return [first | {"content": f"{first['content']}\n\n{text}"}, *rest]
+    if may_add_system:
+        return [{"role": "system", "content": text}, *messages]
+    return [first | {"content": f"{text}\n\n{first['content']}"}, *rest]
+
+
+def calls_as_text(messages: Messages, drops_thoughts: bool) -> Messages:
+    """Writes calls into their message's text, and turns each run of results into one user message.
+
+    A template that `drops_thoughts` cuts an assistant's text at END_OF_THOUGHT, so that tag is JSON-escaped inside
+    calls.
+    """
+    rewritten: Messages = []
+    for is_result, run in itertools.groupby(messages, lambda message: message["role"] == "tool"):
+        if is_result:
+            results = (f"<tool_response>\n{message['content']}\n</tool_response>" for message in run)
+            rewritten.append({"role": "user", "content": "\n".join(results)})
+        else:
+            rewritten += (_with_calls_as_text(message, drops_thoughts) for message in run)
+    return rewritten
+
+
+def _with_calls_as_text(message: Message, drops_thoughts: bool) -> Message:
+    if "tool_calls" not in message:
+        return message
+    calls = "\n".join(f"<tool_call>\n{_json(call['function'])}\n</tool_call>" for call in message["tool_calls"])
+    if drops_thoughts:
+        calls = calls.replace(END_OF_THOUGHT, END_OF_THOUGHT.replace("/", "\\/"))
+    return {"role": message["role"], "content": "\n".join(filter(None, [message["content"], calls]))}
+
+
+def _json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
 
 
 def hide_stray_ends(message: Message, disguise: str, prompt_opens_thought: bool) -> Message:
@@ -184,7 +237,9 @@ def _join_neighbours(messages: Messages) -> Messages:
 
 
 def _one_answer_a_turn(messages: Messages) -> Messages:
-    """Leaves exactly one assistant text between two user messages, for templates that require this regardless of calls."""
+    """Leaves exactly one assistant text between two user messages, for templates that require this regardless
+    of calls.
+    """
     answered: Messages = []
     turns = [list(run) for _, run in itertools.groupby(messages, lambda message: message["role"] == "user")]
     for turn in turns:

@@ -17,7 +17,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
 from monoserve.core.errors import Abandoned, Busy, InvalidRequest
-from monoserve.text.encoder import Room
+from monoserve.text.encoder import PromptLimits
 
 MAX_CHARACTERS = 2**26
 MAX_STEPS = 5_000_000  # a step reads a field or copies a little data, and takes a microsecond or two
@@ -34,30 +34,30 @@ class TemplateRefusal(InvalidRequest):
 class _Cost:
     """Counts the steps and the memory of one rendering."""
 
-    def __init__(self, room: Room) -> None:
-        self._room = room
+    def __init__(self, limits: PromptLimits) -> None:
+        self._limits = limits
         self._num_steps = self._num_characters = self._num_unclaimed = 0
 
     def step(self, count: int = 1) -> None:
         self._num_steps += count
-        self._room.check_client()
+        self._limits.check_client()
         if self._num_steps > MAX_STEPS:
             message = f"the chat template takes more than {MAX_STEPS:,} steps for this chat; send fewer messages"
-            raise InvalidRequest(message, self._room.field)
+            raise InvalidRequest(message, self._limits.field)
 
     def hold(self, piece: str) -> str:
         self._num_characters += len(piece)
         self._num_unclaimed += len(piece) * (2 if piece.isascii() else 8) + _PIECE_BYTES  # and a copy, once joined
         if self._num_unclaimed > _CLAIM_BYTES:
             self.check_length(self._num_characters)
-            self._room.grow(self._num_unclaimed)
+            self._limits.grow(self._num_unclaimed)
             self._num_unclaimed = 0
         return piece
 
     def check_length(self, num_characters: int) -> None:
         if num_characters > MAX_CHARACTERS:
             message = f"the chat template makes more than {MAX_CHARACTERS:,} characters of this chat; send less"
-            raise InvalidRequest(message, self._room.field)
+            raise InvalidRequest(message, self._limits.field)
 
 
 _cost: ContextVar[_Cost] = ContextVar("cost")
@@ -100,9 +100,9 @@ def compile_template(source: str) -> jinja2.Template:
     return environment.from_string(re.sub(r"(\{%[-+]?\s*(?:end)?)generation(?=\s*[-+]?%\})", r"\1with", source))
 
 
-def run_template(template: jinja2.Template, variables: dict[str, Any], room: Room) -> str:
+def run_template(template: jinja2.Template, variables: dict[str, Any], limits: PromptLimits) -> str:
     """Renders a template. The memory of the output stays claimed afterwards."""
-    token = _cost.set(cost := _Cost(room))
+    token = _cost.set(cost := _Cost(limits))
     try:
         return "".join(map(cost.hold, template.generate(variables)))
     except (InvalidRequest, Busy, Abandoned):

@@ -11,7 +11,7 @@ from tokenizers import normalizers, pre_tokenizers
 
 from monoserve.core.errors import StartupError
 from monoserve.core.files import read_json, read_text
-from monoserve.text.encoder import UNLIMITED, Encoder, Room
+from monoserve.text.encoder import UNLIMITED, Encoder, PromptLimits
 from monoserve.text.vocabulary import BYTE_OF, CHUNK, Vocabulary
 
 _NEIGHBOURS = 8  # extra tokens beyond those that are kept, needed to find where the outermost token's text ends
@@ -63,27 +63,27 @@ class Tokenizer:
             for token in self.encode("a a", add_special_tokens=False)
         )
 
-    def encode(self, text: str, add_special_tokens: bool, room: Room = UNLIMITED) -> list[int]:
-        self.check_length([text], room)
-        return self._encoder.tokens(text, add_special_tokens, room)
+    def encode(self, text: str, add_special_tokens: bool, limits: PromptLimits = UNLIMITED) -> list[int]:
+        self.check_length([text], limits)
+        return self._encoder.tokens(text, add_special_tokens, limits)
 
-    def split(self, text: str, add_special_tokens: bool, room: Room = UNLIMITED) -> list[str]:
+    def split(self, text: str, add_special_tokens: bool, limits: PromptLimits = UNLIMITED) -> list[str]:
         """Splits the text into one piece for each token. A character belongs to the token that completes it."""
-        self.check_length([text], room)
-        spans = self._encoder.spans(text, add_special_tokens, room.widened(_NEIGHBOURS))
+        self.check_length([text], limits)
+        spans = self._encoder.spans(text, add_special_tokens, limits.widened(_NEIGHBOURS))
         pieces, cut = [], 0
         for (_, end), (next_start, next_end) in itertools.pairwise(spans):
             start, cut = cut, max(cut, min(end, next_start) if next_end >= end else end)
             pieces.append(text[start:cut])
         pieces.append(text[cut:])
-        return room.truncate(pieces)
+        return limits.truncate(pieces)
 
-    def check_length(self, texts: Iterable[str], room: Room) -> None:
+    def check_length(self, texts: Iterable[str], limits: PromptLimits) -> None:
         """Refuses a prompt if its long texts alone cannot fit, without tokenising them."""
-        if room.max_tokens is not None and not room.keep:
+        if limits.max_tokens is not None and not limits.keep:
             chunks = (count for text in texts if len(text) > CHUNK for count in self._vocabulary.min_tokens(text))
             for count in itertools.accumulate(chunks):
-                room.check_length(count)
+                limits.check_length(count)
 
     def normalize(self, text: str) -> str:
         """Applies the normaliser, holding the GIL. Call it only if `normalizes` is True."""

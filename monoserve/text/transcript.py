@@ -4,6 +4,7 @@ A streaming reply takes a segment whenever it can, and a non-streaming reply tak
 """
 
 import bisect
+import codecs
 import itertools
 from collections.abc import Iterable, Sequence
 
@@ -11,9 +12,81 @@ from msgspec import Struct
 
 from monoserve.core.outputs import Delta, FinishReason, Logprobs
 from monoserve.core.request import Request
-from monoserve.text.detokenizer import Detokenizer
-from monoserve.text.stops import StopScanner
 from monoserve.text.tokenizer import Tokenizer
+
+
+class Detokenizer:
+    """Decodes tokens one at a time. A character that spans tokens is returned with the token that completes it."""
+
+    def __init__(self, tokenizer: Tokenizer, skip_special_tokens: bool, kept: frozenset[int] = frozenset()) -> None:
+        self._tokenizer = tokenizer
+        self._skipped = tokenizer.special_tokens if skip_special_tokens else frozenset()
+        self._kept = kept
+        self._unfinished = b""
+
+    def add(self, token: int) -> str:
+        if token in self._skipped and token not in self._kept:
+            return ""
+        data = self._unfinished + self._tokenizer.token_bytes(token)
+        text, used = codecs.utf_8_decode(data, "replace", False)
+        self._unfinished = data[used:]
+        return text
+
+    def finish(self) -> str:
+        """Returns U+FFFD if the tokens ended inside a character, and otherwise an empty string."""
+        rest, self._unfinished = self._unfinished, b""
+        return rest.decode(errors="replace")
+
+
+def decode_prompt(tokenizer: Tokenizer, tokens: Sequence[int]) -> list[str]:
+    """Decodes a prompt that came as token ids into one piece of text for each token."""
+    detokenizer = Detokenizer(tokenizer, skip_special_tokens=False)
+    pieces = [detokenizer.add(token) for token in tokens]
+    pieces[-1] += detokenizer.finish()
+    if not tokenizer.decode(tokens[:1]).startswith(pieces[0]):  # SentencePiece drops the space that a text begins with
+        pieces[0] = pieces[0].removeprefix(" ")
+    return pieces
+
+
+class StopScanner:
+    """Finds stop strings in streamed text, however it is split.
+
+    Only a tail that could begin a stop string is held back.
+    """
+
+    def __init__(self, stops: Sequence[str], include_stop: bool) -> None:
+        self._stops = stops
+        self._include_stop = include_stop
+        self._held = ""
+        self._matched = [0] * len(stops)  # the length of each stop string's prefix that the held text ends with
+
+    def add(self, piece: str, may_stop: bool = True) -> tuple[str, str | None]:
+        """Returns the text that is now safe to send, and the stop string that matched, if any."""
+        text = self._held + piece
+        firsts = [(len(self._held) - matched, stop) for matched, stop in zip(self._matched, self._stops, strict=True)]
+        if may_stop:
+            # The stop that ends first wins, and then the longest.
+            found = [(text.find(stop, first), stop) for first, stop in firsts]
+            if matches := [(start + len(stop), start, stop) for start, stop in found if start >= 0]:
+                end, start, stop = min(matches)
+                self._held = ""
+                return text[: end if self._include_stop else start], stop
+        self._matched = [len(text) - _partial_start(text, stop, first) for first, stop in firsts]
+        safe = len(text) - max(self._matched)
+        self._held = text[safe:]
+        return text[:safe], None
+
+    def finish(self) -> str:
+        held, self._held = self._held, ""
+        return held
+
+
+def _partial_start(text: str, stop: str, first: int) -> int:
+    """Returns the start of the longest suffix of `text` that is a proper prefix of `stop`."""
+    start = text.find(stop[0], max(len(text) - len(stop) + 1, first))
+    while start >= 0 and not stop.startswith(text[start:]):
+        start = text.find(stop[0], start + 1)
+    return start if start >= 0 else len(text)
 
 
 class Token(Struct, gc=False):

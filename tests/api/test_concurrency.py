@@ -11,7 +11,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from monoserve.api.service import Turns
+from monoserve.api.service import Throttle
 from monoserve.scheduler import sequence as sequences
 from tests.api.sockets import connect, load, paused, request
 from tests.servers import wait_until
@@ -128,7 +128,7 @@ def test_a_prompt_is_hashed_once_for_all_its_choices(server, monkeypatch):
 @pytest.mark.parametrize("rest", [0, 3])
 def test_tasks_that_take_turns_leave_turns_of_the_event_loop_between_them(rest):
     async def main():
-        turns, now, went_in = Turns(1, rest), 0, []
+        turns, now, went_in = Throttle(1, rest), 0, []
 
         async def go():
             await turns.take()

@@ -17,8 +17,8 @@ from aiohttp import web
 
 from monoserve.api.bodies import MAX_DEPTH
 from monoserve.api.errors import MAX_BODY_BYTES
+from monoserve.commands.serve import Formatter
 from monoserve.connectors import Connector
-from monoserve.core.logs import Formatter
 from monoserve.core.sampling import MAX_CHOICES, MAX_STOP_LENGTH, MAX_STOP_STRINGS
 from tests.api.sockets import answer, connect, head, load, paused, request
 from tests.servers import thread_server, wait_until

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 from aiohttp.test_utils import make_mocked_request
 
-from monoserve.api.cors import Cors
+from monoserve.api.access import Cors
 from monoserve.api.listener import load_certificate
 from monoserve.core.errors import StartupError
 from monoserve.core.settings import ServerSettings

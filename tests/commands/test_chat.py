@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from monoserve.commands.chat import _harmless
+from monoserve.commands.chat import _escape_controls
 from tests.servers import is_readable, thread_server, wait_until
 
 CHAT = [sys.executable, "-m", "monoserve", "chat"]
@@ -81,7 +81,7 @@ def test_with_a_real_server(tiny):
             messages.append({"role": "assistant", "content": answers[-1]})
         typed = b"\xef\xbb\xbfone\r\n\r\n" + b"x" * 300 + b"\ntwo"
         status, out, err = chat(url, "--system-prompt", "be brief", typed=typed, VLLM_API_KEY="key")
-        assert (status, out) == (1, "".join(f"{_harmless(answer)}\n" for answer in answers))
+        assert (status, out) == (1, "".join(f"{_escape_controls(answer)}\n" for answer in answers))
         assert "answered 400" in err
         assert "cut short" in err
         assert chat(url, "-q", "one", "--api-key", "key", OPENAI_API_KEY="wrong")[0] == 0

@@ -15,7 +15,7 @@ from monoserve import InvalidRequest, StructuredOutputsParams
 from monoserve.core.errors import GrammarFailed
 from monoserve.text.grammars import patterns
 from monoserve.text.grammars.compiler import GrammarCompiler, GrammarText
-from monoserve.text.grammars.masks import Due, Guide, MaskWriter
+from monoserve.text.grammars.masks import GrammarState, MaskRequest, MaskWriter
 from monoserve.text.grammars.rewrite import rewrite
 from monoserve.text.grammars.sources import source_of
 from monoserve.text.replies.spec import ReplySpec, Tool
@@ -94,10 +94,10 @@ class Choice:
 
     def __init__(self, grammar):
         params = SimpleNamespace(ignore_eos=False, min_tokens=0, stop_token_ids=())
-        self.guide = Guide(SimpleNamespace(grammar=grammar, params=params, stop_tokens={END}), [])
+        self.state = GrammarState(SimpleNamespace(grammar=grammar, params=params, stop_tokens={END}), [])
 
     def allowed(self, drafts=()):
-        if failed := self.writer.write([Due(self.guide, 0, drafts)]):
+        if failed := self.writer.write([MaskRequest(self.state, 0, drafts)]):
             raise failed[0]
         return np.unpackbits(WORDS[len(drafts)].view(np.uint8), bitorder="little").nonzero()[0].tolist()
 
@@ -105,9 +105,9 @@ class Choice:
 def random_text(grammar, rng):
     choice = Choice(grammar)
     while END not in (allowed := choice.allowed()):
-        choice.guide.output += rng.choices(allowed, WEIGHTS[allowed])
-        assert len(choice.guide.output) < 5000
-    return b"".join(TOKENS[token] for token in choice.guide.output).decode()
+        choice.state.output += rng.choices(allowed, WEIGHTS[allowed])
+        assert len(choice.state.output) < 5000
+    return b"".join(TOKENS[token] for token in choice.state.output).decode()
 
 
 def accepts(grammar, text):
@@ -116,7 +116,7 @@ def accepts(grammar, text):
     while rest:
         if not (fitting := [token for token in choice.allowed() if token != END and rest.startswith(TOKENS[token])]):
             return False
-        choice.guide.output.append(token := max(fitting, key=lambda token: len(TOKENS[token])))
+        choice.state.output.append(token := max(fitting, key=lambda token: len(TOKENS[token])))
         rest = rest[len(TOKENS[token]) :]
     return END in choice.allowed()
 
@@ -197,7 +197,7 @@ def test_a_second_spelling_is_no_way_round_a_set(compiler):
 
 def test_the_tokens_that_models_use_between_items_stay_allowed(compiler):
     choice = Choice(formatted(compiler, set_of(TEXT)))
-    choice.guide.output += b'["a","ab'
+    choice.state.output += b'["a","ab'
     assert {b'",', b'","', b'", "', b'"]'} <= {TOKENS[token] for token in choice.allowed()}
 
 
@@ -209,7 +209,7 @@ def test_a_set_with_too_few_values_fails_its_request(compiler):
 def test_drafts_are_followed_only_outside_sets(compiler):
     choice = Choice(formatted(compiler, record(a=set_of(TEXT))))
     assert choice.allowed(list(b'{"')) == [token for token, text in enumerate(TOKENS) if text in (b"a", b'a"')]
-    choice.guide.output += b'{"a":["a","'
+    choice.state.output += b'{"a":["a","'
     assert not choice.allowed(list(b"a"))
 
 

@@ -9,8 +9,7 @@ from msgspec import Struct
 
 from monoserve.api.errors import MAX_BODY_BYTES, NotFound
 from monoserve.api.large_json import parsed_size
-from monoserve.api.responses.ids import response_id_of
-from monoserve.api.responses.store import ResponseStore, Turn
+from monoserve.api.responses.store import ResponseStore, Turn, response_id_of
 from monoserve.api.responses.wire import Item, ItemPart, ResponsesBody
 from monoserve.api.wire import FunctionCall, Message, ToolCall
 from monoserve.core.errors import InvalidRequest
@@ -39,7 +38,7 @@ class Conversation:
         self._claim = claim
         self._store = store
         self._outputs: dict[str, dict[str | None, Item]] = {}  # the output items of each referenced response
-        self._recalled_bytes = 0
+        self._referenced_bytes = 0
         self._previous: Turn | None = None
         if body.previous_response_id is not None:
             _, self._previous = store.get(body.previous_response_id, "previous_response_id")
@@ -82,14 +81,14 @@ class Conversation:
 
     def _count(self, num_bytes: int, field: str) -> None:
         """Counts stored data against the body limit and the budget, so that a small body cannot bypass them."""
-        self._recalled_bytes += num_bytes
-        if self._recalled_bytes > MAX_BODY_BYTES:
+        self._referenced_bytes += num_bytes
+        if self._referenced_bytes > MAX_BODY_BYTES:
             limit = f"{MAX_BODY_BYTES // 2**20} MiB"
             raise InvalidRequest(f"{field} names over {limit} of stored items; start a shorter conversation", field)
         self._claim.grow(_GROWTH * num_bytes, field)
 
 
-def recalled_bytes(body: ResponsesBody, store: ResponseStore) -> int:
+def referenced_bytes(body: ResponsesBody, store: ResponseStore) -> int:
     """Returns an upper bound on the stored bytes that a request refers to, without decoding them."""
     total = 0
     if body.previous_response_id is not None:
@@ -120,8 +119,8 @@ def _check(item: Item, where: str) -> None:
     for parts in (*thoughts, said, item.summary, item.output):
         for part in parts if isinstance(parts, list) else ():
             if part.type not in _TEXT_PARTS or (part.text is None and part.refusal is None):
-                cure = 'send {"type": "input_text", "text": ...}'
-                raise InvalidRequest(f"{where} has a part of type {part.type!r} that is not text; {cure}", "input")
+                hint = 'send {"type": "input_text", "text": ...}'
+                raise InvalidRequest(f"{where} has a part of type {part.type!r} that is not text; {hint}", "input")
 
 
 def _messages(items: list[Item]) -> list[Message]:

@@ -8,17 +8,20 @@ from collections.abc import Iterator
 from typing import Any
 
 import msgspec
+from aiohttp import web
 
-from monoserve.api.caller import Caller
+from monoserve.api.caller import CALLER, Caller
 from monoserve.api.chat import ChatJob
-from monoserve.api.encoding import Json, encode
+from monoserve.api.encoding import Json, encode, json_response
 from monoserve.api.large_json import parsed_size
 from monoserve.api.logprobs import LogprobsWriter
+from monoserve.api.respond import respond
 from monoserve.api.responses.as_chat import as_chat, check_supported
-from monoserve.api.responses.conversation import Conversation
-from monoserve.api.responses.ids import new_response_id
+from monoserve.api.responses.conversation import Conversation, referenced_bytes
 from monoserve.api.responses.output import Output
+from monoserve.api.responses.store import new_response_id
 from monoserve.api.responses.wire import ResponsesBody
+from monoserve.core.errors import InvalidRequest
 from monoserve.core.outputs import Delta
 from monoserve.text.replies.parts import Content
 from monoserve.text.transcript import Token
@@ -36,6 +39,24 @@ _ECHOED = (
 )
 
 
+async def create(http: web.Request) -> web.StreamResponse:
+    store = http[CALLER].responses
+    return await respond(http, ResponsesBody, ResponsesJob, lambda body: referenced_bytes(body, store))
+
+
+async def retrieve(http: web.Request) -> web.StreamResponse:
+    if http.query.get("stream", "false").lower() != "false":
+        raise InvalidRequest("a stored response cannot be streamed again; drop `stream`", "stream")
+    caller = http[CALLER]
+    reply, _ = caller.responses.get(http.match_info["id"])
+    return await caller.send(reply, iter(()))
+
+
+async def delete(http: web.Request) -> web.Response:
+    http[CALLER].responses.delete(http.match_info["id"])
+    return json_response({"id": http.match_info["id"], "object": "response", "deleted": True})
+
+
 class _Logprobs:
     """The tokens whose logprobs have not been added to a message yet.
 
@@ -45,22 +66,22 @@ class _Logprobs:
     def __init__(self, writer: LogprobsWriter) -> None:
         self._writer = writer
         self._tokens: list[Token] = []
-        self._num_told = 0
+        self._num_taken = 0
 
     @property
-    def has_untold(self) -> bool:
-        return self._num_told < len(self._tokens)
+    def has_pending(self) -> bool:
+        return self._num_taken < len(self._tokens)
 
     def add(self, tokens: list[Token], num_reasoning_tokens: int) -> None:
         self._tokens += tokens
-        self._num_told = max(self._num_told, num_reasoning_tokens)
+        self._num_taken = max(self._num_taken, num_reasoning_tokens)
 
     def take(self) -> list[Any]:
         """Returns the pending logprobs, already encoded: the output keeps them all, and objects take four times the
         memory.
         """
-        untold, self._num_told = self._tokens[self._num_told :], len(self._tokens)
-        return [msgspec.Raw(encode(self._writer.for_chat_token(token))) for token in untold]
+        pending, self._num_taken = self._tokens[self._num_taken :], len(self._tokens)
+        return [msgspec.Raw(encode(self._writer.for_chat_token(token))) for token in pending]
 
 
 class ResponsesJob(ChatJob):
@@ -72,10 +93,10 @@ class ResponsesJob(ChatJob):
         check_supported(body)
         self._store = caller.responses
         self._conversation = Conversation(body, self._store, caller.claim)
-        self.own_words = {"messages": "input", "response_format": "text.format"}
+        field_names = {"messages": "input", "response_format": "text.format"}
         if body.max_output_tokens is not None:
-            self.own_words |= {"max_tokens": "max_output_tokens"}
-        super().__init__(caller, as_chat(body, self._conversation.messages(body.instructions)))
+            field_names |= {"max_tokens": "max_output_tokens"}
+        super().__init__(caller, as_chat(body, self._conversation.messages(body.instructions)), field_names)
         self.envelope = {
             "id": new_response_id(),
             "object": "response",
@@ -104,25 +125,25 @@ class ResponsesJob(ChatJob):
         return super().drop_input() + parsed_size(turn.items) + turn.total_size + 4 * len(envelope)
 
     def reply(self, extra: Json) -> Json:
-        self._read_news()
+        self._read_output()
         return self._finish() | extra
 
     def reply_bytes(self) -> int:
         return super().reply_bytes() + self._envelope_bytes
 
-    def news_bytes(self, deltas: list[tuple[int, Delta]]) -> int:
+    def event_bytes(self, deltas: list[tuple[int, Delta]]) -> int:
         """Counts the whole reply once generation has finished, because the last events repeat the whole output."""
-        return self.reply_bytes() if self.transcripts[0].finish_reason else super().news_bytes(deltas)
+        return self.reply_bytes() if self.transcripts[0].finish_reason else super().event_bytes(deltas)
 
     def stream_start(self) -> list[Json]:
-        self._output.tell("response.created", {"response": self.envelope})
-        self._output.tell("response.in_progress", {"response": self.envelope})
+        self._output.emit("response.created", {"response": self.envelope})
+        self._output.emit("response.in_progress", {"response": self.envelope})
         return self._output.take_events()
 
-    def stream_news(self, changed: list[int], extra: Json) -> Iterator[Json]:
-        self._read_news()
-        if self.readers[0].finish_reason:
-            self._tell_end(self._finish() | extra)
+    def stream_events(self, changed: list[int], extra: Json) -> Iterator[Json]:
+        self._read_output()
+        if self.parsers[0].finish_reason:
+            self._emit_end(self._finish() | extra)
         yield from self._output.take_events()
 
     def stream_end(self) -> list[Json]:
@@ -130,7 +151,7 @@ class ResponsesJob(ChatJob):
 
     def stream_failure(self, error_body: Json) -> Iterator[Json]:
         error = {"code": "server_error", "message": error_body["error"]["message"]}
-        self._tell_end(self._close("failed", {"error": error}))
+        self._emit_end(self._close("failed", {"error": error}))
         yield from self._output.take_events()
 
     def usage(self) -> Json:
@@ -140,22 +161,22 @@ class ResponsesJob(ChatJob):
             # OpenAI's client requires cache_write_tokens. It counts billed cache writes, and there are none here.
             "input_tokens_details": usage["prompt_tokens_details"] | {"cache_write_tokens": 0},
             "output_tokens": usage["completion_tokens"],
-            "output_tokens_details": {"reasoning_tokens": self.readers[0].num_reasoning_tokens},
+            "output_tokens_details": {"reasoning_tokens": self.parsers[0].num_reasoning_tokens},
             "total_tokens": usage["total_tokens"],
         }
 
-    def _read_news(self) -> None:
-        segment, parts = self.readers[0].take()
+    def _read_output(self) -> None:
+        segment, parts = self.parsers[0].take()
         if self.body.logprobs:
-            self._logprobs.add(segment.tokens, self.readers[0].num_reasoning_tokens)
+            self._logprobs.add(segment.tokens, self.parsers[0].num_reasoning_tokens)
         for part in parts:
             self._output.add(part)
 
     def _finish(self) -> Json:
         # An empty reply still needs a message, and a last token without text still needs its logprob.
-        if self._output.is_empty or self._logprobs.has_untold:
+        if self._output.is_empty or self._logprobs.has_pending:
             self._output.add(Content(""))
-        reason = self.readers[0].finish_reason
+        reason = self.parsers[0].finish_reason
         if reason in ("stop", "tool_calls"):
             return self._close("completed", {"completed_at": int(time.time())})
         details = {"reason": "max_output_tokens" if reason == "length" else None}  # OpenAI has no reason for an abort
@@ -171,5 +192,5 @@ class ResponsesJob(ChatJob):
             response["store"] = self._store.put(self.envelope["id"], msgspec.json.encode(response), turn)
         return response
 
-    def _tell_end(self, response: Json) -> None:
-        self._output.tell(f"response.{response['status']}", {"response": response})
+    def _emit_end(self, response: Json) -> None:
+        self._output.emit(f"response.{response['status']}", {"response": response})

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import ClassVar
 
 from monoserve.api.encoding import Json
-from monoserve.api.responses.ids import item_id
+from monoserve.api.responses.store import item_id
 from monoserve.text.replies.json_text import is_json_object
 from monoserve.text.replies.parts import Call, Content, Part, Reasoning
 
@@ -41,7 +41,7 @@ class _OpenItem(ABC):
         return {"text": "".join(self.pieces)}
 
 
-class _Thought(_OpenItem):
+class _Reasoning(_OpenItem):
     id_prefix = "rs"
     text_event = "response.reasoning_text"
 
@@ -113,12 +113,12 @@ class Output:
         if isinstance(part, Call):
             self._open(_FunctionCall(part.name, self._make_call_id()))
             return
-        if isinstance(part, Reasoning) and not isinstance(self._current, _Thought):
-            self._open(_Thought())
+        if isinstance(part, Reasoning) and not isinstance(self._current, _Reasoning):
+            self._open(_Reasoning())
         elif isinstance(part, Content) and not isinstance(self._current, _Message):
             self._open(_Message(self._take_logprobs))
         assert self._current
-        self.tell(f"{self._current.text_event}.delta", self._place | self._current.add(part.text))
+        self.emit(f"{self._current.text_event}.delta", self._place | self._current.add(part.text))
 
     @property
     def is_empty(self) -> bool:
@@ -128,16 +128,16 @@ class Output:
         """Finishes the item being written, if there is one."""
         if not (current := self._current):
             return
-        self.tell(f"{current.text_event}.done", self._place | current.done())
+        self.emit(f"{current.text_event}.done", self._place | current.done())
         if part := current.part():
-            self.tell("response.content_part.done", self._place | {"part": part})
+            self.emit("response.content_part.done", self._place | {"part": part})
         status = status if current.is_whole() else "incomplete"
         item = {"id": self._place["item_id"], **current.item(part), "status": status}
-        self.tell("response.output_item.done", {"output_index": len(self.items), "item": item})
+        self.emit("response.output_item.done", {"output_index": len(self.items), "item": item})
         self.items.append(item)
         self._current = None
 
-    def tell(self, kind: str, fields: Json) -> None:
+    def emit(self, kind: str, fields: Json) -> None:
         self._events.append({"type": kind, "sequence_number": self._num_events, **fields})
         self._num_events += 1
 
@@ -151,7 +151,7 @@ class Output:
         self._current = current
         self._place = {"item_id": item_id(self._response_id, current.id_prefix, index), "output_index": index}
         item = {"id": self._place["item_id"], **current.item(None), "status": "in_progress"}
-        self.tell("response.output_item.added", {"output_index": index, "item": item})
+        self.emit("response.output_item.added", {"output_index": index, "item": item})
         if part := current.part():
             self._place["content_index"] = 0
-            self.tell("response.content_part.added", self._place | {"part": part})
+            self.emit("response.content_part.added", self._place | {"part": part})

@@ -4,6 +4,7 @@ Anyone with a response's id and its tenant's key can read the response, so only 
 item's id contains its response's id, so a reference to an item can be resolved without an index.
 """
 
+import secrets
 import threading
 from collections import OrderedDict
 from collections.abc import Iterator
@@ -11,6 +12,18 @@ from collections.abc import Iterator
 from monoserve.api.errors import NotFound
 
 _OVERHEAD_BYTES = 256  # for the objects around a turn or a reply, so that tiny entries count too
+
+
+def new_response_id() -> str:
+    return f"resp_{secrets.token_hex(16)}"
+
+
+def item_id(response_id: str, prefix: str, index: int) -> str:
+    return f"{prefix}_{response_id.removeprefix('resp_')}_{index}"
+
+
+def response_id_of(item_id: str) -> str:
+    return "resp_" + item_id.partition("_")[2].partition("_")[0]
 
 
 class Turn:
@@ -103,8 +116,8 @@ class ResponseStore:
             if self.is_on
             else "this server runs with --responses-store-bytes 0"
         )
-        cure = "; send the whole conversation as input" if field else ""
-        raise NotFound(f"the response {response_id[:100]!r} was not found: {cause}{cure}", field)
+        hint = "; send the whole conversation as input" if field else ""
+        raise NotFound(f"the response {response_id[:100]!r} was not found: {cause}{hint}", field)
 
     def _remove(self, response_id: str) -> None:
         reply, turn = self._responses.pop(response_id)

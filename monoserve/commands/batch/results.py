@@ -81,7 +81,7 @@ class Results:
                 raise StartupError(f"{path} is the input; choose another -o")
             self._file = self._locked(path)
             try:
-                if self._take_stock():
+                if self._check_stored():
                     self._replace(each.data for each in self._read() if each.result and self._answered(each.result))
             except BaseException:
                 self._file.close()
@@ -178,7 +178,7 @@ class Results:
             holds = any(result.id == self._id(line, None, fills_context) for fills_context in (False, True))
         return line if holds else None
 
-    def _objection(self, success: _Result) -> str:
+    def _mismatch(self, success: _Result) -> str:
         """Returns the reason why a stored success is not valid for any input line."""
         edited = f"requests that are not in {self._lines.path} as it is now"
         if not (line := self._line_of(success)) or line.error_code:
@@ -193,7 +193,7 @@ class Results:
         counted = ", ".join(self.provenance.counted_flags) or "none"
         return f"another context length, or of other flags that change results (this run sets {counted})"
 
-    def _take_stock(self) -> bool:
+    def _check_stored(self) -> bool:
         """Marks finished lines as done, and returns whether the file has results to drop.
 
         A success is never dropped: if one does not match the input, the whole file is refused.
@@ -208,7 +208,7 @@ class Results:
                 self._count(result)
                 has_version_1 |= not result.error and _is_version_1(result)
             elif result and not line and not result.error:
-                numbers = strays[self._objection(result)]
+                numbers = strays[self._mismatch(result)]
                 if len(numbers) <= _MOST_NAMED:
                     numbers.append(str(number) if len(numbers) < _MOST_NAMED else "...")
             # A result without an id may belong to any input, or to a line that was fixed since.
@@ -217,8 +217,8 @@ class Results:
                 is_related = is_related or bool(self._lines.named(result.custom_id))
         if strays:
             found = "; and of ".join(
-                f"{objection}, on its line{'s' * (len(numbers) > 1)} {', '.join(numbers)}"
-                for objection, numbers in strays.items()
+                f"{mismatch}, on its line{'s' * (len(numbers) > 1)} {', '.join(numbers)}"
+                for mismatch, numbers in strays.items()
             )
             raise StartupError(
                 f"{self.path} has results of {found}; choose another -o, or delete those results to have their "
@@ -261,12 +261,12 @@ class Results:
         """Replaces the file's contents atomically, by writing a temporary file beside it and renaming that."""
         target, old = self.path.resolve(), os.fstat(self._file.fileno())
         # The name is fixed, so that the next run removes a temporary file that a killed run left behind.
-        draft = target.with_name(f".{target.name[:50]}.{digest(target.name)}.partial")
+        temporary = target.with_name(f".{target.name[:50]}.{digest(target.name)}.partial")
         # A stop signal would leave the temporary file behind.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         try:
-            draft.unlink(missing_ok=True)
-            with open(draft, "xb", opener=open_private) as file:
+            temporary.unlink(missing_ok=True)
+            with open(temporary, "xb", opener=open_private) as file:
                 file.writelines(data.rstrip() + b"\n" for data in contents)
                 file.flush()
                 os.fsync(file.fileno())
@@ -274,13 +274,13 @@ class Results:
                     with suppress(OSError):  # changing the owner needs privileges
                         os.fchown(file.fileno(), *owner)
                 os.fchmod(file.fileno(), stat.S_IMODE(old.st_mode))
-            new = self._locked(draft)
+            new = self._locked(temporary)
             with self._file:
                 self._file = new
-                draft.replace(target)
+                temporary.replace(target)
             _sync_folder(target.parent)
         finally:
-            draft.unlink(missing_ok=True)
+            temporary.unlink(missing_ok=True)
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     def _locked(self, path: Path) -> FileIO:

@@ -21,7 +21,7 @@ from llguidance import LLTokenizer, TokenizerWrapper
 from monoserve.core.errors import Abandoned, Busy, InvalidRequest
 from monoserve.core.memory_budget import MemoryBudget
 from monoserve.text.grammars.grammar import Grammar, LifelongClaim, Vocabularies
-from monoserve.text.grammars.helper import Helper, OutOfMemory, OutOfTime, Stopper
+from monoserve.text.grammars.helper import Canceller, Helper, OutOfMemory, OutOfTime
 from monoserve.text.grammars.matchers import Tokens, byte_vocabulary, reason_of
 from monoserve.text.grammars.sets import SetVocabulary
 from monoserve.text.grammars.sources import Source, check_size, loosened
@@ -56,7 +56,7 @@ class Refusal:
 
     reason: str
     is_busy: bool = False
-    is_lasting: bool = True  # a retry would fail in the same way
+    is_permanent: bool = True  # a retry would fail in the same way
     claim: LifelongClaim = field(default_factory=LifelongClaim)
     is_stale: ClassVar[bool] = False
 
@@ -106,7 +106,7 @@ class _Compile:
     grammar: GrammarText
     claim: LifelongClaim
     waiters: set[Future[Compiled]] = field(default_factory=set)
-    stopper: Stopper = field(default_factory=Stopper)
+    canceller: Canceller = field(default_factory=Canceller)
     has_fallen_back: bool = False
 
 
@@ -169,7 +169,7 @@ class GrammarCompiler:
 
     def _enqueue(self, work: _Compile, level: int) -> None:
         # An item cannot be removed from the executor's queue, so the executor gets only a call to pop our own queue.
-        self._threads[level].submit(self._take_turn, level)
+        self._threads[level].submit(self._compile_next, level)
         self._compiles[work.grammar.digest] = self._queues[level][work.grammar.digest] = work
 
     def _forget(self, digest: bytes, waiter: Future[Compiled]) -> None:
@@ -177,11 +177,11 @@ class GrammarCompiler:
             if (work := self._compiles.get(digest)) and waiter in work.waiters:
                 work.waiters.remove(waiter)
                 if not work.waiters:
-                    work.stopper.stop()
+                    work.canceller.stop()
                     for table in (self._compiles, *self._queues):
                         table.pop(digest, None)
 
-    def _take_turn(self, level: int) -> None:
+    def _compile_next(self, level: int) -> None:
         with self._lock:
             if not self._queues[level]:
                 return
@@ -192,7 +192,7 @@ class GrammarCompiler:
         except BaseException as error:  # a Rust panic is not an Exception, and the waiters must still get it
             outcome = None if isinstance(error, Abandoned) else error
         with self._lock:
-            if not work.stopper.is_stopped:
+            if not work.canceller.is_stopped:
                 if outcome is None:
                     self._enqueue(work, level + 1)
                     return
@@ -220,28 +220,28 @@ class GrammarCompiler:
         limits = Limits(self._timeout_s, lane.cpu_s, num_bytes, niceness)
         try:
             text = work.grammar.fallback if work.has_fallen_back else work.grammar.text
-            recipe, for_sets = self.helper.try_out(text, limits, work.stopper), None
-            if recipe.probed_text:
+            result, for_sets = self.helper.run_trial(text, limits, work.canceller), None
+            if result.probed_text:
                 with self._indexing_sets:
                     for_sets = self._index_sets()
-            grammar = Grammar(Vocabularies(vocabulary, for_sets), recipe, self._budget, self._trim)
+            grammar = Grammar(Vocabularies(vocabulary, for_sets), result, self._budget, self._trim)
         except Unusable as error:
             return Refusal(f"cannot be enforced: {error}")
         except OutOfTime:
             reason = f"did not compile within {self._timeout_s:g} s (--grammar-timeout); simplify it"
-            return Refusal(reason, is_lasting=False) if is_last else None
+            return Refusal(reason, is_permanent=False) if is_last else None
         except OutOfMemory:
             reason = f"takes over {limits.num_bytes // 2**20:,} MiB of memory to compile; simplify it"
             return Refusal(reason) if is_last else None
         except InvalidRequest as error:
             return Refusal(f"is too large once compiled: {error}")
         except Busy as error:
-            return Refusal(str(error), is_busy=True, is_lasting=False)
+            return Refusal(str(error), is_busy=True, is_permanent=False)
         start = grammar.lexer.start
         return Refusal(f"cannot be enforced: {reason_of(start)}") if start.is_error() else grammar
 
     def _can_keep(self, refusal: Refusal) -> bool:
-        if not refusal.is_lasting:
+        if not refusal.is_permanent:
             return False
         refusal.claim = LifelongClaim(self._budget)
         try:

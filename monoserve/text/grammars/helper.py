@@ -12,7 +12,7 @@ from typing import Any
 
 from monoserve.core.errors import Abandoned
 from monoserve.text.grammars import trial
-from monoserve.text.grammars.trial import HEADER_BYTES, Limits, Recipe, Unusable
+from monoserve.text.grammars.trial import HEADER_BYTES, Limits, TrialResult, Unusable
 
 # With the server's own import path, the helper runs the same copy of monoserve.
 _PROGRAM = f"import sys; sys.path[:] = sys.argv[1:]; from {trial.__name__} import main; main()"
@@ -27,8 +27,10 @@ class OutOfMemory(Exception):
     pass
 
 
-class Stopper:
-    """Lets any thread cancel a grammar's running trial, which another thread is waiting for, and all its later trials."""
+class Canceller:
+    """Lets any thread cancel a grammar's running trial, which another thread is waiting for, and all its later
+    trials.
+    """
 
     def __init__(self) -> None:
         self.is_stopped = False
@@ -73,12 +75,12 @@ class Helper:
                 self._process.end()
             self._process = None
 
-    def try_out(self, text: bytes, limits: Limits, stopper: Stopper) -> Recipe:
+    def run_trial(self, text: bytes, limits: Limits, canceller: Canceller) -> TrialResult:
         """Runs a trial compilation. Raises Unusable, OutOfTime, OutOfMemory or Abandoned."""
         for _ in range(_TRIES):
-            outcome = self._exchange(text, limits, stopper)
+            outcome = self._exchange(text, limits, canceller)
             if isinstance(outcome, list):
-                return Recipe(*outcome)
+                return TrialResult(*outcome)
             if isinstance(outcome, str):
                 raise Unusable(outcome)
             if outcome in (-signal.SIGALRM, -signal.SIGPROF):
@@ -89,7 +91,7 @@ class Helper:
                 raise Unusable("its definitions refer to each other in too long a chain; simplify it")
         raise RuntimeError(f"a grammar's trial ended with status {outcome}")
 
-    def _exchange(self, text: bytes, limits: Limits, stopper: Stopper) -> Any:
+    def _exchange(self, text: bytes, limits: Limits, canceller: Canceller) -> Any:
         """Sends a grammar to a child, and returns the child's answer, its exit code, or None if neither arrived."""
         with self._lock:
             self.start()
@@ -97,14 +99,14 @@ class Helper:
             connection = self._process.spares.pop()
         with connection, connection.makefile("rb") as lines:
             try:
-                stopper.watch(connection)
+                canceller.watch(connection)
                 connection.sendall(b"%b\n%b\n" % (json.dumps(limits).encode(), text))
                 return json.loads(lines.readline())
             except (ConnectionError, ValueError):
                 return None
             finally:
                 self.start()
-                stopper.watch(None)
+                canceller.watch(None)
 
     def _fork(self) -> None:
         if self._process:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from monoserve.core.errors import Busy, GrammarFailed, InvalidRequest
 from monoserve.core.request import Request
-from monoserve.text.grammars.grammar import PARSER_ROOM, Grammar, Lexer
+from monoserve.text.grammars.grammar import PARSER_HEADROOM, Grammar, Lexer
 from monoserve.text.grammars.matchers import DEAD_END, growth_of, is_dead_end, reason_of
 from monoserve.text.grammars.sets import SetTracker
 
@@ -23,7 +23,7 @@ _MEASURING_SHARE = 1 / 16
 _NEGLIGIBLE_S = 5e-3  # in this much mask time, a lexer cannot outgrow the headroom that it has claimed
 
 
-class Guide:
+class GrammarState:
     """One choice's position in its grammar.
 
     It is derived from the output, so a preemption leaves nothing to restore.
@@ -49,7 +49,7 @@ class Guide:
         self.matcher, self.sets, self.lexer, self.num_seen = lexer.start.deep_copy(), lexer.new_tracker(), lexer, 0
 
     def note_failure(self) -> None:
-        self.lexer.is_spoilt = True
+        self.lexer.has_failed = True
         self.grammar.on_change()
 
     def measure(self, now_s: float) -> None:
@@ -64,12 +64,12 @@ class Guide:
             raise
         if self.lexer.claim.size > claimed:
             self.grammar.on_change()
-        self._claim.grow_to(growth.parser_bytes + (self.sets.num_bytes if self.sets else 0) - PARSER_ROOM)
+        self._claim.grow_to(growth.parser_bytes + (self.sets.num_bytes if self.sets else 0) - PARSER_HEADROOM)
 
-    def begin_again(self, spare_s: float) -> bool:
+    def replay(self, spare_s: float) -> bool:
         """Replays the output on a lexer that has not failed. Returns False if that would take longer than `spare_s`."""
         grammar, deadline = self.grammar, time.thread_time() + spare_s
-        if grammar.lexer.is_spoilt:
+        if grammar.lexer.has_failed:
             if grammar.lexer.build_s > spare_s:
                 return False
             grammar.renew()
@@ -81,7 +81,7 @@ class Guide:
         self.matcher, self.sets, self.lexer = matcher, grammar.lexer.new_tracker(), grammar.lexer
         return True
 
-    def keep_sets(self, mask: NDArray[np.uint32]) -> str | None:
+    def mask_duplicates(self, mask: NDArray[np.uint32]) -> str | None:
         """Masks the tokens that lead to a duplicate in a set. Returns the reason if the choice cannot continue."""
         if not self.sets:
             return None
@@ -91,7 +91,7 @@ class Guide:
         self.sets.restrict(mask)
         return None if mask.any() else DEAD_END
 
-    def settle_stops(self, mask: NDArray[np.uint32], matcher: LLMatcher, num_drafts: int) -> None:
+    def mask_stops(self, mask: NDArray[np.uint32], matcher: LLMatcher, num_drafts: int) -> None:
         """Allows stop tokens only if the text may end and has reached `min_tokens`, or if no other token is allowed."""
         params, length = self.request.params, len(self.output) + num_drafts
         is_early = params.ignore_eos or length < params.min_tokens
@@ -110,8 +110,8 @@ class Guide:
             mask[places] |= bits
 
 
-class Due(NamedTuple):
-    guide: Guide
+class MaskRequest(NamedTuple):
+    state: GrammarState
     row: int  # the mask row for the next token; the masks after each draft token are in the following rows
     drafts: Sequence[int] = ()
 
@@ -127,47 +127,47 @@ class MaskWriter:
         self._clock_s = 0.0  # total time spent on masks
         self._measuring_s = 0.0  # total time spent measuring memory
 
-    def write(self, due: Sequence[Due]) -> dict[int, Exception]:
+    def write(self, due: Sequence[MaskRequest]) -> dict[int, Exception]:
         """Writes the requested masks. Returns the errors of the grammars that failed, by index in `due`."""
-        started, news = time.perf_counter(), []
-        for guide, _, _ in due:
-            if guide.num_seen is None:
-                guide.begin()
-            if guide.num_seen != len(guide.output):
-                *earlier, token = guide.output[guide.num_seen :]
+        started, new_tokens = time.perf_counter(), []
+        for state, _, _ in due:
+            if state.num_seen is None:
+                state.begin()
+            if state.num_seen != len(state.output):
+                *earlier, token = state.output[state.num_seen :]
                 if earlier:
-                    guide.matcher.consume_tokens(earlier)
-                news.append((guide.matcher, token))
-                guide.num_seen = len(guide.output)
-        if news:
-            self._executor.consume_token_par(news)
-        self._compute([(guide.matcher, row) for guide, row, _ in due])
+                    state.matcher.consume_tokens(earlier)
+                new_tokens.append((state.matcher, token))
+                state.num_seen = len(state.output)
+        if new_tokens:
+            self._executor.consume_token_par(new_tokens)
+        self._compute([(state.matcher, row) for state, row, _ in due])
         failed: dict[int, Exception] = {}
         self._spare_s = _RECOVERY_S
-        for place, (guide, row, _) in enumerate(due):
+        for place, (state, row, _) in enumerate(due):
             # A failed matcher's mask allows EOS, which would look like a normal end.
-            if guide.matcher.is_error() and (error := self._recover(guide, row)):
+            if state.matcher.is_error() and (error := self._recover(state, row)):
                 failed[place] = error
-            elif reason := guide.keep_sets(self._masks[row]):
+            elif reason := state.mask_duplicates(self._masks[row]):
                 failed[place] = _failure(reason)
             else:
-                guide.settle_stops(self._masks[row], guide.matcher, 0)
-        self._look_ahead([each for place, each in enumerate(due) if each.drafts and place not in failed])
+                state.mask_stops(self._masks[row], state.matcher, 0)
+        self._mask_drafts([each for place, each in enumerate(due) if each.drafts and place not in failed])
         self._clock_s += time.perf_counter() - started
         return self._measure_some(due) | failed
 
-    def retire(self, guide: Guide) -> None:
+    def retire(self, state: GrammarState) -> None:
         """Measures the state of a finished choice one last time, because its lexer may stay in the cache."""
-        if guide.num_seen is not None and self._clock_s - guide.lexer.measured_at_s > _NEGLIGIBLE_S:
-            self._measure(guide)
+        if state.num_seen is not None and self._clock_s - state.lexer.measured_at_s > _NEGLIGIBLE_S:
+            self._measure(state)
 
-    def _measure_some(self, due: Sequence[Due]) -> dict[int, Exception]:
+    def _measure_some(self, due: Sequence[MaskRequest]) -> dict[int, Exception]:
         failed: dict[int, Exception] = {}
         allowed_s = self._clock_s * _MEASURING_SHARE
         if self._measuring_s < allowed_s:
-            for place in sorted(range(len(due)), key=lambda place: due[place].guide.measured_at_s):
+            for place in sorted(range(len(due)), key=lambda place: due[place].state.measured_at_s):
                 started = time.perf_counter()
-                if error := self._measure(due[place].guide):
+                if error := self._measure(due[place].state):
                     failed[place] = error
                 self._measuring_s += time.perf_counter() - started
                 if self._measuring_s >= allowed_s:
@@ -175,68 +175,68 @@ class MaskWriter:
             self._measuring_s = max(self._measuring_s, allowed_s)  # unused time is not carried over
         return failed
 
-    def _measure(self, guide: Guide) -> Exception | None:
+    def _measure(self, state: GrammarState) -> Exception | None:
         try:
-            guide.measure(self._clock_s)
+            state.measure(self._clock_s)
         except (Busy, InvalidRequest) as error:
-            return _for_want_of_memory(error)
+            return _memory_error(error)
         return None
 
-    def _recover(self, guide: Guide, row: int) -> Exception | None:
+    def _recover(self, state: GrammarState, row: int) -> Exception | None:
         """Retries a failed matcher on a fresh lexer, because another request may have broken the shared one.
 
         Returns the error if the matcher fails again.
         """
-        if not is_dead_end(guide.matcher):
-            guide.note_failure()
+        if not is_dead_end(state.matcher):
+            state.note_failure()
             started = time.monotonic()
             try:
-                if self._spare_s > 0 and guide.begin_again(self._spare_s):
+                if self._spare_s > 0 and state.replay(self._spare_s):
                     # Counts as recovery time, because this may be the mask that was too much work.
-                    self._compute([(guide.matcher, row)])
-                    if not guide.matcher.is_error():
+                    self._compute([(state.matcher, row)])
+                    if not state.matcher.is_error():
                         return None
-                    guide.note_failure()
+                    state.note_failure()
             except (Busy, InvalidRequest) as error:
-                return _for_want_of_memory(error)
+                return _memory_error(error)
             finally:
                 self._spare_s -= time.monotonic() - started
-        return _failure(reason_of(guide.matcher))
+        return _failure(reason_of(state.matcher))
 
-    def _look_ahead(self, due: list[Due]) -> None:
+    def _mask_drafts(self, due: list[MaskRequest]) -> None:
         """Writes the mask after each draft token, while the grammar allows the drafts.
 
         The mask after a forbidden draft token is empty, which makes the sampler reject that token.
         """
         ahead = [
-            (each, each.guide.matcher if each.guide.can_roll_back else each.guide.matcher.deep_copy()) for each in due
+            (each, each.state.matcher if each.state.can_roll_back else each.state.matcher.deep_copy()) for each in due
         ]
-        depths = dict.fromkeys((each.guide for each in due), 0)
+        depths = dict.fromkeys((each.state for each in due), 0)
         for depth in range(1, len(due[0].drafts) + 1 if due else 0):
             for each, _ in ahead:
                 self._masks[each.row + depth] = 0
-            if not (ahead := [(each, matcher) for each, matcher in ahead if self._goes_on(each, depth - 1)]):
+            if not (ahead := [(each, matcher) for each, matcher in ahead if self._allows_draft(each, depth - 1)]):
                 break
             self._executor.consume_token_par([(matcher, each.drafts[depth - 1]) for each, matcher in ahead])
             self._compute([(matcher, each.row + depth) for each, matcher in ahead])
-            for (guide, row, _), matcher in ahead:
-                depths[guide] = depth
+            for (state, row, _), matcher in ahead:
+                depths[state] = depth
                 if matcher.is_error():  # reject the draft; the request fails only if a step gets here without drafts
                     self._masks[row + depth] = 0
                 else:
-                    if guide.sets:
-                        guide.sets.restrict(self._masks[row + depth])
-                    guide.settle_stops(self._masks[row + depth], matcher, depth)
-        for guide, depth in depths.items():
-            if depth and guide.can_roll_back and not guide.matcher.rollback(depth):
-                guide.can_roll_back, guide.num_seen = False, None
+                    if state.sets:
+                        state.sets.restrict(self._masks[row + depth])
+                    state.mask_stops(self._masks[row + depth], matcher, depth)
+        for state, depth in depths.items():
+            if depth and state.can_roll_back and not state.matcher.rollback(depth):
+                state.can_roll_back, state.num_seen = False, None
 
-    def _goes_on(self, due: Due, index: int) -> bool:
+    def _allows_draft(self, due: MaskRequest, index: int) -> bool:
         token = due.drafts[index]
         is_allowed = self._masks[due.row + index, token // 32] >> token % 32 & 1
-        if (sets := due.guide.sets) and not sets.stays_outside(token):
+        if (sets := due.state.sets) and not sets.stays_outside(token):
             return False  # a tracker cannot be rolled back
-        return bool(is_allowed) and token not in due.guide.request.stop_tokens
+        return bool(is_allowed) and token not in due.state.request.stop_tokens
 
     def _compute(self, work: list[tuple[LLMatcher, int]]) -> None:
         masks = self._masks
@@ -247,7 +247,7 @@ def _failure(reason: str) -> GrammarFailed:
     return GrammarFailed(f"the grammar could not be followed to its end: {reason}")
 
 
-def _for_want_of_memory(error: Busy | InvalidRequest) -> Exception:
+def _memory_error(error: Busy | InvalidRequest) -> Exception:
     """Returns a new error, because the traceback of the budget's error would keep the grammar alive."""
     return Busy(str(error)) if isinstance(error, Busy) else _failure(str(error))
 

@@ -37,7 +37,9 @@ class Growth(NamedTuple):
 
 
 def byte_vocabulary(vocab_size: int, special: dict[int, str]) -> LLTokenizer:
-    """Returns a vocabulary of the model's special tokens at their own ids, which a grammar may name, and the 256 bytes."""
+    """Returns a vocabulary of the model's special tokens at their own ids, which a grammar may name, and the
+    256 bytes.
+    """
     tokens = [special.get(token, "").encode() for token in range(vocab_size)] + [bytes([byte]) for byte in range(256)]
     end = len(tokens)
     return LLTokenizer(TokenizerWrapper(Tokens([*tokens, b"<end of bytes>"], [*special, end], end)), slices=[])

@@ -27,7 +27,7 @@ _DEPENDENCIES = {"dependencies", "dependentRequired", "dependentSchemas"}
 _PLACES = {"minProperties": -1, "maxProperties": -1, "propertyNames": 1}  # before or after a schema's other keywords
 _IN_PLACE = {"$ref", "allOf", "anyOf", "oneOf", "if", *_DEPENDENCIES}
 # Any other keyword is an annotation, or is read together with one of these.
-_ASKING = {
+_CONSTRAINTS = {
     *(*_KEPT, *_IN_PLACE, "const", "enum", "not", "format", "pattern", "$dynamicRef", "$recursiveRef"),
     *("items", "prefixItems", "contains", "uniqueItems", "unevaluatedItems", "properties", "patternProperties"),
     *("additionalProperties", "unevaluatedProperties", "minProperties", "maxProperties", "propertyNames"),
@@ -107,7 +107,7 @@ class _Rewriter:
         # llguidance orders properties by the order of the keywords, so keep that order. propertyNames goes last,
         # because it modifies other keywords. Property counts go first, so that errors name them where they cannot be
         # enforced beside `properties`.
-        for keyword in sorted(_asking(part), key=lambda keyword: _PLACES.get(keyword, 0)):
+        for keyword in sorted(_constraints(part), key=lambda keyword: _PLACES.get(keyword, 0)):
             try:
                 if keyword == "propertyNames":
                     result |= self._constrain_keys(part, result, place)
@@ -182,18 +182,20 @@ class _Rewriter:
             case "pattern", str():
                 return [{"pattern": pattern} for pattern in patterns.split_lookaheads(value)]
             case "not", _:
-                return [self._opposite(value)]
+                return [self._negation(value)]
             case "oneOf", list() if self._exclude_each_other(value, part.get("discriminator")):
                 return [{"anyOf": [self._inner(inner, place) for inner in value]}]
-            case "oneOf", list() if len(value) <= _MAX_EXCLUSIVE and all(_asking(one) == ["required"] for one in value):
-                others = [[self._opposite(other) for other in value if other is not one] for one in value]
+            case "oneOf", list() if len(value) <= _MAX_EXCLUSIVE and all(
+                _constraints(one) == ["required"] for one in value
+            ):
+                others = [[self._negation(other) for other in value if other is not one] for one in value]
                 alone = [[self._inner(one, aside), *rest] for one, rest in zip(value, others, strict=True)]
                 return [{"anyOf": [{"allOf": each} for each in alone]}]
             case "if", _:
                 if self._allows_all(then := part.get("then", True)) & self._allows_all(other := part.get("else", True)):
                     return []
                 cases = (
-                    [self._opposite(value), self._inner(other, aside)],
+                    [self._negation(value), self._inner(other, aside)],
                     [self._inner(each, aside) for each in (value, then)],
                 )
                 return [{"anyOf": [{"allOf": case} for case in cases]}]
@@ -205,14 +207,14 @@ class _Rewriter:
                 return [{"anyOf": [{"properties": {key: False}}, need]} for key, need in needs.items()]
         return None
 
-    def _opposite(self, part: Any, depth: int = 0) -> Any:
+    def _negation(self, part: Any, depth: int = 0) -> Any:
         """Returns the negation of a schema."""
         if isinstance(part, bool):
             return not part
         if not isinstance(part, dict) or depth == MAX_DEPTH:
             raise _Unenforceable("it is not a simple schema")
         ways: list[Any] = []
-        for keyword in _asking(part):
+        for keyword in _constraints(part):
             match keyword, part[keyword]:
                 case "type", str() | list() as kinds if "integer" not in _names(kinds):
                     ways += ({"type": kind} for kind in _TYPES if kind not in _names(kinds))
@@ -220,7 +222,7 @@ class _Rewriter:
                     ways += ({"type": "object", "properties": {key: False}} for key in _names(keys))
                 case "properties", dict() as properties:
                     for key, inner in properties.items():
-                        wrong = {key: self._opposite(inner, depth + 1)}
+                        wrong = {key: self._negation(inner, depth + 1)}
                         ways.append({"type": "object", "properties": wrong, "required": [key]})
                 case ("const", _) | ("enum", list()):
                     ways += _other_values([part["const"]] if keyword == "const" else part["enum"])
@@ -293,7 +295,7 @@ class _Rewriter:
         )
         if not isinstance(listed, dict) or not isinstance(by_pattern, dict):
             return {}  # llguidance will refuse those
-        if all(set(_asking(each)) - {"type"} in ({"enum"}, {"const"}) for each in choices) and not by_pattern:
+        if all(set(_constraints(each)) - {"type"} in ({"enum"}, {"const"}) for each in choices) and not by_pattern:
             if isinstance(others, dict) and others.keys() != {"$ref"}:
                 raise _Unenforceable("give the values in `additionalProperties`")
             keys = dict.fromkeys(key for each in choices for key in _names(_constants(each)))
@@ -317,7 +319,7 @@ class _Rewriter:
         """
         while isinstance(part, dict):
             self._spend(len(part))
-            if _asking(part) != ["$ref"]:
+            if _constraints(part) != ["$ref"]:
                 return part
             part = self._targets.get(id(part))
         return {}
@@ -330,7 +332,7 @@ class _Rewriter:
                 yield {"enum": []}
                 continue
             choice = self._followed(inner)
-            if _asking(choice) == ["anyOf"] and isinstance(choice["anyOf"], list):
+            if _constraints(choice) == ["anyOf"] and isinstance(choice["anyOf"], list):
                 self._spend(len(choice["anyOf"]))
                 waiting += reversed(choice["anyOf"])
             else:
@@ -339,7 +341,7 @@ class _Rewriter:
                 yield choice
 
     def _allows_all(self, part: Any) -> bool:
-        return part is True or (isinstance(part, dict) and not _asking(part))
+        return part is True or (isinstance(part, dict) and not _constraints(part))
 
     def _spend(self, steps: int) -> None:
         self._steps -= steps
@@ -347,11 +349,11 @@ class _Rewriter:
             raise _Unenforceable("its references run in a circle or branch too much; simplify it")
 
 
-def _asking(part: Any) -> list[str]:
+def _constraints(part: Any) -> list[str]:
     """Returns the keywords that constrain a value. A format that llguidance does not know is only an annotation."""
     if not isinstance(part, dict):
         return []
-    return [key for key in part if key in _ASKING and (key != "format" or part[key] in _FORMATS)]
+    return [key for key in part if key in _CONSTRAINTS and (key != "format" or part[key] in _FORMATS)]
 
 
 def _listed(value: Any) -> list[Any]:
@@ -378,24 +380,24 @@ def _has_one_spelling(part: Schema) -> bool:
 
 
 def _allows_any_text(part: Schema) -> bool:
-    asking = set(_asking(part)) - {"type"} - ({"minLength"} if part.get("minLength") == 0 else set())
-    return not asking and "string" in _listed(part.get("type", "string"))
+    constraints = set(_constraints(part)) - {"type"} - ({"minLength"} if part.get("minLength") == 0 else set())
+    return not constraints and "string" in _listed(part.get("type", "string"))
 
 
 def _key_regex(names: Schema, pattern: str | None) -> str:
     """Returns one regex for the keys that match both `names` and `pattern`, because llguidance cannot intersect two."""
-    asking, least, most = set(_asking(names)), names.get("minLength", 0), names.get("maxLength")
-    if asking == {"type"} and names["type"] in ("integer", "number") and pattern is None:
+    constraints, least, most = set(_constraints(names)), names.get("minLength", 0), names.get("maxLength")
+    if constraints == {"type"} and names["type"] in ("integer", "number") and pattern is None:
         return "^(?:0|-?[1-9][0-9]*)$"  # keys are always strings, so the author must mean an integer in quotes
     regex = names.get("pattern", pattern)
-    if regex is None and "format" in asking:
+    if regex is None and "format" in constraints:
         regex = patterns.KEY_FORMATS.get(names["format"])
         shortest, longest = patterns.KEY_LENGTHS.get(names["format"], (1, math.inf))
         least = 0 if isinstance(least, int) and least <= shortest else least
         most = None if isinstance(most, int) and most >= longest else most
     elif regex is None:
         regex = f"^{patterns.ANY}*$"
-    is_simple = asking <= {"type", "pattern", "format", "minLength", "maxLength"} and pattern in (None, regex)
+    is_simple = constraints <= {"type", "pattern", "format", "minLength", "maxLength"} and pattern in (None, regex)
     if (
         is_simple
         and "string" in _listed(names.get("type", "string"))

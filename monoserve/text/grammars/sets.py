@@ -112,7 +112,7 @@ class SetTracker:
             if (text := self._vocabulary.texts.get(token)) is None:
                 self.matcher.consume_token(token)
             elif self._state is _State.OUTSIDE and _OPEN not in text:
-                self.matcher.consume_tokens(self._spelt(text))
+                self.matcher.consume_tokens(self._byte_tokens(text))
             else:
                 for byte in text:
                     self.matcher.consume_token(self._vocabulary.size + byte)
@@ -229,7 +229,7 @@ class SetTracker:
         return int.from_bytes(matcher.compute_bitmask()[words:], "little") >> shift & (1 << 256) - 1
 
     def _accepts(self, text: bytes) -> bool:
-        return self.matcher.validate_tokens(self._spelt(text)) == len(text)
+        return self.matcher.validate_tokens(self._byte_tokens(text)) == len(text)
 
-    def _spelt(self, text: bytes) -> list[int]:
+    def _byte_tokens(self, text: bytes) -> list[int]:
         return [self._vocabulary.size + byte for byte in text]

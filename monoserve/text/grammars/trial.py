@@ -24,7 +24,7 @@ from typing import Any, NamedTuple, NoReturn
 from llguidance import LLTokenizer, grammar_from
 
 from monoserve.core.heap import trim_heap
-from monoserve.text.grammars.blame import mend_or_blame
+from monoserve.text.grammars.diagnose import relax_or_explain
 from monoserve.text.grammars.matchers import build, byte_vocabulary, growth_of, reason_of
 from monoserve.text.grammars.probes import with_probes
 from monoserve.text.grammars.schemas import ORIGIN, Origin
@@ -43,7 +43,7 @@ class Limits(NamedTuple):
     niceness: int = 0
 
 
-class Recipe(NamedTuple):
+class TrialResult(NamedTuple):
     """The grammar that the server should compile, and the memory that it took in the trial."""
 
     text: str
@@ -126,7 +126,7 @@ def _answer(connection: socket.socket, vocabulary: LLTokenizer) -> None:
         os._exit(1)
 
 
-def _compile(grammar: dict[str, Any], vocabulary: LLTokenizer) -> Recipe:
+def _compile(grammar: dict[str, Any], vocabulary: LLTokenizer) -> TrialResult:
     sources = grammar["grammars"]
     for source in sources:
         if source.pop(MAY_BE_GBNF, False):
@@ -139,14 +139,14 @@ def _compile(grammar: dict[str, Any], vocabulary: LLTokenizer) -> Recipe:
     except Unusable:
         schemas = [source for source in sources if "json_schema" in source]
         for source in schemas:
-            if reason := mend_or_blame(source["json_schema"], Origin(*source.get(ORIGIN, ()))):
+            if reason := relax_or_explain(source["json_schema"], Origin(*source.get(ORIGIN, ()))):
                 raise Unusable(reason) from None
         if not schemas:
             raise
     return _measure(sources, vocabulary)
 
 
-def _measure(sources: list[dict[str, Any]], vocabulary: LLTokenizer) -> Recipe:
+def _measure(sources: list[dict[str, Any]], vocabulary: LLTokenizer) -> TrialResult:
     probed = with_probes(sources)
     texts = [json.dumps({"grammars": each}) for each in (sources, probed) if each]
     trim_heap()
@@ -162,7 +162,7 @@ def _measure(sources: list[dict[str, Any]], vocabulary: LLTokenizer) -> Recipe:
     each_copy = max(_memory().private - built.private, 0) // _COPIES
     lexer_bytes = growth_of(*matchers).lexer_bytes
     del matchers, copies  # freeing them recurses too, and may overflow the stack
-    return Recipe(texts[0], texts[1] if probed else None, peak, kept, lexer_bytes, each_copy)
+    return TrialResult(texts[0], texts[1] if probed else None, peak, kept, lexer_bytes, each_copy)
 
 
 class _Memory(NamedTuple):

@@ -88,7 +88,9 @@ def _merge_equivalent(moves: list[list[int | None]], verdicts: Sequence[Hashable
 
 
 def _eliminate(edges: _Edges) -> tuple[str, ...]:
-    """Eliminates all nodes but the start and the ends, and returns the definitions that the remaining edges refer to."""
+    """Eliminates all nodes but the start and the ends, and returns the definitions that the remaining edges
+    refer to.
+    """
     definitions: dict[str, str] = {}
 
     def name(expression: str) -> str:

@@ -8,10 +8,10 @@ from typing import Any
 from monoserve.core.errors import InvalidRequest
 from monoserve.text.grammars.rewrite import rewrite
 from monoserve.text.grammars.sources import literal
-from monoserve.text.replies.feed import Feed, Wait
+from monoserve.text.replies.free_text_rules import Trigger, free_text_lexemes
 from monoserve.text.replies.json_text import quote
-from monoserve.text.replies.prose_rules import Sign, prose_lexemes
 from monoserve.text.replies.rules import GAP, Rules, either
+from monoserve.text.replies.scanner import Scanner, Wait
 from monoserve.text.replies.spec import ReplySpec, Tool
 
 BARE_NAME = re.compile(r"[^\s<>\[\]{}`~]*")
@@ -21,9 +21,9 @@ class CallSyntax(ABC):
     name: str
     opener: str
     bare_opener = ""  # begins a call without the opener, at the start of the answer or after a call
-    is_bare_after_prose = False  # whether the bare opener also counts at the start of any other line
+    is_bare_after_text = False  # whether the bare opener also counts at the start of any other line
     markers: tuple[str, ...]
-    signs: tuple[Sign, ...]  # text that ends free text under a grammar
+    triggers: tuple[Trigger, ...]  # text that ends free text under a grammar
 
     @property
     def openers(self) -> tuple[str, ...]:
@@ -33,7 +33,7 @@ class CallSyntax(ABC):
         return f"call_{secrets.token_hex(12)}"
 
     @abstractmethod
-    def read_block(self, feed: Feed, spec: ReplySpec) -> Wait[None]:
+    def read_block(self, scanner: Scanner, spec: ReplySpec) -> Wait[None]:
         """Parses an opener, and as much of the following text as belongs to calls."""
 
     @abstractmethod
@@ -47,20 +47,20 @@ class CallSyntax(ABC):
         first = rules.contested(self.opener) if spec.verbatim else opener
         return f"{first} {block} ({opener} {block})*" if spec.parallel else f"{first} {block}"
 
-    def prose_rule(self, rules: Rules, spec: ReplySpec) -> str:
+    def free_text_rule(self, rules: Rules, spec: ReplySpec) -> str:
         """Returns the grammar rule for free text in which every call that begins outside code is enforced."""
-        text, call = self.prose_and_call(rules, spec)
+        text, call = self.free_text_and_call(rules, spec)
         return f"{call}{'*' if spec.parallel else '?'} {text}?"
 
-    def prose_and_call(self, rules: Rules, spec: ReplySpec) -> tuple[str, str]:
+    def free_text_and_call(self, rules: Rules, spec: ReplySpec) -> tuple[str, str]:
         """Returns a lexeme for free text, and a rule for a block of calls with the free text before it."""
-        prose, marker = prose_lexemes(rules, *self.signs), rules.marker(self.opener)
-        calls = [f"{prose.before_call} {self.signed_rule(rules, spec)}"]
+        free_text, marker = free_text_lexemes(rules, *self.triggers), rules.marker(self.opener)
+        calls = [f"{free_text.before_call} {self.triggered_rule(rules, spec)}"]
         if marker != literal(self.opener):  # a special token cannot be part of free text, so it needs no trigger
-            calls.append(f"{prose.before_marker}? {marker} {self.block_rule(rules, spec)}")
-        return prose.text, either(*calls)
+            calls.append(f"{free_text.before_marker}? {marker} {self.block_rule(rules, spec)}")
+        return free_text.text, either(*calls)
 
-    def signed_rule(self, rules: Rules, spec: ReplySpec) -> str:
+    def triggered_rule(self, rules: Rules, spec: ReplySpec) -> str:
         """Returns the grammar rule for a block, starting at the last character of its trigger."""
         return self.block_rule(rules, spec)
 

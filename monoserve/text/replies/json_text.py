@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Container
 
-from monoserve.text.replies.feed import Feed, Sink, Wait
+from monoserve.text.replies.scanner import Scanner, Sink, Wait
 
 _IN_STRING = re.compile(r'[^"\\]*')
 _BETWEEN = re.compile(r'[^"{}\[\]<]*')
@@ -26,7 +26,7 @@ def is_json_object(text: str) -> bool:
         return False
 
 
-def read_call(feed: Feed, known: Container[str] | None = None) -> Wait[bool]:
+def read_call(scanner: Scanner, known: Container[str] | None = None) -> Wait[bool]:
     """Parses {"name": ..., "arguments": ...}, and returns whether it was a call.
 
     If no marker announced the call, `known` holds the quoted names of the tools, and parsing stops early for any other
@@ -35,95 +35,95 @@ def read_call(feed: Feed, known: Container[str] | None = None) -> Wait[bool]:
     name: str | None = None
     early: list[str] = []  # arguments that came before the name
     begun = False
-    more = yield from feed.accept("{")
+    more = yield from scanner.accept("{")
     while more:
-        key = (yield from _read_word(feed))[1:-1]
+        key = (yield from _read_word(scanner))[1:-1]
         if not key or (known is not None and not begun and key not in _CALL_KEYS):
             return begun
-        yield from feed.space()
-        if not (yield from feed.accept(":")):
+        yield from scanner.space()
+        if not (yield from scanner.accept(":")):
             return begun
-        yield from feed.space()
+        yield from scanner.space()
         if key == "name" and name is None:
-            word = yield from _read_word(feed)
+            word = yield from _read_word(scanner)
             name = _unquote(word)
             if not name or (known is not None and word not in known):
                 return False
         elif key not in _ARGUMENT_KEYS or begun:
-            yield from read_value(feed, lambda _: None)
-        elif not (yield from feed.sees("{", "[", '"', "null")):
+            yield from read_value(scanner, lambda _: None)
+        elif not (yield from scanner.sees("{", "[", '"', "null")):
             return False
         elif name is None:
             early.clear()
-            yield from read_arguments(feed, early.append)
+            yield from read_arguments(scanner, early.append)
         else:
-            feed.call(name)
-            yield from read_arguments(feed, feed.arguments)
-            feed.settle()
+            scanner.call(name)
+            yield from read_arguments(scanner, scanner.arguments)
+            scanner.settle()
             begun = True
-        yield from feed.space()
-        more = yield from feed.accept(",", "}")
+        yield from scanner.space()
+        more = yield from scanner.accept(",", "}")
         if name and not begun and (early or more == "}"):
-            feed.call(name)
-            feed.arguments("".join(early or ["{}"]))
-            feed.settle()
+            scanner.call(name)
+            scanner.arguments("".join(early or ["{}"]))
+            scanner.settle()
             begun = True
         if more == "}":
             if begun:
-                feed.settle()
+                scanner.settle()
             break
     return begun
 
 
-def read_arguments(feed: Feed, sink: Sink) -> Wait[None]:
+def read_arguments(scanner: Scanner, sink: Sink) -> Wait[None]:
     """Passes a call's arguments to `sink`, decoding them first if they are given as a JSON string."""
-    if (yield from feed.accept("null", '""')):
+    if (yield from scanner.accept("null", '""')):
         sink("{}")
-    elif (yield from feed.accept('"')):
-        yield from _read_string(feed, sink, decode=True)
+    elif (yield from scanner.accept('"')):
+        yield from _read_string(scanner, sink, decode=True)
     else:
-        yield from read_value(feed, sink)
+        yield from read_value(scanner, sink)
 
 
-def read_value(feed: Feed, sink: Sink) -> Wait[None]:
+def read_value(scanner: Scanner, sink: Sink) -> Wait[None]:
     """Passes one JSON value to `sink` as written. An unclosed value ends at a `<`, where a closing marker may begin."""
-    if not (yield from feed.sees('"', "{", "[")):
-        yield from feed.stream(_SCALAR, sink)
+    if not (yield from scanner.sees('"', "{", "[")):
+        yield from scanner.stream(_SCALAR, sink)
         return
     depth = 0
-    while sign := (yield from feed.accept('"', "{", "[", "}", "]")):
+    while sign := (yield from scanner.accept('"', "{", "[", "}", "]")):
         sink(sign)
         if sign != '"':
             depth += 1 if sign in "{[" else -1
-        elif (yield from _read_string(feed, sink, decode=False)):
+        elif (yield from _read_string(scanner, sink, decode=False)):
             sink('"')
         if depth == 0:
             return
-        yield from feed.stream(_BETWEEN, sink)
+        yield from scanner.stream(_BETWEEN, sink)
 
 
-def _read_word(feed: Feed) -> Wait[str]:
+def _read_word(scanner: Scanner) -> Wait[str]:
     """Returns the next string with its quotes, or "" if no complete string comes next."""
-    yield from feed.space()
+    yield from scanner.space()
     pieces: list[str] = []
-    if (yield from feed.accept('"')) and (yield from _read_string(feed, pieces.append, decode=False)):
+    if (yield from scanner.accept('"')) and (yield from _read_string(scanner, pieces.append, decode=False)):
         return f'"{"".join(pieces)}"'
     return ""
 
 
-def _read_string(feed: Feed, sink: Sink, decode: bool) -> Wait[bool]:
+def _read_string(scanner: Scanner, sink: Sink, decode: bool) -> Wait[bool]:
     """Reads a string after its opening quote, and returns whether the closing quote came."""
     while True:
-        yield from feed.stream(_IN_STRING, sink)
-        if not (yield from feed.sees("\\")):
-            return bool((yield from feed.accept('"')))
-        ahead = yield from feed.peek(2)
+        yield from scanner.stream(_IN_STRING, sink)
+        if not (yield from scanner.sees("\\")):
+            return bool((yield from scanner.accept('"')))
+        ahead = yield from scanner.peek(2)
         if decode and ahead == "\\u":
-            ahead = yield from feed.peek(6)
+            ahead = yield from scanner.peek(6)
             if not _ESCAPE.match(ahead):
-                ahead = yield from feed.peek(12)
+                ahead = yield from scanner.peek(12)
         # Half a surrogate pair stays an escape, since it could not be sent as UTF-8.
-        escape = feed.take(match.end() if (match := _ESCAPE.match(ahead)) else 2)
+        escape = scanner.take(match.end() if (match := _ESCAPE.match(ahead)) else 2)
         sink((decode and _unquote(f'"{escape}"')) or escape)
 
 

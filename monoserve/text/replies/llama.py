@@ -7,10 +7,10 @@ marks a call.
 
 from monoserve.text.grammars.sources import literal
 from monoserve.text.replies.calls import CallSyntax, json_call_rule
-from monoserve.text.replies.feed import Feed, Wait
+from monoserve.text.replies.free_text_rules import ANY_SPACE, Trigger, spaced_triggers
 from monoserve.text.replies.json_text import quote, read_call
-from monoserve.text.replies.prose_rules import ANY_SPACE, Sign, spaced_signs
 from monoserve.text.replies.rules import ANYTHING, GAP, SPACES, Rules, either
+from monoserve.text.replies.scanner import Scanner, Wait
 from monoserve.text.replies.spec import ReplySpec
 
 TAG = "<|python_tag|>"
@@ -22,13 +22,13 @@ class Llama(CallSyntax):
     opener = TAG
     bare_opener = "{"
     markers = (TAG,)
-    signs = (*spaced_signs(TAG, "[{]"), Sign((ANY_SPACE, "[{]"), where=None, begins_call=False))
+    triggers = (*spaced_triggers(TAG, "[{]"), Trigger((ANY_SPACE, "[{]"), where=None, begins_call=False))
 
-    def read_block(self, feed: Feed, spec: ReplySpec) -> Wait[None]:
-        yield from feed.accept(TAG)
-        yield from feed.space()
-        if (yield from read_call(feed, {quote(tool.name) for tool in spec.tools})):
-            yield from feed.close(";")
+    def read_block(self, scanner: Scanner, spec: ReplySpec) -> Wait[None]:
+        yield from scanner.accept(TAG)
+        yield from scanner.space()
+        if (yield from read_call(scanner, {quote(tool.name) for tool in spec.tools})):
+            yield from scanner.close(";")
 
     def block_rule(self, rules: Rules, spec: ReplySpec) -> str:
         # The gap is part of the call's first lexeme; otherwise the greedy lexer would match it as the start of free
@@ -40,10 +40,10 @@ class Llama(CallSyntax):
         tag = rules.contested(TAG) if spec.verbatim else rules.marker(TAG)
         return f"{tag}{'' if spec.constrained else '?'} {self.block_rule(rules, spec)}"
 
-    def prose_rule(self, rules: Rules, spec: ReplySpec) -> str:
+    def free_text_rule(self, rules: Rules, spec: ReplySpec) -> str:
         names = either(*(literal(quote(tool.name)) for tool in spec.tools))
         key = literal('"name"')
         call = f'{SPACES} "{{" {ANYTHING} {key} {SPACES} ":" {SPACES} {names} {ANYTHING}'
         other_object = rules.lexeme(f'{rules.text(TAG)} & ({SPACES} "{{" {ANYTHING}) & ~({call})')
-        text, tagged = self.prose_and_call(rules, spec)
+        text, tagged = self.free_text_and_call(rules, spec)
         return either(f"{text}?", other_object, tagged, self.block_rule(rules, spec))

@@ -9,18 +9,18 @@ import string
 
 from monoserve.text.grammars.sources import literal
 from monoserve.text.replies.calls import BARE_NAME, CallSyntax, bare_name, enforced_schema, json_call_rule
-from monoserve.text.replies.feed import Feed, Wait
+from monoserve.text.replies.free_text_rules import Trigger, between_sentences, literal_steps, spaced_triggers
 from monoserve.text.replies.json_text import read_arguments, read_call
-from monoserve.text.replies.prose_rules import Sign, between_sentences, spaced_signs, spelt
 from monoserve.text.replies.rules import Rules
+from monoserve.text.replies.scanner import Scanner, Wait
 from monoserve.text.replies.spec import ReplySpec
 
 CALLS, CALL_ID, ARGS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
 _ID_LENGTH = 9  # the templates refuse any other length
 _ID = f"/[a-zA-Z0-9]{{{_ID_LENGTH}}}/"
-_LIST_BEGINS = spaced_signs(CALLS, r"\[")
-_NAME_BEGINS = (Sign((*spelt(CALLS), r"\w"), between_sentences),)
-_EITHER_FORM = spaced_signs(CALLS, r"[^ \t\r\n<>\[\]{}`~]*", r"[\[{]", begins_call=False)
+_LIST_BEGINS = spaced_triggers(CALLS, r"\[")
+_NAME_BEGINS = (Trigger((*literal_steps(CALLS), r"\w"), between_sentences),)
+_EITHER_FORMAT = spaced_triggers(CALLS, r"[^ \t\r\n<>\[\]{}`~]*", r"[\[{]", begins_call=False)
 
 
 class Mistral(CallSyntax):
@@ -31,16 +31,16 @@ class Mistral(CallSyntax):
     def __init__(self, template: str) -> None:
         self._listed = ARGS not in template
         self._with_id = CALL_ID in template
-        self.signs = (_LIST_BEGINS if self._listed else _NAME_BEGINS) + _EITHER_FORM
+        self.triggers = (_LIST_BEGINS if self._listed else _NAME_BEGINS) + _EITHER_FORMAT
 
     def call_id(self) -> str:
         return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(_ID_LENGTH))
 
-    def read_block(self, feed: Feed, spec: ReplySpec) -> Wait[None]:
-        yield from feed.accept(CALLS)
-        yield from feed.space()
-        if not (yield from feed.sees(CALLS)):
-            yield from _read_list(feed) if (yield from feed.accept("[")) else _read_named(feed)
+    def read_block(self, scanner: Scanner, spec: ReplySpec) -> Wait[None]:
+        yield from scanner.accept(CALLS)
+        yield from scanner.space()
+        if not (yield from scanner.sees(CALLS)):
+            yield from _read_list(scanner) if (yield from scanner.accept("[")) else _read_named(scanner)
 
     def block_rule(self, rules: Rules, spec: ReplySpec) -> str:
         if self._listed:
@@ -56,24 +56,24 @@ class Mistral(CallSyntax):
         return rules.rule(" | ".join(calls))
 
 
-def _read_list(feed: Feed) -> Wait[None]:
+def _read_list(scanner: Scanner) -> Wait[None]:
     while True:
-        yield from feed.space()
-        if not (yield from read_call(feed)):
+        yield from scanner.space()
+        if not (yield from read_call(scanner)):
             return
-        if not (yield from feed.close(",")):
-            yield from feed.close("]")
+        if not (yield from scanner.close(",")):
+            yield from scanner.close("]")
             return
 
 
-def _read_named(feed: Feed) -> Wait[None]:
-    name = yield from feed.collect(BARE_NAME)
-    if (yield from feed.accept(CALL_ID)):
-        yield from feed.collect(BARE_NAME)
-    marked = yield from feed.accept(ARGS)
+def _read_named(scanner: Scanner) -> Wait[None]:
+    name = yield from scanner.collect(BARE_NAME)
+    if (yield from scanner.accept(CALL_ID)):
+        yield from scanner.collect(BARE_NAME)
+    marked = yield from scanner.accept(ARGS)
     if marked:
-        yield from feed.space()
-    if name and (yield from feed.sees("{", '"') if marked else feed.sees("{")):
-        feed.call(name)
-        yield from read_arguments(feed, feed.arguments)
-        feed.settle()
+        yield from scanner.space()
+    if name and (yield from scanner.sees("{", '"') if marked else scanner.sees("{")):
+        scanner.call(name)
+        yield from read_arguments(scanner, scanner.arguments)
+        scanner.settle()

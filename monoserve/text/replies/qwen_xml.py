@@ -19,11 +19,11 @@ from typing import Any
 
 from monoserve.text.grammars.sources import literal
 from monoserve.text.replies.calls import CallSyntax, bare_name, enforced_schema, is_enforced
-from monoserve.text.replies.feed import Feed, Wait
+from monoserve.text.replies.free_text_rules import ANY_SPACE, Trigger, at_line_start, literal_steps, spaced_triggers
 from monoserve.text.replies.hermes import CLOSE, OPEN
 from monoserve.text.replies.json_text import quote, read_value
-from monoserve.text.replies.prose_rules import ANY_SPACE, Sign, at_line_start, spaced_signs, spelt
 from monoserve.text.replies.rules import GAP, Rules, either
+from monoserve.text.replies.scanner import Scanner, Wait
 from monoserve.text.replies.schemas import ANNOTATIONS, Allowed, Budget, Parameters, plain_values
 from monoserve.text.replies.spec import ReplySpec, Tool
 from monoserve.text.replies.xml_values import (
@@ -59,38 +59,40 @@ class QwenXml(CallSyntax):
     name = "qwen3_coder"
     opener = OPEN
     bare_opener = FUNCTION
-    is_bare_after_prose = True
+    is_bare_after_text = True
     markers = (OPEN, CLOSE)
-    signs = (
-        *spaced_signs(OPEN, *spelt(FUNCTION), _INITIAL),
-        Sign((*spelt(FUNCTION), _INITIAL), at_line_start),
-        Sign((ANY_SPACE, *spelt(PARAMETER)), where=None, begins_call=False),  # this would attach to the previous call
+    triggers = (
+        *spaced_triggers(OPEN, *literal_steps(FUNCTION), _INITIAL),
+        Trigger((*literal_steps(FUNCTION), _INITIAL), at_line_start),
+        Trigger(
+            (ANY_SPACE, *literal_steps(PARAMETER)), where=None, begins_call=False
+        ),  # this would attach to the previous call
     )
 
-    def read_block(self, feed: Feed, spec: ReplySpec) -> Wait[None]:
-        is_marked = yield from feed.accept(OPEN)
-        yield from feed.space()
-        name = yield from read_function_name(feed)
+    def read_block(self, scanner: Scanner, spec: ReplySpec) -> Wait[None]:
+        is_marked = yield from scanner.accept(OPEN)
+        yield from scanner.space()
+        name = yield from read_function_name(scanner)
         tool = next((tool for tool in spec.tools if tool.name == name), None)
         if not tool and not (name and is_marked):
             return
-        yield from feed.space()
-        if not (body := (yield from feed.sees("{", PARAMETER, END_FUNCTION, CLOSE))):
+        yield from scanner.space()
+        if not (body := (yield from scanner.sees("{", PARAMETER, END_FUNCTION, CLOSE))):
             return
-        feed.call(name)
+        scanner.call(name)
         if body == "{":
-            yield from read_value(feed, feed.arguments)
-            feed.settle()
+            yield from read_value(scanner, scanner.arguments)
+            scanner.settle()
         else:
-            feed.settle()
-            yield from _ArgumentsReader(feed, spec, tool.parameters if tool else None).read()
-        yield from feed.close(END_FUNCTION)
-        yield from feed.close(CLOSE)
+            scanner.settle()
+            yield from _ArgumentsReader(scanner, spec, tool.parameters if tool else None).read()
+        yield from scanner.close(END_FUNCTION)
+        yield from scanner.close(CLOSE)
 
     def block_rule(self, rules: Rules, spec: ReplySpec) -> str:
-        return f"{GAP} {literal(FUNCTION)} {self.signed_rule(rules, spec)}"
+        return f"{GAP} {literal(FUNCTION)} {self.triggered_rule(rules, spec)}"
 
-    def signed_rule(self, rules: Rules, spec: ReplySpec) -> str:
+    def triggered_rule(self, rules: Rules, spec: ReplySpec) -> str:
         calls = (literal(f"{bare_name(tool)}>\n") + " " + _body_rule(rules, tool, spec) for tool in spec.tools)
         return rules.rule(" | ".join(calls))
 
@@ -101,70 +103,70 @@ class _ArgumentsReader:
     The object is closed only if the call is closed, so that a truncated call never looks complete.
     """
 
-    def __init__(self, feed: Feed, spec: ReplySpec, schema: Any) -> None:
-        self._feed = feed
+    def __init__(self, scanner: Scanner, spec: ReplySpec, schema: Any) -> None:
+        self._scanner = scanner
         self._spec = spec
-        self._parameters = Parameters(schema, feed.schema_budget)
+        self._parameters = Parameters(schema, scanner.schema_budget)
         self._separator = "{"
         self._undecided: list[tuple[str, str]] = []  # keys and texts whose type a later parameter may decide
 
     def read(self) -> Wait[None]:
-        feed, is_guided = self._feed, is_enforced(self._spec)
-        while (key := (yield from read_key(feed))) is not None:
-            if key or not is_guided:  # see `_parameters_rule` for the empty key
+        scanner, is_constrained = self._scanner, is_enforced(self._spec)
+        while (key := (yield from read_key(scanner))) is not None:
+            if key or not is_constrained:  # see `_parameters_rule` for the empty key
                 yield from self._read_parameter(key)
-            feed.settle()
-            yield from feed.space()
-            if is_guided:
+            scanner.settle()
+            yield from scanner.space()
+            if is_constrained:
                 yield from self._skip_early_end()
         self._parameters.complete()
         for key, text in self._undecided:
             self._begin_member(key)
-            feed.arguments(_typed(text, self._parameters.allowed(key))[0])
-        if (yield from feed.sees(END_FUNCTION, CLOSE)):
-            feed.arguments("{}" if self._separator == "{" else "}")
+            scanner.arguments(_typed(text, self._parameters.allowed(key))[0])
+        if (yield from scanner.sees(END_FUNCTION, CLOSE)):
+            scanner.arguments("{}" if self._separator == "{" else "}")
 
     def _read_parameter(self, key: str) -> Wait[None]:
-        feed, parameters = self._feed, self._parameters
+        scanner, parameters = self._scanner, self._parameters
         parameters.begin(key)
         allowed, pieces = parameters.allowed(key), list[str]()
         kinds = allowed.kinds
-        reader = ValueReader(feed, self._spec, parameters.standing, is_free_text="string" in allowed.types)
+        reader = ValueReader(scanner, self._spec, parameters.key_status, is_free_text="string" in allowed.types)
         others = [line + start for kind in kinds for start in _BEGINNINGS.get(kind, ()) for line in ("", "\n")]
 
         def stream(piece: str) -> None:
             pieces.append(piece)
-            feed.arguments(quote(piece)[1:-1])
+            scanner.arguments(quote(piece)[1:-1])
 
-        if "string" in kinds and not (yield from feed.sees(*others)):
+        if "string" in kinds and not (yield from scanner.sees(*others)):
             self._begin_member(key)
-            feed.arguments('"')
-            feed.arguments('"' if (yield from reader.read(stream)) else "")
+            scanner.arguments('"')
+            scanner.arguments('"' if (yield from reader.read(stream)) else "")
             parameters.note(key, "".join(pieces))
             return
         is_whole = yield from reader.read(pieces.append)
         text = "".join(pieces)
-        spelt, value = _typed(text, allowed) if is_whole else (text, text)
+        written, value = _typed(text, allowed) if is_whole else (text, text)
         if is_whole and parameters.has_branches and text in allowed and kinds != {"string"}:
             self._undecided.append((key, text))
         else:
             self._begin_member(key)
-            feed.arguments(spelt)
+            scanner.arguments(written)
             parameters.note(key, value)
 
     def _begin_member(self, key: str) -> None:
-        self._feed.arguments(f"{self._separator}{quote(key)}: ")
+        self._scanner.arguments(f"{self._separator}{quote(key)}: ")
         self._separator = ", "
 
     def _skip_early_end(self) -> Wait[None]:
         """Takes the tags that end a call, if the grammar has added a required parameter after them."""
-        feed = self._feed
-        mark = feed.mark()
+        scanner = self._scanner
+        mark = scanner.mark()
         for tag in (END_FUNCTION, CLOSE):
-            yield from feed.accept(tag)
-            yield from feed.space()
-        if not (yield from feed.sees(PARAMETER)):
-            feed.rewind(mark)
+            yield from scanner.accept(tag)
+            yield from scanner.space()
+        if not (yield from scanner.sees(PARAMETER)):
+            scanner.rewind(mark)
 
 
 def _typed(text: str, allowed: Allowed) -> tuple[str, object]:
@@ -172,22 +174,24 @@ def _typed(text: str, allowed: Allowed) -> tuple[str, object]:
 
     If a string is allowed, the text is a string unless it is exactly a value of another allowed type.
     """
-    may_be_string, spelt = "string" in allowed.kinds, text.strip()
-    if may_be_string and (spelt != text or ("string", text) in allowed.values):
+    may_be_string, written = "string" in allowed.kinds, text.strip()
+    if may_be_string and (written != text or ("string", text) in allowed.values):
         return quote(text), text
     try:
         try:
             # Python refuses very long integers, and only the type of those matters here. NaN is refused.
-            value = json.loads(spelt, parse_int=lambda digits: int(digits[:100]), parse_constant=int)
+            value = json.loads(written, parse_int=lambda digits: int(digits[:100]), parse_constant=int)
         except ValueError:  # the template shows the model Python's True and None
-            if len(spelt) > _MAX_PYTHON_LITERAL or (may_be_string and spelt not in ("True", "False", "None")):
+            if len(written) > _MAX_PYTHON_LITERAL or (may_be_string and written not in ("True", "False", "None")):
                 return quote(text), text
             with warnings.catch_warnings(action="ignore"):  # they would put a model's text in the log
-                value = ast.literal_eval(spelt)
-            spelt = json.dumps(value, allow_nan=False)
+                value = ast.literal_eval(written)
+            written = json.dumps(value, allow_nan=False)
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         return quote(text), text
-    return (quote(text), text) if may_be_string and (isinstance(value, str) or value not in allowed) else (spelt, value)
+    return (
+        (quote(text), text) if may_be_string and (isinstance(value, str) or value not in allowed) else (written, value)
+    )
 
 
 def _end_rule(rules: Rules) -> str:
@@ -218,8 +222,8 @@ def _parameters_rule(rules: Rules, tool: Tool, schema: dict[str, Any]) -> str:
     for key, value in reversed(schema["properties"].items()):
         if plain_values(value, schema) is True:
             going_on = keys or f'">\\n" {end}'
-            mending = "" if may_end else literal(f"\n{PARAMETER}") + f" {keys}"
-            rest = either(f"{text_before_parameter(rules)} {going_on}", f"{text_before_end(rules)} {mending}")
+            correction = "" if may_end else literal(f"\n{PARAMETER}") + f" {keys}"
+            rest = either(f"{text_before_parameter(rules)} {going_on}", f"{text_before_end(rules)} {correction}")
         else:
             rest = f"{_value_rule(rules, tool, key, value, schema)} {_next_rule(keys, end, may_end)}"
         is_required = key in schema.get("required", ())

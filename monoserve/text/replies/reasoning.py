@@ -5,11 +5,11 @@ import re
 from monoserve.text.grammars.sources import literal
 from monoserve.text.history import END_OF_THOUGHT, START_OF_THOUGHT
 from monoserve.text.replies.calls import CallSyntax, is_enforced
-from monoserve.text.replies.feed import Feed, Wait
+from monoserve.text.replies.free_text import FreeText, try_calls
+from monoserve.text.replies.free_text_rules import Trigger, free_text_lexemes, literal_steps
 from monoserve.text.replies.parts import Part
-from monoserve.text.replies.prose import Prose, try_calls
-from monoserve.text.replies.prose_rules import Sign, prose_lexemes, spelt
 from monoserve.text.replies.rules import GAP, SPACES, Rules
+from monoserve.text.replies.scanner import Scanner, Wait
 from monoserve.text.replies.spec import ReplySpec, Thinking
 
 OPEN, CLOSE = START_OF_THOUGHT, END_OF_THOUGHT
@@ -29,72 +29,72 @@ def thinking_after(prompt: str, continued: str | None) -> Thinking:
     return "open" if prompt.endswith(OPEN) else "closed" if prompt.endswith(CLOSE) else "may"
 
 
-def read_thinking(feed: Feed, syntax: CallSyntax, spec: ReplySpec) -> Wait[None]:
+def read_thinking(scanner: Scanner, syntax: CallSyntax, spec: ReplySpec) -> Wait[None]:
     """Parses the think block. If there is none, the leading whitespace is left unsettled."""
     if spec.thinking == "open":
-        feed.is_reasoning = True
-        yield from feed.collect(_NEWLINES)  # a space may belong to a thought that is being continued
+        scanner.is_reasoning = True
+        yield from scanner.collect(_NEWLINES)  # a space may belong to a thought that is being continued
     elif not spec.verbatim:
-        yield from feed.space()
-    if (yield from feed.accept(OPEN)):
-        feed.is_reasoning = True
-        yield from feed.space()
-    if not feed.is_reasoning:
-        feed.reasoning_end = 0
+        yield from scanner.space()
+    if (yield from scanner.accept(OPEN)):
+        scanner.is_reasoning = True
+        yield from scanner.space()
+    if not scanner.is_reasoning:
+        scanner.reasoning_end = 0
         return
-    feed.settle()
-    if (yield from _read_thought(feed, syntax, spec)):
-        feed.is_reasoning, feed.reasoning_end = False, feed.position
-        yield from feed.accept(_BREAK) if spec.verbatim else feed.space()
-    feed.settle()
+    scanner.settle()
+    if (yield from _read_thought(scanner, syntax, spec)):
+        scanner.is_reasoning, scanner.reasoning_end = False, scanner.position
+        yield from scanner.accept(_BREAK) if spec.verbatim else scanner.space()
+    scanner.settle()
 
 
-def _read_thought(feed: Feed, syntax: CallSyntax, spec: ReplySpec) -> Wait[bool]:
+def _read_thought(scanner: Scanner, syntax: CallSyntax, spec: ReplySpec) -> Wait[bool]:
     """Parses the reasoning, and returns whether the block was closed.
 
     Models sometimes call a tool and stop without closing the block. Only the end of the reply shows whether a call is
     real, or one that the model was just thinking about. Under a grammar the model must close the block.
     """
     # Under a grammar, fences do not count: a model that left one open could never end its reasoning.
-    prose = Prose(feed.reasoning, has_fences=not is_enforced(spec))
+    free_text = FreeText(scanner.reasoning, has_fences=not is_enforced(spec))
     openers = syntax.openers if spec.tools and not is_enforced(spec) else ()
     earlier: list[Part] = []  # calls that were followed by more reasoning; their text was already emitted as reasoning
-    while marker := (yield from feed.until((CLOSE, *openers), prose.add)):
-        feed.settle()
+    while marker := (yield from scanner.until((CLOSE, *openers), free_text.add)):
+        scanner.settle()
         if marker == CLOSE:
-            if (yield from _is_quoted(feed, prose, spec)):
-                prose.add(feed.take(len(CLOSE)))
+            if (yield from _is_quoted(scanner, free_text, spec)):
+                free_text.add(scanner.take(len(CLOSE)))
                 continue
-            feed.take(len(CLOSE))
+            scanner.take(len(CLOSE))
             return True
-        start, stands_alone = feed.position, prose.markdown.begins_line and not prose.markdown.in_code
-        may_call = marker == syntax.opener or prose.markdown.begins_line
-        if not may_call or not (calls := (yield from try_calls(feed, syntax, spec))):
-            prose.add(feed.take(len(marker)))
-        elif (yield from feed.ends_here()):
-            feed.is_reasoning, feed.reasoning_end = False, start
-            feed.emit(*earlier, *calls)
-            yield from feed.space()
+        start, stands_alone = scanner.position, free_text.markdown.begins_line and not free_text.markdown.in_code
+        may_call = marker == syntax.opener or free_text.markdown.begins_line
+        if not may_call or not (calls := (yield from try_calls(scanner, syntax, spec))):
+            free_text.add(scanner.take(len(marker)))
+        elif (yield from scanner.ends_here()):
+            scanner.is_reasoning, scanner.reasoning_end = False, start
+            scanner.emit(*earlier, *calls)
+            yield from scanner.space()
             return False
         else:
-            prose.add_quoted(feed.settle())
+            free_text.add_quoted(scanner.settle())
             earlier += calls if stands_alone else ()
-    prose.finish()
-    if not feed.is_cut:
-        feed.emit(*earlier)
+    free_text.finish()
+    if not scanner.is_cut:
+        scanner.emit(*earlier)
     return False
 
 
-def _is_quoted(feed: Feed, prose: Prose, spec: ReplySpec) -> Wait[bool]:
+def _is_quoted(scanner: Scanner, free_text: FreeText, spec: ReplySpec) -> Wait[bool]:
     """Returns whether the closing marker that comes next is only quoted in code within the reasoning."""
-    if is_enforced(spec) or not prose.markdown.in_code:
-        return prose.markdown.in_code
-    mark = feed.mark()
-    feed.take(len(CLOSE))
+    if is_enforced(spec) or not free_text.markdown.in_code:
+        return free_text.markdown.in_code
+    mark = scanner.mark()
+    scanner.take(len(CLOSE))
     # The model may have forgotten to close the code. In that case no other marker follows, and this one is real.
-    is_quoted = prose.markdown.in_inline_code and (yield from feed.sees("`"))
-    is_quoted = is_quoted or (yield from feed.until((CLOSE,), lambda _: None))
-    feed.rewind(mark)
+    is_quoted = free_text.markdown.in_inline_code and (yield from scanner.sees("`"))
+    is_quoted = is_quoted or (yield from scanner.until((CLOSE,), lambda _: None))
+    scanner.rewind(mark)
     return bool(is_quoted)
 
 
@@ -103,7 +103,7 @@ def thinking_rule(rules: Rules, spec: ReplySpec) -> str:
         return ""
     free = not spec.must_call and not spec.constrained  # free text follows, and brings its own whitespace
     gap = literal(_BREAK) if spec.verbatim else "" if free else GAP
-    thought = prose_lexemes(rules, Sign(spelt(CLOSE), begins_call=False), has_fences=False).before_marker
+    thought = free_text_lexemes(rules, Trigger(literal_steps(CLOSE), begins_call=False), has_fences=False).before_marker
     rest = f"{rules.text_then(thought, CLOSE)} {gap}"
     if spec.thinking == "open":
         return rest

@@ -6,9 +6,63 @@ from monoserve.core.errors import InvalidRequest, StartupError
 from monoserve.text.grammars.sources import Source
 from monoserve.text.replies import hermes, llama, mistral, qwen_xml, reasoning, xml_values
 from monoserve.text.replies.calls import CallSyntax, is_enforced
-from monoserve.text.replies.parser import ReplyParser
+from monoserve.text.replies.free_text import read_answer
+from monoserve.text.replies.parts import Content, Part, join_parts
+from monoserve.text.replies.reasoning import read_thinking
 from monoserve.text.replies.rules import Rules, either
+from monoserve.text.replies.scanner import Scanner, Wait
 from monoserve.text.replies.spec import ReplySpec, Thinking
+
+
+class ReplyParser:
+    """Parses the streamed text of one reply into parts. The joined parts do not depend on how the text was split."""
+
+    def __init__(self, syntax: CallSyntax, spec: ReplySpec) -> None:
+        self._scanner = Scanner(spec.parallel)
+        self._parser: Wait[None] | None = None  # None once all remaining text is content
+        if spec.tools or spec.thinking != "closed":
+            self._parser = _read(self._scanner, syntax, spec)
+            next(self._parser)
+
+    @property
+    def is_reasoning(self) -> bool:
+        return self._scanner.is_reasoning
+
+    @property
+    def reasoning_end(self) -> int | None:
+        """The number of characters before the answer: 0 without a think block, and None until the answer has begun."""
+        return self._scanner.reasoning_end
+
+    def add(self, text: str) -> list[Part]:
+        return self._advance(text, last=False)
+
+    def finish(self, is_cut: bool = False) -> list[Part]:
+        """Returns the parts that were held back.
+
+        `is_cut` means that the model had not finished, so it might still have closed what it left open.
+        """
+        self._scanner.is_cut = is_cut
+        return self._advance("", last=True)
+
+    def _advance(self, text: str, last: bool) -> list[Part]:
+        if self._parser is None:
+            return [Content(text)] if text else []
+        scanner = self._scanner
+        scanner.push(text, last)
+        try:
+            next(self._parser)
+        except StopIteration:
+            self._parser = None
+            scanner.content(scanner.rest())
+        parts, scanner.parts = scanner.parts, []
+        return join_parts(parts) if len(parts) > 1 else parts
+
+
+def _read(scanner: Scanner, syntax: CallSyntax, spec: ReplySpec) -> Wait[None]:
+    if spec.thinking != "closed":
+        yield from read_thinking(scanner, syntax, spec)
+    if spec.tools:
+        yield from read_answer(scanner, syntax, spec)
 
 
 class ReplyFormat:
@@ -45,7 +99,7 @@ class ReplyFormat:
         elif spec.content is None:
             if not is_enforced(spec):
                 return None
-            answer = self._syntax.prose_rule(rules, spec)
+            answer = self._syntax.free_text_rule(rules, spec)
         elif spec.tools:
             answer = either(rules.embed(spec.content), self._syntax.calls_rule(rules, spec))
         elif spec.thinking == "closed":
@@ -56,7 +110,9 @@ class ReplyFormat:
 
 
 def choose_reply_format(template: str, tool_call_parser: str, reasoning_parser: str) -> ReplyFormat:
-    """Returns the format for the named parsers, which have vLLM's names. "auto" chooses by the chat template's source."""
+    """Returns the format for the named parsers, which have vLLM's names. "auto" chooses by the chat template's
+    source.
+    """
     syntaxes: dict[str, CallSyntax] = {
         "hermes": hermes.Hermes(),
         "qwen3_coder": qwen_xml.QwenXml(),

@@ -60,8 +60,8 @@ class Rules:
 
         The parser cannot tell the two apart, so the grammar treats that text as the marker too.
         """
-        spelt = self._define("rule", f"{after} {literal(marker)}", "[lazy]")
-        return spelt if self._special(marker) is None else either(self.marker(marker), spelt)
+        as_text = self._define("rule", f"{after} {literal(marker)}", "[lazy]")
+        return as_text if self._special(marker) is None else either(self.marker(marker), as_text)
 
     def text(self, *without: str) -> str:
         """Returns a lexeme for non-empty text that contains none of the markers."""

@@ -62,7 +62,7 @@ class Allowed:
 _ANY, _NOTHING, _STRING, _NULL = (Allowed(frozenset(types)) for types in (_ALL_TYPES, (), ["string"], ["null"]))
 
 
-class Standing(IntEnum):
+class KeyStatus(IntEnum):
     """How well a key fits a call's schema."""
 
     REFUSED = 0  # the schema forbids it, or the call has it already
@@ -109,13 +109,13 @@ class Parameters:
         allowed = self._of_key(self._root, key, {}, 0)
         return allowed if allowed and allowed != _NOTHING else _STRING
 
-    def standing(self, key: str) -> Standing:
+    def key_status(self, key: str) -> KeyStatus:
         allowed = _NOTHING if key in self._keys else self._of_key(self._root, key, {}, 0)
         if allowed == _NOTHING:
-            return Standing.REFUSED
+            return KeyStatus.REFUSED
         if key in self._names(self._root, "required"):
-            return Standing.REQUIRED
-        return Standing.UNLISTED if allowed is None else Standing.LISTED
+            return KeyStatus.REQUIRED
+        return KeyStatus.UNLISTED if allowed is None else KeyStatus.LISTED
 
     def of_value(self, schema: Any, depth: int = 0) -> Allowed:
         """Returns the values that one of the root's subschemas allows."""
@@ -141,7 +141,9 @@ class Parameters:
         return allowed & Allowed.listing(values) if values else allowed
 
     def _of_key(self, schema: Any, key: str, known: dict[int, Allowed | None], depth: int) -> Allowed | None:
-        """Returns the values that an object's schema allows for a key, or None if the schema does not mention the key."""
+        """Returns the values that an object's schema allows for a key, or None if the schema does not mention
+        the key.
+        """
         if not isinstance(schema, dict) or id(schema) in known:
             return known.get(id(schema))
         if not self._step(depth):

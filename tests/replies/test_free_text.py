@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from monoserve.text.replies.feed import Feed
 from monoserve.text.replies.parts import Call, Content, Reasoning
+from monoserve.text.replies.scanner import Feed
 from tests.replies.test_grammars import Vocabulary
 from tests.replies.test_round_trip import SPEC, STRICT
 from tests.replies.texts import REPLY_FORMATS, parse, read, write_calls

@@ -14,7 +14,7 @@ from monoserve.text.grammars.schemas import Origin, Path, Schema, children, deep
 _FOLLOWERS = {"properties": "additionalProperties", "patternProperties": "additionalProperties", "prefixItems": "items"}
 
 
-def mend_or_blame(schema: Schema, origin: Origin) -> str | None:
+def relax_or_explain(schema: Schema, origin: Origin) -> str | None:
     """Returns why a strict schema does not compile. Removes keywords from a non-strict schema until it compiles."""
     while error := _error_of(schema, schema):
         part, its_path, error = _culprit(schema, origin.path, error)

@@ -24,7 +24,7 @@ _SPACES = re.compile(f"[{SPACE}]*")
 _MAX_REREADS = 8  # how often the average character may be read again
 
 
-class Feed:
+class Scanner:
     def __init__(self, parallel: bool) -> None:
         self.parts: list[Part] = []
         self.calls = 0
@@ -39,7 +39,7 @@ class Feed:
         self._ended = False
         self._taken: list[str] = []
         self._num_settled = 0  # settled pieces at the start of `_taken`; only a dry run keeps them
-        self._trial: list[Part] | None = None
+        self._dry_run: list[Part] | None = None
         self._furthest = 0
         self._num_reread = 0
 
@@ -47,8 +47,8 @@ class Feed:
         self._text, self._at, self._ended = self._text[self._at :] + text, 0, last
 
     def emit(self, *parts: Part) -> None:
-        if self._trial is not None:
-            self._trial += parts
+        if self._dry_run is not None:
+            self._dry_run += parts
             return
         for part in parts:
             self.calls += isinstance(part, Call)
@@ -71,20 +71,20 @@ class Feed:
             self.emit(Arguments(text))
 
     @property
-    def is_on_trial(self) -> bool:
-        return self._trial is not None
+    def is_dry_run(self) -> bool:
+        return self._dry_run is not None
 
-    def trial(self, reader: Wait[None]) -> Wait[list[Part]]:
+    def dry_run(self, parser: Wait[None]) -> Wait[list[Part]]:
         """Runs a parser, and returns its parts instead of emitting them. Earlier marks stay valid.
 
         Afterwards, the text that the parser understood is taken but unsettled, and the rest of what it took is unread
         again.
         """
-        parts = self._trial = []
+        parts = self._dry_run = []
         self._num_settled = self.mark()
-        yield from reader
+        yield from parser
         self.rewind(self._num_settled)
-        self._trial, self._num_settled = None, 0
+        self._dry_run, self._num_settled = None, 0
         return parts
 
     def settle(self) -> str:
@@ -93,7 +93,7 @@ class Feed:
         Unsettled text later becomes content.
         """
         taken = self.since(self._num_settled)
-        if self._trial is None:
+        if self._dry_run is None:
             self._taken.clear()
         self._num_settled = self.mark()
         return taken

@@ -19,10 +19,10 @@ from monoserve.engine.loading import LoadedModel, load_model
 T = TypeVar("T")
 
 _CLOSED = "this LLM has been closed, by its owner or because the main thread has ended"
-_EXIT_PATIENCE_S = 10
+_EXIT_TIMEOUT_S = 10
 
 
-class Host:
+class EngineThread:
     def __init__(self, settings: Settings) -> None:
         self._loop = uvloop.new_event_loop()
         self._closing = asyncio.Event()
@@ -30,7 +30,7 @@ class Host:
         self._lock = threading.Lock()  # keeps a call from being queued after the close, where it would never run
         self._process = os.getpid()
         self._waited_for = threading.local()
-        _HOSTS.add(self)
+        _ENGINE_THREADS.add(self)
         loaded: Future[LoadedModel] = Future()
         self._thread = threading.Thread(target=self._run, args=(settings, loaded), name="monoserve", daemon=True)
         self._thread.start()
@@ -106,11 +106,11 @@ class Host:
 
 
 def _close_all() -> None:
-    for host in list(_HOSTS):
-        host.close(_EXIT_PATIENCE_S)
+    for engine_thread in list(_ENGINE_THREADS):
+        engine_thread.close(_EXIT_TIMEOUT_S)
 
 
-_HOSTS: weakref.WeakSet[Host] = weakref.WeakSet()
+_ENGINE_THREADS: weakref.WeakSet[EngineThread] = weakref.WeakSet()
 # Ordinary exit handlers run too late: concurrent.futures takes no more work by then, and the engine needs it to stop.
 # Only this private hook runs earlier.
 getattr(threading, "_register_atexit", atexit.register)(_close_all)

@@ -29,13 +29,13 @@ def at_line_start(markdown: Markdown) -> bool:
     return markdown.begins_line and not markdown.in_code
 
 
-def spelt(marker: str) -> tuple[str, ...]:
+def literal_steps(marker: str) -> tuple[str, ...]:
     """Returns the steps of a `Trigger` that match the marker."""
     return tuple(map(re.escape, marker))
 
 
 @dataclass(frozen=True)
-class Sign:
+class Trigger:
     """Text that free text cannot contain. Triggers must cover all that the parser reads as a call, or a call could go
     unenforced.
 
@@ -48,18 +48,18 @@ class Sign:
     begins_call: bool = True
 
 
-def spaced_signs(opener: str, *steps: str, begins_call: bool = True) -> tuple[Sign, Sign]:
+def spaced_triggers(opener: str, *steps: str, begins_call: bool = True) -> tuple[Trigger, Trigger]:
     """Returns triggers for the opener, any whitespace, and the steps.
 
     Mid-sentence, the whitespace must begin with a line break.
     """
     return (
-        Sign((*spelt(opener), ANY_SPACE, *steps), between_sentences, begins_call),
-        Sign((*spelt(f"{opener}\n"), ANY_SPACE, *steps), outside_code, begins_call),
+        Trigger((*literal_steps(opener), ANY_SPACE, *steps), between_sentences, begins_call),
+        Trigger((*literal_steps(f"{opener}\n"), ANY_SPACE, *steps), outside_code, begins_call),
     )
 
 
-class ProseLexemes(NamedTuple):
+class FreeTextLexemes(NamedTuple):
     text: str  # any non-empty free text
     before_marker: str  # free text that ends where the first trigger would count
     before_call: str  # free text that ends with all but the last character of a trigger that begins a call
@@ -70,32 +70,32 @@ class _State(NamedTuple):
     matches: frozenset[tuple[int, int]]  # a trigger's index, and how many of its steps the end of the text matches
 
 
-def prose_lexemes(rules: Rules, *signs: Sign, has_fences: bool = True) -> ProseLexemes:
-    text, before_marker, *before_call = _derive(signs, has_fences).add_to(rules)
-    return ProseLexemes(text, before_marker, "".join(before_call))
+def free_text_lexemes(rules: Rules, *triggers: Trigger, has_fences: bool = True) -> FreeTextLexemes:
+    text, before_marker, *before_call = _derive(triggers, has_fences).add_to(rules)
+    return FreeTextLexemes(text, before_marker, "".join(before_call))
 
 
 @cache
-def _derive(signs: tuple[Sign, ...], has_fences: bool) -> Lexemes:
-    patterns = sorted({step for sign in signs for step in sign.steps})
+def _derive(triggers: tuple[Trigger, ...], has_fences: bool) -> Lexemes:
+    patterns = sorted({step for trigger in triggers for step in trigger.steps})
 
-    def counts(sign: Sign, markdown: Markdown) -> bool:
+    def counts(trigger: Trigger, markdown: Markdown) -> bool:
         # A query ends the current run of backticks, hence the copy.
-        return sign.where is not None and sign.where(copy(markdown))
+        return trigger.where is not None and trigger.where(copy(markdown))
 
     @cache
     def beginning(markdown: Markdown) -> frozenset[tuple[int, int]]:
-        return frozenset((index, 0) for index, sign in enumerate(signs) if counts(sign, markdown))
+        return frozenset((index, 0) for index, trigger in enumerate(triggers) if counts(trigger, markdown))
 
     @cache
     def advance(matches: frozenset[tuple[int, int]], character: str) -> frozenset[tuple[int, int]] | None:
         advanced = frozenset(
             (index, at if pattern.endswith("]*") else at + 1)
             for index, done in matches
-            for at, pattern in _next_steps(signs[index], done)
+            for at, pattern in _next_steps(triggers[index], done)
             if re.fullmatch(pattern, character)
         )
-        return None if any(done == len(signs[index].steps) for index, done in advanced) else advanced
+        return None if any(done == len(triggers[index].steps) for index, done in advanced) else advanced
 
     def step(state: _State, character: str) -> _State | None:
         if (matches := advance(state.matches | beginning(state.markdown), character)) is None:
@@ -108,20 +108,20 @@ def _derive(signs: tuple[Sign, ...], has_fences: bool) -> Lexemes:
         return kind_of(character), *(bool(re.fullmatch(pattern, character)) for pattern in patterns)
 
     def awaits_call(state: _State) -> bool:
-        begun = ((signs[index], done) for index, done in state.matches if signs[index].begins_call)
-        return any(_next_steps(sign, done)[-1][0] == len(sign.steps) - 1 for sign, done in begun)
+        begun = ((triggers[index], done) for index, done in state.matches if triggers[index].begins_call)
+        return any(_next_steps(trigger, done)[-1][0] == len(trigger.steps) - 1 for trigger, done in begun)
 
     start = _State(
-        Markdown(has_fences), frozenset((index, 0) for index, sign in enumerate(signs) if sign.where is None)
+        Markdown(has_fences), frozenset((index, 0) for index, trigger in enumerate(triggers) if trigger.where is None)
     )
-    accepts: list[Callable[[_State], bool]] = [lambda _: True, lambda state: counts(signs[0], state.markdown)]
-    return lexemes(start, step, kind, accepts + [awaits_call] * any(sign.begins_call for sign in signs))
+    accepts: list[Callable[[_State], bool]] = [lambda _: True, lambda state: counts(triggers[0], state.markdown)]
+    return lexemes(start, step, kind, accepts + [awaits_call] * any(trigger.begins_call for trigger in triggers))
 
 
-def _next_steps(sign: Sign, done: int) -> list[tuple[int, str]]:
+def _next_steps(trigger: Trigger, done: int) -> list[tuple[int, str]]:
     """Returns the steps that may match the next character.
 
     There can be several, because a repeated step may be skipped.
     """
-    last = next(at for at in range(done, len(sign.steps)) if not sign.steps[at].endswith("]*"))
-    return list(enumerate(sign.steps))[done : last + 1]
+    last = next(at for at in range(done, len(trigger.steps)) if not trigger.steps[at].endswith("]*"))
+    return list(enumerate(trigger.steps))[done : last + 1]

@@ -1,24 +1,30 @@
 """Turns the arguments of an `LLM` call into token ids, grammars and adapters."""
 
 import operator
+import os
+import threading
+from collections import OrderedDict
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
 from typing import Any, NamedTuple
 
 from monoserve.api import bodies, wire
 from monoserve.api.messages import chat_prompt
-from monoserve.core.errors import InvalidRequest
+from monoserve.core.adapter import Adapter, AdapterSource, LoRARequest
+from monoserve.core.errors import InvalidRequest, UnknownAdapter
 from monoserve.core.request import Request
 from monoserve.core.sampling import StructuredOutputsParams
+from monoserve.engine.adapters import Adapters
 from monoserve.engine.loading import LoadedModel
-from monoserve.text.encoder import Room
+from monoserve.text.encoder import PromptLimits
 from monoserve.text.grammars.compiler import GrammarText
 from monoserve.text.grammars.sources import source_of
 
 Prompt = str | Sequence[int] | Mapping[str, Any]
 Chat = Sequence[Mapping[str, Any]]
 
-_FORMS = 'a prompt is a text, a list of token ids, {"prompt": text} or {"prompt_token_ids": ids}'
+_PROMPT_TYPES = 'a prompt is a text, a list of token ids, {"prompt": text} or {"prompt_token_ids": ids}'
+_FIELD = "lora_request"
 
 
 class Tokenized(NamedTuple):
@@ -45,7 +51,7 @@ def tokenize_chats(chats: Chat | Sequence[Chat], model: LoadedModel, options: di
     for chat in [chats] if chats and isinstance(chats[0], Mapping) else chats:
         fields = {name: value for name, value in options.items() if value is not None} | {"messages": chat}
         tokens = chat_prompt(
-            model, bodies.convert(fields, wire.ChatBody), Room(model.max_model_len, field="messages")
+            model, bodies.convert(fields, wire.ChatBody), PromptLimits(model.max_model_len, field="messages")
         ).tokens
         prompts.append(
             Tokenized(model.tokenizer.decode(tokens), tokens, starts_text=not fields.get("continue_final_message"))
@@ -63,17 +69,58 @@ def constrain(requests: list[Request], asked: object, model: LoadedModel) -> lis
     return model.engine.admission.constrain(requests, grammar.wait_for(model.grammars.submit(grammar)))
 
 
+class RequestedAdapters:
+    """Loads the adapters that `lora_request` names, and caches only the latest few.
+
+    A trainer may ask for a new adapter at every step, and has no way to unload one.
+    """
+
+    def __init__(self, adapters: Adapters) -> None:
+        self._adapters = adapters
+        self._limit = adapters.settings.max_cpu_loras or adapters.settings.max_loras
+        self._latest: OrderedDict[tuple[AdapterSource, int], Adapter] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def resolve(self, asked: Sequence[LoRARequest | str | None]) -> list[Adapter | None]:
+        """Returns the adapter for each entry. This blocks, and reads each distinct adapter at most once."""
+        found = {each: self._find(each) for each in dict.fromkeys(asked) if each is not None}
+        return [None if each is None else found[each] for each in asked]
+
+    def close(self) -> None:
+        self._latest.clear()
+
+    def _find(self, asked: LoRARequest | str) -> Adapter:
+        if isinstance(asked, str):
+            if not (adapter := self._adapters.named(asked)):
+                raise UnknownAdapter(f"lora_modules has no {asked!r}; to give a path, use a LoRARequest", _FIELD)
+            return adapter
+        key = AdapterSource(asked.lora_name, os.fspath(asked.lora_path)), asked.lora_int_id
+        with self._lock:
+            if asked.load_inplace or not (adapter := self._latest.get(key)):
+                adapter = self._latest[key] = self._adapters.read(*key).result()
+            self._latest.move_to_end(key)
+            if len(self._latest) > self._limit:
+                self._latest.popitem(last=False)
+        return adapter
+
+
+def check_lora_request(asked: object) -> LoRARequest | str | None:
+    if asked is not None and not isinstance(asked, LoRARequest | str):
+        raise InvalidRequest(f"{_FIELD} must be monoserve's LoRARequest, or a name, not {type(asked)}", _FIELD)
+    return asked
+
+
 def _tokenize(prompt: Any, model: LoadedModel) -> Tokenized:
     if not isinstance(prompt, Mapping):
         prompt = {"prompt" if isinstance(prompt, str | bytes) else "prompt_token_ids": prompt}
     text, tokens, salt = prompt.get("prompt"), prompt.get("prompt_token_ids"), prompt.get("cache_salt") or ""
     if unknown := prompt.keys() - {"prompt", "prompt_token_ids", "cache_salt"}:
-        raise InvalidRequest(f"{_FORMS}; {unknown.pop()!r} is not supported", "prompt")
+        raise InvalidRequest(f"{_PROMPT_TYPES}; {unknown.pop()!r} is not supported", "prompt")
     try:
         str.encode(salt)  # raises unless the salt is a string that can be encoded for hashing
         if tokens is None:
             # If the tokenizer adds a BOS token, an empty text would pass as a prompt.
-            tokens = model.tokenizer.encode(text, True, Room(model.max_model_len)) if str.encode(text) else []
+            tokens = model.tokenizer.encode(text, True, PromptLimits(model.max_model_len)) if str.encode(text) else []
         return Tokenized(text, list(map(operator.index, tokens)), salt)
     except (TypeError, UnicodeError) as error:
-        raise InvalidRequest(f"{_FORMS} ({error})", "prompt") from None
+        raise InvalidRequest(f"{_PROMPT_TYPES} ({error})", "prompt") from None

@@ -16,17 +16,17 @@ import re
 import unicodedata
 
 from monoserve.text.replies.calls import CallSyntax, is_enforced
-from monoserve.text.replies.feed import SPACE, Feed, Sink, Wait
 from monoserve.text.replies.json_text import is_json_object
 from monoserve.text.replies.markdown import QUOTES, Indentation, Markdown
 from monoserve.text.replies.parts import Arguments, Call, Part, join_parts
+from monoserve.text.replies.scanner import SPACE, Scanner, Sink, Wait
 from monoserve.text.replies.spec import ReplySpec
 
 _BLANKS = re.compile(r"[ \t\r]*")
 _QUOTE_CATEGORIES = ("Ps", "Pi", "Pf")  # opening brackets, and quotation marks, which languages use either way round
 
 
-class Prose:
+class FreeText:
     """Passes free text to a sink, holding whitespace back until it is known not to be padding around a call."""
 
     def __init__(self, sink: Sink, has_fences: bool = True) -> None:
@@ -35,12 +35,12 @@ class Prose:
         self._sink = sink
         self._last = ""  # the last non-whitespace character since the start or the last call
         self._space: list[str] = []
-        self._has_spoken = self._is_after_call = False
+        self._has_text = self._is_after_call = False
 
     @property
     def is_fresh(self) -> bool:
         """Whether only whitespace has come since the start, or since a call."""
-        return self._is_after_call or not self._has_spoken
+        return self._is_after_call or not self._has_text
 
     @property
     def in_code(self) -> bool:
@@ -58,13 +58,13 @@ class Prose:
     def add(self, text: str) -> None:
         self.markdown.add(text)
         self._indentation.add(text)
-        self._hand_on(text)
+        self._emit(text)
 
     def add_quoted(self, text: str) -> None:
         """Adds a call that is only quoted as an example. Backticks in its arguments neither begin nor end code."""
         self.markdown.add(text[:1])
         self._indentation.add(text[:1])
-        self._hand_on(text)
+        self._emit(text)
 
     def note_call(self) -> None:
         """Resets the Markdown state, because the text after a call starts afresh."""
@@ -75,57 +75,61 @@ class Prose:
         if not self._is_after_call:
             self._sink("".join(self._space))
 
-    def _hand_on(self, text: str) -> None:
+    def _emit(self, text: str) -> None:
         if words := text.rstrip(SPACE):
             said = "".join(self._space) + words
             # Between two runs of free text, the whitespace after a call is kept to separate their words.
-            self._sink(said.lstrip(SPACE) if self._is_after_call and not self._has_spoken else said)
-            self._space, self._has_spoken, self._is_after_call = [], True, False
+            self._sink(said.lstrip(SPACE) if self._is_after_call and not self._has_text else said)
+            self._space, self._has_text, self._is_after_call = [], True, False
             self._last = words[-1]
         if len(words) < len(text):
             self._space.append(text[len(words) :])
 
 
-def read_answer(feed: Feed, syntax: CallSyntax, spec: ReplySpec) -> Wait[None]:
+def read_answer(scanner: Scanner, syntax: CallSyntax, spec: ReplySpec) -> Wait[None]:
     """Parses the answer, unless it is constrained content. Whitespace that is still unsettled is part of the answer."""
-    if spec.constrained and not (yield from feed.sees(syntax.opener)):
+    if spec.constrained and not (yield from scanner.sees(syntax.opener)):
         return
-    prose = Prose(feed.content)
-    prose.add(feed.settle())
-    while marker := (yield from feed.until(syntax.openers, prose.add)):
-        feed.settle()
+    free_text = FreeText(scanner.content)
+    free_text.add(scanner.settle())
+    while marker := (yield from scanner.until(syntax.openers, free_text.add)):
+        scanner.settle()
         may_call = (
-            marker == syntax.opener or prose.is_fresh or (syntax.is_bare_after_prose and prose.markdown.begins_line)
+            marker == syntax.opener
+            or free_text.is_fresh
+            or (syntax.is_bare_after_text and free_text.markdown.begins_line)
         )
-        is_doubtful = prose.markdown.in_code if is_enforced(spec) else prose.in_code or prose.is_after_quote
-        is_doubtful = is_doubtful or (prose.markdown.in_sentence and not (yield from feed.sees(f"{marker}\n")))
-        if not may_call or (is_doubtful and is_enforced(spec)):
-            feed.take(len(marker))
-        elif is_doubtful:
-            yield from _read_doubtful(feed, syntax, spec, prose, marker)
+        is_ambiguous = (
+            free_text.markdown.in_code if is_enforced(spec) else free_text.in_code or free_text.is_after_quote
+        )
+        is_ambiguous = is_ambiguous or (free_text.markdown.in_sentence and not (yield from scanner.sees(f"{marker}\n")))
+        if not may_call or (is_ambiguous and is_enforced(spec)):
+            scanner.take(len(marker))
+        elif is_ambiguous:
+            yield from _read_ambiguous(scanner, syntax, spec, free_text, marker)
         else:
-            calls, mark = feed.calls, feed.mark()
-            yield from syntax.read_block(feed, spec)
-            if feed.calls > calls:
-                prose.note_call()
-            elif feed.can_look_ahead:  # a real opener may be among what was taken
-                feed.rewind(mark)
-                feed.take(len(marker))
-        prose.add(feed.settle())
-    prose.finish()
-    feed.settle()
+            calls, mark = scanner.calls, scanner.mark()
+            yield from syntax.read_block(scanner, spec)
+            if scanner.calls > calls:
+                free_text.note_call()
+            elif scanner.can_look_ahead:  # a real opener may be among what was taken
+                scanner.rewind(mark)
+                scanner.take(len(marker))
+        free_text.add(scanner.settle())
+    free_text.finish()
+    scanner.settle()
 
 
-def try_calls(feed: Feed, syntax: CallSyntax, spec: ReplySpec) -> Wait[list[Part]]:
+def try_calls(scanner: Scanner, syntax: CallSyntax, spec: ReplySpec) -> Wait[list[Part]]:
     """Takes the complete calls of listed tools that come next, and returns their parts without emitting them."""
     calls: list[Part] = []
-    while feed.can_look_ahead:
-        mark, parts = feed.mark(), list[Part]()
-        yield from feed.space()
-        if (yield from feed.sees(*syntax.openers)):
-            parts = join_parts((yield from feed.trial(syntax.read_block(feed, spec))))
+    while scanner.can_look_ahead:
+        mark, parts = scanner.mark(), list[Part]()
+        yield from scanner.space()
+        if (yield from scanner.sees(*syntax.openers)):
+            parts = join_parts((yield from scanner.dry_run(syntax.read_block(scanner, spec))))
         if not _are_whole(parts, spec):
-            feed.rewind(mark)
+            scanner.rewind(mark)
             break
         calls += parts
     return calls
@@ -141,28 +145,30 @@ def _are_whole(parts: list[Part], spec: ReplySpec) -> bool:
     )
 
 
-def _read_doubtful(feed: Feed, syntax: CallSyntax, spec: ReplySpec, prose: Prose, marker: str) -> Wait[None]:
+def _read_ambiguous(
+    scanner: Scanner, syntax: CallSyntax, spec: ReplySpec, free_text: FreeText, marker: str
+) -> Wait[None]:
     """Parses from an opener that is mid-sentence or in code, and so may be only an example."""
-    if not (calls := (yield from try_calls(feed, syntax, spec))):
-        feed.take(len(marker))
-    elif (yield from _is_meant(feed, prose)):
-        feed.settle()
-        feed.emit(*calls)
-        prose.note_call()
+    if not (calls := (yield from try_calls(scanner, syntax, spec))):
+        scanner.take(len(marker))
+    elif (yield from _is_real_call(scanner, free_text)):
+        scanner.settle()
+        scanner.emit(*calls)
+        free_text.note_call()
     else:
-        prose.add_quoted(feed.settle())
+        free_text.add_quoted(scanner.settle())
 
 
-def _is_meant(feed: Feed, prose: Prose) -> Wait[bool]:
+def _is_real_call(scanner: Scanner, free_text: FreeText) -> Wait[bool]:
     """Returns whether the complete calls that were just taken are real calls, and not an example."""
-    if prose.in_code:
-        return (yield from feed.ends_here())
-    return prose.is_after_colon or (yield from _ends_line(feed))
+    if free_text.in_code:
+        return (yield from scanner.ends_here())
+    return free_text.is_after_colon or (yield from _ends_line(scanner))
 
 
-def _ends_line(feed: Feed) -> Wait[bool]:
-    mark = feed.mark()
-    yield from feed.collect(_BLANKS)
-    following = yield from feed.peek()
-    feed.rewind(mark)
-    return following == "\n" or (not following and not feed.is_cut)
+def _ends_line(scanner: Scanner) -> Wait[bool]:
+    mark = scanner.mark()
+    yield from scanner.collect(_BLANKS)
+    following = yield from scanner.peek()
+    scanner.rewind(mark)
+    return following == "\n" or (not following and not scanner.is_cut)

@@ -3,12 +3,18 @@
 The two adapter routes answer in plain text, as vLLM's do.
 """
 
+from typing import Any, get_origin
+
+import msgspec
 from aiohttp import web
 from msgspec import Struct
 
-from monoserve.api.arguments import read_arguments
+from monoserve.api import bodies
 from monoserve.api.encoding import json_response
+from monoserve.api.errors import Forbidden
 from monoserve.api.service import SERVICE
+from monoserve.core.adapter import AdapterSource
+from monoserve.engine.adapters import Adapters
 
 
 class SleepBody(Struct, forbid_unknown_fields=True):
@@ -34,6 +40,29 @@ class AbortBody(Struct, forbid_unknown_fields=True):  # otherwise a misspelt key
 class ResetBody(Struct, forbid_unknown_fields=True):
     reset_running_requests: bool = False
     reset_external: bool = False
+
+
+class LoadBody(Struct):
+    lora_name: str
+    lora_path: str
+    load_inplace: bool = False
+
+
+class UnloadBody(Struct):
+    lora_name: str
+
+
+async def read_arguments(http: web.Request, kind: type[bodies.S]) -> bodies.S:
+    """Parses the arguments from both the query and the JSON body, so that none silently gets its default."""
+    fields = await read_optional_json(http)
+    lists = {field.name for field in msgspec.structs.fields(kind) if get_origin(field.type) is list}
+    query = {name: http.query.getall(name) if name in lists else http.query[name] for name in http.query}
+    return bodies.convert(fields | query, kind)
+
+
+async def read_optional_json(http: web.Request) -> dict[str, Any]:
+    data = await http.read()
+    return bodies.decode(data) if data.strip() else {}
 
 
 async def sleep(http: web.Request) -> web.Response:
@@ -78,6 +107,27 @@ async def reset_prefix_cache(http: web.Request) -> web.Response:
     asked = await read_arguments(http, ResetBody)
     await http.app[SERVICE].model.control.reset_prefix_cache(asked.reset_running_requests, asked.reset_external)
     return json_response({"success": True})
+
+
+async def load_adapter(http: web.Request) -> web.Response:
+    asked = await read_arguments(http, LoadBody)
+    await _changeable(http).load_adapter(AdapterSource(asked.lora_name, asked.lora_path), asked.load_inplace)
+    return web.Response(text=f"Success: LoRA adapter '{asked.lora_name}' added successfully.")
+
+
+async def unload_adapter(http: web.Request) -> web.Response:
+    asked = await read_arguments(http, UnloadBody)
+    await _changeable(http).unload_adapter(asked.lora_name)
+    return web.Response(text=f"Success: LoRA adapter '{asked.lora_name}' removed successfully.")
+
+
+def _changeable(http: web.Request) -> Adapters:
+    adapters = http.app[SERVICE].model.engine.adapters
+    if not (adapters.settings.enable_lora and adapters.settings.allow_runtime_lora_updating):
+        raise Forbidden(
+            "this server's adapters cannot be changed; start it with --enable-lora and --allow-runtime-lora-updating"
+        )
+    return adapters
 
 
 def _why(lacking: list[str]) -> dict[str, list[str]]:
