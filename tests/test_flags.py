@@ -60,8 +60,10 @@ def test_no_promised_flag_is_gone():
 
 
 def test_the_docs_mention_every_flag():
-    words = set(re.findall(r"[\w-]+", " ".join(page.read_text() for page in DOCS.glob("*.md"))))
-    assert offered() - words == set()
+    """Each must appear whole and as code. clients.md does not count, because its flags are those of other programs."""
+    pages = [page.read_text() for page in DOCS.glob("*.md") if page.name != "clients.md"]
+    code = " ".join(span for page in pages for span in re.findall(r"(?s)```.*?```|`[^`]+`", page))
+    assert offered() - set(re.findall(r"[\w-]+", code)) == set()
 
 
 def test_defaults():
@@ -124,6 +126,8 @@ def test_a_key_that_a_config_leaves_blank_is_pointed_out(tmp_path, caplog):
         ("m --max-model-length 5", "did you mean --max-model-len"),
         ("m --tensor-parallel 1", "did you mean --tensor-parallel-size"),
         ("m --frobnicate", "no setting --frobnicate; `monoserve serve --help`"),
+        ("m --rope-scaling {}", "no setting --rope-scaling;"),  # vLLM has removed it
+        ("m --rope-scaling.factor 4", "no setting --rope-scaling.factor;"),
         ("m --port.a 1", "no setting --port.a"),
         ("m --config nowhere.yaml", "cannot read nowhere.yaml"),
     ],
@@ -193,11 +197,8 @@ def test_short_forms(caplog):
         ("-tp 2", "--tensor-parallel-size 2 is not supported: .* one GPU; start a server for each"),
         ("--no-enable-chunked-prefill", "--no-enable-chunked-prefill is not supported"),
         ("--no-async_scheduling", "--no-async-scheduling is not .* --engine-loop sync"),
-        (
-            """--rope-scaling '{"rope_type":"yarn","factor":4.0}' --max-model-len 131072""",
-            "--rope-scaling .* --hf-over",
-        ),
-        ("--rope-scaling.factor 4", "--rope-scaling"),
+        ("--disable-sliding-window --max-model-len 131072", "--disable-sliding-window .* --hf-over"),
+        ("--pooler-config.normalize true", "--pooler-config"),
         ("--tokenizer_mode mistral --config_format mistral", "(?s)--tokenizer-mode mistral .*--config-format mistral"),
         ("--task embed", "--task embed"),
         ("--ssl-ca-certs ca.pem --ssl-cert-reqs 2", "^--ssl-cert-reqs 2 is not"),
@@ -237,6 +238,12 @@ def test_vllms_flags_in_a_file(tmp_path, caplog):
         parse("m --config", path)
     assert parse("m -tp 1 --config", path) == parse("m")
     assert len(caplog.messages) == 3
+
+
+def test_a_config_of_the_last_release_opens_although_vllm_has_removed_its_flags(tmp_path):
+    lines = ["swap-space: 4", "task: generate", "disable-log-requests: true", "num-scheduler-steps: 8", "rope-scaling:"]
+    (path := tmp_path / "c.yaml").write_text("\n".join(lines))
+    assert parse("m --config", path) == parse("m")
 
 
 def test_vllms_variables(monkeypatch, caplog):

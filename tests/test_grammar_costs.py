@@ -190,7 +190,7 @@ def test_refusals_are_cached_within_the_budget():
 
 
 def write_at_random(grammar, steps):
-    """The guide after that many tokens, or the error that stopped it."""
+    """The grammar state after that many tokens, or the error that stopped it."""
     params = SimpleNamespace(ignore_eos=False, min_tokens=0, stop_token_ids=())
     state, rng = GrammarState(SimpleNamespace(grammar=grammar, params=params), []), random.Random(0)
     words = np.zeros((1, (len(TOKENS) + 31) // 32), np.uint32)

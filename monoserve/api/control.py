@@ -111,13 +111,13 @@ async def reset_prefix_cache(http: web.Request) -> web.Response:
 
 async def load_adapter(http: web.Request) -> web.Response:
     asked = await read_arguments(http, LoadBody)
-    await _changeable(http).load_adapter(AdapterSource(asked.lora_name, asked.lora_path), asked.load_inplace)
+    await _changeable(http).load(AdapterSource(asked.lora_name, asked.lora_path), asked.load_inplace)
     return web.Response(text=f"Success: LoRA adapter '{asked.lora_name}' added successfully.")
 
 
 async def unload_adapter(http: web.Request) -> web.Response:
     asked = await read_arguments(http, UnloadBody)
-    await _changeable(http).unload_adapter(asked.lora_name)
+    await _changeable(http).unload(asked.lora_name)
     return web.Response(text=f"Success: LoRA adapter '{asked.lora_name}' removed successfully.")
 
 

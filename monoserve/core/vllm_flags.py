@@ -8,7 +8,7 @@ that vLLM has removed stays listed only if monoserve accepts it, because stored 
 import json
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from monoserve.core.errors import StartupError
@@ -16,11 +16,15 @@ from monoserve.core.errors import StartupError
 
 @dataclass(frozen=True)
 class _Group:
+    """Flags that are accepted or refused for the same reason."""
+
     why: str
-    instead: str = "drop it"
-    switches: str = ""  # harmless whether on or off
-    options: str = ""  # harmless with any value
-    only: str = ""  # name=a|b is refused with any other value, name= with any at all; true or false makes it a switch
+    instead: str = "drop it"  # what a refusal advises
+    switches: str = ""  # names of on/off flags that are accepted either way
+    options: str = ""  # names of flags that are accepted with any value
+    # Flags that are accepted only with the listed values. With none listed, only an empty value is accepted. A flag
+    # whose value is a bool is a switch.
+    only: Mapping[str, list[Any]] = field(default_factory=dict)
 
 
 _GROUPS = (
@@ -28,10 +32,23 @@ _GROUPS = (
     _Group(
         "monoserve runs on one GPU",
         "start a server for each GPU behind a router, or make room with --quantization fp8 or --cpu-offload-gb",
-        only="""tensor-parallel-size=1 pipeline-parallel-size=1 data-parallel-size=1 data-parallel-size-local=1
-        decode-context-parallel-size=1 prefill-context-parallel-size=1 nnodes=1 node-rank=0 data-parallel-rank=0
-        data-parallel-start-rank=0 headless=false data-parallel-hybrid-lb=false data-parallel-external-lb=false
-        data-parallel-multi-port-external-lb=false enable-elastic-ep=false""",
+        only={
+            "tensor-parallel-size": [1],
+            "pipeline-parallel-size": [1],
+            "data-parallel-size": [1],
+            "data-parallel-size-local": [1],
+            "decode-context-parallel-size": [1],
+            "prefill-context-parallel-size": [1],
+            "nnodes": [1],
+            "node-rank": [0],
+            "data-parallel-rank": [0],
+            "data-parallel-start-rank": [0],
+            "headless": [False],
+            "data-parallel-hybrid-lb": [False],
+            "data-parallel-external-lb": [False],
+            "data-parallel-multi-port-external-lb": [False],
+            "enable-elastic-ep": [False],
+        },
         switches="""enable-expert-parallel enable-ep-weight-filter enable-eplb enable-dbo disable-custom-all-reduce
         disable-nccl-for-dp-synchronization fully-sharded-loras aggregate-engine-logging""",
         options="""master-addr master-port distributed-timeout-seconds cpu-distributed-timeout-seconds dcp-comm-backend
@@ -42,20 +59,24 @@ _GROUPS = (
     ),
     _Group(
         "monoserve is one process, with no workers and no Ray",
-        only="distributed-executor-backend=mp|uni worker-use-ray=false ray-workers-use-nsight=false",
+        only={
+            "distributed-executor-backend": ["mp", "uni"],
+            "worker-use-ray": [False],
+            "ray-workers-use-nsight": [False],
+        },
         switches="disable-frontend-multiprocessing",
         options="""api-server-count renderer-num-workers tokenizer-pool-size tokenizer-pool-type
         tokenizer-pool-extra-config""",
     ),
-    _Group("monoserve takes the first visible GPU", "set CUDA_VISIBLE_DEVICES", only="device-ids="),
+    _Group("monoserve takes the first visible GPU", "set CUDA_VISIBLE_DEVICES", only={"device-ids": []}),
     _Group(
         "monoserve does not bind itself to cores",
         "start it under numactl",
-        only="numa-bind=false numa-bind-nodes= numa-bind-cpus=",
+        only={"numa-bind": [False], "numa-bind-nodes": [], "numa-bind-cpus": []},
     ),
     _Group(
         "monoserve has its own kernels and no compiler, and captures CUDA graphs unless --enforce-eager is given",
-        only="override-attention-dtype= use-fp64-gumbel=false additional-config={}",
+        only={"override-attention-dtype": [], "use-fp64-gumbel": [False], "additional-config": [{}]},
         switches="""disable-cascade-attn enable-flashinfer-autotune enable-bf16x3-router-gemm enable-cumem-allocator
         specialize-active-lora jit-monitor-verbose""",
         options="""compilation-config optimization-level performance-mode attention-backend attention-config
@@ -66,13 +87,23 @@ _GROUPS = (
     _Group(
         "monoserve only generates text, token by token",
         "serve other tasks with another server",
-        only="""task=auto|generate runner=auto|generate convert=auto|none pooler-config= override-pooler-config=
-        diffusion-config=""",
+        only={
+            "task": ["auto", "generate"],
+            "runner": ["auto", "generate"],
+            "convert": ["auto", "none"],
+            "pooler-config": [],
+            "diffusion-config": [],
+        },
         switches="enable-flash-late-interaction",
     ),
     _Group(
         "monoserve takes text and token ids alone, and refuses images, audio, video and embeddings",
-        only="enable-prompt-embeds=false enable-mm-embeds=false mm-encoder-only=false ec-transfer-config=",
+        only={
+            "enable-prompt-embeds": [False],
+            "enable-mm-embeds": [False],
+            "mm-encoder-only": [False],
+            "ec-transfer-config": [],
+        },
         switches="""language-model-only interleave-mm-strings skip-mm-profiling disable-chunked-mm-input
         disable-mm-preprocessor-cache enable-tower-connector-lora""",
         options="""limit-mm-per-prompt allowed-local-media-path allowed-media-domains media-io-kwargs
@@ -89,14 +120,14 @@ _GROUPS = (
     ),
     _Group(
         "monoserve has its own code for each architecture, and never runs a checkpoint's",
-        only="model-impl=auto|vllm|transformers model-class-overrides={}",
+        only={"model-impl": ["auto", "vllm", "transformers"], "model-class-overrides": [{}]},
         switches="trust-remote-code",
         options="code-revision",
     ),
     _Group(
         "monoserve reads config.json, tokenizer.json and safetensors, and no other format",
         "drop it, and serve a checkpoint that has those",
-        only="tokenizer-mode=auto|hf config-format=auto|hf skip-tokenizer-init=false",
+        only={"tokenizer-mode": ["auto", "hf"], "config-format": ["auto", "hf"], "skip-tokenizer-init": [False]},
         switches="use-tqdm-on-load",
         options="""ignore-patterns model-loader-extra-config pt-load-map-location safetensors-load-strategy
         safetensors-prefetch-num-threads safetensors-prefetch-block-size""",
@@ -104,163 +135,214 @@ _GROUPS = (
     _Group(
         "the model's own tokenizer is taken at --revision",
         "make them the same, or give --tokenizer a folder",
-        only="tokenizer-revision=",
+        only={"tokenizer-revision": []},
     ),
     _Group(
         "the model's config.json decides that",
-        "set its key with --hf-overrides, as in --hf-overrides.rope_scaling JSON",
-        only="rope-scaling= rope-theta= hf-config-path= disable-sliding-window=false",
+        "set its key with --hf-overrides",
+        only={"hf-config-path": [], "disable-sliding-window": [False]},
     ),
     _Group(
         "FP8 is the only quantisation, and FP8 KV is unscaled and for all layers",
         "use --quantization fp8 or --kv-cache-dtype fp8 alone",
-        only="quantization-config= quantization-param-path= calculate-kv-scales=false kv-cache-dtype-skip-layers=",
+        only={"quantization-config": [], "calculate-kv-scales": [False], "kv-cache-dtype-skip-layers": []},
         switches="allow-deprecated-quantization",
     ),
     _Group(
         "offloaded weights are read in place, and monoserve chooses which",
         "use --cpu-offload-gb alone",
-        only="offload-backend=auto|uva offload-group-size=0 cpu-offload-params=",
+        only={"offload-backend": ["auto", "uva"], "offload-group-size": [0], "cpu-offload-params": []},
         options="offload-num-in-group offload-prefetch-step offload-params",
     ),
     _Group(
         "an adapter applies whole and in the model's dtype, or is refused as it loads",
-        only="""lora-dtype=auto lora-target-modules= enable-moe-shared-loras=false enable-lora-bias=false
-        long-lora-scaling-factors= enable-prompt-adapter=false""",
+        only={
+            "lora-dtype": ["auto"],
+            "lora-target-modules": [],
+            "enable-moe-shared-loras": [False],
+            "enable-lora-bias": [False],
+            "enable-prompt-adapter": [False],
+        },
         switches="enable-mixed-moe-lora-format",
         options="lora-extra-vocab-size max-prompt-adapters max-prompt-adapter-token",
     ),
     _Group(
-        "that is an older spelling of speculation",
-        "use --spec-model, --spec-method and --spec-tokens, or --speculative-config",
-        only="""speculative-model= num-speculative-tokens= ngram-prompt-lookup-max= ngram-prompt-lookup-min=
-        speculative-draft-tensor-parallel-size=1""",
+        "a draft model runs on the same one GPU",
+        only={"speculative-draft-tensor-parallel-size": [1]},
     ),
     # Scheduling and the KV cache
     _Group(
         "prompts are always computed in chunks, which the scheduler sizes",
         "drop it: logprobs and hidden states need no whole prompt here, and --max-num-batched-tokens bounds a step",
-        only="enable-chunked-prefill=true max-num-scheduled-tokens=",
+        only={"enable-chunked-prefill": [True], "max-num-scheduled-tokens": []},
         options="""long-prefill-token-threshold max-num-partial-prefills max-long-partial-prefills
         prefill-schedule-interval scheduler-delay-factor""",
     ),
     _Group(
         "--engine-loop decides whether steps overlap, and by default they do",
         "use --engine-loop sync",
-        only="async-scheduling=true disable-async-output-proc=false",
+        only={"async-scheduling": [True], "disable-async-output-proc": [False]},
         switches="multi-step-stream-outputs",
         options="num-scheduler-steps num-lookahead-slots",
     ),
     _Group(
         "all layers share one pool of blocks, and a preempted request is recomputed",
         "drop it; --kv-offload-gb keeps evicted KV in host memory",
-        only="preemption-mode=recompute watermark=0 scheduler-reserve-full-isl=true kv-offloading-backend=native",
+        only={
+            "preemption-mode": ["recompute"],
+            "watermark": [0],
+            "scheduler-reserve-full-isl": [True],
+            "kv-offloading-backend": ["native"],
+        },
         switches="disable-hybrid-kv-cache-manager use-v2-block-manager",
         options="swap-space",
     ),
     _Group(
         "prefixes match by whole blocks under SHA-256, and the hashes in KV events are only handles",
         "use a smaller --block-size",
-        only="prefix-match-unit=",
+        only={"prefix-match-unit": []},
         options="prefix-caching-hash-algo",
     ),
-    _Group("the queue is limited by requests", "use --max-num-queued-reqs", only="max-num-queued-tokens="),
+    _Group("the queue is limited by requests", "use --max-num-queued-reqs", only={"max-num-queued-tokens": []}),
     _Group("monoserve can always sleep", switches="enable-sleep-mode"),
     _Group(
         "weights do not travel over NCCL or CUDA IPC",
         "send them to /update_weights or /update_weights_from_disk, or call LLM.update_weights",
-        only="weight-transfer-config=",
+        only={"weight-transfer-config": []},
     ),
     _Group(
         "vLLM's plug-ins do not run here",
         "see whether an --engine-loop or a --connector of your own can do it",
-        only="""worker-cls=auto worker-extension-cls= scheduler-cls= logits-processors= logits-processor-pattern=
-        io-processor-plugin= tool-parser-plugin= reasoning-parser-plugin=""",
+        only={
+            "worker-cls": ["auto"],
+            "worker-extension-cls": [],
+            "scheduler-cls": [],
+            "logits-processors": [],
+            "io-processor-plugin": [],
+            "tool-parser-plugin": [],
+            "reasoning-parser-plugin": [],
+        },
     ),
     # Requests and replies
     _Group(
         "that is always on",
-        only="""enable-auto-tool-choice=true enable-reasoning=true enable-prompt-tokens-details=true
-        enable-request-id-headers=true""",
+        only={
+            "enable-auto-tool-choice": [True],
+            "enable-reasoning": [True],
+            "enable-prompt-tokens-details": [True],
+            "enable-request-id-headers": [True],
+        },
     ),
-    _Group("the /render routes are always there, and /inference/v1/generate is not", only="enable-scale-out=true"),
+    _Group("the /render routes are always there, and /inference/v1/generate is not", only={"enable-scale-out": [True]}),
     _Group("tokens are sent as they come, several at once if the reader falls behind", options="stream-interval"),
     _Group(
         "each request decides that for itself",
         "have clients send return_tokens_as_token_ids or stream_options",
-        only="return-tokens-as-token-ids=false enable-force-include-usage=false",
+        only={"return-tokens-as-token-ids": [False], "enable-force-include-usage": [False]},
     ),
     _Group(
         "only the server's chat template is used, and it is given each message as one text, and all tools",
         "drop it, or give another --chat-template",
-        only="""chat-template-content-format=auto|string trust-request-chat-template=false
-        exclude-tools-when-tool-choice-none=false""",
+        only={
+            "chat-template-content-format": ["auto", "string"],
+            "trust-request-chat-template": [False],
+            "exclude-tools-when-tool-choice-none": [False],
+        },
     ),
     _Group(
         "replies are the assistant's, and have no fingerprint, timings or routed experts",
-        only="""response-role=assistant fingerprint-mode=full|none fingerprint-value= enable-per-request-metrics=false
-        enable-return-routed-experts=false""",
+        only={
+            "response-role": ["assistant"],
+            "fingerprint-mode": ["full", "none"],
+            "fingerprint-value": [],
+            "enable-per-request-metrics": [False],
+            "enable-return-routed-experts": [False],
+        },
     ),
     _Group(
         "clients run their own tools, and reasoning lies between <think> and </think>",
-        only="tool-server= reasoning-config=",
+        only={"tool-server": [], "reasoning-config": []},
     ),
     _Group(
         "llguidance enforces every grammar",
         "use --structured-outputs-config, or the options of a request's structured_outputs",
-        only="""guided-decoding-backend=auto|guidance|xgrammar|outlines|lm-format-enforcer
-        guided-decoding-disable-any-whitespace=false guided-decoding-disable-additional-properties=false""",
+        only={
+            "guided-decoding-backend": ["auto", "guidance", "xgrammar", "outlines", "lm-format-enforcer"],
+            "guided-decoding-disable-any-whitespace": [False],
+            "guided-decoding-disable-additional-properties": [False],
+        },
         switches="guided-decoding-disable-fallback",
     ),
     # The HTTP server
     _Group(
         "monoserve serves HTTP on a TCP port, with its own routes and header limits",
         "put a reverse proxy in front",
-        only="""uds= root-path= middleware= grpc=false tokens-only=false h11-max-incomplete-event-size=4194304
-        h11-max-header-count=256""",
+        only={
+            "uds": [],
+            "root-path": [],
+            "middleware": [],
+            "grpc": [False],
+            "tokens-only": [False],
+            "h11-max-incomplete-event-size": [4194304],
+            "h11-max-header-count": [256],
+        },
     ),
     _Group(
         "TLS has Python's default ciphers, checks no client's certificate, and reads its own once",
         "end TLS at a reverse proxy",
-        only="ssl-cert-reqs=0 ssl-ciphers= enable-ssl-refresh=false",
+        only={"ssl-cert-reqs": [0], "ssl-ciphers": [], "enable-ssl-refresh": [False]},
         options="ssl-ca-certs",
     ),
     _Group(
         "pages of --allowed-origins may use any method and header, and no cookies",
         "set other CORS rules at a reverse proxy",
-        only="allowed-methods=* allowed-headers=* allow-credentials=false",
+        only={"allowed-methods": ["*"], "allowed-headers": ["*"], "allow-credentials": [False]},
     ),
     _Group(
         "there is no /docs page, and /openapi.json is always served, behind any --api-key",
-        only="disable-fastapi-docs=false enable-offline-docs=false",
+        only={"disable-fastapi-docs": [False], "enable-offline-docs": [False]},
     ),
     _Group(
         "there is no /load and no /tokenizer_info",
         "use /get_load, or the tokenizer's files",
-        only="enable-server-load-tracking=false enable-tokenizer-info-endpoint=false",
+        only={"enable-server-load-tracking": [False], "enable-tokenizer-info-endpoint": [False]},
     ),
     # Logs, metrics and traces
     _Group(
         "the log is plain text on stderr, with no line for a request",
         "log requests at a reverse proxy",
-        only="""enable-log-requests=false enable-log-outputs=false disable-log-requests=true
-        disable-uvicorn-access-log=true log-error-stack=false log-config-file=""",
+        only={
+            "enable-log-requests": [False],
+            "enable-log-outputs": [False],
+            "disable-log-requests": [True],
+            "disable-uvicorn-access-log": [True],
+            "log-error-stack": [False],
+            "log-config-file": [],
+        },
         switches="enable-log-deltas",
         options="uvicorn-log-level disable-access-log-for-endpoints max-log-len",
     ),
     _Group(
         "/metrics always has the same series, MFU among them, and no traces are exported",
         "drop it; POST /profile shows where a step's time goes",
-        only="""otlp-traces-endpoint= show-hidden-metrics-for-version= kv-cache-metrics=false cudagraph-metrics=false
-        enable-layerwise-nvtx-tracing=false enable-logging-iteration-details=false""",
+        only={
+            "otlp-traces-endpoint": [],
+            "show-hidden-metrics-for-version": [],
+            "kv-cache-metrics": [False],
+            "cudagraph-metrics": [False],
+            "enable-layerwise-nvtx-tracing": [False],
+            "enable-logging-iteration-details": [False],
+        },
         switches="enable-mfu-metrics",
         options="collect-detailed-traces kv-cache-metrics-sample",
     ),
-    _Group("a VLLM_ variable that monoserve does not know gets only a note", only="fail-on-environ-validation=false"),
+    _Group(
+        "a VLLM_ variable that monoserve does not know gets only a note", only={"fail-on-environ-validation": [False]}
+    ),
 )
 _LISTS = """allowed-media-domains ignore-patterns cudagraph-capture-sizes cuda-graph-sizes collect-detailed-traces
 numa-bind-nodes numa-bind-cpus kv-cache-dtype-skip-layers cpu-offload-params offload-params lora-target-modules
-long-lora-scaling-factors logits-processors middleware"""
+logits-processors middleware"""
 _SHORT = {
     "tensor-parallel-size": "-tp",
     "pipeline-parallel-size": "-pp",
@@ -289,33 +371,37 @@ _EMPTY: tuple[Any, ...] = ("", [], (), set())  # excludes {}, which switches som
 
 # Unlisted variables either tune vLLM's machinery or are not vLLM's: Kubernetes sets some for a service named vllm.
 _VARIABLES = (
-    _Group("in 16-bit types, rounding depends on the batch", "try --dtype float32", only="VLLM_BATCH_INVARIANT=0"),
-    _Group("monoserve runs on one GPU", "start a server for each", only="VLLM_DP_SIZE=1"),
+    _Group("in 16-bit types, rounding depends on the batch", "try --dtype float32", only={"VLLM_BATCH_INVARIANT": [0]}),
+    _Group("monoserve runs on one GPU", "start a server for each", only={"VLLM_DP_SIZE": [1]}),
     _Group(
         "a model comes from Hugging Face or a folder",
         "download it first, and give its folder",
-        only="VLLM_USE_MODELSCOPE=0 VLLM_MODEL_REDIRECT_PATH=",
+        only={"VLLM_USE_MODELSCOPE": [0], "VLLM_MODEL_REDIRECT_PATH": []},
     ),
     _Group(
         "vLLM's plug-ins do not run here",
         "name adapters in --lora-modules",
-        only="VLLM_PLUGINS= VLLM_LORA_RESOLVER_CACHE_DIR= VLLM_LORA_RESOLVER_HF_REPO_LIST=",
+        only={"VLLM_PLUGINS": [], "VLLM_LORA_RESOLVER_CACHE_DIR": [], "VLLM_LORA_RESOLVER_HF_REPO_LIST": []},
     ),
     _Group(
         "whoever may load an adapter may name any path",
         "guard the route with --admin-key",
-        only="VLLM_RUNTIME_LORA_ALLOWED_PATH_PREFIXES=",
+        only={"VLLM_RUNTIME_LORA_ALLOWED_PATH_PREFIXES": []},
     ),
     _Group(
         "a request may always have up to 1,024 choices",
         "bound the load with --max-num-queued-reqs",
-        only="VLLM_MAX_N_SEQUENCES=1024|16384 VLLM_MAX_COMPLETION_PROMPTS=1024",
+        only={"VLLM_MAX_N_SEQUENCES": [1024, 16384], "VLLM_MAX_COMPLETION_PROMPTS": [1024]},
     ),
-    _Group("a model's name is always checked", "use --served-model-name", only="VLLM_SKIP_MODEL_NAME_VALIDATION=0"),
-    _Group("responses are stored", "use --responses-store-bytes 0", only="VLLM_ENABLE_RESPONSES_API_STORE=1"),
-    _Group("a flag sets the pool's size", "use --kv-cache-memory-bytes", only="VLLM_CPU_KVCACHE_SPACE=0"),
-    _Group("a flag says where traces go", "use --profiler-config", only="VLLM_TORCH_PROFILER_DIR="),
-    _Group("the log is plain text on stderr", "reshape it where it is collected", only="VLLM_LOGGING_CONFIG_PATH="),
+    _Group(
+        "a model's name is always checked", "use --served-model-name", only={"VLLM_SKIP_MODEL_NAME_VALIDATION": [0]}
+    ),
+    _Group("responses are stored", "use --responses-store-bytes 0", only={"VLLM_ENABLE_RESPONSES_API_STORE": [1]}),
+    _Group("a flag sets the pool's size", "use --kv-cache-memory-bytes", only={"VLLM_CPU_KVCACHE_SPACE": [0]}),
+    _Group("a flag says where traces go", "use --profiler-config", only={"VLLM_TORCH_PROFILER_DIR": []}),
+    _Group(
+        "the log is plain text on stderr", "reshape it where it is collected", only={"VLLM_LOGGING_CONFIG_PATH": []}
+    ),
 )
 
 
@@ -352,16 +438,12 @@ def _plain(value: Any) -> Any:
     return _plain(value[0]) if isinstance(value, list | tuple) and len(value) == 1 else value
 
 
-def _read_only(group: _Group) -> dict[str, tuple[Any, ...]]:
-    entries = (entry.split("=") for entry in group.only.split())
-    return {name: tuple(_plain(value) for value in values.split("|") if value) for name, values in entries}
-
-
 def _read_flags() -> dict[str, VllmFlag]:
     flags, lists = {}, _LISTS.split()
     for group in _GROUPS:
         switches = group.switches.split()
-        for name, harmless in (dict.fromkeys([*switches, *group.options.split()]) | _read_only(group)).items():
+        for name in [*switches, *group.options.split(), *group.only]:
+            harmless = tuple(group.only[name]) if name in group.only else None
             is_switch = name in switches or any(isinstance(value, bool) for value in harmless or ())
             flag = VllmFlag(f"--{name}", group, harmless, is_switch, name in lists, _SHORT.get(name))
             flags[name.replace("-", "_")] = flag
@@ -388,7 +470,7 @@ def judge(values: Mapping[str, Any], variables: Mapping[str, str]) -> list[str]:
     for group in _VARIABLES:
         refusals += [
             f"{name}={variables[name]} is not supported: {group.why}; unset it, and {group.instead}"
-            for name, harmless in _read_only(group).items()
+            for name, harmless in group.only.items()
             if name in variables and _plain(variables[name].lower()) not in harmless
         ]
     if any(refusals):

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from monoserve.text.replies.parts import Call, Content, Reasoning
-from monoserve.text.replies.scanner import Feed
+from monoserve.text.replies.scanner import Scanner
 from tests.replies.test_grammars import Vocabulary
 from tests.replies.test_round_trip import SPEC, STRICT
 from tests.replies.texts import REPLY_FORMATS, parse, read, write_calls
@@ -196,7 +196,7 @@ def test_a_call_after_prose_streams_at_once(syntax):
     ],
 )
 def test_looking_ahead_stays_linear(monkeypatch, syntax, unit, thinking):
-    counts, take = [], Feed.take
-    monkeypatch.setattr(Feed, "take", lambda feed, count: counts.append(len(piece := take(feed, count))) or piece)
+    counts, take = [], Scanner.take
+    monkeypatch.setattr(Scanner, "take", lambda feed, count: counts.append(len(piece := take(feed, count))) or piece)
     parse(syntax, replace(SPEC, thinking=thinking), unit * 200)
     assert sum(counts) <= 14 * len(unit) * 200

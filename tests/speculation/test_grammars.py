@@ -89,10 +89,10 @@ def test_min_tokens_ignore_eos_and_stop_tokens_under_a_grammar(tiny, drafter, de
 
 @pytest.mark.parametrize("option", ['stop="c"', "max_tokens=6"])
 def test_a_grammar_that_llguidance_cannot_roll_back(tiny, drafter, device, monkeypatch, option):
-    guides, write = set(), MaskWriter.write
+    states, write = set(), MaskWriter.write
 
     def note_and_write(writer, due):
-        guides.update(each.state for each in due)
+        states.update(each.state for each in due)
         return write(writer, due)
 
     monkeypatch.setattr(MaskWriter, "write", note_and_write)
@@ -100,7 +100,7 @@ def test_a_grammar_that_llguidance_cannot_roll_back(tiny, drafter, device, monke
     cases = [(grammar, {"temperature": 1.5, "seed": seed}) for seed in range(3)]
     _, outputs, runs = compare(tiny, drafting(drafter) | {"device": device}, *cases)
     assert [output.finish_reason for output in outputs] == ["stop"] * len(cases)
-    assert sum(not state.can_roll_back for state in guides) == len(cases)
+    assert sum(not state.can_roll_back for state in states) == len(cases)
     assert {1, 2} <= {len(each.tokens) for each in runs}
 
 
