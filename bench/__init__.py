@@ -1,1 +1,1 @@
-"""Speed measurements. Run each module with `python -m bench.NAME` from the checkout."""
+"""The benchmarks. `python -m bench`, in the checkout, lists them."""

@@ -1,4 +1,4 @@
-"""Writes LoRA adapters of random weights, as peft saves them, for a checkpoint that bench.checkpoint wrote."""
+"""Writes LoRA adapters of random weights, as peft saves them, for a checkpoint from `python -m bench checkpoint`."""
 
 import argparse
 import json
@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
-from bench.arguments import positive
 from bench.checkpoint import layer_shapes
+from bench.harness.arguments import positive, read_config
 
 
 def write_adapter(folder: Path, config: dict[str, Any], rank: int, seed: int) -> None:
-    """On all seven projections. B is not zero, as it is in a new adapter, so one that a server ignores can be told."""
+    """Adapts all seven projections. Unlike in a new adapter, B is not zero, so a server that ignores it is noticed."""
     if "num_experts" in config:
         raise ValueError("adapters are written for dense models only")
     projections = {name: shape for name, shape in layer_shapes(config).items() if name.endswith("_proj")}
@@ -36,20 +36,15 @@ def write_adapter(folder: Path, config: dict[str, Any], rank: int, seed: int) ->
     save_file(tensors, folder / "adapter_model.safetensors", metadata={"format": "pt"})
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def main(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     parser.add_argument("checkpoint", type=Path, help="a folder, of which only config.json is read")
     parser.add_argument("folder", type=Path, help="gets a folder for each adapter")
     parser.add_argument("--count", type=positive, default=8)
     parser.add_argument("--rank", type=positive, default=16)
-    args = parser.parse_args()
+    args = parser.parse_args(arguments)
     try:
-        config = json.loads((args.checkpoint / "config.json").read_text())
+        config = read_config(args.checkpoint)
         for number in range(args.count):
             write_adapter(args.folder / f"adapter-{number}", config, args.rank, seed=number)
     except (OSError, ValueError) as error:
         parser.error(str(error))
-
-
-if __name__ == "__main__":
-    main()

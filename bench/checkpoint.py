@@ -48,7 +48,7 @@ _LAYERS_PER_SHARD = 10
 
 
 def write_tokenizer(folder: Path, vocab_size: int) -> None:
-    """Text encodes to the 256 byte tokens. Every other id decodes to a short word, and the last is EOS."""
+    """Writes a tokenizer that encodes text as 256 byte tokens. The last id is EOS, and the others are short words."""
     spellings = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     spellings += [f"Ġ{token:x}" for token in range(256, vocab_size - 1)]
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({text: token for token, text in enumerate(spellings)}, []))
@@ -61,7 +61,7 @@ def write_tokenizer(folder: Path, vocab_size: int) -> None:
 
 
 def write_head_config(folder: Path, target: dict[str, Any]) -> None:
-    """Of an EAGLE-3 head as `speculators` shapes one by default, for --load-format dummy."""
+    """Writes the config of an EAGLE-3 head in the default shape of `speculators`, for --load-format dummy."""
     layer = target | {"model_type": "llama", "num_hidden_layers": 1}
     config = {"speculators_model_type": "eagle3", "transformer_layer_config": layer, "draft_vocab_size": 32000}
     folder.mkdir(parents=True, exist_ok=True)
@@ -74,7 +74,7 @@ def _mlp_shapes(name: str, hidden: int, inner: int) -> dict[str, tuple[int, ...]
 
 
 def layer_shapes(config: dict[str, Any]) -> dict[str, tuple[int, ...]]:
-    """Each weight of one layer, by its module's name. In a shape with experts, every layer has them."""
+    """Returns the shape of each weight of a layer, by its module's name. All layers are alike, with experts or not."""
     hidden, size = config["hidden_size"], config["head_dim"]
     queries, keys = config["num_attention_heads"] * size, config["num_key_value_heads"] * size
     layer: dict[str, tuple[int, ...]] = {
@@ -126,17 +126,12 @@ def write_checkpoint(folder: Path, config: dict[str, Any], *, weights: bool = Tr
     (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=1))
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def main(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     parser.add_argument("shape", choices=SHAPES)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--no-weights", action="store_true", help="for --load-format dummy")
     parser.add_argument("--seed", type=int, default=0)
-    args = parser.parse_args()
+    args = parser.parse_args(arguments)
     if args.folder.exists() and any(args.folder.iterdir()):
         parser.error(f"{args.folder} is not empty, and might hold a real model; name a new folder")
     write_checkpoint(args.folder, SHAPES[args.shape], weights=not args.no_weights, seed=args.seed)
-
-
-if __name__ == "__main__":
-    main()

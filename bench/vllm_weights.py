@@ -2,7 +2,8 @@
 
   vllm serve MODEL --load-format normal --worker-extension-cls bench.vllm_weights.Extension
 
-vLLM's own lie within 0.001 of zero, norm gains included, which changes what experts are picked and what power is drawn.
+vLLM's own dummy weights, norm gains included, lie within 0.001 of zero. That changes which experts are picked and how
+much power the card draws.
 """
 
 from typing import Any

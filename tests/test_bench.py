@@ -7,15 +7,17 @@ import signal
 import socket
 import subprocess
 import sys
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
 
-from bench import compare, load, server
-from bench.probes import port_is_open
-from bench.results import Entry, Results
+from bench.__main__ import COMMANDS, main
+from bench.compare.results import Entry, Results
+from bench.harness import load, servers
+from bench.harness.calls import port_is_open
+from bench.workloads import WORKLOADS, Workload
 from tests.checkpoints import VOCAB
 from tests.servers import command_server, wait_until
 
@@ -42,7 +44,7 @@ class Bench:
         return ["--server", f"{name}={shlex.join(['sh', '-c', script])}"]
 
     def run(self, *arguments):
-        return compare.main([*self.common, *map(str, arguments)])
+        return main(["compare", *self.common, *map(str, arguments)])
 
     def starts(self):
         return [line.split() for line in self.trace.read_text().splitlines()]
@@ -77,17 +79,17 @@ def is_running(pid):
 
 @pytest.fixture
 def bench(tiny, tmp_path, monkeypatch):
-    for name, workload in load.WORKLOADS.items():
+    for name, workload in WORKLOADS.items():
         streams, tokens_out = min(workload.streams, 4), min(workload.tokens_out, 8)
         small = replace(workload, streams=streams, tokens_in=16, tokens_out=tokens_out, requests=streams)
-        monkeypatch.setitem(load.WORKLOADS, name, small)
+        monkeypatch.setitem(WORKLOADS, name, small)
     return Bench(tmp_path, tiny)
 
 
 def write_results(bench, figures, card=None):
     results = Results(card)
     for (name, row), runs in figures.items():
-        workload = asdict(load.WORKLOADS[row])
+        workload = WORKLOADS[row].parameters()
         results.put(Entry(name, "tiny", row, "serve", None, "2000-01-01T00:00:00+00:00", 2, workload, runs))
     bench.out.mkdir(exist_ok=True)
     results.write(bench.out / "results.json")
@@ -100,7 +102,7 @@ def test_the_whole_table_and_then_one_row(bench, tiny):
     assert [start[:2] for start in starts] == [[n, cache] for n in ("ours", "peer") for cache in ("empty", "filled")]
     assert all(Path(vllm_cache).parent == Path(cache) and not Path(cache).exists() for *_, cache, vllm_cache in starts)
     before = bench.results()
-    assert {e.row: len(e.runs) for e in before.entries} == {"start": 1} | dict.fromkeys(load.WORKLOADS, 2)
+    assert {e.row: len(e.runs) for e in before.entries} == {"start": 1} | dict.fromkeys(WORKLOADS, 2)
     cells = bench.cells()
     assert cells.pop(("Row", "Figure")) == ["tiny: ours", "tiny: peer", "Times better"]
     assert not {"-", "failed"} & {cell for line in cells.values() for cell in line}
@@ -147,14 +149,14 @@ def test_ratios_are_above_one_where_the_first_server_wins(bench):
 
 def test_failures_are_recorded_and_the_rest_goes_on(bench, monkeypatch):
     def kill_in_chat(target, workload, timeout):
-        if workload is load.WORKLOADS["chat"]:
+        if workload is WORKLOADS["chat"]:
             os.kill(int(bench.starts()[-1][2]), signal.SIGKILL)
         return load.measure(target, workload, timeout)
 
-    monkeypatch.setattr("bench.trial.measure", kill_in_chat)
-    monkeypatch.setitem(load.WORKLOADS, "long", load.Workload(1, 2000, 8, 1))  # beyond the model's context
-    servers = [*bench.server("broken", "echo no luck; exit 3"), *bench.server("mortal")]
-    assert bench.run(*servers, "--rows", "latency", "chat", "long", "batch-2") == 1
+    monkeypatch.setattr("bench.compare.trial.measure", kill_in_chat)
+    monkeypatch.setitem(WORKLOADS, "long", Workload(1, 2000, 8, 1))  # beyond the model's context
+    commands = [*bench.server("broken", "echo no luck; exit 3"), *bench.server("mortal")]
+    assert bench.run(*commands, "--rows", "latency", "chat", "long", "batch-2") == 1
     bench.assert_nothing_left()
     assert [start[0] for start in bench.starts()] == ["broken", "mortal", "mortal"]
     errors = {(entry.server, entry.row): entry.error for entry in bench.results().entries}
@@ -166,7 +168,7 @@ def test_failures_are_recorded_and_the_rest_goes_on(bench, monkeypatch):
 
 
 def test_a_silent_server_that_ignores_sigterm_is_killed(bench, monkeypatch):
-    monkeypatch.setattr(server, "_GRACE_S", 0.2)
+    monkeypatch.setattr(servers, "_GRACE_S", 0.2)
     assert bench.run(*bench.server("deaf", "wait", child="trap '' TERM; sleep 900"), "--timeout", 2) == 1
     bench.assert_nothing_left()
     assert {entry.error for entry in bench.results().entries} == {"the server gave no answer in 2 s"}
@@ -182,7 +184,7 @@ def test_kept_caches_are_emptied_only_by_the_start_row(bench, tmp_path):
 def test_an_interrupt_ends_the_server_and_keeps_the_finished_rows(bench, number):
     arguments = [*bench.common, *bench.server("ours"), "--rows", "latency", "throughput"]
     with subprocess.Popen(
-        ["env", "--default-signal=INT", sys.executable, "-m", "bench.compare", *arguments], cwd=ROOT
+        ["env", "--default-signal=INT", sys.executable, "-m", "bench", "compare", *arguments], cwd=ROOT
     ) as process:
         try:
             wait_until((bench.out / "results.md").exists)
@@ -221,13 +223,11 @@ def test_bad_arguments(bench, capsys, arguments, words):
 
 
 def test_load_on_a_running_server(bench, tiny, monkeypatch, capsys):
-    monkeypatch.setitem(load.WORKLOADS, "chat", load.Workload(64, 4, 2, 64))  # enough for several client processes
-    monkeypatch.setitem(load.WORKLOADS, "long", load.Workload(1, 4, 2, 1, sampling={"top_p": 2}))
+    monkeypatch.setitem(WORKLOADS, "chat", Workload(64, 4, 2, 64))  # enough for several client processes
+    monkeypatch.setitem(WORKLOADS, "long", Workload(1, 4, 2, 1, sampling={"top_p": 2}))
     with command_server(tiny, "--device", "cpu", "--num-gpu-blocks-override", 64) as running:
         flags = ["--url", f"{running.url}/v1", "--vocab-size", str(VOCAB)]
-        monkeypatch.setattr(sys, "argv", ["load", "long", "chat", "sampled", *flags])
-        with pytest.raises(SystemExit, match="1"):
-            load.main()
+        assert main(["load", "long", "chat", "sampled", *flags]) == 1
     output = capsys.readouterr()
     assert "long failed" in output.err and "top_p" in output.err
     runs = [json.loads(line) for line in output.out.splitlines()]
@@ -235,6 +235,20 @@ def test_load_on_a_running_server(bench, tiny, monkeypatch, capsys):
 
 
 def test_the_cpu_comparison(tiny):
-    command = [sys.executable, "-m", "bench.cpu", tiny, "--tokens-in", "8", "--tokens-out", "4", "--repeat", "1"]
+    command = [sys.executable, "-m", "bench", "cpu", tiny, "--tokens-in", "8", "--tokens-out", "4", "--repeat", "1"]
     lines = subprocess.run(command, cwd=ROOT, check=True, stdout=subprocess.PIPE, text=True).stdout.splitlines()
     assert [line.partition(": monoserve")[0] for line in lines] == ["Batch of 1", "Batch of 16"]
+
+
+def test_the_list_of_names_imports_no_benchmark():
+    command = [sys.executable, "-X", "importtime", "-m", "bench"]
+    done = subprocess.run(command, cwd=ROOT, check=True, capture_output=True, text=True)
+    assert all(f"\n  {name} " in done.stdout for name in COMMANDS)
+    assert "bench.harness" in done.stderr and "torch" not in done.stderr and "aiohttp" not in done.stderr
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_each_name_has_its_help(name, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main([name, "--help"])
+    assert capsys.readouterr().out.startswith(f"usage: python -m bench {name} ")

@@ -1,4 +1,4 @@
-"""bench.features, and the checkpoints and adapters that it runs on. No test depends on how long anything takes."""
+"""`bench features`, and the checkpoints and adapters that it runs on. No test depends on how long anything takes."""
 
 import json
 import shlex
@@ -13,10 +13,13 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from bench import client, features, load, setups
+from bench.__main__ import main
 from bench.adapters import write_adapter
 from bench.checkpoint import SHAPES, write_checkpoint
-from bench.probes import port_is_open
+from bench.harness.calls import port_is_open
+from bench.harness.load import Target, make_requests
+from bench.serving.features import PARTS, Setup
+from bench.workloads import WORKLOADS, Workload
 from tests.checkpoints import EOS, VOCAB, random_tokens
 
 SMALL = {"vocab_size": VOCAB, "eos_token_id": EOS, "num_hidden_layers": 2, "max_position_embeddings": 1024}
@@ -36,8 +39,8 @@ def free_ports(count):
 
 @pytest.fixture
 def run(tmp_path, monkeypatch, capsys):
-    for name, workload in load.WORKLOADS.items():
-        monkeypatch.setitem(load.WORKLOADS, name, client.Workload(2, 16, min(workload.tokens_out, 4), 4))
+    for name, workload in WORKLOADS.items():
+        monkeypatch.setitem(WORKLOADS, name, Workload(2, 16, min(workload.tokens_out, 4), 4, workload.figures))
     write_checkpoint(tmp_path / "dense", DENSE, weights=False)
     write_checkpoint(tmp_path / "moe", MOE, weights=False)
     adapters = [tmp_path / name for name in ("first", "second")]
@@ -49,7 +52,7 @@ def run(tmp_path, monkeypatch, capsys):
         ports = free_ports(3)
         flags = ["--dense", tmp_path / "dense", "--moe", tmp_path / "moe", "--adapters", *adapters, "--port", ports[0]]
         flags += ["--command", f"{serve} --num-gpu-blocks-override 32", "--label", "ours"]
-        status = features.main([str(word) for word in (tmp_path / "logs", *arguments, *flags)])
+        status = main([str(word) for word in ("features", tmp_path / "logs", *arguments, *flags)])
         assert not any(port_is_open(f"http://127.0.0.1:{port}") for port in ports)
         output = capsys.readouterr().out
         return status, [json.loads(line) for line in output.splitlines() if line.startswith("{")], output
@@ -80,8 +83,8 @@ def test_peft_loads_every_weight_of_an_adapter(tmp_path):
 
 @pytest.mark.parametrize(("adapters", "counts"), [((), {"m": 6}), (("a", "b", "c"), {"a": 2, "b": 2, "c": 2})])
 def test_requests_are_spread_evenly_over_adapters(adapters, counts):
-    bodies = client._bodies(client.Target("", "m", {}, VOCAB, adapters), client.Workload(2, 4, 4, 6))
-    assert Counter(json.loads(body)["model"] for body in bodies) == counts
+    requests = make_requests(Target("", "m", VOCAB, adapters=adapters), Workload(2, 4, 4, 6))
+    assert Counter(json.loads(request.data)["model"] for request in requests) == counts
 
 
 def test_the_parts_for_experts_and_fp8(run):
@@ -94,8 +97,8 @@ def test_the_parts_for_experts_and_fp8(run):
 
 
 def test_a_server_that_fails_costs_only_its_own_figures(run, monkeypatch):
-    servers = [setups.Setup("one", 1), setups.Setup("broken", 1, ("--no-such-flag",)), setups.Setup("other", 1)]
-    monkeypatch.setitem(setups.PARTS, "fp8", servers)
+    servers = [Setup("one", 1), Setup("broken", 1, ("--no-such-flag",)), Setup("other", 1)]
+    monkeypatch.setitem(PARTS, "fp8", servers)
     status, lines, output = run("fp8", "--repeat", 2)
     assert status == 1 and "--no-such-flag" in output
     assert [line["server"] for line in lines if line["what"] == "failed"] == ["ours broken"]
@@ -111,8 +114,8 @@ def test_a_server_that_fails_costs_only_its_own_figures(run, monkeypatch):
 
 @pytest.mark.parametrize(("seed", "same"), [("0", 3), ("1", 0)])
 def test_offload_tells_whether_two_servers_answer_alike(run, monkeypatch, seed, same):
-    servers = [setups.Setup("one", 1, ("--seed", "0")), setups.Setup("other", 1, ("--seed", seed))]
-    monkeypatch.setitem(setups.PARTS, "offload", servers)
+    servers = [Setup("one", 1, ("--seed", "0")), Setup("other", 1, ("--seed", seed))]
+    monkeypatch.setitem(PARTS, "offload", servers)
     status, lines, _ = run("offload")
     (greedy,) = (line for line in lines if line["what"] == "greedy")
     assert (status, greedy["same_tokens"], greedy["same_logprobs"]) == (0, same, same)
@@ -124,5 +127,5 @@ def test_offload_tells_whether_two_servers_answer_alike(run, monkeypatch, seed, 
 @pytest.mark.parametrize(("part", "words"), [("fp8+fp4", "no part 'fp4'"), ("moe", "moe needs --moe")])
 def test_bad_arguments(tmp_path, capsys, part, words):
     with pytest.raises(SystemExit):
-        features.main([str(tmp_path), part])
+        main(["features", str(tmp_path), part])
     assert words in capsys.readouterr().err

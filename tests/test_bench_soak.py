@@ -1,4 +1,4 @@
-"""The judgement of bench.soak and bench.scaling: each verdict can fail. No server is started."""
+"""The judgement of `bench soak` and `bench scaling`: each verdict can fail. No server is started."""
 
 import asyncio
 import json
@@ -14,13 +14,12 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
-from bench import scaling
+from bench.soak import scaling
 from bench.soak.answers import Answer, Choice, compare, is_busy, read_answer
-from bench.soak.cases import COMPLETIONS, TRAITS, Case, make_cases
+from bench.soak.cases import COMPLETIONS, LEAST_MARGIN, TRAITS, Case, make_cases, settle_cases
 from bench.soak.gauge import read_gauges
 from bench.soak.ledger import Kind, Ledger, Problem
-from bench.soak.reference import LEAST_MARGIN, settle_cases
-from bench.soak.servers import Node
+from bench.soak.servers import one_thread_server
 from bench.soak.verdicts import BEYOND_BUDGET_MB, HEALTH_MS, TOLERANCES, Wave, judge, judge_flood
 from bench.soak.vitals import HOLDS, scan_log
 
@@ -107,7 +106,7 @@ def test_the_gauges_show_leaks_but_not_a_pool_that_fills():
 
 
 def test_a_traceback_in_a_log_is_found(tmp_path):
-    node, ledger = Node.serving("consumer", 1, tmp_path, []), Ledger()
+    node, ledger = one_thread_server("consumer", 1, tmp_path, []), Ledger()
     node.log.write_text("The link to the prefill server has ended: the connection was lost\n")
     scan_log(node, ledger)
     assert not failures(ledger)

@@ -16,9 +16,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from bench import load as bench_load
 from bench.checkpoint import SHAPES, write_checkpoint
-from bench.probes import port_is_open
+from bench.harness.calls import port_is_open
+from bench.harness.load import Target, measure
+from bench.workloads import Workload
 from tests.checkpoints import SMOLLM, VOCAB
 from tests.operate.traffic import complete, in_background, tokens_of
 from tests.servers import children, command_server, has_ended, wait_until
@@ -33,11 +34,11 @@ def test_the_banner_and_a_benchmark_run(tiny, device):
     ) as server:
         for words in ("m (LlamaForCausalLM)", "640 tokens in 10 blocks", "Context   640", "http://127.0.0.1:"):
             assert words in server.banner
-        target = bench_load.Target(f"{server.url}/v1", "m", {}, VOCAB)
-        figures = bench_load.measure(target, bench_load.Workload(streams=4, tokens_in=30, tokens_out=20, requests=8))
+        target = Target(f"{server.url}/v1", "m", VOCAB)
+        figures = measure(target, Workload(streams=4, tokens_in=30, tokens_out=20, requests=8))
         assert figures["input_tokens_per_s"] == pytest.approx(1.5 * figures["output_tokens_per_s"], abs=2)
         with pytest.raises(RuntimeError, match="asked for"):  # the server cuts this reply short
-            bench_load.measure(target, bench_load.Workload(streams=1, tokens_in=630, tokens_out=20, requests=1))
+            measure(target, Workload(streams=1, tokens_in=630, tokens_out=20, requests=1))
 
 
 def last_event_after_sigterm(server):

@@ -1,1 +1,1 @@
-"""A soak: real servers under twice the traffic that they can take, with faults. `__main__` tells the story."""
+"""Real servers under overload: the soak, which adds faults, and the check that the host's cost scales."""

@@ -36,7 +36,7 @@ class Answer:
 
 
 def is_busy(status: int, body: bytes) -> bool:
-    """Raises for any other 5xx."""
+    """Returns whether the reply is the 503 of a full queue or memory budget. Raises for any other 5xx."""
     if status >= 500 and not (
         status == 503 and (b"--max-num-queued-reqs" in body or b"--request-memory-bytes" in body)
     ):
@@ -45,7 +45,7 @@ def is_busy(status: int, body: bytes) -> bool:
 
 
 def read_answer(body: bytes, is_stream: bool) -> Answer:
-    """A stream may be cut off anywhere."""
+    """Parses a reply. A stream may be cut off anywhere."""
     answer = Answer()
     events = [event.rpartition(b"\ndata: ")[2].removeprefix(b"data: ") for event in body.split(b"\n\n")[:-1]]
     for data in events if is_stream else [body]:
@@ -94,7 +94,7 @@ def compare(answer: Answer, expected: Answer, stop: str, *, is_whole: bool, may_
         raise Problem(Kind.WRONG_TEXT, f"there are the choices {list(answer.choices)}")
     for index, right in expected.choices.items():
         got = answer.choices.get(index, Choice())
-        if got.finish_reason == "abort" and may_abort:  # it gives out what was held back as a possible stop
+        if got.finish_reason == "abort" and may_abort:  # an abort flushes text held back as a possible stop
             is_same = (right.text + stop).startswith(got.text) and len(got.logprobs) <= len(right.logprobs)
         elif got.finish_reason is None and not is_whole:
             is_same = right.text.startswith(got.text) and len(got.logprobs) <= len(right.logprobs)

@@ -1,14 +1,22 @@
-"""The requests that the traffic is drawn from."""
+"""The requests that the traffic is drawn from, and their expected answers.
 
+A plain server answers each case, and a case is kept only if no rounding could change its answer. The order of float32
+sums depends on the batch, which moves a logit by about 1e-6. So a greedy case is kept only if each token leads the
+next by far more. A server does not show a sampled case's noise. Such a case is kept if it gives the same text at a
+slightly higher and a slightly lower temperature, which moves every near tie between two tokens both ways.
+"""
+
+import asyncio
 import random
 import string
 from dataclasses import dataclass, field
 from typing import Any
 
+import aiohttp
 import numpy as np
 from numpy.typing import NDArray
 
-from bench.soak.answers import Answer, Json
+from bench.soak.answers import Answer, Json, read_answer
 from bench.soak.servers import ADAPTERS, MODEL
 
 COMPLETIONS, CHAT, RESPONSES = "/v1/completions", "/v1/chat/completions", "/v1/responses"
@@ -32,8 +40,11 @@ _SCHEMA = {
     "required": ["name", "sure"],
     "additionalProperties": False,
 }
-# The last repeats itself, so that some drafts stand whatever the weights are.
+# The last repeats itself, so that some draft tokens are accepted whatever the weights are.
 _GRAMMARS = ({"json": _SCHEMA}, {"regex": "( [0-9a-f]{3,5}){20}"}, {"choice": ["yes", "no"]}, {"regex": "(xyz){12}"})
+LEAST_MARGIN = 2e-4
+_NUDGE = 2e-3  # of the temperature
+_AT_ONCE = 8
 
 
 @dataclass
@@ -43,12 +54,12 @@ class Case:
     body: Json
     traits: set[str]
     expected: Answer = field(default_factory=Answer)
-    states: NDArray[np.float32] | None = None  # the hidden ones, as they were first saved
+    states: NDArray[np.float32] | None = None  # the hidden states, as they were first saved
 
 
 def with_logprobs(path: str, body: Json, count: int) -> Json:
     spellings: dict[str, Json] = {
-        COMPLETIONS: {"logprobs": count, "return_tokens_as_token_ids": True},  # or two alike would be listed as one
+        COMPLETIONS: {"logprobs": count, "return_tokens_as_token_ids": True},  # or equal spellings would merge
         CHAT: {"logprobs": True, "top_logprobs": count},
         RESPONSES: {"include": ["message.output_text.logprobs"], "top_logprobs": count},
     }
@@ -56,7 +67,7 @@ def with_logprobs(path: str, body: Json, count: int) -> Json:
 
 
 def make_cases(rng: random.Random, count: int, block_size: int) -> list[Case]:
-    """Lengths go by the block size. A character of a prompt is a token."""
+    """Returns random cases whose lengths scale with the block size. Each character of a prompt is one token."""
     prefixes = [_text(rng, blocks * block_size) for blocks in (2, 5, 9)]
     return [_case(f"case {number}", rng, block_size, prefixes) for number in range(count)]
 
@@ -67,7 +78,7 @@ def _text(rng: random.Random, length: int) -> str:
 
 def _traits(rng: random.Random, route: str) -> set[str]:
     traits = {route} | {trait for trait, share in _SHARES.items() if rng.random() < share}
-    if traits & {"grammar", "seeded sampling", "penalties"}:  # the reference gives logprobs after these
+    if traits & {"grammar", "seeded sampling", "penalties"}:  # the plain server's logprobs come after these
         traits.discard("logprobs")
     if not traits >= {"completion", "logprobs"} or "stop string" in traits:
         traits.discard("echo")
@@ -103,3 +114,30 @@ def _case(name: str, rng: random.Random, block_size: int, prefixes: list[str]) -
     if "logprobs" in traits:  # an echo is the bulky reply that fills the buffers of a client who does not read
         body = with_logprobs(path, body, 20 if "echo" in traits else rng.randint(1, 5))
     return Case(name, path, body, traits)
+
+
+async def settle_cases(session: aiohttp.ClientSession, root: str, cases: list[Case]) -> list[Case]:
+    """Fills in each case's expected answer, and returns the cases that have no near tie.
+
+    The server must give processed logprobs, so that a margin is between the scores that chose the token.
+    """
+    turns = asyncio.Semaphore(_AT_ONCE)
+
+    async def ask(case: Case, body: Json) -> Answer:
+        async with turns, session.post(root + case.path, json=body) as response:
+            if response.status != 200:
+                raise RuntimeError(f"the plain server refused {case.name}: {await response.text()}")
+            return read_answer(await response.read(), is_stream=False)
+
+    async def settle(case: Case) -> bool:
+        if "stop string" in case.traits:
+            text = (await ask(case, case.body)).choices[0].text
+            case.body["stop"] = text[len(text) // 2 :][:5]
+        case.expected = await ask(case, case.body)
+        if temperature := case.body["temperature"]:
+            nudged = [case.body | {"temperature": temperature * (1 + sign * _NUDGE)} for sign in (-1, 1)]
+            return [await ask(case, body) for body in nudged] == [case.expected] * 2
+        scored = await ask(case, with_logprobs(case.path, case.body | {"echo": False}, 2))
+        return all(margin >= LEAST_MARGIN for choice in scored.choices.values() for margin in choice.margins)
+
+    return [case for case, is_clear in zip(cases, await asyncio.gather(*map(settle, cases)), strict=True) if is_clear]

@@ -11,14 +11,15 @@ from pathlib import Path
 
 import aiohttp
 
+from bench.harness.servers import Server
 from bench.soak.answers import Json, is_busy
 from bench.soak.ledger import Kind, Ledger, Problem
-from bench.soak.servers import ADAPTERS, PEER_TIMEOUT_S, Node, Servers
+from bench.soak.servers import ADAPTERS, PEER_TIMEOUT_S, Servers
 from bench.soak.vitals import read_metrics
 
 Fault = Callable[[random.Random], Awaitable[None]]
 
-_BUSY_LOOK_S = 5  # that a peer is watched for a moment at which it holds blocks
+_BUSY_LOOK_S = 5  # the longest wait for a moment at which a peer holds blocks
 
 
 class Faults:
@@ -36,7 +37,7 @@ class Faults:
         }
         on_producer["producer stopped briefly"] = partial(self._freeze, producer, PEER_TIMEOUT_S / 4)
         on_producer["producer stopped until given up"] = partial(self._freeze, producer, PEER_TIMEOUT_S * 2)
-        self._lanes: list[tuple[Node, dict[str, Fault]]] = [
+        self._lanes: list[tuple[Server, dict[str, Fault]]] = [
             (consumer, controls),
             (consumer, {"profile": self._profile, "cache reset": self._reset, "adapter reloaded": self._reload}),
             (producer, on_producer),
@@ -45,56 +46,56 @@ class Faults:
         self.names = [name for _, lane in self._lanes for name in lane]
 
     async def inflict(self, rng: random.Random, seconds: float) -> None:
-        """Lasts that long, or until every fault is over."""
-        lanes = [self._lane(node, lane, random.Random(rng.getrandbits(64)), seconds) for node, lane in self._lanes]
+        """Causes each fault once, at a random moment. Returns after `seconds`, or later if a fault lasts longer."""
+        lanes = [self._lane(server, lane, random.Random(rng.getrandbits(64)), seconds) for server, lane in self._lanes]
         await asyncio.gather(asyncio.sleep(seconds), *lanes)
 
-    async def revive(self, node: Node) -> None:
-        if not node.server.pids():
-            self._ledger.problem(Kind.EXIT, node.last_words())
-            with self._ledger.watching("restart", node.name):
-                await self._restart(node)
+    async def revive(self, server: Server) -> None:
+        if not server.pids():
+            self._ledger.problem(Kind.EXIT, server.log_tail())
+            with self._ledger.watching("restart", server.name):
+                await self._restart(server)
 
-    async def _lane(self, node: Node, lane: dict[str, Fault], rng: random.Random, seconds: float) -> None:
+    async def _lane(self, server: Server, lane: dict[str, Fault], rng: random.Random, seconds: float) -> None:
         started = time.monotonic()
         moments = sorted(rng.uniform(0, 0.8 * seconds) for _ in lane)
         for moment, name in zip(moments, rng.sample(list(lane), len(lane)), strict=True):
             await asyncio.sleep(started + moment - time.monotonic())
-            if node is not self._servers.consumer:
-                await self.revive(node)
+            if server is not self._servers.consumer:
+                await self.revive(server)
             with self._ledger.watching(name):
                 await lane[name](rng)
                 self._ledger.counts[name] += 1
 
-    async def _post(self, node: Node, path: str, body: Json | None = None) -> aiohttp.ClientResponse:
-        async with self._session.post(node.root + path, json=body or {}) as response:
+    async def _post(self, server: Server, path: str, body: Json | None = None) -> aiohttp.ClientResponse:
+        async with self._session.post(server.root + path, json=body or {}) as response:
             if is_busy(response.status, text := await response.read()) or response.status != 200:
                 raise Problem(Kind.SURPRISE, f"{path} got {response.status} {text[:500]!r}")
             return response
 
-    async def _sleep(self, node: Node, level: int, mode: str, rng: random.Random) -> None:
+    async def _sleep(self, server: Server, level: int, mode: str, rng: random.Random) -> None:
         try:
             with self._ledger.aborting() if mode == "abort" else nullcontext():
-                await self._post(node, "/sleep", {"level": level, "mode": mode})
+                await self._post(server, "/sleep", {"level": level, "mode": mode})
             await asyncio.sleep(rng.uniform(0, 0.6))
             if rng.random() < 0.3:
-                await self._post(node, "/wake_up", {"tags": [rng.choice(["weights", "kv_cache"])]})
+                await self._post(server, "/wake_up", {"tags": [rng.choice(["weights", "kv_cache"])]})
         finally:
-            reply = await (await self._post(node, "/wake_up")).json()
+            reply = await (await self._post(server, "/wake_up")).json()
         if reply["status"] != "awake":
             raise Problem(Kind.SURPRISE, f"the wake answered {reply}")
 
-    async def _pause(self, node: Node, rng: random.Random) -> None:
-        await self._post(node, "/pause", {"clear_cache": rng.random() < 0.5})
+    async def _pause(self, server: Server, rng: random.Random) -> None:
+        await self._post(server, "/pause", {"clear_cache": rng.random() < 0.5})
         await asyncio.sleep(rng.uniform(0, 0.6))
-        await self._post(node, "/resume")
+        await self._post(server, "/resume")
 
     async def _abort(self, rng: random.Random) -> None:
         with self._ledger.aborting():
             await self._post(self._servers.consumer, "/abort_requests")
 
     async def _update(self, rng: random.Random) -> None:
-        """The same weights under the same version, so that answers and peers stay good."""
+        """Loads the same weights under the same version, so that expected answers and peers stay valid."""
         body = {"model_path": str(self._servers.checkpoint), "weight_version": "default"}
         await self._post(self._servers.consumer, "/update_weights_from_disk", body)
 
@@ -114,31 +115,31 @@ class Faults:
             raise Problem(Kind.SURPRISE, f"it recorded no step: {report}")
         await asyncio.to_thread(Path(report["trace"]).unlink)
 
-    async def _until_holding(self, node: Node) -> None:
+    async def _until_holding(self, server: Server) -> None:
         deadline = time.monotonic() + _BUSY_LOOK_S
-        while time.monotonic() < deadline and not (await read_metrics(self._session, node))["kv_cache_usage_perc"]:  # noqa: ASYNC110
+        while time.monotonic() < deadline and not (await read_metrics(self._session, server))["kv_cache_usage_perc"]:  # noqa: ASYNC110
             await asyncio.sleep(0.05)
 
-    async def _freeze(self, node: Node, seconds: float, rng: random.Random) -> None:
-        await self._until_holding(node)
-        node.send(signal.SIGSTOP)
+    async def _freeze(self, server: Server, seconds: float, rng: random.Random) -> None:
+        await self._until_holding(server)
+        server.send(signal.SIGSTOP)
         try:
             await asyncio.sleep(seconds)
         finally:
-            node.send(signal.SIGCONT)
+            server.send(signal.SIGCONT)
 
-    async def _kill(self, node: Node, rng: random.Random) -> None:
-        await self._until_holding(node)
+    async def _kill(self, server: Server, rng: random.Random) -> None:
+        await self._until_holding(server)
         if rng.random() < 0.5:  # requests and reads pile up on it first
-            node.send(signal.SIGSTOP)
+            server.send(signal.SIGSTOP)
             await asyncio.sleep(PEER_TIMEOUT_S / 4)
-        node.send(signal.SIGKILL)
-        await self._restart(node)
+        server.send(signal.SIGKILL)
+        await self._restart(server)
 
-    async def _restart(self, node: Node) -> None:
+    async def _restart(self, server: Server) -> None:
         async with asyncio.timeout(self._deadline_s):
-            while node.server.pids():  # noqa: ASYNC110 (`stop` would wait for this too, but hold up the traffic)
+            while server.pids():  # noqa: ASYNC110 (`stop` would wait for this too, but hold up the traffic)
                 await asyncio.sleep(0.1)
-        node.server.stop()
-        node.server.launch()
-        await asyncio.to_thread(node.server.wait_for_answer, self._deadline_s)
+        server.stop()
+        server.launch()
+        await asyncio.to_thread(server.wait_for_answer, self._deadline_s)

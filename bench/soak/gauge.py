@@ -1,4 +1,4 @@
-"""A connector that runs inside each soaked server, and tells what only that process can know about itself."""
+"""A connector that runs inside each soaked server, and reports what only that process can know about itself."""
 
 import asyncio
 import ctypes
@@ -42,7 +42,7 @@ def read_gauges() -> dict[str, float]:
         "pid": os.getpid(),
         "resident_mb": _resident_mb(),
         "untrimmed_mb": untrimmed_mb,
-        "objects": len(gc.get_objects()),  # those from before the port opened are frozen, and not among them
+        "objects": len(gc.get_objects()),  # without those from before the port opened, which are frozen
         "tasks": len(asyncio.all_tasks()),
         "threads": len(os.listdir("/proc/self/task")) - further_workers,
         "descriptors": len(os.listdir("/proc/self/fd")),
@@ -60,7 +60,7 @@ def _resident_mb() -> float:
 
 
 def _malloc_mb() -> float:
-    """What has been allocated and not freed, which tells a leak from a heap with holes."""
+    """Returns the memory that is allocated and not freed, which tells a leak from a fragmented heap."""
     _LIBC.mallinfo2.restype = _MallocInfo
     *_, mapped, _, _, in_heaps, _, _ = _LIBC.mallinfo2().sizes
     return float(round((mapped + in_heaps) / 1e6, 1))

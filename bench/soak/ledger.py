@@ -1,4 +1,4 @@
-"""What has happened so far, and what has gone wrong."""
+"""Counts what has happened in a soak, and records what has gone wrong."""
 
 import time
 from collections import Counter
@@ -12,7 +12,7 @@ _SHOWN = 10  # problems of each kind that are kept in full
 
 
 class Kind(Enum):
-    """Of problem. Each has a verdict, which holds while there is none."""
+    """A kind of problem. Each kind has a verdict, which holds while no such problem has occurred."""
 
     SERVER_ERROR = "5xx but for a full queue or budget"
     HANG = "calls past their deadline"
@@ -69,5 +69,5 @@ class Ledger:
         return self._aborts_ended
 
     def has_aborted_since(self, mark: int) -> bool:
-        """Only then may a reply end as `abort`."""
+        """Returns whether an abort was under way at the mark or began later. Only then may a reply end as `abort`."""
         return self._aborts_begun > mark

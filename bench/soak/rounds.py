@@ -8,14 +8,12 @@ from dataclasses import asdict
 
 import aiohttp
 
-from bench.readings import show
-from bench.soak.cases import TRAITS, Case, make_cases
-from bench.soak.clients import OCCURRENCES
+from bench.harness.readings import show
+from bench.soak.cases import TRAITS, Case, make_cases, settle_cases
 from bench.soak.faults import Faults
 from bench.soak.ledger import Kind, Ledger
-from bench.soak.reference import settle_cases
 from bench.soak.servers import Servers, block_size_for
-from bench.soak.traffic import Traffic
+from bench.soak.traffic import OCCURRENCES, Traffic
 from bench.soak.verdicts import CARD_TOLERANCE, TOLERANCES, Checkpoint, Verdict, judge
 from bench.soak.vitals import read_gauge, read_holds, read_metrics, sleep_and_wake, until_paired, watch_health
 
@@ -28,7 +26,7 @@ _COUNTERS = {  # of the consumer, which show that its features were at work
     "reads from a producer": ["nixl_bytes_transferred_count"],
     "prompts that the producers failed": ["nixl_num_failed_transfers_total", "nixl_num_local_prefills_total"],
     "blocks from the host tier": ["kv_offload_recalled_blocks_total"],
-    "drafts that stood": ["spec_decode_num_accepted_tokens_total"],
+    "accepted draft tokens": ["spec_decode_num_accepted_tokens_total"],
 }
 
 
@@ -52,7 +50,7 @@ class Soak:
             await asyncio.gather(*done)
 
     def report(self) -> list[Verdict]:
-        """Writes what is known so far."""
+        """Writes soak.json with what is known so far, and returns the verdicts."""
         args, ledger = self._args, self.ledger
         tolerances = TOLERANCES | (CARD_TOLERANCE if args.whole_card else {})
         verdicts = [Verdict(self._seconds >= 60 * args.minutes, "seconds of traffic", f"{self._seconds:.0f}")]
@@ -64,7 +62,7 @@ class Soak:
         return verdicts
 
     def _session(self, keep_alive: bool = False) -> aiohttp.ClientSession:
-        """Without keep-alive, no idle connection is among a server's descriptors or outlives a peer's restart."""
+        """Returns a session. Without keep-alive, no idle connection counts as a descriptor or outlives a restart."""
         connector = aiohttp.TCPConnector(limit=0, force_close=not keep_alive)
         return aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout(self._args.deadline))
 
@@ -88,7 +86,7 @@ class Soak:
     async def _prepare(self, session: aiohttp.ClientSession) -> Traffic:
         args, servers = self._args, self._servers
         cases = await settle_cases(session, servers.plain.root, make_cases(self._rng, _CASES, self._block_size))
-        servers.plain.server.stop()
+        servers.plain.stop()
         listed = [
             {"name": each.name, "path": each.path, "body": each.body, "expected": asdict(each.expected)}
             for each in cases
@@ -106,7 +104,7 @@ class Soak:
         return traffic
 
     async def _warm_producer(self, session: aiohttp.ClientSession, case: Case) -> None:
-        """Some threads start at their first use, and few requests go to the producer itself."""
+        """Sends a case straight to the producer, which gets few, since some threads start only at their first use."""
         async with session.post(
             self._servers.producer.root + case.path, json=case.body, raise_for_status=True
         ) as response:
@@ -115,15 +113,15 @@ class Soak:
     async def _take_checkpoint(self, session: aiohttp.ClientSession) -> None:
         servers, counts = self._servers, self.ledger.counts
         await self._pair(session)
-        checkpoint = {node.name: await read_holds(session, node) for node in servers.soaked}
+        checkpoint = {server.name: await read_holds(session, server) for server in servers.soaked}
         checkpoint["consumer"]["partial_files"] = len(list(servers.states.glob(".*.partial")))
         for unread in servers.states.glob("*.safetensors"):
             unread.unlink()
-        for node in (servers.consumer, servers.producer):  # only now, since it could free what was wrongly held
-            await sleep_and_wake(session, node)
+        for server in (servers.consumer, servers.producer):  # only now, since it could free what was wrongly held
+            await sleep_and_wake(session, server)
         await self._pair(session)
-        for node in (servers.consumer, servers.producer):
-            checkpoint[node.name] |= await read_gauge(session, node)
+        for server in (servers.consumer, servers.producer):
+            checkpoint[server.name] |= await read_gauge(session, server)
         self._checkpoints.append(checkpoint)
         metrics = await read_metrics(session, servers.consumer)
         for name, series in _COUNTERS.items():

@@ -1,19 +1,11 @@
-"""The random model, and the five servers that run it."""
+"""The soak's random model, and the five servers that run it."""
 
-import os
-import random
-import signal
-import socket
-import sys
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from bench.adapters import write_adapter
 from bench.checkpoint import SHAPES, write_checkpoint
-from bench.pair import root
-from bench.server import Server
+from bench.harness.servers import LOOPBACK_ONLY, Server, free_ports
 
 MODEL = "base"
 ADAPTERS = ("first", "second", "third")  # one more than there are slots
@@ -22,14 +14,13 @@ QUEUE = 48
 CLIENT_TIMEOUT_S = 6
 PEER_TIMEOUT_S = 3
 FLOOD_CONTEXT = 8192
-_START_TIMEOUT_S = 600
 _POOL_BLOCKS, _TIER_BLOCKS, _CONTEXT_BLOCKS = 80, 400, 36
 _TINY = {"vocab_size": 2048, "eos_token_id": 2047, "num_hidden_layers": 2, "hidden_size": 128, "head_dim": 32}
 _TINY |= {"intermediate_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2}
 
 
 def shape_for(device: str) -> dict[str, Any]:
-    """Untied, since random weights with one table for both ends only ever repeat the last token."""
+    """Returns the model's config. Its embeddings are untied, since tied random weights only repeat the last token."""
     return (
         SHAPES["qwen3-0.6b"] | {"tie_word_embeddings": False} | (_TINY if device == "cpu" else {"num_hidden_layers": 8})
     )
@@ -39,58 +30,14 @@ def block_size_for(device: str) -> int:
     return 16 if device == "cpu" else 64
 
 
-def free_ports(count: int) -> list[int]:
-    """Below those that outgoing connections get, or one of them could take the port of a server that is restarting."""
-    ports: list[int] = []
-    with ExitStack() as stack:
-        while len(ports) < count:
-            with suppress(OSError):
-                listener = stack.enter_context(socket.create_server(("127.0.0.1", random.randrange(10000, 16000))))
-                ports.append(listener.getsockname()[1])
-    return ports
-
-
-@dataclass(frozen=True)
-class Node:
-    name: str
-    port: int
-    log: Path
-    server: Server
-
-    @classmethod
-    def serving(cls, name: str, port: int, results: Path, arguments: list[object]) -> "Node":
-        command = [sys.executable, "-m", "monoserve", "serve", *map(str, arguments), "--port", str(port)]
-        (log := results / f"{name}.log").unlink(missing_ok=True)
-        environment = {"UCX_NET_DEVICES": "lo", "OMP_NUM_THREADS": "1"}
-        return cls(name, port, log, Server(command, f"{root(port)}/v1", log, environment))
-
-    @property
-    def root(self) -> str:
-        return root(self.port)
-
-    def last_words(self) -> str:
-        return f"{self.log} ends with {self.log.read_text(errors='replace')[-1500:]}"
-
-    def send(self, number: signal.Signals) -> None:
-        for pid in self.server.pids():
-            with suppress(ProcessLookupError):
-                os.kill(pid, number)
-
-
-def start_all(nodes: list[Node], stack: ExitStack) -> None:
-    """Side by side. The stack stops them, the last first."""
-    for node in nodes:
-        stack.callback(node.server.stop)
-        node.server.launch()
-    for node in nodes:
-        try:
-            node.server.wait_for_answer(_START_TIMEOUT_S)
-        except RuntimeError as error:
-            raise RuntimeError(f"{error}; {node.last_words()}") from None
+def one_thread_server(name: str, port: int, results: Path, arguments: list[object]) -> Server:
+    """Returns a server that can share its cores with others. Its log starts empty, since the soak scans it."""
+    (log := results / f"{name}.log").unlink(missing_ok=True)
+    return Server.monoserve(port, log, *arguments, environment=LOOPBACK_ONLY | {"OMP_NUM_THREADS": "1"})
 
 
 class Servers:
-    """Of the two producers only the victim is ever killed, so that the other's memory can be followed."""
+    """The five servers. Of the two producers only `victim` is ever killed, so the other's memory can be tracked."""
 
     def __init__(self, device: str, scratch: Path, results: Path, budget_mb: int) -> None:
         self.checkpoint, self.scratch, self.states = scratch / "model", scratch, scratch / "states"
@@ -100,18 +47,18 @@ class Servers:
             write_adapter(scratch / name, shape, 8, seed)
         block_bytes = 4 * 2 * block_size * shape["num_hidden_layers"] * shape["num_key_value_heads"] * shape["head_dim"]
 
-        def node(name: str, blocks: int, *flags: object) -> Node:
+        def server(name: str, blocks: int, *flags: object) -> Server:
             common = [self.checkpoint, "--served-model-name", MODEL, "--device", device, "--dtype", "float32"]
             common += ["--block-size", block_size, "--num-gpu-blocks-override", blocks, "--max-num-seqs", ROWS]
             common += ["--max-model-len", _CONTEXT_BLOCKS * block_size, "--max-num-batched-tokens", 8 * block_size]
             common += ["--enable-lora", "--max-loras", 2, "--lora-modules", *(f"{a}={scratch / a}" for a in ADAPTERS)]
-            return Node.serving(name, ports.pop(), results, [*common, *flags])
+            return one_thread_server(name, ports.pop(), results, [*common, *flags])
 
         plain = ["--engine-loop", "sync", "--no-enable-prefix-caching", "--logprobs-mode", "processed_logprobs"]
-        self.plain = node("plain", ROWS * _CONTEXT_BLOCKS, *plain)
+        self.plain = server("plain", ROWS * _CONTEXT_BLOCKS, *plain)
         paired: list[object] = ["--connector", "bench.soak.gauge:Gauge", "--kv-peer-timeout", PEER_TIMEOUT_S]
         producing = [*paired, "--kv-role", "producer", "--kv-lease-duration", 5]
-        self.producer, self.victim = (node(name, _POOL_BLOCKS, *producing) for name in ("producer", "victim"))
+        self.producer, self.victim = (server(name, _POOL_BLOCKS, *producing) for name in ("producer", "victim"))
         consuming = [*paired, "--prefill-peer", self.producer.root, "--prefill-peer", self.victim.root]
         consuming += ["--remote-prefill-min-tokens", 4 * block_size, "--remote-prefill-timeout", 5]
         consuming += ["--kv-offload-gb", _TIER_BLOCKS * block_bytes / 2**30, "--allow-runtime-lora-updating"]
@@ -120,8 +67,8 @@ class Servers:
         consuming += ["--max-num-queued-reqs", QUEUE, "--client-timeout", CLIENT_TIMEOUT_S]
         consuming += ["--responses-store-bytes", 2**16]  # so small that it is full after the warm-up
         consuming += [f"--profiler-config.torch_profiler_dir={scratch / 'traces'}"]
-        self.consumer = node("consumer", _POOL_BLOCKS, *consuming)
+        self.consumer = server("consumer", _POOL_BLOCKS, *consuming)
         flooded: list[object] = ["--max-model-len", FLOOD_CONTEXT, "--max-num-seqs", 4 * ROWS, *plain[-2:]]
         flooded += ["--request-memory-bytes", f"{budget_mb}M", "--scheduling-policy", "priority"]
-        self.flooded = node("flooded", 4 * FLOOD_CONTEXT // block_size, *flooded)
+        self.flooded = server("flooded", 4 * FLOOD_CONTEXT // block_size, *flooded)
         self.soaked = (self.consumer, self.producer, self.victim)

@@ -1,4 +1,4 @@
-"""From what was counted and measured to what holds and what fails."""
+"""Turns a soak's counts and measurements into checks that hold or fail."""
 
 from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
@@ -6,7 +6,7 @@ from typing import NamedTuple
 from bench.soak.ledger import Kind, Ledger
 from bench.soak.vitals import HOLDS, Vitals
 
-Checkpoint = dict[str, Vitals]  # by server
+Checkpoint = dict[str, Vitals]  # the measurements at rest after a round, by server
 
 # How much each may grow from the end of the warm-up to the last checkpoint. A profile leaves holes in the heap that
 # move resident memory by 50 MB either way, so a small leak shows in the bytes from malloc, or in the objects.
@@ -23,7 +23,7 @@ class Wave(NamedTuple):
     growth_mb: int  # of resident memory, from idle to its peak
     health_p99_ms: float
     health_worst_ms: float
-    num_refused: int  # for want of room in the budget
+    num_refused: int  # because the memory budget was full
 
 
 class Verdict(NamedTuple):
@@ -58,7 +58,7 @@ def judge(
     required: Collection[str],
     tolerances: Mapping[str, int],
 ) -> list[Verdict]:
-    """The first checkpoint follows the warm-up."""
+    """Returns the verdicts on the rounds. Growth counts from the first checkpoint, which follows the warm-up."""
     never = [name for name in required if not ledger.counts[name]]
     return [
         *judge_problems(ledger),

@@ -1,0 +1,76 @@
+"""Writes the results as Markdown."""
+
+from collections.abc import Iterable, Iterator
+
+from bench.compare.results import ROWS, Entry, Results, measured_rows, median, sampling_loss, times_better
+from bench.harness.readings import spell, table_line
+from bench.workloads import Figure
+
+
+def _distinct(texts: Iterable[object], joint: str) -> str:
+    return joint.join(dict.fromkeys(map(str, texts)))
+
+
+def _shape(entry: Entry) -> str:
+    if entry.workload is None:
+        return "process start to first answer"
+    return "{streams}, {tokens_in}/{tokens_out}, {requests}".format_map(entry.workload)
+
+
+def _headings(results: Results) -> Iterator[str]:
+    peers = results.servers[1:]
+    yield from ("Row", "Streams, tokens in/out, requests", "Figure")
+    for model in results.models:
+        yield from (f"{model}: {server}" for server in results.servers)
+        yield from ("Times better" if len(peers) == 1 else f"Times better than {peer}" for peer in peers)
+
+
+def _figure_cells(results: Results, row: str, figure: Figure) -> Iterator[str]:
+    for model in results.models:
+        for server in results.servers:
+            entry = results.find(server, model, row)
+            yield "failed" if entry and entry.error else spell(median(results, server, model, row, figure))
+        yield from (spell(times_better(results, peer, model, row, figure)) for peer in results.servers[1:])
+
+
+def _loss_cells(results: Results) -> Iterator[str]:
+    for model in results.models:
+        losses = (sampling_loss(results, server, model) for server in results.servers)
+        yield from ("-" if loss is None else f"{loss:.1%}" for loss in losses)
+        yield from ("" for _ in results.servers[1:])  # a loss can be zero or negative, so it has no ratio
+
+
+def _table(results: Results) -> Iterator[str]:
+    headings = list(_headings(results))
+    yield table_line(headings)
+    yield "|---" * 3 + "|--:" * (len(headings) - 3) + "|"
+    for row in measured_rows(results):
+        lead = [f"`{row}`", _distinct((_shape(entry) for entry in results.entries if entry.row == row), " or ")]
+        for figure in ROWS[row]:
+            yield table_line([*lead, figure.label, *_figure_cells(results, row, figure)])
+            lead = ["", ""]
+        if row == "sampled":
+            yield table_line([*lead, "loss against `throughput`", *_loss_cells(results)])
+
+
+def _notes(results: Results) -> Iterator[str]:
+    entries = results.entries
+    if len(results.servers) > 1:
+        yield f"Times better is above 1 where {results.servers[0]} wins, and below 1 where it loses."
+    if counts := sorted(len(entry.runs) for entry in entries if entry.workload and not entry.error):
+        yield f"Runs behind each median: {_distinct(counts, ' or ')}."
+    if "start" in measured_rows(results):
+        yield "`start` is one run."
+    for server in results.servers:
+        if commands := _distinct((f"`{entry.command}`" for entry in entries if entry.server == server), " or "):
+            yield f"{server}: {commands}"
+    for entry in entries:
+        if entry.error:
+            yield f"`{entry.row}` failed for {entry.server} on {entry.model}: {' '.join(entry.error.split())[:300]}"
+
+
+def markdown(results: Results) -> str:
+    cpus = _distinct((entry.cpus for entry in results.entries), " or ")
+    days = _distinct(sorted(entry.date[:10] for entry in results.entries), ", ")
+    setting = f"{results.card or 'No GPU'}, {cpus} CPU cores, {days}."
+    return "\n".join([setting, "", *_table(results), "", *(f"- {note}" for note in _notes(results)), ""])

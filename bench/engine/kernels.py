@@ -1,0 +1,158 @@
+"""Times each kernel alone on a GPU, and prints its share of the roofline.
+
+The roofline is the larger of bytes over bandwidth and operations over peak rate. Both ceilings are measured first: a
+sum over a large tensor, and a large product in cuBLAS. Each case cycles through enough memory to stay out of L2.
+"""
+
+import argparse
+import asyncio
+import itertools
+import statistics
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from bench.checkpoint import SHAPES
+from bench.engine.step import parse_mix, plans, random_runner
+from bench.workloads import WORKLOADS
+from monoserve.core.sampling import SamplingParams
+from monoserve.runner.runner import Runner
+from monoserve_kernels.attention.decode import decode_attention
+from monoserve_kernels.attention.paged import paged_attention
+from monoserve_kernels.attention.rope import rope_and_store
+from monoserve_kernels.products.norm import rms_norm
+from monoserve_kernels.products.project import project
+from monoserve_kernels.products.projection import Norm, Projection
+from monoserve_kernels.sampling.sample import Segments, sample
+
+_LAYERS = 8
+_COLD_BYTES = 2**28
+
+
+class Case(NamedTuple):
+    name: str
+    calls: list[Callable[[], object]]  # alike, but on different memory
+    num_bytes: int  # that each call must move
+    operations: int = 0
+    unfused: list[Callable[[], object]] | None = None  # the same through cuBLAS
+
+
+def seconds_each(calls: list[Callable[[], object]]) -> float:
+    calls[0]()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        for call in calls:
+            call()
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(8)]
+    for event in events:
+        graph.replay()
+        event.record()
+    events[-1].synchronize()
+    return float(statistics.median(a.elapsed_time(b) for a, b in itertools.pairwise(events))) / 1e3 / len(calls)
+
+
+def _random(*shape: int) -> Tensor:
+    return torch.randn(shape, dtype=torch.bfloat16, device="cuda")
+
+
+def ceilings() -> tuple[float, float]:
+    """Returns the card's bytes a second and operations a second."""
+    large, (a, b, c) = _random(2**31).view(torch.float32), _random(3, 8192, 8192)
+    return large.nbytes / seconds_each([large.sum]), 2 * 8192**3 / seconds_each([partial(torch.mm, a, b.T, out=c)])
+
+
+def projections(runner: Runner, counts: list[int]) -> Iterator[Case]:
+    c = runner.step.context
+    hidden, scratch = c.residual.shape[1], c.scratch
+    for name, x, out in [
+        ("norm + QKV", c.residual, c.qkv),
+        ("output + residual", c.attended, c.residual),
+        ("norm + gate/up + activation", c.residual, c.activated),
+        ("down + residual", c.activated, c.residual),
+    ]:
+        gated, added = out is c.activated, out is c.residual
+        shape, norm = (out.shape[1] * (1 + gated), x.shape[1]), None if added else Norm(_random(hidden), 1e-6)
+        weights = _random(-(-_COLD_BYTES // (2 * shape[0] * shape[1])), *shape).mul_(0.02)
+        x.normal_()
+        for count in counts:
+            args = [
+                (x[:count], Projection(w, None, norm, "silu" if gated else None, added), out[:count], scratch)
+                for w in weights
+            ]
+            moved = weights[0].nbytes + x[:count].nbytes + out[:count].nbytes * (1 + added)
+            ours, unfused = ([partial(run, *a) for a in args] for run in (project.kernel, project.twin))
+            yield Case(f"{name}, {count}", [*ours], moved, 2 * count * weights[0].numel(), [*unfused])
+
+
+def _place(runner: Runner, text: str, params: SamplingParams) -> int:
+    """Runs the step that `text` describes, which leaves its batch on the device. Returns its number of tokens."""
+    plan = next(plans(runner, parse_mix(text), params))
+    asyncio.run(runner.wait(launched := runner.launch(plan)))
+    runner.result(launched)
+    return sum(plan.num_tokens)
+
+
+def attention(runner: Runner) -> Iterator[Case]:
+    c, layers = runner.step.context, range(_LAYERS)
+    kv_heads, size = c.kv.pool.shape[3], c.kv.pool.shape[5]
+    for text in ("1x256", "1x32000", "64x1152", "256x256", "64x1152+448", "4096+4096"):
+        mix, count = parse_mix(text), _place(runner, text, SamplingParams(temperature=0))
+        qkv, out = c.qkv[:count].normal_().view(count, -1, size), c.attended[:count].view(count, -1, size)
+        moved = (sum(mix.decoding + mix.prompts) * kv_heads * size * 4) + 2 * out.nbytes
+        operations = 4 * out[0].numel() * (sum(mix.decoding) + sum(n * (n + 1) // 2 for n in mix.prompts))
+        attend = (
+            partial(paged_attention, qkv)
+            if mix.prompts
+            else partial(decode_attention, qkv, c.kv.groups[c.kv.specs[0]].cos_sin, None)
+        )
+        calls = [
+            partial(attend, c.kv.pool, layer, c.kv.batch, c.kv.table, c.kv.groups[c.kv.specs[0]].work, out)
+            for layer in layers
+        ]
+        yield Case(f"attention, {text}", [*calls], moved, operations)
+    ropes = [
+        partial(rope_and_store, qkv, c.kv.groups[c.kv.specs[0]].cos_sin, None, c.kv.batch, c.kv.pool, layer)
+        for layer in layers
+    ]
+    yield Case(f"rope + KV write, {count}", [*ropes], 2 * qkv.nbytes)
+    inputs, norm = _random(_LAYERS, *c.residual.shape), Norm(_random(c.residual.shape[1]), 1e-6)
+    yield Case(f"norm, {count}", [partial(rms_norm, x, norm, x) for x in inputs], 2 * c.residual.nbytes)
+
+
+def sampling(runner: Runner, vocab: int) -> Iterator[Case]:
+    c, rows = runner.step.context, 256
+    inputs, scores = _random(4, rows, vocab).mul_(2), torch.empty(rows, vocab, device="cuda")
+    segments = Segments.allocate(lambda shape, dtype: torch.empty(shape, dtype=dtype, device="cuda"), rows, vocab)
+    outputs = torch.empty(2, rows, dtype=torch.int32, device="cuda")
+    for name, params in [
+        ("greedy", SamplingParams(temperature=0)),
+        ("top_k 50, top_p 0.9", SamplingParams(**WORKLOADS["sampled"].sampling)),
+        ("top_p 0.9", SamplingParams(temperature=0.7, top_p=0.9)),
+    ]:
+        _place(runner, f"{rows}x8", params)
+
+        def draw(logits: Tensor) -> None:
+            c.kv.table.num_tokens.fill_(8)  # or the rows would count as sampled already
+            sample(logits, scores, c.kv.batch, c.kv.table, segments, *outputs)
+
+        yield Case(f"sample {name}, {rows}", [partial(draw, logits) for logits in inputs], inputs[0].nbytes)
+
+
+def main(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
+    parser.add_argument("shape", choices=SHAPES)
+    shape = parser.parse_args(arguments).shape
+    if not torch.cuda.is_available():
+        parser.error("this needs a GPU")
+    bandwidth, rate = ceilings()
+    print(f"{torch.cuda.get_device_name()}: {bandwidth / 1e12:.2f} TB/s, {rate / 1e12:.0f} TFLOP/s")
+    settings = {"hf_overrides": {"num_hidden_layers": _LAYERS}, "max_num_batched_tokens": 8192, "max_num_seqs": 256}
+    runner = random_runner(shape, enforce_eager=True, num_gpu_blocks_override=1600, **settings)
+    print(f"{'kernel, tokens':<38}{'us':>9}{'TB/s':>7}{'TFLOP/s':>9}{'roofline':>10}{'cuBLAS us':>11}")
+    groups = projections(runner, [1, 2, 16, 64, 256, 8192]), attention(runner)
+    for case in itertools.chain(*groups, sampling(runner, SHAPES[shape]["vocab_size"])):
+        seconds, floor = seconds_each(case.calls), max(case.num_bytes / bandwidth, case.operations / rate)
+        rates = f"{case.num_bytes / seconds / 1e12:7.2f}{case.operations / seconds / 1e12:9.0f}"
+        unfused = f"{seconds_each(case.unfused) * 1e6:11.1f}" if case.unfused else ""
+        print(f"{case.name:<38}{seconds * 1e6:9.1f}{rates}{floor / seconds:10.0%}{unfused}", flush=True)

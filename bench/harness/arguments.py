@@ -1,0 +1,63 @@
+"""Arguments that several benchmarks take."""
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from bench.harness.calls import DEFAULT_URL, TIMEOUT_S
+from bench.workloads import FIRST_PROMPT_ID
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def checkpoint_folder(text: str) -> Path:
+    if not Path(text, "config.json").exists():
+        raise argparse.ArgumentTypeError(f"{text} holds no checkpoint")
+    return Path(text)
+
+
+def read_config(checkpoint: Path) -> dict[str, Any]:
+    return dict(json.loads((checkpoint / "config.json").read_text()))
+
+
+def _vocab_size(text: str) -> int:
+    if positive(text) <= FIRST_PROMPT_ID:
+        raise argparse.ArgumentTypeError(f"prompt ids begin at {FIRST_PROMPT_ID}, so it must be above that")
+    return int(text)
+
+
+def _url(text: str) -> str:
+    try:
+        parts = urlsplit(text)
+        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        valid = False
+    if not valid:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a URL like {DEFAULT_URL}")
+    return text.rstrip("/")
+
+
+def add_load_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--url", type=_url, default=DEFAULT_URL, help="up to and including /v1 (%(default)s)")
+    add("--vocab-size", type=_vocab_size, default=150000, help="prompt ids stay below this (%(default)s)")
+    add("--repeat", type=positive, default=1, help="timed runs of each workload (%(default)s)")
+    add(
+        "--timeout", type=positive, default=TIMEOUT_S, help="seconds that one run, or one start, may take (%(default)s)"
+    )
+
+
+def add_folders(parser: argparse.ArgumentParser, results_hold: str = "the servers' logs") -> None:
+    parser.add_argument("checkpoint", type=checkpoint_folder, help="a folder, as `python -m bench checkpoint` writes")
+    parser.add_argument("results", type=Path, help=f"a folder for {results_hold}")
+
+
+def add_parts(parser: argparse.ArgumentParser, parts: list[str]) -> None:
+    parser.add_argument("parts", nargs="+", choices=parts)
+    parser.add_argument("--repeat", type=positive, default=4, help="runs of a workload on each side")

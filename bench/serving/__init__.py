@@ -1,0 +1,1 @@
+"""Benchmarks that reach servers over HTTP, as any client does."""
