@@ -29,7 +29,11 @@ def project_adapted(x: Tensor, projection: Projection, out: Tensor, scratch: Scr
     product = scratch.gate_up[: len(x)] if projection.gate else out
     shrink(x, projection.adapters, slots, scratch.partial, shrunk)
     project(x, projection._replace(norm=None, gate=None), product, scratch)
-    expand(shrunk, projection.adapters, slots, product, projection.gate, out)
+    if projection.gate and len(projection.adapters.parts) == 1:  # `expand` fuses the gate only across two parts
+        expand(shrunk, projection.adapters, slots, product, None, product)
+        activate(product, projection.gate, out)
+    else:
+        expand(shrunk, projection.adapters, slots, product, projection.gate, out)
 
 
 def feed_forward(
