@@ -13,6 +13,7 @@ from triton.backends.compiler import GPUTarget
 
 from monoserve_kernels.attention.decode import decode_attention
 from monoserve_kernels.attention.paged import paged_attention
+from monoserve_kernels.attention.query_scale import scale_queries
 from monoserve_kernels.attention.rope import QKNorm, rope_and_store
 from monoserve_kernels.attention.work import cut_attention_work
 from monoserve_kernels.copy_rows import copy_rows
@@ -59,6 +60,7 @@ def launch_everything(dtype, normed):
     cut_attention_work.kernel(batch.tokens, batch, work)
     rms_norm.kernel(x, Norm(x[0], 1e-6), x)
     copy_rows.kernel(x, x)
+    scale_queries.kernel(x, batch.positions, 0.1, 16384)
     norm = QKNorm(x[0], x[1], 1e-6) if normed else None
     rope_and_store.kernel(qkv, scores, norm, batch, pool, layer)
     for count in (1, 256):
