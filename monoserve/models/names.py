@@ -11,7 +11,7 @@ SCALES = ("_scale_inv", "_scale")  # after a weight's name. Despite the first on
 # Tensors that are no weights: rotary frequencies, which config.json decides; the image encoder; fixed scales for
 # activations, which are either scaled as they come or not rounded at all; and the KV scales, which are held apart.
 _NO_WEIGHTS = re.compile(
-    r"\.(inv_freq|(input|output|q|k|v|kv|prob|prob_output)_scale)$|^(model\.)?(vision_tower|multi_modal_projector)\."
+    r"\.(inv_freq|(input|activation|output|q|k|v|kv|prob|prob_output)_scale)$|^(model\.)?(vision_tower|multi_modal_projector)\."
 )
 _KV_SCALE = re.compile(r"(.+\.self_attn)\.(?:(?:attn\.|[kv]_proj\.)?(k|v|kv)_scale|([kv])_proj\.output_scale)")
 _PREFIXES = {"language_model.model.": "model.", "model.language_model.": "model.", "language_model.": ""}
