@@ -12,7 +12,16 @@ from bench.checkpoint import write_tokenizer
 VOCAB = 400
 EOS = VOCAB - 1
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GRANITE = {"embedding_multiplier": 3, "attention_multiplier": 0.4, "residual_multiplier": 0.6, "logits_scaling": 1.5}
 USUAL = {
+    "Granite": GRANITE,
+    "GraniteMoeHybrid": {
+        **GRANITE,
+        "num_local_experts": 0,
+        "layer_types": ["attention"] * 2,
+        "position_embedding_type": "rope",
+        "shared_intermediate_size": 80,
+    },
     "Qwen3Moe": {"num_experts": 16, "num_experts_per_tok": 3, "moe_intermediate_size": 48, "norm_topk_prob": True},
     "Mixtral": {"num_local_experts": 4},
     "Gemma3Text": {

@@ -51,6 +51,8 @@ MODELS = {
     "qwen3-moe-partly": ("Qwen3Moe", {"num_hidden_layers": 3, "mlp_only_layers": [1], "norm_topk_prob": False}),
     "mixtral": ("Mixtral", {"sliding_window": 100, "head_dim": 80}),
     "gemma3": ("Gemma3Text", {"head_dim": 256, "tie_word_embeddings": False, "rope_parameters": GEMMA_ROPES}),
+    "granite": ("Granite", {"attention_bias": True, "mlp_bias": True}),
+    "granite-dense-hybrid": ("GraniteMoeHybrid", {"tie_word_embeddings": True}),
 }
 
 
@@ -97,7 +99,7 @@ def check_half_precision(folder, dtype, device, prompts, **settings):
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-@pytest.mark.parametrize("architecture", ["Qwen3", "Qwen3Moe", "Mixtral", "Gemma3Text"])
+@pytest.mark.parametrize("architecture", ["Qwen3", "Qwen3Moe", "Mixtral", "Gemma3Text", "Granite"])
 def test_half_precision(tmp_path, device, dtype, architecture):
     folder = make_checkpoint(tmp_path, architecture, getattr(torch, dtype))
     if (architecture, dtype) == ("Gemma3Text", "float16"):
@@ -232,6 +234,7 @@ def test_refused_configs(editable, changes, message):
         ("Llama", {"rms_norm_eps": 0.1}, "norm_eps 0.1"),
         ("Llama", {"num_hidden_layers": 3}, "num_layers 3"),
         ("Mistral", {"sliding_window": 8}, "window 8"),
+        ("Granite", {"residual_multiplier": 0.5}, "residual_multiplier 0.5"),
         ("Qwen3Moe", {"norm_topk_prob": False}, "renormalize=False"),
         ("Gemma3Text", {"query_pre_attn_scalar": 4}, "scale 0.5"),
         ("Gemma3Text", {"rope_local_base_freq": 5.0}, r"rope_theta 5.0 in layers \[0, 2\]"),
@@ -318,6 +321,16 @@ def test_gemma_3_with_images_is_served_as_text(tmp_path):
     torch.testing.assert_close(ours, Reference(text).score(prompt + output.tokens)[-16:], atol=1e-4, rtol=0)
 
 
+def test_the_published_granite_gives_transformers_tokens():
+    name, chat = "ibm-granite/granite-4.0-350m", [{"role": "user", "content": "What is the capital of France?"}]
+    prompt = transformers.AutoTokenizer.from_pretrained(name).apply_chat_template(chat, add_generation_prompt=True)
+    engine = load(name, max_model_len=128, max_num_seqs=1, num_gpu_blocks_override=8).engine
+    [text], ours = score(engine, [prompt["input_ids"]], max_tokens=8)
+    theirs = Reference(name).logprobs(text)[:-1]
+    assert text[-8:] == theirs[-8:].argmax(-1).tolist()
+    torch.testing.assert_close(ours, theirs[range(len(theirs)), text[1:]], atol=2e-3, rtol=0)
+
+
 def test_gemma_3_in_the_older_and_shorter_config_form(tmp_path):
     text = {"hidden_size": 2560, "intermediate_size": 10240, "num_hidden_layers": 34, "sliding_window": 1024}
     text |= {"model_type": "gemma3_text", "rope_scaling": {"factor": 8.0, "rope_type": "linear"}}
@@ -339,6 +352,10 @@ def test_gemma_3_in_the_older_and_shorter_config_form(tmp_path):
         ("Gemma3Text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("Gemma3Text", {"layer_types": ["linear_attention"] * 3}, "layer_types"),
         ("Gemma3Text", {"rope_parameters": {"sliding_attention": {"type": "linear", "factor": 2}}}, "sliding layers"),
+        ("GraniteMoeHybrid", {"layer_types": ["attention", "mamba"]}, "Mamba layers"),
+        ("GraniteMoeHybrid", {"layer_types": ...}, "Mamba layers"),
+        ("GraniteMoeHybrid", {"num_local_experts": 4}, "with experts"),
+        ("GraniteMoeHybrid", {"position_embedding_type": "nope"}, "NoPE"),
         ("Qwen2", {"layer_types": ["sliding_attention"] * 2}, "layer_types"),
         ("Mistral", {"rope_parameters": GEMMA_ROPES}, "a rope of their own"),
         ("Mixtral", {"sliding_window": 8, "layer_types": ["full_attention"] * 2}, "layer_types"),

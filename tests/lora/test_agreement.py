@@ -67,6 +67,7 @@ def test_more_adapters_than_slots_with_preemption(tiny, folders, device, slots, 
         ("Qwen2", {"num_key_value_heads": 1}),
         ("Qwen3", {"head_dim": 32, "tie_word_embeddings": True}),
         ("Gemma3Text", {}),
+        ("GraniteMoeHybrid", {}),  # its gate and up projections are one module
     ],
 )
 def test_dense_architectures(tmp_path, device, architecture, options):
