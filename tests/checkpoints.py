@@ -22,6 +22,18 @@ USUAL = {
         "position_embedding_type": "rope",
         "shared_intermediate_size": 80,
     },
+    "Ministral3": {
+        "head_dim": 32,
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "rope_theta": 5000.0,
+            "factor": 32.0,
+            "original_max_position_embeddings": 32,
+            "mscale": 1.0,
+            "mscale_all_dim": 1.0,
+            "llama_4_scaling_beta": 0.3,
+        },
+    },
     "Qwen3Moe": {"num_experts": 16, "num_experts_per_tok": 3, "moe_intermediate_size": 48, "norm_topk_prob": True},
     "Mixtral": {"num_local_experts": 4},
     "Gemma3Text": {

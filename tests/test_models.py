@@ -51,6 +51,12 @@ MODELS = {
     "qwen3-moe-partly": ("Qwen3Moe", {"num_hidden_layers": 3, "mlp_only_layers": [1], "norm_topk_prob": False}),
     "mixtral": ("Mixtral", {"sliding_window": 100, "head_dim": 80}),
     "gemma3": ("Gemma3Text", {"head_dim": 256, "tie_word_embeddings": False, "rope_parameters": GEMMA_ROPES}),
+    "ministral": (
+        "Ministral",
+        {"head_dim": 32, "sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"]},
+    ),
+    "ministral3": ("Ministral3", {}),
+    "ministral3-window": ("Ministral3", {"sliding_window": 50}),
     "granite": ("Granite", {"attention_bias": True, "mlp_bias": True}),
     "granite-dense-hybrid": ("GraniteMoeHybrid", {"tie_word_embeddings": True}),
 }
@@ -99,7 +105,7 @@ def check_half_precision(folder, dtype, device, prompts, **settings):
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-@pytest.mark.parametrize("architecture", ["Qwen3", "Qwen3Moe", "Mixtral", "Gemma3Text", "Granite"])
+@pytest.mark.parametrize("architecture", ["Qwen3", "Qwen3Moe", "Mixtral", "Gemma3Text", "Granite", "Ministral3"])
 def test_half_precision(tmp_path, device, dtype, architecture):
     folder = make_checkpoint(tmp_path, architecture, getattr(torch, dtype))
     if (architecture, dtype) == ("Gemma3Text", "float16"):
@@ -193,7 +199,7 @@ def test_a_missing_rope_theta_is_announced(editable, caplog):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel.*LlamaForCausalLM, Mistral.*Qwen3Moe"),
+        ({"architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel.*LlamaForCausalLM, .*Mistral.*Qwen3Moe"),
         (rope("longrope", factor=2), "llama3 and yarn.*longrope"),
         (rope("linear"), "needs a `factor`"),
         ({"rope_parameters": ..., "rope_scaling": {"factor": 2}}, "rope_type"),
@@ -234,6 +240,7 @@ def test_refused_configs(editable, changes, message):
         ("Llama", {"rms_norm_eps": 0.1}, "norm_eps 0.1"),
         ("Llama", {"num_hidden_layers": 3}, "num_layers 3"),
         ("Mistral", {"sliding_window": 8}, "window 8"),
+        ("Ministral3", {"rope_parameters": {"llama_4_scaling_beta": 0.1}}, "llama_4_scaling_beta 0.1"),
         ("Granite", {"residual_multiplier": 0.5}, "residual_multiplier 0.5"),
         ("Qwen3Moe", {"norm_topk_prob": False}, "renormalize=False"),
         ("Gemma3Text", {"query_pre_attn_scalar": 4}, "scale 0.5"),
@@ -356,6 +363,7 @@ def test_gemma_3_in_the_older_and_shorter_config_form(tmp_path):
         ("GraniteMoeHybrid", {"layer_types": ...}, "Mamba layers"),
         ("GraniteMoeHybrid", {"num_local_experts": 4}, "with experts"),
         ("GraniteMoeHybrid", {"position_embedding_type": "nope"}, "NoPE"),
+        ("Ministral3", rope("yarn", **YARN), "llama_4_scaling_beta"),
         ("Qwen2", {"layer_types": ["sliding_attention"] * 2}, "layer_types"),
         ("Mistral", {"rope_parameters": GEMMA_ROPES}, "a rope of their own"),
         ("Mixtral", {"sliding_window": 8, "layer_types": ["full_attention"] * 2}, "layer_types"),
