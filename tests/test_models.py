@@ -20,7 +20,7 @@ from monoserve.models.registry import ARCHITECTURES, read_config
 from monoserve.models.weight import Weight
 from tests.checkpoints import Reference, edit_json, make_checkpoint, random_tokens
 from tests.engines import load, run, score
-from tests.quantized import read_all
+from tests.quantized import quantize_checkpoint, read_all, rewrite
 
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
 YARN = {"factor": 4.0, "original_max_position_embeddings": 256}
@@ -326,6 +326,46 @@ def test_gemma_3_with_images_is_served_as_text(tmp_path):
     [[output]] = run(load(folder, tokenizer=str(text)).engine, [{"prompt": prompt, "logprobs": 0}])
     ours = torch.tensor([entry.logprob for entry in output.logprobs])
     torch.testing.assert_close(ours, Reference(text).score(prompt + output.tokens)[-16:], atol=1e-4, rtol=0)
+
+
+def add_vision_tower(text, folder):
+    """Writes a Mistral 3 checkpoint around a text model. Returns the whole model."""
+    model = Reference(text).model
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.Mistral3Config(text_config=model.config, vision_config=vision, tie_word_embeddings=False)
+    whole = transformers.Mistral3ForConditionalGeneration(config).eval()
+    whole.model.language_model, whole.lm_head = model.model, model.lm_head
+    whole.save_pretrained(folder)
+    return whole
+
+
+@pytest.mark.parametrize("architecture", ["Mistral", "Ministral3"])
+def test_mistral_3_is_served_as_text_under_both_tensor_layouts(tmp_path, architecture):
+    text = make_checkpoint(tmp_path / "text", architecture)
+    whole = add_vision_tower(text, published := tmp_path / "published")
+    edit_json(published / "config.json", sliding_window=7)  # not the text model's
+    in_memory = rewrite(published, tmp_path / "in_memory", whole.state_dict())
+    for folder, prefix in ((published, "language_model.model."), (in_memory, "model.language_model.")):
+        assert f"{prefix}norm.weight" in read_all(folder)
+        [tokens], ours = score(load(folder, tokenizer=str(text)).engine, [random_tokens(90)])
+        theirs = whole(torch.tensor([tokens])).logits[0].detach().log_softmax(-1)
+        torch.testing.assert_close(ours, theirs[range(len(ours)), tokens[1:]], atol=1e-4, rtol=0)
+    with pytest.raises(StartupError, match=r"text_config .* is a qwen2"):
+        read_config(published, {"text_config": {"model_type": "qwen2"}})
+
+
+def test_ministral_3_in_its_published_fp8_format(tmp_path):
+    rounded, exact = quantize_checkpoint(make_checkpoint(tmp_path / "text", "Ministral3"), "whole")
+    add_vision_tower(exact, whole := tmp_path / "whole")
+    tensors = read_all(whole)
+    for name, tensor in read_all(rounded).items():
+        name = name.replace("weight_scale", "weight_scale_inv").replace("input_scale", "activation_scale")
+        tensors[f"language_model.{name}"] = tensor
+    fp8 = {"quant_method": "fp8", "activation_scheme": "static", "weight_block_size": None}
+    fp8["modules_to_not_convert"] = ["model.vision_tower", "model.multi_modal_projector", "lm_head"]
+    folder = rewrite(whole, tmp_path / "fp8", tensors, quantization_config=fp8)
+    [tokens], ours = score(load(folder, tokenizer=str(exact)).engine, [random_tokens(90)])
+    torch.testing.assert_close(ours, Reference(exact).score(tokens), atol=1e-4, rtol=0)
 
 
 def test_the_published_granite_gives_transformers_tokens():
