@@ -73,7 +73,7 @@ def prefetch(starts: Pointer, BYTES: tl.constexpr, mask: Value) -> None:
         )
 
 
-def launch(kernel: Any, grid: tuple[int, ...], *args: object, pdl: bool = True, **options: int) -> None:
+def launch(kernel: Any, grid: tuple[int, ...], *args: object, pdl: bool = True, **options: object) -> None:
     found = _compiling.get()
     # The kernels are tuned and tested with fused multiply-adds, which are no longer the default from Triton 3.10 on.
     options |= {"launch_pdl": pdl and has_pdl(), "enable_fp_fusion": True}
