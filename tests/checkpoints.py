@@ -65,7 +65,7 @@ def make_checkpoint(folder, architecture="Llama", stored=torch.float32, seed=0, 
 
 
 def write_sentencepiece(folder):
-    """A tokenizer made like Llama 2's: it adds a BOS and a space in front, and falls back to bytes."""
+    """Writes a tokenizer like Llama 2's: it adds a BOS and a space in front, and falls back to bytes."""
     spellings = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "b", "▁a", "▁b", "ab"]
     vocab, merges = {text: i for i, text in enumerate(spellings)}, [("▁", "a"), ("▁", "b"), ("a", "b")]
     normalizers, decoders = tokenizers.normalizers, tokenizers.decoders
@@ -83,7 +83,7 @@ def write_sentencepiece(folder):
 
 
 def edit_json(path, **changes):
-    """A value of ... removes its key."""
+    """Changes keys of a JSON file. A value of ... removes its key."""
     content = json.loads(path.read_text()) | changes
     path.write_text(json.dumps({key: value for key, value in content.items() if value is not ...}))
 
@@ -99,12 +99,12 @@ class Reference:
 
     @torch.no_grad()
     def logprobs(self, tokens):
-        """[position, vocabulary], of the token after each position."""
+        """Returns the logprobs of the token after each position, as [position, vocabulary]."""
         return self.model(torch.tensor([tokens], device=self.model.device)).logits[0].float().log_softmax(-1).cpu()
 
     @torch.no_grad()
     def hidden_states(self, tokens):
-        """[token, layer id, hidden size]. transformers' own last entry is after the final norm, so that is left out."""
+        """Returns [token, layer id, hidden size]. The last entry is before the final norm, unlike transformers'."""
         inner = self.model.model
         with self._lock:  # hooks see every thread's calls
             taken = []
@@ -114,7 +114,7 @@ class Reference:
         return torch.stack([*states[:-1], dict(taken)[get_ident()]], dim=2)[0]
 
     def score(self, tokens):
-        """The logprob of each token but the first."""
+        """Returns the logprob of each token except the first."""
         return self.logprobs(tokens)[range(len(tokens) - 1), tokens[1:]]
 
     def greedy(self, prompt, count, **options):

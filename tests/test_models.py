@@ -81,7 +81,7 @@ def test_agrees_with_transformers(tmp_path, device, name):
 def check_half_precision(folder, dtype, device, prompts, **settings):
     """Our logprobs are at most twice as far from fp32 as those of transformers in the same precision."""
     engine = load(folder, device=device, dtype=dtype, **settings).engine
-    # The crowd thins from step to step, and so passes through every size of batch down to one.
+    # Requests end at different steps, so the batch passes through every size down to one.
     lengths = [45 - int(math.log(place, 1.15)) for place in range(1, len(prompts) + 1)]
     jobs = [{"prompt": p, "max_tokens": count, "logprobs": 5} for p, count in zip(prompts, lengths, strict=True)]
     [outputs] = run(engine, jobs)
@@ -167,14 +167,14 @@ def test_an_overriding_factor_needs_a_scaling_to_apply_to(tiny):
     ],
 )
 def test_yarns_attn_factor_multiplies_the_amplitude(editable, keys, amplitude):
-    """transformers drops the key, so it is given the amplitude that should result."""
+    """transformers ignores the key, so the reference is given the amplitude that should result."""
     edit_json(editable / "config.json", **rope("yarn", **YARN, **keys))
     [text], ours = score(load(editable).engine, [random_tokens(60)])
     edit_json(editable / "config.json", **rope("yarn", **YARN, attention_factor=amplitude))
     torch.testing.assert_close(ours, Reference(editable).score(text), atol=1e-4, rtol=0)
 
 
-def test_keys_that_change_nothing_are_taken(tiny):
+def test_keys_that_change_nothing_are_accepted(tiny):
     scaling = {"type": "yarn", **YARN}
     inert = {"finetuned": True, "attn_factor": 1, "extrapolation_factor": 1, "mrope_section": [2, 3, 3], "later": None}
     others = {

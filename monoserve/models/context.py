@@ -1,4 +1,4 @@
-"""All that a forward pass reads and writes, but for the weights."""
+"""Everything that a forward pass reads and writes, except the weights."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -17,21 +17,21 @@ class Context:
     # Activations, with a row for each token of the largest step.
     residual: Tensor
     qkv: Tensor
-    attended: Tensor
-    activated: Tensor
+    attended: Tensor  # attention's result, before the output projection
+    activated: Tensor  # the MLP's inner values
     branch: Tensor  # a block's output before it is added to the residual. It shares memory with `qkv`
     scratch: Scratch
     experts: ExpertScratch | None
-    # Of the tokens that need logits, with a row for each row of those.
+    # Copies for the tokens that need logits, with a row for each row of the logits buffer.
     picked_residual: Tensor
     picked_attended: Tensor
     picked_slots: Tensor
-    taps: Mapping[int, Tensor]  # by layer id, for a connector or a drafter: a copy of `residual` at that point
+    taps: Mapping[int, Tensor]  # by layer: a copy of that layer's input, for a connector or an EAGLE head
 
 
 class Rows(NamedTuple):
     """The tokens that a part of the pass runs on."""
 
     residual: Tensor
-    live: Tensor | None  # [1]: those before the padding, if there may be any
-    adapter_slots: Tensor | None  # each one's slot, if any may have one
+    live: Tensor | None  # [1]: the number of tokens before the padding; None if there is no padding
+    adapter_slots: Tensor | None  # each token's LoRA slot; None if the step uses no adapter

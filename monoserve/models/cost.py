@@ -1,4 +1,4 @@
-"""Estimates the arithmetic and the memory traffic that a step cannot do without, from the model's shape."""
+"""Estimates the least arithmetic and memory traffic that a step needs, from the model's shape."""
 
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ class Cost(NamedTuple):
 class CostModel:
     """Counts matrix products and attention. Each weight, each token's KV and each activation is read once a step.
 
-    Tokens are taken to choose experts at random. Sliding windows and adapters are not counted.
+    Tokens are assumed to choose experts at random. Sliding windows and adapters are not counted.
     """
 
     def __init__(self, config: ModelConfig, itemsize: int, matrix_itemsize: int = 0, kv_itemsize: int = 0) -> None:
@@ -30,23 +30,23 @@ class CostModel:
         self._logits_weights = hidden * (last.heads * last.head_size + 3 * inner[-1]) + head
         self._token_weights = matrices + head - self._logits_weights
         self._pair_flops = 4 * queries
-        self._weight_bytes = matrices * matrix_itemsize + head * itemsize  # that one token reads
+        self._weight_bytes = matrices * matrix_itemsize + head * itemsize  # read by a step of one token
         self._share_chosen = mixture.top_k / mixture.experts if mixture else 1
         self._expert_bytes = (
             3 * hidden * mixture.inner_size * mixture.experts * len(sparse) * matrix_itemsize if mixture else 0
         )
-        self.kv_bytes = 2 * keys * (kv_itemsize or itemsize)  # of a token
+        self.kv_bytes = 2 * keys * (kv_itemsize or itemsize)  # for each token
         self.num_layers = layers
         self._activation_bytes = (2 * queries + 2 * keys + 2 * layers * hidden + sum(inner)) * itemsize
         self._logits_bytes = config.vocab_size * itemsize
 
     def of_step(self, tokens: int, logits: int, context: int, pairs: int) -> Cost:
-        """`context` is the tokens of KV that are read, and `pairs` those of a query and a key that it may see."""
-        passed_on = tokens * self._activation_bytes + logits * self._logits_bytes
+        """Returns the cost of a step that reads `context` tokens of KV, and scores `pairs` query-key pairs."""
+        activations = tokens * self._activation_bytes + logits * self._logits_bytes
         unchosen = 1 - self._share_chosen
         further_experts = round(self._expert_bytes * (unchosen - unchosen**tokens))
         return Cost(
             flops=2 * (tokens * self._token_weights + logits * self._logits_weights) + pairs * self._pair_flops,
-            read_bytes=self._weight_bytes + further_experts + context * self.kv_bytes + passed_on,
-            write_bytes=tokens * self.kv_bytes + passed_on,
+            read_bytes=self._weight_bytes + further_experts + context * self.kv_bytes + activations,
+            write_bytes=tokens * self.kv_bytes + activations,
         )

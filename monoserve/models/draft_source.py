@@ -1,4 +1,4 @@
-"""Finds the model that drafts, checks that it suits the served one, and reads its weights."""
+"""Finds the draft model or EAGLE head, checks that it suits the target model, and indexes its weights."""
 
 import logging
 from dataclasses import dataclass, replace
@@ -23,7 +23,7 @@ from monoserve.models.shards import Stored, index_shards
 
 log = logging.getLogger(__name__)
 
-_OFFSETS = "d2t"  # what to add to a draft's token to get the target's
+_OFFSETS = "d2t"  # for each id of the draft vocabulary, what to add to get the target's id
 _NOT_WEIGHTS = (_OFFSETS, "t2d", "verifier_norm.weight", "verifier_lm_head.weight")
 
 
@@ -32,20 +32,20 @@ class DraftSource:
     checkpoint: Checkpoint
     config: ModelConfig
     eagle: EagleConfig | None
-    max_length: int  # it computes no position from here on
+    max_length: int  # the drafter computes only the positions below this
 
     @cached_property
     def _first_index(self) -> dict[str, Stored]:
-        """For what decides a head's shapes. The weights are read by a fresh one, since the files may change."""
+        """Returns the index that decides a head's shapes. Weights are read by a new index, as the files may change."""
         return index_shards(self.checkpoint.weight_files())
 
     @property
     def has_embedding(self) -> bool:
-        """Of a head."""
+        """Returns whether an EAGLE head's file has an embedding of its own."""
         return EMBEDDING.removeprefix("model.") in self._first_index
 
     def index_weights(self) -> dict[str, Stored]:
-        """Under a decoder's names. This fetches them."""
+        """Downloads the weights if needed, and returns their index under a decoder's names."""
         shards = index_shards(self.checkpoint.weight_files())
         if not self.eagle:
             return shards
@@ -53,7 +53,7 @@ class DraftSource:
         return {name if name == HEAD else f"model.{name}": stored for name, stored in kept.items()}
 
     def read_ids(self, target_size: int, is_dummy: bool) -> Tensor | None:
-        """The target's id for each of its first tokens, or None if the two have just the same."""
+        """Returns the target's id for each of the drafter's first ids, or None if the vocabularies are the same."""
         if (size := self.config.vocab_size) == target_size:
             return None
         if not self.eagle or is_dummy:  # the vocabularies of two models differ only in their padding
@@ -71,7 +71,10 @@ class DraftSource:
 
 
 def find_target(settings: Settings) -> tuple[Settings, Checkpoint]:
-    """As in vLLM, a head may be named as the model. The one that it was trained for is then served, under its name."""
+    """Returns the settings and the checkpoint to serve.
+
+    As in vLLM, an EAGLE head may be given as the model. Its target model is then served, under the head's name.
+    """
     source = settings.source
     checkpoint = Checkpoint(source.model, source)
     raw = read_json(path := checkpoint.folder / "config.json")
@@ -119,7 +122,7 @@ def find_draft_source(
 
 
 def _check_tokenizer(own: Path, served: Path) -> None:
-    """With other tokens its drafts would do no harm, and no good."""
+    """Refuses a draft model with another vocabulary, whose draft tokens would nearly all be rejected."""
     if own.exists() and own.read_bytes() != served.read_bytes() and _vocabulary(own) != _vocabulary(served):
         raise StartupError(f"{own} has other tokens than the served model; a draft model must share its tokenizer")
 

@@ -1,5 +1,7 @@
-"""An EAGLE-3 head in the format of `speculators`: from the target's states at a token, and the next token, it guesses
-the one after that. Its own output then stands in for those states, so that it can go on.
+"""An EAGLE-3 head in the format of `speculators`.
+
+From the target's hidden states at token i, and from token i + 1, the head drafts token i + 2. For further draft tokens,
+the head's own output takes the place of the target's hidden states.
 """
 
 from dataclasses import dataclass, replace
@@ -50,9 +52,9 @@ class _Fields(Struct):
 
 @dataclass(frozen=True)
 class EagleConfig:
-    layers: ModelConfig  # its vocabulary is that of the drafts
-    target_layers: tuple[int, ...]  # whose states it takes, rising
-    depth: int | None  # that it was trained for
+    layers: ModelConfig  # with the draft vocabulary's size
+    target_layers: tuple[int, ...]  # the layers whose hidden states the head takes, in rising order
+    depth: int | None  # the number of draft tokens that the head was trained for
     norm_before_residual: bool
     norm_before_fc: bool
     fc_norm: bool
@@ -71,7 +73,7 @@ def parse_eagle_config(raw: RawConfig, path: Path, target: ModelConfig) -> Eagle
     ids = fields.eagle_aux_hidden_state_layer_ids or [2, last // 2, last - 3]
     if len(set(ids)) < len(ids) or not 0 <= min(ids) <= max(ids) <= last:
         raise StartupError(f"{path} takes the states of layers {ids}; they must differ, and run from 0 to {last}")
-    # A head slides by its `layer_types` alone, whatever kind its layers are.
+    # Only `layer_types` decides which of a head's layers slide, whatever their model type.
     window = convert(given.get("sliding_window") or 0, int)
     sliding = read_sliding_layers(given.get("layer_types"), layers.num_layers, lambda layer: False) if window else ()
     attention = tuple(replace(spec, window=window if i in sliding else None) for i, spec in enumerate(layers.attention))
@@ -103,10 +105,10 @@ def _declare_layer(build: Builder, index: int) -> Layer:
 
 
 class EagleHead:
-    """Its weights are named as a decoder's are: all of the file's but the output head gain `model.` in front."""
+    """Names its weights as a decoder does: each name in the file, except the LM head's, gains the prefix `model.`."""
 
     def __init__(self, config: EagleConfig, weights: Weights, embedding: Tensor, has_embedding: bool) -> None:
-        """`embedding` is the target's, which stands in if the file has none."""
+        """Declares the weights. `embedding` is the target's, and is used if the head's file has none."""
         build, hidden, count = Builder(config.layers, weights), config.layers.hidden_size, len(config.target_layers)
         self.config = config
         self._embedding = weights.declare({EMBEDDING: len(embedding)}, hidden) if has_embedding else embedding
@@ -120,7 +122,7 @@ class EagleHead:
         self._head = weights.declare({HEAD: config.layers.vocab_size}, hidden)
 
     def blend(self, states: list[Tensor], wide: Tensor, context: Context) -> Tensor:
-        """Turns the target's states into the head's, in `residual`. `wide` is flat scratch, here and below."""
+        """Projects the target's hidden states into `context.residual`. In every method, `wide` is flat scratch."""
         count, hidden = states[0].shape
         stacked = wide[: count * len(states) * hidden].view(count, -1)
         for state, norm, part in zip(states, self._state_norms, stacked.split(hidden, 1), strict=True):
@@ -134,14 +136,14 @@ class EagleHead:
         return context.residual[:count]
 
     def store(self, tokens: Tensor, wide: Tensor, context: Context) -> None:
-        """Writes the KV of these tokens, each paired with the state in `residual`, and does no more than that takes."""
+        """Stores the KV of these tokens, each paired with its state in `context.residual`, and skips the rest."""
         x = self._join(tokens, wide, context)
         for layer in self._layers[:-1]:
             x = self._run(layer, x, context, decoding=False)
         self._layers[-1].attention.store(x, context)
 
     def logits(self, tokens: Tensor, wide: Tensor, context: Context, into: Tensor) -> Tensor:
-        """For one token of each member. It leaves the states for the next pass in `residual`."""
+        """Returns the logits for one token of each sequence. The next pass's states stay in `context.residual`."""
         x = self._join(tokens, wide, context)
         for layer in self._layers:
             x = self._run(layer, x, context, decoding=True)
@@ -152,6 +154,7 @@ class EagleHead:
         return into[: len(x)]
 
     def _join(self, tokens: Tensor, wide: Tensor, context: Context) -> Tensor:
+        """Returns the first layer's input: each token's normalised embedding beside its normalised state."""
         residual = context.residual[: len(tokens)]
         joined = wide[: 2 * residual.numel()].view(len(tokens), -1)
         of_tokens, of_states = joined.chunk(2, 1)

@@ -13,7 +13,7 @@ from monoserve.models.raw_config import RawConfig, convert
 Positive = Annotated[float, Meta(gt=0)]
 One = Annotated[float, Meta(ge=1, le=1)]
 
-# Keys that change nothing. For text, the three positions of M-RoPE are equal, which makes it the ordinary kind.
+# Keys that change nothing. For text, the three positions of M-RoPE are equal, which makes it ordinary rope.
 _INERT = {"type", "finetuned", "max_position_embeddings", "mrope_section", "mrope_interleaved", "interleaved"}
 
 
@@ -41,14 +41,14 @@ class Rope(Struct, frozen=True):
             raise ValueError("llama3 scaling needs `low_freq_factor` and `high_freq_factor`")
 
     def max_positions(self, declared: int) -> int:
-        """How far positions reach, given the config's max_position_embeddings."""
+        """Returns the longest context that the rope allows, given the config's max_position_embeddings."""
         if self.factor and self.rope_type in ("linear", "yarn"):
             return max(declared, int(self.original_max_position_embeddings * self.factor))
         # Dynamic scaling starts only past the declared length, and would change the angles of keys already cached.
         return declared
 
     def cos_sin(self, head_size: int, positions: int) -> Tensor:
-        """[positions, head size], the cosines first. Angles are float32, as they were when the models were trained."""
+        """Returns [positions, head size], with the cosines first. Angles are float32, as they were in training."""
         angles = torch.arange(positions).float()[:, None] * self._frequencies(head_size)
         return torch.cat([angles.cos(), angles.sin()], dim=1) * self.amplitude()
 
@@ -56,7 +56,7 @@ class Rope(Struct, frozen=True):
         pairs = torch.arange(head_size // 2).float()
         plain = 1 / self.rope_theta ** (2 * pairs / head_size)
         stretched = plain / (self.factor or 1)
-        full_turns = self.original_max_position_embeddings / (2 * math.pi)  # of a frequency of 1, over the old context
+        full_turns = self.original_max_position_embeddings / (2 * math.pi)  # of frequency 1 in the original context
         if self.rope_type == "linear":
             return stretched
         if self.rope_type == "llama3":
@@ -75,7 +75,7 @@ class Rope(Struct, frozen=True):
         return plain
 
     def amplitude(self) -> float:
-        """What queries and keys are both multiplied by."""
+        """Returns the factor by which both queries and keys are multiplied."""
         if self.rope_type != "yarn":
             return 1
         if self.attention_factor is not None:
@@ -87,15 +87,15 @@ class Rope(Struct, frozen=True):
 
 
 class _OtherYarnKeys(Struct):
-    """The keys of YaRN's own code and of vLLM, which transformers drops."""
+    """The keys of YaRN's own code and of vLLM, which transformers ignores."""
 
-    attn_factor: Positive = 1  # multiplies the amplitude, where `attention_factor` replaces it
-    apply_yarn_scaling: bool = True  # if not, the amplitude is `attn_factor` alone
+    attn_factor: Positive = 1  # multiplies the amplitude, whereas `attention_factor` replaces it
+    apply_yarn_scaling: bool = True  # if false, the amplitude is `attn_factor` alone
     extrapolation_factor: One = 1
 
 
 def read_rope(given: RawConfig, problem: str) -> Rope:
-    """A key that is not known is refused, since nearly any key here changes the angles."""
+    """Converts `rope_parameters`. An unknown key is refused, since nearly every key there changes the angles."""
     rope = convert(given, Rope, f"{problem} (the kinds are default, linear, dynamic, llama3 and yarn)")
     known = {*Rope.__struct_fields__, *_OtherYarnKeys.__struct_fields__, *_INERT}
     if unknown := sorted(key for key, value in given.items() if value and key not in known):

@@ -22,7 +22,7 @@ _MAX_GATE_UP_ROWS = 2048
 
 
 class Uses(NamedTuple):
-    """What takes buffers of its own."""
+    """The features in use that need buffers of their own."""
 
     dtype: torch.dtype
     fp8: bool
@@ -42,7 +42,8 @@ def allocate(
     mlp_size = max(spec.mlp_size for spec in config.feed_forward)
     pairs, inner = (tokens * mixture.top_k, mixture.inner_size) if mixture else (0, 0)
     unfused = bool(uses.fp8 or uses.adapter_rank)
-    # The head writes logits only once the last layer is done with these, and nothing outlives the step.
+    # The layers' buffers share memory with the logits, which the head writes only after the last layer has finished.
+    # Likewise, a layer writes `branch` only after attention has read `qkv`. Nothing here outlives the step.
     (qkv_or_branch, gate_up, activated, *of_experts), (logits, scores) = arena.overlaid(
         [
             ((tokens * max(qkv_size, hidden),), dtype),
@@ -82,6 +83,6 @@ def allocate(
 
 
 def initialize(context: Context) -> None:
-    """Fills what a pass reads and never writes."""
+    """Zeroes the counters that the first pass expects to be zero."""
     if context.experts:
         context.experts.routing.counts.zero_()
