@@ -354,6 +354,13 @@ def test_mistral_3_is_served_as_text_under_both_tensor_layouts(tmp_path, archite
         read_config(published, {"text_config": {"model_type": "qwen2"}})
 
 
+def test_mistral_3_with_another_text_model_is_another_model(tiny):
+    mistral = {"architectures": ["Mistral3ForConditionalGeneration"], "sliding_window": None}
+    scaled = {"text_config": {"model_type": "ministral3"}, "rope_parameters": {"llama_4_scaling_beta": 0.1}}
+    with pytest.raises(StartupError, match=r"llama_4_scaling_beta 0\.1, and the served one None"):
+        check_same_model(read_config(tiny, mistral), read_config(tiny, mistral | scaled))
+
+
 def test_ministral_3_in_its_published_fp8_format(tmp_path):
     rounded, exact = quantize_checkpoint(make_checkpoint(tmp_path / "text", "Ministral3"), "whole")
     add_vision_tower(exact, whole := tmp_path / "whole")

@@ -81,9 +81,9 @@ def _describe(layers_with: Mapping[object, list[int]]) -> object:
 
 def check_same_model(served: ModelConfig, other: ModelConfig) -> None:
     """Refuses a checkpoint whose weights may fit but are meant for other arithmetic, such as another rope_theta."""
-    theirs = arithmetic_of(other)
-    for name, value in arithmetic_of(served).items():
-        if (given := theirs.get(name)) != value:
+    ours, theirs = arithmetic_of(served), arithmetic_of(other)
+    for name in ours | theirs:  # one architecture may stand for several families, each with its own options
+        if (given := theirs.get(name)) != (value := ours.get(name)):
             raise StartupError(f"the checkpoint's config.json gives {name} {given}, and the served one {value}")
     if new_ends := sorted(token for token in other.eos_tokens - served.eos_tokens if 0 <= token < other.vocab_size):
         raise StartupError(f"the checkpoint's config.json has the eos_token_id {new_ends[0]}, which ends no reply here")
