@@ -15,9 +15,12 @@ from monoserve.core.errors import StartupError
 from monoserve.device.memory import free_and_total
 from monoserve.device.streams import Streams
 from monoserve.models import shards
+from monoserve.models.codecs.codec import VALUES, Encoded
+from monoserve.models.codecs.plain import FLOATS, PLAIN
 from monoserve.models.config import check_same_model
 from monoserve.models.registry import ARCHITECTURES, read_config
 from monoserve.models.weight import Weight
+from monoserve_kernels.formats.dense import dense
 from tests.checkpoints import Reference, edit_json, make_checkpoint, random_tokens
 from tests.engines import load, run, score
 from tests.quantized import quantize_checkpoint, read_all, rewrite
@@ -294,11 +297,12 @@ def test_weights_are_read_in_pieces_and_converted(tmp_path, monkeypatch, device)
     monkeypatch.setattr(
         os, "preadv", lambda file, into, at, read=os.preadv: read(file, [into[0][:50]], at)
     )  # as FUSE may
-    stored = {str(dtype): torch.randn(7, 31).to(dtype) for dtype in shards.DTYPES.values()}
+    stored = {str(dtype): torch.randn(7, 31).to(dtype) for dtype in FLOATS.values()}
     save_file(stored, tmp_path / "model.safetensors")
     index = shards.index_shards([tmp_path / "model.safetensors"])
     read = {name: torch.empty(7, 31, device=device) for name in stored}
-    targets, stream = [(index[name], Weight(read[name])) for name in stored], Streams.on(torch.device(device)).copy
+    targets = [(Encoded(PLAIN, {VALUES: index[name]}), Weight(dense(read[name]))) for name in stored]
+    stream = Streams.on(torch.device(device)).copy
     shards.read_into(targets, stream)
     assert all(torch.equal(read[name].cpu(), stored[name].float()) for name in stored)
     os.truncate(tmp_path / "model.safetensors", 900)

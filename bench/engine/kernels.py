@@ -23,6 +23,7 @@ from monoserve.runner.runner import Runner
 from monoserve_kernels.attention.decode import decode_attention
 from monoserve_kernels.attention.paged import paged_attention
 from monoserve_kernels.attention.rope import rope_and_store
+from monoserve_kernels.formats.dense import dense
 from monoserve_kernels.products.norm import rms_norm
 from monoserve_kernels.products.project import project
 from monoserve_kernels.products.projection import Norm, Projection
@@ -78,7 +79,7 @@ def projections(runner: Runner, counts: list[int]) -> Iterator[Case]:
         x.normal_()
         for count in counts:
             args = [
-                (x[:count], Projection(w, None, norm, "silu" if gated else None, added), out[:count], scratch)
+                (x[:count], Projection(dense(w), None, norm, "silu" if gated else None, added), out[:count], scratch)
                 for w in weights
             ]
             moved = weights[0].nbytes + x[:count].nbytes + out[:count].nbytes * (1 + added)

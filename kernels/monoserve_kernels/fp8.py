@@ -1,4 +1,4 @@
-"""The 8-bit float of weights, activations and KV: E4M3, which has no infinity, so whatever is too large saturates."""
+"""Converts to and from E4M3, the FP8 type of weights, activations and KV. It has no infinity, so overflows saturate."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from monoserve_kernels.operation import Value, jit, tl
 FP8 = torch.float8_e4m3fn
 LARGEST = 448.0
 BLOCK = 128  # the side of a square of weights, and the length of a run of activations, that share a scale
-SMALLEST_SCALE = 1e-12  # so that zeros can be divided by theirs
+SMALLEST_SCALE = 1e-12  # so that a block of zeros can be divided by its scale
 
 
 def has_fp8(device: torch.device) -> bool:
@@ -18,13 +18,13 @@ def has_fp8(device: torch.device) -> bool:
 
 
 def as_stored(tensor: Tensor) -> Tensor:
-    """FP8 as bytes. Triton refuses the type on Ampere, and torch has few operations for it."""
+    """Views an FP8 tensor as bytes, since Triton refuses FP8 on Ampere and torch has few operations for it."""
     return tensor.view(torch.uint8) if tensor.dtype == FP8 else tensor
 
 
 @jit()
 def narrow(x: Value, STORED: tl.constexpr) -> Value:
-    """To the type of a tensor that has been through `as_stored`."""
+    """Converts values to STORED, the element type of a tensor from `as_stored`. uint8 means FP8."""
     if tl.uint8 != STORED:
         stored = x.to(STORED)
     elif tl.target_info.cuda_capability_geq(8, 9):
@@ -51,7 +51,7 @@ def widen(stored: Value, DTYPE: tl.constexpr) -> Value:
 
 @jit()
 def reciprocal(scale: Value) -> Value:
-    """Rounded as torch rounds it. Triton's `/` is approximate, so a value on a tie could be stored differently."""
+    """Returns 1 / scale, rounded as in torch. Triton's `/` is approximate, so ties could round differently."""
     return tl.div_rn(tl.full(scale.shape, 1.0, tl.float32), scale)
 
 
@@ -60,7 +60,7 @@ def narrowed(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def quantized(x: Tensor, block: tuple[int, int]) -> tuple[Tensor, Tensor]:
-    """A matrix's values, and a scale for each block of it. The last blocks may be ragged."""
+    """Returns a matrix rounded to FP8, and a scale for each block. The last blocks may be partial."""
     (rows, columns), (height, width) = x.shape, block
     padded = torch.nn.functional.pad(x.abs(), (0, -columns % width, 0, -rows % height))
     largest = padded.view(-1, height, padded.shape[1] // width, width).amax((1, 3))
@@ -70,11 +70,6 @@ def quantized(x: Tensor, block: tuple[int, int]) -> tuple[Tensor, Tensor]:
 
 def dequantized(values: Tensor, scales: Tensor, block: tuple[int, int]) -> Tensor:
     return values.float() * _spread(scales, block, values.shape)
-
-
-def exact_weight(weight: Tensor, scales: Tensor) -> Tensor:
-    """Of a `Projection`, in float32."""
-    return dequantized(weight, scales, (1, weight.shape[1]) if len(scales) == len(weight) else (BLOCK, BLOCK))
 
 
 def _spread(scales: Tensor, block: tuple[int, int], shape: torch.Size) -> Tensor:

@@ -96,7 +96,7 @@ async def push(http: web.Request) -> web.Response:
     model, asked = http.app[SERVICE].model, bodies.convert(dict(http.query), PushQuery)
     check_version(asked.weight_version)
     store = model.engine.store
-    limit = 8 * sum(weight.values.numel() for weight in store.weights.by_name.values()) + 2**24
+    limit = 8 * store.weights.num_parameters + 2**24
     try:
         file = await _spool(http, limit)
     except OSError as error:

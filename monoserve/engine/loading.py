@@ -103,7 +103,7 @@ def load_model(settings: Settings, is_offline: bool = False) -> LoadedModel:
         grammars.vocabulary.result()
         admission = Admission(runner.capacity, config.vocab_size, eos_tokens, settings.model.seed)
         cost = CostModel(
-            config, runner.dtype.itemsize, runner.step.matrix_itemsize, runner.step.context.kv.pool.itemsize
+            config, runner.dtype.itemsize, store.weights.bytes_per_weight, runner.step.context.kv.pool.itemsize
         )
         drafter = drafter_loader.traits(runner, cost, int(settings.model.cpu_offload_gb * GIB))
         scheduler = Scheduler(

@@ -1,1 +1,1 @@
-"""From the files of a checkpoint to a forward pass."""
+"""Reads a checkpoint's config and weights, and defines each model's forward pass."""

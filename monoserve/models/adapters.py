@@ -1,4 +1,4 @@
-"""Where an adapter's matrices lie when it is packed into one run of memory, so that one copy fills a slot."""
+"""Lays out all matrices of a LoRA adapter in one run of memory, so that one copy fills a slot."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,13 +9,13 @@ from monoserve.models.linear import Linear
 from monoserve_kernels.operation import power_of_2
 from monoserve_kernels.products.projection import Adapters
 
-_SMALLEST_RANK = 16  # of a product on the tensor cores. It also keeps every matrix on 16 bytes
+_SMALLEST_RANK = 16  # the least that tensor cores take. It also aligns every matrix to 16 bytes
 
 
 class Place(NamedTuple):
     inputs: int
     outputs: int
-    a: int  # where each matrix starts
+    a: int  # the offsets of the A and B matrices
     b: int
 
 
@@ -34,13 +34,13 @@ class AdapterLayout:
                 a, self.size = a + rank * inputs, self.size + outputs * rank
 
     def matrices(self, packed: Tensor, module: str) -> tuple[Tensor, Tensor]:
-        """[rank, inputs] and [outputs, rank]. The module's result gains `x @ a.T @ b.T`."""
+        """Returns a module's A, [rank, inputs], and B, [outputs, rank]. They add `x @ a.T @ b.T` to its result."""
         inputs, outputs, a, b = self.modules[module]
         rank = self.rank
         return packed[a : a + rank * inputs].view(rank, inputs), packed[b : b + outputs * rank].view(outputs, rank)
 
     def attach(self, slots: Tensor) -> None:
-        """Has every projection read its adapters from these, which are [slots, size]."""
+        """Makes every projection read its adapters from `slots`, which is [slots, size]."""
         for linear in self._linears:
             *experts, rows, inputs = linear.projection.weight.shape
             parts, count = tuple(linear.modules[0].values()), len(linear.modules)

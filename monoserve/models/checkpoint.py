@@ -23,11 +23,11 @@ SMALL_FILES = [
 
 
 class HubFailed(Exception):
-    """It has the client's own words."""
+    """A download from the Hub failed. The message is that of the Hub's client."""
 
 
 def find_folder(name: str, files: list[str], source: SourceSettings, revision: str | None = None) -> Path | None:
-    """A folder as it is, or a Hugging Face name with these files fetched. None for a path that is no folder."""
+    """Returns a local folder, or downloads `files` for a Hugging Face name. Returns None for any other path."""
     if os.path.isdir(folder := Path(os.path.expanduser(name))):  # Path's own methods raise for some names
         return folder.absolute()
     if name.startswith(("/", ".", "~")) or os.path.exists(folder):
@@ -40,14 +40,14 @@ def find_folder(name: str, files: list[str], source: SourceSettings, revision: s
                 name, revision=revision, cache_dir=source.download_dir, token=source.hf_token, allow_patterns=files
             )
         )
-    except Exception as error:  # the client raises its own, its HTTP library's and the system's
+    except Exception as error:  # the client raises its own errors, its HTTP library's and the system's
         raise HubFailed(error) from None
 
 
 class Checkpoint:
-    """The small files are fetched at once. Weights wait until asked for, so that a refusal costs no long download.
+    """A model's files. The weights are fetched only when asked for, so that a refusal costs no long download.
 
-    All files of a Hugging Face name come from one commit, however late they are asked for.
+    The small files are fetched at once. All files of a Hugging Face name come from one commit, however late.
     """
 
     def __init__(self, name: str, source: SourceSettings) -> None:
@@ -56,11 +56,11 @@ class Checkpoint:
         self.folder = self._fetch(SMALL_FILES, source.revision if name == source.model else None)
 
     def other(self, name: str) -> "Checkpoint":
-        """Another one, fetched with the same token into the same cache."""
+        """Returns another checkpoint, fetched with the same token into the same cache."""
         return Checkpoint(name, self._source)
 
     def weight_files(self) -> list[Path]:
-        # Going by the index leaves out second copies, such as Mistral's consolidated.safetensors.
+        # Following the index skips duplicates of the weights, such as Mistral's consolidated.safetensors.
         shards = read_json(self.folder / _INDEX, optional=True).get("weight_map", {})
         if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
             raise StartupError(f"the weight_map of {self.folder / _INDEX} must give a file's name for each weight")

@@ -10,8 +10,7 @@ from msgspec import Struct, structs
 from monoserve.core.errors import StartupError
 from monoserve.models.feed_forward import FeedForwardSpec, Mixture
 from monoserve.models.layer_state import AttentionSpec
-from monoserve.models.quantization import Quantization
-from monoserve_kernels.fp8 import BLOCK
+from monoserve.models.quantization import Quantization, check_loadable
 
 
 @dataclass(frozen=True)
@@ -87,7 +86,4 @@ def check_same_model(served: ModelConfig, other: ModelConfig) -> None:
             raise StartupError(f"the checkpoint's config.json gives {name} {given}, and the served one {value}")
     if new_ends := sorted(token for token in other.eos_tokens - served.eos_tokens if 0 <= token < other.vocab_size):
         raise StartupError(f"the checkpoint's config.json has the eos_token_id {new_ends[0]}, which ends no reply here")
-    # An update's block size is inferred from the shape of its scales, and only these sizes are tried.
-    known_blocks = (None, (BLOCK, BLOCK), served.quantization and served.quantization.block)
-    if other.quantization and (block := other.quantization.block) not in known_blocks:
-        raise StartupError(f"the checkpoint's FP8 is in blocks of {block}, and the served model's is not")
+    check_loadable(served.quantization, other.quantization)

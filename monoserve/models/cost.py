@@ -17,23 +17,23 @@ class CostModel:
     Tokens are assumed to choose experts at random. Sliding windows and adapters are not counted.
     """
 
-    def __init__(self, config: ModelConfig, itemsize: int, matrix_itemsize: int = 0, kv_itemsize: int = 0) -> None:
+    def __init__(self, config: ModelConfig, itemsize: int, bytes_per_weight: float = 0, kv_itemsize: int = 0) -> None:
         layers, hidden, mixture = config.num_layers, config.hidden_size, config.mixture
         # These two are summed over the layers.
         queries = sum(spec.heads * spec.head_size for spec in config.attention)
         keys = sum(spec.kv_heads * spec.head_size for spec in config.attention)
         inner, last = [spec.active_size for spec in config.feed_forward], config.attention[-1]
-        sparse, matrix_itemsize = [spec for spec in config.feed_forward if spec.mixture], matrix_itemsize or itemsize
+        sparse, bytes_per_weight = [spec for spec in config.feed_forward if spec.mixture], bytes_per_weight or itemsize
         matrices = hidden * (2 * queries + 2 * keys) + 3 * hidden * sum(inner)
         head = hidden * config.vocab_size
         # The end of the last layer and the head run only for the tokens that need logits.
         self._logits_weights = hidden * (last.heads * last.head_size + 3 * inner[-1]) + head
         self._token_weights = matrices + head - self._logits_weights
         self._pair_flops = 4 * queries
-        self._weight_bytes = matrices * matrix_itemsize + head * itemsize  # read by a step of one token
+        self._weight_bytes = round(matrices * bytes_per_weight) + head * itemsize  # read by a step of one token
         self._share_chosen = mixture.top_k / mixture.experts if mixture else 1
         self._expert_bytes = (
-            3 * hidden * mixture.inner_size * mixture.experts * len(sparse) * matrix_itemsize if mixture else 0
+            3 * hidden * mixture.inner_size * mixture.experts * len(sparse) * bytes_per_weight if mixture else 0
         )
         self.kv_bytes = 2 * keys * (kv_itemsize or itemsize)  # for each token
         self.num_layers = layers

@@ -41,7 +41,7 @@ class Layer:
     def kind(self) -> Hashable:
         """Returns a key that two layers share only if they launch the same kernels."""
         linears = self.attention.linears + self.mlp.linears
-        return type(self), self.attention.spec, *(linear.projection.weight.dtype for linear in linears)
+        return type(self), self.attention.spec, *(linear.projection.weight.format for linear in linears)
 
 
 class Decoder:

@@ -26,6 +26,7 @@ from monoserve.models.raw_config import RawConfig, convert
 from monoserve.models.registry import parse_config
 from monoserve.models.weights import Weights
 from monoserve_kernels.copy_rows import copy_rows
+from monoserve_kernels.formats.dense import dense
 from monoserve_kernels.products.norm import rms_norm
 from monoserve_kernels.products.project import project
 from monoserve_kernels.products.projection import Projection
@@ -149,7 +150,7 @@ class EagleHead:
             x = self._run(layer, x, context, decoding=True)
         if self.config.norm_output:
             rms_norm(x, self._norm, x)
-        head = Projection(self._head, norm=None if self.config.norm_output else self._norm)
+        head = Projection(dense(self._head), norm=None if self.config.norm_output else self._norm)
         project(x, head, into[: len(x)], context.scratch)
         return into[: len(x)]
 

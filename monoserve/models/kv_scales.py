@@ -7,25 +7,26 @@ from torch import Tensor
 
 from monoserve.core.errors import StartupError
 from monoserve.device.memory import Arena
+from monoserve.models.codecs.plain import FLOATS
 from monoserve.models.names import kv_scale_names
-from monoserve.models.shards import DTYPES, Stored
+from monoserve.models.shards import Stored
 
 NamedScales = list[tuple[str, Tensor]]  # each is float32 on the host, with a value for each KV head
 
 
 class KvScales:
-    """Kernels read the scales from device memory, so that graphs stay valid when an update brings others.
+    """Holds the scales on the device, where kernels read them, so that CUDA graphs stay valid after an update.
 
-    The host keeps them too. A trainer sends none with its weights, and a level 2 sleep drops the device's copy.
+    The host keeps a copy, because a trainer sends no scales with its weights and a level 2 sleep drops the device's.
     """
 
     def __init__(self, arena: Arena, kv_heads: int, is_fp8: bool) -> None:
-        self.by_name: dict[str, Tensor] = {}  # on the host. It stays empty unless the KV cache is FP8
+        self.by_name: dict[str, Tensor] = {}  # the host's copy, which stays empty unless the KV cache is FP8
         self._on_device: dict[str, Tensor] = {}
         self._arena, self._kv_heads, self._is_fp8 = arena, kv_heads, is_fp8
 
     def declare(self, attention: str) -> Tensor | None:
-        """Takes memory for the scales of one attention module, as [K/V, KV heads]."""
+        """Allocates the scales of one attention module, as [K/V, KV heads]."""
         if not self._is_fp8:
             return None
         scales = self._arena.empty((2, self._kv_heads), torch.float32)
@@ -34,7 +35,7 @@ class KvScales:
         return scales
 
     def names_of(self, given: str) -> list[str]:
-        """The scales that a tensor of this name sets."""
+        """Returns the names of the scales that a tensor of this name sets."""
         return kv_scale_names(given) if self._is_fp8 else []
 
     def checked(self, name: str, tensor: Tensor) -> Tensor:
@@ -56,9 +57,9 @@ class KvScales:
         return [(name, self.checked(name, stored.read())) for name, stored in self._find(shards)]
 
     def fill(self, given: Iterable[tuple[str, Tensor]], keep_others: bool) -> None:
-        """Writes all scales to the device. Those that are not given become 1, unless they are to be kept."""
+        """Writes all scales to the device. A scale that is not given becomes 1, unless `keep_others` is set."""
         new: dict[str, Tensor] = {}
-        for name, scales in given:  # of two spellings of one scale, the larger is the one that saturates less
+        for name, scales in given:  # if a scale comes under two names, the larger value saturates less
             new[name] = torch.maximum(scales, new.get(name, scales))
         for name, old in self.by_name.items():
             self.by_name[name] = new.get(name, old if keep_others else torch.ones_like(old))
@@ -67,6 +68,6 @@ class KvScales:
     def _find(self, shards: Mapping[str, Stored]) -> Iterator[tuple[str, Stored]]:
         for given, stored in shards.items():
             for name in self.names_of(given):
-                if stored.dtype not in DTYPES or 0 in stored.shape:
+                if stored.dtype not in FLOATS or 0 in stored.shape:
                     raise StartupError(f"the KV scale {given} is {stored.dtype} {list(stored.shape)}, and not a float")
                 yield name, stored

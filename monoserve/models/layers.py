@@ -12,6 +12,7 @@ from monoserve.models.linear import Builder
 from monoserve.models.names import EMBEDDING, HEAD
 from monoserve_kernels.attention.rope import QKNorm
 from monoserve_kernels.experts.mix import Experts, mix_experts
+from monoserve_kernels.formats.dense import dense
 from monoserve_kernels.products.project import feed_forward, project, project_adapted
 from monoserve_kernels.products.projection import Norm, Projection
 
@@ -35,7 +36,7 @@ class LMHead:
     def __init__(self, build: Builder, embedding: Embedding, norm: Norm, divisor: float = 1) -> None:
         vocab, hidden = embedding.weight.shape
         weight = embedding.weight if build.config.tied else build.weights.declare({HEAD: vocab}, hidden)
-        self._projection = Projection(weight, norm=norm)
+        self._projection = Projection(dense(weight), norm=norm)
         self._divisor = divisor
 
     def logits(self, x: Tensor, context: Context, out: Tensor) -> None:
@@ -86,8 +87,9 @@ class Attention:
     def store(self, x: Tensor, context: Context) -> None:
         """Stores keys and values without attending, for tokens whose output is not needed."""
         c, whole, queries = context, self._qkv.projection, context.attended.shape[1]
-        part = whole._replace(weight=whole.weight[queries:], bias=None if whole.bias is None else whole.bias[queries:])
-        kv = c.qkv.view(-1)[: len(x) * len(part.weight)].view(len(x), -1)
+        weight = whole.weight.view((slice(queries, None),))
+        part = whole._replace(weight=weight, bias=None if whole.bias is None else whole.bias[queries:])
+        kv = c.qkv.view(-1)[: len(x) * weight.shape[0]].view(len(x), -1)
         project(x, part, kv, c.scratch)
         c.kv.store(self._layer, kv.view(len(x), -1, self.spec.head_size), self._qk_norm, self._kv_scales)
 

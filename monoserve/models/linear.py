@@ -1,19 +1,20 @@
-"""Declares a decoder's projections, and keeps a list of them for the adapters."""
+"""Declares a model's norms and linear layers, and lists the linear layers so that adapters can be attached to them."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from monoserve.models.config import ModelConfig
 from monoserve.models.weights import Weights
+from monoserve_kernels.formats.dense import dense
 from monoserve_kernels.products.projection import Gate, Norm, Projection
 
-Modules = Mapping[str, int]  # stacked in one matrix, with the outputs of each
+Modules = Mapping[str, int]  # the modules that are stacked in one matrix, with the outputs of each
 
 
 @dataclass
 class Linear:
-    projection: Projection  # it gains its adapters once the slots have their memory
-    modules: Sequence[Modules]  # for each expert, or once
+    projection: Projection  # replaced by one with adapters, once the adapter slots are allocated
+    modules: Sequence[Modules]  # one entry for each expert, or a single entry
 
 
 class Builder:
@@ -36,20 +37,18 @@ class Builder:
         gate: Gate | None = None,
         added: bool = False,
     ) -> Linear:
-        weight, scales = self.weights.declare_matrix(modules, inputs, of_experts=False)
+        weight = self.weights.declare_matrix(modules, inputs, of_experts=False)
         biases = self.weights.declare({f"{name}.bias": rows for name, rows in modules.items()}) if bias else None
-        return self._keep(Projection(weight, biases, norm, gate, added, scales), [modules])
+        return self._keep(Projection(weight, biases, norm, gate, added), [modules])
 
     def router(self, name: str, experts: int, norm: Norm) -> Linear:
         weight = self.weights.declare({f"{name}.weight": experts}, self.config.hidden_size)
-        return self._keep(Projection(weight, norm=norm), [{name: experts}])
+        return self._keep(Projection(dense(weight), norm=norm), [{name: experts}])
 
     def experts(self, modules: Sequence[Modules], inputs: int, norm: Norm | None, gate: Gate | None = None) -> Linear:
         stacked = {name: rows for expert in modules for name, rows in expert.items()}
-        weight, scales = self.weights.declare_matrix(stacked, inputs, of_experts=True)
-        weight = weight.unflatten(0, (len(modules), -1))
-        scales = None if scales is None else scales.unflatten(0, (len(modules), -1))
-        return self._keep(Projection(weight, None, norm, gate, scales=scales), modules)
+        weight = self.weights.declare_matrix(stacked, inputs, of_experts=True).as_experts(len(modules))
+        return self._keep(Projection(weight, None, norm, gate), modules)
 
     def _keep(self, projection: Projection, modules: Sequence[Modules]) -> Linear:
         self.linears.append(Linear(projection, modules))

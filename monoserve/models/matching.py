@@ -1,96 +1,88 @@
-"""Finds the weight that each tensor of a checkpoint or an update is for, and refuses whatever does not fit."""
+"""Matches the tensors of a checkpoint or an update to the model's weights, and refuses those that do not fit.
 
+A tensor does not fit if its name, shape or type is wrong, or if its values would not be finite in the served dtype.
+"""
+
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import replace
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from monoserve.core.errors import StartupError
-from monoserve.models.finite import check_finite
-from monoserve.models.names import EMBEDDING, HEAD, is_fused, our_names, scaled_weight
-from monoserve.models.shards import DTYPES, Stored
+from monoserve.models.codecs.codec import VALUES, Codec, Encoded, Header, QuantizedCodec
+from monoserve.models.codecs.fp8 import Fp8Codec
+from monoserve.models.codecs.plain import FLOATS, PLAIN
+from monoserve.models.names import EMBEDDING, HEAD, is_fused, our_names
+from monoserve.models.shards import Stored, largest_magnitudes
 from monoserve.models.weights import Weights
 from monoserve_kernels.fp8 import FP8, as_stored
 
 _CURE = "check that config.json belongs to these weights"
-_TOGETHER = "FP8 values and their scales must come together, and do not for"
+_FOR_UPDATES = Fp8Codec()  # a weight that is not quantised still takes FP8, and dequantises it
 
 
-class Given(NamedTuple):
-    name: str
-    values: Tensor
-    scales: Tensor | None  # if those are FP8
-
-
-def match_stored(weights: Weights, shards: Mapping[str, Stored], *, whole: bool) -> dict[str, Stored]:
-    """Each weight's place in a checkpoint, all of which must fit. Unless `whole`, weights may be left out."""
-    index: dict[str, Stored] = {}
-    for given, stored in shards.items():
-        if names := _names(weights, given, stored.shape):
-            _check_new(names, index)
-            index |= zip(names, stored.split(len(names)) if _splits(weights, given) else [stored], strict=True)
-    for name in list(index):
-        if (scaled := scaled_weight(name)) and _untie(weights, scaled) in weights.by_name:
-            if scaled not in index:
-                raise StartupError(f"{_TOGETHER} {scaled}")
-            if index[scaled].scales:
-                raise StartupError(f"the scales of {scaled} are given twice")
-            index[scaled] = replace(index[scaled], scales=index.pop(name))
-    if whole and (lacking := weights.by_name.keys() - index.keys()):
+def match_stored(weights: Weights, shards: Mapping[str, Stored], *, whole: bool) -> dict[str, Encoded[Stored]]:
+    """Returns where each weight lies in a checkpoint. Every tensor must fit, and `whole` demands every weight."""
+    found: dict[str, dict[str, Stored]] = defaultdict(dict)
+    for tensor_name, stored in _under_our_names(weights, shards).items():
+        name, role = _owner(weights, tensor_name)
+        if found[name].setdefault(role, stored) is not stored:
+            raise StartupError(f"the {role} of {name} are given twice")
+    if whole and (lacking := weights.by_name.keys() - found.keys()):
         raise StartupError(f"the checkpoint lacks {_list(lacking)}; {_CURE}")
-    if extra := [name for name in index if _untie(weights, name) not in weights.by_name]:
+    if extra := [name for name in found if _untie(weights, name) not in weights.by_name]:
         raise StartupError(f"the checkpoint has no place in the model for {_list(extra)}; {_CURE}")
-    for name in filter(index.__contains__, dict.fromkeys([*weights.by_name, HEAD])):
-        stored = index[name]
-        scales = (DTYPES.get(stored.scales.dtype), stored.scales.shape) if stored.scales else None
-        _check(weights, _untie(weights, name), DTYPES.get(stored.dtype, stored.dtype), stored.shape, scales)
-    if HEAD in index and HEAD not in weights.by_name:
-        head = index.pop(HEAD)
-        if index.setdefault(EMBEDDING, head) is not head:
-            check_repeat(weights, EMBEDDING, index[EMBEDDING].read(), head.read())
-    return {name: index[name] for name in weights.by_name if name in index}
+    places = {}
+    for name in filter(found.__contains__, dict.fromkeys([*weights.by_name, HEAD])):
+        headers = {role: stored.header for role, stored in found[name].items()}
+        places[name] = Encoded(_checked_codec(weights, _untie(weights, name), headers), found[name])
+    if HEAD in places and HEAD not in weights.by_name:
+        head = places.pop(HEAD)
+        if places.setdefault(EMBEDDING, head) is not head:
+            check_repeat(weights, EMBEDDING, places[EMBEDDING].tensors[VALUES].read(), head.tensors[VALUES].read())
+    return {name: places[name] for name in weights.by_name if name in places}
 
 
-def match_tensors(weights: Weights, pairs: Iterable[object]) -> Iterator[Given]:
-    """Each weight or KV scale, as soon as it is found to fit. FP8 values and their scales may come in any order."""
-    values: dict[str, Tensor] = {}
-    scales: dict[str, Tensor] = {}
-    for name, tensor in (part for pair in pairs for part in _parts(weights, pair)):
-        if weights.kv_scales.names_of(name):
-            yield Given(name, weights.kv_scales.checked(name, tensor), None)
+def match_tensors(weights: Weights, pairs: Iterable[object]) -> Iterator[tuple[str, Encoded[Tensor]]]:
+    """Yields each weight or KV scale as soon as it is complete and fits. A weight's tensors may come in any order."""
+    waiting: dict[str, dict[str, Tensor]] = defaultdict(dict)
+    for tensor_name, tensor in (part for pair in pairs for part in _parts(weights, pair)):
+        if weights.kv_scales.names_of(tensor_name):
+            yield tensor_name, Encoded(PLAIN, {VALUES: weights.kv_scales.checked(tensor_name, tensor)})
             continue
-        scaled = scaled_weight(name)
-        if (name := scaled or _untie(weights, name)) not in weights.by_name:
+        name, role = _owner(weights, tensor_name)
+        if (name := _untie(weights, name)) not in weights.by_name:
             raise StartupError(f"the model has no weight {name}; names are those of its checkpoint")
-        if not scaled and tensor.dtype != FP8:
-            _check(weights, name, tensor.dtype, tensor.shape, None)
-            yield Given(name, tensor, None)
-            continue
-        (scales if scaled else values)[name] = tensor.clone()  # the caller may use its memory for the next
-        if name in values and name in scales:
-            _check(weights, name, FP8, values[name].shape, (scales[name].dtype, tuple(scales[name].shape)))
-            yield Given(name, values.pop(name), scales.pop(name))
-    if alone := values.keys() | scales.keys():
-        raise StartupError(f"{_TOGETHER} {_list(alone)}")
+        codec, tensors = _quantized_codec(weights, name), {role: tensor}
+        if not _is_plain(codec, {role: Header.of(tensor)}):
+            waiting[name][role] = tensor.clone()  # the caller may reuse this memory for its next tensor
+            if waiting[name].keys() != set(codec.roles.values()):
+                continue
+            tensors = waiting.pop(name)
+        headers = {role: Header.of(tensor) for role, tensor in tensors.items()}
+        yield name, Encoded(_checked_codec(weights, name, headers), tensors)
+    if waiting:
+        raise _quantized_codec(weights, min(waiting)).incomplete(_list(waiting))
 
 
 def check_tensors(weights: Weights, pairs: Iterable[object]) -> None:
+    """Checks a whole update in memory, so that it can be refused before any weight is written."""
     seen: dict[str, Tensor] = {}
-    for name, tensor, scales in match_tensors(weights, pairs):
+    for name, given in match_tensors(weights, pairs):
         if name not in weights.by_name:  # a KV scale
             continue
-        check_finite(name, tensor, scales, weights.dtype)
-        if scales is None and seen.setdefault(name, tensor) is not tensor:
-            check_repeat(weights, name, seen[name], tensor)
+        check_finite(name, given, weights.dtype)
+        if given.codec == PLAIN and seen.setdefault(name, values := given.tensors[VALUES]) is not values:
+            check_repeat(weights, name, seen[name], values)
 
 
 def check_repeat(weights: Weights, name: str, first: Tensor, second: Tensor) -> None:
+    """Refuses a weight that is given twice with different values."""
     if torch.equal(as_stored(first), as_stored(second.to(first))):
         return
-    for tensor in (first, second):  # NaN differs from itself, and is then the true cause
-        check_finite(name, tensor, None, weights.dtype)
+    for tensor in (first, second):  # NaN differs from itself, so a NaN may be the real cause
+        check_finite(name, Encoded(PLAIN, {VALUES: tensor}), weights.dtype)
     if name == EMBEDDING and HEAD not in weights.by_name:
         raise StartupError(
             f"config.json ties {HEAD} to the embedding, but the checkpoint's differs from it; to use "
@@ -99,7 +91,66 @@ def check_repeat(weights: Weights, name: str, first: Tensor, second: Tensor) -> 
     raise StartupError(f"{name} is given twice, with different values")
 
 
+def check_finite(name: str, given: Encoded[Tensor], dtype: torch.dtype) -> None:
+    """Refuses a weight that is not finite, or that would overflow the served `dtype`."""
+    largest = {role: _largest(tensor) for role, tensor in given.tensors.items() if tensor.is_floating_point()}
+    given.codec.check_finite(name, largest, dtype)
+
+
+def check_stored_finite(places: Mapping[str, Encoded[Stored]], dtype: torch.dtype) -> None:
+    """Does what `check_finite` does for weights in files. It reads all their floats once, on the host."""
+    floats = [stored for place in places.values() for stored in place.tensors.values() if stored.dtype in FLOATS]
+    largest = largest_magnitudes(floats)
+    for name, place in places.items():
+        by_role = {role: largest[stored] for role, stored in place.tensors.items() if stored in largest}
+        place.codec.check_finite(name, by_role, dtype)
+
+
+def _largest(tensor: Tensor) -> float:
+    if tensor.dtype == FP8:  # torch cannot compare FP8, but its bits without the sign sort in order, with NaN on top
+        return float((as_stored(tensor.detach()) & 0x7F).max().view(FP8))
+    return float(torch.stack(tensor.detach().aminmax()).abs().max())
+
+
+def _quantized_codec(weights: Weights, name: str) -> QuantizedCodec:
+    """Returns the codec that reads a weight if it does not come as plain floats."""
+    return weights.by_name[name].codec or _FOR_UPDATES
+
+
+def _owner(weights: Weights, tensor_name: str) -> tuple[str, str]:
+    """Returns the name of the weight that a tensor belongs to, and the tensor's role in it."""
+    module, _, suffix = tensor_name.rpartition(".")
+    name = f"{module}.weight"
+    if (held := _untie(weights, name)) in weights.by_name and (
+        role := _quantized_codec(weights, held).roles.get(suffix)
+    ):
+        return name, role
+    return tensor_name, VALUES
+
+
+def _is_plain(codec: QuantizedCodec, headers: Mapping[str, Header]) -> bool:
+    return headers.keys() == {VALUES} and headers[VALUES].dtype != codec.packed_dtype
+
+
+def _checked_codec(weights: Weights, name: str, headers: Mapping[str, Header]) -> Codec:
+    """Returns the codec that reads these tensors of a weight, or refuses them."""
+    codec = _quantized_codec(weights, name)
+    return (PLAIN if _is_plain(codec, headers) else codec).check(name, weights.by_name[name].matrix.shape, headers)
+
+
+def _under_our_names(weights: Weights, shards: Mapping[str, Stored]) -> dict[str, Stored]:
+    """Renames a checkpoint's tensors, splits fused experts, and drops the tensors that are not weights."""
+    index: dict[str, Stored] = {}
+    for given, stored in shards.items():
+        if names := _names(weights, given, stored.shape):
+            if repeated := [name for name in names if name in index]:
+                raise StartupError(f"{_list(repeated)} is given twice, under different names")
+            index |= zip(names, stored.split(len(names)) if _splits(weights, given) else [stored], strict=True)
+    return index
+
+
 def _parts(weights: Weights, pair: object) -> Iterable[tuple[str, Tensor]]:
+    """Does what `_under_our_names` does for one pushed pair of a name and a tensor, but keeps KV scales."""
     given, tensor = pair if isinstance(pair, tuple | list) and len(pair) == 2 else (None, None)
     if not isinstance(given, str) or not isinstance(tensor, Tensor):
         raise StartupError("weights are a dict of names to tensors, or pairs of a name and a tensor")
@@ -125,33 +176,9 @@ def _splits(weights: Weights, given: str) -> bool:
     return bool(weights.mixture) and is_fused(given)
 
 
-def _check_new(names: list[str], index: Mapping[str, Stored]) -> None:
-    if repeated := [name for name in names if name in index]:
-        raise StartupError(f"{_list(repeated)} is given twice, under different names")
-
-
 def _untie(weights: Weights, name: str) -> str:
-    """Some checkpoints store a tied output head a second time."""
+    """Maps a tied output head to the embedding, since some checkpoints store that matrix under both names."""
     return EMBEDDING if name == HEAD and HEAD not in weights.by_name else name
-
-
-def _check(
-    weights: Weights,
-    name: str,
-    dtype: torch.dtype | str,
-    shape: tuple[int, ...],
-    scales: tuple[torch.dtype | None, tuple[int, ...]] | None,
-) -> None:
-    weight, kind = weights.by_name[name], str(dtype).removeprefix("torch.")
-    if shape != (wanted := weight.values.shape) or dtype not in DTYPES.values():
-        raise StartupError(
-            f"{name} is {kind} {list(shape)} in the checkpoint, but config.json "
-            f"calls for {list(wanted)} in bfloat16, float16, float32 or FP8 (e4m3)"
-        )
-    if (dtype == FP8) != bool(scales):
-        raise StartupError(f"{name} is {kind} {'with' if scales else 'without'} scales; FP8 alone has them, and must")
-    if scales and (scales[0] not in DTYPES.values() or not weight.block_of(scales[1])):
-        raise StartupError(f"the scales of {name}, {list(scales[1])}, are not floats for its rows or its blocks")
 
 
 def _list(names: Collection[str]) -> str:

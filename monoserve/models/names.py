@@ -1,4 +1,4 @@
-"""The other names that weights go by. Ours are those of a text model's published checkpoint."""
+"""Maps the other names of weights to ours, which are the names in a text model's published checkpoint."""
 
 import re
 
@@ -6,10 +6,9 @@ from monoserve.models.feed_forward import Mixture
 
 HEAD = "lm_head.weight"
 EMBEDDING = "model.embed_tokens.weight"
-SCALES = ("_scale_inv", "_scale")  # after a weight's name. Despite the first one's, both are multiplied by
 
-# Tensors that are no weights: rotary frequencies, which config.json decides; the image encoder; fixed scales for
-# activations, which are either scaled as they come or not rounded at all; and the KV scales, which are held apart.
+# Tensors that are not weights: rotary frequencies, which config.json decides; the image encoder; static activation
+# scales, since activations are scaled dynamically or not quantised at all; and the KV scales, which `KvScales` holds.
 _NO_WEIGHTS = re.compile(
     r"\.(inv_freq|(input|activation|output|q|k|v|kv|prob|prob_output)_scale)$|^(model\.)?(vision_tower|multi_modal_projector)\."
 )
@@ -19,13 +18,13 @@ _FUSED = re.compile(r"(.*\.experts)\.(gate_up|down)_proj(_scale_inv|_scale)?")
 
 
 def without_image_prefix(name: str) -> str:
-    """A model with images gives one to its text model."""
+    """Removes the prefix that a multimodal checkpoint gives to its text model."""
     prefix = next((prefix for prefix in _PREFIXES if name.startswith(prefix)), None)
     return _PREFIXES[prefix] + name.removeprefix(prefix) if prefix else name
 
 
 def our_names(given: str, mixture: Mixture | None) -> list[str]:
-    """Of what a tensor holds. transformers keeps all of a layer's experts in one, as equal parts in this order."""
+    """Returns our names for the parts of a tensor, in order. transformers fuses a layer's experts into one tensor."""
     if _NO_WEIGHTS.search(given):
         return []
     name = without_image_prefix(given)
@@ -39,7 +38,7 @@ def our_names(given: str, mixture: Mixture | None) -> list[str]:
 
 
 def kv_scale_names(given: str) -> list[str]:
-    """Our names for the KV scales that a tensor holds, if any. A `kv_scale` serves both keys and values.
+    """Returns our names for the KV scales that a tensor holds, if any. A `kv_scale` serves both keys and values.
 
     compressed-tensors puts a scale on the attention module, ModelOpt on its projection, and vLLM on an inner `attn`.
     Older checkpoints call it the projection's `output_scale`.
@@ -49,7 +48,7 @@ def kv_scale_names(given: str) -> list[str]:
 
 
 def spellings(module: str) -> set[str]:
-    """The names by which a config may know one of our modules."""
+    """Returns the names by which a quantisation config may refer to one of our modules."""
     inner = module.removeprefix("model.")
     in_transformers = module.replace(".block_sparse_moe.", ".mlp.")
     return {module, in_transformers, f"language_model.model.{inner}", f"model.language_model.{inner}"}
@@ -57,8 +56,3 @@ def spellings(module: str) -> set[str]:
 
 def is_fused(given: str) -> bool:
     return bool(_FUSED.fullmatch(given))
-
-
-def scaled_weight(name: str) -> str | None:
-    """The weight whose scales these are, if they are any."""
-    return next((name.removesuffix(end) for end in SCALES if name.endswith(f".weight{end}")), None)

@@ -21,20 +21,21 @@ from monoserve.core.flags import read_json_flag
 from monoserve.core.settings import SourceSettings
 from monoserve.models.adapters import AdapterLayout
 from monoserve.models.checkpoint import HubFailed, find_folder
-from monoserve.models.fingerprint import Fingerprint
+from monoserve.models.codecs.plain import FLOATS
 from monoserve.models.names import EMBEDDING, HEAD, without_image_prefix
-from monoserve.models.shards import DTYPES, Stored, index_shards
+from monoserve.models.shards import Stored, index_shards
+from monoserve.models.weight import Fingerprint
 
 _MERGE = "merge it into the model with PEFT's merge_and_unload, and serve that"
 
-# Options that only choose the modules, which the tensors' names tell, or that matter only in training. Any other must
-# be unset, so one that a later PEFT adds is refused until it is listed here.
+# Options that matter only in training, or that only choose the modules, which the tensors' names show anyway. Every
+# other option must be unset, so an option from a later PEFT is refused until it is listed here.
 _INERT = {
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "ensure_weight_tying"),
     *("auto_mapping", "base_model_name_or_path", "revision", "inference_mode", "runtime_config", "fan_in_fan_out"),
     *("lora_dropout", "eva_config", "megatron_config", "megatron_core", "qalora_group_size"),
-    *("astra_config", "corda_config", "loftq_config", "lora_ga_config"),  # `init_lora_weights` decides on these
-    *("lora_dtype", "lorap_lr_ratio", "lorap_emb_lr", "merge_weights", "unsloth_version"),  # of other trainers
+    *("astra_config", "corda_config", "loftq_config", "lora_ga_config"),  # unused unless init_lora_weights says so
+    *("lora_dtype", "lorap_lr_ratio", "lorap_emb_lr", "merge_weights", "unsloth_version"),  # from other trainers
 }
 _CHANGING = {
     *("use_dora", "use_qalora", "lora_bias", "modules_to_save", "trainable_token_indices", "layer_replication"),
@@ -44,7 +45,7 @@ _ALLOWED: dict[str, tuple[object, ...]] = {
     "peft_type": ("LORA",),
     "task_type": ("CAUSAL_LM",),
     "bias": ("none",),
-    # The other ways to begin, such as PiSSA, take something out of the base model's weights.
+    # The other initialisations, such as PiSSA, change the base model's weights.
     "init_lora_weights": (True, "gaussian", "eva", "orthogonal", "mica", "nora"),
 }
 _TENSOR_NAME = re.compile(r"(.+)\.lora_([AB])(?:\.default)?\.weight")
@@ -53,7 +54,7 @@ _IMAGE_SIDE = re.compile(r"\b(vision_tower|multi_modal_projector)\.")
 _HEAD_OR_EMBEDDING = re.compile(r"\b(lm_head|embed_tokens)\b")
 _WHOLE_MATRIX = re.compile(r"(\.base_layer|\.original_module|\.modules_to_save(\.default)?)?\.weight")
 _EXPERT_PARTS = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))
-_UPRIGHT_SINCE = [0, 19, 1]  # before this release, PEFT took an expert's outputs for its inputs
+_UPRIGHT_SINCE = [0, 19, 1]  # before this release, PEFT swapped an expert's inputs and outputs
 
 _Rank = Annotated[int, Meta(ge=1)]
 _Pair = tuple[Stored, Stored]  # A and B
@@ -70,16 +71,16 @@ class _Config(Struct):
 
 
 class _Use(NamedTuple):
-    """What a pair of matrices is for."""
+    """The modules that one pair of A and B matrices adapts, and how."""
 
-    modules: list[list[str]]  # of the layout: for each expert, or else once, those that share A and divide B's rows
+    modules: list[list[str]]  # the modules that share A and divide B's rows: one list for each expert, or a single list
     rank: int
     scale: float
     is_transposed: bool = False
 
 
 class PeftFolder:
-    """Making one fetches the files and checks the options, which needs no model."""
+    """An adapter's folder. The constructor fetches the files and checks the options, and needs no model."""
 
     def __init__(self, path: str, source: SourceSettings) -> None:
         self._folder = _fetch(path, source)
@@ -91,7 +92,7 @@ class PeftFolder:
             raise StartupError(f"a key of rank_pattern or alpha_pattern is no regular expression: {error}") from None
 
     def pack(self, layout: AdapterLayout, max_rank: int, served: Mapping[str, Fingerprint], packed: Tensor) -> bytes:
-        """Fills `packed`, which holds zeros. Returns a digest of the weights, which no setting of the server alters.
+        """Fills `packed`, which must hold zeros. Returns a digest of the weights, which depends on no server setting.
 
         `served` has the fingerprints of the model's embedding and head.
         """
@@ -118,7 +119,7 @@ class PeftFolder:
         return digest.digest()
 
     def _use_of(self, name: str, stored: _Pair, layout: AdapterLayout, max_rank: int) -> _Use:
-        name = name.removesuffix(".base_layer")  # PEFT wraps a module once for each parameter of it that it adapts
+        name = name.removesuffix(".base_layer")  # PEFT wraps a module once for each adapted parameter
         module = without_image_prefix(name)
         if module not in layout.modules and not _experts_of(module, layout):  # transformers 5 renames Mixtral's
             module = module.replace(".mlp.", ".block_sparse_moe.")
@@ -133,7 +134,7 @@ class PeftFolder:
     def _use_for_experts(
         self, name: str, stored: _Pair, experts: list[list[str]], layout: AdapterLayout, max_rank: int
     ) -> _Use:
-        """A parameter stacks all of a layer's experts. Only its shape tells which of the two parameters it is."""
+        """Handles a parameter that stacks a layer's experts. Only its shape tells gate_up_proj from down_proj."""
         gate, sides = layout.modules[experts[0][0]], (stored[0].shape[1], stored[1].shape[0])
         if sorted(sides) == sorted((gate.inputs, gate.outputs)):
             name, parts, inputs, outputs = f"{name}.down_proj", slice(2, 3), gate.outputs, gate.inputs
@@ -148,7 +149,7 @@ class PeftFolder:
         return _Use([modules[parts] for modules in experts], rank, scale, is_transposed)
 
     def _target_of(self, name: str) -> str:
-        """What the patterns must match: the module, or its weight if PEFT was given that, as it is for a router."""
+        """Returns the name that patterns must match: the module's, or its weight's if that is a target parameter."""
         weight = f"{name}.weight"
         return weight if any(f".{weight}".endswith(f".{each}") for each in self._config.target_parameters) else name
 
@@ -180,7 +181,7 @@ def _fetch(path: str, source: SourceSettings) -> Path:
 
 def _read_config(path: Path) -> _Config:
     given: dict[str, Any] = read_json(path)
-    if isinstance(saved := given.get("modules_to_save"), list):  # for these two, the tensors tell if they have changed
+    if isinstance(saved := given.get("modules_to_save"), list):  # the head and the embedding are judged by value
         given["modules_to_save"] = [module for module in saved if not _HEAD_OR_EMBEDDING.search(str(module))]
     for name in sorted(given.keys() - _INERT - set(_Config.__struct_fields__), key=lambda name: name != "peft_type"):
         if (value := given[name]) and value not in _ALLOWED.get(name, ()):
@@ -196,23 +197,23 @@ def _read_config(path: Path) -> _Config:
 
 
 def _pattern(key: str) -> re.Pattern[str]:
-    """PEFT's rule: a key matches the end of a name, from a dot on."""
+    """Compiles a key by PEFT's rule: the key must match the end of a name, from a dot on."""
     return re.compile(rf"(.*\.)?({key})$")
 
 
 def _pairs(index: dict[str, Stored], served: Mapping[str, Fingerprint]) -> dict[str, _Pair]:
-    """By the name of their module in transformers."""
+    """Returns the A and B matrices of each adapted module, by the module's name in transformers."""
     halves: dict[str, dict[str, Stored]] = defaultdict(dict)
     for name, stored in index.items():
         name = _WRAPPERS.sub("", name).removeprefix("base_model.model.")
-        if _IMAGE_SIDE.search(name):  # no text passes through it
+        if _IMAGE_SIDE.search(name):  # text never passes through the image encoder
             continue
         if found := _HEAD_OR_EMBEDDING.search(name):
             _check_untouched(found[0], name[found.end() :], stored, served)
             continue
         if not (found := _TENSOR_NAME.fullmatch(name)):
             raise StartupError(f"it holds {name}, which is neither a lora_A nor a lora_B matrix")
-        if stored.dtype not in DTYPES or len(stored.shape) != 2:
+        if stored.dtype not in FLOATS or len(stored.shape) != 2:
             raise StartupError(f"its {name} is {stored.dtype} {list(stored.shape)}, and not a matrix of floats")
         if halves[found[1]].setdefault(found[2], stored) is not stored:
             raise StartupError(f"it adapts {found[1]} twice")
@@ -223,13 +224,13 @@ def _pairs(index: dict[str, Stored], served: Mapping[str, Fingerprint]) -> dict[
 
 
 def _check_untouched(module: str, suffix: str, stored: Stored, served: Mapping[str, Fingerprint]) -> None:
-    """PEFT may save the whole embedding and head with an adapter, whether or not training changed them."""
+    """Refuses an embedding or head that differs from the model's. PEFT may save both even if they are unchanged."""
     original = served[HEAD if module == "lm_head" else EMBEDDING]
     if not _WHOLE_MATRIX.fullmatch(suffix):
         reason = f"it holds {module}{suffix}"
     elif stored.shape != original.shape:
         reason = f"its copy is {list(stored.shape)}, and the model's {list(original.shape)}"
-    elif stored.dtype not in DTYPES or not original.matches(stored.read()):
+    elif stored.dtype not in FLOATS or not original.matches(stored.read()):
         reason = "its copy has other values than the served model's"
     else:
         return
@@ -237,7 +238,7 @@ def _check_untouched(module: str, suffix: str, stored: Stored, served: Mapping[s
 
 
 def _experts_of(module: str, layout: AdapterLayout) -> list[list[str]]:
-    """The gate, up and down modules of each expert under this name."""
+    """Returns the gate, up and down modules of each expert under `module`."""
     for parts in _EXPERT_PARTS:
         names = ([f"{module}.{expert}.{part}" for part in parts] for expert in itertools.count())
         if experts := list(itertools.takewhile(lambda each: each[0] in layout.modules, names)):
@@ -259,7 +260,7 @@ def _bytes_of(matrix: Tensor) -> memoryview:
 
 
 def _unstack(a: Tensor, b: Tensor, use: _Use, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """[expert, rank, inputs] and [expert, outputs, rank], with the scale in the second."""
+    """Returns A as [expert, rank, inputs], and B as [expert, outputs, rank] with the scale applied."""
     a, b = a.unflatten(0, (-1, use.rank)), b.unflatten(1, (use.rank, -1)).permute(2, 0, 1)
     if use.is_transposed:
         a, b = b.mT, a.mT

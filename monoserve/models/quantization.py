@@ -1,40 +1,53 @@
-"""Which weights are FP8, and which of them share a scale: from `quantization_config`, or from --quantization."""
+"""Decides which codec each module's weight has, from a checkpoint's `quantization_config` or from --quantization.
+
+This file reads what the quantisation tools have in common: the method, and the modules that it applies to. Each codec
+recognises its own settings.
+"""
 
 import fnmatch
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, NamedTuple
 
 import msgspec
 
 from monoserve.core.errors import StartupError
-from monoserve.core.settings import Count
+from monoserve.models.codecs.codec import QuantizedCodec, Scheme
+from monoserve.models.codecs.fp8 import SELF_DESCRIBING, Fp8Codec
 from monoserve.models.names import spellings
-from monoserve.models.raw_config import convert
+
+CODECS: tuple[type[QuantizedCodec], ...] = (Fp8Codec,)
 
 _SERVED = "monoserve serves FP8 (quant_method fp8, compressed-tensors or modelopt), bfloat16, float16 and float32"
 
 
+class Rule(NamedTuple):
+    codec: QuantizedCodec
+    targets: tuple[str, ...] = ("Linear",)  # patterns for the modules that have this codec
+
+
 @dataclass(frozen=True)
 class Quantization:
-    block: tuple[int, int] | None = None  # None is a scale for each row
-    targets: tuple[str, ...] = ("Linear",)
-    ignored: tuple[str, ...] = ()
+    rules: tuple[Rule, ...]
+    ignored: tuple[str, ...] = ()  # patterns for the modules that are not quantised, whatever the rules say
 
-    def covers(self, module: str) -> bool:
-        names, (targets, ignored) = spellings(module), self._patterns
-        return targets.match(names) and not ignored.match(names)
+    def codec_for(self, module: str) -> QuantizedCodec | None:
+        """Returns the codec of the first rule that applies to a module, or None if the module is not quantised."""
+        names, (rules, ignored) = spellings(module), self._patterns
+        codec = next((codec for codec, targets in rules if targets.match(names)), None)
+        return None if ignored.match(names) else codec
 
     @cached_property
-    def _patterns(self) -> tuple["_Patterns", "_Patterns"]:
-        return _Patterns(self.targets), _Patterns(self.ignored)
+    def _patterns(self) -> tuple[list[tuple[QuantizedCodec, "_Patterns"]], "_Patterns"]:
+        return [(codec, _Patterns(targets)) for codec, targets in self.rules], _Patterns(self.ignored)
 
 
 class _Patterns:
-    """Each is a class, `re:` and a regex, a name with `*` in it, or part of a name.
+    """Matches module names against patterns: a class name, `re:` and a regex, a name with `*`, or part of a name.
 
-    A hundred of them may meet 18,000 experts' matrices.
+    The patterns are prepared once, because a hundred of them may be tried on 18,000 expert matrices.
     """
 
     def __init__(self, patterns: tuple[str, ...]) -> None:
@@ -50,24 +63,13 @@ class _Patterns:
         return self._has_all or is_named or any(regex.match(name) for regex in self._regexes for name in names)
 
 
-class _Fp8(msgspec.Struct):
-    fmt: str = "e4m3"
-    expert_dtype: Literal["fp8"] | None = None
-    weight_block_size: tuple[Count, Count] | None = None
+class _Exceptions(msgspec.Struct):
     modules_to_not_convert: tuple[str, ...] | None = None
     ignored_layers: tuple[str, ...] | None = None
 
 
-class _Scheme(msgspec.Struct, frozen=True):
-    type: str = "int"
-    num_bits: int = 8
-    strategy: str | None = "tensor"
-    symmetric: bool = True
-    block_structure: tuple[Count, Count] | None = None
-
-
 class _Group(msgspec.Struct):
-    weights: _Scheme | None = None
+    weights: Scheme | None = None
     targets: tuple[str, ...] = ("Linear",)
 
 
@@ -81,65 +83,82 @@ class _Compressed(msgspec.Struct):
 
 class _ModelOpt(msgspec.Struct):
     quant_algo: str | None  # None if only the KV cache was calibrated
-    exclude_modules: tuple[str, ...] | None = None  # as hf_quant_config.json has it
-    ignore: tuple[str, ...] | None = None  # as config.json has it
+    exclude_modules: tuple[str, ...] | None = None  # the name in hf_quant_config.json
+    ignore: tuple[str, ...] | None = None  # the name in config.json
 
 
 def read_quantization(raw: object) -> Quantization | None:
+    """Reads a `quantization_config`, and refuses by name an encoding that no codec recognises."""
     if not raw:
         return None
     problem = "quantization_config is not usable"
-    given = convert(raw, dict[str, Any], problem)
-    method = given.get("quant_method") or ("modelopt" if given.keys() & {"quant_algo", "quantization"} else None)
-    if method == "modelopt":
-        return _read_modelopt(given.get("quantization", given))
-    if method == "compressed-tensors":
-        return _read_compressed(convert(raw, _Compressed, problem))
-    if method != "fp8":
-        raise StartupError(f"the checkpoint is quantised with {method}, which is not supported; {_SERVED}")
-    fields = convert(raw, _Fp8, problem)
-    if fields.fmt != "e4m3":
-        raise StartupError(f"the checkpoint's FP8 is {fields.fmt}; only e4m3 is supported")
-    ignored = (*(fields.modules_to_not_convert or ()), *(fields.ignored_layers or ()))
-    return Quantization(fields.weight_block_size, ignored=ignored)
+    try:
+        given = msgspec.convert(raw, dict[str, Any])
+        method = given.get("quant_method") or ("modelopt" if given.keys() & {"quant_algo", "quantization"} else None)
+        if method == "modelopt":
+            problem = "the checkpoint is quantised with modelopt, and its settings are not usable"
+            return _read_modelopt(given.get("quantization", given))
+        return _read_compressed(given) if method == "compressed-tensors" else _read_other(str(method), given)
+    except msgspec.ValidationError as error:
+        raise StartupError(f"{problem}: {error}") from None
 
 
 def choose_quantization(of_checkpoint: Quantization | None, flag: str | None) -> Quantization | None:
+    """Combines the checkpoint's quantisation with --quantization, which rounds a plain checkpoint as it loads."""
     if flag is None or (of_checkpoint and flag in ("fp8", "compressed-tensors", "modelopt")):
         return of_checkpoint
     if flag != "fp8":
         raise StartupError(f"--quantization {flag} is not supported; fp8 is, and an FP8 checkpoint needs no flag")
-    return Quantization()
+    return Quantization((Rule(Fp8Codec()),))
 
 
-def _read_modelopt(raw: object) -> Quantization | None:
-    fields = convert(raw, _ModelOpt, "the checkpoint is quantised with modelopt, and its settings are not usable")
+def check_loadable(served: Quantization | None, other: Quantization | None) -> None:
+    """Refuses an update from a checkpoint whose encoding the served model's codecs would misread."""
+    known = {*SELF_DESCRIBING, *(rule.codec for rule in (served.rules if served else ()))}
+    for codec, _ in other.rules if other else ():
+        if codec not in known:
+            raise StartupError(f"the checkpoint's {codec.description}, and the served model's is not")
+
+
+def _recognize(method: str, settings: Mapping[str, Any]) -> QuantizedCodec | None:
+    return next(filter(None, (codec.recognize(method, settings) for codec in CODECS)), None)
+
+
+def _read_other(method: str, given: Mapping[str, Any]) -> Quantization:
+    if not (codec := _recognize(method, given)):
+        raise StartupError(f"the checkpoint is quantised with {method}, which is not supported; {_SERVED}")
+    fields = msgspec.convert(given, _Exceptions)
+    return Quantization((Rule(codec),), (*(fields.modules_to_not_convert or ()), *(fields.ignored_layers or ())))
+
+
+def _read_modelopt(given: Any) -> Quantization | None:
+    fields = msgspec.convert(given, _ModelOpt)
     if fields.quant_algo is None:
         return None
-    if fields.quant_algo.upper() not in ("FP8", "FP8_PER_CHANNEL_PER_TOKEN"):
+    if not (codec := _recognize("modelopt", given)):
         raise StartupError(
             f"the checkpoint is quantised with modelopt to {fields.quant_algo}, which is not supported; of ModelOpt's "
             "algorithms, monoserve serves FP8 and FP8_PER_CHANNEL_PER_TOKEN"
         )
-    return Quantization(ignored=(*(fields.exclude_modules or ()), *(fields.ignore or ())))
+    return Quantization((Rule(codec),), (*(fields.exclude_modules or ()), *(fields.ignore or ())))
 
 
-def _read_compressed(fields: _Compressed) -> Quantization | None:
+def _read_compressed(given: Mapping[str, Any]) -> Quantization | None:
+    fields, rules = msgspec.convert(given, _Compressed), []
     if fields.transform_config or (fields.sparsity_config or {}).get("format", "dense") != "dense":
         raise StartupError(f"compressed-tensors with a transform_config or sparse storage is not supported; {_SERVED}")
-    groups = [(group.weights, group.targets) for group in (fields.config_groups or {}).values() if group.weights]
-    for scheme, _ in groups:
-        is_fp8 = (scheme.type, scheme.num_bits, scheme.symmetric) == ("float", 8, True)
-        if not is_fp8 or scheme.strategy not in ("tensor", "channel", "block"):
+    for name, group in (fields.config_groups or {}).items():
+        if not (scheme := group.weights):
+            continue
+        if not (codec := _recognize("compressed-tensors", given["config_groups"][name])):
             raise StartupError(
                 f"the checkpoint is quantised with compressed-tensors to {scheme.type}{scheme.num_bits} by "
                 f"{scheme.strategy}, which is not supported; {_SERVED}"
             )
-    blocks = {scheme.block_structure if scheme.strategy == "block" else None for scheme, _ in groups}
-    if len(blocks) > 1:
+        rules.append(Rule(codec, group.targets))
+    if len({codec for codec, _ in rules if isinstance(codec, Fp8Codec)}) > 1:
         raise StartupError("compressed-tensors with blocks of several shapes is not supported")
-    targets = tuple(target for _, named in groups for target in named)
-    return Quantization(blocks.pop(), targets, fields.ignore or ()) if groups else None
+    return Quantization(tuple(rules), fields.ignore or ()) if rules else None
 
 
 def _compile(pattern: str) -> re.Pattern[str]:

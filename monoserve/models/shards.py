@@ -1,17 +1,18 @@
 """Reads safetensors files into device memory, several pieces at a time.
 
-Pieces go through a few pinned buffers with plain reads. A mapped file would cost a page fault every few pages.
+Plain reads bring the pieces into a few pinned buffers. A memory-mapped file would cost a page fault every few pages.
 """
 
 import json
 import math
 import os
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -22,10 +23,14 @@ from tqdm import tqdm
 from monoserve.core.errors import StartupError
 from monoserve.device.memory import host_empty
 from monoserve.device.streams import Stream
+from monoserve.models.codecs.codec import VALUES, Encoded, Header
+from monoserve.models.codecs.plain import FLOATS
 from monoserve.models.weight import Weight
-from monoserve_kernels.fp8 import FP8
+from monoserve_kernels.operation import ceil_div
+from monoserve_kernels.products.projection import Region
 
-DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64, "F8_E4M3": FP8}
+_DTYPES = FLOATS | {"U8": torch.uint8, "I8": torch.int8, "I16": torch.int16, "I32": torch.int32, "I64": torch.int64}
+_ALIGNMENT = 64  # bytes, of each tensor in a reader's buffer
 _PIECE = 2**24  # bytes
 _READERS = 8
 _SCANNERS = 16
@@ -39,32 +44,82 @@ class Stored:
     offset: int
     dtype: str  # in safetensors' spelling
     shape: tuple[int, ...]
-    scales: "Stored | None" = None
 
-    def split(self, count: int) -> list["Stored"]:
-        """Into equal matrices. One of an unknown type is refused later, so its offsets do not matter."""
-        shape = (math.prod(self.shape[:-1]) // count, self.shape[-1])
-        size = math.prod(shape) * DTYPES.get(self.dtype, FP8).itemsize
-        return [replace(self, offset=self.offset + i * size, shape=shape) for i in range(count)]
+    @property
+    def header(self) -> Header:
+        return Header(
+            _DTYPES.get(self.dtype), self.shape, str(FLOATS.get(self.dtype, self.dtype)).removeprefix("torch.")
+        )
 
     @property
     def num_bytes(self) -> int:
-        return math.prod(self.shape) * DTYPES[self.dtype].itemsize
+        return math.prod(self.shape) * _DTYPES[self.dtype].itemsize
+
+    def split(self, count: int) -> list["Stored"]:
+        """Divides the tensor into equal matrices. An unknown type is refused later, so its offsets do not matter."""
+        shape = (math.prod(self.shape[:-1]) // count, self.shape[-1])
+        size = math.prod(shape) * _DTYPES.get(self.dtype, torch.uint8).itemsize
+        return [replace(self, offset=self.offset + i * size, shape=shape) for i in range(count)]
+
+    def rows_of(self, region: Region) -> "Stored":
+        """Returns the whole rows that hold a slice of the tensor. They are one run of the file."""
+        if not region:
+            return self
+        rows, row_bytes = region[0], self.num_bytes // self.shape[0]
+        return Stored(
+            self.path, self.offset + rows.start * row_bytes, self.dtype, (rows.stop - rows.start, *self.shape[1:])
+        )
 
     def read(self) -> Tensor:
-        data = torch.empty(self.num_bytes, dtype=torch.uint8)
-        with _reading(self.path), self.path.open("rb") as file:
-            _read_at(file.fileno(), self.offset, data.numpy().data)
-        return data.view(DTYPES[self.dtype]).view(self.shape)
+        with ExitStack() as stack:
+            return self.read_to(torch.empty(self.num_bytes, dtype=torch.uint8), _open_all([self], stack))
+
+    def read_to(self, buffer: Tensor, files: Mapping[Path, int]) -> Tensor:
+        """Reads the tensor into the start of a buffer of bytes, and returns a view of it there."""
+        data = buffer[: self.num_bytes]
+        with _reading(self.path):
+            _read_at(files[self.path], self.offset, data.numpy().data)
+        return data.view(_DTYPES[self.dtype]).view(self.shape)
+
+
+class Piece(NamedTuple):
+    """A region of one weight, which one thread reads and repacks."""
+
+    source: Encoded[Stored]
+    region: Region
+    slices: Mapping[str, tuple[Stored, Region]]  # by role: the rows to read, and the slice of the stored tensor in them
+
+    @classmethod
+    def of(cls, source: Encoded[Stored], region: Region) -> "Piece":
+        located = source.codec.locate(region, {role: stored.header for role, stored in source.tensors.items()})
+        return cls(source, region, {role: (source.tensors[role].rows_of(at), at) for role, at in located.items()})
+
+    @property
+    def num_bytes(self) -> int:
+        """The size of the buffer that `read` needs."""
+        return sum(_aligned(rows.num_bytes) for rows, _ in self.slices.values())
+
+    def read(self, buffer: Tensor, files: Mapping[Path, int]) -> Encoded[Tensor]:
+        """Returns the slices that the codec needs for the region, as views of `buffer`.
+
+        Whole rows are read even for a few columns, because a system call for each row would cost more.
+        """
+        tensors, start = {}, 0
+        for role, (rows, at) in self.slices.items():
+            tensor = rows.read_to(buffer[start:], files)
+            tensors[role] = tensor[:, *at[1:]] if len(at) > 1 else tensor
+            start += _aligned(rows.num_bytes)
+        return Encoded(self.source.codec, tensors)
 
 
 def index_shards(files: Sequence[Path]) -> dict[str, Stored]:
+    """Reads the headers of safetensors files, and returns the place of each tensor."""
     index = {}
     for path in files:
         try:
-            # For torch, it would map the file writable, which Linux refuses if that is larger than the memory.
+            # With framework="pt" the file is mapped writable, which Linux refuses for a file larger than its memory.
             with safe_open(path, framework="numpy") as shard, path.open("rb") as file:
-                # The library has checked the header against the file's size, but it does not tell the offsets.
+                # The library has checked the header against the file's size, but it does not expose the offsets.
                 header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
                 for name in shard.keys():  # noqa: SIM118
                     entry = header[name]
@@ -75,41 +130,39 @@ def index_shards(files: Sequence[Path]) -> dict[str, Stored]:
     return index
 
 
-def read_into(targets: Iterable[tuple[Stored, Weight]], stream: Stream) -> None:
-    """Returns when every weight is filled, each converted to its own form."""
-    pieces: list[tuple[Stored, Weight, range]] = []
-    for stored, weight in targets:
-        height, rows = weight.block[0] if weight.block else 1, range(stored.shape[0])
-        step = max(_PIECE // (_row_bytes(stored) * height), 1) * height
-        pieces += [(stored, weight, rows[first : first + step]) for first in rows[::step]]
-    sizes = [len(rows) * _row_bytes(stored) for stored, _, rows in pieces]
+def read_into(targets: Sequence[tuple[Encoded[Stored], Weight]], stream: Stream) -> None:
+    """Fills each weight from its place in the files, repacking on `stream`. Returns when all are filled."""
+    pieces: list[tuple[Piece, Weight]] = []
+    for source, weight in targets:
+        shape = weight.matrix.shape
+        most_weights = _PIECE * math.prod(shape) // source.tensors[VALUES].num_bytes
+        pieces += [
+            (Piece.of(source, region), weight) for region in source.codec.split(shape, most_weights, weight.row_step)
+        ]
+    sizes = [piece.num_bytes for piece, _ in pieces]
     reader = threading.local()
 
-    def read(stored: Stored, weight: Weight, rows: range) -> int:
+    def read(piece: Piece, weight: Weight) -> None:
         if not hasattr(reader, "buffer"):
             reader.buffer = host_empty((max(sizes),), torch.uint8, weight.values.device)
-        data = reader.buffer[: len(rows) * _row_bytes(stored)]
-        with _reading(stored.path):
-            _read_at(files[stored.path], stored.offset + rows.start * _row_bytes(stored), data.numpy().data)
-        values = data.view(DTYPES[stored.dtype]).view(-1, *stored.shape[1:])
-        scales = stored.scales.read() if stored.scales else None
-        stream.run(lambda: weight.fill(values, scales, rows.start)).synchronize()
-        return len(data)
+        given = piece.read(reader.buffer, files)
+        stream.run(lambda: weight.fill(given, piece.region)).synchronize()
 
     with ExitStack() as stack:
-        files = _open_all([stored for stored, _, _ in pieces], stack)
+        files = _open_all([stored for source, _ in targets for stored in source.tensors.values()], stack)
         bar = stack.enter_context(
             tqdm(desc="Loading weights", total=sum(sizes), unit="B", unit_scale=True, leave=False)
         )
-        for size in stack.enter_context(ThreadPoolExecutor(_READERS, "reader")).map(lambda p: read(*p), pieces):
+        done = stack.enter_context(ThreadPoolExecutor(_READERS, "reader")).map(lambda pair: read(*pair), pieces)
+        for size, _ in zip(sizes, done, strict=True):
             bar.update(size)
 
 
 def largest_magnitudes(tensors: Sequence[Stored]) -> dict[Stored, float]:
-    """Reads each tensor for its largest absolute value, which is NaN if any value is. The device has no part in it.
+    """Returns the largest absolute value in each tensor of floats, or NaN if it holds one. The device is not used.
 
-    Apart from the sign, the bits of floats are ordered as integers are, with infinity and then NaN on top. numpy finds
-    the largest integer at the speed of memory, without the GIL and without torch's OpenMP threads.
+    Without the sign, the bits of floats sort as integers do, with infinity and then NaN on top. numpy finds the largest
+    integer at the speed of memory, without the GIL and without torch's OpenMP threads.
     """
     pieces = [(stored, start) for stored in tensors for start in range(0, stored.num_bytes, _PIECE)]
     reader, largest = threading.local(), dict.fromkeys(tensors, 0)
@@ -117,7 +170,7 @@ def largest_magnitudes(tensors: Sequence[Stored]) -> dict[Stored, float]:
     def scan(stored: Stored, start: int) -> int:
         if not hasattr(reader, "buffer"):
             reader.buffer = np.empty(_PIECE, np.uint8)
-        data, size = reader.buffer[: stored.num_bytes - start], DTYPES[stored.dtype].itemsize
+        data, size = reader.buffer[: stored.num_bytes - start], FLOATS[stored.dtype].itemsize
         with _reading(stored.path):
             _read_at(files[stored.path], stored.offset + start, data.data)
         # The top signed integer is the largest positive float, and the top unsigned one the largest negative float.
@@ -128,7 +181,7 @@ def largest_magnitudes(tensors: Sequence[Stored]) -> dict[Stored, float]:
         pool = stack.enter_context(ThreadPoolExecutor(min(os.cpu_count() or 1, _SCANNERS), "scanner"))
         for (stored, _), bits in zip(pieces, pool.map(lambda piece: scan(*piece), pieces), strict=True):
             largest[stored] = max(largest[stored], bits)
-    return {stored: _float_of(bits, DTYPES[stored.dtype]) for stored, bits in largest.items()}
+    return {stored: _float_of(bits, FLOATS[stored.dtype]) for stored, bits in largest.items()}
 
 
 def _float_of(bits: int, dtype: torch.dtype) -> float:
@@ -143,12 +196,12 @@ def _open_all(tensors: Iterable[Stored], stack: ExitStack) -> dict[Path, int]:
     return files
 
 
-def _row_bytes(stored: Stored) -> int:
-    return math.prod(stored.shape[1:]) * DTYPES[stored.dtype].itemsize
+def _aligned(size: int) -> int:
+    return ceil_div(size, _ALIGNMENT) * _ALIGNMENT
 
 
 def _read_at(file: int, offset: int, rest: memoryview) -> None:
-    """The system may give less than it is asked for."""
+    """Fills `rest` from a file. It loops, because one read may return fewer bytes than were asked for."""
     while rest:
         if not (count := os.preadv(file, [rest], offset)):
             raise OSError("it ends early")

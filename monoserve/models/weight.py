@@ -1,69 +1,93 @@
-"""One of a checkpoint's tensors as the model holds it, and how it is filled from values of any kind."""
+"""One named weight on the device: how it is filled from any encoding, and how its values are recognised later."""
 
 import hashlib
-import math
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from monoserve_kernels import fp8
+from monoserve.models.codecs.codec import VALUES, Encoded, QuantizedCodec, whole
+from monoserve.models.codecs.plain import PLAIN
+from monoserve_kernels.formats.dense import DENSE, dense
+from monoserve_kernels.products.projection import Matrix, Region
+
+_PIECE = 2**23  # the values that a fingerprint converts at a time
 
 
 @dataclass(frozen=True)
 class Weight:
-    values: Tensor
-    block: tuple[int, int] | None = None  # if it is rounded to FP8: the rows and columns that share a scale
-    scales: Tensor | None = None  # if `values` is FP8. Where the device cannot use that, they are dequantised instead
+    """A weight with a codec is quantised. If the device cannot use the codec's format, `matrix` is dense instead."""
 
-    def fill(self, given: Tensor, given_scales: Tensor | None = None, first: int = 0) -> None:
-        """Some rows, from the start of a block on. FP8 comes with the scales of the whole."""
-        target = self.values[first : first + len(given)]
-        if given_scales is None and self.block is None:
-            target.copy_(given, non_blocking=target.is_cuda)
+    matrix: Matrix  # usually a view of some rows of a stacked matrix
+    codec: QuantizedCodec | None = None  # as the quantisation config gives it
+
+    @property
+    def values(self) -> Tensor:
+        return self.matrix.tensors[0]
+
+    @property
+    def row_step(self) -> int:
+        """The number of rows that are rounded together, and so have to be filled together."""
+        return max(cell.rows for cell in self.codec.format.cells(self.matrix.shape[-1])) if self.codec else 1
+
+    def fill(self, given: Encoded[Tensor], region: Region | None = None) -> None:
+        """Writes the whole weight, or a region of it from the slices that `Codec.locate` named.
+
+        A region must not cut through weights that share a scale on the device.
+        """
+        region = region or whole(self.matrix.shape)
+        target, device, is_cuda = self.matrix.view(region), self.values.device, self.values.is_cuda
+        if given.codec == PLAIN and not self.codec:  # one copy converts the values and moves them to the device
+            target.tensors[0].copy_(given.tensors[VALUES], non_blocking=is_cuda)
             return
-        given = given.to(target.device, non_blocking=target.is_cuda)
-        if given_scales is not None:
-            block = self.block_of(tuple(given_scales.shape))
-            assert block
-            scales = given_scales.to(target.device, torch.float32).reshape(-(-len(self.values) // block[0]), -1)
-            by_row = scales.repeat_interleave(block[0], 0)[first : first + len(given)]
-            if self.scales is not None and self.block and block[0] % self.block[0] == 0 and block[1] == self.block[1]:
-                self._put(first, given, by_row[:: self.block[0]])
-                return
-            given = fp8.dequantized(given, by_row, (1, block[1]))
-            if self.scales is None:
-                target.copy_(given)
-                return
-        assert self.block
-        self._put(first, *fp8.quantized(given, self.block))
-
-    def block_of(self, scales: tuple[int, ...]) -> tuple[int, int] | None:
-        """What shares a scale, if FP8 values for it come with scales of this shape."""
-        if self.values.dim() != 2:
-            return None
-        rows, columns = self.values.shape
-        if math.prod(scales) == 1:
-            return rows, columns
-        if scales in ((rows,), (rows, 1)):
-            return 1, columns
-        blocks = filter(None, (self.block, (fp8.BLOCK, fp8.BLOCK)))
-        return next((block for block in blocks if scales == (-(-rows // block[0]), -(-columns // block[1]))), None)
+        tensors = {role: tensor.to(device, non_blocking=is_cuda) for role, tensor in given.tensors.items()}
+        new = given.codec.repack(tensors, self.matrix.shape, region, target.format)
+        # Plain values are rounded even if they are then held dense, so that every device serves the same weights.
+        if self.codec and (given.codec == PLAIN or new.format != target.format):
+            new = self.codec.format.quantize(new.dequantize())
+        if target.format == DENSE:
+            new = dense(new.dequantize())
+        for into, tensor in zip(target.tensors, new.tensors, strict=True):
+            into.copy_(tensor)
 
     def checksum(self) -> bytes:
-        """Of the sums of each row and each column, so that a reordering shows. It is the same on any device."""
-        digest = hashlib.sha256()
-        for tensor in (self.values,) if self.scales is None else (self.values, self.scales):
-            rows = torch.atleast_2d(tensor)
-            words = rows.view(torch.int64 if rows.shape[1] * rows.itemsize % 8 == 0 else torch.int16)
-            sums = torch.cat([words.sum(dim, dtype=words.dtype) for dim in (0, 1)])  # these wrap, and need no copy
-            digest.update(sums.cpu().numpy().tobytes())
-        return digest.digest()
+        return _checksum(*self.matrix.tensors)
 
-    def _put(self, first: int, values: Tensor, scales: Tensor) -> None:
-        assert self.block
-        if self.scales is None:
-            values = fp8.dequantized(values, scales, self.block)
-        else:
-            self.scales[first // self.block[0] :][: len(scales)] = scales
-        self.values[first : first + len(values)] = values
+
+class Fingerprint:
+    """Recognises a copy of a served dense matrix without reading that matrix, whose memory a sleep may have freed."""
+
+    def __init__(self, served: Tensor) -> None:
+        self.shape, self._dtype = tuple(served.shape), served.dtype
+        # A trainer may have held the model in another dtype than the served one, and so have rounded its copy.
+        self._digests = {dtype: _digest(served, dtype) for dtype in {served.dtype, torch.bfloat16, torch.float16}}
+
+    def matches(self, copy: Tensor) -> bool:
+        """Returns whether a matrix of the same shape converts to the served values, or is those values rounded."""
+        return any(
+            _digest(copy, dtype) == digest and (dtype == self._dtype or _is_exact_in(copy, dtype))
+            for dtype, digest in self._digests.items()
+        )
+
+
+def _checksum(*tensors: Tensor) -> bytes:
+    """Hashes the sums of each row and each column, so that a reordering shows. Every device gives the same result."""
+    digest = hashlib.sha256()
+    for tensor in tensors:
+        rows = torch.atleast_2d(tensor)
+        words = rows.view(torch.int64 if rows.shape[1] * rows.itemsize % 8 == 0 else torch.int16)
+        sums = torch.cat([words.sum(dim, dtype=words.dtype) for dim in (0, 1)])  # wrapping sums need no wider copy
+        digest.update(sums.cpu().numpy().tobytes())
+    return digest.digest()
+
+
+def _pieces(matrix: Tensor) -> tuple[Tensor, ...]:
+    return tuple(torch.split(matrix, max(_PIECE // matrix.shape[1], 1)))
+
+
+def _digest(matrix: Tensor, dtype: torch.dtype) -> bytes:
+    return hashlib.sha256(b"".join(_checksum(piece.to(dtype)) for piece in _pieces(matrix))).digest()
+
+
+def _is_exact_in(matrix: Tensor, dtype: torch.dtype) -> bool:
+    return all(torch.equal(piece.to(dtype).to(piece.dtype), piece) for piece in _pieces(matrix))

@@ -13,9 +13,8 @@ from monoserve.models.kv_cache import KVCache
 from monoserve.runner.state import SLICE
 from monoserve_kernels.experts.mix import ExpertScratch
 from monoserve_kernels.experts.routing import Routing
-from monoserve_kernels.fp8 import FP8
-from monoserve_kernels.products import lora, quantize
-from monoserve_kernels.products.projection import Scratch
+from monoserve_kernels.products import lora
+from monoserve_kernels.products.projection import Scratch, WeightFormat
 
 _MIN_LOGITS_ROWS = 64  # prompt logprobs go through the logits buffer a slice at a time, however few sequences run
 _MAX_GATE_UP_ROWS = 2048
@@ -25,7 +24,7 @@ class Uses(NamedTuple):
     """The features in use that need buffers of their own."""
 
     dtype: torch.dtype
-    fp8: bool
+    formats: tuple[WeightFormat, ...]
     adapter_rank: int  # 0 for no adapters
     taps: tuple[int, ...]
 
@@ -41,7 +40,7 @@ def allocate(
     logits_rows = -(-slice_rows // _MIN_LOGITS_ROWS) * _MIN_LOGITS_ROWS
     mlp_size = max(spec.mlp_size for spec in config.feed_forward)
     pairs, inner = (tokens * mixture.top_k, mixture.inner_size) if mixture else (0, 0)
-    unfused = bool(uses.fp8 or uses.adapter_rank)
+    unfused = bool(uses.adapter_rank) or not all(each.fuses_gate for each in uses.formats)
     # The layers' buffers share memory with the logits, which the head writes only after the last layer has finished.
     # Likewise, a layer writes `branch` only after attention has read `qkv`. Nothing here outlives the step.
     (qkv_or_branch, gate_up, activated, *of_experts), (logits, scores) = arena.overlaid(
@@ -57,9 +56,10 @@ def allocate(
         [((logits_rows, config.vocab_size), dtype), ((slice_rows, config.vocab_size), torch.float32)],
     )
     scratch, experts = Scratch(arena.empty((tokens, hidden), dtype), gate_up), None
-    if uses.fp8:
-        values, scales = map(max, quantize.room(tokens, max(hidden, queries, mlp_size)), quantize.room(pairs, inner))
-        scratch = scratch._replace(quantized=arena.empty((values,), FP8), scales=arena.empty((scales,), torch.float32))
+    inputs = (tokens, max(hidden, queries, mlp_size)), (pairs, inner)
+    scratch = scratch._replace(
+        of_formats={each.name: each.allocate_scratch(arena.empty, inputs) for each in uses.formats}
+    )
     if uses.adapter_rank:
         shrunk, partial = lora.room(tokens, uses.adapter_rank)
         scratch = scratch._replace(shrunk=arena.empty((shrunk,), dtype), partial=arena.empty((partial,), torch.float32))

@@ -1,6 +1,5 @@
 """From a checkpoint to a runner that is ready for its first step."""
 
-import logging
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
@@ -23,10 +22,8 @@ from monoserve.runner.residency import Residency
 from monoserve.runner.runner import Runner
 from monoserve.runner.speculation.loading import DrafterLoader
 from monoserve.runner.step import Step
-from monoserve.runner.weight_store import Update, WeightStore
-from monoserve_kernels.fp8 import FP8, has_fp8
-
-log = logging.getLogger(__name__)
+from monoserve.runner.weight_store import WeightStore
+from monoserve_kernels.fp8 import FP8
 
 
 def load_runner(
@@ -60,7 +57,7 @@ def load_runner(
         drafter_loader.declare(model, budget.arenas[0], kv_dtype, settings.load_format == "dummy")
         estimate = budget.estimate(drafter_loader.depth)
         mode, taps, arena = settings.logprobs_mode, drafter_loader.taps, budget.new_arena()
-        step = Step(model, config, estimate, dtype, mode, needs.hidden_layers, taps, adapters, arena)
+        step = Step(model, weights, config, estimate, dtype, mode, needs.hidden_layers, taps, adapters, arena)
         drafter = drafter_loader.build(step, estimate, arena)
         num_blocks = budget.num_blocks()
         step.context.kv.pool = budget.new_arena(needs.exportable_pool).empty((num_blocks, *block.shape), kv_dtype)
@@ -73,7 +70,7 @@ def load_runner(
             "--cpu-offload-gb"
         ) from None
     capacity = budget.settle(estimate, num_blocks)
-    _report(weights, offload, device)
+    weights.report()
 
     runner = Runner(step, drafter, capacity, streams)
     taken.callback(runner.close)
@@ -92,33 +89,11 @@ def load_runner(
         return runner, residency, store
     loader = ThreadPoolExecutor(1, "loader")
     update = store.check_checkpoint(checkpoint)
-    if config.quantization:
-        _report_rounding(weights, update)
     reading = loader.submit(store.read, update)
     loader.shutdown(wait=False)  # if preparing fails, that is told without waiting for a slow disk
     runner.prepare(graphs=not settings.enforce_eager)  # compiling and capturing need the weights' addresses alone
     reading.result()
     return runner, residency, store
-
-
-def _report(weights: Weights, offload: Offload, device: torch.device) -> None:
-    rounded = [weight for weight in weights.by_name.values() if weight.block]
-    if widened := sum(weight.scales is None for weight in rounded):
-        reason = "their shapes do not suit the FP8 kernels" if has_fp8(device) else "this device has no FP8"
-        log.warning("%d of %d FP8 weights are dequantised, and save no memory: %s", widened, len(rounded), reason)
-    if offload.num_bytes + offload.room:
-        log.info("%.2f GiB of the weights are in host memory", offload.num_bytes / GIB)
-
-
-def _report_rounding(weights: Weights, update: Update) -> None:
-    """Memory was laid out by config.json, before the files were seen."""
-    if names := [name for name, at in update.places.items() if bool(at.scales) != bool(weights.by_name[name].block)]:
-        log.warning(
-            "quantization_config and the files disagree on whether %d weights, such as %s, are FP8. They are converted "
-            "as the config says; to keep one from being rounded, add it to the config's list of those to ignore",
-            len(names),
-            names[0],
-        )
 
 
 def _choose_kv_dtype(name: str, config: ModelConfig, dtype: torch.dtype) -> torch.dtype:

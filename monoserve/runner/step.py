@@ -11,6 +11,7 @@ from monoserve.device.memory import Arena, host_empty
 from monoserve.models.adapters import AdapterLayout
 from monoserve.models.config import ModelConfig
 from monoserve.models.decoder import Decoder
+from monoserve.models.weights import Weights
 from monoserve.runner import buffers
 from monoserve.runner.kv_buffers import allocate_kv, allocate_work, initialize_kv
 from monoserve.runner.state import SLICE, DeviceState
@@ -28,6 +29,7 @@ class Step:
     def __init__(
         self,
         model: Decoder,
+        weights: Weights,
         config: ModelConfig,
         capacity: Capacity,
         dtype: torch.dtype,
@@ -64,11 +66,10 @@ class Step:
             layout.attach(self.adapter_weights)
         uses = buffers.Uses(
             dtype,
-            fp8=any(linear.projection.scales is not None for linear in model.linears),
+            formats=weights.formats,
             adapter_rank=layout.rank if layout else 0,
             taps=tuple(layer for layer in sorted({*hidden_layers, *drafter_layers}) if layer < config.num_layers),
         )
-        self.matrix_itemsize = 1 if uses.fp8 else dtype.itemsize
         batch, table = self.state.batch, self.state.table
         kv = allocate_kv(config, capacity, dtype, batch, table, arena)
         self.context, self.logits, self.scores = buffers.allocate(config, capacity, uses, kv, arena)

@@ -1,7 +1,7 @@
-"""What the weights hold: where their values came from, their version, and which of them have no value.
+"""Loads and updates the weights, and tracks their origin, their version, and which of them have no values.
 
-An update that breaks off leaves the weights that it touched missing, so that no mixture is served. Checks only read, on
-any thread. Writes block, and need no step to be in flight.
+An update that fails part-way marks the weights that it touched as missing, so a mix of old and new is never served. The
+checks only read, and may run on any thread. The writes block, and must not run while a step is in flight.
 """
 
 import hashlib
@@ -18,15 +18,16 @@ from torch import Tensor
 from monoserve.core.errors import StartupError
 from monoserve.device.streams import Stream
 from monoserve.models.checkpoint import Checkpoint
+from monoserve.models.codecs.codec import VALUES, Encoded
+from monoserve.models.codecs.plain import PLAIN
 from monoserve.models.config import ModelConfig, check_same_model
-from monoserve.models.fingerprint import Fingerprint
-from monoserve.models.finite import check_finite, check_stored_finite
 from monoserve.models.kv_scales import NamedScales
-from monoserve.models.matching import check_repeat, match_stored, match_tensors
+from monoserve.models.matching import check_finite, check_repeat, check_stored_finite, match_stored, match_tensors
 from monoserve.models.names import EMBEDDING, HEAD
 from monoserve.models.raw_config import RawConfig
 from monoserve.models.registry import read_config
 from monoserve.models.shards import Stored, index_shards, read_into
+from monoserve.models.weight import Fingerprint
 from monoserve.models.weights import Weights
 
 log = logging.getLogger(__name__)
@@ -36,10 +37,10 @@ log = logging.getLogger(__name__)
 class Update:
     """Files that have been found to fit the model."""
 
-    places: Mapping[str, Stored]  # by weight
+    places: Mapping[str, Encoded[Stored]]  # by the weight's name
     kv_scales: NamedScales
-    stamps: Mapping[Path, tuple[int, int]]  # each file's size and time, from before it was looked into
-    checkpoint: Checkpoint | None  # None if they were pushed
+    stamps: Mapping[Path, tuple[int, int]]  # each file's size and modification time, from before the check
+    checkpoint: Checkpoint | None  # None if the files were pushed
 
 
 class WeightStore:
@@ -59,7 +60,7 @@ class WeightStore:
         self._stream = stream
         self._checkpoint = checkpoint  # the last one loaded
         self._config, self._overrides = config, overrides
-        self._origin: Update | int | None = None  # what can fill them all again: files, or the seed of random ones
+        self._origin: Update | int | None = None  # what can refill all weights: files, or a random seed
         self._highest_number = 0
         self._sums: dict[str, bytes] | None = {} if summed else None  # by weight
         self.checksum = ""  # if `summed`: tells two sets of weights apart, whatever their versions are called
@@ -67,15 +68,18 @@ class WeightStore:
         self.fingerprints: dict[str, Fingerprint] = {}  # if `fingerprinted`: of the embedding and the head
 
     def check_checkpoint(self, checkpoint: Checkpoint) -> Update:
-        """Looks at names and shapes alone, as befits a start, which has no served weights to spoil."""
-        return self._check(checkpoint.weight_files(), checkpoint)
+        """Checks the checkpoint at start-up. The values are not checked, since there are no served weights to spoil."""
+        update = self._check(checkpoint.weight_files(), checkpoint)
+        if self._config.quantization:
+            self._report_conversions(update)
+        return update
 
     def check_named(self, name: str | None) -> Update:
-        """Of a folder or a Hugging Face name; or, for None, of the last checkpoint as it is now."""
+        """Checks a folder or a Hugging Face name. None means the last checkpoint loaded, as its files are now."""
         checkpoint = self._checkpoint.other(name) if name else self._checkpoint
         if (checkpoint.folder / "config.json").exists():
             check_same_model(self._config, read_config(checkpoint.folder, self._overrides))
-        return self._check_values(self.check_checkpoint(checkpoint))
+        return self._check_values(self._check(checkpoint.weight_files(), checkpoint))
 
     def check_pushed(self, file: Path) -> Update:
         return self._check_values(self._check([file], None))
@@ -102,23 +106,23 @@ class WeightStore:
         log.info("Read %.1f GB of weights at %.1f GB/s", gigabytes, gigabytes / (time.monotonic() - started))
 
     def write(self, tensors: Iterable[tuple[str, Tensor]], is_checked: bool = False) -> None:
-        """On the caller's thread and CUDA stream, which are the ones that made the tensors.
+        """Writes tensors into the weights, on the caller's thread and CUDA stream, which made those tensors.
 
-        `is_checked` says that they have passed `check_tensors`, so that their values need no second look.
+        `is_checked` says that the tensors have passed `check_tensors`, so their values are not checked again.
         """
         kv_scales: NamedScales = []
         with self._writing() as touched:
-            for name, tensor, scales in match_tensors(self.weights, tensors):
+            for name, given in match_tensors(self.weights, tensors):
                 if not (weight := self.weights.by_name.get(name)):
-                    kv_scales.append((name, tensor))
+                    kv_scales.append((name, given.tensors[VALUES]))
                     continue
                 if not is_checked:
-                    check_finite(name, tensor, scales, self.weights.dtype)
+                    check_finite(name, given, self.weights.dtype)
                 with torch.inference_mode():  # not around the loop: the caller's iterator runs in its own mode
-                    if name in touched and not weight.block and scales is None:  # only those can be compared
-                        check_repeat(self.weights, name, weight.values, tensor)
+                    if name in touched and not weight.codec and given.codec == PLAIN:  # rounded values would differ
+                        check_repeat(self.weights, name, weight.values, given.tensors[VALUES])
                     touched.add(name)
-                    weight.fill(tensor, scales)
+                    weight.fill(given)
                 if weight.values.is_cuda:
                     torch.cuda.current_stream(weight.values.device).synchronize()
             if not touched and not kv_scales:
@@ -126,11 +130,11 @@ class WeightStore:
             self._fill_kv_scales(kv_scales, keep_others=True)
 
     def forget(self) -> None:
-        """Their memory has been dropped."""
+        """Marks all weights as missing, after a sleep has dropped their memory."""
         self.missing = frozenset(self.weights.by_name)
 
     def refill(self) -> None:
-        """After `forget`, puts back what was there, unless that was pushed."""
+        """Restores the weights after `forget`. Weights that were pushed cannot be restored, and stay missing."""
         origin = self._origin
         if not self.missing or origin is None:
             return
@@ -150,7 +154,7 @@ class WeightStore:
     def advance(self, version: str | None) -> None:
         self.version = version or str(self._highest_number + 1)
         self._publish_checksum()
-        if self.version.isdecimal():  # trainers name versions by their step, and no number may come twice
+        if self.version.isdecimal():  # trainers name versions by their step, and a number must not be reused
             self._highest_number = max(self._highest_number, int(self.version))
 
     def _check(self, files: Sequence[Path], checkpoint: Checkpoint | None) -> Update:
@@ -164,8 +168,19 @@ class WeightStore:
         check_stored_finite(update.places, self.weights.dtype)
         return update
 
+    def _report_conversions(self, update: Update) -> None:
+        """Warns of weights whose encoding contradicts config.json, by which their memory was laid out."""
+        held = self.weights.by_name
+        if names := [name for name, at in update.places.items() if (at.codec == PLAIN) != (held[name].codec is None)]:
+            log.warning(
+                "quantization_config and the files disagree on whether %d weights, such as %s, are quantised. They are "
+                "converted as the config says; to keep one from being rounded, add it to the config's ignore list",
+                len(names),
+                names[0],
+            )
+
     def _fill_kv_scales(self, given: NamedScales, keep_others: bool) -> None:
-        """Every write ends with this, even one that brings no scales: the device's copy may have been dropped."""
+        """Writes the KV scales to the device. Every update must, since a sleep may have dropped the device's copy."""
         self._stream.run(lambda: self.weights.kv_scales.fill(given, keep_others)).synchronize()
         if given:
             self._origin = None
@@ -186,7 +201,7 @@ class WeightStore:
             ).synchronize()
             # A peer with other scales would misread this server's KV.
             sums |= {name: scales.numpy().tobytes() for name, scales in self.weights.kv_scales.by_name.items()}
-            if not self.checksum:  # later ones change with the version, or a peer could see the old with the new
+            if not self.checksum:  # later checksums change together with the version, so that the two always agree
                 self._publish_checksum()
 
     def _publish_checksum(self) -> None:

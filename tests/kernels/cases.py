@@ -96,6 +96,8 @@ def map_tensors(function, value):
         return function(value)
     if dataclasses.is_dataclass(value):
         return type(value)(**{name: map_tensors(function, item) for name, item in vars(value).items()})
+    if isinstance(value, dict):
+        return {key: map_tensors(function, item) for key, item in value.items()}
     if isinstance(value, tuple):
         items = [map_tensors(function, item) for item in value]
         return value._make(items) if hasattr(value, "_make") else tuple(items)

@@ -18,9 +18,9 @@ from monoserve_kernels.attention.rope import QKNorm, rope_and_store
 from monoserve_kernels.attention.work import cut_attention_work
 from monoserve_kernels.copy_rows import copy_rows
 from monoserve_kernels.experts.mix import mix_experts
+from monoserve_kernels.formats.dense import choose, dense
 from monoserve_kernels.gather import gather_inputs
 from monoserve_kernels.operation import Operation
-from monoserve_kernels.products import tiles
 from monoserve_kernels.products.activation import activate
 from monoserve_kernels.products.norm import rms_norm
 from monoserve_kernels.products.project import feed_forward, project, project_adapted
@@ -83,8 +83,9 @@ def launch_projections(dtype, counts):
     for count, inputs, (widening, gated, added) in itertools.product(counts, (1024, 4096), kinds):
         x, out = empty(count, inputs), empty(count, widening * 1024 if widening == 64 else widening * inputs)
         norm = None if added else Norm(x[0], 1e-6)
-        projection = Projection(empty(out.shape[1] * (1 + gated), inputs), None, norm, "silu" if gated else None, added)
-        if tiles.choose(count, projection):
+        weight = dense(empty(out.shape[1] * (1 + gated), inputs))
+        projection = Projection(weight, None, norm, "silu" if gated else None, added)
+        if choose(count, projection):
             project.kernel(x, projection, out, Scratch(x, out))
 
 

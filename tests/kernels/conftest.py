@@ -4,9 +4,9 @@ import pytest
 import torch
 import triton
 
+from monoserve_kernels.formats import dense, fp8
 from monoserve_kernels.launch import is_hopper
 from monoserve_kernels.operation import Operation
-from monoserve_kernels.products import tiles
 from tests.kernels.cases import map_tensors
 from tests.kernels.interpreter import speed_up
 
@@ -41,7 +41,8 @@ def one_dtype_a_case(request, device, dtype):
 @pytest.fixture
 def all_kernels(monkeypatch):
     """Runs an operation that is made of others with the kernel of each, which the interpreter needs to be told."""
-    monkeypatch.setattr(tiles, "is_hopper", lambda: not torch.cuda.is_available() or is_hopper())
+    for module in (dense, fp8):
+        monkeypatch.setattr(module, "is_hopper", lambda: not torch.cuda.is_available() or is_hopper())
 
     def run(operation, device, *args):
         by_kernel, by_twin = (map_tensors(lambda t, to=to: t.to(to, copy=True), args) for to in (device, "cpu"))

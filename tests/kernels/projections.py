@@ -5,27 +5,27 @@ import torch
 from monoserve_kernels import fp8
 from monoserve_kernels.experts.mix import Experts, ExpertScratch
 from monoserve_kernels.experts.routing import Routing
-from monoserve_kernels.products import lora, quantize
+from monoserve_kernels.formats.dense import dense
+from monoserve_kernels.formats.fp8 import Fp8
+from monoserve_kernels.products import lora
 from monoserve_kernels.products.projection import Adapters, Norm, Projection, Scratch
 
 SLOTS = 4
+FP8_FORMATS = {"rows": Fp8(), "blocks": Fp8((fp8.BLOCK, fp8.BLOCK))}
 KINDS = {"stacked": [200, 24, 24], "gated": [136, 136], "added": [72], "router": [6]}
 
 
 def make_weight(parts, inputs, dtype, form, experts=(), rank=0, **fields):
     """`form` is plain, rows or blocks. Rows and blocks differ in size, so that a wrong scale shows."""
-    weight, scales, adapters = torch.randn(*experts, sum(parts), inputs) / inputs**0.5, None, None
+    values, adapters = torch.randn(*experts, sum(parts), inputs).view(-1, inputs) / inputs**0.5, None
+    weight = dense(values.to(dtype))
     if form != "plain":
-        block = (1, inputs) if form == "rows" else (fp8.BLOCK, fp8.BLOCK)
-        values, scales = fp8.quantized(weight.view(-1, inputs), block)
-        weight, scales = (
-            values.view_as(weight),
-            (scales * (0.5 + torch.rand_like(scales))).view(*experts, -1, scales.shape[1]),
-        )
+        weight = FP8_FORMATS[form].quantize(values)
+        weight.tensors[1].mul_(0.5 + torch.rand_like(weight.tensors[1]))
     if rank:
         a, b = torch.randn(SLOTS, *experts, len(parts) * rank, inputs), torch.randn(SLOTS, *experts, sum(parts), rank)
         adapters = Adapters((a / inputs**0.5).to(dtype), (b / rank**0.5 / 2).to(dtype), tuple(parts))
-    return Projection(weight.to(dtype) if scales is None else weight, scales=scales, adapters=adapters, **fields)
+    return Projection(weight.as_experts(*experts) if experts else weight, adapters=adapters, **fields)
 
 
 def make_norm(width, dtype):
@@ -37,12 +37,14 @@ def poison(*shape, dtype):
 
 
 def make_scratch(count, hidden, inner, dtype, rank=16, pairs=0):
-    values, scales = quantize.room(max(count, pairs), max(hidden, inner))
+    inputs = [(max(count, pairs), max(hidden, inner))]
     shrunk, partial = lora.room(count, rank)
     return Scratch(
         *(poison(count + 1, width, dtype=dtype) for width in (hidden, 2 * inner)),
-        poison(values, dtype=fp8.FP8),
-        poison(scales, dtype=torch.float32),
+        {
+            each.name: each.allocate_scratch(lambda shape, dtype: poison(*shape, dtype=dtype), inputs)
+            for each in FP8_FORMATS.values()
+        },
         poison(shrunk, dtype=dtype),
         poison(partial, dtype=torch.float32),
     )
@@ -66,7 +68,7 @@ def make_case(kind, count, dtype, rank=16, form="plain", inputs=144, widening=1)
 def make_experts(count, hidden, inner, experts, top_k, dtype, form="plain", rank=0, renormalize=True):
     """The first four arguments of `mix_experts`. The router reads its logits off the inputs, so no choice is close."""
     norm = Norm(torch.ones(hidden).to(dtype), 1e-2)
-    router = Projection(torch.eye(experts, hidden).to(dtype), norm=norm)
+    router = Projection(dense(torch.eye(experts, hidden).to(dtype)), norm=norm)
     up = make_weight([inner, inner], hidden, dtype, form, (experts,), rank, norm=norm, gate="silu")
     down = make_weight([hidden], inner, dtype, form, (experts,), rank)
     x, pairs = torch.randn(count, hidden), count * top_k

@@ -5,7 +5,8 @@ import torch
 
 from monoserve_kernels import fp8
 from monoserve_kernels.products.project import feed_forward, project
-from monoserve_kernels.products.quantize import Quantized, quantize
+from monoserve_kernels.products.projection import Quantized
+from monoserve_kernels.products.quantize import quantize
 from tests.kernels.cases import assert_agree
 from tests.kernels.projections import assert_near, make_norm, make_scratch, make_weight
 
@@ -25,8 +26,9 @@ def test_quantize(device, dtype, width, runs, before):
 @pytest.mark.parametrize("count", [1, 7])
 def test_the_twin_is_a_linear_layer_but_for_rounding(form, count):
     projection, x = make_weight([256], 384, torch.float32, form, bias=torch.randn(256)), torch.randn(count, 384)
-    scales = projection.scales if form == "rows" else torch.kron(projection.scales, torch.ones(128, 128))
-    want = x @ (projection.weight.float() * scales).T + projection.bias
+    values, scales = projection.weight.tensors
+    scales = scales if form == "rows" else torch.kron(scales, torch.ones(128, 128))
+    want = x @ (values.float() * scales).T + projection.bias
     project.twin(x, projection, out := torch.empty(count, 256), make_scratch(count, 384, 1, torch.float32))
     assert (out - want).norm() / want.norm() < (1e-6 if count == 1 else 0.03)
 

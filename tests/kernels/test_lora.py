@@ -12,7 +12,7 @@ def test_the_twins_add_each_tokens_own_adapter():
     project_adapted(x, projection := projection._replace(norm=None), out, scratch, slots)
     for token, slot in enumerate(slots):
         a, b = projection.adapters.a[slot].chunk(3), projection.adapters.b[slot].split(KINDS["stacked"])
-        merged = projection.weight + (slot >= 0) * torch.cat(
+        merged = projection.weight.tensors[0] + (slot >= 0) * torch.cat(
             [second @ first for first, second in zip(a, b, strict=True)]
         )
         torch.testing.assert_close(out[token], merged @ x[token])

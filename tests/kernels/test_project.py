@@ -1,12 +1,12 @@
-"""Projections: both fused kernels in every size of piece that the tables name, and the choice between them."""
+"""Projections: both fused kernels with every tile that the dense format names, and the choice between the kernels."""
 
 import pytest
 import torch
 
-from monoserve_kernels.products import tiles
+from monoserve_kernels.formats import dense as dense_format
+from monoserve_kernels.formats.dense import dense
 from monoserve_kernels.products.project import project
-from monoserve_kernels.products.projection import Norm, Projection, Scratch
-from monoserve_kernels.products.tiles import Slab, Tile
+from monoserve_kernels.products.projection import Norm, Projection, Scratch, Slab, Tile
 from tests.kernels.cases import assert_agree
 
 KINDS = ["plain", "gated", "added"]
@@ -21,7 +21,7 @@ def make_projection(count, inputs, outputs, kind, dtype, biased=True):
     rows = outputs * (2 if kind == "gated" else 1)
     norm = None if kind == "added" else Norm(1 + random(inputs) / 4, 1e-2)
     weight, bias = random(rows, inputs) / inputs**0.5 / 2, random(rows) / 2 if biased else None
-    projection = Projection(weight, bias, norm, "silu" if kind == "gated" else None, kind == "added")
+    projection = Projection(dense(weight), bias, norm, "silu" if kind == "gated" else None, kind == "added")
     scratch = Scratch(torch.full((count + 70, inputs), torch.nan, dtype=dtype), random(min(count, 200), rows))
     return random(count, inputs) * (3 if norm else 1), projection, random(count, outputs), scratch
 
@@ -32,7 +32,7 @@ def test_the_twin_is_a_linear_layer(kind, count):
     x, projection, out, scratch = make_projection(count, 40, 64, kind, torch.float32)
     if norm := projection.norm:
         normed = x / (x.square().mean(1, keepdim=True) + norm.eps).sqrt() * norm.weight
-    want = (normed if norm else x) @ projection.weight.T + projection.bias
+    want = (normed if norm else x) @ projection.weight.tensors[0].T + projection.bias
     if kind == "gated":
         want = want[:, :64] * want[:, :64].sigmoid() * want[:, 64:]
     want += out if kind == "added" else 0
@@ -43,14 +43,14 @@ def test_the_twin_is_a_linear_layer(kind, count):
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("count", [1, 3])
 def test_matvec_with_ragged_edges(device, dtype, monkeypatch, kind, count):
-    monkeypatch.setattr(tiles, "choose", lambda *_: Slab(1024, 2))
+    monkeypatch.setattr(dense_format, "choose", lambda *_: Slab(1024, 2))
     assert_agree(project, device, *make_projection(count, 100, 37, kind, dtype), dtype=dtype)
 
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("persistent", [False, True])
 def test_matmul_with_ragged_edges(device, monkeypatch, kind, persistent):
-    monkeypatch.setattr(tiles, "choose", lambda *_: Tile(16, 32, 64, 3, persistent=persistent))
+    monkeypatch.setattr(dense_format, "choose", lambda *_: Tile(16, 32, 64, 3, persistent=persistent))
     count = 300 if persistent else 21  # 300 is more than one band of tiles
     assert_agree(project, device, *make_projection(count, 104, 40, kind, torch.float16), dtype=torch.float16)
 
@@ -71,7 +71,7 @@ def test_every_row_of_the_tables(kind, inputs, outputs):
     weight, bias, norm, *flags = projection
 
     def on_gpu(dtype):
-        moved = [None if t is None else t.to("cuda", dtype) for t in (weight, bias)]
+        moved = dense(weight.tensors[0].to("cuda", dtype)), None if bias is None else bias.to("cuda", dtype)
         return Projection(*moved, norm and Norm(norm.weight.to("cuda", dtype), norm.eps), *flags)
 
     want, rounded = out.float(), on_gpu(torch.bfloat16)
@@ -97,15 +97,17 @@ def test_every_row_of_the_tables(kind, inputs, outputs):
     ],
 )
 def test_what_the_tables_do_not_suit_is_left_to_cublas(monkeypatch, hopper, count, shape, dtype, expected):
-    monkeypatch.setattr(tiles, "is_hopper", lambda: hopper)
-    monkeypatch.setattr(tiles, "multiprocessors", lambda device: 132)
-    assert type(tiles.choose(count, Projection(torch.empty(shape, dtype=dtype, device="meta")))) is expected
+    monkeypatch.setattr(dense_format, "is_hopper", lambda: hopper)
+    monkeypatch.setattr(dense_format, "multiprocessors", lambda device: 132)
+    assert (
+        type(dense_format.choose(count, Projection(dense(torch.empty(shape, dtype=dtype, device="meta"))))) is expected
+    )
 
 
 @pytest.mark.parametrize("shape", [(12288, 2048), (9728, 896), (11264, 2048)])
 def test_the_choice_changes_only_at_powers_of_two(monkeypatch, shape):
-    monkeypatch.setattr(tiles, "is_hopper", lambda: True)
-    monkeypatch.setattr(tiles, "multiprocessors", lambda device: 132)
-    projection = Projection(torch.empty(shape, dtype=torch.bfloat16, device="meta"), gate="silu")
+    monkeypatch.setattr(dense_format, "is_hopper", lambda: True)
+    monkeypatch.setattr(dense_format, "multiprocessors", lambda device: 132)
+    projection = Projection(dense(torch.empty(shape, dtype=torch.bfloat16, device="meta")), gate="silu")
     for power in range(1, 13):
-        assert len({tiles.choose(count, projection) for count in range(2 ** (power - 1) + 1, 2**power + 1)}) == 1
+        assert len({dense_format.choose(count, projection) for count in range(2 ** (power - 1) + 1, 2**power + 1)}) == 1

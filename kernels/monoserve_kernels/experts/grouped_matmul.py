@@ -1,18 +1,16 @@
-"""A projection of every pair by its own expert. Each tile holds pairs of one expert, gathered where they lie."""
+"""Projects every pair by its own expert. A tile holds pairs of one expert, whose inputs the kernel gathers."""
 
 from __future__ import annotations
 
 from torch import Tensor
 
 from monoserve_kernels.experts.routing import Routing, find_tile
-from monoserve_kernels.fp8 import exact_weight
 from monoserve_kernels.launch import launch, release_next, wait_for_previous
-from monoserve_kernels.operation import Operation, Pointer, TensorDescriptor, Value, ceil_div, jit, power_of_2, tl
-from monoserve_kernels.products import tiles
+from monoserve_kernels.operation import Operation, Pointer, Value, ceil_div, jit, power_of_2, tl
 from monoserve_kernels.products.activation import activated
-from monoserve_kernels.products.matmul import accumulate, gate_halves
-from monoserve_kernels.products.projection import Projection
-from monoserve_kernels.products.quantize import Quantized
+from monoserve_kernels.products.matmul import accumulate, describe_weight, gate_halves
+from monoserve_kernels.products.projection import Projection, Quantized
+from monoserve_kernels.products.quantize import dequantize_inputs
 
 
 @jit("padded")
@@ -20,21 +18,22 @@ def _grouped_matmul(
     x: Pointer,
     weight: Value,
     x_scales: Pointer,
-    weight_scales: Pointer,
+    tensors: Value,  # pointers to the weight's tensors, of which `weight` describes the first
     routing: Routing,
     out: Pointer,
     padded: Value,
     LISTS: tl.constexpr,
     EXPERTS: tl.constexpr,
-    SHARED_BY: tl.constexpr,  # pairs to a row of the inputs
+    SHARED_BY: tl.constexpr,  # the pairs that read each row of the inputs
     INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
-    BLOCKED: tl.constexpr,
+    FORMAT: tl.constexpr,
     GATE: tl.constexpr,
     TOKENS: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
     release_next()
+    BLOCKED: tl.constexpr = FORMAT == "fp8_blocks"
     PARTS: tl.constexpr = weight.block_shape[0]
     ROWS: tl.constexpr = weight.block_shape[1]
     COLUMNS: tl.constexpr = weight.block_shape[2]
@@ -45,9 +44,7 @@ def _grouped_matmul(
         row, real = tl.program_id(0) % ACROSS * ROWS, (pairs >= 0)[:, None]
         source = tl.maximum(pairs, 0) // SHARED_BY
         first = expert * OUTPUTS + row
-        by_block = (
-            (x_scales + source, padded, weight_scales + first // COLUMNS * (INPUTS // COLUMNS)) if BLOCKED else None
-        )
+        by_block = (x_scales + source, padded, tensors[1] + first // COLUMNS * (INPUTS // COLUMNS)) if BLOCKED else None
         offset = tl.arange(0, COLUMNS)[None, :]
         inputs_at = x + source[:, None].to(tl.int64) * INPUTS + offset
         result = tl.zeros([TOKENS, PARTS * ROWS], tl.float32)
@@ -56,36 +53,50 @@ def _grouped_matmul(
             inputs = tl.load(inputs_at + column, mask=wanted, other=0.0)
             result = accumulate(result, inputs, weight.load([expert * PARTS, row, column]), by_block, column // COLUMNS)
         i = tl.arange(0, ROWS)[None, :]
-        if x_scales is not None and not BLOCKED:
-            result *= tl.load(x_scales + source)[:, None] * tl.load(weight_scales + first + i, mask=row + i < OUTPUTS)
+        if FORMAT == "fp8_rows":
+            result *= tl.load(x_scales + source)[:, None] * tl.load(tensors[1] + first + i, mask=row + i < OUTPUTS)
         if GATE is not None:
             result = gate_halves(result, GATE)
         tl.store(out + pairs[:, None].to(tl.int64) * OUTPUTS + row + i, result, mask=real & (row + i < OUTPUTS))
 
 
 def _launch(out: Tensor, x: Tensor | Quantized, projection: Projection, routing: Routing) -> None:
-    values, x_scales, rows = x if isinstance(x, Quantized) else (x, None, len(x))
-    (pairs, outputs), inputs, top_k = out.shape, values.shape[1], routing.chosen.shape[1]
-    tile = tiles.choose_for_experts(pairs // top_k, top_k, projection)
-    block = [2 if projection.gate else 1, tile.rows, tile.columns]
+    values, x_scales, rows = x if isinstance(x, Quantized) else (x, None, x.shape[0])
+    (pairs, outputs), (padded, inputs), top_k = out.shape, values.shape, routing.chosen.shape[1]
+    weight, count, experts = projection.weight, pairs // top_k, projection.weight.shape[0]
+    tile = weight.format.expert_tile(ceil_div(power_of_2(count) * top_k, experts), projection)
     launch(
         _grouped_matmul,
-        (routing.most_tiles(pairs // top_k, tile.tokens) * ceil_div(outputs, tile.rows),),
-        *(values, TensorDescriptor.from_tensor(projection.weight.view(-1, outputs, inputs), block)),
-        *(x_scales, projection.scales, routing, out, len(values), tuple(routing.pairs.shape)),
-        *(power_of_2(len(routing.counts)), pairs // rows, inputs, outputs),
-        *(projection.is_blocked, projection.gate, tile.tokens, tile.stages),
+        (routing.most_tiles(count, tile.tokens) * ceil_div(outputs, tile.rows),),
+        x=values,
+        weight=describe_weight(weight, outputs, [2 if projection.gate else 1, tile.rows, tile.columns]),
+        x_scales=x_scales,
+        tensors=weight.tensors,
+        routing=routing,
+        out=out,
+        padded=padded,
+        LISTS=tuple(routing.pairs.shape),
+        EXPERTS=power_of_2(experts),
+        SHARED_BY=pairs // rows,
+        INPUTS=inputs,
+        OUTPUTS=outputs,
+        FORMAT=weight.format.name,
+        GATE=projection.gate,
+        TOKENS=tile.tokens,
+        STAGES=tile.stages,
         num_warps=tile.warps,
         num_stages=tile.stages,
     )
 
 
 def _twin(out: Tensor, x: Tensor | Quantized, projection: Projection, routing: Routing) -> None:
-    """`out` has a row for each pair, and `x` for each pair or each token. No norm is applied, and FP8 has no gate."""
-    inputs, scales = x.exact() if isinstance(x, Quantized) else x, projection.scales
+    """Writes a row of `out` for each pair. `x` has a row for each pair or for each token.
+
+    No norm is applied. The projection may have a gate only if its format `fuses_gate`.
+    """
+    inputs = dequantize_inputs(x) if isinstance(x, Quantized) else x
     for expert, pairs in routing.by_expert(len(out) // routing.chosen.shape[1]):
-        weight = projection.weight[expert]
-        weight = weight if scales is None else exact_weight(weight, scales[expert])
+        weight = projection.weight.expert(expert).dequantize().to(inputs.dtype)
         product = inputs[pairs // (len(out) // len(inputs))] @ weight.T
         out[pairs] = (activated(product, projection.gate) if projection.gate else product).to(out.dtype)
 

@@ -1,8 +1,8 @@
-"""Adds each pair's own adapter to its expert's projection, both products in one kernel.
+"""Adds each pair's own LoRA adapter to its expert's projection, with both products in one kernel.
 
-A program takes one slot in one tile of an expert's pairs. Those are many enough to fill the card without splitting
-either product, so what lies between the two stays in registers. The matrices are too thin for TMA: on an H100, loading
-either or both with it was no faster.
+A program handles one slot in one tile of an expert's pairs. That gives enough programs to fill the card without
+splitting either product, so the result of the first product stays in registers. The matrices are too thin for TMA: on
+an H100, loading either or both with TMA was no faster.
 """
 
 from __future__ import annotations
@@ -28,11 +28,11 @@ def _adapt_experts(
     LISTS: tl.constexpr,
     EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
-    SHARED_BY: tl.constexpr,  # pairs to a row of the inputs
+    SHARED_BY: tl.constexpr,  # the pairs that read each row of the inputs
     SLOT_SIZES: tl.constexpr,
     PARTS: tl.constexpr,
     INPUTS: tl.constexpr,
-    OUTPUTS: tl.constexpr,  # of a part
+    OUTPUTS: tl.constexpr,  # the outputs of one part
     RANK: tl.constexpr,
     TOKENS: tl.constexpr,
     STEP: tl.constexpr,
@@ -65,22 +65,37 @@ def _adapt_experts(
 
 def _launch(x: Tensor, adapters: Adapters, slots: Tensor, routing: Routing, out: Tensor) -> None:
     (a, b, parts), top_k = adapters, routing.chosen.shape[1]
-    count, (num_slots, experts, _, rank) = len(out) // top_k, b.shape
+    pairs, (rows, inputs), (num_slots, experts, _, rank) = out.shape[0], x.shape, b.shape
+    count = pairs // top_k
     tokens = 64 if power_of_2(count) * top_k >= 64 * experts and rank <= 64 else 16
     step = max(min(128, 8192 // (rank * x.itemsize)), 16)
     launch(
         _adapt_experts,
         (routing.most_tiles(count, tokens), num_slots, len(parts)),
-        *(x, a, b),
-        *(slots, routing, out, tuple(routing.pairs.shape), power_of_2(experts), top_k, len(out) // len(x)),
-        *((a.stride(0), b.stride(0)), len(parts), x.shape[1], parts[0], rank, tokens, step),
+        x=x,
+        a=a,
+        b=b,
+        slots=slots,
+        routing=routing,
+        out=out,
+        LISTS=tuple(routing.pairs.shape),
+        EXPERTS=power_of_2(experts),
+        TOP_K=top_k,
+        SHARED_BY=pairs // rows,
+        SLOT_SIZES=(a.stride(0), b.stride(0)),
+        PARTS=len(parts),
+        INPUTS=inputs,
+        OUTPUTS=parts[0],
+        RANK=rank,
+        TOKENS=tokens,
+        STEP=step,
         num_warps=4 if tokens > 16 or rank > 64 else 2,
         num_stages=3,
     )
 
 
 def _twin(x: Tensor, adapters: Adapters, slots: Tensor, routing: Routing, out: Tensor) -> None:
-    """`x` and `out` are as for `grouped_matmul`, before any gate. `slots` has each token's adapter, or -1."""
+    """Adds the adapters to `out`, the ungated result of `grouped_matmul` on `x`. `slots` has a slot or -1 by token."""
     top_k = routing.chosen.shape[1]
     for expert, pairs in routing.by_expert(len(out) // top_k):
         for slot, places in places_by_value(slots[pairs // top_k]):

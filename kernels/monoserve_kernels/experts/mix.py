@@ -1,4 +1,4 @@
-"""A mixture of experts, from its norm to the residual sum. The host never learns where a token went."""
+"""Runs a mixture-of-experts layer, from its norm to the residual sum. The routing never leaves the device."""
 
 from __future__ import annotations
 
@@ -8,21 +8,19 @@ from torch import Tensor
 
 from monoserve_kernels.experts.grouped_matmul import grouped_matmul
 from monoserve_kernels.experts.lora import adapt_experts
-from monoserve_kernels.experts.matvec import expert_matvec
+from monoserve_kernels.experts.matvec import expert_matvec, suits_expert_matvec
 from monoserve_kernels.experts.routing import Routing, combine, route
 from monoserve_kernels.operation import Operation
-from monoserve_kernels.products import tiles
 from monoserve_kernels.products.activation import activate
 from monoserve_kernels.products.project import normalize, project, project_adapted
 from monoserve_kernels.products.projection import Projection, Scratch
-from monoserve_kernels.products.quantize import inputs_for
 
 
 class Experts(NamedTuple):
-    router: Projection  # it and `up` have the same norm
+    router: Projection  # has the same norm as `up`
     up: Projection  # gated
     down: Projection
-    renormalize: bool  # the shares of a token's experts add up to one
+    renormalize: bool  # whether the routing weights of a token's experts are scaled to add up to one
 
 
 class ExpertScratch(NamedTuple):
@@ -30,14 +28,15 @@ class ExpertScratch(NamedTuple):
     logits: Tensor  # [tokens, experts]
     between: Tensor  # [pairs, inner size]
     results: Tensor  # [pairs, hidden size]
-    gate_up: Tensor  # [pairs, 2 * inner size]; unused, unless there is FP8 or an adapter
+    gate_up: Tensor  # [pairs, 2 * inner size]; unused if there are no adapters and the format `fuses_gate`
 
 
 def _launch(
     x: Tensor, experts: Experts, own: ExpertScratch, scratch: Scratch, live: Tensor | None, slots: Tensor | None
 ) -> None:
-    if slots is None and tiles.suits_expert_slabs(len(x), own.routing.chosen.shape[1], experts.up):
-        project(x, experts.router, logits := own.logits[: len(x)], scratch)
+    count = x.shape[0]
+    if slots is None and suits_expert_matvec(count, own.routing.chosen.shape[1], experts.up):
+        project(x, experts.router, logits := own.logits[:count], scratch)
         route(logits, live, experts.renormalize, False, own.routing)
         expert_matvec(x, experts.up, experts.down, own.routing, own.between, x)
     else:
@@ -47,28 +46,27 @@ def _launch(
 def _grouped(
     x: Tensor, experts: Experts, own: ExpertScratch, scratch: Scratch, live: Tensor | None, slots: Tensor | None
 ) -> None:
-    """Adds the result to `x`, but for the padding from `live` on. `slots` is as for `project_adapted`."""
-    (router, up, down, renormalize), routing = experts, own.routing
+    """Adds the layer's result to `x`, except in the padding from row `live` on. `slots` is as in `project_adapted`."""
+    (router, up, down, renormalize), routing, count = experts, own.routing, x.shape[0]
     assert up.gate
-    pairs = len(x) * routing.chosen.shape[1]
+    pairs = count * routing.chosen.shape[1]
     gate_up, between, results = own.gate_up[:pairs], own.between[:pairs], own.results[:pairs]
     normed = normalize(x, router, scratch)
-    project_adapted(normed, router._replace(norm=None), logits := own.logits[: len(x)], scratch, slots)
+    project_adapted(normed, router._replace(norm=None), logits := own.logits[:count], scratch, slots)
     route(logits, live, renormalize, True, routing)
 
     def apply(inputs: Tensor, projection: Projection, out: Tensor) -> None:
-        operand = inputs if projection.scales is None else inputs_for(projection, inputs, scratch)
-        grouped_matmul(out, operand, projection, routing)
+        grouped_matmul(out, projection.weight.format.expert_inputs(inputs, projection, scratch), projection, routing)
         if slots is not None and projection.adapters:
             adapt_experts(inputs, projection.adapters, slots, routing, out)
 
-    if slots is None and up.scales is None:
+    if slots is None and up.weight.format.fuses_gate:
         apply(normed, up, between)
         apply(between, down, results)
     else:
         apply(normed, up._replace(norm=None, gate=None), gate_up)
-        if slots is None and down.scales is not None:
-            grouped_matmul(results, inputs_for(down, gate_up, scratch, up.gate), down, routing)
+        if slots is None and down.weight.format.quantizes_inputs(pairs, down):
+            apply(gate_up, down._replace(input_gate=up.gate), results)
         else:
             activate(gate_up, up.gate, between)
             apply(between, down, results)

@@ -1,11 +1,10 @@
-"""Chooses each token's experts, and sums what they return. A *pair* is a token and one of its choices.
+"""Routes each token to its top-k experts, and sums the experts' results. A *pair* is a token and one of its experts.
 
-For a grouped product, each expert gets a list of its pairs. Their order is left to chance, and changes no result.
+For a grouped product, each expert gets a list of its pairs. The order within a list varies, and changes no result.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -13,41 +12,41 @@ from torch import Tensor
 
 from monoserve_kernels.launch import launch, release_next, wait_for_previous
 from monoserve_kernels.operation import Operation, Pointer, Value, ceil_div, jit, power_of_2, tl
+from monoserve_kernels.products.projection import Empty
 from monoserve_kernels.state import places_by_value
 
 
 class Routing(NamedTuple):
-    chosen: Tensor  # [tokens, top k]: experts; -1 for padding
-    shares: Tensor  # [tokens, top k] float32: the weight of each in the sum
-    # The kernels' lists, which the twins do without. The counts must start at zero, and `combine` leaves them so.
+    chosen: Tensor  # [tokens, top k]: the chosen experts, or -1 for padding
+    shares: Tensor  # [tokens, top k] float32: the routing weight of each chosen expert
+    # The experts' lists, which only the kernels use. The counts must start at zero, and `combine` resets them.
     counts: Tensor  # [experts]
     pairs: Tensor  # [experts, tokens]
 
     @classmethod
-    def allocate(
-        cls, empty: Callable[[tuple[int, ...], torch.dtype], Tensor], tokens: int, experts: int, top_k: int
-    ) -> Routing:
+    def allocate(cls, empty: Empty, tokens: int, experts: int, top_k: int) -> Routing:
         chosen, shares = empty((tokens, top_k), torch.int32), empty((tokens, top_k), torch.float32)
         return cls(chosen, shares, empty((experts,), torch.int32), empty((experts, tokens), torch.int32))
 
     def most_tiles(self, count: int, tile: int) -> int:
+        """Returns the most tiles of `tile` pairs that any routing of `count` tokens can need."""
         pairs = count * self.chosen.shape[1]
-        return min(pairs, (pairs + len(self.counts) * (tile - 1)) // tile)
+        return min(pairs, (pairs + self.counts.shape[0] * (tile - 1)) // tile)
 
     def by_expert(self, count: int) -> list[tuple[int, Tensor]]:
-        """For the twins."""
+        """Returns each chosen expert with its pairs. Only the twins call this, since it reads the routing."""
         return places_by_value(self.chosen[:count].flatten())
 
 
 @jit()
 def find_tile(routing: Routing, index: Value, LISTS: tl.constexpr, EXPERTS: tl.constexpr, TILE: tl.constexpr) -> Value:
-    """The expert of a tile, and its pairs; -1 where there is none. LISTS is the shape of `routing.pairs`."""
+    """Returns the expert and the pairs of a tile, with -1 for none. LISTS is the shape of `routing.pairs`."""
     each = tl.arange(0, EXPERTS)
     counts = tl.load(routing.counts + each, mask=each < LISTS[0], other=0)
     tiles = tl.cdiv(counts, TILE)
     place = index - (tl.cumsum(tiles, 0) - tiles)
     is_it = (place >= 0) & (place < tiles)
-    # One sum for all three, since each costs a barrier: 20 bits are enough for a count of tokens.
+    # Every sum costs a barrier, so one sum finds the expert, the offset and the count. 20 bits hold a token count.
     packed = (each + 1).to(tl.int64) << 40 | (place * TILE).to(tl.int64) << 20 | counts
     found = tl.sum(tl.where(is_it, packed, 0))
     expert, i = (found >> 40).to(tl.int32) - 1, (found >> 20 & 0xFFFFF).to(tl.int32) + tl.arange(0, TILE)
@@ -71,7 +70,7 @@ def _route(
     is_live = True if live is None else token < tl.load(live)
     wait_for_previous()
     scores = tl.load(logits + token * LISTS[0] + each, mask=each < LISTS[0], other=float("-inf")).to(tl.float32)
-    # Integers that sort as the scores do. Whatever those are, NaN included, the choices are real and distinct.
+    # The keys are integers that sort as the scores do. Even with NaN scores, the chosen experts exist and differ.
     bits = scores.to(tl.int32, bitcast=True)
     keys = tl.where(each < LISTS[0], tl.maximum(tl.where(bits < 0, bits ^ 0x7FFFFFFF, bits), 1 - 2**31), -(2**31))
     chosen, best = tl.zeros([CHOICES], tl.int32), tl.zeros([CHOICES], tl.int32)
@@ -96,14 +95,21 @@ def _launch_route(logits: Tensor, live: Tensor | None, renormalize: bool, listed
     launch(
         _route,
         (count,),
-        *(logits, live, routing, tuple(routing.pairs.shape), top_k, renormalize, listed),
-        *(power_of_2(experts), power_of_2(top_k)),
+        logits=logits,
+        live=live,
+        routing=routing,
+        LISTS=tuple(routing.pairs.shape),
+        TOP_K=top_k,
+        RENORMALIZE=renormalize,
+        LISTED=listed,
+        EXPERTS=power_of_2(experts),
+        CHOICES=power_of_2(top_k),
         num_warps=1,
     )
 
 
 def _route_twin(logits: Tensor, live: Tensor | None, renormalize: bool, listed: bool, routing: Routing) -> None:
-    """Tokens from `live` on, if it is given, are padding. Of equal scores, the first wins."""
+    """Chooses each token's experts; on a tie, the first wins. If `live` is given, tokens from it on are padding."""
     count = len(logits)
     chosen = logits.argsort(dim=1, descending=True, stable=True)[:, : routing.chosen.shape[1]]
     shares = logits.float().softmax(1).gather(1, chosen)
@@ -139,11 +145,21 @@ def _combine(
 
 def _launch_combine(results: Tensor, routing: Routing, out: Tensor) -> None:
     (count, width), top_k = out.shape, routing.chosen.shape[1]
-    launch(_combine, (count, ceil_div(width, 1024)), results, routing, out, len(routing.counts), top_k, width, 1024)
+    launch(
+        _combine,
+        (count, ceil_div(width, 1024)),
+        results=results,
+        routing=routing,
+        out=out,
+        EXPERTS=routing.counts.shape[0],
+        TOP_K=top_k,
+        WIDTH=width,
+        BLOCK=1024,
+    )
 
 
 def _combine_twin(results: Tensor, routing: Routing, out: Tensor) -> None:
-    """Adds each token's pairs of `results`, [pairs, width], to its row of `out`."""
+    """Adds the weighted sum of each token's rows of `results`, [pairs, width], to the token's row of `out`."""
     live = int((routing.chosen[: len(out), 0] >= 0).sum())
     out[:live] += (results.view(len(out), -1, out.shape[1])[:live] * routing.shares[:live, :, None]).sum(1)
 

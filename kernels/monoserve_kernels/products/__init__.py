@@ -1,1 +1,1 @@
-"""Dense matrix products, with the norms, gates and adapters that are fused into them."""
+"""The matrix products of linear layers, with the norms, gates and adapters that are fused into them."""

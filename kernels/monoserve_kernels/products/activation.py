@@ -12,7 +12,7 @@ from monoserve_kernels.products.projection import Gate
 
 @jit()
 def gated(gate: Value, up: Value, GATE: tl.constexpr) -> Value:
-    """Both are float32. GELU's (1 + tanh(z)) / 2 is the sigmoid of 2z."""
+    """Returns activation(gate) * up, for float32 values. GELU's (1 + tanh(z)) / 2 is the sigmoid of 2z."""
     if GATE == "gelu":
         opening = tl.sigmoid(gate * (1.5957691216057308 + 0.07135481627260025 * gate * gate))
     else:
@@ -34,18 +34,18 @@ def _activate(gate_up: Pointer, out: Pointer, GATE: tl.constexpr, WIDTH: tl.cons
 
 def _launch(gate_up: Tensor, gate: Gate, out: Tensor) -> None:
     tokens, width = out.shape
-    launch(_activate, (tokens, ceil_div(width, 1024)), gate_up, out, gate, width, 1024)
+    launch(_activate, (tokens, ceil_div(width, 1024)), gate_up=gate_up, out=out, GATE=gate, WIDTH=width, BLOCK=1024)
 
 
 def activated(gate_up: Tensor, gate: Gate) -> Tensor:
-    """In torch, to float32."""
+    """Returns the gated activation in float32, computed in torch."""
     first, up = gate_up.float().chunk(2, dim=-1)
     functions = torch.nn.functional
     return (functions.gelu(first, approximate="tanh") if gate == "gelu" else functions.silu(first)) * up
 
 
 def _twin(gate_up: Tensor, gate: Gate, out: Tensor) -> None:
-    """`gate_up` is [tokens, 2 * width], the gate first; `out` is [tokens, width]."""
+    """Writes the activation of `gate_up`, [tokens, 2 * width] with the gate first, to `out`, [tokens, width]."""
     out.copy_(activated(gate_up, gate))
 
 

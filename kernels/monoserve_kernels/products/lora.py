@@ -1,8 +1,8 @@
-"""Adds each token's own adapter to a projection: `shrink` to the adapter's rank, and `expand` from it.
+"""Adds each token's own LoRA adapter to a projection: `shrink` multiplies by A, and `expand` multiplies by B.
 
-Tokens are not sorted. A tile of them takes a turn for each slot that is in it, with the other tokens masked. A prompt's
-tiles have one slot, and the tokens that decode are too few for the waste to matter. Masked tokens are
-multiplied as zeros, so a matrix that is not finite would spoil the other tokens of its tile.
+Tokens are not sorted by adapter. A tile of tokens is multiplied once for each slot that occurs in it, with the other
+tokens masked. A prefill's tiles have one slot, and decode tokens are too few for the waste to matter. Masked tokens are
+multiplied as zeros, so an adapter that is not finite would corrupt the other tokens of its tile.
 """
 
 from __future__ import annotations
@@ -13,12 +13,12 @@ from torch import Tensor
 from monoserve_kernels.launch import is_hopper, launch, release_next, wait_for_previous
 from monoserve_kernels.operation import Operation, Pointer, Value, ceil_div, jit, power_of_2, tl
 from monoserve_kernels.products.activation import activated, gated
-from monoserve_kernels.products.projection import Adapters, Gate
-from monoserve_kernels.products.tiles import Tile
+from monoserve_kernels.products.projection import Adapters, Gate, Tile
 from monoserve_kernels.state import places_by_value
 
 _MOST_PARTS = 3
-# Few tokens make too few programs, unless the inputs are split and a tile's slots are dealt out to several, its lanes.
+# Few tokens give too few programs to fill the card. So `shrink` splits the inputs among programs (split-K), and also
+# divides the slots of a tile among several programs, which are called lanes.
 _SPLIT_UP_TO = 1024  # tokens
 _SPLITS = 8
 _LANES = 8
@@ -27,7 +27,7 @@ _EXPAND = Tile(32, 128, 0, 3)
 
 
 def room(tokens: int, rank: int) -> tuple[int, int]:
-    """The elements that `Scratch.shrunk` and `Scratch.partial` need."""
+    """Returns the numbers of elements that `Scratch.shrunk` and `Scratch.partial` need."""
     return tokens * _MOST_PARTS * rank, _SPLITS * min(tokens, _SPLIT_UP_TO) * _MOST_PARTS * rank
 
 
@@ -38,7 +38,7 @@ def _either(a: Value, b: Value) -> Value:
 
 @jit()
 def _survey(slot_of: Value) -> Value:
-    """A bit for each slot in a tile, of which there can be 64; the lowest of them; and the highest."""
+    """Returns a 64-bit mask of the slots that occur in a tile, the lowest of those slots, and the highest."""
     present = tl.reduce((slot_of >= 0).to(tl.int64) << tl.maximum(slot_of, 0).to(tl.int64), 0, _either)
     return present, tl.min(tl.where(slot_of >= 0, slot_of, 63)), tl.max(slot_of)
 
@@ -108,21 +108,42 @@ def _launch_shrink(x: Tensor, adapters: Adapters, slots: Tensor, partial: Tensor
     (count, width), inputs, tile = out.shape, x.shape[1], _SHRINK
     rows, columns = min(power_of_2(width), tile.rows), tile.columns * 2 // x.itemsize
     splits = min(_SPLITS, ceil_div(inputs, columns)) if count <= _SPLIT_UP_TO else 1
-    lanes = min(_LANES, len(adapters.a))
+    lanes = min(_LANES, adapters.a.shape[0])
     launch(
         _shrink,
         (splits * ceil_div(width, rows), ceil_div(count, tile.tokens), lanes),
-        *(x, adapters.a, slots, partial if splits > 1 else out, count, adapters.a.stride(0), inputs, width),
-        *(splits, lanes, tile.tokens, rows, columns),
+        x=x,
+        a=adapters.a,
+        slots=slots,
+        out=partial if splits > 1 else out,
+        count=count,
+        SLOT_SIZE=adapters.a.stride(0),
+        INPUTS=inputs,
+        WIDTH=width,
+        SPLITS=splits,
+        LANES=lanes,
+        TOKENS=tile.tokens,
+        ROWS=rows,
+        COLUMNS=columns,
         num_warps=tile.warps,
         num_stages=tile.stages if is_hopper() else 2,
     )
     if splits > 1:
-        launch(_sum_splits, (ceil_div(count * width, 128),), partial, slots, out, count, width, splits, 128)
+        launch(
+            _sum_splits,
+            (ceil_div(count * width, 128),),
+            partial=partial,
+            slots=slots,
+            out=out,
+            count=count,
+            WIDTH=width,
+            SPLITS=splits,
+            BLOCK=128,
+        )
 
 
 def _shrink_twin(x: Tensor, adapters: Adapters, slots: Tensor, partial: Tensor, out: Tensor) -> None:
-    """`out` is [tokens, parts * rank]; its rows for tokens with no adapter are left alone."""
+    """Writes x @ A.T to `out`, [tokens, parts * rank]. The rows of tokens with no adapter are left alone."""
     for slot, tokens in places_by_value(slots[: len(x)]):
         out[tokens] = x[tokens] @ adapters.a[slot].T
 
@@ -143,7 +164,7 @@ def _expand(
     TOKENS: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    """A program takes some rows of one part; with a gate, the same rows of both."""
+    """Each program computes some rows of one part or, with a gate, the same rows of both parts."""
     release_next()
     WIDTH: tl.constexpr = len(PARTS) * RANK
     part, start, end, first = 0, 0, PARTS[0], tl.program_id(0) * ROWS
@@ -185,15 +206,26 @@ def _expand(
 def _launch_expand(
     shrunk: Tensor, adapters: Adapters, slots: Tensor, product: Tensor, gate: Gate | None, out: Tensor
 ) -> None:
-    count, rank, tile = len(out), adapters.b.shape[2], _EXPAND
+    count, rank, tile = out.shape[0], adapters.b.shape[2], _EXPAND
     tokens = tile.tokens if rank <= 64 and count > 16 else 16
     rows = max(min(tile.rows, 16384 // (rank * out.itemsize)) // (2 if gate else 1), 16)
     across = sum(ceil_div(part, rows) for part in adapters.parts[: 1 if gate else None])
     launch(
         _expand,
         (across, ceil_div(count, tokens)),
-        *(shrunk, adapters.b, slots, product, out, count, adapters.b.stride(0), adapters.parts, product.shape[1]),
-        *(rank, gate, tokens, rows),
+        shrunk=shrunk,
+        b=adapters.b,
+        slots=slots,
+        product=product,
+        out=out,
+        count=count,
+        SLOT_SIZE=adapters.b.stride(0),
+        PARTS=adapters.parts,
+        TOTAL=product.shape[1],
+        RANK=rank,
+        GATE=gate,
+        TOKENS=tokens,
+        ROWS=rows,
         num_warps=tile.warps,
         num_stages=tile.stages if rank <= 64 else 1,
     )
@@ -202,7 +234,7 @@ def _launch_expand(
 def _expand_twin(
     shrunk: Tensor, adapters: Adapters, slots: Tensor, product: Tensor, gate: Gate | None, out: Tensor
 ) -> None:
-    """`product` is the base model's result, before any gate. With no gate, it is `out` itself."""
+    """Adds shrunk @ B.T to the base model's `product`, and applies the gate. With no gate, `product` must be `out`."""
     result = product.to(torch.float32, copy=True)
     for slot, tokens in places_by_value(slots[: len(out)]):
         result[tokens] += expanded(shrunk[tokens], adapters.b[slot], adapters.parts)
@@ -210,6 +242,7 @@ def _expand_twin(
 
 
 def expanded(shrunk: Tensor, b: Tensor, parts: tuple[int, ...]) -> Tensor:
+    """Returns shrunk @ B.T for each part of one adapter, side by side, computed in torch."""
     pairs = zip(shrunk.float().chunk(len(parts), 1), b.float().split(list(parts)), strict=True)
     return torch.cat([inputs @ weights.T for inputs, weights in pairs], 1)
 

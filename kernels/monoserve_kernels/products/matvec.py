@@ -1,7 +1,7 @@
-"""A projection of one token or a few, which is bound by reading the weights.
+"""Projects one token or a few. The time goes into reading the weights.
 
-A program loads all of its weights into registers before it waits for its inputs, so memory stays busy between kernels.
-FP8 weights are widened, and meet inputs that have not been rounded.
+With PDL, a program loads all of its weights into registers before it waits for its inputs, so the memory bus stays busy
+between kernels. FP8 weights are widened, and the inputs are not rounded.
 """
 
 from __future__ import annotations
@@ -13,23 +13,27 @@ from monoserve_kernels.launch import launch, release_next, wait_for_previous
 from monoserve_kernels.operation import Pointer, Value, ceil_div, jit, power_of_2, tl
 from monoserve_kernels.products.activation import gated
 from monoserve_kernels.products.norm import gain_of
-from monoserve_kernels.products.projection import Projection
-from monoserve_kernels.products.tiles import Slab
+from monoserve_kernels.products.projection import Projection, Slab
 
 
 @jit()
-def load_slab(weight: Pointer, scales: Pointer, first: Value, row: Value, column: Value, SHAPE: tl.constexpr) -> Value:
-    """Rows that lie in one block with the `first`, and their scales. SHAPE is the inputs, and the block's side or 0."""
-    INPUTS: tl.constexpr = SHAPE[0]
-    SIDE: tl.constexpr = SHAPE[1]
+def load_slab(weight: Value, first: Value, row: Value, column: Value, LAYOUT: tl.constexpr) -> Value:
+    """Loads whole rows from a matrix's tensors, with their scales. The rows must lie in the same block as row `first`.
+
+    LAYOUT is the format's name, the number of inputs, and the side of an FP8 block.
+    """
+    FORMAT: tl.constexpr = LAYOUT[0]
+    INPUTS: tl.constexpr = LAYOUT[1]
+    SIDE: tl.constexpr = LAYOUT[2]
     COLUMNS: tl.constexpr = column.shape[1]
-    at = weight + row[:, None].to(tl.int64) * INPUTS + column
-    if scales is None:
+    at = weight[0] + row[:, None].to(tl.int64) * INPUTS + column
+    if FORMAT == "dense":
         slab: Value = (tl.load(at, mask=column < INPUTS, other=0.0, eviction_policy="evict_first"),)
     else:
-        # Eight to a thread, as the inputs are, or those would have to change hands through shared memory.
+        # Each thread takes eight weights, as it does inputs. Otherwise the inputs would pass through shared memory.
         values = tl.load(tl.max_contiguous(at, [1, 8]), mask=column < INPUTS, other=0.0, eviction_policy="evict_first")
-        if SIDE:
+        scales = weight[1]
+        if FORMAT == "fp8_blocks":
             block = tl.arange(0, COLUMNS // SIDE)
             by_block = tl.load(scales + first // SIDE * (INPUTS // SIDE) + block, mask=block < INPUTS // SIDE, other=0)
             slab = (values, tl.broadcast_to(by_block[None, :, None], [1, COLUMNS // SIDE, SIDE]).reshape(1, COLUMNS))
@@ -39,11 +43,11 @@ def load_slab(weight: Pointer, scales: Pointer, first: Value, row: Value, column
 
 
 @jit()
-def products(slab: Value, vector: Value) -> Value:
-    """Element by element."""
-    if len(slab) == 1:
+def products(slab: Value, vector: Value, FORMAT: tl.constexpr) -> Value:
+    """Multiplies each row of a slab by the vector, element by element."""
+    if FORMAT == "dense":
         result = slab[0] * vector
-    elif len(slab[1].shape) == 2:
+    elif FORMAT == "fp8_blocks":
         result = slab[0].to(tl.float32) * (vector * slab[1])
     else:
         result = slab[0].to(tl.float32) * vector * slab[1][:, None]
@@ -51,23 +55,24 @@ def products(slab: Value, vector: Value) -> Value:
 
 
 @jit()
-def multiply(slab: Value, vector: Value) -> Value:
-    if len(slab) == 2 and len(slab[1].shape) == 1:
+def multiply(slab: Value, vector: Value, FORMAT: tl.constexpr) -> Value:
+    """Returns the dot product of each row of a slab with the vector."""
+    if FORMAT == "fp8_rows":
         result = tl.sum(slab[0].to(tl.float32) * vector, 1) * slab[1]
     else:
-        result = tl.sum(products(slab, vector), 1)
+        result = tl.sum(products(slab, vector, FORMAT), 1)
     return result
 
 
 @jit("count")
 def _matvec(
     x: Pointer,
-    weight: Pointer,
-    scales: Pointer,
+    weight: Value,
     bias: Pointer,
     norm: Value,
     out: Pointer,
     count: Value,
+    FORMAT: tl.constexpr,
     INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     SIDE: tl.constexpr,
@@ -84,15 +89,15 @@ def _matvec(
     real = row < OUTPUTS
     row = tl.minimum(row, OUTPUTS - 1)
     inside = column < INPUTS
-    slab = load_slab(weight, scales, first, row, column, (INPUTS, SIDE))
+    slab = load_slab(weight, first, row, column, (FORMAT, INPUTS, SIDE))
     if GATE is not None:
-        up_slab = load_slab(weight, scales, OUTPUTS + first, OUTPUTS + row, column, (INPUTS, SIDE))
+        up_slab = load_slab(weight, OUTPUTS + first, OUTPUTS + row, column, (FORMAT, INPUTS, SIDE))
     if norm is not None:
         norm_weights = tl.load(norm.weight + column, mask=inside, other=0.0)
     wait_for_previous()
 
     vectors: Value = ()
-    for token in tl.static_range(TOKENS):  # every load is under way before the first sum holds up the program
+    for token in tl.static_range(TOKENS):  # issue every load before the first sum blocks the program
         vectors += (tl.load(x + token * INPUTS + column, mask=inside & (token < count), other=0.0),)
     for token in tl.static_range(TOKENS):
         target = out + token * OUTPUTS + row
@@ -103,11 +108,11 @@ def _matvec(
         if norm is not None:
             scale = tl.rsqrt(tl.sum(vector * vector, 1) / INPUTS + norm.eps)
             vector *= gain_of(norm_weights, norm)
-        result = multiply(slab, vector) * scale
+        result = multiply(slab, vector, FORMAT) * scale
         if bias is not None:
             result += tl.load(bias + row)
         if GATE is not None:
-            up = multiply(up_slab, vector) * scale
+            up = multiply(up_slab, vector, FORMAT) * scale
             if bias is not None:
                 up += tl.load(bias + OUTPUTS + row)
             result = gated(result, up, GATE)
@@ -123,8 +128,20 @@ def matvec(x: Tensor, projection: Projection, out: Tensor, slab: Slab) -> None:
     launch(
         _matvec,
         (ceil_div(outputs, rows),),
-        *(x, projection.weight, projection.scales, projection.bias, projection.norm, out, count),
-        *(inputs, outputs, BLOCK * projection.is_blocked, projection.gate, projection.added),
-        *(power_of_2(count), rows, columns),
+        x=x,
+        weight=projection.weight.tensors,
+        bias=projection.bias,
+        norm=projection.norm,
+        out=out,
+        count=count,
+        FORMAT=projection.weight.format.name,
+        INPUTS=inputs,
+        OUTPUTS=outputs,
+        SIDE=BLOCK,
+        GATE=projection.gate,
+        ADDED=projection.added,
+        TOKENS=power_of_2(count),
+        ROWS=rows,
+        COLUMNS=columns,
         num_warps=warps,
     )

@@ -12,7 +12,7 @@ from monoserve_kernels.products.projection import Norm
 
 @jit()
 def gain_of(weights: Value, norm: Value) -> Value:
-    """What a norm multiplies by, given the values of its weight."""
+    """Returns the factors that a norm multiplies by, given the loaded values of its weight."""
     return weights.to(tl.float32) + norm.offset
 
 
@@ -46,18 +46,27 @@ def _launch(x: Tensor, norm: Norm, out: Tensor, added: bool = False) -> None:
     tokens, width = x.shape
     block = power_of_2(width)
     launch(
-        _rms_norm, (tokens,), x, norm, out, added, out.stride(0), width, block, num_warps=min(max(block // 512, 1), 8)
+        _rms_norm,
+        (tokens,),
+        x=x,
+        norm=norm,
+        out=out,
+        ADDED=added,
+        STRIDE=out.stride(0),
+        WIDTH=width,
+        BLOCK=block,
+        num_warps=min(max(block // 512, 1), 8),
     )
 
 
 def normalized(x: Tensor, weight: Tensor, eps: float, offset: float) -> Tensor:
-    """In torch, over the last dimension of a float32 tensor."""
+    """Returns the RMS norm of a float32 tensor over its last dimension, computed in torch."""
     gain = weight.float() + offset if offset else weight.float()
     return torch.nn.functional.rms_norm(x, weight.shape, gain, eps)
 
 
 def _twin(x: Tensor, norm: Norm, out: Tensor, added: bool = False) -> None:
-    """`out` may be `x`, or some columns of a wider matrix."""
+    """Writes or adds the norm of `x` to `out`, which may be `x` itself or some columns of a wider matrix."""
     (out.add_ if added else out.copy_)(normalized(x.float(), *norm))
 
 

@@ -1,10 +1,26 @@
-"""A linear layer, with what can be fused before and after it."""
+"""Describes a projection: a linear layer, the format of its weight, and what is fused before and after it.
 
-from typing import Literal, NamedTuple
+Nothing here launches a kernel. The formats themselves are in `monoserve_kernels.formats`.
+"""
 
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import MappingProxyType
+from typing import ClassVar, Literal, NamedTuple
+
+import torch
 from torch import Tensor
 
+from monoserve_kernels.operation import ceil_div
+
 Gate = Literal["silu", "gelu"]  # gelu in its tanh form
+Region = tuple[slice, ...]  # a slice of a tensor: its rows, and then its columns
+Empty = Callable[[tuple[int, ...], torch.dtype], Tensor]  # allocates a tensor of a shape and a type
+
+FITS_L2 = 2**23  # weights: a matrix up to this size fits in L2 with room to spare
+LONGEST_SLAB_ROW = 2**15  # weights: a longer row does not fit in one program's registers
 
 
 class Norm(NamedTuple):
@@ -14,35 +30,165 @@ class Norm(NamedTuple):
 
 
 class Adapters(NamedTuple):
-    """A projection's LoRA matrices in every slot. For experts, a dimension for those follows the first."""
+    """A projection's LoRA matrices in every slot. For experts, the second dimension is the expert."""
 
     a: Tensor  # [slots, parts * rank, inputs]
     b: Tensor  # [slots, the weight's rows, rank]
     parts: tuple[int, ...]  # the rows of each matrix that is stacked in the weight
 
 
-class Projection(NamedTuple):
-    """For experts, the weight and its scales have a first dimension for those, and there is no bias."""
+class Matrix(NamedTuple):
+    """A weight on the device. Only its format, and the kernels that the format chooses, know what the tensors hold."""
 
-    weight: Tensor  # [outputs, inputs]; with a gate, twice the outputs, the gate's first
+    format: WeightFormat
+    shape: tuple[int, ...]  # [rows, inputs] or [experts, rows, inputs], in weights, however the tensors pack them
+    tensors: tuple[Tensor, ...]  # one for each of the format's `cells`; the first holds the values
+
+    def view(self, region: Region) -> Matrix:
+        """Returns a slice that shares this matrix's memory. The slice must not start inside a cell."""
+        spans = [range(size)[part] for size, part in zip(self.shape, region, strict=False)]
+        cells = self.format.cells(self.shape[-1])
+        tensors = (tensor[cell.covering(spans)] for tensor, cell in zip(self.tensors, cells, strict=True))
+        return Matrix(self.format, (*map(len, spans), *self.shape[len(spans) :]), tuple(tensors))
+
+    def as_experts(self, count: int) -> Matrix:
+        """Returns a view that divides the rows equally among `count` experts."""
+        tensors = tuple(tensor.unflatten(0, (count, -1)) for tensor in self.tensors)
+        return Matrix(self.format, (count, self.shape[0] // count, self.shape[1]), tensors)
+
+    def expert(self, index: int) -> Matrix:
+        return Matrix(self.format, self.shape[1:], tuple(tensor[index] for tensor in self.tensors))
+
+    def dequantize(self) -> Tensor:
+        return self.format.dequantize(self)
+
+
+class Projection(NamedTuple):
+    """A linear layer with its fused operations. It is not both gated and added, and experts have no bias."""
+
+    weight: Matrix  # with a gate, it has two rows for each output, and the gate's rows come first
     bias: Tensor | None = None
     norm: Norm | None = None  # RMS norm of the inputs
-    gate: Gate | None = None  # the result is this of the first half, times the second
+    gate: Gate | None = None  # the result is this activation of the product's first half, times its second half
     added: bool = False  # the result is added to what the output holds
-    scales: Tensor | None = None  # float32, of an FP8 weight: [its rows, 1], or one for each square of fp8.BLOCK
     adapters: Adapters | None = None
-
-    @property
-    def is_blocked(self) -> bool:
-        return self.scales is not None and self.scales.shape[-2] != self.weight.shape[-2]
+    input_gate: Gate | None = None  # as `gate`, but of the inputs. Allowed only if the format `quantizes_inputs`
 
 
 class Scratch(NamedTuple):
-    """For what is not fused."""
+    """Buffers for the results between operations that are not fused."""
 
     normed: Tensor  # [tokens, inputs]
-    gate_up: Tensor  # [tokens, 2 * outputs]. With neither FP8 nor adapters, fewer rows will do: it goes in rounds
-    quantized: Tensor | None = None  # flat, as are the rest; see `quantize.room`
-    scales: Tensor | None = None
-    shrunk: Tensor | None = None  # see `lora.room`
+    gate_up: Tensor  # [tokens, 2 * outputs]. Fewer rows do, if there are no adapters and every format `fuses_gate`
+    of_formats: Mapping[str, tuple[Tensor, ...]] = MappingProxyType({})  # by name, from `allocate_scratch`
+    shrunk: Tensor | None = None  # flat, as is `partial`; `lora.room` gives their sizes
     partial: Tensor | None = None
+
+
+class Quantized(NamedTuple):
+    """Quantised inputs. The tokens are padded to the scales' alignment, and the padding holds arbitrary values."""
+
+    values: Tensor  # [padded tokens, inputs]
+    scales: Tensor  # [runs, padded tokens]: a run is the inputs of one token that share a scale
+    tokens: int
+
+
+class Slab(NamedTuple):
+    """The launch shape of a matrix-vector kernel."""
+
+    weights: int  # the weights that one program holds, in whole rows
+    warps: int
+
+    def fit(self, per_row: int) -> tuple[int, int]:
+        """Returns a program's rows and warps, for rows of `per_row` weights."""
+        return min(max(self.weights // per_row, 1), 16), min(self.warps * ceil_div(per_row, self.weights), 16)
+
+
+class Tile(NamedTuple):
+    """The launch shape of a tensor-core kernel."""
+
+    tokens: int
+    rows: int
+    columns: int
+    stages: int
+    warps: int = 4
+    persistent: bool = False  # each multiprocessor runs one program, which takes many tiles
+
+
+class Cell(NamedTuple):
+    """The rectangle of weights that one element of a format's tensor stands for, as a value or as a scale."""
+
+    rows: int
+    columns: int
+    dtype: torch.dtype | None  # None is the model's dtype
+
+    def covering(self, spans: Sequence[range]) -> Region:
+        """Returns the slice of the tensor whose elements cover the given rows and columns of weights."""
+        sides = zip(spans, (self.rows, self.columns), strict=False)
+        return tuple(slice(span.start // side, ceil_div(span.stop, side)) for span, side in sides)
+
+
+class WeightFormat(ABC):
+    """How a matrix is held on the device: its tensors, its scratch memory, its kernels and its dequantising twin.
+
+    Subclasses are frozen dataclasses, so formats compare by value.
+    """
+
+    label: ClassVar[str]  # what messages call the format
+    fuses_gate: ClassVar[bool] = True  # if False, a gated product passes through `Scratch.gate_up` whole
+    expert_slabs: ClassVar[tuple[Slab, Slab]] = (Slab(8192, 4), Slab(16384, 4))  # for the up and the down projection
+
+    @property
+    @abstractmethod
+    def name(self) -> str:
+        """The value of the kernels' FORMAT argument, by which they select the code that reads the tensors."""
+
+    @abstractmethod
+    def cells(self, inputs: int) -> tuple[Cell, ...]:
+        """Returns the layout of each tensor, for a matrix with this many inputs."""
+
+    def runs_on(self, device: torch.device) -> bool:
+        return True
+
+    def suits(self, parts: Sequence[int], inputs: int) -> bool:
+        """Returns whether the kernels can take a matrix that stacks parts with these numbers of rows."""
+        return True
+
+    def allocate(self, shape: tuple[int, int], dtype: torch.dtype, for_values: Empty, for_rest: Empty) -> Matrix:
+        """Allocates a matrix for a model of `dtype`. The values have their own allocator, as they may be offloaded."""
+        tensors: list[Tensor] = []
+        for cell in self.cells(shape[1]):
+            size = ceil_div(shape[0], cell.rows), ceil_div(shape[1], cell.columns)
+            tensors.append((for_rest if tensors else for_values)(size, cell.dtype or dtype))
+        return Matrix(self, shape, tuple(tensors))
+
+    def allocate_scratch(self, empty: Empty, inputs: Iterable[tuple[int, int]]) -> tuple[Tensor, ...]:
+        """Allocates the format's entry in `Scratch.of_formats`, large enough for inputs of each of these shapes."""
+        return ()
+
+    @abstractmethod
+    def quantize(self, values: Tensor) -> Matrix:
+        """Rounds a matrix of floats to this format."""
+
+    @abstractmethod
+    def dequantize(self, matrix: Matrix) -> Tensor:
+        """Returns the exact floats that a two-dimensional matrix stands for. The twins multiply by them."""
+
+    def quantizes_inputs(self, count: int, projection: Projection) -> bool:
+        """Returns whether the inputs of `count` tokens are quantised before the product."""
+        return False
+
+    @abstractmethod
+    def project(self, x: Tensor, projection: Projection, out: Tensor, scratch: Scratch) -> None:
+        """Chooses and launches the kernels of a projection.
+
+        If the inputs are quantised, this also runs on a CPU, so it must then call only operations that have twins.
+        """
+
+    def expert_inputs(self, x: Tensor, projection: Projection, scratch: Scratch) -> Tensor | Quantized:
+        """Returns the inputs in the form that `grouped_matmul` needs for this format."""
+        return x
+
+    @abstractmethod
+    def expert_tile(self, tokens: int, projection: Projection) -> Tile:
+        """Chooses the tile of `grouped_matmul`, for experts that get this many tokens each on average."""

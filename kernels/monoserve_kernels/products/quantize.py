@@ -1,8 +1,6 @@
-"""Makes the FP8 inputs of a projection, in one pass with the norm or the activation that comes before it."""
+"""Quantises the inputs of a projection to FP8, in one pass with the norm or the activation that comes before it."""
 
 from __future__ import annotations
-
-from typing import NamedTuple
 
 from torch import Tensor
 
@@ -11,38 +9,9 @@ from monoserve_kernels.launch import launch, release_next, wait_for_previous
 from monoserve_kernels.operation import Operation, Pointer, Value, ceil_div, jit, power_of_2, tl
 from monoserve_kernels.products.activation import activated, gated
 from monoserve_kernels.products.norm import gain_of, normalized
-from monoserve_kernels.products.projection import Gate, Norm, Projection, Scratch
+from monoserve_kernels.products.projection import Gate, Norm, Quantized
 
-_ALIGNMENT = 4  # tokens: cuBLAS wants each run's scales to start on 16 bytes
-_PIECE = 2048  # columns for a program, where it need not see the whole row
-
-
-class Quantized(NamedTuple):
-    """Both have rows up to the next multiple of the alignment; those beyond `tokens` hold anything."""
-
-    values: Tensor  # [padded tokens, inputs]
-    scales: Tensor  # [runs, padded tokens]: a run is a whole row, or BLOCK inputs if the weight is blocked
-    tokens: int
-
-    def exact(self) -> Tensor:
-        run = self.values.shape[1] // len(self.scales)
-        return dequantized(self.values[: self.tokens], self.scales.T[: self.tokens], (1, run))
-
-
-def room(tokens: int, inputs: int) -> tuple[int, int]:
-    """The elements that `Scratch.quantized` and `Scratch.scales` need."""
-    padded = ceil_div(tokens, _ALIGNMENT) * _ALIGNMENT
-    return padded * inputs, padded * ceil_div(inputs, BLOCK)
-
-
-def inputs_for(projection: Projection, x: Tensor, scratch: Scratch, gate: Gate | None = None) -> Quantized:
-    """With a `gate`, `x` is the two halves that give the inputs."""
-    assert scratch.quantized is not None and scratch.scales is not None
-    padded, inputs = ceil_div(len(x), _ALIGNMENT) * _ALIGNMENT, projection.weight.shape[-1]
-    runs = inputs // BLOCK if projection.is_blocked else 1
-    values, scales = scratch.quantized[: padded * inputs], scratch.scales[: runs * padded]
-    quantize(x, projection.norm, gate, out := Quantized(values.view(-1, inputs), scales.view(runs, -1), len(x)))
-    return out
+_PIECE = 2048  # the columns of one program, if it does not need the whole row
 
 
 @jit("padded")
@@ -81,19 +50,29 @@ def _quantize(
 
 
 def _launch(x: Tensor, norm: Norm | None, gate: Gate | None, out: Quantized) -> None:
-    (padded, width), by_row = out.values.shape, len(out.scales) == 1
+    (padded, width), by_row = out.values.shape, out.scales.shape[0] == 1
     columns = power_of_2(width if by_row or norm else min(width, _PIECE))
     run = columns if by_row else BLOCK
     launch(
         _quantize,
-        (len(x), ceil_div(width, columns)),
-        *(x, norm, as_stored(out.values), out.scales, padded),
-        *(gate, width, columns // run, run, LARGEST, SMALLEST_SCALE),
+        (out.tokens, ceil_div(width, columns)),
+        x=x,
+        norm=norm,
+        values=as_stored(out.values),
+        scales=out.scales,
+        padded=padded,
+        GATE=gate,
+        WIDTH=width,
+        RUNS=columns // run,
+        RUN=run,
+        LARGEST=LARGEST,
+        SMALLEST_SCALE=SMALLEST_SCALE,
         num_warps=min(max(columns // 1024, 1), 16),
     )
 
 
 def _twin(x: Tensor, norm: Norm | None, gate: Gate | None, out: Quantized) -> None:
+    """Quantises `x`, with a scale for each row or each run of BLOCK. With a gate, `x` holds both of its halves."""
     exact = activated(x, gate) if gate else x.float()
     run = out.values.shape[1] // len(out.scales)
     values, scales = quantized(normalized(exact, *norm) if norm else exact, (1, run))
@@ -101,3 +80,9 @@ def _twin(x: Tensor, norm: Norm | None, gate: Gate | None, out: Quantized) -> No
 
 
 quantize = Operation(_launch, _twin)
+
+
+def dequantize_inputs(x: Quantized) -> Tensor:
+    """Returns the float32 values that quantised inputs stand for, without the padding."""
+    run = x.values.shape[1] // len(x.scales)
+    return dequantized(x.values[: x.tokens], x.scales.T[: x.tokens], (1, run))

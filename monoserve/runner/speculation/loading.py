@@ -108,8 +108,7 @@ class _WithModel(_Speculating, ABC):
         quantization = choose_quantization(config.quantization, self._speculation.quantization)
         self._weights = Weights(config, arena, Offload(arena.device, 0), dtype, quantization, kv_dtype)
         self._declare_model(target, is_dummy)
-        self._is_fp8 = any(weight.scales is not None for weight in self._weights.by_name.values())
-        self._cost = CostModel(config, dtype.itemsize, 1 if self._is_fp8 else dtype.itemsize)
+        self._cost = CostModel(config, dtype.itemsize, self._weights.bytes_per_weight)
         self._is_dummy = is_dummy
 
     def fill(self, stream: Stream) -> None:
@@ -130,7 +129,7 @@ class _WithModel(_Speculating, ABC):
     def _make_passes(self, step: Step, capacity: Capacity, tokens: int, shift: int, arena: Arena) -> None:
         length = min(capacity.max_model_len, self._source.max_length)
         own = replace(capacity, max_model_len=length, max_num_batched_tokens=tokens, max_depth=0)
-        self._passes = Passes(step, self._config, own, self._is_fp8, self._ids, shift, arena)
+        self._passes = Passes(step, self._config, own, self._weights.formats, self._ids, shift, arena)
 
 
 class _ForDraftModel(_WithModel):

@@ -9,6 +9,7 @@ from monoserve.models.config import ModelConfig
 from monoserve.runner import buffers
 from monoserve.runner.kv_buffers import allocate_kv, initialize_kv
 from monoserve.runner.step import Step
+from monoserve_kernels.products.projection import WeightFormat
 from monoserve_kernels.sampling.adjust import adjust_logits
 from monoserve_kernels.sampling.drafting import aim_pass
 from monoserve_kernels.sampling.sample import sample
@@ -21,7 +22,7 @@ class Passes:
         step: Step,
         config: ModelConfig,
         capacity: Capacity,
-        fp8: bool,
+        formats: tuple[WeightFormat, ...],
         ids: Tensor | None,
         shift: int,
         arena: Arena,
@@ -41,7 +42,7 @@ class Passes:
         self._table = state.table._replace(num_computed=state.drafter_computed, adjusted=adjusted[:rows])
         known = state.table.tokens
         shifted = known.as_strided(known.shape, known.stride(), int(known.storage_offset()) + shift)
-        uses = buffers.Uses(step.dtype, fp8, adapter_rank=0, taps=())
+        uses = buffers.Uses(step.dtype, formats, adapter_rank=0, taps=())
         table = self._table._replace(tokens=shifted)
         kv = allocate_kv(config, capacity, step.dtype, self.batch, table, arena)
         self.context, self._logits, _ = buffers.allocate(config, capacity, uses, kv, arena)

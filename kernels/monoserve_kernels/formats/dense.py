@@ -1,0 +1,118 @@
+"""The dense weight format: one tensor in the model's dtype."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from monoserve_kernels.launch import is_hopper, multiprocessors
+from monoserve_kernels.operation import ceil_div, power_of_2
+from monoserve_kernels.products.matmul import matmul
+from monoserve_kernels.products.matvec import matvec
+from monoserve_kernels.products.project import normalize, project_unfused
+from monoserve_kernels.products.projection import (
+    FITS_L2,
+    LONGEST_SLAB_ROW,
+    Cell,
+    Matrix,
+    Projection,
+    Scratch,
+    Slab,
+    Tile,
+    WeightFormat,
+)
+
+_HEAD_ROWS = 2**16
+_ROUTER_ROWS = 256
+
+# A key is the most tokens for its row. The columns are plain, gated, added, and a large output head. None is cuBLAS.
+_Table = dict[int, tuple[Slab | Tile | None, ...]]
+_FOR_SMALL: _Table = {
+    1: (Slab(4096, 2), Slab(4096, 1), Slab(8192, 4)),
+    2: (Slab(8192, 2), Slab(8192, 2), Slab(8192, 4)),
+    4: (Tile(16, 32, 256, 6), Tile(16, 32, 128, 6), Slab(8192, 4)),
+    64: (Tile(64, 32, 128, 4), Tile(64, 16, 128, 4), Tile(64, 16, 256, 4)),
+    128: (Tile(64, 64, 128, 4), Tile(64, 64, 64, 5), Tile(64, 32, 256, 4)),
+    256: (Tile(128, 64, 64, 6), Tile(128, 64, 64, 4), Tile(64, 32, 256, 4)),
+}
+_FOR_LARGE: _Table = {
+    1: (Slab(8192, 8), Slab(16384, 8), Slab(32768, 16), Slab(8192, 4)),
+    2: (Slab(16384, 8), Slab(16384, 4), Slab(16384, 8), Slab(8192, 4)),
+    16: (Tile(16, 64, 256, 4), Tile(16, 16, 256, 4), Tile(16, 32, 256, 6), Tile(16, 64, 128, 5)),
+    32: (Tile(32, 32, 256, 4), Tile(32, 16, 256, 3), Tile(32, 32, 256, 4), Tile(32, 128, 128, 4)),
+    64: (Tile(64, 32, 128, 4), Tile(64, 16, 128, 3), Tile(64, 32, 256, 4), Tile(64, 128, 64, 3)),
+    128: (Tile(128, 64, 64, 8), Tile(128, 32, 64, 3), None, Tile(128, 128, 64, 4)),
+    256: (Tile(128, 128, 64, 6), None, None, None),
+}
+_FOR_MORE = (None, Tile(128, 128, 64, 3, 8, persistent=True), None, None)
+_FOR_ROUTERS = Tile(64, 16, 256, 4)
+
+# A key is the most tokens that an expert gets on average. The columns are gated and plain.
+_EXPERT_TILES = {
+    8: (Tile(16, 32, 256, 3), Tile(16, 32, 256, 3)),
+    16: (Tile(32, 64, 128, 3), Tile(32, 128, 128, 3)),
+    64: (Tile(64, 64, 64, 4), Tile(64, 128, 64, 4)),
+}
+_EXPERTS_FOR_MORE = (Tile(128, 128, 64, 4, 8), Tile(128, 256, 64, 3, 8))
+
+
+@dataclass(frozen=True)
+class Dense(WeightFormat):
+    label = "dense"
+    name = "dense"
+
+    def cells(self, inputs: int) -> tuple[Cell, ...]:
+        return (Cell(1, 1, None),)
+
+    def quantize(self, values: Tensor) -> Matrix:
+        return dense(values)
+
+    def dequantize(self, matrix: Matrix) -> Tensor:
+        return matrix.tensors[0]
+
+    def project(self, x: Tensor, projection: Projection, out: Tensor, scratch: Scratch) -> None:
+        pieces = choose(x.shape[0], projection)
+        if isinstance(pieces, Slab):
+            matvec(x, projection, out, pieces)
+        elif pieces:
+            matmul(normalize(x, projection, scratch), projection, out, pieces)
+        else:
+            project_unfused(x, projection, projection.weight.tensors[0], out, scratch)
+
+    def expert_tile(self, tokens: int, projection: Projection) -> Tile:
+        itemsize = projection.weight.tensors[0].itemsize
+        if itemsize == 4 or not is_hopper():  # these tiles fit any card's shared memory
+            return Tile(16 if tokens <= 16 else 64, 64, 128 // itemsize, 3)
+        tiles = next((row for most, row in _EXPERT_TILES.items() if tokens <= most), _EXPERTS_FOR_MORE)
+        return tiles[not projection.gate]
+
+
+DENSE = Dense()
+
+
+def dense(values: Tensor) -> Matrix:
+    """Wraps a tensor of floats as a matrix, without copying it."""
+    return Matrix(DENSE, tuple(values.shape), (values,))
+
+
+def choose(count: int, projection: Projection) -> Slab | Tile | None:
+    """Chooses the kernel for `count` tokens: a slab for `matvec`, a tile for `matmul`, or None for cuBLAS."""
+    count, (rows, inputs), values = power_of_2(count), projection.weight.shape, projection.weight.tensors[0]
+    parts, is_small = 2 if projection.gate else 1, rows * inputs <= (FITS_L2 if count <= 64 else FITS_L2 * 3 // 4)
+    kind = 1 if projection.gate else 2 if projection.added else 0
+    if kind == 0 and rows >= _HEAD_ROWS and not is_small:
+        kind = 3
+    table = _FOR_SMALL if is_small else _FOR_LARGE
+    pieces = next((row for most, row in table.items() if count <= most), _FOR_MORE)[kind]
+    if rows <= _ROUTER_ROWS and kind == 0 and 2 < count <= 256:
+        pieces = _FOR_ROUTERS
+    if pieces is None or isinstance(pieces, Slab):
+        return pieces if inputs * parts <= LONGEST_SLAB_ROW else None
+    # Tiles need Hopper's shared memory, and TMA needs every row to start on 16 bytes.
+    if not is_hopper() or values.itemsize != 2 or inputs % 8 or rows // parts % 8:
+        return None
+    if count > 64 and not is_small:  # compute-bound, so cuBLAS gets a shape whose tiles would leave the card idle
+        tiles = ceil_div(count, pieces.tokens) * ceil_div(rows // parts, pieces.rows)
+        at_once = multiprocessors(values.device)
+        if tiles < 0.7 * ceil_div(tiles, at_once) * at_once:
+            return None
+    return pieces
