@@ -1,5 +1,4 @@
-"""Copies a matrix into every so many rows of another. Unlike torch's copy, it neither breaks a chain of kernels nor
-queues for a copy engine."""
+"""Copies a matrix into every n-th row of another. Unlike torch's copy, it keeps PDL and needs no copy engine."""
 
 from __future__ import annotations
 
@@ -20,11 +19,12 @@ def _copy_rows(target: Pointer, source: Pointer, every: Value, WIDTH: tl.constex
 
 def _launch(target: Tensor, source: Tensor) -> None:
     rows, width = source.shape
-    launch(_copy_rows, (rows,), target, source, target.stride(0) // width, width, power_of_2(width))
+    every = target.stride(0) // width
+    launch(_copy_rows, (rows,), target=target, source=source, every=every, WIDTH=width, BLOCK=power_of_2(width))
 
 
 def _twin(target: Tensor, source: Tensor) -> None:
-    """Both are [rows, width]. `source` is contiguous, and `target`'s rows lie a multiple of the width apart."""
+    """Copies [rows, width]. `source` is contiguous, and the rows of `target` lie a multiple of the width apart."""
     target.copy_(source)
 
 

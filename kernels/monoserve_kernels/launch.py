@@ -1,14 +1,14 @@
-"""Launches kernels, chained to one another where the card allows, and compiles them ahead of time.
+"""Launches kernels, with programmatic dependent launch (PDL) where the card has it, and compiles them ahead of time.
 
-From Hopper on, a chained kernel starts while the one before it still runs, and perhaps several before that. Each one
-keeps three rules, and breaking any of them gives wrong results only now and then:
+From Hopper on, a kernel that is launched with PDL starts while the kernel before it, and perhaps several before that,
+still run. Three rules keep this safe. Breaking one gives wrong results only now and then, so tests can miss it:
 
-- Before `wait_for_previous` it writes nothing, and reads only what is settled, such as weights.
-- At least one of its programs waits, even when there is no work. The next kernel waits for this one alone.
-- A kernel that is not chained starts after all before it have ended, and so settles what those wrote. Each
-  graph begins with some: `gather_inputs`, `cut_attention_work`, torch's `index_select`. cuBLAS does not count.
+- Before it calls `wait_for_previous`, a kernel writes nothing, and reads only settled data, such as weights.
+- At least one of its programs waits, even when there is no work, because the next kernel waits for this kernel alone.
+- A kernel without PDL starts after all earlier kernels have ended, and so settles what they wrote. Each graph begins
+  with such kernels: `gather_inputs`, `cut_attention_work` and torch's `index_select`. cuBLAS does not count as one.
 
-Narrow attention alone departs from the first rule; `attention.py` says why that is safe.
+Only decode attention departs from the first rule. Its file, under attention/, says why that is safe.
 """
 
 from __future__ import annotations
@@ -45,7 +45,7 @@ def multiprocessors(device: torch.device) -> int:
 
 @jit()
 def release_next() -> None:
-    """The next kernel may start once every program of this one has come here."""
+    """Lets the next kernel start, once every program of this kernel has made this call."""
     if tl.target_info.cuda_capability_geq(9, 0):
         tl.extra.cuda.gdc_launch_dependents()
 
@@ -58,9 +58,9 @@ def wait_for_previous() -> None:
 
 @jit()
 def prefetch(starts: Pointer, BYTES: tl.constexpr, mask: Value) -> None:
-    """Asks for a run of memory at each pointer to be brought into L2. Both are in multiples of 16 bytes."""
+    """Prefetches `BYTES` bytes at each pointer into L2. The pointers and `BYTES` must be multiples of 16."""
     if tl.target_info.cuda_capability_geq(9, 0):
-        # A small tensor is held by several threads at once, and each would ask. Padding gives each of 128 its own.
+        # Triton copies a small tensor to several threads, and each would prefetch. Padding to 128 elements avoids that.
         COPIES: tl.constexpr = max(128 // starts.shape[0], 1)
         wanted = (tl.arange(0, COPIES) == 0)[:, None] & mask[None, :]
         tl.inline_asm_elementwise(
@@ -73,18 +73,24 @@ def prefetch(starts: Pointer, BYTES: tl.constexpr, mask: Value) -> None:
         )
 
 
-def launch(kernel: Any, grid: tuple[int, ...], *args: object, pdl: bool = True, **options: object) -> None:
-    found = _compiling.get()
+def launch(kernel: Any, grid: tuple[int, ...], *args: object, pdl: bool = True, **keywords: object) -> None:
+    """Launches a kernel. `keywords` go to Triton: the kernel's arguments by name, and options such as `num_warps`."""
+    keywords["launch_pdl"] = pdl and has_pdl()
     # The kernels are tuned and tested with fused multiply-adds, which are no longer the default from Triton 3.10 on.
-    options |= {"launch_pdl": pdl and has_pdl(), "enable_fp_fusion": True}
-    compiled = kernel.run(*args, grid=grid, warmup=found is not None, **options)
-    if found is not None:
-        found.add(compiled)
+    keywords["enable_fp_fusion"] = True
+    if (found := _compiling.get()) is None:
+        # This is the call that `kernel[grid](...)` makes, without its closure and its further copy of the keywords.
+        kernel.run(*args, grid=grid, warmup=False, **keywords)
+    else:
+        found.add(kernel.warmup(*args, grid=grid, **keywords))
 
 
 @contextmanager
 def compiling() -> Iterator[None]:
-    """Inside, a launch runs nothing. The kernels compile side by side, and are loaded by the end."""
+    """Makes each launch in the block compile its kernel instead of running it.
+
+    The kernels compile in parallel, and all are loaded when the block ends.
+    """
     found: set[Any] = set()
     with ThreadPoolExecutor(len(os.sched_getaffinity(0)), "compiler") as pool:
         with triton.AsyncCompileMode(pool):
@@ -94,9 +100,10 @@ def compiling() -> Iterator[None]:
             finally:
                 _compiling.reset(token)
         kernels = {kernel.result() if hasattr(kernel, "result") else kernel for kernel in found}
-        # Triton 3.6 builds a launcher in C for each kernel, which takes as long again, so they are built side by side.
+        # Triton 3.6 builds a launcher in C for each kernel, which takes as long as compiling the kernel. Its public
+        # calls build a launcher only while they load the kernel, so the private class fills the cache in parallel.
         list(pool.map(lambda kernel: triton.runtime.driver.active.launcher_cls(kernel.src, kernel.metadata), kernels))
-    # Those only filled the cache. All launchers are modules of one name, and loading one for a second time overwrites
-    # the latest: threads that load them at once can be handed each other's.
+    # The kernels must load one at a time. All launchers are modules of one name, and a second load of one overwrites
+    # the latest, so threads that load them at once can get each other's.
     for kernel in kernels:
-        _ = kernel.run
+        _ = kernel[1, 1, 1]  # indexing with a grid loads the kernel, and launches nothing

@@ -1,4 +1,4 @@
-"""What every operation's file builds on: Triton if it is installed, and the choice between kernel and twin."""
+"""Imports Triton if it is installed, and defines `Operation`, which chooses between a kernel and its torch twin."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -26,7 +26,7 @@ else:
 
 
 def jit(*varying: str) -> Callable[[Callable[..., Any]], Any]:
-    """Declares a kernel. Name each integer argument that differs between launches, or its values will recompile it."""
+    """Declares a kernel. `varying` must name each integer argument that differs between launches, or it recompiles."""
     return lambda function: triton.jit(function, do_not_specialize=varying) if triton else function
 
 

@@ -1,6 +1,6 @@
-"""Copies pinned host memory to the device by reading it in place.
+"""Copies pinned host memory to the device, with a kernel that reads it in place.
 
-A copy engine does that no faster, and far more slowly while the driver is using it to wipe memory that was just freed.
+A copy engine is no faster, and is far slower while the driver uses that engine to wipe memory that was just freed.
 """
 
 from __future__ import annotations
@@ -23,11 +23,21 @@ def _upload(target: Pointer, source: Pointer, rows: Value, ROW: tl.constexpr, TI
 
 
 def _launch(target: Tensor, source: Tensor) -> None:
-    launch(_upload, (_PROGRAMS,), target, source, len(target) // ROW, ROW, 16, pdl=False, num_warps=8)
+    launch(
+        _upload,
+        (_PROGRAMS,),
+        target=target,
+        source=source,
+        rows=len(target) // ROW,
+        ROW=ROW,
+        TILE=16,
+        pdl=False,
+        num_warps=8,
+    )
 
 
 def _twin(target: Tensor, source: Tensor) -> None:
-    """Both are int32, of one length, which is a multiple of ROW."""
+    """Copies `source` to `target`. Both are int32 and have the same length, which is a multiple of ROW."""
     target.copy_(source)
 
 

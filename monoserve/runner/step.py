@@ -21,7 +21,7 @@ from monoserve_kernels.sampling.logprobs import top_logprobs
 from monoserve_kernels.sampling.mask import mask_logits
 from monoserve_kernels.sampling.process import process_scores
 from monoserve_kernels.sampling.sample import Segments, sample
-from monoserve_kernels.sampling.verify import accept_drafts, list_checks
+from monoserve_kernels.sampling.verify import accept_drafts, list_verified
 from monoserve_kernels.state import Batch
 
 
@@ -109,7 +109,7 @@ class Step:
     def check(self, num_checks: int, adapted: bool = False) -> None:
         """Takes the place of `sample` in a step that drafts."""
         state = self.state
-        list_checks(state.checks.last[:num_checks], state.checks, state.batch, state.drafts)
+        list_verified(state.checks.last[:num_checks], state.checks, state.batch, state.drafts)
         self._sample(state.checks, 0, num_checks, adapted, advance=False)
         accept_drafts(self.sampled[:num_checks], state.batch, state.drafts, state.table, self._max_depth)
 

@@ -32,7 +32,7 @@ from monoserve_kernels.sampling.lookup import look_up_drafts
 from monoserve_kernels.sampling.mask import mask_logits
 from monoserve_kernels.sampling.process import process_scores
 from monoserve_kernels.sampling.sample import Segments, sample
-from monoserve_kernels.sampling.verify import accept_drafts, list_checks
+from monoserve_kernels.sampling.verify import accept_drafts, list_verified
 from monoserve_kernels.scatter import scatter
 from monoserve_kernels.state import Drafts
 from monoserve_kernels.upload import upload
@@ -119,7 +119,7 @@ def launch_drafts():
     drafts = Drafts(ints(1), ints(1))
     look_up_drafts(batch.rows, drafts, table, 1, 5, 4)
     aim_pass(ints(1), batch, drafts, table, table, 1)
-    list_checks(batch.last, batch, batch, drafts)
+    list_verified(batch.last, batch, batch, drafts)
     accept_drafts(ints(4), batch, drafts, table, 4)
     carry_over(out.flatten(1), batch, table, ints(4), out.flatten(1))
 

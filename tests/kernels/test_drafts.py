@@ -6,7 +6,7 @@ import torch
 from monoserve_kernels.sampling.drafting import aim_pass, carry_over
 from monoserve_kernels.sampling.lookup import look_up_drafts
 from monoserve_kernels.sampling.sample import NO_TOKEN, NOT_FINITE, sample
-from monoserve_kernels.sampling.verify import NO_DRAFT, accept_drafts, list_checks
+from monoserve_kernels.sampling.verify import NO_DRAFT, accept_drafts, list_verified
 from monoserve_kernels.state import MASKED, PENALIZED, Drafts
 from tests.kernels.cases import assert_agree, ints, make_step
 from tests.kernels.test_sampling import VOCAB, sampling_case
@@ -51,10 +51,10 @@ def test_look_up_drafts_in_long_rows(device):
 
 
 @pytest.mark.parametrize(("members", "depth"), [(1, 1), (3, 4)])
-def test_list_checks(device, members, depth):
+def test_list_verified(device, members, depth):
     batch, drafts, table = drafting_step(members, depth)
     checks = batch._replace(size=ints(1), **{name: ints(24, fill=-7) for name in ("rows", "lengths", "last")})
-    checks = assert_agree(list_checks, device, checks.last, checks, batch, drafts)[1]
+    checks = assert_agree(list_verified, device, checks.last, checks, batch, drafts)[1]
     first = int(table.num_tokens[batch.rows[0]])
     assert checks.lengths[: depth + 1].tolist() == list(range(first, first + depth + 1))
     assert checks.lengths[int(checks.size) - 3 : int(checks.size)].tolist() == [6, 8, 3]

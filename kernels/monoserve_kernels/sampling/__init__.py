@@ -1,1 +1,1 @@
-"""From logits to tokens: penalties, grammar masks, sampling, logprobs, and drafting and verifying tokens."""
+"""Turns logits into tokens: penalties, grammar masks, sampling, logprobs, and drafting and verifying tokens."""

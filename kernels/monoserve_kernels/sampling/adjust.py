@@ -1,7 +1,7 @@
 """Applies logit_bias, the penalties and the min_tokens mask, in that order, to the rows that ask for any.
 
-Penalties are counted afresh from the row's tokens at every step, so there is nothing to restore after a preemption,
-or after a draft that fell.
+Penalties are counted afresh from the row's tokens at every step, so there is nothing to restore after a preemption
+or a rejected draft token.
 """
 
 from __future__ import annotations
@@ -87,8 +87,21 @@ def _adjust(
 
 def _launch(logits: Tensor, scores: Tensor, batch: Batch, table: RequestTable) -> None:
     count, vocab = logits.shape
-    widths = (table.tokens.shape[1], PENALIZED, vocab, table.bias_tokens.shape[1], table.stop_tokens.shape[1])
-    launch(_adjust, (count,), logits, scores, batch, table, *widths, 4096, num_warps=16)
+    launch(
+        _adjust,
+        (count,),
+        logits=logits,
+        scores=scores,
+        batch=batch,
+        table=table,
+        max_tokens=table.tokens.shape[1],
+        PENALIZED=PENALIZED,
+        VOCAB=vocab,
+        MAX_BIASES=table.bias_tokens.shape[1],
+        MAX_STOPS=table.stop_tokens.shape[1],
+        BLOCK=4096,
+        num_warps=16,
+    )
 
 
 def _twin(logits: Tensor, scores: Tensor, batch: Batch, table: RequestTable) -> None:

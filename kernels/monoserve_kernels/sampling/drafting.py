@@ -1,4 +1,4 @@
-"""Sets a drafting model's own view of the request table, from lengths that only the device knows."""
+"""Updates a drafter's own view of the request table, from lengths that only the device knows."""
 
 from __future__ import annotations
 
@@ -34,15 +34,28 @@ def _aim(
 def _launch_aim(
     lengths: Tensor, batch: Batch, drafts: Drafts, table: RequestTable, own: RequestTable, shift: int
 ) -> None:
-    launch(_aim, (len(lengths),), lengths, batch, drafts, table, own, shift, PENALIZED, pdl=False, num_warps=1)
+    launch(
+        _aim,
+        (len(lengths),),
+        lengths=lengths,
+        batch=batch,
+        drafts=drafts,
+        table=table,
+        own=own,
+        SHIFT=shift,
+        PENALIZED=PENALIZED,
+        pdl=False,
+        num_warps=1,
+    )
 
 
 def _aim_twin(
     lengths: Tensor, batch: Batch, drafts: Drafts, table: RequestTable, own: RequestTable, shift: int
 ) -> None:
-    """Before a pass that adds one draft: each drafting member's tokens in `batch` are to be the last of its row.
+    """Prepares a drafter's forward pass, which adds one draft token to each drafting member.
 
-    `lengths` gets the position of that draft. The model's own positions are `shift` lower. Grammars do not bind drafts.
+    It sets `own`, the drafter's table, so that the member's tokens in `batch` are the last tokens of its row. `lengths`
+    gets the position of the new draft token. The drafter's own positions are `shift` lower. Drafts ignore grammars.
     """
     for member, (row, start, end) in enumerate(members(batch)[: int(drafts.members)]):
         lengths[member] = length = table.num_tokens[row] + table.num_drafted[row]
@@ -79,11 +92,25 @@ def _carry_over(
 def _launch_carry(states: Tensor, batch: Batch, table: RequestTable, own_computed: Tensor, carried: Tensor) -> None:
     tokens, width = states.shape
     grid = (min(tokens, len(carried)),)
-    launch(_carry_over, grid, states, batch, table, own_computed, carried, width, power_of_2(width), pdl=False)
+    launch(
+        _carry_over,
+        grid,
+        states=states,
+        batch=batch,
+        table=table,
+        own_computed=own_computed,
+        carried=carried,
+        WIDTH=width,
+        BLOCK=power_of_2(width),
+        pdl=False,
+    )
 
 
 def _carry_twin(states: Tensor, batch: Batch, table: RequestTable, own_computed: Tensor, carried: Tensor) -> None:
-    """After sampling: keeps the state of each member's last token that stood, and the position of its first, by row."""
+    """Saves, by row, the hidden state of each member's last accepted token and the position of its first token.
+
+    It runs after sampling.
+    """
     for row, start, _ in members(batch):
         own_computed[row] = first = batch.positions[start]
         if table.num_computed[row] > first:

@@ -1,4 +1,4 @@
-"""The logprob and rank of a given token, and the likeliest alternatives."""
+"""Computes the logprob and rank of a given token, and finds the likeliest alternatives."""
 
 from __future__ import annotations
 
@@ -67,7 +67,19 @@ def _top_logprobs(
 
 def _launch(logits: Tensor, targets: Tensor, wanted: Tensor, out: Tensor, normalize: bool) -> None:
     count, vocab = logits.shape
-    launch(_top_logprobs, (count,), logits, targets, wanted, out, normalize, out.shape[2], vocab, 4096, num_warps=16)
+    launch(
+        _top_logprobs,
+        (count,),
+        logits=logits,
+        targets=targets,
+        wanted=wanted,
+        out=out,
+        NORMALIZE=normalize,
+        WIDTH=out.shape[2],
+        VOCAB=vocab,
+        BLOCK=4096,
+        num_warps=16,
+    )
 
 
 def _twin(logits: Tensor, targets: Tensor, wanted: Tensor, out: Tensor, normalize: bool) -> None:
@@ -76,7 +88,7 @@ def _twin(logits: Tensor, targets: Tensor, wanted: Tensor, out: Tensor, normaliz
     out[row, 0]: the target's rank, then the `wanted` likeliest tokens, the lower id first among equals
     out[row, 1]: float32 bits of the target's logprob, then of theirs; without `normalize`, of their logits
 
-    If fewer than `wanted` logits are above -inf, the rest of the list has that value, beside any token.
+    If fewer than `wanted` logits are above -inf, the rest of the list has -inf, with arbitrary tokens.
     """
     for i, count in enumerate(wanted[: len(logits)].tolist()):
         if count < 0:

@@ -1,4 +1,4 @@
-"""Drafts by prompt lookup: what followed the row's last few tokens when they came before."""
+"""Drafts by prompt lookup: finds an earlier occurrence of a row's last few tokens, and copies what followed it."""
 
 from __future__ import annotations
 
@@ -25,7 +25,8 @@ def _look_up(
         row = tl.load(rows + member).to(tl.int64)
         tokens = table.tokens + row * max_tokens
         length = tl.load(table.num_tokens + row)
-        best = tl.zeros([TILE], tl.int64)  # a match's size above its end, so the maximum is the longest, then the last
+        # A match's size is in the high bits and its end in the low ones, so the maximum is the last of the longest.
+        best = tl.zeros([TILE], tl.int64)
         for first in range(1, length, TILE):
             end = first + tl.arange(0, TILE)
             matches = end < length
@@ -45,14 +46,27 @@ def _look_up(
 
 
 def _launch(rows: Tensor, drafts: Drafts, table: RequestTable, shortest: int, longest: int, max_depth: int) -> None:
-    constants = (table.tokens.shape[1], shortest, longest, power_of_2(max_depth), 4096)
-    launch(_look_up, (len(rows),), rows, drafts, table, *constants, pdl=False, num_warps=16)
+    launch(
+        _look_up,
+        (len(rows),),
+        rows=rows,
+        drafts=drafts,
+        table=table,
+        max_tokens=table.tokens.shape[1],
+        SHORTEST=shortest,
+        LONGEST=longest,
+        DEPTH=power_of_2(max_depth),
+        TILE=4096,
+        pdl=False,
+        num_warps=16,
+    )
 
 
 def _twin(rows: Tensor, drafts: Drafts, table: RequestTable, shortest: int, longest: int, max_depth: int) -> None:
-    """The longest match wins, and then the latest. A match too near the end is taken to repeat.
+    """Writes each drafting row's draft tokens after its own. The longest match wins, and then the latest.
 
-    The step has its size by now, so a row with no match repeats its last token instead, and has no `num_drafted`.
+    If too few tokens follow the match, they are repeated. The step's size is already fixed, so a row with no match
+    repeats its last token as padding, and its `num_drafted` is 0.
     """
     depth = int(drafts.depth)
     for row in rows[: int(drafts.members)].tolist():

@@ -1,6 +1,6 @@
-"""Takes out the tokens that a grammar forbids, after any bias and penalties.
+"""Masks the tokens that a grammar forbids, after any bias and penalties.
 
-The masks are read where the host wrote them, in pinned memory: a bit for each token is too little to be worth a copy.
+The kernel reads the masks from pinned host memory, since one bit for each token is too little to be worth a copy.
 """
 
 from __future__ import annotations
@@ -52,14 +52,27 @@ def _mask(
 
 def _launch(logits: Tensor, scores: Tensor, batch: Batch, table: RequestTable, masks: Tensor) -> None:
     count, vocab = logits.shape
-    grid, constants = (ceil_div(masks.shape[1], _WORDS), count), (PENALIZED, MASKED, vocab, masks.shape[1], _WORDS)
-    launch(_mask, grid, logits, scores, batch, table, masks, *constants, num_warps=8)
+    launch(
+        _mask,
+        (ceil_div(masks.shape[1], _WORDS), count),
+        logits=logits,
+        scores=scores,
+        batch=batch,
+        table=table,
+        masks=masks,
+        PENALIZED=PENALIZED,
+        MASKED=MASKED,
+        VOCAB=vocab,
+        WIDTH=masks.shape[1],
+        WORDS=_WORDS,
+        num_warps=8,
+    )
 
 
 def _twin(logits: Tensor, scores: Tensor, batch: Batch, table: RequestTable, masks: Tensor) -> None:
     """Writes masked rows to `scores`. `masks` is [members, words] int32; token t is bit t % 32 of word t // 32.
 
-    A member that is still inside its prompt has no mask yet, and keeps every token. NaN stays, to fail its request.
+    A member that is still in prefill has no mask yet, and keeps every token. A NaN is kept, to fail its request.
     """
     for member, (row, _, _) in enumerate(members(batch)):
         if not table.adjusted[row] & MASKED:

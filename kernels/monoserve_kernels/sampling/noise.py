@@ -1,4 +1,4 @@
-"""Gumbel noise as a pure function of seed, position and token: sampling has no state, and the CPU draws the same."""
+"""Computes Gumbel noise from seed, position and token alone, so sampling has no state and a CPU draws the same."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from monoserve_kernels.operation import Value, jit, tl
 
 @jit()
 def _mix(x: Value) -> Value:
-    """A 32-bit bijection in which every input bit reaches every output bit."""
+    """Hashes 32 bits, with a bijection in which every input bit reaches every output bit."""
     x = (x ^ (x >> 16)) * 0x21F0AAAD
     x = (x ^ (x >> 15)) * 0x735A2D97
     return x ^ (x >> 15)
@@ -21,7 +21,7 @@ def gumbel(seed_low: Value, seed_high: Value, position: Value, tokens: Value) ->
     inner = _mix(_mix(seed_low.to(tl.uint32) + 0x3C6EF372) + position.to(tl.uint32))
     outer = _mix(_mix(seed_high.to(tl.uint32) ^ inner) + seed_low.to(tl.uint32))
     bits = _mix(_mix(tokens.to(tl.uint32) ^ inner) + outer)
-    # Small draws win, and there 1 - u would round away their digits: a series takes over. u = 1 would give -inf.
+    # Small draws win, and 1 - u would round away their digits, so they use a series. u = 1 would give -inf.
     u = tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
     return -tl.log(tl.where(u < 0.02, u * (1 + u * (1 / 2 + u * (1 / 3 + u / 4))), -tl.log(1 - u)))
 

@@ -1,4 +1,4 @@
-"""The scores that a token was drawn from: adjusted, cut at the sampler's floor, and divided by the temperature."""
+"""Computes the scores that a token was drawn from: adjusted, cut at the sampler's floor, divided by temperature."""
 
 from __future__ import annotations
 
@@ -38,7 +38,19 @@ def _process(
 def _launch(logits: Tensor, scores: Tensor, batch: Batch, table: RequestTable, floors: Tensor, wanted: Tensor) -> None:
     count, vocab = logits.shape
     grid = (ceil_div(vocab, 4096), count)
-    launch(_process, grid, logits, scores, batch, table, floors, wanted, vocab, 4096, num_warps=8)
+    launch(
+        _process,
+        grid,
+        logits=logits,
+        scores=scores,
+        batch=batch,
+        table=table,
+        floors=floors,
+        wanted=wanted,
+        VOCAB=vocab,
+        BLOCK=4096,
+        num_warps=8,
+    )
 
 
 def _twin(logits: Tensor, scores: Tensor, batch: Batch, table: RequestTable, floors: Tensor, wanted: Tensor) -> None:

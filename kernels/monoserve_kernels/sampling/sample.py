@@ -3,8 +3,8 @@
 min_p, top_k and top_p, in that order, each raise a floor under the scores; tokens that tie with the floor stay. The
 token is the argmax of the surviving scores plus Gumbel noise, which a rounding error in the logits rarely changes.
 
-The vocabulary is read once, by many programs, for the maximum of each segment. A segment whose maximum is under the
-floor is not read again, and as the maxima are scores too, a floor found among them alone is a safe first guess.
+Many programs read the vocabulary once, to find the maximum of each segment. A segment whose maximum is under the floor
+is not read again. The maxima are scores too, so a floor that is found among the maxima alone is a safe first guess.
 """
 
 from __future__ import annotations
@@ -20,17 +20,17 @@ from monoserve_kernels.operation import Operation, Pointer, Value, ceil_div, jit
 from monoserve_kernels.sampling.noise import gumbel, gumbel_twin
 from monoserve_kernels.state import Batch, RequestTable, members
 
-NO_TOKEN = -1  # the member is still inside its prompt
+NO_TOKEN = -1  # the member is still in prefill
 NOT_FINITE = -2  # its scores hold NaN or +inf, or nothing but -inf
 _SEGMENT = 128  # tokens
 _TILE = 64  # segments read at a time
 
 
 class Segments(NamedTuple):
-    """The kernels' scratch."""
+    """Scratch memory of the sampling kernels."""
 
     maxima: Tensor  # [members, segments] float32; +inf stands for NaN
-    live: Tensor  # [members, segments] int32: a list of those that reach the floor
+    live: Tensor  # [members, segments] int32: a list of the segments that reach the floor
     floors: Tensor  # [members] float32, left for `process_scores`; -inf where nothing is filtered
 
     @classmethod
@@ -41,7 +41,7 @@ class Segments(NamedTuple):
 
 @jit()
 def _load(source: Value, tokens: Value, VOCAB: tl.constexpr) -> Value:
-    """`source` is a member's logits, its scores, and whether the scores are the ones to use."""
+    """Loads the tokens' scores. `source` holds a member's logits, its adjusted scores, and whether to use those."""
     logits, scores, adjusted = source
     raw = tl.load(logits + tokens, mask=(tokens < VOCAB) & ~adjusted, other=float("-inf"))
     changed = tl.load(scores + tokens, mask=(tokens < VOCAB) & adjusted, other=float("-inf"))
@@ -75,7 +75,7 @@ def _find_maxima(
 
 @jit()
 def best_of_lanes(values: Value, tokens: Value, VOCAB: tl.constexpr) -> Value:
-    """The highest value, and the lowest token that has it."""
+    """Returns the highest value, and the lowest token that has it."""
     top = tl.max(values)
     return top, tl.min(tl.where(values == top, tokens, VOCAB - 1))
 
@@ -83,7 +83,7 @@ def best_of_lanes(values: Value, tokens: Value, VOCAB: tl.constexpr) -> Value:
 @jit()
 def _list_live(maxima: Value, floor: Value, live: Pointer) -> Value:
     reaches = (maxima >= floor).to(tl.int32)
-    tl.debug_barrier()  # threads read each other's entries, of the list before and of this one
+    tl.debug_barrier()  # threads read each other's entries, of the previous list and of this one
     tl.store(live + tl.cumsum(reaches) - 1, tl.arange(0, maxima.shape[0]), mask=reaches != 0)
     tl.debug_barrier()
     return tl.sum(reaches)
@@ -91,7 +91,7 @@ def _list_live(maxima: Value, floor: Value, live: Pointer) -> Value:
 
 @jit()
 def _live_tokens(live: Pointer, first: Value, count: Value, SIZES: tl.constexpr) -> Value:
-    """A tile of tokens from the list. Beyond its end they are beyond the vocabulary."""
+    """Returns a tile of tokens from the list of live segments. Past the list's end, they lie beyond the vocabulary."""
     place = first + tl.arange(0, SIZES[2])
     segment = tl.load(live + place, mask=place < count, other=SIZES[0] // SIZES[1] + 1)
     return segment[:, None] * SIZES[1] + tl.arange(0, SIZES[1])[None, :]
@@ -99,7 +99,7 @@ def _live_tokens(live: Pointer, first: Value, count: Value, SIZES: tl.constexpr)
 
 @jit()
 def _split(x: Value, pivot: Value, top: Value, sharpness: Value) -> Value:
-    """The sum of exp((score - top) * sharpness) from `pivot` up, and the scores nearest to it on each side.
+    """Returns the sum of exp((score - top) * sharpness) from `pivot` up, and the nearest score on each side of it.
 
     With a sharpness of 0 the sum is a count.
     """
@@ -110,7 +110,7 @@ def _split(x: Value, pivot: Value, top: Value, sharpness: Value) -> Value:
 
 @jit()
 def _weigh(among: Value, pivot: Value, top: Value, sharpness: Value, SIZES: tl.constexpr) -> Value:
-    """`_split`, among either the maxima alone or the segments of a list."""
+    """Applies `_split` to the maxima alone, or to all scores in a list of segments."""
     if len(among) == 1:
         weight, above, below = _split(among[0], pivot, top, sharpness)
     else:
@@ -125,7 +125,7 @@ def _weigh(among: Value, pivot: Value, top: Value, sharpness: Value, SIZES: tl.c
 
 @jit()
 def _raise_floor(among: Value, floor: Value, top: Value, sharpness: Value, needed: Value, SIZES: tl.constexpr) -> Value:
-    """The highest floor that keeps the `needed` weight. Each round moves a bound onto a real score, so it ends."""
+    """Bisects for the highest floor that keeps the `needed` weight. A bound always moves to a score, so this ends."""
     ceiling = top
     while floor < ceiling:
         pivot = floor * 0.5 + ceiling * 0.5
@@ -147,7 +147,7 @@ def _draw(
     position: Value,
     SIZES: tl.constexpr,  # vocabulary, segment, tile
 ) -> Value:
-    """A token, or -1 if top_p leaves only the greedy one; and the floor."""
+    """Returns the sampled token and the floor. The token is -1 if top_p leaves only the greedy one."""
     temperature = tl.load(table.temperature + row)
     sharpness = 1 / temperature
     # The noise spans under 26, so a score 40 temperatures below the top cannot win, and it weighs nothing.
@@ -211,8 +211,8 @@ def _sample(
         length = tl.load(batch.lengths + member)
         due = length >= tl.load(table.num_tokens + row)
         source = (logits + member * VOCAB, scores + member * VOCAB, tl.load(table.adjusted + row) != 0)
-        is_warm = tl.load(table.temperature + row) > 0
-        is_random = is_warm & (tl.load(table.top_k + row) != 1)
+        has_temperature = tl.load(table.temperature + row) > 0
+        is_random = has_temperature & (tl.load(table.top_k + row) != 1)
         num_logprobs = tl.load(table.num_logprobs + row)
         wait_for_previous()
         segment = tl.arange(0, SEGMENTS)
@@ -221,7 +221,7 @@ def _sample(
         finite = tl.abs(top) < float("inf")
         tokens = best_segment * SEGMENT + tl.arange(0, SEGMENT)
         token = tl.min(tl.where(_load(source, tokens, VOCAB) == top, tokens, VOCAB - 1))
-        floor = tl.where(is_warm, top, float("-inf"))
+        floor = tl.where(has_temperature, top, float("-inf"))
         if finite & due & is_random:
             live = segments.live + member * SEGMENTS
             drawn, floor = _draw(source, maxima, top, live, table, row, length, (VOCAB, SEGMENT, TILE))
@@ -249,15 +249,44 @@ def _launch(
     advance: bool = True,
 ) -> None:
     count, vocab = logits.shape
-    sizes = (vocab, _SEGMENT, segments.maxima.shape[1], _TILE)
-    grid = (ceil_div(vocab, _SEGMENT * _TILE), count)
-    launch(_find_maxima, grid, logits, scores, batch, table.adjusted, segments.maxima, *sizes, num_warps=8)
-    constants = (table.tokens.shape[1], advance, NO_TOKEN, NOT_FINITE, *sizes)
-    launch(_sample, (count,), logits, scores, batch, table, segments, sampled, wanted, *constants, num_warps=8)
+    launch(
+        _find_maxima,
+        (ceil_div(vocab, _SEGMENT * _TILE), count),
+        logits=logits,
+        scores=scores,
+        batch=batch,
+        adjusted=table.adjusted,
+        maxima=segments.maxima,
+        VOCAB=vocab,
+        SEGMENT=_SEGMENT,
+        SEGMENTS=segments.maxima.shape[1],
+        TILE=_TILE,
+        num_warps=8,
+    )
+    launch(
+        _sample,
+        (count,),
+        logits=logits,
+        scores=scores,
+        batch=batch,
+        table=table,
+        segments=segments,
+        sampled=sampled,
+        wanted=wanted,
+        max_tokens=table.tokens.shape[1],
+        ADVANCE=advance,
+        NO_TOKEN=NO_TOKEN,
+        NOT_FINITE=NOT_FINITE,
+        VOCAB=vocab,
+        SEGMENT=_SEGMENT,
+        SEGMENTS=segments.maxima.shape[1],
+        TILE=_TILE,
+        num_warps=8,
+    )
 
 
 def _choose_twin(x: Tensor, table: RequestTable, row: int, position: int) -> tuple[int, float]:
-    """The token and the floor."""
+    """Returns the token and the floor."""
     temperature, top_k, top_p = table.temperature[row], int(table.top_k[row]), table.top_p[row]
     top = x.max()
     if temperature == 0 or top_k == 1:
@@ -289,7 +318,7 @@ def _twin(
     """Fills `sampled` with a token, NO_TOKEN or NOT_FINITE for each member, and `wanted` for `top_logprobs`.
 
     A row that is NOT_FINITE still gains a valid token, because a later step may already be queued to read it.
-    Without `advance` the token is written but not counted, and several members may have one row.
+    Without `advance` the token is written but not counted, and several members may share one row.
     """
     wanted[: len(logits)] = -1
     for member, (row, _, _) in enumerate(members(batch)):

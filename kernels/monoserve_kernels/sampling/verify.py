@@ -1,6 +1,6 @@
-"""Checks drafts: a token is sampled after each of a drafting member's tokens, and drafts stand while they equal those.
+"""Verifies draft tokens. The target samples after each of them, and accepts drafts for as long as they equal its own.
 
-Sampling is a function of the logits, the seed and the position. So what stands is what one token a step would give.
+Sampling is a function of the logits, the seed and the position, so the accepted tokens are those of plain decoding.
 """
 
 from __future__ import annotations
@@ -13,11 +13,11 @@ from monoserve_kernels.operation import Operation, Pointer, Value, jit, power_of
 from monoserve_kernels.sampling.sample import NO_TOKEN, NOT_FINITE
 from monoserve_kernels.state import Batch, Drafts, RequestTable, members
 
-NO_DRAFT = -3  # as NO_TOKEN, but what came before it only filled the place of a draft
+NO_DRAFT = -3  # like NO_TOKEN, but the input at this place was padding and not a draft token
 
 
 @jit("padded")
-def _list_checks(checks: Batch, batch: Batch, drafts: Drafts, padded: Value, BLOCK: tl.constexpr) -> None:
+def _list_verified(verified: Batch, batch: Batch, drafts: Drafts, padded: Value, BLOCK: tl.constexpr) -> None:
     i = tl.arange(0, BLOCK)
     depth = tl.load(drafts.depth)
     extra = tl.load(drafts.members) * depth
@@ -25,30 +25,39 @@ def _list_checks(checks: Batch, batch: Batch, drafts: Drafts, padded: Value, BLO
     is_drafting = i < tl.load(drafts.members) + extra
     member = tl.where(is_drafting, i // (depth + 1), i - extra)
     place = tl.where(is_drafting, i, tl.load(batch.last + member, mask=i < size, other=0))
-    tl.store(checks.size, size)
-    tl.store(checks.last + i, place, mask=i < padded)
-    tl.store(checks.rows + i, tl.load(batch.rows + member, mask=i < size), mask=i < size)
-    tl.store(checks.lengths + i, tl.load(batch.positions + place) + 1, mask=i < size)
+    tl.store(verified.size, size)
+    tl.store(verified.last + i, place, mask=i < padded)
+    tl.store(verified.rows + i, tl.load(batch.rows + member, mask=i < size), mask=i < size)
+    tl.store(verified.lengths + i, tl.load(batch.positions + place) + 1, mask=i < size)
 
 
-def _launch_list(places: Tensor, checks: Batch, batch: Batch, drafts: Drafts) -> None:
-    launch(_list_checks, (1,), checks, batch, drafts, len(places), power_of_2(len(checks.last)), pdl=False)
+def _launch_list(places: Tensor, verified: Batch, batch: Batch, drafts: Drafts) -> None:
+    launch(
+        _list_verified,
+        (1,),
+        verified=verified,
+        batch=batch,
+        drafts=drafts,
+        padded=len(places),
+        BLOCK=power_of_2(len(verified.last)),
+        pdl=False,
+    )
 
 
-def _list_twin(places: Tensor, checks: Batch, batch: Batch, drafts: Drafts) -> None:
-    """Makes `checks` a batch to sample, with a member for each token to draw. `places` is the front of its `last`."""
+def _list_twin(places: Tensor, verified: Batch, batch: Batch, drafts: Drafts) -> None:
+    """Fills `verified`, a batch with a member for each token to sample. `places` is the front of `verified.last`."""
     rows, lasts = list[int](), list[int]()
     for member, (row, start, end) in enumerate(members(batch)):
         own = range(start if member < int(drafts.members) else end - 1, end)
         rows += [row] * len(own)
         lasts += own
-    checks.size[0] = size = len(rows)
+    verified.size[0] = size = len(rows)
     places[:] = torch.tensor(lasts + [0] * (len(places) - size))
-    checks.rows[:size] = torch.tensor(rows)
-    checks.lengths[:size] = batch.positions[places[:size]] + 1
+    verified.rows[:size] = torch.tensor(rows)
+    verified.lengths[:size] = batch.positions[places[:size]] + 1
 
 
-list_checks = Operation(_launch_list, _list_twin)
+list_verified = Operation(_launch_list, _list_twin)
 
 
 @jit()
@@ -71,9 +80,9 @@ def _accept(
         i = tl.arange(0, DEPTH)
         at = member * (depth + 1) + i
         is_real = i < drafted
-        stands = tl.load(sampled + at, mask=is_real) == tl.load(batch.tokens + at + 1, mask=is_real)
-        stands &= is_real & (tl.load(sampled + at + 1, mask=is_real) != NOT_FINITE)
-        accepted = tl.min(tl.where(stands, DEPTH, i))
+        is_accepted = tl.load(sampled + at, mask=is_real) == tl.load(batch.tokens + at + 1, mask=is_real)
+        is_accepted &= is_real & (tl.load(sampled + at + 1, mask=is_real) != NOT_FINITE)
+        accepted = tl.min(tl.where(is_accepted, DEPTH, i))
         is_spoiled = tl.load(sampled + member * (depth + 1), mask=depth > 0, other=0) == NOT_FINITE
         computed = tl.load(batch.lengths + member) - depth + accepted - is_spoiled.to(tl.int32)
         tl.store(sampled + at + 1, tl.where(is_real, NO_TOKEN, NO_DRAFT), mask=(i >= accepted) & (i < depth))
@@ -83,17 +92,30 @@ def _accept(
 
 
 def _launch_accept(sampled: Tensor, batch: Batch, drafts: Drafts, table: RequestTable, max_depth: int) -> None:
-    constants = (NO_TOKEN, NOT_FINITE, NO_DRAFT, power_of_2(max_depth))
-    launch(_accept, (len(sampled),), sampled, batch, drafts, table, *constants, pdl=False, num_warps=1)
+    launch(
+        _accept,
+        (len(sampled),),
+        sampled=sampled,
+        batch=batch,
+        drafts=drafts,
+        table=table,
+        NO_TOKEN=NO_TOKEN,
+        NOT_FINITE=NOT_FINITE,
+        NO_DRAFT=NO_DRAFT,
+        DEPTH=power_of_2(max_depth),
+        pdl=False,
+        num_warps=1,
+    )
 
 
 def _accept_twin(sampled: Tensor, batch: Batch, drafts: Drafts, table: RequestTable, max_depth: int) -> None:
-    """Advances every member's row, and strikes from `sampled` all that follows a draft that fell.
+    """Advances every member's row, and removes from `sampled` all that follows a rejected draft token.
 
-    Rolling back is only that: KV beyond `num_computed` is never read, and `sample` has written over the drafts.
+    No other rollback is needed: KV beyond `num_computed` is never read, and `sample` has overwritten the drafts.
 
-    A request must fail only where it would without drafts. So a draft after which the scores are not finite falls. And
-    as a draft's NaN reaches the tokens before it, in attention, a member whose first scores are not finite stays put.
+    A request must fail only where it would fail without drafts. So a draft token is rejected if the scores after it are
+    not finite. In attention, a draft's NaN also reaches the tokens before it, so a drafting member whose first scores
+    are not finite does not advance.
     """
     for member, (row, start, _) in enumerate(members(batch)):
         depth, drafted = int(drafts.depth) * (member < int(drafts.members)), int(table.num_drafted[row])
