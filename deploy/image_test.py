@@ -83,19 +83,25 @@ def pip_mounts(work: Path) -> list[str]:
     return [f"--volume={config}:/etc/pip.conf:ro", *(f"--volume={path}:{path}:ro" for path in local)]
 
 
+def release(version: str) -> list[int]:
+    return [int(number) for number in version.split(".")]
+
+
 def torch_arguments() -> list[str]:
     index, version = os.getenv("TORCH_INDEX", ""), os.getenv("TORCH_VERSION")
     if not version:
         extra = ["--extra-index-url", index] if index else []
-        found = re.search(r"([\d.]+)\+cpu", output(sys.executable, "-m", "pip", "index", "versions", "torch", *extra))
-        if not found:
+        listed = output(sys.executable, "-m", "pip", "index", "versions", "torch", *extra)  # the newest comes first
+        [bound] = re.findall(r'"torch>=[\d.]+,<([\d.]+)"', (REPOSITORY / "pyproject.toml").read_text())
+        allowed = [each for each in re.findall(r"([\d.]+)\+cpu", listed) if release(each) < release(bound)]
+        if not allowed:
             sys.exit("pip sees no CPU build of torch. Add TORCH_INDEX=URL, from PyTorch's installation page.")
-        version = found[1]
+        version = allowed[0]
     return ["--build-arg=VARIANT=cpu", f"--build-arg=TORCH_VERSION={version}", f"--build-arg=TORCH_INDEX={index}"]
 
 
 def make_base(work: Path, buildah: list[str]) -> None:
-    """Stands in for a slim Python image, which likewise has headers but no compiler and no bytecode."""
+    """Builds a stand-in for a slim Python image, which likewise has headers but no compiler and no bytecode."""
     tree, packages = work / "base", "ca-certificates,python3-venv,libpython3-dev"
     mirror = filter(None, [os.getenv("DEBIAN_MIRROR")])
     # In a namespace, so that an interrupted debootstrap leaves no mount in a folder that is about to be deleted.

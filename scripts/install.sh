@@ -15,7 +15,10 @@ has() { $venv/bin/python -c "import importlib.util, sys; sys.exit(not importlib.
 # On Linux, plain `torch` is a CUDA build of several GB. Without a GPU, prefer a +cpu build if pip can see one.
 if ! has torch && [ "$(uname)" = Linux ] && ! nvidia-smi -L >/dev/null 2>&1; then
     index=(${TORCH_INDEX:+--extra-index-url "$TORCH_INDEX"})
-    version=$($pip index versions torch "${index[@]}" 2>/dev/null | grep -oE '[0-9.]+\+cpu' | sort -V | tail -n 1 || true)
+    # The newest below pyproject.toml's bound. pip would replace a later one, with a CUDA build.
+    bound=$(sed -nE 's/^ *"torch>=[0-9.]+,<([0-9.]+)".*/\1/p' pyproject.toml)
+    builds=$($pip index versions torch "${index[@]}" 2>/dev/null | grep -oE '[0-9.]+\+cpu' || true)
+    version=$(printf '%s\n' $builds "$bound" | sort -V | sed "/^$bound\$/,\$d" | tail -n 1)
     if [ -n "$version" ]; then
         $pip install "${index[@]}" "torch==$version"
     else
