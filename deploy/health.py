@@ -18,7 +18,10 @@ _TIMEOUT_S = 8
 
 
 def server_files() -> dict[str, int]:
-    """With their descriptors. It goes by name, since under `docker run --init` the server is not PID 1."""
+    """Returns the server's open files, with their descriptors.
+
+    The server is found by its name, since under `docker run --init` it is not PID 1.
+    """
     files = {}
     for process in Path("/proc").glob("[0-9]*"):
         with suppress(OSError):  # a process may end, or belong to another user

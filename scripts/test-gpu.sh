@@ -2,6 +2,7 @@
 # Runs every GPU test: most in parallel, and then those marked `whole_card` in one process. Arguments go to pytest.
 # It installs nothing: PYTHON names an interpreter that already has the packages.
 set -uo pipefail
+trap 'exit 130' INT
 cd "$(dirname "$0")/.."
 
 python=${PYTHON:-python3}
