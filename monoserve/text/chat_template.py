@@ -182,6 +182,6 @@ def _compile(source: str, origin: str) -> jinja2.Template:
         return compile_template(source)
     except jinja2.TemplateSyntaxError as error:
         raise StartupError(
-            f"the chat template in {origin} is broken at line {error.lineno}: {error.message} Mend it, or give another "
+            f"the chat template in {origin} is broken at line {error.lineno}: {error.message} Fix it, or give another "
             "with --chat-template"
         ) from None

@@ -1,4 +1,4 @@
-"""--structured-outputs-config, in vLLM's spelling."""
+"""Reads --structured-outputs-config, with vLLM's keys."""
 
 from typing import Literal
 
