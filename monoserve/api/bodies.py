@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Struct
 
 from monoserve.api.large_json import MAX_VALUES, TokenIds, check_values, count_brackets, decode_object, yielding_gil
-from monoserve.api.responses.wire import ReasoningOptions, TextFormat, TextOptions
+from monoserve.api.responses_wire import ReasoningOptions, TextFormat, TextOptions
 from monoserve.api.unsupported import INSTEAD, UNSUPPORTED, UNSUPPORTED_IN_GENERATION
 from monoserve.api.wire import Body, GenerationBody, JsonSchema, ResponseFormat
 from monoserve.core.errors import InvalidRequest

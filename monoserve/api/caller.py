@@ -15,7 +15,7 @@ from monoserve.api import bodies
 from monoserve.api.encoding import encode, pieces
 from monoserve.api.errors import MAX_BODY_BYTES, drop_locals
 from monoserve.api.large_json import count_brackets, parsed_size
-from monoserve.api.responses.store import ResponseStore
+from monoserve.api.response_store import ResponseStore
 from monoserve.api.service import Service
 from monoserve.core.memory_budget import Claim
 

@@ -3,7 +3,7 @@
 from monoserve.api import chat, completions, control, openapi, profile, status, tokens, weights
 from monoserve.api.openapi import BYTES, EVENTS, JSON, TEXT, Route
 from monoserve.api.responses import job as responses
-from monoserve.api.responses.wire import ResponsesBody
+from monoserve.api.responses_wire import ResponsesBody
 from monoserve.api.wire import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from monoserve.observe import profile_options
 

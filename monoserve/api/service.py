@@ -10,7 +10,7 @@ from typing import Self
 from aiohttp import web
 
 from monoserve.api.errors import NotFound
-from monoserve.api.responses.store import ResponseStores
+from monoserve.api.response_store import ResponseStores
 from monoserve.core.adapter import Adapter
 from monoserve.core.errors import Busy, InvalidRequest
 from monoserve.core.heap import Trimmer

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from monoserve.api.errors import NotFound
-from monoserve.api.responses.store import ResponseStores, Turn
+from monoserve.api.response_store import ResponseStores, Turn
 
 KB = b"x" * 1000
 

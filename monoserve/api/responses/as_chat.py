@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from monoserve.api.bodies import unsupported
-from monoserve.api.responses.wire import ResponsesBody, ResponsesTool, ResponsesToolChoice, TextFormat
+from monoserve.api.responses_wire import ResponsesBody, ResponsesTool, ResponsesToolChoice, TextFormat
 from monoserve.api.wire import (
     AllowedTools,
     ChatBody,

@@ -9,8 +9,8 @@ from msgspec import Struct
 
 from monoserve.api.errors import MAX_BODY_BYTES, NotFound
 from monoserve.api.large_json import parsed_size
-from monoserve.api.responses.store import ResponseStore, Turn, response_id_of
-from monoserve.api.responses.wire import Item, ItemPart, ResponsesBody
+from monoserve.api.response_store import ResponseStore, Turn, response_id_of
+from monoserve.api.responses_wire import Item, ItemPart, ResponsesBody
 from monoserve.api.wire import FunctionCall, Message, ToolCall
 from monoserve.core.errors import InvalidRequest
 from monoserve.core.memory_budget import Claim

@@ -16,11 +16,11 @@ from monoserve.api.encoding import Json, encode, json_response
 from monoserve.api.large_json import parsed_size
 from monoserve.api.logprobs import LogprobsWriter
 from monoserve.api.respond import respond
+from monoserve.api.response_store import new_response_id
 from monoserve.api.responses.as_chat import as_chat, check_supported
 from monoserve.api.responses.conversation import Conversation, referenced_bytes
 from monoserve.api.responses.output import Output
-from monoserve.api.responses.store import new_response_id
-from monoserve.api.responses.wire import ResponsesBody
+from monoserve.api.responses_wire import ResponsesBody
 from monoserve.core.errors import InvalidRequest
 from monoserve.core.outputs import Delta
 from monoserve.text.replies.parts import Content

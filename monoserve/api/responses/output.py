@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import ClassVar
 
 from monoserve.api.encoding import Json
-from monoserve.api.responses.store import item_id
+from monoserve.api.response_store import item_id
 from monoserve.text.replies.json_text import is_json_object
 from monoserve.text.replies.parts import Call, Content, Part, Reasoning
 
