@@ -18,6 +18,7 @@ COMMANDS = {
     "acceptance": ("serving.acceptance", "Count accepted draft tokens with real models"),
     "controls": ("serving.controls", "Time sleep, wake and profiling"),
     "pair": ("serving.pair", "Time a prefill and a decode server against one server"),
+    "contexts": ("serving.contexts", "Count the long contexts that a running server's KV pool holds"),
     "connectors": ("serving.connectors", "Time servers with each connector against servers without"),
     "grammar": ("serving.grammar", "Time requests under a JSON schema against plain requests"),
     "responsive": ("serving.responsive", "Time /health and a stream beside one heavy request"),

@@ -35,10 +35,23 @@ _QWEN3_MOE = _QWEN3 | {
     "decoder_sparse_step": 1,
     "mlp_only_layers": [],
 }
+_GEMMA3 = {
+    "architectures": ["Gemma3ForCausalLM"],
+    "model_type": "gemma3_text",
+    "vocab_size": 262208,
+    "eos_token_id": 262207,
+    "head_dim": 128,
+    "num_key_value_heads": 16,
+    "query_pre_attn_scalar": 168,
+    "sliding_window": 1024,
+    "max_position_embeddings": 131072,
+    "torch_dtype": "bfloat16",
+}
 SHAPES: dict[str, dict[str, Any]] = {
     "qwen3-0.6b": _QWEN3 | dict(zip(_SIZES, (28, 1024, 16, 3072, True), strict=True)),
     "qwen3-8b": _QWEN3 | dict(zip(_SIZES, (36, 4096, 32, 12288, False), strict=True)),
     "qwen3-30b-a3b": _QWEN3_MOE | dict(zip(_SIZES, (48, 2048, 32, 6144, False), strict=True)),
+    "gemma-3-27b": _GEMMA3 | dict(zip(_SIZES, (62, 5376, 32, 21504, True), strict=True)),
 }
 _CHAT_TEMPLATE = (
     "{% for message in messages %}{{ message.role + ': ' + message.content + eos_token }}{% endfor %}"
@@ -87,6 +100,8 @@ def layer_shapes(config: dict[str, Any]) -> dict[str, tuple[int, ...]]:
         "self_attn.o_proj": (hidden, queries),
         "post_attention_layernorm": (hidden,),
     }
+    if config["model_type"] == "gemma3_text":
+        layer |= dict.fromkeys(["pre_feedforward_layernorm", "post_feedforward_layernorm"], (hidden,))
     if "num_experts" not in config:
         return layer | _mlp_shapes("mlp", hidden, config["intermediate_size"])
     layer["mlp.gate"] = (config["num_experts"], hidden)

@@ -7,7 +7,7 @@ import torch
 
 from monoserve.core.flags import make_settings
 from monoserve.core.sampling import SamplingParams
-from monoserve.engine.loading import load_model
+from monoserve.engine.build import load_model
 
 
 def load(folder, **settings):
@@ -55,7 +55,7 @@ def run(engine, *rounds):
             return outputs
 
     outputs = asyncio.run(main())
-    assert not any(engine.scheduler.pool.holders)
+    assert not any(engine.scheduler.cache.pool.holders)
     return outputs
 
 

@@ -24,7 +24,7 @@ from monoserve.api.listener import bind, load_certificate, url_of
 from monoserve.api.server import make_runner
 from monoserve.api.service import Service
 from monoserve.core.flags import make_settings
-from monoserve.engine.loading import LoadedModel
+from monoserve.engine.build import LoadedModel
 from tests.engines import load
 
 

@@ -8,7 +8,8 @@ from aiohttp import web
 from monoserve.core.outputs import Delta
 from monoserve.core.sampling import SamplingParams
 from monoserve.engine import delivery
-from monoserve.engine.delivery import Courier, Mailbox
+from monoserve.engine.delivery import Flusher
+from monoserve.engine.generation import Mailbox
 from tests.engines import load
 from tests.servers import thread_server
 
@@ -22,12 +23,12 @@ def test_the_engine_gets_a_turn_before_all_readers_have_and_the_late_ones_get_bo
             time.sleep(0.0001)  # noqa: ASYNC251 - stands for writing a chunk
 
     async def main():
-        courier, mailboxes = Courier(), [Mailbox() for _ in range(200)]
+        flusher, mailboxes = Flusher(), [Mailbox() for _ in range(200)]
         readers = [asyncio.create_task(read(*pair)) for pair in enumerate(mailboxes)]
         for step in range(2):
             for number, mailbox in enumerate(mailboxes):
                 mailbox.deltas.append((0, Delta((step,))))
-                courier.post(mailbox, urgent=(step, number) == (0, 150))
+                flusher.post(mailbox, urgent=(step, number) == (0, 150))
             for _ in range(4):
                 await asyncio.sleep(0)
             assert 0 < len(taken) < 100
@@ -123,14 +124,14 @@ def test_urgent_readers_keep_their_order_and_can_be_overdue(monkeypatch):
         taken.append(number)
 
     async def main():
-        courier, mailboxes = Courier(), [Mailbox() for _ in range(20)]
+        flusher, mailboxes = Flusher(), [Mailbox() for _ in range(20)]
         readers = [asyncio.create_task(read(*pair)) for pair in enumerate(mailboxes)]
         for mailbox in mailboxes:
             mailbox.deltas.append((0, Delta((0,))))
-            courier.post(mailbox, urgent=True)
-        assert courier.overdue
+            flusher.post(mailbox, urgent=True)
+        assert flusher.overdue
         await asyncio.gather(*readers)
-        assert not courier.overdue
+        assert not flusher.overdue
 
     asyncio.run(main())
     assert taken == list(range(20))

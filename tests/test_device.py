@@ -52,9 +52,9 @@ def test_a_gpu_that_cannot_be_used_stops_the_start(tiny, machine, monkeypatch, f
         load(tiny, device="auto")
     with pytest.raises(StartupError, match=cause):
         load(tiny, device="cuda")
-    assert load(tiny, device="cpu").engine.runner.device.type == "cpu"
+    assert load(tiny, device="cpu").engine.executor.device.type == "cpu"
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    assert load(tiny, device="auto").engine.runner.device.type == "cpu"
+    assert load(tiny, device="auto").engine.executor.device.type == "cpu"
 
 
 @pytest.mark.parametrize(
@@ -67,4 +67,4 @@ def test_a_gpu_that_cannot_be_used_stops_the_start(tiny, machine, monkeypatch, f
 )
 def test_a_machine_without_a_gpu_runs_on_the_cpu(tiny, machine, cuda, error, warns):
     machine(["nvidiactl"], cuda, error, warns)
-    assert load(tiny, device="auto").engine.runner.device.type == "cpu"
+    assert load(tiny, device="auto").engine.executor.device.type == "cpu"

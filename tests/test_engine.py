@@ -62,14 +62,14 @@ def test_company_changes_no_output(tiny, reference, alone, device, loop, setting
     for output, expected in zip(cold + warm, alone * 2, strict=True):
         assert_same(output, expected)
     assert cold[5].tokens == reference.greedy(PROMPTS[5], 60)
-    assert (engine.scheduler.roster.num_preemptions > 0) == ("num_gpu_blocks_override" in settings)
+    assert (engine.scheduler.table.num_preemptions > 0) == ("num_gpu_blocks_override" in settings)
     if "num_gpu_blocks_override" not in settings:
         assert [output.num_cached for output in warm] == [0, 0, 0, 0, 16, 32, 48, 64, 0, 144]
 
 
 def test_old_data_in_the_pool_changes_nothing(tiny, alone, device):
     engine = load(tiny, device=device, block_size=128, max_num_batched_tokens=512).engine
-    engine.runner.streams.compute.run(lambda: engine.runner.step.context.kv.pool.fill_(torch.nan))
+    engine.executor._streams.compute.run(lambda: engine.executor._worker.model.context.kv.pool.fill_(torch.nan))
     for output, expected in zip(run(engine, JOBS)[0], alone, strict=True):
         assert_same(output, expected)
 
@@ -136,7 +136,7 @@ def test_a_salt_keeps_caches_apart(tiny):
 def test_prompt_logprobs_on_the_longest_prompt(tiny, reference, device):
     prompt = random_tokens(1024)
     engine = load(tiny, device=device, max_num_seqs=2, max_num_batched_tokens=1024).engine
-    assert len(engine.runner.step.logits) == 64
+    assert len(engine.executor._worker.model.logits) == 64
     [[output]] = run(engine, [{"prompt": prompt, "max_tokens": 0, "prompt_logprobs": 1}])
     assert (output.tokens, output.finish_reason) == ([], "length")
     ours = torch.tensor([entry.logprob for entry in output.prompt_logprobs])
@@ -185,7 +185,7 @@ def test_a_dead_engine_fails_open_and_new_requests(tiny, loop, message):
 
 def test_a_device_fault_stops_the_engine(tiny):
     engine = load(tiny).engine
-    engine.runner.stages.graphs[False] = engine.runner.stages.graphs[False]._replace(decode=lambda size: 1 / 0)
+    engine.executor._worker.graphs[False] = engine.executor._worker.graphs[False]._replace(decode=lambda size: 1 / 0)
 
     async def main():
         async with engine.running():
@@ -270,7 +270,7 @@ def test_a_step_replays_two_graphs_and_neither_syncs_nor_compiles(tiny, alone, m
     import triton
 
     engine, counts = load(tiny, device="cuda", max_num_batched_tokens=100).engine, collections.Counter()
-    launch, replay = engine.runner.launch, torch.cuda.CUDAGraph.replay
+    launch, replay = engine.executor.launch, torch.cuda.CUDAGraph.replay
 
     def strict_launch(*args, **kwargs):
         counts["steps"] += 1
@@ -280,7 +280,7 @@ def test_a_step_replays_two_graphs_and_neither_syncs_nor_compiles(tiny, alone, m
         finally:
             torch.cuda.set_sync_debug_mode("default")
 
-    monkeypatch.setattr(engine.runner, "launch", strict_launch)
+    monkeypatch.setattr(engine.executor, "launch", strict_launch)
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: (counts.update(["replays"]), replay(graph)))
     monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda **_: counts.update(["compiles"]))
     for output, expected in zip(run(engine, JOBS)[0], alone, strict=True):

@@ -138,13 +138,13 @@ def test_kv(tmp_path, device, architecture):
     folder = make_checkpoint(tmp_path, architecture, head_dim=96)
     engine = load(folder, device=device, kv_cache_dtype="fp8", max_num_batched_tokens=128).engine
     ours, unrounded = errors(engine, round_kv(Reference(folder)), Reference(folder))
-    assert engine.runner.step.context.kv.pool.itemsize == 1
+    assert engine.executor._worker.model.context.kv.pool.itemsize == 1
     assert ours.mean() < unrounded.mean() / 10  # not nothing: a value near the middle between two may go to either
 
 
 def test_fp8_kv_holds_more_tokens(tiny):
     sizes = {"num_gpu_blocks_override": None, "kv_cache_memory_bytes": 2**20, "dtype": "bfloat16"}
-    plain, small = (load(tiny, kv_cache_dtype=kind, **sizes).engine.runner.capacity for kind in ("auto", "fp8"))
+    plain, small = (load(tiny, kv_cache_dtype=kind, **sizes).engine.executor.capacity for kind in ("auto", "fp8"))
     assert small.num_blocks == 2 * plain.num_blocks
 
 

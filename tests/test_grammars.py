@@ -74,7 +74,7 @@ def test_each_mask_follows_its_own_request(tiny, mixed, device, loop, blocks):
     assert [output.tokens for output in cold] == [*expected, alone.tokens]
     assert [output.tokens for output in warm] == [alone.tokens, *expected]
     assert re.fullmatch("([a-z][0-9]){30}", model.tokenizer.decode(alone.tokens[:-1]))
-    assert (model.engine.scheduler.roster.num_preemptions > 0) == (blocks == 13)
+    assert (model.engine.scheduler.table.num_preemptions > 0) == (blocks == 13)
 
 
 def test_more_constrained_rows_than_are_sampled_at_a_time(tiny, device):
@@ -189,7 +189,7 @@ def test_a_spoilt_grammar_that_no_step_has_time_for_is_compiled_again(tiny, smal
 
 def test_masks_are_written_off_the_loop_while_the_forward_pass_runs(tiny, monkeypatch):
     model = load(tiny)
-    graphs = model.engine.runner.stages.graphs
+    graphs = model.engine.executor._worker.graphs
     step, write = graphs[False].decode, MaskWriter.write
     forwards, threads = threading.Semaphore(0), set()
 
@@ -228,7 +228,7 @@ def test_a_grammar_goes_on_after_a_sleep_and_is_let_go_on_an_abort(tiny, device)
             await engine.halt()
 
     asyncio.run(main())
-    assert not engine._masking._guides and not any(engine.scheduler.pool.holders)
+    assert not engine._masking._states and not any(engine.scheduler.cache.pool.holders)
 
 
 def test_compiled_grammars_are_shared_and_the_least_recent_dropped(tiny, monkeypatch):

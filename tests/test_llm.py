@@ -122,7 +122,7 @@ def test_bad_input_is_refused_whole(slow, tiny):
 
 
 def test_a_batch_enqueued_asleep_starts_in_one_step(llm, reference, monkeypatch):
-    runner, plans = llm._model.engine.runner, []
+    runner, plans = llm._model.engine.executor, []
     launch = runner.launch
     monkeypatch.setattr(runner, "launch", lambda plan, *a, **k: (plans.append(plan), launch(plan, *a, **k))[1])
     llm.sleep(level=0)
@@ -141,7 +141,7 @@ def test_a_batch_enqueued_asleep_starts_in_one_step(llm, reference, monkeypatch)
 @pytest.mark.parametrize(("mode", "reason"), [("wait", "length"), ("abort", "abort")])
 def test_what_ended_before_a_sleep_can_be_collected_during_it(slow, mode, reason):
     slow.enqueue(PROMPTS, greedy(100))
-    wait_until(lambda: len(slow._model.engine.scheduler.roster.running) == 3)
+    wait_until(lambda: len(slow._model.engine.scheduler.table.running) == 3)
     slow.sleep(mode=mode)
     assert [output.outputs[0].finish_reason for output in slow.wait_for_completion()] == [reason] * 3
     assert (slow.wake_up("weights"), slow.wake_up()) == (False, True)
@@ -149,7 +149,7 @@ def test_what_ended_before_a_sleep_can_be_collected_during_it(slow, mode, reason
 
 def test_a_sleep_from_another_thread_ends_the_wait_and_loses_nothing(slow, reference):
     waiting = in_background(slow.generate, PROMPTS, greedy(150))
-    wait_until(lambda: slow._model.engine.scheduler.roster.running)
+    wait_until(lambda: slow._model.engine.scheduler.table.running)
     slow.sleep(2)
     with pytest.raises(WrongState, match="requests are kept"):
         waiting.result()
@@ -161,7 +161,7 @@ def test_ctrl_c_aborts_the_batch_and_the_llm_goes_on(slow, reference):
     scheduler, finished = slow._model.engine.scheduler, slow._model.engine.meter.metrics.finished
     before = finished["abort"]
     in_background(
-        lambda: (wait_until(lambda: any(len(s.output) > 9 for s in scheduler.roster.running)), _thread.interrupt_main())
+        lambda: (wait_until(lambda: any(len(s.output) > 9 for s in scheduler.table.running)), _thread.interrupt_main())
     )
     with pytest.raises(KeyboardInterrupt):
         slow.generate(PROMPTS, greedy(900))

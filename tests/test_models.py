@@ -454,7 +454,7 @@ def test_the_context_shrinks_to_the_pool_unless_it_was_asked_for(tiny, caplog):
     block_bytes = 2 * 2 * 2 * 16 * 16 * 4
     capacity = load(
         tiny, num_gpu_blocks_override=None, kv_cache_memory_bytes=5 * block_bytes + 9
-    ).engine.runner.capacity
+    ).engine.executor.capacity
     assert (capacity.num_blocks, capacity.max_model_len) == (5, 80)
     assert "80 tokens, not the model's 1,024" in caplog.text
     with pytest.raises(StartupError, match="80 tokens, too few for --max-model-len 81"):

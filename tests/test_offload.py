@@ -5,7 +5,7 @@ import torch
 
 from monoserve.core.errors import StartupError
 from monoserve.device import pinned
-from monoserve.runner import loading
+from monoserve.runner import build
 from tests.checkpoints import make_checkpoint, random_tokens
 from tests.engines import load, score
 
@@ -13,14 +13,14 @@ from tests.engines import load, score
 @pytest.fixture
 def offloaded(monkeypatch):
     """The tensors that have been put in host memory."""
-    tensors, empty = [], loading.Offload.empty
+    tensors, empty = [], build.Offload.empty
 
     def recorded(offload, shape, dtype):
         tensor = empty(offload, shape, dtype)
         tensors.extend([] if tensor is None else [tensor])
         return tensor
 
-    monkeypatch.setattr(loading.Offload, "empty", recorded)
+    monkeypatch.setattr(build.Offload, "empty", recorded)
     return tensors
 
 

@@ -84,7 +84,7 @@ def test_with_small_chunks(expected):
 def test_under_preemption(expected):
     with thread_server(SMOLLM, num_gpu_blocks_override=9) as server:
         crowd(server, expected)
-        assert server.model.engine.scheduler.roster.num_preemptions > 0
+        assert server.model.engine.scheduler.table.num_preemptions > 0
 
 
 def test_a_real_tokenizer_under_a_schema():

@@ -14,8 +14,8 @@ from bench.checkpoint import SHAPES, write_checkpoint
 from bench.workloads import WORKLOADS
 from monoserve.core.flags import make_settings
 from monoserve.core.sampling import SamplingParams
+from monoserve.engine.build import load_model
 from monoserve.engine.engine import Engine
-from monoserve.engine.loading import load_model
 from monoserve.models import layers
 from monoserve_kernels.experts.mix import ExpertScratch, mix_experts
 

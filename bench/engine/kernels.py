@@ -16,10 +16,10 @@ import torch
 from torch import Tensor
 
 from bench.checkpoint import SHAPES
-from bench.engine.step import parse_mix, plans, random_runner
+from bench.engine.step import parse_mix, plans, random_executor
 from bench.workloads import WORKLOADS
 from monoserve.core.sampling import SamplingParams
-from monoserve.runner.runner import Runner
+from monoserve.runner.executor import Executor
 from monoserve_kernels.attention.decode import decode_attention
 from monoserve_kernels.attention.paged import paged_attention
 from monoserve_kernels.attention.rope import rope_and_store
@@ -64,8 +64,8 @@ def ceilings() -> tuple[float, float]:
     return large.nbytes / seconds_each([large.sum]), 2 * 8192**3 / seconds_each([partial(torch.mm, a, b.T, out=c)])
 
 
-def projections(runner: Runner, counts: list[int]) -> Iterator[Case]:
-    c = runner.step.context
+def projections(executor: Executor, counts: list[int]) -> Iterator[Case]:
+    c = executor._worker.model.context
     hidden, scratch = c.residual.shape[1], c.scratch
     for name, x, out in [
         ("norm + QKV", c.residual, c.qkv),
@@ -87,43 +87,34 @@ def projections(runner: Runner, counts: list[int]) -> Iterator[Case]:
             yield Case(f"{name}, {count}", [*ours], moved, 2 * count * weights[0].numel(), [*unfused])
 
 
-def _place(runner: Runner, text: str, params: SamplingParams) -> int:
+def _place(executor: Executor, text: str, params: SamplingParams) -> int:
     """Runs the step that `text` describes, which leaves its batch on the device. Returns its number of tokens."""
-    plan = next(plans(runner, parse_mix(text), params))
-    asyncio.run(runner.wait(launched := runner.launch(plan)))
-    runner.result(launched)
+    plan = next(plans(executor, parse_mix(text), params))
+    asyncio.run(executor.wait(launched := executor.launch(plan)))
+    executor.result(launched)
     return sum(plan.num_tokens)
 
 
-def attention(runner: Runner) -> Iterator[Case]:
-    c, layers = runner.step.context, range(_LAYERS)
-    kv_heads, size = c.kv.pool.shape[3], c.kv.pool.shape[5]
+def attention(executor: Executor) -> Iterator[Case]:
+    c = executor._worker.model.context
+    [(spec, (work, cos_sin))], layers = c.kv.groups.items(), [c.kv.of_layer(layer) for layer in range(_LAYERS)]
+    kv_heads, size = spec.kv_heads, spec.head_size
     for text in ("1x256", "1x32000", "64x1152", "256x256", "64x1152+448", "4096+4096"):
-        mix, count = parse_mix(text), _place(runner, text, SamplingParams(temperature=0))
+        mix, count = parse_mix(text), _place(executor, text, SamplingParams(temperature=0))
         qkv, out = c.qkv[:count].normal_().view(count, -1, size), c.attended[:count].view(count, -1, size)
         moved = (sum(mix.decoding + mix.prompts) * kv_heads * size * 4) + 2 * out.nbytes
         operations = 4 * out[0].numel() * (sum(mix.decoding) + sum(n * (n + 1) // 2 for n in mix.prompts))
-        attend = (
-            partial(paged_attention, qkv)
-            if mix.prompts
-            else partial(decode_attention, qkv, c.kv.groups[c.kv.specs[0]].cos_sin, None)
-        )
-        calls = [
-            partial(attend, c.kv.pool, layer, c.kv.batch, c.kv.table, c.kv.groups[c.kv.specs[0]].work, out)
-            for layer in layers
-        ]
+        attend = partial(paged_attention, qkv) if mix.prompts else partial(decode_attention, qkv, cos_sin, None)
+        calls = [partial(attend, layer, c.kv.batch, work, out) for layer in layers]
         yield Case(f"attention, {text}", [*calls], moved, operations)
-    ropes = [
-        partial(rope_and_store, qkv, c.kv.groups[c.kv.specs[0]].cos_sin, None, c.kv.batch, c.kv.pool, layer)
-        for layer in layers
-    ]
+    ropes = [partial(rope_and_store, qkv, cos_sin, None, c.kv.batch, layer) for layer in layers]
     yield Case(f"rope + KV write, {count}", [*ropes], 2 * qkv.nbytes)
     inputs, norm = _random(_LAYERS, *c.residual.shape), Norm(_random(c.residual.shape[1]), 1e-6)
     yield Case(f"norm, {count}", [partial(rms_norm, x, norm, x) for x in inputs], 2 * c.residual.nbytes)
 
 
-def sampling(runner: Runner, vocab: int) -> Iterator[Case]:
-    c, rows = runner.step.context, 256
+def sampling(executor: Executor, vocab: int) -> Iterator[Case]:
+    c, rows = executor._worker.model.context, 256
     inputs, scores = _random(4, rows, vocab).mul_(2), torch.empty(rows, vocab, device="cuda")
     segments = Segments.allocate(lambda shape, dtype: torch.empty(shape, dtype=dtype, device="cuda"), rows, vocab)
     outputs = torch.empty(2, rows, dtype=torch.int32, device="cuda")
@@ -132,7 +123,7 @@ def sampling(runner: Runner, vocab: int) -> Iterator[Case]:
         ("top_k 50, top_p 0.9", SamplingParams(**WORKLOADS["sampled"].sampling)),
         ("top_p 0.9", SamplingParams(temperature=0.7, top_p=0.9)),
     ]:
-        _place(runner, f"{rows}x8", params)
+        _place(executor, f"{rows}x8", params)
 
         def draw(logits: Tensor) -> None:
             c.kv.table.num_tokens.fill_(8)  # or the rows would count as sampled already
@@ -149,10 +140,10 @@ def main(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     bandwidth, rate = ceilings()
     print(f"{torch.cuda.get_device_name()}: {bandwidth / 1e12:.2f} TB/s, {rate / 1e12:.0f} TFLOP/s")
     settings = {"hf_overrides": {"num_hidden_layers": _LAYERS}, "max_num_batched_tokens": 8192, "max_num_seqs": 256}
-    runner = random_runner(shape, enforce_eager=True, num_gpu_blocks_override=1600, **settings)
+    executor = random_executor(shape, enforce_eager=True, num_gpu_blocks_override=1600, **settings)
     print(f"{'kernel, tokens':<38}{'us':>9}{'TB/s':>7}{'TFLOP/s':>9}{'roofline':>10}{'cuBLAS us':>11}")
-    groups = projections(runner, [1, 2, 16, 64, 256, 8192]), attention(runner)
-    for case in itertools.chain(*groups, sampling(runner, SHAPES[shape]["vocab_size"])):
+    groups = projections(executor, [1, 2, 16, 64, 256, 8192]), attention(executor)
+    for case in itertools.chain(*groups, sampling(executor, SHAPES[shape]["vocab_size"])):
         seconds, floor = seconds_each(case.calls), max(case.num_bytes / bandwidth, case.operations / rate)
         rates = f"{case.num_bytes / seconds / 1e12:7.2f}{case.operations / seconds / 1e12:9.0f}"
         unfused = f"{seconds_each(case.unfused) * 1e6:11.1f}" if case.unfused else ""

@@ -3,7 +3,7 @@
 from monoserve.core.plan import Plan
 from monoserve.engine.engine import Engine
 from monoserve.engine.loops import OverlapLoop, Steps
-from monoserve.runner.launched import Launched
+from monoserve.runner.executor import Launched
 
 
 class WholeLastLayer(OverlapLoop):
@@ -11,11 +11,11 @@ class WholeLastLayer(OverlapLoop):
 
     async def run(self, steps: Steps) -> None:
         assert isinstance(steps, Engine)
-        runner, launch = steps.runner, steps.launch
+        executor, launch = steps.executor, steps.launch
 
         def launch_and_finish(plan: Plan) -> Launched:
             launched = launch(plan)
-            runner.streams.compute.run(lambda: runner.step.finish_all(sum(plan.num_tokens)))
+            executor._streams.compute.run(lambda: executor._worker.model.finish_all(sum(plan.num_tokens)))
             return launched
 
         steps.launch = launch_and_finish  # type: ignore[method-assign]

@@ -1,4 +1,4 @@
-"""Times the runner's steps on a GPU, without HTTP or a scheduler, and shows which kernels the time goes to."""
+"""Times the executor's steps on a GPU, without HTTP or a scheduler, and shows which kernels the time goes to."""
 
 import argparse
 import asyncio
@@ -17,12 +17,11 @@ import torch
 from bench.checkpoint import SHAPES, write_checkpoint
 from bench.workloads import WORKLOADS
 from monoserve.core.flags import make_settings
-from monoserve.core.plan import Arrival, CatchUp, Drafting, Plan
+from monoserve.core.plan import Arrival, CatchUp, Drafting, PageWrite, Plan, RowSampling
 from monoserve.core.request import Request
 from monoserve.core.sampling import SamplingParams
-from monoserve.engine.loading import load_model
-from monoserve.runner.launched import Launched
-from monoserve.runner.runner import Runner
+from monoserve.engine.build import load_model
+from monoserve.runner.executor import Executor, Launched
 
 _STEPS = 24
 _USUAL = ["1x256", "2x256", "4x256", "8x256", "16x256", "1x32000", "64x1152", "256x256", "64x1152+448", "4096+4096"]
@@ -48,67 +47,70 @@ def parse_mix(text: str) -> Mix:
     return mix
 
 
-def random_runner(shape: str, **settings: object) -> Runner:
-    """Returns a runner with random weights and a random KV pool. Zeros would draw less power, and so run faster."""
+def random_executor(shape: str, **settings: object) -> Executor:
+    """Returns an executor with random weights and a random KV pool. Zeros would draw less power, and so run faster."""
     with tempfile.TemporaryDirectory() as folder:
         write_checkpoint(Path(folder), SHAPES[shape], weights=False)
         chosen = {"model": folder, "device": "cuda", "load_format": "dummy"} | settings
-        runner = load_model(make_settings(chosen)).engine.runner
-    for blocks in runner.step.context.kv.pool.split(16):  # FP8 cannot be drawn in place
-        blocks.copy_(torch.randn_like(blocks, dtype=runner.dtype))
+        executor = load_model(make_settings(chosen)).engine.executor
+    for pages in executor._worker.model.context.kv.pool.split(16):  # FP8 cannot be drawn in place
+        pages.copy_(torch.randn_like(pages, dtype=executor.dtype))
     torch.cuda.synchronize()
-    return runner
+    return executor
 
 
-def plans(runner: Runner, mix: Mix, params: SamplingParams) -> Iterator[Plan]:
+def plans(executor: Executor, mix: Mix, params: SamplingParams) -> Iterator[Plan]:
     """Yields the mix's steps. Decoding requests continue from step to step, and the prompts arrive anew in each."""
-    blocks, size, arrivals = itertools.count(), runner.capacity.block_size, []
+    pages, size, tables = itertools.count(), executor.capacity.block_size, len(executor.capacity.policies)
+    arrivals, writes = [], []
     streams, growth = len(mix.decoding), 2 * _STEPS * (mix.depth + 1)
     for row, length in enumerate(mix.decoding + mix.prompts):
         request = Request(torch.randint(100_000, (length,)).tolist(), params, _STEPS, row, frozenset(), 0, "")
-        held = list(itertools.islice(blocks, (length + growth) // size + 1))
-        arrivals.append(Arrival(row, request, (), length - 1 if row < len(mix.decoding) else 0, held))
+        arrivals.append(Arrival(row, request.prompt, (), length - 1 if row < streams else 0, RowSampling.of(request)))
+        for table in range(tables):
+            writes.append(PageWrite(row, table, 0, list(itertools.islice(pages, (length + growth) // size + 1))))
     rows, counts = tuple(range(len(arrivals))), (mix.depth + 1,) * streams + tuple(mix.prompts)
-    limits = runner.capacity
+    limits = executor.capacity
     if (
-        next(blocks) > limits.num_blocks
+        next(pages) > limits.num_blocks
         or len(rows) > limits.max_num_seqs
         or sum(counts) > limits.max_num_batched_tokens
         or max(mix.decoding + mix.prompts) + growth > limits.max_model_len
         or mix.depth > limits.max_depth
-        or (mix.depth and len(rows) + streams * mix.depth > limits.max_checks)
+        or (mix.depth and len(rows) + streams * mix.depth > limits.max_verified)
     ):
         raise ValueError(f"the step is too large for {limits}")
     catch_ups = tuple(CatchUp(row, 2) for row in range(streams))
     drafting = Drafting(streams, mix.depth, catch_ups) if mix.depth else Drafting()
-    yield Plan(rows, counts, tuple(arrivals), drafting=drafting)
-    yield from itertools.repeat(Plan(rows, counts, tuple(arrivals[streams:]), drafting=drafting))
+    yield Plan(rows, counts, tuple(arrivals), tuple(writes), drafting=drafting)
+    again = tuple(arrivals[streams:]), tuple(writes[streams * tables :])
+    yield from itertools.repeat(Plan(rows, counts, *again, drafting=drafting))
 
 
-async def _run(runner: Runner, steps: Iterator[Plan], count: int) -> list[float]:
+async def _run(executor: Executor, steps: Iterator[Plan], count: int) -> list[float]:
     """Runs `count` steps with two in flight, and returns the time at which each one finished."""
-    in_flight: deque[Launched] = deque([runner.launch(next(steps))])
+    in_flight: deque[Launched] = deque([executor.launch(next(steps))])
     landed = []
     for left in reversed(range(count)):
         if left:
-            in_flight.append(runner.launch(next(steps)))
-        await runner.wait(in_flight[0])
-        runner.result(in_flight.popleft())
+            in_flight.append(executor.launch(next(steps)))
+        await executor.wait(in_flight[0])
+        executor.result(in_flight.popleft())
         landed.append(time.perf_counter())
     return landed
 
 
-def step_ms(runner: Runner, mix: Mix, params: SamplingParams) -> float:
-    landed = asyncio.run(_run(runner, plans(runner, mix, params), _STEPS))[3:-1]
+def step_ms(executor: Executor, mix: Mix, params: SamplingParams) -> float:
+    landed = asyncio.run(_run(executor, plans(executor, mix, params), _STEPS))[3:-1]
     return 1e3 * (landed[-1] - landed[0]) / (len(landed) - 1)
 
 
-def kernel_ms(runner: Runner, mix: Mix, params: SamplingParams) -> dict[str, float]:
+def kernel_ms(executor: Executor, mix: Mix, params: SamplingParams) -> dict[str, float]:
     """Returns each kernel's time in a step. PDL overlaps kernels, so each counts from the end of the one before."""
-    steps, count = plans(runner, mix, params), 3
-    asyncio.run(_run(runner, steps, 2))
+    steps, count = plans(executor, mix, params), 3
+    asyncio.run(_run(executor, steps, 2))
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        asyncio.run(_run(runner, steps, count))
+        asyncio.run(_run(executor, steps, count))
     events = [e for e in profile.events() or () if e.device_type.name == "CUDA" and not e.name.startswith("Memcpy")]
     totals, clock = Counter[str](), min(event.time_range.start for event in events)
     for event in sorted(events, key=lambda event: event.time_range.end):
@@ -129,12 +131,12 @@ def main(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     params = SamplingParams(**WORKLOADS["sampled"].sampling) if args.sampled else SamplingParams(temperature=0)
     try:
         mixes = {text: parse_mix(text) for text in args.steps}
-        runner = random_runner(args.shape, **args.settings)
+        executor = random_executor(args.shape, **args.settings)
         # Once it has run, the profiler slows every launch, so all timing comes first.
-        times = {text: step_ms(runner, mix, params) for text, mix in mixes.items()}
+        times = {text: step_ms(executor, mix, params) for text, mix in mixes.items()}
     except ValueError as error:
         parser.error(str(error))
     print(torch.cuda.get_device_name())
     for text, mix in mixes.items():
-        shares = ", ".join(f"{name} {ms:.3f}" for name, ms in kernel_ms(runner, mix, params).items())
+        shares = ", ".join(f"{name} {ms:.3f}" for name, ms in kernel_ms(executor, mix, params).items())
         print(f"{text}: {times[text]:.3f} ms; {shares}", flush=True)

@@ -17,6 +17,9 @@ def _gather(
     padded: Value,
     max_tokens: Value,
     max_blocks: Value,
+    table_stride: Value,
+    indices_stride: Value,
+    TABLES: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
@@ -34,10 +37,14 @@ def _gather(
             i = first + tl.arange(0, TILE)
             inside = i < end
             position = computed + i - start
-            block = tl.load(table.blocks + row * max_blocks + position // BLOCK_SIZE, mask=inside, other=0)
             tl.store(batch.tokens + i, tl.load(table.tokens + row * max_tokens + position, mask=inside), mask=inside)
             tl.store(batch.positions + i, position, mask=inside)
-            tl.store(batch.kv_indices + i, block * BLOCK_SIZE + position % BLOCK_SIZE, mask=inside)
+            entry = table.pages + row * max_blocks + position // BLOCK_SIZE
+            for t in tl.static_range(TABLES):
+                page = tl.load(entry + t * table_stride, mask=inside, other=0)
+                tl.store(
+                    batch.kv_indices + t * indices_stride + i, page * BLOCK_SIZE + position % BLOCK_SIZE, mask=inside
+                )
             tl.store(batch.adapter_slots + i, adapter, mask=inside)
     elif member == size:
         live = tl.load(batch.starts + size)
@@ -46,19 +53,31 @@ def _gather(
             i = first + tl.arange(0, TILE)
             tl.store(batch.tokens + i, 0, mask=i < padded)
             tl.store(batch.positions + i, 0, mask=i < padded)
-            tl.store(batch.kv_indices + i, -1, mask=i < padded)
+            for t in tl.static_range(TABLES):
+                tl.store(batch.kv_indices + t * indices_stride + i, -1, mask=i < padded)
             tl.store(batch.adapter_slots + i, -1, mask=i < padded)
 
 
 def _launch(tokens: Tensor, batch: Batch, table: RequestTable, block_size: int) -> None:
-    padded = tokens.shape[0]
-    grid = (min(padded, batch.rows.shape[0]) + 1,)  # one more program writes the padding
-    widths = (table.tokens.shape[1], table.blocks.shape[1])
-    launch(_gather, grid, batch, table, padded, *widths, block_size, 512, pdl=False)
+    launch(
+        _gather,
+        (min(len(tokens), len(batch.rows)) + 1,),  # one more program writes the padding
+        batch=batch,
+        table=table,
+        padded=len(tokens),
+        max_tokens=table.tokens.shape[1],
+        max_blocks=table.pages.stride(1),
+        table_stride=table.pages.stride(0),
+        indices_stride=batch.kv_indices.stride(0),
+        TABLES=len(batch.kv_indices),
+        BLOCK_SIZE=block_size,
+        TILE=512,
+        pdl=False,
+    )
 
 
 def _twin(tokens: Tensor, batch: Batch, table: RequestTable, block_size: int) -> None:
-    """`tokens` is the front of `batch.tokens` that the step computes; what the members leave of it is padding."""
+    """`tokens` is the part of `batch.tokens` that the step computes. Whatever the members do not fill is padding."""
     end = 0
     for member, (row, start, end) in enumerate(members(batch)):
         positions = table.num_computed[row] + torch.arange(end - start, device=tokens.device)
@@ -66,12 +85,13 @@ def _twin(tokens: Tensor, batch: Batch, table: RequestTable, block_size: int) ->
         batch.last[member] = end - 1
         tokens[start:end] = table.tokens[row, positions]
         batch.positions[start:end] = positions
-        batch.kv_indices[start:end] = table.blocks[row, positions // block_size] * block_size + positions % block_size
+        pages = table.pages[: len(batch.kv_indices), row, positions // block_size]
+        batch.kv_indices[:, start:end] = pages * block_size + positions % block_size
         batch.adapter_slots[start:end] = table.adapter_slot[row]
     batch.live[0] = end
     tokens[end:] = 0
     batch.positions[end : len(tokens)] = 0
-    batch.kv_indices[end : len(tokens)] = batch.adapter_slots[end : len(tokens)] = -1
+    batch.kv_indices[:, end : len(tokens)] = batch.adapter_slots[end : len(tokens)] = -1
 
 
 gather_inputs = Operation(_launch, _twin)

@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 
@@ -10,12 +9,12 @@ class RequestTable(NamedTuple):
     """A request keeps one row from admission until it ends or is preempted."""
 
     tokens: Tensor  # [rows, max tokens]: the prompt, then the output
-    blocks: Tensor  # [rows, max blocks]
+    pages: Tensor  # [page tables, rows, max blocks]
     num_tokens: Tensor  # [rows], like every field without a shape
     num_prompt: Tensor
     num_computed: Tensor  # tokens whose keys and values are in the pool
     num_drafted: Tensor  # drafts that follow `num_tokens` in `tokens`; 0 between steps
-    adapter_slot: Tensor  # its slot, or -1
+    adapter_slot: Tensor  # or -1 for the base model
     temperature: Tensor  # 0 is greedy
     top_k: Tensor  # 0 is off
     top_p: Tensor
@@ -53,32 +52,25 @@ class Batch(NamedTuple):
     last: Tensor  # [members]: where each one's last token is in the batch
     tokens: Tensor  # [tokens]
     positions: Tensor  # [tokens]
-    kv_indices: Tensor  # [tokens]: block * block size + offset in the KV pool; -1 for padding
+    kv_indices: Tensor  # [page tables, tokens]: page * block size + the offset in that page; -1 for padding
     adapter_slots: Tensor  # [tokens]: each one's adapter's slot, or -1
     live: Tensor  # [1]: the tokens before the padding
 
 
 class Drafts(NamedTuple):
-    """The members that draft come first in a batch. Each has its last token there, and then its drafts."""
+    """The drafting members come first in a batch. Each has its last token there, followed by its draft tokens."""
 
     members: Tensor  # [1]
     depth: Tensor  # [1]: drafts of each
 
 
 def members(batch: Batch) -> list[tuple[int, int, int]]:
-    """Each member's row, start and end. This reads the device, so it is for twins only."""
+    """Returns each member's row, start and end. This reads the device, so it is for twins only."""
     size = int(batch.size)
     starts = batch.starts[: size + 1].tolist()
     return list(zip(batch.rows[:size].tolist(), starts[:-1], starts[1:], strict=True))
 
 
 def places_by_value(values: Tensor) -> list[tuple[int, Tensor]]:
-    """For the twins: each value but -1, and where it is."""
+    """Returns each value but -1, with the places that hold it. For twins."""
     return [(value, (values == value).nonzero()[:, 0]) for value in values.unique().tolist() if value >= 0]
-
-
-def pool_rows(pool: Tensor, layer: int, blocks: Tensor, offsets: Tensor) -> Tensor:
-    """For the twins: where these tokens are in `pool.view(-1, head size)`, as [..., K/V, KV heads]."""
-    _, layers, _, kv_heads, block_size, _ = pool.shape
-    planes = (blocks[..., None, None].long() * layers + layer) * 2 * kv_heads + torch.arange(2 * kv_heads).view(2, -1)
-    return planes * block_size + offsets[..., None, None]

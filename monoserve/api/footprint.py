@@ -9,8 +9,8 @@ from monoserve.api.caller import BUFFER_BYTES
 from monoserve.api.encoding import TOKEN_ID_BYTES
 from monoserve.core.memory_budget import Claim
 from monoserve.core.request import Request
+from monoserve.engine.build import LoadedModel
 from monoserve.engine.generation import GROWTH_STEP
-from monoserve.engine.loading import LoadedModel
 
 _CHOICE_BYTES = 6144  # for a choice's sequence, transcript and parser
 _PROMPT_TOKEN_BYTES = 4
@@ -37,7 +37,7 @@ class Footprint:
     ) -> None:
         """`reply_copies` is the number of copies of the whole reply that the job holds at once."""
         self._requests, self._tokenizer, self._is_stream = requests, model.tokenizer, is_stream
-        params, block_size = requests[0].params, model.engine.runner.capacity.block_size
+        params, block_size = requests[0].params, model.engine.executor.capacity.block_size
         num_prompt_tokens = self._num_tokens = self._max_tokens = 0  # each is a sum over the choices
         for request in requests:
             num_prompt_tokens += len(request.prompt)

@@ -17,7 +17,7 @@ from monoserve.api.large_json import parsed_size
 from monoserve.api.logprobs import LogprobsWriter
 from monoserve.api.reply_spec import content_source
 from monoserve.api.wire import GenerationBody, StreamOptions
-from monoserve.connectors.nixl.params import first_leg_sampling
+from monoserve.connectors.nixl.params import prefill_request_sampling
 from monoserve.connectors.protocol import Exchange
 from monoserve.core.errors import InvalidRequest
 from monoserve.core.outputs import Delta
@@ -284,6 +284,6 @@ class Job(ABC):
         fields = {name: getattr(body, name) for name in _SAMPLING_FIELDS}
         fields["logit_bias"] = {int(key): bias for key, bias in body.logit_bias.items()}
         fields["stop"] = tuple(filter(None, [body.stop] if isinstance(body.stop, str) else body.stop))
-        fields |= first_leg_sampling(body.kv_transfer_params, body.seed, body.min_tokens)
+        fields |= prefill_request_sampling(body.kv_transfer_params, body.seed, body.min_tokens)
         present = {name: value for name, value in [*fields.items(), *given.items()] if value is not None}
         return self.model.generation_config.sampling_params(present, self.default_max_tokens, self.model.max_model_len)

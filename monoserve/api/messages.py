@@ -9,7 +9,7 @@ import msgspec
 from monoserve.api.bodies import decode_shallow
 from monoserve.api.wire import ChatBody, ContentPart, FunctionTool, Message, TokenizeBody, ToolCall
 from monoserve.core.errors import InvalidRequest
-from monoserve.engine.loading import LoadedModel
+from monoserve.engine.build import LoadedModel
 from monoserve.text.encoder import UNLIMITED, PromptLimits
 from monoserve.text.history import Messages, calls_as_text, describe_tools
 from monoserve.text.replies.spec import Thinking

@@ -67,9 +67,9 @@ def _report_refusal(caller: Caller, job: Job | None) -> None:
     A huge body is not searched for `kv_transfer_params`, and its lease expires instead.
     """
     connections = caller.service.model.engine.connections
-    is_searched = connections.connectors and (job or caller.body_bytes <= _MAX_SEARCHED_BYTES)
+    is_searched = connections.handlers and (job or caller.body_bytes <= _MAX_SEARCHED_BYTES)
     if is_searched and (params := job.exchange.params if job else transfer_params(caller.data)):
-        connections.tell(lambda connector: connector.refused(params))
+        connections.refused(params)
 
 
 async def _run(caller: Caller, job: Job) -> web.StreamResponse:
@@ -103,7 +103,7 @@ async def _reply(caller: Caller, job: Job, generation: Generation) -> web.Stream
 
 async def _conclude(job: Job, generation: Generation) -> Json:
     """Waits until connectors are ready for the reply to be sent, and returns the fields that they add to it."""
-    has_reply = await job.model.engine.connections.conclude(generation, job.exchange, job.transcripts)
+    has_reply = await job.model.engine.conclude(generation, job.exchange, job.transcripts)
     return {"kv_transfer_params": job.exchange.reply} if has_reply else {}
 
 

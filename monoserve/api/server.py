@@ -74,7 +74,7 @@ async def serve(
         if engine.error:
             await asyncio.sleep(_LINGER_S)
         profiled = loop.create_task(engine.finish_profile())
-        draining = loop.create_task(engine.connections.wait_for(lambda connector: connector.drain()))
+        draining = loop.create_task(engine.connections.drain())
         closed = loop.create_task(drainer.close(port, runner))
         await _first(
             loop.create_task(_drained(service, closed, profiled)),

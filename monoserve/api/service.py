@@ -16,7 +16,7 @@ from monoserve.core.errors import Busy, InvalidRequest
 from monoserve.core.heap import Trimmer
 from monoserve.core.memory_budget import Claim
 from monoserve.core.settings import ServerSettings
-from monoserve.engine.loading import LoadedModel
+from monoserve.engine.build import LoadedModel
 from monoserve.observe.metrics import Metrics
 
 

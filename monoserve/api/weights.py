@@ -14,8 +14,8 @@ from monoserve.api.encoding import json_response
 from monoserve.api.errors import NoRoom, NotOffered, TooLarge
 from monoserve.api.service import SERVICE
 from monoserve.core.errors import InvalidRequest, StartupError
+from monoserve.engine.build import LoadedModel
 from monoserve.engine.control import check_version
-from monoserve.engine.loading import LoadedModel
 from monoserve.runner.weight_store import Update
 
 TRANSFER_ENGINE_PATHS = [

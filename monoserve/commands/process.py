@@ -23,7 +23,7 @@ def load_service(settings: Settings) -> "Service":
     _prepare()
 
     from monoserve.api.service import Service
-    from monoserve.engine.loading import load_model
+    from monoserve.engine.build import load_model
 
     service = Service(load_model(settings), settings.model_names, settings.source.model, settings.server)
     pace_collections(service.model.budget)

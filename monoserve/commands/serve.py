@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from monoserve.api.listener import bind, load_certificate, url_of
 from monoserve.commands.process import STOP_SIGNALS, exit_now, load_service, run_loop
+from monoserve.core.capacity import Capacity
 from monoserve.core.flags import add_flags, parse_settings
 
 if TYPE_CHECKING:
@@ -52,7 +53,7 @@ def main(arguments: list[str]) -> None:
     from monoserve.api.server import serve
     from monoserve.connectors.nixl.params import FOR_PRODUCER
 
-    if tls and any(FOR_PRODUCER in connector.keys for connector in service.model.engine.connections.connectors):
+    if tls and service.model.engine.connections.acts_on(FOR_PRODUCER):
         log.warning("Consumers reach a producer over plain HTTP; drop --ssl-certfile from this producer")
 
     def ready() -> None:
@@ -64,15 +65,25 @@ def main(arguments: list[str]) -> None:
 def _announce(service: "Service", seconds: float, url: str) -> None:
     import torch
 
-    runner = service.model.engine.runner
-    capacity = runner.capacity
-    device = torch.cuda.get_device_name() if runner.device.type == "cuda" else f"CPU, {torch.get_num_threads()} threads"
+    executor = service.model.engine.executor
+    capacity = executor.capacity
+    device = (
+        torch.cuda.get_device_name() if executor.device.type == "cuda" else f"CPU, {torch.get_num_threads()} threads"
+    )
     lines = {
         "Model": f"{', '.join(service.names)} ({service.model.config.architecture})",
-        "Device": f"{device}, {str(runner.dtype).removeprefix('torch.')}",
-        "KV pool": f"{capacity.num_blocks * capacity.block_size:,} tokens in {capacity.num_blocks:,} blocks",
+        "Device": f"{device}, {str(executor.dtype).removeprefix('torch.')}",
+        "KV pool": _describe_pool(capacity),
         "Context": f"{capacity.max_model_len:,} tokens",
         "Ready in": f"{seconds:.1f} s",
         "URL": f"{url}/v1",
     }
     print("\n".join(f"{name:<10}{value}" for name, value in lines.items()), flush=True)
+
+
+def _describe_pool(capacity: Capacity) -> str:
+    tables, longest = len(capacity.policies), capacity.max_model_len
+    size = f"{capacity.num_blocks // tables * capacity.block_size:,} tokens in {capacity.num_blocks:,} blocks"
+    if not capacity.max_window_blocks:
+        return size
+    return f"{size}; with sliding windows, {capacity.num_blocks // capacity.pages_for(longest):,} full contexts"

@@ -1,15 +1,20 @@
-"""Whatever moves state into or out of the engine. `protocol.py` says how; these are the names that your own needs."""
+"""Connectors move state into or out of the engine. These are the names that your own may use.
 
-from monoserve.connectors.protocol import Connector, EngineView, Exchange, Params, Prompt, WeightsId
+`roles.py` has what a connector is told, and `protocol.py` what it may ask.
+"""
+
+from monoserve.connectors.protocol import EngineView, Exchange, Params, Prompt, WeightsId
+from monoserve.connectors.roles import CacheObserver, Connector, PoolUser, RequestHandler, Tier
 from monoserve.core.cache import BlockKey, CacheChange
 from monoserve.core.errors import InvalidRequest, StartupError
 from monoserve.core.needs import Needs
 from monoserve.device.streams import Event
-from monoserve.scheduler.ring import HiddenSpan
+from monoserve.scheduler.hidden_ring import HiddenSpan
 
 __all__ = [
     "BlockKey",
     "CacheChange",
+    "CacheObserver",
     "Connector",
     "EngineView",
     "Event",
@@ -18,7 +23,10 @@ __all__ = [
     "InvalidRequest",
     "Needs",
     "Params",
+    "PoolUser",
     "Prompt",
+    "RequestHandler",
     "StartupError",
+    "Tier",
     "WeightsId",
 ]

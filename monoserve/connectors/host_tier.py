@@ -1,7 +1,7 @@
-"""Keeps the blocks that the KV pool evicts in pinned host memory, and brings them back.
+"""Keeps the pages that the KV pool evicts in pinned host memory, and brings them back.
 
 Every copy goes on the transfer stream, whose order is all the locking there is: a place counts as filled, and as free
-again, from the moment the copy is queued. Blocks are copied shortly before their eviction, so that it seldom waits.
+again, from the moment the copy is queued. Pages are copied shortly before their eviction, so that a step seldom waits.
 """
 
 import asyncio
@@ -14,19 +14,18 @@ from contextlib import asynccontextmanager
 import torch
 from torch import Tensor
 
-from monoserve.connectors.protocol import Connector, EngineView
+from monoserve.connectors.protocol import EngineView
+from monoserve.connectors.roles import Tier
 from monoserve.core.cache import CPU, GPU, BlockKey, CacheChange
 from monoserve.core.errors import StartupError
-from monoserve.core.needs import Needs
-from monoserve.device.memory import copy_across
+from monoserve.device.memory import GIB, copy_across
 from monoserve.device.pinned import HostArray
 from monoserve.device.streams import Event
 from monoserve.observe.labels import label
-from monoserve.runner.budget import GIB
 
 log = logging.getLogger(__name__)
 
-_AHEAD_STEPS = 2  # the blocks that so many of the largest steps would evict are copied ahead
+_AHEAD_STEPS = 2  # the pages that so many of the largest steps would evict are copied ahead
 # The GPU's copy engine finishes what one stream has queued before it turns to another, so a step's tokens wait for a
 # whole batch: about 0.6 ms.
 _BATCH_BYTES = 2**25
@@ -34,30 +33,32 @@ _BATCH_BYTES = 2**25
 _TAIL_BYTES = 3 * 2**25
 
 
-class HostTier(Connector):
-    needs = Needs(evicted_blocks=True)
-
+class HostTier(Tier):
     def __init__(self, size_gib: float) -> None:
         self._size_gib = size_gib
         self._places: OrderedDict[bytes, tuple[int, BlockKey]] = OrderedDict()  # by hash; the first is the next to go
-        self._leaving: dict[int, tuple[int, Event]] = {}  # by block of the pool: the last copy of it, numbered
-        self._num_recalls = 0
+        self._leaving: dict[int, tuple[int, Event]] = {}  # by page of the pool: its last copy, with that copy's number
+        self._num_loads = 0
         self._moved = asyncio.Event()
 
     def attach(self, engine: EngineView) -> None:
         self._engine, self._figures, capacity, pool = engine, engine.metrics.host_tier, engine.capacity, engine.pool
-        block_bytes = pool[0].nbytes
-        if not (count := int(self._size_gib * GIB) // block_bytes):
-            raise StartupError(f"--kv-offload-gb {self._size_gib:g} is less than one block, of {block_bytes:,} bytes")
+        page_bytes = pool[0].nbytes
+        if not (count := int(self._size_gib * GIB) // page_bytes):
+            raise StartupError(f"--kv-offload-gb {self._size_gib:g} is less than one block, of {page_bytes:,} bytes")
         try:
             self._memory = HostArray((count, *pool.shape[1:]), pool.dtype, pool.device)
         except torch.OutOfMemoryError:
             raise StartupError(f"--kv-offload-gb {self._size_gib:g} is more than the host has free; lower it") from None
         self._size = self._figures.capacity = count
         self._free = list(reversed(range(count)))
-        self._ahead = min(_AHEAD_STEPS * math.ceil(capacity.max_num_batched_tokens / capacity.block_size), count // 2)
-        self._batch, self._tail = max(_BATCH_BYTES // block_bytes, 1), _TAIL_BYTES // block_bytes
-        log.info("The host tier holds %s tokens in %s blocks", f"{count * capacity.block_size:,}", f"{count:,}")
+        tables = len(capacity.policies)
+        step_pages = math.ceil(capacity.max_num_batched_tokens / capacity.block_size) * tables
+        self._ahead = min(_AHEAD_STEPS * step_pages, count // 2)
+        self._batch, self._tail = max(_BATCH_BYTES // page_bytes, 1), _TAIL_BYTES // page_bytes
+        log.info(
+            "The host tier holds %s tokens in %s blocks", f"{count // tables * capacity.block_size:,}", f"{count:,}"
+        )
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -94,11 +95,11 @@ class HostTier(Connector):
         pairs = [(block, self._places[each][0]) for each, block in zip(hashes[:count], blocks, strict=False)]
         pool, split = self._engine.pool, max(count - self._tail, 0)
         head, tail = (self._copy("recall", pool, self._memory.tensor, part) for part in (pairs[:split], pairs[split:]))
-        self._num_recalls += 1
+        self._num_loads += 1
         try:
             await head.wait()
         finally:
-            self._num_recalls -= 1
+            self._num_loads -= 1
             self._moved.set()
         self._engine.fence(tail)
         self._figures.recalled += count
@@ -118,7 +119,7 @@ class HostTier(Connector):
         while True:
             await self._moved.wait()
             self._moved.clear()
-            while not self._num_recalls and (keys := self._due()):  # a request waits for a recall, and none for this
+            while not self._num_loads and (keys := self._due()):  # a request waits for a recall, and none for this
                 await self._store_slowly(keys[: self._batch])
 
     def _due(self) -> list[BlockKey]:
@@ -131,7 +132,7 @@ class HostTier(Connector):
                 await copy.wait()
 
     def _store(self, blocks: list[tuple[int, BlockKey]]) -> Event | None:
-        """They come in the order of their eviction, and leave this tier in the same."""
+        """Copies pages to the host. They come in the order of their eviction, and leave this tier in the same order."""
         places, pairs, stored, evicted = self._places, [], [], []
         for _, key in blocks:  # first, or one of them could be pushed out by another
             if key.hash in places:

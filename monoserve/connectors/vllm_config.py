@@ -11,7 +11,7 @@ from monoserve.core.errors import StartupError
 from monoserve.core.flags import read_json_flag, restate
 from monoserve.core.settings import ConnectorSettings, JsonObject, Settings, Writers
 from monoserve.core.speculation import EXTRACTION, merge_shorthands
-from monoserve.runner.budget import GIB
+from monoserve.device.memory import GIB
 
 _FLAG = "--kv-transfer-config"
 _NIXL, _HIDDEN, _OFFLOAD = "NixlConnector", "ExampleHiddenStatesConnector", "OffloadingConnector"

@@ -1,6 +1,11 @@
-"""What a KV cache holds, and how that changes."""
+"""The vocabulary of the KV cache: cache groups and their policies, and what a cached block holds.
+
+A *block* is `block_size` consecutive tokens of a sequence. A *page* is the pool's unit of memory. A sequence has one
+or more *page tables*, and each maps its blocks to pages. A page holds one block's KV for the layers of that table.
+"""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from monoserve.core.adapter import AdapterId
@@ -10,14 +15,55 @@ GPU, CPU = "GPU", "CPU"  # the KV pool, whatever its device, and the host tier
 Kind = Literal["stored", "evicted", "forgotten", "cleared"]
 
 
-class BlockKey(NamedTuple):
-    """What a full block holds."""
+@dataclass(frozen=True)
+class AllTokens:
+    """The policy of layers that attend to every earlier token."""
 
-    hash: bytes  # stands for the adapter, the salt and every token up to the block's end
+    def __str__(self) -> str:
+        return "all tokens"
+
+
+@dataclass(frozen=True)
+class Window:
+    """The policy of sliding-window layers, whose pages go back to the pool as the window moves on."""
+
+    tokens: int  # that a query sees, itself included
+
+    def lookback(self, block_size: int) -> int:
+        """Returns how many blocks before the current one a sequence must hold."""
+        return max(-(-(self.tokens - 1) // block_size), 1)
+
+    def __str__(self) -> str:
+        return f"the last {self.tokens:,} tokens"
+
+
+Policy = AllTokens | Window
+
+
+class CacheGroup(NamedTuple):
+    """The layers of one model that need the same state.
+
+    A group whose layers fill several pages has several page tables, and groups with one policy may share a table.
+    """
+
+    name: str
+    policy: Policy
+    tables: range
+
+
+DRAFTER = "the drafter"  # the name of its group
+ONE_GROUP = (CacheGroup("full attention", AllTokens(), range(1)),)
+
+
+class BlockKey(NamedTuple):
+    """Describes the contents of a full page."""
+
+    hash: bytes  # stands for the page table, the adapter, the salt and every token up to the block's end
     parent: bytes | None  # the hash of the block before it
     tokens: Sequence[int]
     cache_salt: str  # on a first block alone
     adapter: AdapterId | None = None
+    table: int = 0
 
 
 class CacheChange(NamedTuple):

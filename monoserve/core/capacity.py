@@ -1,39 +1,75 @@
-from dataclasses import dataclass
+"""The sizes that start-up settles on, and how many pages a sequence needs under them."""
 
-# A step that drafts samples at most this many tokens. Up to here it is bound by reading the weights; beyond, it pays in
-# full for each draft, and so the server counts as saturated.
-MAX_CHECKS = 256
+import bisect
+from dataclasses import dataclass
+from functools import cached_property
+
+from monoserve.core.cache import ONE_GROUP, CacheGroup, Policy, Window
+
+# A step that drafts verifies at most this many tokens. Up to here the step is bound by reading the weights. Beyond,
+# each draft token costs as much as a real one, so the server counts as saturated.
+MAX_VERIFIED = 256
 _MAX_CATCH_UP = 2048
+_PREFILL_SHARE = 16  # a prefill's sliding-window pages run ahead by at most one part in this many of the pool
 
 
 @dataclass(frozen=True)
 class Capacity:
-    """The sizes that start-up settled on. The pool holds at least one sequence of `max_model_len` tokens."""
+    """The pool holds at least one sequence of `max_model_len` tokens."""
 
     max_model_len: int
-    num_blocks: int
+    num_blocks: int  # that the pool holds, one in each page
     block_size: int
     max_num_seqs: int
     max_num_batched_tokens: int
     max_logprobs: int
-    max_depth: int = 0  # drafts of one sequence in a step
+    max_depth: int = 0  # draft tokens of one sequence in a step
+    groups: tuple[CacheGroup, ...] = ONE_GROUP
+
+    @cached_property
+    def policies(self) -> tuple[Policy, ...]:
+        """The policy of each page table."""
+        by_table = {table: group.policy for group in self.groups for table in group.tables}
+        return tuple(by_table[table] for table in range(len(by_table)))
+
+    @cached_property
+    def max_window_blocks(self) -> dict[int, int]:
+        """The most blocks that a sequence holds at once, for each sliding-window page table.
+
+        That is the window, the current block, and room for two steps of a prefill. The room is bounded, since its pages
+        push other contexts out of the prefix cache.
+        """
+        windows = {table: policy for table, policy in enumerate(self.policies) if isinstance(policy, Window)}
+        two_steps = -(-2 * self.max_num_batched_tokens // self.block_size)
+        ahead = min(two_steps, max(self.num_blocks // (_PREFILL_SHARE * max(len(windows), 1)), 1))
+        return {table: window.lookback(self.block_size) + 1 + ahead for table, window in windows.items()}
+
+    def pages_for(self, num_tokens: int) -> int:
+        """Returns the most pages that a sequence of this length holds at once."""
+        blocks = -(-num_tokens // self.block_size)
+        return sum(min(blocks, self.max_window_blocks.get(table, blocks)) for table in range(len(self.policies)))
 
     @property
-    def max_checks(self) -> int:
-        """Tokens that a step samples if it drafts."""
-        return min(self.max_num_seqs * (self.max_depth + 1), self.max_num_batched_tokens, MAX_CHECKS)
+    def longest_context(self) -> int:
+        """The longest sequence that fits the pool, up to `max_model_len`."""
+        return bisect.bisect_right(range(1, self.max_model_len + 1), self.num_blocks, key=self.pages_for)
+
+    @property
+    def max_verified(self) -> int:
+        """The most tokens that a step samples if it drafts."""
+        return min(self.max_num_seqs * (self.max_depth + 1), self.max_num_batched_tokens, MAX_VERIFIED)
 
     @property
     def max_drafting(self) -> int:
-        """Members of a step."""
-        return max(min(self.max_num_seqs, self.max_checks // 2), 1)
+        """The most members of a step that draft."""
+        return max(min(self.max_num_seqs, self.max_verified // 2), 1)
 
     @property
     def max_catch_up(self) -> int:
-        """Tokens that a draft model computes in one pass."""
+        """The most tokens that a draft model computes in one pass."""
         return min(self.max_num_batched_tokens, _MAX_CATCH_UP)
 
     @property
     def max_sampled(self) -> int:
-        """In any step."""
-        return max(self.max_num_seqs, self.max_checks)
+        """The most tokens that any step samples."""
+        return max(self.max_num_seqs, self.max_verified)

@@ -1,7 +1,13 @@
-"""What the scheduler asks of one step, and what the step gives back."""
+"""What the scheduler asks of one step, and what the step gives back.
+
+A plan is plain data: numbers, bytes and containers of those. It refers to no request, grammar or tensor, so that a
+worker in another process could be sent it.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+
+from msgspec import Struct
 
 from monoserve.core.outputs import Logprobs
 from monoserve.core.request import Request
@@ -12,27 +18,62 @@ MAX_ARRIVING_TOKENS = 2**17
 NO_SLOT = -1
 
 
-@dataclass(frozen=True, slots=True)
-class Arrival:
+class RowSampling(Struct, frozen=True):
+    """The part of a request's settings that the device needs to sample its tokens."""
+
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+    seed: int
+    num_logprobs: int | None
+    penalties: tuple[float, float, float]  # repetition, frequency and presence
+    logit_bias: Mapping[int, float]
+    min_tokens: int
+    banned_stops: tuple[int, ...]  # until the output has `min_tokens`
+    has_grammar: bool
+
+    @classmethod
+    def of(cls, request: Request) -> "RowSampling":
+        params, has_grammar = request.params, bool(request.grammar)
+        return cls(
+            temperature=params.temperature,
+            top_k=params.top_k,
+            top_p=params.top_p,
+            min_p=params.min_p,
+            seed=request.seed,
+            num_logprobs=params.logprobs,
+            penalties=(params.repetition_penalty, params.frequency_penalty, params.presence_penalty),
+            logit_bias=params.logit_bias,
+            min_tokens=params.min_tokens,
+            # Under a grammar, the masks enforce min_tokens.
+            banned_stops=tuple(sorted(request.stop_tokens)) if params.min_tokens and not has_grammar else (),
+            has_grammar=has_grammar,
+        )
+
+
+class Arrival(Struct, frozen=True):
     """A request takes a row, for the first time or after a preemption."""
 
     row: int
-    request: Request
+    prompt: Sequence[int]
     output: Sequence[int]  # generated before the preemption
-    num_computed: int  # found in the prefix cache
-    blocks: Sequence[int]
-    adapter_slot: int = NO_SLOT  # no other row's adapter is in it, for as long as the request has this row
+    num_computed: int  # tokens whose KV is in the pool already
+    sampling: RowSampling
+    adapter_digest: bytes = b""  # empty for the base model
+    adapter_slot: int = NO_SLOT  # no other adapter is put there while the request has this row
 
 
-@dataclass(frozen=True, slots=True)
-class NewBlock:
+class PageWrite(Struct, frozen=True):
+    """Consecutive entries of one of a row's page tables."""
+
     row: int
-    index: int
-    block: int
+    table: int
+    first_block: int
+    pages: Sequence[int]
 
 
-@dataclass(frozen=True, slots=True)
-class PromptSpan:
+class PromptSpan(Struct, frozen=True):
     """A run of a member's tokens whose next prompt tokens need logprobs."""
 
     member: int
@@ -41,8 +82,7 @@ class PromptSpan:
     num_logprobs: int
 
 
-@dataclass(frozen=True, slots=True)
-class Capture:
+class Capture(Struct, frozen=True):
     """A run of the step's tokens whose hidden states go to the host."""
 
     first: int  # in the batch
@@ -50,51 +90,51 @@ class Capture:
     target: int  # in the pinned pool
 
 
-@dataclass(frozen=True, slots=True)
-class CatchUp:
+class CatchUp(Struct, frozen=True):
     """Known tokens that a draft model computes before it drafts."""
 
     row: int
     count: int
-    start: int | None = None  # None for a member that drafts: they are then its last, wherever the device has those
+    start: int | None = None  # None means the row's last tokens, since only the device knows a drafting row's length
 
 
-@dataclass(frozen=True, slots=True)
-class Drafting:
-    """The plan's first members each have their last token and as many drafts, and a token is sampled after each."""
+class Drafting(Struct, frozen=True):
+    """The plan's first `members` each compute their last token and `depth` draft tokens, and sample after each."""
 
     members: int = 0
     depth: int = 0
     catch_ups: tuple[CatchUp, ...] = ()  # one for each of those members, in order, and then any of other rows
 
 
-@dataclass(frozen=True, slots=True)
-class Plan:
+NO_DRAFTS = Drafting()
+
+
+class Plan(Struct, frozen=True):
     """A step's members: the row of each, and at most how many of its tokens to compute."""
 
     rows: tuple[int, ...]
     num_tokens: tuple[int, ...]
     arrivals: tuple[Arrival, ...] = ()
-    new_blocks: tuple[NewBlock, ...] = ()
+    page_writes: tuple[PageWrite, ...] = ()
     prompt_spans: tuple[PromptSpan, ...] = ()
     capture: Capture | None = None
-    drafting: Drafting = Drafting()
+    drafting: Drafting = NO_DRAFTS
 
     @property
     def num_sampled(self) -> int:
         return len(self.rows) + self.drafting.members * self.drafting.depth
 
     def first_sampled(self, member: int) -> int:
-        """Where a member's tokens begin among those that the step samples."""
+        """Returns where a member's tokens begin among those that the step samples."""
         return member + min(member, self.drafting.members) * self.drafting.depth
 
 
 @dataclass(frozen=True, slots=True)
 class StepResult:
-    """Keyed by member: the place in the plan."""
+    """What a step gave each member. A member is named by its place in the plan."""
 
-    tokens: Sequence[tuple[int, ...]]  # none for a member that is still inside its prompt
-    failed: frozenset[int] = frozenset()  # logits were not finite
+    tokens: Sequence[tuple[int, ...]]  # empty for a member whose prefill is not done
+    failed: frozenset[int] = frozenset()  # the members whose logits were not finite
     logprobs: Mapping[int, tuple[Logprobs, ...]] = field(default_factory=dict)
     prompt_logprobs: Mapping[int, Sequence[Logprobs]] = field(default_factory=dict)
-    unmatched: frozenset[int] = frozenset()  # they were to draft, and prompt lookup found nothing
+    unmatched: frozenset[int] = frozenset()  # the drafting members for which prompt lookup found nothing

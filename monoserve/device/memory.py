@@ -13,6 +13,8 @@ from torch import Tensor
 from monoserve.device.exportable import ExportableRange
 from monoserve.device.virtual import CpuRange, CudaRange
 
+GIB = 2**30
+
 # Far more than any kernel needs. At 1 KiB, one more small buffer moved the rest and slowed a small model's step by 4%.
 _ALIGNMENT = 2**16
 

@@ -1,4 +1,4 @@
-"""The asynchronous face of the scheduler and the runner, and the loops that drive them."""
+"""The asynchronous face of the scheduler and the executor, and the loops that drive them."""
 
 from monoserve.engine.loops import EngineLoop, Steps
 

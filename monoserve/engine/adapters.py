@@ -13,7 +13,7 @@ from monoserve.core.adapter import Adapter, AdapterSource, parse_lora_module
 from monoserve.core.errors import AdapterMissing, InvalidRequest, NotEnoughMemory, StartupError, UnknownAdapter
 from monoserve.core.settings import AdapterSettings, Settings
 from monoserve.models.peft import PeftFolder
-from monoserve.runner.adapter_reader import AdapterReader
+from monoserve.runner.executor import DeviceControl
 
 log = logging.getLogger(__name__)
 
@@ -39,9 +39,9 @@ class Adapters:
                 self._check(source, taken=[each.name for each, _ in self._unread])
                 self._unread.append((source, PeftFolder(source.path, self._hub)))
 
-    def attach(self, reader: AdapterReader) -> None:
-        """Once the model is loaded. It reads --lora-modules, and blocks."""
-        self._reader = reader
+    def attach(self, control: DeviceControl) -> None:
+        """Reads --lora-modules, once the model is loaded. This blocks."""
+        self._loader = control.adapters
         for source, folder in self._unread:
             with _at_startup():
                 self._by_name[source.name] = self.read(source, next(self._numbers), folder).result()
@@ -60,7 +60,7 @@ class Adapters:
         return next((adapter for adapter in self.loaded if adapter.id.digest == digest), None)
 
     async def load(self, source: AdapterSource, in_place: bool) -> None:
-        """Requests that have an adapter of that name keep it. If this fails or is cancelled, nothing has changed."""
+        """Loads an adapter under its name. Open requests keep the one they have, and a failure changes nothing."""
         async with self._changing.setdefault(source.name, asyncio.Lock()):
             self._check(source, taken=[] if in_place else list(self._by_name))
             self._by_name[source.name] = await asyncio.wrap_future(self.read(source, next(self._numbers)))
@@ -75,11 +75,11 @@ class Adapters:
         log.info("Unloaded the adapter %r", name)
 
     def read(self, source: AdapterSource, number: int, folder: PeftFolder | None = None) -> Future[Adapter]:
-        """The adapter is the caller's alone. Any thread may call this."""
+        """Reads an adapter that no request can name, for the caller alone. Any thread may call this."""
 
         def work() -> Adapter:
             with _explained(source):
-                return self._reader.read(source, number, folder or PeftFolder(source.path, self._hub))
+                return self._loader.read(source, number, folder or PeftFolder(source.path, self._hub))
 
         self._check(source, taken=[])
         # A thread that lived on would keep a second OpenMP team, which slows every step on a CPU.

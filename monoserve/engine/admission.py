@@ -39,7 +39,7 @@ class Admission:
         adapter: Adapter | None = None,
         field: str = "prompt",
     ) -> list[Request]:
-        """`n` requests for each prompt in turn. Errors about a prompt name `field`."""
+        """Returns `n` requests for each prompt in turn. Errors about a prompt name `field`."""
         self.check_choices(len(prompts), params.n)
         stop_tokens = self._check_params(params)
         requests = []
@@ -53,7 +53,7 @@ class Admission:
         return requests
 
     def constrain(self, requests: list[Request], grammar: Grammar) -> list[Request]:
-        """EOS then stops them even under `ignore_eos`, since nothing else can follow a grammar's end."""
+        """Adds a grammar. EOS then stops a request even under `ignore_eos`, since nothing else can follow its end."""
         stop_tokens = requests[0].stop_tokens | self.eos_tokens
         return [replace(request, grammar=grammar, stop_tokens=stop_tokens) for request in requests]
 
@@ -75,7 +75,7 @@ class Admission:
                 raise InvalidRequest(f"{field} has token id {culprit}; ids run from 0 to {self._vocab_size - 1}", field)
 
     def _check_params(self, params: SamplingParams) -> frozenset[int]:
-        """Returns the tokens that stop it."""
+        """Checks the settings against the model, and returns the stop tokens."""
         self.check_tokens(params.logit_bias, "logit_bias")
         self.check_tokens(params.stop_token_ids, "stop_token_ids")
         most = min(self._capacity.max_logprobs, self._vocab_size)

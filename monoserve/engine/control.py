@@ -14,12 +14,10 @@ from contextlib import asynccontextmanager, contextmanager
 from functools import partial, wraps
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from monoserve.connectors.loading import close_connectors
-from monoserve.connectors.protocol import Connector
+from monoserve.connectors.build import close_connectors
 from monoserve.core.errors import EngineStopped, InvalidRequest, NotEnoughMemory, StartupError, WrongState
 from monoserve.engine.engine import Engine
-from monoserve.runner.residency import Residency
-from monoserve.runner.weight_store import Update
+from monoserve.runner.executor import Update
 
 log = logging.getLogger(__name__)
 P = ParamSpec("P")
@@ -30,7 +28,7 @@ TAGS = ("weights", "kv_cache", "scheduling")
 _MAX_VERSION_LENGTH = 256
 
 
-def _whole(
+def _shielded(
     method: Callable[Concatenate["Control", P], Coroutine[Any, Any, T]],
 ) -> Callable[Concatenate["Control", P], Coroutine[Any, Any, T]]:
     """Cancelling the caller does not cancel the call. If the engine dies, the caller hears of it at once."""
@@ -46,8 +44,8 @@ def _whole(
 
 
 class Control:
-    def __init__(self, engine: Engine, residency: Residency) -> None:
-        self._engine, self._store, self._residency = engine, engine.store, residency
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._store, self._residency = engine, engine.store, engine.executor.control.residency
         self._paused = False
         self._awaits_part = False  # an update has said that more of it will follow
         self._aborted_by: str | None = None  # the latest call to abort since steps last ran
@@ -60,7 +58,7 @@ class Control:
 
     @property
     def waiting_for(self) -> list[str]:
-        """What stands between the engine and its next step."""
+        """The things that the engine lacks for its next step."""
         lacks = {
             "weights": not self._residency.has_weights,
             "new_weights": self._residency.has_weights and (bool(self._store.missing) or self._awaits_part),
@@ -71,7 +69,7 @@ class Control:
 
     @property
     def stays_asleep(self) -> bool:
-        """No step will run unless there is another call."""
+        """True if no step will run unless there is another call."""
         return self.is_sleeping and not self._calls
 
     async def until_asleep(self) -> None:
@@ -79,7 +77,7 @@ class Control:
             self._changed.clear()
             await self._changed.wait()
 
-    @_whole
+    @_shielded
     async def sleep(self, level: int, mode: str) -> None:
         if level not in (0, 1, 2):
             raise InvalidRequest(f"level must be 0, 1 or 2, not {level!r}", "level")
@@ -94,16 +92,16 @@ class Control:
             elif level == 2:
                 self._engine.drop_kv()
             if level:
-                await self._guarded(self._engine.tiers.until_still())
-                await self._tell_connectors(lambda connector: connector.release_pool())
+                await self._guarded(self._engine.connections.tiers.until_idle())
+                await self._guarded(self._engine.connections.release_pool())
                 await self._move(partial(self._residency.release, weights=True, kv=True))
             if level == 2:
                 self._store.forget()
                 await self._move(self._residency.drop_weights)
 
-    @_whole
+    @_shielded
     async def wake(self, tags: Collection[str] = ()) -> list[str]:
-        """No tags means all. Steps begin once all memory is back, whatever was named. Returns `waiting_for`."""
+        """Restores what the tags name, or everything. Steps begin once all memory is back. Returns `waiting_for`."""
         if unknown := [tag for tag in tags if tag not in TAGS]:
             raise InvalidRequest(f"tags must be among {', '.join(TAGS)}, not {unknown[0]!r}", "tags")
         residency = self._residency
@@ -121,12 +119,12 @@ class Control:
                     message = f"the weights could not be reloaded, so the engine stays asleep: {error}"
                     raise WrongState(message) from None
             if residency.has_kv:
-                await self._tell_connectors(lambda connector: connector.restore_pool())
+                await self._guarded(self._engine.connections.restore_pool())
             if residency.has_weights and residency.has_kv:
                 self._paused = False
             return self.waiting_for
 
-    @_whole
+    @_shielded
     async def pause(self, mode: str, clear_cache: bool) -> None:
         _check_mode(mode)
         async with self._turn():
@@ -135,7 +133,7 @@ class Control:
             if clear_cache:
                 self._engine.drop_kv()
 
-    @_whole
+    @_shielded
     async def resume(self) -> list[str]:
         """Returns `waiting_for`."""
         async with self._turn():
@@ -144,9 +142,9 @@ class Control:
             self._paused = False
             return self.waiting_for
 
-    @_whole
+    @_shielded
     async def reset_prefix_cache(self, running_too: bool, below_too: bool) -> None:
-        """Requests that run on keep their blocks, which no later request can find."""
+        """Empties the prefix cache. Requests that go on running keep their pages, which no later request can find."""
         engine = self._engine
         if running_too:
             async with self._turn():
@@ -156,12 +154,11 @@ class Control:
                 else:
                     await self._guarded(engine.evict_kv())
         elif below_too:
-            engine.scheduler.pool.forget_all()
-            engine.tiers.settle()
+            engine.apply(engine.scheduler.reset_prefix_cache(evicts=False))
         else:
-            await self._guarded(engine.tiers.evict_all())
+            await self._guarded(engine.connections.evict_all())
 
-    @_whole
+    @_shielded
     async def load(self, check: Callable[[], Update], version: str | None, complete: bool | None = None) -> str:
         """Reads the files that `check` approves. Steps go on while it runs. Returns the new version.
 
@@ -186,7 +183,7 @@ class Control:
                 self._awaits_part = complete is False
             return self._store.version
 
-    @_whole
+    @_shielded
     async def update(self, write: Callable[[], Awaitable[None]], version: str | None) -> str:
         """Runs `write` while no step does. Returns the new version."""
         check_version(version)
@@ -194,7 +191,7 @@ class Control:
             await self._write(write, version)
             return self._store.version
 
-    @_whole
+    @_shielded
     async def rename_weights(self, version: str) -> None:
         check_version(version)
         async with self._turn():
@@ -203,7 +200,7 @@ class Control:
     def close(self) -> None:
         """Gives all memory back for good. It blocks, and is for an engine that has stopped."""
         self._worker.shutdown()
-        self._engine.runner.close()
+        self._engine.executor.close()
         self._engine.adapters.close()
         close_connectors(self._engine.connections.connectors)  # they may have registered the pool
         self._residency.release(weights=True, kv=True)
@@ -233,7 +230,7 @@ class Control:
         metrics.is_deferring = self.is_sleeping
 
     async def _write(self, write: Callable[[], Awaitable[None]], version: str | None) -> None:
-        """Sleeping weights are woken for the update, and nothing else is."""
+        """Writes new weights while no step runs. It wakes sleeping weights, and nothing else."""
         await self._engine.halt()
         if not self._residency.has_weights:
             await self._move(partial(self._residency.restore, weights=True, kv=False))
@@ -263,16 +260,13 @@ class Control:
         with self._or_fail(), self._engine.profiler.other_work():
             await asyncio.get_running_loop().run_in_executor(self._worker, work)
 
-    async def _tell_connectors(self, event: Callable[[Connector], Awaitable[None]]) -> None:
-        await self._guarded(self._engine.connections.wait_for(event))
-
     async def _guarded(self, work: Awaitable[None]) -> None:
         with self._in_time(), self._or_fail():
             await work
 
     @contextmanager
     def _in_time(self) -> Iterator[None]:
-        """For work that waits for the device or has deadlines of its own, and so has no excuse for being slow."""
+        """Fails the engine at --stall-timeout. It is for work that waits for the device or has deadlines."""
         seconds = self._engine.watchdog.timeout_s
         reason = f"the engine has stalled: moving memory took over {seconds:g} s (--stall-timeout)"
         alarm = asyncio.get_running_loop().call_later(seconds, self._engine.fail, reason)

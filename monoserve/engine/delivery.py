@@ -9,50 +9,80 @@ the engine gives way to one that is overdue.
 import asyncio
 import time
 from collections import OrderedDict
+from collections.abc import Iterator
 
 from monoserve.core.outputs import Delta
+from monoserve.device.streams import Event
+from monoserve.engine.generation import GROWTH_STEP, Generation, Mailbox, Subscription
 from monoserve.observe.labels import label
+from monoserve.scheduler.sequence import Sequence
 
 _TURN_SECONDS = 200e-6  # for readers, between two looks at the engine and the sockets
 _OVERDUE_SECONDS = 0.1
 
 
-class Mailbox:
-    """The deltas that one reader has yet to take, each with its choice's index."""
+class Subscribers:
+    """The open generations, and which of them reads each sequence."""
 
     def __init__(self) -> None:
-        self.deltas: list[tuple[int, Delta]] = []
-        self.weight_versions: list[str] = []  # behind all deltas so far; the list is replaced, never changed
-        self.error: Exception | None = None
-        self._woken = asyncio.Event()
+        self._generations: dict[Mailbox, Generation] = {}
+        self._subscriptions: dict[Sequence, Subscription] = {}
+        self._flusher = Flusher()
 
-    def wake(self) -> None:
-        self._woken.set()
+    def __iter__(self) -> Iterator[Generation]:
+        return iter(self._generations.values())
 
-    def fail(self, error: Exception) -> None:
-        self.error = error
-        self.wake()
+    def add(self, generation: Generation) -> None:
+        self._generations[generation.mailbox] = generation
+        self._subscriptions.update(zip(generation.sequences, generation.subscriptions, strict=True))
 
-    async def until_filled(self) -> None:
-        """Takes nothing."""
-        await self._woken.wait()
-        if self.error:
-            raise self.error
+    def remove(self, generation: Generation) -> None:
+        del self._generations[generation.mailbox]
+        for sequence in generation.sequences:
+            del self._subscriptions[sequence]
 
-    async def take(self) -> list[tuple[int, Delta]]:
-        while True:
-            await self._woken.wait()
-            self._woken.clear()
-            if self.error:
-                raise self.error
-            if self.deltas:
-                deltas, self.deltas = self.deltas, []
-                return deltas
+    def of(self, sequence: Sequence) -> Generation | None:
+        subscription = self._subscriptions.get(sequence)
+        return self._generations[subscription.mailbox] if subscription else None
+
+    def deliver(self, deltas: list[tuple[Sequence, Delta]], weight_version: str) -> list[Sequence]:
+        """Posts the deltas. Returns the unfinished sequences whose output has passed a multiple of GROWTH_STEP."""
+        grown, subscriptions = [], self._subscriptions
+        for sequence, delta in deltas:
+            length, subscription = len(sequence.output), subscriptions[sequence]
+            num_earlier = length - len(delta.tokens)
+            if length - length % GROWTH_STEP > num_earlier and not delta.finish_reason:
+                grown.append(sequence)
+            is_behind = subscription.num_read < num_earlier and subscription.weight_version == weight_version
+            # Readers fall behind when the host is busy. One that is due to wake finds bare tokens in the sequence.
+            if not is_behind or delta.finish_reason or delta.logprobs:
+                mailbox = subscription.mailbox
+                mailbox.deltas.append((subscription.index, delta))
+                if not (versions := mailbox.weight_versions) or (delta.tokens and versions[-1] != weight_version):
+                    mailbox.weight_versions = [*versions, weight_version]
+                subscription.weight_version = weight_version
+                self._flusher.post(mailbox, urgent=not num_earlier or delta.finish_reason is not None)
+        return grown
+
+    async def give_way_until(self, landed: Event) -> None:
+        """Lets readers run while the device does, and for longer only if one is overdue."""
+        await asyncio.sleep(0)  # when the device is ahead of the host, nothing else would yield
+        # A busy event loop keeps the GIL from the thread that waits for the device, so look between the readers' turns.
+        while self._flusher.busy and (self._flusher.overdue or not landed.done()):  # noqa: ASYNC110
+            await asyncio.sleep(0)
+
+    async def give_way_if_urgent(self) -> None:
+        """Lets a first or last token go out before the next launch if that is quick. The device has a step queued."""
+        if self._flusher.is_urgent_and_brief:
+            while self._flusher.busy:  # noqa: ASYNC110
+                await asyncio.sleep(0)
 
 
-class Courier:
+class Flusher:
+    """Wakes the readers that have mail, a few in each turn of the event loop. First and last tokens go first."""
+
     def __init__(self) -> None:
-        # Each has its readers in order of arrival, with the time of that.
+        # Each queue has its readers in the order of their mail, with the time at which that came.
         self._urgent: OrderedDict[Mailbox, float] = OrderedDict()
         self._ordinary: OrderedDict[Mailbox, float] = OrderedDict()
         self._seconds_per_reader = 25e-6
@@ -65,7 +95,7 @@ class Courier:
 
     @property
     def is_urgent_and_brief(self) -> bool:
-        """A reader is urgent, and one turn serves all who wait."""
+        """True if a reader is urgent, and one turn serves all who wait."""
         return bool(self._urgent) and len(self._urgent) + len(self._ordinary) <= self._readers_per_turn
 
     @property

@@ -7,7 +7,7 @@ from typing import Protocol
 
 from monoserve.core.errors import StartupError
 from monoserve.core.plan import Plan
-from monoserve.runner.launched import Launched
+from monoserve.runner.executor import Launched
 
 
 class Steps(Protocol):
@@ -17,7 +17,7 @@ class Steps(Protocol):
         """Returns when there are requests. Call it when there is no plan and nothing in flight."""
 
     def plan(self) -> Plan | None:
-        """The next step, or None if nothing can run now."""
+        """Returns the next step, or None if nothing can run now."""
 
     def launch(self, plan: Plan) -> Launched:
         """Queues the step on the device, as far as it can, and returns without waiting for it."""

@@ -22,7 +22,7 @@ _TICK_S = 0.05
 
 @dataclass(slots=True)
 class _Times:
-    """0 stands for not yet."""
+    """A request's times on the monotonic clock. 0 means not yet."""
 
     arrived: float
     admitted: float = 0
@@ -100,7 +100,7 @@ class Meter:
             metrics.mean_gap.observe((times.last_token - times.first_token) / (length - 1))
 
     def left(self, sequences: list[Sequence]) -> None:
-        """For a whole generation, which has each prompt's choices in turn."""
+        """Records a whole generation, which has each prompt's choices in turn."""
         n = sequences[0].request.params.n
         for first in range(0, len(sequences), n):
             self.metrics.choices.observe(n)
@@ -134,16 +134,16 @@ class Meter:
         self.metrics.queue_time.observe(now - times.arrived)
         if self._caching:
             totals.cache_queries += len(sequence.request.prompt)
-            totals.cache_hits += sequence.num_cached or 0
+            totals.cache_hits += sequence.hits.cached
 
     def _first_token(self, sequence: Sequence, times: _Times, now: float) -> None:
-        metrics, length, cached = self.metrics, len(sequence.request.prompt), sequence.num_cached or 0
+        metrics, length, hits = self.metrics, len(sequence.request.prompt), sequence.hits
         self._admit(sequence, times, now)  # a token from a connector comes before any step
         times.first_token = now
         metrics.first_token.observe(now - times.arrived)
         metrics.prefill_time.observe(now - times.admitted)
-        metrics.computed_length.observe(length - cached - sequence.num_fetched)
+        metrics.computed_length.observe(length - hits.cached - hits.loaded)
         metrics.totals.prompt_tokens += length
-        metrics.totals.cached_tokens += cached
-        metrics.totals.external_queries += sequence.num_sought
-        metrics.totals.fetched_tokens += sequence.num_fetched
+        metrics.totals.cached_tokens += hits.cached
+        metrics.totals.external_queries += hits.tier_queries
+        metrics.totals.fetched_tokens += hits.loaded

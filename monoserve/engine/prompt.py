@@ -1,34 +1,41 @@
-"""A prompt as connectors see it, and the task that fetches its KV."""
+"""A prompt as connectors see it, and the task with which one of them fetches its KV."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
 
 from monoserve.core.request import Request
 from monoserve.engine.tiers import Tiers
-from monoserve.scheduler.ring import HiddenSpan
+from monoserve.scheduler.effects import Effect, Load
+from monoserve.scheduler.hidden_ring import HiddenSpan
 from monoserve.scheduler.scheduler import Scheduler
 from monoserve.scheduler.sequence import Sequence
 
+Apply = Callable[[list[Effect]], None]
+Enqueue = Callable[[list[Sequence], bool], None]  # as `Scheduler.enqueue`
+
 
 class AttendedPrompt:
-    """The `Prompt` of `connectors.protocol`. The first choice stands for all."""
+    """Implements `connectors.protocol.Prompt`. The first choice stands for all."""
 
     def __init__(
         self,
         choices: list[Sequence],
         scheduler: Scheduler,
         tiers: Tiers,
-        offer: Callable[[list[Sequence], int], None],
-        loaded: Callable[[Sequence, int | None], None],
+        apply: Apply,
+        enqueue: Enqueue,
         fail: Callable[[Exception], None],
     ) -> None:
         self.choices, self.first = choices, choices[0]
-        self.work: Callable[[], Awaitable[None]] | None = None  # until it starts
-        self.task: asyncio.Task[None] | None = None  # while it may still call `loaded`
-        self._scheduler, self._tiers, self._offer, self._loaded, self._fail = scheduler, tiers, offer, loaded, fail
-        self._captors: list[tuple[Callable[[int, HiddenSpan], None], bool]] = []
-        self._receivers: list[Callable[[list[int]], None]] = []
-        self._turn = asyncio.Event()
+        self.work: Callable[[], Awaitable[None]] | None = None  # the fetch, until it starts
+        self._task: asyncio.Task[None] | None = None  # the fetch, while it may still call `loaded`
+        self._load: Load | None = None  # the pages that the fetch is to fill, until they are given back
+        self._has_load = asyncio.Event()
+        self._scheduler, self._tiers, self._apply, self._enqueue, self._fail = scheduler, tiers, apply, enqueue, fail
+        self._span_receivers: list[tuple[Callable[[int, HiddenSpan], None], bool]] = []
+        self._page_receivers: list[Callable[[list[int]], None]] = []
+
+    # For connectors
 
     @property
     def request(self) -> Request:
@@ -36,7 +43,7 @@ class AttendedPrompt:
 
     @property
     def num_blocks(self) -> int:
-        return self.first.num_prompt_blocks
+        return self._scheduler.cache.count_exported(len(self.request.prompt))
 
     @property
     def progress(self) -> int:
@@ -47,25 +54,23 @@ class AttendedPrompt:
         return self.first.output[0] if self.first.output else None
 
     def count_missing(self) -> int:
-        if not self._can_load:
-            return 0
-        return len(self.request.prompt) - self._scheduler.prefixes.count_found(self.first)
+        return len(self.request.prompt) - self._scheduler.cache.count_cached(self.first) if self._can_load else 0
 
     def digest(self) -> bytes:
-        return self.first.prompt_hash()
+        return self.first.hashes.of_prompt()
 
     def keep(self, receive: Callable[[list[int]], None]) -> None:
-        self.first.keeps_prompt = True
-        self._receivers.append(receive)
+        self._scheduler.export_prompt(self.first)
+        self._page_receivers.append(receive)
 
     def capture(self, receive: Callable[[int, HiddenSpan], None], with_output: bool = False) -> None:
         if not self._scheduler.ring:
             raise RuntimeError("a connector that captures hidden states must name them in its `needs`")
-        self._captors.append((receive, with_output))
+        self._span_receivers.append((receive, with_output))
         self.work = None
         wanted = len(self.request.prompt) + (max(self.request.max_tokens - 1, 0) if with_output else 0)
         for sequence in self.choices if with_output else [self.first]:
-            sequence.num_wanted = max(sequence.num_wanted, wanted)
+            self._scheduler.capture(sequence, wanted)
 
     def fail(self, error: Exception) -> None:
         self._fail(error)
@@ -75,15 +80,21 @@ class AttendedPrompt:
             self.work = self.work or work
 
     async def reserve(self) -> dict[int, int]:
-        self._offer(self.choices, self.num_blocks)
-        await self._turn.wait()
+        self._enqueue(self.choices, True)
+        await self._has_load.wait()
         await self._tiers.until_writable()
-        return {place: self.first.blocks[place] for place in range(self.first.num_published, self.num_blocks)}
+        assert self._load
+        return {each.place: each.page for each in self._load.pages}
 
     def loaded(self, first_token: int | None = None) -> None:
-        if self.task:
-            self.task = None
-            self._loaded(self.first, first_token)
+        if not self._task:
+            return
+        if not (load := self._load):
+            raise RuntimeError("a fetch must call `reserve` before `loaded`")
+        self._task = self._load = None
+        self._apply(self._scheduler.finish_load(load, len(load.pages), first_token))
+
+    # For the engine
 
     def start(self) -> None:
         """Starts the fetch, or queues the prompt if it has none."""
@@ -92,37 +103,40 @@ class AttendedPrompt:
             try:
                 await work()
             except Exception as error:
-                self.task = None
+                self._task = None
                 self._fail(error)
             self.end_fetch()
 
         work, self.work = self.work, None
         if work:
-            self.task = asyncio.create_task(run(work))
+            self._task = asyncio.create_task(run(work))
         else:
-            self._offer(self.choices, 0)
+            self._enqueue(self.choices, False)
 
-    def take_turn(self) -> None:
-        self._turn.set()
-
-    def hand_over(self, blocks: list[int]) -> None:
-        for receive in self._receivers:
-            self._scheduler.pool.share(blocks)
-            receive(blocks)
-
-    def hand_over_span(self, choice: int, span: HiddenSpan) -> None:
-        for receive, with_output in self._captors:
-            part = span if with_output else span.before(0 if choice else len(self.request.prompt))
-            if part.num_tokens:
-                part.run.holders += 1
-                receive(choice, part)
+    def fill(self, load: Load) -> None:
+        self._load = load
+        self._has_load.set()
 
     def end_fetch(self) -> None:
-        """What has not been loaded by now is computed."""
-        if task := self.task:
-            self.task = None
+        """Cancels the fetch. Whatever has not been loaded by now comes from the tiers, or is computed."""
+        task, load, self._task, self._load = self._task, self._load, None, None
+        if task:
             task.cancel()
-            self._offer(self.choices, 0)
+            self._enqueue(self.choices, False)
+        if load:
+            self._apply(self._scheduler.finish_load(load, 0))
+
+    def export(self, pages: list[int]) -> None:
+        for receive in self._page_receivers:
+            self._scheduler.share_pages(pages)
+            receive(pages)
+
+    def export_span(self, choice: int, span: HiddenSpan) -> None:
+        for receive, with_output in self._span_receivers:
+            part = span if with_output else span.before(0 if choice else len(self.request.prompt))
+            if part.num_tokens:
+                self._scheduler.share_span(part)
+                receive(choice, part)
 
     @property
     def _can_load(self) -> bool:

@@ -1,7 +1,6 @@
-"""The engine as connectors see it: the `EngineView` of `connectors.protocol`."""
+"""The engine as connectors see it. It implements `connectors.protocol.EngineView`."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from torch import Tensor
 
@@ -11,34 +10,18 @@ from monoserve.core.capacity import Capacity
 from monoserve.core.errors import UnknownAdapter
 from monoserve.core.sampling import SamplingParams
 from monoserve.device.streams import Event
+from monoserve.engine.engine import Engine
 from monoserve.observe.metrics import Metrics
-from monoserve.scheduler.ring import HiddenSpan
-
-if TYPE_CHECKING:
-    from monoserve.engine.engine import Engine
+from monoserve.scheduler.hidden_ring import HiddenSpan
 
 
 class View:
-    def __init__(self, engine: "Engine") -> None:
-        self._engine, self._scheduler = engine, engine.scheduler
-
-    @property
-    def pool(self) -> Tensor:
-        return self._engine.runner.step.context.kv.pool
-
-    @property
-    def hidden_pool(self) -> Tensor:
-        if not (pool := self._engine.runner.hidden_pool):
-            raise RuntimeError("a connector that reads hidden states must name them in its `needs`")
-        return pool.tensor
-
-    @property
-    def hidden_usage(self) -> float:
-        return ring.usage if (ring := self._scheduler.ring) else 0
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._scheduler, self._executor = engine, engine.scheduler, engine.executor
 
     @property
     def capacity(self) -> Capacity:
-        return self._engine.runner.capacity
+        return self._executor.capacity
 
     @property
     def metrics(self) -> Metrics:
@@ -58,33 +41,7 @@ class View:
 
     @property
     def backlog(self) -> int:
-        return self._scheduler.roster.backlog
-
-    def share(self, blocks: list[int]) -> None:
-        self._scheduler.pool.share(blocks)
-
-    def release(self, blocks: list[int]) -> None:
-        self._engine.stir()
-        self._scheduler.release(blocks)
-
-    def release_span(self, span: HiddenSpan) -> None:
-        self._engine.stir()
-        self._scheduler.release_run(span.run)
-
-    def find(self, block_hash: bytes) -> int | None:
-        return self._scheduler.pool.find(block_hash)
-
-    def next_evictions(self, count: int) -> dict[int, BlockKey]:
-        return self._scheduler.pool.next_evictions(count)
-
-    def transfer(self, work: Callable[[], object]) -> Event:
-        return self._engine.runner.streams.transfer.run(work)
-
-    def fence(self, event: Event) -> None:
-        self._engine.tiers.fence(event)
-
-    def announce(self, change: CacheChange) -> None:
-        self._engine.tiers.announce(change)
+        return self._scheduler.table.backlog
 
     def end_fetches(self) -> None:
         self._engine.connections.end_fetches()
@@ -106,3 +63,41 @@ class View:
             attend(self._engine.connections.prompt_of(generation.sequences[0]))
             async for _ in generation:
                 pass
+
+    @property
+    def pool(self) -> Tensor:
+        return self._executor.pages
+
+    def share(self, blocks: list[int]) -> None:
+        self._scheduler.share_pages(blocks)
+
+    def release(self, blocks: list[int]) -> None:
+        self._engine.apply(self._scheduler.release_pages(blocks))
+
+    def find(self, block_hash: bytes) -> int | None:
+        return self._scheduler.cache.pool.by_hash.get(block_hash)
+
+    def next_evictions(self, count: int) -> dict[int, BlockKey]:
+        return self._scheduler.cache.pool.next_evictions(count)
+
+    def transfer(self, work: Callable[[], object]) -> Event:
+        return self._executor.copy_pages(work)
+
+    def fence(self, event: Event) -> None:
+        self._engine.connections.tiers.fence(event)
+
+    def announce(self, change: CacheChange) -> None:
+        self._engine.connections.announce(change)
+
+    @property
+    def hidden_pool(self) -> Tensor:
+        if (states := self._executor.hidden_states) is None:
+            raise RuntimeError("a connector that reads hidden states must name them in its `needs`")
+        return states
+
+    @property
+    def hidden_usage(self) -> float:
+        return ring.usage if (ring := self._scheduler.ring) else 0
+
+    def release_span(self, span: HiddenSpan) -> None:
+        self._engine.apply(self._scheduler.release_spans([span]))

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from monoserve.models.layer_state import AttentionSpec
 from monoserve_kernels.attention.decode import decode_attention
+from monoserve_kernels.attention.layer_kv import LayerKV, PageLayout
 from monoserve_kernels.attention.paged import paged_attention
 from monoserve_kernels.attention.rope import QKNorm, rope_and_store
 from monoserve_kernels.attention.work import AttentionWork, cut_attention_work
@@ -15,7 +16,18 @@ from monoserve_kernels.gather import gather_inputs
 from monoserve_kernels.state import Batch, RequestTable
 
 
+class LayerPlace(NamedTuple):
+    """Where the runner has put one layer's KV."""
+
+    spec: AttentionSpec
+    table: int  # the page table
+    layout: PageLayout
+    first_row: int
+
+
 class AttentionGroup(NamedTuple):
+    """What the layers with one `AttentionSpec` share in a step."""
+
     work: AttentionWork
     cos_sin: Tensor
 
@@ -24,13 +36,14 @@ class AttentionGroup(NamedTuple):
 class KVCache:
     batch: Batch
     table: RequestTable
-    specs: Sequence[AttentionSpec]
+    places: Sequence[LayerPlace]  # one for each layer
     groups: Mapping[AttentionSpec, AttentionGroup]
-    pool: Tensor
-    first_layer: int = 0
+    pool: Tensor  # [pages, elements]. It is empty at first, since the pool takes the memory that all else leaves
 
     def gather(self, num_tokens: int, attends: bool = True) -> Tensor:
-        gather_inputs(tokens := self.batch.tokens[:num_tokens], self.batch, self.table, self.pool.shape[4])
+        """Derives the batch from the request table, and returns its tokens. `attends` adds attention's work items."""
+        tokens = self.batch.tokens[:num_tokens]
+        gather_inputs(tokens, self.batch, self.table, self.places[0].layout.block_size)
         for group in self.groups.values() if attends else ():
             cut_attention_work(tokens, self.batch, group.work)
         return tokens
@@ -39,14 +52,20 @@ class KVCache:
         self, layer: int, qkv: Tensor, out: Tensor, norm: QKNorm | None, scales: Tensor | None, decoding: bool
     ) -> None:
         """Rotates the queries and keys, stores the keys and values, and writes attention's result to `out`."""
-        (work, cos_sin), place = self.groups[self.specs[layer]], self.first_layer + layer
+        (work, cos_sin), kv = self.groups[self.places[layer].spec], self.of_layer(layer, scales)
         if decoding:
-            decode_attention(qkv, cos_sin, norm, self.pool, place, self.batch, self.table, work, out, scales)
+            decode_attention(qkv, cos_sin, norm, kv, self.batch, work, out)
         else:
-            self.store(layer, qkv, norm, scales)
-            paged_attention(qkv, self.pool, place, self.batch, self.table, work, out, scales)
+            rope_and_store(qkv, cos_sin, norm, self.batch, kv)
+            paged_attention(qkv, kv, self.batch, work, out)
 
     def store(self, layer: int, qkv: Tensor, norm: QKNorm | None, scales: Tensor | None) -> None:
-        """Rotates and stores the keys and values. `qkv` may have no query heads."""
-        cos_sin = self.groups[self.specs[layer]].cos_sin
-        rope_and_store(qkv, cos_sin, norm, self.batch, self.pool, self.first_layer + layer, scales)
+        """Rotates and stores the keys and values alone. `qkv` may have no query heads."""
+        cos_sin = self.groups[self.places[layer].spec].cos_sin
+        rope_and_store(qkv, cos_sin, norm, self.batch, self.of_layer(layer, scales))
+
+    def of_layer(self, layer: int, scales: Tensor | None = None) -> LayerKV:
+        """Makes the view anew each time, since a pool that peers read may move at a wake."""
+        spec, table, layout, first_row = self.places[layer]
+        rows = self.pool.view(-1, spec.head_size)
+        return LayerKV(rows, layout, first_row, self.table.pages[table], self.batch.kv_indices[table], scales)

@@ -14,7 +14,7 @@ import uvloop
 
 from monoserve.core.errors import EngineStopped, StartupError, WrongState
 from monoserve.core.settings import Settings
-from monoserve.engine.loading import LoadedModel, load_model
+from monoserve.engine.build import LoadedModel, load_model
 
 T = TypeVar("T")
 

@@ -15,7 +15,7 @@ from monoserve.core.errors import InvalidRequest, UnknownAdapter
 from monoserve.core.request import Request
 from monoserve.core.sampling import StructuredOutputsParams
 from monoserve.engine.adapters import Adapters
-from monoserve.engine.loading import LoadedModel
+from monoserve.engine.build import LoadedModel
 from monoserve.text.encoder import PromptLimits
 from monoserve.text.grammars.compiler import GrammarText
 from monoserve.text.grammars.sources import source_of

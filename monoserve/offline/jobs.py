@@ -15,7 +15,7 @@ from monoserve.connectors.protocol import Exchange
 from monoserve.core.adapter import LoRARequest
 from monoserve.core.errors import BAD_LOGITS, EngineStopped, InvalidRequest, TransferFailed, WrongState
 from monoserve.core.request import Request
-from monoserve.engine.loading import LoadedModel
+from monoserve.engine.build import LoadedModel
 from monoserve.offline.engine_thread import EngineThread
 from monoserve.offline.inputs import Tokenized
 from monoserve.offline.outputs import RequestOutput, by_token, completion_output
@@ -60,7 +60,7 @@ class Job:
                 async for deltas in generation:
                     generation.transcribe(deltas, transcripts)
                     versions = generation.weight_versions
-                if await model.engine.connections.conclude(generation, self.exchange, transcripts):
+                if await model.engine.conclude(generation, self.exchange, transcripts):
                     reply, self.exchange.was_answered = dict(self.exchange.reply), True
         except (EngineStopped, InvalidRequest, TransferFailed):
             raise
@@ -119,5 +119,5 @@ def asleep(model: LoadedModel, advice: str) -> WrongState:
 
 def _check_progress(model: LoadedModel) -> None:
     scheduler = model.engine.scheduler
-    if model.control.stays_asleep and len(scheduler.roster.running) + scheduler.roster.num_waiting:
+    if model.control.stays_asleep and len(scheduler.table.running) + scheduler.table.num_waiting:
         raise asleep(model, "The requests are kept, and wait_for_completion() will then return them")

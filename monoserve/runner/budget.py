@@ -1,59 +1,38 @@
 """Turns the capacity settings and the memory that there is into sizes."""
 
-import dataclasses
 import logging
-import math
-from typing import NamedTuple
+from dataclasses import replace
 
 import torch
 
 from monoserve.core.capacity import Capacity
 from monoserve.core.errors import StartupError
 from monoserve.core.settings import CapacitySettings
-from monoserve.device.memory import Arena, free_and_total
-from monoserve.models.config import ModelConfig
+from monoserve.device.memory import GIB, Arena, free_and_total
+from monoserve.runner.cache_layout import PoolLayout
 
 log = logging.getLogger(__name__)
 
-GIB = 2**30
 _LATER = 3 * GIB // 2  # kept out of a pool that is not given a size: graphs and cuBLAS's workspaces come later
 _CPU_POOL = 4 * GIB
 
 
-class BlockLayout(NamedTuple):
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-    rows: int  # each one token of one head: the most that any model sees in it
-    further_bytes: int = 0  # that it takes in a draft model's pool
-
-    @classmethod
-    def of(cls, config: ModelConfig, size: int, dtype: torch.dtype) -> "BlockLayout":
-        shape = (config.num_layers, 2, config.num_kv_heads, size, config.head_size)
-        return cls(shape, dtype, math.prod(shape[:-1]))
-
-    @property
-    def size(self) -> int:
-        return self.shape[3]
-
-    @property
-    def num_bytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize + self.further_bytes
-
-
 class Budget:
     def __init__(
-        self, settings: CapacitySettings, config: ModelConfig, block: BlockLayout, device: torch.device
+        self, settings: CapacitySettings, max_positions: int, layout: PoolLayout, device: torch.device
     ) -> None:
-        self._settings = settings
-        self._config = config
-        self._device = device
-        _, self._total = free_and_total(device)
+        if settings.max_model_len and settings.max_model_len > max_positions:
+            raise StartupError(
+                f"--max-model-len {settings.max_model_len} is beyond the model's {max_positions} positions; lower it, "
+                "or give a rope scaling in --hf-overrides"
+            )
         self.arenas: list[Arena] = []
-        self._block = block
-        self._wanted_length = self._choose_length()
+        self._settings, self._layout, self._device = settings, layout, device
+        self._wanted_length = settings.max_model_len or max_positions
+        _, self._total = free_and_total(device)
 
     def new_arena(self, exportable: bool = False) -> Arena:
-        """What it holds counts against the server's share of the card."""
+        """Returns an arena whose tensors count against the server's share of the card."""
         self.arenas.append(Arena(self._device, exportable))
         return self.arenas[-1]
 
@@ -62,37 +41,28 @@ class Budget:
             arena.release()
 
     def estimate(self, max_depth: int) -> Capacity:
-        """An upper bound, taken once the weights have their memory, from which the step's buffers are sized."""
+        """Returns upper bounds, from which the step's buffers are sized. The weights must have their memory."""
         settings = self._settings
         if self._device.type == "cpu":
             seqs, tokens = 64, 512
         else:
             seqs, tokens = (1024, 8192) if self._total >= 70 * GIB else (256, 2048)
         tokens = settings.max_num_batched_tokens or max(tokens, settings.max_num_seqs or 0)
-        seqs = min(settings.max_num_seqs or seqs, tokens)
-        blocks = self.num_blocks()
-        length = min(self._wanted_length, blocks * settings.block_size)
-        return Capacity(length, blocks, settings.block_size, seqs, tokens, settings.max_logprobs, max_depth)
+        wanted = Capacity(
+            max_model_len=self._wanted_length,
+            num_blocks=0,
+            block_size=settings.block_size,
+            max_num_seqs=min(settings.max_num_seqs or seqs, tokens),
+            max_num_batched_tokens=tokens,
+            max_logprobs=settings.max_logprobs,
+            max_depth=max_depth,
+            groups=self._layout.groups,
+        )
+        return self._fit_pool(wanted)
 
-    def num_blocks(self) -> int:
-        """Of the largest pool that the settings and the memory now allow."""
-        settings = self._settings
-        size = settings.kv_cache_memory_bytes or max(self._spare_bytes(), 0)
-        most = (2**31 - 1) // self._block.rows  # attention counts those in 32 bits
-        blocks = min(settings.num_gpu_blocks_override or size // self._block.num_bytes, most)
-        if (room := blocks * settings.block_size) < (settings.max_model_len or 1):
-            asked = settings.max_model_len
-            need = f"--max-model-len {asked}; lower that, or" if asked else "any request;"
-            raise StartupError(
-                f"the KV pool would hold {room:,} tokens, too few for {need} give it more memory "
-                "(--gpu-memory-utilization, --kv-cache-memory-bytes, --num-gpu-blocks-override)"
-            )
-        return blocks
-
-    def settle(self, estimate: Capacity, num_blocks: int) -> Capacity:
-        """The final sizes, once the pool is allocated."""
-        length = min(estimate.max_model_len, num_blocks * estimate.block_size)
-        capacity = dataclasses.replace(estimate, num_blocks=num_blocks, max_model_len=length)
+    def settle(self, estimate: Capacity) -> Capacity:
+        """Returns the final sizes. All but the KV pool must have its memory."""
+        capacity = self._fit_pool(estimate)
         if capacity.max_model_len < self._wanted_length:
             log.warning(
                 "The context length is %s tokens, not the model's %s, because the KV pool holds no more",
@@ -101,14 +71,22 @@ class Budget:
             )
         return capacity
 
-    def _choose_length(self) -> int:
-        asked, most = self._settings.max_model_len, self._config.max_positions
-        if asked and asked > most:
+    def _fit_pool(self, capacity: Capacity) -> Capacity:
+        """Gives it the largest pool that the settings and the memory now allow, and a context length that fits."""
+        settings, layout = self._settings, self._layout
+        if settings.num_gpu_blocks_override:  # that many blocks of every layer
+            pages = settings.num_gpu_blocks_override * layout.num_tables
+        else:
+            pages = (settings.kv_cache_memory_bytes or max(self._spare_bytes(), 0)) // layout.page_bytes
+        capacity = replace(capacity, num_blocks=min(pages, layout.max_pages))
+        if (room := capacity.longest_context) < (settings.max_model_len or 1):
+            asked = settings.max_model_len
+            need = f"--max-model-len {asked}; lower that, or" if asked else "any request;"
             raise StartupError(
-                f"--max-model-len {asked} is beyond the model's {most} positions; lower it, or give a rope scaling in "
-                "--hf-overrides"
+                f"the KV pool would hold {room:,} tokens, too few for {need} give it more memory "
+                "(--gpu-memory-utilization, --kv-cache-memory-bytes, --num-gpu-blocks-override)"
             )
-        return asked or most
+        return replace(capacity, max_model_len=room)
 
     def _spare_bytes(self) -> int:
         free, _ = free_and_total(self._device)

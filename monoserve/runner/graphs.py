@@ -10,7 +10,7 @@ _LARGEST = 8192  # beyond this a step takes so long that launching it eagerly co
 
 
 def _buckets(limit: int) -> list[int]:
-    """Sizes up to `limit`. Small steps are bound by reading weights, so padding is free; large ones pad under 7%."""
+    """Returns sizes up to `limit`. Padding costs a small step nothing, and a large one under 7%."""
     sizes = [1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, 1024, 32), *range(1024, 2048, 64)]
     sizes += [*range(2048, 4096, 128), *range(4096, _LARGEST, 256)]
     return [size for size in sizes if size < limit] + [min(limit, _LARGEST)]
@@ -19,20 +19,20 @@ def _buckets(limit: int) -> list[int]:
 class Graphed:
     """`function(size)` must work on fixed buffers and treat whatever exceeds the real batch as padding."""
 
-    def __init__(self, function: Callable[[int], None], limit: int) -> None:
-        """A `limit` of 0 is for one that will never be called."""
+    def __init__(self, function: Callable[[int], None], limit: int, is_eager: bool = False) -> None:
+        """A `limit` of 0 is for a function that is never called. An eager one is compiled, but not captured."""
         self._function, self._limit = function, limit
-        self.buckets = _buckets(limit) if limit else []
+        self.buckets = _buckets(limit) if limit and not is_eager else []
         self._sizes: list[int] = []
         self._graphs: list[torch.cuda.CUDAGraph] = []
 
     def try_sizes(self) -> None:
-        """Launches every kernel that any size does: they differ by the power of two that a count rounds up to."""
+        """Launches every kernel that any size needs. Kernels differ by the power of two that a count rounds up to."""
         for power in range((self._limit - 1).bit_length() + 1 if self._limit else 0):
             self._function(min(2**power, self._limit))
 
     def capture(self, size: int, pool: tuple[int, int]) -> None:
-        """Call it in rising order of size, on the stream that will replay, once the kernels are compiled."""
+        """Captures one size. Call it in rising order, on the stream that will replay, once the kernels are compiled."""
         graph = torch.cuda.CUDAGraph()
         collecting = gc.isenabled()
         gc.disable()  # a collection could free device memory, which is illegal during a capture

@@ -1,11 +1,12 @@
-"""Allocates what attention needs beside the pool."""
+"""Allocates what attention needs beside the pool: its work items and its rope tables."""
+
+from collections.abc import Sequence
 
 import torch
 
 from monoserve.core.capacity import Capacity
 from monoserve.device.memory import Arena
-from monoserve.models.config import ModelConfig
-from monoserve.models.kv_cache import AttentionGroup, KVCache
+from monoserve.models.kv_cache import AttentionGroup, KVCache, LayerPlace
 from monoserve.models.layer_state import AttentionSpec
 from monoserve_kernels.attention.work import AttentionWork
 from monoserve_kernels.launch import multiprocessors
@@ -13,37 +14,44 @@ from monoserve_kernels.state import Batch, RequestTable
 
 
 def allocate_kv(
-    config: ModelConfig, capacity: Capacity, dtype: torch.dtype, batch: Batch, table: RequestTable, arena: Arena
+    places: Sequence[LayerPlace],
+    capacity: Capacity,
+    dtype: torch.dtype,
+    batch: Batch,
+    table: RequestTable,
+    arena: Arena,
 ) -> KVCache:
+    """Returns a model's view of the KV cache, which has no pool yet."""
     groups = {
-        spec: AttentionGroup(work, arena.empty((capacity.max_model_len, spec.head_size), torch.float32))
-        for spec, work in allocate_work(config, capacity, dtype, arena).items()
+        spec: AttentionGroup(
+            allocate_work(spec, capacity, dtype, arena),
+            arena.empty((capacity.max_model_len, spec.head_size), torch.float32),
+        )
+        for spec in dict.fromkeys(place.spec for place in places)
     }
-    return KVCache(batch, table, config.attention, groups, torch.empty(0))
+    return KVCache(batch, table, places, groups, torch.empty(0))
 
 
 def allocate_work(
-    config: ModelConfig, capacity: Capacity, dtype: torch.dtype, arena: Arena, most_tokens: int = 0
-) -> dict[AttentionSpec, AttentionWork]:
-    return {
-        spec: AttentionWork.allocate(
-            arena.empty,
-            heads=spec.heads,
-            kv_heads=spec.kv_heads,
-            head_size=spec.head_size,
-            block_size=capacity.block_size,
-            dtype=dtype,
-            max_members=capacity.max_num_seqs,
-            max_tokens=capacity.max_num_batched_tokens,
-            multiprocessors=multiprocessors(arena.device),
-            scale=spec.scale,
-            window=spec.window if spec.window and spec.window < capacity.max_model_len else 0,
-            most_tokens=most_tokens,
-        )
-        for spec in dict.fromkeys(config.attention)
-    }
+    spec: AttentionSpec, capacity: Capacity, dtype: torch.dtype, arena: Arena, most_tokens: int = 0
+) -> AttentionWork:
+    return AttentionWork.allocate(
+        arena.empty,
+        heads=spec.heads,
+        kv_heads=spec.kv_heads,
+        head_size=spec.head_size,
+        block_size=capacity.block_size,
+        dtype=dtype,
+        max_members=capacity.max_num_seqs,
+        max_tokens=capacity.max_num_batched_tokens,
+        multiprocessors=multiprocessors(arena.device),
+        scale=spec.scale,
+        window=spec.window if spec.window and spec.window < capacity.max_model_len else 0,
+        most_tokens=most_tokens,
+    )
 
 
 def initialize_kv(kv: KVCache) -> None:
+    """Fills the rope tables."""
     for spec, (_, cos_sin) in kv.groups.items():
         cos_sin.copy_(spec.rope.cos_sin(cos_sin.shape[1], len(cos_sin)))

@@ -5,11 +5,10 @@ from collections.abc import Callable, Sequence
 import torch
 
 from monoserve.core.errors import NotEnoughMemory
-from monoserve.device.memory import Arena, free_and_total
+from monoserve.device.memory import GIB, Arena, free_and_total
 from monoserve.device.offload import Offload
 from monoserve.device.pinned import PinnedBytes
 from monoserve.device.streams import Streams
-from monoserve.runner.budget import GIB
 from monoserve_kernels.upload import upload
 
 _PIECE = GIB // 2
@@ -44,7 +43,7 @@ class Residency:
         self._host_is_current = False
 
     def save_weights(self) -> None:
-        """Makes them outlast `release`. A CPU's are in host memory as they are."""
+        """Copies the weights to the host, so that they outlast `release`. On a CPU they are there already."""
         if self._weights.device.type == "cpu" or not self.has_weights or self._host_is_current:
             return
         try:
@@ -83,7 +82,7 @@ class Residency:
             torch.cuda.empty_cache()
 
     def restore(self, weights: bool, kv: bool) -> None:
-        """Takes all that is asked for, or nothing. Of weights that were not saved, only a drafter's are filled."""
+        """Takes back all the memory that is asked for, or none. Of dropped weights, only a drafter's are refilled."""
         weights, kv = weights and not self.has_weights, kv and not self.has_kv
         arenas, events = [*([self._weights] if weights else []), *(self._kv if kv else [])], []
         try:
@@ -111,7 +110,7 @@ class Residency:
         self.has_kv |= kv
 
     def _upload(self) -> None:
-        """Mapping waits for the driver to wipe memory that was just freed, so each piece sets off once it is mapped."""
+        """Uploads each piece as soon as it is mapped, since mapping waits for the driver to wipe freed memory."""
         assert self._host
         for target, source in zip(self._weights.pieces(_PIECE), self._host.tensor.split(_PIECE), strict=True):
             upload(target.view(torch.int32), source.view(torch.int32))

@@ -1,49 +1,103 @@
-"""The request table and a step's inputs, as views of one int32 buffer: any change is a list of addresses and values."""
+"""The request table and a step's inputs on the device, and the changes to them that a plan calls for.
+
+They are all views of one int32 buffer, so any change is a list of addresses and values, which one kernel applies.
+"""
 
 import itertools
 import math
 import struct
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from monoserve.core.capacity import MAX_CHECKS, Capacity
-from monoserve.core.plan import Arrival, Drafting, Plan
+from monoserve.core.capacity import MAX_VERIFIED, Capacity
+from monoserve.core.plan import MAX_ARRIVING_TOKENS, NO_DRAFTS, Arrival, Drafting, Plan
 from monoserve.core.sampling import MAX_BIASES, MAX_STOP_TOKENS
-from monoserve.device.memory import Arena
-from monoserve.runner.host_buffers import Staging
+from monoserve.device.memory import Arena, host_empty
 from monoserve_kernels.state import FLOAT_FIELDS, MASKED, PENALIZED, Batch, Drafts, RequestTable
 
-SLICE = MAX_CHECKS  # members sampled at a time, which bounds the memory for logits; a step's checks are one slice
+# Members are sampled this many at a time, which bounds the memory for logits. A step's verified tokens are one slice.
+SLICE = MAX_VERIFIED
 _GREEDY_BELOW = 1e-5  # a smaller temperature is greedy in effect, and dividing by it could overflow
-_CHECK_FIELDS = ("size", "rows", "lengths", "last")
+_VERIFIED_FIELDS = ("size", "rows", "lengths", "last")
+
+
+class Staging:
+    """One step's writes to the device state, in pinned host memory. No address may be written twice in a step."""
+
+    def __init__(self, capacity: Capacity, device: torch.device) -> None:
+        self._device = device
+        self._count = 0
+        longest = capacity.max_model_len + capacity.max_num_batched_tokens
+        self._allocate(MAX_ARRIVING_TOKENS + 2 * longest + 32 * capacity.max_sampled)
+
+    def __len__(self) -> int:
+        return self._count
+
+    def clear(self) -> None:
+        self._count = 0
+
+    def write_one(self, address: int, value: int) -> None:
+        at = self._reserve(1)
+        self._address_array[at], self._value_array[at] = address, value
+
+    def write(self, address: int, values: Sequence[int]) -> None:
+        if (count := len(values)) == 1:  # numpy's slices take several times as long
+            self.write_one(address, values[0])
+        elif count:
+            at = self._reserve(count)
+            self._address_array[at : at + count] = np.arange(address, address + count)
+            self._value_array[at : at + count] = values
+
+    def write_each(self, addresses: Sequence[int], values: Sequence[int]) -> None:
+        at = self._reserve(len(values))
+        self._address_array[at : self._count], self._value_array[at : self._count] = addresses, values
+
+    def writes(self) -> tuple[Tensor, Tensor]:
+        return self._addresses[: self._count], self._values[: self._count]
+
+    def _reserve(self, count: int) -> int:
+        at = self._count
+        self._count += count
+        if self._count > len(self._value_array):  # rare: many arrivals with long lists of biases
+            addresses, values = self._address_array[:at], self._value_array[:at]
+            self._allocate(2 * self._count)
+            self._address_array[:at], self._value_array[:at] = addresses, values
+        return at
+
+    def _allocate(self, size: int) -> None:
+        self._addresses = host_empty((size,), torch.int64, self._device)
+        self._values = host_empty((size,), torch.int32, self._device)
+        self._address_array, self._value_array = self._addresses.numpy(), self._values.numpy()
 
 
 class DeviceState:
     def __init__(self, capacity: Capacity, arena: Arena) -> None:
-        rows, tokens = capacity.max_num_seqs, capacity.max_num_batched_tokens
+        rows, tokens, tables = capacity.max_num_seqs, capacity.max_num_batched_tokens, len(capacity.policies)
+        self._max_blocks = _aligned(-(-capacity.max_model_len // capacity.block_size))
         shapes: dict[str, tuple[int, ...]] = {f"table.{name}": (rows,) for name in RequestTable._fields}
         shapes |= {f"batch.{name}": (rows,) for name in Batch._fields}
         shapes |= {
             "table.tokens": (rows, capacity.max_model_len + 1),  # scoring a full context still samples, to no use
-            "table.blocks": (rows, -(-capacity.max_model_len // capacity.block_size)),
+            "table.pages": (tables, rows, self._max_blocks),
             "table.bias_tokens": (rows, MAX_BIASES),
             "table.bias_values": (rows, MAX_BIASES),
             "table.stop_tokens": (rows, 2 * MAX_STOP_TOKENS),
             "batch.size": (1,),
             "batch.live": (1,),
             "batch.starts": (rows + 1,),
-            "slice_sizes": (-(-rows // SLICE), 4),  # spread out, to be aligned
+            "batch.kv_indices": (tables, _aligned(tokens)),
+            "slice_sizes": (-(-rows // SLICE), _aligned(1)),
         }
-        shapes |= dict.fromkeys(["drafts.members", "drafts.depth", "checks.size", "catch_up.size"], (1,))
-        shapes |= {f"checks.{name}": (capacity.max_checks,) for name in _CHECK_FIELDS[1:]}
+        shapes |= dict.fromkeys(["drafts.members", "drafts.depth", "verified.size", "catch_up.size"], (1,))
+        shapes |= {f"verified.{name}": (capacity.max_verified,) for name in _VERIFIED_FIELDS[1:]}
         shapes |= {"catch_up.rows": (rows,), "catch_up.starts": (rows + 1,), "drafter_computed": (rows,)}
         shapes |= {"counting": (max(tokens, rows) + 1,)}
-        by_token = ["batch.tokens", "batch.positions", "batch.kv_indices", "batch.adapter_slots", "targets", "wanted"]
+        by_token = ["batch.tokens", "batch.positions", "batch.adapter_slots", "targets", "wanted"]
         shapes |= dict.fromkeys(by_token, (tokens,))
-        sizes = [-(-math.prod(shape) // 4) * 4 for shape in shapes.values()]  # Triton likes 16-byte alignment
-        starts = list(itertools.accumulate(sizes, initial=0))
+        starts = list(itertools.accumulate((_aligned(math.prod(shape)) for shape in shapes.values()), initial=0))
         self.buffer = arena.empty((starts[-1],), torch.int32)
         self._starts = dict(zip(shapes, starts, strict=False))
         self._widths = {name: math.prod(shape[1:]) for name, shape in shapes.items()}
@@ -60,27 +114,28 @@ class DeviceState:
         self._slice_sizes = view("slice_sizes")
         self.counting = view("counting")  # 0, 1, 2 and so on
         self.drafts = Drafts(view("drafts.members"), view("drafts.depth"))
-        checks = {name: view(f"checks.{name}") for name in _CHECK_FIELDS}
-        self.checks = self.batch._replace(starts=self.counting, **checks)  # what a step that drafts samples
+        # In a step that drafts, each token that is verified is sampled as a member of this batch.
+        verified = {name: view(f"verified.{name}") for name in _VERIFIED_FIELDS}
+        self.verified = self.batch._replace(starts=self.counting, **verified)
         # A drafter's own `num_computed`, and the host's part of the batch with which a draft model catches up.
         self.drafter_computed = view("drafter_computed")
         self.catch_up = {name: view(f"catch_up.{name}") for name in ("size", "rows", "starts")}
-        # As the last plan left them.
+        # What the last plan left on the device.
         self._members: tuple[tuple[int, ...], tuple[int, ...]] = ((), ())
-        self._drafting = Drafting()
+        self._drafting = NO_DRAFTS
 
     def clear(self) -> None:
         self.buffer.zero_()
         torch.arange(len(self.counting), out=self.counting)
-        self._members, self._drafting = ((), ()), Drafting()
+        self._members, self._drafting = ((), ()), NO_DRAFTS
 
     def slice_from(self, first: int) -> Batch:
-        """The SLICE members from there on, as a batch."""
+        """Returns the SLICE members from `first` on, as a batch."""
         by_member = {name: getattr(self.batch, name)[first:] for name in ("rows", "starts", "lengths", "last")}
         return self.batch._replace(size=self._slice_sizes[first // SLICE, :1], **by_member)
 
     def stage(self, plan: Plan, starts: Sequence[int], staging: Staging) -> None:
-        """Lists what the plan changes. `starts` has each member's first place in the batch, then the total."""
+        """Lists what the plan changes. `starts` has each member's first place in the batch, and then the total."""
         staging.clear()
         if self._members != (plan.rows, plan.num_tokens):
             self._members = (plan.rows, plan.num_tokens)
@@ -93,8 +148,8 @@ class DeviceState:
             self._stage_drafting(plan.drafting, staging)
         for arrival in plan.arrivals:
             self._stage_arrival(arrival, staging)
-        for new in plan.new_blocks:
-            staging.write_one(self._at("table.blocks", new.row) + new.index, new.block)
+        for new in plan.page_writes:
+            staging.write(self._at("table.pages", new.table) + new.row * self._max_blocks + new.first_block, new.pages)
         if plan.prompt_spans:
             wanted = [-1] * starts[-1]
             for span in plan.prompt_spans:
@@ -117,47 +172,48 @@ class DeviceState:
                 staging.write_one(self._at("drafter_computed", each.row), each.start)
 
     def _stage_arrival(self, arrival: Arrival, staging: Staging) -> None:
-        row, request, params = arrival.row, arrival.request, arrival.request.params
-        penalties = (params.repetition_penalty, params.frequency_penalty, params.presence_penalty)
-        # Under a grammar, the masks see to min_tokens.
-        stops = sorted(request.stop_tokens) if params.min_tokens and not request.grammar else []
-        is_penalized = bool(penalties != (1, 0, 0) or params.logit_bias or stops)
+        row, sampling = arrival.row, arrival.sampling
+        is_penalized = bool(sampling.penalties != (1, 0, 0) or sampling.logit_bias or sampling.banned_stops)
         scalars = {
-            "num_tokens": len(request.prompt) + len(arrival.output),
-            "num_prompt": len(request.prompt),
+            "num_tokens": len(arrival.prompt) + len(arrival.output),
+            "num_prompt": len(arrival.prompt),
             "num_computed": arrival.num_computed,
             "adapter_slot": arrival.adapter_slot,
-            "temperature": params.temperature if params.temperature >= _GREEDY_BELOW else 0,
-            "top_k": min(max(params.top_k, 0), 2**31 - 1),
-            "top_p": params.top_p,
-            "min_p": params.min_p,
-            "seed_low": request.seed % 2**32 - 2**31,
-            "seed_high": request.seed // 2**32 - 2**31,
-            "num_logprobs": -1 if params.logprobs is None else params.logprobs,
-            "adjusted": PENALIZED * is_penalized + MASKED * bool(request.grammar),
-            "repetition_penalty": params.repetition_penalty,
-            "frequency_penalty": params.frequency_penalty,
-            "presence_penalty": params.presence_penalty,
-            "num_biases": len(params.logit_bias),
-            "min_tokens": params.min_tokens,
-            "num_stops": len(stops),
+            "temperature": sampling.temperature if sampling.temperature >= _GREEDY_BELOW else 0,
+            "top_k": min(max(sampling.top_k, 0), 2**31 - 1),
+            "top_p": sampling.top_p,
+            "min_p": sampling.min_p,
+            "seed_low": sampling.seed % 2**32 - 2**31,
+            "seed_high": sampling.seed // 2**32 - 2**31,
+            "num_logprobs": -1 if sampling.num_logprobs is None else sampling.num_logprobs,
+            "adjusted": PENALIZED * is_penalized + MASKED * sampling.has_grammar,
+            "repetition_penalty": sampling.penalties[0],
+            "frequency_penalty": sampling.penalties[1],
+            "presence_penalty": sampling.penalties[2],
+            "num_biases": len(sampling.logit_bias),
+            "min_tokens": sampling.min_tokens,
+            "num_stops": len(sampling.banned_stops),
         }
         staging.write_each(
             [self._columns[name] + row for name in scalars],
             [_bits(value) if name in FLOAT_FIELDS else int(value) for name, value in scalars.items()],
         )
-        staging.write(self._at("table.tokens", row), request.prompt)
-        staging.write(self._at("table.tokens", row) + len(request.prompt), arrival.output)
-        staging.write(self._at("table.blocks", row), arrival.blocks)
+        staging.write(self._at("table.tokens", row), arrival.prompt)
+        staging.write(self._at("table.tokens", row) + len(arrival.prompt), arrival.output)
         if is_penalized:
-            staging.write(self._at("table.stop_tokens", row), stops)
-            staging.write(self._at("table.bias_tokens", row), list(params.logit_bias))
-            staging.write(self._at("table.bias_values", row), list(map(_bits, params.logit_bias.values())))
+            staging.write(self._at("table.stop_tokens", row), sampling.banned_stops)
+            staging.write(self._at("table.bias_tokens", row), list(sampling.logit_bias))
+            staging.write(self._at("table.bias_values", row), list(map(_bits, sampling.logit_bias.values())))
 
-    def _at(self, name: str, row: int = 0) -> int:
-        return self._starts[name] + row * self._widths[name]
+    def _at(self, name: str, index: int = 0) -> int:
+        return self._starts[name] + index * self._widths[name]
+
+
+def _aligned(count: int) -> int:
+    """Rounds up to 16 bytes. Triton compiles a kernel anew for a pointer that is not so aligned."""
+    return -(-count // 4) * 4
 
 
 def _bits(value: float) -> int:
-    """Of the nearest float32, as an int32."""
+    """Returns the bits of the nearest float32, as an int32."""
     return int.from_bytes(struct.pack("<f", value), "little", signed=True)

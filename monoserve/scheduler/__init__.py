@@ -1,1 +1,1 @@
-"""Decides what each step computes, and who owns each KV block. Values in, values out: no torch, no I/O."""
+"""Decides what each step computes, and who holds each page of the KV pool. It has no torch in it, and does no I/O."""

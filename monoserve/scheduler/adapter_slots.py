@@ -1,6 +1,6 @@
 """The device's slots for adapters. A sequence holds its adapter's slot for as long as it has a row.
 
-Adapters go by their digests here, and the base model by an empty one, which needs no slot.
+Adapters are named by their digests. The base model has an empty digest, and needs no slot.
 """
 
 import math
@@ -12,19 +12,19 @@ from monoserve.core.plan import NO_SLOT
 class AdapterSlots:
     def __init__(self, count: int) -> None:
         self._held: dict[bytes, int] = {}  # the oldest first
-        self._arrived: dict[bytes, int] = {}  # how many sequences had, when each took its slot
+        self._arrived: dict[bytes, int] = {}  # how many sequences had arrived when each adapter took its slot
         self._holders = Counter[bytes]()
-        # What each idle slot held last, which need not be copied again if it comes back. The first is taken next.
+        # Each idle slot's last adapter, which needs no new copy if it comes back. The first slot is taken next.
         self._idle = OrderedDict.fromkeys(range(count), b"")
 
     def has_room_for(self, digest: bytes) -> bool:
         return not digest or digest in self._held or bool(self._idle)
 
     def may_overtake(self, priority: int) -> dict[bytes, tuple[float, int]]:
-        """Whose sequences may pass one that waits for a slot, and the place in the order that they must come before.
+        """Returns the adapters whose sequences may pass one that waits for a slot, each with a limit in the order.
 
-        One adapter drains, so that its slot comes free. It still gets those that were there when its turn began, or
-        two adapters that alternate in the queue would run one sequence at a time.
+        One adapter drains, so that its slot comes free. It still serves the sequences that had arrived when it took
+        the slot, or two adapters that alternate in the queue would run one sequence at a time.
         """
         draining = min(self._held, key=self._holders.__getitem__)
         return dict.fromkeys([b"", *self._held], (math.inf, 0)) | {draining: (priority, self._arrived[draining])}

@@ -1,24 +1,29 @@
-"""Plans steps and commits their results, in the same order, with any number in flight between.
+"""Plans steps and commits their results, in the same order, with any number of steps in flight between.
 
-`roster` knows where each sequence is, `planner` chooses the members of a step, and `progress` takes in their results.
+Only the methods of `Scheduler` change its state, and each returns the effects that its caller must carry out. Others
+may read `table`, `cache`, `ring` and the sequences, but never write to them.
+
+`table` knows where each sequence is, `cache` owns the pages, the planner chooses the members of a step, and the
+committer applies their results.
 """
 
 import itertools
 from collections import deque
+from collections.abc import Iterable
 
 from monoserve.core.capacity import Capacity
-from monoserve.core.outputs import Delta
 from monoserve.core.plan import Plan, StepResult
+from monoserve.core.request import Request
 from monoserve.core.settings import SchedulerSettings
-from monoserve.scheduler.blocks import BlockPool
+from monoserve.scheduler.cache.manager import CacheManager, TierLookup
+from monoserve.scheduler.committer import Committer
+from monoserve.scheduler.effects import Deliver, Effect, HiddenStates, Load, PoolMoved, Starved
+from monoserve.scheduler.hidden_ring import HiddenSpan, HiddenStateRing
+from monoserve.scheduler.plan_builder import PlanBuilder
 from monoserve.scheduler.planner import Planner
-from monoserve.scheduler.prefixes import Prefixes
-from monoserve.scheduler.progress import Progress
-from monoserve.scheduler.ring import HiddenSpan, Ring, Run
-from monoserve.scheduler.roster import Roster
-from monoserve.scheduler.sequence import Sequence, State
-from monoserve.scheduler.sketch import Sketch
-from monoserve.scheduler.speculation import DrafterTraits, Speculation
+from monoserve.scheduler.sequence import HiddenCapture, KVSource, Sequence, State
+from monoserve.scheduler.speculation.drafts import DrafterTraits, Speculation
+from monoserve.scheduler.table import SequenceTable
 
 
 class Scheduler:
@@ -29,87 +34,157 @@ class Scheduler:
         captures: bool = False,
         adapter_slots: int = 0,
         drafter: DrafterTraits | None = None,
+        tier_lookup: TierLookup | None = None,
     ) -> None:
-        self.pool = BlockPool(capacity.num_blocks)
-        self.prefixes = Prefixes(self.pool, capacity.block_size, settings.enable_prefix_caching)
-        self.ring = Ring(capacity.max_num_batched_tokens) if captures else None
-        self.speculation = Speculation(drafter, capacity, self.pool) if drafter else None
-        self.roster = Roster(capacity, self.prefixes, settings.scheduling_policy == "priority", adapter_slots)
-        self.planner = Planner(capacity, self.roster, self.pool, self.prefixes, self.ring, self.speculation)
-        self.progress = Progress(self.pool, self.prefixes, capacity.block_size, self.speculation)
-        self.in_flight: deque[Sketch] = deque()  # the oldest first
-        # For connectors, each with a hold on its run. The engine takes them away after each commit.
-        self.captured: list[tuple[Sequence, HiddenSpan]] = []
-
-    def plan(self) -> Plan | None:
-        """None means that nothing can run until a step is committed, a request is added or a connector acts."""
-        sketch = self.planner.sketch(bool(self.in_flight))
-        if not sketch.members:
-            return None
-        self.in_flight.append(sketch)
-        return sketch.freeze()
-
-    def commit(self, result: StepResult) -> list[tuple[Sequence, Delta]]:
-        """Takes the result of the oldest step in flight."""
-        sketch, deltas = self.in_flight.popleft(), []
-        running, draining = State.RUNNING, State.DRAINING  # looking a member up is slow
-        drafting, drafted, computed = sketch.drafting.members, self.progress.drafted, self.progress.computed
-        for member, (sequence, count) in enumerate(zip(sketch.members, sketch.num_tokens, strict=True)):
-            advance = drafted if member < drafting else computed
-            if sequence.state is not draining and (delta := advance(sequence, count, result, member)):
-                deltas.append((sequence, delta))
-                if delta.finish_reason:
-                    self.roster.end(sequence)
-            sequence.steps_in_flight -= 1
-            if sequence.state is not running:
-                self.roster.release_if_landed(sequence)
-        if sketch.run:
-            sketch.run.holders += len(sketch.hidden_spans)
-            self.captured += sketch.hidden_spans
-            self.release_run(sketch.run)
-        return deltas
+        self._effects: list[Effect] = []  # of the call that is under way
+        self.cache = CacheManager(capacity, settings.enable_prefix_caching, tier_lookup, self._effects)
+        self.ring = HiddenStateRing(capacity.max_num_batched_tokens) if captures else None
+        self.speculation = Speculation(drafter, capacity, self.cache) if drafter else None
+        self.table = SequenceTable(capacity, self.cache, settings.scheduling_policy == "priority", adapter_slots)
+        self.in_flight: deque[PlanBuilder] = deque()  # the oldest first
+        self._planner = Planner(capacity, self.table, self.cache, self.ring, self.speculation, self._effects)
+        self._committer = Committer(self.table, self.cache, capacity.block_size, self.speculation, self._effects)
+        self._is_blocked = False  # the last plan found that all wait for connectors, and nothing has changed since
+        self._has_tiers, self._num_moves = tier_lookup is not None, 0
 
     @property
     def has_work(self) -> bool:
-        roster = self.roster
-        return bool(self.in_flight or ((roster.running or roster.loaded or roster.waiting) and not roster.is_blocked))
+        table = self.table
+        return bool(self.in_flight or ((table.running or table.loaded or table.waiting) and not self._is_blocked))
 
     @property
     def is_starved(self) -> bool:
-        """Sequences wait, none has any block, and yet there are too few."""
-        return self.roster.is_blocked and not self.roster.loading and not self.planner.is_throttled
+        """True if sequences wait, none holds a page, and yet there are too few pages."""
+        return self._is_blocked and not self.table.loading and not self._planner.is_throttled
 
-    def loaded(self, sequence: Sequence, first_token: int | None = None) -> Delta | None:
-        """For one from `to_load`, whose offered blocks now hold its KV, for certain."""
-        assert sequence.state is State.LOADING and (first_token is None or not sequence.output)
-        self.roster.end_loading(sequence)
-        if (delta := self.progress.loaded(sequence, first_token)) and delta.finish_reason:
-            self.roster.end(sequence)
-        return delta
+    # Steps
 
-    def recalled(self, sequence: Sequence, num_blocks: int) -> None:
-        """As `loaded`, for one from `to_recall`. It may have been given fewer blocks than were offered."""
-        sequence.num_offered = sequence.num_published + num_blocks
-        self.loaded(sequence)
-        if sequence.num_cached is None:
-            sequence.num_recalled = sequence.num_fetched
+    def plan(self) -> tuple[Plan | None, list[Effect]]:
+        """The plan is None if nothing can run until a step is committed, a request is added or a connector acts."""
+        planner = self._planner
+        builder, effects = planner.plan(), self._changed()
+        if builder.members:
+            self.in_flight.append(builder)
+            return builder.build(), effects
+        is_idle = not self.in_flight and planner.tried_admitting
+        self._is_blocked = is_idle and bool(self.table.waiting or planner.is_throttled)
+        return None, [*effects, Starved()] if self.is_starved else effects
 
-    def release(self, blocks: list[int]) -> None:
-        self.pool.release(blocks)
-        self.roster.is_blocked = False
+    def commit(self, result: StepResult) -> list[Effect]:
+        """Takes the result of the oldest step in flight."""
+        step = self.in_flight.popleft()
+        self._effects.append(Deliver(self._committer.commit(step, result)))
+        if step.run:
+            step.run.holders = len(step.hidden_spans)  # the step's own hold passes to its spans
+            self._effects.append(HiddenStates(step.hidden_spans))
+        return self._changed()
 
-    def release_run(self, run: Run) -> None:
+    # Requests
+
+    def add(self, requests: Iterable[Request], looks_up: bool = False) -> tuple[list[Sequence], list[Effect]]:
+        """Adds the requests of one caller. With `looks_up`, they stay out of the queue until `enqueue`."""
+        sequences = [self.table.add(request, looks_up) for request in requests]
+        for earlier, sequence in itertools.pairwise(sequences):
+            sequence.hashes.share(earlier.hashes)
+        return sequences, self._changed()
+
+    def end(self, sequence: Sequence) -> list[Effect]:
+        self.table.end(sequence)
+        return self._changed()
+
+    def hold(self, sequences: Iterable[Sequence]) -> list[Effect]:
+        """Keeps waiting and loading sequences from running until `release_held`."""
+        self.table.hold(sequences)
+        return self._changed()
+
+    def release_held(self) -> list[Effect]:
+        self.table.release_held()
+        return self._changed()
+
+    # Connectors
+
+    def export_prompt(self, sequence: Sequence) -> None:
+        """Asks for an `Export` once the sequence's prompt has been computed."""
+        sequence.exports_prompt = True
+
+    def capture(self, sequence: Sequence, num_tokens: int) -> None:
+        """Asks for `HiddenStates` of the sequence's first tokens. The sequence must not be in the queue yet."""
+        sequence.capture = HiddenCapture(max(num_tokens, sequence.capture.wanted if sequence.capture else 0))
+
+    def enqueue(self, choices: list[Sequence], is_remote: bool) -> list[Effect]:
+        """Queues a prompt's choices, or takes an earlier promise of remote KV back.
+
+        With `is_remote`, the first choice gets a `Load` at its turn, and the others then hit the prefix cache.
+        """
+        self.table.enqueue(choices[0], KVSource.REMOTE if is_remote else KVSource.TIERS)
+        for sequence in choices[1:]:
+            if sequence.state is State.REMOTE_LOOKUP:
+                self.table.enqueue(sequence, KVSource.TIERS)
+        return self._changed()
+
+    def finish_load(self, load: Load, num_filled: int, first_token: int | None = None) -> list[Effect]:
+        """Ends a load whose first `num_filled` pages hold the right KV, for certain. The rest is computed."""
+        sequence = load.sequence
+        if not self.cache.end_load(load):
+            return self._changed()
+        if not self.cache.resume_after(load, num_filled, has_next_token=first_token is not None):
+            self.table.enqueue(sequence, KVSource.NONE)
+            return self._changed()
+        self.table.loaded.append(sequence)
+        if first_token is not None:
+            assert not sequence.output and num_filled == len(load.pages)
+            sequence.begin()
+            delta = self._committer.extend(sequence, (first_token,), ())
+            self._effects.append(Deliver([(sequence, delta)]))
+            if delta.finish_reason:
+                self.table.end(sequence)
+        return self._changed()
+
+    def share_pages(self, pages: list[int]) -> None:
+        self.cache.pool.share(pages)
+
+    def release_pages(self, pages: list[int]) -> list[Effect]:
+        self.cache.pool.release(pages)
+        return self._changed()
+
+    def share_span(self, span: HiddenSpan) -> None:
+        span.run.holders += 1
+
+    def release_spans(self, spans: Iterable[HiddenSpan]) -> list[Effect]:
         assert self.ring
-        self.ring.release(run)
-        if self.planner.is_throttled and self.ring.has_room:
-            self.roster.is_blocked = False
+        for span in spans:
+            self.ring.release(span.run)
+        return self._changed()
 
-    def drop_kv(self) -> None:
-        """Leaves no block held by a sequence, and none cached. They keep their tokens."""
+    # Operators
+
+    def preempt_all(self) -> list[Effect]:
+        """Sends every sequence back to the queue with its tokens. No step may be in flight."""
         assert not self.in_flight
-        self.roster.preempt_all()
-        self.pool.forget_all()
-        for sequence in itertools.chain(self.roster.waiting, self.roster.held):
+        self.table.preempt_all()
+        return self._changed()
+
+    def reset_prefix_cache(self, evicts: bool) -> list[Effect]:
+        """Empties the prefix cache. Tiers below the pool keep what it `evicts`, and otherwise drop their own too."""
+        (self.cache.pool.evict_all if evicts else self.cache.pool.forget_all)()
+        return self._changed()
+
+    def drop_kv(self) -> list[Effect]:
+        """Leaves no page held by a sequence, and none cached."""
+        effects = self.preempt_all() + self.reset_prefix_cache(evicts=False)
+        for sequence in itertools.chain(self.table.waiting, self.table.held):
             if not sequence.output:  # or what is told of one prompt could come from two versions of the weights
                 sequence.prompt_logprobs.clear()
-                sequence.num_captured = 0
+                if sequence.capture:
+                    sequence.capture.planned = 0
+        return effects
+
+    def _changed(self) -> list[Effect]:
+        """Ends every call that changes the state. Any change may let a blocked sequence run."""
+        self._is_blocked = False
+        effects = self._effects.copy()
+        self._effects.clear()
+        if self._has_tiers and self._num_moves != self.cache.pool.num_moves:
+            self._num_moves = self.cache.pool.num_moves
+            effects.append(PoolMoved())
+        return effects

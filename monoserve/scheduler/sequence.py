@@ -1,104 +1,121 @@
-"""A request's progress, as the host knows it."""
+"""A request's progress, as the host knows it.
 
-from array import array
-from dataclasses import dataclass, field
+Only the scheduler writes to a `Sequence`. What other parts know of a request lies with them: its pages with the cache
+manager, and how far its client has read with the engine's `Subscription`.
+"""
+
+from dataclasses import dataclass
 from enum import Enum, auto
 
-from monoserve.core.cache import BlockKey
 from monoserve.core.outputs import Logprobs
 from monoserve.core.plan import NO_SLOT
 from monoserve.core.request import Request
-from monoserve.scheduler.blocks import hash_block, hash_salt
+from monoserve.scheduler.hashes import BlockHashes
 
 
 class State(Enum):
     WAITING = auto()
     HELD = auto()  # waiting, but not to be admitted
-    SEEKING = auto()  # a connector is finding out whether its KV can be had from elsewhere
-    LOADING = auto()  # it has its row and blocks, and a connector fills some of them
+    REMOTE_LOOKUP = auto()  # outside the queue, while a connector finds out whether its KV can be loaded
+    LOADING = auto()  # it has its row and pages, and a connector fills some of the pages
     RUNNING = auto()
-    YIELDING = auto()  # preempted: it keeps its row, and the tokens that come, until its steps in flight land
-    DRAINING = auto()  # ended: the same, but what those steps bring is dropped
+    PREEMPTED = auto()  # it keeps its row, and takes the tokens that come, until its steps in flight have landed
+    DRAINING = auto()  # ended; it keeps its row until its steps in flight have landed, and their tokens are dropped
     DONE = auto()
 
 
 NEXT = {
-    State.WAITING: {State.HELD, State.SEEKING, State.LOADING, State.RUNNING, State.DONE},
+    State.WAITING: {State.HELD, State.REMOTE_LOOKUP, State.LOADING, State.RUNNING, State.DONE},
     State.HELD: {State.WAITING, State.DONE},
-    State.SEEKING: {State.WAITING, State.DONE},
+    State.REMOTE_LOOKUP: {State.WAITING, State.DONE},
     State.LOADING: {State.WAITING, State.RUNNING, State.DONE},
-    State.RUNNING: {State.YIELDING, State.DRAINING},
-    State.YIELDING: {State.WAITING, State.DRAINING},
+    State.RUNNING: {State.PREEMPTED, State.DRAINING},
+    State.PREEMPTED: {State.WAITING, State.DRAINING},
     State.DRAINING: {State.DONE},
     State.DONE: set[State](),
 }
 
 
+class KVSource(Enum):
+    """Where a sequence's next admission looks for the KV that the pool lacks."""
+
+    TIERS = auto()
+    REMOTE = auto()  # a connector has the whole prompt's
+    NONE = auto()  # the tiers have just failed it
+
+
+@dataclass(slots=True)
+class PromptHits:
+    """How many prompt tokens did not have to be computed when the sequence first ran."""
+
+    cached: int = 0  # in the pool's prefix cache
+    loaded: int = 0  # after those, by a connector
+    is_from_tiers: bool = False  # then the loaded ones count as cached for the client
+    tier_queries: int = 0  # tokens that the tiers were asked for
+
+
+@dataclass(slots=True)
+class HiddenCapture:
+    """The tokens, from the first on, whose hidden states go to a connector."""
+
+    wanted: int
+    planned: int = 0  # those that will have gone once the steps in flight have landed
+
+
 @dataclass(slots=True)
 class DraftRecord:
-    """How a sequence's drafts have fared, since it took its row."""
+    """How a sequence's draft tokens have fared since it took its row. The speculation package keeps it."""
 
-    hits: float = 0  # these two fade
-    tries: float = 0
-    judged_in: int = 0  # the step of the latest result
-    fell_in: int = -1  # that of the latest in which a draft fell
-    planned_in: int = -1  # that of the latest drafts
-    in_flight: int = 0  # steps with drafts
+    accepted: float = 0  # these two decay with each step
+    verified: float = 0
+    verified_in: int = 0  # the step of the latest result
+    rejected_in: int = -1  # the latest step that rejected a draft token
+    planned_in: int = -1  # the latest step that drafts
+    in_flight: int = 0  # steps that draft
     is_barred: bool = False  # a step with its drafts had logits that were not finite
     num_caught_up: int = 0  # tokens whose KV a draft model has, at least
 
 
-@dataclass(slots=True, eq=False, repr=False)
 class Sequence:
-    """Its identity is the server's key for the request; no id from a client is ever one."""
+    """The object's identity is the server's key for the request; an id from a client never is.
 
-    request: Request
-    order: tuple[int, int]  # the lower is served first and preempted last
-    _block_size: int
-    # From the request. A step goes through hundreds of sequences, and each further object is a miss of the CPU's cache.
-    adapter_digest: bytes = field(init=False)
-    stop_tokens: frozenset[int] = field(init=False)
-    last_position: int = field(init=False)  # that token is never fed back
+    A step visits hundreds of sequences, and each further object that it reads is a miss of the CPU's cache. So what
+    every step needs is a field here, even if the request has it too.
+    """
 
-    state: State = State.WAITING
-    output: list[int] = field(default_factory=list)
-    num_tokens: int = field(init=False)  # of the prompt and the output
-    num_read: int = 0  # tokens of the output that its reader has taken
-    weight_version: str = ""  # behind the last of the output
-    prompt_logprobs: list[Logprobs] = field(default_factory=list)
-    num_cached: int | None = None  # prefix hits at the first admission
-    num_fetched: int = 0  # tokens after those, whose KV a connector brought
-    num_recalled: int = 0  # those of them that came from a tier below the prefix cache
-    num_sought: int = 0  # tokens that such tiers were asked for
-    num_offered: int = 0  # blocks, from the first on, that a connector can fill at its next admission
-    keeps_prompt: bool = False  # its prompt's blocks go to a connector too, once they are computed
-    num_wanted: int = 0  # tokens, from the first on, whose hidden states go to a connector
-    num_captured: int = 0  # those that will have gone once the steps in flight have landed
-    _hashes: list[bytes] = field(init=False)  # a prompt's choices share the list, until one goes past the prompt
+    __slots__ = (
+        *("request", "order", "adapter_digest", "stop_tokens", "last_position", "state"),
+        *("output", "num_tokens", "prompt_logprobs", "hashes", "hits", "num_cached"),
+        *("source", "exports_prompt", "capture"),
+        *("row", "adapter_slot", "num_computed", "num_planned", "num_reserved", "steps_in_flight", "drafts"),
+    )
 
-    # These hold while it has a row.
-    row: int = -1
-    adapter_slot: int = NO_SLOT
-    blocks: list[int] = field(default_factory=list)
-    num_planned: int = 0  # tokens with KV once the steps in flight have landed, if all their drafts stand
-    num_computed: int = 0  # tokens with KV now
-    num_published: int = 0  # blocks offered to the prefix cache
-    era: int = 0  # the pool's, when it took its blocks
-    has_copies: bool = False  # of blocks that the prefix cache had already
-    steps_in_flight: int = 0
-    drafts: DraftRecord = field(default_factory=DraftRecord)
-
-    def __post_init__(self) -> None:
-        request = self.request
+    def __init__(self, request: Request, order: tuple[int, int], block_size: int) -> None:
+        self.request = request
+        self.order = order  # the lower is served first and preempted last
         self.adapter_digest, self.stop_tokens = request.adapter_digest, request.stop_tokens
-        self.num_tokens = len(request.prompt)
-        self.last_position = self.num_tokens + request.max_tokens - 1
-        self._hashes = [hash_salt(request.cache_salt, self.adapter_digest)]
+        self.last_position = len(request.prompt) + request.max_tokens - 1  # that token is never fed back
+        self.state = State.WAITING
 
-    def share_hashes(self, other: "Sequence") -> None:
-        """If both are choices of one prompt, that is then hashed once. Neither may have been planned yet."""
-        if self.request.prompt is other.request.prompt and self._hashes == other._hashes:
-            self._hashes = other._hashes
+        self.output: list[int] = []
+        self.num_tokens = len(request.prompt)  # of the prompt and the output
+        self.prompt_logprobs: list[Logprobs] = []
+        self.hashes = BlockHashes(request, self.output, block_size)
+        self.hits = PromptHits()
+        self.num_cached: int | None = None  # the hits that the client is told of; None until it first runs
+
+        # What connectors have asked for.
+        self.source = KVSource.TIERS
+        self.exports_prompt = False
+        self.capture: HiddenCapture | None = None
+
+        # These hold while it has a row.
+        self.row, self.adapter_slot = -1, NO_SLOT
+        self.num_computed = 0  # tokens with KV now
+        self.num_planned = 0  # tokens with KV once the steps in flight have landed, if all drafts are accepted
+        self.num_reserved = 0  # tokens that have pages in every page table
+        self.steps_in_flight = 0
+        self.drafts = DraftRecord()
 
     def __lt__(self, other: "Sequence") -> bool:
         return self.order < other.order
@@ -108,13 +125,17 @@ class Sequence:
         self.state = state
 
     def begin(self) -> None:
-        """Notes its prefix hits, unless it has begun before."""
+        """Fixes the count of prefix hits, unless the sequence has run before."""
         if self.num_cached is None:
-            self.num_cached = self.num_computed - self.num_fetched
+            self.num_cached = self.hits.cached + self.hits.loaded * self.hits.is_from_tiers
+
+    @property
+    def has_begun(self) -> bool:
+        return self.num_cached is not None
 
     @property
     def num_pending(self) -> int:
-        """Tokens that the next step could compute: those known, or else the one that a step in flight is sampling."""
+        """The tokens that the next step could compute: those known, or else the one that a step in flight samples."""
         known = self.num_tokens - self.num_planned
         return known if known > 0 else 1 if self.num_planned < self.last_position else 0
 
@@ -125,44 +146,10 @@ class Sequence:
 
     @property
     def lacks_hidden_states(self) -> bool:
-        return self.num_captured < self.num_wanted
+        return self.capture is not None and self.capture.planned < self.capture.wanted
 
     @property
-    def max_loaded_tokens(self) -> int:
-        """KV gives no logits and no hidden states, so a token is computed if either is still wanted of it."""
+    def max_skipped(self) -> int:
+        """The most tokens whose KV may come from a cache. KV gives neither logprobs nor hidden states."""
         most = len(self.prompt_logprobs) if self.lacks_prompt_logprobs else self.num_tokens
-        return min(most, self.num_captured) if self.lacks_hidden_states else most
-
-    @property
-    def max_cached_blocks(self) -> int:
-        """The last token is always computed, and its KV must not be written to a block that others may hold."""
-        return min(self.max_loaded_tokens, self.num_tokens - 1) // self._block_size
-
-    @property
-    def num_prompt_blocks(self) -> int:
-        return -(-len(self.request.prompt) // self._block_size)
-
-    def prompt_hash(self) -> bytes:
-        """Stands for the adapter, the salt and the whole prompt."""
-        earlier = self.num_prompt_blocks - 1
-        return hash_block(self.block_hash(earlier - 1), self.request.prompt[earlier * self._block_size :])
-
-    def block_hash(self, index: int) -> bytes:
-        """Stands for the adapter, the salt and every token up to the end of that block, which must be known."""
-        while len(self._hashes) <= index + 1:
-            if (place := len(self._hashes) - 1) == len(self.request.prompt) // self._block_size:
-                self._hashes = self._hashes.copy()
-            self._hashes.append(hash_block(self._hashes[-1], self._block_tokens(place)))
-        return self._hashes[index + 1]
-
-    def block_key(self, index: int) -> BlockKey:
-        parent, salt = (self.block_hash(index - 1), "") if index else (None, self.request.cache_salt)
-        adapter = self.request.adapter.id if self.request.adapter else None  # the cache must not keep it loaded
-        return BlockKey(self.block_hash(index), parent, self._block_tokens(index), salt, adapter)
-
-    def _block_tokens(self, index: int) -> "array[int]":
-        prompt, start, end = self.request.prompt, index * self._block_size, (index + 1) * self._block_size
-        tokens, length = array("i", prompt[start:end]), len(prompt)
-        if end > length:
-            tokens.fromlist(self.output[max(start - length, 0) : end - length])
-        return tokens
+        return min(most, self.capture.planned) if self.capture and self.lacks_hidden_states else most

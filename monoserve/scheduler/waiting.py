@@ -7,16 +7,16 @@ from operator import attrgetter
 from monoserve.scheduler.sequence import Sequence, State
 
 
-class Waiting:
-    """Those with one adapter, and those that want hidden states, have heaps of their own.
+class WaitingQueue:
+    """Each adapter's sequences have a heap of their own, and so have those that want hidden states.
 
-    So any number of them can be passed over at no cost.
+    The planner can thus pass over any number of them at no cost.
     """
 
     def __init__(self) -> None:
         self.num_tokens = 0
         self._count = 0
-        # By the adapter's digest and whether they capture. None is empty. Ended ones go when they reach the top.
+        # By the adapter's digest and whether they capture. No heap is empty. An ended sequence leaves at the top.
         self._heaps: dict[tuple[bytes, bool], list[Sequence]] = {}
 
     def __len__(self) -> int:
@@ -31,9 +31,9 @@ class Waiting:
         self.num_tokens += sequence.num_tokens
 
     def pop(self, capturing_too: bool, adapters: Mapping[bytes, tuple[float, int]] | None = None) -> Sequence | None:
-        """The first in order, with any adapter; or with one of these, and before the place that is given for it.
+        """Returns the first sequence in order. It still counts as waiting, and must be put back unless it leaves.
 
-        It still counts as waiting, and must be put back unless it leaves.
+        With `adapters`, the sequence must have one of those, and come before the place that is given for it.
         """
         heaps = self._heaps
 
@@ -56,7 +56,7 @@ class Waiting:
         heapq.heappush(self._heaps.setdefault(_heap_of(sequence), []), sequence)
 
     def leave(self, sequence: Sequence, state: State) -> None:
-        """Unless it was popped or has ended, `sweep` must follow."""
+        """Moves a sequence out of the queue. `sweep` must follow, unless the sequence was popped or has ended."""
         sequence.move(state)
         self._count -= 1
         self.num_tokens -= sequence.num_tokens
@@ -70,4 +70,4 @@ class Waiting:
 
 
 def _heap_of(sequence: Sequence) -> tuple[bytes, bool]:
-    return sequence.adapter_digest, sequence.num_wanted > 0
+    return sequence.adapter_digest, sequence.capture is not None

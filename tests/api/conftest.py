@@ -14,7 +14,7 @@ def server(shared_server):
     """Every test must leave it healthy, with no block held and no memory claimed."""
     yield shared_server
     scheduler = shared_server.model.engine.scheduler
-    wait_until(lambda: not scheduler.has_work and not any(scheduler.pool.holders))
+    wait_until(lambda: not scheduler.has_work and not any(scheduler.cache.pool.holders))
     budget = shared_server.model.budget
     wait_until(lambda: not budget.evict() and not budget.used)
     assert shared_server.call("/health") == (200, None)

@@ -12,7 +12,7 @@ from contextlib import ExitStack
 import pytest
 
 from monoserve.api.service import Throttle
-from monoserve.scheduler import sequence as sequences
+from monoserve.scheduler import hashes
 from tests.api.sockets import connect, load, paused, request
 from tests.servers import wait_until
 
@@ -29,11 +29,10 @@ def running(server, count):
     scheduler = server.model.engine.scheduler
     wait_until(
         lambda: (
-            len(scheduler.roster.running) == count
-            and all(sequence.output for sequence in list(scheduler.roster.running))
+            len(scheduler.table.running) == count and all(sequence.output for sequence in list(scheduler.table.running))
         )
     )
-    return list(scheduler.roster.running)
+    return list(scheduler.table.running)
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -43,9 +42,9 @@ def test_a_disconnect_stops_every_choice(server, stream):
     connection.close()
     at_close = max(len(sequence.output) for sequence in sequences)
     scheduler = server.model.engine.scheduler
-    wait_until(lambda: not scheduler.has_work and len(scheduler.roster.free_rows) >= 48)
+    wait_until(lambda: not scheduler.has_work and len(scheduler.table.free_rows) >= 48)
     assert max(len(sequence.output) for sequence in sequences) <= at_close + 5
-    assert sorted(scheduler.roster.free_rows) == list(range(48))
+    assert sorted(scheduler.table.free_rows) == list(range(48))
 
 
 def test_a_client_that_reads_nothing_holds_up_nobody_and_loses_nothing(server):
@@ -118,9 +117,9 @@ def test_a_huge_batch_does_not_hold_up_a_small_one(server, monkeypatch):
 
 
 def test_a_prompt_is_hashed_once_for_all_its_choices(server, monkeypatch):
-    hashed, hash_block = [], sequences.hash_block
-    monkeypatch.setattr(sequences, "hash_block", lambda *given: (hashed.append(given), hash_block(*given))[1])
-    block_size = server.model.engine.runner.capacity.block_size
+    hashed, hash_block = [], hashes.hash_block
+    monkeypatch.setattr(hashes, "hash_block", lambda *given: (hashed.append(given), hash_block(*given))[1])
+    block_size = server.model.engine.executor.capacity.block_size
     server.post("/v1/completions", {"prompt": [77] * (8 * block_size + 1), "n": 16, "max_tokens": 1})
     assert len(hashed) == 8
 

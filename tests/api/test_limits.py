@@ -175,9 +175,7 @@ def test_a_client_that_reads_nothing_is_dropped_and_its_generation_ends(strict):
     with connect(strict, request(LARGE | {"n": 4})) as plain:
         plain.recv(1)
         with connect(strict, request(LARGE | {"max_tokens": 1000, "n": 2, "stream": True})) as stream:
-            wait_until(
-                lambda: any(len(each.output) > 50 for each in list(strict.model.engine.scheduler.roster.running))
-            )
+            wait_until(lambda: any(len(each.output) > 50 for each in list(strict.model.engine.scheduler.table.running)))
             with paused(strict):  # so that it cannot end by itself
                 assert load(strict) == 2
                 wait_until(lambda: load(strict) == 0)

@@ -24,7 +24,7 @@ from monoserve.commands.batch.results import Results
 from monoserve.commands.process import STOP_SIGNALS
 from monoserve.core.errors import EngineStopped, GenerationFailed, StartupError
 from monoserve.core.flags import make_settings
-from monoserve.engine.loading import load_model
+from monoserve.engine.build import load_model
 from tests.servers import wait_until
 
 FLAGS = {"device": "cpu", "num_gpu_blocks_override": 64, "max_num_seqs": 4, "served_model_name": "m"}
@@ -290,7 +290,7 @@ def test_the_engine_is_kept_full_and_no_fuller(batch, monkeypatch):
 
     def add_reply(*arguments):
         scheduler = batch.services[0].model.engine.scheduler
-        loads.append((len(scheduler.roster.running), len(scheduler.roster.running) + scheduler.roster.num_waiting))
+        loads.append((len(scheduler.table.running), len(scheduler.table.running) + scheduler.table.num_waiting))
         add(*arguments)
 
     monkeypatch.setattr(Results, "add_reply", add_reply)

@@ -7,7 +7,7 @@ import msgspec
 import zmq
 
 from monoserve.connectors.host_tier import HostTier
-from monoserve.scheduler.blocks import hash_block, hash_salt
+from monoserve.scheduler.hashes import hash_block, hash_salt
 
 EVENTS = {
     "enable_kv_cache_events": True,
@@ -96,7 +96,7 @@ def actual_caches(server, sequences, block_size=16):
     """Which blocks of these (salt, tokens) the server can find, by its own lookups; and that it holds no others."""
     engine = server.model.engine
     [tier] = [each for each in engine.connections.connectors if isinstance(each, HostTier)] or [None]
-    hashes = {"GPU": set(engine.scheduler.pool._by_hash), "CPU": set(tier._places if tier else ())}
+    hashes = {"GPU": set(engine.scheduler.cache.pool.by_hash), "CPU": set(tier._places if tier else ())}
     keys = {}
     for salt, tokens in sequences:
         block_hash = hash_salt(salt)

@@ -26,7 +26,7 @@ import json, os, sys
 from contextlib import ExitStack
 from pathlib import Path
 import psutil, torch
-from monoserve.connectors.loading import load_connectors
+from monoserve.connectors.build import load_connectors
 from monoserve.core.flags import make_settings
 from monoserve.models.registry import read_config
 

@@ -85,7 +85,7 @@ def test_a_users_tier_goes_on_where_the_host_tier_ends(start, reference, monkeyp
     monkeypatch.setattr(Attic, "mood", mood)
     server = start(kv_offload_gb=2 * 8192 / 2**30, connector=f"{__name__}:Attic")
     if mood == "silent":  # for recalls alone, so that a slow step is no stall
-        server.model.engine.tiers._timeout_s = 1
+        server.model.engine.connections.tiers._timeout_s = 1
     prompt = random_tokens(100)
     tokens(server, ask(prompt))
     server.post("/reset_prefix_cache")

@@ -169,11 +169,11 @@ def held_recall(tiered):
     server, prompt, gate = tiered(), random_tokens(100), threading.Event()
     tokens(server, ask(prompt))
     server.post("/reset_prefix_cache")
-    server.model.engine.runner.streams.transfer.run(gate.wait)
+    server.model.engine.executor._streams.transfer.run(gate.wait)
     connection = send_only(server, ask(prompt))
     wait_for_metric(server, "num_requests_kv_fetch_by_stage in_progress", 1)
     # The gauge rises a turn of the event loop before the copies are queued, and tests queue work behind those.
-    wait_until(lambda: server.model.engine.tiers.below[0]._num_recalls)
+    wait_until(lambda: server.model.engine.connections.tiers.below[0]._num_loads)
     yield server, prompt, connection, gate
     gate.set()
 
@@ -200,7 +200,7 @@ def test_a_recall_that_lands_after_new_weights_is_not_used(held_recall, trained,
 def test_a_recall_is_not_taken_for_the_later_one_of_its_request(held_recall, reference):
     (server, prompt, connection, gate), second = held_recall, threading.Event()
     try:
-        server.model.engine.runner.streams.transfer.run(second.wait)
+        server.model.engine.executor._streams.transfer.run(second.wait)
         server.post("/reset_prefix_cache?reset_running_requests=true")
         wait_for_metric(server, "kv_cache_usage_perc", (6 + 7) / 16)
         gate.set()

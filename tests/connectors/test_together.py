@@ -77,7 +77,7 @@ def test_all_four_with_aborts_end_with_no_block_held(start, spawn, stack, folder
     wait_until_quiet(server, peer)
     wait_until(lambda: sorted(os.listdir(folder)) == sorted(files))
 
-    pool, metrics = server.model.engine.scheduler.pool, server.metrics()
+    pool, metrics = server.model.engine.scheduler.cache.pool, server.metrics()
     assert not any(pool.holders) and sorted([*pool.free, *pool.cached]) == list(range(32))
     assert metrics["hidden_states_pool_usage_perc"] == metrics["hidden_states_failed_requests_total"] == 0
     furthest = peer.post(PATH, ask(prompts, 160))["choices"]  # that those which left can have got

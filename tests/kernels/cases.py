@@ -5,6 +5,7 @@ import itertools
 
 import torch
 
+from monoserve_kernels.attention.layer_kv import LayerKV, PageLayout
 from monoserve_kernels.attention.work import AttentionWork, cut_attention_work
 from monoserve_kernels.fp8 import FP8
 from monoserve_kernels.gather import gather_inputs
@@ -19,11 +20,11 @@ def ints(*shape, fill=0):
     return torch.full(shape, fill, dtype=torch.int32)
 
 
-def make_step(runs, block_size=16, vocab=100, padding=0):
-    """A batch with a member for each (computed, new) pair, on shuffled rows and blocks, with its inputs gathered."""
+def make_step(runs, block_size=16, vocab=100, padding=0, tables=2):
+    """A batch with a member for each (computed, new) pair, on shuffled rows and pages, with its inputs gathered."""
     rows, longest = len(runs) + 3, max(computed + new for computed, new in runs)
     max_blocks = -(-longest // block_size)
-    widths = {"tokens": longest + 1, "blocks": max_blocks, "bias_tokens": 16, "bias_values": 16, "stop_tokens": 8}
+    widths = {"tokens": longest + 1, "bias_tokens": 16, "bias_values": 16, "stop_tokens": 8}
     table = RequestTable(
         *(
             torch.zeros(
@@ -33,6 +34,7 @@ def make_step(runs, block_size=16, vocab=100, padding=0):
             for name in RequestTable._fields
         )
     )
+    table = table._replace(pages=ints(tables, rows, max_blocks))
     table.tokens.random_(vocab)
     table.adapter_slot.random_(-1, 3)
     table.top_p.fill_(1)
@@ -43,27 +45,38 @@ def make_step(runs, block_size=16, vocab=100, padding=0):
         ints(1, fill=len(runs)),
         torch.randperm(rows).int(),
         ints(rows + 1),
-        *(ints(size, fill=-7) for size in (rows, rows, tokens, tokens, tokens, tokens, 1)),
+        *(ints(size, fill=-7) for size in (rows, rows, tokens, tokens)),
+        *(ints(*shape, fill=-7) for shape in ([tables, tokens], [tokens], [1])),
     )
     batch.starts[: len(starts)] = torch.tensor(starts)
     needs = [-(-(computed + new) // block_size) for computed, new in runs]
-    for row, (computed, new), blocks in zip(batch.rows, runs, torch.randperm(sum(needs)).split(needs), strict=False):
+    pages = torch.stack([torch.randperm(sum(needs)) + 1 for _ in range(tables)])  # page 0 is nobody's
+    for row, (computed, new), own in zip(batch.rows, runs, pages.split(needs, 1), strict=False):
         table.num_computed[row] = computed
         table.num_tokens[row] = table.num_prompt[row] = computed + new
-        table.blocks[row, : len(blocks)] = blocks
+        table.pages[:, row, : own.shape[1]] = own
     gather_inputs.twin(batch.tokens, batch, table, block_size)
     return batch, table
 
 
-def make_attention(runs, heads, kv_heads, head_size, block_size, dtype, padding=3, window=0, fp8=False, most=0):
-    """Arguments for `paged_attention` on layer 1, with NaN in every place of the pool that it must not depend on."""
+def make_attention(
+    runs, heads, kv_heads, head_size, block_size, dtype, padding=3, window=0, fp8=False, most=0, scales=None
+):
+    """Arguments for `paged_attention`, with NaN in every place of the pool that it must not depend on.
+
+    The layer is the second of two in its pages, which begin with another model's rows. Blocks wholly behind the
+    window have been given back, so their entries lead to NaN too.
+    """
     batch, table = make_step(runs, block_size, padding=padding)
-    tokens = len(batch.tokens)
-    pool = torch.full((int(table.blocks.max()) + 1, 2, 2, kv_heads, block_size, head_size), torch.nan, dtype=dtype)
-    for row, length in zip(batch.rows, batch.lengths[: len(runs)], strict=False):
-        at = torch.arange(length)
-        filling = torch.randn(length, 2, kv_heads, head_size).to(dtype)
-        pool[:, 1][table.blocks[row, at // block_size], :, :, at % block_size] = filling
+    tokens, pages = len(batch.tokens), table.pages[1].clone()
+    layout = PageLayout(kv_heads, block_size, (4 * kv_heads + 1) * block_size, 4 * block_size, block_size)
+    pool = torch.full(((int(pages.max()) + 1) * layout.page_stride, head_size), torch.nan, dtype=dtype)
+    kv = LayerKV(pool, layout, 3 * block_size, pages, batch.kv_indices[1].clone(), scales)
+    for row, (computed, new) in zip(batch.rows, runs, strict=False):
+        at = torch.arange(computed + new)
+        filling = torch.randn(len(at), 2, kv_heads, head_size).to(dtype)
+        pool[kv.rows_of(pages[row, at // block_size], at % block_size)] = filling
+        pages[row, : max(computed - window + 1, 0) // block_size if window else 0] = 0
     work = AttentionWork.allocate(
         lambda shape, dtype: torch.full(shape, torch.nan if dtype.is_floating_point else -7, dtype=dtype),
         heads=heads,
@@ -80,15 +93,8 @@ def make_attention(runs, heads, kv_heads, head_size, block_size, dtype, padding=
     )
     cut_attention_work.twin(batch.tokens, batch, work)
     qkv = torch.randn(tokens, heads + 2 * kv_heads, head_size).to(dtype)
-    return (
-        qkv,
-        pool.to(FP8) if fp8 else pool,
-        1,
-        batch,
-        table,
-        work,
-        torch.full((tokens, heads, head_size), 99, dtype=dtype),
-    )
+    out = torch.full((tokens, heads, head_size), 99, dtype=dtype)
+    return qkv, kv._replace(pool=pool.to(FP8)) if fp8 else kv, batch, work, out
 
 
 def map_tensors(function, value):

@@ -36,7 +36,7 @@ from monoserve_kernels.sampling.verify import accept_drafts, list_verified
 from monoserve_kernels.scatter import scatter
 from monoserve_kernels.state import Drafts
 from monoserve_kernels.upload import upload
-from tests.kernels.cases import ints, make_attention
+from tests.kernels.cases import ints, make_attention, make_step
 from tests.kernels.projections import make_case, make_experts, make_norm, make_scratch, make_weight
 
 
@@ -52,7 +52,8 @@ class AbsentGpu:
 
 
 def launch_everything(dtype, normed):
-    qkv, pool, layer, batch, table, work, out = make_attention([(70, 45), (9, 1)], 32, 8, 128, 64, dtype)
+    _, table = make_step([(70, 45), (9, 1)], 64)
+    qkv, kv, batch, work, out = make_attention([(70, 45), (9, 1)], 32, 8, 128, 64, dtype)
     x, logits, scores = torch.empty(2, 4096, dtype=dtype), torch.empty(2, 151936, dtype=dtype), torch.empty(2, 151936)
     scatter.kernel(ints(8), ints(8).long(), ints(8))
     upload.kernel(ints(256), ints(256))
@@ -62,10 +63,10 @@ def launch_everything(dtype, normed):
     copy_rows.kernel(x, x)
     scale_queries.kernel(x, batch.positions, 0.1, 16384)
     norm = QKNorm(x[0], x[1], 1e-6) if normed else None
-    rope_and_store.kernel(qkv, scores, norm, batch, pool, layer)
+    rope_and_store.kernel(qkv, scores, norm, batch, kv)
     for count in (1, 256):
-        decode_attention.kernel(qkv, scores, norm, pool, layer, batch, table, work, out.new_empty(count, 32, 128))
-    paged_attention.kernel(qkv, pool, layer, batch, table, work, out)
+        decode_attention.kernel(qkv, scores, norm, kv, batch, work, out.new_empty(count, 32, 128))
+    paged_attention.kernel(qkv, kv, batch, work, out)
     activate.kernel(x, "silu", x[:, :2048])
     adjust_logits.kernel(logits, scores, batch, table)
     mask_logits.kernel(logits, scores, batch, table, ints(2, 4748))
@@ -104,18 +105,19 @@ def launch_formats(dtype, forms, counts, ranks=(16, 512)):
 
 
 def launch_window(dtype, size, fp8=False):
-    qkv, pool, layer, batch, table, work, out = make_attention([(9, 1)], 8, 4, size, 64, dtype, window=5, fp8=fp8)
+    qkv, kv, batch, work, out = make_attention([(9, 1)], 8, 4, size, 64, dtype, window=5, fp8=fp8)
     norm, angles = QKNorm(qkv, qkv, 1e-6, 1.0), torch.empty(1)
-    scales = torch.empty(2, 4) if fp8 else None
+    kv = kv._replace(scales=torch.empty(2, 4) if fp8 else None)
     cut_attention_work(batch.tokens, batch, work)
-    rope_and_store(qkv, angles, norm, batch, pool, layer, scales)
-    decode_attention(qkv, angles, norm, pool, layer, batch, table, work, out, scales)
-    paged_attention(qkv, pool, layer, batch, table, work, out, scales)
+    rope_and_store(qkv, angles, norm, batch, kv)
+    decode_attention(qkv, angles, norm, kv, batch, work, out)
+    paged_attention(qkv, kv, batch, work, out)
 
 
 def launch_drafts():
-    qkv, pool, layer, batch, table, work, out = make_attention([(9, 8)], 32, 4, 128, 64, torch.bfloat16, most=8)
-    paged_attention(qkv, pool, layer, batch, table, work, out)
+    _, table = make_step([(9, 8)], 64)
+    qkv, kv, batch, work, out = make_attention([(9, 8)], 32, 4, 128, 64, torch.bfloat16, most=8)
+    paged_attention(qkv, kv, batch, work, out)
     drafts = Drafts(ints(1), ints(1))
     look_up_drafts(batch.rows, drafts, table, 1, 5, 4)
     aim_pass(ints(1), batch, drafts, table, table, 1)

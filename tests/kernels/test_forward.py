@@ -76,28 +76,26 @@ def test_activate(device, dtype, width, gate):
     ("heads", "kv_heads", "size", "normed"), [(9, 3, 64, False), (8, 2, 128, True), (2, 2, 24, True), (0, 2, 32, True)]
 )
 def test_rope_and_store(device, dtype, heads, kv_heads, size, normed):
-    qkv, pool, layer, batch, *_ = make_attention(
-        [(14, 5), (0, 2), (40, 1)], heads or kv_heads, kv_heads, size, 16, dtype
-    )
+    qkv, kv, batch, *_ = make_attention([(14, 5), (0, 2), (40, 1)], heads or kv_heads, kv_heads, size, 16, dtype)
     qkv = qkv if heads else qkv[:, kv_heads:].contiguous()
-    batch.kv_indices[3] = -1
+    kv.indices[3] = -1
     norm = QKNorm(*torch.randn(2, size).to(dtype), 1e-2) if normed else None
-    assert_agree(rope_and_store, device, qkv, torch.randn(41, size), norm, batch, pool, layer, dtype=dtype)
+    assert_agree(rope_and_store, device, qkv, torch.randn(41, size), norm, batch, kv, dtype=dtype)
 
 
 @pytest.mark.parametrize("runs", [*BATCHES.values(), [(5, 2100), (9000, 1)]], ids=[*BATCHES, "long"])
 @pytest.mark.parametrize("window", [0, 100])
 def test_cut_attention_work(device, runs, window):
-    *_, batch, _, work, _ = make_attention(runs, 8, 2, 16, 16, torch.float16, window=window)
+    *_, batch, work, _ = make_attention(runs, 8, 2, 16, 16, torch.float16, window=window)
     for filled in (work.counts, work.narrow, work.wide, work.merges):
         filled.fill_(-7)
     assert_agree(cut_attention_work, device, batch.tokens, batch, work)
 
 
-def check_attention(device, dtype, runs, *shape, scales=None, **options):
-    by_kernel, by_twin = run_both(paged_attention, device, *make_attention(runs, *shape, dtype, **options), scales)
-    torch.testing.assert_close(by_kernel[6], by_twin[6], atol=TOLERANCE[dtype], rtol=TOLERANCE[dtype])
-    return by_kernel[5]
+def check_attention(device, dtype, runs, *shape, **options):
+    by_kernel, by_twin = run_both(paged_attention, device, *make_attention(runs, *shape, dtype, **options))
+    torch.testing.assert_close(by_kernel[4], by_twin[4], atol=TOLERANCE[dtype], rtol=TOLERANCE[dtype])
+    return by_kernel[3]
 
 
 @pytest.mark.parametrize("name", BATCHES)
@@ -118,25 +116,25 @@ def test_attention_with_narrow_tiles_for_drafts(device, dtype, heads, most, wind
     assert work.counts[1] == 0 and work.counts[2] >= min(streams, 5)
 
 
-def check_decode_attention(
-    device, dtype, lengths, heads, kv_heads, size, block_size, normed=True, scales=None, **options
-):
-    qkv, pool, layer, batch, table, work, out = make_attention(
+def check_decode_attention(device, dtype, lengths, heads, kv_heads, size, block_size, normed=True, **options):
+    qkv, kv, batch, work, out = make_attention(
         [(length, 1) for length in lengths], heads, kv_heads, size, block_size, dtype, **options
     )
-    at = batch.kv_indices[: len(lengths)]
-    as_stored(pool)[:, layer][at // block_size, :, :, at % block_size] = 127 if pool.dtype == FP8 else torch.nan
+    at, is_fp8 = kv.indices[: len(lengths)], kv.pool.dtype == FP8
+    as_stored(kv.pool)[kv.rows_of(at // block_size, at % block_size)] = 127 if is_fp8 else torch.nan
     angles = 7 * torch.rand(max(lengths) + 1, size // 2)
     norm = QKNorm(*(1 + torch.randn(2, size) / 4).to(dtype), 1e-2, 0.25 if options else 0.0) if normed else None
-    args = (qkv, torch.cat([angles.cos(), angles.sin()], 1), norm, pool, layer, batch, table, work, out)
-    by_kernel, by_twin = run_both(decode_attention, device, *args, scales)
-    if pool.dtype == FP8:
-        assert_fp8_close(by_kernel[3], by_twin[3])
-    for i in (0, 8) if pool.dtype == FP8 else (0, 3, 8):
-        torch.testing.assert_close(
-            by_kernel[i], by_twin[i], atol=TOLERANCE[dtype], rtol=TOLERANCE[dtype], equal_nan=True
-        )
-    return by_kernel[7]
+    args = (qkv, torch.cat([angles.cos(), angles.sin()], 1), norm, kv, batch, work, out)
+    by_kernel, by_twin = run_both(decode_attention, device, *args)
+    compared = [(by_kernel[0], by_twin[0]), (by_kernel[6], by_twin[6])]
+    if is_fp8:
+        assert_fp8_close(by_kernel[3].pool, by_twin[3].pool)
+    else:
+        compared.append((by_kernel[3].pool, by_twin[3].pool))
+    for got, want in compared:
+        torch.testing.assert_close(got, want, atol=TOLERANCE[dtype], rtol=TOLERANCE[dtype], equal_nan=True)
+    assert by_twin[6].isfinite().all()
+    return by_kernel[5]
 
 
 @pytest.mark.parametrize(
@@ -163,14 +161,14 @@ def test_windows_head_sizes_and_fp8(device, dtype, size, window, fp8):
 def test_fp8_with_a_scale_for_the_keys_and_the_values_of_each_head(device, dtype, kv_heads):
     scales = torch.tensor([[0.37, 1.41, 0.83], [1.23, 0.61, 0.29]])[:, :kv_heads].contiguous()
     shape, options = (2 * kv_heads, kv_heads, 32, 64), {"fp8": True, "scales": scales}
-    qkv, pool, layer, batch, *_ = make_attention([(14, 5), (0, 2)], *shape, dtype, fp8=True)
-    assert_agree(rope_and_store, device, qkv, torch.randn(19, 32), None, batch, pool, layer, scales, dtype=dtype)
+    qkv, kv, batch, *_ = make_attention([(14, 5), (0, 2)], *shape, dtype, **options)
+    assert_agree(rope_and_store, device, qkv, torch.randn(19, 32), None, batch, kv, dtype=dtype)
     assert check_attention(device, dtype, [(70, 45), (400, 1), (3, 2)], *shape, **options).counts.all()
     check_decode_attention(device, dtype, [0, 63, 64, 400], *shape, **options)
 
 
 def test_fp8_keys_and_values_saturate(device):
-    qkv, pool, layer, batch, *_ = make_attention([(14, 25)], 2, 2, 64, 16, torch.float32, fp8=True)
+    qkv, kv, batch, *_ = make_attention([(14, 25)], 2, 2, 64, 16, torch.float32, fp8=True)
     qkv *= 10 ** torch.linspace(-4, 4, 64)
     pool = assert_agree(
         rope_and_store,
@@ -179,9 +177,8 @@ def test_fp8_keys_and_values_saturate(device):
         torch.eye(64)[[0] * 41],
         QKNorm(*torch.rand(2, 64), 1e-2, 1.0),
         batch,
-        pool,
-        layer,
-    )[4]
+        kv,
+    )[4].pool
     assert pool.float().nan_to_num().max() == 448
 
 
@@ -203,7 +200,7 @@ def test_decode_attention_with_as_many_merges_as_there_can_be(device):
 @pytest.mark.parametrize("max_splits", [1, 2, 3, 27, 64])
 def test_partial_results_fit_their_buffers(max_splits):
     rng = random.Random(max_splits)
-    *_, batch, _, work, _ = make_attention([(0, 1)] * 80, 1, 1, 16, 16, torch.float16)
+    *_, batch, work, _ = make_attention([(0, 1)] * 80, 1, 1, 16, 16, torch.float16)
     work, most = dataclasses.replace(work, max_splits=max_splits), 0
     for _ in range(300):
         batch.size[0] = size = rng.randint(1, max_splits + 16)

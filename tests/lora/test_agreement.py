@@ -58,7 +58,7 @@ def test_adapters_and_the_base_model_share_steps(tiny, folders, device):
 def test_more_adapters_than_slots_with_preemption(tiny, folders, device, slots, loop):
     settings = {"max_loras": slots, "engine_loop": loop, "num_gpu_blocks_override": 9, "max_num_batched_tokens": 24}
     engine = check_agreement(tiny, folders, device, lengths=(9, 14, 30), count=40, **settings)
-    assert engine.scheduler.roster.num_preemptions > 2
+    assert engine.scheduler.table.num_preemptions > 2
 
 
 @pytest.mark.parametrize(
@@ -172,11 +172,11 @@ def test_over_fp8_the_output_is_far_nearer_to_the_adapter_than_to_the_base(tmp_p
 
 def test_a_step_without_an_adapter_runs_the_plain_graphs_and_a_slot_is_filled_once(tiny, folders, device):
     engine = load(tiny, device=device, **serving(folders)).engine
-    launch, launches = engine.runner.launch, []
-    engine.runner.launch = lambda *args, **options: launches.append(launch(*args, **options)) or launches[-1]
+    launch, launches = engine.executor.launch, []
+    engine.executor.launch = lambda *args, **options: launches.append(launch(*args, **options)) or launches[-1]
     adapted = {"prompt": [1, 2], "adapter": engine.adapters.named("a"), "max_tokens": 2}
     run(engine, [adapted, {"prompt": [3], "max_tokens": 4}], [{"prompt": [3], "max_tokens": 1}], [adapted])
-    assert [each.is_adapted for each in launches] == [True, True, False, False, False, True, True]
+    assert [each.step.is_adapted for each in launches] == [True, True, False, False, False, True, True]
     assert [len(each.adapter_copies) for each in launches] == [1, 0, 0, 0, 0, 0, 0]
 
 

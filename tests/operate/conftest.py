@@ -19,5 +19,5 @@ def server(shared_server, tiny):
     assert server.post("/wake_up")["status"] == "awake"
     yield server
     scheduler = server.model.engine.scheduler
-    wait_until(lambda: not scheduler.has_work and not any(scheduler.pool.holders))
+    wait_until(lambda: not scheduler.has_work and not any(scheduler.cache.pool.holders))
     assert server.call("/health") == (200, None)

@@ -69,11 +69,11 @@ def test_wait_finishes_those_that_have_begun_and_holds_the_others(server, refere
     begun.append(begin(server, OTHER, 30, n=3))  # there is one row for its three choices
     waiting = queue(server)
     sleeping = in_background(server.post, "/sleep?mode=wait")
-    wait_until(lambda: server.model.engine.scheduler.roster.held)
+    wait_until(lambda: server.model.engine.scheduler.table.held)
     late = in_background(complete, server)
     assert sleeping.result() == {"status": "sleeping", "level": 1}
     assert [reply.result()["usage"]["completion_tokens"] for reply in begun] == [100, 101, 102, 90]
-    wait_until(lambda: server.model.engine.scheduler.roster.num_waiting == 2)
+    wait_until(lambda: server.model.engine.scheduler.table.num_waiting == 2)
     server.post("/wake_up")
     assert tokens_of(waiting.result()) == tokens_of(late.result()) == reference.greedy(PROMPT, 12)
 
@@ -161,9 +161,9 @@ def test_clients_that_leave_during_a_sleep_leave_nothing_behind(server):
     scheduler = server.model.engine.scheduler
     for _ in range(5):
         with server.open("/v1/completions", {"prompt": "a", "stream": True}):
-            wait_until(lambda: scheduler.roster.num_waiting == 1)
-        wait_until(lambda: scheduler.roster.num_waiting == 0)
-    assert not any(scheduler.roster.waiting._heaps)
+            wait_until(lambda: scheduler.table.num_waiting == 1)
+        wait_until(lambda: scheduler.table.num_waiting == 0)
+    assert not any(scheduler.table.waiting._heaps)
 
 
 def test_a_wake_that_finds_no_memory_is_undone(server, reference, monkeypatch):
@@ -215,7 +215,7 @@ def test_a_sleep_is_no_stall_but_a_move_that_hangs_is(tiny, monkeypatch):
 def test_a_cpu_gives_its_memory_back(tiny):
     with thread_server(tiny) as server:
         engine = server.model.engine
-        pool, weights = engine.runner.step.context.kv.pool, engine.store.weights.by_name.values()
+        pool, weights = engine.executor._worker.model.context.kv.pool, engine.store.weights.by_name.values()
         for level in (0, 1, 2):
             complete(server)
             server.post(f"/sleep?level={level}")  # pages that were given back read as zeros

@@ -56,7 +56,7 @@ def test_a_random_walk_under_traffic(tiny, reference, tmp_path, device, seed, lo
             server.post("/wake_up")
         assert sum(each.result() for each in clients) > len(clients)
         engine, metrics = server.model.engine, server.metrics()
-        wait_until(lambda: not engine.scheduler.has_work and not any(engine.scheduler.pool.holders))
+        wait_until(lambda: not engine.scheduler.has_work and not any(engine.scheduler.cache.pool.holders))
         assert not is_sleeping(server)
         assert engine.profiler.reports
         assert metrics["request_num_preemptions_sum"] > metrics["num_preemptions_total"]  # sleeps came mid-request

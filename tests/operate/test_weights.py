@@ -60,7 +60,7 @@ def test_a_request_kept_across_an_update_recomputes_and_reports_both(
 ):
     running = begin(server, stream=stream)
     server.post("/pause?clear_cache=false")
-    count, late = len(server.model.engine.scheduler.roster.running[0].output), queue(server)
+    count, late = len(server.model.engine.scheduler.table.running[0].output), queue(server)
     server.post("/update_weights_from_disk", {"model_path": str(trained), "weight_version": "step 7"})
     assert is_sleeping(server)
     server.post("/resume")

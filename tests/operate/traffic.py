@@ -42,18 +42,18 @@ def generated(server):
 def begin(server, prompt=PROMPT, max_tokens=150, **fields):
     """Returns once the request has some of its tokens."""
     scheduler = server.model.engine.scheduler
-    before = set(scheduler.roster.running)
+    before = set(scheduler.table.running)
     reply = in_background(complete, server, prompt, max_tokens, **fields)
-    wait_until(lambda: any(len(sequence.output) >= 3 for sequence in set(scheduler.roster.running) - before))
+    wait_until(lambda: any(len(sequence.output) >= 3 for sequence in set(scheduler.table.running) - before))
     return reply
 
 
 def queue(server, prompt=PROMPT, max_tokens=12, **fields):
     """Returns once the request waits."""
     scheduler = server.model.engine.scheduler
-    before = scheduler.roster.num_waiting
+    before = scheduler.table.num_waiting
     reply = in_background(complete, server, prompt, max_tokens, **fields)
-    wait_until(lambda: scheduler.roster.num_waiting > before)
+    wait_until(lambda: scheduler.table.num_waiting > before)
     return reply
 
 

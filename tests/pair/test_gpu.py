@@ -56,7 +56,7 @@ def test_a_pool_that_wakes_at_another_address_has_its_graphs_captured_again(star
     producer = start(kv_role="producer", num_gpu_blocks_override=GIB // TINY_BLOCK_BYTES, **SMALL)
     consumer, pool = (
         spawn(prefill_peer=producer.url, remote_prefill_min_tokens=0, **SMALL),
-        producer.model.engine.runner.step.context.kv.pool,
+        producer.model.engine.executor._worker.model.context.kv.pool,
     )
     check_crowd(consumer, reference, 0)
     address = pool.data_ptr()

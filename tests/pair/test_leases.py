@@ -159,7 +159,7 @@ def test_a_first_leg_does_not_wait_for_its_own_lease(start):
 
 def test_a_prompt_whose_step_hangs_on_the_peer_is_computed_at_home(pair, reference):
     producer, consumer = pair(remote_prefill_timeout=0.5)
-    producer.model.engine.runner.streams.compute.run((goes_on := threading.Event()).wait)
+    producer.model.engine.executor._streams.compute.run((goes_on := threading.Event()).wait)
     try:
         assert tokens(consumer, ask(PROMPT)) == reference.greedy(PROMPT, 6)
     finally:

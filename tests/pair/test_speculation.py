@@ -4,6 +4,7 @@ import itertools
 import json
 
 import pytest
+import torch
 
 from tests.checkpoints import random_tokens
 from tests.pair.legs import Growth, ask, first_leg, tokens, wait_until_quiet
@@ -22,7 +23,7 @@ def test_greedy_output_is_that_of_one_plain_server(start, pair, tiny, tmp_path, 
     """Only a head changes what the producer's blocks hold."""
     drafting = {"speculative_config": make_drafter(method, tiny, tmp_path / "drafter") | {"adaptive": False}}
     (producer, consumer), plain = pair(drafting if on_both else None, **drafting), start()
-    consumer.model.engine.runner.step.context.kv.pool.fill_(float("nan"))
+    consumer.model.engine.executor._worker.model.context.kv.pool.fill_(float("nan"))
     growth = Growth(consumer)
     assert tokens(consumer, ask(PROMPT, 30)) == reference.greedy(PROMPT, 30)
     for seed, fields in enumerate([{}, {"logprobs": 0}], 1):
@@ -38,7 +39,8 @@ def test_a_heads_kv_comes_along_with_the_prompts(start, pair, tiny, tmp_path):
     pools = []
     for server in (start(**drafting), pair(drafting, **drafting)[1]):
         tokens(server, ask(PROMPT, 2))
-        pools.append(server.model.engine.runner.step.context.kv.pool[:4, 2])
+        kv = server.model.engine.executor._worker.drafter.passes.context.kv.of_layer(0)
+        pools.append(kv.pool[kv.rows_of(torch.arange(4)[:, None], torch.arange(16))])
     assert pools[0].abs().min() > 0 and pools[0].allclose(pools[1], atol=1e-5)
 
 

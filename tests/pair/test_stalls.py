@@ -44,8 +44,8 @@ def check_cache_outlasts(consumer, reference, late_write, length):
     prompt = random_tokens(length, 7)
     expected = reference.greedy(prompt, 2)
     assert tokens(consumer, ask(prompt, 2)) == expected
-    pool = consumer.model.engine.runner.step.context.kv.pool
-    cached = list(consumer.model.engine.scheduler.pool.cached)
+    pool = consumer.model.engine.executor._worker.model.context.kv.pool
+    cached = list(consumer.model.engine.scheduler.cache.pool.cached)
     before, growth = pool[cached].clone(), Growth(consumer)
     late_write()
     assert pool[cached].equal(before)

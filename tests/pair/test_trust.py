@@ -113,7 +113,7 @@ def test_all_spellings_of_a_host_share_one_link(pair, caplog):
     for seed, host in enumerate(["127.0.0.1", "localhost", "LOCALhost"]):
         tokens(consumer, changed(first_leg(producer, ask(random_tokens(70, seed))), remote_host=host))
     [connector] = producer.model.engine.connections.connectors
-    wait_until(lambda: len(connector._desks) == 1)
+    wait_until(lambda: len(connector._sessions) == 1)
     assert caplog.text.count("Linked to") == 1
 
 

@@ -57,8 +57,8 @@ def make_head(target, folder, draft_vocab=300, layers=None, **options):
 @contextmanager
 def record_drafts(engine):
     """For each draft of an eager engine: the tokens before it, the drafter's logits, and its place in its step."""
-    step, passes, seen = engine.runner.step, engine.runner.drafter.passes, []
-    table, draw = step.state.table, passes.draw
+    step, passes, seen = engine.executor._worker.model, engine.executor._worker.drafter.passes, []
+    table, draw = step.state.table, passes.sample
 
     def draw_and_record(logits):
         draw(logits)
@@ -67,8 +67,8 @@ def record_drafts(engine):
             tokens = table.tokens[row, : int(table.num_tokens[row]) + depth].tolist()
             seen.append((tokens, step.logits[member].float().cpu().clone(), depth))
 
-    passes.draw = draw_and_record
+    passes.sample = draw_and_record
     try:
         yield seen
     finally:
-        del passes.draw
+        del passes.sample

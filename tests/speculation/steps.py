@@ -1,4 +1,4 @@
-"""Engines that draft, requests for which any drafter is sometimes right, and a look at the steps that check drafts."""
+"""Engines that draft, requests for which any drafter is sometimes right, and a look at the steps that verify drafts."""
 
 import asyncio
 from typing import NamedTuple
@@ -43,17 +43,17 @@ def counts(engine):
     return sum(tally.drafted), sum(tally.accepted)
 
 
-def assert_some_stood_and_some_fell(engine):
+def assert_some_accepted_and_some_rejected(engine):
     drafted, accepted = counts(engine)
     assert 0 < accepted < drafted
 
 
 class Run(NamedTuple):
-    """What a step that checked a sequence's drafts gave it, before any stop cut that."""
+    """What a step that verified a sequence's drafts gave it, before any stop cut that."""
 
     sequence: Sequence
     start: int  # in the output
-    tokens: tuple[int, ...]  # the drafts that stood, and one more
+    tokens: tuple[int, ...]  # the accepted drafts, and one more
     depth: int
     company: list[Sequence]  # the step's members
 
@@ -64,11 +64,11 @@ def record_runs(engine):
     commit = scheduler.commit
 
     def record_and_commit(result):
-        sketch = scheduler.in_flight[0]
-        for member, sequence in enumerate(sketch.members[: sketch.drafting.members]):
+        step = scheduler.in_flight[0]
+        for member, sequence in enumerate(step.members[: step.drafting.members]):
             if sequence.state is not State.DRAINING and member not in result.unmatched:
-                depth = sketch.drafting.depth
-                runs.append(Run(sequence, len(sequence.output), result.tokens[member], depth, sketch.members))
+                depth = step.drafting.depth
+                runs.append(Run(sequence, len(sequence.output), result.tokens[member], depth, step.members))
         return commit(result)
 
     scheduler.commit = record_and_commit

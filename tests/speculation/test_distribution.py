@@ -7,7 +7,7 @@ from monoserve_kernels.sampling.verify import accept_drafts
 from monoserve_kernels.state import members
 from tests.checkpoints import random_tokens
 from tests.engines import load, run
-from tests.speculation.steps import LETTERS, assert_some_stood_and_some_fell, drafting, record_runs
+from tests.speculation.steps import LETTERS, assert_some_accepted_and_some_rejected, drafting, record_runs
 
 BINS = 10
 THRESHOLD = 27.88  # chi-squared with 9 degrees of freedom is above this once in 1,000 times
@@ -52,7 +52,7 @@ def statistic(tiny, reference, drafter):
 def test_sampled_output_follows_the_target(tiny, reference, drafter):
     value, engine = statistic(tiny, reference, drafter)
     assert value < THRESHOLD
-    assert_some_stood_and_some_fell(engine)
+    assert_some_accepted_and_some_rejected(engine)
 
 
 def test_the_statistic_shows_a_rule_that_accepts_too_much(tiny, reference, drafter, monkeypatch):
@@ -65,6 +65,6 @@ def test_the_statistic_shows_a_rule_that_accepts_too_much(tiny, reference, draft
                     sampled[at] = table.tokens[row, position] = batch.tokens[at + 1]
         accept_drafts(sampled, batch, drafts, table, max_depth)
 
-    monkeypatch.setattr("monoserve.runner.step.accept_drafts", accept_unchecked)
+    monkeypatch.setattr("monoserve.runner.sampler.accept_drafts", accept_unchecked)
     value, _ = statistic(tiny, reference, drafter)
     assert value > THRESHOLD

@@ -24,7 +24,7 @@ def go_through(situation, engine):
     if situation == "chunks":
         assert [output.num_cached for output in again] == [0, 32, 32, 64]
     elif situation == "preemption":
-        assert engine.scheduler.roster.num_preemptions > 0
+        assert engine.scheduler.table.num_preemptions > 0
     else:
         assert engine.meter.metrics.totals.fetched_tokens > 0
 

@@ -32,7 +32,7 @@ def test_drafting_and_checking_are_graphs_that_neither_sync_nor_compile(tiny, tm
         load(tiny, device=device, max_num_seqs=8, max_num_batched_tokens=100, speculative_config=config).engine
         for device in ("cpu", "cuda")
     )
-    [expected], launch, run_kernel = run(on_cpu, JOBS), engine.runner.launch, triton.JITFunction.run
+    [expected], launch, run_kernel = run(on_cpu, JOBS), engine.executor.launch, triton.JITFunction.run
 
     def strict_launch(*args, **kwargs):
         torch.cuda.set_sync_debug_mode("error")
@@ -45,7 +45,7 @@ def test_drafting_and_checking_are_graphs_that_neither_sync_nor_compile(tiny, tm
         counts[kernel.__name__] += 1
         return run_kernel(kernel, *args, **kwargs)
 
-    monkeypatch.setattr(engine.runner, "launch", strict_launch)
+    monkeypatch.setattr(engine.executor, "launch", strict_launch)
     monkeypatch.setattr(triton.JITFunction, "run", counted)
     monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda **_: counts.update(["compiles"]))
     assert [output.tokens for output in run(engine, JOBS)[0]] == [output.tokens for output in expected]

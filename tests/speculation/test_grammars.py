@@ -57,7 +57,7 @@ def test_each_draft_position_has_its_own_mask_and_the_grammar_rolls_back(tiny, d
     assert [len(word) for word in json.loads(model.tokenizer.decode(words.tokens[:-1]))] == [5, 5, 5]
     assert {1, 2} < {len(each.tokens) for each in runs}
     assert any(not member.request.grammar for each in runs for member in each.company)
-    assert (model.engine.scheduler.roster.num_preemptions > 0) == bool(settings)
+    assert (model.engine.scheduler.table.num_preemptions > 0) == bool(settings)
 
 
 def test_a_grammar_that_ends_inside_a_draft(tiny, drafter, device):

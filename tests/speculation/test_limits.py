@@ -15,15 +15,15 @@ BIAS = {LETTERS[0]: 9.0, LETTERS[1]: 8.0}
 
 def record_positions(monkeypatch, engine):
     """Of the tokens that are handed to the target, and of those that are handed to the drafter."""
-    state, by_target, by_drafter = engine.runner.step.state, set(), set()
+    state, by_target, by_drafter = engine.executor._worker.model.state, set(), set()
 
     def gather_and_record(tokens, batch, table, block_size):
         gather_inputs(tokens, batch, table, block_size)
-        if table.blocks is state.table.blocks:  # or it is another engine's
+        if table.pages is state.table.pages:  # or it is another engine's
             positions = by_target if table is state.table else by_drafter
             positions.update(batch.positions[: int(batch.live)].tolist())
 
-    monkeypatch.setattr("monoserve.models.context.kv.gather_inputs", gather_and_record)
+    monkeypatch.setattr("monoserve.models.kv_cache.gather_inputs", gather_and_record)
     return by_target, by_drafter
 
 
@@ -76,13 +76,13 @@ def test_lookups_stop_at_the_length_that_is_given(tiny):
 def test_drafts_stop_at_the_heads_context_limit(tiny, tmp_path, monkeypatch, layers):
     folder = make_head(tiny, tmp_path, layers={"max_position_embeddings": LIMIT, "num_hidden_layers": layers})
     engine = load(tiny, **drafting({"model": str(folder)}, depth=4)).engine
-    head, positions = engine.runner.drafter._head, {"store": set(), "logits": set()}
+    head, positions = engine.executor._worker.drafter._head, {"store": set(), "logits": set()}
 
     def record(name, function):
         def recorded(tokens, wide, context, **more):
             # A step's batch has one size for both models. What the head is to pass over has no slot, as padding.
-            is_live = context.batch.kv_indices[: len(tokens)] >= 0
-            positions[name].update(context.batch.positions[: len(tokens)][is_live].tolist())
+            is_live = context.kv.batch.kv_indices[0, : len(tokens)] >= 0
+            positions[name].update(context.kv.batch.positions[: len(tokens)][is_live].tolist())
             return function(tokens, wide, context, **more)
 
         monkeypatch.setattr(head, name, recorded)

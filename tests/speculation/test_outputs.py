@@ -13,7 +13,7 @@ from tests.speculation.steps import (
     JOBS,
     LURE,
     SMALL,
-    assert_some_stood_and_some_fell,
+    assert_some_accepted_and_some_rejected,
     begin,
     counts,
     drafting,
@@ -53,8 +53,8 @@ def test_output_equals_plain_decoding(tiny, drafter, plain, device, situation):
     engine = load(tiny, device=device, **drafting(drafter) | SITUATIONS[situation]).engine
     [outputs] = run(engine, JOBS)
     assert_all_same(outputs, plain)
-    assert_some_stood_and_some_fell(engine)
-    assert (engine.scheduler.roster.num_preemptions > 0) == situation.startswith("preemption")
+    assert_some_accepted_and_some_rejected(engine)
+    assert (engine.scheduler.table.num_preemptions > 0) == situation.startswith("preemption")
 
 
 def test_blocks_that_drafts_filled_serve_as_a_prefix(tiny, drafter, plain, device):
@@ -64,7 +64,7 @@ def test_blocks_that_drafts_filled_serve_as_a_prefix(tiny, drafter, plain, devic
     _, [again, continued] = run(engine, [first | {"max_tokens": 40}], [first, later])
     assert (again.num_cached, continued.num_cached) == (32, 48)
     assert_all_same([again, continued], [plain[2], *plain_outputs(tiny, [later])])
-    assert_some_stood_and_some_fell(engine)
+    assert_some_accepted_and_some_rejected(engine)
 
 
 def test_aborts_in_mid_draft_leave_the_others_and_the_rows_unharmed(tiny, drafter, plain):
@@ -74,15 +74,15 @@ def test_aborts_in_mid_draft_leave_the_others_and_the_rows_unharmed(tiny, drafte
     async def main():
         async with engine.running():
             first, second, *others = await begin(engine, [*doomed, *JOBS[:3]], tokens=20)
-            assert any(sequence.drafts.in_flight for sequence in engine.scheduler.roster.running[:2])
+            assert any(sequence.drafts.in_flight for sequence in engine.scheduler.table.running[:2])
             assert first.cancel() and second.cancel()
             outputs = await asyncio.gather(*others)
             await engine.halt()
             return outputs
 
     assert_all_same(asyncio.run(main()), plain[:3])
-    assert_some_stood_and_some_fell(engine)
-    assert not any(engine.scheduler.pool.holders)
+    assert_some_accepted_and_some_rejected(engine)
+    assert not any(engine.scheduler.cache.pool.holders)
 
 
 @pytest.mark.parametrize("level", [1, 2])
@@ -101,7 +101,7 @@ def test_a_sleep_in_mid_generation_changes_neither_output_nor_agreement(tiny, dr
             assert 0 < accepted < drafted
             tasks = await begin(engine, JOBS[:3], tokens=10)
             await model.control.sleep(level, "keep")
-            assert engine.scheduler.roster.num_waiting >= 2  # on a GPU, one that repeats itself may have ended by then
+            assert engine.scheduler.table.num_waiting >= 2  # on a GPU, one that repeats itself may have ended by then
             assert await model.control.wake() == []
             assert_all_same(await asyncio.gather(*tasks), plain[:3])
             assert await agreement("after") == [drafted, accepted]
@@ -148,5 +148,5 @@ def test_several_choices_offline(tiny, drafter):
         expected = choices(llm)
     with LLM(tiny, device="cpu", block_size=16, **drafting(drafter)) as llm:
         assert choices(llm) == expected
-        assert_some_stood_and_some_fell(llm._model.engine)
+        assert_some_accepted_and_some_rejected(llm._model.engine)
     assert len({text for _, text in expected}) == 3

@@ -5,12 +5,12 @@ import collections
 import pytest
 import torch
 
-from monoserve.runner.speculation.pace import Pace
+from monoserve.runner.speculation.step_time import StepTimeModel
 from tests.checkpoints import EOS, random_tokens
 from tests.engines import load, run
 from tests.speculation.steps import (
     LETTERS,
-    assert_some_stood_and_some_fell,
+    assert_some_accepted_and_some_rejected,
     drafting,
     plain_outputs,
     record_runs,
@@ -101,7 +101,7 @@ def test_bias_min_p_penalties_and_min_tokens_apply_at_every_draft_position(tiny,
 @pytest.mark.parametrize("depth", [1, 3, 7])
 def test_a_seeded_request_gives_the_same_text_at_any_depth(tiny, drafter, device, monkeypatch, depth, adaptive):
     # By the real estimate, a drafter as large as its tiny target never pays.
-    monkeypatch.setattr(Pace, "__call__", lambda pace, shape: 1 + 0.03 * shape.members * shape.depth)
+    monkeypatch.setattr(StepTimeModel, "__call__", lambda self, shape: 1 + 0.03 * shape.members * shape.depth)
     common = {"prompt": PROMPT, "max_tokens": 24, "logit_bias": dict.fromkeys(LETTERS, 6.0)}
     jobs = [
         common | {"temperature": 1.0, "seed": 1},
@@ -110,5 +110,5 @@ def test_a_seeded_request_gives_the_same_text_at_any_depth(tiny, drafter, device
     engine = load(tiny, device=device, **drafting(drafter, depth, adaptive=adaptive)).engine
     [outputs] = run(engine, jobs)
     assert [output.tokens for output in outputs] == [output.tokens for output in plain_outputs(tiny, jobs)]
-    assert_some_stood_and_some_fell(engine)
+    assert_some_accepted_and_some_rejected(engine)
     assert adaptive or engine.scheduler.speculation.tally.drafted[depth - 1]

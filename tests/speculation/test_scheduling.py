@@ -8,16 +8,18 @@ import pytest
 from hypothesis import settings
 
 from bench.checkpoint import SHAPES
-from monoserve.core.capacity import MAX_CHECKS, Capacity
+from monoserve.core.cache import Window
+from monoserve.core.capacity import MAX_VERIFIED, Capacity
 from monoserve.core.plan import StepResult
 from monoserve.core.settings import SchedulerSettings
 from monoserve.models.cost import CostModel
 from monoserve.models.registry import parse_config
-from monoserve.runner.speculation.pace import Pace, Rates
-from monoserve.scheduler.depth import StepShape
+from monoserve.runner.speculation.step_time import Rates, StepTimeModel
 from monoserve.scheduler.scheduler import Scheduler
-from monoserve.scheduler.speculation import DrafterTraits
-from tests.test_scheduler import BLOCK, Harness, SchedulerMachine, make_request, next_token, undisturbed_output
+from monoserve.scheduler.speculation.depth import StepShape
+from monoserve.scheduler.speculation.drafts import DrafterTraits
+from tests.scheduler.harness import ALL, Harness, make_request, next_token, undisturbed_output
+from tests.scheduler.machine import SchedulerMachine
 
 DRAFT_LIMIT = 30
 H100 = Rates(800e12, 3.1e12, 9e-6, 1.1)
@@ -39,59 +41,60 @@ class DraftingHarness(Harness):
         drafting = plan.drafting
         assert [each.row for each in drafting.catch_ups[: drafting.members]] == list(plan.rows[: drafting.members])
         assert sum(each.count for each in drafting.catch_ups) <= self.capacity.max_catch_up
-        assert not drafting.members or plan.num_sampled <= self.capacity.max_checks
+        assert not drafting.members or plan.num_sampled <= self.capacity.max_verified
         ends = {}
         for each in drafting.catch_ups:  # as in a layer: all write, and then all read
-            start = len(self.rows[each.row][0]) - each.count if each.start is None else each.start
-            ends[each.row] = self.write_draft_kv(each.row, self.rows[each.row][0], start, start + each.count)
+            start = len(self.rows[each.row].tokens) - each.count if each.start is None else each.start
+            ends[each.row] = self.write_draft_kv(each.row, self.rows[each.row].tokens, start, start + each.count)
         for row, end in ends.items():
-            self.read_draft_kv(row, self.rows[row][0][:end])
-        checked = [
-            self.check(row, drafting.depth, i in self.failed) for i, row in enumerate(plan.rows[: drafting.members])
+            self.read_draft_kv(row, self.rows[row].tokens[:end])
+        verified = [
+            self.verify(row, drafting.depth, i in self.failed) for i, row in enumerate(plan.rows[: drafting.members])
         ]
         others = list(zip(plan.rows, plan.num_tokens, strict=True))[drafting.members :]
-        return checked + [self.compute(row, count) for row, count in others]
+        return verified + [self.compute(self.rows[row], count) for row, count in others]
 
     def write_draft_kv(self, row, tokens, start, end):
         assert 0 <= start < end <= min(len(tokens), DRAFT_LIMIT)
         for position in range(start, end):
-            self.draft_kv[self.rows[row][1][position // BLOCK], position % BLOCK] = tokens[: position + 1]
+            self.draft_kv[self.rows[row].slot(0, position)] = tokens[: position + 1]
         return end
 
     def read_draft_kv(self, row, tokens):
         for position in range(len(tokens)):
-            assert self.draft_kv[self.rows[row][1][position // BLOCK], position % BLOCK] == tokens[: position + 1]
+            assert self.draft_kv[self.rows[row].slot(0, position)] == tokens[: position + 1]
 
-    def check(self, row, depth, is_spoiled):
-        tokens, _, start, arrival = self.rows[row]
+    def verify(self, row, depth, has_failed):
+        tokens, start, request = self.rows[row].tokens, self.rows[row].num_computed, self.rows[row].request
         assert len(tokens) == start + 1
-        assert start + depth < len(arrival.request.prompt) + arrival.request.max_tokens - 1
+        assert start + depth < len(request.prompt) + request.max_tokens - 1
         for index in range(depth):
             if index:
                 self.write_draft_kv(row, tokens, len(tokens) - 1, len(tokens))
             tokens.append(next_token(tokens) + (hash(tuple(tokens)) % 4 == 0))
-        self.compute(row, depth + 1)
+        self.compute(self.rows[row], depth + 1)
         end = next(
             (at for at in range(start + 1, len(tokens)) if tokens[at] != next_token(tokens[:at])), len(tokens) - 1
         )
-        end = start if is_spoiled else end
-        tokens[end:] = [tokens[end] if is_spoiled else next_token(tokens[:end])]
-        self.rows[row][2] = end
+        end = start if has_failed else end
+        tokens[end:] = [tokens[end] if has_failed else next_token(tokens[:end])]
+        self.rows[row].num_computed = end
         return tuple(tokens[start + 1 :])
 
 
 class AlwaysDrafting(SchedulerMachine):
     make_harness = DraftingHarness
+    layouts = ((ALL,), (ALL, Window(3)), (ALL, Window(6), Window(6)))
 
 
-class NowAndThenDrafting(SchedulerMachine):
+class NowAndThenDrafting(AlwaysDrafting):
     make_harness = staticmethod(
         partial(DraftingHarness, lambda shape: 1 + shape.depth * (0.1 if shape.context % 3 else 9))
     )
 
 
 TestAlwaysDrafting, TestNowAndThenDrafting = AlwaysDrafting.TestCase, NowAndThenDrafting.TestCase
-TestAlwaysDrafting.settings = TestNowAndThenDrafting.settings = settings(max_examples=150, stateful_step_count=40)
+TestAlwaysDrafting.settings = TestNowAndThenDrafting.settings = settings(max_examples=250, stateful_step_count=40)
 
 
 @pytest.mark.parametrize("budget", [5, 64])
@@ -123,33 +126,36 @@ def cost_of(shape):
 
 
 def make_scheduler(drafter, target="qwen3-8b", blocks=40000):
-    pace = Pace(H100, cost_of(target), cost_of(drafter) if drafter else None)
-    capacity, traits = Capacity(8192, blocks, 64, 1024, 8192, 20, 4), DrafterTraits(8192, bool(drafter), pace, (4, 3))
-    return Scheduler(capacity, SchedulerSettings(enable_prefix_caching=False), drafter=traits), pace
+    step_time = StepTimeModel(H100, cost_of(target), cost_of(drafter) if drafter else None)
+    capacity, traits = (
+        Capacity(8192, blocks, 64, 1024, 8192, 20, 4),
+        DrafterTraits(8192, bool(drafter), step_time, (4, 3)),
+    )
+    return Scheduler(capacity, SchedulerSettings(enable_prefix_caching=False), drafter=traits), step_time
 
 
-def result_of(scheduler, plan, stands):
+def result_of(scheduler, plan, accepts):
     tokens = [(1,) * (member.num_planned >= member.num_tokens) for member in scheduler.in_flight[-1].members]
     for index, row in enumerate(plan.rows[: plan.drafting.members]):
-        tokens[index] *= 1 + min(stands(row), plan.drafting.depth)
+        tokens[index] *= 1 + min(accepts(row), plan.drafting.depth)
     return StepResult(tokens)
 
 
-def simulate(streams, stands, drafter=None, target="qwen3-8b", steps=400, prompt=128):
+def simulate(streams, accepts, drafter=None, target="qwen3-8b", steps=400, prompt=128):
     """Each step's drafting, once all decode, and the tokens a second by the scheduler's own estimate.
 
-    `stands` says by the step and the row how many drafts would stand.
+    `accepts` says by the step and the row how many draft tokens would be accepted.
     """
-    scheduler, pace = make_scheduler(drafter, target)
-    sequences = [scheduler.roster.add(make_request([1] * prompt, 4000)) for _ in range(streams)]
+    scheduler, step_time = make_scheduler(drafter, target)
+    sequences, _ = scheduler.add([make_request([1] * prompt, 4000) for _ in range(streams)])
     draftings, seconds, count = [], 0.0, 0
     while len(draftings) < steps:
         is_decoding = all(sequence.output for sequence in sequences)
-        drafting, members = (plan := scheduler.plan()).drafting, scheduler.in_flight[-1].members
-        result = result_of(scheduler, plan, partial(stands, len(draftings)))
+        drafting, members = (plan := scheduler.plan()[0]).drafting, scheduler.in_flight[-1].members
+        result = result_of(scheduler, plan, partial(accepts, len(draftings)))
         if is_decoding:
             context, lag = sum(each.num_computed for each in members), sum(each.count for each in drafting.catch_ups)
-            seconds += pace(StepShape(streams, context, 0, drafting.members, drafting.depth, lag))
+            seconds += step_time(StepShape(streams, context, 0, drafting.members, drafting.depth, lag))
             count += sum(map(len, result.tokens))
             draftings.append(drafting)
         scheduler.commit(result)
@@ -161,7 +167,7 @@ def usual_depth(draftings):
 
 
 def test_drafts_shrink_with_load_down_to_none():
-    loads = [1, 32, 64, 128, MAX_CHECKS, 400]
+    loads = [1, 32, 64, 128, MAX_VERIFIED, 400]
     runs = [simulate(streams, lambda step, row: 4, steps=30)[0] for streams in loads]
     each = [draftings[-1].members * draftings[-1].depth / load for draftings, load in zip(runs, loads, strict=True)]
     assert each == [4, 4, 3, 1, 0, 0]
@@ -177,9 +183,9 @@ def test_drafts_shrink_with_acceptance_when_they_cost_something():
 
 @pytest.mark.parametrize("drafter", [None, "qwen3-0.6b"])
 @pytest.mark.parametrize(("streams", "prompt"), [(1, 128), (16, 128), (64, 1024), (200, 128)])
-def test_little_is_lost_when_no_draft_stands(streams, prompt, drafter, monkeypatch):
+def test_little_is_lost_when_no_draft_is_accepted(streams, prompt, drafter, monkeypatch):
     _, speed = simulate(streams, lambda step, row: 0, drafter, prompt=prompt, steps=600)
-    monkeypatch.setattr("monoserve.scheduler.speculation.Speculation._offer", lambda *_: None)
+    monkeypatch.setattr("monoserve.scheduler.speculation.drafts.Speculation._candidates", lambda *_: None)
     assert speed > 0.97 * simulate(streams, lambda step, row: 0, drafter, prompt=prompt, steps=600)[1]
 
 
@@ -192,11 +198,11 @@ def test_drafting_resumes_when_drafts_become_good(drafter):
 def test_a_probe_catches_up_on_a_long_prompt_without_pausing():
     scheduler = make_scheduler("qwen3-0.6b")[0]
     steps = []
-    for prompt, stands in [(128, 0), (8000, 4), (8000, 4), (8000, 4)]:
-        scheduler.roster.add(make_request([1] * prompt, 180))
+    for prompt, accepts in [(128, 0), (8000, 4), (8000, 4), (8000, 4)]:
+        scheduler.add([make_request([1] * prompt, 180)])
         steps.append(0)
-        while plan := scheduler.plan():
-            scheduler.commit(result_of(scheduler, plan, lambda row, stands=stands: stands))
+        while plan := scheduler.plan()[0]:
+            scheduler.commit(result_of(scheduler, plan, lambda row, accepts=accepts: accepts))
             steps[-1] += 1
     assert steps[-1] < steps[0] / 3
 
@@ -204,20 +210,20 @@ def test_a_probe_catches_up_on_a_long_prompt_without_pausing():
 def test_a_request_that_waits_for_blocks_does_not_shorten_the_drafts_of_others():
     scheduler, depths = make_scheduler(None, blocks=200)[0], []
     for _ in range(2):
-        scheduler.roster.add(make_request([1] * 7000, 200))
-    while not depths or scheduler.roster.num_waiting:
-        depths.append((plan := scheduler.plan()).drafting.depth)
+        scheduler.add([make_request([1] * 7000, 200)])
+    while not depths or scheduler.table.num_waiting:
+        depths.append((plan := scheduler.plan()[0]).drafting.depth)
         scheduler.commit(result_of(scheduler, plan, lambda row: 4))
     assert depths.count(4) > 30
 
 
-def test_only_sequences_whose_drafts_stand_go_on_drafting():
+def test_only_sequences_whose_drafts_are_accepted_go_on_drafting():
     draftings, _ = simulate(40, lambda step, row: 4 * (row < 4), steps=200)
     assert all(each.members >= 4 and each.depth == 4 for each in draftings[50:])
     assert sum(each.members for each in draftings[50:]) < 0.7 * 40 * 150
 
 
-def test_experts_make_drafts_dearer():
+def test_experts_make_drafts_cost_more():
     def half(step, row):
         return [0, 0, 1, 2][step % 4]
 

@@ -59,7 +59,7 @@ def test_a_stop_inside_an_accepted_draft_cuts_ids_logprobs_and_usage(served, cas
     assert (choices[-1].finish_reason, choices[-1].stop_reason) == ("stop", stop)
     assert (replies[-1].usage.completion_tokens, replies[-1].usage.total_tokens) == (len(kept), len(PROMPT + kept))
     wait_until(lambda: not server.model.engine.scheduler.has_work)
-    assert not any(server.model.engine.scheduler.pool.holders)
+    assert not any(server.model.engine.scheduler.cache.pool.holders)
 
 
 def test_the_counters_add_up_to_what_was_generated(tiny, drafter):

@@ -25,13 +25,13 @@ def test_greedy_output_survives_preemption_a_prefix_hit_and_a_sleep():
         async with engine.running():
             tasks = await begin(engine, jobs, tokens=3)
             await model.control.sleep(1, "keep")
-            assert engine.scheduler.roster.num_waiting == len(jobs)
+            assert engine.scheduler.table.num_waiting == len(jobs)
             before = counts(engine)
             await model.control.wake()
             return await asyncio.gather(*tasks), before
 
     outputs, (drafted_before, accepted_before) = asyncio.run(main())
     assert [output.tokens for output in outputs] == [output.tokens for output in expected]
-    assert outputs[1].num_cached == 16 and engine.scheduler.roster.num_preemptions > 0
+    assert outputs[1].num_cached == 16 and engine.scheduler.table.num_preemptions > 0
     drafted, accepted = counts(engine)
     assert 0 < accepted - accepted_before < drafted - drafted_before

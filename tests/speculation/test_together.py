@@ -16,7 +16,7 @@ from tests.speculation.drafts import make_head
 from tests.speculation.steps import (
     JOBS,
     LURE,
-    assert_some_stood_and_some_fell,
+    assert_some_accepted_and_some_rejected,
     drafting,
     make_drafter,
     plain_outputs,
@@ -33,7 +33,7 @@ def test_windows(tmp_path, method, device):
     [outputs] = run(engine, SOME)
     for output, plain in zip(outputs, plain_outputs(target, SOME, device=device), strict=True):
         assert_same(output, plain)
-    assert_some_stood_and_some_fell(engine)
+    assert_some_accepted_and_some_rejected(engine)
     assert_greedy(Reference(target), SOME[0]["prompt"], outputs[0].tokens)
 
 
@@ -70,10 +70,10 @@ def test_hidden_states_beside_a_head_that_reads_the_last_layer(tiny, reference, 
         saved = [
             pool.submit(assert_saves, server, body, reference, layers) for body in (bodies[1] | WITH_OUTPUT, bodies[2])
         ]
-        wait_until(lambda: engine.scheduler.roster.num_waiting == len(bodies))
+        wait_until(lambda: engine.scheduler.table.num_waiting == len(bodies))
         server.post("/resume")
         outputs = [unsaved.result(), *(each.result()[0]["choices"][0]["token_ids"] for each in saved)]
     jobs = [{"prompt": body["prompt"], "max_tokens": 24, "logit_bias": LURE} for body in bodies]
     assert outputs == [output.tokens for output in plain_outputs(tiny, jobs)]
     assert any(len(each.company) == len(bodies) and len(each.tokens) > 1 for each in runs)
-    assert_some_stood_and_some_fell(engine)
+    assert_some_accepted_and_some_rejected(engine)

@@ -1,30 +1,29 @@
 """Attention for a step in which every member has one token: norm, rope, the KV write and attention in one kernel.
 
-The pool is read only where earlier steps wrote it, so a program loads a tile before it waits for its query. The new
-token's key and value never come back from the pool: they are where the running softmax starts.
+The pool is read only where earlier steps wrote it, so under PDL a program loads a tile before it waits for its query.
+The new token's key and value are never read back from the pool: the online softmax starts with them.
 """
 
 from __future__ import annotations
 
-import math
-
 from torch import Tensor
 
-from monoserve_kernels.attention.paged import add_tile, key_row, merge_splits, paged_attention, pool_descriptor
+from monoserve_kernels.attention.layer_kv import LayerKV, key_row
+from monoserve_kernels.attention.paged import add_tile, attention_arguments, merge_splits, paged_attention
 from monoserve_kernels.attention.rope import QKNorm, rope_and_store
-from monoserve_kernels.attention.work import ITEM_WIDTH, AttentionWork
-from monoserve_kernels.fp8 import as_stored, narrow, reciprocal, widen
+from monoserve_kernels.attention.work import AttentionWork
+from monoserve_kernels.fp8 import narrow, reciprocal, widen
 from monoserve_kernels.launch import launch, prefetch, release_next, wait_for_previous
 from monoserve_kernels.operation import Operation, Pointer, Value, jit, tl
 from monoserve_kernels.products.norm import gain_of
-from monoserve_kernels.state import Batch, RequestTable
+from monoserve_kernels.state import Batch
 
-_CROWD = 128  # members. So many programs are short, and do best small: more of them are then under way at once
+_CROWD = 128  # members from which tiles are smaller, so that more of the many short programs run at once
 
 
 @jit()
 def _rotation(cos_sin: Pointer, norm: Value, weights: Pointer, column: Value, DIM: tl.constexpr) -> Value:
-    """What an element is multiplied by, and what its partner in the other half of the head is."""
+    """Returns the factors of an element and of its partner in the other half of the head."""
     inside = column < DIM
     low = column < DIM // 2
     pair = tl.where(low, column, column - DIM // 2)
@@ -50,7 +49,7 @@ def _rotate(x: Value, partner: Value, rotation: Value, norm: Value, DIM: tl.cons
     return rotated
 
 
-@jit("layer")
+@jit("first_row")
 def _decode(
     qkv: Pointer,
     cos_sin: Pointer,
@@ -62,15 +61,17 @@ def _decode(
     counts: Pointer,
     partial_sums: Pointer,
     partial_weights: Pointer,
-    blocks: Pointer,
+    pages: Pointer,
     max_blocks: Value,
-    layer: Value,
+    first_row: Value,
     scale: Value,
     kv_scales: Pointer,
-    LAYERS: tl.constexpr,
     KV_HEADS: tl.constexpr,
-    GROUP: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
+    PAGE_STRIDE: tl.constexpr,
+    HEAD_STRIDE: tl.constexpr,
+    VALUE_STRIDE: tl.constexpr,
+    GROUP: tl.constexpr,
     DIM: tl.constexpr,
     DIM_BLOCK: tl.constexpr,
     ITEM_TILE: tl.constexpr,
@@ -81,13 +82,13 @@ def _decode(
     PREFETCH: tl.constexpr,
 ) -> None:
     release_next()
-    SHAPE: tl.constexpr = (LAYERS, KV_HEADS, BLOCK_SIZE)
     kv_head = tl.program_id(0)
+    head_row = first_row + kv_head * HEAD_STRIDE
     index = tl.program_id(1)
     item = items + index * ITEM
     token = tl.load(item)
     position = tl.load(item + 2)
-    own_blocks = blocks + tl.load(item + 3) * max_blocks
+    own_pages = pages + tl.load(item + 3) * max_blocks
     low = tl.load(item + 4) * (ITEM_TILE // KV_TILE)
     last = tl.minimum(tl.load(item + 5) * ITEM_TILE - 1, position) // KV_TILE
     splits = tl.load(item + 6)
@@ -100,8 +101,8 @@ def _decode(
 
         # The last tile is loaded through a mask, so that nothing is read beyond the sequence's end.
         start = last * KV_TILE
-        key_at = pool + key_row(own_blocks, start, layer, kv_head, SHAPE).to(tl.int64) * DIM + column
-        value_at = key_at + KV_HEADS * BLOCK_SIZE * DIM
+        key_at = pool + key_row(own_pages, start, head_row, PAGE_STRIDE, BLOCK_SIZE).to(tl.int64) * DIM + column
+        value_at = key_at + VALUE_STRIDE * DIM
         offset = tl.arange(0, KV_TILE)
         old = start + offset < position
         if WINDOW:
@@ -127,7 +128,7 @@ def _decode(
         value = tl.load(new_at + KV_HEADS * DIM + column, mask=in_head, other=0.0)
         if PREFETCH:  # the loop's first tile. Memory is idle now; before the wait, this would slow the projections
             early = tl.full([2], low * KV_TILE, tl.int32)
-            rows = key_row(own_blocks, early, layer, kv_head, SHAPE) + tl.arange(0, 2) * KV_HEADS * BLOCK_SIZE
+            rows = key_row(own_pages, early, head_row, PAGE_STRIDE, BLOCK_SIZE) + tl.arange(0, 2) * VALUE_STRIDE
             starts = pool + rows.to(tl.int64) * DIM
             prefetch(starts, KV_TILE * DIM * pool.dtype.element_ty.primitive_bitwidth // 8, early < start)
         query = _rotate(query, query_partner, query_rotation, norm, DIM).to(query.dtype)
@@ -147,9 +148,9 @@ def _decode(
         weighted = tl.zeros([ROWS, DIM_BLOCK], tl.float32) + tl.where(has_new, value, 0.0)
         top, total, weighted = add_tile(query, last_keys, last_values, old[None, :], scale, top, total, weighted)
         for tile in range(low, last):
-            at = key_row(own_blocks, tile * KV_TILE, layer, kv_head, SHAPE)
+            at = key_row(own_pages, tile * KV_TILE, head_row, PAGE_STRIDE, BLOCK_SIZE)
             keys = tiles.load([at, 0])
-            values = tiles.load([at + KV_HEADS * BLOCK_SIZE, 0])
+            values = tiles.load([at + VALUE_STRIDE, 0])
             visible = (tile * KV_TILE + offset > position - WINDOW)[None, :] if WINDOW else None
             top, total, weighted = add_tile(query, keys, values, visible, scale, top, total, weighted)
 
@@ -168,49 +169,32 @@ def _decode(
 
 
 def _launch(
-    qkv: Tensor,
-    cos_sin: Tensor,
-    norm: QKNorm | None,
-    pool: Tensor,
-    layer: int,
-    batch: Batch,
-    table: RequestTable,
-    work: AttentionWork,
-    out: Tensor,
-    kv_scales: Tensor | None = None,
+    qkv: Tensor, cos_sin: Tensor, norm: QKNorm | None, kv: LayerKV, batch: Batch, work: AttentionWork, out: Tensor
 ) -> None:
-    _, layers, _, kv_heads, block_size, dim = pool.shape
     kv_tile, warps, prefetching = (32, 1, False) if len(out) >= _CROWD else (64, 2, True)
-    tiles = pool_descriptor(pool, min(kv_tile, work.kv_tile))
+    sums_bytes = work.narrow_rows * out.shape[2] * qkv.itemsize
     launch(
         _decode,
-        (kv_heads, min(len(out) + work.max_splits, len(work.narrow))),
-        *(qkv, cos_sin, norm, as_stored(pool), tiles, out),
-        *(work.narrow, work.counts, work.partial_sums, work.partial_weights),
-        *(table.blocks, table.blocks.shape[1], layer, math.log2(math.e) * work.scale, kv_scales),
-        *(layers, kv_heads, work.group, block_size, dim, tiles.block_shape[1], work.kv_tile, tiles.block_shape[0]),
-        *(work.window, ITEM_WIDTH, work.narrow_rows, prefetching),
-        num_warps=warps if work.narrow_rows * dim * qkv.itemsize <= 4096 else 4,  # larger sums need more registers
+        (kv.layout.kv_heads, min(len(out) + work.max_splits, len(work.narrow))),
+        **attention_arguments(qkv, kv, work, out, min(kv_tile, work.kv_tile)),
+        cos_sin=cos_sin,
+        norm=norm,
+        items=work.narrow,
+        ITEM_TILE=work.kv_tile,
+        ROWS=work.narrow_rows,
+        PREFETCH=prefetching,
+        num_warps=warps if sums_bytes <= 4096 else 4,  # larger sums need more registers
         num_stages=2,
     )
     merge_splits(out, work)
 
 
 def _twin(
-    qkv: Tensor,
-    cos_sin: Tensor,
-    norm: QKNorm | None,
-    pool: Tensor,
-    layer: int,
-    batch: Batch,
-    table: RequestTable,
-    work: AttentionWork,
-    out: Tensor,
-    kv_scales: Tensor | None = None,
+    qkv: Tensor, cos_sin: Tensor, norm: QKNorm | None, kv: LayerKV, batch: Batch, work: AttentionWork, out: Tensor
 ) -> None:
     qkv = qkv.clone()
-    rope_and_store.twin(qkv, cos_sin, norm, batch, pool, layer, kv_scales)
-    paged_attention.twin(qkv, pool, layer, batch, table, work, out, kv_scales)
+    rope_and_store.twin(qkv, cos_sin, norm, batch, kv)
+    paged_attention.twin(qkv, kv, batch, work, out)
 
 
 decode_attention = Operation(_launch, _twin)

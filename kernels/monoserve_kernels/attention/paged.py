@@ -1,35 +1,31 @@
-"""Causal attention over the paged KV pool, for any mix of prompt chunks and decoding.
+"""Causal attention over the paged KV pool, for any mix of prefill chunks and decoding sequences.
 
-A block may hold anything beyond its sequence's end, NaN included, so both keys and values are masked there.
+A page may hold anything beyond its sequence's end, NaN included, so both keys and values are masked there. The pages
+behind a sliding window belong to other sequences, and are never read.
 """
 
 from __future__ import annotations
 
 import math
 from collections import defaultdict
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from monoserve_kernels.attention.layer_kv import LayerKV, key_row
 from monoserve_kernels.attention.work import ITEM_WIDTH, AttentionWork
 from monoserve_kernels.fp8 import as_stored, widen
 from monoserve_kernels.launch import is_hopper, launch, release_next, wait_for_previous
-from monoserve_kernels.operation import Operation, Pointer, TensorDescriptor, Value, ceil_div, jit, power_of_2, tl
-from monoserve_kernels.state import Batch, RequestTable, members, pool_rows
-
-
-@jit()
-def key_row(blocks: Pointer, position: Value, layer: Value, kv_head: Value, SHAPE: tl.constexpr) -> Value:
-    """Where a sequence's key is in `pool_descriptor`. SHAPE is layers, KV heads and block size."""
-    plane = (tl.load(blocks + position // SHAPE[2]) * SHAPE[0] + layer) * 2 * SHAPE[1] + kv_head
-    return plane * SHAPE[2] + position % SHAPE[2]
+from monoserve_kernels.operation import Operation, Pointer, Value, ceil_div, jit, power_of_2, tl
+from monoserve_kernels.state import Batch, members
 
 
 @jit()
 def add_tile(
     query: Value, keys: Value, values: Value, visible: Value, scale: Value, top: Value, total: Value, weighted: Value
 ) -> Value:
-    """One round of the running softmax, in base 2."""
+    """Adds one tile of keys and values to the online softmax, in base 2."""
     keys, values = widen(keys, query.dtype), widen(values, query.dtype)
     scores = tl.dot(query, keys.T, input_precision="ieee")
     if visible is not None:
@@ -41,7 +37,7 @@ def add_tile(
     return new_top, total * decay + tl.sum(weights, 1), weighted
 
 
-@jit("layer")
+@jit("first_row")
 def _attend(
     qkv: Pointer,
     pool: Pointer,
@@ -51,15 +47,17 @@ def _attend(
     counts: Pointer,
     partial_sums: Pointer,
     partial_weights: Pointer,
-    blocks: Pointer,
+    pages: Pointer,
     max_blocks: Value,
-    layer: Value,
+    first_row: Value,
     scale: Value,
     kv_scales: Pointer,
-    LAYERS: tl.constexpr,
     KV_HEADS: tl.constexpr,
-    GROUP: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
+    PAGE_STRIDE: tl.constexpr,
+    HEAD_STRIDE: tl.constexpr,
+    VALUE_STRIDE: tl.constexpr,
+    GROUP: tl.constexpr,
     DIM: tl.constexpr,
     DIM_BLOCK: tl.constexpr,
     KV_TILE: tl.constexpr,
@@ -69,7 +67,7 @@ def _attend(
     WIDE: tl.constexpr,
     FIRST: tl.constexpr,  # the wide launch, or a narrow one that has none before it
 ) -> None:
-    # The narrow launch runs beside the wide one. It starts once that has waited, so its inputs are whole by then too.
+    # Under PDL the narrow launch runs beside the wide one. It starts once that has waited, so its inputs are ready too.
     if WIDE:
         wait_for_previous()
     release_next()
@@ -87,7 +85,7 @@ def _attend(
         token = tl.load(item) + row // GROUP
         count = tl.load(item + 1)
         position = tl.load(item + 2)
-        own_blocks = blocks + tl.load(item + 3) * max_blocks
+        own_pages = pages + tl.load(item + 3) * max_blocks
         low = tl.load(item + 4)
         high = tl.load(item + 5)
         real = row // GROUP < count
@@ -107,18 +105,18 @@ def _attend(
                 disable_licm=masked == 1,
             ):
                 first = tile * KV_TILE
-                at = key_row(own_blocks, first, layer, kv_head, (LAYERS, KV_HEADS, BLOCK_SIZE))
+                at = key_row(own_pages, first, first_row + kv_head * HEAD_STRIDE, PAGE_STRIDE, BLOCK_SIZE)
                 seen = first + tl.arange(0, KV_TILE)
                 written = (seen < position + count)[:, None]
                 if masked and not WIDE:  # a whole tile would be a tenth more to read, at a context of 300
                     source_rows = pool + at.to(tl.int64) * DIM + tl.arange(0, KV_TILE)[:, None] * DIM + column
                     written &= column < DIM
                     keys = tl.load(source_rows, mask=written, other=0, cache_modifier=".cg")
-                    source_rows += KV_HEADS * BLOCK_SIZE * DIM
+                    source_rows += VALUE_STRIDE * DIM
                     values = tl.load(source_rows, mask=written, other=0, cache_modifier=".cg")
                 else:
                     keys = tiles.load([at, 0])
-                    values = tiles.load([at + KV_HEADS * BLOCK_SIZE, 0])
+                    values = tiles.load([at + VALUE_STRIDE, 0])
                     if masked:
                         values = tl.where(written, values, tl.zeros_like(values))
                 asking = (position + row // GROUP)[:, None]
@@ -188,79 +186,94 @@ def _merge(
 
 
 def merge_splits(out: Tensor, work: AttentionWork) -> None:
+    """Combines split-KV's partial results into `out`."""
     tokens, heads, dim = out.shape
     columns = 32  # few enough for one warp, whose sums need no barrier
     abreast = 1 if not work.all_narrow else 8 if tokens <= 8 else 2  # with many members, more only adds idle programs
     launch(
         _merge,
         (heads * abreast, ceil_div(min(tokens, len(work.merges)), abreast), ceil_div(dim, columns)),
-        *(out, work.narrow, work.counts, work.merges, work.partial_sums, work.partial_weights),
-        *(heads // work.group, work.group, dim, columns, ITEM_WIDTH, work.narrow_rows),
-        *(power_of_2(work.max_splits), abreast),
+        out=out,
+        items=work.narrow,
+        counts=work.counts,
+        merges=work.merges,
+        partial_sums=work.partial_sums,
+        partial_weights=work.partial_weights,
+        KV_HEADS=heads // work.group,
+        GROUP=work.group,
+        DIM=dim,
+        COLUMNS=columns,
+        ITEM=ITEM_WIDTH,
+        ROWS=work.narrow_rows,
+        SPLITS=power_of_2(work.max_splits),
+        ABREAST=abreast,
         num_warps=1,
     )
 
 
-def pool_descriptor(pool: Tensor, kv_tile: int) -> Value:
-    """The pool as [every token of every head, head size]. It loads by TMA on Hopper. Its row index is 32 bits."""
-    dim = pool.shape[-1]
-    return TensorDescriptor.from_tensor(as_stored(pool).view(-1, dim), [kv_tile, max(16, power_of_2(dim))])
+def attention_arguments(qkv: Tensor, kv: LayerKV, work: AttentionWork, out: Tensor, kv_tile: int) -> dict[str, Any]:
+    """Returns the keywords that both attention kernels take."""
+    tiles = kv.descriptor(kv_tile)
+    return dict(
+        qkv=qkv,
+        pool=as_stored(kv.pool),
+        tiles=tiles,
+        out=out,
+        counts=work.counts,
+        partial_sums=work.partial_sums,
+        partial_weights=work.partial_weights,
+        pages=kv.pages,
+        max_blocks=kv.pages.stride(0),
+        first_row=kv.first_row,
+        scale=math.log2(math.e) * work.scale,
+        kv_scales=kv.scales,
+        **kv.layout.constants,
+        GROUP=work.group,
+        DIM=out.shape[2],
+        DIM_BLOCK=tiles.block_shape[1],
+        KV_TILE=kv_tile,
+        WINDOW=work.window,
+        ITEM=ITEM_WIDTH,
+    )
 
 
-def _launch(
-    qkv: Tensor,
-    pool: Tensor,
-    layer: int,
-    batch: Batch,
-    table: RequestTable,
-    work: AttentionWork,
-    out: Tensor,
-    kv_scales: Tensor | None = None,
-) -> None:
-    _, layers, _, kv_heads, block_size, dim = pool.shape
-    tokens, tiles = len(out), pool_descriptor(pool, work.kv_tile)
+def _launch(qkv: Tensor, kv: LayerKV, batch: Batch, work: AttentionWork, out: Tensor) -> None:
+    tokens, arguments = len(out), attention_arguments(qkv, kv, work, out, work.kv_tile)
 
     def attend(items: Tensor, programs: int, rows: int, wide: int) -> None:
         launch(
             _attend,
-            (kv_heads, programs),
-            *(qkv, as_stored(pool), tiles, out, items, work.counts, work.partial_sums, work.partial_weights),
-            *(table.blocks, table.blocks.shape[1], layer, math.log2(math.e) * work.scale, kv_scales),
-            *(layers, kv_heads, work.group, block_size, dim, tiles.block_shape[1], work.kv_tile),
-            *(work.window, ITEM_WIDTH, rows, wide, bool(wide or work.all_narrow)),
+            (kv.layout.kv_heads, programs),
+            **arguments,
+            items=items,
+            ROWS=rows,
+            WIDE=wide,
+            FIRST=bool(wide or work.all_narrow),
             num_warps=4 if wide or rows > 16 else 2,
             num_stages=5 if wide and is_hopper() else 2,  # five hold two tiles, as their addresses are loaded too
         )
 
     # The grids fit the usual batch, since even an idle program takes time; programs stride over any further items.
     if not work.all_narrow:
-        attend(work.wide, ceil_div(tokens, work.wide_tokens) + min(tokens // 16, 64), work.wide_rows, 1)
-    attend(work.narrow, min(tokens, 256) + work.max_splits, work.narrow_rows, 0)
+        attend(work.wide, ceil_div(tokens, work.wide_tokens) + min(tokens // 16, 64), work.wide_rows, wide=1)
+    attend(work.narrow, min(tokens, 256) + work.max_splits, work.narrow_rows, wide=0)
     merge_splits(out, work)
 
 
-def _twin(
-    qkv: Tensor,
-    pool: Tensor,
-    layer: int,
-    batch: Batch,
-    table: RequestTable,
-    work: AttentionWork,
-    out: Tensor,
-    kv_scales: Tensor | None = None,
-) -> None:
-    """`qkv`, `pool` and `kv_scales` are those of `rope_and_store`; `out` is [tokens, query heads, head size]."""
-    kv_heads, block_size, dim = pool.shape[3:]
+def _twin(qkv: Tensor, kv: LayerKV, batch: Batch, work: AttentionWork, out: Tensor) -> None:
+    """`qkv` is as `rope_and_store` left it, and `out` is [tokens, query heads, head size]."""
+    kv_heads, block_size, dim = kv.layout.kv_heads, kv.layout.block_size, out.shape[2]
     unit = 16  # tokens gathered in one piece; it divides every block size
     alike = defaultdict(list)  # members with as many tokens and pieces as each other are computed together
     for (row, start, end), length in zip(members(batch), batch.lengths[: int(batch.size)].tolist(), strict=True):
-        alike[end - start, ceil_div(length, unit) * unit].append((row, start, length))
+        skipped = max(length - (end - start) - work.window + 1, 0) // unit * unit if work.window else 0
+        alike[end - start, ceil_div(length, unit) * unit - skipped].append((row, start, skipped, length - skipped))
     for (count, padded), runs in alike.items():
-        rows, starts, lengths = torch.tensor(runs).T[:, :, None]
-        firsts = torch.arange(0, padded, unit)
-        pieces = pool_rows(pool, layer, table.blocks[rows, firsts // block_size], firsts % block_size) // unit
+        rows, starts, skips, lengths = torch.tensor(runs).T[:, :, None]
+        firsts = skips + torch.arange(0, padded, unit)
+        pieces = kv.rows_of(kv.pages[rows, firsts // block_size], firsts % block_size) // unit
         pieces = pieces.permute(2, 0, 3, 1)  # K/V, member, KV head, piece
-        held = as_stored(pool).view(-1, unit * dim).index_select(0, pieces.flatten())
+        held = as_stored(kv.pool).view(-1, unit * dim).index_select(0, pieces.flatten())
         held = held.view(2, len(runs), kv_heads, padded, dim)
         held[:, :, :, -unit:].masked_fill_((torch.arange(padded - unit, padded) >= lengths)[:, None, :, None], 0)
         places = starts + torch.arange(count)
@@ -271,8 +284,8 @@ def _twin(
         queries = qkv[places, : out.shape[1]].transpose(1, 2).float()
         if count == 1:  # a KV head's query heads then serve as the rows of one product
             queries = queries.view(len(runs), kv_heads, -1, dim)
-        widened = held.view(pool.dtype).float()
-        keys, values = widened if kv_scales is None else widened * kv_scales[:, None, :, None, None]
+        widened = held.view(kv.pool.dtype).float()
+        keys, values = widened if kv.scales is None else widened * kv.scales[:, None, :, None, None]
         attended = torch.nn.functional.scaled_dot_product_attention(
             queries, keys, values, visible, scale=work.scale, enable_gqa=True
         )

@@ -7,11 +7,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from monoserve_kernels.attention.layer_kv import LayerKV
 from monoserve_kernels.fp8 import as_stored, narrow, narrowed, reciprocal
 from monoserve_kernels.launch import launch, release_next, wait_for_previous
 from monoserve_kernels.operation import Operation, Pointer, Value, jit, power_of_2, tl
 from monoserve_kernels.products.norm import gain_of, normalized
-from monoserve_kernels.state import Batch, pool_rows
+from monoserve_kernels.state import Batch
 
 
 class QKNorm(NamedTuple):
@@ -21,19 +22,21 @@ class QKNorm(NamedTuple):
     offset: float = 0.0  # added to both weights
 
 
-@jit("layer")
+@jit("first_row")
 def _rope_and_store(
     qkv: Pointer,
     cos_sin: Pointer,
     positions: Pointer,
     kv_indices: Pointer,
     pool: Pointer,
-    layer: Value,
+    first_row: Value,
     norm: Value,
     kv_scales: Pointer,
-    LAYERS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
+    PAGE_STRIDE: tl.constexpr,
+    HEAD_STRIDE: tl.constexpr,
+    VALUE_STRIDE: tl.constexpr,
     DIM: tl.constexpr,
     GROUP: tl.constexpr,
     HEADS_BLOCK: tl.constexpr,
@@ -73,8 +76,8 @@ def _rope_and_store(
             factor = reciprocal(tl.load(kv_scales + (row - GROUP) * KV_HEADS + kv_head, mask=is_stored, other=1.0))
             new_low *= factor
             new_high *= factor
-        plane = ((kv_index // BLOCK_SIZE * LAYERS + layer) * 2 + row - GROUP) * KV_HEADS + kv_head
-        target = pool + (plane * BLOCK_SIZE + kv_index % BLOCK_SIZE) * DIM + column
+        key = kv_index // BLOCK_SIZE * PAGE_STRIDE + first_row + kv_head * HEAD_STRIDE + kv_index % BLOCK_SIZE
+        target = pool + (key + (row - GROUP) * VALUE_STRIDE) * DIM + column
         tl.store(target, narrow(new_low, pool.dtype.element_ty), mask=inside & (row >= GROUP))
         tl.store(target + DIM // 2, narrow(new_high, pool.dtype.element_ty), mask=inside & (row >= GROUP))
 
@@ -86,46 +89,37 @@ def _norm_weights(norm: Value, column: Value, inside: Value, is_query: Value) ->
     return gain_of(tl.where(is_query, query, key), norm)
 
 
-def _launch(
-    qkv: Tensor,
-    cos_sin: Tensor,
-    norm: QKNorm | None,
-    batch: Batch,
-    pool: Tensor,
-    layer: int,
-    kv_scales: Tensor | None = None,
-) -> None:
-    _, layers, _, kv_heads, block_size, dim = pool.shape
-    tokens, heads, _ = qkv.shape
+def _launch(qkv: Tensor, cos_sin: Tensor, norm: QKNorm | None, batch: Batch, kv: LayerKV) -> None:
+    (tokens, heads, dim), kv_heads = qkv.shape, kv.layout.kv_heads
     group = heads // kv_heads - 2
-    # One warp: with more, a small tile is held twice, and one copy could be read after the other is written.
     launch(
         _rope_and_store,
         (tokens, kv_heads),
-        *(qkv, cos_sin, batch.positions, batch.kv_indices, as_stored(pool), layer, norm, kv_scales),
-        *(layers, kv_heads, block_size, dim, group, power_of_2(group + 2), power_of_2(dim // 2)),
-        num_warps=1,
+        qkv=qkv,
+        cos_sin=cos_sin,
+        positions=batch.positions,
+        kv_indices=kv.indices,
+        pool=as_stored(kv.pool),
+        first_row=kv.first_row,
+        norm=norm,
+        kv_scales=kv.scales,
+        **kv.layout.constants,
+        DIM=dim,
+        GROUP=group,
+        HEADS_BLOCK=power_of_2(group + 2),
+        HALF_BLOCK=power_of_2(dim // 2),
+        num_warps=1,  # with more, a small tile is held twice, and one copy could be read after the other is written
     )
 
 
-def _twin(
-    qkv: Tensor,
-    cos_sin: Tensor,
-    norm: QKNorm | None,
-    batch: Batch,
-    pool: Tensor,
-    layer: int,
-    kv_scales: Tensor | None = None,
-) -> None:
-    """Rotates the queries in place.
+def _twin(qkv: Tensor, cos_sin: Tensor, norm: QKNorm | None, batch: Batch, kv: LayerKV) -> None:
+    """Rotates the queries in place, and stores the rotated keys and the values.
 
     qkv: [tokens, query heads + 2 * KV heads, head size]; there may be no query heads
     cos_sin: [positions, head size] float32, the cosines first
-    pool: [blocks, layers, K/V, KV heads, block size, head size]
-    kv_scales: [K/V, KV heads] float32, all positive. Keys and values are divided by these before they are stored
     """
-    kv_heads, block_size, dim = pool.shape[3:]
-    real, heads = (batch.kv_indices[: len(qkv)] >= 0).nonzero()[:, 0], qkv.shape[1] - 2 * kv_heads
+    kv_heads, block_size = kv.layout.kv_heads, kv.layout.block_size
+    real, heads = (kv.indices[: len(qkv)] >= 0).nonzero()[:, 0], qkv.shape[1] - 2 * kv_heads
     queries, keys, values = qkv[real].split([heads, kv_heads, kv_heads], dim=1)
     cos, sin = cos_sin[batch.positions[real], None].chunk(2, dim=-1)
 
@@ -136,11 +130,10 @@ def _twin(
     queries = rotate(normalized(queries.float(), norm.query, norm.eps, norm.offset) if norm else queries)
     qkv[real, :heads] = queries.to(qkv.dtype)
     keys = rotate(normalized(keys.float(), norm.key, norm.eps, norm.offset) if norm else keys)
-    kv_indices = batch.kv_indices[real]
-    rows = pool_rows(pool, layer, kv_indices // block_size, kv_indices % block_size).flatten()
+    rows = kv.rows_of(kv.indices[real] // block_size, kv.indices[real] % block_size).flatten()
     exact = torch.cat([keys, values], dim=1)
-    new = narrowed(exact if kv_scales is None else exact * kv_scales.reciprocal().view(-1, 1), pool.dtype)
-    as_stored(pool).view(-1, dim).index_copy_(0, rows, as_stored(new).view(-1, dim))
+    new = narrowed(exact if kv.scales is None else exact * kv.scales.reciprocal().view(-1, 1), kv.pool.dtype)
+    as_stored(kv.pool).index_copy_(0, rows, as_stored(new).flatten(0, 1))
 
 
 rope_and_store = Operation(_launch, _twin)

@@ -1,11 +1,12 @@
 """Cuts a batch into attention's work items, once a step, on the device.
 
-A member whose queries fit one narrow tile (decoding, mostly) is bound by reading KV. The batch's reading is divided
-into even shares, and a member with more than one is split. Rounding up can add an item for each member, so the shares
-number `max_splits` for one member and one fewer for each further one, down to half. The members that are split then
-have at most `max_splits` items between them, which the buffers rely on. Any other member is bound by arithmetic, and
-gets a wide tile for each run of queries. Layers with a sliding window have a cut of their own, which leaves out the
-tiles that lie before it.
+A member whose queries fit one *narrow* tile, as in decode, is bound by reading KV, and gets split-KV: the batch's
+reading is divided into even shares, and a member with more than one share is split. Rounding up can add an item for
+each member, so there are `max_splits` shares for one member and one fewer for each further member, down to half. The
+members that are split then have at most `max_splits` items between them, which the buffers rely on.
+
+Any other member, as in prefill, is bound by arithmetic, and gets a *wide* tile for each run of queries. Sliding-window
+layers have work items of their own, which leave out the tiles before the window.
 
 An item is ITEM_WIDTH integers: first token in the batch, tokens, first position, table row, first KV tile, end KV tile,
 the number of splits of its member, and, if there are several, its place among the partial results.
@@ -60,7 +61,7 @@ class AttentionWork:
         window: int = 0,
         most_tokens: int = 0,
     ) -> AttentionWork:
-        """`most_tokens` makes it `all_narrow`, with tiles of that many tokens, or as many as a wide one has."""
+        """With `most_tokens`, all tiles are narrow, and hold that many tokens, but no more than a wide tile does."""
         group = heads // kv_heads
         roomy = head_size <= 128 and dtype.itemsize == 2  # else full tiles overflow shared memory
         wide_rows = max(64 if roomy else 32, power_of_2(group))
@@ -92,7 +93,7 @@ class AttentionWork:
         return self.wide_rows // self.group
 
     def first_tile(self, position: int) -> int:
-        """The first KV tile that a query at this position sees."""
+        """Returns the first KV tile that a query at this position sees."""
         return max(position - self.window + 1, 0) // self.kv_tile if self.window else 0
 
 
@@ -175,18 +176,27 @@ def _cut(
 
 
 def _launch(tokens: Tensor, batch: Batch, work: AttentionWork) -> None:
-    max_members = batch.rows.shape[0]
     launch(
         _cut,
-        (min(tokens.shape[0], max_members),),
-        *(batch, work.counts, work.narrow, work.wide, work.merges, work.narrow_tokens, work.wide_tokens),
-        *(work.kv_tile, work.window, work.max_splits, ITEM_WIDTH, power_of_2(max_members)),
+        (min(len(tokens), len(batch.rows)),),
+        batch=batch,
+        counts=work.counts,
+        narrow=work.narrow,
+        wide=work.wide,
+        merges=work.merges,
+        NARROW=work.narrow_tokens,
+        WIDE=work.wide_tokens,
+        KV_TILE=work.kv_tile,
+        WINDOW=work.window,
+        MAX_SPLITS=work.max_splits,
+        ITEM=ITEM_WIDTH,
+        MEMBERS=power_of_2(len(batch.rows)),
         pdl=False,
     )
 
 
 def _twin(tokens: Tensor, batch: Batch, work: AttentionWork) -> None:
-    """`tokens` is as for `gather_inputs`, which must have run."""
+    """`gather_inputs` must have run, with the same `tokens`."""
     runs = [(row, start, end - start, int(batch.lengths[i])) for i, (row, start, end) in enumerate(members(batch))]
     kv_tiles = [
         ceil_div(length, work.kv_tile) - work.first_tile(length - count)

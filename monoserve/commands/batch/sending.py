@@ -102,7 +102,7 @@ async def send_all(
     await runner.setup()
     assert runner.server
 
-    window = _Window(_width(engine.runner.capacity.max_num_seqs))
+    window = _Window(_width(engine.executor.capacity.max_num_seqs))
 
     async def attempt(session: aiohttp.ClientSession, url: str, body: bytes) -> Response:
         response = await _send(session, url, body)

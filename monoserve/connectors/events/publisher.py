@@ -17,9 +17,9 @@ import msgspec
 import zmq
 import zmq.asyncio
 
-from monoserve.connectors.events.wire import Config, Event, Speller
+from monoserve.connectors.events.wire import Config, Event, EventEncoder
 from monoserve.connectors.interfaces import Address, without_zone
-from monoserve.connectors.protocol import Connector
+from monoserve.connectors.roles import CacheObserver
 from monoserve.core.cache import CacheChange
 from monoserve.core.errors import StartupError
 
@@ -35,13 +35,13 @@ _MAX_INCOMING_BYTES = 4096
 _HOSTS = {"*": "0.0.0.0", "localhost": "127.0.0.1", "lo": "127.0.0.1"}  # ZMQ's names for addresses
 
 
-class Publisher(Connector):
+class Publisher(CacheObserver):
     def __init__(self, config: Config, server: Address, has_tenants: bool) -> None:
         """Takes its ports at once, so that a clash is told before the weights are read."""
         listens = _listens(config.endpoint)
         endpoint = _confined(config.endpoint, server) if listens else config.endpoint
         replay = config.replay_endpoint and _confined(config.replay_endpoint, server)
-        self._speller, self._topic = Speller(hides_salts=has_tenants), config.topic.encode()
+        self._encoder, self._topic = EventEncoder(hides_salts=has_tenants), config.topic.encode()
         self._events: list[Event] = []
         self._kept: deque[tuple[bytes, bytes]] = deque(maxlen=config.buffer_steps if config.replay_endpoint else 0)
         self._next_number = 0
@@ -68,7 +68,7 @@ class Publisher(Connector):
         try:
             yield
         finally:
-            self._events += self._speller.events(CacheChange("cleared", "", []))
+            self._events += self._encoder.events(CacheChange("cleared", "", []))
             self._send()
             task.cancel()
             await asyncio.wait([task])
@@ -81,7 +81,7 @@ class Publisher(Connector):
     def cache_changed(self, change: CacheChange) -> None:
         if not self._events:  # by then the step that evicted these has been launched
             asyncio.get_running_loop().call_soon(self._send)
-        self._events += self._speller.events(change)
+        self._events += self._encoder.events(change)
 
     def _send(self) -> None:
         events, self._events = self._events, []
@@ -117,7 +117,7 @@ class Publisher(Connector):
 
 
 def _listens(endpoint: str) -> bool:
-    """vLLM's rule, and the one address that nobody could connect to."""
+    """Returns whether to bind to an endpoint: by vLLM's rule, or because nobody could connect to its address."""
     return "*" in endpoint or "::" in endpoint or endpoint.startswith(("ipc://", "inproc://", "tcp://0.0.0.0:"))
 
 

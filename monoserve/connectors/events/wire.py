@@ -32,7 +32,7 @@ def read_config(given: dict[str, Any]) -> Config:
     return read_json_flag(given, Config, "--kv-events-config", example)
 
 
-class Speller:
+class EventEncoder:
     def __init__(self, hides_salts: bool) -> None:
         """A tenant's salt derives from its API key, so guesses at the key could be tested against the salt.
 
@@ -44,10 +44,13 @@ class Speller:
     def events(self, change: CacheChange) -> list[Event]:
         if change.kind == "cleared":
             return [{"type": "AllBlocksCleared"}]
+        keys = [key for key in change.keys if not key.table]  # routers index one entry for each block of tokens
         if change.kind == "stored":
-            return [self._stored(chain, change.medium) for chain in _chains(change.keys)]
-        hashes = [self._hash(key.hash) for key in change.keys]
-        return [{"type": "BlockRemoved", "block_hashes": hashes, "medium": change.medium, "group_idx": 0}]
+            return [self._stored(chain, change.medium) for chain in _chains(keys)]
+        hashes = [self._hash(key.hash) for key in keys]
+        return (
+            [{"type": "BlockRemoved", "block_hashes": hashes, "medium": change.medium, "group_idx": 0}] if keys else []
+        )
 
     def _stored(self, chain: list[BlockKey], medium: str) -> Event:
         name, number, _ = chain[0].adapter or (None, None, None)
@@ -72,7 +75,7 @@ class Speller:
 
 
 def _chains(keys: list[BlockKey]) -> Iterator[list[BlockKey]]:
-    """Runs in which each block follows the one before it."""
+    """Yields the runs in which each block follows the one before it."""
     first = 0
     for end in range(1, len(keys) + 1):
         if end == len(keys) or keys[end].parent != keys[end - 1].hash:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from monoserve.connectors.hidden.sinks import Bytes, Sink
 from monoserve.connectors.hidden.writers import Writers
-from monoserve.scheduler.ring import HiddenSpan
+from monoserve.scheduler.hidden_ring import HiddenSpan
 
 
 class Record:

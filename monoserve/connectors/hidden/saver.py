@@ -18,11 +18,12 @@ from monoserve.connectors.hidden.record import Record
 from monoserve.connectors.hidden.sinks import FileSink, Layout, TensorSink
 from monoserve.connectors.hidden.writers import Writers
 from monoserve.connectors.notices import Notices
-from monoserve.connectors.protocol import Connector, EngineView, Exchange, Prompt
+from monoserve.connectors.protocol import EngineView, Exchange, Prompt
+from monoserve.connectors.roles import RequestHandler
 from monoserve.core.errors import EngineStopped, InvalidRequest, SaveFailed, StartupError
 from monoserve.core.needs import Needs
 from monoserve.core.private_files import make_private_folder
-from monoserve.scheduler.ring import HiddenSpan
+from monoserve.scheduler.hidden_ring import HiddenSpan
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +34,7 @@ TENSORS = "hidden_states"  # in an LLM's reply alone
 
 @dataclass(eq=False)
 class _Saving:
-    """Of one request."""
+    """The hidden states of one request, on their way out."""
 
     prompts: Sequence[Prompt]
     with_output: bool
@@ -41,8 +42,8 @@ class _Saving:
     records: list[Record] = field(default_factory=list)  # for each prompt, or with output for each choice
 
 
-class Saver(Connector):
-    """Without a folder, the tensors themselves go into the reply."""
+class Saver(RequestHandler):
+    """Saves to files in a folder. Without a folder, the tensors themselves go into the reply."""
 
     keys = frozenset([SAVE, WITH_OUTPUT])
 
@@ -146,7 +147,7 @@ class Saver(Connector):
             record.discard()
 
     def _give_up(self) -> None:
-        """The stuck write holds its part of the pinned pool, so all the others would come to wait for it."""
+        """Fails every open request, since a stuck write holds part of the ring and all would come to wait for it."""
         for saving in self._open:
             self._fail(saving, self._stuck())
 

@@ -58,7 +58,7 @@ class _Remote:
 
 
 def merge_runs(sources_by_target: Mapping[int, int]) -> list[list[int]]:
-    """Source, target and length of each run of blocks that are neighbours in both pools."""
+    """Returns the source, target and length of each run of pages that are neighbours in both pools."""
     runs: list[list[int]] = []
     for target, source in sorted(sources_by_target.items()):
         if runs and (source, target) == (runs[-1][0] + runs[-1][2], runs[-1][1] + runs[-1][2]):
@@ -82,7 +82,7 @@ class Agent:
         self._remotes: dict[str, _Remote] = {}
 
     def start(self, pool: Tensor, readable: bool) -> Region:
-        """As `open`, but it blocks."""
+        """Starts the thread and opens the agent. This blocks."""
         self._thread.start()
         try:
             return self.open(pool, readable).result()
@@ -139,6 +139,7 @@ class Agent:
                     self._forget(name)
 
     def _open(self, pool: Tensor, readable: bool) -> Region:
+        # The public wrapper fixes the progress delay at 0, with which an idle agent spins a whole core.
         from nixl import _bindings as api
 
         gpu = pool.device.index if pool.is_cuda else None
@@ -148,9 +149,11 @@ class Agent:
         config.useProgThread, config.useListenThread, config.pthrDelay = True, False, _PROGRESS_DELAY_US
         self._api, self._nixl = api, api.nixlAgent(name, config)
         self._nixl.createBackend("UCX", {})
-        self._nixl.registerMem(api.nixlRegDList(self._kind(gpu), [(pool.data_ptr(), pool.nbytes, gpu or 0, "")]))
+        stride = pool.stride(0) * pool.itemsize
+        self._nixl.registerMem(api.nixlRegDList(self._kind(gpu), [(pool.data_ptr(), len(pool) * stride, gpu or 0, "")]))
         exported = export(pool) if readable and pool.is_cuda else b""
-        self._region = Region(name, self._nixl.getLocalMD(), pool.data_ptr(), len(pool), pool[0].nbytes, gpu, exported)
+        sizes = len(pool), pool[0].nbytes, stride
+        self._region = Region(name, self._nixl.getLocalMD(), pool.data_ptr(), *sizes, gpu, exported)
         return self._region
 
     def _close(self, future: Future[None]) -> None:
@@ -172,10 +175,10 @@ class Agent:
         remote = self._remotes.get(region.agent) or self._attach(region, own)
         if remote.detaching:
             raise PeerError("an earlier read from it is still stuck")
-        started, size = time.perf_counter(), min(own.block_bytes, region.block_bytes)
-        if own.block_bytes == region.block_bytes:
+        started, size = time.perf_counter(), min(own.page_bytes, region.page_bytes)
+        if size == own.page_stride == region.page_stride:
             runs = merge_runs(sources_by_target)
-        else:  # the two have only the front of a block in common
+        else:  # the two have only the front of a page in common
             runs = [[source, target, 1] for target, source in sources_by_target.items()]
         targets = self._describe(own, [(target, length * size) for _, target, length in runs])
         sources = self._describe(region, [(source, length * size) for source, _, length in runs])
@@ -194,7 +197,7 @@ class Agent:
         return remote
 
     def _settle(self, read: _Read) -> bool:
-        """Returns whether it has ended."""
+        """Returns whether the read has ended, and if so completes its future."""
         try:
             status = self._nixl.getXferStatus(read.handle)
         except Exception as error:
@@ -237,8 +240,8 @@ class Agent:
                 torch.cuda.synchronize()
 
     def _describe(self, region: Region, runs: list[tuple[int, int]]) -> Any:
-        """Each run is a first block and a number of bytes."""
-        spans = [(region.address + first * region.block_bytes, size, region.gpu or 0) for first, size in runs]
+        """Returns NIXL's descriptors for runs, each of which is a first page and a number of bytes."""
+        spans = [(region.address + first * region.page_stride, size, region.gpu or 0) for first, size in runs]
         return self._api.nixlXferDList(self._kind(region.gpu), spans)
 
     def _kind(self, gpu: int | None) -> Any:

@@ -16,9 +16,10 @@ from monoserve.connectors.nixl.identity import Mismatch, Model, PeerError, compa
 from monoserve.connectors.nixl.link import Link
 from monoserve.connectors.nixl.params import FOR_CONSUMER, FOR_PRODUCER, Handover, read_handover
 from monoserve.connectors.nixl.peers import Allowlist, Peers
-from monoserve.connectors.nixl.reader import Reader
+from monoserve.connectors.nixl.reader import RemoteKVReader
 from monoserve.connectors.notices import Notices
-from monoserve.connectors.protocol import Connector, EngineView, Exchange, Params, Prompt, WeightsId
+from monoserve.connectors.protocol import EngineView, Exchange, Params, Prompt, WeightsId
+from monoserve.connectors.roles import PoolUser, RequestHandler
 from monoserve.core.errors import InvalidRequest, TransferFailed
 from monoserve.core.needs import Needs
 from monoserve.core.request import Request
@@ -30,7 +31,7 @@ log = logging.getLogger(__name__)
 _NO_SAMPLE = SamplingParams(max_tokens=0, temperature=0)
 
 
-class Consumer(Connector):
+class Consumer(RequestHandler, PoolUser):
     needs = Needs(checksum=True)
     keys = frozenset([FOR_CONSUMER])
 
@@ -38,24 +39,24 @@ class Consumer(Connector):
         self._settings, self._model, self._agent, self._credentials = settings, model, agent, credentials
         self._allowlist = Allowlist(settings)
         self._notices = Notices()
-        self._errands: set[asyncio.Task[None]] = set()
-        self._famine: asyncio.TimerHandle | None = None
+        self._returns: set[asyncio.Task[None]] = set()
+        self._starvation_timer: asyncio.TimerHandle | None = None
         self._has_pool = True
 
     def attach(self, engine: EngineView) -> None:
         self._engine, self._figures = engine, engine.metrics.transfers
-        self._traits, self._block_size = self._model.traits(engine.pool), engine.pool.shape[4]
+        self._traits, self._block_size = self._model.traits(engine), engine.capacity.block_size
         self._agent.start(engine.pool, readable=False)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        make_reader = partial(Reader, self._engine, self._agent, timeout_s=self._settings.kv_peer_timeout)
+        make_reader = partial(RemoteKVReader, self._engine, self._agent, timeout_s=self._settings.kv_peer_timeout)
         self._peers = Peers(self._settings, self._credentials, make_reader, self._greet)
         try:
             yield
         finally:
-            for errand in self._errands:
-                errand.cancel()
+            for task in self._returns:
+                task.cancel()
             await self._peers.close()
             self.close()
 
@@ -95,8 +96,10 @@ class Consumer(Connector):
                 self._give_back(handover, handover.lease_ids)
 
     def starved(self) -> None:
-        if not self._famine:
-            self._famine = asyncio.get_running_loop().call_later(self._settings.kv_peer_timeout, self._end_famine)
+        if not self._starvation_timer:
+            self._starvation_timer = asyncio.get_running_loop().call_later(
+                self._settings.kv_peer_timeout, self._end_starvation
+            )
 
     async def release_pool(self) -> None:
         self._has_pool = False
@@ -109,7 +112,7 @@ class Consumer(Connector):
         self._has_pool = True
 
     def _greet(self, link: Link) -> None:
-        """A link is kept even so, to give leases back by. Each prompt is checked again, since weights change."""
+        """Logs whether a new link is usable. An unusable one stays, to give leases back and in case weights change."""
         try:
             self._compare(link, link.hello.weights)
         except Mismatch as error:
@@ -185,14 +188,14 @@ class Consumer(Connector):
         return answer
 
     async def _load(self, prompt: Prompt, link: Link, granted: m.Granted) -> None:
-        if granted.digest != prompt.digest() or len(granted.blocks) != prompt.num_blocks:
+        if granted.digest != prompt.digest() or len(granted.pages) != prompt.num_blocks:
             raise PeerError("the lease is for another prompt, or was computed with another adapter")
-        if not all(0 <= block < link.hello.region.num_blocks for block in granted.blocks):
+        if not all(0 <= page < link.hello.region.num_pages for page in granted.pages):
             raise PeerError("the lease names blocks that its pool lacks")
         if granted.sample and not 0 <= granted.sample.token < self._model.vocab_size:
             raise PeerError("its first token is not in the vocabulary")
         targets = await prompt.reserve()
-        await link.read({target: granted.blocks[place] for place, target in targets.items()})
+        await link.read({target: granted.pages[place] for place, target in targets.items()})
         if not await link.release(granted.ticket):
             self._figures.unconfirmed_reads += 1
             raise PeerError("the lease ended before the read did")
@@ -207,18 +210,18 @@ class Consumer(Connector):
         return await self._peers.link_to(_url_of(handover))
 
     def _give_back(self, handover: Handover, lease_ids: set[str]) -> None:
-        async def errand() -> None:
+        async def give_back() -> None:
             with suppress(PeerError, InvalidRequest):  # then they expire
                 link = await self._link_for(handover)
                 for lease_id in lease_ids:
                     link.give_back(lease_id)
 
         if lease_ids:
-            self._errands.add(task := asyncio.create_task(errand()))
-            task.add_done_callback(self._errands.remove)
+            self._returns.add(task := asyncio.create_task(give_back()))
+            task.add_done_callback(self._returns.remove)
 
-    def _end_famine(self) -> None:
-        self._famine = None
+    def _end_starvation(self) -> None:
+        self._starvation_timer = None
         if not self._engine.is_starved:
             return
         # Two servers with both roles could each fill its pool with leases that the other renews and has no room for.
@@ -231,7 +234,7 @@ class Consumer(Connector):
 
 
 def _first_token(request: Request, sample: m.Sample | None) -> int | None:
-    """The producer's, if it is one that this request could have drawn. A router may alter a first leg at will."""
+    """Returns the producer's token if this request could have sampled it. A router may alter a prefill request."""
     if not sample or not (wanted := request.first_token_params()):
         return None
     if request.params.seed is None:

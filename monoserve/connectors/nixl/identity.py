@@ -3,20 +3,19 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from torch import Tensor
-
-from monoserve.connectors.protocol import WeightsId
+from monoserve.connectors.protocol import EngineView, WeightsId
+from monoserve.core.cache import DRAFTER
 
 _FIRST_VERSION = "default"
 _MOST_NAMED = 4
 
 
 class PeerError(Exception):
-    """This time, a peer did not give what was asked."""
+    """A peer did not give what was asked, though it may next time."""
 
 
 class Mismatch(PeerError):
-    """It is not the same model. One that is `passing` is to be expected while weights are updated."""
+    """The peer serves another model. A `passing` mismatch is to be expected while weights are updated."""
 
     def __init__(self, url: str, differences: list[tuple[str, object, object]], passing: bool = False) -> None:
         named = "; ".join(f"{name} is {theirs} there and {ours} here" for name, theirs, ours in differences)
@@ -30,13 +29,14 @@ class Model:
     vocab_size: int
     arithmetic: Mapping[str, object]
 
-    def traits(self, pool: Tensor) -> dict[str, str]:
-        heads, block_size, dim = pool.shape[3:]
+    def traits(self, engine: EngineView) -> dict[str, str]:
+        """Returns what decides the meaning of a page, by the names that an error gives."""
+        groups = [group for group in engine.capacity.groups if group.name != DRAFTER]
         return {
-            "block size": str(block_size),
-            "dtype": str(pool.dtype).removeprefix("torch."),
-            "layout": f"[block, layer, K/V, {heads} heads, token, {dim} dims]",
+            "block size": str(engine.capacity.block_size),
+            "dtype": str(engine.pool.dtype).removeprefix("torch."),
             **{f"the model's {name}": str(value) for name, value in self.arithmetic.items()},
+            **{f"the KV that {group.name} keeps": str(group.policy) for group in groups},
         }
 
 

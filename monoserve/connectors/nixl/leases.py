@@ -1,4 +1,4 @@
-"""The blocks that a producer holds for consumers."""
+"""The pages that a producer holds for consumers."""
 
 import asyncio
 import secrets
@@ -11,13 +11,13 @@ from monoserve.connectors.protocol import EngineView, Prompt
 @dataclass
 class Lease:
     digest: bytes
-    blocks: list[int]
+    pages: list[int]
     sample: Sample | None
     expiry: asyncio.TimerHandle
 
 
 def new_lease_id() -> str:
-    """Whoever has it may read the blocks and end the lease, so it cannot be guessed."""
+    """Returns an id that cannot be guessed, since whoever has it may read the pages and end the lease."""
     return secrets.token_hex(16)
 
 
@@ -36,11 +36,11 @@ class Leases:
         return self._by_id.get(lease_id)
 
     def begin_when_computed(self, lease_id: str, prompt: Prompt) -> None:
-        def begin(blocks: list[int]) -> None:
+        def begin(pages: list[int]) -> None:
             token, params = prompt.first_token, prompt.request.first_token_params()
             sample = Sample(token, params) if token is not None and params else None
-            self._by_id[lease_id] = Lease(prompt.digest(), blocks, sample, self._time(lease_id))
-            self._figures.leased_blocks += len(blocks)
+            self._by_id[lease_id] = Lease(prompt.digest(), pages, sample, self._time(lease_id))
+            self._figures.leased_blocks += len(pages)
             self.none_left.clear()
 
         prompt.keep(begin)
@@ -51,12 +51,12 @@ class Leases:
             lease.expiry = self._time(lease_id)
 
     def end(self, lease_id: str) -> bool:
-        """Returns whether it still held."""
+        """Ends a lease, and returns whether it still held."""
         if not (lease := self._by_id.pop(lease_id, None)):
             return False
         lease.expiry.cancel()
-        self._engine.release(lease.blocks)
-        self._figures.leased_blocks -= len(lease.blocks)
+        self._engine.release(lease.pages)
+        self._figures.leased_blocks -= len(lease.pages)
         if not self._by_id:
             self.none_left.set()
         return True

@@ -13,7 +13,7 @@ from aiohttp import ClientWebSocketResponse
 
 from monoserve.connectors.nixl import messages as m
 from monoserve.connectors.nixl.identity import PeerError
-from monoserve.connectors.nixl.reader import Reader
+from monoserve.connectors.nixl.reader import RemoteKVReader
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ async def hang_up(socket: ClientWebSocketResponse) -> None:
 
 class Link:
     def __init__(
-        self, url: str, socket: ClientWebSocketResponse, hello: m.Hello, reader: Reader, timeout_s: float
+        self, url: str, socket: ClientWebSocketResponse, hello: m.Hello, reader: RemoteKVReader, timeout_s: float
     ) -> None:
         self.url, self.hello = url, hello
         self._loop = asyncio.get_running_loop()

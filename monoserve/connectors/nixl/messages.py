@@ -1,4 +1,4 @@
-"""What is said over a link, in MessagePack. A ticket is the consumer's number for its dealings over one prompt."""
+"""What is said over a link, in MessagePack. A ticket is the consumer's number for one prompt's transfer."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -15,7 +15,7 @@ from monoserve.core.sampling import SamplingParams
 T = TypeVar("T")
 Socket = ClientWebSocketResponse | web.WebSocketResponse
 
-PROTOCOL = 5  # raise it with any change here, or in what a block's bytes mean
+PROTOCOL = 6  # raise it with any change here, or in what a page's bytes mean
 LINK_PATH = "/kv/link"
 MAX_MESSAGE_BYTES = 2**25
 # A message goes in WebSocket frames of this size, and ends with a shorter one. Anyone may open the socket, and a limit
@@ -54,8 +54,9 @@ class Region(Struct):
     agent: str
     metadata: bytes
     address: int
-    num_blocks: int
-    block_bytes: int  # more than the model's layers take, if an EAGLE head's follow them
+    num_pages: int
+    page_bytes: int  # more than the model's layers take, if an EAGLE head's follow them
+    page_stride: int  # in bytes; more than `page_bytes` if a draft model's KV lies between
     gpu: int | None
     exported: bytes  # a GPU's, for `map_exported`
 
@@ -93,7 +94,7 @@ class Prefill(_Message):
 
 
 class Claim(_Message):
-    """Of a lease that a router has carried over."""
+    """Asks for a lease that a router has carried over."""
 
     ticket: int
     lease: str
@@ -113,7 +114,7 @@ class Granted(_Message):
     ticket: int
     weights: WeightsId
     digest: bytes
-    blocks: list[int]
+    pages: list[int]
     sample: Sample | None
 
 

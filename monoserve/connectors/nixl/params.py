@@ -29,8 +29,8 @@ class Handover(Struct):
         return {FOR_CONSUMER: True, FOR_PRODUCER: False, "transfer_mode": "pull", **msgspec.structs.asdict(self)}
 
 
-def first_leg_sampling(params: Params, seed: int | None, min_tokens: int | None) -> dict[str, int]:
-    """What to change in a first leg, whose token the router throws away, so that a consumer can pass that on."""
+def prefill_request_sampling(params: Params, seed: int | None, min_tokens: int | None) -> dict[str, int]:
+    """Returns the changes to a router's prefill request that let a consumer pass its first token on."""
     if not params.get(FOR_PRODUCER):
         return {}
     changes = {}

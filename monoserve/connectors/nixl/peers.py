@@ -13,7 +13,7 @@ from monoserve.connectors.nixl import messages as m
 from monoserve.connectors.nixl.handshake import Credentials
 from monoserve.connectors.nixl.identity import Mismatch, PeerError
 from monoserve.connectors.nixl.link import Link, hang_up
-from monoserve.connectors.nixl.reader import Reader
+from monoserve.connectors.nixl.reader import RemoteKVReader
 from monoserve.connectors.nixl.settings import split_peers
 from monoserve.connectors.notices import Notices
 from monoserve.core.errors import InvalidRequest
@@ -61,7 +61,7 @@ class Peers:
         self,
         settings: TransferSettings,
         credentials: Credentials,
-        make_reader: Callable[[str, m.Region], Reader],
+        make_reader: Callable[[str, m.Region], RemoteKVReader],
         greet: Callable[[Link], None],
     ) -> None:
         self._settings, self._make_reader, self._greet = settings, make_reader, greet

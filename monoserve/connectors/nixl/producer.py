@@ -1,4 +1,4 @@
-"""The prefill side. It computes prompts, for a router or for a linked consumer, and lends their blocks."""
+"""The prefill side. It computes prompts, for a router or for a linked consumer, and leases their pages."""
 
 import asyncio
 import logging
@@ -11,13 +11,14 @@ from aiohttp.typedefs import Handler
 
 from monoserve.connectors.nixl import messages as m
 from monoserve.connectors.nixl.agent import Agent
-from monoserve.connectors.nixl.desk import Desk
 from monoserve.connectors.nixl.handshake import Credentials
 from monoserve.connectors.nixl.identity import Model, PeerError
 from monoserve.connectors.nixl.leases import Leases, new_lease_id
 from monoserve.connectors.nixl.params import FOR_CONSUMER, FOR_PRODUCER, Handover
+from monoserve.connectors.nixl.session import ProducerSession
 from monoserve.connectors.notices import Notices
-from monoserve.connectors.protocol import Connector, EngineView, Exchange, Prompt
+from monoserve.connectors.protocol import EngineView, Exchange, Prompt
+from monoserve.connectors.roles import PoolUser, RequestHandler
 from monoserve.core.errors import InvalidRequest
 from monoserve.core.needs import Needs
 from monoserve.core.settings import TransferSettings
@@ -25,15 +26,15 @@ from monoserve.core.settings import TransferSettings
 log = logging.getLogger(__name__)
 
 
-class Producer(Connector):
+class Producer(RequestHandler, PoolUser):
     needs = Needs(exportable_pool=True, checksum=True)
     keys = frozenset([FOR_PRODUCER])
     open_paths = frozenset([m.LINK_PATH])
 
     def __init__(self, settings: TransferSettings, model: Model, agent: Agent, credentials: Credentials) -> None:
         self._settings, self._model, self._agent, self._credentials = settings, model, agent, credentials
-        self._desks: dict[Desk, web.Request] = {}
-        self._first_legs: set[asyncio.Future[None]] = set()  # each ends with its request
+        self._sessions: dict[ProducerSession, web.Request] = {}
+        self._prefill_requests: set[asyncio.Future[None]] = set()  # each ends with its request
         self._notices = Notices()
 
     def attach(self, engine: EngineView) -> None:
@@ -71,15 +72,15 @@ class Producer(Connector):
         if not exchange.params.get(FOR_PRODUCER):
             yield
             return
-        lease_ids, (host, port) = self._lend(prompts), exchange.address
+        lease_ids, (host, port) = self._lease(prompts), exchange.address
         exchange.reply |= Handover(self._settings.kv_host or host, port, lease_ids).as_params()
-        self._first_legs.add(ended := asyncio.get_running_loop().create_future())
+        self._prefill_requests.add(ended := asyncio.get_running_loop().create_future())
         try:
             yield
         finally:
             for lease_id in filter(None, lease_ids):
                 (self._leases.renew if exchange.was_answered else self._leases.end)(lease_id)
-            self._first_legs.remove(ended)
+            self._prefill_requests.remove(ended)
             ended.set_result(None)
 
     def starved(self) -> None:
@@ -90,8 +91,8 @@ class Producer(Connector):
             )
 
     def paused(self) -> None:
-        for desk in self._desks:
-            desk.refuse_prefills("it is paused or asleep")
+        for session in self._sessions:
+            session.refuse_prefills("it is paused or asleep")
 
     def kv_dropped(self) -> None:
         self._leases.end_all()
@@ -108,18 +109,19 @@ class Producer(Connector):
 
     async def drain(self) -> None:
         self._region = None
-        for desk in self._desks:
-            desk.is_closing = True
-            desk.refuse_prefills("it is shutting down")
-        while self._first_legs or self._leases:
-            await (asyncio.wait(self._first_legs) if self._first_legs else self._leases.none_left.wait())
+        for session in self._sessions:
+            session.is_closing = True
+            session.refuse_prefills("it is shutting down")
+        while self._prefill_requests or self._leases:
+            await (asyncio.wait(self._prefill_requests) if self._prefill_requests else self._leases.none_left.wait())
         await self._withdraw()
 
-    def _lend(self, prompts: Sequence[Prompt]) -> list[str | None]:
+    def _lease(self, prompts: Sequence[Prompt]) -> list[str | None]:
         # The reply waits for all prompts, so their leases must leave room for any one choice to run.
-        room = len(self._engine.pool) - max(prompt.num_blocks for prompt in prompts)
+        capacity = self._engine.capacity
+        room = capacity.num_blocks - max(capacity.pages_for(len(prompt.request.prompt)) for prompt in prompts)
         is_alone = len(prompts) == prompts[0].request.params.n == 1
-        block_size = self._engine.pool.shape[4]  # a consumer computes that many tokens itself
+        block_size = capacity.block_size  # a consumer computes that many tokens itself
         lease_ids: list[str | None] = []
         for prompt in prompts:
             lease_ids.append(None)
@@ -141,16 +143,16 @@ class Producer(Connector):
         if not await self._admit(socket) or region is not self._region:
             return socket
         channel = m.Channel(socket)
-        about = self._model.name, self._model.traits(self._engine.pool), self._engine.weights
+        about = self._model.name, self._model.traits(self._engine), self._engine.weights
         channel.send(m.Hello(*about, self._settings.kv_lease_duration, region))
-        desk = Desk(self._engine, self._leases, channel)
-        self._desks[desk] = http
+        session = ProducerSession(self._engine, self._leases, channel)
+        self._sessions[session] = http
         try:
-            await desk.serve()
+            await session.serve()
         except msgspec.DecodeError as error:
             log.warning("The consumer at %s makes no sense, so its link is closed: %s", http.remote, error)
         finally:
-            del self._desks[desk]
+            del self._sessions[session]
         return socket
 
     async def _admit(self, socket: web.WebSocketResponse) -> bool:
@@ -163,15 +165,15 @@ class Producer(Connector):
 
     async def _withdraw(self) -> str:
         """Ends all links. Returns the addresses of the consumers that did not answer."""
-        for desk in self._desks:
-            desk.withdraw()
-        if self._desks:
-            await asyncio.wait([desk.ended for desk in self._desks], timeout=self._settings.kv_peer_timeout)
-        late = ", ".join(str(http.remote) for http in self._desks.values())
+        for session in self._sessions:
+            session.withdraw()
+        if self._sessions:
+            await asyncio.wait([session.ended for session in self._sessions], timeout=self._settings.kv_peer_timeout)
+        late = ", ".join(str(http.remote) for http in self._sessions.values())
         self._cut_links()
         return late
 
     def _cut_links(self) -> None:
-        for http in self._desks.values():
+        for http in self._sessions.values():
             if http.transport:
                 http.transport.abort()

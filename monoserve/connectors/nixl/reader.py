@@ -1,4 +1,4 @@
-"""Reads from one producer's pool, and what they cost."""
+"""Reads pages from one producer's pool, and measures how fast they come."""
 
 import asyncio
 import logging
@@ -45,12 +45,12 @@ class Bandwidth:
             )
 
 
-class Reader:
+class RemoteKVReader:
     def __init__(self, engine: EngineView, agent: Agent, url: str, region: Region, timeout_s: float) -> None:
         self._engine, self._agent, self._region, self._timeout_s = engine, agent, region, timeout_s
         self._bandwidth = Bandwidth(url, engine.pool.is_cuda and region.gpu is not None)
-        self._block_bytes = min(engine.pool[0].nbytes, region.block_bytes)
-        self._lacks_head = region.block_bytes < engine.pool[0].nbytes
+        self._page_bytes = min(engine.pool[0].nbytes, region.page_bytes)
+        self._lacks_head = region.page_bytes < engine.pool[0].nbytes
         self._pending_bytes = 0
         if self._lacks_head:
             log.warning(
@@ -64,7 +64,7 @@ class Reader:
     ) -> None:
         """Closes the link if the read fails or is late. However this ends, the targets are held until the read has."""
         engine, figures, targets = self._engine, self._engine.metrics.transfers, list(sources_by_target)
-        num_bytes, quarantined = len(targets) * self._block_bytes, 0
+        num_bytes, quarantined = len(targets) * self._page_bytes, 0
         is_first_in_line = not self._pending_bytes  # else its time is partly that of the others
         self._pending_bytes += num_bytes
         seconds = self._timeout_s + self._pending_bytes / _SLOWEST_RATE
@@ -98,10 +98,10 @@ class Reader:
     def detach(self) -> asyncio.Future[None]:
         return asyncio.wrap_future(self._agent.detach(self._region))
 
-    def _blank_head(self, blocks: list[int]) -> None:
-        """What a block held before could be NaN, and then no draft would ever stand."""
-        rests = self._engine.pool.view(torch.uint8).flatten(1)[:, self._block_bytes :]
-        for first, _, length in merge_runs({block: block for block in blocks}):
+    def _blank_head(self, pages: list[int]) -> None:
+        """Zeroes the EAGLE head's part of these pages. If that held NaN, no draft would ever be accepted."""
+        rests = self._engine.pool.view(torch.uint8)[:, self._page_bytes :]
+        for first, _, length in merge_runs({page: page for page in pages}):
             rests[first : first + length].zero_()
 
     def _observe(self, num_bytes: int, timing: Timing, is_first_in_line: bool) -> None:

@@ -1,1 +1,1 @@
-"""What makes drafts on the device. `Step` checks them, and the scheduler says how many."""
+"""The drafters, which make draft tokens on the device. The sampler verifies them, and the scheduler says how many."""

@@ -1,7 +1,6 @@
 """Drafts with a small model of the same tokenizer.
 
-Its KV is in a pool of its own, under the target's block numbers. It needs only tokens, so it computes nothing until a
-sequence is to draft, and then catches up.
+The model needs only tokens, so it computes nothing until a sequence is to draft, and then catches up.
 """
 
 from dataclasses import replace
@@ -10,22 +9,23 @@ from monoserve.core.capacity import Capacity
 from monoserve.core.plan import Drafting
 from monoserve.models.decoder import Decoder
 from monoserve.runner.graphs import Graphed
+from monoserve.runner.model_runner import ModelRunner
 from monoserve.runner.speculation.drafter import Drafter
 from monoserve.runner.speculation.passes import Passes
-from monoserve.runner.step import Step
 from monoserve_kernels.state import Batch
 
 
 class ModelDrafter(Drafter):
-    def __init__(self, step: Step, model: Decoder, passes: Passes, capacity: Capacity) -> None:
+    def __init__(self, target: ModelRunner, model: Decoder, passes: Passes, capacity: Capacity) -> None:
         self.passes, self._model, self.num_layers = passes, model, model.num_layers
-        self._catch_up_batch = passes.batch._replace(**step.state.catch_up)
-        self._lacks_tokens = len(model.embedding) < step.logits.shape[1]
+        self._catch_up_batch = passes.batch._replace(**target.state.catch_up)
+        self._lacks_tokens = len(model.embedding) < target.logits.shape[1]
         self._most_members = capacity.max_drafting
         self._catch_up = Graphed(self._run_catch_up, capacity.max_catch_up)
         self._finish = Graphed(self._run_finish, capacity.max_drafting)
         self._next = Graphed(self._run_next, capacity.max_drafting)
         self.graphs = [self._catch_up, self._finish, self._next]
+        self.caches = [passes.context.kv]
 
     def initialize(self) -> None:
         self.passes.initialize()
@@ -54,4 +54,4 @@ class ModelDrafter(Drafter):
 
     def _run_finish(self, members: int) -> None:
         passes, batch = self.passes, self.passes.batch
-        passes.draw(self._model.logits(batch.last[:members], batch.size, passes.context, False, into=passes.logits))
+        passes.sample(self._model.logits(batch.last[:members], batch.size, passes.context, False, into=passes.logits))

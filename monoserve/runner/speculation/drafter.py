@@ -1,31 +1,33 @@
-"""What the runner asks of a method of speculation, and the simplest one."""
+"""What the worker asks of a drafter, and the simplest drafter: prompt lookup."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 from monoserve.core.capacity import Capacity
 from monoserve.core.plan import Drafting
+from monoserve.models.kv_cache import KVCache
 from monoserve.runner.graphs import Graphed
 from monoserve.runner.state import DeviceState
 from monoserve_kernels.sampling.lookup import look_up_drafts
 
 
 class Drafter(ABC):
-    """All of it runs on the compute stream. Whatever tokens it drafts, the output is the same."""
+    """Every method runs on the compute stream. The output is the same whatever tokens are drafted."""
 
-    graphs: Sequence[Graphed] = ()  # for the runner to compile and capture
+    graphs: Sequence[Graphed] = ()  # for the worker to compile and capture
+    caches: Sequence[KVCache] = ()  # which are given the pool once it exists
     num_layers = 0  # that a pass runs through
     needs_last_layer = False  # `follow` reads the target's last layer, for every token
 
     def initialize(self) -> None:  # noqa: B027
-        """Its buffers hold garbage."""
+        """Sets its buffers up, which hold garbage before this."""
 
     @abstractmethod
     def draft(self, drafting: Drafting) -> None:
-        """Before the forward pass: writes drafts after each drafting member's tokens, and sets its `num_drafted`."""
+        """Writes draft tokens after each drafting member's tokens, and sets `num_drafted`, before the forward pass."""
 
     def follow(self, num_tokens: int) -> None:  # noqa: B027
-        """After sampling, in every step."""
+        """Is called after sampling, in every step."""
 
 
 class LookupDrafter(Drafter):

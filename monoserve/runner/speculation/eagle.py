@@ -1,7 +1,7 @@
 """Drafts with an EAGLE-3 head.
 
-The target's states are gone after a step, so the head writes its KV in every step, drafting or not. That KV lies in the
-target's own blocks, after its layers, and so goes along to the prefix cache, the host tier and a peer.
+The target's states are gone after a step, so the head writes its KV in every step, drafting or not. That KV goes along
+with the target's to the prefix cache, the host tier and a peer.
 
 Position i pairs the target's states at token i with token i + 1. The last position of a cached prefix may thus have
 been paired with another request's next token, which can only make a draft a little worse.
@@ -16,25 +16,26 @@ from monoserve.core.plan import Drafting
 from monoserve.device.memory import Arena
 from monoserve.models.eagle import EagleHead
 from monoserve.runner.graphs import Graphed
+from monoserve.runner.model_runner import ModelRunner
 from monoserve.runner.speculation.drafter import Drafter
 from monoserve.runner.speculation.passes import Passes
-from monoserve.runner.step import Step
 from monoserve_kernels.sampling.drafting import carry_over
 
 
 class EagleDrafter(Drafter):
     def __init__(
-        self, step: Step, head: EagleHead, passes: Passes, capacity: Capacity, max_length: int, arena: Arena
+        self, target: ModelRunner, head: EagleHead, passes: Passes, capacity: Capacity, max_length: int, arena: Arena
     ) -> None:
         layers, hidden = head.config.target_layers, head.config.layers.hidden_size
-        self.passes, self._step, self._head = passes, step, head
-        self.num_layers, self.needs_last_layer = head.config.layers.num_layers, step.num_layers in layers
+        self.passes, self._target, self._head = passes, target, head
+        self.num_layers, self.needs_last_layer = head.config.layers.num_layers, target.num_layers in layers
         self._max_length = max_length if max_length < capacity.max_model_len else None
-        self._wide = arena.empty((capacity.max_num_batched_tokens * max(len(layers), 2) * hidden,), step.dtype)
-        self._carried = arena.empty((capacity.max_num_seqs, hidden), step.dtype)  # by row: its last computed token's
+        self._wide = arena.empty((capacity.max_num_batched_tokens * max(len(layers), 2) * hidden,), target.dtype)
+        self._carried = arena.empty((capacity.max_num_seqs, hidden), target.dtype)  # each row's last state
         self._follow = Graphed(self._run_follow, capacity.max_num_batched_tokens)
         self._next = Graphed(self._run_next, capacity.max_drafting)
         self.graphs = [self._follow, self._next]
+        self.caches = [passes.context.kv]
 
     def initialize(self) -> None:
         self.passes.initialize()
@@ -49,8 +50,7 @@ class EagleDrafter(Drafter):
         self._follow(num_tokens)
 
     def _run_follow(self, num_tokens: int) -> None:
-        passes, target = self.passes, self._step.context
-        self._view_pool()
+        passes, target = self.passes, self._target.context
         batch = passes.batch._replace(size=target.kv.batch.size, starts=target.kv.batch.starts)
         context = replace(passes.context, kv=replace(passes.context.kv, batch=batch))
         states = [target.taps.get(layer, target.residual)[:num_tokens] for layer in self._head.config.target_layers]
@@ -59,17 +59,11 @@ class EagleDrafter(Drafter):
         tokens = context.kv.gather(num_tokens, attends=self.num_layers > 1)
         if self._max_length:
             beyond = batch.positions[:num_tokens] >= self._max_length
-            batch.kv_indices[:num_tokens].masked_fill_(beyond, -1)
+            batch.kv_indices[0, :num_tokens].masked_fill_(beyond, -1)
         self._head.store(tokens, self._wide, context)
 
     def _run_next(self, members: int) -> None:
         passes = self.passes
-        self._view_pool()
         passes.aim(members, passes.batch)
         tokens = passes.context.kv.gather(members)
-        passes.draw(self._head.logits(tokens, self._wide, passes.context, into=passes.logits))
-
-    def _view_pool(self) -> None:
-        """Anew each time, since a pool that peers read may move at a wake."""
-        pool, config = self._step.context.kv.pool, self._head.config.layers
-        self.passes.context.kv.pool = pool.view(len(pool), -1, 2, config.num_kv_heads, pool.shape[4], config.head_size)
+        passes.sample(self._head.logits(tokens, self._wide, passes.context, into=passes.logits))

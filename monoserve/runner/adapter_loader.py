@@ -1,0 +1,58 @@
+"""Reads adapters into pinned host memory, and gives that back once nothing uses them."""
+
+import hashlib
+import threading
+import weakref
+
+import torch
+from torch import Tensor
+
+from monoserve.core.adapter import Adapter, AdapterId, AdapterSource
+from monoserve.core.errors import NotEnoughMemory
+from monoserve.device.memory import GIB
+from monoserve.device.pinned import HostArray
+from monoserve.models.peft import PeftFolder
+from monoserve.runner.weight_store import WeightStore
+from monoserve.runner.worker import Worker
+
+
+class AdapterLoader:
+    """Pinning and unpinning wait for the whole device, which would spoil a graph that is being captured."""
+
+    def __init__(self, worker: Worker, store: WeightStore, max_rank: int) -> None:
+        # Plans name adapters by their digests. An entry lasts as long as an `Adapter` or a step has its tensor.
+        self.packed = weakref.WeakValueDictionary[bytes, Tensor]()
+        self._worker, self._store, self._max_rank = worker, store, max_rank
+        self._registering = threading.Lock()
+
+    def read(self, source: AdapterSource, number: int, folder: PeftFolder) -> Adapter:
+        """This blocks. Steps may go on meanwhile, and the engine may be asleep."""
+        model, capturing = self._worker.model, self._worker.capturing
+        layout = model.adapter_layout
+        assert layout
+        try:
+            with capturing:
+                host = HostArray((layout.size,), model.dtype, self._worker.device)
+        except torch.OutOfMemoryError:
+            raise NotEnoughMemory(
+                f"the adapter {source.name!r} needs {layout.size * model.dtype.itemsize / GIB:.2f} GiB of pinned "
+                "host memory, which is not free; unload another"
+            ) from None
+        try:
+            weights = folder.pack(layout, self._max_rank, self._store.fingerprints, host.tensor)
+        except BaseException:
+            _free(host, capturing)
+            raise
+        packed = host.tensor.view(-1)  # a tensor that `host` does not keep alive
+        # The last request lets go on the event loop, which must not wait for the device.
+        unpinner = threading.Thread(target=_free, args=(host, capturing), name="unpinner", daemon=False)
+        weakref.finalize(packed, unpinner.start).atexit = False
+        # The name is in the digest, because subscribers to KV events take a block to be of one name.
+        digest = hashlib.sha256(weights + source.name.encode()).digest()
+        with self._registering:
+            return Adapter(AdapterId(source.name, number, digest), source, self.packed.setdefault(digest, packed))
+
+
+def _free(host: HostArray, capturing: threading.Lock) -> None:
+    with capturing:
+        host.free()

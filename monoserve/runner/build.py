@@ -1,0 +1,132 @@
+"""Builds an executor from a checkpoint. It is ready for its first step."""
+
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import torch
+
+from monoserve.core.errors import StartupError
+from monoserve.core.needs import Needs
+from monoserve.core.settings import Settings
+from monoserve.device.choice import choose_device
+from monoserve.device.memory import GIB, free_and_total
+from monoserve.device.offload import Offload
+from monoserve.device.streams import Streams
+from monoserve.models.checkpoint import Checkpoint
+from monoserve.models.config import ModelConfig
+from monoserve.models.cost import CostModel
+from monoserve.models.quantization import choose_quantization
+from monoserve.models.registry import build_model
+from monoserve.models.weights import Weights
+from monoserve.runner.adapter_loader import AdapterLoader
+from monoserve.runner.budget import Budget
+from monoserve.runner.cache_layout import lay_out_pool
+from monoserve.runner.executor import DeviceControl, Executor
+from monoserve.runner.model_runner import ModelRunner
+from monoserve.runner.residency import Residency
+from monoserve.runner.sampler import Sampler
+from monoserve.runner.speculation.build import DrafterBuilder
+from monoserve.runner.weight_store import WeightStore
+from monoserve.runner.worker import Worker
+from monoserve.scheduler.speculation.drafts import DrafterTraits
+from monoserve_kernels.fp8 import FP8
+
+
+def build_executor(
+    checkpoint: Checkpoint,
+    config: ModelConfig,
+    all_settings: Settings,
+    needs: Needs,
+    drafter_builder: DrafterBuilder,
+    undo: ExitStack,
+) -> tuple[Executor, CostModel, DrafterTraits | None]:
+    """Returns the executor, with what the meter and the scheduler must know of the models.
+
+    Closing `undo` gives back whatever was taken, as soon as the weights are no longer being read into it.
+    """
+    settings, adapters, sizes = all_settings.model, all_settings.adapters, all_settings.capacity
+    device = choose_device(settings.device)
+    dtype = _choose_dtype(settings.dtype, config, device)
+    kv_dtype = _choose_kv_dtype(settings.kv_cache_dtype, config, dtype)
+    quantization = choose_quantization(config.quantization, settings.quantization)
+    free, _ = free_and_total(device)
+    layout = lay_out_pool(config, drafter_builder.attention(kv_dtype), sizes.block_size, kv_dtype)
+    budget, streams = Budget(sizes, config.max_positions, layout, device), Streams.on(device)
+    offload = Offload(device, int(settings.cpu_offload_gb * GIB))
+    taken, reading = ExitStack(), None
+    undo.callback(lambda: reading.add_done_callback(lambda _: taken.close()) if reading else taken.close())
+    for give_back in (offload.free, budget.release, streams.close):
+        taken.callback(give_back)
+
+    # All memory is taken before the model's weights are fetched or read, so that one that does not fit fails at once.
+    try:
+        weights = Weights(config, budget.new_arena(), offload, dtype, quantization, kv_dtype)
+        model = build_model(config, weights)
+        drafter_builder.declare(model, budget.arenas[0], kv_dtype, settings.load_format == "dummy")
+        estimate, arena = budget.estimate(drafter_builder.depth), budget.new_arena()
+        runner = ModelRunner(
+            model, weights, config, layout.served, estimate, needs.hidden_layers, drafter_builder.taps, adapters, arena
+        )
+        head = Sampler(runner, estimate, settings.logprobs_mode, arena)
+        drafter = drafter_builder.build(runner, head, layout.drafter, estimate, arena)
+        capacity = budget.settle(estimate)
+        pool = budget.new_arena(needs.exportable_pool).empty((capacity.num_blocks, layout.page_size), kv_dtype)
+    except torch.OutOfMemoryError:
+        slots = "--max-loras, --max-lora-rank, " if adapters.enable_lora else ""
+        raise StartupError(
+            f"the model, its buffers and the KV pool do not fit in the {free / GIB:.1f} GiB that are free; lower "
+            f"{slots}--kv-cache-memory-bytes, --max-num-seqs or --max-num-batched-tokens, or try --quantization fp8 or "
+            "--cpu-offload-gb"
+        ) from None
+    for kv in (runner.context.kv, *(drafter.caches if drafter else ())):
+        kv.pool = pool
+    weights.report()
+
+    worker = Worker(runner, head, drafter, capacity)
+    # On a CPU, a second thread that did tensor work would keep a second OpenMP team. With more threads than cores, they
+    # sleep between operations instead of spinning, which makes a step much slower.
+    stream = streams.copy if device.type == "cuda" else streams.compute
+    callbacks = worker.initialize, worker.follow_pool, lambda: drafter_builder.refill(stream)
+    residency = Residency(budget.arenas[0], offload, budget.arenas[1:], streams, *callbacks)
+    store = WeightStore(
+        weights, stream, checkpoint, config, settings.hf_overrides, needs.checksum, adapters.enable_lora
+    )
+    control = DeviceControl(residency, store, AdapterLoader(worker, store, adapters.max_lora_rank))
+    # A draft model's KV is not worth moving: it may lag behind, and the model can compute it from the tokens.
+    connector_size = layout.served_size if drafter_builder.catches_up else layout.page_size
+    executor = Executor(worker, capacity, streams, control, connector_size)
+    taken.callback(executor.close)
+    drafter_builder.fill(stream)
+    cost = CostModel(config, dtype.itemsize, weights.bytes_per_weight, kv_dtype.itemsize)
+    built = executor, cost, drafter_builder.traits(runner, capacity, cost, int(settings.cpu_offload_gb * GIB))
+    if settings.load_format == "dummy":
+        store.randomize(settings.seed or 0)
+        executor.prepare(graphs=not settings.enforce_eager)
+        return built
+    loader = ThreadPoolExecutor(1, "loader")
+    update = store.check_checkpoint(checkpoint)
+    reading = loader.submit(store.read, update)
+    loader.shutdown(wait=False)  # if preparing fails, that is told without waiting for a slow disk
+    executor.prepare(graphs=not settings.enforce_eager)
+    reading.result()
+    return built
+
+
+def _choose_kv_dtype(name: str, config: ModelConfig, dtype: torch.dtype) -> torch.dtype:
+    if name != "auto" and config.head_size % 16:
+        raise StartupError(
+            f"--kv-cache-dtype {name} needs heads whose size is a multiple of 16, not {config.head_size}"
+        )
+    return dtype if name == "auto" else FP8
+
+
+def _choose_dtype(name: str, config: ModelConfig, device: torch.device) -> torch.dtype:
+    overflows = config.overflows_float16
+    if overflows and name in ("float16", "half"):
+        raise StartupError(f"{config.architecture} overflows --dtype {name}; use bfloat16 or float32")
+    if name == "auto" and device.type == "cpu":
+        name = "float32"  # many CPUs only emulate 16-bit arithmetic, and far more slowly
+    elif name == "auto":
+        name = "float16" if config.dtype == "float16" and not overflows else "bfloat16"
+    dtype: torch.dtype = getattr(torch, name)
+    return dtype

@@ -1,0 +1,161 @@
+"""The head of a language model: from logits to tokens and logprobs, and the verification of draft tokens."""
+
+import math
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from monoserve.core.capacity import Capacity
+from monoserve.core.outputs import Logprobs
+from monoserve.core.plan import Plan, StepResult
+from monoserve.core.settings import LogprobsMode
+from monoserve.device.memory import Arena, host_empty
+from monoserve.runner.graphs import Graphed
+from monoserve.runner.model_runner import ModelRunner
+from monoserve.runner.state import SLICE
+from monoserve_kernels.sampling.adjust import adjust_logits
+from monoserve_kernels.sampling.logprobs import top_logprobs
+from monoserve_kernels.sampling.mask import mask_logits
+from monoserve_kernels.sampling.process import process_scores
+from monoserve_kernels.sampling.sample import NOT_FINITE, Segments, sample
+from monoserve_kernels.sampling.verify import NO_DRAFT, accept_drafts, list_verified
+from monoserve_kernels.state import Batch
+
+
+@dataclass(frozen=True, slots=True)
+class _Outputs:
+    """The device has one set of these, and the host has one for each step in flight."""
+
+    sampled: Tensor
+    logprobs: Tensor  # as `top_logprobs` writes them
+    prompt_logprobs: Tensor
+
+
+class Sampler:
+    def __init__(self, model: ModelRunner, capacity: Capacity, logprobs_mode: LogprobsMode, arena: Arena) -> None:
+        rows, tokens, width = capacity.max_sampled, capacity.max_num_batched_tokens, capacity.max_logprobs + 1
+        slice_rows, vocab_size = min(rows, SLICE), model.logits.shape[1]
+        self._model, self._max_depth, self._device = model, capacity.max_depth, arena.device
+        self._processed, self._normalize = logprobs_mode.startswith("processed"), logprobs_mode.endswith("logprobs")
+        self._shapes = (rows,), (rows, 2, width), (tokens, 2, width)
+        self.outputs = _Outputs(*(arena.empty(shape, torch.int32) for shape in self._shapes))
+        self.spare = [self._host_outputs(), self._host_outputs()]
+        # One set of masks is enough: they depend on the step before, so they are written once that has landed.
+        self._masks = host_empty((rows, -(-vocab_size // 32)), torch.int32, arena.device)
+        self.masks = self._masks.numpy().view(np.uint32)
+        self._wanted = arena.empty((slice_rows,), torch.int32)
+        self.segments = Segments.allocate(arena.empty, slice_rows, vocab_size)
+        self._num_logprobs: dict[int, int] = {}  # by row, for the rows that want any
+
+        # By whether a member has an adapter.
+        variants, verified = model.variants, capacity.max_verified if capacity.max_depth else 0
+        self.sample = {
+            each: Graphed(partial(self._sample_all, adapted=each), capacity.max_num_seqs) for each in variants
+        }
+        self.verify = {each: Graphed(partial(self._verify, adapted=each), verified) for each in variants}
+        scoring = [Graphed(partial(self.score_prompts, 0, adapted=each), tokens, is_eager=True) for each in variants]
+        self.graphs = [*self.sample.values(), *self.verify.values(), *scoring]
+
+    def begin(self, plan: Plan, starts: list[int]) -> "_SamplerStep":
+        by_row = self._num_logprobs
+        for arrival in plan.arrivals:
+            by_row.pop(arrival.row, None)
+            if (count := arrival.sampling.num_logprobs) is not None:
+                by_row[arrival.row] = count
+        by_member = {member: by_row[row] for member, row in enumerate(plan.rows) if row in by_row} if by_row else {}
+        return _SamplerStep(self, plan, starts, by_member, self.spare.pop() if self.spare else self._host_outputs())
+
+    def score_prompts(self, start: int, end: int, adapted: bool) -> None:
+        """Fills `prompt_logprobs` for these tokens of the batch."""
+        model, state = self._model, self._model.state
+        start -= start % 4  # a pointer off 16-byte alignment would compile the kernel anew
+        for first in range(start, end, len(model.logits)):
+            part = slice(first, min(first + len(model.logits), end))
+            logits = model.compute_logits(state.counting[part], None, adapted)
+            out = self.outputs.prompt_logprobs[part]
+            top_logprobs(logits, state.targets[part], state.wanted[part], out, self._normalize)
+
+    def _sample_all(self, num_members: int, adapted: bool) -> None:
+        for first in range(0, num_members, SLICE):
+            batch = self._model.state.slice_from(first)
+            self._sample(batch, first, min(num_members - first, SLICE), adapted, advance=True)
+
+    def _verify(self, num_verified: int, adapted: bool) -> None:
+        """Samples after every draft token, and accepts the drafts that equal the samples."""
+        state = self._model.state
+        list_verified(state.verified.last[:num_verified], state.verified, state.batch, state.drafts)
+        self._sample(state.verified, 0, num_verified, adapted, advance=False)
+        accept_drafts(self.outputs.sampled[:num_verified], state.batch, state.drafts, state.table, self._max_depth)
+
+    def _sample(self, batch: Batch, first: int, count: int, adapted: bool, advance: bool) -> None:
+        table, scores, sampled = self._model.state.table, self._model.scores, self.outputs.sampled[first:]
+        logits = self._model.compute_logits(batch.last[:count], batch.size, adapted)
+        adjust_logits(logits, scores, batch, table)
+        mask_logits(logits, scores, batch, table, self._masks[first:])
+        sample(logits, scores, batch, table, self.segments, sampled, self._wanted, advance)
+        if self._processed:
+            process_scores(logits, scores, batch, table, self.segments.floors, self._wanted)
+            logits = scores[: len(logits)]
+        top_logprobs(logits, sampled, self._wanted, self.outputs.logprobs[first:], self._normalize)
+
+    def _host_outputs(self) -> _Outputs:
+        return _Outputs(*(host_empty(shape, torch.int32, self._device) for shape in self._shapes))
+
+
+@dataclass(slots=True)
+class _SamplerStep:
+    sampler: Sampler
+    plan: Plan
+    starts: list[int]
+    num_logprobs: dict[int, int]  # by member, for the members that want any
+    host: _Outputs
+
+    def run(self, adapted: bool) -> None:
+        sampler, plan = self.sampler, self.plan
+        (sampler.verify if plan.drafting.members else sampler.sample)[adapted](plan.num_sampled)
+        for span in plan.prompt_spans:
+            first = self.starts[span.member] + span.offset
+            sampler.score_prompts(first, first + len(span.targets), adapted)
+
+    def download(self) -> None:
+        host, device, size, num_tokens = self.host, self.sampler.outputs, self.plan.num_sampled, self.starts[-1]
+        host.sampled[:size].copy_(device.sampled[:size], non_blocking=True)
+        if self.num_logprobs:
+            host.logprobs[:size].copy_(device.logprobs[:size], non_blocking=True)
+        if self.plan.prompt_spans:
+            host.prompt_logprobs[:num_tokens].copy_(device.prompt_logprobs[:num_tokens], non_blocking=True)
+
+    def result(self) -> StepResult:
+        plan, host = self.plan, self.host
+        self.sampler.spare.append(host)
+        sampled, run = host.sampled.numpy()[: plan.num_sampled].tolist(), plan.drafting.depth + 1
+        end = plan.drafting.members * run
+        tokens = [tuple([token for token in sampled[at : at + run] if token >= 0]) for at in range(0, end, run)]
+        tokens += [(token,) if token >= 0 else () for token in sampled[end:]]
+        logprobs = {
+            member: tuple(_read_logprobs(host.logprobs, plan.first_sampled(member), len(tokens[member]), count))
+            for member, count in self.num_logprobs.items()
+            if tokens[member]
+        }
+        scored = {}
+        for span in plan.prompt_spans:
+            first = self.starts[span.member] + span.offset
+            scored[span.member] = _read_logprobs(host.prompt_logprobs, first, len(span.targets), span.num_logprobs)
+        failed = [member for member, entries in scored.items() if any(math.isnan(e.logprob) for e in entries)]
+        if NOT_FINITE in sampled:
+            failed += [member for member in range(len(tokens)) if sampled[plan.first_sampled(member)] == NOT_FINITE]
+        unmatched = frozenset(at // run for at in range(1, end, run) if sampled[at] == NO_DRAFT)
+        return StepResult(tokens, frozenset(failed), logprobs, scored, unmatched)
+
+
+def _read_logprobs(rows: Tensor, start: int, count: int, num_logprobs: int) -> list[Logprobs]:
+    part = rows.numpy()[start : start + count, :, : num_logprobs + 1]
+    values, entries = part[:, 1].view(np.float32), []
+    for row, rank, (logprob, *top) in zip(part, part[:, 0, 0].tolist(), values.tolist(), strict=True):
+        num_left = len(top) - top.count(-math.inf)  # filters may have left fewer tokens than were asked for
+        # JSON has no infinity; -9999 is what OpenAI sends for a token that is all but impossible.
+        entries.append(Logprobs(-9999.0 if logprob == -math.inf else logprob, rank, row[:, 1 : num_left + 1].tobytes()))
+    return entries

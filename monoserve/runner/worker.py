@@ -1,0 +1,186 @@
+"""One device's work in a step, from top to bottom, and the graphs that it replays.
+
+`begin`, `forward` and `run_head` run on the compute stream, and `download` on the copy stream. None of them waits for
+the device. Every kernel is compiled and every graph is captured at start-up, so that no request waits for either.
+"""
+
+import threading
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from monoserve.core.capacity import Capacity
+from monoserve.core.errors import StartupError
+from monoserve.core.plan import Plan
+from monoserve.device.memory import GIB, copy_across, host_empty
+from monoserve.device.pinned import HostArray
+from monoserve.observe.labels import label
+from monoserve.runner.graphs import Graphed
+from monoserve.runner.head import Head, HeadStep
+from monoserve.runner.model_runner import ModelRunner
+from monoserve.runner.speculation.drafter import Drafter
+from monoserve.runner.state import Staging
+from monoserve.scheduler.hidden_ring import RING_STEPS
+from monoserve_kernels.launch import compiling
+from monoserve_kernels.scatter import scatter
+from monoserve_kernels.upload import upload
+
+
+@dataclass(slots=True)
+class Step:
+    """A plan, encoded for the device."""
+
+    plan: Plan
+    num_tokens: int
+    staging: Staging
+    head: HeadStep
+    adapter_copies: dict[int, Tensor]  # by slot
+    is_adapted: bool  # a member has an adapter
+    shows_drafts: bool  # the host needs the draft tokens, since a grammar's masks depend on them
+
+
+class _Graphs(NamedTuple):
+    forward: Graphed  # the first three are one pass: for any members, for those of one token, and for drafting ones
+    decode: Graphed
+    narrow: Graphed
+    finish: Graphed
+    collect: Graphed
+
+
+class Worker:
+    def __init__(self, model: ModelRunner, head: Head, drafter: Drafter | None, capacity: Capacity) -> None:
+        self.model, self.head, self.drafter = model, head, drafter
+        self.device = model.logits.device
+        self.hidden_pool = None if model.hidden is None else _pin_hidden_pool(model.hidden)
+        # One buffer is enough, since a step that shows its drafts holds back all later ones until they are read.
+        self.shown_drafts = host_empty((capacity.max_verified,), torch.int32, self.device)
+        self.capturing = threading.Lock()  # held while graphs are captured
+        self._captured_pool: int | None = None  # the pool's address in the graphs
+        # Whether the last layer's output is needed for all tokens: in every step, and in any step.
+        self._always_finishes = bool(drafter and drafter.needs_last_layer)
+        self._finishes = self._always_finishes or model.num_layers in model.hidden_layers
+        tokens, verified = capacity.max_num_batched_tokens, capacity.max_verified if capacity.max_depth else 0
+        # By whether a member has an adapter. If none has, the graphs are those of a server without adapters.
+        self.graphs = {
+            adapted: _Graphs(
+                Graphed(partial(model.forward, decoding=False, adapted=adapted), tokens),
+                Graphed(partial(model.forward, decoding=True, adapted=adapted), capacity.max_num_seqs),
+                Graphed(partial(model.forward_narrow, adapted=adapted), verified),
+                Graphed(partial(model.finish_all, adapted=adapted), tokens if self._finishes else 0),
+                Graphed(model.collect, tokens if model.hidden_layers else 0),
+            )
+            for adapted in model.variants
+        }
+
+    # A step
+
+    def begin(self, step: Step) -> None:
+        """Applies the plan's changes to the device's state, and drafts."""
+        model, plan = self.model, step.plan
+        # A kernel reads the changes from the host. Sent on the copy stream, they would queue behind the download of the
+        # step before, which waits for that step to end, and the GPU would idle between the two steps.
+        if step.staging:
+            with label("compute: changes"):
+                scatter(model.state.buffer, *step.staging.writes())
+        if self.drafter and (plan.drafting.members or plan.drafting.catch_ups):
+            with label("compute: draft"):
+                self.drafter.draft(plan.drafting)
+        if step.shows_drafts:
+            count = plan.first_sampled(plan.drafting.members)
+            copy_across(self.shown_drafts[:count], model.context.kv.gather(step.num_tokens, attends=False)[:count])
+
+    def forward(self, step: Step) -> None:
+        plan, num_tokens, graphs = step.plan, step.num_tokens, self.graphs[step.is_adapted]
+        if not step.shows_drafts:  # otherwise `begin` was queued apart, so that the host can wait for it alone
+            self.begin(step)
+        with label("compute: forward"):
+            for slot, packed in step.adapter_copies.items():
+                copy_across(self.model.adapter_weights[slot], packed)
+            if num_tokens == len(plan.rows):
+                graphs.decode(num_tokens)
+            elif num_tokens == plan.num_sampled and plan.drafting.depth < self.model.narrow_tokens:
+                graphs.narrow(num_tokens)
+            else:
+                graphs.forward(num_tokens)
+
+    def run_head(self, step: Step) -> None:
+        """Runs the head, and then what needs the last layer's output for all tokens, which would spoil the logits."""
+        graphs = self.graphs[step.is_adapted]
+        with label("compute: sample"):
+            step.head.run(step.is_adapted)
+        if self.drafter:
+            with label("compute: draft"):
+                if self._always_finishes:
+                    graphs.finish(step.num_tokens)
+                self.drafter.follow(step.num_tokens)
+        if capture := step.plan.capture:
+            with label("compute: hidden states"):
+                if self._finishes and not self._always_finishes:
+                    graphs.finish(capture.first + capture.count)
+                graphs.collect(capture.first + capture.count)
+
+    def download(self, step: Step) -> None:
+        with label("copy: download"):
+            step.head.download()
+            if capture := step.plan.capture:
+                assert self.hidden_pool and self.model.hidden is not None
+                target = self.hidden_pool.tensor.narrow(0, capture.target, capture.count)
+                copy_across(target, self.model.hidden.narrow(0, capture.first, capture.count))
+
+    # Start-up and waking, on the compute stream
+
+    def initialize(self) -> None:
+        """Sets the buffers up. They hold garbage before this, and no sequence has a row."""
+        self.model.initialize()
+        if self.drafter:
+            self.drafter.initialize()
+
+    def compile(self, staging: Staging) -> None:
+        buffer = self.model.state.buffer
+        staging.write_one(0, 0)
+        with compiling():
+            scatter(buffer, *staging.writes())
+            upload(buffer, staging.writes()[1])  # for a wake
+            self._try_sizes()
+
+    def capture(self) -> None:
+        self._captured_pool = 0  # so that a capture that breaks off is never taken for a whole one
+        todo: list[tuple[Graphed, int]] = []
+        for graphed in self._all_graphs():
+            graphed.clear()
+            todo += [(graphed, size) for size in graphed.buckets]
+        pool = torch.cuda.graph_pool_handle()
+        with self.capturing:
+            for graphed, size in tqdm(todo, "Capturing graphs", leave=False):
+                graphed.capture(size, pool)
+        self._captured_pool = self.model.context.kv.pool.data_ptr()
+
+    def follow_pool(self) -> None:
+        """Captures the graphs anew if a wake has brought an exportable pool back at another address."""
+        if self._captured_pool not in (None, self.model.context.kv.pool.data_ptr()):
+            self._try_sizes()  # cuBLAS sets itself up for each thread, and cannot do that during a capture
+            self.capture()
+
+    def _try_sizes(self) -> None:
+        """Launches every kernel once. cuBLAS gets its workspaces here too."""
+        with self.model.abridged():
+            for graphed in self._all_graphs():
+                graphed.try_sizes()
+
+    def _all_graphs(self) -> list[Graphed]:
+        own = [graphed for graphs in self.graphs.values() for graphed in graphs]
+        return [*own, *self.head.graphs, *(self.drafter.graphs if self.drafter else ())]
+
+
+def _pin_hidden_pool(hidden: Tensor) -> HostArray:
+    try:
+        return HostArray((RING_STEPS * len(hidden), *hidden.shape[1:]), hidden.dtype, hidden.device)
+    except torch.OutOfMemoryError:
+        raise StartupError(
+            f"hidden states need {RING_STEPS * hidden.nbytes / GIB:.1f} GiB of pinned host memory, which is not free; "
+            "name fewer layers, or lower --max-num-batched-tokens"
+        ) from None

@@ -1,0 +1,305 @@
+"""The cache manager: it alone matches prefixes, reserves pages, publishes them and frees those behind a window.
+
+A sequence *resumes* at a block if every page table has the pages that its policy needs to compute that block: all
+earlier ones, or only those of the window. Prefix hits, loads from a tier and transfers to a peer all follow from that.
+
+A table that keeps all tokens gets pages for the whole prompt at admission, since a prefill that stalled half-way would
+hold memory and give nothing. A sliding-window table holds a bounded run of blocks, which moves along the sequence.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from monoserve.core.cache import Window
+from monoserve.core.capacity import Capacity
+from monoserve.core.plan import PageWrite
+from monoserve.scheduler.cache.pool import PagePool
+from monoserve.scheduler.effects import Effect, Load, PageToFill
+from monoserve.scheduler.sequence import KVSource, Sequence
+
+# Returns how many of these page hashes, from the first on, the tiers below the pool have.
+TierLookup = Callable[[list[bytes]], int]
+
+
+class Match(NamedTuple):
+    """A sequence's longest cached prefix, in blocks."""
+
+    blocks: int
+    shared: int  # it would be this long if no sliding-window page had been evicted
+    next_hash: bytes | None  # of the block after the prefix, if a hit on that would be of use
+
+
+class Admitted(NamedTuple):
+    load: Load | None  # None if the sequence can run at once
+
+
+@dataclass(slots=True)
+class PageTable:
+    first: int  # the block that `pages` begins with
+    pages: list[int]
+
+    @property
+    def end(self) -> int:
+        return self.first + len(self.pages)
+
+
+@dataclass(slots=True)
+class _Allocation:
+    """The pages of a sequence that has a row."""
+
+    tables: list[PageTable]
+    era: int  # the pool's, when the pages were taken
+    num_published: int  # blocks that have been offered to the prefix cache
+    resume_points: tuple[int, ...]  # blocks at which later requests are likely to resume
+    load: Load | None
+    has_duplicates: bool = False  # it computed pages that the prefix cache had already
+
+
+class CacheManager:
+    def __init__(
+        self, capacity: Capacity, is_caching: bool, tier_lookup: TierLookup | None, effects: list[Effect]
+    ) -> None:
+        self.pool = PagePool(capacity.num_blocks, effects)
+        self._block_size, self._is_caching = capacity.block_size, is_caching
+        self._tier_lookup = tier_lookup if is_caching else None
+        self._tables = range(len(capacity.policies))
+        self._lookbacks = {
+            table: policy.lookback(capacity.block_size)
+            for table, policy in enumerate(capacity.policies)
+            if isinstance(policy, Window)
+        }
+        self._all_token_tables = [table for table in self._tables if table not in self._lookbacks]
+        self._max_held = capacity.max_window_blocks
+        self._held: dict[Sequence, _Allocation] = {}
+
+    # Matching
+
+    def match(self, sequence: Sequence) -> Match:
+        def first_miss(table: int, first: int, end: int) -> int:
+            pages = list(map(self.pool.by_hash.get, sequence.hashes.of_blocks(first, end, table)))
+            return first + pages.index(None) if None in pages else end
+
+        most = self._max_shared(sequence)
+        blocks, shared = self._longest_prefix(sequence, most, first_miss)
+        return Match(blocks, shared, sequence.hashes.of_blocks(blocks, blocks + 1)[0] if blocks < most else None)
+
+    def count_cached(self, sequence: Sequence) -> int:
+        """Returns how many of the sequence's tokens the pool and the tiers could supply now."""
+        return (
+            self._match_with_tiers(sequence) if self._tier_lookup else self.match(sequence).blocks
+        ) * self._block_size
+
+    def next_hash(self, sequence: Sequence) -> bytes | None:
+        """Returns the hash of the block that a running sequence will publish next, if its tokens are known."""
+        block = self._held[sequence].num_published
+        is_known = self._is_caching and block < sequence.num_tokens // self._block_size
+        return sequence.hashes.of_blocks(block, block + 1)[0] if is_known else None
+
+    def _match_with_tiers(self, sequence: Sequence) -> int:
+        """A loaded page becomes the sequence's own, so the tiers may supply even the last block."""
+        lookup, shareable = self._tier_lookup, self._max_shared(sequence)
+
+        def first_miss(table: int, first: int, end: int) -> int:
+            hashes = enumerate(sequence.hashes.of_blocks(first, end, table), first)
+            lacking = {block: each for block, each in hashes if block >= shareable or each not in self.pool.by_hash}
+            found = lookup(list(lacking.values())) if lookup and lacking else 0
+            return [*lacking, end][found]
+
+        return self._longest_prefix(sequence, sequence.max_skipped // self._block_size, first_miss)[0]
+
+    def _longest_prefix(
+        self, sequence: Sequence, end: int, first_miss: Callable[[int, int, int], int]
+    ) -> tuple[int, int]:
+        """Returns the longest prefix that all tables can resume after, and the longest that all-token tables can."""
+        for table in self._all_token_tables:
+            end = first_miss(table, 0, end)
+        shared, checked = end, -1
+        while checked != end:  # a miss inside a window rules out every prefix that goes past the missing block
+            checked = end
+            for table in self._lookbacks:
+                end = first_miss(table, self._first_needed(sequence, table, end * self._block_size), end)
+        return end, shared
+
+    def _max_shared(self, sequence: Sequence) -> int:
+        """The last token is always computed, and its KV must not be written to a page that others may hold."""
+        return min(sequence.max_skipped, sequence.num_tokens - 1) // self._block_size if self._is_caching else 0
+
+    def _first_needed(self, sequence: Sequence, table: int, num_tokens: int) -> int:
+        """Returns a table's first block that the sequence needs if it has the KV of this many tokens."""
+        if table not in self._lookbacks:
+            return 0
+        return max(min(num_tokens, sequence.num_tokens - 1) // self._block_size - self._lookbacks[table], 0)
+
+    # Reserving
+
+    def admit(self, sequence: Sequence, match: Match) -> Admitted | None:
+        """Gives a waiting sequence its prefix hits and empty pages, or returns None if there are too few pages."""
+        size, is_remote = self._block_size, sequence.source is KVSource.REMOTE
+        cached = resumed = match.blocks * size
+        asks_tiers = bool(self._tier_lookup) and sequence.source is KVSource.TIERS
+        if is_remote:
+            resumed = sequence.num_tokens
+        elif asks_tiers:
+            resumed = self._match_with_tiers(sequence) * size
+        brings_token = is_remote and sequence.request.max_tokens > 1  # a peer may send the first token with the KV
+        end, shareable = -(-(sequence.num_tokens + brings_token) // size), self._max_shared(sequence)
+
+        rows: list[tuple[int, list[int | None]]] = []  # each table's first block and pages; None is for an empty page
+        for table in self._tables:
+            first = self._first_needed(sequence, table, resumed)
+            hashes = sequence.hashes.of_blocks(first, min(resumed // size, shareable), table) if shareable else []
+            count = min(end - first, self._max_held.get(table, end))
+            rows.append((first, [*map(self.pool.by_hash.get, hashes), *[None] * (count - len(hashes))]))
+        hits = [page for _, pages in rows for page in pages if page is not None]
+        if (empty := self.pool.take(sum([len(pages) for _, pages in rows]) - len(hits), hits)) is None:
+            return None
+
+        take = iter(empty).__next__
+        tables = [PageTable(first, [take() if page is None else page for page in pages]) for first, pages in rows]
+        load = self._start_load(sequence, tables, set(empty), resumed, is_remote) if resumed > cached else None
+        # The next turn of a chat resumes at the prompt's end, or a few tokens before it if the template rewrites those.
+        last = (len(sequence.request.prompt) - 1) // size
+        points = (match.blocks, match.shared, resumed // size, last - 1, last + 1)
+        self._held[sequence] = _Allocation(tables, self.pool.era, match.blocks, points, load)
+        sequence.num_computed = sequence.num_planned = cached
+        sequence.num_reserved = min([table.end for table in tables]) * size
+        sequence.source = KVSource.TIERS
+        if not sequence.has_begun:
+            sequence.hits.cached, sequence.hits.loaded = cached, 0
+            if asks_tiers:
+                sequence.hits.tier_queries = sequence.num_tokens - cached
+        return Admitted(load)
+
+    def max_reserved(self, sequence: Sequence) -> float:
+        """Returns how many tokens may have pages before the sequence's windows have to move on."""
+        tables = self._held[sequence].tables
+        ends = [tables[table].first + most for table, most in self._max_held.items()]
+        return min(ends, default=float("inf")) * self._block_size
+
+    def reserve(self, sequence: Sequence, num_tokens: int, writes: list[PageWrite]) -> bool:
+        """Takes pages, a block at a time, until this many tokens have them. Returns whether it got that far."""
+        tables, size = self._held[sequence].tables, self._block_size
+        end = min(num_tokens, self.max_reserved(sequence)) if self._max_held else num_tokens
+        while sequence.num_reserved < end:
+            block = sequence.num_reserved // size
+            lacking = [index for index, table in enumerate(tables) if table.end == block]
+            if (pages := self.pool.take(len(lacking))) is None:
+                break
+            for index, page in zip(lacking, pages, strict=True):
+                tables[index].pages.append(page)
+                writes.append(PageWrite(sequence.row, index, block, (page,)))
+            sequence.num_reserved += size
+        return sequence.num_reserved >= num_tokens
+
+    def page_tables(self, sequence: Sequence) -> list[PageTable]:
+        """Returns the sequence's tables, for reading only. A sequence without a row has none."""
+        return held.tables if (held := self._held.get(sequence)) else []
+
+    # Loading and exporting
+
+    def _start_load(
+        self, sequence: Sequence, tables: list[PageTable], empty: set[int], num_tokens: int, is_remote: bool
+    ) -> Load:
+        pages, place, end = [], 0, -(-num_tokens // self._block_size)
+        for index, table in enumerate(tables):
+            hashes = [b""] * (end - table.first) if is_remote else sequence.hashes.of_blocks(table.first, end, index)
+            for block, (page, page_hash) in enumerate(zip(table.pages, hashes, strict=False), table.first):
+                if page in empty:
+                    pages.append(PageToFill(page, block, place, page_hash))
+                place += 1
+        self.pool.share([each.page for each in pages])
+        return Load(sequence, is_remote, pages, num_tokens)
+
+    def end_load(self, load: Load) -> bool:
+        """Releases a load's hold on its pages. Returns whether its sequence still waits for them."""
+        self.pool.release([each.page for each in load.pages])
+        return (held := self._held.get(load.sequence)) is not None and held.load is load
+
+    def resume_after(self, load: Load, num_filled: int, has_next_token: bool) -> bool:
+        """Counts a load's first `num_filled` pages as computed. Returns False if that leaves a window incomplete."""
+        sequence, held = load.sequence, self._held[load.sequence]
+        usable = sequence.num_tokens - (not has_next_token)  # without the next token, a step must still give logits
+        unfilled = [each.block * self._block_size for each in load.pages[num_filled:]]
+        resumed = min(load.num_tokens, usable, *unfilled)
+        if any(self._first_needed(sequence, table, resumed) < held.tables[table].first for table in self._lookbacks):
+            return False
+        if not sequence.has_begun:
+            sequence.hits.loaded, sequence.hits.is_from_tiers = resumed - sequence.num_computed, not load.is_remote
+        sequence.num_planned = sequence.num_computed = resumed
+        held.load, held.num_published = None, 0
+        self.publish(sequence)
+        return True
+
+    def count_exported(self, num_tokens: int) -> int:
+        """Returns how many pages `export` gives for a prompt of this length."""
+        blocks = -(-num_tokens // self._block_size)
+        return sum(min(blocks, self._lookbacks.get(table, blocks) + 1) for table in self._tables)
+
+    def export(self, sequence: Sequence) -> list[int]:
+        """Holds and returns the pages from which another server can resume a prompt that has just been computed."""
+        pages, end = [], -(-sequence.num_tokens // self._block_size)
+        for index, table in enumerate(self._held[sequence].tables):
+            first = self._first_needed(sequence, index, sequence.num_tokens)
+            assert first >= table.first
+            pages += table.pages[first - table.first : end - table.first]
+        self.pool.share(pages)
+        return pages
+
+    # Publishing and freeing
+
+    def publish(self, sequence: Sequence) -> None:
+        """Offers the blocks that the sequence has filled to the prefix cache."""
+        pool, held = self.pool, self._held[sequence]
+        # The originals of its duplicates may have been evicted, and nobody could then find the blocks after them.
+        start = 0 if held.has_duplicates else held.num_published
+        end = held.num_published = sequence.num_computed // self._block_size
+        if pool.tainted and any(not pool.tainted.isdisjoint(table.pages) for table in held.tables):
+            held.era = -1  # its KV rests on pages that a failure has taken out
+        if not self._is_caching or held.era != pool.era:
+            return
+        for index, table in enumerate(held.tables):
+            first, lookback = max(start, table.first), self._lookbacks.get(index)
+            for block, page_hash in enumerate(sequence.hashes.of_blocks(first, end, index), first):
+                page, found = table.pages[block - table.first], pool.by_hash.get(page_hash)
+                if found == page:
+                    continue
+                is_spare = lookback is not None and not any(0 < at - block <= lookback for at in held.resume_points)
+                if found is None:
+                    pool.publish(page, sequence.hashes.key(block, index), is_spare)
+                else:
+                    held.has_duplicates = True
+                    if lookback is not None and not is_spare:
+                        pool.touch([page_hash])
+
+    def slide_windows(self, sequence: Sequence) -> None:
+        """Frees the pages behind the windows. Steps in flight begin at `num_computed`, so none of them reads those."""
+        for index, lookback in self._lookbacks.items():
+            table = self._held[sequence].tables[index]
+            if (count := sequence.num_computed // self._block_size - lookback - table.first) > 0:
+                self.pool.release(table.pages[count - 1 :: -1])
+                del table.pages[:count]
+                table.first += count
+
+    def release(self, sequence: Sequence) -> None:
+        """Gives up all the sequence's pages. What its windows hold is where its next turn resumes, so none is spare."""
+        if self._held[sequence].has_duplicates:
+            self.publish(sequence)
+        held, sequence.num_reserved = self._held.pop(sequence), 0
+        if len(held.tables) == 1:
+            self.pool.release(held.tables[0].pages)
+        else:
+            by_block = sorted(entry for table in held.tables for entry in enumerate(table.pages, table.first))
+            self.pool.release([page for _, page in by_block])
+        if self._is_caching:
+            # The originals of duplicates must outlast the blocks that follow them.
+            for index in self._tables if held.has_duplicates else self._lookbacks:
+                self.pool.touch(sequence.hashes.of_blocks(held.tables[index].first, held.num_published, index))
+
+    def forget(self, sequence: Sequence) -> None:
+        """Takes the KV of a sequence whose logits were not finite out of the prefix cache."""
+        held = self._held[sequence]
+        for index, table in enumerate(held.tables):
+            behind = map(self.pool.by_hash.get, sequence.hashes.of_blocks(0, table.first, index))
+            self.pool.forget([*(page for page in behind if page is not None), *table.pages])
+        held.has_duplicates = False

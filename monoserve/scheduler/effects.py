@@ -1,0 +1,67 @@
+"""What the scheduler asks of the engine. Every call that changes the scheduler returns a list of these, in order."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from monoserve.core.cache import BlockKey, Kind
+from monoserve.core.outputs import Delta
+from monoserve.scheduler.hidden_ring import HiddenSpan
+from monoserve.scheduler.sequence import Sequence
+
+
+class Deliver(NamedTuple):
+    """Hand these tokens to their readers."""
+
+    deltas: list[tuple[Sequence, Delta]]
+
+
+class PagesChanged(NamedTuple):
+    """Pages have entered or left the prefix cache. The next step may overwrite evicted ones, so copy them first."""
+
+    kind: Kind
+    pages: dict[int, BlockKey]
+    is_worth_keeping: bool = False  # for evicted pages: a tier below the pool should take them
+
+
+class PoolMoved:
+    """Pages were taken or released, so the next evictions may be other pages."""
+
+
+class PageToFill(NamedTuple):
+    page: int
+    block: int  # in the sequence
+    place: int  # in the list of all pages that the sequence resumes from, which is the order of `Export.pages`
+    hash: bytes  # empty if the source is remote
+
+
+@dataclass(frozen=True, eq=False)
+class Load:
+    """Fill these pages from outside the pool, and then call `Scheduler.finish_load`, exactly once.
+
+    A copy cannot be taken back, so the load holds its pages until then, even if the sequence leaves.
+    """
+
+    sequence: Sequence
+    is_remote: bool  # a connector has promised the whole prompt; otherwise the tiers have these pages
+    pages: list[PageToFill]
+    num_tokens: int  # that have KV once the pages are filled
+
+
+class Export(NamedTuple):
+    """Give connectors a computed prompt's pages, and then release the one hold that comes with them."""
+
+    sequence: Sequence
+    pages: list[int]
+
+
+class HiddenStates(NamedTuple):
+    """Give connectors these spans, and then release the one hold that comes with each."""
+
+    spans: list[tuple[Sequence, HiddenSpan]]
+
+
+class Starved:
+    """Requests wait for nothing but pages that connectors hold."""
+
+
+Effect = Deliver | PagesChanged | PoolMoved | Load | Export | HiddenStates | Starved

@@ -1,0 +1,66 @@
+"""The chain of hashes under which a sequence's blocks are found in the prefix cache.
+
+Whatever changes a block's KV must enter its hash: the adapter, the cache salt and every token up to the block's end.
+"""
+
+import hashlib
+from array import array
+from collections.abc import Sequence
+
+from monoserve.core.cache import BlockKey
+from monoserve.core.request import Request
+
+
+def hash_block(parent: bytes, tokens: Sequence[int]) -> bytes:
+    # A collision would serve one client another's KV, so the hash is cryptographic.
+    return hashlib.sha256(parent + array("i", tokens).tobytes()).digest()
+
+
+def hash_salt(cache_salt: str, adapter_digest: bytes = b"") -> bytes:
+    """Returns the parent of a first block. It uses another function, so that no salt can pose as a prefix."""
+    root = hashlib.blake2s(cache_salt.encode()).digest()
+    # A third function keeps a salt from posing as an adapter.
+    return hashlib.sha3_256(adapter_digest + root).digest() if adapter_digest else root
+
+
+class BlockHashes:
+    """Computes hashes as they are asked for. A block's tokens must be known by then."""
+
+    __slots__ = ("_block_size", "_chain", "_output", "_request")
+
+    def __init__(self, request: Request, output: list[int], block_size: int) -> None:
+        self._request, self._output, self._block_size = request, output, block_size
+        self._chain = [hash_salt(request.cache_salt, request.adapter_digest)]  # the root, then each block's hash
+
+    def share(self, other: "BlockHashes") -> None:
+        """Lets two choices of one prompt hash that prompt once. Neither may have hashed a block yet."""
+        if self._request.prompt is other._request.prompt and self._chain == other._chain:
+            self._chain = other._chain
+
+    def of_blocks(self, first: int, end: int, table: int = 0) -> list[bytes]:
+        """Returns the hashes of these blocks' pages in one page table."""
+        while (block := len(self._chain) - 1) < end:
+            if block == len(self._request.prompt) // self._block_size:  # from here on, the choices differ
+                self._chain = self._chain.copy()
+            self._chain.append(hash_block(self._chain[-1], self._tokens(block)))
+        hashes = self._chain[first + 1 : end + 1]
+        return [each + table.to_bytes(2) for each in hashes] if table else hashes
+
+    def of_prompt(self) -> bytes:
+        """Returns a hash of the adapter, the salt and the whole prompt."""
+        last = (len(self._request.prompt) - 1) // self._block_size
+        self.of_blocks(last, last)
+        return hash_block(self._chain[last], self._request.prompt[last * self._block_size :])
+
+    def key(self, block: int, table: int) -> BlockKey:
+        request, hashes = self._request, self.of_blocks(max(block - 1, 0), block + 1, table)
+        parent, salt = (hashes[0], "") if block else (None, request.cache_salt)
+        adapter = request.adapter.id if request.adapter else None  # the cache must not keep the adapter loaded
+        return BlockKey(hashes[-1], parent, self._tokens(block), salt, adapter, table)
+
+    def _tokens(self, block: int) -> "array[int]":
+        prompt, start, end = self._request.prompt, block * self._block_size, (block + 1) * self._block_size
+        tokens, length = array("i", prompt[start:end]), len(prompt)
+        if end > length:
+            tokens.fromlist(self._output[max(start - length, 0) : end - length])
+        return tokens

@@ -1,0 +1,1 @@
+"""Speculative decoding in the scheduler: which sequences draft, how many tokens, and what becomes of those."""
