@@ -1,0 +1,96 @@
+"""Codecs: a slice of a stored weight, read from a file and repacked for any format, equals that slice of the whole."""
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from monoserve.models.codecs.codec import VALUES, Encoded
+from monoserve.models.codecs.fp8 import Fp8Codec
+from monoserve.models.codecs.plain import PLAIN
+from monoserve.models.quantization import Quantization, Rule
+from monoserve.models.shards import Piece, index_shards
+from monoserve_kernels.formats.dense import DENSE
+from monoserve_kernels.formats.fp8 import Fp8
+from monoserve_kernels.fp8 import FP8
+
+SHAPE = 300, 400  # the last blocks are partial
+ROWS, BLOCKS = Fp8(), Fp8((128, 128))
+# The shape of the scales, and the rows and columns that share one.
+SCALES = {
+    "scalar": ((), SHAPE),
+    "one": ((1,), SHAPE),
+    "vector": ((300,), (1, 400)),
+    "column": ((300, 1), (1, 400)),
+    "blocks": ((3, 4), (128, 128)),
+}
+REGIONS = {
+    "whole": (slice(0, 300), slice(0, 400)),
+    "aligned": (slice(128, 300), slice(256, 384)),
+    "across blocks": (slice(100, 260), slice(120, 390)),
+    "inside a block": (slice(130, 131), slice(260, 270)),
+}
+
+
+def store(folder, codec, tensors):
+    save_file(tensors, path := folder / "model.safetensors")
+    places = index_shards([path])
+    return Encoded(codec.check("w", SHAPE, {role: stored.header for role, stored in places.items()}), places)
+
+
+def store_fp8(folder, form):
+    """Returns the stored weight, and the floats that it stands for."""
+    shape, block = SCALES[form]
+    values, scales = torch.randn(SHAPE).to(FP8), 0.5 + torch.rand(shape)
+    spread = torch.kron(scales.reshape(-(-SHAPE[0] // block[0]), -1), torch.ones(block))[: SHAPE[0], : SHAPE[1]]
+    return store(folder, Fp8Codec(), {VALUES: values, "scales": scales}), values.float() * spread
+
+
+def repack(source, region, wanted):
+    piece, path = Piece.of(source, region), source.tensors[VALUES].path
+    with path.open("rb") as file:
+        given = piece.read(torch.empty(piece.num_bytes, dtype=torch.uint8), {path: file.fileno()})
+    return given.codec.repack(given.tensors, SHAPE, region, wanted)
+
+
+@pytest.mark.parametrize("region", REGIONS.values(), ids=REGIONS)
+def test_a_slice_of_plain_floats(tmp_path, region):
+    values = torch.randn(SHAPE).bfloat16()
+    assert torch.equal(repack(store(tmp_path, PLAIN, {VALUES: values}), region, DENSE).dequantize(), values[region])
+
+
+@pytest.mark.parametrize("region", REGIONS.values(), ids=REGIONS)
+@pytest.mark.parametrize("form", SCALES)
+def test_a_slice_of_fp8_is_exact_for_every_format(tmp_path, form, region):
+    source, exact = store_fp8(tmp_path, form)
+    for wanted in (DENSE, ROWS, BLOCKS):
+        matrix = repack(source, region, wanted)
+        assert matrix.shape == exact[region].shape
+        assert torch.equal(matrix.dequantize(), exact[region])
+
+
+@pytest.mark.parametrize(
+    ("form", "region", "wanted", "got"),
+    [
+        ("scalar", "across blocks", ROWS, ROWS),
+        ("column", "across blocks", ROWS, ROWS),
+        ("blocks", "aligned", BLOCKS, BLOCKS),
+        ("blocks", "across blocks", BLOCKS, DENSE),
+        ("blocks", "whole", ROWS, DENSE),
+        ("column", "whole", BLOCKS, DENSE),
+    ],
+)
+def test_fp8_stays_fp8_unless_it_would_have_to_be_rounded_again(tmp_path, form, region, wanted, got):
+    assert repack(store_fp8(tmp_path, form)[0], REGIONS[region], wanted).format == got
+
+
+@pytest.mark.parametrize("held", [DENSE, ROWS, BLOCKS], ids=lambda held: held.name)
+def test_a_view_of_a_device_matrix_is_that_slice_of_its_values(held):
+    matrix, region = held.quantize(torch.randn(SHAPE)), REGIONS["aligned"]
+    assert torch.equal(matrix.view(region).dequantize(), matrix.dequantize()[region])
+
+
+def test_a_module_has_the_codec_of_the_first_rule_that_names_it():
+    by_block, by_row = Fp8Codec((128, 128)), Fp8Codec()
+    quantization = Quantization((Rule(by_block, ("mlp",)), Rule(by_row)), ignored=("model.layers.1",))
+    modules = [f"model.layers.{name}" for name in ("0.mlp.up_proj", "0.self_attn.q_proj", "1.mlp.up_proj")]
+    assert list(map(quantization.codec_for, modules)) == [by_block, by_row, None]
