@@ -103,7 +103,8 @@ def suits_expert_matvec(count: int, top_k: int, up: Projection) -> bool:
 
 def expert_matvec(x: Tensor, up: Projection, down: Projection, routing: Routing, between: Tensor, out: Tensor) -> None:
     (count, hidden), inner, top_k = x.shape, between.shape[1], routing.chosen.shape[1]
-    rows, warps = up.weight.format.expert_slabs[0].fit(2 * power_of_2(hidden))
+    columns = power_of_2(hidden)
+    rows, warps = up.weight.format.expert_slabs[0].fit(2 * columns)
     launch(
         _experts_up,
         (ceil_div(inner, rows), count * top_k),
@@ -119,10 +120,11 @@ def expert_matvec(x: Tensor, up: Projection, down: Projection, routing: Routing,
         SIDE=BLOCK,
         GATE=up.gate,
         ROWS=rows,
-        COLUMNS=power_of_2(hidden),
+        COLUMNS=columns,
         num_warps=warps,
     )
-    rows, warps = down.weight.format.expert_slabs[1].fit(power_of_2(top_k) * power_of_2(inner))
+    columns = power_of_2(inner)
+    rows, warps = down.weight.format.expert_slabs[1].fit(power_of_2(top_k) * columns)
     launch(
         _experts_down,
         (ceil_div(hidden, rows), count),
@@ -136,6 +138,6 @@ def expert_matvec(x: Tensor, up: Projection, down: Projection, routing: Routing,
         OUTPUTS=hidden,
         SIDE=BLOCK,
         ROWS=rows,
-        COLUMNS=power_of_2(inner),
+        COLUMNS=columns,
         num_warps=warps,
     )

@@ -1,5 +1,6 @@
 """The dense weight format: one tensor in the model's dtype."""
 
+import functools
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -97,15 +98,9 @@ def dense(values: Tensor) -> Matrix:
 def choose(count: int, projection: Projection) -> Slab | Tile | None:
     """Chooses the kernel for `count` tokens: a slab for `matvec`, a tile for `matmul`, or None for cuBLAS."""
     count, (rows, inputs), values = power_of_2(count), projection.weight.shape, projection.weight.tensors[0]
-    parts, is_small = 2 if projection.gate else 1, rows * inputs <= (FITS_L2 if count <= 64 else FITS_L2 * 3 // 4)
-    kind = 1 if projection.gate else 2 if projection.added else 0
-    if kind == 0 and rows >= _HEAD_ROWS and not is_small:
-        kind = 3
-    table = _FOR_SMALL if is_small else _FOR_LARGE
-    pieces = next((row for most, row in table.items() if count <= most), _FOR_MORE)[kind]
-    if rows <= _ROUTER_ROWS and kind == 0 and 2 < count <= 256:
-        pieces = _FOR_ROUTERS
-    if pieces is None or isinstance(pieces, Slab):
+    pieces, is_small = _look_up(count, rows, inputs, 1 if projection.gate else 2 if projection.added else 0)
+    parts = 2 if projection.gate else 1
+    if not isinstance(pieces, Tile):
         return pieces if inputs * parts <= LONGEST_SLAB_ROW else None
     # Tiles need Hopper's shared memory, and TMA needs every row to start on 16 bytes.
     if not is_hopper() or values.itemsize != 2 or inputs % 8 or rows // parts % 8:
@@ -116,3 +111,15 @@ def choose(count: int, projection: Projection) -> Slab | Tile | None:
         if tiles < 0.7 * ceil_div(tiles, at_once) * at_once:
             return None
     return pieces
+
+
+@functools.cache  # this runs in every eager launch
+def _look_up(count: int, rows: int, inputs: int, kind: int) -> tuple[Slab | Tile | None, bool]:
+    """Returns the entry in column `kind` of the tables, and whether the matrix counts as small."""
+    is_small = rows * inputs <= (FITS_L2 if count <= 64 else FITS_L2 * 3 // 4)
+    if kind == 0 and rows >= _HEAD_ROWS and not is_small:
+        kind = 3
+    if rows <= _ROUTER_ROWS and kind == 0 and 2 < count <= 256:
+        return _FOR_ROUTERS, is_small
+    table = _FOR_SMALL if is_small else _FOR_LARGE
+    return next((row for most, row in table.items() if count <= most), _FOR_MORE)[kind], is_small

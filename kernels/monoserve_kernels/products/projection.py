@@ -5,6 +5,7 @@ Nothing here launches a kernel. The formats themselves are in `monoserve_kernels
 
 from __future__ import annotations
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import MappingProxyType
@@ -99,6 +100,7 @@ class Slab(NamedTuple):
     weights: int  # the weights that one program holds, in whole rows
     warps: int
 
+    @functools.cache  # noqa: B019 (slabs are constants, and this runs in every eager launch)
     def fit(self, per_row: int) -> tuple[int, int]:
         """Returns a program's rows and warps, for rows of `per_row` weights."""
         return min(max(self.weights // per_row, 1), 16), min(self.warps * ceil_div(per_row, self.weights), 16)
