@@ -73,7 +73,7 @@ def check_tensors(weights: Weights, pairs: Iterable[object]) -> None:
         if name not in weights.by_name:  # a KV scale
             continue
         check_finite(name, given, weights.dtype)
-        if given.codec == PLAIN and seen.setdefault(name, values := given.tensors[VALUES]) is not values:
+        if given.codec is PLAIN and seen.setdefault(name, values := given.tensors[VALUES]) is not values:
             check_repeat(weights, name, seen[name], values)
 
 

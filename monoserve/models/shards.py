@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -51,7 +52,7 @@ class Stored:
             _DTYPES.get(self.dtype), self.shape, str(FLOATS.get(self.dtype, self.dtype)).removeprefix("torch.")
         )
 
-    @property
+    @cached_property
     def num_bytes(self) -> int:
         return math.prod(self.shape) * _DTYPES[self.dtype].itemsize
 
@@ -74,9 +75,8 @@ class Stored:
         with ExitStack() as stack:
             return self.read_to(torch.empty(self.num_bytes, dtype=torch.uint8), _open_all([self], stack))
 
-    def read_to(self, buffer: Tensor, files: Mapping[Path, int]) -> Tensor:
-        """Reads the tensor into the start of a buffer of bytes, and returns a view of it there."""
-        data = buffer[: self.num_bytes]
+    def read_to(self, data: Tensor, files: Mapping[Path, int]) -> Tensor:
+        """Reads the tensor into `data`, which has as many bytes, and returns a view of it there."""
         with _reading(self.path):
             _read_at(files[self.path], self.offset, data.numpy().data)
         return data.view(_DTYPES[self.dtype]).view(self.shape)
@@ -86,13 +86,22 @@ class Piece(NamedTuple):
     """A region of one weight, which one thread reads and repacks."""
 
     source: Encoded[Stored]
-    region: Region
-    slices: Mapping[str, tuple[Stored, Region]]  # by role: the rows to read, and the slice of the stored tensor in them
+    region: Region | None  # None is the whole weight
+    slices: Mapping[str, tuple[Stored, Region]]  # by role: the stored rows to read, and the columns to take from them
+
+    @classmethod
+    def cut(cls, source: Encoded[Stored], weight: Weight) -> list["Piece"]:
+        """Cuts a weight into pieces that fit a reader's buffer."""
+        shape, num_bytes = weight.matrix.shape, source.tensors[VALUES].num_bytes
+        if num_bytes <= _PIECE:  # there may be thousands of small experts, and slicing each would slow the loading
+            return [cls(source, None, {role: (stored, ()) for role, stored in source.tensors.items()})]
+        regions = source.codec.split(shape, _PIECE * math.prod(shape) // num_bytes, weight.row_step)
+        return [cls.of(source, region) for region in regions]
 
     @classmethod
     def of(cls, source: Encoded[Stored], region: Region) -> "Piece":
         located = source.codec.locate(region, {role: stored.header for role, stored in source.tensors.items()})
-        return cls(source, region, {role: (source.tensors[role].rows_of(at), at) for role, at in located.items()})
+        return cls(source, region, {role: (source.tensors[role].rows_of(at), at[1:]) for role, at in located.items()})
 
     @property
     def num_bytes(self) -> int:
@@ -105,9 +114,9 @@ class Piece(NamedTuple):
         Whole rows are read even for a few columns, because a system call for each row would cost more.
         """
         tensors, start = {}, 0
-        for role, (rows, at) in self.slices.items():
-            tensor = rows.read_to(buffer[start:], files)
-            tensors[role] = tensor[:, *at[1:]] if len(at) > 1 else tensor
+        for role, (rows, columns) in self.slices.items():
+            tensor = rows.read_to(buffer[start : start + rows.num_bytes], files)
+            tensors[role] = tensor[:, *columns] if columns else tensor
             start += _aligned(rows.num_bytes)
         return Encoded(self.source.codec, tensors)
 
@@ -132,13 +141,7 @@ def index_shards(files: Sequence[Path]) -> dict[str, Stored]:
 
 def read_into(targets: Sequence[tuple[Encoded[Stored], Weight]], stream: Stream) -> None:
     """Fills each weight from its place in the files, repacking on `stream`. Returns when all are filled."""
-    pieces: list[tuple[Piece, Weight]] = []
-    for source, weight in targets:
-        shape = weight.matrix.shape
-        most_weights = _PIECE * math.prod(shape) // source.tensors[VALUES].num_bytes
-        pieces += [
-            (Piece.of(source, region), weight) for region in source.codec.split(shape, most_weights, weight.row_step)
-        ]
+    pieces = [(piece, weight) for source, weight in targets for piece in Piece.cut(source, weight)]
     sizes = [piece.num_bytes for piece, _ in pieces]
     reader = threading.local()
 

@@ -35,15 +35,17 @@ class Weight:
 
         A region must not cut through weights that share a scale on the device.
         """
-        region = region or whole(self.matrix.shape)
-        target, device, is_cuda = self.matrix.view(region), self.values.device, self.values.is_cuda
-        if given.codec == PLAIN and not self.codec:  # one copy converts the values and moves them to the device
-            target.tensors[0].copy_(given.tensors[VALUES], non_blocking=is_cuda)
+        target = self.matrix.view(region) if region else self.matrix
+        values = target.tensors[0]
+        if given.codec is PLAIN and not self.codec:  # one copy converts the values and moves them to the device
+            values.copy_(given.tensors[VALUES], non_blocking=values.is_cuda)
             return
-        tensors = {role: tensor.to(device, non_blocking=is_cuda) for role, tensor in given.tensors.items()}
-        new = given.codec.repack(tensors, self.matrix.shape, region, target.format)
+        tensors = {
+            role: tensor.to(values.device, non_blocking=values.is_cuda) for role, tensor in given.tensors.items()
+        }
+        new = given.codec.repack(tensors, self.matrix.shape, region or whole(target.shape), target.format)
         # Plain values are rounded even if they are then held dense, so that every device serves the same weights.
-        if self.codec and (given.codec == PLAIN or new.format != target.format):
+        if self.codec and (given.codec is PLAIN or new.format != target.format):
             new = self.codec.format.quantize(new.dequantize())
         if target.format == DENSE:
             new = dense(new.dequantize())

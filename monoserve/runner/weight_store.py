@@ -119,7 +119,7 @@ class WeightStore:
                 if not is_checked:
                     check_finite(name, given, self.weights.dtype)
                 with torch.inference_mode():  # not around the loop: the caller's iterator runs in its own mode
-                    if name in touched and not weight.codec and given.codec == PLAIN:  # rounded values would differ
+                    if name in touched and not weight.codec and given.codec is PLAIN:  # rounded values would differ
                         check_repeat(self.weights, name, weight.values, given.tensors[VALUES])
                     touched.add(name)
                     weight.fill(given)
@@ -171,7 +171,7 @@ class WeightStore:
     def _report_conversions(self, update: Update) -> None:
         """Warns of weights whose encoding contradicts config.json, by which their memory was laid out."""
         held = self.weights.by_name
-        if names := [name for name, at in update.places.items() if (at.codec == PLAIN) != (held[name].codec is None)]:
+        if names := [name for name, at in update.places.items() if (at.codec is PLAIN) != (held[name].codec is None)]:
             log.warning(
                 "quantization_config and the files disagree on whether %d weights, such as %s, are quantised. They are "
                 "converted as the config says; to keep one from being rounded, add it to the config's ignore list",

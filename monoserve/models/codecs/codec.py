@@ -82,7 +82,8 @@ class Codec(ABC):
     ) -> Matrix:
         """Turns the slices that `locate` named into a matrix for that region of a weight of `shape`.
 
-        The matrix is in the `wanted` format if that needs no rounding, and is dense otherwise.
+        For the whole weight, the tensors may come whole without `locate` being asked. The matrix is in the `wanted`
+        format if that needs no rounding, and is dense otherwise.
         """
 
 
