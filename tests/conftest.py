@@ -50,6 +50,15 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA device")
 
 
+@pytest.fixture(autouse=True)
+def free_gpu_memory(request):
+    """Engines linger in reference cycles, and torch keeps what it has freed. Many workers would fill the card."""
+    yield
+    if request.node.get_closest_marker("gpu"):
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_pyfunc_call(pyfuncitem):
     """A marked test that is not alone in its process is run by a second pytest, where it is."""

@@ -25,10 +25,13 @@ def pytest_configure():
         raise pytest.UsageError("torch finds no GPU")
 
 
-def pytest_ignore_collect(collection_path):
+def pytest_ignore_collect(collection_path, config):
     """A folder without GPU tests is left out whole, since its conftest.py has imports too."""
     files = collection_path.rglob("test_*.py") if collection_path.is_dir() else [collection_path]
-    return None if any(path.suffix == ".py" and may_have_gpu_tests(path) for path in files) else True
+    wanted = [path for path in files if path.suffix == ".py" and may_have_gpu_tests(path)]
+    if config.option.markexpr == "whole_card":  # the other files would take longer to import than some tests to run
+        wanted = [path for path in wanted if "mark.whole_card" in path.read_text()]
+    return None if wanted else True
 
 
 def _is_long(item):

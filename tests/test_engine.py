@@ -306,10 +306,11 @@ def test_pdl_changes_no_bit_and_nothing_compiles_late(tmp_path, monkeypatch, gra
     outputs, compiled = [], []
     for has_pdl in (launching.has_pdl, lambda: False):
         monkeypatch.setattr(launching, "has_pdl", has_pdl)
-        engine = load(tmp_path, device="cuda", dtype="bfloat16", **settings).engine
+        model = load(tmp_path, device="cuda", dtype="bfloat16", **settings)
         with monkeypatch.context() as patch:
             patch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda **about: compiled.append(about["repr"]))
-            outputs.append(run(engine, *rounds))
+            outputs.append(run(model.engine, *rounds))
+        model.close()
     assert outputs[0] == outputs[1]
     assert all(output.tokens for outputs_of_round in outputs[0] for output in outputs_of_round)
     assert not compiled

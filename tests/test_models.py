@@ -83,11 +83,12 @@ def test_agrees_with_transformers(tmp_path, device, name):
 
 def check_half_precision(folder, dtype, device, prompts, **settings):
     """Our logprobs are at most twice as far from fp32 as those of transformers in the same precision."""
-    engine = load(folder, device=device, dtype=dtype, **settings).engine
+    model = load(folder, device=device, dtype=dtype, **settings)
     # Requests end at different steps, so the batch passes through every size down to one.
     lengths = [45 - int(math.log(place, 1.15)) for place in range(1, len(prompts) + 1)]
     jobs = [{"prompt": p, "max_tokens": count, "logprobs": 5} for p, count in zip(prompts, lengths, strict=True)]
-    [outputs] = run(engine, jobs)
+    [outputs] = run(model.engine, jobs)
+    model.close()  # which makes room for the references
     exact, peer = Reference(folder, device=device), Reference(folder, getattr(torch, dtype), device)
     our_errors, peer_errors = [], []
     for prompt, output in zip(prompts, outputs, strict=True):

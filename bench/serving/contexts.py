@@ -25,14 +25,16 @@ def main(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
         reply = post(args.port, "/v1/completions", {"prompt": prompt, "max_tokens": max_tokens, "ignore_eos": True})
         return int(reply["usage"]["prompt_tokens_details"]["cached_tokens"])
 
+    def serve(prompt: list[int]) -> None:
+        count_cached(prompt, _REPLY_TOKENS)
+        ended.append(prompt)
+
     started, decoding, ended = time.monotonic(), 0.0, list[list[int]]()
     before = {
         name: read_metric(args.port, name) for name in ("time_to_first_token_seconds_count", "num_preemptions_total")
     }
     with ThreadPoolExecutor(args.count) as threads:
-        replies = [
-            threads.submit(lambda each: (count_cached(each, _REPLY_TOKENS), ended.append(each)), p) for p in prompts
-        ]
+        replies = [threads.submit(serve, prompt) for prompt in prompts]
         while not any(reply.done() for reply in replies):  # until then, each context with a first token is in the pool
             grown = {name: read_metric(args.port, name) - value for name, value in before.items()}
             if not ended and not grown["num_preemptions_total"]:

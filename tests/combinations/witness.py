@@ -18,7 +18,7 @@ _STEPS_BETWEEN = 3  # in which it samples, before each interruption
 FACTS = (
     "chunks",  # steps that left some of its known tokens for later
     "samples",  # steps that sampled for it; a token that it brought along counts as one
-    "drafts",  # steps that checked drafts of its
+    "drafts",  # steps that verified drafts of its
     "returns",  # times that it took a row again, with output
     "overlaps",  # its steps that were launched while another was in flight
     "interruptions",  # times that all stood still until the test had the engine halt
@@ -61,7 +61,8 @@ class Witness:
         await _while(lambda: self._metrics.load().hidden_usage > 0.5)  # or while the other stands still for the disk
 
     def _arrived(self, arrival):
-        request, facts = arrival.request, self._facts
+        facts = self._facts
+        [request] = [each.request for each in self._engine.scheduler.in_flight[-1].members if each.row == arrival.row]
         if not request.priority:
             self._row = None if arrival.row == self._row else self._row
             return

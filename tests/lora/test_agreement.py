@@ -177,7 +177,7 @@ def test_a_step_without_an_adapter_runs_the_plain_graphs_and_a_slot_is_filled_on
     adapted = {"prompt": [1, 2], "adapter": engine.adapters.named("a"), "max_tokens": 2}
     run(engine, [adapted, {"prompt": [3], "max_tokens": 4}], [{"prompt": [3], "max_tokens": 1}], [adapted])
     assert [each.step.is_adapted for each in launches] == [True, True, False, False, False, True, True]
-    assert [len(each.adapter_copies) for each in launches] == [1, 0, 0, 0, 0, 0, 0]
+    assert [len(each.step.adapter_copies) for each in launches] == [1, 0, 0, 0, 0, 0, 0]
 
 
 def test_sleep_and_new_weights(tiny, trained, folders, device):

@@ -24,7 +24,7 @@ JOBS = [
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_drafting_and_checking_are_graphs_that_neither_sync_nor_compile(tiny, tmp_path, monkeypatch, method):
+def test_drafting_and_verifying_are_graphs_that_neither_sync_nor_compile(tiny, tmp_path, monkeypatch, method):
     import triton
 
     config, counts = make_drafter(method, tiny, tmp_path / "drafter") | {"adaptive": False}, collections.Counter()
@@ -68,7 +68,7 @@ def test_a_heads_logits_are_those_of_the_cpu(tiny, tmp_path, layers):
     torch.testing.assert_close(*seen, atol=1e-3, rtol=1e-3)
 
 
-def test_checked_tokens_are_as_exact_as_transformers_in_bfloat16(tmp_path):
+def test_verified_tokens_are_as_exact_as_transformers_in_bfloat16(tmp_path):
     sizes = {"hidden_size": 512, "num_attention_heads": 8, "head_dim": 128, "intermediate_size": 1024}
     folder = make_checkpoint(tmp_path, "Qwen3", torch.bfloat16, **sizes)
     prompts, config = [random_tokens(100 + 31 * i, i) for i in range(20)], {"model": str(folder), "adaptive": False}
@@ -98,14 +98,15 @@ def test_pdl_changes_no_bit_and_no_draft(tmp_path, monkeypatch, method, fp8):
         for size in (1, 2, 7, 100)
     ]
     settings = {"load_format": "dummy", "enable_prefix_caching": False, "speculative_config": config}
-    settings |= {"block_size": 64, "num_gpu_blocks_override": 1500, "max_num_seqs": 100, "max_num_batched_tokens": 512}
+    settings |= {"block_size": 64, "num_gpu_blocks_override": 1000, "max_num_seqs": 100, "max_num_batched_tokens": 512}
     if fp8:
         settings |= {"quantization": "fp8", "kv_cache_dtype": "fp8"}
         config |= {"quantization": "fp8"} if method == "draft_model" else {}
     results = []
     for has_pdl in (launching.has_pdl, lambda: False):
         monkeypatch.setattr(launching, "has_pdl", has_pdl)
-        engine = load(target, device="cuda", dtype="bfloat16", **settings).engine
-        results.append((run(engine, *rounds), engine.scheduler.speculation.tally))
+        model = load(target, device="cuda", dtype="bfloat16", **settings)
+        results.append((run(model.engine, *rounds), model.engine.scheduler.speculation.tally))
+        model.close()
     assert results[0] == results[1]
     assert 0 < sum(results[0][1].accepted) < sum(results[0][1].drafted)
