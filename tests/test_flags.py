@@ -36,6 +36,55 @@ PROMISED = """
 VLLM_API_KEY MONOSERVE_ADMIN_KEY VLLM_SERVER_DEV_MODE VLLM_ALLOW_RUNTIME_LORA_UPDATING VLLM_NIXL_SIDE_CHANNEL_HOST
 """
 
+# The flags that vLLM has removed, with a value that the last release accepted in a config file and one that it refused.
+# It refused no value of those that have None.
+RETIRED = [
+    ("cuda-graph-sizes", "[1, 2, 4]", None),
+    ("disable-async-output-proc", "false", "true"),
+    ("disable-frontend-multiprocessing", "true", None),
+    ("disable-log-requests", "true", "false"),
+    ("disable-mm-preprocessor-cache", "true", None),
+    ("enable-lora-bias", "false", "true"),
+    ("enable-prompt-adapter", "false", "true"),
+    ("enable-reasoning", "true", "false"),
+    ("guided-decoding-backend", "auto", "xgrammar:no-fallback"),
+    ("guided-decoding-backend", "guidance", "''"),
+    ("guided-decoding-backend", "lm-format-enforcer", "other"),
+    ("guided-decoding-backend", "outlines", "other"),
+    ("guided-decoding-backend", "xgrammar", "other"),
+    ("guided-decoding-disable-additional-properties", "false", "true"),
+    ("guided-decoding-disable-any-whitespace", "false", "true"),
+    ("guided-decoding-disable-fallback", "true", None),
+    ("logits-processor-pattern", "''", "my.*"),
+    ("long-lora-scaling-factors", "[]", "[4.0]"),
+    ("lora-extra-vocab-size", "256", None),
+    ("max-prompt-adapter-token", "8", None),
+    ("max-prompt-adapters", "2", None),
+    ("max-seq-len-to-capture", "8192", None),
+    ("multi-step-stream-outputs", "false", None),
+    ("ngram-prompt-lookup-max", "None", "4"),
+    ("ngram-prompt-lookup-min", "None", "0"),
+    ("num-lookahead-slots", "2", None),
+    ("num-scheduler-steps", "8", None),
+    ("num-speculative-tokens", "None", "5"),
+    ("override-pooler-config", "''", "{}"),
+    ("preemption-mode", "recompute", "swap"),
+    ("quantization-param-path", "''", "scales.json"),
+    ("rope-scaling", "'null'", "{rope_type: yarn, factor: 4.0}"),
+    ("rope-theta", "None", "1000000"),
+    ("scheduler-delay-factor", "0.5", None),
+    ("speculative-draft-tensor-parallel-size", "'1'", "2"),
+    ("speculative-model", "''", "org/draft"),
+    ("swap-space", "4", None),
+    ("task", "auto", "score"),
+    ("task", "generate", "embed"),
+    ("tokenizer-pool-extra-config", "{a: 1}", None),
+    ("tokenizer-pool-size", "4", None),
+    ("tokenizer-pool-type", "ray", None),
+    ("use-v2-block-manager", "true", None),
+    ("worker-use-ray", "'False'", "true"),
+]
+
 
 @pytest.fixture(autouse=True)
 def no_variables(monkeypatch):
@@ -156,25 +205,25 @@ def test_another_spelling_of_a_flag_works_everywhere(tmp_path):
     [
         (
             "Qwen/Qwen3-8B --reasoning-parser deepseek_r1 --tool-call-parser hermes",
-            ["--enable-reasoning", "--enable-auto-tool-choice"],
+            ["--enable-request-id-headers", "--enable-auto-tool-choice"],
         ),
         (
             "--model /data/ --served-model-name opt --dtype bfloat16 --block-size 16 --host 0.0.0.0 --port 8000",
-            ["--tensor-parallel-size 1", "--swap-space 16", "--disable-log-requests", "--trust_remote_code"],
+            ["--tensor-parallel-size 1", "--stream-interval 4", "--enable-sleep-mode", "--trust_remote_code"],
         ),
         (
             "mistralai/Mistral-7B-Instruct-v0.3 --max_num_batched_tokens 1024",
-            ["--enable-chunked-prefill", "--distributed-executor-backend=mp", "--max-seq-len-to-capture 8192"],
+            ["--enable-chunked-prefill", "--distributed-executor-backend=mp", "--api-server-count 2"],
         ),
         (
             "google/gemma-3-4b-it --kv-cache-dtype fp8",
-            ["--limit-mm-per-prompt.image 0", "--async-scheduling", "--task generate", "--no-enable-log-requests"],
+            ["--limit-mm-per-prompt.image 0", "--async-scheduling", "--runner generate", "--no-enable-log-requests"],
         ),
         (
             """m --kv-transfer-config '{"kv_connector": "NixlConnector", "kv_role": "kv_both"}'""",
             ["--prefix-caching-hash-algo sha256_cbor", "--disable-uvicorn-access-log", """--allowed-methods '["*"]'"""],
         ),
-        ("m", ["--cudagraph-capture-sizes 1 2 4", "--guided-decoding-backend outlines", "--root-path ''"]),
+        ("m", ["--cudagraph-capture-sizes 1 2 4", "--attention-backend FLASHINFER", "--root-path ''"]),
     ],
 )
 def test_flags_that_cannot_matter_get_a_note_each(caplog, ours, others):
@@ -200,7 +249,7 @@ def test_short_forms(caplog):
         ("--disable-sliding-window --max-model-len 131072", "--disable-sliding-window .* --hf-over"),
         ("--pooler-config.normalize true", "--pooler-config"),
         ("--tokenizer_mode mistral --config_format mistral", "(?s)--tokenizer-mode mistral .*--config-format mistral"),
-        ("--task embed", "--task embed"),
+        ("--convert embed", "--convert embed"),
         ("--ssl-ca-certs ca.pem --ssl-cert-reqs 2", "^--ssl-cert-reqs 2 is not"),
         ("--allowed-methods []", "--allowed-methods"),
         ("--middleware auth.check", "--middleware auth.check"),
@@ -233,17 +282,38 @@ def test_each_of_vllms_flags_is_judged_alike_as_a_flag_in_a_file_and_as_a_keywor
 
 
 def test_vllms_flags_in_a_file(tmp_path, caplog):
-    (path := tmp_path / "c.yaml").write_text("swap_space: 4\nno-enable-log-requests: true\ntensor-parallel-size: 4\n")
+    (path := tmp_path / "c.yaml").write_text(
+        "api_server_count: 4\nno-enable-log-requests: true\ntensor-parallel-size: 4"
+    )
     with pytest.raises(StartupError, match="line 3: --tensor-parallel-size 4"):
         parse("m --config", path)
     assert parse("m -tp 1 --config", path) == parse("m")
     assert len(caplog.messages) == 3
 
 
-def test_a_config_of_the_last_release_opens_although_vllm_has_removed_its_flags(tmp_path):
-    lines = ["swap-space: 4", "task: generate", "disable-log-requests: true", "num-scheduler-steps: 8", "rope-scaling:"]
+@pytest.mark.parametrize(("key", "accepted", "refused"), RETIRED)
+def test_a_retired_flag_is_accepted_only_in_a_config_that_the_last_release_opened(tmp_path, key, accepted, refused):
+    (path := tmp_path / "c.yaml").write_text(f"port: 1\n{key}: {accepted}")
+    assert parse("m --config", path) == parse("m --port 1")
+    with pytest.raises(StartupError, match=f"^there is no setting --{key};"):
+        parse(f"m --{key}", accepted)
+    with pytest.raises(StartupError, match=f"^there is no setting --{key};"):
+        make_settings({"model": "m", key.replace("-", "_"): accepted})
+    if refused:
+        path.write_text(f"port: 1\n{key}: {refused}")
+        with pytest.raises(StartupError, match=f"line 2: there is no setting --{key};"):
+            parse("m --config", path)
+
+
+def test_one_log_line_names_the_retired_keys_of_a_config(tmp_path, caplog):
+    lines = ["swap_space: 4", "task: generate", "max-num-seqs: 3", "no-worker-use-ray: true", "rope-scaling:"]
     (path := tmp_path / "c.yaml").write_text("\n".join(lines))
-    assert parse("m --config", path) == parse("m")
+    assert parse("m --config", path) == parse("m --max-num-seqs 3")
+    keys = "swap_space, task, no-worker-use-ray"
+    assert caplog.messages == [f"{path}: remove these keys, which are retired and have no effect: {keys}"]
+    path.write_text("no-enable-reasoning: true")
+    with pytest.raises(StartupError, match="line 1: there is no setting --enable-reasoning;"):
+        parse("m --config", path)
 
 
 def test_vllms_variables(monkeypatch, caplog):
@@ -261,7 +331,7 @@ def test_help_imports_nothing_heavy():
     command = [sys.executable, "-X", "importtime", "-m", "monoserve", "serve", "--help"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "--engine-loop" in done.stdout
-    assert "--swap-space" not in done.stdout
+    assert "--trust-remote-code" not in done.stdout
     assert "argparse" in done.stderr
     assert "torch" not in done.stderr
     assert "aiohttp" not in done.stderr

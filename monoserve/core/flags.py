@@ -18,7 +18,7 @@ import msgspec
 from monoserve.core.errors import StartupError
 from monoserve.core.files import read_yaml
 from monoserve.core.settings import Settings
-from monoserve.core.vllm_flags import REPEATING, VLLM_FLAGS, judge
+from monoserve.core.vllm_flags import REPEATING, VLLM_FLAGS, is_harmless, judge
 
 log = logging.getLogger(__name__)
 
@@ -58,6 +58,27 @@ _ALSO = {also: name for name, flag in _FLAGS.items() if (also := flag.field.meta
 _ALSO |= {flag.short: name for name, flag in VLLM_FLAGS.items() if flag.short}
 _VARIABLES = {env: name for name, flag in _FLAGS.items() if (env := flag.field.metadata["env"])}
 _READ_ELSEWHERE = ("VLLM_KV_EVENTS_USE_INT_BLOCK_HASHES",)
+
+# Keys that a released version accepted in config files and ignored, each with the values that it accepted (see
+# `is_harmless`). Such an entry is dropped, so that stored files still open. With any other value the key is unknown.
+_NO_EFFECT = """cuda_graph_sizes disable_frontend_multiprocessing disable_mm_preprocessor_cache lora_extra_vocab_size
+guided_decoding_disable_fallback max_prompt_adapter_token max_prompt_adapters max_seq_len_to_capture swap_space
+multi_step_stream_outputs num_lookahead_slots num_scheduler_steps scheduler_delay_factor tokenizer_pool_extra_config
+tokenizer_pool_size tokenizer_pool_type use_v2_block_manager"""
+_ONLY_OFF = """disable_async_output_proc enable_lora_bias enable_prompt_adapter guided_decoding_disable_any_whitespace
+guided_decoding_disable_additional_properties worker_use_ray"""
+_ONLY_EMPTY = """logits_processor_pattern long_lora_scaling_factors ngram_prompt_lookup_max ngram_prompt_lookup_min
+num_speculative_tokens override_pooler_config quantization_param_path rope_scaling rope_theta speculative_model"""
+_RETIRED_KEYS: dict[str, tuple[Any, ...] | None] = {
+    **dict.fromkeys(_NO_EFFECT.split()),
+    **dict.fromkeys(_ONLY_OFF.split(), (False,)),
+    **dict.fromkeys(_ONLY_EMPTY.split(), ()),
+    **dict.fromkeys(["disable_log_requests", "enable_reasoning"], (True,)),
+    "guided_decoding_backend": ("auto", "guidance", "xgrammar", "outlines", "lm-format-enforcer"),
+    "preemption_mode": ("recompute",),
+    "speculative_draft_tensor_parallel_size": (1,),
+    "task": ("auto", "generate"),
+}
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -240,15 +261,18 @@ def _with_dotted(values: dict[str, Any], dotted: list[tuple[str, str]]) -> dict[
 
 
 def _read_config(path: Path, overridden: Container[str]) -> dict[str, Any]:
-    values = {}
+    values, retired = {}, []
     for entry in read_yaml(path):
         name, value = _name_of(_spelled(entry.key)), entry.value
-        if name.startswith("no_") and (name[3:] in _FLAGS or name[3:] in VLLM_FLAGS) and isinstance(value, bool):
+        if name.startswith("no_") and name[3:] in (*_FLAGS, *VLLM_FLAGS, *_RETIRED_KEYS) and isinstance(value, bool):
             name, value = name[3:], not value
         if value is None and name in ("api_key", "admin_key") and name not in overridden:
             hint = "a key that begins with # needs quotes"
             log.warning("%s, line %d: %s has no value, so it sets no key; %s", path, entry.line, entry.key, hint)
         if value is None or name in overridden:
+            continue
+        if name in _RETIRED_KEYS and is_harmless(value, _RETIRED_KEYS[name]):
+            retired.append(entry.key)
             continue
         is_text = name in _FLAGS and _FLAGS[name].is_text
         values[name] = entry.as_written if is_text else value  # YAML would read the key 0123 as 83
@@ -259,4 +283,6 @@ def _read_config(path: Path, overridden: Container[str]) -> dict[str, Any]:
                 _convert(name, values[name])
         except StartupError as error:
             raise StartupError(f"{path}, line {entry.line}: {error}") from None
+    if retired:
+        log.warning("%s: remove these keys, which are retired and have no effect: %s", path, ", ".join(retired))
     return values

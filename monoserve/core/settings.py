@@ -103,7 +103,9 @@ class CapacitySettings:
     kv_cache_memory_bytes: Count | None = field(
         default=None, metadata=about("the KV pool's size, such as 20G (default: the memory that is left; on a CPU, 4G)")
     )
-    num_gpu_blocks_override: Count | None = field(default=None, metadata=about("the KV pool's size in blocks"))
+    num_gpu_blocks_override: Count | None = field(
+        default=None, metadata=about("the KV pool's size in blocks of every layer")
+    )
     block_size: Literal[16, 32, 64, 128] = field(default=64, metadata=about("tokens in a KV block"))
     max_num_seqs: Annotated[int, Meta(ge=1, le=4096)] | None = field(
         default=None, metadata=about("sequences running at once (default: 1024 from 70 GiB up, else 256; CPU: 64)")

@@ -2,7 +2,7 @@
 
 A flag is accepted with a log note if it only tunes machinery that monoserve lacks, or asks for what monoserve does
 anyway. A flag is refused if it would change results, security, placement, or what clients and operators see. A flag
-that vLLM has removed stays listed only if monoserve accepts it, because stored config files may contain it.
+that vLLM has removed is not listed.
 """
 
 import json
@@ -59,14 +59,8 @@ _GROUPS = (
     ),
     _Group(
         "monoserve is one process, with no workers and no Ray",
-        only={
-            "distributed-executor-backend": ["mp", "uni"],
-            "worker-use-ray": [False],
-            "ray-workers-use-nsight": [False],
-        },
-        switches="disable-frontend-multiprocessing",
-        options="""api-server-count renderer-num-workers tokenizer-pool-size tokenizer-pool-type
-        tokenizer-pool-extra-config""",
+        only={"distributed-executor-backend": ["mp", "uni"], "ray-workers-use-nsight": [False]},
+        options="api-server-count renderer-num-workers",
     ),
     _Group("monoserve takes the first visible GPU", "set CUDA_VISIBLE_DEVICES", only={"device-ids": []}),
     _Group(
@@ -81,19 +75,13 @@ _GROUPS = (
         specialize-active-lora jit-monitor-verbose""",
         options="""compilation-config optimization-level performance-mode attention-backend attention-config
         kernel-config moe-backend linear-backend ir-op-priority cudagraph-capture-sizes max-cudagraph-capture-size
-        cuda-graph-sizes max-seq-len-to-capture jit-monitor-mode""",
+        jit-monitor-mode""",
     ),
     # The model
     _Group(
         "monoserve only generates text, token by token",
         "serve other tasks with another server",
-        only={
-            "task": ["auto", "generate"],
-            "runner": ["auto", "generate"],
-            "convert": ["auto", "none"],
-            "pooler-config": [],
-            "diffusion-config": [],
-        },
+        only={"runner": ["auto", "generate"], "convert": ["auto", "none"], "pooler-config": [], "diffusion-config": []},
         switches="enable-flash-late-interaction",
     ),
     _Group(
@@ -105,7 +93,7 @@ _GROUPS = (
             "ec-transfer-config": [],
         },
         switches="""language-model-only interleave-mm-strings skip-mm-profiling disable-chunked-mm-input
-        disable-mm-preprocessor-cache enable-tower-connector-lora""",
+        enable-tower-connector-lora""",
         options="""limit-mm-per-prompt allowed-local-media-path allowed-media-domains media-io-kwargs
         mm-processor-kwargs mm-processor-cache-gb mm-processor-cache-type mm-shm-cache-max-object-size-mb
         mm-encoder-tp-mode mm-encoder-attn-backend mm-encoder-attn-dtype mm-encoder-fp8-scale-path
@@ -143,7 +131,7 @@ _GROUPS = (
         only={"hf-config-path": [], "disable-sliding-window": [False]},
     ),
     _Group(
-        "FP8 is the only quantisation, and FP8 KV is unscaled and for all layers",
+        "FP8 is the only quantisation, and FP8 KV is for all layers and takes its scales from the checkpoint",
         "use --quantization fp8 or --kv-cache-dtype fp8 alone",
         only={"quantization-config": [], "calculate-kv-scales": [False], "kv-cache-dtype-skip-layers": []},
         switches="allow-deprecated-quantization",
@@ -156,19 +144,8 @@ _GROUPS = (
     ),
     _Group(
         "an adapter applies whole and in the model's dtype, or is refused as it loads",
-        only={
-            "lora-dtype": ["auto"],
-            "lora-target-modules": [],
-            "enable-moe-shared-loras": [False],
-            "enable-lora-bias": [False],
-            "enable-prompt-adapter": [False],
-        },
+        only={"lora-dtype": ["auto"], "lora-target-modules": [], "enable-moe-shared-loras": [False]},
         switches="enable-mixed-moe-lora-format",
-        options="lora-extra-vocab-size max-prompt-adapters max-prompt-adapter-token",
-    ),
-    _Group(
-        "a draft model runs on the same one GPU",
-        only={"speculative-draft-tensor-parallel-size": [1]},
     ),
     # Scheduling and the KV cache
     _Group(
@@ -176,26 +153,18 @@ _GROUPS = (
         "drop it: logprobs and hidden states need no whole prompt here, and --max-num-batched-tokens bounds a step",
         only={"enable-chunked-prefill": [True], "max-num-scheduled-tokens": []},
         options="""long-prefill-token-threshold max-num-partial-prefills max-long-partial-prefills
-        prefill-schedule-interval scheduler-delay-factor""",
+        prefill-schedule-interval""",
     ),
     _Group(
         "--engine-loop decides whether steps overlap, and by default they do",
         "use --engine-loop sync",
-        only={"async-scheduling": [True], "disable-async-output-proc": [False]},
-        switches="multi-step-stream-outputs",
-        options="num-scheduler-steps num-lookahead-slots",
+        only={"async-scheduling": [True]},
     ),
     _Group(
-        "all layers share one pool of blocks, and a preempted request is recomputed",
+        "all layers share one KV pool, and a preempted request is recomputed",
         "drop it; --kv-offload-gb keeps evicted KV in host memory",
-        only={
-            "preemption-mode": ["recompute"],
-            "watermark": [0],
-            "scheduler-reserve-full-isl": [True],
-            "kv-offloading-backend": ["native"],
-        },
-        switches="disable-hybrid-kv-cache-manager use-v2-block-manager",
-        options="swap-space",
+        only={"watermark": [0], "scheduler-reserve-full-isl": [True], "kv-offloading-backend": ["native"]},
+        switches="disable-hybrid-kv-cache-manager",
     ),
     _Group(
         "prefixes match by whole blocks under SHA-256, and the hashes in KV events are only handles",
@@ -228,7 +197,6 @@ _GROUPS = (
         "that is always on",
         only={
             "enable-auto-tool-choice": [True],
-            "enable-reasoning": [True],
             "enable-prompt-tokens-details": [True],
             "enable-request-id-headers": [True],
         },
@@ -262,16 +230,6 @@ _GROUPS = (
     _Group(
         "clients run their own tools, and reasoning lies between <think> and </think>",
         only={"tool-server": [], "reasoning-config": []},
-    ),
-    _Group(
-        "llguidance enforces every grammar",
-        "use --structured-outputs-config, or the options of a request's structured_outputs",
-        only={
-            "guided-decoding-backend": ["auto", "guidance", "xgrammar", "outlines", "lm-format-enforcer"],
-            "guided-decoding-disable-any-whitespace": [False],
-            "guided-decoding-disable-additional-properties": [False],
-        },
-        switches="guided-decoding-disable-fallback",
     ),
     # The HTTP server
     _Group(
@@ -314,7 +272,6 @@ _GROUPS = (
         only={
             "enable-log-requests": [False],
             "enable-log-outputs": [False],
-            "disable-log-requests": [True],
             "disable-uvicorn-access-log": [True],
             "log-error-stack": [False],
             "log-config-file": [],
@@ -340,9 +297,9 @@ _GROUPS = (
         "a VLLM_ variable that monoserve does not know gets only a note", only={"fail-on-environ-validation": [False]}
     ),
 )
-_LISTS = """allowed-media-domains ignore-patterns cudagraph-capture-sizes cuda-graph-sizes collect-detailed-traces
-numa-bind-nodes numa-bind-cpus kv-cache-dtype-skip-layers cpu-offload-params offload-params lora-target-modules
-logits-processors middleware"""
+_LISTS = """allowed-media-domains ignore-patterns cudagraph-capture-sizes collect-detailed-traces numa-bind-nodes
+numa-bind-cpus kv-cache-dtype-skip-layers cpu-offload-params offload-params lora-target-modules logits-processors
+middleware"""
 _SHORT = {
     "tensor-parallel-size": "-tp",
     "pipeline-parallel-size": "-pp",
@@ -398,7 +355,6 @@ _VARIABLES = (
     ),
     _Group("responses are stored", "use --responses-store-bytes 0", only={"VLLM_ENABLE_RESPONSES_API_STORE": [1]}),
     _Group("a flag sets the pool's size", "use --kv-cache-memory-bytes", only={"VLLM_CPU_KVCACHE_SPACE": [0]}),
-    _Group("a flag says where traces go", "use --profiler-config", only={"VLLM_TORCH_PROFILER_DIR": []}),
     _Group(
         "the log is plain text on stderr", "reshape it where it is collected", only={"VLLM_LOGGING_CONFIG_PATH": []}
     ),
@@ -415,9 +371,9 @@ class VllmFlag:
     short: str | None = None
 
     def refusal(self, given: Any) -> str | None:
-        value = _plain(given)
-        if self.harmless is None or value is None or value in (self.harmless or _EMPTY):
+        if is_harmless(given, self.harmless):
             return None
+        value = _plain(given)
         shown = f"{self.spelled} {value if isinstance(given, list) else given}"
         if self.is_switch and value in (True, False):
             shown = self._stated(given)
@@ -428,6 +384,12 @@ class VllmFlag:
 
     def _stated(self, given: Any) -> str:
         return self.spelled.replace("--", "--no-") if self.is_switch and not _plain(given) else self.spelled
+
+
+def is_harmless(given: Any, harmless: tuple[Any, ...] | None) -> bool:
+    """Returns whether `given` is among the `harmless` values. None accepts any value, and () only an empty one."""
+    value = _plain(given)
+    return harmless is None or value is None or value in (harmless or _EMPTY)
 
 
 def _plain(value: Any) -> Any:
