@@ -64,7 +64,7 @@ def make_prompts(topics: str, count: int) -> list[str]:
 @contextmanager
 def serve(args: argparse.Namespace, *flags: str) -> Iterator[str]:
     """Yields the server's URL."""
-    # In half precision, checking several tokens in one pass rounds differently enough to change a greedy choice.
+    # In half precision, verifying several tokens in one pass rounds differently enough to change a greedy choice.
     command = [args.monoserve, "serve", args.model, "--port=0", "--dtype=float32", f"--device={args.device}", *flags]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         assert process.stdout
@@ -77,7 +77,8 @@ def serve(args: argparse.Namespace, *flags: str) -> Iterator[str]:
 
 def ask(url: str, prompts: list[str], **fields: Any) -> list[Answer]:
     def ask_one(prompt: str) -> Answer:
-        # A saved request takes nothing from the prefix cache, so a template's long default would be paid each time.
+        # A saved request takes nothing from the prefix cache, so a short system prompt replaces the template's long
+        # one.
         messages = [{"role": "system", "content": "Be helpful."}, {"role": "user", "content": prompt}]
         body = json.dumps({"messages": messages, "temperature": 0, "return_token_ids": True} | fields).encode()
         request = urllib.request.Request(f"{url}/v1/chat/completions", body, {"Content-Type": "application/json"})
@@ -128,7 +129,7 @@ def make_head(
 
 
 def train(head: Eagle3DraftModel, samples: list[Sample], epochs: int) -> None:
-    """`speculators train` needs an accelerator, so this loop stands in for it."""
+    """Trains the head. `speculators train` needs an accelerator, so this loop replaces it."""
     weights = [weight for weight in head.parameters() if weight.requires_grad]
     optimizer = torch.optim.AdamW(weights, betas=(0.9, 0.95), weight_decay=0.1, fused=True)
     starts = range(0, len(samples), BATCH)
@@ -153,7 +154,7 @@ def train(head: Eagle3DraftModel, samples: list[Sample], epochs: int) -> None:
 
 
 def read_acceptance(url: str) -> list[float]:
-    """For each position, the share of the drafts that were accepted at least that far."""
+    """Returns, for each position, the share of the drafts that were accepted at least that far."""
     with urllib.request.urlopen(f"{url}/metrics") as response:
         metrics = response.read().decode()
 
@@ -167,9 +168,9 @@ def read_acceptance(url: str) -> list[float]:
 
 
 def replay_acceptance(guess: Callable[[int], int], outputs: list[list[int]]) -> list[float]:
-    """The same shares for a drafter that guesses from the last token alone.
+    """Returns the acceptance by position of a drafter that guesses from the last token alone.
 
-    It steps as the server does. Scoring every token instead would flatter it, since drafts begin after a miss.
+    The replay steps as the server does. Scoring every token would overstate it, since drafts begin after a rejection.
     """
     runs = []
     for tokens in outputs:
@@ -200,10 +201,10 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("head", type=Path, help="the folder to save the head in")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="the target")
     parser.add_argument("--monoserve", default="monoserve", help="the server's command")
-    parser.add_argument("--device", default="cpu", help="the server's; training is on the CPU")
+    parser.add_argument("--device", default="cpu", help="the server's device; training is on the CPU")
     parser.add_argument("--prompts", type=int, default=256, help="how many answers to train on")
     parser.add_argument("--held-out", type=int, default=24, help="how many answers to measure on, about other topics")
-    parser.add_argument("--max-tokens", type=int, default=64, help="of each answer")
+    parser.add_argument("--max-tokens", type=int, default=64, help="the most tokens in each answer")
     parser.add_argument("--epochs", type=int, default=5, help="passes over the answers")
     parser.add_argument("--draft-vocab-size", type=int, default=2048, help="how many tokens the head can propose")
     args = parser.parse_args()

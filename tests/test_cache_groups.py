@@ -15,7 +15,7 @@ from tests.checkpoints import Reference, make_checkpoint, random_tokens
 from tests.engines import load, run
 from tests.lora.adapters import assert_greedy
 from tests.pair.conftest import all_logs, stack, start  # noqa: F401
-from tests.pair.legs import PATH, Growth, ask, first_leg, tokens, wait_until_quiet
+from tests.pair.router import PATH, Growth, ask, send_prefill_request, tokens, wait_until_quiet
 from tests.speculation.steps import LURE, counts, make_drafter
 
 MODELS = {
@@ -147,7 +147,7 @@ def test_prefill_on_one_server_and_decode_on_another(start, windowed):  # noqa: 
     for length, fields in [(400, {}), (401, {"logprobs": 0}), (416, {"logprobs": 0}), (20, {}), (399, {"n": 2})]:
         growth, prompt = Growth(consumer), random_tokens(length, length)
         body = ask(prompt, 40, **fields)
-        reply = consumer.post(PATH, first_leg(producer, body) if length == 401 else body)
+        reply = consumer.post(PATH, send_prefill_request(producer, body) if length == 401 else body)
         assert {tuple(choice["token_ids"]) for choice in reply["choices"]} == {tuple(reference.greedy(prompt, 40))}
         assert growth.fetched == length - ("logprobs" in fields) and not growth.failed
     wait_until_quiet(producer, consumer)

@@ -10,7 +10,7 @@ from tests.checkpoints import Reference, random_tokens
 from tests.engines import load, score
 from tests.operate.traffic import complete
 from tests.pair.conftest import stack, start  # noqa: F401
-from tests.pair.legs import ask, first_leg, tokens
+from tests.pair.router import ask, send_prefill_request, tokens
 from tests.quantized import read_all, rewrite, round_kv
 from tests.servers import thread_server
 
@@ -127,7 +127,7 @@ def test_a_draft_model_has_scales_of_its_own(scaled, device):
 def test_a_pair_shares_kv_only_under_the_same_scales(large, scaled, start):  # noqa: F811
     producer = start(scaled, kv_role="producer", **SMALL)
     consumer = start(large, kv_role="consumer", kv_load_failure_policy="fail", **SMALL)
-    status, reply = consumer.call("/v1/completions", first_leg(producer, ask(PROMPT)))
+    status, reply = consumer.call("/v1/completions", send_prefill_request(producer, ask(PROMPT)))
     assert status >= 400 and "checksum" in reply["error"]["message"]
     consumer = start(scaled, kv_role="consumer", kv_load_failure_policy="fail", **SMALL)
-    assert tokens(consumer, first_leg(producer, ask(PROMPT))) == tokens(producer, ask(PROMPT))
+    assert tokens(consumer, send_prefill_request(producer, ask(PROMPT))) == tokens(producer, ask(PROMPT))

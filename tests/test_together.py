@@ -9,7 +9,7 @@ from monoserve import LLM, SamplingParams
 from monoserve.core.errors import InvalidRequest
 from tests.checkpoints import Reference, make_checkpoint, random_tokens
 from tests.pair.conftest import spawn, stack, start  # noqa: F401
-from tests.pair.legs import Growth, ask, first_leg, tokens
+from tests.pair.router import Growth, ask, send_prefill_request, tokens
 from tests.quantized import SIZES, quantize_checkpoint, read_all
 
 pytestmark = pytest.mark.usefixtures("with_fp8")
@@ -92,7 +92,7 @@ def test_a_pair(feature, folder, start, spawn, device):  # noqa: F811
     consumer = begin(folder, prefill_peer=producer.url, remote_prefill_min_tokens=0, **settings)
     growth, want = Growth(consumer), tokens(producer, ask(PROMPT, cache_salt="alone"))
     assert tokens(consumer, ask(PROMPT)) == want
-    assert tokens(consumer, first_leg(producer, ask(PROMPT, cache_salt="routed"))) == want
+    assert tokens(consumer, send_prefill_request(producer, ask(PROMPT, cache_salt="routed"))) == want
     assert growth.fetched == 2 * len(PROMPT)
 
 
@@ -101,7 +101,7 @@ def test_a_pair(feature, folder, start, spawn, device):  # noqa: F811
 )
 def test_a_pair_that_differs_in_fp8_is_refused(start, settings, named):  # noqa: F811
     producer, consumer = start(kv_role="producer", **settings), start(kv_role="consumer", kv_load_failure_policy="fail")
-    status, reply = consumer.call("/v1/completions", first_leg(producer, ask(PROMPT)))
+    status, reply = consumer.call("/v1/completions", send_prefill_request(producer, ask(PROMPT)))
     assert status >= 400 and named in reply["error"]["message"]
 
 

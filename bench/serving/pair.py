@@ -19,15 +19,15 @@ from bench.workloads import Body
 _ALONE, _PREFILL, _DECODE = 8000, 8100, 8200
 _WARM_UPS = 3
 _READ_METRICS = ("bytes_transferred", "xfer_time_seconds", "post_time_seconds", "num_descriptors")
-_FIRST_LEG = {"max_tokens": 1, "min_tokens": 1, "kv_transfer_params": {"do_remote_decode": True}}
+_PREFILL_FIELDS = {"max_tokens": 1, "min_tokens": 1, "kv_transfer_params": {"do_remote_decode": True}}
 
 
-def two_legs_ms(body: Body) -> float:
+def routed_ms(body: Body) -> float:
     """Sends the prefill request and then the decode request, as a router does. Returns the time to the first token."""
     started = time.perf_counter()
-    reply = post(_PREFILL, "/v1/completions", body | _FIRST_LEG)
-    first_leg_ms = 1e3 * (time.perf_counter() - started)
-    return round(first_leg_ms + first_token_ms(_DECODE, body | {"kv_transfer_params": reply["kv_transfer_params"]}), 2)
+    reply = post(_PREFILL, "/v1/completions", body | _PREFILL_FIELDS)
+    prefill_ms = 1e3 * (time.perf_counter() - started)
+    return round(prefill_ms + first_token_ms(_DECODE, body | {"kv_transfer_params": reply["kv_transfer_params"]}), 2)
 
 
 class Bench(CheckpointBench):
@@ -91,8 +91,8 @@ def main(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
         others_mb = used_mb()
         with bench.server("prefill", _PREFILL, "--kv-role", "producer"):
             bench.through("no proxy", lambda body: first_token_ms(_DECODE, body))
-            bench.through("two legs", two_legs_ms)
-            bench.through("two legs, with logprobs", two_legs_ms, logprobs=0)
+            bench.through("routed", routed_ms)
+            bench.through("routed, with logprobs", routed_ms, logprobs=0)
             bench.scatter()
             bench.through("no proxy, scattered blocks", lambda body: first_token_ms(_DECODE, body))
             bench.idle()

@@ -77,9 +77,9 @@ class Client:
     async def route(self) -> None:
         """Acts as a router, and sometimes omits the decode request. The case must be a completion."""
         case = self._case
-        first_leg = {"stream": False, "max_tokens": 1, "kv_transfer_params": {"do_remote_decode": True}}
+        prefill_fields = {"stream": False, "max_tokens": 1, "kv_transfer_params": {"do_remote_decode": True}}
         url = self._servers.producer.root + case.path
-        async with self._session.post(url, json=case.body | self.extra | first_leg) as response:
+        async with self._session.post(url, json=case.body | self.extra | prefill_fields) as response:
             _require_success(response.status, body := await response.read())
         self.extra["kv_transfer_params"] |= read_answer(body, is_stream=False).kv_transfer_params
         if self._rng.random() < 0.25:

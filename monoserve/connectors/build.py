@@ -30,7 +30,7 @@ KEY_CURES = {
 def build_connectors(
     settings: Settings, config: ModelConfig, on_gpu: bool, is_offline: bool, undo: ExitStack
 ) -> list[BaseConnector]:
-    """Closing `undo` closes those that were made, even if a later one could not be."""
+    """Builds the connectors. Closing `undo` closes every one that was built, even if a later one failed."""
     folded = fold_configs(settings)
     transfer = resolve_settings(dataclasses.replace(settings.transfer, kv_transfer_config=folded.nixl_config))
     if is_offline and transfer.kv_role in ("producer", "both"):
@@ -53,7 +53,7 @@ def close_connectors(connectors: list[BaseConnector]) -> None:
     for connector in connectors:
         try:
             connector.close()
-        except Exception:  # the others must be closed, and the memory given back, all the same
+        except Exception:  # the other connectors must still be closed, and the memory released
             log.exception("The connector %s could not be closed", type(connector).__name__)
 
 
@@ -99,7 +99,7 @@ def _nixl(
 ) -> list[BaseConnector]:
     if transfer.kv_role == "none":
         return []
-    # Only now, since these bring aiohttp, which an LLM otherwise does without.
+    # Imported only here, since these modules import aiohttp, which an LLM does not otherwise need.
     from monoserve.connectors.nixl.agent import Agent
     from monoserve.connectors.nixl.consumer import Consumer
     from monoserve.connectors.nixl.handshake import Credentials

@@ -1,7 +1,8 @@
 """Keeps the pages that the KV pool evicts in pinned host memory, and brings them back.
 
-Every copy goes on the transfer stream, whose order is all the locking there is: a place counts as filled, and as free
-again, from the moment the copy is queued. Pages are copied shortly before their eviction, so that a step seldom waits.
+Every copy runs on the transfer stream, whose order makes locks unnecessary: a place in host memory counts as filled, or
+as free again, from the moment the copy is queued. Pages are copied shortly before their eviction, so that a step seldom
+waits.
 """
 
 import asyncio
@@ -25,19 +26,19 @@ from monoserve.observe.labels import label
 
 log = logging.getLogger(__name__)
 
-_AHEAD_STEPS = 2  # the pages that so many of the largest steps would evict are copied ahead
+_AHEAD_STEPS = 2  # pages are copied ahead if this many of the largest steps would evict them
 # The GPU's copy engine finishes what one stream has queued before it turns to another, so a step's tokens wait for a
 # whole batch: about 0.6 ms.
 _BATCH_BYTES = 2**25
-# The host takes about as long to hear of a copy's end and to launch a step as this much takes to copy: 2 ms.
+# A load's last bytes are not awaited: they take 2 ms, about as long as the host needs to wake and launch a step.
 _TAIL_BYTES = 3 * 2**25
 
 
 class HostTier(Tier):
     def __init__(self, size_gib: float) -> None:
         self._size_gib = size_gib
-        self._places: OrderedDict[bytes, tuple[int, BlockKey]] = OrderedDict()  # by hash; the first is the next to go
-        self._leaving: dict[int, tuple[int, Event]] = {}  # by page of the pool: its last copy, with that copy's number
+        self._places: OrderedDict[bytes, tuple[int, BlockKey]] = OrderedDict()  # by hash, in the order of eviction
+        self._leaving: dict[int, tuple[int, Event]] = {}  # by page of the pool: the number and event of its last copy
         self._num_loads = 0
         self._moved = asyncio.Event()
 
@@ -45,7 +46,7 @@ class HostTier(Tier):
         self._engine, self._figures, capacity, pool = engine, engine.metrics.host_tier, engine.capacity, engine.pool
         page_bytes = pool[0].nbytes
         if not (count := int(self._size_gib * GIB) // page_bytes):
-            raise StartupError(f"--kv-offload-gb {self._size_gib:g} is less than one block, of {page_bytes:,} bytes")
+            raise StartupError(f"--kv-offload-gb {self._size_gib:g} is less than one page, of {page_bytes:,} bytes")
         try:
             self._memory = HostArray((count, *pool.shape[1:]), pool.dtype, pool.device)
         except torch.OutOfMemoryError:
@@ -57,7 +58,7 @@ class HostTier(Tier):
         self._ahead = min(_AHEAD_STEPS * step_pages, count // 2)
         self._batch, self._tail = max(_BATCH_BYTES // page_bytes, 1), _TAIL_BYTES // page_bytes
         log.info(
-            "The host tier holds %s tokens in %s blocks", f"{count // tables * capacity.block_size:,}", f"{count:,}"
+            "The host tier holds %s tokens in %s pages", f"{count // tables * capacity.block_size:,}", f"{count:,}"
         )
 
     @asynccontextmanager
@@ -77,7 +78,7 @@ class HostTier(Tier):
 
     def evicting(self, blocks: Mapping[int, BlockKey]) -> None:
         self._store(list(blocks.items())[-self._size :])
-        if copies := [self._leaving.pop(block) for block in blocks if block in self._leaving]:
+        if copies := [self._leaving.pop(page) for page in blocks if page in self._leaving]:
             self._engine.fence(max(copies, key=lambda copy: copy[0])[1])
 
     async def spill(self) -> None:
@@ -85,14 +86,14 @@ class HostTier(Tier):
 
     def count_blocks(self, hashes: Sequence[bytes]) -> int:
         count = next((index for index, each in enumerate(hashes) if each not in self._places), len(hashes))
-        for block_hash in reversed(hashes[:count]):  # so that the evictions that make room for them spare them
-            self._places.move_to_end(block_hash)
+        for page_hash in reversed(hashes[:count]):  # so that making room in the pool does not push these out
+            self._places.move_to_end(page_hash)
         return count
 
     async def recall(self, hashes: Sequence[bytes], blocks: Sequence[int]) -> int:
         if not (count := self.count_blocks(hashes)):
             return 0
-        pairs = [(block, self._places[each][0]) for each, block in zip(hashes[:count], blocks, strict=False)]
+        pairs = [(page, self._places[each][0]) for each, page in zip(hashes[:count], blocks, strict=False)]
         pool, split = self._engine.pool, max(count - self._tail, 0)
         head, tail = (self._copy("recall", pool, self._memory.tensor, part) for part in (pairs[:split], pairs[split:]))
         self._num_loads += 1
@@ -119,7 +120,7 @@ class HostTier(Tier):
         while True:
             await self._moved.wait()
             self._moved.clear()
-            while not self._num_loads and (keys := self._due()):  # a request waits for a recall, and none for this
+            while not self._num_loads and (keys := self._due()):  # loads go first, since requests wait for them
                 await self._store_slowly(keys[: self._batch])
 
     def _due(self) -> list[BlockKey]:
@@ -128,16 +129,16 @@ class HostTier(Tier):
     async def _store_slowly(self, keys: list[BlockKey]) -> None:
         for first in range(0, len(keys), self._batch):
             found = [(self._engine.find(key.hash), key) for key in keys[first : first + self._batch]]
-            if copy := self._store([(block, key) for block, key in found if block is not None]):
+            if copy := self._store([(page, key) for page, key in found if page is not None]):
                 await copy.wait()
 
-    def _store(self, blocks: list[tuple[int, BlockKey]]) -> Event | None:
+    def _store(self, pages: list[tuple[int, BlockKey]]) -> Event | None:
         """Copies pages to the host. They come in the order of their eviction, and leave this tier in the same order."""
         places, pairs, stored, evicted = self._places, [], [], []
-        for _, key in blocks:  # first, or one of them could be pushed out by another
+        for _, key in pages:  # first, or one of these pages could push another out
             if key.hash in places:
                 places.move_to_end(key.hash)
-        for block, key in blocks:
+        for page, key in pages:
             if key.hash in places:
                 places.move_to_end(key.hash)
                 continue
@@ -146,12 +147,12 @@ class HostTier(Tier):
                 self._free.append(place)
                 evicted.append(old)
             places[key.hash] = (place := self._free.pop(), key)
-            pairs.append((place, block))
+            pairs.append((place, page))
             stored.append(key)
         if not pairs:
             return None
         copy = self._copy("offload", self._memory.tensor, self._engine.pool, pairs)
-        self._leaving |= dict.fromkeys((block for _, block in pairs), (self._figures.stored, copy))
+        self._leaving |= dict.fromkeys((page for _, page in pairs), (self._figures.stored, copy))
         self._figures.held = len(places)
         self._figures.stored += len(stored)
         self._engine.announce(CacheChange("evicted", CPU, evicted))

@@ -1,4 +1,4 @@
-"""Where a connector's own sockets may listen. They take no key, so they must be no easier to reach than the server."""
+"""Resolves the server's address. Connectors' own sockets take no key, so they must not listen more widely than it."""
 
 import ipaddress
 import socket
@@ -11,7 +11,7 @@ LOOPBACK = ipaddress.ip_address("127.0.0.1")
 
 
 def server_address(host: str) -> Address:
-    """The address that a server listens on, given its --host."""
+    """Returns the address that a server listens on, given its --host."""
     try:
         return resolve(host or "0.0.0.0")
     except OSError as error:

@@ -1,4 +1,4 @@
-"""Warnings that every request would repeat."""
+"""Logs warnings that every request would repeat, each at most once in 10 s."""
 
 import logging
 import time

@@ -1,4 +1,4 @@
-"""Folds vLLM's --kv-transfer-config, and its spelling of hidden-state extraction, into our own settings."""
+"""Translates vLLM's --kv-transfer-config, and its flags for hidden-state extraction, into monoserve's settings."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ _EXAMPLE = '{"kv_connector": "NixlConnector", "kv_role": "kv_producer"}'
 
 
 class _Entry(Struct):
-    """The other keys are NIXL's to judge. For the rest they mean nothing."""
+    """One connector in --kv-transfer-config. Further keys are checked for NIXL, and ignored for other connectors."""
 
     kv_connector: str
     kv_connector_module_path: str = ""
@@ -39,7 +39,7 @@ class _Hidden(Struct, forbid_unknown_fields=True):
 
 class _Offload(Struct, forbid_unknown_fields=True):
     cpu_bytes_to_use: Annotated[float, Meta(gt=0, le=2**60)]
-    block_size: int = 0  # changes nothing
+    block_size: int = 0  # has no effect
     spec_name: Literal["CPUOffloadingSpec"] = "CPUOffloadingSpec"
     eviction_policy: Literal["lru"] = "lru"
 
@@ -61,8 +61,8 @@ class _Extraction(Struct, forbid_unknown_fields=True):
 @dataclass
 class Folded:
     settings: ConnectorSettings
-    nixl_config: JsonObject = field(default_factory=dict)  # its own entry, which `nixl.settings` reads
-    own: list[tuple[str, JsonObject]] = field(default_factory=list)  # package.module:Class, and its arguments
+    nixl_config: JsonObject = field(default_factory=dict)  # NIXL's entry, which `nixl.settings` reads
+    own: list[tuple[str, JsonObject]] = field(default_factory=list)  # the user's package.module:Class, with arguments
     with_lock_files: bool = False
 
     def set(self, flag: str, **values: object) -> None:

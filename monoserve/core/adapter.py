@@ -1,4 +1,4 @@
-"""A LoRA adapter: how it is asked for, and how requests carry it."""
+"""LoRA adapters: how a user names one, and the form in which a request carries it."""
 
 import os
 from dataclasses import dataclass
@@ -32,12 +32,12 @@ def parse_lora_module(item: str) -> AdapterSource:
 class AdapterId(NamedTuple):
     name: str
     number: int  # only for KV events
-    digest: bytes  # stands for the name and the weights, and is the same on any server that has loaded those
+    digest: bytes  # a hash of the name and the weights, which is the same on every server
 
 
 @dataclass(frozen=True, eq=False)
 class Adapter:
-    """It never changes, and lives for as long as a request has it: loading under its name makes another."""
+    """A loaded adapter. It is immutable and lives while any request uses it; reloading its name makes a new one."""
 
     id: AdapterId
     source: AdapterSource
@@ -46,13 +46,13 @@ class Adapter:
 
 @dataclass(frozen=True)
 class LoRARequest:
-    """Chooses an adapter for a call of `LLM`. It is read again if the name, the number or the path is another."""
+    """Chooses an adapter for a call of `LLM`. The adapter is read again if its name, number or path changes."""
 
     lora_name: str
     lora_int_id: int
     lora_path: str | os.PathLike[str]
     base_model_name: str | None = None
-    load_inplace: bool = False  # read it again in any case
+    load_inplace: bool = False  # reads the adapter again in any case
 
     def __post_init__(self) -> None:
         if not isinstance(self.lora_name, str) or not isinstance(self.lora_path, str | os.PathLike):

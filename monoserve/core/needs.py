@@ -1,3 +1,5 @@
+"""What connectors require of the engine. It is in `core` because the runner, which lies below them, reads it too."""
+
 from dataclasses import dataclass
 
 from monoserve.core.errors import StartupError
@@ -5,12 +7,12 @@ from monoserve.core.errors import StartupError
 
 @dataclass(frozen=True)
 class Needs:
-    """What connectors ask of the engine before it is built. Each has a cost, so none is on without them."""
+    """The features that connectors need before the engine is built. Each has a cost, so all are off by default."""
 
     exportable_pool: bool = False  # other processes can map the KV pool
-    checksum: bool = False  # of the weights
+    checksum: bool = False  # a checksum of the weights is computed
     hidden_layers: tuple[int, ...] = ()  # rising; layer i is the residual stream after i decoder layers
-    evicted_blocks: bool = False  # it keeps them, and can bring them back
+    evicted_blocks: bool = False  # the connector keeps evicted pages, and can load them back
 
     def __or__(self, other: "Needs") -> "Needs":
         if self.hidden_layers and other.hidden_layers not in ((), self.hidden_layers):

@@ -1,4 +1,4 @@
-"""What comes back up for a request. These are made for every token, so they are Structs, which are cheap to build."""
+"""The engine's outputs for a request. They are made for every token, so they are Structs, which are cheap to build."""
 
 import itertools
 from array import array
@@ -11,7 +11,7 @@ FinishReason = Literal["stop", "length", "abort", "error"]
 
 
 class Logprobs(Struct, frozen=True, gc=False):
-    """Of one token, as --logprobs-mode says, with the likeliest tokens at its position, best first."""
+    """One token's logprob, as --logprobs-mode defines it, and the likeliest tokens at its position, best first."""
 
     logprob: float
     rank: int
@@ -26,13 +26,13 @@ class Logprobs(Struct, frozen=True, gc=False):
         return array("f", self.top[len(self.top) // 2 :]).tolist()
 
     def candidates(self, token: int, count: int | None = None) -> list[tuple[int, float, int]]:
-        """Token, logprob and rank: of the token that this is for, then of `count` of the likeliest."""
+        """Returns (token, logprob, rank) for `token` itself, and then for `count` of the likeliest tokens."""
         top = zip(self.top_tokens[:count], self.top_logprobs, itertools.count(1))
         return [(token, self.logprob, self.rank), *top]
 
 
 class Delta(Struct, frozen=True, gc=False):
-    """What one step added to one request, or several steps."""
+    """The output that one or more steps added to a request."""
 
     tokens: tuple[int, ...]
     logprobs: tuple[Logprobs, ...] = ()  # one for each token, if asked for

@@ -1,3 +1,5 @@
+"""A request as the engine sees it."""
+
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any
@@ -5,7 +7,7 @@ from typing import Any
 from monoserve.core.adapter import Adapter
 from monoserve.core.sampling import SamplingParams
 
-# Only what cannot alter a choice's first token is left out, so a new field keeps requests apart until it is listed.
+# These fields cannot alter a choice's first token. Any field that is not listed, such as a new one, is assumed to.
 _ENDING = {"max_tokens", "stop", "stop_token_ids", "ignore_eos"}
 _SPELLING = {"include_stop_str_in_output", "skip_special_tokens", "detokenize"}
 _FIRST_TOKEN_FIELDS = {field.name for field in fields(SamplingParams)} - _ENDING - _SPELLING - {"n", "extra_args"}
@@ -13,7 +15,7 @@ _FIRST_TOKEN_FIELDS = {field.name for field in fields(SamplingParams)} - _ENDING
 
 @dataclass(frozen=True, slots=True)
 class Request:
-    """One choice for one prompt, checked against the model: nothing below `Admission` validates it again."""
+    """One choice for one prompt, validated against the model: nothing below `Admission` validates it again."""
 
     prompt: Sequence[int]
     params: SamplingParams
@@ -22,16 +24,16 @@ class Request:
     stop_tokens: frozenset[int] = frozenset()  # the request's own and the model's EOS ids
     priority: int = 0
     cache_salt: str = ""
-    grammar: Any = None  # a compiled one, which requests share; its class is in `text`, above this layer
+    grammar: Any = None  # compiled, and shared among requests; its class is in `text`, above this layer
     adapter: Adapter | None = None
 
     @property
     def adapter_digest(self) -> bytes:
-        """Empty for the base model."""
+        """The adapter's digest, which is empty for the base model."""
         return self.adapter.id.digest if self.adapter else b""
 
     def first_token_params(self) -> SamplingParams | None:
-        """With these, any server samples its first token. None if this server must do that."""
+        """Returns the parameters with which any server can sample the first token, or None if only this one can."""
         params = self.params
         if params.logprobs is not None or params.min_tokens or not self.max_tokens or self.grammar:
             return None

@@ -1,4 +1,4 @@
-"""Reads --speculative-config, and counts how drafts fare."""
+"""Reads --speculative-config, and counts drafted and accepted tokens."""
 
 from dataclasses import dataclass
 from typing import Annotated, Literal
@@ -9,7 +9,7 @@ from monoserve.core.errors import StartupError
 from monoserve.core.flags import read_json_flag
 from monoserve.core.settings import Count, JsonObject, SpeculationSettings
 
-EXTRACTION = "extract_hidden_states"  # vLLM spells a connector as a method
+EXTRACTION = "extract_hidden_states"  # vLLM configures this connector as a speculative method
 _FLAG = "--speculative-config"
 _EXAMPLE = '{"method": "ngram", "num_speculative_tokens": 4}'
 _METHODS = ("ngram", "draft_model", "eagle3")
@@ -29,7 +29,7 @@ class SpeculativeConfig(Struct, forbid_unknown_fields=True):
     revision: str | None = None
     quantization: Literal["fp8"] | None = None
     max_model_len: Count | None = None
-    # These change nothing.
+    # These are accepted and have no effect.
     enforce_eager: bool = False
     draft_tensor_parallel_size: Literal[1] = 1
     draft_sample_method: Literal["greedy", "probabilistic"] = "greedy"
@@ -41,7 +41,7 @@ class SpeculativeConfig(Struct, forbid_unknown_fields=True):
 
 @dataclass
 class DraftTally:
-    """A draft here is one sequence's tokens in one step, as in vLLM's metrics."""
+    """Counts draft tokens. A draft is one sequence's draft tokens in one step, as in vLLM's metrics."""
 
     drafted: list[int]  # tokens, by their position in a draft
     accepted: list[int]

@@ -24,7 +24,7 @@ def choose_device(name: str) -> torch.device:
     if name == "cuda":
         raise StartupError(f"--device cuda needs a GPU that torch {torch.__version__} can use: {cause}")
     is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-    # WSL has no such files, but a driver that can tell its age is there for a GPU.
+    # WSL has no such device files, but a driver that reports being too old shows that there is a GPU.
     if not is_hidden and (any(_DEVICE_FILES.glob("nvidia[0-9]*")) or "too old" in cause):
         raise StartupError(
             f"this machine has a GPU that torch {torch.__version__} cannot use: {cause.rstrip('.')}. Mend that, or "
@@ -34,7 +34,7 @@ def choose_device(name: str) -> torch.device:
 
 
 def _why_no_cuda() -> str | None:
-    """Returns None if CUDA works. torch gives the cause as a warning, but only to the first caller in a process."""
+    """Returns why CUDA is unusable, or None. torch warns of the cause, but only the first time in a process."""
     with warnings.catch_warnings(record=True) as warned:
         warnings.simplefilter("always")
         if torch.cuda.is_available():

@@ -1,4 +1,4 @@
-"""Between the CUDA driver's own calls and torch."""
+"""Helpers for calling the CUDA driver directly, and for giving its memory to torch."""
 
 from types import SimpleNamespace
 from typing import Any
@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 def checked(result: tuple[Any, ...]) -> Any:
-    """The value of a call to the CUDA driver."""
+    """Returns the value of a call to the CUDA driver, or raises if the call failed."""
     status, *values = result
     if status.name == "CUDA_ERROR_OUT_OF_MEMORY":
         raise torch.OutOfMemoryError(status.name)
@@ -18,6 +18,6 @@ def checked(result: tuple[Any, ...]) -> Any:
 
 
 def as_bytes(owner: object, address: int, size: int) -> Tensor:
-    """Shows GPU memory to torch. The tensor holds `owner`, and so keeps its addresses reserved."""
+    """Wraps GPU memory in a tensor of bytes. The tensor keeps `owner` alive, and so keeps the addresses reserved."""
     interface = {"shape": (size,), "typestr": "|u1", "data": (address, False), "version": 2}
     return torch.as_tensor(SimpleNamespace(owner=owner, __cuda_array_interface__=interface), device="cuda")

@@ -1,4 +1,4 @@
-"""GPU memory that another process can map. UCX reads virtual memory of another process only over TCP."""
+"""GPU memory that another process can map. UCX can read another process's CUDA virtual memory only over TCP."""
 
 import ctypes
 import weakref
@@ -14,13 +14,13 @@ _HANDLE_BYTES = 64
 
 
 class ExportableRange:
-    """One plain allocation. The driver takes it back only once no other process has it mapped.
+    """One plain allocation. The driver frees it only once no other process has it mapped.
 
-    CUDA does not promise even that much, so a `release` should wait until the others have unmapped it, if they answer.
+    CUDA does not guarantee even that, so before a `release`, wait for the processes that still answer to unmap it.
     """
 
     def __init__(self) -> None:
-        self.follower: Tensor | None = None  # is pointed at the new memory by each `restore`
+        self.follower: Tensor | None = None  # each `restore` points this tensor at the new memory
         self._size = 0
         self._allocation: _Allocation | None = None
 
@@ -51,13 +51,13 @@ class _Allocation:
 
 
 def export(tensor: Tensor) -> bytes:
-    """Of a tensor in an `ExportableRange`. It means something on this machine alone."""
+    """Returns the IPC handle of a tensor in an `ExportableRange`, which is valid only on this machine."""
     handle = checked(_driver().cuIpcGetMemHandle(tensor.data_ptr()))
     return ctypes.string_at(handle.getPtr(), _HANDLE_BYTES)
 
 
 def map_exported(exported: bytes) -> Callable[[], object] | None:
-    """Maps another process's memory. Returns what unmaps it, or None if it is out of this process's reach."""
+    """Maps another process's memory. Returns a function that unmaps it, or None if it cannot be mapped here."""
     if len(exported) != _HANDLE_BYTES:
         return None
     driver = _driver()
@@ -70,7 +70,7 @@ def map_exported(exported: bytes) -> Callable[[], object] | None:
 def _driver() -> Any:
     from cuda.bindings import driver
 
-    torch.cuda.mem_get_info()  # which gives this thread the context
+    torch.cuda.mem_get_info()  # this also gives the thread the CUDA context
     return driver
 
 

@@ -23,7 +23,7 @@ class Arena:
     """Tensors with one purpose and one lifetime. On a GPU they share one range of CUDA virtual memory."""
 
     def __init__(self, device: torch.device, exportable: bool = False) -> None:
-        """An exportable one holds one tensor, which other processes can map, and which may move at a `restore`."""
+        """An exportable arena holds one tensor, which other processes can map, and which may move at a `restore`."""
         self.device = device
         self.num_bytes = 0
         self._range = CpuRange() if device.type == "cpu" else ExportableRange() if exportable else CudaRange()
@@ -37,7 +37,7 @@ class Arena:
         return tensor
 
     def pieces(self, size: int) -> Iterator[Tensor]:
-        """All of a GPU's arena as bytes, in order. If it was released, each piece is restored as it is reached."""
+        """Yields all of a GPU arena as bytes, in order. After a release, each piece is restored as it is reached."""
         assert isinstance(self._range, CudaRange)
         for start in range(0, self.num_bytes, size):
             yield self._range.take(start, min(size, self.num_bytes - start))
@@ -47,11 +47,11 @@ class Arena:
         self._range.release()
 
     def restore(self) -> None:
-        """The tensors then hold garbage."""
+        """Takes memory again after a `release`. The tensors then hold garbage."""
         self._range.restore()
 
     def overlaid(self, *groups: Sequence[tuple[tuple[int, ...], torch.dtype]]) -> list[list[Tensor]]:
-        """Groups of tensors that all lie on the same memory, for use at different times."""
+        """Allocates groups of tensors that all share the same memory, for use at different times."""
         sizes = [[math.prod(shape) * dtype.itemsize for shape, dtype in group] for group in groups]
         memory = self.empty((max(sum(map(_aligned, group)) for group in sizes),), torch.uint8)
         overlays = []
@@ -67,12 +67,12 @@ def _aligned(size: int) -> int:
 
 
 def host_empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Host memory that `device` can read in place, or copy to without making the host wait."""
+    """Allocates host memory that `device` can read in place, or copy to without making the host wait."""
     return torch.empty(shape, dtype=dtype, pin_memory=device.type == "cuda")
 
 
 def copy_across(target: Tensor, source: Tensor) -> None:
-    """Between the device and pinned host memory, on the current stream. Both are contiguous."""
+    """Copies a contiguous tensor between the device and pinned host memory, on the current stream."""
     if target.is_cuda or source.is_cuda:
         target.copy_(source, non_blocking=True)
     else:  # torch would keep a second OpenMP team for this thread, which slows every step
@@ -91,7 +91,7 @@ def free_and_total(device: torch.device) -> tuple[int, int]:
 
 
 def container_room(cgroup: Path = Path("/sys/fs/cgroup")) -> float:
-    """Bytes under the container's memory limit, if it has one. Cached files count as room, since they give way."""
+    """Returns the bytes left under the container's memory limit. Cached files count as free, as they can be dropped."""
     try:
         limit, used = (int((cgroup / f"memory.{name}").read_text()) for name in ("max", "current"))
         stats = dict(line.split() for line in (cgroup / "memory.stat").read_text().splitlines())

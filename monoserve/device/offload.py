@@ -17,7 +17,7 @@ class Offload:
         self._arrays: list[HostArray] = []
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor | None:
-        """A tensor of the device's, if there is room for it. Each has a run of memory of exactly its size."""
+        """Allocates an unpadded host tensor that the device can read, or returns None if there is no room left."""
         size = math.prod(shape) * dtype.itemsize
         if size > self.room:
             return None

@@ -1,4 +1,4 @@
-"""What a card could do at most, from its own figures."""
+"""Works out a GPU's peak FLOP/s and memory bandwidth from the attributes that it reports."""
 
 import torch
 
@@ -9,7 +9,7 @@ _FLOPS_PER_CYCLE = {(8, 0): 2048, (8, 6): 1024, (8, 9): 1024, (9, 0): 4096, (10,
 
 
 def peak_rates(device: torch.device) -> tuple[float, float]:
-    """FLOPs and bytes a second, at the highest clocks. Each is 0 where it is not known, as for a CPU."""
+    """Returns FLOPs and bytes a second, at the highest clocks. Each is 0 where it is not known, as for a CPU."""
     if device.type != "cuda":
         return 0, 0
     from cuda.bindings import driver

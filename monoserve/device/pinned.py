@@ -1,4 +1,4 @@
-"""A large run of pinned host memory, of exactly the size asked for. torch's own would round up to a power of two."""
+"""Large pinned host allocations of exactly the size asked for. torch's allocator would round up to a power of two."""
 
 import math
 import mmap
@@ -18,7 +18,7 @@ _THREADS = 8
 
 
 class PinnedBytes:
-    """Faulting huge pages in side by side and then registering them is several times faster than cudaHostAlloc."""
+    """Faults huge pages in on several threads and then registers them: several times faster than cudaHostAlloc."""
 
     def __init__(self, size: int) -> None:
         from cuda.bindings import driver
@@ -61,7 +61,7 @@ class HostArray:
 
 
 def _check_room(size: int) -> None:
-    # Pages that do not fit would not fail to come: the kernel would kill the process.
+    # Faulting in more memory than is free raises no error: the kernel kills the process instead.
     if size > free_and_total(torch.device("cpu"))[0]:
         raise torch.OutOfMemoryError("more than the host has free")
 

@@ -15,19 +15,19 @@ import torch
 
 from monoserve.observe import labels
 
-# A profiler records every look at an event. Unchecked, they would be four fifths of a trace.
-_PROFILED_LOOK_S = 100e-6
+# A profiler records every poll of an event. Without this interval, polls would be four fifths of a trace.
+_PROFILED_POLL_S = 100e-6
 
 
 class Event(Protocol):
-    """Both ways of waiting raise if the work failed."""
+    """Marks the end of queued work. `synchronize` and `wait` raise if that work failed."""
 
     def done(self) -> bool: ...
 
     def synchronize(self) -> None: ...
 
     async def wait(self, poll_s: float = 0) -> None:
-        """On a GPU, looks on every turn of the event loop for `poll_s` before it leaves the waiting to a thread."""
+        """Waits for the work. On a GPU, polls on every turn of the event loop for `poll_s`, then waits on a thread."""
 
 
 class Stream(Protocol):
@@ -35,14 +35,14 @@ class Stream(Protocol):
         """Queues `work` behind this stream's earlier work and behind `after`. The event marks its end."""
 
     def close(self) -> None:
-        """Ends its thread."""
+        """Ends the stream's thread."""
 
 
 @dataclass(frozen=True)
 class Streams:
     compute: Stream  # steps
     copy: Stream  # tokens and weights between host and device
-    transfer: Stream  # KV blocks
+    transfer: Stream  # KV pages
 
     @classmethod
     def on(cls, device: torch.device) -> "Streams":
@@ -58,13 +58,13 @@ class Streams:
 class _CudaEvent:
     event: torch.cuda.Event
     waiter: ThreadPoolExecutor
-    looked_at: float = 0
+    polled_at: float = 0
 
     def done(self) -> bool:
         if labels.labeller:
-            if (now := time.perf_counter()) < self.looked_at + _PROFILED_LOOK_S:
+            if (now := time.perf_counter()) < self.polled_at + _PROFILED_POLL_S:
                 return False
-            self.looked_at = now
+            self.polled_at = now
         return bool(self.event.query())
 
     def synchronize(self) -> None:
@@ -89,7 +89,8 @@ class _CudaStream:
         if after is not None:
             assert isinstance(after, _CudaEvent)
             self._stream.wait_event(after.event)
-        outer = torch.cuda.current_stream(self._stream.device_index)  # `with stream` keeps this where threads share it
+        # `with stream` would keep the outer stream on the stream object, which threads share.
+        outer = torch.cuda.current_stream(self._stream.device_index)
         torch.cuda.set_stream(self._stream)
         try:
             work()
@@ -114,7 +115,7 @@ class _CpuEvent:
         self.future.result()
 
     async def wait(self, poll_s: float = 0) -> None:
-        # As on a GPU, giving up on a wait does not take the work back.
+        # As on a GPU, cancelling a wait does not cancel the work.
         await asyncio.shield(asyncio.wrap_future(self.future))
 
 
@@ -130,7 +131,7 @@ class _CpuStream:
         self._worker.shutdown()
 
     def _execute(self, work: Callable[[], object], after: Event | None) -> None:
-        if self._fault:  # as on a GPU, a fault fails all later work, whose inputs it has spoiled
+        if self._fault:  # as on a GPU, a fault fails all later work, whose inputs may be corrupt
             raise self._fault
         try:
             if after is not None:

@@ -23,7 +23,7 @@ class CudaRange:
         self._kind.type = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
         self._kind.location.type = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
         self._kind.location.id = torch.cuda.current_device()
-        # A network card can then write to it, as a decode server's does.
+        # This lets a network card write to the memory, as it does to a consumer's pool.
         with_rdma = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED
         self._kind.allocFlags.gpuDirectRDMACapable = checked(
             driver.cuDeviceGetAttribute(with_rdma, self._kind.location.id)
@@ -70,7 +70,7 @@ class CudaRange:
 
 
 class CpuRange:
-    """Anonymous mappings. Released, they read as zeros, and the system backs each page again when it is written."""
+    """Anonymous mappings. After a release they read as zeros, and take memory again only where they are written."""
 
     def __init__(self) -> None:
         self._mappings: list[mmap.mmap] = []

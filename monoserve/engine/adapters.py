@@ -1,4 +1,4 @@
-"""The adapters that requests can name."""
+"""Loads and unloads the LoRA adapters that requests can name."""
 
 import asyncio
 import gc
@@ -21,7 +21,7 @@ _MAX_NAME_LENGTH = 256
 
 
 class Adapters:
-    """Only the event loop changes them, and any thread may look one up."""
+    """The loaded adapters, by name. Only the event loop changes them, and any thread may look one up."""
 
     def __init__(self, settings: Settings) -> None:
         """Checks --lora-modules, as far as that can be done without the model."""
@@ -29,7 +29,7 @@ class Adapters:
         self._hub, self._model_names = settings.source, settings.model_names
         self._by_name: dict[str, Adapter] = {}
         self._numbers = itertools.count(1)
-        # So that calls for one name take effect in the order they came, and a slow download holds up no other.
+        # One lock for each name: calls for a name take effect in order, and a slow download blocks no other name.
         self._changing = weakref.WeakValueDictionary[str, asyncio.Lock]()
         self._unread: list[tuple[AdapterSource, PeftFolder]] = []
         if self.settings.lora_modules and not self.settings.enable_lora:
@@ -60,7 +60,7 @@ class Adapters:
         return next((adapter for adapter in self.loaded if adapter.id.digest == digest), None)
 
     async def load(self, source: AdapterSource, in_place: bool) -> None:
-        """Loads an adapter under its name. Open requests keep the one they have, and a failure changes nothing."""
+        """Loads an adapter under its name. Open requests keep their old adapter, and a failure changes nothing."""
         async with self._changing.setdefault(source.name, asyncio.Lock()):
             self._check(source, taken=[] if in_place else list(self._by_name))
             self._by_name[source.name] = await asyncio.wrap_future(self.read(source, next(self._numbers)))
@@ -75,7 +75,7 @@ class Adapters:
         log.info("Unloaded the adapter %r", name)
 
     def read(self, source: AdapterSource, number: int, folder: PeftFolder | None = None) -> Future[Adapter]:
-        """Reads an adapter that no request can name, for the caller alone. Any thread may call this."""
+        """Reads an adapter without registering its name, so that only the caller has it. Any thread may call this."""
 
         def work() -> Adapter:
             with _explained(source):
@@ -111,9 +111,10 @@ class Adapters:
 
 
 def _free_unused() -> None:
-    """Requests that have ended may linger in cycles, and the collector does not count the pinned memory that they hold.
+    """Frees the pinned memory of adapters that only finished requests still refer to.
 
-    A server has frozen what it made at start-up, so this has little to look through.
+    Those requests may linger in reference cycles, and the collector's thresholds do not count pinned memory. A server
+    has frozen the objects that it made at start-up, so the collection is quick.
     """
     gc.collect()
 

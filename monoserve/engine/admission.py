@@ -1,4 +1,4 @@
-"""The edge of the engine: whatever passes here cannot harm the scheduler or the device."""
+"""Validates requests at the edge of the engine, so that none can harm the scheduler or the device."""
 
 import itertools
 import random
@@ -17,7 +17,7 @@ _SLICE = 2**14  # tokens checked at a time, since that holds the GIL
 
 
 class Admission:
-    """Touches no engine state, so any thread may use it."""
+    """Turns prompts and parameters into `Request`s. It touches no engine state, so any thread may use it."""
 
     def __init__(self, capacity: Capacity, vocab_size: int, eos_tokens: Collection[int], seed: int | None) -> None:
         self._capacity = capacity

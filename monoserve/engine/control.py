@@ -1,8 +1,8 @@
-"""Sleeping, waking and new weights: one state machine.
+"""The state machine for sleeping, waking and updating the weights.
 
 Steps run exactly when nobody has asked for a pause, all memory is resident, no weight is missing, and no update has
-announced a further part. Calls take turns, and each runs to its end even if its caller leaves, so no state is ever
-half-way when the next one looks.
+announced a further part. Calls run one at a time, and each runs to its end even if its caller is cancelled, so no call
+finds the state half changed.
 """
 
 import asyncio
@@ -31,7 +31,7 @@ _MAX_VERSION_LENGTH = 256
 def _shielded(
     method: Callable[Concatenate["Control", P], Coroutine[Any, Any, T]],
 ) -> Callable[Concatenate["Control", P], Coroutine[Any, Any, T]]:
-    """Cancelling the caller does not cancel the call. If the engine dies, the caller hears of it at once."""
+    """Keeps a method running if its caller is cancelled. If the engine dies, the caller gets the error at once."""
 
     @wraps(method)
     async def shielded(control: "Control", /, *args: P.args, **kwargs: P.kwargs) -> T:
@@ -48,13 +48,13 @@ class Control:
         self._engine, self._store, self._residency = engine, engine.store, engine.executor.control.residency
         self._paused = False
         self._awaits_part = False  # an update has said that more of it will follow
-        self._aborted_by: str | None = None  # the latest call to abort since steps last ran
+        self._aborted_by: str | None = None  # the latest call that aborted requests since steps last ran
         self._level: int | None = None  # the deepest sleep since steps last ran
         self._lock = asyncio.Lock()
         self._calls: set[asyncio.Task[Any]] = set()
         self._changed = asyncio.Event()
         self._worker = ThreadPoolExecutor(1, "control")
-        self.is_sleeping = False  # as the last call left it
+        self.is_sleeping = False  # updated at the end of each call
 
     @property
     def waiting_for(self) -> list[str]:
@@ -160,7 +160,7 @@ class Control:
 
     @_shielded
     async def load(self, check: Callable[[], Update], version: str | None, complete: bool | None = None) -> str:
-        """Reads the files that `check` approves. Steps go on while it runs. Returns the new version.
+        """Loads the weight files that `check` approves, and returns the new version. Steps go on during `check`.
 
         `complete` says whether the update ends with these files. If it is None, it does if they hold every weight.
         """
@@ -185,7 +185,7 @@ class Control:
 
     @_shielded
     async def update(self, write: Callable[[], Awaitable[None]], version: str | None) -> str:
-        """Runs `write` while no step does. Returns the new version."""
+        """Runs `write` while no step runs, and returns the new version."""
         check_version(version)
         async with self._turn():
             await self._write(write, version)
@@ -198,11 +198,11 @@ class Control:
             self._store.advance(version)
 
     def close(self) -> None:
-        """Gives all memory back for good. It blocks, and is for an engine that has stopped."""
+        """Releases all memory for good. This blocks, and the engine must have stopped."""
         self._worker.shutdown()
         self._engine.executor.close()
         self._engine.adapters.close()
-        close_connectors(self._engine.connections.connectors)  # they may have registered the pool
+        close_connectors(self._engine.connections.connectors)  # before the pool goes, which they may have registered
         self._residency.release(weights=True, kv=True)
         self._residency.close()
 
@@ -230,7 +230,7 @@ class Control:
         metrics.is_deferring = self.is_sleeping
 
     async def _write(self, write: Callable[[], Awaitable[None]], version: str | None) -> None:
-        """Writes new weights while no step runs. It wakes sleeping weights, and nothing else."""
+        """Writes new weights while no step runs. If the engine is asleep, only the weights' memory is restored."""
         await self._engine.halt()
         if not self._residency.has_weights:
             await self._move(partial(self._residency.restore, weights=True, kv=False))
@@ -247,7 +247,7 @@ class Control:
     async def _halt(self, mode: str, call: str) -> None:
         if mode == "wait":
             await self._engine.finish_begun()
-        elif mode == "abort" and call != self._aborted_by:  # a repeat must spare those that have queued since
+        elif mode == "abort" and call != self._aborted_by:  # a repeated call spares requests queued since then
             self._aborted_by = call
             self._engine.abort()
         await self._engine.halt()
@@ -266,7 +266,7 @@ class Control:
 
     @contextmanager
     def _in_time(self) -> Iterator[None]:
-        """Fails the engine at --stall-timeout. It is for work that waits for the device or has deadlines."""
+        """Fails the engine if the block outlasts --stall-timeout. Use it for waits on the device or with deadlines."""
         seconds = self._engine.watchdog.timeout_s
         reason = f"the engine has stalled: moving memory took over {seconds:g} s (--stall-timeout)"
         alarm = asyncio.get_running_loop().call_later(seconds, self._engine.fail, reason)
@@ -290,7 +290,7 @@ class Control:
         self._calls.remove(call)
         self._changed.set()
         if not call.cancelled():
-            call.exception()  # its caller may have left
+            call.exception()  # marks the error as retrieved, since the caller may have been cancelled
 
 
 def check_version(version: object) -> None:

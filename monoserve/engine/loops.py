@@ -11,7 +11,7 @@ from monoserve.runner.executor import Launched
 
 
 class Steps(Protocol):
-    """What a loop drives. Every plan must be launched, and every launch committed, in the order they were planned."""
+    """The calls that a loop makes. Every plan must be launched, and every launch committed, in planning order."""
 
     async def wait_for_work(self) -> None:
         """Returns when there are requests. Call it when there is no plan and nothing in flight."""
@@ -32,7 +32,7 @@ class EngineLoop(Protocol):
 
 
 class SyncLoop:
-    """One step at a time. The device idles while the host commits and plans."""
+    """Runs one step at a time. The device idles while the host commits and plans."""
 
     async def run(self, steps: Steps) -> None:
         while True:

@@ -11,8 +11,8 @@ from monoserve.core.plan import Plan
 from monoserve.scheduler.sequence import Sequence, State
 from monoserve.text.grammars.masks import GrammarState, MaskRequest, MaskWriter
 
-# Beside an event loop that is writing to streams, the thread gets the GIL only when all are served, and the device
-# may run dry meanwhile. So the loop waits for it, but not for as long as a slow grammar can take.
+# While the event loop writes to streams, the mask thread gets the GIL only once all are served, and the device may go
+# idle meanwhile. So the loop blocks on the thread for up to this long, which is less than a slow grammar can take.
 _RIGHT_OF_WAY_S = 5e-3
 
 
@@ -20,11 +20,11 @@ class Masking:
     def __init__(self, masks: NDArray[np.uint32]) -> None:
         self._masks = masks
         self._states: dict[Sequence, GrammarState] = {}
-        # For each plan not yet launched, the members that sample under a grammar; and for each launch that lacks masks.
+        # The members that sample under a grammar: of each plan not yet launched, and of each launch that lacks masks.
         self._planned: deque[dict[int, Sequence]] = deque()
         self._launched: deque[dict[int, Sequence]] = deque()
         self._thread = ThreadPoolExecutor(1, "masks")
-        self._writer: MaskWriter | None = None  # it starts threads of its own, so not before it is needed
+        self._writer: MaskWriter | None = None  # created on first use, since it starts threads of its own
 
     def arrived(self, sequences: list[Sequence]) -> None:
         self._states |= {each: GrammarState(each.request, each.output) for each in sequences if each.request.grammar}

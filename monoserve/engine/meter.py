@@ -29,7 +29,7 @@ class _Times:
     first_token: float = 0
     last_token: float = 0
     starts: int = 0
-    is_at_limit: bool = False  # it has all its tokens, but its reader has yet to look for stop strings in them
+    is_at_limit: bool = False  # it has reached max_tokens, but its text has yet to be searched for stop strings
 
 
 class Meter:
@@ -48,7 +48,7 @@ class Meter:
         totals, counts, lengths = self.metrics.totals, plan.num_tokens, [member.num_planned for member in members]
         tokens, context = sum(counts), sum(lengths)
         pairs = context
-        if tokens > len(counts):  # each token sees its member's whole length, but for the tokens after it
+        if tokens > len(counts):  # each token attends to its sequence's whole length, less the tokens after it
             pairs = sum(map(operator.mul, counts, lengths)) - (sum(map(operator.mul, counts, counts)) - tokens) // 2
         logits = plan.num_sampled + sum(len(span.targets) for span in plan.prompt_spans)
         flops, read_bytes, write_bytes = self._cost.of_step(tokens, logits, context, pairs)
@@ -63,7 +63,7 @@ class Meter:
 
     def committed(self, deltas: list[tuple[Sequence, Delta]]) -> None:
         now, metrics, generated = time.monotonic(), self.metrics, 0
-        since, run = 0.0, 0  # most had their last token in the same step as the one before them
+        since, run = 0.0, 0  # most sequences share the time of their last token, so equal gaps are observed in runs
         for sequence, delta in deltas:
             times = self._open[sequence]
             generated += len(delta.tokens)
@@ -83,7 +83,7 @@ class Meter:
         metrics.totals.generation_tokens += generated
 
     def ended(self, sequence: Sequence, reason: FinishReason) -> None:
-        """Only the first call for a sequence counts."""
+        """Records the end of a sequence. Only the first call for a sequence counts."""
         if not (times := self._open.pop(sequence, None)):
             return
         metrics, request, length = self.metrics, sequence.request, len(sequence.output)
@@ -100,14 +100,14 @@ class Meter:
             metrics.mean_gap.observe((times.last_token - times.first_token) / (length - 1))
 
     def left(self, sequences: list[Sequence]) -> None:
-        """Records a whole generation, which has each prompt's choices in turn."""
+        """Records a finished generation. `sequences` has the choices of each prompt in turn."""
         n = sequences[0].request.params.n
         for first in range(0, len(sequences), n):
             self.metrics.choices.observe(n)
             self.metrics.longest_choice.observe(max(len(choice.output) for choice in sequences[first : first + n]))
 
     async def run(self, wait_for_work: Callable[[], Awaitable[None]]) -> None:
-        """Measures the event loop's lag, and logs. It sleeps while there is no work, as an idle server must."""
+        """Measures the event loop's lag and writes the log line. Both sleep while there is no work, to use no CPU."""
         await asyncio.gather(self._tick(wait_for_work), self._log(wait_for_work))
 
     async def _log(self, wait_for_work: Callable[[], Awaitable[None]]) -> None:
@@ -127,7 +127,7 @@ class Meter:
             self.metrics.loop_lag.observe(max(time.monotonic() - due, 0))
 
     def _admit(self, sequence: Sequence, times: _Times, now: float) -> None:
-        """Only the first call for a sequence counts."""
+        """Records a sequence's queue time and prefix hits. Only the first call for a sequence counts."""
         if times.admitted:
             return
         times.admitted, totals = now, self.metrics.totals

@@ -1,4 +1,4 @@
-"""Notices an engine that has work and finishes no step."""
+"""Fails an engine that has work but finishes no step."""
 
 import asyncio
 import time
@@ -19,7 +19,7 @@ class Watchdog:
     async def watch(self, wait_for_work: Callable[[], Awaitable[None]], fail: Callable[[str], None]) -> None:
         while True:
             await wait_for_work()
-            # The profiler stops the world for a moment when it starts and ends, and that is no stall.
+            # The profiler blocks every thread for a moment when it starts and stops, which is not a stall.
             left = max(self._fed_at, self._profiler.paused_until) + self.timeout_s - time.monotonic()
             if left <= 0:
                 fail(f"the engine has stalled: no step finished in {self.timeout_s:g} s (--stall-timeout)")

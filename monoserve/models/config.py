@@ -35,14 +35,6 @@ class ModelConfig:
         return len(self.attention)
 
     @property
-    def num_kv_heads(self) -> int:
-        return self.attention[0].kv_heads
-
-    @property
-    def head_size(self) -> int:
-        return self.attention[0].head_size
-
-    @property
     def mixture(self) -> Mixture | None:
         """Returns the shape of the experts, which is the same in every layer that has them."""
         return next((spec.mixture for spec in self.feed_forward if spec.mixture), None)

@@ -20,18 +20,18 @@ class KvScales:
     The host keeps a copy, because a trainer sends no scales with its weights and a level 2 sleep drops the device's.
     """
 
-    def __init__(self, arena: Arena, kv_heads: int, is_fp8: bool) -> None:
+    def __init__(self, arena: Arena, is_fp8: bool) -> None:
         self.by_name: dict[str, Tensor] = {}  # the host's copy, which stays empty unless the KV cache is FP8
         self._on_device: dict[str, Tensor] = {}
-        self._arena, self._kv_heads, self._is_fp8 = arena, kv_heads, is_fp8
+        self._arena, self._is_fp8 = arena, is_fp8
 
-    def declare(self, attention: str) -> Tensor | None:
+    def declare(self, attention: str, kv_heads: int) -> Tensor | None:
         """Allocates the scales of one attention module, as [K/V, KV heads]."""
         if not self._is_fp8:
             return None
-        scales = self._arena.empty((2, self._kv_heads), torch.float32)
+        scales = self._arena.empty((2, kv_heads), torch.float32)
         for name, row in zip(kv_scale_names(f"{attention}.kv_scale"), scales, strict=True):
-            self._on_device[name], self.by_name[name] = row, torch.ones(self._kv_heads, dtype=torch.float32)
+            self._on_device[name], self.by_name[name] = row, torch.ones(kv_heads, dtype=torch.float32)
         return scales
 
     def names_of(self, given: str) -> list[str]:
@@ -42,12 +42,13 @@ class KvScales:
         """Returns a copy in the form of `NamedScales`, or refuses the tensor."""
         if name not in self.by_name:
             raise StartupError(f"the model has no layer for the KV scale {name}")
-        if not tensor.is_floating_point() or tensor.numel() not in (1, self._kv_heads):
+        kv_heads = len(self.by_name[name])
+        if not tensor.is_floating_point() or tensor.numel() not in (1, kv_heads):
             raise StartupError(
                 f"the KV scale {name} is {list(tensor.shape)}, and must be one float, or one for each of the "
-                f"{self._kv_heads} KV heads"
+                f"{kv_heads} KV heads"
             )
-        scales = tensor.detach().to("cpu", torch.float32).flatten().expand(self._kv_heads).clone()
+        scales = tensor.detach().to("cpu", torch.float32).flatten().expand(kv_heads).clone()
         if not (scales.isfinite() & (scales >= torch.finfo(torch.float32).tiny)).all():
             raise StartupError(f"the KV scale {name} is {scales.unique().tolist()}, and must be finite and positive")
         return scales

@@ -66,7 +66,7 @@ class Attention:
         qkv = {f"{name}.q_proj": queries, f"{name}.k_proj": keys, f"{name}.v_proj": keys}
         self._qkv = build.linear(qkv, inputs or hidden, qkv_bias, norm)
         self._output = build.linear({f"{name}.o_proj": hidden}, queries, output_bias, None, added=added)
-        self._kv_scales = build.weights.kv_scales.declare(name)
+        self._kv_scales = build.weights.kv_scales.declare(name, spec.kv_heads)
         self._layer, self._qk_norm = layer, qk_norm
         self.linears = [self._qkv, self._output]
 

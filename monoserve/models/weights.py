@@ -34,7 +34,7 @@ class Weights:
         kv_dtype: torch.dtype,
     ) -> None:
         self.by_name: dict[str, Weight] = {}
-        self.kv_scales = KvScales(arena, config.num_kv_heads, kv_dtype == FP8)
+        self.kv_scales = KvScales(arena, kv_dtype == FP8)
         self.mixture = mixture = config.mixture
         self.dtype = dtype
         self._arena, self._offload = arena, offload

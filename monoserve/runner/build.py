@@ -113,10 +113,9 @@ def build_executor(
 
 
 def _choose_kv_dtype(name: str, config: ModelConfig, dtype: torch.dtype) -> torch.dtype:
-    if name != "auto" and config.head_size % 16:
-        raise StartupError(
-            f"--kv-cache-dtype {name} needs heads whose size is a multiple of 16, not {config.head_size}"
-        )
+    for size in (spec.head_size for spec in config.attention):
+        if name != "auto" and size % 16:
+            raise StartupError(f"--kv-cache-dtype {name} needs heads whose size is a multiple of 16, not {size}")
     return dtype if name == "auto" else FP8
 
 

@@ -1,4 +1,4 @@
-"""A function of a size, replayed from CUDA graphs captured at a ladder of sizes."""
+"""Captures a function of a batch size as CUDA graphs at a ladder of sizes, and replays the smallest that fits."""
 
 import bisect
 import gc
@@ -17,10 +17,10 @@ def _buckets(limit: int) -> list[int]:
 
 
 class Graphed:
-    """`function(size)` must work on fixed buffers and treat whatever exceeds the real batch as padding."""
+    """Wraps `function(size)`, which must work on fixed buffers and treat rows beyond the real batch as padding."""
 
     def __init__(self, function: Callable[[int], None], limit: int, is_eager: bool = False) -> None:
-        """A `limit` of 0 is for a function that is never called. An eager one is compiled, but not captured."""
+        """A `limit` of 0 is for a function that is never called. With `is_eager`, it is compiled but not captured."""
         self._function, self._limit = function, limit
         self.buckets = _buckets(limit) if limit and not is_eager else []
         self._sizes: list[int] = []
@@ -41,7 +41,7 @@ class Graphed:
             try:
                 self._function(size)
             finally:
-                graph.capture_end()  # or the stream would be of no use to a wake that is tried again
+                graph.capture_end()  # even after an error, or a later wake could not use the stream
         finally:
             if collecting:
                 gc.enable()

@@ -1,4 +1,4 @@
-"""Gives the device's memory back and takes it again. Every call blocks, and needs no step to be in flight."""
+"""Releases the device's memory for a sleep, and restores it. Every call blocks, and no step may be in flight."""
 
 from collections.abc import Callable, Sequence
 
@@ -15,7 +15,9 @@ _PIECE = GIB // 2
 
 
 class Residency:
-    """The step's buffers come and go with the KV pool: both are rebuilt, and neither is saved.
+    """Tracks whether the weights and the KV pool have memory.
+
+    The step's buffers are released and restored with the KV pool: both are rebuilt, and neither is saved.
 
     Offloaded weights keep their host memory through every sleep, since graphs hold its addresses.
     """
@@ -82,7 +84,7 @@ class Residency:
             torch.cuda.empty_cache()
 
     def restore(self, weights: bool, kv: bool) -> None:
-        """Takes back all the memory that is asked for, or none. Of dropped weights, only a drafter's are refilled."""
+        """Restores all the memory that is asked for, or none. After `drop_weights`, only a drafter's are read again."""
         weights, kv = weights and not self.has_weights, kv and not self.has_kv
         arenas, events = [*([self._weights] if weights else []), *(self._kv if kv else [])], []
         try:

@@ -36,28 +36,28 @@ class Feature:
         return self.name
 
     def settings(self, case, shelf):
-        """For the server, and for its producer."""
+        """Returns settings for the server and its producer."""
         return {}
 
     def own_settings(self, case, shelf):
-        """For the server alone."""
+        """Returns settings for the server alone."""
         return {}
 
     def fields(self):
-        """For the opening and the subject."""
+        """Returns request fields for the opening and the subject."""
         return {}
 
     def before(self, story):
-        """The opening, if there is one."""
+        """Runs before the opening, if there is one."""
 
     def between(self, story):
-        """The opening and the subject."""
+        """Runs between the opening and the subject."""
 
     def during(self, story, reply):
-        """The subject, whose `reply` is a future."""
+        """Runs during the subject, whose `reply` is a future."""
 
     def acted(self, story, shelf):
-        """On the subject. That its answer is right has been checked."""
+        """Returns whether the feature acted on the subject, whose answer has been checked already."""
         raise NotImplementedError
 
 
@@ -98,7 +98,7 @@ class Loop(Feature):
 
 
 class Sleep(Feature):
-    """At both levels in the middle of the subject's output, with steps in flight. A producer sleeps before it."""
+    """Sleeps at both levels during the subject's output, with steps in flight. A producer sleeps beforehand."""
 
     def fields(self):
         return {"priority": INTERRUPTED}
@@ -141,7 +141,7 @@ class HostTier(Feature):
         return {"enable_prefix_caching": True, "kv_offload_gb": 0.001}
 
     def between(self, story):
-        """Has the opening's blocks evicted and overwritten, but for one if the prefix cache is to act too."""
+        """Evicts and overwrites the opening's pages, except for one if the prefix cache is to act too."""
         blocks = (SUBJECT_BLOCKS if PREEMPTION in story.features else ALL_BLOCKS) - (PREFIX_CACHE in story.features)
         story.send_aside(random_tokens(blocks * BLOCK - 1, 4))
 
@@ -183,7 +183,7 @@ class Speculation(Feature):
 
 
 class Altering(Feature):
-    """It changes the answer by design, so the plain run has it too."""
+    """A feature that changes the answer by design, so the plain run has it too."""
 
     def acted(self, story, shelf):
         return not shelf.oracle(story.features - {self}).would_give(story.subject.body, story.subject.reply)
@@ -237,7 +237,7 @@ DRAFTERS = (NGRAM, DRAFT_MODEL, EAGLE3)
 
 
 def settings_for(case, shelf):
-    """Of a producer or a server that stands alone, and what the server under test has besides."""
+    """Returns the settings of a producer or a plain server, and the further ones of the server under test."""
     shared, own = dict(SERVING), {}
     for feature in sorted(case):
         shared |= feature.settings(case, shelf)

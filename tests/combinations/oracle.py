@@ -1,4 +1,4 @@
-"""What transformers and peft say of a reply."""
+"""Checks a reply against transformers and peft."""
 
 import copy
 
@@ -35,7 +35,7 @@ class Oracle:
             self._reference.model.set_attn_implementation("fp8_kv")
 
     def would_give(self, body, reply):
-        """Whether its tokens are the greedy ones."""
+        """Returns whether the reply's tokens are the greedy ones."""
         prompt, output = body["prompt"], tokens_of(reply)
         scores = self._reference.logprobs(prompt + output)[len(prompt) - 1 : -1]
         scores[:, LETTERS] += BIAS
@@ -47,7 +47,7 @@ class Oracle:
         return scores.argmax(1).tolist() == output
 
     def assert_logprobs(self, body, reply):
-        """All that the body asks for."""
+        """Checks everything that the body asks for."""
         if body.get("logprobs") is None:
             return
         [choice], prompt = reply["choices"], body["prompt"]

@@ -9,7 +9,7 @@ from tests.combinations import story
 from tests.combinations.oracle import Oracle
 from tests.lora.adapters import make_adapter, reference_for
 from tests.operate.traffic import tokens_of
-from tests.pair.legs import PATH
+from tests.pair.router import PATH
 from tests.servers import thread_server
 from tests.speculation.steps import make_drafter
 
@@ -48,7 +48,7 @@ class Shelf:
         return self._oracle(_altering(case))
 
     def plain(self, case):
-        """The replies of a server with only the features that alter them, to one request at a time."""
+        """Returns the replies to one request at a time, from a server with only the features that alter answers."""
         return self._plain(_altering(case))
 
     def _oracle(self, case):

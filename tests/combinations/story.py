@@ -12,7 +12,7 @@ from tests.checkpoints import random_tokens
 from tests.combinations.witness import WATCHED
 from tests.connectors.states import UNSAVED
 from tests.operate.traffic import cached_in, in_background
-from tests.pair.legs import PATH, ask, first_leg
+from tests.pair.router import PATH, ask, send_prefill_request
 from tests.servers import Server, wait_until
 from tests.speculation.steps import LETTERS
 
@@ -59,7 +59,7 @@ class Turn:
 
 @dataclass
 class Story:
-    """One telling. Each has a cache salt of its own."""
+    """One run of the story. Each run has a cache salt of its own."""
 
     features: frozenset
     server: Server
@@ -90,7 +90,7 @@ class Story:
         self.subject, self.producer_growth = Turn(subject_body, reply.result(), grown()), producer_grown()
 
     def send_aside(self, prompt):
-        """For its KV alone, which is the base model's."""
+        """Sends a request only for its KV, which is the base model's."""
         self.server.post(PATH, ask(prompt, 1, cache_salt=str(self.number), **UNSAVED))
 
     def seen(self, fact):
@@ -99,7 +99,7 @@ class Story:
     def _open(self, body):
         grown, sent = _measure(self.server), body
         if self.producer:  # as a router does. The subject goes the other way, by --prefill-peer
-            handover = first_leg(self.producer, body)["kv_transfer_params"]
+            handover = send_prefill_request(self.producer, body)["kv_transfer_params"]
             sent = body | {"kv_transfer_params": body["kv_transfer_params"] | handover}
         return Turn(body, self.server.post(PATH, sent), grown())
 
@@ -110,7 +110,7 @@ class Story:
 
 
 def counts_of(server):
-    """Those of `Server.metrics` that are evidence. Parsing them all would take a quarter of a case's time."""
+    """Returns the metrics that serve as evidence. Parsing them all would take a quarter of a case's time."""
     with server.open("/metrics") as response:
         found = _COUNT.findall(response.read().decode())
     return {f"{name} {label}".strip(): float(value) for name, label, value in found}

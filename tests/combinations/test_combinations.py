@@ -1,4 +1,4 @@
-"""Features together give the plain run's answer, each is seen to act, and no block is held afterwards."""
+"""Features together give the plain run's answer, each is seen to act, and no page is held afterwards."""
 
 import json
 from contextlib import ExitStack, contextmanager
@@ -11,7 +11,7 @@ from tests.combinations.shelf import Shelf
 from tests.combinations.story import Story, opening, subject
 from tests.combinations.table import ALL_AT_ONCE, COVERING, PAIRS, limits_of
 from tests.operate.traffic import tokens_of
-from tests.pair.legs import wait_for_metric, wait_until_quiet
+from tests.pair.router import wait_for_metric, wait_until_quiet
 from tests.servers import command_server, thread_server
 
 

@@ -18,10 +18,10 @@ _STEPS_BETWEEN = 3  # in which it samples, before each interruption
 FACTS = (
     "chunks",  # steps that left some of its known tokens for later
     "samples",  # steps that sampled for it; a token that it brought along counts as one
-    "drafts",  # steps that verified drafts of its
+    "drafts",  # steps that verified its draft tokens
     "returns",  # times that it took a row again, with output
     "overlaps",  # its steps that were launched while another was in flight
-    "interruptions",  # times that all stood still until the test had the engine halt
+    "interruptions",  # times that the loop stopped until the test had the engine halt
 )
 
 
@@ -58,7 +58,7 @@ class Witness:
         await _while(lambda: any(self._metrics.load().fetch_stages[:2]))
         await engine.commit(launched)
         self._in_flight -= 1
-        await _while(lambda: self._metrics.load().hidden_usage > 0.5)  # or while the other stands still for the disk
+        await _while(lambda: self._metrics.load().hidden_usage > 0.5)  # or while the other is paused for the disk
 
     def _arrived(self, arrival):
         facts = self._facts

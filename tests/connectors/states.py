@@ -1,9 +1,9 @@
-"""Reading saved hidden states, and holding them against transformers'."""
+"""Reads saved hidden states, and compares them with transformers'."""
 
 import torch
 from safetensors.torch import load_file
 
-from tests.pair.legs import PATH
+from tests.pair.router import PATH
 
 UNSAVED = {"kv_transfer_params": {"save_hidden_states": False}}
 WITH_OUTPUT = {"kv_transfer_params": {"include_output_tokens": True}}
@@ -14,7 +14,7 @@ def path_of(reply):
 
 
 def assert_states(states, reference, tokens, layers):
-    """Each row of each layer on its own, so that one wrong row cannot hide among many."""
+    """Compares each row of each layer on its own, so that one wrong row cannot hide among many."""
     expected = reference.hidden_states(tokens)[:, list(layers)]
     assert states.shape == expected.shape and states.dtype == torch.float32
     error = ((states - expected).norm(dim=-1) / expected.norm(dim=-1)).max().item()
@@ -30,7 +30,7 @@ def assert_file(path, reference, tokens, layers):
 
 
 def assert_saves(server, body, reference, layers):
-    """Sends it, and returns the reply and the worst error."""
+    """Sends the request, and returns the reply and the worst error."""
     reply = server.post(PATH, body)
     output = reply["choices"][0]["token_ids"]
     with_output = body.get("kv_transfer_params", {}).get("include_output_tokens")

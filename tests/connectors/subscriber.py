@@ -40,7 +40,7 @@ class Subscriber:
         return [frames[1:] for frames in answers]
 
     def read(self):
-        """Takes what has come. It asks for a replay only at a gap, such as the one before it had connected."""
+        """Applies the batches that have arrived. Asks for a replay only at a gap, such as the one before connecting."""
         while self.socket.poll(0):
             frames = self.socket.recv_multipart()
             for batch in self.replay(self.next_number) if _number(frames) > self.next_number else [frames]:

@@ -14,10 +14,10 @@ import pytest
 
 from monoserve import LLM
 from monoserve.api.caller import Caller
-from monoserve.connectors.hidden import pacer
+from monoserve.connectors.hidden import record
 from tests.checkpoints import random_tokens
 from tests.connectors.states import UNSAVED, WITH_OUTPUT, assert_file, assert_saves, path_of
-from tests.pair.legs import PATH, ask, send_only, tokens, wait_until_quiet
+from tests.pair.router import PATH, ask, send_only, tokens, wait_until_quiet
 from tests.servers import command_server, wait_until
 
 LAYERS = (1, 2)  # 512 bytes a token
@@ -32,7 +32,7 @@ def saving(start, folder):
 
 @pytest.fixture
 def gate(monkeypatch):
-    """While it is clear, writes hang."""
+    """An event that makes writes hang while it is clear."""
     gate, write = threading.Event(), os.pwritev
     monkeypatch.setattr(os, "pwritev", lambda *arguments: gate.wait() and write(*arguments))
     yield gate
@@ -52,7 +52,7 @@ def test_saved_requests_wait_for_a_slow_disk_and_others_do_not(saving, gate, ref
         try:
             wait_until(lambda: is_throttled(server) and server.metrics()["num_requests_waiting"] == 5)
             assert server.metrics()["iteration_tokens_sum"] == 4 * 32  # what the pinned pool holds, of 1,200
-            prompt = bodies[0]["prompt"]  # its next block is one that a request that stands still is to compute
+            prompt = bodies[0]["prompt"]  # its next block is one that a paused request is to compute
             assert tokens(server, ask(prompt, **UNSAVED)) == reference.greedy(prompt, 6)
             assert not any(each.done() for each in saved) and not list(folder.glob("*.safetensors"))
         finally:
@@ -90,7 +90,7 @@ def test_a_stuck_disk_fails_saved_requests_until_it_is_back(saving, gate, refere
 
 
 def test_a_short_prompt_does_not_hold_the_pool_while_it_waits_to_be_gathered(saving, monkeypatch):
-    monkeypatch.setattr(pacer, "_QUIET_S", 3600)
+    monkeypatch.setattr(record, "_QUIET_S", 3600)
     reply = saving().post(PATH, ask([random_tokens(20, seed) for seed in range(30)], 1))
     assert len(reply["kv_transfer_params"]["hidden_states_paths"]) == 30
 

@@ -11,7 +11,7 @@ import zmq
 from tests.checkpoints import random_tokens
 from tests.connectors.states import UNSAVED
 from tests.connectors.subscriber import EVENTS, Subscriber, actual_caches
-from tests.pair.legs import PATH, ask, tokens, wait_until_quiet
+from tests.pair.router import PATH, ask, tokens, wait_until_quiet
 from tests.servers import thread_server, wait_until
 
 TIER = {"kv_offload_gb": 40 * 8192 / 2**30}

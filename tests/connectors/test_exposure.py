@@ -12,7 +12,7 @@ from monoserve import LLM
 from monoserve.core.errors import StartupError
 from tests.checkpoints import random_tokens
 from tests.connectors.subscriber import EVENTS, Subscriber
-from tests.pair.legs import PATH, ask, tokens
+from tests.pair.router import PATH, ask, tokens
 
 NAMESPACE = ["unshare", "--map-root-user", "--net", "--mount"]
 NETWORK = """
@@ -124,7 +124,7 @@ def test_files_are_private_unless_the_folder_is_a_groups(start, stack, tmp_path,
     def look():
         seen.update({path: (path.is_dir(), path.stat().st_mode & 0o777) for path in tmp_path.glob("*/*")})
 
-    monkeypatch.setattr(os, "rename", lambda *paths: (look(), rename(*paths)))  # while the drafts are there
+    monkeypatch.setattr(os, "rename", lambda *paths: (look(), rename(*paths)))  # while the partial files exist
     extra = {"shared_storage_path": str(tmp_path / "states")}
     server = start(
         hidden_states_layers=1,

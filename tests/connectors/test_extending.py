@@ -16,7 +16,7 @@ from monoserve.connectors import Connector, Needs
 from monoserve.core.errors import StartupError
 from tests.checkpoints import random_tokens
 from tests.connectors.states import assert_file, path_of
-from tests.pair.legs import PATH, Growth, ask, tokens, wait_until_quiet
+from tests.pair.router import PATH, Growth, ask, tokens, wait_until_quiet
 from tests.servers import command_server
 
 DOC = (Path(__file__).parents[2] / "docs/extending.md").read_text()

@@ -17,7 +17,7 @@ from monoserve.models.decoder import Decoder
 from tests.checkpoints import SMOLLM, Reference, random_tokens
 from tests.connectors.states import UNSAVED, WITH_OUTPUT, assert_file, assert_saves, assert_states, path_of
 from tests.lora.adapters import assert_greedy
-from tests.pair.legs import PATH, Growth, ask, send_only, tokens, wait_until_quiet
+from tests.pair.router import PATH, Growth, ask, send_only, tokens, wait_until_quiet
 from tests.servers import wait_until
 
 LAYERS = (0, 1, 3, 4)

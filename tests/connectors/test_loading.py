@@ -86,7 +86,7 @@ class WantsLayerOne(Connector):
         ({"kv_transfer_config": entry("MultiConnector", connectors=[entry("NixlConnector")] * 2)}, "twice"),
         ({"kv_transfer_config": entry("OffloadingConnector", cpu_bytes_to_use=2**30), "kv_offload_gb": 2}, "drop one"),
         ({"kv_offload_gb": "nan"}, "--kv-offload-gb cannot be"),
-        ({"kv_offload_gb": 1e-9}, "less than one block"),
+        ({"kv_offload_gb": 1e-9}, "less than one page"),
         ({"kv_offload_gb": 1e6}, "more than the host has free"),
         ({"kv_offload_gb": 1, "enable_prefix_caching": False}, "drop --no-enable-prefix-caching"),
         ({"kv_events_config": EVENTS | {"port": 1}}, "unknown field `port`"),
@@ -116,7 +116,7 @@ def test_an_llm_gives_its_port_back_when_it_fails_to_start_and_when_it_closes(ti
     with socket.create_server(("127.0.0.1", 0)) as probe:
         replay = f"tcp://127.0.0.1:{probe.getsockname()[1]}"
     config = EVENTS | {"endpoint": "tcp://127.0.0.1:*", "replay_endpoint": replay}
-    with pytest.raises(StartupError, match="less than one block") as failure:
+    with pytest.raises(StartupError, match="less than one page") as failure:
         LLM(tiny, device="cpu", kv_events_config=config, kv_offload_gb=1e-9)
     for _ in range(2):
         with LLM(tiny, device="cpu", kv_events_config=config) as llm:

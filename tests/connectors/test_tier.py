@@ -1,4 +1,4 @@
-"""The host tier. A block of the tiny model is 8 KiB."""
+"""The host tier. A page of the tiny model is 8 KiB."""
 
 import json
 import random
@@ -13,7 +13,7 @@ from monoserve import LLM, SamplingParams
 from monoserve.connectors import host_tier
 from tests.checkpoints import random_tokens
 from tests.lora.adapters import assert_greedy
-from tests.pair.legs import PATH, Growth, ask, send_only, tokens, wait_for_metric, wait_until_quiet
+from tests.pair.router import PATH, Growth, ask, send_only, tokens, wait_for_metric, wait_until_quiet
 from tests.servers import wait_until
 
 
@@ -29,7 +29,7 @@ def tiered(start):
 
 @pytest.fixture
 def slow_copies(monkeypatch):
-    """Anything that does not wait for a copy then gets ahead of it."""
+    """Delays the copies, so that anything that does not wait for a copy gets ahead of it."""
     copy = host_tier.copy_across
 
     def slow(target, source):
@@ -58,7 +58,7 @@ def test_an_evicted_prompt_comes_back(tiered, reference, device, slow_copies):
     server = tiered(device=device)
     for length, expected in [(15, 0), (16, 15), (17, 16), (100, 96), (160, 159)]:
         assert recalled(server, prompt := random_tokens(length, length), reference) == 0
-        for _ in range(1 + (length == 160)):  # the second time, the tier has its blocks already
+        for _ in range(1 + (length == 160)):  # the second time, the tier has its pages already
             push_out(server)
             assert recalled(server, prompt, reference) == expected
     wait_until_quiet(server)
@@ -67,7 +67,7 @@ def test_an_evicted_prompt_comes_back(tiered, reference, device, slow_copies):
 def test_the_pool_is_asked_first_and_the_tier_for_the_rest(tiered, reference):
     server, prompt = tiered(), random_tokens(200)
     tokens(server, ask(prompt, 1))
-    tokens(server, ask(random_tokens(8 * 16, seed=1), 1))  # takes the four free blocks, and the prompt's last four
+    tokens(server, ask(random_tokens(8 * 16, seed=1), 1))  # takes the four free pages, and the prompt's last four
     assert recalled(server, prompt, reference) == 4 * 16
     assert recalled(server, prompt, reference) == 0
 
@@ -178,7 +178,7 @@ def held_recall(tiered):
     gate.set()
 
 
-def test_steps_go_on_during_a_recall_and_its_blocks_outlast_its_request(held_recall, reference):
+def test_steps_go_on_during_a_recall_and_its_pages_outlast_its_request(held_recall, reference):
     server, prompt, connection, gate = held_recall
     assert tokens(server, ask([1, 2])) == reference.greedy([1, 2], 6)
     connection.close()
@@ -221,7 +221,7 @@ def test_a_sleep_keeps_the_pool_until_a_recall_has_landed(held_recall):
         slept.result()
 
 
-def test_a_peers_kv_does_not_land_on_blocks_that_are_still_leaving(tiered, start, reference, monkeypatch):
+def test_a_peers_kv_does_not_land_on_pages_that_are_still_leaving(tiered, start, reference, monkeypatch):
     copy = host_tier.copy_across
     monkeypatch.setattr(host_tier, "copy_across", lambda *tensors: time.sleep(0.03) or copy(*tensors))
     server, prompt = (
@@ -233,7 +233,7 @@ def test_a_peers_kv_does_not_land_on_blocks_that_are_still_leaving(tiered, start
     assert recalled(server, prompt, reference) == 96
 
 
-def test_blocks_behind_logits_that_are_not_finite_leave_the_tier_too(tiered, reference):
+def test_pages_behind_logits_that_are_not_finite_leave_the_tier_too(tiered, reference):
     server, prompt = tiered(), random_tokens(100)
     tokens(server, ask(prompt))
     server.post("/reset_prefix_cache")

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from tests.checkpoints import random_tokens
 from tests.connectors.states import UNSAVED, WITH_OUTPUT, assert_saves, path_of
 from tests.connectors.subscriber import EVENTS, Subscriber, actual_caches
-from tests.pair.legs import PATH, TO_PRODUCER, ask, prefill_body, send_only, wait_until_quiet
+from tests.pair.router import PATH, TO_PRODUCER, ask, prefill_body, send_only, wait_until_quiet
 from tests.servers import wait_until
 
 LAYERS = (0, 2)
@@ -26,7 +26,7 @@ def multi_connector(folder):
     return {"kv_connector": "MultiConnector", "kv_role": "kv_both", "kv_connector_extra_config": {"connectors": listed}}
 
 
-def test_all_four_with_aborts_end_with_no_block_held(start, spawn, stack, folder, reference, device):
+def test_all_four_with_aborts_end_with_no_page_held(start, spawn, stack, folder, reference, device):
     peer = spawn(kv_role="both", kv_lease_duration=2, device=device)
     server = start(
         device=device,
@@ -45,9 +45,9 @@ def test_all_four_with_aborts_end_with_no_block_held(start, spawn, stack, folder
 
     def send(number, kind, leaves_after_s):
         body, asked = ask(prompts[number], NEW_TOKENS), server
-        if kind == "first leg":
-            leg = prefill_body(body) | {"kv_transfer_params": TO_PRODUCER | UNSAVED["kv_transfer_params"]}
-            body, asked = body | {"kv_transfer_params": server.post(PATH, leg)["kv_transfer_params"]}, peer
+        if kind == "prefill request":
+            prefill = prefill_body(body) | {"kv_transfer_params": TO_PRODUCER | UNSAVED["kv_transfer_params"]}
+            body, asked = body | {"kv_transfer_params": server.post(PATH, prefill)["kv_transfer_params"]}, peer
         else:
             body |= {"saved": {}, "with output": WITH_OUTPUT, "unsaved": UNSAVED}[kind]
         if leaves_after_s is not None:
@@ -62,7 +62,7 @@ def test_all_four_with_aborts_end_with_no_block_held(start, spawn, stack, folder
             reply = asked.post(PATH, body)
         assert reply["choices"][0]["token_ids"] == expected[number]
 
-    kinds = ["saved", "with output", "unsaved", "unsaved", "unsaved", "first leg"]
+    kinds = ["saved", "with output", "unsaved", "unsaved", "unsaved", "prefill request"]
     jobs = [
         (rng.randrange(len(prompts)), rng.choice(kinds), rng.uniform(0, 0.3) if rng.random() < 0.3 else None)
         for _ in range(COUNT)

@@ -13,7 +13,7 @@ import yaml
 
 from monoserve.api.listener import bind
 from tests.interop.clients import BIN
-from tests.pair.legs import Growth, wait_until_quiet
+from tests.pair.router import Growth, wait_until_quiet
 from tests.servers import Server, command_server, thread_server, wait_until
 
 pytestmark = pytest.mark.interop

@@ -5,7 +5,7 @@ import pytest
 from tests.checkpoints import random_tokens
 from tests.connectors.subscriber import EVENTS, Subscriber
 from tests.lora.adapters import assert_greedy, reference_for, serving
-from tests.pair.legs import PATH, Growth, ask, first_leg, tokens, wait_until_quiet
+from tests.pair.router import PATH, Growth, ask, send_prefill_request, tokens, wait_until_quiet
 from tests.servers import wait_until
 
 PROMPT = random_tokens(50)
@@ -71,11 +71,11 @@ def test_a_peer_without_adapters_is_passed_over_for_one_that_has_them(start, pro
     assert [check(consumer, ask(random_tokens(50, seed), model="a"))[1] for seed in range(4)] == [50] * 4
 
 
-def test_a_routers_first_leg_is_used_only_if_it_ran_on_the_same_weights(start, producer, folders, check):
+def test_a_routers_prefill_request_is_used_only_if_it_ran_on_the_same_weights(start, producer, folders, check):
     consumer = start(kv_role="consumer", **serving(folders))
-    legs = [("a", "a", 50), ("b", "b", 0), ("b", "c", 0), ("m", "a", 0), ("a", "m", 0)]
-    for seed, (first, second, fetched) in enumerate(legs):
-        body = first_leg(producer, ask(random_tokens(50, seed), model=first)) | {"model": second}
+    cases = [("a", "a", 50), ("b", "b", 0), ("b", "c", 0), ("m", "a", 0), ("a", "m", 0)]
+    for seed, (first, second, fetched) in enumerate(cases):
+        body = send_prefill_request(producer, ask(random_tokens(50, seed), model=first)) | {"model": second}
         assert check(consumer, body) == (0, fetched)
     assert consumer.metrics()["nixl_num_failed_transfers_total"] == 4
     wait_until_quiet(producer, consumer)

@@ -13,7 +13,7 @@ import pytest
 from monoserve.models.peft import PeftFolder
 from tests.checkpoints import random_tokens
 from tests.lora.adapters import assert_greedy, reference_for, serving
-from tests.pair.legs import PATH, ask, send_only, tokens, wait_for_metric, wait_until_quiet
+from tests.pair.router import PATH, ask, send_only, tokens, wait_for_metric, wait_until_quiet
 from tests.servers import thread_server, wait_until
 
 LOAD, UNLOAD = "/v1/load_lora_adapter", "/v1/unload_lora_adapter"

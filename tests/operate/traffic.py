@@ -4,7 +4,7 @@ import threading
 from concurrent.futures import Future
 
 from tests.checkpoints import random_tokens
-from tests.pair.legs import PATH, ask
+from tests.pair.router import PATH, ask
 from tests.servers import wait_until
 
 PROMPT = random_tokens(40)

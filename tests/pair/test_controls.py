@@ -8,14 +8,14 @@ import pytest
 from monoserve.connectors.nixl.link import Link
 from tests.checkpoints import random_tokens
 from tests.operate.traffic import in_background
-from tests.pair.legs import (
+from tests.pair.router import (
     BLOCKABLE,
     LASTING,
     PATH,
     Blocker,
     Growth,
     ask,
-    first_leg,
+    send_prefill_request,
     tokens,
     wait_for_metric,
     wait_until_quiet,
@@ -35,7 +35,7 @@ def read_for(consumer, reference, seed):
 def test_a_producer_that_sleeps_keeps_nobody_waiting(pair, reference, level):
     producer, consumer = pair(LASTING | BLOCKABLE, remote_prefill_timeout=3600)
     assert read_for(consumer, reference, 1) == 70
-    earlier, blocker = first_leg(producer, ask(PROMPT)), Blocker(producer)
+    earlier, blocker = send_prefill_request(producer, ask(PROMPT)), Blocker(producer)
     queued = in_background(read_for, consumer, reference, 2)
     wait_for_metric(producer, "num_requests_waiting", 1)
     producer.post(f"/sleep?level={level}")
@@ -82,7 +82,7 @@ def test_a_sleep_that_waits_sees_out_a_batch_whose_kv_is_on_its_way(pair, refere
 
 def test_a_pause_that_waits_behind_leases_is_no_stall(start):
     producer = start(kv_role="producer", kv_lease_duration=3, num_gpu_blocks_override=8, stall_timeout=1.5)
-    first_leg(producer, ask(PROMPT))
+    send_prefill_request(producer, ask(PROMPT))
     begun = in_background(producer.post, PATH, ask([[5], random_tokens(70, 1)]))
     wait_for_metric(producer, "request_success_total length", 2)
     queued = in_background(tokens, producer, ask(random_tokens(70, 2)))
@@ -113,10 +113,10 @@ def test_a_pause_that_waits_keeps_the_choices_of_a_loading_prompt_together(pair,
     assert [choice["token_ids"] for choice in reply.result()["choices"]] == [reference.greedy(PROMPT, 6)] * 2
 
 
-def test_a_second_leg_that_finds_the_consumer_asleep_frees_the_producer(pair, reference):
+def test_a_decode_request_that_finds_the_consumer_asleep_frees_the_producer(pair, reference):
     producer, consumer = pair(LASTING, kv_load_failure_policy="fail")
     consumer.post("/sleep")
-    reply = in_background(tokens, consumer, first_leg(producer, ask(PROMPT)))
+    reply = in_background(tokens, consumer, send_prefill_request(producer, ask(PROMPT)))
     wait_until_quiet(producer)
     consumer.post("/wake_up")
     assert reply.result() == reference.greedy(PROMPT, 6)
@@ -138,7 +138,7 @@ def test_the_checksum_changes_with_the_version_and_sees_a_reordering(start):
 def test_no_kv_crosses_between_versions_of_the_weights(pair, trained, reference, trained_reference, caplog, first):
     producer, consumer = pair(LASTING)
     assert read_for(consumer, reference, 1) == 70
-    earlier, update = first_leg(producer, ask(PROMPT)), {"model_path": str(trained), "weight_version": "v2"}
+    earlier, update = send_prefill_request(producer, ask(PROMPT)), {"model_path": str(trained), "weight_version": "v2"}
     one, other = (producer, consumer) if first == "producer" else (consumer, producer)
     one.post("/update_weights_from_disk", update)
     meanwhile = reference if one is producer else trained_reference

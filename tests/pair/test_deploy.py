@@ -14,7 +14,7 @@ from monoserve import LLM
 from monoserve.connectors.nixl.settings import resolve_settings, split_peers
 from monoserve.core.errors import StartupError
 from monoserve.core.flags import add_flags, parse_settings
-from tests.pair.legs import BLOCKABLE, Blocker, port_of
+from tests.pair.router import BLOCKABLE, Blocker, port_of
 
 ROOT = Path(__file__).parents[2]
 

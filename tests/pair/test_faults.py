@@ -11,14 +11,14 @@ import aiohttp
 import pytest
 
 from tests.checkpoints import random_tokens
-from tests.pair.legs import PATH, ask, port_of, prefill_body, wait_until_quiet
+from tests.pair.router import PATH, ask, port_of, prefill_body, wait_until_quiet
 
 REQUESTS, CLIENTS, NEW_TOKENS = 200, 8, 5
 PATIENCE_S = 30
 PEER_TIMEOUT_S, LEASE_S = 1.5, 2
 BRIEF_S, LONG_S = 0.4, 2.5  # of a stop: under both of those, and over both
-STYLES = {"direct": 34, "routed": 34, "no second leg": 4} | dict.fromkeys(
-    ["leaves the first leg", "leaves the second leg", "leaves before a token", "leaves mid-stream"], 7
+STYLES = {"direct": 34, "routed": 34, "no decode request": 4} | dict.fromkeys(
+    ["leaves the prefill request", "leaves the decode request", "leaves before a token", "leaves mid-stream"], 7
 )
 FAULTS = [(role, stop_s) for role in ("producer", "consumer") for stop_s in (None, BRIEF_S, LONG_S)]
 
@@ -62,17 +62,17 @@ class Run:
 
     async def request(self, style, prompt, expected, delay_s):
         body = ask(prompt, NEW_TOKENS, stream=True)
-        if style == "leaves the first leg":
-            await self.leave(self.first_leg(body), delay_s)
+        if style == "leaves the prefill request":
+            await self.leave(self.send_prefill_request(body), delay_s)
             return
-        if style in ("routed", "no second leg", "leaves the second leg"):
-            body |= await self.first_leg(body)
-        if style in ("leaves the second leg", "leaves before a token"):
+        if style in ("routed", "no decode request", "leaves the decode request"):
+            body |= await self.send_prefill_request(body)
+        if style in ("leaves the decode request", "leaves before a token"):
             await self.leave(self.stream(body), delay_s)
         elif style == "leaves mid-stream":
             got = await self.stream(body | {"max_tokens": 100}, enough=1)
             assert got[:NEW_TOKENS] == expected[: len(got)]
-        elif style != "no second leg":
+        elif style != "no decode request":
             assert await self.stream(body) == expected
             self.seen["right"] += 1
 
@@ -82,7 +82,7 @@ class Run:
         except TimeoutError:
             self.seen["left"] += 1
 
-    async def first_leg(self, body):
+    async def send_prefill_request(self, body):
         server = self.producer.server
         try:
             async with self.session.post(server.url + PATH, json=prefill_body(body), raise_for_status=True) as response:
@@ -186,7 +186,7 @@ class Run:
 
 
 @pytest.mark.parametrize(("transport", "seed"), [(None, 1), ("tcp", 2)])
-def test_every_request_that_stays_ends_right_and_no_block_is_left_held(spawn, cases, device, transport, seed):
+def test_every_request_that_stays_ends_right_and_no_page_is_left_held(spawn, cases, device, transport, seed):
     common = {"device": device, "kv_peer_timeout": PEER_TIMEOUT_S, "max_num_batched_tokens": 128}
     common["transport"] = transport and transport + ",cuda_copy" * (device == "cuda")
     producer = Node(

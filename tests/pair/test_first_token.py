@@ -4,7 +4,7 @@ import pytest
 
 from monoserve.engine.prompt import AttendedPrompt
 from tests.checkpoints import random_tokens
-from tests.pair.legs import LASTING, PATH, Growth, ask, first_leg, prefill_body, tokens, wait_until_quiet
+from tests.pair.router import LASTING, PATH, Growth, ask, prefill_body, send_prefill_request, tokens, wait_until_quiet
 
 PROMPT = random_tokens(80)
 SEEDED = {"temperature": 1.5, "seed": -3}
@@ -12,14 +12,16 @@ ALTERATIONS = [{"seed": 4}, {"seed": None}, {"top_k": 1}, {"logit_bias": {5: 100
 ALTERATIONS += [{name: 0.5} for name in ("temperature", "top_p", "min_p", "repetition_penalty")]
 
 
-@pytest.fixture(params=["no proxy", "two legs"])
+@pytest.fixture(params=["no proxy", "routed"])
 def send(request, pair):
     """Returns the reply's choice, and how the consumer's metrics grew."""
     producer, consumer = pair(LASTING, kv_load_failure_policy="fail", enable_prefix_caching=False)
 
     def through(body):
         growth = Growth(consumer)
-        [choice] = consumer.post(PATH, first_leg(producer, body) if request.param == "two legs" else body)["choices"]
+        [choice] = consumer.post(PATH, send_prefill_request(producer, body) if request.param == "routed" else body)[
+            "choices"
+        ]
         wait_until_quiet(producer, consumer)
         return choice, growth
 
@@ -63,8 +65,8 @@ def test_it_saves_a_step_and_is_counted_like_any_other(send):
         assert (growth["request_num_preemptions_sum"], growth["request_success_total length"]) == (0, 1)
 
 
-def test_a_first_leg_that_samples_otherwise_gives_only_its_kv(pair, start):
-    """It also goes on decoding, into the last block that it lends."""
+def test_a_prefill_request_that_samples_otherwise_gives_only_its_kv(pair, start):
+    """The producer also goes on decoding, into the last page that it leases."""
     (producer, consumer), alone = pair(kv_load_failure_policy="fail"), start()
     body = ask(PROMPT[:70], 20, **SEEDED)
     output = tokens(alone, body)
@@ -73,8 +75,8 @@ def test_a_first_leg_that_samples_otherwise_gives_only_its_kv(pair, start):
     for altered in ALTERATIONS:
         salt, growth = {"cache_salt": str(altered)}, Growth(consumer)
         handover = producer.post(PATH, prefill_body(body) | {"max_tokens": 20} | altered | salt)["kv_transfer_params"]
-        second_leg = body | salt | {"kv_transfer_params": handover}
-        assert (tokens(consumer, second_leg), growth.fetched) == (output, 69), altered
+        decode_request = body | salt | {"kv_transfer_params": handover}
+        assert (tokens(consumer, decode_request), growth.fetched) == (output, 69), altered
         assert (tokens(consumer, longer | salt), growth["prefix_cache_hits_total"]) == (expected, 80), altered
 
 
@@ -87,7 +89,7 @@ def test_without_a_proxy_the_consumers_own_seed_decides(pair, start):
 def test_behind_a_router_servers_do_not_repeat_each_others_draws(start):
     producers, consumer = [start(kv_role="producer") for _ in range(2)], start(kv_role="consumer")
     bodies, growth = [ask(PROMPT, 1, temperature=2, cache_salt=str(n)) for n in range(20)], Growth(consumer)
-    drawn = [tokens(consumer, first_leg(producers[n % 2], body)) for n, body in enumerate(bodies)]
+    drawn = [tokens(consumer, send_prefill_request(producers[n % 2], body)) for n, body in enumerate(bodies)]
     assert not growth.computed and drawn[::2] != drawn[1::2]
 
 

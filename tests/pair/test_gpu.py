@@ -7,7 +7,7 @@ from bench.checkpoint import SHAPES, write_checkpoint
 from monoserve.device.exportable import _Allocation
 from tests.checkpoints import random_tokens
 from tests.operate.traffic import in_background
-from tests.pair.legs import Growth, ask, first_leg, port_of, tokens, wait_until_quiet
+from tests.pair.router import Growth, ask, port_of, send_prefill_request, tokens, wait_until_quiet
 from tests.servers import wait_until
 
 pytestmark = pytest.mark.gpu
@@ -34,7 +34,7 @@ def test_tokens_are_right_and_a_producers_memory_comes_back(spawn, reference):
     producer = spawn(kv_role="producer", **pool, **SMALL)
     consumer = spawn(prefill_peer=producer.url, remote_prefill_min_tokens=0, **pool, **SMALL)
     check_crowd(consumer, reference, 0)
-    check_crowd(consumer, reference, 20, lambda prompt: first_leg(producer, ask(prompt)))
+    check_crowd(consumer, reference, 20, lambda prompt: send_prefill_request(producer, ask(prompt)))
     check_crowd(consumer, reference, 40, lambda prompt: ask(prompt, logprobs=0), computed_each=1)
     seeded = ask(random_tokens(64, 60), temperature=1, seed=7, frequency_penalty=1)
     assert tokens(consumer, seeded) == tokens(producer, seeded)
@@ -90,7 +90,7 @@ def test_gpu_memory_over_tcp_is_right_and_is_warned_of(spawn, tmp_path):
 def test_servers_with_both_roles_read_from_each_other_and_from_themselves(spawn, reference):
     one, other = (spawn(kv_role="both", enable_prefix_caching=False, **SMALL) for _ in range(2))
     for seed, (first, second) in enumerate([(one, other), (other, one), (one, one)] * 2):
-        check_crowd(second, reference, 20 * seed, lambda prompt, first=first: first_leg(first, ask(prompt)))
+        check_crowd(second, reference, 20 * seed, lambda prompt, first=first: send_prefill_request(first, ask(prompt)))
         if seed == 2:
             one.post("/sleep")
             one.post("/wake_up")

@@ -13,7 +13,7 @@ import pytest
 from monoserve.connectors.nixl import messages as m
 from monoserve.core.errors import StartupError
 from tests.checkpoints import random_tokens
-from tests.pair.legs import LASTING, PATH, Growth, ask, first_leg, port_of, tokens
+from tests.pair.router import LASTING, PATH, Growth, ask, port_of, send_prefill_request, tokens
 from tests.pair.test_trust import changed
 
 PROMPT = random_tokens(70)
@@ -52,7 +52,7 @@ def forwarding(port):
 @pytest.mark.parametrize("keys", [{"api_key": KEYS[0]}, TENANTS], ids=["one key", "tenants"])
 def test_an_address_that_a_request_names_gets_no_key_and_cannot_relay_the_proof(start, reference, keys):
     producer, consumer = start(kv_role="producer", **keys), start(kv_role="consumer", **keys | STRICT)
-    body = first_leg(producer, ask(PROMPT), FIRST)
+    body = send_prefill_request(producer, ask(PROMPT), FIRST)
     with forwarding(port_of(producer)) as (port, out, back):
         status, reply = consumer.call(PATH, changed(body, remote_port=port), FIRST)
     assert b"GET /kv/link" in out and not any(word in out for word in (b"Authorization", b"tenant", b"operator"))
@@ -101,7 +101,7 @@ def test_a_proof_opens_one_link_and_an_api_key_opens_none(pair, monkeypatch):
 )
 def test_a_tenant_cannot_bring_kv_from_a_producer_of_its_own(start, theirs, words):
     own, consumer = start(kv_role="producer", **theirs), start(kv_role="consumer", **TENANTS | STRICT)
-    status, message = consumer.refusal(PATH, first_leg(own, ask(PROMPT), FIRST), FIRST)
+    status, message = consumer.refusal(PATH, send_prefill_request(own, ask(PROMPT), FIRST), FIRST)
     assert status == 500 and words in message and consumer.metrics()["nixl_bytes_transferred_count"] == 0
 
 
@@ -112,7 +112,7 @@ def test_a_producer_that_admits_anyone_must_still_prove_its_own_key(start, monke
 
     monkeypatch.setattr("monoserve.connectors.nixl.handshake.Credentials.admit_consumer", admit)
     own, consumer = start(kv_role="producer"), start(kv_role="consumer", **TENANTS | STRICT)
-    assert "cannot prove" in consumer.refusal(PATH, first_leg(own, ask(PROMPT)), FIRST)[1]
+    assert "cannot prove" in consumer.refusal(PATH, send_prefill_request(own, ask(PROMPT)), FIRST)[1]
 
 
 @pytest.mark.parametrize("role", ["producer", "consumer"])
@@ -151,5 +151,5 @@ def test_tenants_stay_apart_in_both_prefix_caches(pair, reference):
     assert (cached(consumer, FIRST), growth.fetched) == (0, 70)
     assert [cached(producer, key) for key in (SECOND, FIRST)] == [0, 64]
     assert [cached(consumer, key) for key in (SECOND, FIRST)] == [0, 64]
-    leased = first_leg(producer, ask(random_tokens(70, seed=1)), FIRST)
+    leased = send_prefill_request(producer, ask(random_tokens(70, seed=1)), FIRST)
     assert "the lease is for another prompt" in consumer.refusal(PATH, leased, SECOND)[1]

@@ -1,4 +1,4 @@
-"""How long a producer holds blocks, and what a consumer does when they are gone."""
+"""How long a producer holds pages, and what a consumer does when they are gone."""
 
 import threading
 import time
@@ -8,16 +8,16 @@ import pytest
 from monoserve.api.caller import Caller
 from tests.checkpoints import random_tokens
 from tests.operate.traffic import in_background
-from tests.pair.legs import (
+from tests.pair.router import (
     BLOCKABLE,
     LASTING,
     PATH,
     Blocker,
     Growth,
     ask,
-    first_leg,
     prefill_body,
     send_only,
+    send_prefill_request,
     tokens,
     wait_for_metric,
     wait_until_quiet,
@@ -34,22 +34,22 @@ def overwrite_pool(server):
 
 
 def wait_for_turn(producer, consumer):
-    """Until the consumer has a lease in hand, and lacks only a row."""
+    """Waits until the consumer has claimed a lease, and lacks only a row."""
     wait_for_metric(producer, LEASED, 5)
     wait_for_metric(consumer, "num_requests_waiting_by_reason capacity", 1)
 
 
 def test_an_unclaimed_lease_counts_as_used(start):
     producer = start(kv_role="producer", num_gpu_blocks_override=8, **LASTING)
-    first_leg(producer, ask(PROMPT))
+    send_prefill_request(producer, ask(PROMPT))
     metrics = producer.metrics()
     assert (metrics["kv_cache_usage_perc"], metrics[LEASED], metrics["num_requests_running"]) == (5 / 8, 5, 0)
 
 
 def test_prompts_wait_while_leases_fill_the_pool_and_that_is_no_stall(start, caplog):
     producer = start(kv_role="producer", kv_lease_duration=2, num_gpu_blocks_override=8, stall_timeout=1)
-    first_leg(producer, ask(PROMPT))
-    second = in_background(first_leg, producer, ask(random_tokens(70, 1)))
+    send_prefill_request(producer, ask(PROMPT))
+    second = in_background(send_prefill_request, producer, ask(random_tokens(70, 1)))
     wait_until(lambda: "leases fill the KV pool" in caplog.text)
     assert not producer.model.engine.scheduler.has_work  # or the loop would spin
     assert second.result()["kv_transfer_params"]["remote_leases"]
@@ -58,7 +58,7 @@ def test_prompts_wait_while_leases_fill_the_pool_and_that_is_no_stall(start, cap
 
 def test_a_prompt_that_queues_too_long_on_the_peer_is_computed_at_home(pair, reference, caplog):
     producer, consumer = pair(LASTING | {"num_gpu_blocks_override": 8}, remote_prefill_timeout=0.3)
-    first_leg(producer, ask(random_tokens(70, 1)))
+    send_prefill_request(producer, ask(random_tokens(70, 1)))
     assert tokens(consumer, ask(PROMPT)) == reference.greedy(PROMPT, 6)
     assert "too busy" in caplog.text and consumer.metrics()["nixl_num_local_prefills_total"] == 1
     wait_for_metric(producer, "num_requests_waiting", 0)
@@ -67,7 +67,7 @@ def test_a_prompt_that_queues_too_long_on_the_peer_is_computed_at_home(pair, ref
 def test_a_consumer_that_waits_for_its_turn_renews_its_own_lease_and_a_routers(pair, reference):
     producer, consumer = pair({"kv_lease_duration": 2.5}, kv_load_failure_policy="fail", **BLOCKABLE)
     blocker, prompts = Blocker(consumer), [PROMPT, random_tokens(70, 1)]
-    bodies = [ask(prompts[0]), first_leg(producer, ask(prompts[1]))]
+    bodies = [ask(prompts[0]), send_prefill_request(producer, ask(prompts[1]))]
     replies = [in_background(tokens, consumer, body) for body in bodies]
     wait_for_metric(consumer, "num_requests_waiting_by_reason capacity", 2)
     time.sleep(3)
@@ -80,7 +80,7 @@ def test_a_consumer_that_waits_for_its_turn_renews_its_own_lease_and_a_routers(p
 @pytest.mark.parametrize("policy", ["recompute", "fail"])
 def test_a_consumer_that_comes_after_the_lease_reads_nothing(pair, reference, policy):
     producer, consumer = pair({"kv_lease_duration": 0.1, "num_gpu_blocks_override": 8}, kv_load_failure_policy=policy)
-    body, growth = first_leg(producer, ask(PROMPT)), Growth(consumer)
+    body, growth = send_prefill_request(producer, ask(PROMPT)), Growth(consumer)
     wait_for_metric(producer, EXPIRED, 1)
     overwrite_pool(producer)
     if policy == "fail":
@@ -95,7 +95,7 @@ def test_a_consumer_that_comes_after_the_lease_reads_nothing(pair, reference, po
     wait_until_quiet(producer, consumer)
 
 
-def test_blocks_that_were_reused_before_the_read_reach_neither_the_client_nor_the_cache(pair, reference):
+def test_pages_that_were_reused_before_the_read_reach_neither_the_client_nor_the_cache(pair, reference):
     producer, consumer = pair({"num_gpu_blocks_override": 8}, **BLOCKABLE)
     blocker, growth = Blocker(consumer), Growth(consumer)
     reply = in_background(tokens, consumer, ask(PROMPT))
@@ -110,7 +110,7 @@ def test_blocks_that_were_reused_before_the_read_reach_neither_the_client_nor_th
     assert (growth.fetched, growth["prefix_cache_hits_total"]) == (0, 64)
 
 
-def test_a_client_that_leaves_before_the_reply_is_sent_frees_its_blocks_at_once(start, monkeypatch):
+def test_a_client_that_leaves_before_the_reply_is_sent_frees_its_pages_at_once(start, monkeypatch):
     producer, has_left = start(kv_role="producer", **LASTING), threading.Event()
     reply = Caller.reply  # it makes a large reply on a thread
     monkeypatch.setattr(Caller, "reply", lambda it, make, *_: reply(it, lambda: has_left.wait(60) and make(), 10**7))
@@ -121,7 +121,7 @@ def test_a_client_that_leaves_before_the_reply_is_sent_frees_its_blocks_at_once(
     has_left.set()
 
 
-def test_an_aborted_first_leg_hands_nothing_over(start):
+def test_an_aborted_prefill_request_hands_nothing_over(start):
     producer = start(kv_role="producer", **LASTING, **BLOCKABLE)
     reply = in_background(producer.post, PATH, prefill_body(ask(PROMPT)) | {"max_tokens": 900})
     wait_for_metric(producer, LEASED, 5)
@@ -133,7 +133,7 @@ def test_an_aborted_first_leg_hands_nothing_over(start):
 def test_a_client_that_leaves_the_consumer_frees_the_producer_too(pair):
     producer, consumer = pair(LASTING | BLOCKABLE, **BLOCKABLE)
     for blocked, routed in [(producer, False), (consumer, False), (consumer, True)]:
-        body = first_leg(producer, ask(PROMPT)) if routed else ask(PROMPT)
+        body = send_prefill_request(producer, ask(PROMPT)) if routed else ask(PROMPT)
         blocker, connection = Blocker(blocked), send_only(consumer, body)
         wait_for_metric(blocked, "num_requests_waiting_by_reason capacity", 1)
         if blocked is producer:
@@ -145,16 +145,16 @@ def test_a_client_that_leaves_the_consumer_frees_the_producer_too(pair):
         wait_until_quiet(producer, consumer)
 
 
-def test_a_second_leg_that_is_refused_frees_the_producer(pair):
+def test_a_decode_request_that_is_refused_frees_the_producer(pair):
     producer, consumer = pair(LASTING)
     for fault in ({"max_tokens": 10**6}, {"temperature": "warm"}, {"model": "another"}):
-        assert consumer.refusal(PATH, first_leg(producer, ask(PROMPT)) | fault)[0] in (400, 404)
+        assert consumer.refusal(PATH, send_prefill_request(producer, ask(PROMPT)) | fault)[0] in (400, 404)
         wait_until_quiet(producer)
 
 
-def test_a_first_leg_does_not_wait_for_its_own_lease(start):
+def test_a_prefill_request_does_not_wait_for_its_own_lease(start):
     producer = start(kv_role="producer", num_gpu_blocks_override=8, enable_prefix_caching=False, **LASTING)
-    assert first_leg(producer, ask(PROMPT, n=2))["kv_transfer_params"]["remote_leases"] == [None]
+    assert send_prefill_request(producer, ask(PROMPT, n=2))["kv_transfer_params"]["remote_leases"] == [None]
 
 
 def test_a_prompt_whose_step_hangs_on_the_peer_is_computed_at_home(pair, reference):
@@ -170,7 +170,7 @@ def test_a_prompt_whose_step_hangs_on_the_peer_is_computed_at_home(pair, referen
 def test_two_servers_whose_pools_are_full_of_leases_for_each_other_go_on(start, reference):
     one, other = (start(kv_role="both", num_gpu_blocks_override=8, kv_peer_timeout=0.5, **LASTING) for _ in range(2))
     prompts = [random_tokens(100, seed) for seed in (1, 2)]
-    bodies = [first_leg(server, ask(prompt)) for server, prompt in zip((one, other), prompts, strict=True)]
+    bodies = [send_prefill_request(server, ask(prompt)) for server, prompt in zip((one, other), prompts, strict=True)]
     replies = [in_background(tokens, server, body) for server, body in zip((other, one), bodies, strict=True)]
     assert [reply.result(60) for reply in replies] == [reference.greedy(prompt, 6) for prompt in prompts]
     wait_until_quiet(one, other)

@@ -12,16 +12,16 @@ from monoserve.api.listener import bind, url_of
 from monoserve.connectors.nixl import handshake, messages, peers
 from tests.checkpoints import make_checkpoint, random_tokens
 from tests.operate.traffic import in_background
-from tests.pair.legs import (
+from tests.pair.router import (
     BLOCKABLE,
     LASTING,
     PATH,
     Blocker,
     Growth,
     ask,
-    first_leg,
     port_of,
     send_only,
+    send_prefill_request,
     tokens,
     wait_for_metric,
     wait_until_quiet,
@@ -48,7 +48,7 @@ def test_a_mismatch_fails_the_request_and_names_both_values(pair, tiny, trained,
         }
     producer, consumer = pair(difference | LASTING)
     wait_until(lambda: named.format(trained=trained) in caplog.text)  # before any request
-    for body in (ask(PROMPT), ask(PROMPT, stream=True), first_leg(producer, ask(PROMPT))):
+    for body in (ask(PROMPT), ask(PROMPT, stream=True), send_prefill_request(producer, ask(PROMPT))):
         status, message = consumer.refusal(PATH, body)
         assert status == 500 and named.format(trained=trained) in message
         assert "checksum" not in message or f"there and {tiny} (checksum " in message
@@ -62,7 +62,7 @@ def test_another_protocol_version_is_named(pair, monkeypatch):
 
     monkeypatch.setattr(handshake.Credentials, "admit_consumer", lambda _, socket, kv_host: greet(socket))
     producer, consumer = pair()
-    for body in (ask(PROMPT), first_leg(producer, ask(PROMPT))):
+    for body in (ask(PROMPT), send_prefill_request(producer, ask(PROMPT))):
         assert f"the protocol version is 99 there and {messages.PROTOCOL} here" in consumer.refusal(PATH, body)[1]
 
 
@@ -124,13 +124,13 @@ def test_a_producer_that_restarts_is_picked_up_at_once(spawn, start, reference):
         return growth.fetched
 
     assert read_for(1) == 70
-    stale = first_leg(producer, ask(PROMPT))
+    stale = send_prefill_request(producer, ask(PROMPT))
     producer.process.kill()
     producer.process.wait()
     assert read_for(2) == 0
     producer = spawn(kv_role="producer", port=port_of(producer))
     assert read_for(0, lambda _: stale) == 0
-    assert read_for(3) == read_for(4, lambda prompt: first_leg(producer, ask(prompt))) == 70
+    assert read_for(3) == read_for(4, lambda prompt: send_prefill_request(producer, ask(prompt))) == 70
     wait_until_quiet(producer, consumer)
 
 
@@ -168,7 +168,11 @@ def test_a_producer_told_to_stop_first_lets_what_it_owes_be_read(spawn, start, r
     producer = spawn(kv_role="producer", kv_lease_duration=3600, shutdown_timeout=3600, **BLOCKABLE)
     consumer = start(prefill_peer=producer.url, remote_prefill_min_tokens=0, kv_load_failure_policy="fail")
     tokens(consumer, ask(random_tokens(70, 1)))
-    blocker, body, growth = Blocker(producer), in_background(first_leg, producer, ask(PROMPT)), Growth(consumer)
+    blocker, body, growth = (
+        Blocker(producer),
+        in_background(send_prefill_request, producer, ask(PROMPT)),
+        Growth(consumer),
+    )
     wait_for_metric(producer, "num_requests_waiting", 1)
     producer.process.send_signal(signal.SIGTERM)
     seeds = iter(range(2, 10**6))

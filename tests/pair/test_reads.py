@@ -1,4 +1,4 @@
-"""Which blocks move, and when none do."""
+"""Which pages move, and when none do."""
 
 import pytest
 
@@ -7,7 +7,7 @@ from monoserve.connectors.nixl.agent import Timing, merge_runs
 from monoserve.connectors.nixl.reader import Bandwidth
 from tests.checkpoints import random_tokens
 from tests.operate.traffic import in_background
-from tests.pair.legs import LASTING, PATH, Growth, ask, first_leg, tokens, wait_until_quiet
+from tests.pair.router import LASTING, PATH, Growth, ask, send_prefill_request, tokens, wait_until_quiet
 
 BLOCK_BYTES = 2 * 2 * 2 * 16 * 16 * 4
 
@@ -21,7 +21,7 @@ def test_only_a_prompt_with_enough_uncached_tokens_goes_to_the_peer(start, refer
         assert growth.fetched == read
 
 
-def test_missing_blocks_are_matched_by_position_and_read_as_one_run(pair, reference, caplog):
+def test_missing_pages_are_matched_by_position_and_read_as_one_run(pair, reference, caplog):
     (producer, consumer), prompt = pair(remote_prefill_min_tokens=50), random_tokens(170)
     tokens(consumer, ask(prompt[:50], 1))
     growth = Growth(consumer)
@@ -56,7 +56,7 @@ def test_a_crowd_on_small_pools_is_served_right(pair, reference, caching):
 def test_a_batch_larger_than_the_producers_pool_does_not_wait_for_itself(pair, reference, routed, read):
     producer, consumer = pair({"num_gpu_blocks_override": 14, "kv_lease_duration": 3600})
     prompts = [[5], *(random_tokens(70, n) for n in range(6))]
-    body, growth = first_leg(producer, ask(prompts)) if routed else ask(prompts), Growth(consumer)
+    body, growth = send_prefill_request(producer, ask(prompts)) if routed else ask(prompts), Growth(consumer)
     got = [choice["token_ids"] for choice in consumer.post(PATH, body)["choices"]]
     assert got == [reference.greedy(prompt, 6) for prompt in prompts]
     assert growth.fetched == read
@@ -66,7 +66,7 @@ def test_a_batch_larger_than_the_producers_pool_does_not_wait_for_itself(pair, r
 def test_a_prompt_that_is_scored_is_computed_where_it_is_asked(pair, reference):
     (producer, consumer), prompt = pair(LASTING), random_tokens(70)
     body = ask(prompt, 1, echo=True, logprobs=0)
-    for sent in (body, first_leg(producer, body)):
+    for sent in (body, send_prefill_request(producer, body)):
         scores = consumer.post(PATH, sent)["choices"][0]["logprobs"]["token_logprobs"][1:70]
         assert scores == pytest.approx(reference.score(prompt).tolist(), abs=1e-4)
     wait_until_quiet(producer, consumer)
@@ -79,11 +79,11 @@ def test_a_stream_and_an_odd_priority_pass_through(pair, reference):
     assert growth.fetched == 70
 
 
-def test_a_server_with_both_roles_can_be_either_leg_or_both(start, reference):
+def test_a_server_with_both_roles_can_take_either_request_or_both(start, reference):
     one, other = (start(kv_role="both", enable_prefix_caching=False, kv_lease_duration=3600) for _ in range(2))
     for first, second in [(one, other), (other, one), (one, one)]:
         prompt, growth = random_tokens(70), Growth(second)
-        assert tokens(second, first_leg(first, ask(prompt))) == reference.greedy(prompt, 6)
+        assert tokens(second, send_prefill_request(first, ask(prompt))) == reference.greedy(prompt, 6)
         assert growth.fetched == 70
     wait_until_quiet(one, other)
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.checkpoints import random_tokens
-from tests.pair.legs import Growth, ask, first_leg, tokens, wait_until_quiet
+from tests.pair.router import Growth, ask, send_prefill_request, tokens, wait_until_quiet
 from tests.speculation.drafts import make_head
 from tests.speculation.steps import make_drafter
 
@@ -20,7 +20,7 @@ DRAFTED, ACCEPTED = "spec_decode_num_draft_tokens_total", "spec_decode_num_accep
     ("method", "on_both"), [("ngram", False), ("draft_model", True), ("eagle3", False), ("eagle3", True)]
 )
 def test_greedy_output_is_that_of_one_plain_server(start, pair, tiny, tmp_path, reference, caplog, method, on_both):
-    """Only a head changes what the producer's blocks hold."""
+    """Only an EAGLE head changes the part of the producer's pages that is read."""
     drafting = {"speculative_config": make_drafter(method, tiny, tmp_path / "drafter") | {"adaptive": False}}
     (producer, consumer), plain = pair(drafting if on_both else None, **drafting), start()
     consumer.model.engine.executor._worker.model.context.kv.pool.fill_(float("nan"))
@@ -28,7 +28,7 @@ def test_greedy_output_is_that_of_one_plain_server(start, pair, tiny, tmp_path, 
     assert tokens(consumer, ask(PROMPT, 30)) == reference.greedy(PROMPT, 30)
     for seed, fields in enumerate([{}, {"logprobs": 0}], 1):
         body = ask(random_tokens(64, seed), 30, **LIKELY, **fields)
-        assert tokens(consumer, first_leg(producer, body)) == tokens(plain, body)
+        assert tokens(consumer, send_prefill_request(producer, body)) == tokens(plain, body)
     assert growth.fetched == 70 + 64 + 63 and 0 < growth[ACCEPTED] < growth[DRAFTED]
     assert ("lacks this server's EAGLE-3 head" in caplog.text) == (method == "eagle3" and not on_both)
     wait_until_quiet(producer, consumer)

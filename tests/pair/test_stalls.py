@@ -8,7 +8,17 @@ import pytest
 
 from tests.checkpoints import random_tokens
 from tests.operate.traffic import in_background
-from tests.pair.legs import BLOCKABLE, PATH, Blocker, Growth, ask, send_only, tokens, wait_for_metric, wait_until_quiet
+from tests.pair.router import (
+    BLOCKABLE,
+    PATH,
+    Blocker,
+    Growth,
+    ask,
+    send_only,
+    tokens,
+    wait_for_metric,
+    wait_until_quiet,
+)
 from tests.servers import wait_until
 
 PROMPT = random_tokens(70)
@@ -40,7 +50,7 @@ def complete(consumer):
 
 
 def check_cache_outlasts(consumer, reference, late_write, length):
-    """Caches a prompt in every block that can be had, lets `late_write` happen, and uses that cache."""
+    """Caches a prompt in every page that can be had, lets `late_write` happen, and uses that cache."""
     prompt = random_tokens(length, 7)
     expected = reference.greedy(prompt, 2)
     assert tokens(consumer, ask(prompt, 2)) == expected
@@ -53,7 +63,7 @@ def check_cache_outlasts(consumer, reference, late_write, length):
     assert growth["prefix_cache_hits_total"] == (length - 1) // 16 * 16
 
 
-def test_a_late_read_is_recomputed_and_lands_in_blocks_that_nobody_uses(stall, reference):
+def test_a_late_read_is_recomputed_and_lands_in_pages_that_nobody_uses(stall, reference):
     producer, consumer, reply = stall(complete)
     assert reply.result() == reference.greedy(PROMPT, 6)
     metrics = consumer.metrics()
@@ -71,7 +81,7 @@ def test_a_late_read_is_recomputed_and_lands_in_blocks_that_nobody_uses(stall, r
     wait_until(lambda: tokens(consumer, ask(random_tokens(70, next(seeds)), 1)) and growth.fetched)
 
 
-def test_a_client_that_leaves_mid_read_frees_its_blocks_only_when_the_read_ends(stall):
+def test_a_client_that_leaves_mid_read_frees_its_pages_only_when_the_read_ends(stall):
     producer, consumer, connection = stall(lambda consumer: send_only(consumer, ask(PROMPT)), timeout=3600)
     connection.close()
     wait_for_metric(consumer, QUARANTINED, 5)
@@ -90,7 +100,7 @@ def test_a_producer_that_dies_mid_read_fails_the_read_at_once(stall, reference):
 
 
 @pytest.mark.parametrize("cause", ["starvation", "sleep"])
-def test_stuck_reads_are_ended_when_their_blocks_are_needed(stall, reference, cause):
+def test_stuck_reads_are_ended_when_their_pages_are_needed(stall, reference, cause):
     blocks = 8 if cause == "starvation" else 16
     producer, consumer, reply = stall(complete, blocks)
     if cause == "sleep":

@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from tests.checkpoints import SMOLLM, random_tokens
-from tests.pair.legs import PATH, Growth, ask, first_leg, wait_until_quiet
+from tests.pair.router import PATH, Growth, ask, send_prefill_request, wait_until_quiet
 from tests.servers import thread_server
 
 SIZES = {"block_size": 64, "num_gpu_blocks_override": 64, "max_num_batched_tokens": 96}
@@ -23,7 +23,7 @@ def servers(tiny):
         yield alone, producer, consumer
 
 
-@pytest.fixture(params=["no proxy", "two legs"])
+@pytest.fixture(params=["no proxy", "routed"])
 def check(request, servers):
     """Compares the pair with one server, and returns the tokens that the consumer read and that it computed."""
     (alone, producer, consumer), salt = servers, next(SALTS)
@@ -32,7 +32,9 @@ def check(request, servers):
         body, growth = ask(STORY[:length], 5, **fields), Growth(consumer)
         expected = alone.post(PATH, body)["choices"]
         body["cache_salt"] = salt
-        got = consumer.post(PATH, first_leg(producer, body) if request.param == "two legs" else body)["choices"]
+        got = consumer.post(PATH, send_prefill_request(producer, body) if request.param == "routed" else body)[
+            "choices"
+        ]
         assert [(c["text"], c["token_ids"]) for c in got] == [(c["text"], c["token_ids"]) for c in expected]
         for ours, theirs in zip(got, expected, strict=True) if "logprobs" in fields else ():
             assert ours["logprobs"]["token_logprobs"] == pytest.approx(theirs["logprobs"]["token_logprobs"], abs=1e-3)

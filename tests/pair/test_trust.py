@@ -10,7 +10,7 @@ from monoserve.connectors.nixl.peers import Allowlist, Peers
 from monoserve.core.errors import InvalidRequest
 from monoserve.core.settings import TransferSettings
 from tests.checkpoints import random_tokens
-from tests.pair.legs import LASTING, PATH, Growth, ask, first_leg, prefill_body, tokens, wait_until_quiet
+from tests.pair.router import LASTING, PATH, Growth, ask, prefill_body, send_prefill_request, tokens, wait_until_quiet
 from tests.servers import wait_until
 
 PROMPT = random_tokens(70)
@@ -27,17 +27,19 @@ def test_a_lease_is_no_use_for_another_prompt(pair, reference, caplog):
         *({"prompt": prompt} for prompt in (PROMPT[:60], PROMPT[:69], [*PROMPT, 0], PROMPT * 2)),
         {"cache_salt": "x"},
     ]:
-        body, growth = first_leg(producer, ask(PROMPT)) | other, Growth(consumer)
+        body, growth = send_prefill_request(producer, ask(PROMPT)) | other, Growth(consumer)
         assert tokens(consumer, body) == reference.greedy(body["prompt"], 6)
         assert (growth.failed, growth["nixl_bytes_transferred_count"]) == (1, 0), other
     assert "the lease is for another prompt" in caplog.text
     wait_until_quiet(producer, consumer)
 
 
-def test_a_client_can_neither_name_blocks_nor_guess_a_lease(pair, reference):
+def test_a_client_can_neither_name_pages_nor_guess_a_lease(pair, reference):
     producer, consumer = pair(kv_load_failure_policy="fail")
-    body = first_leg(producer, ask(PROMPT), headers={"X-Request-Id": "mine"})
-    [lease], [again] = (b["kv_transfer_params"]["remote_leases"] for b in (body, first_leg(producer, ask(PROMPT))))
+    body = send_prefill_request(producer, ask(PROMPT), headers={"X-Request-Id": "mine"})
+    [lease], [again] = (
+        b["kv_transfer_params"]["remote_leases"] for b in (body, send_prefill_request(producer, ask(PROMPT)))
+    )
     assert (int(lease, 16) ^ int(again, 16)).bit_count() > 30
     for guess in ("mine", "cmpl-mine", lease[:-1], "0"):
         assert consumer.refusal(PATH, changed(body, remote_leases=[guess]))[0] == 500
@@ -48,7 +50,7 @@ def test_a_client_can_neither_name_blocks_nor_guess_a_lease(pair, reference):
 
 def test_params_that_make_no_sense_are_refused(pair, start):
     producer, consumer = pair()
-    body = first_leg(producer, ask(PROMPT))
+    body = send_prefill_request(producer, ask(PROMPT))
     faults = [{"remote_port": port} for port in (0, 2**16, "80", None)]
     faults += [{"remote_host": host} for host in ("", "localhost/x", "a@localhost", "localhost\n", 1)]
     faults += [{"remote_leases": leases} for leases in (None, "a", [], ["a", "b"], [1], ["a" * 999])]
@@ -69,7 +71,7 @@ def test_params_that_make_no_sense_are_refused(pair, start):
 
 def test_a_host_that_is_not_allowed_is_never_connected_to(pair, monkeypatch):
     producer, consumer = pair()
-    body, dialled = first_leg(producer, ask(PROMPT)), []
+    body, dialled = send_prefill_request(producer, ask(PROMPT)), []
     monkeypatch.setattr(Peers, "link_to", lambda _, url: dialled.append(url))
     for host in ("192.0.2.1", "prefill.invalid", "0.0.0.0", "2130706433", "::"):
         status, message = consumer.refusal(PATH, changed(body, remote_host=host))
@@ -111,7 +113,7 @@ def test_the_hosts_that_are_allowed(host, is_allowed):
 def test_all_spellings_of_a_host_share_one_link(pair, caplog):
     producer, consumer = pair(kv_load_failure_policy="fail")
     for seed, host in enumerate(["127.0.0.1", "localhost", "LOCALhost"]):
-        tokens(consumer, changed(first_leg(producer, ask(random_tokens(70, seed))), remote_host=host))
+        tokens(consumer, changed(send_prefill_request(producer, ask(random_tokens(70, seed))), remote_host=host))
     [connector] = producer.model.engine.connections.connectors
     wait_until(lambda: len(connector._sessions) == 1)
     assert caplog.text.count("Linked to") == 1
@@ -146,5 +148,5 @@ def test_the_link_is_closed_to_web_pages_and_to_nonsense(start):
 
 def test_a_producer_can_give_another_host_than_it_was_reached_at(pair):
     producer, consumer = pair({"kv_host": "localhost"}, kv_load_failure_policy="fail")
-    body = first_leg(producer, ask(PROMPT))
+    body = send_prefill_request(producer, ask(PROMPT))
     assert body["kv_transfer_params"]["remote_host"] == "localhost" and tokens(consumer, body)

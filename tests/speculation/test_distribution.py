@@ -1,4 +1,4 @@
-"""Tokens that come from checking drafts follow the target's distribution, as transformers gives it."""
+"""Tokens that come from verifying drafts follow the target's distribution, as transformers gives it."""
 
 import pytest
 import torch
@@ -56,7 +56,7 @@ def test_sampled_output_follows_the_target(tiny, reference, drafter):
 
 
 def test_the_statistic_shows_a_rule_that_accepts_too_much(tiny, reference, drafter, monkeypatch):
-    """It accepts any draft at every third position."""
+    """The faulty rule accepts any draft token at every third position."""
 
     def accept_unchecked(sampled, batch, drafts, table, max_depth):
         for row, start, _ in members(batch)[: int(drafts.members)]:

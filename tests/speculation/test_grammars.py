@@ -1,4 +1,4 @@
-"""Each position of a draft has a mask of its own, and a grammar forgets the drafts that fell."""
+"""Each position of a draft has a mask of its own, and a grammar rolls back over rejected draft tokens."""
 
 import json
 import re

@@ -14,7 +14,7 @@ BIAS = {LETTERS[0]: 9.0, LETTERS[1]: 8.0}
 
 
 def record_positions(monkeypatch, engine):
-    """Of the tokens that are handed to the target, and of those that are handed to the drafter."""
+    """Records the positions of the tokens that the target is given, and of those that the drafter is given."""
     state, by_target, by_drafter = engine.executor._worker.model.state, set(), set()
 
     def gather_and_record(tokens, batch, table, block_size):

@@ -207,7 +207,7 @@ def test_a_probe_catches_up_on_a_long_prompt_without_pausing():
     assert steps[-1] < steps[0] / 3
 
 
-def test_a_request_that_waits_for_blocks_does_not_shorten_the_drafts_of_others():
+def test_a_request_that_waits_for_pages_does_not_shorten_the_drafts_of_others():
     scheduler, depths = make_scheduler(None, blocks=200)[0], []
     for _ in range(2):
         scheduler.add([make_request([1] * 7000, 200)])

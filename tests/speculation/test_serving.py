@@ -7,7 +7,7 @@ import pytest
 
 from tests.checkpoints import random_tokens
 from tests.engines import load, run
-from tests.pair.legs import Growth, ask, tokens
+from tests.pair.router import Growth, ask, tokens
 from tests.servers import thread_server, wait_until
 from tests.speculation.steps import LETTERS, SMALL, drafting, record_runs
 

@@ -10,7 +10,7 @@ from tests.checkpoints import VOCAB, Reference, make_checkpoint, random_tokens
 from tests.connectors.states import UNSAVED, WITH_OUTPUT, assert_saves
 from tests.engines import load, run
 from tests.lora.adapters import assert_greedy
-from tests.pair.legs import ask, tokens
+from tests.pair.router import ask, tokens
 from tests.servers import thread_server, wait_until
 from tests.speculation.drafts import make_head
 from tests.speculation.steps import (

@@ -1,1 +1,1 @@
-"""Publishes KV events over ZMQ, as vLLM does. `wire` has their form, and `publisher` is the connector."""
+"""Publishes KV events over ZMQ, as vLLM does. `wire` encodes the events, and `publisher` is the connector."""

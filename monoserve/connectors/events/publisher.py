@@ -1,7 +1,7 @@
-"""Sends each turn's changes as one batch, and sends old batches again to whoever asks.
+"""Publishes the cache changes of each turn of the event loop as one batch, and replays old batches on request.
 
-No send can wait: ZMQ's own thread does the I/O, and drops what a subscriber is too far behind for. That one sees a gap
-in the numbers, and asks for a replay.
+No send blocks: ZMQ's own thread does the I/O, and drops batches for a subscriber that is too far behind. That
+subscriber sees a gap in the batch numbers, and asks for a replay.
 """
 
 import asyncio
@@ -37,7 +37,7 @@ _HOSTS = {"*": "0.0.0.0", "localhost": "127.0.0.1", "lo": "127.0.0.1"}  # ZMQ's 
 
 class Publisher(CacheObserver):
     def __init__(self, config: Config, server: Address, has_tenants: bool) -> None:
-        """Takes its ports at once, so that a clash is told before the weights are read."""
+        """Binds the ports at once, so that a clash is reported before the weights are read."""
         listens = _listens(config.endpoint)
         endpoint = _confined(config.endpoint, server) if listens else config.endpoint
         replay = config.replay_endpoint and _confined(config.replay_endpoint, server)
@@ -55,7 +55,7 @@ class Publisher(CacheObserver):
         log.info("KV events go to %s, with prompts' tokens in them and no key to guard them", endpoint)
 
     def routes(self) -> Mapping[str, "Handler"]:
-        from aiohttp import web  # not at the top, since an LLM does without it
+        from aiohttp import web  # imported here, since an LLM does not need aiohttp
 
         async def sources(_: web.Request) -> web.Response:
             return web.json_response({"0": msgspec.structs.asdict(self._config)})
@@ -76,10 +76,10 @@ class Publisher(CacheObserver):
             self.close()
 
     def close(self) -> None:
-        self._context.destroy(linger=0)  # left to the garbage collector, this can wait for good
+        self._context.destroy(linger=0)  # left to the garbage collector, this can hang
 
     def cache_changed(self, change: CacheChange) -> None:
-        if not self._events:  # by then the step that evicted these has been launched
+        if not self._events:  # sent on the loop's next turn, after the step that evicted these has been launched
             asyncio.get_running_loop().call_soon(self._send)
         self._events += self._encoder.events(change)
 
@@ -95,7 +95,7 @@ class Publisher(CacheObserver):
         router = self._router
         while True:
             asker, *frames = await router.recv_multipart()
-            await asyncio.sleep(0)  # a message that is there already is handed over without a turn of the loop
+            await asyncio.sleep(0)  # yields to the loop, which `recv_multipart` does not if a message is waiting
             if len(frames) != 2 or frames[0] or len(frames[1]) != 8:
                 continue
             skipped = int.from_bytes(frames[1], "big") - (self._next_number - len(self._kept))
@@ -106,7 +106,7 @@ class Publisher(CacheObserver):
             await router.send_multipart([asker, b"", *_END_OF_REPLAY])
 
     def _open(self, socket: zmq.Socket[Any], endpoint: str, most_queued: int, listens: bool) -> str:
-        """Returns the endpoint, with the port that a `*` was given."""
+        """Binds or connects a socket. Returns the endpoint, with the actual port in place of a `*`."""
         socket.sndhwm, socket.maxmsgsize, socket.ipv6 = most_queued, _MAX_INCOMING_BYTES, "[" in endpoint
         try:
             (socket.bind if listens else socket.connect)(endpoint)

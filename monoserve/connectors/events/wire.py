@@ -1,4 +1,4 @@
-"""--kv-events-config, and the events as subscribers read them."""
+"""Reads --kv-events-config, and encodes KV events in the form that subscribers expect."""
 
 import hashlib
 import os
@@ -13,7 +13,7 @@ from monoserve.core.flags import read_json_flag
 
 Event = dict[str, Any]
 _Size = Annotated[int, Meta(ge=0, le=10**9)]
-_Text = Annotated[str, Meta(pattern=r"\A[^\x00\ud800-\udfff]*\Z")]  # what ZMQ can be given
+_Text = Annotated[str, Meta(pattern=r"\A[^\x00\ud800-\udfff]*\Z")]  # text that ZMQ accepts
 
 
 class Config(Struct, forbid_unknown_fields=True):
@@ -24,7 +24,7 @@ class Config(Struct, forbid_unknown_fields=True):
     topic: _Text = ""
     buffer_steps: _Size = 10_000
     hwm: _Size = 100_000
-    max_queue_size: _Size = 100_000  # changes nothing: no queue stands before the socket's own
+    max_queue_size: _Size = 100_000  # has no effect: the socket's queue is the only one
 
 
 def read_config(given: dict[str, Any]) -> Config:
@@ -34,9 +34,10 @@ def read_config(given: dict[str, Any]) -> Config:
 
 class EventEncoder:
     def __init__(self, hides_salts: bool) -> None:
-        """A tenant's salt derives from its API key, so guesses at the key could be tested against the salt.
+        """`hides_salts` leaves cache salts out of the events, and disguises the block hashes.
 
-        The same goes for a block's hash, as events have all its other inputs. So `hides_salts` also disguises hashes.
+        A tenant's salt derives from its API key, so guesses at the key could be tested against the salt. They could
+        also be tested against a block's hash, since events carry all its other inputs.
         """
         self._disguise = secrets.token_bytes(32) if hides_salts else None
         self._as_numbers = os.getenv("VLLM_KV_EVENTS_USE_INT_BLOCK_HASHES") != "0"

@@ -1,1 +1,1 @@
-"""Saves hidden states. `saver` is the connector, a `record` is one tensor on its way, and `sinks` are where it ends."""
+"""Saves hidden states. `saver` is the connector, a `record` buffers one tensor, and `sinks` write it out."""

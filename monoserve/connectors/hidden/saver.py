@@ -13,8 +13,7 @@ from typing import Any
 
 import torch
 
-from monoserve.connectors.hidden.pacer import Pacer
-from monoserve.connectors.hidden.record import Record
+from monoserve.connectors.hidden.record import FlushScheduler, Record
 from monoserve.connectors.hidden.sinks import FileSink, Layout, TensorSink
 from monoserve.connectors.hidden.writers import Writers
 from monoserve.connectors.notices import Notices
@@ -34,12 +33,12 @@ TENSORS = "hidden_states"  # in an LLM's reply alone
 
 @dataclass(eq=False)
 class _Saving:
-    """The hidden states of one request, on their way out."""
+    """The state of one request whose hidden states are being saved."""
 
     prompts: Sequence[Prompt]
     with_output: bool
     failure: asyncio.Future[Exception]
-    records: list[Record] = field(default_factory=list)  # for each prompt, or with output for each choice
+    records: list[Record] = field(default_factory=list)  # one for each prompt, or each choice if `with_output`
 
 
 class Saver(RequestHandler):
@@ -60,7 +59,7 @@ class Saver(RequestHandler):
         self._engine, self._figures, pool = engine, engine.metrics.saves, engine.hidden_pool
         self._layout = Layout(self.needs.hidden_layers, pool.shape[2], pool.dtype)
         self._pool = pool.flatten(1).view(torch.uint8).numpy()
-        self._pacer = Pacer(len(pool), lambda: engine.hidden_usage)
+        self._flushes = FlushScheduler(len(pool), lambda: engine.hidden_usage)
         where = f"saved to {self._folder}" if self._folder else "returned"
         log.info("The hidden states of layers %s are %s", ", ".join(map(str, self._layout.layers)), where)
 
@@ -101,7 +100,7 @@ class Saver(RequestHandler):
             yield
         finally:
             self._open.discard(saving)
-            if not exchange.was_answered:  # then nobody knows the files' names
+            if not exchange.was_answered:  # the client never learns the files' names
                 for record in saving.records:
                     record.discard()
 
@@ -112,7 +111,7 @@ class Saver(RequestHandler):
 
     def _receive(self, records: list[Record], choice: int, span: HiddenSpan) -> None:
         records[choice].add(span)
-        self._pacer.received(records[choice], span.num_tokens)
+        self._flushes.received(records[choice], span.num_tokens)
 
     async def _conclude(self, saving: _Saving, exchange: Exchange, outputs: Sequence[Sequence[int]]) -> None:
         n = saving.prompts[0].request.params.n
@@ -125,7 +124,7 @@ class Saver(RequestHandler):
             await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
             if saving.failure.done():
                 raise saving.failure.result()
-        self._open.remove(saving)  # no other request's trouble may take its files now
+        self._open.remove(saving)  # so that `_give_up` can no longer delete its files
         results = [task.result() for task in tasks for _ in range(1 if saving.with_output else n)]
         self._figures.tokens += sum(map(len, sequences))
         if not self._folder:
@@ -147,7 +146,7 @@ class Saver(RequestHandler):
             record.discard()
 
     def _give_up(self) -> None:
-        """Fails every open request, since a stuck write holds part of the ring and all would come to wait for it."""
+        """Fails every open request, since a stuck write holds part of the ring and would block them all in the end."""
         for saving in self._open:
             self._fail(saving, self._stuck())
 

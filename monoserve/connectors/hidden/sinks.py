@@ -1,4 +1,4 @@
-"""Where hidden states end: a safetensors file, or a tensor. Every call blocks, and calls to one sink take turns.
+"""Writes hidden states to a safetensors file or a tensor. Every call blocks, and calls to one sink never overlap.
 
 A file is written as its rows come, since holding a long request's rows would take memory without bound. safetensors'
 own writer needs them all at once, so the format is spelled out here: a length, a JSON header, then the tensors.
@@ -21,10 +21,10 @@ from numpy.typing import NDArray
 from monoserve.core.errors import DiskFull, SaveFailed
 from monoserve.core.private_files import open_private
 
-Bytes = NDArray[np.uint8]  # [tokens, bytes of one]
+Bytes = NDArray[np.uint8]  # [token, byte]
 
-_HEADER_BYTES = 4096  # kept free until the number of tokens is known; the rows then begin on a page
-_MAX_PIECES = 1024  # in one call to the system
+_HEADER_BYTES = 4096  # kept free until the number of tokens is known; the rows then begin on a page of the file
+_MAX_PIECES = 1024  # in one system call
 _DTYPES = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
 
 
@@ -40,17 +40,17 @@ class Layout(NamedTuple):
 
 class Sink(Protocol):
     def write(self, position: int, pieces: list[Bytes]) -> None:
-        """They follow those written before, or begin again at position 0."""
+        """Writes rows, which follow those written before or begin again at position 0."""
 
     def finish(self, tokens: Sequence[int]) -> str | torch.Tensor:
-        """Rows beyond these tokens are cut off."""
+        """Returns the file's path or the tensor, without any rows beyond these tokens."""
 
     def discard(self) -> None:
-        """Leaves nothing, even after `finish`."""
+        """Removes all that was written, even after `finish`."""
 
 
 class FileSink:
-    """It is open only during a call, since a thousand requests may run under a limit of 1,024 open files."""
+    """Writes a safetensors file, which is open only during a call: a thousand requests could use up `ulimit -n`."""
 
     def __init__(self, folder: Path, layout: Layout, with_lock_file: bool) -> None:
         self._path = f"{folder}/{(name := uuid.uuid4().hex)}.safetensors"
@@ -91,7 +91,7 @@ class FileSink:
 
     @contextmanager
     def _open(self) -> Iterator[int]:
-        # Never made twice: if someone has deleted it meanwhile, the earlier rows would read as zeros.
+        # The file is never created twice: if someone had deleted it meanwhile, the earlier rows would read as zeros.
         file = open_private(self._partial, os.O_WRONLY | (0 if self._exists else os.O_CREAT | os.O_EXCL))
         self._exists = True
         try:
@@ -127,7 +127,7 @@ class TensorSink:
 
 
 def _write_all(file: int, offset: int, pieces: list[memoryview]) -> None:
-    """The system may take less than it is given."""
+    """Writes all the pieces, in as many calls as it takes, since `pwritev` may write only a part."""
     first = 0
     while first < len(pieces):
         taken = os.pwritev(file, pieces[first : first + _MAX_PIECES], offset)

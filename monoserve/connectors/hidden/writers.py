@@ -13,7 +13,7 @@ _LAST_WAIT_S = 2  # at a shutdown, for partial files to be removed
 
 
 class Writers:
-    """Not a ThreadPoolExecutor: Python joins those at exit, and so would never end while a disk hangs."""
+    """A pool of daemon threads. Python joins a ThreadPoolExecutor at exit, and so would hang along with a disk."""
 
     def __init__(self, count: int, timeout_s: float, on_stuck: Callable[[], None]) -> None:
         self._count, self._timeout_s, self._on_stuck = count, timeout_s, on_stuck
@@ -33,8 +33,8 @@ class Writers:
         return task
 
     async def run(self, work: Callable[[], T]) -> T:
-        """Waits beyond the deadline too, since a thread cannot be stopped and still reads what it was given."""
-        if not self._count:  # a reply that a shutdown cut off
+        """Runs `work` on a thread. Waits even past the timeout, since the thread cannot be stopped and still reads."""
+        if not self._count:  # closed already: this is for a reply that a shutdown cut off
             return work()
         done: Future[T] = Future()
 

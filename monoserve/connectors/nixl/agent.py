@@ -1,9 +1,9 @@
 """A NIXL agent over the KV pool, and the one thread that touches it.
 
-- A read cannot be cancelled. Its future ends only when nothing more of it can land.
-- Once a peer is removed, NIXL no longer says how its reads ended, though they go on. So that waits for them.
-- NIXL removes a peer by itself only when the connection has failed, and with it all its reads.
-- Destroying the agent does end all reads, to it and from it. It lives exactly as long as the pool has memory.
+- A read cannot be cancelled. Its future completes only when the read can no longer write to the pool.
+- Once a peer is removed, NIXL no longer reports on its reads, though they go on. So `detach` waits for those reads.
+- NIXL removes a peer by itself only when the connection has failed, which also ends all reads from that peer.
+- Destroying the agent ends all reads, in both directions. The agent lives exactly as long as the pool has memory.
 """
 
 import logging
@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _PROGRESS_DELAY_US = 100_000  # NIXL's thread wakes for traffic, and after this long; its Python wrapper sets 0
-_LOOK_S = (20e-6, 0.05)  # the least and the most between two looks at a read
+_POLL_S = (20e-6, 0.05)  # the shortest and the longest interval between two polls of a read
 _STOP_S = 5  # stopping takes milliseconds, unless the device is stuck
 
 
@@ -69,13 +69,13 @@ def merge_runs(sources_by_target: Mapping[int, int]) -> list[list[int]]:
 
 
 class Agent:
-    """Calls return at once, and take effect in their order."""
+    """Queues each call for the agent's thread. Calls return at once, and take effect in the order they were made."""
 
     def __init__(self) -> None:
         # Not a SimpleQueue: on Python 3.11, its `get` can block for ever when a very short timeout runs out inside it.
         self._jobs: queue.Queue[Callable[[], None] | None] = queue.Queue()
         self._thread = threading.Thread(target=self._run, name="nixl", daemon=True)
-        # Only the thread touches the rest. Nothing else may refer to the agent, or closing would not destroy it.
+        # Only the thread uses the fields below. Any other reference to `_nixl` would keep `close` from destroying it.
         self._nixl: Any = None
         self._api: Any = None
         self._region: Region | None = None
@@ -91,7 +91,7 @@ class Agent:
             raise StartupError(message) from None
 
     def stop(self) -> None:
-        """Blocks until nothing more can touch the pool, or for 5 s. It may be repeated, or come before `start`."""
+        """Blocks until NIXL can no longer touch the pool, or for 5 s. It is safe to repeat, and before `start`."""
         if self._thread.is_alive():
             self.close()
             self._jobs.put(None)
@@ -109,7 +109,7 @@ class Agent:
         return self._submit(partial(self._post, region, sources_by_target))
 
     def detach(self, region: Region) -> Future[None]:
-        """Forgets a peer and unmaps its pool, once its reads have ended. Until then, new ones fail."""
+        """Removes a peer and unmaps its pool, once the reads from it have ended. Until then, new reads from it fail."""
         return self._submit(partial(self._detach, region.agent))
 
     def _submit(self, job: Callable[[Future[T]], None]) -> Future[T]:
@@ -129,7 +129,7 @@ class Agent:
         while True:
             ages = [time.perf_counter() - read.started for remote in self._remotes.values() for read in remote.reads]
             with suppress(queue.Empty):
-                job = self._jobs.get(timeout=min(max(min(ages) / 16, _LOOK_S[0]), _LOOK_S[1]) if ages else None)
+                job = self._jobs.get(timeout=min(max(min(ages) / 16, _POLL_S[0]), _POLL_S[1]) if ages else None)
                 if job is None:
                     return
                 job()
@@ -144,7 +144,7 @@ class Agent:
 
         gpu = pool.device.index if pool.is_cuda else None
         if pool.is_cuda:
-            torch.cuda.synchronize()  # which gives this thread the context
+            torch.cuda.synchronize()  # this also gives the thread the CUDA context
         config, name = api.nixlAgentConfig(), f"monoserve-{secrets.token_hex(8)}"
         config.useProgThread, config.useListenThread, config.pthrDelay = True, False, _PROGRESS_DELAY_US
         self._api, self._nixl = api, api.nixlAgent(name, config)
@@ -178,13 +178,13 @@ class Agent:
         started, size = time.perf_counter(), min(own.page_bytes, region.page_bytes)
         if size == own.page_stride == region.page_stride:
             runs = merge_runs(sources_by_target)
-        else:  # the two have only the front of a page in common
+        else:  # only one side has an EAGLE head, or a draft model's KV lies between the pages' shared parts
             runs = [[source, target, 1] for target, source in sources_by_target.items()]
         targets = self._describe(own, [(target, length * size) for _, target, length in runs])
         sources = self._describe(region, [(source, length * size) for source, _, length in runs])
         handle = self._nixl.createXferReq(self._api.NIXL_READ, targets, sources, region.agent)
         try:
-            self._nixl.postXferReq(handle)  # between two CPUs, the whole read happens in here
+            self._nixl.postXferReq(handle)  # between two CPUs, this call does the whole read
         except Exception:
             self._release(handle)
             self._finish_copies()
@@ -222,7 +222,7 @@ class Agent:
     def _forget(self, name: str) -> None:
         remote = self._remotes.pop(name)
         if self._nixl:
-            with suppress(Exception):  # it may have dropped a lost peer by itself
+            with suppress(Exception):  # NIXL may have dropped a lost peer by itself
                 self._nixl.invalidateRemoteMD(name)
         if remote.unmap:
             remote.unmap()
@@ -230,11 +230,11 @@ class Agent:
             future.set_result(None)
 
     def _release(self, handle: int) -> None:
-        with suppress(Exception):  # it reports a lost peer once more
+        with suppress(Exception):  # this call reports a lost peer once more
             self._nixl.releaseXferReq(handle)
 
     def _finish_copies(self) -> None:
-        """UCX may give up on a read while copies that it has queued on the GPU are still to run."""
+        """Waits for the GPU, because UCX may abandon a read while copies that it has queued are still to run."""
         if self._region and self._region.gpu is not None:
             with suppress(RuntimeError):  # a lost device is for the engine to report
                 torch.cuda.synchronize()

@@ -1,4 +1,4 @@
-"""The decode side. It reads a prompt's KV from a producer, and computes it here if anything goes wrong."""
+"""The decode side: reads a prompt's KV from a producer, and applies the failure policy if that goes wrong."""
 
 import asyncio
 import logging
@@ -112,7 +112,7 @@ class Consumer(RequestHandler, PoolUser):
         self._has_pool = True
 
     def _greet(self, link: Link) -> None:
-        """Logs whether a new link is usable. An unusable one stays, to give leases back and in case weights change."""
+        """Logs whether a new link is usable. An unusable link stays open, to release leases or until weights change."""
         try:
             self._compare(link, link.hello.weights)
         except Mismatch as error:
@@ -146,7 +146,7 @@ class Consumer(RequestHandler, PoolUser):
         tokens, params = list(request.prompt), request.first_token_params() or _NO_SAMPLE
         priority = min(max(request.priority, -(2**63)), 2**63 - 1)  # all that MessagePack holds
         links, mismatches = await self._peers.reach_all()
-        if links:  # among equals, prompts that begin alike meet on one peer, whose prefix cache then has them
+        if links:  # among equally loaded peers, prompts that begin alike go to the same one, for its prefix cache
             turn = hash(tuple(tokens[: self._block_size])) % len(links)
             links = sorted(links[turn:] + links[:turn], key=lambda link: link.load)
         for link in links:
@@ -178,7 +178,7 @@ class Consumer(RequestHandler, PoolUser):
                 await self._load(prompt, link, await self._ask(link, m.Claim(ticket, lease_id)))
 
     async def _ask(self, link: Link, ask: m.Prefill | m.Claim) -> m.Granted:
-        if isinstance(ask, m.Prefill):  # a lease is claimed even so, or it could not be released
+        if isinstance(ask, m.Prefill):  # a lease is claimed even from a mismatched peer, or it could not be released
             self._compare(link, None)
         answer = await link.ask(ask)
         self._compare(link, answer.weights)
@@ -191,7 +191,7 @@ class Consumer(RequestHandler, PoolUser):
         if granted.digest != prompt.digest() or len(granted.pages) != prompt.num_blocks:
             raise PeerError("the lease is for another prompt, or was computed with another adapter")
         if not all(0 <= page < link.hello.region.num_pages for page in granted.pages):
-            raise PeerError("the lease names blocks that its pool lacks")
+            raise PeerError("the lease names pages that its pool lacks")
         if granted.sample and not 0 <= granted.sample.token < self._model.vocab_size:
             raise PeerError("its first token is not in the vocabulary")
         targets = await prompt.reserve()
@@ -211,7 +211,7 @@ class Consumer(RequestHandler, PoolUser):
 
     def _give_back(self, handover: Handover, lease_ids: set[str]) -> None:
         async def give_back() -> None:
-            with suppress(PeerError, InvalidRequest):  # then they expire
+            with suppress(PeerError, InvalidRequest):  # the leases then expire
                 link = await self._link_for(handover)
                 for lease_id in lease_ids:
                     link.give_back(lease_id)
@@ -227,8 +227,8 @@ class Consumer(RequestHandler, PoolUser):
         # Two servers with both roles could each fill its pool with leases that the other renews and has no room for.
         self._engine.end_fetches()
         if self._figures.quarantined_blocks and self._has_pool:
-            self._notices.warn("Stuck reads hold the blocks that requests need, so NIXL is started anew to end them")
-            self._peers.close_links("NIXL is started anew")
+            self._notices.warn("Stuck reads hold the pages that requests need, so NIXL is restarted to end them")
+            self._peers.close_links("NIXL is being restarted")
             self._agent.close()
             self._agent.open(self._engine.pool, readable=False).add_done_callback(_report_failure)
 

@@ -16,7 +16,7 @@ _ELSEWHERE = (ipaddress.ip_address("203.0.113.1"), ipaddress.ip_address("2001:db
 
 
 def net_devices(settings: TransferSettings, server: Address) -> str:
-    """The value of UCX_NET_DEVICES: loopback, the server's interface, and those that lead to the peers it was given."""
+    """Returns UCX_NET_DEVICES: loopback, the server's interface, and the interfaces that lead to its peers."""
     networks, names = split_peers(settings.kv_peers)
     hosts = [*names, *(URL(url).host or "" for url in settings.prefill_peer)]
     hosts += [str(network[network.num_addresses // 2]) for network in networks]

@@ -1,4 +1,4 @@
-"""How a link begins: the two servers prove to each other that they have the same key, and neither sends it.
+"""The handshake that opens a link: two servers prove to each other that they have the same key, without sending it.
 
 A link gives access to the whole KV pool, under any cache salt, and the consumer caches what the link brings. With one
 API key there is one tenant, so that key opens the link. With several, no tenant may be trusted with the others' KV, and
@@ -39,7 +39,7 @@ class Credentials:
         self._secrets = [_stretch(key) for key in (settings.admin_key if self._has_tenants else settings.api_key[:1])]
 
     async def admit_consumer(self, socket: web.WebSocketResponse, kv_host: str | None) -> None:
-        """The producer's half. It raises PeerError if the consumer is not to have a link."""
+        """Runs the producer's half of the handshake. Raises PeerError if the consumer is refused."""
         challenge = m.Challenge(m.PROTOCOL, secrets.token_bytes(_NONCE_BYTES), bool(self._secrets), self._has_tenants)
         await m.send(socket, challenge)
         if not challenge.needs_proof:
@@ -61,7 +61,7 @@ class Credentials:
         raise PeerError(refusal)
 
     async def greet_producer(self, socket: ClientWebSocketResponse, url: str, is_configured: bool) -> None:
-        """The consumer's half. `is_configured` says that the operator named the URL, which may then be a proxy's."""
+        """Runs the consumer's half. `is_configured` means that the operator named the URL, which may be a proxy's."""
         greeting = await m.receive(socket, dict)
         if (protocol := msgspec.convert(greeting, m.Greeting).protocol) != m.PROTOCOL:
             raise Mismatch(url, [("the protocol version", protocol, m.PROTOCOL)])
@@ -89,12 +89,15 @@ class Credentials:
 
 
 def _stretch(key: str) -> bytes:
-    """Whoever receives a proof can test guesses against it. scrypt makes that slower than trying them on the API."""
+    """Derives a secret from a key.
+
+    Whoever receives a proof can test guesses against it. scrypt makes that slower than trying them on the API.
+    """
     return hashlib.scrypt(key.encode(errors="surrogateescape"), salt=b"monoserve KV link", n=2**14, r=8, p=1)
 
 
 def _mac(secret: bytes, role: str, challenge: m.Challenge, proof: m.Proof) -> bytes:
-    """The role keeps one side's proof from being sent back as the other's."""
+    """Returns one side's proof. It covers the role, so that it cannot be sent back as the other side's."""
     return hmac.digest(secret, msgspec.msgpack.encode([role, challenge, proof.nonce, proof.addresses]), "sha256")
 
 
@@ -108,5 +111,5 @@ def _dialled(socket: ClientWebSocketResponse, url: str) -> list[str]:
 
 
 def _address(host: str, port: int) -> str:
-    """One spelling for each address: a socket that listens on `::` sees IPv4 addresses in their mapped form."""
+    """Returns an address in one spelling, since a socket that listens on `::` sees IPv4 addresses in mapped form."""
     return URL.build(scheme="tcp", host=host.lower().removeprefix("::ffff:"), port=port).authority

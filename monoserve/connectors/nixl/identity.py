@@ -1,4 +1,4 @@
-"""What two servers must have in common for the KV of one to be right for the other."""
+"""Checks that two servers agree on everything that decides the meaning of their KV."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ _MOST_NAMED = 4
 
 
 class PeerError(Exception):
-    """A peer did not give what was asked, though it may next time."""
+    """A peer did not deliver what was asked of it. A later attempt may succeed."""
 
 
 class Mismatch(PeerError):
@@ -30,7 +30,7 @@ class Model:
     arithmetic: Mapping[str, object]
 
     def traits(self, engine: EngineView) -> dict[str, str]:
-        """Returns what decides the meaning of a page, by the names that an error gives."""
+        """Returns the settings that decide the meaning of a page, under the names that a mismatch error gives."""
         groups = [group for group in engine.capacity.groups if group.name != DRAFTER]
         return {
             "block size": str(engine.capacity.block_size),

@@ -1,4 +1,4 @@
-"""The pages that a producer holds for consumers."""
+"""The leases under which a producer holds pages for consumers."""
 
 import asyncio
 import secrets
@@ -51,7 +51,7 @@ class Leases:
             lease.expiry = self._time(lease_id)
 
     def end(self, lease_id: str) -> bool:
-        """Ends a lease, and returns whether it still held."""
+        """Ends a lease, and returns whether it was still valid."""
         if not (lease := self._by_id.pop(lease_id, None)):
             return False
         lease.expiry.cancel()

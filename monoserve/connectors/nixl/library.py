@@ -1,4 +1,4 @@
-"""Brings NIXL into the process: what UCX must be told before that, and what the import must not do."""
+"""Imports NIXL, after setting UCX's environment variables and without letting the import reconfigure logging."""
 
 import logging
 import logging.config
@@ -12,19 +12,19 @@ log = logging.getLogger(__name__)
 
 _UCX_ON_GPU = {
     "UCX_CUDA_IPC_ENABLE_GET_ZCOPY": "on",  # or a read between two GPUs without NVLink, or within one, goes over TCP
-    # UCX would keep a producer's pool mapped for good, and so keep its memory from the driver after it slept or died.
-    # The agent holds a mapping of its own instead, which makes UCX's mapping for each read free.
+    # By default UCX keeps a producer's pool mapped for good, so its memory would stay in use after it slept or died.
+    # The agent holds its own mapping instead, which makes UCX's mapping for each read cost nothing.
     "UCX_CUDA_IPC_CACHE": "n",
 }
 _UCX = {
     "UCX_RCACHE_MAX_UNRELEASED": "1024",  # UCX notes every munmap in the process, by default without limit
-    "UCX_DEBUG_SIGNO": "0",  # it would take SIGHUP
+    "UCX_DEBUG_SIGNO": "0",  # UCX would otherwise take over SIGHUP
     "UCX_LOG_FILE": "stderr",
 }
 
 
 def import_nixl(on_gpu: bool, settings: TransferSettings, server: Address) -> None:
-    """Before the weights load, so that a missing package is told at once."""
+    """Imports NIXL. Call it before the weights load, so that a missing package is reported at once."""
     try:
         _import(on_gpu, settings, server)
     except ImportError as error:
@@ -38,8 +38,8 @@ def _import(on_gpu: bool, settings: TransferSettings, server: Address) -> None:
     if unset := {name: value for name, value in wanted.items() if name not in os.environ}:
         os.environ.update(unset)
         log.info("For NIXL, setting %s", " ".join(f"{name}={value}" for name, value in unset.items()))
-    # Its Python wrapper, which we do not use, calls dictConfig as it is imported. That closes every handler in the
-    # process, and one that writes a file afresh never opens it again.
+    # NIXL's Python wrapper, which is not used here, calls dictConfig on import. That closes every log handler in the
+    # process, and a handler that overwrites its file never reopens it.
     theirs = logging.config.dictConfig, logging.raiseExceptions
     logging.config.dictConfig = lambda config: None
     try:

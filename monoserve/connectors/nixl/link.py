@@ -1,4 +1,4 @@
-"""A consumer's end of one link. While a ticket is open it pings, so no wait on the producer outlasts its silence."""
+"""A consumer's end of one link. It pings while any ticket is open, so that a silent producer ends every wait on it."""
 
 import asyncio
 import itertools
@@ -18,11 +18,11 @@ from monoserve.connectors.nixl.reader import RemoteKVReader
 log = logging.getLogger(__name__)
 
 _ANSWERS = msgspec.msgpack.Decoder(m.Answer)
-_PINGS = 4  # in a lease's duration, and in the timeout
+_PINGS = 4  # in one lease duration or peer timeout, whichever is shorter
 
 
 async def hang_up(socket: ClientWebSocketResponse) -> None:
-    """A producer that is stopped would never answer the goodbye."""
+    """Closes a socket, waiting at most a second, since a stopped producer would never answer."""
     with suppress(TimeoutError):
         async with asyncio.timeout(1):
             await socket.close()
@@ -34,9 +34,9 @@ class Link:
     ) -> None:
         self.url, self.hello = url, hello
         self._loop = asyncio.get_running_loop()
-        self.closed: asyncio.Future[str] = self._loop.create_future()  # with the reason
+        self.closed: asyncio.Future[str] = self._loop.create_future()  # its result is the reason
         self.pinged_at = -math.inf
-        self.is_silent = False  # it was closed for want of an answer
+        self.is_silent = False  # the link was closed because a ping went unanswered
         self._socket, self._channel, self._reader, self._timeout_s = socket, m.Channel(socket), reader, timeout_s
         self._numbers = itertools.count()
         self._tickets: set[int] = set()
@@ -53,12 +53,12 @@ class Link:
 
     @property
     def load(self) -> float:
-        """Tokens that the producer has yet to compute, as far as is known here."""
+        """The tokens that the producer has yet to compute, or infinity while a ping is unanswered."""
         return math.inf if self.is_pinged else self._others_tokens + self._own_tokens
 
     @contextmanager
     def ticket(self) -> Iterator[int]:
-        """Leaving the block, for whatever reason, ends the ticket's prefill or lease."""
+        """Opens a ticket. Leaving the `with` block, for whatever reason, ends the ticket's prefill or lease."""
         self._tickets.add(ticket := next(self._numbers))
         self._keep_pinging()
         try:
@@ -88,13 +88,13 @@ class Link:
         await self._reader.read(sources_by_target, self.closed, self.close)
 
     async def release(self, ticket: int) -> bool:
-        """Returns whether the lease held until now."""
+        """Releases a ticket's lease, and returns whether it was still valid."""
         answer = await self._call(m.Release(ticket))
         self._tickets.remove(ticket)
         return isinstance(answer, m.Released) and answer.was_held
 
     def ping(self) -> asyncio.Future[None]:
-        """Its future ends with the answer, and never if there is none."""
+        """Pings the producer. The future completes with the answer, and never if there is none."""
         if not self._pong:
             self._pong, self.pinged_at = self._loop.create_future(), time.monotonic()
             alarm = self._loop.call_later(self._timeout_s, self._give_up)
@@ -123,7 +123,8 @@ class Link:
         self._answers[ask.ticket] = self._loop.create_future()
         self._channel.send(ask)
         try:
-            answer = await self._answers[ask.ticket]  # not `closed` too: each that left it would scan all the others
+            # Not a wait on `closed` as well: removing each waiter from that future would scan all the others.
+            answer = await self._answers[ask.ticket]
         finally:
             del self._answers[ask.ticket]
         if answer is None:
@@ -131,7 +132,7 @@ class Link:
         return answer
 
     def _settle(self, ticket: int, answer: m.Answer | None) -> None:
-        if (waiting := self._answers.get(ticket)) and not waiting.done():  # else it comes too late to matter
+        if (waiting := self._answers.get(ticket)) and not waiting.done():  # otherwise nobody waits for it any more
             waiting.set_result(answer)
 
     def _keep_pinging(self) -> None:

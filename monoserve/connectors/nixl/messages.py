@@ -1,4 +1,4 @@
-"""What is said over a link, in MessagePack. A ticket is the consumer's number for one prompt's transfer."""
+"""The messages of a link, in MessagePack. A ticket is the consumer's number for one prompt's transfer."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -30,7 +30,7 @@ class Greeting(Struct):
 
 
 class Challenge(Greeting):
-    """The producer's first message. If it needs a proof, a `Proof` and a `Verdict` follow, as handshake.py tells."""
+    """The producer's first message. With `needs_proof`, a `Proof` and a `Verdict` follow; see handshake.py."""
 
     nonce: bytes
     needs_proof: bool
@@ -49,7 +49,7 @@ class Verdict(Struct):
 
 
 class Region(Struct):
-    """A pool, as NIXL reads it."""
+    """Describes a pool, so that NIXL can read it."""
 
     agent: str
     metadata: bytes
@@ -58,7 +58,7 @@ class Region(Struct):
     page_bytes: int  # more than the model's layers take, if an EAGLE head's follow them
     page_stride: int  # in bytes; more than `page_bytes` if a draft model's KV lies between
     gpu: int | None
-    exported: bytes  # a GPU's, for `map_exported`
+    exported: bytes  # the handle of a pool on a GPU, for `map_exported`
 
 
 class Hello(Struct):
@@ -72,7 +72,7 @@ class Hello(Struct):
 
 
 class Sample(Struct):
-    """A prompt's first token, and how it was chosen."""
+    """A prompt's first token, and the parameters that it was sampled with."""
 
     token: int
     params: SamplingParams
@@ -89,19 +89,19 @@ class Prefill(_Message):
     salt: str
     priority: int
     weights: WeightsId
-    patience_s: float  # with no progress
+    patience_s: float  # how long the prefill may go without progress
     adapter_digest: bytes  # empty for the base model
 
 
 class Claim(_Message):
-    """Asks for a lease that a router has carried over."""
+    """Claims a lease whose id a router has passed on."""
 
     ticket: int
     lease: str
 
 
 class Release(_Message):
-    """Ends a ticket, however far it has come."""
+    """Ends a ticket's prefill or lease, at whatever stage it is."""
 
     ticket: int
 
@@ -120,7 +120,7 @@ class Granted(_Message):
 
 class Refused(_Message):
     ticket: int
-    weights: WeightsId | None  # if they may be the cause
+    weights: WeightsId | None  # the producer's, if they may be the cause
     reason: str
 
 
@@ -130,11 +130,11 @@ class Released(_Message):
 
 
 class Pong(_Message):
-    backlog: int  # tokens to compute, but for this link's own
+    backlog: int  # tokens to compute, not counting this link's prompts
 
 
 class Withdraw(_Message):
-    """The pool is going. The consumer closes the link once it no longer reads or maps it."""
+    """The pool is about to be released. The consumer closes the link once it no longer reads or maps the pool."""
 
 
 Ask = Prefill | Claim | Release | Ping
@@ -164,7 +164,7 @@ async def _receive_bytes(socket: Socket, most_bytes: int) -> bytearray:
 
 
 class Channel:
-    """Sends in order and without waiting, so that a peer that does not read holds nobody up."""
+    """Sends messages in order from a queue, so that a peer that does not read blocks no caller."""
 
     def __init__(self, socket: Socket) -> None:
         self._socket = socket
@@ -184,6 +184,6 @@ class Channel:
         self._writer.cancel()
 
     async def _write(self) -> None:
-        with suppress(OSError):  # the reader sees the end too
+        with suppress(OSError):  # `frames` also sees that the connection has ended
             while True:
                 await send(self._socket, await self._outbox.get())

@@ -1,4 +1,4 @@
-"""The `kv_transfer_params` that a router carries from a producer to a consumer. Anyone could have written them."""
+"""The `kv_transfer_params` that a router carries from a producer to a consumer. They are untrusted input."""
 
 import secrets
 from typing import Annotated, Any
@@ -12,7 +12,7 @@ from monoserve.core.sampling import MAX_CHOICES
 
 FOR_PRODUCER, FOR_CONSUMER = "do_remote_decode", "do_remote_prefill"
 
-WORD = r"\A(?:[A-Za-z0-9_.-]{1,255}|[0-9A-Fa-f:.]{2,45})\Z"  # a name, a lease id or an address, and no more of a URL
+WORD = r"\A(?:[A-Za-z0-9_.-]{1,255}|[0-9A-Fa-f:.]{2,45})\Z"  # a name, a lease id or an address, but no URL syntax
 _Text = Annotated[str, Meta(pattern=WORD)]
 
 

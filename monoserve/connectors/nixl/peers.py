@@ -1,4 +1,4 @@
-"""A consumer's producers: which it may connect to, how it connects, and which is the least loaded."""
+"""A consumer's producers: which hosts are allowed, how links are opened, and how loaded each producer is."""
 
 import asyncio
 import ipaddress
@@ -19,8 +19,8 @@ from monoserve.connectors.notices import Notices
 from monoserve.core.errors import InvalidRequest
 from monoserve.core.settings import TransferSettings
 
-_FRESH_S = 0.1  # a peer's word on its load counts for this long
-_POLL_S = 0.05  # and is waited for this long
+_FRESH_S = 0.1  # how long a peer's report of its load stays valid
+_POLL_S = 0.05  # how long a request waits for a new report
 _PROMPT_S = 0.25  # a peer that takes longer to fail is not waited for again
 _MOST_URLS = 4096
 _REFUSALS = {
@@ -31,7 +31,7 @@ _REFUSALS = {
 
 
 class Allowlist:
-    """A request names the host that this server connects to. No name from a request is ever looked up."""
+    """The hosts that a request may make this server connect to. A name from a request is never looked up in DNS."""
 
     def __init__(self, settings: TransferSettings) -> None:
         self._networks, self._names = split_peers(settings.kv_peers)
@@ -55,7 +55,7 @@ class Allowlist:
 
 
 class Peers:
-    """Create it on the event loop."""
+    """Opens and keeps the links to producers. It must be created on the event loop."""
 
     def __init__(
         self,
@@ -68,7 +68,7 @@ class Peers:
         self._credentials = credentials
         self._links: dict[str, Link] = {}  # by URL, of which a producer may have many
         self._attempts: dict[str, asyncio.Task[Link | PeerError]] = {}
-        self._silent: set[str] = set()  # prefill peers that are being tried again and again, and not waited for
+        self._silent: set[str] = set()  # prefill peers that are retried in the background, and not waited for
         self._link_tasks: set[asyncio.Task[None]] = set()  # those of closed links too, until their reads have ended
         self._notices = Notices()
         no_redirects = aiohttp.TraceConfig()
@@ -89,7 +89,7 @@ class Peers:
         return outcome
 
     async def reach_all(self) -> tuple[list[Link], list[Mismatch]]:
-        """The prefill peers that answer, with fresh word of their load; and those that speak another protocol."""
+        """Returns the links to prefill peers, with recent loads, and the errors of peers with another protocol."""
         urls = self._settings.prefill_peer
         attempts = {url: self._attempt(url) for url in urls if not self._open_link(url)}
         waited = {attempt for url, attempt in attempts.items() if url not in self._silent}
@@ -105,7 +105,7 @@ class Peers:
         return links, [outcome for outcome in outcomes if isinstance(outcome, Mismatch)]
 
     def close_links(self, reason: str) -> list[asyncio.Task[None]]:
-        """Each task ends when the reads of its link have, or have had their time."""
+        """Closes all links. Returns a task for each, which ends when the link's reads have ended or timed out."""
         for link in self._links.values():
             link.close(reason)
         return list(self._link_tasks)

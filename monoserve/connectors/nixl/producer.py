@@ -1,4 +1,4 @@
-"""The prefill side. It computes prompts, for a router or for a linked consumer, and leases their pages."""
+"""The prefill side: computes prompts, for a router or for a linked consumer, and leases their pages."""
 
 import asyncio
 import logging

@@ -1,4 +1,4 @@
-"""Reads pages from one producer's pool, and measures how fast they come."""
+"""Reads pages from one producer's pool, and measures the bandwidth."""
 
 import asyncio
 import logging
@@ -19,7 +19,7 @@ _SET_UP_S = 0.02  # a first read, or a small one, takes up to this long on any t
 
 
 class Bandwidth:
-    """Judges a peer by its best read, since any one may have been held up."""
+    """Logs a peer's bandwidth. It goes by the fastest read, since any single read may have been delayed."""
 
     def __init__(self, url: str, between_gpus: bool) -> None:
         self._url = url
@@ -62,10 +62,13 @@ class RemoteKVReader:
     async def read(
         self, sources_by_target: Mapping[int, int], closed: asyncio.Future[str], close: Callable[[str], None]
     ) -> None:
-        """Closes the link if the read fails or is late. However this ends, the targets are held until the read has."""
+        """Reads pages, and closes the link if the read fails or is late.
+
+        However this call ends, the target pages stay held until the read itself has ended.
+        """
         engine, figures, targets = self._engine, self._engine.metrics.transfers, list(sources_by_target)
         num_bytes, quarantined = len(targets) * self._page_bytes, 0
-        is_first_in_line = not self._pending_bytes  # else its time is partly that of the others
+        is_first_in_line = not self._pending_bytes  # otherwise its time includes that of earlier reads
         self._pending_bytes += num_bytes
         seconds = self._timeout_s + self._pending_bytes / _SLOWEST_RATE
         alarm = asyncio.get_running_loop().call_later(seconds, close, "a read is late; can UCX reach it?")

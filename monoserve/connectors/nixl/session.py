@@ -1,4 +1,4 @@
-"""A producer's end of one link: it does what the consumer asks, and ends that consumer's leases when the link ends."""
+"""A producer's end of one link: serves the consumer's requests, and ends its leases when the link ends."""
 
 import asyncio
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from monoserve.connectors.nixl.leases import Leases, new_lease_id
 from monoserve.connectors.protocol import EngineView, Prompt, WeightsId
 
 _ASKS = msgspec.msgpack.Decoder(m.Ask)
-_LOOKS = 10  # at a prompt's progress, within its consumer's patience
+_LOOKS = 10  # checks of a prompt's progress within one `patience_s`
 
 
 @dataclass
@@ -80,7 +80,7 @@ class ProducerSession:
         except Exception as error:  # whatever it is, the consumer waits for an answer
             reason = str(error)
         except asyncio.CancelledError:
-            self._leases.end(lease_id)  # it may have begun between the cancelling and now
+            self._leases.end(lease_id)  # the lease may have begun since the task was cancelled
             raise
         finally:
             for watcher in watchers:

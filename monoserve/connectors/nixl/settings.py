@@ -57,7 +57,7 @@ def resolve_settings(settings: TransferSettings) -> TransferSettings:
 
 
 def split_peers(entries: tuple[str, ...]) -> tuple[list[Network], set[str]]:
-    """The networks and the host names of --kv-peers."""
+    """Splits the entries of --kv-peers into networks and host names."""
     networks, names = [], set()
     for entry in entries:
         try:

@@ -1,1 +1,1 @@
-"""The drafters, which make draft tokens on the device. The sampler verifies them, and the scheduler says how many."""
+"""The drafters, which make draft tokens on the device. The scheduler chooses how many; the sampler verifies them."""

@@ -42,11 +42,11 @@ _USUAL_DEPTH = 4
 
 
 class DrafterBuilder:
-    """This base class builds no drafter. The methods come in the order in which they are called."""
+    """The stages of building a drafter, in the order in which they are called. This base class builds none."""
 
     depth = 0
     taps: tuple[int, ...] = ()  # the target's layers that the drafter reads
-    catches_up = False  # its KV falls behind in steps that do not draft
+    catches_up = False  # the drafter's KV lags behind after steps that do not draft
 
     def attention(self, kv_dtype: torch.dtype) -> Sequence[AttentionSpec]:
         """Declares the state of the drafter's layers."""
@@ -61,7 +61,7 @@ class DrafterBuilder:
         return None
 
     def fill(self, stream: Stream) -> None:
-        """Gives the weights their values."""
+        """Reads the drafter's weights, or fills them with random values for a dummy model."""
 
     def traits(
         self, target: ModelRunner, capacity: Capacity, cost: CostModel, offloaded_bytes: int
@@ -70,7 +70,7 @@ class DrafterBuilder:
         return None
 
     def refill(self, stream: Stream) -> None:
-        """Reads the weights again after a sleep dropped them. No answer depends on them, so a failure only warns."""
+        """Reads the weights again after a sleep dropped them. No output depends on them, so a failure only warns."""
         try:
             self.fill(stream)
         except (StartupError, torch.OutOfMemoryError) as error:
@@ -106,8 +106,9 @@ class _WithModel(_Speculating, ABC):
         self._source, self._config, self._max_length = source, source.config, source.max_length
 
     def attention(self, kv_dtype: torch.dtype) -> Sequence[AttentionSpec]:
-        if (size := self._config.head_size) * kv_dtype.itemsize % 16:
-            raise StartupError(f"FP8 KV needs heads whose size is a multiple of 16, and the drafter's is {size}")
+        for size in (spec.head_size for spec in self._config.attention):
+            if size * kv_dtype.itemsize % 16:
+                raise StartupError(f"FP8 KV needs heads whose size is a multiple of 16, and the drafter's is {size}")
         return self._config.attention
 
     def declare(self, target: Decoder, arena: Arena, kv_dtype: torch.dtype, is_dummy: bool) -> None:

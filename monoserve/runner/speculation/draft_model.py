@@ -1,6 +1,7 @@
-"""Drafts with a small model of the same tokenizer.
+"""Drafts with a small model that has the target's tokenizer.
 
-The model needs only tokens, so it computes nothing until a sequence is to draft, and then catches up.
+The draft model needs only tokens, so it computes nothing until a sequence first drafts, and then catches up. Its KV
+lies at the end of the first page table's pages, and is not copied to the host tier or a peer.
 """
 
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""What the worker asks of a drafter, and the simplest drafter: prompt lookup."""
+"""The interface between the worker and a drafter, and the simplest drafter: prompt lookup."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -12,22 +12,22 @@ from monoserve_kernels.sampling.lookup import look_up_drafts
 
 
 class Drafter(ABC):
-    """Every method runs on the compute stream. The output is the same whatever tokens are drafted."""
+    """Makes draft tokens, which never change the output. Every method runs on the compute stream."""
 
     graphs: Sequence[Graphed] = ()  # for the worker to compile and capture
-    caches: Sequence[KVCache] = ()  # which are given the pool once it exists
-    num_layers = 0  # that a pass runs through
+    caches: Sequence[KVCache] = ()  # these are given the pool once it exists
+    num_layers = 0  # the layers that one drafting pass runs through
     needs_last_layer = False  # `follow` reads the target's last layer, for every token
 
     def initialize(self) -> None:  # noqa: B027
-        """Sets its buffers up, which hold garbage before this."""
+        """Initialises the drafter's buffers, which hold garbage until then."""
 
     @abstractmethod
     def draft(self, drafting: Drafting) -> None:
         """Writes draft tokens after each drafting member's tokens, and sets `num_drafted`, before the forward pass."""
 
     def follow(self, num_tokens: int) -> None:  # noqa: B027
-        """Is called after sampling, in every step."""
+        """Lets the drafter read the target's states. It is called after sampling, in every step."""
 
 
 class LookupDrafter(Drafter):

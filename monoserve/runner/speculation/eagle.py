@@ -1,7 +1,7 @@
 """Drafts with an EAGLE-3 head.
 
-The target's states are gone after a step, so the head writes its KV in every step, drafting or not. That KV goes along
-with the target's to the prefix cache, the host tier and a peer.
+The target's hidden states are gone after a step, so the head writes its KV in every step, drafting or not. That KV lies
+at the end of the first page table's pages, and goes with them to the prefix cache, the host tier and a peer.
 
 Position i pairs the target's states at token i with token i + 1. The last position of a cached prefix may thus have
 been paired with another request's next token, which can only make a draft a little worse.

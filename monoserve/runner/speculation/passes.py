@@ -1,4 +1,4 @@
-"""What a draft model and an EAGLE head have in common: their own buffers, and passes that each add one draft token."""
+"""Drafting passes, each of which adds one draft token, and their buffers. A draft model and an EAGLE head use these."""
 
 from collections.abc import Sequence
 
@@ -33,9 +33,9 @@ class Passes:
         shift: int,
         arena: Arena,
     ) -> None:
-        """`ids` has the target's token for each of the model's, unless they are the same.
+        """`ids` maps each of the drafter's token ids to the target's. It is None if they are the same.
 
-        The model sees a row's token i at position i - `shift`.
+        The drafter sees a row's token i at position i - `shift`.
         """
         state, rows, tokens = target.state, capacity.max_num_seqs, capacity.max_num_batched_tokens
         self._target, self._segments, self._host_ids, self._shift = target, sampler.segments, ids, shift
@@ -56,7 +56,7 @@ class Passes:
 
     @property
     def logits(self) -> Tensor:
-        """The buffer for the model's logits. The target's own is idle while drafts are made."""
+        """The buffer for the drafter's logits. The target's buffer is free to use while drafts are made."""
         return self._target.logits if self._ids is None else self._logits
 
     def initialize(self) -> None:

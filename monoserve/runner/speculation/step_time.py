@@ -16,10 +16,10 @@ _BUS_RATE = 50e9  # bytes a second, for offloaded weights
 
 
 class Rates(NamedTuple):
-    flops: float  # these two are per second
+    flops: float  # FLOPs and bytes are per second
     bytes: float
-    layer_s: float  # what a layer's launches take
-    several: float  # what the weights' reading is multiplied by, once a step has more than one token
+    layer_s: float  # the time of one layer's launches
+    several: float  # the factor on the time to read the weights, once a step has more than one token
 
     @classmethod
     def of(cls, device: torch.device) -> "Rates":

@@ -1,4 +1,4 @@
-"""What a router does, by hand; and what a server's metrics say of it."""
+"""Sends requests as a router does, and reads their effects from a server's metrics."""
 
 import http.client
 import json
@@ -20,8 +20,8 @@ def prefill_body(body):
     return kept | {"stream": False, "max_tokens": 1, "min_tokens": 1, "kv_transfer_params": TO_PRODUCER}
 
 
-def first_leg(producer, body, headers=None):
-    """Returns the body of the second."""
+def send_prefill_request(producer, body, headers=None):
+    """Returns the body of the decode request."""
     return body | {"kv_transfer_params": producer.post(PATH, prefill_body(body), headers)["kv_transfer_params"]}
 
 

@@ -1,11 +1,11 @@
-"""When rows are written."""
+"""When the rows of hidden states are written."""
 
 import asyncio
 import collections
 
 import pytest
 
-from monoserve.connectors.hidden.pacer import Pacer
+from monoserve.connectors.hidden.record import FlushScheduler
 
 POOL = 32768
 
@@ -18,11 +18,11 @@ class Counting:
 @pytest.mark.parametrize("streams", [1, 256, 1024])
 def test_requests_that_decode_in_step_take_turns_and_none_is_left_behind(streams):
     async def main():
-        pacer, flushed = Pacer(POOL, lambda: 0), []
+        scheduler, flushed = FlushScheduler(POOL, lambda: 0), []
         records, last, per_step = [Counting(flushed) for _ in range(streams)], collections.Counter(), []
         for step in range(200):
             for record in records:
-                pacer.received(record, 1)
+                scheduler.received(record, 1)
                 assert (step - last[record]) * streams < POOL / 2
             last.update({record: step - last[record] for record in flushed})
             per_step.append(len(flushed))
