@@ -192,7 +192,7 @@ def test_ctrl_c_while_prompts_are_queued_leaves_none_running(slow, reference, mo
             getattr(slow, method)(prompts, greedy(900))
     finally:
         signal.signal(signal.SIGINT, usual)
-    assert slow._engine_thread.call(lambda: list(slow._model.engine._readers)) == [] and len(started) == 200
+    assert slow._engine_thread.call(lambda: list(slow._model.engine._subscribers)) == [] and len(started) == 200
     assert slow.wait_for_completion() == []
     assert tokens_of(slow.generate(PROMPTS, greedy())) == expected(reference)
 

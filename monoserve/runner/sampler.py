@@ -2,10 +2,11 @@
 
 import math
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from monoserve.core.capacity import Capacity
@@ -25,13 +26,20 @@ from monoserve_kernels.sampling.verify import NO_DRAFT, accept_drafts, list_veri
 from monoserve_kernels.state import Batch
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass
 class _Outputs:
     """The device has one set of these, and the host has one for each step in flight."""
 
     sampled: Tensor
     logprobs: Tensor  # as `top_logprobs` writes them
     prompt_logprobs: Tensor
+
+
+class _HostOutputs(_Outputs):
+    @cached_property
+    def sampled_array(self) -> NDArray[np.int32]:
+        """Making this view takes longer than reading a step's tokens from it."""
+        return self.sampled.numpy()
 
 
 class Sampler:
@@ -101,8 +109,8 @@ class Sampler:
             logits = scores[: len(logits)]
         top_logprobs(logits, sampled, self._wanted, self.outputs.logprobs[first:], self._normalize)
 
-    def _host_outputs(self) -> _Outputs:
-        return _Outputs(*(host_empty(shape, torch.int32, self._device) for shape in self._shapes))
+    def _host_outputs(self) -> _HostOutputs:
+        return _HostOutputs(*(host_empty(shape, torch.int32, self._device) for shape in self._shapes))
 
 
 @dataclass(slots=True)
@@ -111,7 +119,7 @@ class _SamplerStep:
     plan: Plan
     starts: list[int]
     num_logprobs: dict[int, int]  # by member, for the members that want any
-    host: _Outputs
+    host: _HostOutputs
 
     def run(self, adapted: bool) -> None:
         sampler, plan = self.sampler, self.plan
@@ -131,10 +139,12 @@ class _SamplerStep:
     def result(self) -> StepResult:
         plan, host = self.plan, self.host
         self.sampler.spare.append(host)
-        sampled, run = host.sampled.numpy()[: plan.num_sampled].tolist(), plan.drafting.depth + 1
+        sampled, run = host.sampled_array[: plan.num_sampled].tolist(), plan.drafting.depth + 1
         end = plan.drafting.members * run
-        tokens = [tuple([token for token in sampled[at : at + run] if token >= 0]) for at in range(0, end, run)]
-        tokens += [(token,) if token >= 0 else () for token in sampled[end:]]
+        tokens: list[tuple[int, ...]] = [(token,) if token >= 0 else () for token in sampled[end:]]
+        if not (end or self.num_logprobs or plan.prompt_spans or NOT_FINITE in sampled):  # as most steps are
+            return StepResult(tokens)
+        tokens[:0] = [tuple([token for token in sampled[at : at + run] if token >= 0]) for at in range(0, end, run)]
         logprobs = {
             member: tuple(_read_logprobs(host.logprobs, plan.first_sampled(member), len(tokens[member]), count))
             for member, count in self.num_logprobs.items()

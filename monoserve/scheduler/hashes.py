@@ -52,11 +52,16 @@ class BlockHashes:
         self.of_blocks(last, last)
         return hash_block(self._chain[last], self._request.prompt[last * self._block_size :])
 
-    def key(self, block: int, table: int) -> BlockKey:
-        request, hashes = self._request, self.of_blocks(max(block - 1, 0), block + 1, table)
-        parent, salt = (hashes[0], "") if block else (None, request.cache_salt)
+    def keys(self, first: int, end: int, table: int) -> list[BlockKey]:
+        """Returns what these blocks' pages hold in one page table."""
+        request, hashes = self._request, self.of_blocks(max(first - 1, 0), end, table)
+        parent, salt = (hashes.pop(0), "") if first and hashes else (None, request.cache_salt)
         adapter = request.adapter.id if request.adapter else None  # the cache must not keep the adapter loaded
-        return BlockKey(hashes[-1], parent, self._tokens(block), salt, adapter, table)
+        keys = []
+        for block, each in enumerate(hashes, first):
+            keys.append(BlockKey(each, parent, self._tokens(block), salt, adapter, table))
+            parent, salt = each, ""
+        return keys
 
     def _tokens(self, block: int) -> "array[int]":
         prompt, start, end = self._request.prompt, block * self._block_size, (block + 1) * self._block_size

@@ -205,7 +205,7 @@ def test_a_connectors_own_errors_reach_the_client(server, monkeypatch):
         return fail
 
     body, connections = {"prompt": "a", "max_tokens": 1, "stream": True}, server.model.engine.connections
-    monkeypatch.setattr(connections, "conclude", fail_with(ConnectionRefusedError()))
+    monkeypatch.setattr(server.model.engine, "conclude", fail_with(ConnectionRefusedError()))
     assert server.post("/v1/completions", body)[-1]["error"]["code"] == 500
     monkeypatch.setattr(connections, "check", fail_with(NotForYou("no")))
     assert server.refusal("/v1/completions", body) == (400, "no")

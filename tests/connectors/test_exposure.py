@@ -26,7 +26,7 @@ import json, os, sys
 from contextlib import ExitStack
 from pathlib import Path
 import psutil, torch
-from monoserve.connectors.build import load_connectors
+from monoserve.connectors.build import build_connectors
 from monoserve.core.flags import make_settings
 from monoserve.models.registry import read_config
 
@@ -35,7 +35,7 @@ for case in json.loads(sys.argv[2]):
         assert os.wait()[1] == 0
         continue
     is_offline, config = case.pop("is_offline", False), read_config(Path(sys.argv[1]), {})
-    connectors = load_connectors(make_settings(case), config, False, is_offline, ExitStack())
+    connectors = build_connectors(make_settings(case), config, False, is_offline, ExitStack())
     if "kv_events_config" not in case:
         connectors[0]._agent.start(pool := torch.zeros(4, 16), readable=True)
     hosts = {each.laddr.ip for each in psutil.Process().net_connections() if each.status == "LISTEN"}

@@ -37,7 +37,7 @@ PROMPT = random_tokens(70)
         ({"block_size": 32}, "block size is 32 there and 16 here"),
         ({"dtype": "float16"}, "dtype is float16 there and float32 here"),
         ({"hf_overrides": {"rope_theta": 5.0}}, "the model's rope_theta is 5.0 there and 10000.0 here"),
-        ("layout", "layout is [block, layer, K/V, 4 heads, token, 16 dims] there and [block, layer, K/V, 2 "),
+        ("layout", "the model's kv_heads is 4 there and 2 here"),
         ("weights", "the model is {trained} (checksum "),
     ],
 )

@@ -7,6 +7,7 @@ A table that keeps all tokens gets pages for the whole prompt at admission, sinc
 hold memory and give nothing. A sliding-window table holds a bounded run of blocks, which moves along the sequence.
 """
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -77,7 +78,7 @@ class CacheManager:
 
     def match(self, sequence: Sequence) -> Match:
         def first_miss(table: int, first: int, end: int) -> int:
-            pages = list(map(self.pool.by_hash.get, sequence.hashes.of_blocks(first, end, table)))
+            pages = self._find(sequence, table, first, end)
             return first + pages.index(None) if None in pages else end
 
         most = self._max_shared(sequence)
@@ -121,6 +122,10 @@ class CacheManager:
                 end = first_miss(table, self._first_needed(sequence, table, end * self._block_size), end)
         return end, shared
 
+    def _find(self, sequence: Sequence, table: int, first: int, end: int) -> list[int | None]:
+        """Returns the cached page of each of these blocks."""
+        return list(map(self.pool.by_hash.get, sequence.hashes.of_blocks(first, end, table))) if first < end else []
+
     def _max_shared(self, sequence: Sequence) -> int:
         """The last token is always computed, and its KV must not be written to a page that others may hold."""
         return min(sequence.max_skipped, sequence.num_tokens - 1) // self._block_size if self._is_caching else 0
@@ -145,25 +150,29 @@ class CacheManager:
         brings_token = is_remote and sequence.request.max_tokens > 1  # a peer may send the first token with the KV
         end, shareable = -(-(sequence.num_tokens + brings_token) // size), self._max_shared(sequence)
 
-        rows: list[tuple[int, list[int | None]]] = []  # each table's first block and pages; None is for an empty page
+        found: list[tuple[int, list[int | None], int]] = []  # each table's first block, cached pages and length
+        hits: list[int] = []
+        num_pages, shared_end = 0, min(resumed // size, shareable)
         for table in self._tables:
             first = self._first_needed(sequence, table, resumed)
-            hashes = sequence.hashes.of_blocks(first, min(resumed // size, shareable), table) if shareable else []
-            count = min(end - first, self._max_held.get(table, end))
-            rows.append((first, [*map(self.pool.by_hash.get, hashes), *[None] * (count - len(hashes))]))
-        hits = [page for _, pages in rows for page in pages if page is not None]
-        if (empty := self.pool.take(sum([len(pages) for _, pages in rows]) - len(hits), hits)) is None:
+            pages = self._find(sequence, table, first, shared_end)  # a load fills the gaps among these
+            found.append((first, pages, length := min(end - first, self._max_held.get(table, end))))
+            hits += [page for page in pages if page is not None]
+            num_pages += length
+        if (empty := self.pool.take(num_pages - len(hits), hits)) is None:
             return None
 
-        take = iter(empty).__next__
-        tables = [PageTable(first, [take() if page is None else page for page in pages]) for first, pages in rows]
+        rest, tables = iter(empty), []
+        for first, pages, length in found:
+            own = [next(rest) if page is None else page for page in pages]
+            tables.append(PageTable(first, own + list(itertools.islice(rest, length - len(own)))))
         load = self._start_load(sequence, tables, set(empty), resumed, is_remote) if resumed > cached else None
         # The next turn of a chat resumes at the prompt's end, or a few tokens before it if the template rewrites those.
         last = (len(sequence.request.prompt) - 1) // size
-        points = (match.blocks, match.shared, resumed // size, last - 1, last + 1)
+        points = (match.blocks, match.shared, resumed // size, last - 1, last, last + 1)
         self._held[sequence] = _Allocation(tables, self.pool.era, match.blocks, points, load)
         sequence.num_computed = sequence.num_planned = cached
-        sequence.num_reserved = min([table.end for table in tables]) * size
+        sequence.num_reserved = min([first + length for first, _, length in found]) * size
         sequence.source = KVSource.TIERS
         if not sequence.has_begun:
             sequence.hits.cached, sequence.hits.loaded = cached, 0
@@ -260,17 +269,19 @@ class CacheManager:
             return
         for index, table in enumerate(held.tables):
             first, lookback = max(start, table.first), self._lookbacks.get(index)
-            for block, page_hash in enumerate(sequence.hashes.of_blocks(first, end, index), first):
-                page, found = table.pages[block - table.first], pool.by_hash.get(page_hash)
-                if found == page:
+            cached = self._find(sequence, index, first, end)
+            first_new = first + cached.index(None) if None in cached else end
+            keys = sequence.hashes.keys(first_new, end, index)
+            for block, found in enumerate(cached, first):
+                if found == (page := table.pages[block - table.first]):
                     continue
                 is_spare = lookback is not None and not any(0 < at - block <= lookback for at in held.resume_points)
                 if found is None:
-                    pool.publish(page, sequence.hashes.key(block, index), is_spare)
+                    pool.publish(page, keys[block - first_new], is_spare)
                 else:
                     held.has_duplicates = True
                     if lookback is not None and not is_spare:
-                        pool.touch([page_hash])
+                        pool.touch([found])
 
     def slide_windows(self, sequence: Sequence) -> None:
         """Frees the pages behind the windows. Steps in flight begin at `num_computed`, so none of them reads those."""
@@ -291,15 +302,14 @@ class CacheManager:
         else:
             by_block = sorted(entry for table in held.tables for entry in enumerate(table.pages, table.first))
             self.pool.release([page for _, page in by_block])
-        if self._is_caching:
-            # The originals of duplicates must outlast the blocks that follow them.
+        if self._is_caching:  # the originals of duplicates must outlast the blocks that follow them
             for index in self._tables if held.has_duplicates else self._lookbacks:
-                self.pool.touch(sequence.hashes.of_blocks(held.tables[index].first, held.num_published, index))
+                self.pool.touch(self._find(sequence, index, held.tables[index].first, held.num_published))
 
     def forget(self, sequence: Sequence) -> None:
         """Takes the KV of a sequence whose logits were not finite out of the prefix cache."""
         held = self._held[sequence]
         for index, table in enumerate(held.tables):
-            behind = map(self.pool.by_hash.get, sequence.hashes.of_blocks(0, table.first, index))
+            behind = self._find(sequence, index, 0, table.first)
             self.pool.forget([*(page for page in behind if page is not None), *table.pages])
         held.has_duplicates = False

@@ -45,7 +45,7 @@ class PagePool:
     def take(self, count: int, hits: Sequence[int] = ()) -> list[int] | None:
         """Holds the pages in `hits`, and returns `count` empty ones. If there are too few, it holds none."""
         holders = self.holders
-        if count + sum([not holders[page] for page in hits]) > self.num_available:
+        if count + list(map(holders.__getitem__, hits)).count(0) > self.num_available:
             return None
         self.num_moves += 1
         for page in hits:
@@ -90,9 +90,9 @@ class PagePool:
             self._spare_when_idle.add(page)
         self._report("stored", page, key)
 
-    def touch(self, hashes: Sequence[bytes]) -> None:
-        """Treats the pages with these hashes as if they had just been used. None of them is spare any longer."""
-        for page in map(self.by_hash.get, reversed(hashes)):
+    def touch(self, pages: Sequence[int | None]) -> None:
+        """Treats findable pages as if they had just been used. None of them is spare any longer."""
+        for page in reversed(pages):
             if page is not None:
                 self._spare_when_idle.discard(page)
                 if not self.holders[page]:
