@@ -4,6 +4,7 @@ import argparse
 import random
 import time
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 from bench.harness.arguments import positive
 from bench.harness.calls import DEFAULT_PORT, post, read_metric
@@ -21,13 +22,13 @@ def main(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
         parser.error(f"--tokens must be above {_REPLY_TOKENS}")
     prompts = [random.choices(range(256), k=args.tokens - _REPLY_TOKENS) for _ in range(args.count)]
 
-    def count_cached(prompt: list[int], max_tokens: int) -> int:
-        reply = post(args.port, "/v1/completions", {"prompt": prompt, "max_tokens": max_tokens, "ignore_eos": True})
-        return int(reply["usage"]["prompt_tokens_details"]["cached_tokens"])
+    def complete(prompt: list[int], max_tokens: int) -> Any:
+        body = {"prompt": prompt, "max_tokens": max_tokens, "ignore_eos": True, "return_token_ids": True}
+        return post(args.port, "/v1/completions", body)
 
     def serve(prompt: list[int]) -> None:
-        count_cached(prompt, _REPLY_TOKENS)
-        ended.append(prompt)
+        reply = complete(prompt, _REPLY_TOKENS)["choices"][0]["token_ids"]
+        ended.append(prompt + reply)
 
     started, decoding, ended = time.monotonic(), 0.0, list[list[int]]()
     before = {
@@ -43,8 +44,8 @@ def main(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
         for reply in replies:
             reply.result()
     seconds, cached = time.monotonic() - started, 0
-    for prompt in reversed(ended):  # the latest first, since a miss evicts others
-        if count_cached(prompt, 1) < 0.9 * len(prompt):
+    for context in reversed(ended):  # as each one's next turn would; the latest first, since a miss evicts others
+        if complete(context, 1)["usage"]["prompt_tokens_details"]["cached_tokens"] < 0.99 * len(context) - 64:
             break
         cached += 1
     show("contexts", sent=args.count, decoding_at_once=int(decoding), cached=cached, seconds=round(seconds, 1))

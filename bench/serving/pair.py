@@ -51,7 +51,7 @@ class Bench(CheckpointBench):
         show(name, **{key: spread([round(row[key], 2) for row in rows[_WARM_UPS:]]) for key in rows[0]})
 
     def scatter(self) -> None:
-        """Runs short requests side by side, which shuffles the free blocks of both pools."""
+        """Runs short requests side by side, which shuffles the free pages of both pools."""
         bodies = [self.body(random.randrange(self.args.tokens // 14, self.args.tokens // 6)) for _ in range(400)]
         with ThreadPoolExecutor(32) as threads:
             list(threads.map(lambda body: post(_DECODE, "/v1/completions", body), bodies))
@@ -94,7 +94,7 @@ def main(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
             bench.through("routed", routed_ms)
             bench.through("routed, with logprobs", routed_ms, logprobs=0)
             bench.scatter()
-            bench.through("no proxy, scattered blocks", lambda body: first_token_ms(_DECODE, body))
+            bench.through("no proxy, scattered pages", lambda body: first_token_ms(_DECODE, body))
             bench.idle()
             for _ in range(2):
                 bench.sleep("prefill", _PREFILL, others_mb)

@@ -19,7 +19,7 @@ from bench.soak.vitals import read_metrics
 
 Fault = Callable[[random.Random], Awaitable[None]]
 
-_BUSY_LOOK_S = 5  # the longest wait for a moment at which a peer holds blocks
+_BUSY_LOOK_S = 5  # the longest wait for a moment at which a peer holds pages
 
 
 class Faults:

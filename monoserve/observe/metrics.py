@@ -92,7 +92,7 @@ class Transfers:
 
 
 @dataclass
-class TierBlocks:
+class TierPages:
     capacity: int = 0
     held: int = 0
     stored: int = 0
@@ -121,7 +121,7 @@ class Metrics:
         self.peak_flops, self.peak_bandwidth = peak_rates
         self.totals = Totals()
         self.transfers = Transfers()
-        self.host_tier, self.saves = TierBlocks(), Saves()
+        self.host_tier, self.saves = TierPages(), Saves()
         self.finished = dict.fromkeys(get_args(FinishReason), 0)
         self.queue_refusals = 0
         self.sleep_level: int | None = None
@@ -197,7 +197,7 @@ class Metrics:
         yield self._gauge(
             "num_requests_kv_fetch_by_stage", "Waiting requests whose KV is being loaded", ("stage", stages)
         )
-        yield self._gauge("kv_cache_usage_perc", "The share of KV blocks that are held, 0 to 1", load.kv_usage)
+        yield self._gauge("kv_cache_usage_perc", "The share of KV pages that are held, 0 to 1", load.kv_usage)
         yield self._gauge("gpu_cache_usage_perc", "The older name of kv_cache_usage_perc", load.kv_usage)
         used = self.budget.used / self.budget.limit
         yield self._gauge("request_memory_usage_perc", "The share of the memory budget that is held, 0 to 1", used)
@@ -229,7 +229,7 @@ class Metrics:
         yield self._counter(
             "external_prefix_cache_hits", "Prompt tokens loaded from peers and tiers", totals.fetched_tokens
         )
-        yield self._counter("num_preemptions", "Requests preempted for lack of KV blocks", self.load().preemptions)
+        yield self._counter("num_preemptions", "Requests preempted for lack of KV pages", self.load().preemptions)
         yield self._counter("request_success", "Requests that have ended", ("finished_reason", self.finished))
         yield self._counter("estimated_flops_per_gpu", "FLOPs that the steps needed", totals.flops)
         yield self._counter("estimated_read_bytes_per_gpu", "Bytes that the steps had to read", totals.read_bytes)
@@ -255,8 +255,8 @@ class Metrics:
 
     def _transfers(self) -> Iterator[Metric]:
         gauge, counter, now = self._gauge, self._counter, self.transfers
-        yield gauge("nixl_leased_blocks", "Blocks held for consumers, counted once for each lease", now.leased_blocks)
-        yield gauge("nixl_quarantined_blocks", "Blocks that an abandoned read may still write", now.quarantined_blocks)
+        yield gauge("nixl_leased_blocks", "Pages held for consumers, counted once for each lease", now.leased_blocks)
+        yield gauge("nixl_quarantined_blocks", "Pages that an abandoned read may still write", now.quarantined_blocks)
         yield counter("nixl_num_failed_transfers", "Prompts whose KV could not be read", now.failed_reads)
         yield counter(
             "nixl_num_declined_expired_reads", "Reads declined because the lease had ended", now.declined_reads
@@ -268,10 +268,10 @@ class Metrics:
 
     def _tier_and_saves(self) -> Iterator[Metric]:
         gauge, counter, tier, saves = self._gauge, self._counter, self.host_tier, self.saves
-        yield gauge("kv_offload_capacity_blocks", "Blocks that the host tier can hold", tier.capacity)
-        yield gauge("kv_offload_cached_blocks", "Blocks in the host tier", tier.held)
-        yield counter("kv_offload_stored_blocks", "Blocks copied to the host tier", tier.stored)
-        yield counter("kv_offload_recalled_blocks", "Blocks loaded from the host tier", tier.recalled)
+        yield gauge("kv_offload_capacity_blocks", "Pages that the host tier can hold", tier.capacity)
+        yield gauge("kv_offload_cached_blocks", "Pages in the host tier", tier.held)
+        yield counter("kv_offload_stored_blocks", "Pages copied to the host tier", tier.stored)
+        yield counter("kv_offload_recalled_blocks", "Pages loaded from the host tier", tier.recalled)
         yield gauge(
             "hidden_states_pool_usage_perc", "The share of the pinned pool in use, 0 to 1", self.load().hidden_usage
         )

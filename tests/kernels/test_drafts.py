@@ -1,4 +1,4 @@
-"""The kernels that make and check drafts, against their twins and against what they should mean."""
+"""The kernels that make and verify drafts, against their twins and against what they should mean."""
 
 import pytest
 import torch
@@ -53,11 +53,11 @@ def test_look_up_drafts_in_long_rows(device):
 @pytest.mark.parametrize(("members", "depth"), [(1, 1), (3, 4)])
 def test_list_verified(device, members, depth):
     batch, drafts, table = drafting_step(members, depth)
-    checks = batch._replace(size=ints(1), **{name: ints(24, fill=-7) for name in ("rows", "lengths", "last")})
-    checks = assert_agree(list_verified, device, checks.last, checks, batch, drafts)[1]
+    verified = batch._replace(size=ints(1), **{name: ints(24, fill=-7) for name in ("rows", "lengths", "last")})
+    verified = assert_agree(list_verified, device, verified.last, verified, batch, drafts)[1]
     first = int(table.num_tokens[batch.rows[0]])
-    assert checks.lengths[: depth + 1].tolist() == list(range(first, first + depth + 1))
-    assert checks.lengths[int(checks.size) - 3 : int(checks.size)].tolist() == [6, 8, 3]
+    assert verified.lengths[: depth + 1].tolist() == list(range(first, first + depth + 1))
+    assert verified.lengths[int(verified.size) - 3 : int(verified.size)].tolist() == [6, 8, 3]
 
 
 def test_accept_drafts(device):
@@ -65,7 +65,7 @@ def test_accept_drafts(device):
     rows = batch.rows[:8].long()
     sampled = torch.cat([batch.tokens[1:26], ints(1, fill=7), ints(1, fill=8), ints(1, fill=NO_TOKEN)])
     sampled[20] += 1
-    sampled[5 + 2] += 1  # the third draft falls, though the fourth is right
+    sampled[5 + 2] += 1  # the third draft is rejected, though the fourth is right
     sampled[10] = NOT_FINITE
     sampled[15 + 3] = NOT_FINITE
     table.num_drafted[rows[4]] = 0

@@ -50,6 +50,18 @@ def test_the_next_turn_hits_whether_it_keeps_the_reply_drops_it_or_rewrites_the_
     assert serve(harness, [*first.request.prompt, *first.output][:kept] + [3] * 5).num_cached == expected
 
 
+def test_the_end_of_a_prompt_stays_cached_as_long_as_the_rest_of_its_context():
+    harness = Harness(blocks=32, policies=GEMMA)
+    first = harness.add(make_request([1] * 41, 60))
+    while len(first.output) < 20:
+        harness.step()
+    other = harness.add(make_request([2] * 30, 1))  # it ends after the first has left its prompt's end behind
+    harness.drain()
+    taken = harness.pool.take(len(harness.pool.free) + len(harness.pool.spare) + 8)
+    harness.apply(harness.scheduler.release_pages(taken))
+    assert harness.finished[other] and serve(harness, [1] * 41 + [3]).num_cached == 40
+
+
 def test_a_prefix_that_two_requests_shared_is_kept_for_the_third():
     harness, system = Harness(blocks=24, policies=GEMMA), [1] * 24
     hits = [serve(harness, system + [token] * 130).num_cached for token in (2, 3, 4)]

@@ -293,7 +293,7 @@ class CacheManager:
                 table.first += count
 
     def release(self, sequence: Sequence) -> None:
-        """Gives up all the sequence's pages. What its windows hold is where its next turn resumes, so none is spare."""
+        """Gives up all the sequence's pages."""
         if self._held[sequence].has_duplicates:
             self.publish(sequence)
         held, sequence.num_reserved = self._held.pop(sequence), 0
@@ -302,9 +302,15 @@ class CacheManager:
         else:
             by_block = sorted(entry for table in held.tables for entry in enumerate(table.pages, table.first))
             self.pool.release([page for _, page in by_block])
-        if self._is_caching:  # the originals of duplicates must outlast the blocks that follow them
-            for index in self._tables if held.has_duplicates else self._lookbacks:
-                self.pool.touch(self._find(sequence, index, held.tables[index].first, held.num_published))
+        if not self._is_caching:
+            return
+        # The originals of duplicates must outlast the blocks that follow them.
+        for index in self._all_token_tables if held.has_duplicates else ():
+            self.pool.touch(self._find(sequence, index, 0, held.num_published))
+        # The pages that a later request would resume from are as recent as the rest, without which they are useless.
+        for index, lookback in self._lookbacks.items():
+            for end in sorted({min(point, held.num_published) for point in (*held.resume_points, held.num_published)}):
+                self.pool.touch(self._find(sequence, index, max(end - lookback, 0), end))
 
     def forget(self, sequence: Sequence) -> None:
         """Takes the KV of a sequence whose logits were not finite out of the prefix cache."""
