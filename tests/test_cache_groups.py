@@ -12,10 +12,11 @@ from monoserve.models.registry import parse_config
 from monoserve.runner.cache_layout import lay_out_pool
 from monoserve_kernels.attention.layer_kv import LayerKV
 from tests.checkpoints import Reference, make_checkpoint, random_tokens
+from tests.connectors.test_extending import Attic
 from tests.engines import load, run
 from tests.lora.adapters import assert_greedy
 from tests.pair.conftest import all_logs, stack, start  # noqa: F401
-from tests.pair.router import PATH, Growth, ask, send_prefill_request, tokens, wait_until_quiet
+from tests.pair.router import PATH, TO_PRODUCER, Growth, ask, send_prefill_request, tokens, wait_until_quiet
 from tests.speculation.steps import LURE, counts, make_drafter
 
 MODELS = {
@@ -138,6 +139,41 @@ def test_the_host_tier_brings_a_context_back_without_what_lies_behind_its_window
     assert growth.fetched == 416
     assert growth["kv_offload_recalled_blocks_total"] == (26 + 3 * 3 if "gemma" in folder.name else 2)
     wait_until_quiet(server)
+
+
+class Front(Attic):
+    """Keeps the blocks of a prompt that counts upwards, as far as token 64."""
+
+    def evicting(self, blocks):
+        super().evicting({page: key for page, key in blocks.items() if key.tokens[0] < 64})
+
+
+class Back(Attic):
+    def evicting(self, blocks):
+        super().evicting({page: key for page, key in blocks.items() if key.tokens[0] >= 64})
+
+
+@pytest.mark.parametrize(
+    ("tiers", "length", "kept"),
+    [(["Attic"], 300, 130), (["Front", "Back"], 81, 81)],
+    ids=["one is offered the pages far behind a window too", "two have a part each"],
+)
+def test_users_tiers_bring_a_context_back(start, windowed, tiers, length, kept):  # noqa: F811
+    (folder, reference), prompt = windowed, list(range(length))
+    server = start(folder, connector=[f"{__name__}:{name}" for name in tiers], **SMALL)
+    tokens(server, ask(prompt))
+    server.post("/reset_prefix_cache")
+    growth = Growth(server)
+    assert tokens(server, ask(prompt[:kept])) == reference.greedy(prompt[:kept], 6)
+    assert growth.fetched == kept // 16 * 16
+
+
+def test_a_prefill_request_that_decodes_on_does_not_wait_for_its_own_lease(start, windowed):  # noqa: F811
+    folder, pages = windowed[0], 10 if "gemma" in windowed[0].name else 4
+    producer = start(folder, kv_role="producer", **SMALL | {"num_gpu_blocks_override": pages})
+    prompt = random_tokens(min(producer.model.engine.executor.capacity.max_model_len, 400) - 80)
+    producer.post(PATH, ask(prompt, 80) | {"kv_transfer_params": TO_PRODUCER})
+    assert producer.metrics()["num_preemptions_total"] == 0
 
 
 def test_prefill_on_one_server_and_decode_on_another(start, windowed):  # noqa: F811

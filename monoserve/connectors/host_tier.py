@@ -7,7 +7,6 @@ waits.
 
 import asyncio
 import logging
-import math
 from collections import OrderedDict
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager
@@ -35,6 +34,8 @@ _TAIL_BYTES = 3 * 2**25
 
 
 class HostTier(Tier):
+    takes_spare_pages = False
+
     def __init__(self, size_gib: float) -> None:
         self._size_gib = size_gib
         self._places: OrderedDict[bytes, tuple[int, BlockKey]] = OrderedDict()  # by hash, in the order of eviction
@@ -54,8 +55,7 @@ class HostTier(Tier):
         self._size = self._figures.capacity = count
         self._free = list(reversed(range(count)))
         tables = len(capacity.policies)
-        step_pages = math.ceil(capacity.max_num_batched_tokens / capacity.block_size) * tables
-        self._ahead = min(_AHEAD_STEPS * step_pages, count // 2)
+        self._ahead = min(capacity.pages_for(_AHEAD_STEPS * capacity.max_num_batched_tokens), count // 2)
         self._batch, self._tail = max(_BATCH_BYTES // page_bytes, 1), _TAIL_BYTES // page_bytes
         log.info(
             "The host tier holds %s tokens in %s pages", f"{count // tables * capacity.block_size:,}", f"{count:,}"

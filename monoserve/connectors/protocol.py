@@ -71,7 +71,8 @@ class Prompt(Protocol):
     def keep(self, receive: Callable[[list[int]], None]) -> None:
         """Has `receive` called with the prompt's pages once it is computed. `receive` must release them.
 
-        The first choice may go on writing to a partly filled page, beyond the prompt's end.
+        The first choice may go on writing to a partly filled page, beyond the prompt's end. It may also need the
+        room of sliding-window pages that it has left behind, so their release must not wait for the request's end.
         """
 
     def capture(self, receive: Callable[[int, HiddenSpan], None], with_output: bool = False) -> None:

@@ -93,6 +93,9 @@ class Tier(CacheObserver):
     """
 
     needs = Needs(evicted_blocks=True)
+    # Spare pages lay behind a sliding window, where few requests will ever resume. With False, `evicting` leaves
+    # them out. That is safe only for a tier that copies no page before `evicting` or `next_evictions` has named it.
+    takes_spare_pages = True
 
     def evicting(self, blocks: Mapping[int, BlockKey]) -> None:
         """This is the last chance to copy these pages. A copy that has not ended by the return needs a `fence`."""

@@ -129,9 +129,10 @@ class Connections:
 
     def carry_out(self, effect: Effect) -> None:
         match effect:
-            case PagesChanged(kind, pages, is_worth_keeping):
-                for tier in self.tiers.below if is_worth_keeping else ():
-                    tier.evicting(pages)
+            case PagesChanged(kind, pages, are_spare):
+                for tier in self.tiers.below if kind == "evicted" else ():
+                    if tier.takes_spare_pages or not are_spare:
+                        tier.evicting(pages)
                 self.announce(CacheChange(kind, GPU, list(pages.values())))
             case PoolMoved():
                 for tier in self.tiers.below:

@@ -63,21 +63,24 @@ class Meter:
 
     def committed(self, deltas: list[tuple[Sequence, Delta]]) -> None:
         now, metrics, generated = time.monotonic(), self.metrics, 0
-        since, run = 0.0, 0  # most sequences share the time of their last token, so equal gaps are observed in runs
+        since, run = now, 0  # most sequences share the time of their last token, so equal gaps are observed in runs
         for sequence, delta in deltas:
-            times = self._open[sequence]
+            if (times := self._open.get(sequence)) is None:  # a connector has failed it since the step landed
+                continue
             generated += len(delta.tokens)
-            if not times.last_token:
-                self._first_token(sequence, times, now)
-            elif times.last_token == since:
+            if times.last_token == since:
                 run += 1
-            else:
+            elif times.last_token:
                 metrics.token_gap.observe(now - since, run)
                 since, run = times.last_token, 1
+            else:
+                self._first_token(sequence, times, now)
             times.last_token = now
+            if not delta.finish_reason:
+                continue
             if delta.finish_reason == "length" and sequence.request.params.stop:
                 times.is_at_limit = True
-            elif delta.finish_reason:
+            else:
                 self.ended(sequence, delta.finish_reason)
         metrics.token_gap.observe(now - since, run)
         metrics.totals.generation_tokens += generated

@@ -1,6 +1,7 @@
 """The tiers below the pool: they are offered the pages that it evicts, and fill the loads that it asks of them."""
 
 import asyncio
+import itertools
 import logging
 from collections.abc import Callable, Iterable
 
@@ -65,9 +66,11 @@ class Tiers:
         hashes, pages, count = [each.hash for each in load.pages], [each.page for each in load.pages], 0
         try:
             async with asyncio.timeout(self._timeout_s):
-                for tier in self.below:
-                    if count < len(pages):
-                        count += await tier.recall(hashes[count:], pages[count:])
+                # The pages come table by table, so a tier that lacks the end of one may have the start of the next.
+                tiers, num_exhausted = itertools.cycle(self.below), 0
+                while count < len(pages) and num_exhausted < len(self.below):
+                    count += (filled := await next(tiers).recall(hashes[count:], pages[count:]))
+                    num_exhausted = 1 if filled else num_exhausted + 1
         except Exception:
             log.exception("A connector could not bring blocks back, so they are computed")
             # Its copies may yet land. If the stream itself is stuck, steps now are too, and the watchdog sees it.

@@ -44,13 +44,14 @@ class Committer:
             if sequence.exports_prompt:
                 self._effects.append(Export(sequence, self._cache.export(sequence)))
         finish_reason: FinishReason | None = None
-        room = sequence.last_position + 1 - sequence.num_tokens  # none if max_tokens is 0, which only scores the prompt
-        if len(tokens) >= room:
+        if (num_tokens := sequence.num_tokens + len(tokens)) > sequence.last_position:
+            num_tokens = sequence.last_position + 1
+            room = num_tokens - sequence.num_tokens  # none if max_tokens is 0, which only scores the prompt
             tokens, logprobs, finish_reason = tokens[:room], logprobs[:room], "length"
         if tokens and tokens[-1] in sequence.stop_tokens:
             finish_reason = "stop"
         output += tokens
-        sequence.num_tokens += len(tokens)
+        sequence.num_tokens = num_tokens
         return Delta(tokens, logprobs, finish_reason, sequence.num_cached or 0, prompt_logprobs)
 
     def _computed(self, sequence: Sequence, count: int, result: StepResult, member: int) -> Delta | None:
@@ -61,8 +62,8 @@ class Committer:
         sequence.num_computed += count
         if member in result.prompt_logprobs:
             sequence.prompt_logprobs += result.prompt_logprobs[member]
-        tokens = result.tokens[member]
-        delta = self.extend(sequence, tokens, result.logprobs.get(member, ())) if tokens else None
+        tokens, logprobs = result.tokens[member], result.logprobs.get(member, ()) if result.logprobs else ()
+        delta = self.extend(sequence, tokens, logprobs) if tokens else None
         if sequence.num_computed % self._block_size < count:
             self._filled_block(sequence)
         return delta

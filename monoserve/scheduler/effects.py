@@ -20,7 +20,7 @@ class PagesChanged(NamedTuple):
 
     kind: Kind
     pages: dict[int, BlockKey]
-    is_worth_keeping: bool = False  # for evicted pages: a tier below the pool should take them
+    are_spare: bool = False  # they lay behind a sliding window, where few requests will ever resume
 
 
 class PoolMoved:
@@ -45,6 +45,7 @@ class Load:
     is_remote: bool  # a connector has promised the whole prompt; otherwise the tiers have these pages
     pages: list[PageToFill]
     num_tokens: int  # that have KV once the pages are filled
+    hits_end: int  # the number of tokens up to the end of the last page that the pool had already
 
 
 class Export(NamedTuple):

@@ -5,15 +5,14 @@ Whatever changes a block's KV must enter its hash: the adapter, the cache salt a
 
 import hashlib
 from array import array
-from collections.abc import Sequence
 
 from monoserve.core.cache import BlockKey
 from monoserve.core.request import Request
 
 
-def hash_block(parent: bytes, tokens: Sequence[int]) -> bytes:
+def hash_block(parent: bytes, tokens: "array[int]") -> bytes:
     # A collision would serve one client another's KV, so the hash is cryptographic.
-    return hashlib.sha256(parent + array("i", tokens).tobytes()).digest()
+    return hashlib.sha256(parent + tokens.tobytes()).digest()
 
 
 def hash_salt(cache_salt: str, adapter_digest: bytes = b"") -> bytes:
@@ -50,7 +49,7 @@ class BlockHashes:
         """Returns a hash of the adapter, the salt and the whole prompt."""
         last = (len(self._request.prompt) - 1) // self._block_size
         self.of_blocks(last, last)
-        return hash_block(self._chain[last], self._request.prompt[last * self._block_size :])
+        return hash_block(self._chain[last], array("i", self._request.prompt[last * self._block_size :]))
 
     def keys(self, first: int, end: int, table: int) -> list[BlockKey]:
         """Returns what these blocks' pages hold in one page table."""

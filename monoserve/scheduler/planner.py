@@ -114,8 +114,10 @@ class Planner:
             return
         # A sequence whose next block another is computing (n > 1, a shared prompt) lets that block land first, and
         # keeps a row in reserve meanwhile. It does not hold up those behind it.
-        next_hash, active = self._cache.next_hash, itertools.chain(table.running, table.loading)
-        coming = set(map(next_hash, itertools.filterfalse(self._is_paused, active)))
+        active = itertools.chain(table.running, table.loading)
+        coming = self._cache.next_hashes(
+            itertools.filterfalse(self._is_paused, active) if self.is_throttled else active
+        )
         followers: list[Sequence] = []
         seen, overtaking = 0, None
         while builder.budget and len(followers) < len(table.free_rows) and seen < MAX_ARRIVING_TOKENS:
@@ -133,7 +135,7 @@ class Planner:
             if match.next_hash and match.next_hash in coming:
                 followers.append(sequence)
             elif self._admit(sequence, match, builder):
-                coming.add(next_hash(sequence))
+                coming |= self._cache.next_hashes([sequence])
             else:
                 waiting.put_back(sequence)
                 break

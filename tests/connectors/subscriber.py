@@ -2,6 +2,7 @@
 
 import collections
 import json
+from array import array
 
 import msgspec
 import zmq
@@ -101,6 +102,6 @@ def actual_caches(server, sequences, block_size=16):
     for salt, tokens in sequences:
         block_hash = hash_salt(salt)
         for end in range(block_size, len(tokens) + 1, block_size):
-            block_hash = hash_block(block_hash, tokens[end - block_size : end])
+            block_hash = hash_block(block_hash, array("i", tokens[end - block_size : end]))
             keys[block_hash] = (*([salt] if salt else []), *tokens[:end])
     return {medium: {keys[each] for each in held} for medium, held in hashes.items()}

@@ -71,6 +71,9 @@ class Attic(Connector):
         return next((index for index, each in enumerate(hashes) if each not in self.kept), len(hashes))
 
     async def recall(self, hashes, blocks):
+        count = self.count_blocks(hashes)
+        hashes, blocks = hashes[:count], blocks[:count]
+
         def fill():
             for block_hash, block in zip(hashes, blocks, strict=True):
                 self.engine.pool[block] = self.kept[block_hash] if self.mood == "willing" else torch.nan
@@ -117,3 +120,25 @@ def test_an_llm_with_a_connector_that_fails(tiny, caplog):
         failed, other = llm.generate([[7], [9]])
     assert failed.outputs[0].finish_reason == "error" and "ZeroDivisionError" in caplog.text
     assert other.kv_transfer_params == {"share": 0.5}
+
+
+class HasNoRoomForSeven(Connector):
+    def attach(self, engine):
+        self.engine = engine
+
+    @contextmanager
+    def attend(self, exchange, prompts):
+        def receive(pages):
+            self.engine.release(pages)
+            if prompts[0].request.prompt[0] == 7:
+                prompts[0].fail(OSError("the store is full"))
+
+        prompts[0].keep(receive)
+        yield
+
+
+def test_a_connector_fails_one_request_as_it_receives_its_pages(tiny, caplog):
+    with LLM(tiny, device="cpu", connector=f"{__name__}:HasNoRoomForSeven") as llm:
+        failed, other = llm.generate([[7], [9]])
+    assert failed.outputs[0].finish_reason == "error" and "the store is full" in caplog.text
+    assert other.outputs[0].finish_reason == "length"

@@ -127,15 +127,15 @@ class Harness:
                     self.spans += spans
         self.given_up |= {load for load, _ in self.reads + self.recalls if load.sequence.state is not State.LOADING}
 
-    def follow_cache(self, kind, pages, is_worth_keeping):
+    def follow_cache(self, kind, pages, are_spare):
         if kind == "cleared":
             self.cached = set()
         for page, key in pages.items():
             assert (key.hash in self.cached) == (kind != "stored")
             assert kind != "stored" or self.policies[key.table] != ALL or key.parent in (None, *self.cached)
-            assert is_worth_keeping or kind != "evicted" or self.policies[key.table] != ALL
+            assert not are_spare or self.policies[key.table] != ALL
             self.cached ^= {key.hash}
-            if is_worth_keeping:
+            if kind == "evicted" and not are_spare:
                 self.tier[key.hash] = [self.kv[page, offset] for offset in range(BLOCK)]
 
     def deliver(self, deltas):

@@ -94,3 +94,20 @@ def test_a_failure_takes_out_the_pages_behind_the_windows_too():
     harness.plan()
     harness.commit(failed=frozenset([0]))
     assert harness.finished[sequence] == "error" and not harness.pool.by_hash
+
+
+def test_a_recall_that_falls_short_computes_nothing_into_pages_that_another_sequence_holds():
+    harness = Harness(blocks=32, policies=(ALL, Window(13)), has_tier=True, budget=64)
+    holder = harness.add(make_request([1] * 13, 100))
+    while len(holder.output) < 24:
+        harness.step(1)
+    for token in (2, 3, 4):  # these push the holder's first window out to the tier
+        other = harness.add(make_request([token] * 100, 1))
+        while other.state is not State.DONE:
+            harness.step(1)
+    again = harness.add(make_request([1] * 13, 1))
+    harness.plan()
+    assert set(harness.pages_of(again).values()) & set(harness.pages_of(holder).values())
+    harness.end_recall(most=0)
+    harness.drain()
+    assert harness.delivered[again] == undisturbed_output(again.request)

@@ -118,14 +118,16 @@ class Producer(RequestHandler, PoolUser):
 
     def _lease(self, prompts: Sequence[Prompt]) -> list[str | None]:
         # The reply waits for all prompts, so their leases must leave room for any one choice to run.
-        capacity = self._engine.capacity
-        room = capacity.num_blocks - max(capacity.pages_for(len(prompt.request.prompt)) for prompt in prompts)
-        is_alone = len(prompts) == prompts[0].request.params.n == 1
+        capacity, requests = self._engine.capacity, [prompt.request for prompt in prompts]
+        room = capacity.num_blocks - max(capacity.pages_for(len(r.prompt) + r.max_tokens - 1) for r in requests)
+        # A lone choice's lease is on pages that it holds anyway, unless a sliding window moves on from them.
+        windows_move = capacity.max_window_blocks and requests[0].max_tokens > 1
+        needs_no_room = len(requests) == requests[0].params.n == 1 and not windows_move
         block_size = capacity.block_size  # a consumer computes that many tokens itself
         lease_ids: list[str | None] = []
         for prompt in prompts:
             lease_ids.append(None)
-            if len(prompt.request.prompt) > block_size and (prompt.num_blocks <= room or is_alone):
+            if len(prompt.request.prompt) > block_size and (prompt.num_blocks <= room or needs_no_room):
                 room -= prompt.num_blocks
                 lease_ids[-1] = lease_id = new_lease_id()
                 self._leases.begin_when_computed(lease_id, prompt)

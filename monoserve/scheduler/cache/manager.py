@@ -8,7 +8,7 @@ hold memory and give nothing. A sliding-window table holds a bounded run of bloc
 """
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -91,11 +91,14 @@ class CacheManager:
             self._match_with_tiers(sequence) if self._tier_lookup else self.match(sequence).blocks
         ) * self._block_size
 
-    def next_hash(self, sequence: Sequence) -> bytes | None:
-        """Returns the hash of the block that a running sequence will publish next, if its tokens are known."""
-        block = self._held[sequence].num_published
-        is_known = self._is_caching and block < sequence.num_tokens // self._block_size
-        return sequence.hashes.of_blocks(block, block + 1)[0] if is_known else None
+    def next_hashes(self, sequences: Iterable[Sequence]) -> set[bytes]:
+        """Returns the hashes of the blocks that running sequences will publish next, where their tokens are known."""
+        held, size = self._held, self._block_size
+        return {
+            sequence.hashes.of_blocks(block, block + 1)[0]
+            for sequence in (sequences if self._is_caching else ())
+            if (block := held[sequence].num_published) < sequence.num_tokens // size
+        }
 
     def _match_with_tiers(self, sequence: Sequence) -> int:
         """A loaded page becomes the sequence's own, so the tiers may supply even the last block."""
@@ -210,15 +213,17 @@ class CacheManager:
     def _start_load(
         self, sequence: Sequence, tables: list[PageTable], empty: set[int], num_tokens: int, is_remote: bool
     ) -> Load:
-        pages, place, end = [], 0, -(-num_tokens // self._block_size)
+        pages, place, hits_end, end = [], 0, 0, -(-num_tokens // self._block_size)
         for index, table in enumerate(tables):
             hashes = [b""] * (end - table.first) if is_remote else sequence.hashes.of_blocks(table.first, end, index)
             for block, (page, page_hash) in enumerate(zip(table.pages, hashes, strict=False), table.first):
                 if page in empty:
                     pages.append(PageToFill(page, block, place, page_hash))
+                else:
+                    hits_end = max(hits_end, (block + 1) * self._block_size)
                 place += 1
         self.pool.share([each.page for each in pages])
-        return Load(sequence, is_remote, pages, num_tokens)
+        return Load(sequence, is_remote, pages, num_tokens, hits_end)
 
     def end_load(self, load: Load) -> bool:
         """Releases a load's hold on its pages. Returns whether its sequence still waits for them."""
@@ -226,12 +231,17 @@ class CacheManager:
         return (held := self._held.get(load.sequence)) is not None and held.load is load
 
     def resume_after(self, load: Load, num_filled: int, has_next_token: bool) -> bool:
-        """Counts a load's first `num_filled` pages as computed. Returns False if that leaves a window incomplete."""
+        """Counts a load's first `num_filled` pages as computed, or returns False if the sequence cannot go on so.
+
+        That is when a window is incomplete, or when a prefix hit lies beyond a gap: no step may write to that page.
+        """
         sequence, held = load.sequence, self._held[load.sequence]
         usable = sequence.num_tokens - (not has_next_token)  # without the next token, a step must still give logits
         unfilled = [each.block * self._block_size for each in load.pages[num_filled:]]
         resumed = min(load.num_tokens, usable, *unfilled)
         if any(self._first_needed(sequence, table, resumed) < held.tables[table].first for table in self._lookbacks):
+            return False
+        if resumed < load.hits_end:
             return False
         if not sequence.has_begun:
             sequence.hits.loaded, sequence.hits.is_from_tiers = resumed - sequence.num_computed, not load.is_remote

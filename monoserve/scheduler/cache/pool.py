@@ -88,7 +88,7 @@ class PagePool:
         self.by_hash[key.hash], self._keys[page] = page, key
         if is_spare:
             self._spare_when_idle.add(page)
-        self._report("stored", page, key)
+        self._report("stored", page, key, False)
 
     def touch(self, pages: Sequence[int | None]) -> None:
         """Treats findable pages as if they had just been used. None of them is spare any longer."""
@@ -101,7 +101,7 @@ class PagePool:
                     self.cached.move_to_end(page)
 
     def next_evictions(self, count: int) -> dict[int, BlockKey]:
-        """Returns the pages worth keeping that taking `count` would evict, in that order."""
+        """Returns the pages that taking `count` would evict, in that order, but for the spare ones."""
         count -= len(self.free) + self._num_excess_spare
         return {page: self._keys[page] for page in itertools.islice(self.cached, max(count, 0))}
 
@@ -150,12 +150,12 @@ class PagePool:
     def _remove(self, kind: Kind, page: int) -> None:
         key = self._keys.pop(page)
         del self.by_hash[key.hash]
-        self._report(kind, page, key, kind == "evicted" and page not in self._spare_when_idle)
+        self._report(kind, page, key, page in self._spare_when_idle)
         self._spare_when_idle.discard(page)
 
-    def _report(self, kind: Kind, page: int, key: BlockKey, is_worth_keeping: bool = False) -> None:
+    def _report(self, kind: Kind, page: int, key: BlockKey, are_spare: bool) -> None:
         last = self._effects[-1] if self._effects else None
-        if isinstance(last, PagesChanged) and last.kind == kind and last.is_worth_keeping == is_worth_keeping:
+        if isinstance(last, PagesChanged) and last.kind == kind and last.are_spare == are_spare:
             last.pages[page] = key
         else:
-            self._effects.append(PagesChanged(kind, {page: key}, is_worth_keeping))
+            self._effects.append(PagesChanged(kind, {page: key}, are_spare))
