@@ -1,9 +1,13 @@
 """A prefill and a decode server on one card. Memory is as the driver counts it for the whole card."""
 
+from contextlib import ExitStack
+from functools import partial
+
 import pytest
 import torch
 
 from bench.checkpoint import SHAPES, write_checkpoint
+from bench.harness.servers import free_ports
 from monoserve.device.exportable import _Allocation
 from tests.checkpoints import random_tokens
 from tests.operate.traffic import in_background
@@ -21,6 +25,15 @@ def free():
     return torch.cuda.mem_get_info()[0]
 
 
+def spawn_together(spawn, settings, *consumers):
+    """Starts a producer and its consumers side by side, since nothing else runs beside a `whole_card` test."""
+    [port] = free_ports(1)
+    roles = [{"kv_role": "producer", "port": port}]
+    roles += [{"prefill_peer": f"http://127.0.0.1:{port}"} | each for each in consumers]
+    starts = [in_background(partial(spawn, **settings | role)) for role in roles]
+    return [start.result() for start in starts]
+
+
 def check_crowd(consumer, reference, seed, make_body=ask, computed_each=0):
     prompts, growth = [random_tokens(17 + 23 * n, seed + n) for n in range(12)], Growth(consumer)
     replies = [in_background(tokens, consumer, make_body(prompt)) for prompt in prompts]
@@ -31,8 +44,7 @@ def check_crowd(consumer, reference, seed, make_body=ask, computed_each=0):
 @pytest.mark.whole_card
 def test_tokens_are_right_and_a_producers_memory_comes_back(spawn, reference):
     pool = {"num_gpu_blocks_override": 4 * GIB // TINY_BLOCK_BYTES}
-    producer = spawn(kv_role="producer", **pool, **SMALL)
-    consumer = spawn(prefill_peer=producer.url, remote_prefill_min_tokens=0, **pool, **SMALL)
+    producer, consumer = spawn_together(spawn, pool | SMALL, {"remote_prefill_min_tokens": 0})
     check_crowd(consumer, reference, 0)
     check_crowd(consumer, reference, 20, lambda prompt: send_prefill_request(producer, ask(prompt)))
     check_crowd(consumer, reference, 40, lambda prompt: ask(prompt, logprobs=0), computed_each=1)
@@ -74,14 +86,11 @@ def test_a_pool_that_wakes_at_another_address_has_its_graphs_captured_again(star
 def test_gpu_memory_over_tcp_is_right_and_is_warned_of(spawn, tmp_path):
     write_checkpoint(tmp_path, SHAPES["qwen3-0.6b"] | {"num_hidden_layers": 4})
     settings = {"folder": tmp_path, "num_gpu_blocks_override": 1024, **SMALL}
-    producer, body = spawn(kv_role="producer", **settings), ask(random_tokens(4000))
-
-    def start_consumer(transport):
-        with (log := tmp_path / f"{transport}.log").open("w") as file:
-            return transport, log, spawn(prefill_peer=producer.url, transport=transport, stderr=file, **settings)
-
-    starts = [in_background(start_consumer, transport) for transport in (None, "tcp,cuda_copy")]
-    for transport, log, consumer in [start.result() for start in starts]:
+    body, logs = ask(random_tokens(4000)), {each: tmp_path / f"{each}.log" for each in (None, "tcp,cuda_copy")}
+    with ExitStack() as files:
+        own = [{"transport": each, "stderr": files.enter_context(log.open("w"))} for each, log in logs.items()]
+        producer, *consumers = spawn_together(spawn, settings, *own)
+    for (transport, log), consumer in zip(logs.items(), consumers, strict=True):
         assert tokens(consumer, body) == tokens(producer, body)
         assert consumer.metrics()["external_prefix_cache_hits_total"] == 4000
         assert ("probably goes over TCP" in log.read_text()) == bool(transport)
