@@ -41,6 +41,17 @@ def test_the_banner_and_a_benchmark_run(tiny, device):
             measure(target, Workload(streams=1, tokens_in=630, tokens_out=20, requests=1))
 
 
+def test_the_log_divides_the_time_of_start_up_into_phases(tiny, device, tmp_path):
+    flags = ["--device", device, "--num-gpu-blocks-override", 10]
+    with (tmp_path / "log").open("w") as log, command_server(tiny, *flags, stderr=log) as server:
+        [total] = re.findall(r"Ready in  (\S+) s", server.banner)
+    [line] = re.findall("Start-up, in seconds: (.*)", (tmp_path / "log").read_text())
+    phases = {name: float(seconds) for name, seconds in map(str.split, line.split(", "))}
+    assert {"imports", "tokenizer", "memory", "weights"} <= phases.keys()
+    assert ("graphs" in phases) == (device == "cuda")
+    assert sum(phases.values()) == pytest.approx(float(total), abs=0.11)  # each figure is rounded
+
+
 def last_event_after_sigterm(server):
     with server.open("/v1/completions", LONG) as response:
         server.process.terminate()

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from monoserve.core.heap import pace_collections
 from monoserve.core.settings import Settings
+from monoserve.observe.phases import end_phase
 
 if TYPE_CHECKING:
     from monoserve.api.service import Service
@@ -25,6 +26,7 @@ def load_service(settings: Settings) -> "Service":
     from monoserve.api.service import Service
     from monoserve.engine.build import load_model
 
+    end_phase("imports")
     service = Service(load_model(settings), settings.model_names, settings.source.model, settings.server)
     pace_collections(service.model.budget)
     return service

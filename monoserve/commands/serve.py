@@ -3,13 +3,13 @@
 import argparse
 import logging
 import signal
-import time
 from typing import TYPE_CHECKING
 
 from monoserve.api.listener import bind, load_certificate, url_of
 from monoserve.commands.process import STOP_SIGNALS, exit_now, load_service, run_loop
 from monoserve.core.capacity import Capacity
 from monoserve.core.flags import add_flags, parse_settings
+from monoserve.observe.phases import end_phase, phase_seconds
 
 if TYPE_CHECKING:
     from monoserve.api.service import Service
@@ -39,7 +39,6 @@ def main(arguments: list[str]) -> None:
     add_flags(parser)
     settings = parse_settings(parser, arguments)
 
-    started = time.monotonic()
     listener = bind(settings.server.host, settings.server.port)
     tls = load_certificate(settings.server)
 
@@ -57,7 +56,10 @@ def main(arguments: list[str]) -> None:
         log.warning("Consumers reach a producer over plain HTTP; drop --ssl-certfile from this producer")
 
     def ready() -> None:
-        _announce(service, time.monotonic() - started, url_of(listener, tls))
+        end_phase("server")
+        phases = phase_seconds()
+        log.info("Start-up, in seconds: %s", ", ".join(f"{name} {seconds:.2f}" for name, seconds in phases.items()))
+        _announce(service, sum(phases.values()), url_of(listener, tls))
 
     run_loop(serve(service, access, listener, tls, ready))
 

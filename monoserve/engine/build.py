@@ -26,6 +26,7 @@ from monoserve.models.cost import CostModel
 from monoserve.models.draft_source import find_target
 from monoserve.models.registry import read_config
 from monoserve.observe.metrics import AdapterLoad, Load, Metrics
+from monoserve.observe.phases import end_phase
 from monoserve.observe.profile_options import read_profiler_config
 from monoserve.observe.profiler import Profiler
 from monoserve.runner.build import build_executor
@@ -71,6 +72,7 @@ def load_model(settings: Settings, is_offline: bool = False) -> LoadedModel:
     settings, checkpoint = find_target(settings)
     source, speculation = settings.source, read_speculation(settings.speculation)
     config = read_config(checkpoint.folder, settings.model.hf_overrides)
+    end_phase("config")
     text_folder = Checkpoint(source.tokenizer, source).folder if source.tokenizer else checkpoint.folder
     tokenizer = Tokenizer(text_folder)
     chat_template = ChatTemplate(text_folder, tokenizer.named_tokens, settings.text)
@@ -82,6 +84,7 @@ def load_model(settings: Settings, is_offline: bool = False) -> LoadedModel:
     named = config.eos_tokens | generation_config.eos_tokens | tokenizer.eos_tokens
     eos_tokens = frozenset(token for token in named if 0 <= token < config.vocab_size)
     config = replace(config, eos_tokens=eos_tokens)  # a later checkpoint may name any of these
+    end_phase("tokenizer")
     on_gpu, profiler_config = choose_device(settings.model.device).type == "cuda", settings.observe.profiler_config
     profiler = Profiler(read_profiler_config(profiler_config, on_gpu), on_gpu)
     adapters = Adapters(settings)
@@ -99,6 +102,7 @@ def load_model(settings: Settings, is_offline: bool = False) -> LoadedModel:
         undo.callback(adapters.close)
         adapters.attach(executor.control)
         grammars.vocabulary.result()
+        end_phase("grammars")
         admission = Admission(executor.capacity, config.vocab_size, eos_tokens, settings.model.seed)
         tiers = tiers_among(connectors)
         scheduler = Scheduler(

@@ -18,6 +18,7 @@ from monoserve.models.cost import CostModel
 from monoserve.models.quantization import choose_quantization
 from monoserve.models.registry import build_model
 from monoserve.models.weights import Weights
+from monoserve.observe.phases import end_phase
 from monoserve.runner.adapter_loader import AdapterLoader
 from monoserve.runner.budget import Budget
 from monoserve.runner.cache_layout import lay_out_pool
@@ -50,6 +51,7 @@ def build_executor(
     kv_dtype = _choose_kv_dtype(settings.kv_cache_dtype, config, dtype)
     quantization = choose_quantization(config.quantization, settings.quantization)
     free, _ = free_and_total(device)
+    end_phase("device")
     layout = lay_out_pool(config, drafter_builder.attention(kv_dtype), sizes.block_size, kv_dtype)
     budget, streams = Budget(sizes, config.max_positions, layout, device), Streams.on(device)
     offload = Offload(device, int(settings.cpu_offload_gb * GIB))
@@ -99,16 +101,20 @@ def build_executor(
     drafter_builder.fill(stream)
     cost = CostModel(config, dtype.itemsize, weights.bytes_per_weight, kv_dtype.itemsize)
     built = executor, cost, drafter_builder.traits(runner, capacity, cost, int(settings.cpu_offload_gb * GIB))
+    end_phase("memory")
     if settings.load_format == "dummy":
         store.randomize(settings.seed or 0)
+        end_phase("weights")
         executor.prepare(graphs=not settings.enforce_eager)
         return built
     loader = ThreadPoolExecutor(1, "loader")
     update = store.check_checkpoint(checkpoint)
     reading = loader.submit(store.read, update)
     loader.shutdown(wait=False)  # if preparing fails, that is told without waiting for a slow disk
+    end_phase("weights")
     executor.prepare(graphs=not settings.enforce_eager)
     reading.result()
+    end_phase("weights")
     return built
 
 

@@ -18,6 +18,7 @@ from torch import Tensor
 from monoserve.core.capacity import Capacity
 from monoserve.core.plan import Plan, StepResult
 from monoserve.device.streams import Event, Streams
+from monoserve.observe.phases import end_phase
 from monoserve.runner.adapter_loader import AdapterLoader
 from monoserve.runner.residency import Residency
 from monoserve.runner.state import Staging
@@ -71,10 +72,13 @@ class Executor:
         """Makes the device ready for the first step. It needs the weights' addresses, but not their values."""
         compute, worker = self._streams.compute, self._worker
         compute.run(worker.initialize).synchronize()
+        end_phase("memory")
         if self.device.type == "cuda":
             compute.run(partial(worker.compile, self._spare[0])).synchronize()
+            end_phase("kernels")
             if graphs:
                 compute.run(worker.capture).synchronize()
+                end_phase("graphs")
 
     def close(self) -> None:
         self._streams.close()
