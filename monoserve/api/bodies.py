@@ -7,11 +7,12 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec import Struct
 
-from monoserve.api.large_json import MAX_VALUES, TokenIds, check_values, count_brackets, decode_object, yielding_gil
+from monoserve.api.large_json import JsonText, TokenIds, check_values, decode_object, yielding_gil
 from monoserve.api.responses_wire import ReasoningOptions, TextFormat, TextOptions
 from monoserve.api.unsupported import INSTEAD, UNSUPPORTED, UNSUPPORTED_IN_GENERATION
 from monoserve.api.wire import Body, GenerationBody, JsonSchema, ResponseFormat
 from monoserve.core.errors import InvalidRequest
+from monoserve.core.piece_cache import NO_CACHE, PieceCache
 from monoserve.core.sampling import StructuredOutputsParams
 
 T = TypeVar("T")
@@ -36,23 +37,22 @@ class _TransferOnly(Struct):
     kv_transfer_params: msgspec.Raw = msgspec.Raw(b"{}")
 
 
-def parse(data: bytes, kind: type[B]) -> B:
-    fields = decode(data)
+def parse(text: JsonText, kind: type[B], cache: PieceCache) -> tuple[B, int]:
+    """Returns the body, and how many of its bytes were packed as token ids. `cache` is the tenant's scope."""
+    fields = decode(text, cache)
     lacking = UNSUPPORTED_IN_GENERATION if issubclass(kind, GenerationBody) else UNSUPPORTED
     for name in sorted((fields.keys() & lacking.keys()).difference(kind.__struct_fields__)):
         if not _has_no_effect(fields[name], lacking[name]):
             raise unsupported(name)
     for name in fields.keys() & _CLOSED:
         _check_keys(fields[name], name, name)
-    if len(data) <= MAX_VALUES:
-        return convert(fields, kind)
     # Packed token ids skip the conversion, which would turn each id back into a Python object.
-    packed = {name: value.packed for name, value in fields.items() if isinstance(value, TokenIds)}
+    packed = {name: value for name, value in fields.items() if isinstance(value, TokenIds)}
     with yielding_gil():
         body = convert(fields | dict.fromkeys(packed, ()), kind)
     for name in packed.keys() & kind.__struct_fields__:
-        setattr(body, name, packed[name])
-    return body
+        setattr(body, name, packed[name].packed)
+    return body, sum(ids.num_bytes for ids in packed.values())
 
 
 def _has_no_effect(value: Any, harmless: tuple[Any, ...]) -> bool:
@@ -71,9 +71,9 @@ def _check_keys(value: Any, path: str, field: str) -> None:
         _check_keys(inner, f"{path}.{key}", field)
 
 
-def decode(data: bytes) -> dict[str, Any]:
+def decode(text: JsonText, cache: PieceCache = NO_CACHE) -> dict[str, Any]:
     try:
-        fields = _check_depth(decode_object(data), data)
+        fields = _check_depth(decode_object(text, cache), text)
     except RecursionError:
         raise InvalidRequest(f"the body nests objects and arrays more than {MAX_DEPTH} deep; flatten it") from None
     except (msgspec.DecodeError, UnicodeError) as error:
@@ -87,12 +87,12 @@ def decode_shallow(data: bytes) -> Any:
     Raises ValueError if the JSON is invalid or too large, and RecursionError if it is too deep.
     """
     check_values(data)
-    return _check_depth(msgspec.json.decode(data), data)
+    return _check_depth(msgspec.json.decode(data), JsonText(data))
 
 
-def _check_depth(decoded: T, data: bytes) -> T:
+def _check_depth(decoded: T, text: JsonText) -> T:
     """Raises RecursionError for nesting beyond MAX_DEPTH. msgspec raises only when the stack is nearly full."""
-    if count_brackets(data) <= MAX_DEPTH:
+    if text.num_brackets <= MAX_DEPTH:
         return decoded
     level: list[Any] = [[decoded]]
     for _ in range(MAX_DEPTH + 1):
@@ -107,7 +107,7 @@ def transfer_params(data: bytes) -> dict[str, Any]:
     if b"kv_transfer_params" not in data:
         return {}
     try:
-        return decode_object(bytes(msgspec.json.decode(data, type=_TransferOnly).kv_transfer_params))
+        return decode_object(JsonText(bytes(msgspec.json.decode(data, type=_TransferOnly).kv_transfer_params)))
     except (ValueError, RecursionError):
         return {}
 

@@ -14,10 +14,12 @@ from aiohttp import web
 from monoserve.api import bodies
 from monoserve.api.encoding import encode, pieces
 from monoserve.api.errors import MAX_BODY_BYTES, drop_locals
-from monoserve.api.large_json import count_brackets, parsed_size
+from monoserve.api.large_json import JsonText
 from monoserve.api.response_store import ResponseStore
-from monoserve.api.service import Service
+from monoserve.api.service import Service, Throttle
+from monoserve.api.wire import CompletionBody
 from monoserve.core.memory_budget import Claim
+from monoserve.core.piece_cache import PieceCache
 
 T = TypeVar("T")
 
@@ -25,6 +27,9 @@ PIECE_BYTES = 2**16
 BUFFER_BYTES = 5 * PIECE_BYTES  # one piece of a reply, its source data, and the bytes that the socket has not sent
 SMALL_REPLY_BYTES = 2**17  # encoding a larger reply would block the event loop
 _INLINE_BYTES = 2048  # a smaller body takes less time to handle than a round trip to a thread
+# Parsing token ids holds the GIL, so a thread would only add its round trip. One body within these limits is parsed in
+# each iteration of the event loop, or several that are short.
+_INLINE_IDS, _SHORT_IDS, _INLINE_OTHERS = 2**16, 2**12, 2**8
 # Bodies with more bytes, or more objects and arrays, share one thread, which leaves most of the GIL to other requests.
 _HUGE_BYTES, _HUGE_BRACKETS = 2**20, 2**14
 _BYTES_PER_CHOICE = 64  # one more choice costs as much time as this many bytes of body
@@ -46,6 +51,10 @@ class Caller:
     @property
     def responses(self) -> ResponseStore:
         return self.service.responses.of(self.tenant)
+
+    @property
+    def pieces(self) -> PieceCache:
+        return self.service.model.pieces.within(self.tenant.encode())
 
     @property
     def data(self) -> bytes:
@@ -100,29 +109,36 @@ class Caller:
         """
         if not self._parts:
             await self.receive()
-        # The thread that uses the body pops it, so a large body is also freed on that thread.
+        # The thread that uses the body pops these, so a large body is also freed on that thread.
+        texts: list[JsonText] = []
         parsed: list[bodies.B] = []
 
-        def parse() -> int:
-            """Parses the body, and returns the size of a plain body that would take as much work."""
+        def join() -> JsonText:
             self._parts = [data := self.data]
-            self.claim.grow(parsed_size(data))
-            parsed.append(body := bodies.parse(data, kind))
+            return JsonText(data)
+
+        def parse() -> int:
+            """Parses the body, and returns the size of a plain body that would take as much work to prepare."""
+            text = texts.pop() if texts else join()
+            self.claim.grow(text.parsed_size)
+            body, id_bytes = bodies.parse(text, kind, self.pieces)
+            parsed.append(body)
             self.service.adapter_for(body.model)  # an unknown name is refused before any other work
+            is_packed = isinstance(body, CompletionBody) and not body.echo  # nothing will visit each of its ids
             referenced = referenced_bytes(body) if referenced_bytes else 0
-            return len(data) + referenced + _BYTES_PER_CHOICE * (getattr(body, "n", None) or 0)
+            choices = _BYTES_PER_CHOICE * (getattr(body, "n", None) or 0)
+            return len(text.data) - id_bytes * is_packed + referenced + choices
 
         def work() -> T:
             if not parsed:
                 parse()
             return prepare(parsed.pop())
 
-        size = self.body_bytes
-        is_huge = size > _HUGE_BYTES or (
-            size > _HUGE_BRACKETS and sum(map(count_brackets, self._parts)) > _HUGE_BRACKETS
-        )
-        if size <= _INLINE_BYTES:
-            await self.service.light_throttle.take()
+        if not (is_huge := (size := self.body_bytes) > _HUGE_BYTES):
+            texts.append(join())
+            is_huge = size > _HUGE_BRACKETS and texts[0].num_brackets > _HUGE_BRACKETS
+        if not is_huge and (throttle := self._inline_throttle(texts[0])):
+            await throttle.take()
             size = parse()
         elif referenced_bytes and not is_huge:
             size = await self._on_thread(self.service.bodies, parse)
@@ -168,6 +184,15 @@ class Caller:
             if self.http.transport:  # nothing valid can follow half of a JSON value
                 self.http.transport.abort()
             raise
+
+    def _inline_throttle(self, text: JsonText) -> Throttle | None:
+        """Returns the throttle for a body that is parsed on the event loop, and None for one that needs a thread."""
+        if len(text.data) <= _INLINE_BYTES:
+            return self.service.light_throttle
+        num_ids = text.counts[","]
+        if not text.looks_like_ids or num_ids > _INLINE_IDS or sum(text.counts.values()) - num_ids > _INLINE_OTHERS:
+            return None
+        return self.service.light_throttle if num_ids <= _SHORT_IDS else self.service.ids_throttle
 
     async def _next_piece(self, rest: Iterator[bytes]) -> bytes:
         def gather() -> bytes:

@@ -13,10 +13,10 @@ from monoserve.api.job import Job
 from monoserve.api.respond import respond
 from monoserve.api.wire import CompletionBody
 from monoserve.core.errors import InvalidRequest
+from monoserve.core.request import pack_tokens
 from monoserve.text.encoder import PromptLimits
 from monoserve.text.transcript import Token, decode_prompt
 
-_SLICE = 2**14  # tokens to pack at a time, because packing holds the GIL
 _ECHO_COPIES = 16  # bytes for each echoed character, which is held as text, in a choice, and as JSON
 
 
@@ -51,7 +51,7 @@ class CompletionJob(Job):
             raise InvalidRequest("prompt is empty; send some text", "prompt")
         packed = []
         for text in prompts:  # each prompt is packed at once, because a list takes ten times the memory
-            packed.append(_pack(self.model.tokenizer.encode(text, self.body.add_special_tokens, limits)))
+            packed.append(pack_tokens(self.model.tokenizer.encode(text, self.body.add_special_tokens, limits)))
             if limits.max_tokens is not None and len(packed[-1]) > limits.max_tokens:
                 break  # admission will refuse this prompt, so the rest need not be tokenised
         return packed
@@ -97,18 +97,11 @@ class CompletionJob(Job):
         return "".join(pieces), pieces
 
 
-def _pack(tokens: list[int]) -> "array[int]":
-    packed = array("i")
-    for start in range(0, len(tokens), _SLICE):
-        packed.fromlist(tokens[start : start + _SLICE])
-    return packed
-
-
 def _list_prompts(prompt: str | Sequence[Any]) -> Sequence[Any]:
     """Returns the `prompt` field as a list of prompts, each a text or a list of token ids."""
     if isinstance(prompt, str | array):
         return [prompt]
-    kinds = {type(item) for item in prompt}
+    kinds = set(map(type, prompt))
     if len(kinds) > 1:
         raise InvalidRequest(
             "prompt must be a text, a list of token ids, or a list of either, without mixing", "prompt"

@@ -12,6 +12,7 @@ from msgspec import Struct
 from monoserve.api import bodies
 from monoserve.api.encoding import json_response
 from monoserve.api.errors import Forbidden
+from monoserve.api.large_json import JsonText
 from monoserve.api.service import SERVICE
 from monoserve.core.adapter import AdapterSource
 from monoserve.engine.adapters import Adapters
@@ -62,7 +63,7 @@ async def read_arguments(http: web.Request, kind: type[bodies.S]) -> bodies.S:
 
 async def read_optional_json(http: web.Request) -> dict[str, Any]:
     data = await http.read()
-    return bodies.decode(data) if data.strip() else {}
+    return bodies.decode(JsonText(data)) if data.strip() else {}
 
 
 async def sleep(http: web.Request) -> web.Response:

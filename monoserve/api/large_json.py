@@ -1,24 +1,33 @@
 """Parses large JSON bodies without blocking the event loop for long.
 
 A parser holds the GIL while it creates objects, which stalls every stream. So the number of values in a body is
-limited. Lists of token ids are exempt, because they are parsed into arrays one slice at a time.
+limited. Lists of token ids are exempt, because they are parsed into arrays one slice at a time, and slices that
+were seen before come from the piece cache.
 """
 
+import struct
 import time
 from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import msgspec
+import numpy as np
 
 from monoserve.core.errors import InvalidRequest
+from monoserve.core.piece_cache import NO_CACHE, PieceCache
+from monoserve.core.request import pack_tokens
 
 MAX_VALUES = 2**18
-_SLICE = 2**15  # bytes; the event loop may have to wait for one slice before each of its callbacks
+_SLICE = 2**13  # bytes; the event loop may have to wait for one slice before each of its callbacks
+_SCANNED_SLICE = 2**18
 _TINY, _MAX_GROWTH = 2048, 32  # a body this small is not scanned; the worst case is assumed
+_BYTES_PER_ID = 16  # at most, with its comma and any indentation
 _LONG_CALL_S = 0.01
-_BYTES_BY_DELIMITER = {b",": 64, b":": 128, b"[": 128, b"{": 192}  # memory of the objects that each delimiter implies
+_BYTES_BY_DELIMITER = {",": 64, ":": 128, "[": 128, "{": 192}  # memory of the objects that each delimiter implies
+_ID_LIST = msgspec.json.Decoder(list[int], strict=False)
 
 
 class TokenIds(NamedTuple):
@@ -26,42 +35,73 @@ class TokenIds(NamedTuple):
 
     packed: Sequence[Any]
     num_commas: int
+    num_bytes: int  # as JSON
+
+
+class JsonText:
+    """Unparsed JSON, and what its delimiters tell of it. Those inside strings count too, as a string may hold JSON."""
+
+    def __init__(self, data: bytes) -> None:
+        self.data = data
+        self._counts: dict[str, int] = {}
+
+    @property
+    def counts(self) -> dict[str, int]:
+        """Not a `cached_property`: in Python 3.11, that makes the event loop wait while a thread scans another body."""
+        if not self._counts:
+            codes = np.frombuffer(self.data, np.uint8)
+            slices = [codes[start : start + _SCANNED_SLICE] for start in range(0, len(codes), _SCANNED_SLICE)]
+            for delimiter in _BYTES_BY_DELIMITER:  # `bytes.count` takes ten times as long
+                self._counts[delimiter] = sum(int(np.count_nonzero(each == ord(delimiter))) for each in slices)
+        return self._counts
+
+    @property
+    def num_brackets(self) -> int:
+        if len(self.data) <= _TINY:
+            return self.data.count(b"[") + self.data.count(b"{")
+        return self.counts["["] + self.counts["{"]
+
+    @property
+    def looks_like_ids(self) -> bool:
+        """Whether it has the commas of a long list of token ids."""
+        return len(self.data) > _TINY and len(self.data) <= _BYTES_PER_ID * self.counts[","]
+
+    @property
+    def parsed_size(self) -> int:
+        """An upper bound on the memory that it takes once parsed."""
+        if len(data := self.data) <= _TINY:
+            return _MAX_GROWTH * len(data)
+        has_escapes = b"\\" in data and any(b"\\u" in piece or piece.endswith(b"\\") for piece in _slices(data))
+        # One wide character makes Python store the whole string with four bytes a character.
+        width = 4 if has_escapes or not data.isascii() else 1
+        return sum(count * _BYTES_BY_DELIMITER[delimiter] for delimiter, count in self.counts.items()) + width * len(
+            data
+        )
 
 
 def parsed_size(data: bytes) -> int:
-    """Returns an upper bound on the memory that JSON takes once parsed.
+    return JsonText(data).parsed_size
 
-    Delimiters inside strings count too, because a string may hold JSON.
+
+def decode_object(text: JsonText, cache: PieceCache = NO_CACHE) -> dict[str, Any]:
+    """Decodes a JSON object. Long lists of token ids are returned as `TokenIds`.
+
+    `cache` is the tenant's scope, within which the object's own `cache_salt` chooses one.
     """
-    if len(data) <= _TINY:
-        return _MAX_GROWTH * len(data)
-    size, is_narrow = 0, True
-    for piece in _slices(data):
-        size += sum(piece.count(delimiter) * each for delimiter, each in _BYTES_BY_DELIMITER.items())
-        is_narrow = is_narrow and piece.isascii() and b"\\u" not in piece and not piece.endswith(b"\\")
-    # One wide character makes Python store the whole string with four bytes a character.
-    return size + len(data) * (1 if is_narrow else 4)
-
-
-def count_brackets(data: bytes) -> int:
-    return sum(map(count_brackets, _slices(data))) if len(data) > _SLICE else data.count(b"[") + data.count(b"{")
-
-
-def decode_object(data: bytes) -> dict[str, Any]:
-    """Decodes a JSON object. In a large body, lists of token ids are returned as `TokenIds`."""
-    if len(data) <= MAX_VALUES:
+    is_large = len(data := text.data) > MAX_VALUES
+    if not (is_large or text.looks_like_ids):
         return msgspec.json.decode(data, type=dict[str, Any])
-    count = _count_values(data)
+    count = _count_values(data) if is_large and sum(text.counts.values()) > MAX_VALUES else 0
     with yielding_gil():
         fields = msgspec.json.decode(data, type=dict[str, msgspec.Raw])
+    cache = cache.within(b"ids" + bytes(fields.get("cache_salt", b"")))
     ids = {
-        name: found
-        for name in ("prompt", "tokens")
-        if (found := _token_ids(fields.get(name, msgspec.Raw()), name == "prompt"))
+        "prompt": _token_ids(fields.get("prompt", msgspec.Raw()), cache, may_nest=True),
+        "tokens": _token_ids(fields.get("tokens", msgspec.Raw()), NO_CACHE, may_nest=False),
     }
-    _check_count(count - sum(each.num_commas for each in ids.values()))
+    _check_count(count - sum(each.num_commas for each in ids.values() if each))
     with yielding_gil():
-        return {name: ids.get(name) or _decode_field(text) for name, text in fields.items()}
+        return {name: ids.get(name) or _decode_field(raw) for name, raw in fields.items()}
 
 
 def _decode_field(text: msgspec.Raw) -> Any:
@@ -121,29 +161,34 @@ def _outside_strings(data: bytes) -> Iterator[bytes]:
         is_inside, backslash = is_inside != (len(parts) % 2 == 0), b"\\" * piece.endswith(b"\\")
 
 
-def _token_ids(raw: msgspec.Raw, may_nest: bool) -> TokenIds | None:
+def _token_ids(raw: msgspec.Raw, cache: PieceCache, may_nest: bool) -> TokenIds | None:
     """Packs a list of token ids, or a list of such lists if `may_nest`. Returns None for any other value."""
     if not _is_array(raw) or b'"' in (text := bytes(memoryview(raw)[1:-1])) or b"{" in text:
         return None
     try:
         if b"[" not in text:
-            ids = _pack(text)
-            return TokenIds(ids, max(len(ids) - 1, 0))
+            ids = _pack(text, cache)
+            return TokenIds(ids, max(len(ids) - 1, 0), len(text))
         if not may_nest:
             return None
         *rows, rest = (part.partition(b"[") for part in text.split(b"]"))
         if any(before.strip() not in (b"", b",") for before, _, _ in [*rows, rest]) or not all(row[1] for row in rows):
             return None
-        lists = [_pack(row[2]) for row in rows]
-        return TokenIds(lists, sum(max(len(ids), 1) for ids in lists) - 1)
-    except (msgspec.DecodeError, OverflowError):
+        lists = [_pack(row[2], cache) for row in rows]
+        return TokenIds(lists, sum(max(len(ids), 1) for ids in lists) - 1, len(text))
+    except (msgspec.DecodeError, struct.error):
         return None
 
 
-def _pack(numbers: bytes) -> "array[int]":
+def _pack(numbers: bytes, cache: PieceCache) -> "array[int]":
+    """Lists that begin alike are cut alike, so they share all pieces before their first difference."""
     ids, start = array("i"), 0
-    while start < len(numbers):
-        end = comma if (comma := numbers.find(b",", start + _SLICE)) > 0 else len(numbers)
-        ids.fromlist(msgspec.json.decode(b"[%b]" % numbers[start:end], type=list[int], strict=False))
-        start = end + 1
+    while (end := numbers.find(b",", start + _SLICE)) > 0:
+        piece, start = numbers[start:end], end + 1
+        ids += cache.tokens(piece, len(ids), partial(_parse_ids, piece))
+    ids += _parse_ids(numbers[start:])
     return ids
+
+
+def _parse_ids(numbers: bytes) -> "array[int]":
+    return pack_tokens(_ID_LIST.decode(b"[%b]" % numbers))

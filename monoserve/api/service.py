@@ -89,7 +89,7 @@ class Service:
         self.huge_bodies = ThreadPoolExecutor(1, "huge-bodies")
         self.replies = ThreadPoolExecutor(1, "replies")  # encoding holds the GIL, so more threads would not help
         self._trimmer, self._trimming = Trimmer(model.budget), ThreadPoolExecutor(1, "trimmer")
-        self.light_throttle, self.heavy_throttle = Throttle(8), Throttle(2)
+        self.light_throttle, self.heavy_throttle, self.ids_throttle = Throttle(8), Throttle(2), Throttle(1)
         # Answering any request takes three iterations, during which it should wait for at most one long task.
         self.long_throttle = Throttle(1, rest=3)
 

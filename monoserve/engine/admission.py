@@ -1,19 +1,20 @@
 """Validates requests at the edge of the engine, so that none can harm the scheduler or the device."""
 
-import itertools
 import random
+import struct
 from array import array
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import replace
+
+import numpy as np
 
 from monoserve.core.adapter import Adapter
 from monoserve.core.capacity import Capacity
 from monoserve.core.errors import InvalidRequest, StartupError
-from monoserve.core.request import Request
+from monoserve.core.request import Request, pack_tokens
 from monoserve.core.sampling import MAX_CHOICES, MAX_STOP_TOKENS, SamplingParams
 from monoserve.text.grammars.grammar import Grammar
-
-_SLICE = 2**14  # tokens checked at a time, since that holds the GIL
 
 
 class Admission:
@@ -45,7 +46,7 @@ class Admission:
         requests = []
         for tokens in prompts:
             max_tokens = self._fit(tokens, params, field)
-            prompt = array("i", tokens)  # a tenth of a list's memory, and nothing for the garbage collector to walk
+            prompt = self.check_prompt(tokens, field)
             for choice in range(params.n):
                 seed = self._seeds.getrandbits(64) if params.seed is None else (params.seed + choice) % 2**64
                 request = Request(prompt, params, max_tokens, seed, stop_tokens, priority, cache_salt, adapter=adapter)
@@ -62,22 +63,25 @@ class Admission:
             message = f"{num_prompts} prompts times n={n} is over the limit of {MAX_CHOICES} choices; split the request"
             raise InvalidRequest(message, "n" if n > 1 else "prompt")
 
-    def check_prompt(self, prompt: Sequence[int], field: str) -> None:
+    def check_prompt(self, prompt: Sequence[int], field: str) -> "array[int]":
         if not prompt:
             raise InvalidRequest(f"{field} comes to zero tokens; send at least one", field)
-        self.check_tokens(prompt, field)
+        return self.check_tokens(prompt, field)
 
-    def check_tokens(self, tokens: Collection[int], field: str) -> None:
-        rest = iter(tokens)
-        while some := list(itertools.islice(rest, _SLICE)):
-            if not 0 <= (low := min(some)) <= (high := max(some)) < self._vocab_size:
-                culprit = low if low < 0 else high
-                raise InvalidRequest(f"{field} has token id {culprit}; ids run from 0 to {self._vocab_size - 1}", field)
+    def check_tokens(self, tokens: Sequence[int], field: str) -> "array[int]":
+        """Returns the tokens as an array, if all are in the vocabulary."""
+        with suppress(struct.error):
+            packed = pack_tokens(tokens)
+            if np.frombuffer(packed, np.uint32).max(initial=0) < self._vocab_size:  # a negative id is read as huge
+                return packed
+        culprit = next(token for token in tokens if not 0 <= token < self._vocab_size)
+        raise InvalidRequest(f"{field} has token id {culprit}; ids run from 0 to {self._vocab_size - 1}", field)
 
     def _check_params(self, params: SamplingParams) -> frozenset[int]:
         """Checks the settings against the model, and returns the stop tokens."""
-        self.check_tokens(params.logit_bias, "logit_bias")
-        self.check_tokens(params.stop_token_ids, "stop_token_ids")
+        for field, tokens in (("logit_bias", params.logit_bias), ("stop_token_ids", params.stop_token_ids)):
+            if tokens:
+                self.check_tokens(list(tokens), field)
         most = min(self._capacity.max_logprobs, self._vocab_size)
         for field, count in (("logprobs", params.logprobs), ("prompt_logprobs", params.prompt_logprobs)):
             if count and count > most:
@@ -102,5 +106,4 @@ class Admission:
             raise InvalidRequest(f"{context}, but max_tokens is {params.max_tokens}; lower it", "max_tokens")
         if params.min_tokens > room:
             raise InvalidRequest(f"{context}, and the prompt leaves {room}; lower min_tokens", "min_tokens")
-        self.check_prompt(prompt, field)
         return room if params.max_tokens is None else min(params.max_tokens, room)

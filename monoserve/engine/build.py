@@ -8,6 +8,7 @@ from functools import partial, reduce
 from monoserve.connectors.build import build_connectors
 from monoserve.core.memory_budget import MemoryBudget
 from monoserve.core.needs import Needs
+from monoserve.core.piece_cache import PieceCache
 from monoserve.core.settings import Settings
 from monoserve.core.speculation import read_speculation
 from monoserve.device.choice import choose_device
@@ -54,6 +55,7 @@ class LoadedModel:
     reply_format: ReplyFormat
     grammars: GrammarCompiler
     budget: MemoryBudget
+    pieces: PieceCache
     compact_json: bool  # unless a request says otherwise
 
     @property
@@ -132,6 +134,7 @@ def load_model(settings: Settings, is_offline: bool = False) -> LoadedModel:
         reply_format,
         grammars,
         budget,
+        PieceCache(executor.capacity.max_model_len if settings.scheduler.enable_prefix_caching else 0),
         compact_json,
     )
 

@@ -121,6 +121,7 @@ def _tokenize(prompt: Any, model: LoadedModel) -> Tokenized:
         if tokens is None:
             # If the tokenizer adds a BOS token, an empty text would pass as a prompt.
             tokens = model.tokenizer.encode(text, True, PromptLimits(model.max_model_len)) if str.encode(text) else []
-        return Tokenized(text, list(map(operator.index, tokens)), salt)
+        listed = tokens.tolist() if hasattr(tokens, "tolist") else tokens
+        return Tokenized(text, list(map(operator.index, listed)), salt)
     except (TypeError, UnicodeError) as error:
         raise InvalidRequest(f"{_PROMPT_TYPES} ({error})", "prompt") from None

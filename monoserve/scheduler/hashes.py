@@ -4,15 +4,28 @@ Whatever changes a block's KV must enter its hash: the adapter, the cache salt a
 """
 
 import hashlib
+import itertools
 from array import array
+from functools import lru_cache
 
 from monoserve.core.cache import BlockKey
-from monoserve.core.request import Request
+from monoserve.core.request import Request, pack_tokens
+
+# The hashes of whole runs of a prompt's tokens are remembered, in at most 20 MiB. A run is a multiple of any block.
+_RUN_TOKENS, _MAX_RUNS = 1024, 2048
 
 
 def hash_block(parent: bytes, tokens: "array[int]") -> bytes:
     # A collision would serve one client another's KV, so the hash is cryptographic.
     return hashlib.sha256(parent + tokens.tobytes()).digest()
+
+
+@lru_cache(_MAX_RUNS)
+def _hash_run(parent: bytes, run: bytes, block_size: int) -> tuple[bytes, ...]:
+    """The parent stands for the salt too, so no client is served faster for what one with another salt has sent."""
+    tokens = array("i", run)
+    blocks = (tokens[start : start + block_size] for start in range(0, len(tokens), block_size))
+    return tuple(itertools.accumulate(blocks, hash_block, initial=parent))[1:]
 
 
 def hash_salt(cache_salt: str, adapter_digest: bytes = b"") -> bytes:
@@ -38,8 +51,13 @@ class BlockHashes:
 
     def of_blocks(self, first: int, end: int, table: int = 0) -> list[bytes]:
         """Returns the hashes of these blocks' pages in one page table."""
+        prompt, size = self._request.prompt, self._block_size
         while (block := len(self._chain) - 1) < end:
-            if block == len(self._request.prompt) // self._block_size:  # from here on, the choices differ
+            if (start := block * size) + _RUN_TOKENS <= len(prompt):
+                run = pack_tokens(prompt[start : start + _RUN_TOKENS]).tobytes()
+                self._chain += _hash_run(self._chain[-1], run, size)
+                continue
+            if block == len(prompt) // size:  # from here on, the choices differ
                 self._chain = self._chain.copy()
             self._chain.append(hash_block(self._chain[-1], self._tokens(block)))
         hashes = self._chain[first + 1 : end + 1]

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from monoserve.api import large_json
 from monoserve.api.encoding import LazyList, encode, event_pieces, named_event, pieces
+from monoserve.api.large_json import JsonText
 from monoserve.core.errors import InvalidRequest
 
 TEXTS = st.text('a"\\,:[]{}\0\u2028é', max_size=8)
@@ -34,17 +35,17 @@ def test_a_body_is_read_alike_in_slices_of_any_size(ids, other, size, indent):
     num_values = count(body) - json.dumps(ids).count(",")
     limit = max(num_values, data.count(b":"))
     with mock.patch.multiple(large_json, _SLICE=size, MAX_VALUES=limit):
-        fields = large_json.decode_object(data + b" " * limit)
+        fields = large_json.decode_object(JsonText(data + b" " * limit))
     assert fields["other"] == other
     assert [each if isinstance(each, int) else list(each) for each in fields["prompt"].packed] == ids
     with mock.patch.multiple(large_json, _SLICE=size, MAX_VALUES=num_values - 1), pytest.raises(InvalidRequest):
-        large_json.decode_object(data)
+        large_json.decode_object(JsonText(data))
 
 
 @given(NOT_IDS)
 def test_what_only_looks_like_token_ids_is_left_for_the_usual_checks(prompt):
     data = json.dumps({"prompt": prompt}).encode() + b" " * large_json.MAX_VALUES
-    assert large_json.decode_object(data) == {"prompt": prompt}
+    assert large_json.decode_object(JsonText(data)) == {"prompt": prompt}
 
 
 @given(VALUES, st.integers(1, 3))
@@ -57,6 +58,18 @@ def test_a_reply_is_the_same_in_pieces(value, batch):
     content = {"type": "news", "value": value}
     assert json.loads(b"".join(pieces(lazy(content)))) == json.loads(encode(lazy(content))) == content
     assert b"".join(event_pieces(lazy(content), is_named=True)) == named_event(content)
+
+
+def test_long_lists_of_ids_are_checked_like_short_ones(server):
+    for count in (3, 1000):
+        ids = [299] * count
+        reply = server.post("/v1/completions", {"prompt": [*ids, 7.0], "max_tokens": 1, "return_token_ids": True})
+        assert reply["choices"][0]["prompt_token_ids"] == [*ids, 7]
+        for wrong in (-1, 10**6, 2**31, 2**32 + 7, -(2**32), 10**30):
+            status, message = server.refusal("/v1/completions", {"prompt": [*ids, wrong, 7]})
+            assert status == 400 and f"has token id {wrong};" in message
+        for wrong in (True, 7.5, None, "7", [7]):
+            assert server.refusal("/v1/completions", {"prompt": [*ids, wrong]})[0] == 400
 
 
 def test_only_token_ids_may_be_more_than_the_limit(server):

@@ -45,11 +45,13 @@ class PagePool:
     def take(self, count: int, hits: Sequence[int] = ()) -> list[int] | None:
         """Holds the pages in `hits`, and returns `count` empty ones. If there are too few, it holds none."""
         holders = self.holders
-        if count + list(map(holders.__getitem__, hits)).count(0) > self.num_available:
+        idle = [page for page in hits if not holders[page]]
+        if count + len(idle) > self.num_available:
             return None
         self.num_moves += 1
-        for page in hits:
+        for page in idle:
             self.cached.pop(page, None)
+        for page in hits:
             holders[page] += 1
         if self._spare_when_idle:
             for page in self._spare_when_idle.intersection(hits):
@@ -71,10 +73,11 @@ class PagePool:
     def release(self, pages: Sequence[int]) -> None:
         """Removes a holder from each page, beginning with the last."""
         self.num_moves += 1
+        holders = self.holders
         for page in reversed(pages):
-            assert self.holders[page] > 0
-            self.holders[page] -= 1
-            if self.holders[page]:
+            left = holders[page] = holders[page] - 1
+            if left:
+                assert left > 0
                 continue
             if page in self._keys:
                 (self.spare if page in self._spare_when_idle else self.cached)[page] = None

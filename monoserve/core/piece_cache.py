@@ -1,0 +1,74 @@
+"""Remembers the token ids of pieces of recent prompts, so that a prompt's known beginning is not worked through again.
+
+A piece is a stretch of text, or of a JSON list of ids. It is found by its whole content, so a hit gives exactly what
+computing would. A hit is faster, which would tell one client what another has sent. So each tenant and each cache salt
+has a scope of its own.
+"""
+
+import hashlib
+import sys
+import threading
+from array import array
+from collections import OrderedDict
+from collections.abc import Callable
+
+MAX_BYTES = 2**25
+_ENTRY_BYTES = 320  # for the key, its scope, the header of its piece, and the entry in the table
+_MAX_PIECE = 2**14  # characters; a longer piece is a text that could not be cut
+
+
+class _Entries:
+    """The pieces of all scopes. The least recently used are dropped."""
+
+    def __init__(self) -> None:
+        self.num_bytes = 0
+        self._tokens: OrderedDict[tuple[bytes, str | bytes], array[int]] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def get(self, key: tuple[bytes, str | bytes]) -> "array[int] | None":
+        with self._lock:
+            if (tokens := self._tokens.get(key)) is not None:
+                self._tokens.move_to_end(key)
+            return tokens
+
+    def put(self, key: tuple[bytes, str | bytes], tokens: "array[int]") -> None:
+        with self._lock:
+            if key in self._tokens:  # another thread has computed it too
+                return
+            self._tokens[key] = tokens
+            self.num_bytes += _size(key[1], tokens)
+            while self.num_bytes > MAX_BYTES:
+                (_, piece), dropped = self._tokens.popitem(last=False)
+                self.num_bytes -= _size(piece, dropped)
+
+
+class PieceCache:
+    """One scope of the cache. Any thread may use it."""
+
+    def __init__(self, max_tokens: int, scope: bytes = b"", entries: _Entries | None = None) -> None:
+        """Only the pieces that begin in a prompt's first `max_tokens` are kept, since a longer prompt cannot run."""
+        self.max_tokens, self._scope, self._entries = max_tokens, scope, entries or _Entries()
+
+    def within(self, name: bytes) -> "PieceCache":
+        """Returns a scope inside this one. It shares pieces with no other, but it shares the limit on memory."""
+        return PieceCache(self.max_tokens, hashlib.blake2s(name, key=self._scope).digest(), self._entries)
+
+    def tokens(self, piece: str | bytes, position: int, compute: Callable[[], "array[int]"]) -> "array[int]":
+        """Returns `compute()`, which must depend on nothing but the piece and the scope. Do not change the result.
+
+        `position` is the number of tokens before the piece in its prompt.
+        """
+        if position >= self.max_tokens or len(piece) > _MAX_PIECE:
+            return compute()
+        if (tokens := self._entries.get(key := (self._scope, piece))) is None:
+            self._entries.put(key, tokens := compute())
+        return tokens
+
+
+def _size(piece: str | bytes, tokens: "array[int]") -> int:
+    """Python can add a UTF-8 copy to a string at any time, so the string's own report of its size may change."""
+    is_narrow = isinstance(piece, bytes) or piece.isascii()
+    return _ENTRY_BYTES + len(piece) * (1 if is_narrow else 8) + sys.getsizeof(tokens)
+
+
+NO_CACHE = PieceCache(0)
