@@ -10,6 +10,9 @@ import tokenizers
 import torch
 from safetensors.torch import save_file
 
+from bench.harness.arguments import positive
+from bench.harness.script import words
+
 _QWEN3 = {
     "architectures": ["Qwen3ForCausalLM"],
     "model_type": "qwen3",
@@ -47,24 +50,60 @@ _GEMMA3 = {
     "max_position_embeddings": 131072,
     "torch_dtype": "bfloat16",
 }
+_QWEN2 = _QWEN3 | {
+    "architectures": ["Qwen2ForCausalLM"],
+    "model_type": "qwen2",
+    "vocab_size": 152064,
+    "eos_token_id": 152063,
+    "num_key_value_heads": 4,
+    "max_position_embeddings": 131072,
+}
+_LLAMA3 = _QWEN3 | {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "vocab_size": 128256,
+    "eos_token_id": 128255,
+    "head_dim": 64,
+    "max_position_embeddings": 131072,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 500000,
+    "rope_scaling": {
+        "rope_type": "llama3",
+        "factor": 32.0,
+        "low_freq_factor": 1.0,
+        "high_freq_factor": 4.0,
+        "original_max_position_embeddings": 8192,
+    },
+}
 SHAPES: dict[str, dict[str, Any]] = {
     "qwen3-0.6b": _QWEN3 | dict(zip(_SIZES, (28, 1024, 16, 3072, True), strict=True)),
     "qwen3-8b": _QWEN3 | dict(zip(_SIZES, (36, 4096, 32, 12288, False), strict=True)),
     "qwen3-30b-a3b": _QWEN3_MOE | dict(zip(_SIZES, (48, 2048, 32, 6144, False), strict=True)),
+    "qwen2.5-7b": _QWEN2 | dict(zip(_SIZES, (28, 3584, 28, 18944, False), strict=True)),
+    "llama-3.2-1b": _LLAMA3 | dict(zip(_SIZES, (16, 2048, 32, 8192, True), strict=True)),
     "gemma-3-27b": _GEMMA3 | dict(zip(_SIZES, (62, 5376, 32, 21504, True), strict=True)),
 }
 _CHAT_TEMPLATE = (
     "{% for message in messages %}{{ message.role + ': ' + message.content + eos_token }}{% endfor %}"
     "{% if add_generation_prompt %}assistant:{% endif %}"
 )
+_HEAD_NORMS = ("self_attn.q_norm", "self_attn.k_norm")
+_QWEN2_BIASES = ("q_proj", "k_proj", "v_proj")
 _LAYERS_PER_SHARD = 10
 
 
-def write_tokenizer(folder: Path, vocab_size: int) -> None:
-    """Writes a tokenizer that encodes text as 256 byte tokens. The last id is EOS, and the others are short words."""
-    spellings = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    spellings += [f"Ġ{token:x}" for token in range(256, vocab_size - 1)]
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({text: token for token, text in enumerate(spellings)}, []))
+def write_tokenizer(folder: Path, vocab_size: int, *, merges: bool = False) -> None:
+    """Writes a tokenizer with 256 byte tokens. The last id is EOS, and the others are a space and a short word.
+
+    Without merges, any text is encoded as its bytes. With them, a word's text is encoded as that word's token, as the
+    chat workloads need.
+    """
+    spellings, ids = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), range(256, vocab_size - 1)
+    spellings += [f"Ġ{word}" for word in (words(len(ids)) if merges else map("{:x}".format, ids))]
+    pairs = [(word[:-1], word[-1]) for word in spellings[256:]] if merges else []
+    tokenizer = tokenizers.Tokenizer(
+        tokenizers.models.BPE({text: token for token, text in enumerate(spellings)}, pairs)
+    )
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = tokenizers.decoders.ByteLevel()
     tokenizer.add_special_tokens(["<|end|>"])
@@ -95,8 +134,7 @@ def layer_shapes(config: dict[str, Any]) -> dict[str, tuple[int, ...]]:
         "self_attn.q_proj": (queries, hidden),
         "self_attn.k_proj": (keys, hidden),
         "self_attn.v_proj": (keys, hidden),
-        "self_attn.q_norm": (size,),
-        "self_attn.k_norm": (size,),
+        **({} if config["model_type"] in ("llama", "qwen2") else dict.fromkeys(_HEAD_NORMS, (size,))),
         "self_attn.o_proj": (hidden, queries),
         "post_attention_layernorm": (hidden,),
     }
@@ -120,21 +158,28 @@ def _shards(config: dict[str, Any]) -> Iterator[dict[str, tuple[int, ...]]]:
         yield {f"model.layers.{index}.{name}": shape for index in part for name, shape in layer.items()}
 
 
-def write_checkpoint(folder: Path, config: dict[str, Any], *, weights: bool = True, seed: int = 0) -> None:
+def write_checkpoint(
+    folder: Path, config: dict[str, Any], *, weights: bool = True, seed: int = 0, merges: bool = False
+) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config, indent=1))
-    write_tokenizer(folder, config["vocab_size"])
+    write_tokenizer(folder, config["vocab_size"], merges=merges)
     if not weights:
         return
     device = "cuda" if torch.cuda.is_available() else "cpu"
     generator = torch.Generator(device).manual_seed(seed)
+
+    def normal(shape: tuple[int, ...], mean: float) -> torch.Tensor:
+        return torch.empty(shape, dtype=torch.bfloat16, device=device).normal_(mean, 0.02, generator=generator).cpu()
+
     shards, weight_map, total = list(_shards(config)), dict[str, str](), 0
     for number, shapes in enumerate(shards, 1):
         file, tensors = f"model-{number:05}-of-{len(shards):05}.safetensors", {}
         for name, shape in shapes.items():
-            tensor = torch.empty(shape, dtype=torch.bfloat16, device=device)
-            tensors[f"{name}.weight"] = tensor.normal_(1 if len(shape) == 1 else 0, 0.02, generator=generator).cpu()
-            total += tensor.nbytes
+            tensors[f"{name}.weight"] = normal(shape, 1 if len(shape) == 1 else 0)
+            if config["model_type"] == "qwen2" and name.endswith(_QWEN2_BIASES):
+                tensors[f"{name}.bias"] = normal(shape[:1], 0)
+        total += sum(tensor.nbytes for tensor in tensors.values())
         save_file(tensors, folder / file, metadata={"format": "pt"})
         weight_map |= dict.fromkeys(tensors, file)
     index = {"metadata": {"total_size": total}, "weight_map": weight_map}
@@ -146,7 +191,9 @@ def main(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--no-weights", action="store_true", help="for --load-format dummy")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--context", type=positive, help="in tokens; every workload fits 77000 at --stretch 2")
     args = parser.parse_args(arguments)
     if args.folder.exists() and any(args.folder.iterdir()):
         parser.error(f"{args.folder} is not empty, and might hold a real model; name a new folder")
-    write_checkpoint(args.folder, SHAPES[args.shape], weights=not args.no_weights, seed=args.seed)
+    config = SHAPES[args.shape] | ({"max_position_embeddings": args.context} if args.context else {})
+    write_checkpoint(args.folder, config, weights=not args.no_weights, seed=args.seed, merges=True)

@@ -14,12 +14,14 @@ from xml.etree import ElementTree
 import pytest
 
 from bench.__main__ import COMMANDS, main
+from bench.checkpoint import SHAPES, write_checkpoint
 from bench.compare.results import Entry, Results
 from bench.harness import load, servers
 from bench.harness.calls import port_is_open
-from bench.workloads import WORKLOADS, Workload
+from bench.workloads import WORKLOADS, ClosedLoop
 from tests.checkpoints import VOCAB
 from tests.servers import command_server, wait_until
+from tests.test_bench_features import free_ports
 
 ROOT = Path(__file__).parents[1]
 
@@ -28,14 +30,13 @@ class Bench:
     """Each of its servers has a child, as vLLM does, and leaves a trace of each start."""
 
     def __init__(self, folder, model):
-        with socket.create_server(("127.0.0.1", 0)) as listener:
-            self.port = listener.getsockname()[1]
+        self.port = free_ports(2)[0]
         self.url, self.out, self.trace = f"http://127.0.0.1:{self.port}/v1", folder / "out", folder / "trace"
         self.common = [str(self.out), "--url", self.url, "--vocab-size", str(VOCAB), "--model", f"tiny={model}"]
         self.trace.touch()
 
     def server(self, name, body=None, child="sleep 900"):
-        serve = f"{shlex.quote(sys.executable)} -m monoserve serve {{model}} --device cpu --port {self.port}"
+        serve = f"{shlex.quote(sys.executable)} -m monoserve serve {{model}} --device cpu --port {{port}}"
         script = f"""
             {child} &
             mkdir "$TRITON_CACHE_DIR" 2>/dev/null && cache=empty || cache=filled
@@ -77,12 +78,23 @@ def is_running(pid):
         return False
 
 
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    """Has the tokenizer that chats need. Its embeddings are untied, since tied random weights repeat one token."""
+    sizes = {"vocab_size": VOCAB, "eos_token_id": VOCAB - 1, "num_hidden_layers": 1, "max_position_embeddings": 1024}
+    sizes |= {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
+    write_checkpoint(folder := tmp_path_factory.mktemp("tiny"), SHAPES["qwen3-8b"] | sizes, merges=True)
+    return folder
+
+
 @pytest.fixture
 def bench(tiny, tmp_path, monkeypatch):
+    most = {"streams": 4, "requests": 4, "agents": 3, "turns": 2, "prompts": 2, "samples": 2, "seconds": 0.3}
     for name, workload in WORKLOADS.items():
-        streams, tokens_out = min(workload.streams, 4), min(workload.tokens_out, 8)
-        small = replace(workload, streams=streams, tokens_in=16, tokens_out=tokens_out, requests=streams)
-        monkeypatch.setitem(WORKLOADS, name, small)
+        small = workload.stretched(0.01)
+        changes = {key: min(getattr(small, key), limit) for key, limit in most.items() if hasattr(small, key)}
+        changes |= {"tokens_out": min(workload.tokens_out, 8)} if hasattr(small, "tokens_out") else {}
+        monkeypatch.setitem(WORKLOADS, name, replace(small, **changes))
     return Bench(tmp_path, tiny)
 
 
@@ -119,6 +131,40 @@ def test_the_whole_table_and_then_one_row(bench, tiny):
     assert "other" in bench.chart_texts()
 
 
+def test_side_by_side_servers_start_once_and_take_turns_with_the_same_requests(bench, monkeypatch):
+    runs = []
+
+    def note(target, workload, timeout, seed):
+        assert len(bench.starts()) == 2 and all(is_running(start[2]) for start in bench.starts())
+        runs.append((target.url, workload, seed))
+        return load.measure(target, workload, timeout, seed)
+
+    monkeypatch.setattr("bench.compare.trial.measure", note)
+    serve = f"{shlex.quote(sys.executable)} -m monoserve serve {{model}} --device cpu --port {{port}}"
+    commands = [
+        word for n in ("ours", "peer") for word in bench.server(n, f"exec {serve} --kv-cache-memory-bytes {{kv_bytes}}")
+    ]
+    flags = ["--side-by-side", "--kv-gib", 2**-8, "--rate", 20, "--stretch", 2, 1, "--rows", "agents", "arrivals"]
+    assert bench.run(*commands, *flags) == 0
+    bench.assert_nothing_left()
+    assert [url for url, *_ in runs] == [bench.url, f"http://127.0.0.1:{bench.port + 1}/v1"] * 4
+    assert [run[1:] for run in runs[::2]] == [run[1:] for run in runs[1::2]] and len({run[2] for run in runs}) == 4
+    assert "4,096 tokens" in (bench.out / "logs/peer@tiny.log").read_text()  # of 1 KiB each
+    plain, stretched = (bench.out / "results.md").read_text().split("At 2 times the lengths")
+    assert "3 share 120;" in plain and "3 share 240;" in stretched and "20 a second" in plain
+    assert all("48 agents" in (bench.out / name).read_text() for name in ("headlines.svg", "headlines-x2.svg"))
+
+
+def test_the_llm_class_adds_its_rows(bench, tiny):
+    settings = json.dumps({"device": "cpu", "num_gpu_blocks_override": 64})
+    arguments = ["offline", "ours=monoserve", f"tiny={tiny}", "--settings", settings, "--results", str(bench.out)]
+    assert main([*arguments, "--stretch", "1", "20"]) == 1  # the second is beyond the model's context
+    outcomes = [(e.row, e.stretch, len(e.runs), bool(e.error)) for e in bench.results().entries]
+    rows = ("agents-llm", "agents-chat-llm")
+    assert outcomes == [*((row, 1, 1, False) for row in rows), *((row, 20, 0, True) for row in rows)]
+    assert "`agents-chat-llm` | 3 share 120;" in (bench.out / "results.md").read_text()
+
+
 def test_ratios_are_above_one_where_the_first_server_wins(bench):
     def runs(*rates, first_token_ms=None):
         others = {"first_token_ms": first_token_ms, "health_p99_ms": None, "gap_p99_ms": 1}
@@ -148,13 +194,13 @@ def test_ratios_are_above_one_where_the_first_server_wins(bench):
 
 
 def test_failures_are_recorded_and_the_rest_goes_on(bench, monkeypatch):
-    def kill_in_chat(target, workload, timeout):
-        if workload is WORKLOADS["chat"]:
+    def kill_in_chat(target, workload, *rest):
+        if workload == WORKLOADS["chat"]:
             os.kill(int(bench.starts()[-1][2]), signal.SIGKILL)
-        return load.measure(target, workload, timeout)
+        return load.measure(target, workload, *rest)
 
     monkeypatch.setattr("bench.compare.trial.measure", kill_in_chat)
-    monkeypatch.setitem(WORKLOADS, "long", Workload(1, 2000, 8, 1))  # beyond the model's context
+    monkeypatch.setitem(WORKLOADS, "long", ClosedLoop(1, 2000, 8, 1))  # beyond the model's context
     commands = [*bench.server("broken", "echo no luck; exit 3"), *bench.server("mortal")]
     assert bench.run(*commands, "--rows", "latency", "chat", "long", "batch-2") == 1
     bench.assert_nothing_left()
@@ -213,6 +259,10 @@ def test_a_taken_url_and_another_card_are_refused(bench):
         (["--server", "a=false", "--server", "a=true"], "a name of its own"),
         (["--server", "a=false", "--model", "second"], "needs {model}"),
         (["--server", "a=false", "--repeat", "0"], "above 0"),
+        (["--server", "a=false", "--side-by-side"], "needs {port}"),
+        (["--server", "a=false {kv_bytes}"], "give --kv-gib"),
+        (["--server", "a=false", "--rate", "1", "2"], "one for each model"),
+        (["--server", "a=false", "--stretch", "nan"], "above 0"),
         (["--server", "a=false", "--url", "127.0.0.1"], "is not a URL"),
     ],
 )
@@ -223,8 +273,8 @@ def test_bad_arguments(bench, capsys, arguments, words):
 
 
 def test_load_on_a_running_server(bench, tiny, monkeypatch, capsys):
-    monkeypatch.setitem(WORKLOADS, "chat", Workload(64, 4, 2, 64))  # enough for several client processes
-    monkeypatch.setitem(WORKLOADS, "long", Workload(1, 4, 2, 1, sampling={"top_p": 2}))
+    monkeypatch.setitem(WORKLOADS, "chat", ClosedLoop(64, 4, 2, 64))  # enough for several client processes
+    monkeypatch.setitem(WORKLOADS, "long", ClosedLoop(1, 4, 2, 1, sampling={"top_p": 2}))
     with command_server(tiny, "--device", "cpu", "--num-gpu-blocks-override", 64) as running:
         flags = ["--url", f"{running.url}/v1", "--vocab-size", str(VOCAB)]
         assert main(["load", "long", "chat", "sampled", *flags]) == 1

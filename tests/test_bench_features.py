@@ -1,6 +1,7 @@
 """`bench features`, and the checkpoints and adapters that it runs on. No test depends on how long anything takes."""
 
 import json
+import random
 import shlex
 import socket
 import sys
@@ -17,9 +18,12 @@ from bench.__main__ import main
 from bench.adapters import write_adapter
 from bench.checkpoint import SHAPES, write_checkpoint
 from bench.harness.calls import port_is_open
-from bench.harness.load import Target, make_requests
+from bench.harness.client import Target
+from bench.harness.load import deal
+from bench.harness.script import Prompts
 from bench.serving.features import PARTS, Setup
-from bench.workloads import WORKLOADS, Workload
+from bench.workloads import CLOSED_LOOPS, WORKLOADS, ClosedLoop
+from monoserve import LLM
 from tests.checkpoints import EOS, VOCAB, random_tokens
 
 SMALL = {"vocab_size": VOCAB, "eos_token_id": EOS, "num_hidden_layers": 2, "max_position_embeddings": 1024}
@@ -39,8 +43,8 @@ def free_ports(count):
 
 @pytest.fixture
 def run(tmp_path, monkeypatch, capsys):
-    for name, workload in WORKLOADS.items():
-        monkeypatch.setitem(WORKLOADS, name, Workload(2, 16, min(workload.tokens_out, 4), 4, workload.figures))
+    for name, loop in CLOSED_LOOPS.items():
+        monkeypatch.setitem(WORKLOADS, name, ClosedLoop(2, 16, min(loop.tokens_out, 4), 4, figures=loop.figures))
     write_checkpoint(tmp_path / "dense", DENSE, weights=False)
     write_checkpoint(tmp_path / "moe", MOE, weights=False)
     adapters = [tmp_path / name for name in ("first", "second")]
@@ -60,11 +64,15 @@ def run(tmp_path, monkeypatch, capsys):
     return run
 
 
-def test_a_checkpoint_with_experts_is_whole(tmp_path):
-    write_checkpoint(tmp_path, MOE)
+@pytest.mark.parametrize(
+    "config", [MOE, SHAPES["qwen2.5-7b"] | SMALL, SHAPES["llama-3.2-1b"] | SMALL], ids=lambda c: c["model_type"]
+)
+def test_a_checkpoint_is_whole(tmp_path, config):
+    write_checkpoint(tmp_path, config)
     model, report = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, output_loading_info=True)
-    assert type(model).__name__ == "Qwen3MoeForCausalLM"
+    assert type(model).__name__ == config["architectures"][0]
     assert not any(report.values())
+    LLM(str(tmp_path), device="cpu", num_gpu_blocks_override=4).close()  # which refuses a missing or unknown weight
 
 
 def test_peft_loads_every_weight_of_an_adapter(tmp_path):
@@ -83,7 +91,8 @@ def test_peft_loads_every_weight_of_an_adapter(tmp_path):
 
 @pytest.mark.parametrize(("adapters", "counts"), [((), {"m": 6}), (("a", "b", "c"), {"a": 2, "b": 2, "c": 2})])
 def test_requests_are_spread_evenly_over_adapters(adapters, counts):
-    requests = make_requests(Target("", "m", VOCAB, adapters=adapters), Workload(2, 4, 4, 6))
+    script = ClosedLoop(2, 4, 4, 6).script(Prompts(VOCAB, random.Random(0)))
+    [[(requests, *_)]] = deal(Target("", "m", VOCAB, adapters=adapters), script.lanes)
     assert Counter(json.loads(request.data)["model"] for request in requests) == counts
 
 

@@ -18,8 +18,9 @@ import torch
 
 from bench.checkpoint import SHAPES, write_checkpoint
 from bench.harness.calls import port_is_open
-from bench.harness.load import Target, measure
-from bench.workloads import Workload
+from bench.harness.client import Target
+from bench.harness.load import measure
+from bench.workloads import ClosedLoop
 from tests.checkpoints import SMOLLM, VOCAB
 from tests.operate.traffic import complete, in_background, tokens_of
 from tests.servers import children, command_server, has_ended, wait_until
@@ -35,10 +36,10 @@ def test_the_banner_and_a_benchmark_run(tiny, device):
         for words in ("m (LlamaForCausalLM)", "640 tokens in 10 blocks", "Context   640", "http://127.0.0.1:"):
             assert words in server.banner
         target = Target(f"{server.url}/v1", "m", VOCAB)
-        figures = measure(target, Workload(streams=4, tokens_in=30, tokens_out=20, requests=8))
+        figures = measure(target, ClosedLoop(streams=4, tokens_in=30, tokens_out=20, requests=8))
         assert figures["input_tokens_per_s"] == pytest.approx(1.5 * figures["output_tokens_per_s"], abs=2)
         with pytest.raises(RuntimeError, match="asked for"):  # the server cuts this reply short
-            measure(target, Workload(streams=1, tokens_in=630, tokens_out=20, requests=1))
+            measure(target, ClosedLoop(streams=1, tokens_in=630, tokens_out=20, requests=1))
 
 
 def test_the_log_divides_the_time_of_start_up_into_phases(tiny, device, tmp_path):

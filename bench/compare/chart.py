@@ -8,7 +8,7 @@ import matplotlib.figure
 
 from bench.compare.results import FILLED_CACHES, ROWS, Results, measured_rows, times_better
 from bench.harness.readings import spell
-from bench.workloads import FIRST_TOKEN, INPUT_RATE, OUTPUT_RATE, PER_TOKEN, Figure
+from bench.workloads import CACHED, FIRST_TOKEN, INPUT_RATE, OUTPUT_RATE, PER_TOKEN, Figure
 
 _INK = (
     "#7a7a7a"  # the chart is transparent, and this has a contrast of about 4.3 with both a white and a near-black page
@@ -17,6 +17,9 @@ _COLOURS = ("#2f81f7", "#d97706", "#2da44e", "#bf5af2")
 _BAND = 0.8  # of the space between two figures, the part that bars fill
 # The lines of the README's chart.
 _HEADLINES = {
+    ("agents", OUTPUT_RATE): "48 agents: tokens/s",
+    ("rollouts", OUTPUT_RATE): "256 rollouts: tokens/s",
+    ("follow_up", CACHED): "Follow-up: time to the first token",
     ("latency", PER_TOKEN): "One stream: time a token",
     ("latency", FIRST_TOKEN): "One stream: time to the first",
     ("chat", OUTPUT_RATE): "64 chats: tokens/s",
@@ -66,10 +69,12 @@ def _plot(results: Results, lines: dict[tuple[str, Figure], str]) -> matplotlib.
 
 
 def write_charts(results: Results, folder: Path) -> None:
-    every = {(row, figure): f"{row}: {figure.label}" for row in measured_rows(results) for figure in ROWS[row]}
-    _write(results, every, folder / "results.svg")
-    if headlines := {line: label for line, label in _HEADLINES.items() if line in every}:
-        _write(results, headlines, folder / "headlines.svg")
+    for stretch, part in results.by_stretch().items():
+        suffix = "" if stretch == 1 else f"-x{stretch:g}"
+        every = {(row, figure): f"{row}: {figure.label}" for row in measured_rows(part) for figure in ROWS[row]}
+        _write(part, every, folder / f"results{suffix}.svg")
+        if headlines := {line: label for line, label in _HEADLINES.items() if line in every}:
+            _write(part, headlines, folder / f"headlines{suffix}.svg")
 
 
 def _write(results: Results, lines: dict[tuple[str, Figure], str], path: Path) -> None:

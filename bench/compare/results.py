@@ -1,23 +1,30 @@
 """The rows of the speed table, what has been measured for them (results.json), and how two servers compare."""
 
 import json
+import os
 import statistics
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Self
 
 from bench.harness.load import Run
-from bench.workloads import OUTPUT_RATE, WORKLOADS, Figure
+from bench.workloads import OUTPUT_RATE, WORKLOADS, Figure, Workload
 
 EMPTY_CACHES = Figure("empty_caches_s", "seconds, caches empty")
 FILLED_CACHES = Figure("filled_caches_s", "seconds, caches filled")
-ROWS: dict[str, tuple[Figure, ...]] = {"start": (EMPTY_CACHES, FILLED_CACHES)}
-ROWS |= {name: workload.figures for name, workload in WORKLOADS.items()}
+LLM_WORKLOADS = ("agents", "agents-chat")  # `offline` runs them too, as rows with this suffix
+LLM_SUFFIX = "-llm"
+ROWS: dict[str, tuple[Figure, ...]] = {"start": (EMPTY_CACHES, FILLED_CACHES)} | {
+    row: workload.figures
+    for name, workload in WORKLOADS.items()
+    for row in ([name, name + LLM_SUFFIX] if name in LLM_WORKLOADS else [name])
+}
 
 
 @dataclass
 class Entry:
-    """One row, of one server, on one model."""
+    """One row, of one server, on one model, at one stretch."""
 
     server: str
     model: str
@@ -29,6 +36,24 @@ class Entry:
     workload: dict[str, Any] | None  # `start` has none
     runs: list[Run] = field(default_factory=list)
     error: str | None = None
+    stretch: float = 1
+    kv_gib: float | None = None  # what {kv_bytes} stood for
+
+    @classmethod
+    def now(
+        cls,
+        server: str,
+        model: str,
+        row: str,
+        command: str,
+        checkpoint: str | None,
+        workload: Workload | None,
+        stretch: float,
+    ) -> Self:
+        """Returns the entry of a row that is about to run on this machine."""
+        date, cpus = datetime.now(UTC).isoformat(timespec="seconds"), len(os.sched_getaffinity(0))
+        parameters = workload.parameters() if workload else None
+        return cls(server, model, row, command, checkpoint, date, cpus, parameters, stretch=stretch)
 
 
 @dataclass
@@ -54,13 +79,20 @@ class Results:
     def models(self) -> list[str]:
         return list(dict.fromkeys(entry.model for entry in self.entries))
 
+    def by_stretch(self) -> dict[float, Self]:
+        """Returns the results at each stretch, with the plain ones first."""
+        stretches = sorted({entry.stretch for entry in self.entries}, key=lambda stretch: (stretch != 1, stretch))
+        return {each: replace(self, entries=[e for e in self.entries if e.stretch == each]) for each in stretches}
+
     def find(self, server: str, model: str, row: str) -> Entry | None:
+        """This and the functions below are for results at one stretch."""
         return next((e for e in self.entries if (e.server, e.model, e.row) == (server, model, row)), None)
 
     def put(self, entry: Entry) -> None:
         if entry.server not in self.servers:
             self.servers.append(entry.server)
-        if old := self.find(entry.server, entry.model, entry.row):
+        alike = self.by_stretch().get(entry.stretch)
+        if alike and (old := alike.find(entry.server, entry.model, entry.row)):
             self.entries[self.entries.index(old)] = entry
         else:
             self.entries.append(entry)

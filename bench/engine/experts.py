@@ -11,7 +11,7 @@ from unittest.mock import patch
 import torch
 
 from bench.checkpoint import SHAPES, write_checkpoint
-from bench.workloads import WORKLOADS
+from bench.workloads import CLOSED_LOOPS
 from monoserve.core.flags import make_settings
 from monoserve.core.sampling import SamplingParams
 from monoserve.engine.build import load_model
@@ -19,7 +19,7 @@ from monoserve.engine.engine import Engine
 from monoserve.models import layers
 from monoserve_kernels.experts.mix import ExpertScratch, mix_experts
 
-_WORKLOAD = WORKLOADS["throughput"]  # `latency` has the same lengths
+_WORKLOAD = CLOSED_LOOPS["throughput"]  # `latency` has the same lengths
 
 
 async def _generate(engine: Engine, streams: int, vocab_size: int) -> None:

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from bench.checkpoint import SHAPES
 from bench.engine.step import parse_mix, plans, random_executor
-from bench.workloads import WORKLOADS
+from bench.workloads import CLOSED_LOOPS
 from monoserve.core.sampling import SamplingParams
 from monoserve.runner.executor import Executor
 from monoserve_kernels.attention.decode import decode_attention
@@ -120,7 +120,7 @@ def sampling(executor: Executor, vocab: int) -> Iterator[Case]:
     outputs = torch.empty(2, rows, dtype=torch.int32, device="cuda")
     for name, params in [
         ("greedy", SamplingParams(temperature=0)),
-        ("top_k 50, top_p 0.9", SamplingParams(**WORKLOADS["sampled"].sampling)),
+        ("top_k 50, top_p 0.9", SamplingParams(**CLOSED_LOOPS["sampled"].sampling)),
         ("top_p 0.9", SamplingParams(temperature=0.7, top_p=0.9)),
     ]:
         _place(executor, f"{rows}x8", params)

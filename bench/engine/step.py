@@ -15,7 +15,7 @@ from typing import NamedTuple
 import torch
 
 from bench.checkpoint import SHAPES, write_checkpoint
-from bench.workloads import WORKLOADS
+from bench.workloads import CLOSED_LOOPS
 from monoserve.core.flags import make_settings
 from monoserve.core.plan import Arrival, CatchUp, Drafting, PageWrite, Plan, RowSampling
 from monoserve.core.request import Request
@@ -128,7 +128,7 @@ def main(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     args = parser.parse_args(arguments)
     if not torch.cuda.is_available():
         parser.error("this needs a GPU")
-    params = SamplingParams(**WORKLOADS["sampled"].sampling) if args.sampled else SamplingParams(temperature=0)
+    params = SamplingParams(**CLOSED_LOOPS["sampled"].sampling) if args.sampled else SamplingParams(temperature=0)
     try:
         mixes = {text: parse_mix(text) for text in args.steps}
         executor = random_executor(args.shape, **args.settings)

@@ -2,18 +2,27 @@
 
 import argparse
 import json
+import math
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
 from bench.harness.calls import DEFAULT_URL, TIMEOUT_S
-from bench.workloads import FIRST_PROMPT_ID
+from bench.harness.script import FIRST_PROMPT_ID
 
 
 def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
     return int(text)
+
+
+def above_zero(text: str) -> float:
+    with suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0")
 
 
 def checkpoint_folder(text: str) -> Path:
@@ -43,14 +52,18 @@ def _url(text: str) -> str:
     return text.rstrip("/")
 
 
+def add_run_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--vocab-size", type=_vocab_size, default=150000, help="prompt ids stay below this (%(default)s)")
+    add("--stretch", type=above_zero, nargs="+", default=[1], metavar="FACTOR", help="of the lengths; each is run (1)")
+    add("--repeat", type=positive, default=1, help="timed runs of each workload (%(default)s)")
+
+
 def add_load_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--url", type=_url, default=DEFAULT_URL, help="up to and including /v1 (%(default)s)")
-    add("--vocab-size", type=_vocab_size, default=150000, help="prompt ids stay below this (%(default)s)")
-    add("--repeat", type=positive, default=1, help="timed runs of each workload (%(default)s)")
-    add(
-        "--timeout", type=positive, default=TIMEOUT_S, help="seconds that one run, or one start, may take (%(default)s)"
-    )
+    add_run_flags(parser)
+    add("--timeout", type=positive, default=TIMEOUT_S, help="seconds that one run may take (%(default)s)")
 
 
 def add_folders(parser: argparse.ArgumentParser, results_hold: str = "the servers' logs") -> None:

@@ -1,60 +1,30 @@
-"""Runs a workload against a server's streamed /v1/completions, from client processes, and reduces it to figures."""
+"""Runs a workload against a server, from client processes, and reduces it to figures."""
 
 import asyncio
-import json
 import multiprocessing
+import random
 import signal
 import statistics
 import sys
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass, field
-from itertools import cycle, pairwise
+from itertools import cycle, pairwise, repeat
 from multiprocessing.connection import Connection, wait
 from typing import Any, NamedTuple
 
 import aiohttp
 
 from bench.harness.calls import TIMEOUT_S, HealthProbe
+from bench.harness.client import Queue, Request, Target, Timing, send_all
 from bench.harness.readings import p99_ms
-from bench.workloads import Body, Workload
+from bench.harness.script import Lane, Prompts, Script
+from bench.workloads import Workload
 
 _PROBE_PAUSE_S = 0.02
+_CLIENTS, _MANY_STREAMS = 4, 32  # one process cannot read that many streams as fast as they come
 
 Run = dict[str, Any]  # the figures of one run, by name
-
-
-@dataclass(frozen=True)
-class Target:
-    url: str  # up to and including /v1
-    model: str
-    vocab_size: int
-    headers: dict[str, str] = field(default_factory=dict)
-    adapters: tuple[str, ...] = ()  # if there are any, requests name them in turn instead of the model
-
-
-class Request(NamedTuple):
-    """A streamed completion, which is encoded before the clock starts."""
-
-    data: bytes
-    tokens_in: int
-    tokens_out: int
-
-    @classmethod
-    def of(cls, body: Body) -> "Request":
-        data = json.dumps(body | {"stream": True, "stream_options": {"include_usage": True}}).encode()
-        return cls(data, len(body["prompt"]), body["max_tokens"])
-
-
-class Timing(NamedTuple):
-    """One request. Its times are on the monotonic clock, which all processes of a machine share."""
-
-    sent: float
-    chunks: list[float]
-    ended: float
-    tokens_in: int
-    tokens_out: int
 
 
 class _Share(NamedTuple):
@@ -64,20 +34,31 @@ class _Share(NamedTuple):
     cpu_seconds: float
 
 
-def measure(target: Target, workload: Workload, timeout: float = TIMEOUT_S) -> Run:
-    """Runs the workload once and returns its figures. Raises RuntimeError if any request fails."""
+def measure(target: Target, workload: Workload, timeout: float = TIMEOUT_S, seed: str | None = None) -> Run:
+    """Runs the workload once and returns its figures. Raises RuntimeError if any request fails.
+
+    The same seed gives the same prompts, so a server must not get it twice. Without one, the prompts are fresh.
+    """
+    script = workload.script(Prompts(target.vocab_size, random.Random(seed)))
     with closing(HealthProbe(target.url, timeout)) as health:
-        shares = _drive(target, workload, health, timeout)
+        shares = _play(target, script, timeout, health if workload.probe_health else None)
     if health.failure:
         print(f"/health was not timed: {health.failure}", file=sys.stderr)
     timings = [timing for share in shares for timing in share.timings]
     seconds = max(t.ended for t in timings) - min(t.sent for t in timings)
     per_token = [(t.ended - t.chunks[0]) / (t.tokens_out - 1) for t in timings if t.tokens_out > 1]
     return {
-        "seconds": round(seconds, 2),
+        "seconds": round(seconds, 3),
         "output_tokens_per_s": round(sum(t.tokens_out for t in timings) / seconds, 1),
         "input_tokens_per_s": round(sum(t.tokens_in for t in timings) / seconds, 1),
-        "first_token_ms": round(1e3 * statistics.median(t.chunks[0] - t.sent for t in timings), 2),
+        **{
+            tag: _first_token_ms([t for t in timings if t.tag == tag])
+            for tag in sorted({t.tag for t in timings})
+            if tag
+        },
+        "first_token_ms": _first_token_ms(timings),
+        "first_token_p99_ms": p99_ms([t.chunks[0] - t.sent for t in timings]),
+        "mean_reply_ms": round(1e3 * statistics.mean(t.ended - t.sent for t in timings), 1),
         "per_token_ms": round(1e3 * statistics.median(per_token), 3) if per_token else None,
         "gap_p99_ms": p99_ms([later - earlier for t in timings for earlier, later in pairwise(t.chunks)]),
         "health_p99_ms": None if health.failure else p99_ms(health.seconds),
@@ -86,13 +67,41 @@ def measure(target: Target, workload: Workload, timeout: float = TIMEOUT_S) -> R
     }
 
 
+def _first_token_ms(timings: list[Timing]) -> float:
+    return round(1e3 * statistics.median(t.chunks[0] - t.sent for t in timings), 2)
+
+
 def warm_up(target: Target, workload: Workload, timeout: float = TIMEOUT_S) -> None:
-    measure(target, workload.shortened(), timeout)
+    _play(target, workload.script(Prompts(target.vocab_size, random.Random())).shortened(), timeout, None)
 
 
-def _drive(target: Target, workload: Workload, health: HealthProbe, timeout: float) -> list[_Share]:
+def deal(target: Target, lanes: list[Lane]) -> list[list[Queue]]:
+    """Encodes the requests, and returns the queues of each client process. A lane of many streams is split."""
+    streams = sum(lane.streams for lane in lanes if lane.bodies[0].get("stream", True))
+    clients = _CLIENTS if streams >= _MANY_STREAMS else 1
+    models, queues = cycle(target.adapters or [target.model]), []
+    for lane in lanes:
+        bodies = [body | {"model": next(models)} for body in lane.bodies]
+        if "messages" in bodies[0]:
+            queues.append(Queue([], bodies, 1, lane.start_s))
+            continue
+        requests = [Request.of(body, tag) for body, tag in zip(bodies, lane.tags or repeat(""), strict=False)]
+        parts = min(clients, lane.streams)
+        for part in range(parts):
+            queues.append(Queue(requests[part::parts], [], len(range(part, lane.streams, parts)), lane.start_s))
+    return [queues[client::clients] for client in range(clients)]
+
+
+def _play(target: Target, script: Script, timeout: float, health: HealthProbe | None) -> list[_Share]:
+    queues = deal(target, script.lanes)  # first, so that the card does not idle between the primer and the run
+    if script.primer:
+        _drive(target, deal(target, [Lane([script.primer])]), timeout, None)
+    return _drive(target, queues, timeout, health)
+
+
+def _drive(target: Target, queues: list[list[Queue]], timeout: float, health: HealthProbe | None) -> list[_Share]:
     """Starts the clients together once all are ready, and probes /health until all have finished."""
-    with _clients(target, workload) as pipes:
+    with _clients(target, queues) as pipes:
         for pipe in pipes:
             _receive(pipe)
         for pipe in pipes:
@@ -101,7 +110,7 @@ def _drive(target: Target, workload: Workload, health: HealthProbe, timeout: flo
         while busy := [pipe for pipe in pipes if pipe not in shares]:
             if time.monotonic() > deadline:
                 raise RuntimeError(f"the run took more than {timeout} s")
-            if workload.probe_health:
+            if health:
                 health.ask()
             done = wait(busy, _PROBE_PAUSE_S)
             shares |= {pipe: _receive(pipe) for pipe in busy if pipe in done}
@@ -109,12 +118,12 @@ def _drive(target: Target, workload: Workload, health: HealthProbe, timeout: flo
 
 
 @contextmanager
-def _clients(target: Target, workload: Workload) -> Iterator[list[Connection]]:
+def _clients(target: Target, queues: list[list[Queue]]) -> Iterator[list[Connection]]:
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__])  # forks of a process that has loaded aiohttp start in milliseconds
     with ExitStack() as stack:
         pipes = []
-        for share in workload.shares():
+        for share in queues:
             ours, theirs = context.Pipe()
             pipes.append(stack.enter_context(ours))
             with theirs:
@@ -135,58 +144,17 @@ def _receive(pipe: Connection) -> Any:
     return message
 
 
-def _run_client(target: Target, workload: Workload, parent: Connection) -> None:
+def _run_client(target: Target, queues: list[Queue], parent: Connection) -> None:
     """Tells the parent that it is ready, and waits for the signal to start. Sends back a _Share, or an error's text."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the parent too, which ends this process
-    requests = make_requests(target, workload)
     parent.send(None)
     parent.recv()
     cpu = time.process_time()
     try:
-        timings = asyncio.run(_send_all(target, workload.streams, requests))
+        timings = asyncio.run(send_all(target, queues))
     except RuntimeError as error:
         parent.send(str(error))
     except (aiohttp.ClientError, OSError, ValueError) as error:
         parent.send(f"{type(error).__name__}: {error}")
     else:
         parent.send(_Share(timings, time.process_time() - cpu))
-
-
-def make_requests(target: Target, workload: Workload) -> list[Request]:
-    models = cycle(target.adapters or [target.model])
-    return [Request.of(body | {"model": next(models)}) for body in workload.bodies(target.vocab_size)]
-
-
-async def _send_all(target: Target, streams: int, requests: list[Request]) -> list[Timing]:
-    unsent = iter(requests)
-    connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout()  # the parent keeps the deadline
-    async with aiohttp.ClientSession(connector=connector, timeout=timeout) as session:
-
-        async def stream() -> list[Timing]:
-            return [await complete(session, target, request) for request in unsent]
-
-        parts = await asyncio.gather(*(stream() for _ in range(streams)))
-    return [timing for part in parts for timing in part]
-
-
-async def complete(session: aiohttp.ClientSession, target: Target, request: Request) -> Timing:
-    """Sends one request and times its chunks. Raises RuntimeError unless the reply's usage is what was asked for."""
-    headers = {"Content-Type": "application/json"} | target.headers
-    sent, chunks, received = time.monotonic(), list[float](), bytearray()
-    async with session.post(f"{target.url}/completions", data=request.data, headers=headers) as response:
-        if response.status != 200:
-            hint = f"; prompt ids go up to --vocab-size, now {target.vocab_size}" if response.status == 400 else ""
-            raise RuntimeError(f"the server answered {response.status}: {await response.text()}{hint}")
-        async for data in response.content.iter_any():
-            received += data
-            if b'"text"' in (data if chunks else received):
-                chunks.append(time.monotonic())
-    ended = time.monotonic()
-    if not chunks or received.count(b"data:") < 2:
-        raise RuntimeError(f"asked for a stream of text, but got {bytes(received[:300])!r}")
-    last_event = json.loads(received.rsplit(b"data:", 2)[-2])  # only this one is parsed, to keep the client light
-    usage = last_event.get("usage") or {}
-    if (usage.get("prompt_tokens"), usage.get("completion_tokens")) != (request.tokens_in, request.tokens_out):
-        asked = f"{request.tokens_in} tokens in and {request.tokens_out} out"
-        raise RuntimeError(f"asked for {asked}, but the stream ended with {last_event}")
-    return Timing(sent, chunks, ended, request.tokens_in, request.tokens_out)

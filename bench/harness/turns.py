@@ -9,10 +9,12 @@ from typing import Any
 
 from bench.harness.arguments import read_config
 from bench.harness.calls import root
-from bench.harness.load import Target, measure, warm_up
+from bench.harness.client import Target
+from bench.harness.load import measure, warm_up
 from bench.harness.readings import show, spread
+from bench.harness.script import Body, random_body
 from bench.harness.servers import LOOPBACK_ONLY, Server
-from bench.workloads import WORKLOADS, Body, random_body
+from bench.workloads import CLOSED_LOOPS
 
 
 def take_turns(
@@ -61,10 +63,10 @@ class CheckpointBench:
 
         The last port has the feature under test, and only its requests get `fields`.
         """
-        vocab_size, model, key = self.config["vocab_size"], str(self.args.checkpoint), WORKLOADS[name].figures[0].key
+        vocab_size, model, key = self.config["vocab_size"], str(self.args.checkpoint), CLOSED_LOOPS[name].figures[0].key
         targets = {side: Target(f"{root(port)}/v1", model, vocab_size) for side, port in ports.items()}
         *others, featured = ports
-        workloads = dict.fromkeys(others, WORKLOADS[name]) | {featured: replace(WORKLOADS[name], sampling=fields)}
+        workloads = dict.fromkeys(others, CLOSED_LOOPS[name]) | {featured: replace(CLOSED_LOOPS[name], sampling=fields)}
         for side, target in targets.items():
             warm_up(target, workloads[side])
 

@@ -11,8 +11,9 @@ from typing import Any
 from bench.harness.arguments import add_folders, add_parts
 from bench.harness.calls import first_token_ms, post, read_metric
 from bench.harness.readings import show, spread
+from bench.harness.script import Body
 from bench.harness.turns import CheckpointBench
-from bench.workloads import WORKLOADS, Body
+from bench.workloads import CLOSED_LOOPS
 
 _PLAIN, _WHOLE, _CONNECTED = 8000, 8100, 8200
 _PROMPT_TOKENS = 4096
@@ -23,7 +24,7 @@ class Bench(CheckpointBench):
     """Has a method for each part."""
 
     def hidden(self) -> None:
-        workload = WORKLOADS["prefill"]
+        workload = CLOSED_LOOPS["prefill"]
         with tempfile.TemporaryDirectory(dir=self.args.ram_disk) as folder, ExitStack() as stack:
 
             def check_files() -> None:

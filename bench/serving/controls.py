@@ -15,7 +15,8 @@ from typing import Any
 
 from bench.harness.arguments import add_folders, positive
 from bench.harness.calls import DEFAULT_PORT, DEFAULT_URL, post, read_metric
-from bench.harness.load import Target, measure, warm_up
+from bench.harness.client import Target
+from bench.harness.load import measure, warm_up
 from bench.harness.readings import show, spread, timed_ms, used_mb
 from bench.harness.servers import Server
 from bench.workloads import WORKLOADS

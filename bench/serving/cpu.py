@@ -14,9 +14,11 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from bench.harness.arguments import positive
-from bench.harness.load import Target, measure
+from bench.harness.client import Target
+from bench.harness.load import measure
+from bench.harness.script import FIRST_PROMPT_ID
 from bench.harness.servers import free_ports, temporary_server
-from bench.workloads import FIRST_PROMPT_ID, Workload
+from bench.workloads import ClosedLoop
 
 _STREAMS = (1, 16)
 
@@ -26,7 +28,7 @@ class _Transformers:
         self._generate = (model := AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)).generate
         self.vocab_size: int = model.config.vocab_size
 
-    def output_rate(self, workload: Workload) -> float:
+    def output_rate(self, workload: ClosedLoop) -> float:
         prompts = torch.randint(FIRST_PROMPT_ID, self.vocab_size, (workload.streams, workload.tokens_in))
         options = {"max_new_tokens": workload.tokens_out, "do_sample": False, "eos_token_id": None, "pad_token_id": 0}
         started = time.monotonic()
@@ -38,8 +40,8 @@ class _Transformers:
         return workload.streams * workload.tokens_out / seconds
 
 
-def _compare(target: Target, peer: _Transformers, workload: Workload, repeat: int) -> str:
-    def rates(workload: Workload) -> tuple[float, float]:
+def _compare(target: Target, peer: _Transformers, workload: ClosedLoop, repeat: int) -> str:
+    def rates(workload: ClosedLoop) -> tuple[float, float]:
         return measure(target, workload)["output_tokens_per_s"], peer.output_rate(workload)
 
     rates(replace(workload, tokens_out=min(workload.tokens_out, 4)))  # warm-up
@@ -61,5 +63,5 @@ def main(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
         peer = _Transformers(args.model)
         target = Target(server.url, server.model, peer.vocab_size)
         for streams in _STREAMS:
-            workload = Workload(streams, args.tokens_in, args.tokens_out, requests=streams)
+            workload = ClosedLoop(streams, args.tokens_in, args.tokens_out, requests=streams)
             print(f"Batch of {streams}: {_compare(target, peer, workload, args.repeat)}", flush=True)

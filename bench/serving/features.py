@@ -30,11 +30,13 @@ from typing import Any, NamedTuple
 
 from bench.harness.arguments import checkpoint_folder, positive, read_config
 from bench.harness.calls import DEFAULT_PORT, NO_ANSWER, TIMEOUT_S, call, fetch, root
-from bench.harness.load import Target, measure, warm_up
+from bench.harness.client import Target
+from bench.harness.load import measure, warm_up
 from bench.harness.readings import query_gpus, show, sizes_mib
+from bench.harness.script import random_body
 from bench.harness.servers import MONOSERVE, Server
 from bench.harness.turns import take_turns
-from bench.workloads import OFFLOADED, WORKLOADS, random_body
+from bench.workloads import OFFLOADED, WORKLOADS
 
 _MODEL = "base"
 _COMMAND = f"{shlex.join(MONOSERVE)} {{model}} --load-format dummy"

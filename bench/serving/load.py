@@ -1,18 +1,21 @@
-"""Runs workloads against any server's streamed /v1/completions. Prints a line of JSON for each run of each workload.
+"""Runs workloads against any OpenAI-compatible server. Prints a line of JSON for each run of each workload.
 
-Requests ignore EOS, and are greedy except in `sampled`. Prompts are fresh random token ids, so no prefix cache helps,
-and each reply's usage is checked against what was asked. Each workload follows an untimed round of one short request
-for each stream.
+Prompts are random, and new in each run, so the prefix cache has only what a workload shares on purpose. Requests ignore
+EOS, and each reply's usage is checked against what was asked. Each workload follows an untimed round of one short
+request for each stream. `agents-chat` needs a checkpoint from `python -m bench checkpoint`, for its tokenizer.
 """
 
 import argparse
 import json
 import sys
+from itertools import product
 
-from bench.harness.arguments import add_load_flags
+from bench.harness.arguments import above_zero, add_load_flags
 from bench.harness.calls import NO_ANSWER, first_model
-from bench.harness.load import Target, measure, warm_up
-from bench.workloads import WORKLOADS
+from bench.harness.client import Target
+from bench.harness.load import measure, warm_up
+from bench.harness.script import run_seed
+from bench.workloads import DEFAULT_RATE, WORKLOADS, sized
 
 
 def main(parser: argparse.ArgumentParser, arguments: list[str]) -> int:
@@ -20,6 +23,8 @@ def main(parser: argparse.ArgumentParser, arguments: list[str]) -> int:
     parser.add_argument("--model", help="default: the first that the server lists")
     parser.add_argument("--adapter", action="append", default=[], help="once for each; requests name them in turn")
     parser.add_argument("--api-key")
+    parser.add_argument("--rate", type=above_zero, default=DEFAULT_RATE, help="of `arrivals`, a second (%(default)g)")
+    parser.add_argument("--seed", help="gives two servers the same prompts; never give it to one server twice")
     add_load_flags(parser)
     args = parser.parse_args(arguments)
     if unknown := set(args.workloads) - set(WORKLOADS):
@@ -30,11 +35,14 @@ def main(parser: argparse.ArgumentParser, arguments: list[str]) -> int:
     except (*NO_ANSWER, RuntimeError) as error:
         sys.exit(f"{args.url}: {error}")
     target, failed = Target(args.url, model, args.vocab_size, headers, tuple(args.adapter)), False
-    for name in args.workloads:
+    for stretch, name in product(dict.fromkeys(args.stretch), dict.fromkeys(args.workloads)):
+        workload = sized(name, stretch, args.rate)
         try:
-            warm_up(target, WORKLOADS[name], args.timeout)
-            for _ in range(args.repeat):
-                print(json.dumps({"workload": name} | measure(target, WORKLOADS[name], args.timeout)), flush=True)
+            warm_up(target, workload, args.timeout)
+            for number in range(args.repeat):
+                seed = f"{args.seed} {run_seed(name, stretch, number)}" if args.seed else None
+                run = measure(target, workload, args.timeout, seed)
+                print(json.dumps({"workload": name, "stretch": stretch} | run), flush=True)
         except RuntimeError as error:
             print(f"{name} failed: {error}", file=sys.stderr)
             failed = True

@@ -13,8 +13,8 @@ from typing import Any
 from bench.harness.arguments import add_folders, positive
 from bench.harness.calls import first_token_ms, post, read_metric, root
 from bench.harness.readings import show, spread, timed_ms, used_mb
+from bench.harness.script import Body
 from bench.harness.turns import CheckpointBench
-from bench.workloads import Body
 
 _ALONE, _PREFILL, _DECODE = 8000, 8100, 8200
 _WARM_UPS = 3

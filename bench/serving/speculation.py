@@ -14,7 +14,8 @@ from pathlib import Path
 from bench.checkpoint import SHAPES, write_checkpoint, write_head_config
 from bench.harness.arguments import positive
 from bench.harness.calls import DEFAULT_PORT, post, read_metric
-from bench.harness.load import Target, measure, warm_up
+from bench.harness.client import Target
+from bench.harness.load import measure, warm_up
 from bench.harness.readings import show, spread
 from bench.harness.servers import Server
 from bench.harness.turns import take_turns

@@ -25,11 +25,11 @@ from bench.adapters import write_adapter
 from bench.checkpoint import write_checkpoint
 from bench.harness.arguments import positive
 from bench.harness.calls import TIMEOUT_S
-from bench.harness.load import Request, Target, complete
+from bench.harness.client import Request, Target, complete
 from bench.harness.readings import show
+from bench.harness.script import Body, random_body
 from bench.harness.servers import Server, free_ports, raise_open_file_limit, start_all
 from bench.soak.servers import ADAPTERS, MODEL, one_thread_server, shape_for
-from bench.workloads import Body, random_body
 
 _TIMES = 10
 _MOST_GROWTH = 1.5
