@@ -9,11 +9,25 @@ from torch import Tensor
 try:
     import triton
     import triton.language as tl
+    from triton.experimental import gluon
+    from triton.experimental.gluon import language as gl
     from triton.tools.tensor_descriptor import TensorDescriptor
 except ModuleNotFoundError:  # a CPU runs only the twins
-    triton = tl = TensorDescriptor = None
+    triton = tl = gluon = gl = TensorDescriptor = None
 
-__all__ = ["Operation", "Pointer", "TensorDescriptor", "Value", "ceil_div", "jit", "power_of_2", "tl", "triton"]
+__all__ = [
+    "Operation",
+    "Pointer",
+    "TensorDescriptor",
+    "Value",
+    "ceil_div",
+    "gl",
+    "gluon",
+    "jit",
+    "power_of_2",
+    "tl",
+    "triton",
+]
 
 P = ParamSpec("P")
 
@@ -25,9 +39,10 @@ else:
     Pointer = Value = tl and tl.tensor
 
 
-def jit(*varying: str) -> Callable[[Callable[..., Any]], Any]:
+def jit(*varying: str, in_gluon: bool = False) -> Callable[[Callable[..., Any]], Any]:
     """Declares a kernel. `varying` must name each integer argument that differs between launches, or it recompiles."""
-    return lambda function: triton.jit(function, do_not_specialize=varying) if triton else function
+    language = gluon if in_gluon else triton
+    return lambda function: language.jit(function, do_not_specialize=varying) if language else function
 
 
 @dataclass(frozen=True)

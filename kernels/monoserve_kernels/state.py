@@ -64,6 +64,14 @@ class Drafts(NamedTuple):
     depth: Tensor  # [1]: drafts of each
 
 
+class SharedPrefixes(NamedTuple):
+    """Runs of blocks that neighbouring members have in common. A member's runs follow each other from block 0 on."""
+
+    count: Tensor  # [1]
+    runs: Tensor  # [members, 4]: the first member, the end member, the first block and the end block
+    blocks: Tensor  # [members]: where each one's last run ends, or 0. It is stale while there are no runs
+
+
 def members(batch: Batch) -> list[tuple[int, int, int]]:
     """Returns each member's row, start and end. This reads the device, so it is for twins only."""
     size = int(batch.size)

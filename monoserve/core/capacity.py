@@ -10,6 +10,7 @@ from monoserve.core.cache import ONE_GROUP, CacheGroup, Policy, Window
 # each draft token costs as much as a real one, so the server counts as saturated.
 MAX_VERIFIED = 256
 _MAX_CATCH_UP = 2048
+_SHARED_LEVELS = 3  # of a full batch's prefix tree; a smaller batch has room for more
 _PREFILL_SHARE = 16  # a prefill's sliding-window pages run ahead by at most one part in this many of the pool
 
 
@@ -68,6 +69,11 @@ class Capacity:
     def max_catch_up(self) -> int:
         """The most tokens that a draft model computes in one pass."""
         return min(self.max_num_batched_tokens, _MAX_CATCH_UP)
+
+    @property
+    def max_shared(self) -> int:
+        """The most tokens that a step's shared runs serve, if a token counts once for each of its runs."""
+        return _SHARED_LEVELS * self.max_sampled
 
     @property
     def max_sampled(self) -> int:

@@ -109,6 +109,15 @@ class Drafting(Struct, frozen=True):
 NO_DRAFTS = Drafting()
 
 
+class SharedRun(Struct, frozen=True):
+    """Blocks whose KV neighbouring members have in common. It continues the members' earlier runs, or begins at 0."""
+
+    first_member: int
+    end_member: int
+    first_block: int
+    end_block: int
+
+
 class Plan(Struct, frozen=True):
     """A step's members: the row of each, and at most how many of its tokens to compute."""
 
@@ -119,6 +128,7 @@ class Plan(Struct, frozen=True):
     prompt_spans: tuple[PromptSpan, ...] = ()
     capture: Capture | None = None
     drafting: Drafting = NO_DRAFTS
+    shared: tuple[SharedRun, ...] = ()
 
     @property
     def num_sampled(self) -> int:

@@ -4,14 +4,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from monoserve.models.layer_state import AttentionSpec
+from monoserve_kernels.attention.cut import cut_attention_work
 from monoserve_kernels.attention.decode import decode_attention
 from monoserve_kernels.attention.layer_kv import LayerKV, PageLayout
 from monoserve_kernels.attention.paged import paged_attention
 from monoserve_kernels.attention.rope import QKNorm, rope_and_store
-from monoserve_kernels.attention.work import AttentionWork, cut_attention_work
+from monoserve_kernels.attention.work import AttentionWork
 from monoserve_kernels.gather import gather_inputs
 from monoserve_kernels.state import Batch, RequestTable
 
@@ -23,6 +25,7 @@ class LayerPlace(NamedTuple):
     table: int  # the page table
     layout: PageLayout
     first_row: int
+    dtype: torch.dtype  # the pool's
 
 
 class AttentionGroup(NamedTuple):
@@ -66,6 +69,6 @@ class KVCache:
 
     def of_layer(self, layer: int, scales: Tensor | None = None) -> LayerKV:
         """Makes the view anew each time, since a pool that peers read may move at a wake."""
-        spec, table, layout, first_row = self.places[layer]
+        spec, table, layout, first_row, _ = self.places[layer]
         rows = self.pool.view(-1, spec.head_size)
         return LayerKV(rows, layout, first_row, self.table.pages[table], self.batch.kv_indices[table], scales)

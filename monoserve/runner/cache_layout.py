@@ -88,7 +88,7 @@ def lay_out_pool(
             head_stride=count * 2 * block_size,
             value_stride=block_size,
         )
-        return LayerPlace(spec, table, layout, offset // spec.head_size + index * 2 * block_size)
+        return LayerPlace(spec, table, layout, offset // spec.head_size + index * 2 * block_size, dtype)
 
     groups: list[CacheGroup] = []
     served: dict[int, LayerPlace] = {}

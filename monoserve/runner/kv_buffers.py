@@ -10,7 +10,7 @@ from monoserve.models.kv_cache import AttentionGroup, KVCache, LayerPlace
 from monoserve.models.layer_state import AttentionSpec
 from monoserve_kernels.attention.work import AttentionWork
 from monoserve_kernels.launch import multiprocessors
-from monoserve_kernels.state import Batch, RequestTable
+from monoserve_kernels.state import Batch, RequestTable, SharedPrefixes
 
 
 def allocate_kv(
@@ -20,11 +20,12 @@ def allocate_kv(
     batch: Batch,
     table: RequestTable,
     arena: Arena,
+    shared: SharedPrefixes | None = None,
 ) -> KVCache:
     """Returns a model's view of the KV cache, which has no pool yet."""
     groups = {
         spec: AttentionGroup(
-            allocate_work(spec, capacity, dtype, arena),
+            allocate_work(spec, capacity, dtype, places[0].dtype, arena, shared=shared),
             arena.empty((capacity.max_model_len, spec.head_size), torch.float32),
         )
         for spec in dict.fromkeys(place.spec for place in places)
@@ -33,7 +34,13 @@ def allocate_kv(
 
 
 def allocate_work(
-    spec: AttentionSpec, capacity: Capacity, dtype: torch.dtype, arena: Arena, most_tokens: int = 0
+    spec: AttentionSpec,
+    capacity: Capacity,
+    dtype: torch.dtype,
+    kv_dtype: torch.dtype,
+    arena: Arena,
+    most_tokens: int = 0,
+    shared: SharedPrefixes | None = None,
 ) -> AttentionWork:
     return AttentionWork.allocate(
         arena.empty,
@@ -42,12 +49,16 @@ def allocate_work(
         head_size=spec.head_size,
         block_size=capacity.block_size,
         dtype=dtype,
+        kv_dtype=kv_dtype,
         max_members=capacity.max_num_seqs,
         max_tokens=capacity.max_num_batched_tokens,
         multiprocessors=multiprocessors(arena.device),
         scale=spec.scale,
         window=spec.window if spec.window and spec.window < capacity.max_model_len else 0,
         most_tokens=most_tokens,
+        shared=shared,
+        max_sharing=capacity.max_sampled,
+        max_shared=capacity.max_shared,
     )
 
 

@@ -79,12 +79,14 @@ class ModelRunner:
             adapter_rank=layout.rank if layout else 0,
             taps=tuple(layer for layer in sorted({*hidden_layers, *drafter_layers}) if layer < config.num_layers),
         )
-        kv = allocate_kv(places, capacity, dtype, self.state.batch, self.state.table, arena)
+        kv = allocate_kv(places, capacity, dtype, self.state.batch, self.state.table, arena, self.state.shared)
         # The logits and the scores are the head's. They lie on memory that the layers have finished with.
         self.context, self.logits, self.scores = buffers.allocate(config, capacity, uses, kv, arena)
         # A member with draft tokens is bound by reading its KV, like any that decodes, so it gets narrow tiles.
         self._narrow_groups = {
-            spec: group._replace(work=allocate_work(spec, capacity, dtype, arena, capacity.max_depth + 1))
+            spec: group._replace(
+                work=allocate_work(spec, capacity, dtype, places[0].dtype, arena, capacity.max_depth + 1)
+            )
             for spec, group in (kv.groups.items() if capacity.max_depth else ())
         }
         self.narrow_tokens = min((group.work.narrow_tokens for group in self._narrow_groups.values()), default=0)

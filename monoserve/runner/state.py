@@ -10,13 +10,14 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+from msgspec.structs import astuple
 from torch import Tensor
 
 from monoserve.core.capacity import MAX_VERIFIED, Capacity
-from monoserve.core.plan import MAX_ARRIVING_TOKENS, NO_DRAFTS, Arrival, Drafting, Plan
+from monoserve.core.plan import MAX_ARRIVING_TOKENS, NO_DRAFTS, Arrival, Drafting, Plan, SharedRun
 from monoserve.core.sampling import MAX_BIASES, MAX_STOP_TOKENS
 from monoserve.device.memory import Arena, host_empty
-from monoserve_kernels.state import FLOAT_FIELDS, MASKED, PENALIZED, Batch, Drafts, RequestTable
+from monoserve_kernels.state import FLOAT_FIELDS, MASKED, PENALIZED, Batch, Drafts, RequestTable, SharedPrefixes
 
 # Members are sampled this many at a time, which bounds the memory for logits. A step's verified tokens are one slice.
 SLICE = MAX_VERIFIED
@@ -94,6 +95,7 @@ class DeviceState:
         shapes |= dict.fromkeys(["drafts.members", "drafts.depth", "verified.size", "catch_up.size"], (1,))
         shapes |= {f"verified.{name}": (capacity.max_verified,) for name in _VERIFIED_FIELDS[1:]}
         shapes |= {"catch_up.rows": (rows,), "catch_up.starts": (rows + 1,), "drafter_computed": (rows,)}
+        shapes |= {"shared.count": (1,), "shared.runs": (rows, 4), "shared.blocks": (rows,)}
         shapes |= {"counting": (max(tokens, rows) + 1,)}
         by_token = ["batch.tokens", "batch.positions", "batch.adapter_slots", "targets", "wanted"]
         shapes |= dict.fromkeys(by_token, (tokens,))
@@ -113,6 +115,7 @@ class DeviceState:
         self.targets, self.wanted = view("targets"), view("wanted")
         self._slice_sizes = view("slice_sizes")
         self.counting = view("counting")  # 0, 1, 2 and so on
+        self.shared = SharedPrefixes(*(view(f"shared.{name}") for name in SharedPrefixes._fields))
         self.drafts = Drafts(view("drafts.members"), view("drafts.depth"))
         # In a step that drafts, each token that is verified is sampled as a member of this batch.
         verified = {name: view(f"verified.{name}") for name in _VERIFIED_FIELDS}
@@ -123,11 +126,12 @@ class DeviceState:
         # What the last plan left on the device.
         self._members: tuple[tuple[int, ...], tuple[int, ...]] = ((), ())
         self._drafting = NO_DRAFTS
+        self._runs: tuple[SharedRun, ...] = ()
 
     def clear(self) -> None:
         self.buffer.zero_()
         torch.arange(len(self.counting), out=self.counting)
-        self._members, self._drafting = ((), ()), NO_DRAFTS
+        self._members, self._drafting, self._runs = ((), ()), NO_DRAFTS, ()
 
     def slice_from(self, first: int) -> Batch:
         """Returns the SLICE members from `first` on, as a batch."""
@@ -146,6 +150,8 @@ class DeviceState:
                 staging.write_one(self._at("slice_sizes", i), min(max(len(plan.rows) - first, 0), SLICE))
         if self._drafting != plan.drafting:
             self._stage_drafting(plan.drafting, staging)
+        if self._runs != plan.shared:
+            self._stage_runs(plan.shared, staging)
         for arrival in plan.arrivals:
             self._stage_arrival(arrival, staging)
         for new in plan.page_writes:
@@ -170,6 +176,14 @@ class DeviceState:
         for each in catch_ups:
             if each.start is not None:
                 staging.write_one(self._at("drafter_computed", each.row), each.start)
+
+    def _stage_runs(self, runs: tuple[SharedRun, ...], staging: Staging) -> None:
+        self._runs, blocks = runs, np.zeros(len(self.shared.blocks), np.int32)
+        for run in runs:
+            blocks[run.first_member : run.end_member] = run.end_block
+        staging.write_one(self._at("shared.count"), len(runs))
+        staging.write(self._at("shared.runs"), [field for run in runs for field in astuple(run)])
+        staging.write(self._at("shared.blocks"), blocks.data)
 
     def _stage_arrival(self, arrival: Arrival, staging: Staging) -> None:
         row, sampling = arrival.row, arrival.sampling

@@ -100,7 +100,9 @@ class Worker:
         with label("compute: forward"):
             for slot, packed in step.adapter_copies.items():
                 copy_across(self.model.adapter_weights[slot], packed)
-            if num_tokens == len(plan.rows):
+            if plan.shared:  # only this graph has wide tiles
+                graphs.forward(num_tokens)
+            elif num_tokens == len(plan.rows):
                 graphs.decode(num_tokens)
             elif num_tokens == plan.num_sampled and plan.drafting.depth < self.model.narrow_tokens:
                 graphs.narrow(num_tokens)

@@ -2,7 +2,17 @@
 
 from dataclasses import dataclass, field
 
-from monoserve.core.plan import NO_DRAFTS, Arrival, Capture, Drafting, PageWrite, Plan, PromptSpan, RowSampling
+from monoserve.core.plan import (
+    NO_DRAFTS,
+    Arrival,
+    Capture,
+    Drafting,
+    PageWrite,
+    Plan,
+    PromptSpan,
+    RowSampling,
+    SharedRun,
+)
 from monoserve.scheduler.cache.manager import PageTable
 from monoserve.scheduler.hidden_ring import HiddenSpan, HiddenStateRing, Run
 from monoserve.scheduler.sequence import Sequence
@@ -18,6 +28,7 @@ class PlanBuilder:
     prompt_spans: list[PromptSpan] = field(default_factory=list)
     capture: Capture | None = None
     drafting: Drafting = NO_DRAFTS
+    shared: tuple[SharedRun, ...] = ()
     run: Run | None = None  # the part of the hidden-state ring that the step holds
     hidden_spans: list[tuple[Sequence, HiddenSpan]] = field(default_factory=list)
 
@@ -94,4 +105,5 @@ class PlanBuilder:
             prompt_spans=tuple(self.prompt_spans),
             capture=self.capture,
             drafting=self.drafting,
+            shared=self.shared,
         )

@@ -92,8 +92,9 @@ class Planner:
         pending = sum([sequence.num_pending for sequence in prefilling])
         if self._speculation:
             prefill_tokens = pending + len(loaded) + (0 if self._is_queue_stuck else waiting.num_tokens)
-            decoding = self._speculation.plan(builder, decoding, min(prefill_tokens, _MIN_SHARE))
-        builder.add_decoding(decoding)
+            decoding = self._speculation.plan(builder, decoding, self._table.tree, min(prefill_tokens, _MIN_SHARE))
+        builder.add_decoding(self._table.tree.sort(decoding))
+        builder.shared = self._table.tree.find_runs(builder.members, builder.num_tokens)
         if builder.members and (prefilling or waiting or loaded):
             taken = sum(builder.num_tokens)
             total = taken + max(_MIN_SHARE, (pending + waiting.num_tokens) // _BACKLOG_PARTS)

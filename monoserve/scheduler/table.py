@@ -12,6 +12,7 @@ from monoserve.core.request import Request
 from monoserve.scheduler.adapter_slots import AdapterSlots
 from monoserve.scheduler.cache.manager import CacheManager
 from monoserve.scheduler.sequence import DraftRecord, KVSource, Sequence, State
+from monoserve.scheduler.sharing import PrefixTree
 from monoserve.scheduler.waiting import WaitingQueue
 
 
@@ -23,6 +24,7 @@ class SequenceTable:
         self.loading: set[Sequence] = set()
         self.loaded: deque[Sequence] = deque()  # those of `loading` whose pages are filled, and that await a step
         self.running: list[Sequence] = []  # sorted
+        self.tree = PrefixTree(capacity, cache)  # of the running ones
         self.num_leaving = 0  # preempted or draining
         self.num_preemptions = 0
         self.free_rows = list(reversed(range(capacity.max_num_seqs)))
@@ -102,6 +104,7 @@ class SequenceTable:
             self.loading.remove(sequence)
             sequence.move(State.RUNNING)
         bisect.insort(self.running, sequence)
+        self.tree.add(sequence)
         sequence.begin()
 
     def preempt(self, sequence: Sequence) -> None:
@@ -166,6 +169,7 @@ class SequenceTable:
     def _leave(self, sequence: Sequence, state: State) -> None:
         if sequence.state is State.RUNNING:
             del self.running[bisect.bisect_left(self.running, sequence)]
+            self.tree.remove(sequence)
             self.num_leaving += 1
         sequence.move(state)
         self.release_if_landed(sequence)

@@ -5,13 +5,14 @@ import itertools
 
 import torch
 
+from monoserve_kernels.attention.cut import cut_attention_work
 from monoserve_kernels.attention.layer_kv import LayerKV, PageLayout
-from monoserve_kernels.attention.work import AttentionWork, cut_attention_work
+from monoserve_kernels.attention.work import AttentionWork
 from monoserve_kernels.fp8 import FP8
 from monoserve_kernels.gather import gather_inputs
 from monoserve_kernels.products.projection import Scratch
 from monoserve_kernels.sampling.sample import Segments
-from monoserve_kernels.state import FLOAT_FIELDS, Batch, RequestTable
+from monoserve_kernels.state import FLOAT_FIELDS, Batch, RequestTable, SharedPrefixes
 
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
 
@@ -60,12 +61,13 @@ def make_step(runs, block_size=16, vocab=100, padding=0, tables=2):
 
 
 def make_attention(
-    runs, heads, kv_heads, head_size, block_size, dtype, padding=3, window=0, fp8=False, most=0, scales=None
+    runs, heads, kv_heads, head_size, block_size, dtype, padding=3, window=0, fp8=False, most=0, scales=None, shared=()
 ):
     """Arguments for `paged_attention`, with NaN in every place of the pool that it must not depend on.
 
     The layer is the second of two in its pages, which begin with another model's rows. Blocks wholly behind the
-    window have been given back, so their entries lead to NaN too.
+    window have been given back, so their entries lead to NaN too. `shared` has runs of (first member, end member,
+    first block, end block), whose pages only the first member's table has.
     """
     batch, table = make_step(runs, block_size, padding=padding)
     tokens, pages = len(batch.tokens), table.pages[1].clone()
@@ -77,6 +79,10 @@ def make_attention(
         filling = torch.randn(len(at), 2, kv_heads, head_size).to(dtype)
         pool[kv.rows_of(pages[row, at // block_size], at % block_size)] = filling
         pages[row, : max(computed - window + 1, 0) // block_size if window else 0] = 0
+    prefixes = SharedPrefixes(ints(1, fill=len(shared)), ints(len(batch.rows), 4), ints(len(batch.rows)))
+    for index, (first, end, low, high) in enumerate(shared):
+        prefixes.runs[index], prefixes.blocks[first:end] = torch.tensor([first, end, low, high]), high
+        pages[batch.rows[first + 1 : end], low:high] = 0
     work = AttentionWork.allocate(
         lambda shape, dtype: torch.full(shape, torch.nan if dtype.is_floating_point else -7, dtype=dtype),
         heads=heads,
@@ -84,12 +90,16 @@ def make_attention(
         head_size=head_size,
         block_size=block_size,
         dtype=dtype,
+        kv_dtype=FP8 if fp8 else dtype,
         max_members=len(batch.rows),
         max_tokens=tokens,
         multiprocessors=132,
         scale=0.11 if window else None,
         window=window,
         most_tokens=most,
+        shared=prefixes if shared else None,
+        max_sharing=tokens,
+        max_shared=sum(new for first, end, *_ in shared for _, new in runs[first:end]),
     )
     cut_attention_work.twin(batch.tokens, batch, work)
     qkv = torch.randn(tokens, heads + 2 * kv_heads, head_size).to(dtype)

@@ -11,11 +11,11 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from monoserve_kernels.attention.cut import cut_attention_work
 from monoserve_kernels.attention.decode import decode_attention
 from monoserve_kernels.attention.paged import paged_attention
 from monoserve_kernels.attention.query_scale import scale_queries
 from monoserve_kernels.attention.rope import QKNorm, rope_and_store
-from monoserve_kernels.attention.work import cut_attention_work
 from monoserve_kernels.copy_rows import copy_rows
 from monoserve_kernels.experts.mix import mix_experts
 from monoserve_kernels.formats.dense import choose, dense

@@ -1,15 +1,16 @@
 """The kernels of the forward pass against their twins."""
 
 import dataclasses
+import itertools
 import random
 
 import pytest
 import torch
 
+from monoserve_kernels.attention.cut import cut_attention_work
 from monoserve_kernels.attention.decode import decode_attention
 from monoserve_kernels.attention.paged import paged_attention
 from monoserve_kernels.attention.rope import QKNorm, rope_and_store
-from monoserve_kernels.attention.work import cut_attention_work
 from monoserve_kernels.copy_rows import copy_rows
 from monoserve_kernels.fp8 import FP8, as_stored
 from monoserve_kernels.gather import gather_inputs
@@ -83,18 +84,77 @@ def test_rope_and_store(device, dtype, heads, kv_heads, size, normed):
     assert_agree(rope_and_store, device, qkv, torch.randn(41, size), norm, batch, kv, dtype=dtype)
 
 
+def check_cut(device, batch, work):
+    for filled in (work.counts, work.narrow, work.wide, work.merges, work.parts.of_tokens):
+        filled.fill_(-7)
+    work = dataclasses.replace(work, parts=work.parts._replace(sums=work.parts.sums[:, :0]))  # quicker to compare
+    assert_agree(cut_attention_work, device, batch.tokens, batch, work)
+
+
 @pytest.mark.parametrize("runs", [*BATCHES.values(), [(5, 2100), (9000, 1)]], ids=[*BATCHES, "long"])
 @pytest.mark.parametrize("window", [0, 100])
 def test_cut_attention_work(device, runs, window):
     *_, batch, work, _ = make_attention(runs, 8, 2, 16, 16, torch.float16, window=window)
-    for filled in (work.counts, work.narrow, work.wide, work.merges):
-        filled.fill_(-7)
-    assert_agree(cut_attention_work, device, batch.tokens, batch, work)
+    check_cut(device, batch, work)
+
+
+def grow_tree(rng, block_size, most_members, most_blocks):
+    """Returns the (computed, new) pairs of a random prefix tree's members, and its shared runs."""
+    runs, shared = [], []
+
+    def branch(members, low):
+        if members == 1:
+            runs.append((low * block_size + rng.choice([0, 5, 63, 64, 200]), rng.choice([1, 1, 1, 3, 5, 21])))
+            return
+        high = low + rng.randint(1, most_blocks)
+        shared.append((len(runs), len(runs) + members, low, high))
+        cuts = sorted(rng.sample(range(1, members), rng.randint(1, members - 1) if low else 1))
+        for first, end in itertools.pairwise([0, *cuts, members]):
+            branch(end - first, high)
+
+    for members in rng.sample([1, 1, 3, most_members], 4):
+        branch(members, 0)
+    return runs, shared
+
+
+@pytest.mark.parametrize(
+    ("shape", "fp8"),
+    [((8, 2, 128, 64), False), ((7, 1, 64, 16), False), ((2, 2, 24, 128), False), ((4, 1, 128, 64), True)],
+    ids=str,
+)
+@pytest.mark.usefixtures("one_dtype_a_case")
+def test_attention_reads_shared_runs_through_their_first_member(device, dtype, shape, fp8):
+    for seed in range(1 if device == "cpu" else 6):
+        most = (6, 2) if device == "cpu" else (40, 9)
+        runs, shared = grow_tree(random.Random(f"{shape} {seed}"), shape[3], *most)
+        *_, batch, work, _ = make_attention(runs, *shape, dtype, shared=shared, fp8=fp8)
+        check_cut(device, batch, work)
+        check_attention(device, dtype, runs, *shape, shared=shared, fp8=fp8)
+
+
+@pytest.mark.parametrize("window", [0, 600])
+@pytest.mark.usefixtures("one_dtype_a_case")
+def test_a_short_chunk_on_a_long_context_is_split(device, dtype, window):
+    work = check_attention(device, dtype, [(1500, 24)], 4, 1, 64, 64, window=window)
+    assert work.counts[1] >= 4 and work.counts[2] == 24
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("window", [0, 333])
+@pytest.mark.parametrize(
+    "shape", [(28, 4, 128, 64), (4, 4, 64, 16), (6, 2, 96, 128), (8, 2, 256, 64), (16, 2, 512, 32)], ids=str
+)
+def test_wide_tiles_at_every_alignment(shape, window):
+    """The chunks begin and end on both sides of each edge of a page and of a tile, and the longest is split."""
+    edges = [(computed, new) for computed in (0, 63, 64, 127, 129, 500) for new in (17, 64, 65, 193)]
+    for runs in (edges, [(3000, 40), (1, 700)]):
+        check_attention("cuda", torch.bfloat16, runs, *shape, window=window)
 
 
 def check_attention(device, dtype, runs, *shape, **options):
     by_kernel, by_twin = run_both(paged_attention, device, *make_attention(runs, *shape, dtype, **options))
     torch.testing.assert_close(by_kernel[4], by_twin[4], atol=TOLERANCE[dtype], rtol=TOLERANCE[dtype])
+    assert by_twin[4].isfinite().all()
     return by_kernel[3]
 
 
@@ -103,7 +163,7 @@ def check_attention(device, dtype, runs, *shape, **options):
 @pytest.mark.usefixtures("one_dtype_a_case")
 def test_attention_ignores_nan_beyond_each_sequence(device, dtype, name, shape):
     work = check_attention(device, dtype, BATCHES[name], *shape)
-    assert (work.counts[2] > 0) == (name != "prefill"), "split-KV should be in play"
+    assert work.counts[2] > 0 or name == "prefill", "split-KV should be in play"
 
 
 @pytest.mark.parametrize(("heads", "most", "window"), [(8, 5, 0), (16, 8, 0), (2, 12, 0), (8, 3, 100)])
@@ -163,7 +223,7 @@ def test_fp8_with_a_scale_for_the_keys_and_the_values_of_each_head(device, dtype
     shape, options = (2 * kv_heads, kv_heads, 32, 64), {"fp8": True, "scales": scales}
     qkv, kv, batch, *_ = make_attention([(14, 5), (0, 2)], *shape, dtype, **options)
     assert_agree(rope_and_store, device, qkv, torch.randn(19, 32), None, batch, kv, dtype=dtype)
-    assert check_attention(device, dtype, [(70, 45), (400, 1), (3, 2)], *shape, **options).counts.all()
+    assert check_attention(device, dtype, [(70, 45), (400, 1), (3, 2)], *shape, **options).counts[:3].all()
     check_decode_attention(device, dtype, [0, 63, 64, 400], *shape, **options)
 
 
@@ -184,17 +244,17 @@ def test_fp8_keys_and_values_saturate(device):
 
 def test_attention_with_more_items_than_programs(device):
     work = check_attention(device, torch.float16, [(3, 5)] * 130 + [(2, 1)] * 330, 4, 1, 16, 16)
-    assert work.counts.tolist() == [330, 130, 0]
+    assert work.counts.tolist() == [330, 130, 0, 0]
 
 
 def test_attention_when_a_split_is_wholly_in_the_future_of_a_query(device):
     work = check_attention(device, torch.float32, [(30, 16)], 1, 1, 16, 16)
-    assert work.counts.tolist() == [3, 0, 1]
+    assert work.counts.tolist() == [3, 0, 16, 0]
 
 
 def test_decode_attention_with_as_many_merges_as_there_can_be(device):
     work = check_decode_attention(device, torch.float16, [256] * 31 + [0], 1, 1, 16, 16)
-    assert work.counts.tolist() == [63, 0, 31]
+    assert work.counts.tolist() == [63, 0, 31, 0]
 
 
 @pytest.mark.parametrize("max_splits", [1, 2, 3, 27, 64])
@@ -207,7 +267,7 @@ def test_partial_results_fit_their_buffers(max_splits):
         usual = rng.randint(1, 3000)
         batch.lengths[:size] = torch.tensor([1 if rng.random() < 0.2 else usual for _ in range(size)])
         cut_attention_work.twin(batch.tokens, batch, work)
-        most = max(most, int((work.narrow[: work.counts[0], 6] > 1).sum()))
+        most = max(most, int((work.narrow[: work.counts[0], 6] >= 0).sum()))
     assert max_splits - 1 <= most <= max_splits
 
 

@@ -1,4 +1,4 @@
-"""Attention for a step in which every member has one token: norm, rope, the KV write and attention in one kernel.
+"""Norm, rope, the KV write and attention in one kernel, for a step whose members have one token each and share nothing.
 
 The pool is read only where earlier steps wrote it, so under PDL a program loads a tile before it waits for its query.
 The new token's key and value are never read back from the pool: the online softmax starts with them.
@@ -9,9 +9,10 @@ from __future__ import annotations
 from torch import Tensor
 
 from monoserve_kernels.attention.layer_kv import LayerKV, key_row
-from monoserve_kernels.attention.paged import add_tile, attention_arguments, merge_splits, paged_attention
+from monoserve_kernels.attention.merge import merge_parts, place_of, write_result
+from monoserve_kernels.attention.paged import add_tile, attention_arguments, paged_attention
 from monoserve_kernels.attention.rope import QKNorm, rope_and_store
-from monoserve_kernels.attention.work import AttentionWork
+from monoserve_kernels.attention.work import AttentionWork, Parts
 from monoserve_kernels.fp8 import narrow, reciprocal, widen
 from monoserve_kernels.launch import launch, prefetch, release_next, wait_for_previous
 from monoserve_kernels.operation import Operation, Pointer, Value, jit, tl
@@ -59,8 +60,7 @@ def _decode(
     out: Pointer,
     items: Pointer,
     counts: Pointer,
-    partial_sums: Pointer,
-    partial_weights: Pointer,
+    parts: Parts,
     pages: Pointer,
     max_blocks: Value,
     first_row: Value,
@@ -91,9 +91,9 @@ def _decode(
     own_pages = pages + tl.load(item + 3) * max_blocks
     low = tl.load(item + 4) * (ITEM_TILE // KV_TILE)
     last = tl.minimum(tl.load(item + 5) * ITEM_TILE - 1, position) // KV_TILE
-    splits = tl.load(item + 6)
-    place = tl.load(item + 7)
+    part = tl.load(item + 6)
     if index < tl.load(counts):
+        place = place_of(parts, token, True, part)
         row = tl.arange(0, ROWS)
         column = tl.arange(0, DIM_BLOCK)[None, :]
         in_head = column < DIM
@@ -157,13 +157,8 @@ def _decode(
         weighted /= total[:, None]
         if kv_scales is not None:
             weighted *= value_scale
-        target = out + (token * KV_HEADS + kv_head) * GROUP * DIM
-        if splits == 1:
-            tl.store(target + row[:, None] * DIM + column, weighted, mask=inside)
-        else:
-            part = (place * KV_HEADS + kv_head) * ROWS + row
-            tl.store(partial_sums + part[:, None] * DIM + column, weighted, mask=inside)
-            tl.store(partial_weights + part, top + tl.log2(total), mask=row < GROUP)
+        target = (place * KV_HEADS + kv_head) * GROUP + row
+        write_result(out, parts, part, target, row < GROUP, column, weighted, top + tl.log2(total), DIM)
     elif index == 0:
         wait_for_previous()
 
@@ -186,7 +181,7 @@ def _launch(
         num_warps=warps if sums_bytes <= 4096 else 4,  # larger sums need more registers
         num_stages=2,
     )
-    merge_splits(out, work)
+    merge_parts(out, work, all_narrow=True)
 
 
 def _twin(

@@ -13,11 +13,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from monoserve_kernels.attention.hopper import attend_wide
 from monoserve_kernels.attention.layer_kv import LayerKV, key_row
-from monoserve_kernels.attention.work import ITEM_WIDTH, AttentionWork
+from monoserve_kernels.attention.merge import merge_parts, place_of, write_result
+from monoserve_kernels.attention.work import ITEM_WIDTH, AttentionWork, Parts
 from monoserve_kernels.fp8 import as_stored, widen
 from monoserve_kernels.launch import is_hopper, launch, release_next, wait_for_previous
-from monoserve_kernels.operation import Operation, Pointer, Value, ceil_div, jit, power_of_2, tl
+from monoserve_kernels.operation import Operation, Pointer, Value, ceil_div, jit, tl
 from monoserve_kernels.state import Batch, members
 
 
@@ -45,8 +47,7 @@ def _attend(
     out: Pointer,
     items: Pointer,
     counts: Pointer,
-    partial_sums: Pointer,
-    partial_weights: Pointer,
+    parts: Parts,
     pages: Pointer,
     max_blocks: Value,
     first_row: Value,
@@ -133,82 +134,11 @@ def _attend(
         # Read again: kept through the loop, the output's addresses would not fit in registers.
         token = tl.load(item, volatile=True) + row // GROUP
         real = row // GROUP < tl.load(item + 1, volatile=True)
-        inside = real[:, None] & (column < DIM)
-        target = out + (token * GROUP * KV_HEADS + head)[:, None] * DIM + column
-        if WIDE or tl.load(item + 6) == 1:
-            tl.store(target, weighted, mask=inside)
-        else:
-            part = (tl.load(item + 7) * KV_HEADS + kv_head) * ROWS + row
-            tl.store(partial_sums + part[:, None] * DIM + column, weighted, mask=inside)
-            tl.store(partial_weights + part, top + tl.log2(total), mask=real)
+        part = tl.load(item + 6)
+        target = place_of(parts, token, real, part) * GROUP * KV_HEADS + head
+        write_result(out, parts, part, target, real, column, weighted, top + tl.log2(total), DIM)
     if not FIRST and tl.program_id(0) + tl.program_id(1) == 0:
         wait_for_previous()
-
-
-@jit()
-def _merge(
-    out: Pointer,
-    items: Pointer,
-    counts: Pointer,
-    merges: Pointer,
-    partial_sums: Pointer,
-    partial_weights: Pointer,
-    KV_HEADS: tl.constexpr,
-    GROUP: tl.constexpr,
-    DIM: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    ITEM: tl.constexpr,
-    ROWS: tl.constexpr,
-    SPLITS: tl.constexpr,
-    ABREAST: tl.constexpr,  # tokens of a member that have programs of their own
-) -> None:
-    release_next()
-    head = tl.program_id(0) // ABREAST
-    for index in tl.range(tl.program_id(1), tl.load(counts + 2), tl.num_programs(1), num_stages=1):
-        item = items + tl.load(merges + index) * ITEM
-        first = tl.load(item + 7)
-        split = tl.arange(0, SPLITS)
-        used = split < tl.load(item + 6)
-        column = tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)
-        token = tl.load(item)
-        count = tl.load(item + 1)
-        wait_for_previous()
-        for i in tl.range(tl.program_id(0) % ABREAST, count, ABREAST, num_stages=1):
-            part = ((first + split) * KV_HEADS + head // GROUP) * ROWS + i * GROUP + head % GROUP
-            weights = tl.load(partial_weights + part, mask=used, other=float("-inf"))
-            inside = used[:, None] & (column < DIM)[None, :]
-            sums = tl.load(partial_sums + part[:, None] * DIM + column[None, :], mask=inside, other=0.0)
-            weights = tl.exp2(weights - tl.max(weights))
-            merged = tl.sum(sums * weights[:, None], 0) / tl.sum(weights)
-            tl.store(out + ((token + i) * GROUP * KV_HEADS + head) * DIM + column, merged, mask=column < DIM)
-    if tl.program_id(1) == 0:
-        wait_for_previous()
-
-
-def merge_splits(out: Tensor, work: AttentionWork) -> None:
-    """Combines split-KV's partial results into `out`."""
-    tokens, heads, dim = out.shape
-    columns = 32  # few enough for one warp, whose sums need no barrier
-    abreast = 1 if not work.all_narrow else 8 if tokens <= 8 else 2  # with many members, more only adds idle programs
-    launch(
-        _merge,
-        (heads * abreast, ceil_div(min(tokens, len(work.merges)), abreast), ceil_div(dim, columns)),
-        out=out,
-        items=work.narrow,
-        counts=work.counts,
-        merges=work.merges,
-        partial_sums=work.partial_sums,
-        partial_weights=work.partial_weights,
-        KV_HEADS=heads // work.group,
-        GROUP=work.group,
-        DIM=dim,
-        COLUMNS=columns,
-        ITEM=ITEM_WIDTH,
-        ROWS=work.narrow_rows,
-        SPLITS=power_of_2(work.max_splits),
-        ABREAST=abreast,
-        num_warps=1,
-    )
 
 
 def attention_arguments(qkv: Tensor, kv: LayerKV, work: AttentionWork, out: Tensor, kv_tile: int) -> dict[str, Any]:
@@ -220,8 +150,7 @@ def attention_arguments(qkv: Tensor, kv: LayerKV, work: AttentionWork, out: Tens
         tiles=tiles,
         out=out,
         counts=work.counts,
-        partial_sums=work.partial_sums,
-        partial_weights=work.partial_weights,
+        parts=work.parts,
         pages=kv.pages,
         max_blocks=kv.pages.stride(0),
         first_row=kv.first_row,
@@ -254,15 +183,23 @@ def _launch(qkv: Tensor, kv: LayerKV, batch: Batch, work: AttentionWork, out: Te
         )
 
     # The grids fit the usual batch, since even an idle program takes time; programs stride over any further items.
-    if not work.all_narrow:
-        attend(work.wide, ceil_div(tokens, work.wide_tokens) + min(tokens // 16, 64), work.wide_rows, wide=1)
+    if work.in_gluon and not work.all_narrow:
+        attend_wide(kv, work, arguments)
+    elif not work.all_narrow:
+        usual = ceil_div(tokens, work.wide_tokens) + min(tokens // 16, 64)
+        attend(work.wide, max(usual, work.wide_programs // work.kv_heads), work.wide_rows, wide=1)
     attend(work.narrow, min(tokens, 256) + work.max_splits, work.narrow_rows, wide=0)
-    merge_splits(out, work)
+    merge_parts(out, work, work.all_narrow)
 
 
 def _twin(qkv: Tensor, kv: LayerKV, batch: Batch, work: AttentionWork, out: Tensor) -> None:
     """`qkv` is as `rope_and_store` left it, and `out` is [tokens, query heads, head size]."""
     kv_heads, block_size, dim = kv.layout.kv_heads, kv.layout.block_size, out.shape[2]
+    pages = kv.pages
+    if work.shared and int(work.shared.count):  # a shared run is read through its first member's page table
+        pages = pages.clone()
+        for first, end, low, high in work.shared.runs[: int(work.shared.count)].tolist():
+            pages[batch.rows[first:end], low:high] = kv.pages[batch.rows[first], low:high]
     unit = 16  # tokens gathered in one piece; it divides every block size
     alike = defaultdict(list)  # members with as many tokens and pieces as each other are computed together
     for (row, start, end), length in zip(members(batch), batch.lengths[: int(batch.size)].tolist(), strict=True):
@@ -271,7 +208,7 @@ def _twin(qkv: Tensor, kv: LayerKV, batch: Batch, work: AttentionWork, out: Tens
     for (count, padded), runs in alike.items():
         rows, starts, skips, lengths = torch.tensor(runs).T[:, :, None]
         firsts = skips + torch.arange(0, padded, unit)
-        pieces = kv.rows_of(kv.pages[rows, firsts // block_size], firsts % block_size) // unit
+        pieces = kv.rows_of(pages[rows, firsts // block_size], firsts % block_size) // unit
         pieces = pieces.permute(2, 0, 3, 1)  # K/V, member, KV head, piece
         held = as_stored(kv.pool).view(-1, unit * dim).index_select(0, pieces.flatten())
         held = held.view(2, len(runs), kv_heads, padded, dim)

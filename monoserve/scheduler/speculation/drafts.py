@@ -13,6 +13,7 @@ from monoserve.core.speculation import DraftTally
 from monoserve.scheduler.cache.manager import CacheManager
 from monoserve.scheduler.plan_builder import PlanBuilder
 from monoserve.scheduler.sequence import Sequence
+from monoserve.scheduler.sharing import PrefixTree
 from monoserve.scheduler.speculation.catch_up import CatchUps
 from monoserve.scheduler.speculation.depth import AcceptanceRates, AdaptiveDepth, Candidates, StepShape, deepest
 
@@ -34,7 +35,9 @@ class Speculation:
         lag_of = self._catch_ups.lag_of if self._catch_ups else lambda sequence: 0
         self._adaptive = AdaptiveDepth(self._rates, traits.step_seconds, lag_of) if traits.step_seconds else None
 
-    def plan(self, builder: PlanBuilder, decoding: list[Sequence], prefill_tokens: int) -> list[Sequence]:
+    def plan(
+        self, builder: PlanBuilder, decoding: list[Sequence], tree: PrefixTree, prefill_tokens: int
+    ) -> list[Sequence]:
         """Adds the sequences that draft to an empty plan, and returns the others."""
         self._rates.step += 1
         if self._adaptive and self._adaptive.is_resting:
@@ -43,6 +46,7 @@ class Speculation:
             return decoding
         chosen, depth = self._adaptive.choose(candidates) if self._adaptive else deepest(candidates)
         members = [each for each in sorted(chosen) if self._reserve(each, each.num_planned + depth + 1, builder)]
+        members = tree.sort(members)
         members, catch_ups = self._catch_ups.plan(members, self._rates.step) if self._catch_ups else (members, ())
         for sequence in members:
             sequence.drafts.in_flight += 1

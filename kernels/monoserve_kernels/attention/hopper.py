@@ -1,0 +1,331 @@
+"""Wide items on Hopper, for 16-bit KV. It is written in Gluon, since Triton cannot overlap softmax with the products.
+
+Each multiprocessor has one program, which takes items until none is left. One warp of it, the *loader*, fills a ring of
+KV tiles by TMA. Two *consumers* of four warps have 64 rows each, and take turns at the tensor cores: while one's
+products run, the other does its softmax. A head of 512 has too many sums for one consumer's registers, so there both
+have the same rows, and half of the columns each.
+
+A tile of the ring is made of the pool's KV tiles, which are called *pieces* here. A page may hold NaN beyond its
+sequence's end, and no mask can undo a product with that. So the last piece is read from before its start, where TMA
+gives zeros, and ends with the sequence's last token.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, NamedTuple
+
+from monoserve_kernels.attention.layer_kv import LayerKV, key_row
+from monoserve_kernels.attention.merge import place_of, write_result
+from monoserve_kernels.attention.work import AttentionWork, Parts
+from monoserve_kernels.launch import launch, release_next, wait_for_previous
+from monoserve_kernels.operation import Pointer, Value, gl, gluon, jit, power_of_2
+
+hopper = gl and gl.nvidia.hopper
+_STRIP = 64  # columns that one TMA copy can take, with the swizzle that the tensor cores read fastest
+STAGES = 2
+PINGPONG = True
+
+
+class _Sizes(NamedTuple):
+    kv_heads: int
+    block_size: int
+    page_stride: int
+    head_stride: int
+    value_stride: int
+    group: int
+    dim: int
+    window: int
+    item: int
+    pingpong: bool
+
+
+@jit(in_gluon=True)
+def _new_ring(buffers: Value) -> Value:
+    """Returns the buffers, barriers that say when one is filled, and barriers that say when both consumers are done."""
+    STAGES: gl.constexpr = buffers.shape[0]
+    filled = gl.allocate_shared_memory(gl.int64, [STAGES, 1], hopper.mbarrier.MBarrierLayout())
+    emptied = gl.allocate_shared_memory(gl.int64, [STAGES, 1], hopper.mbarrier.MBarrierLayout())
+    for stage in gl.static_range(STAGES):
+        hopper.mbarrier.init(filled.index(stage), count=1)
+        hopper.mbarrier.init(emptied.index(stage), count=2)
+    return buffers, filled, emptied
+
+
+@jit(in_gluon=True)
+def _stage_to_fill(ring: Value, n: Value) -> Value:
+    """Waits until the ring has room for its nth entry."""
+    STAGES: gl.constexpr = ring[1].shape[0]
+    hopper.mbarrier.wait(ring[2].index(n % STAGES), (n // STAGES & 1) ^ 1)
+    return n % STAGES
+
+
+@jit(in_gluon=True)
+def _stage_to_read(ring: Value, n: Value) -> Value:
+    STAGES: gl.constexpr = ring[1].shape[0]
+    hopper.mbarrier.wait(ring[1].index(n % STAGES), n // STAGES & 1)
+    return n % STAGES
+
+
+@jit(in_gluon=True)
+def _done_with(ring: Value, n: Value) -> None:
+    hopper.mbarrier.arrive(ring[2].index(n % ring[1].shape[0]))
+
+
+@jit(in_gluon=True)
+def _named_barrier(OPERATION: gl.constexpr, NUMBER: gl.constexpr) -> None:
+    """Both consumers meet at a barrier of the hardware's. Triton uses the lowest numbers itself."""
+    code: gl.constexpr = "bar." + OPERATION + " $1, 256; mov.u32 $0, 0;"
+    gl.inline_asm_elementwise(code, "=r,n", [gl.to_tensor(8 + NUMBER)], gl.int32, is_pure=False, pack=1)
+
+
+@jit(in_gluon=True)
+def _load_tile(
+    pieces: Value, ring: Value, n: Value, pages: Pointer, head_row: Value, first: Value, end: Value, S: gl.constexpr
+) -> None:
+    PIECE: gl.constexpr = pieces.block_shape[1]
+    STRIP: gl.constexpr = pieces.block_shape[2]
+    DOWN: gl.constexpr = ring[0].shape[1] // PIECE
+    ACROSS: gl.constexpr = ring[0].shape[2] // STRIP
+    # The tensor cores want a tile strip by strip, and each strip from top to bottom.
+    targets = ring[0]._reinterpret(pieces.dtype, [ring[0].shape[0] * ACROSS * DOWN, 1, PIECE, STRIP], pieces.layout)
+    rows: Value = ()
+    for i in gl.static_range(DOWN):
+        position = gl.minimum(first + i * PIECE, end - 1)
+        rows += (key_row(pages, position, head_row, S.page_stride, S.block_size),)
+    stage = _stage_to_fill(ring, n)
+    filled = ring[1].index(stage)
+    hopper.mbarrier.expect(filled, 2 * DOWN * PIECE * ACROSS * STRIP)
+    for i in gl.static_range(DOWN):
+        shift = gl.minimum(end - first - (i + 1) * PIECE, 0)
+        for j in gl.static_range(ACROSS):
+            target = targets.index((stage * ACROSS + j) * DOWN + i)
+            hopper.tma.async_copy_global_to_shared(pieces, [rows[i] // PIECE, shift, j * STRIP], filled, target)
+
+
+@jit(in_gluon=True)
+def _keys_of(item: Pointer, PIECE: gl.constexpr) -> Value:
+    """Returns the positions of an item's first key and of the end of its keys."""
+    return gl.load(item + 4) * PIECE, gl.minimum(gl.load(item + 5) * PIECE, gl.load(item + 7))
+
+
+@jit(in_gluon=True)
+def _load(
+    pieces: Value, rings: Value, items: Pointer, counter: Pointer, tasks: Value, tables: Value, S: gl.constexpr
+) -> None:
+    """A task is an item for one KV head. The loader draws the next task, and passes its number to the consumers."""
+    keys, values, numbers = rings
+    pages, max_blocks, first_row = tables
+    task, n, turn = gl.program_id(0), 0, 0
+    while task < tasks:
+        item = items + task // S.kv_heads * S.item
+        own_pages = pages + gl.load(item + 3) * max_blocks
+        head_row = first_row + task % S.kv_heads * S.head_stride
+        low, end = _keys_of(item, pieces.block_shape[1])
+        for first in range(low, end, keys[0].shape[1]):
+            _load_tile(pieces, keys, n, own_pages, head_row, first, end, S)
+            _load_tile(pieces, values, n, own_pages, head_row + S.value_stride, first, end, S)
+            n += 1
+        drawn = gl.atomic_add(counter, 1, sem="relaxed")
+        gl.store(counter, 0, mask=drawn == tasks - 1)  # one draw follows each task, so this was the launch's last
+        task = drawn + gl.num_programs(0)
+        stage = _stage_to_fill(numbers, turn)
+        numbers[0].store(gl.full([1], task, gl.int32, gl.BlockedLayout([1], [32], [1], [0])))
+        hopper.mbarrier.arrive(numbers[1].index(stage))
+        turn += 1
+
+
+@jit(in_gluon=True)
+def _weigh(
+    scores: Value, first: Value, bounds: Value, scale: Value, top: Value, PIECE: gl.constexpr, S: gl.constexpr
+) -> Value:
+    """Returns a tile's softmax weights, the new maxima, and the decay of what came before. All are in base 2."""
+    position, last, end, row = bounds
+    KEYS: gl.constexpr = scores.shape[1]
+    is_edge = first + KEYS > gl.minimum(position + 1, end)
+    if S.window:
+        is_edge |= first <= last - S.window
+    if is_edge:
+        # A thread's columns differ from its neighbours' in two bits alone. With those on the other side of each
+        # comparison, the columns are constants; otherwise they would be kept in registers, and spill.
+        column = gl.arange(0, KEYS, gl.SliceLayout(0, scores.type.layout))[None, :]
+        column, origin = column & ~6, first + (column & 6)
+        asking = gl.minimum(position + row // S.group, end - 1)[:, None]
+        tail, shift = end // PIECE * PIECE, PIECE - end % PIECE  # the last piece's keys lie this much further right
+        before, after = column <= gl.minimum(asking, tail - 1) - origin, column <= asking + shift - origin
+        if S.window:
+            before &= column > asking - S.window - origin
+            after &= column >= gl.maximum(asking - S.window + 1, tail) + shift - origin
+        else:
+            after &= column >= tail + shift - origin
+        scores = gl.where(before | after, scores, float("-inf"))
+    new_top = gl.maximum(top, gl.max(scores, 1) * scale)
+    return gl.exp2(scores * scale - new_top[:, None]), new_top, gl.exp2(top - new_top)
+
+
+@jit(in_gluon=True)
+def _consume(
+    inputs: Value, rings: Value, queries: Value, PIECE: gl.constexpr, S: gl.constexpr, WHICH: gl.constexpr
+) -> None:
+    qkv, out, parts, items, tasks, scale = inputs
+    keys, values, numbers = rings
+    KEYS: gl.constexpr = keys[0].shape[1]
+    DIM_BLOCK: gl.constexpr = keys[0].shape[2]
+    HALVES: gl.constexpr = 3 - queries.shape[0]  # of the columns
+    COLUMNS: gl.constexpr = DIM_BLOCK // HALVES
+    FIRST_ROW: gl.constexpr = 64 * WHICH * (2 - HALVES)
+    HALF: gl.constexpr = WHICH * (HALVES - 1)
+    SCORES: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, KEYS, 16])
+    SUMS: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, COLUMNS, 16])
+    WEIGHTS: gl.constexpr = gl.DotOperandLayout(0, SUMS, 2)
+    LOADED: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
+    BY_SUM: gl.constexpr = gl.SliceLayout(1, SUMS)
+    query = queries.index(FIRST_ROW // 64)
+    halves = values[0]._reinterpret(query.dtype, [values[0].shape[0] * HALVES, KEYS, COLUMNS], query.layout)
+    no_scores = gl.zeros([64, KEYS], gl.float32, SCORES)
+    if WHICH == 1 and S.pingpong:
+        _named_barrier("arrive", 0)
+
+    task, n, turn = gl.program_id(0), 0, 0
+    while task < tasks:
+        item, kv_head = items + task // S.kv_heads * S.item, task % S.kv_heads
+        start, count, position = gl.load(item), gl.load(item + 1), gl.load(item + 2)
+        low, end = _keys_of(item, PIECE)
+        in_pairs = count * S.group > 64 * (2 - HALVES) and S.pingpong
+        if count * S.group <= FIRST_ROW:
+            for _ in range(low, end, KEYS):
+                _stage_to_read(keys, n)
+                _done_with(keys, n)
+                _stage_to_read(values, n)
+                _done_with(values, n)
+                n += 1
+        else:
+            row = FIRST_ROW + gl.arange(0, 64, gl.SliceLayout(1, LOADED))[:, None]
+            column = gl.arange(0, DIM_BLOCK, gl.SliceLayout(0, LOADED))[None, :]
+            head = ((start + row // S.group) * (S.group + 2) * S.kv_heads + kv_head * S.group + row % S.group) * S.dim
+            inside = (row < count * S.group) & (column < S.dim)
+            if HALVES == 2:  # both write the same queries, which the other may still be reading for the task before
+                _named_barrier("sync", 2)
+            query.store(gl.load(qkv + head + column, mask=inside, other=0.0, cache_modifier=".cg"))
+            hopper.fence_async_shared()
+            gl.thread_barrier()
+
+            bounds = (position, position + count - 1, end, FIRST_ROW + gl.arange(0, 64, gl.SliceLayout(1, SCORES)))
+            top = gl.full([64], -1e30, gl.float32, gl.SliceLayout(1, SCORES))  # finite, for a row that sees no key
+            tile = keys[0].index(_stage_to_read(keys, n)).permute((1, 0))
+            scores = hopper.warpgroup_mma(query, tile, no_scores, use_acc=False, is_async=True)
+            scores = hopper.warpgroup_mma_wait(0, (scores,))
+            _done_with(keys, n)
+            exact, top, _decay = _weigh(scores, low, bounds, scale, top, PIECE, S)
+            total = gl.sum(exact, 1)
+            weights = gl.convert_layout(exact.to(query.dtype), WEIGHTS)
+            sums = gl.zeros([64, COLUMNS], gl.float32, SUMS)
+
+            # The next tile's scores and the last tile's values are multiplied together, and softmax follows the first.
+            for first in range(low + KEYS, end, KEYS):
+                tile = keys[0].index(_stage_to_read(keys, n + 1)).permute((1, 0))
+                if in_pairs:
+                    _named_barrier("sync", WHICH)
+                coming = hopper.warpgroup_mma(query, tile, no_scores, use_acc=False, is_async=True)
+                half = halves.index(_stage_to_read(values, n) * HALVES + HALF)
+                summing = hopper.warpgroup_mma(weights, half, sums, is_async=True)
+                if in_pairs:
+                    _named_barrier("arrive", 1 - WHICH)
+                scores = hopper.warpgroup_mma_wait(1, (coming,))
+                _done_with(keys, n + 1)
+                exact, top, decay = _weigh(scores, first, bounds, scale, top, PIECE, S)
+                total = total * decay + gl.sum(exact, 1)
+                _stage_to_read(values, n)  # only for its branch, or ptxas would move the next wait above the softmax
+                sums, weights, exact = hopper.warpgroup_mma_wait(0, (summing, weights, exact))
+                _done_with(values, n)
+                weights = gl.convert_layout(exact.to(query.dtype), WEIGHTS)
+                sums *= gl.convert_layout(decay, BY_SUM)[:, None]
+                n += 1
+            half = halves.index(_stage_to_read(values, n) * HALVES + HALF)
+            summing = hopper.warpgroup_mma(weights, half, sums, is_async=True)
+
+            own = FIRST_ROW + gl.arange(0, 64, BY_SUM)
+            real, part = own < count * S.group, gl.load(item + 6)
+            at = (place_of(parts, start + own // S.group, real, part) * S.kv_heads + kv_head) * S.group + own % S.group
+            total = gl.convert_layout(gl.where(total == 0, 1.0, total), BY_SUM)
+            log_total = gl.convert_layout(top, BY_SUM) + gl.log2(total)
+            sums, weights = hopper.warpgroup_mma_wait(0, (summing, weights))
+            _done_with(values, n)
+            n += 1
+            columns = HALF * COLUMNS + gl.arange(0, COLUMNS, gl.SliceLayout(0, SUMS))[None, :]
+            write_result(out, parts, part, at, real, columns, sums * (1 / total)[:, None], log_total, S.dim)
+
+        _stage_to_read(numbers, turn)
+        task = gl.max(numbers[0].load(gl.BlockedLayout([1], [32], [4], [0])), 0)
+        gl.thread_barrier()
+        _done_with(numbers, turn)
+        turn += 1
+    if WHICH == 0 and S.pingpong:
+        _named_barrier("sync", 0)
+
+
+@jit("first_row", in_gluon=True)
+def _attend_wide(
+    qkv: Pointer,
+    pieces: Value,  # the pool's descriptor
+    out: Pointer,
+    items: Pointer,
+    counts: Pointer,
+    parts: Parts,
+    pages: Pointer,
+    max_blocks: Value,
+    first_row: Value,
+    scale: Value,
+    S: gl.constexpr,
+    ROWS: gl.constexpr,
+    KEYS: gl.constexpr,
+    DIM_BLOCK: gl.constexpr,
+    STAGES: gl.constexpr,
+) -> None:
+    tasks = gl.load(counts + 1) * S.kv_heads
+    if gl.program_id(0) >= gl.maximum(tasks, 1):  # at once, since this program keeps narrow ones off its multiprocessor
+        return
+    PIECE: gl.constexpr = pieces.block_shape[1]
+    TILES: gl.constexpr = gl.NVMMASharedLayout(128, 16)
+    queries = gl.allocate_shared_memory(pieces.dtype, [ROWS // 64, 64, DIM_BLOCK], TILES)
+    keys = _new_ring(gl.allocate_shared_memory(pieces.dtype, [STAGES, KEYS, DIM_BLOCK], TILES))
+    values = _new_ring(gl.allocate_shared_memory(pieces.dtype, [STAGES, KEYS, DIM_BLOCK], TILES))
+    numbers = _new_ring(gl.allocate_shared_memory(gl.int32, [1], gl.SwizzledSharedLayout(1, 1, 1, [0])))
+    rings, inputs = (keys, values, numbers), (qkv, out, parts, items, tasks, scale)
+    hopper.fence_async_shared()
+    wait_for_previous()
+    release_next()
+    gl.warp_specialize(
+        [
+            (_consume, (inputs, rings, queries, PIECE, S, gl.constexpr(0))),
+            (_consume, (inputs, rings, queries, PIECE, S, gl.constexpr(1))),
+            (_load, (pieces, rings, items, counts + 3, tasks, (pages, max_blocks, first_row), S)),
+        ],
+        [4, 1],
+        [232, 40],
+    )
+
+
+@functools.cache
+def _piece_layout() -> Any:
+    return gl.NVMMASharedLayout(128, 16, rank=3)
+
+
+def attend_wide(kv: LayerKV, work: AttentionWork, arguments: dict[str, Any]) -> None:
+    """`arguments` are those of the Triton kernels."""
+    (rows, dim), piece = kv.pool.shape, work.kv_tile
+    shape, strides = [rows // piece, piece, dim], [piece * dim, dim, 1]
+    names = "qkv", "out", "counts", "parts", "pages", "max_blocks", "first_row", "scale"
+    launch(
+        _attend_wide,
+        (work.wide_programs,),
+        **{name: arguments[name] for name in names},
+        pieces=gluon.nvidia.hopper.TensorDescriptor(kv.pool, shape, strides, [1, piece, _STRIP], _piece_layout()),
+        items=work.wide,
+        S=gl.constexpr(_Sizes(*kv.layout, work.group, dim, work.window, work.wide.shape[1], PINGPONG)),
+        ROWS=work.wide_rows,
+        KEYS=work.wide_keys,
+        DIM_BLOCK=power_of_2(dim),
+        STAGES=STAGES,
+        num_warps=4,
+    )
