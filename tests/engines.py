@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import torch
 
 from monoserve.core.flags import make_settings
+from monoserve.core.outputs import Candidates
 from monoserve.core.sampling import SamplingParams
 from monoserve.engine.build import load_model
 
@@ -16,6 +17,23 @@ def load(folder, **settings):
         # These are a CPU's limits. A GPU's would capture four times as many graphs, at sizes that the test never runs.
         defaults |= {"max_num_seqs": 64, "max_num_batched_tokens": max(512, settings.get("max_num_seqs", 0))}
     return load_model(make_settings(defaults | {"num_gpu_blocks_override": 512} | settings))
+
+
+@dataclass
+class Entry:
+    logprob: float
+    rank: int
+    top_tokens: list
+    top_logprobs: list
+
+
+def unpack(logprobs):
+    candidates, entries = Candidates.of([0] * len(logprobs), logprobs), []
+    tokens, values = candidates.tokens, candidates.logprobs
+    for first, rank in zip(candidates.firsts, candidates.ranks, strict=True):
+        top = candidates.likeliest(first, candidates.width - 1)
+        entries.append(Entry(values[first], rank, [tokens[at] for at in top], [values[at] for at in top]))
+    return entries
 
 
 @dataclass
@@ -35,8 +53,8 @@ async def generate(engine, prompt, priority=0, cache_salt="", grammar=None, adap
         async for deltas in stream:
             for _, delta in deltas:
                 output.tokens += delta.tokens
-                output.logprobs += delta.logprobs
-                output.prompt_logprobs += delta.prompt_logprobs
+                output.logprobs += unpack(delta.logprobs)
+                output.prompt_logprobs += unpack(delta.prompt_logprobs)
                 output.finish_reason, output.num_cached = delta.finish_reason, delta.num_cached
     return output
 

@@ -1,51 +1,114 @@
 import asyncio
+import json
+import socket
 import statistics
-import time
+from types import SimpleNamespace
 
 import pytest
 from aiohttp import web
 
-from monoserve.core.outputs import Delta
+from monoserve.api.event_stream import EventStream
 from monoserve.core.sampling import SamplingParams
 from monoserve.engine import delivery
 from monoserve.engine.delivery import Flusher
-from monoserve.engine.generation import Mailbox
-from tests.engines import load
-from tests.servers import thread_server
+from monoserve.engine.generation import GROWTH_STEP, Mailbox
+from tests.api.sockets import answer, connect, request
+from tests.engines import load, unpack
+from tests.servers import thread_server, wait_until
 
 
-def test_the_engine_gets_a_turn_before_all_readers_have_and_the_late_ones_get_both_steps():
-    taken = []
+class Readers:
+    """Readers that each take `cost` seconds of a clock that nothing else moves."""
 
-    async def read(number, mailbox):
-        while True:
-            taken.append((number, len(await mailbox.take())))
-            time.sleep(0.0001)  # noqa: ASYNC251 - stands for writing a chunk
+    def __init__(self, monkeypatch, count, cost):
+        self.now, self.cost, self.called = 0.0, cost, []
+        monkeypatch.setattr(delivery, "time", SimpleNamespace(monotonic=lambda: self.now))
+        self.flusher, self.mailboxes = Flusher(), [Mailbox() for _ in range(count)]
+
+    async def start(self):
+        self.tasks = [asyncio.create_task(box.serve(lambda n=n: self._read(n))) for n, box in enumerate(self.mailboxes)]
+        await asyncio.sleep(0)
+
+    def post(self, urgent=()):
+        ordinary = [box for number, box in enumerate(self.mailboxes) if not box.indices and number not in urgent]
+        for box in self.mailboxes:
+            box.indices[0] = None
+        self.flusher.post([self.mailboxes[number] for number in urgent], ordinary)
+
+    def _read(self, number):
+        self.called.append((number, self.now))
+        self.mailboxes[number].indices.clear()
+        self.mailboxes[number].waits_since = self.now
+        self.now += self.cost
+
+
+def test_the_engine_gets_a_turn_before_all_readers_have_and_urgent_ones_go_first(monkeypatch):
+    readers = Readers(monkeypatch, 200, cost=20e-6)
 
     async def main():
-        flusher, mailboxes = Flusher(), [Mailbox() for _ in range(200)]
-        readers = [asyncio.create_task(read(*pair)) for pair in enumerate(mailboxes)]
-        for step in range(2):
-            for number, mailbox in enumerate(mailboxes):
-                mailbox.deltas.append((0, Delta((step,))))
-                flusher.post(mailbox, urgent=(step, number) == (0, 150))
-            for _ in range(4):
-                await asyncio.sleep(0)
-            assert 0 < len(taken) < 100
-        while any(mailbox.deltas for mailbox in mailboxes):  # noqa: ASYNC110
-            await asyncio.sleep(0)
-        for reader in readers:
-            reader.cancel()
+        await readers.start()
+        readers.post(urgent=[150, 7])
+        await readers.flusher.give_way_until(SimpleNamespace(done=lambda: True))
+        assert 2 < len(readers.called) < 30
+        await readers.flusher.give_way_until(SimpleNamespace(done=lambda: False))
 
     asyncio.run(main())
-    assert taken[0] == (150, 1)
-    assert (199, 2) in taken
-    assert sum(count for _, count in taken) == 400
+    assert [number for number, _ in readers.called] == [150, 7, *(n for n in range(200) if n not in (150, 7))]
+
+
+@pytest.mark.parametrize(("count", "longest_gap"), [(100, 0.012), (1000, 0.06)])
+def test_a_busy_host_serves_readers_by_their_deadline_in_at_most_half_its_time(monkeypatch, count, longest_gap):
+    readers = Readers(monkeypatch, count, cost=20e-6)
+
+    async def main():
+        await readers.start()
+        while readers.now < 1:
+            readers.post()
+            readers.now += 1e-3  # to commit, plan and launch
+            await readers.flusher.give_way_until(SimpleNamespace(done=lambda: True))
+
+    asyncio.run(main())
+    last, gaps = {}, []
+    for number, now in readers.called:
+        gaps.append(now - last.get(number, 0))
+        last[number] = now
+    assert len(last) == count and min(last.values()) > 1 - longest_gap and max(gaps) < longest_gap
+    assert len(gaps) * readers.cost < 0.55
+
+
+def test_a_flood_of_urgent_readers_does_not_hold_up_an_overdue_one(monkeypatch):
+    readers = Readers(monkeypatch, 1000, cost=100e-6)
+
+    async def main():
+        await readers.start()
+        readers.post(urgent=range(1, 1000))
+        await readers.flusher.give_way_until(SimpleNamespace(done=lambda: False))
+
+    asyncio.run(main())
+    assert 0.01 < dict(readers.called)[0] < 0.011
+
+
+def test_a_reader_that_raises_fails_its_own_task_alone(monkeypatch):
+    readers = Readers(monkeypatch, 2, cost=0)
+
+    async def main():
+        await readers.start()
+        failing = asyncio.create_task((box := Mailbox()).serve(lambda: 1 / 0))
+        await asyncio.sleep(0)
+        box.indices[0] = None
+        readers.flusher.post([box], [])
+        readers.post()
+        with pytest.raises(ZeroDivisionError):
+            await failing
+
+    asyncio.run(main())
+    assert len(readers.called) == 2
 
 
 @pytest.mark.parametrize(("overdue_seconds", "keeps_up"), [(-1, True), (1e9, False)])
 def test_the_engine_gives_way_to_overdue_readers(tiny, monkeypatch, overdue_seconds, keeps_up):
     monkeypatch.setattr(delivery, "_OVERDUE_SECONDS", overdue_seconds)
+    monkeypatch.setattr(delivery, "_TASK_SECONDS", 0)
     monkeypatch.setattr(delivery, "_TURN_SECONDS", 0)  # one reader a turn
     engine, sizes = load(tiny).engine, []
     launch = engine.launch
@@ -71,30 +134,28 @@ def test_the_engine_gives_way_to_overdue_readers(tiny, monkeypatch, overdue_seco
 
 
 @pytest.mark.parametrize("logprobs", [None, 1])
-def test_a_reader_that_falls_behind_loses_nothing_and_is_posted_no_bare_token(tiny, reference, logprobs):
+def test_a_reader_that_falls_behind_loses_nothing(tiny, reference, logprobs):
     engine = load(tiny).engine
 
     async def main():
         params = SamplingParams(max_tokens=40, temperature=0, ignore_eos=True, logprobs=logprobs)
         async with engine.running():
             with engine.generate(engine.admission.admit([[1], [2, 3]], params)) as stream:
-                takes, posted = [], []
+                takes = []
                 for length in (10, 20, 40):
                     while any(len(sequence.output) < length for sequence in stream.sequences):  # noqa: ASYNC110
                         await asyncio.sleep(0)
-                    posted.append(len(stream.mailbox.deltas))
                     takes.append(dict(await anext(stream)))
                 assert stream.is_over
-                return takes, posted
+                return takes
 
-    takes, posted = asyncio.run(main())
-    assert posted == ([20, 20, 40] if logprobs else [2, 2, 4])
+    takes = asyncio.run(main())
     for index, prompt in enumerate([[1], [2, 3]]):
         deltas = [take[index] for take in takes]
         assert [token for delta in deltas for token in delta.tokens] == reference.greedy(prompt, 40)
         assert [delta.finish_reason for delta in deltas] == [None, None, "length"]
         if logprobs:
-            assert all(tuple(entry.top_tokens[0] for entry in delta.logprobs) == delta.tokens for delta in deltas)
+            assert all([entry.top_tokens[0] for entry in unpack(delta.logprobs)] == delta.tokens for delta in deltas)
 
 
 def test_a_reader_that_falls_behind_hears_of_each_version_of_the_weights(tiny):
@@ -115,26 +176,41 @@ def test_a_reader_that_falls_behind_hears_of_each_version_of_the_weights(tiny):
     assert asyncio.run(main()) == (15, ["a", "b", "c"])
 
 
-def test_urgent_readers_keep_their_order_and_can_be_overdue(monkeypatch):
-    monkeypatch.setattr(delivery, "_OVERDUE_SECONDS", -1)
-    taken = []
-
-    async def read(number, mailbox):
-        await mailbox.take()
-        taken.append(number)
+@pytest.mark.parametrize(("stop", "is_woken_often"), [((), False), (("never said",), True)])
+def test_a_reply_that_is_not_streamed_is_read_seldom_unless_it_has_stop_strings(tiny, stop, is_woken_often):
+    engine = load(tiny).engine
 
     async def main():
-        flusher, mailboxes = Flusher(), [Mailbox() for _ in range(20)]
-        readers = [asyncio.create_task(read(*pair)) for pair in enumerate(mailboxes)]
-        for mailbox in mailboxes:
-            mailbox.deltas.append((0, Delta((0,))))
-            flusher.post(mailbox, urgent=True)
-        assert flusher.overdue
-        await asyncio.gather(*readers)
-        assert not flusher.overdue
+        params = SamplingParams(max_tokens=GROWTH_STEP + 20, ignore_eos=True, stop=stop)
+        async with engine.running():
+            with engine.generate(engine.admission.admit([[1]], params), is_stream=False) as generation:
+                return [len(delta.tokens) async for [(_, delta)] in generation]
 
-    asyncio.run(main())
-    assert taken == list(range(20))
+    sizes = asyncio.run(main())
+    assert sum(sizes) == GROWTH_STEP + 20
+    assert len(sizes) > 20 if is_woken_often else len(sizes) == 2
+
+
+def test_a_client_that_does_not_read_holds_little_and_the_gaps_are_those_of_its_chunks(tiny, monkeypatch):
+    transports, open_stream = [], EventStream.open
+
+    def open_narrow(stream):
+        transports.append(transport := stream._protocol.transport)
+        transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
+        return open_stream(stream)
+
+    monkeypatch.setattr(EventStream, "open", open_narrow)
+    body = {"prompt": [1], "max_tokens": 300, "ignore_eos": True, "temperature": 0, "logprobs": 20}
+    with thread_server(tiny) as server, connect(server, request(body | {"stream": True})) as client:
+        wait_until(lambda: server.metrics()["generation_tokens_total"] == 300)
+        assert 2**16 < transports[0].get_write_buffer_size() < 2**16 + 2**14
+        *events, done, _ = answer(client)[2].split(b"\n\n")
+        assert server.metrics()["inter_token_latency_seconds_count"] == len(events) - 1 < 200
+        [whole] = server.post("/v1/completions", body)["choices"]
+    chunks = [json.loads(event.removeprefix(b"data: "))["choices"][0] for event in events]
+    assert done == b"data: [DONE]" and "".join(chunk["text"] for chunk in chunks) == whole["text"]
+    for name, values in whole["logprobs"].items():
+        assert [value for chunk in chunks for value in chunk["logprobs"][name]] == values
 
 
 def test_on_a_quiet_engine_only_the_first_token_goes_out_before_the_next_launch(tiny, monkeypatch):

@@ -51,24 +51,26 @@ def test_each_piece_is_its_own_tokens(tokenizer):
     assert decode_prompt(tokenizer, tokenizer.encode("a b", False)) == ["a", " b"]
 
 
-@given(st.lists(st.integers(0, 300) | st.integers(0, 49151)))
-def test_any_tokens_decode_as_the_library_decodes_them(byte_level, tokens):
+@given(st.lists(st.lists(st.integers(0, 300) | st.integers(0, 49151), max_size=4)))
+def test_any_tokens_decode_as_the_library_decodes_them(byte_level, runs):
     detokenizer = Detokenizer(byte_level, skip_special_tokens=False)
-    assert "".join(map(detokenizer.add, tokens)) + detokenizer.finish() == byte_level.decode(tokens)
+    shares = [share for run in runs for share in detokenizer.add(run)]
+    assert "".join(shares) + detokenizer.finish() == byte_level.decode([token for run in runs for token in run])
 
 
 def test_a_character_comes_once_and_whole(tokenizer):
     tokens = tokenizer.encode("a🦜 b", add_special_tokens=False)
     detokenizer = Detokenizer(tokenizer, skip_special_tokens=True)
-    pieces = [detokenizer.add(token) for token in tokens[1:]]
+    pieces = detokenizer.add(tokens[1:])
     assert "" in pieces
     assert [piece for piece in pieces if piece] == ["🦜", " b"]
     assert b"".join(map(tokenizer.token_bytes, tokens[1:])) == "🦜 b".encode()
-    assert (detokenizer.add(tokens[1]), detokenizer.finish()) == ("", "\ufffd")
+    assert (detokenizer.add(tokens[1:2]), detokenizer.finish()) == ([""], "\ufffd")
 
 
 def test_an_id_beyond_the_tokenizer_has_no_text(tokenizer):
     assert tokenizer.token_bytes(60000) == b""
+    assert tokenizer.token_texts([60000]) == [""]
 
 
 def test_stored_truncation_is_ignored(editable):
@@ -87,7 +89,7 @@ def test_tokens_that_only_the_config_has_are_read_as_in_transformers(editable):
     ours, theirs = Tokenizer(editable), transformers.AutoTokenizer.from_pretrained(editable)
     tokens = ours.encode("qa<think> b<x> c", True)
     assert tokens == theirs.encode("qa<think> b<x> c")
-    assert "".join(map(Detokenizer(ours, True).add, tokens)) == theirs.decode(tokens, skip_special_tokens=True)
+    assert "".join(Detokenizer(ours, True).add(tokens)) == theirs.decode(tokens, skip_special_tokens=True)
     edit_json(editable / "tokenizer_config.json", added_tokens_decoder={"400": "<x>"})
     with pytest.raises(StartupError, match="added_tokens_decoder"):
         Tokenizer(editable)
@@ -139,10 +141,11 @@ def test_segments_join_to_the_plain_reply(byte_level, text, stops, include, data
         tokens = tokens[count:]
         if transcript.finish_reason or data.draw(st.booleans()):
             segments.append(transcript.take())
-    joined, taken = "".join(s.text for s in segments), [token for s in segments for token in s.tokens]
+    joined, runs = "".join(s.text for s in segments), [run for s in segments for run in s.split(2)]
+    taken = [pair for run in runs for pair in zip(run.shares, run.offsets(), strict=True)]
     assert (joined, segments[-1].stop_reason) == up_to_stop(text, stops, include)
-    assert "".join(token.text for token in taken) == joined
-    assert all(joined[token.offset :].startswith(token.text) for token in taken)
+    assert "".join(share for share, _ in taken) == joined
+    assert all(joined[offset:].startswith(share) for share, offset in taken)
     assert len(taken) == transcript.num_tokens
 
 

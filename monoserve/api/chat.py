@@ -140,7 +140,7 @@ class ChatJob(Job):
         return {"tool_calls": [{"index": self._num_calls[index] - 1, **call}]}
 
     def _choice(self, index: int, segment: Segment, content: Json) -> Json:
-        logprobs = self.logprobs.for_chat(segment.tokens, self.body.top_logprobs) if self.body.logprobs else None
+        logprobs = self.logprobs.for_chat(segment, self.body.top_logprobs) if self.body.logprobs else None
         return self.choice(index, segment, content, logprobs) | {"finish_reason": self.parsers[index].finish_reason}
 
 

@@ -1,6 +1,5 @@
 """POST /v1/completions."""
 
-import itertools
 from array import array
 from collections.abc import Sequence
 from typing import Any
@@ -15,7 +14,7 @@ from monoserve.api.wire import CompletionBody
 from monoserve.core.errors import InvalidRequest
 from monoserve.core.request import pack_tokens
 from monoserve.text.encoder import PromptLimits
-from monoserve.text.transcript import Token, decode_prompt
+from monoserve.text.transcript import TokenRun, decode_prompt
 
 _ECHO_COPIES = 16  # bytes for each echoed character, which is held as text, in a choice, and as JSON
 
@@ -75,15 +74,20 @@ class CompletionJob(Job):
         echoed, pieces = self._echoes[index // self.params.n]
         logprobs = None
         if (count := self.body.logprobs) is not None:
-            tokens = segment.tokens
-            if pieces and segment.is_first:
-                offsets = itertools.accumulate(map(len, pieces), initial=-len(echoed))
-                scores = itertools.chain([None], self.transcripts[index].prompt_logprobs, itertools.repeat(None))
-                tokens = [*map(Token, self.requests[index].prompt, pieces, offsets, scores), *tokens]
-            logprobs = self.logprobs.for_completion(tokens, len(echoed), count)
+            runs = [*self._echoed_runs(index), segment] if pieces and segment.is_first else [segment]
+            logprobs = self.logprobs.for_completion(runs, len(echoed), count)
         if not segment.is_first:
             return self.choice(index, segment, {"text": segment.text}, logprobs)
         return self.choice(index, segment, {"text": echoed + segment.text}, logprobs) | self.about_prompt(index)
+
+    def _echoed_runs(self, index: int) -> list[TokenRun]:
+        """Returns the prompt's first token, which has no logprob, and the others. Their text ends at offset 0."""
+        (echoed, pieces), prompt = self._echoes[index // self.params.n], self.requests[index].prompt
+        scores = self.transcripts[index].prompt_logprobs
+        return [
+            TokenRun(prompt[:1], pieces[:1], -len(echoed), (), is_trimmed=False),
+            TokenRun(prompt[1:], pieces[1:], len(pieces[0]) - len(echoed), scores, is_trimmed=False),
+        ]
 
     def _echo(self, number: int) -> tuple[str, Sequence[str]]:
         sent, tokenizer = self._sent[number], self.model.tokenizer

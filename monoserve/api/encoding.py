@@ -1,13 +1,15 @@
 """Encodes JSON replies and server-sent events: in one call if they are small, and otherwise in pieces."""
 
+import itertools
 import re
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 from aiohttp import web
 
 Json = dict[str, Any]
+T = TypeVar("T")
 
 TOKEN_ID_BYTES = 8  # the most that one token id takes in a reply
 
@@ -20,14 +22,33 @@ class LazyList:
 
     __slots__ = ("batch", "convert", "items")  # not a dataclass, which msgspec would encode as an object
 
-    def __init__(self, items: Sequence[Any], convert: Callable[[Any], object] = int, batch: int = 2**11) -> None:
+    def __init__(self, items: Sequence[Any], convert: Callable[[Any], Any] = int, batch: int = 2**11) -> None:
         self.items, self.convert, self.batch = items, convert, batch
 
-    def entries(self, start: int = 0, end: int | None = None) -> list[object]:
-        return list(map(self.convert, self.items[start:end]))
+    def batches(self) -> Iterator[list[Any]]:
+        for start in range(0, len(self.items), self.batch):
+            yield list(map(self.convert, self.items[start : start + self.batch]))
 
 
-encode = msgspec.json.Encoder(enc_hook=LazyList.entries).encode
+class JoinedList(LazyList):
+    """A lazy list each of whose items is converted to a whole batch of entries."""
+
+    __slots__ = ()
+
+    def batches(self) -> Iterator[list[Any]]:
+        return filter(None, map(self.convert, self.items))
+
+
+def joined_list(parts: Sequence[T], convert: Callable[[T], list[Any]]) -> LazyList | list[Any]:
+    """Returns a JoinedList, or for a single part its entries, which are quicker to encode."""
+    return convert(parts[0]) if len(parts) == 1 else JoinedList(parts, convert)
+
+
+def _all_entries(lazy: LazyList) -> list[Any]:
+    return list(itertools.chain.from_iterable(lazy.batches()))
+
+
+encode = msgspec.json.Encoder(enc_hook=_all_entries).encode
 
 
 def json_response(content: Any, status: int = 200) -> web.Response:
@@ -54,10 +75,10 @@ def pieces(content: Any, inside: slice = slice(None)) -> Iterator[bytes]:
     *heads, tail = msgspec.json.encode(content, enc_hook=leave_gap)[inside].split(_GAP)
     for head, lazy in zip(heads, lists, strict=True):
         yield head + b"["
-        for start in range(0, len(lazy.items), lazy.batch):
-            if start:
+        for number, batch in enumerate(lazy.batches()):
+            if number:
                 yield b","
-            yield from pieces(lazy.entries(start, start + lazy.batch), inside=slice(1, -1))
+            yield from pieces(batch, inside=slice(1, -1))
         yield b"]"
     yield tail
 

@@ -19,7 +19,6 @@ _ECHOED_TOKEN_BYTES = 200
 _OUTPUT_TOKEN_BYTES = 200  # excluding the token's text
 _TEXT_COPIES = 4
 _LOGPROB_BYTES, _ALTERNATIVE_BYTES = 130, 8
-_DELTA_BYTES = 260  # extra for each token's logprob while a streaming client is behind
 # Sizes in the encoded reply:
 _ENCODED_LOGPROB_BYTES = 96
 _EVENT_BYTES = 300
@@ -55,8 +54,6 @@ class Footprint:
             + num_prompt_tokens * _held_size(params.prompt_logprobs)
         )
         self._token_bytes = _OUTPUT_TOKEN_BYTES + _held_size(params.logprobs) + reply_copies * self.token_reply_bytes
-        if is_stream and params.logprobs is not None:
-            self._token_bytes += _DELTA_BYTES
         self._claim, self._size = claim, self._size_with(self._num_tokens)
 
     def open(self, prompt_field: str, has_grammar: bool) -> None:

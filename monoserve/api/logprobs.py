@@ -1,87 +1,126 @@
-"""Formats logprobs for completions, for chat, and as vLLM's `prompt_logprobs`."""
+"""Formats logprobs for completions, for chat, and as vLLM's `prompt_logprobs`, a batch of tokens at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
-from monoserve.api.encoding import Json, LazyList
-from monoserve.core.outputs import Logprobs
+from msgspec import Struct
+
+from monoserve.api.encoding import JoinedList, Json, joined_list
+from monoserve.core.outputs import FILTERED, Candidates, Logprobs, own_logprobs
 from monoserve.text.tokenizer import Tokenizer
-from monoserve.text.transcript import Token
+from monoserve.text.transcript import TokenRun
 
 _BATCH = 512  # logprobs to encode at a time
 
 
+class _Alternative(Struct, gc=False):
+    token: str
+    logprob: float
+    bytes: list[int]
+
+
+class _ChatEntry(_Alternative, gc=False):
+    top_logprobs: list[_Alternative]
+
+
+class _PromptEntry(Struct, gc=False):
+    logprob: float
+    rank: int
+    decoded_token: str
+
+
 class LogprobsWriter:
+    """Each `count` is the number of alternatives to list for a token."""
+
     def __init__(self, tokenizer: Tokenizer, as_token_ids: bool) -> None:
         self._tokenizer = tokenizer
         self._as_token_ids = as_token_ids
+        self._texts = _id_texts if as_token_ids else tokenizer.token_texts
 
-    def for_completion(self, tokens: Sequence[Token], offset: int, count: int) -> Json:
+    def for_completion(self, runs: Sequence[TokenRun], offset: int, count: int) -> Json:
         """Returns a completion's `logprobs`, whose token strings join to the text.
 
         `offset` is added to every text offset.
         """
+        parts = [part for run in runs for part in run.split(_batch(count))]
         return {
-            "tokens": LazyList(tokens, self._string),
-            "token_logprobs": LazyList(tokens, lambda token: token.logprobs and token.logprobs.logprob),
-            "top_logprobs": LazyList(tokens, lambda token: self._top(token, count), _batch(count)),
-            "text_offset": LazyList(tokens, lambda token: offset + token.offset),
+            "tokens": joined_list(parts, self._strings),
+            "token_logprobs": joined_list(parts, lambda run: own_logprobs(run.logprobs) or [None] * len(run.ids)),
+            "top_logprobs": joined_list(parts, lambda run: self._tops(run, count)),
+            "text_offset": joined_list(parts, lambda run: run.offsets(offset)),
         }
 
-    def for_chat(self, tokens: Sequence[Token], count: int) -> Json:
-        return {"content": LazyList(tokens, self.for_chat_token, _batch(count))}
+    def for_chat(self, run: TokenRun, count: int) -> Json:
+        return {"content": joined_list(run.split(_batch(count)), lambda part: self._chat_batch(part, count))}
 
-    def for_chat_token(self, token: Token) -> Json:
-        assert token.logprobs
-        top = zip(token.logprobs.top_tokens, token.logprobs.top_logprobs, strict=True)
-        entry = self._chat_entry(token.id, token.logprobs.logprob, token.is_trimmed)
-        return entry | {"top_logprobs": [self._chat_entry(*other, token.is_trimmed) for other in top]}
+    def chat_entries(self, run: TokenRun, count: int) -> Iterator[object]:
+        for part in run.split(_batch(count)):
+            yield from self._chat_batch(part, count)
 
-    def for_prompt(self, prompt: Sequence[int], logprobs: Sequence[Logprobs], count: int) -> LazyList:
+    def for_prompt(self, prompt: Sequence[int], logprobs: Sequence[Logprobs], count: int) -> JoinedList:
         """Returns vLLM's `prompt_logprobs`."""
+        size = _batch(count)
 
-        def make_entry(position: int) -> Json | None:
-            if not position:
-                return None
-            return {
-                str(candidate): {"logprob": logprob, "rank": rank, "decoded_token": self._text(candidate)}
-                for candidate, logprob, rank in logprobs[position - 1].candidates(prompt[position], count)
-            }
+        def make_batch(start: int) -> list[Any]:
+            candidates = Candidates.of(prompt[start + 1 : start + 1 + size], logprobs[start : start + size])
+            ids, values, texts = candidates.tokens, candidates.logprobs, self._texts(candidates.tokens)
+            entries = [
+                {ids[at]: _PromptEntry(values[at], rank, texts[at]) for at, rank in candidates.ranked(first, count)}
+                for first in candidates.firsts
+            ]
+            return entries if start else [None, *entries]
 
-        return LazyList(range(len(prompt)), make_entry, _batch(count))
+        return JoinedList(range(0, len(prompt), size), make_batch)
 
-    def _string(self, token: Token) -> str:
-        return self._text(token.id) if self._as_token_ids else token.text
+    def _strings(self, run: TokenRun) -> list[str]:
+        return _id_texts(run.ids) if self._as_token_ids else list(run.shares)
 
-    def _top(self, token: Token, count: int) -> dict[str, float] | None:
-        if token.logprobs is None:
-            return None
-        string, top = self._string(token), dict[str, float]()
-        for other, logprob in zip(token.logprobs.top_tokens[:count], token.logprobs.top_logprobs, strict=False):
-            # If two tokens have the same text, the likelier one wins.
-            top.setdefault(string if other == token.id else self._key(other), logprob)
-        top.setdefault(string, token.logprobs.logprob)
-        return top
+    def _tops(self, run: TokenRun, count: int) -> list[Any]:
+        if not run.logprobs:
+            return [None] * len(run.ids)
+        candidates = Candidates.of(run.ids, run.logprobs)
+        ids, values, keys, tops = candidates.tokens, candidates.logprobs, self._keys(candidates.tokens), []
+        places = range(1, count + 1)
+        for first, string in zip(candidates.firsts, self._strings(run), strict=True):
+            token, top = ids[first], {}
+            for place in places:
+                at = first + place
+                key = string if ids[at] == token else keys[at]
+                if key not in top and values[at] != FILTERED:  # if two tokens have the same text, the likelier one wins
+                    top[key] = values[at]
+            if string not in top:
+                top[string] = values[first]
+            tops.append(top)
+        return tops
 
-    def _key(self, token: int) -> str:
-        """Returns a token's key in `top_logprobs`.
+    def _keys(self, tokens: list[int]) -> list[str]:
+        """Returns the tokens' keys in `top_logprobs`.
 
         Partial characters would all decode to U+FFFD and collide, so they are written as escaped bytes, as OpenAI does.
         """
-        text = self._text(token)
-        if "\ufffd" not in text:
-            return text
-        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in self._tokenizer.token_bytes(token))
+        keys = self._texts(tokens)
+        if "\ufffd" in "".join(keys):
+            for place, key in enumerate(keys):
+                if "\ufffd" in key:
+                    data = self._tokenizer.token_bytes(tokens[place])
+                    keys[place] = "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+        return keys
 
-    def _chat_entry(self, token: int, logprob: float, is_trimmed: bool) -> Json:
-        text, data = self._text(token), self._tokenizer.token_bytes(token)
-        if is_trimmed:
-            text, data = text.removeprefix(" "), data.removeprefix(b" ")
-        return {"token": text, "logprob": logprob, "bytes": list(data)}
+    def _chat_batch(self, run: TokenRun, count: int) -> list[_ChatEntry]:
+        candidates = Candidates.of(run.ids, run.logprobs)
+        texts, data = self._texts(candidates.tokens), list(map(self._tokenizer.token_bytes, candidates.tokens))
+        if run.is_trimmed and run.ids:
+            for at in range(candidates.width):
+                texts[at], data[at] = texts[at].removeprefix(" "), data[at].removeprefix(b" ")
+        listed, entries = list(map(_Alternative, texts, candidates.logprobs, map(list, data))), []
+        for first in candidates.firsts:
+            own, top = listed[first], candidates.likeliest(first, count)
+            entries.append(_ChatEntry(own.token, own.logprob, own.bytes, listed[top.start : top.stop]))
+        return entries
 
-    def _text(self, token: int) -> str:
-        return (
-            f"token_id:{token}" if self._as_token_ids else self._tokenizer.token_bytes(token).decode(errors="replace")
-        )
+
+def _id_texts(tokens: Sequence[int]) -> list[str]:
+    return [f"token_id:{token}" for token in tokens]
 
 
 def _batch(num_alternatives: int) -> int:

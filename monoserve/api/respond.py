@@ -4,15 +4,17 @@ When a client disconnects, its handler is cancelled. That exits the `generate` b
 """
 
 import asyncio
-from collections.abc import Callable, Iterable
+import math
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 from aiohttp import web
 
 from monoserve.api.bodies import B, transfer_params
-from monoserve.api.caller import CALLER, SMALL_REPLY_BYTES, Caller
-from monoserve.api.encoding import Json, event, event_pieces, named_event
+from monoserve.api.caller import CALLER, Caller
+from monoserve.api.encoding import Json
 from monoserve.api.errors import describe, is_disconnect
+from monoserve.api.event_stream import EventStream
 from monoserve.api.job import Job, renaming_fields
 from monoserve.api.service import Reservation
 from monoserve.core.errors import BAD_LOGITS, GenerationFailed
@@ -76,7 +78,8 @@ async def _run(caller: Caller, job: Job) -> web.StreamResponse:
     http, exchange = caller.http, job.exchange
     if exchange.params and http.transport:
         exchange.address = http.transport.get_extra_info("sockname")[:2]
-    with job.model.engine.generate(job.requests, (job.request_id, job.envelope["id"]), exchange) as generation:
+    names = job.request_id, job.envelope["id"]
+    with job.model.engine.generate(job.requests, names, exchange, job.body.stream) as generation:
         caller.claim.has_started, generation.on_growth = True, job.note_growth
         try:
             return await (_stream if job.body.stream else _reply)(caller, job, generation)
@@ -120,17 +123,15 @@ def _transcribe(job: Job, generation: Generation, deltas: list[tuple[int, Delta]
 
 
 async def _stream(caller: Caller, job: Job, generation: Generation) -> web.StreamResponse:
-    response = web.StreamResponse(
-        headers={"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Request-Id": job.request_id}
-    )
+    stream = EventStream(caller, job.request_id, job.names_events)
 
-    encode_event = named_event if job.names_events else event
-
-    def join(events: Iterable[Json]) -> bytes:
-        return b"".join(map(encode_event, events))
-
-    async def write_in_pieces(events: Iterable[Json]) -> None:
-        await caller.write(response, (piece for content in events for piece in event_pieces(content, job.names_events)))
+    def write_chunks() -> tuple[list[int], int] | None:
+        """Writes the new output, or returns its choices and size if writing it must wait or the stream is to end."""
+        changed, size = _transcribe(job, generation, deltas := generation.take()), job.event_bytes(deltas)
+        if generation.is_over or not stream.can_write_now(size):
+            return changed, size
+        stream.write_now(job.stream_events(changed, {}))
+        return None
 
     if generation.is_fetching:  # delay the headers, so that a failed KV transfer can still get an error status
         await generation.mailbox.until_filled()
@@ -138,30 +139,30 @@ async def _stream(caller: Caller, job: Job, generation: Generation) -> web.Strea
         # Let an idle engine launch first, so that the headers are written while the device works.
         await asyncio.sleep(0)
     with suppress(ConnectionError):
-        await response.prepare(caller.http)
+        await stream.open()
         try:
             if len(job.requests) == 1:  # overlaps with the device's first step
                 job.start()
-            if (start := job.stream_start()) and job.reply_bytes() <= SMALL_REPLY_BYTES:
-                await response.write(join(start))
-            elif start:
-                await write_in_pieces(start)
-            async for deltas in generation:
-                if changed := _transcribe(job, generation, deltas):
-                    extra = await _conclude(job, generation) if generation.is_over else {}
-                    if job.event_bytes(deltas) <= SMALL_REPLY_BYTES:
-                        await response.write(join(job.stream_events(changed, extra)))
-                    else:
-                        await write_in_pieces(job.stream_events(changed, extra))
-                    job.exchange.was_answered = bool(extra)
-            ending = join(job.stream_end())
+            if start := job.stream_start():
+                await stream.write(start, job.reply_bytes())
+            while True:
+                changed, size = await generation.mailbox.serve(write_chunks)
+                if generation.is_over:
+                    break
+                await stream.write(job.stream_events(changed, {}), size)
+            extra = await _conclude(job, generation)
+            await stream.close(_last_events(job, changed, extra), size, job.last_line)
+            job.exchange.was_answered = bool(extra)
         except Exception as error:
             if is_disconnect(error, caller.http):
                 raise
             failure = describe(error)[1]
             # Break the cycle: the generation holds the error, whose frames hold the generation.
             error.__traceback__ = None
-            await write_in_pieces(job.stream_failure(failure))
-            ending = b""
-        await response.write_eof(ending + job.last_line)
-    return response
+            await stream.close(job.stream_failure(failure), math.inf, job.last_line)
+    return stream.response
+
+
+def _last_events(job: Job, changed: list[int], extra: Json) -> Iterator[Json]:
+    yield from job.stream_events(changed, extra)
+    yield from job.stream_end()  # its usage counts what the last chunks have parsed

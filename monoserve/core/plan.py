@@ -145,6 +145,6 @@ class StepResult:
 
     tokens: Sequence[tuple[int, ...]]  # empty for a member whose prefill is not done
     failed: frozenset[int] = frozenset()  # the members whose logits were not finite
-    logprobs: Mapping[int, tuple[Logprobs, ...]] = field(default_factory=dict)
+    logprobs: Mapping[int, list[Logprobs]] = field(default_factory=dict)
     prompt_logprobs: Mapping[int, Sequence[Logprobs]] = field(default_factory=dict)
     unmatched: frozenset[int] = frozenset()  # the drafting members for which prompt lookup found nothing

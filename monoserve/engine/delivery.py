@@ -1,24 +1,28 @@
-"""Carries deltas from a commit to their readers without delaying the next launch.
+"""Tells readers of their new tokens, in time and without delaying the next launch.
 
-asyncio runs every woken task before it looks at the engine again, and writing a chunk to each of a few hundred streams
-takes longer than a small model's step. So readers are woken a few at a time. One that is not reached before the next
-commit gets both steps' tokens at once. If the host cannot keep up with the device, readers would never be reached, so
-the engine gives way to one that is overdue.
+Writing a chunk to each of a few hundred streams takes longer than a small model's step. So readers are called in short
+turns while the device works, and one that is not reached before the next commit gets both steps' tokens at once. If the
+host cannot keep up with the device, readers would never be reached, so the engine gives way to those that are overdue.
 """
 
 import asyncio
 import time
-from collections import OrderedDict
+from collections import deque
 from collections.abc import Iterator
+from operator import attrgetter
 
-from monoserve.core.outputs import Delta
 from monoserve.device.streams import Event
 from monoserve.engine.generation import GROWTH_STEP, Generation, Mailbox, Subscription
 from monoserve.observe.labels import label
+from monoserve.scheduler.effects import Deliver
 from monoserve.scheduler.sequence import Sequence
 
 _TURN_SECONDS = 200e-6  # for readers, between two looks at the engine and the sockets
-_OVERDUE_SECONDS = 0.1
+_TASK_SECONDS = 25e-6  # what a turn is charged for waking a task, which runs after it
+# A reader is overdue this long after its last chunk, or later if the overdue would take over half of the host's time.
+_OVERDUE_SECONDS = 0.01
+_MAX_CHUNK_SECONDS = 40e-6  # a chunk that takes longer has many tokens or logprobs, and waiting would save nothing
+_BY_WAIT = attrgetter("waits_since")
 
 
 class Subscribers:
@@ -27,7 +31,7 @@ class Subscribers:
     def __init__(self) -> None:
         self._generations: dict[Mailbox, Generation] = {}
         self._subscriptions: dict[Sequence, Subscription] = {}
-        self._flusher = Flusher()
+        self.flusher = Flusher()
 
     def __iter__(self) -> Iterator[Generation]:
         return iter(self._generations.values())
@@ -45,93 +49,103 @@ class Subscribers:
         subscription = self._subscriptions.get(sequence)
         return self._generations[subscription.mailbox] if subscription else None
 
-    def deliver(self, deltas: list[tuple[Sequence, Delta]], weight_version: str) -> list[Sequence]:
-        """Posts the deltas. Returns the unfinished sequences whose output has passed a multiple of GROWTH_STEP."""
-        grown, subscriptions = [], self._subscriptions
-        for sequence, delta in deltas:
-            length, subscription = len(sequence.output), subscriptions[sequence]
-            num_earlier = length - len(delta.tokens)
-            if length - length % GROWTH_STEP > num_earlier and not delta.finish_reason:
+    def deliver(self, news: Deliver, weight_version: str) -> list[Sequence]:
+        """Posts the news. Returns the unfinished sequences whose output has passed a multiple of GROWTH_STEP."""
+        subscriptions, grown, urgent, ordinary = self._subscriptions, [], [], []
+        for sequence in news.sequences:
+            subscription = subscriptions[sequence]
+            if subscription.weight_version != weight_version:
+                subscription.weight_version, mailbox = weight_version, subscription.mailbox
+                if mailbox.weight_versions[-1:] != [weight_version]:
+                    mailbox.weight_versions = [*mailbox.weight_versions, weight_version]
+            if subscription.wants_token:
+                subscription.wants_token, mailbox = False, subscription.mailbox
+                if not subscription.num_read:
+                    urgent.append(mailbox)
+                elif not mailbox.indices:
+                    ordinary.append(mailbox)
+                mailbox.indices[subscription.index] = None
+            if len(sequence.output) >= subscription.next_growth and sequence not in news.finished:
                 grown.append(sequence)
-            is_behind = subscription.num_read < num_earlier and subscription.weight_version == weight_version
-            # Readers fall behind when the host is busy. One that is due to wake finds bare tokens in the sequence.
-            if not is_behind or delta.finish_reason or delta.logprobs:
-                mailbox = subscription.mailbox
-                mailbox.deltas.append((subscription.index, delta))
-                if not (versions := mailbox.weight_versions) or (delta.tokens and versions[-1] != weight_version):
-                    mailbox.weight_versions = [*versions, weight_version]
-                subscription.weight_version = weight_version
-                self._flusher.post(mailbox, urgent=not num_earlier or delta.finish_reason is not None)
+        for sequence in grown:  # a reply that is not streamed is also read now, so that little is left for its end
+            subscription = subscriptions[sequence]
+            subscription.next_growth += GROWTH_STEP
+            if not (mailbox := subscription.mailbox).indices:
+                mailbox.waits_since = time.monotonic()
+                ordinary.append(mailbox)
+            mailbox.indices[subscription.index] = None
+        for sequence, reason in news.finished.items():
+            subscription = subscriptions[sequence]
+            subscription.finish_reason, mailbox = reason, subscription.mailbox
+            mailbox.weight_versions = mailbox.weight_versions or [weight_version]
+            mailbox.indices[subscription.index] = None
+            urgent.append(mailbox)
+        self.flusher.post(urgent, ordinary)
         return grown
+
+
+class Flusher:
+    """Calls the readers that have mail, a few in each iteration of the event loop. First and last tokens go first.
+
+    A mailbox may be queued twice, or emptied while it is queued. Calling the reader of an empty one does nothing.
+    """
+
+    def __init__(self) -> None:
+        self._urgent: deque[Mailbox] = deque()
+        self._ordinary: deque[Mailbox] = deque()  # the one that has waited longest comes first
+        self._seconds_per_reader = _TASK_SECONDS
+        self._is_scheduled = False
+        self._paused_at = 0.0  # when the next turn was scheduled
+
+    def post(self, urgent: list[Mailbox], ordinary: list[Mailbox]) -> None:
+        self._urgent.extend(dict.fromkeys(urgent))
+        self._ordinary.extend(sorted(ordinary, key=_BY_WAIT))
+        self._schedule()
 
     async def give_way_until(self, landed: Event) -> None:
         """Lets readers run while the device does, and for longer only if one is overdue."""
         await asyncio.sleep(0)  # when the device is ahead of the host, nothing else would yield
         # A busy event loop keeps the GIL from the thread that waits for the device, so look between the readers' turns.
-        while self._flusher.busy and (self._flusher.overdue or not landed.done()):  # noqa: ASYNC110
+        while self._is_scheduled and (self._is_overdue(time.monotonic()) or not landed.done()):  # noqa: ASYNC110
             await asyncio.sleep(0)
 
     async def give_way_if_urgent(self) -> None:
         """Lets a first or last token go out before the next launch if that is quick. The device has a step queued."""
-        if self._flusher.is_urgent_and_brief:
-            while self._flusher.busy:  # noqa: ASYNC110
-                await asyncio.sleep(0)
+        if self._urgent and (len(self._urgent) + len(self._ordinary)) * _TASK_SECONDS <= _TURN_SECONDS:
+            await asyncio.sleep(0)  # for the turn
+            await asyncio.sleep(0)  # for the tasks that it wakes
 
+    def _is_overdue(self, now: float) -> bool:
+        while self._ordinary and not self._ordinary[0].indices:  # served as urgent, and would hide those behind it
+            self._ordinary.popleft()
+        if not self._ordinary:
+            return False
+        fair_seconds = 2 * len(self._ordinary) * self._seconds_per_reader
+        return now - self._ordinary[0].waits_since > max(_OVERDUE_SECONDS, fair_seconds)
 
-class Flusher:
-    """Wakes the readers that have mail, a few in each turn of the event loop. First and last tokens go first."""
+    def _schedule(self) -> None:
+        if not self._is_scheduled and (self._urgent or self._ordinary):
+            self._is_scheduled, self._paused_at = True, time.monotonic()
+            asyncio.get_running_loop().call_soon(self._turn)
 
-    def __init__(self) -> None:
-        # Each queue has its readers in the order of their mail, with the time at which that came.
-        self._urgent: OrderedDict[Mailbox, float] = OrderedDict()
-        self._ordinary: OrderedDict[Mailbox, float] = OrderedDict()
-        self._seconds_per_reader = 25e-6
-        self.busy = False
+    def _turn(self) -> None:
+        self._is_scheduled, now = False, time.monotonic()
+        is_overdue = self._is_overdue(now)
+        with label("deliver"):
+            if self._urgent:
+                self._call(self._urgent, _TURN_SECONDS)
+            if is_overdue:  # a burst of arrivals makes the loop's iterations long, and the overdue get half of each
+                self._call(self._ordinary, max(_TURN_SECONDS, now - self._paused_at))
+            elif not self._urgent:
+                self._call(self._ordinary, _TURN_SECONDS)
+        self._schedule()
 
-    @property
-    def overdue(self) -> bool:
-        due = time.monotonic() - _OVERDUE_SECONDS
-        return any(next(iter(queue.values())) < due for queue in (self._urgent, self._ordinary) if queue)
-
-    @property
-    def is_urgent_and_brief(self) -> bool:
-        """True if a reader is urgent, and one turn serves all who wait."""
-        return bool(self._urgent) and len(self._urgent) + len(self._ordinary) <= self._readers_per_turn
-
-    @property
-    def _readers_per_turn(self) -> int:
-        return max(1, int(_TURN_SECONDS / self._seconds_per_reader))
-
-    def post(self, mailbox: Mailbox, urgent: bool) -> None:
-        if mailbox not in self._urgent:
-            if urgent:
-                self._ordinary.pop(mailbox, None)
-            (self._urgent if urgent else self._ordinary).setdefault(mailbox, time.monotonic())
-        if not self.busy:
-            self.busy = True
-            asyncio.get_running_loop().call_soon(self._wake_some)
-
-    def _wake_some(self) -> None:
-        # Callbacks run in the order they were scheduled, so these two bracket exactly the readers woken between them.
-        loop, started = asyncio.get_running_loop(), []
-        count = min(len(self._urgent) + len(self._ordinary), self._readers_per_turn)
-        labelled = label("deliver")
-
-        def begin() -> None:
-            labelled.__enter__()
-            started.append(time.perf_counter())
-
-        def end() -> None:
-            labelled.__exit__(None, None, None)
-            self._end_turn((time.perf_counter() - started[0]) / count)
-
-        loop.call_soon(begin)
-        for _ in range(count):
-            (self._urgent or self._ordinary).popitem(last=False)[0].wake()
-        loop.call_soon(end)
-
-    def _end_turn(self, seconds_per_reader: float) -> None:
-        self._seconds_per_reader += (max(seconds_per_reader, 1e-6) - self._seconds_per_reader) / 8
-        self.busy = bool(self._urgent or self._ordinary)
-        if self.busy:
-            self._wake_some()
+    def _call(self, queue: deque[Mailbox], seconds: float) -> None:
+        """Calls readers for about `seconds`, and at least one."""
+        started, count, spent, charged = time.monotonic(), 0, 0.0, 0.0
+        while queue and spent <= seconds:
+            if queue.popleft().call_reader():
+                charged += _TASK_SECONDS
+            count, spent = count + 1, time.monotonic() - started + charged
+        if count and queue is self._ordinary:
+            self._seconds_per_reader += (min(spent / count, _MAX_CHUNK_SECONDS) - self._seconds_per_reader) / 16

@@ -14,7 +14,7 @@ from typing import TypeVar
 from monoserve.connectors.protocol import Exchange
 from monoserve.connectors.roles import BaseConnector
 from monoserve.core.errors import Busy, EngineStopped, InvalidRequest
-from monoserve.core.outputs import Delta, FinishReason
+from monoserve.core.outputs import FinishReason
 from monoserve.core.plan import Plan
 from monoserve.core.request import Request
 from monoserve.engine.adapters import Adapters
@@ -93,7 +93,7 @@ class Engine:
     def apply(self, effects: list[Effect]) -> None:
         for effect in effects:
             if type(effect) is Deliver:
-                self._deliver(effect.deltas)
+                self._deliver(effect)
             elif self.connections.connectors:
                 self.connections.carry_out(effect)
         self._notify_work()
@@ -102,18 +102,25 @@ class Engine:
 
     @contextmanager
     def generate(
-        self, requests: list[Request], names: tuple[str, ...] = (), exchange: Exchange | None = None
+        self,
+        requests: list[Request],
+        names: tuple[str, ...] = (),
+        exchange: Exchange | None = None,
+        is_stream: bool = True,
     ) -> Iterator[Generation]:
-        """Starts requests that `admission` made. Leaving the block, for whatever reason, aborts those still open."""
+        """Starts requests that `admission` made. Leaving the block, for whatever reason, aborts those still open.
+
+        A stream gets its tokens as they come. Any other caller may get them late, which costs less.
+        """
         self.check_alive()
         is_attended = bool(self.connections.connectors)
         sequences, effects = self.scheduler.add(requests, looks_up=is_attended)
         self.apply(effects)
         if self._holding:
             self.apply(self.scheduler.hold(sequences))
-        generation = Generation(sequences, names, self._end)
+        generation = Generation(sequences, names, self._end, self.meter.metrics.token_gap if is_stream else None)
         self._subscribers.add(generation)
-        self.meter.arrived(sequences)
+        self.meter.arrived(sequences, is_stream)
         self._masking.arrived(sequences)
         try:
             with self._attend(generation, exchange) if is_attended else nullcontext():
@@ -181,13 +188,13 @@ class Engine:
     async def commit(self, launched: Launched) -> None:
         if launched.lacks_masks:
             await self._write_masks(launched)
-        await self._subscribers.give_way_until(launched.landed)
+        await self._subscribers.flusher.give_way_until(launched.landed)
         await self.executor.wait(launched)
         with label("commit"):
             self.apply(self.scheduler.commit(self.executor.result(launched)))
         self.profiler.step_landed()
         self.watchdog.feed()
-        await self._subscribers.give_way_if_urgent()
+        await self._subscribers.flusher.give_way_if_urgent()
 
     # For operators
 
@@ -200,8 +207,7 @@ class Engine:
                 count += 1
                 for sequence in ended:
                     self._end(sequence, "abort")
-                deltas = [(s, Delta((), finish_reason="abort", num_cached=s.num_cached or 0)) for s in ended]
-                self._subscribers.deliver(deltas, self.store.version)
+                self._subscribers.deliver(Deliver(finished=dict.fromkeys(ended, "abort")), self.store.version)
         return count
 
     async def finish_begun(self) -> None:
@@ -283,9 +289,9 @@ class Engine:
         with label("launch"):
             self.executor.masks_written(launched)
 
-    def _deliver(self, deltas: list[tuple[Sequence, Delta]]) -> None:
-        self.meter.committed(deltas)
-        for sequence in self._subscribers.deliver(deltas, self.store.version):
+    def _deliver(self, news: Deliver) -> None:
+        self.meter.committed(news)
+        for sequence in self._subscribers.deliver(news, self.store.version):
             generation = self._subscribers.of(sequence)
             if generation and generation.on_growth and not generation.mailbox.error:
                 try:

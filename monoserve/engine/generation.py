@@ -1,76 +1,117 @@
-"""One caller's requests, as that caller reads them."""
+"""One caller's requests, as that caller reads them.
+
+Tokens and logprobs stay in their sequences until the caller takes them. So a step costs the same however far behind a
+caller is, and the caller then gets all that it has missed as one delta.
+"""
 
 import asyncio
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
 from monoserve.core.outputs import Delta, FinishReason
+from monoserve.observe.metrics import Histogram
 from monoserve.scheduler.sequence import Sequence
 from monoserve.text.transcript import Transcript
+
+T = TypeVar("T")
 
 GROWTH_STEP = 64  # tokens
 
 
 class Mailbox:
-    """The deltas that one caller has yet to take, each with its choice's index."""
+    """Says which of one caller's requests have output that it has yet to take, and calls its reader."""
+
+    __slots__ = ("_read", "_result", "error", "indices", "waits_since", "weight_versions")
 
     def __init__(self) -> None:
-        self.deltas: list[tuple[int, Delta]] = []
-        self.weight_versions: list[str] = []  # behind all deltas so far; the list is replaced, never changed
+        self.indices: dict[int, None] = {}
+        self.waits_since = 0.0  # on the monotonic clock
+        self.weight_versions: list[str] = []  # behind all output so far; the list is replaced, never changed
         self.error: Exception | None = None
-        self._woken = asyncio.Event()
+        self._read: Callable[[], Any] | None = None
+        self._result: asyncio.Future[Any] | None = None
 
-    def wake(self) -> None:
-        self._woken.set()
+    async def serve(self, read: Callable[[], T | None]) -> T:
+        """Has `read` called whenever there is mail, until it raises or returns something other than None.
+
+        The calling task sleeps meanwhile, so `read` runs outside it and must not block.
+        """
+        if self.error:
+            raise self.error
+        if self.indices and (result := read()) is not None:
+            return result
+        self._read, self._result = read, asyncio.get_running_loop().create_future()
+        try:
+            last: T = await self._result
+            return last
+        finally:
+            self._read = self._result = None
+
+    async def until_filled(self) -> None:
+        """Waits for mail or an error, but takes nothing."""
+        await self.serve(lambda: True)
+
+    def call_reader(self) -> bool:
+        """Returns whether that woke the reader's task. A reader that is busy finds its mail when it comes back."""
+        if not (self._read and self._result and self.indices) or self._result.done():
+            return False
+        try:
+            if (result := self._read()) is None:
+                return False
+            self._result.set_result(result)
+        except Exception as error:
+            self._wake_with(error)
+        return True
 
     def fail(self, error: Exception) -> None:
         self.error = error
-        self.wake()
+        self._wake_with(error)
 
-    async def until_filled(self) -> None:
-        """Waits for a delta or an error, but takes nothing."""
-        await self._woken.wait()
-        if self.error:
-            raise self.error
-
-    async def take(self) -> list[tuple[int, Delta]]:
-        while True:
-            await self._woken.wait()
-            self._woken.clear()
-            if self.error:
-                raise self.error
-            if self.deltas:
-                deltas, self.deltas = self.deltas, []
-                return deltas
+    def _wake_with(self, error: Exception) -> None:
+        if self._result and not self._result.done():
+            self._result.set_exception(error)
 
 
 @dataclass(slots=True)
 class Subscription:
-    """Where one sequence's tokens go, and how far its caller has read."""
+    """Where news of one sequence goes, and how far its caller has read."""
 
     mailbox: Mailbox
     index: int  # of the sequence in its generation
+    wants_token: bool  # the next token is to be posted; if not, only each GROWTH_STEP and the end are
+    next_growth: int = GROWTH_STEP  # a length of the output
+    weight_version: str | None = None  # behind the latest token
+    finish_reason: FinishReason | None = None
     num_read: int = 0  # tokens of the output
-    weight_version: str = ""  # behind the last delta that was posted
+    read_at: float = 0  # on the monotonic clock
 
 
 class Generation:
     """Yields lists of (index of the request, delta) until every request has finished or been stopped."""
 
     def __init__(
-        self, sequences: list[Sequence], names: tuple[str, ...], end: Callable[[Sequence, FinishReason], None]
+        self,
+        sequences: list[Sequence],
+        names: tuple[str, ...],
+        end: Callable[[Sequence, FinishReason], None],
+        chunk_gaps: Histogram | None,
     ) -> None:
+        """A stream has `chunk_gaps`, which gets the time between each two deltas of a request, as they are taken."""
         self.sequences = sequences
         self.names = names  # by which an operator may abort it; they need not be unique
         self.mailbox = Mailbox()
-        self.subscriptions = [Subscription(self.mailbox, index) for index in range(len(sequences))]
-        self.weight_versions: list[str] = []  # behind the deltas yielded so far, oldest first
+        # Only a stream, and a text that may reach a stop string, must be read as the tokens come.
+        self._is_timely = chunk_gaps is not None or bool(sequences[0].request.params.stop)
+        self.subscriptions = [Subscription(self.mailbox, index, self._is_timely) for index in range(len(sequences))]
+        self.weight_versions: list[str] = []  # behind the deltas taken so far, oldest first
         self.is_fetching = False  # a connector may yet fail it, before its first token
         # Gets the latest token whenever an output has grown by another GROWTH_STEP, whether or not that has been read.
         # If it raises Busy or InvalidRequest, the generation fails with that.
         self.on_growth: Callable[[int], None] | None = None
-        self._open = dict(enumerate(sequences))
-        self._end = end
+        self._open = set(range(len(sequences)))
+        self._end, self._chunk_gaps = end, chunk_gaps
 
     @property
     def has_begun(self) -> bool:
@@ -80,18 +121,40 @@ class Generation:
     def is_over(self) -> bool:
         return not self._open
 
+    def take(self) -> list[tuple[int, Delta]]:
+        """Empties the mailbox, and returns all that each of its requests has gained as one delta."""
+        mailbox, deltas = self.mailbox, []
+        now = mailbox.waits_since = time.monotonic()
+        self.weight_versions = mailbox.weight_versions
+        for index in mailbox.indices:
+            if index not in self._open:
+                continue
+            sequence, subscription = self.sequences[index], self.subscriptions[index]
+            start, reason = subscription.num_read, subscription.finish_reason
+            tokens, logprobs = sequence.output[start:], sequence.logprobs[start:]
+            if start and tokens and self._chunk_gaps:
+                self._chunk_gaps.observe(now - subscription.read_at)
+            subscription.num_read, subscription.read_at = start + len(tokens), now
+            subscription.wants_token = self._is_timely
+            if reason:
+                self._open.remove(index)
+            # A request that ends before its prompt is computed has only some of the prompt's logprobs.
+            prompt_logprobs = sequence.prompt_logprobs if not start and (tokens or reason == "length") else ()
+            deltas.append((index, Delta(tokens, logprobs, reason, sequence.num_cached or 0, prompt_logprobs)))
+        mailbox.indices.clear()
+        return deltas
+
     def transcribe(self, deltas: list[tuple[int, Delta]], transcripts: list[Transcript]) -> list[int]:
         """Stops the requests whose text reaches a stop string. Returns the requests that have something new."""
-        changed: dict[int, None] = {}
+        changed = []
         for index, delta in deltas:
             transcript = transcripts[index]
-            if not transcript.finish_reason:
-                transcript.add(delta)
-                changed[index] = None
-                if transcript.finish_reason:
-                    self._open.pop(index, None)
-                    self._end(self.sequences[index], transcript.finish_reason)
-        return list(changed)
+            transcript.add(delta)
+            changed.append(index)
+            if transcript.finish_reason:
+                self._open.discard(index)
+                self._end(self.sequences[index], transcript.finish_reason)
+        return changed
 
     def __aiter__(self) -> "Generation":
         return self
@@ -99,22 +162,4 @@ class Generation:
     async def __anext__(self) -> list[tuple[int, Delta]]:
         if not self._open:
             raise StopAsyncIteration
-        posted: dict[int, list[Delta]] = {}
-        for index, delta in await self.mailbox.take():
-            posted.setdefault(index, []).append(delta)
-        self.weight_versions = self.mailbox.weight_versions
-        return [(index, self._merge(index, deltas)) for index, deltas in posted.items() if index in self._open]
-
-    def _merge(self, index: int, posted: list[Delta]) -> Delta:
-        """Returns all that a request has gained as one delta. Not all are posted, so the tokens are read here."""
-        output, subscription, first, last = (
-            self.sequences[index].output,
-            self.subscriptions[index],
-            posted[0],
-            posted[-1],
-        )
-        tokens, subscription.num_read = tuple(output[subscription.num_read :]), len(output)
-        logprobs = tuple([entry for delta in posted for entry in delta.logprobs]) if first.logprobs else ()
-        if last.finish_reason:
-            del self._open[index]
-        return Delta(tokens, logprobs, last.finish_reason, last.num_cached, first.prompt_logprobs)
+        return await self.mailbox.serve(self.take)

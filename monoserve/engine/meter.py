@@ -8,10 +8,11 @@ import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
-from monoserve.core.outputs import Delta, FinishReason
+from monoserve.core.outputs import FinishReason
 from monoserve.core.plan import Plan
 from monoserve.models.cost import CostModel
 from monoserve.observe.metrics import Metrics, log_line
+from monoserve.scheduler.effects import Deliver
 from monoserve.scheduler.sequence import Sequence
 
 log = logging.getLogger(__name__)
@@ -25,6 +26,7 @@ class _Times:
     """A request's times on the monotonic clock. 0 means not yet."""
 
     arrived: float
+    is_stream: bool  # then its generation measures the gaps, as it writes the chunks
     admitted: float = 0
     first_token: float = 0
     last_token: float = 0
@@ -39,10 +41,10 @@ class Meter:
         self._caching, self._logs = caching, logs
         self._open: dict[Sequence, _Times] = {}
 
-    def arrived(self, sequences: list[Sequence]) -> None:
+    def arrived(self, sequences: list[Sequence], is_stream: bool) -> None:
         now = time.monotonic()
         for sequence in sequences:
-            self._open[sequence] = _Times(now)
+            self._open[sequence] = _Times(now, is_stream)
 
     def planned(self, plan: Plan, members: list[Sequence]) -> None:
         totals, counts, lengths = self.metrics.totals, plan.num_tokens, [member.num_planned for member in members]
@@ -61,29 +63,29 @@ class Meter:
             times.starts += 1
             self._admit(sequence, times, time.monotonic())
 
-    def committed(self, deltas: list[tuple[Sequence, Delta]]) -> None:
-        now, metrics, generated = time.monotonic(), self.metrics, 0
+    def committed(self, news: Deliver) -> None:
+        now, gaps, times_of = time.monotonic(), self.metrics.token_gap, self._open.get
         since, run = now, 0  # most sequences share the time of their last token, so equal gaps are observed in runs
-        for sequence, delta in deltas:
-            if (times := self._open.get(sequence)) is None:  # a connector has failed it since the step landed
+        for sequence in news.sequences:
+            if (times := times_of(sequence)) is None:  # a connector has failed it since the step landed
                 continue
-            generated += len(delta.tokens)
-            if times.last_token == since:
-                run += 1
-            elif times.last_token:
-                metrics.token_gap.observe(now - since, run)
-                since, run = times.last_token, 1
-            else:
+            if not times.last_token:
                 self._first_token(sequence, times, now)
+            elif times.is_stream:
+                pass
+            elif times.last_token == since:
+                run += 1
+            else:
+                gaps.observe(now - since, run)
+                since, run = times.last_token, 1
             times.last_token = now
-            if not delta.finish_reason:
-                continue
-            if delta.finish_reason == "length" and sequence.request.params.stop:
+        gaps.observe(now - since, run)
+        self.metrics.totals.generation_tokens += news.num_tokens
+        for sequence, reason in news.finished.items():
+            if reason == "length" and sequence.request.params.stop and (times := times_of(sequence)):
                 times.is_at_limit = True
             else:
-                self.ended(sequence, delta.finish_reason)
-        metrics.token_gap.observe(now - since, run)
-        metrics.totals.generation_tokens += generated
+                self.ended(sequence, reason)
 
     def ended(self, sequence: Sequence, reason: FinishReason) -> None:
         """Records the end of a sequence. Only the first call for a sequence counts."""

@@ -134,7 +134,7 @@ class Metrics:
         lengths = tuple(n for power in range(10) for m in (1, 2, 5) if (n := m * 10**power) <= max_model_len)
         add, seconds = self._add_histogram, _REQUEST_EDGES
         self.first_token = add("time_to_first_token_seconds", "From arrival to the first token", _FIRST_TOKEN_EDGES)
-        self.token_gap = add("inter_token_latency_seconds", "Between two tokens of a request", _TOKEN_GAP_EDGES)
+        self.token_gap = add("inter_token_latency_seconds", "Between two chunks of a request", _TOKEN_GAP_EDGES)
         self.mean_gap = add("request_time_per_output_token_seconds", "A request's mean token gap", _TOKEN_GAP_EDGES)
         self.request_time = add("e2e_request_latency_seconds", "From arrival to the end", seconds)
         self.queue_time = add("request_queue_time_seconds", "From arrival to the first step", seconds)

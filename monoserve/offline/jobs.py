@@ -56,7 +56,7 @@ class Job:
         transcripts = [Transcript(tokenizer, request, starts_text=starts_text) for request in self.requests]
         versions, failure, reply = [model.engine.store.version], None, dict[str, Any]()
         try:
-            with model.engine.generate(self.requests, (self.id,), self.exchange) as generation:
+            with model.engine.generate(self.requests, (self.id,), self.exchange, is_stream=False) as generation:
                 async for deltas in generation:
                     generation.transcribe(deltas, transcripts)
                     versions = generation.weight_versions

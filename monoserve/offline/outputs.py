@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from monoserve.core.adapter import LoRARequest
-from monoserve.core.outputs import FinishReason, Logprobs
+from monoserve.core.outputs import Candidates, FinishReason, Logprobs, own_logprobs
 from monoserve.text.tokenizer import Tokenizer
 from monoserve.text.transcript import Transcript
 
@@ -60,8 +60,8 @@ def completion_output(index: int, transcript: Transcript, tokenizer: Tokenizer, 
     return CompletionOutput(
         index,
         segment.text,
-        tokens,
-        sum(entry.logprob for entry in entries) if scored else None,
+        list(tokens),
+        sum(own_logprobs(entries)) if scored else None,
         by_token(tokens, entries, tokenizer) if scored else None,
         segment.finish_reason,
         segment.stop_reason,
@@ -69,10 +69,9 @@ def completion_output(index: int, transcript: Transcript, tokenizer: Tokenizer, 
 
 
 def by_token(tokens: Sequence[int], entries: Sequence[Logprobs], tokenizer: Tokenizer) -> list[dict[int, Logprob]]:
+    candidates = Candidates.of(tokens, entries)
+    ids, logprobs, texts = candidates.tokens, candidates.logprobs, tokenizer.token_texts(candidates.tokens)
     return [
-        {
-            candidate: Logprob(logprob, rank, tokenizer.token_bytes(candidate).decode(errors="replace"))
-            for candidate, logprob, rank in entry.candidates(token)
-        }
-        for token, entry in zip(tokens, entries, strict=True)
+        {ids[at]: Logprob(logprobs[at], rank, texts[at]) for at, rank in candidates.ranked(first, candidates.width - 1)}
+        for first in candidates.firsts
     ]

@@ -1,6 +1,5 @@
 """The head of a language model: from logits to tokens and logprobs, and the verification of draft tokens."""
 
-import math
 from dataclasses import dataclass
 from functools import cached_property, partial
 
@@ -10,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from monoserve.core.capacity import Capacity
-from monoserve.core.outputs import Logprobs
+from monoserve.core.outputs import FILTERED, Logprobs
 from monoserve.core.plan import Plan, StepResult
 from monoserve.core.settings import LogprobsMode
 from monoserve.device.memory import Arena, host_empty
@@ -40,6 +39,10 @@ class _HostOutputs(_Outputs):
     def sampled_array(self) -> NDArray[np.int32]:
         """Making this view takes longer than reading a step's tokens from it."""
         return self.sampled.numpy()
+
+    @cached_property
+    def logprobs_array(self) -> NDArray[np.int32]:
+        return self.logprobs.numpy()
 
 
 class Sampler:
@@ -145,27 +148,29 @@ class _SamplerStep:
         if not (end or self.num_logprobs or plan.prompt_spans or NOT_FINITE in sampled):  # as most steps are
             return StepResult(tokens)
         tokens[:0] = [tuple([token for token in sampled[at : at + run] if token >= 0]) for at in range(0, end, run)]
+        rows = host.logprobs_array[: plan.num_sampled]
+        packed = {count: _pack(rows, count) for count in set(self.num_logprobs.values())}
+        firsts = [*range(0, end, run), *range(end, plan.num_sampled)]
         logprobs = {
-            member: tuple(_read_logprobs(host.logprobs, plan.first_sampled(member), len(tokens[member]), count))
+            member: packed[count][firsts[member] : firsts[member] + len(tokens[member])]
             for member, count in self.num_logprobs.items()
-            if tokens[member]
         }
-        scored = {}
+        scored, failed = {}, []
         for span in plan.prompt_spans:
-            first = self.starts[span.member] + span.offset
-            scored[span.member] = _read_logprobs(host.prompt_logprobs, first, len(span.targets), span.num_logprobs)
-        failed = [member for member, entries in scored.items() if any(math.isnan(e.logprob) for e in entries)]
+            rows = host.prompt_logprobs.numpy()[self.starts[span.member] + span.offset :][: len(span.targets)]
+            scored[span.member] = _pack(rows, span.num_logprobs)
+            if np.isnan(rows[:, 1, 0].view(np.float32)).any():
+                failed.append(span.member)
         if NOT_FINITE in sampled:
             failed += [member for member in range(len(tokens)) if sampled[plan.first_sampled(member)] == NOT_FINITE]
         unmatched = frozenset(at // run for at in range(1, end, run) if sampled[at] == NO_DRAFT)
         return StepResult(tokens, frozenset(failed), logprobs, scored, unmatched)
 
 
-def _read_logprobs(rows: Tensor, start: int, count: int, num_logprobs: int) -> list[Logprobs]:
-    part = rows.numpy()[start : start + count, :, : num_logprobs + 1]
-    values, entries = part[:, 1].view(np.float32), []
-    for row, rank, (logprob, *top) in zip(part, part[:, 0, 0].tolist(), values.tolist(), strict=True):
-        num_left = len(top) - top.count(-math.inf)  # filters may have left fewer tokens than were asked for
-        # JSON has no infinity; -9999 is what OpenAI sends for a token that is all but impossible.
-        entries.append(Logprobs(-9999.0 if logprob == -math.inf else logprob, rank, row[:, 1 : num_left + 1].tobytes()))
+def _pack(rows: NDArray[np.int32], num_logprobs: int) -> list[Logprobs]:
+    """Converts rows of `top_logprobs`, keeping that many of the likeliest tokens."""
+    pairs = rows[:, :, : num_logprobs + 1].transpose(0, 2, 1).copy()
+    own = pairs[:, 0, 1].view(np.float32)
+    own[own == FILTERED] = -9999  # JSON has no infinity; OpenAI sends this for a token that is all but impossible
+    entries: list[Logprobs] = pairs.reshape(-1).view(f"V{8 * (num_logprobs + 1)}").tolist()
     return entries

@@ -1,18 +1,21 @@
 """What the scheduler asks of the engine. Every call that changes the scheduler returns a list of these, in order."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from monoserve.core.cache import BlockKey, Kind
-from monoserve.core.outputs import Delta
+from monoserve.core.outputs import FinishReason
 from monoserve.scheduler.hidden_ring import HiddenSpan
 from monoserve.scheduler.sequence import Sequence
 
 
-class Deliver(NamedTuple):
-    """Hand these tokens to their readers."""
+@dataclass(slots=True)
+class Deliver:
+    """Tell the readers of these sequences that their output has grown or ended."""
 
-    deltas: list[tuple[Sequence, Delta]]
+    sequences: list[Sequence] = field(default_factory=list)
+    finished: dict[Sequence, FinishReason] = field(default_factory=dict)
+    num_tokens: int = 0  # that all of them have gained
 
 
 class PagesChanged(NamedTuple):

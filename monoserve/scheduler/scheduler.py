@@ -73,7 +73,7 @@ class Scheduler:
     def commit(self, result: StepResult) -> list[Effect]:
         """Takes the result of the oldest step in flight."""
         step = self.in_flight.popleft()
-        self._effects.append(Deliver(self._committer.commit(step, result)))
+        self._effects.append(self._committer.commit(step, result))
         if step.run:
             step.run.holders = len(step.hidden_spans)  # the step's own hold passes to its spans
             self._effects.append(HiddenStates(step.hidden_spans))
@@ -134,9 +134,9 @@ class Scheduler:
         if first_token is not None:
             assert not sequence.output and num_filled == len(load.pages)
             sequence.begin()
-            delta = self._committer.extend(sequence, (first_token,), ())
-            self._effects.append(Deliver([(sequence, delta)]))
-            if delta.finish_reason:
+            self._committer.extend(sequence, (first_token,), None, news := Deliver())
+            self._effects.append(news)
+            if news.finished:
                 self.table.end(sequence)
         return self._changed()
 

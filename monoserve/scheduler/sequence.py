@@ -85,7 +85,7 @@ class Sequence:
 
     __slots__ = (
         *("request", "order", "adapter_digest", "stop_tokens", "last_position", "state"),
-        *("output", "num_tokens", "prompt_logprobs", "hashes", "hits", "num_cached"),
+        *("output", "num_tokens", "logprobs", "prompt_logprobs", "hashes", "hits", "num_cached"),
         *("source", "exports_prompt", "capture"),
         *("row", "adapter_slot", "num_computed", "num_planned", "num_reserved", "steps_in_flight", "drafts"),
     )
@@ -99,6 +99,7 @@ class Sequence:
 
         self.output: list[int] = []
         self.num_tokens = len(request.prompt)  # of the prompt and the output
+        self.logprobs: list[Logprobs] = []  # one for each token of the output, if asked for
         self.prompt_logprobs: list[Logprobs] = []
         self.hashes = BlockHashes(request, self.output, block_size)
         self.hits = PromptHits()

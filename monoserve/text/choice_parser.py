@@ -48,7 +48,7 @@ class ChoiceParser:
 
     def _count_reasoning(self, segment: Segment) -> None:
         """Counts the reasoning tokens, from the first token through the one that ends the think block."""
-        self._offsets.extend(token.offset for token in segment.tokens)
+        self._offsets.extend(segment.offsets())
         if (end := self._parser.reasoning_end) is None:
             self.num_reasoning_tokens = len(self._offsets) if self._parser.is_reasoning else 0
             return

@@ -57,6 +57,7 @@ class Tokenizer:
         self._anchor = self.encode("a", add_special_tokens=False)[-1:]
         self._anchor_length = len(self.decode(self._anchor))
         self._bytes: dict[int, bytes] = {}
+        self._texts = [""] * self._tokenizer.get_vocab_size()  # each is filled in when it is first needed
         # SentencePiece adds a space before a text's first word, and its decoder removes that space.
         self.adds_first_space = any(
             self.token_bytes(token) == b" " + self.decode([token]).encode()
@@ -117,6 +118,11 @@ class Tokenizer:
         except KeyError:
             return self._bytes.setdefault(token, self._find_bytes(token))
 
+    def token_texts(self, tokens: Iterable[int]) -> list[str]:
+        """Returns each token's bytes as text. Part of a character becomes U+FFFD."""
+        texts, size = self._texts, len(self._texts)
+        return [(token < size and texts[token]) or self._find_text(token) for token in tokens]
+
     def all_bytes(self, vocab_size: int) -> list[bytes]:
         """Returns every token's bytes. This also fills the cache, so a fresh server streams as fast as a warm one."""
         return list(map(self.token_bytes, range(vocab_size)))
@@ -155,6 +161,12 @@ class Tokenizer:
             if all(character in BYTE_OF for character in spelling):
                 return bytes(BYTE_OF[character] for character in spelling)
         return text.encode()
+
+    def _find_text(self, token: int) -> str:
+        text = self.token_bytes(token).decode(errors="replace")
+        if token < len(self._texts):  # a model may have more ids than its tokenizer
+            self._texts[token] = text
+        return text
 
     def _named_id(self, name: str) -> int | None:
         return self._tokenizer.token_to_id(self.named_tokens[name]) if name in self.named_tokens else None

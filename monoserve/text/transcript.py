@@ -6,7 +6,7 @@ A streaming reply takes a segment whenever it can, and a non-streaming reply tak
 import bisect
 import codecs
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from msgspec import Struct
 
@@ -16,7 +16,9 @@ from monoserve.text.tokenizer import Tokenizer
 
 
 class Detokenizer:
-    """Decodes tokens one at a time. A character that spans tokens is returned with the token that completes it."""
+    """Decodes tokens as they come. A character that spans tokens is returned with the token that completes it."""
+
+    __slots__ = ("_kept", "_skipped", "_tokenizer", "_unfinished")
 
     def __init__(self, tokenizer: Tokenizer, skip_special_tokens: bool, kept: frozenset[int] = frozenset()) -> None:
         self._tokenizer = tokenizer
@@ -24,13 +26,18 @@ class Detokenizer:
         self._kept = kept
         self._unfinished = b""
 
-    def add(self, token: int) -> str:
-        if token in self._skipped and token not in self._kept:
-            return ""
-        data = self._unfinished + self._tokenizer.token_bytes(token)
-        text, used = codecs.utf_8_decode(data, "replace", False)
-        self._unfinished = data[used:]
-        return text
+    def add(self, tokens: Sequence[int]) -> list[str]:
+        """Returns each token's share of the text."""
+        shares = self._tokenizer.token_texts(tokens)
+        if self._unfinished or "\ufffd" in "".join(shares) or not self._skipped.isdisjoint(tokens):
+            for place, token in enumerate(tokens):
+                if token in self._skipped and token not in self._kept:
+                    shares[place] = ""
+                elif self._unfinished or "\ufffd" in shares[place]:
+                    data = self._unfinished + self._tokenizer.token_bytes(token)
+                    shares[place], used = codecs.utf_8_decode(data, "replace", False)
+                    self._unfinished = data[used:]
+        return shares
 
     def finish(self) -> str:
         """Returns U+FFFD if the tokens ended inside a character, and otherwise an empty string."""
@@ -41,7 +48,7 @@ class Detokenizer:
 def decode_prompt(tokenizer: Tokenizer, tokens: Sequence[int]) -> list[str]:
     """Decodes a prompt that came as token ids into one piece of text for each token."""
     detokenizer = Detokenizer(tokenizer, skip_special_tokens=False)
-    pieces = [detokenizer.add(token) for token in tokens]
+    pieces = detokenizer.add(tokens)
     pieces[-1] += detokenizer.finish()
     if not tokenizer.decode(tokens[:1]).startswith(pieces[0]):  # SentencePiece drops the space that a text begins with
         pieces[0] = pieces[0].removeprefix(" ")
@@ -89,32 +96,42 @@ def _partial_start(text: str, stop: str, first: int) -> int:
     return start if start >= 0 else len(text)
 
 
-class Token(Struct, gc=False):
-    id: int
-    text: str  # the token's share of the text; shortened if a stop string cut it, or if a character is unfinished
-    offset: int  # where that share begins
-    logprobs: Logprobs | None
-    is_trimmed: bool = False  # the token begins the text, so its leading space, if any, is left out
+class TokenRun(Struct, frozen=True, gc=False):
+    """Consecutive tokens of a text."""
 
-
-class Segment(Struct, frozen=True, gc=False):
-    text: str
-    ids: list[int]  # the tokens whose text has now been released in full
-    shares: list[str]
+    ids: Sequence[int]
+    # Each token's share of the text; shortened if a stop string cut it, or if a character is unfinished.
+    shares: Sequence[str]
     offset: int  # where the first share begins
-    logprobs: list[Logprobs]  # empty, or one for each token
+    logprobs: Sequence[Logprobs]  # empty, or one for each token
+    is_trimmed: bool  # the first token begins the text, so its leading space, if any, is left out
+
+    def offsets(self, shift: int = 0) -> list[int]:
+        """Returns where each share begins, in a text that has `shift` more characters before it."""
+        offsets = list(itertools.accumulate(map(len, self.shares), initial=self.offset + shift))
+        offsets.pop()
+        return offsets
+
+    def split(self, size: int) -> list["TokenRun"]:
+        """Returns runs of at most `size` tokens."""
+        if len(self.ids) <= size:
+            return [self]
+        runs, offset = [], self.offset
+        for start in range(0, len(self.ids), size):
+            part = slice(start, start + size)
+            shares = self.shares[part]
+            runs.append(TokenRun(self.ids[part], shares, offset, self.logprobs[part], self.is_trimmed and not start))
+            offset += len("".join(shares))
+        return runs
+
+
+class Segment(TokenRun, frozen=True, gc=False):
+    """The text that has become safe to show, with the tokens whose text has now been released in full."""
+
+    text: str
     is_first: bool
     finish_reason: FinishReason | None
     stop_reason: str | int | None  # the request's own stop string or token that ended it
-    is_trimmed: bool = False  # the `is_trimmed` of the first Token
-
-    @property
-    def tokens(self) -> list[Token]:
-        """The tokens as objects, built on demand because most streams need only the text."""
-        offsets = itertools.accumulate(map(len, self.shares), initial=self.offset)
-        logprobs: Iterable[Logprobs | None] = self.logprobs or itertools.repeat(None)
-        trimmed = itertools.chain([self.is_trimmed], itertools.repeat(False))
-        return list(map(Token, self.ids, self.shares, offsets, logprobs, trimmed))
 
 
 class Transcript:
@@ -160,7 +177,9 @@ class Transcript:
         """
         self.num_cached, self.finish_reason = delta.num_cached, delta.finish_reason
         self.prompt_logprobs = delta.prompt_logprobs or self.prompt_logprobs
-        ids, logprobs, shares = delta.tokens, delta.logprobs, self._detokenize(delta)
+        ids, logprobs = delta.tokens, delta.logprobs
+        is_last = ids and self.finish_reason in ("stop", "length")
+        shares = self._last_shares(ids) if is_last else self._detokenizer.add(ids)
         if self._is_trimmed and shares and not self.num_tokens:
             shares[0] = shares[0].removeprefix(" ")
         if self._scanner:
@@ -191,15 +210,13 @@ class Transcript:
                 del ids[count:], shares[count:], logprobs[count:]
         is_first, self._is_first = self._is_first, False
         is_trimmed, self._is_trimmed = self._is_trimmed, self._is_trimmed and not ids
-        return Segment(text, ids, shares, offset, logprobs, is_first, self.finish_reason, self._stop_reason, is_trimmed)
+        return Segment(ids, shares, offset, logprobs, is_trimmed, text, is_first, self.finish_reason, self._stop_reason)
 
-    def _detokenize(self, delta: Delta) -> list[str]:
-        add = self._detokenizer.add
-        if delta.finish_reason not in ("stop", "length") or not delta.tokens:
-            return list(map(add, delta.tokens))
-        shares = list(map(add, delta.tokens[:-1]))
-        hides_last = delta.finish_reason == "stop" and not self._params.include_stop_str_in_output
-        return [*shares, ("" if hides_last else add(delta.tokens[-1])) + self._detokenizer.finish()]
+    def _last_shares(self, ids: Sequence[int]) -> list[str]:
+        hides_last = self.finish_reason == "stop" and not self._params.include_stop_str_in_output
+        shares = [*self._detokenizer.add(ids[:-1]), ""] if hides_last else self._detokenizer.add(ids)
+        shares[-1] += self._detokenizer.finish()
+        return shares
 
     def _scan(self, scanner: StopScanner, shares: list[str]) -> int:
         """Scans the shares for stop strings.

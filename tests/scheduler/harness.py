@@ -113,8 +113,8 @@ class Harness:
     def apply(self, effects):
         for effect in effects:
             match effect:
-                case Deliver(deltas):
-                    self.deliver(deltas)
+                case Deliver():
+                    self.deliver(effect)
                 case PagesChanged():
                     self.follow_cache(*effect)
                 case Load(is_remote=True):
@@ -138,15 +138,15 @@ class Harness:
             if kind == "evicted" and not are_spare:
                 self.tier[key.hash] = [self.kv[page, offset] for offset in range(BLOCK)]
 
-    def deliver(self, deltas):
-        for sequence, delta in deltas:
-            assert sequence not in self.finished and sequence not in self.aborted
-            if not self.delivered[sequence] and delta.finish_reason != "error":
+    def deliver(self, news):
+        assert not any(each in self.finished or each in self.aborted for each in [*news.sequences, *news.finished])
+        assert news.num_tokens == sum(len(each.output) - len(self.delivered[each]) for each in news.sequences)
+        for sequence in news.sequences:
+            if not self.delivered[sequence]:
                 is_scored = sequence.request.params.prompt_logprobs is not None
-                assert list(delta.prompt_logprobs) == (sequence.request.prompt[1:] if is_scored else [])
-            self.delivered[sequence] += delta.tokens
-            if delta.finish_reason:
-                self.finished[sequence] = delta.finish_reason
+                assert sequence.prompt_logprobs == (sequence.request.prompt[1:] if is_scored else [])
+            self.delivered[sequence] += sequence.output[len(self.delivered[sequence]) :]
+        self.finished |= news.finished
 
     # Connectors
 

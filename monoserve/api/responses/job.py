@@ -22,9 +22,9 @@ from monoserve.api.responses.conversation import Conversation, referenced_bytes
 from monoserve.api.responses.output import Output
 from monoserve.api.responses_wire import ResponsesBody
 from monoserve.core.errors import InvalidRequest
-from monoserve.core.outputs import Delta
+from monoserve.core.outputs import Delta, Logprobs
 from monoserve.text.replies.parts import Content
-from monoserve.text.transcript import Token
+from monoserve.text.transcript import TokenRun
 
 _ECHOED = (
     "instructions",
@@ -63,25 +63,32 @@ class _Logprobs:
     This is separate from the job so that the job and its output form no reference cycle.
     """
 
-    def __init__(self, writer: LogprobsWriter) -> None:
-        self._writer = writer
-        self._tokens: list[Token] = []
+    def __init__(self, writer: LogprobsWriter, count: int) -> None:
+        self._writer, self._count = writer, count
+        self._ids: list[int] = []
+        self._logprobs: list[Logprobs] = []
+        self._is_trimmed = False  # said of the first token
         self._num_taken = 0
 
     @property
     def has_pending(self) -> bool:
-        return self._num_taken < len(self._tokens)
+        return self._num_taken < len(self._ids)
 
-    def add(self, tokens: list[Token], num_reasoning_tokens: int) -> None:
-        self._tokens += tokens
+    def add(self, run: TokenRun, num_reasoning_tokens: int) -> None:
+        self._ids += run.ids
+        self._logprobs += run.logprobs
+        self._is_trimmed |= run.is_trimmed
         self._num_taken = max(self._num_taken, num_reasoning_tokens)
 
     def take(self) -> list[Any]:
         """Returns the pending logprobs, already encoded: the output keeps them all, and objects take four times the
         memory.
         """
-        pending, self._num_taken = self._tokens[self._num_taken :], len(self._tokens)
-        return [msgspec.Raw(encode(self._writer.for_chat_token(token))) for token in pending]
+        if not self.has_pending:
+            return []
+        start, self._num_taken = self._num_taken, len(self._ids)
+        pending = TokenRun(self._ids[start:], (), 0, self._logprobs[start:], self._is_trimmed and not start)
+        return [msgspec.Raw(encode(entry)) for entry in self._writer.chat_entries(pending, self._count)]
 
 
 class ResponsesJob(ChatJob):
@@ -115,7 +122,7 @@ class ResponsesJob(ChatJob):
             **{name: msgspec.Raw(encode(getattr(body, name))) for name in _ECHOED},
         }
         self._envelope_bytes = 0  # `drop_input` measures it, which happens only for a large request
-        self._logprobs = _Logprobs(self.logprobs)
+        self._logprobs = _Logprobs(self.logprobs, self.body.top_logprobs)
         self._output = Output(self.envelope["id"], self.model.reply_format.call_id, self._logprobs.take)
 
     def drop_input(self) -> int:
@@ -168,7 +175,7 @@ class ResponsesJob(ChatJob):
     def _read_output(self) -> None:
         segment, parts = self.parsers[0].take()
         if self.body.logprobs:
-            self._logprobs.add(segment.tokens, self.parsers[0].num_reasoning_tokens)
+            self._logprobs.add(segment, self.parsers[0].num_reasoning_tokens)
         for part in parts:
             self._output.add(part)
 
