@@ -33,6 +33,7 @@ from monoserve.observe.profiler import Profiler
 from monoserve.runner.build import build_executor
 from monoserve.runner.executor import Executor
 from monoserve.runner.speculation.build import choose_drafter
+from monoserve.runner.step_time import Rates, StepTimeModel
 from monoserve.scheduler.scheduler import Scheduler
 from monoserve.text.chat_template import ChatTemplate
 from monoserve.text.control_tokens import ControlTokens
@@ -110,6 +111,7 @@ def load_model(settings: Settings, is_offline: bool = False) -> LoadedModel:
         scheduler = Scheduler(
             executor.capacity,
             settings.scheduler,
+            StepTimeModel(Rates.of(executor.device), cost, drafter_builder.cost, settings.model.cpu_offload_gb),
             captures=bool(needs.hidden_layers),
             adapter_slots=settings.adapters.max_loras,
             drafter=drafter,

@@ -1,5 +1,6 @@
 """Estimates the least arithmetic and memory traffic that a step needs, from the model's shape."""
 
+import math
 from typing import NamedTuple
 
 from monoserve.models.config import ModelConfig
@@ -14,7 +15,7 @@ class Cost(NamedTuple):
 class CostModel:
     """Counts matrix products and attention. Each weight, each token's KV and each activation is read once a step.
 
-    Tokens are assumed to choose experts at random. Sliding windows and adapters are not counted.
+    Tokens are assumed to choose experts at random. Adapters are not counted. Only `of_attention` counts windows.
     """
 
     def __init__(self, config: ModelConfig, itemsize: int, bytes_per_weight: float = 0, kv_itemsize: int = 0) -> None:
@@ -35,8 +36,13 @@ class CostModel:
         self._expert_bytes = (
             3 * hidden * mixture.inner_size * mixture.experts * len(sparse) * bytes_per_weight if mixture else 0
         )
-        self.kv_bytes = 2 * keys * (kv_itemsize or itemsize)  # for each token
+        self._kv_bytes = 2 * keys * (kv_itemsize or itemsize)  # for each token
         self.num_layers = layers
+        self._by_window: dict[float, tuple[int, int]] = {}  # the FLOPs of a query-key pair, and a token's bytes of KV
+        for spec in config.attention:
+            flops, size = self._by_window.get(window := spec.window or math.inf, (0, 0))
+            size += 2 * spec.kv_heads * spec.head_size * (kv_itemsize or itemsize)
+            self._by_window[window] = flops + 4 * spec.heads * spec.head_size, size
         self._activation_bytes = (2 * queries + 2 * keys + 2 * layers * hidden + sum(inner)) * itemsize
         self._logits_bytes = config.vocab_size * itemsize
 
@@ -47,6 +53,16 @@ class CostModel:
         further_experts = round(self._expert_bytes * (unchosen - unchosen**tokens))
         return Cost(
             flops=2 * (tokens * self._token_weights + logits * self._logits_weights) + pairs * self._pair_flops,
-            read_bytes=self._weight_bytes + further_experts + context * self.kv_bytes + activations,
-            write_bytes=tokens * self.kv_bytes + activations,
+            read_bytes=self._weight_bytes + further_experts + context * self._kv_bytes + activations,
+            write_bytes=tokens * self._kv_bytes + activations,
         )
+
+    def of_attention(self, start: int, count: int) -> tuple[float, float]:
+        """Returns the FLOPs and the bytes of KV read, for `count` tokens of a sequence that come after `start`."""
+        flops = read_bytes = 0.0
+        for window, (pair_flops, kv_bytes) in self._by_window.items():
+            inside = min(max(window - start, 0), count)  # these see all earlier tokens, and the rest a whole window
+            pairs = inside * (start + (inside + 1) / 2) + (count - inside) * min(window, start + count)
+            flops += pairs * pair_flops
+            read_bytes += (min(start, window - 1) + count) * kv_bytes
+        return flops, read_bytes

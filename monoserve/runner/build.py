@@ -100,7 +100,7 @@ def build_executor(
     taken.callback(executor.close)
     drafter_builder.fill(stream)
     cost = CostModel(config, dtype.itemsize, weights.bytes_per_weight, kv_dtype.itemsize)
-    built = executor, cost, drafter_builder.traits(runner, capacity, cost, int(settings.cpu_offload_gb * GIB))
+    built = executor, cost, drafter_builder.traits(runner, capacity)
     end_phase("memory")
     if settings.load_format == "dummy":
         store.randomize(settings.seed or 0)

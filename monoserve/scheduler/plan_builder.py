@@ -44,12 +44,8 @@ class PlanBuilder:
         sequence.num_planned += count
         sequence.steps_in_flight += 1
 
-    def add_prefill(self, sequence: Sequence) -> None:
-        """Adds as many of a sequence's pending tokens as have pages and fit the step."""
-        self.add(sequence, min(sequence.num_pending, sequence.num_reserved - sequence.num_planned, self.budget))
-
-    def add_arrival(self, sequence: Sequence, tables: list[PageTable]) -> None:
-        """Adds a sequence whose row the device has yet to fill."""
+    def add_arrival(self, sequence: Sequence, count: int, tables: list[PageTable]) -> None:
+        """Adds a sequence whose row the device has yet to fill. Such members come last."""
         row, request = sequence.row, sequence.request
         self.arrivals.append(
             Arrival(
@@ -64,7 +60,7 @@ class PlanBuilder:
         )
         for index, table in enumerate(tables):
             self.page_writes.append(PageWrite(row, index, table.first, tuple(table.pages)))
-        self.add_prefill(sequence)
+        self.add(sequence, count)
 
     def add_decoding(self, sequences: list[Sequence]) -> None:
         """Does what `add` does for a count of 1, but fast. A last known token has no prompt logprob to give."""

@@ -23,6 +23,7 @@ from monoserve.scheduler.plan_builder import PlanBuilder
 from monoserve.scheduler.planner import Planner
 from monoserve.scheduler.sequence import HiddenCapture, KVSource, Sequence, State
 from monoserve.scheduler.speculation.drafts import DrafterTraits, Speculation
+from monoserve.scheduler.step_times import StepTimes
 from monoserve.scheduler.table import SequenceTable
 
 
@@ -31,6 +32,7 @@ class Scheduler:
         self,
         capacity: Capacity,
         settings: SchedulerSettings,
+        times: StepTimes,
         captures: bool = False,
         adapter_slots: int = 0,
         drafter: DrafterTraits | None = None,
@@ -39,10 +41,10 @@ class Scheduler:
         self._effects: list[Effect] = []  # of the call that is under way
         self.cache = CacheManager(capacity, settings.enable_prefix_caching, tier_lookup, self._effects)
         self.ring = HiddenStateRing(capacity.max_num_batched_tokens) if captures else None
-        self.speculation = Speculation(drafter, capacity, self.cache) if drafter else None
-        self.table = SequenceTable(capacity, self.cache, settings.scheduling_policy == "priority", adapter_slots)
+        self.speculation = Speculation(drafter, times, capacity, self.cache) if drafter else None
+        self.table = SequenceTable(capacity, self.cache, settings, adapter_slots)
         self.in_flight: deque[PlanBuilder] = deque()  # the oldest first
-        self._planner = Planner(capacity, self.table, self.cache, self.ring, self.speculation, self._effects)
+        self._planner = Planner(capacity, times, self.table, self.cache, self.ring, self.speculation, self._effects)
         self._committer = Committer(self.table, self.cache, capacity.block_size, self.speculation, self._effects)
         self._is_blocked = False  # the last plan found that all wait for connectors, and nothing has changed since
         self._has_tiers, self._num_moves = tier_lookup is not None, 0

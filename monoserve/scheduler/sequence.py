@@ -4,6 +4,7 @@ Only the scheduler writes to a `Sequence`. What other parts know of a request li
 manager, and how far its client has read with the engine's `Subscription`.
 """
 
+import math
 from dataclasses import dataclass
 from enum import Enum, auto
 
@@ -11,6 +12,10 @@ from monoserve.core.outputs import Logprobs
 from monoserve.core.plan import NO_SLOT
 from monoserve.core.request import Request
 from monoserve.scheduler.hashes import BlockHashes
+
+# A place in the order of prefills, which turns.py explains. It is a priority, a time on the clock, and the numbers of
+# arrival of the sequence's leader, if it goes right behind one, and of itself.
+Turn = tuple[int, float, int, int]
 
 
 class State(Enum):
@@ -86,13 +91,14 @@ class Sequence:
     __slots__ = (
         *("request", "order", "adapter_digest", "stop_tokens", "last_position", "state"),
         *("output", "num_tokens", "logprobs", "prompt_logprobs", "hashes", "hits", "num_cached"),
+        *("waits_since", "turn", "num_uncached"),
         *("source", "exports_prompt", "capture"),
         *("row", "adapter_slot", "num_computed", "num_planned", "num_reserved", "steps_in_flight", "drafts"),
     )
 
-    def __init__(self, request: Request, order: tuple[int, int], block_size: int) -> None:
+    def __init__(self, request: Request, order: tuple[int, int], clock: int, block_size: int) -> None:
         self.request = request
-        self.order = order  # the lower is served first and preempted last
+        self.order = order  # its priority and its number of arrival; the lower is preempted last
         self.adapter_digest, self.stop_tokens = request.adapter_digest, request.stop_tokens
         self.last_position = len(request.prompt) + request.max_tokens - 1  # that token is never fed back
         self.state = State.WAITING
@@ -104,6 +110,10 @@ class Sequence:
         self.hashes = BlockHashes(request, self.output, block_size)
         self.hits = PromptHits()
         self.num_cached: int | None = None  # the hits that the client is told of; None until it first runs
+
+        self.waits_since = clock  # it starts anew with a prefill, and then moves on unless another prompt passes
+        self.turn: Turn = (order[0], math.inf, order[1], order[1])  # in the queue; last until it has been ranked
+        self.num_uncached = 0  # the prompt's tokens that the cache lacked when it was last ranked
 
         # What connectors have asked for.
         self.source = KVSource.TIERS
@@ -129,6 +139,10 @@ class Sequence:
         """Fixes the count of prefix hits, unless the sequence has run before."""
         if self.num_cached is None:
             self.num_cached = self.hits.cached + self.hits.loaded * self.hits.is_from_tiers
+
+    @property
+    def is_ranked(self) -> bool:
+        return self.turn[1] != math.inf
 
     @property
     def has_begun(self) -> bool:

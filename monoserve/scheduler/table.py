@@ -9,16 +9,22 @@ from collections.abc import Iterable
 
 from monoserve.core.capacity import Capacity
 from monoserve.core.request import Request
+from monoserve.core.settings import SchedulerSettings
 from monoserve.scheduler.adapter_slots import AdapterSlots
 from monoserve.scheduler.cache.manager import CacheManager
+from monoserve.scheduler.leaders import Leaders
 from monoserve.scheduler.sequence import DraftRecord, KVSource, Sequence, State
 from monoserve.scheduler.sharing import PrefixTree
 from monoserve.scheduler.waiting import WaitingQueue
 
 
 class SequenceTable:
-    def __init__(self, capacity: Capacity, cache: CacheManager, uses_priority: bool, adapter_slots: int) -> None:
+    def __init__(
+        self, capacity: Capacity, cache: CacheManager, settings: SchedulerSettings, adapter_slots: int
+    ) -> None:
         self.waiting = WaitingQueue()
+        self.leaders = Leaders(capacity.block_size, settings.enable_prefix_caching)
+        self.clock = 0  # the tokens of all steps so far; a small step counts as a tile, which takes about as long
         self.held: set[Sequence] = set()
         self.looking_up: set[Sequence] = set()
         self.loading: set[Sequence] = set()
@@ -29,7 +35,7 @@ class SequenceTable:
         self.num_preemptions = 0
         self.free_rows = list(reversed(range(capacity.max_num_seqs)))
         self.adapter_slots = AdapterSlots(adapter_slots)
-        self._capacity, self._cache, self._uses_priority = capacity, cache, uses_priority
+        self._capacity, self._cache, self._uses_priority = capacity, cache, settings.scheduling_policy == "priority"
         self._num_arrived = 0
         self._by_adapter = Counter[str]()  # sequences that have not ended, so that a scrape need not walk the queue
 
@@ -56,7 +62,7 @@ class SequenceTable:
     def add(self, request: Request, looks_up: bool) -> Sequence:
         assert 0 < len(request.prompt) <= self._capacity.max_model_len - request.max_tokens
         priority = request.priority if self._uses_priority else 0
-        sequence = Sequence(request, (priority, self._num_arrived), self._capacity.block_size)
+        sequence = Sequence(request, (priority, self._num_arrived), self.clock, self._capacity.block_size)
         self._num_arrived += 1
         self._count_adapter(sequence, 1)
         if looks_up:
@@ -105,6 +111,7 @@ class SequenceTable:
             sequence.move(State.RUNNING)
         bisect.insort(self.running, sequence)
         self.tree.add(sequence)
+        sequence.waits_since = self.clock  # however long it has queued, a short prompt may pass its prefill
         sequence.begin()
 
     def preempt(self, sequence: Sequence) -> None:
@@ -125,6 +132,7 @@ class SequenceTable:
         if sequence.state in (State.DRAINING, State.DONE):
             return
         self._count_adapter(sequence, -1)
+        self.leaders.remove(sequence)
         if sequence.state is State.WAITING:
             self.waiting.leave(sequence, State.DONE)
         elif sequence.state is State.HELD:

@@ -6,7 +6,9 @@ The device sees nothing but plans. A token's KV is its page table, its salt and 
 import collections
 import dataclasses
 import itertools
+from pathlib import Path
 
+from bench.checkpoint import SHAPES
 from monoserve.core.adapter import Adapter, AdapterId, AdapterSource
 from monoserve.core.cache import AllTokens, CacheGroup, Window
 from monoserve.core.capacity import Capacity
@@ -14,6 +16,9 @@ from monoserve.core.plan import StepResult
 from monoserve.core.request import Request
 from monoserve.core.sampling import SamplingParams
 from monoserve.core.settings import SchedulerSettings
+from monoserve.models.cost import CostModel
+from monoserve.models.registry import parse_config
+from monoserve.runner.step_time import Rates, StepTimeModel
 from monoserve.scheduler.effects import Deliver, Export, HiddenStates, Load, PagesChanged
 from monoserve.scheduler.scheduler import Scheduler
 from monoserve.scheduler.sequence import State
@@ -21,6 +26,14 @@ from monoserve.scheduler.sequence import State
 BLOCK = 4
 ALL = AllTokens()
 A, B, C = (Adapter(AdapterId(name, 1, name.encode()), AdapterSource(name, ""), None) for name in "ABC")
+H100 = Rates(800e12, 3.1e12, 9e-6, 1.1)
+
+
+def cost_of(shape):
+    return CostModel(parse_config(SHAPES[shape], {}, Path(shape)), 2)
+
+
+TIMES = StepTimeModel(H100, cost_of("qwen3-8b"))
 
 
 def next_token(context):
@@ -70,6 +83,7 @@ class Harness:
         depth=0,
         drafter=None,
         policies=(ALL,),
+        times=TIMES,
         **options,
     ):
         """The pool has `blocks` pages for each page table. With windows, a sequence may be twice as long as that."""
@@ -77,7 +91,7 @@ class Harness:
         capacity = Capacity(2 * blocks * BLOCK, blocks * len(policies), BLOCK, seqs, budget, 20, depth, groups)
         self.capacity, self.policies = dataclasses.replace(capacity, max_model_len=capacity.longest_context), policies
         lookup = self.count_in_tier if has_tier else None
-        self.scheduler = Scheduler(self.capacity, SchedulerSettings(**options), captures, slots, drafter, lookup)
+        self.scheduler = Scheduler(self.capacity, SchedulerSettings(**options), times, captures, slots, drafter, lookup)
         self.pool = self.scheduler.cache.pool
         self.num_slots, self.sequences, self.in_flight = slots, [], collections.deque()
         self.delivered, self.finished, self.aborted = collections.defaultdict(list), {}, set()

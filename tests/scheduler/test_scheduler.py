@@ -1,5 +1,7 @@
 """The scheduler against the pretend device of harness.py."""
 
+from types import SimpleNamespace
+
 import msgspec
 from hypothesis import settings
 
@@ -11,7 +13,7 @@ from monoserve.core.settings import SchedulerSettings
 from monoserve.scheduler.scheduler import Scheduler
 from monoserve.scheduler.sequence import State
 from monoserve.scheduler.waiting import WaitingQueue
-from tests.scheduler.harness import A, B, C, Harness, make_request, undisturbed_output
+from tests.scheduler.harness import TIMES, A, B, C, Harness, make_request, undisturbed_output
 from tests.scheduler.machine import SchedulerMachine
 
 TestScheduler = SchedulerMachine.TestCase
@@ -49,7 +51,7 @@ def test_choices_compute_their_prompt_once_and_hold_up_nobody():
     harness = Harness(blocks=20, budget=64)
     choices = [harness.add(make_request([1] * 13)) for _ in range(3)]
     harness.add(make_request([2] * 6))
-    assert harness.plan().num_tokens == (13, 6)
+    assert harness.plan().num_tokens == (6, 13)
     harness.drain()
     assert [choice.num_cached for choice in choices] == [0, 12, 12]
 
@@ -90,7 +92,8 @@ def test_eviction_takes_the_oldest_prefix_from_its_end():
 
 
 def test_one_plan_takes_in_a_bounded_length_of_prompts():
-    scheduler = Scheduler(Capacity(40000, 2000, 128, 64, 40000, 20), SchedulerSettings())
+    instant = SimpleNamespace(of_step=lambda shape: 0, of_chunk=lambda start, count: 0)
+    scheduler = Scheduler(Capacity(40000, 2000, 128, 64, 40000, 20), SchedulerSettings(), instant)
     for _ in range(20):
         scheduler.add([make_request([1] * 32769, 1)])
     arrivals = []
@@ -101,7 +104,9 @@ def test_one_plan_takes_in_a_bounded_length_of_prompts():
 
 
 def test_prompts_ride_along_in_slices_only_while_others_decode():
-    scheduler = Scheduler(Capacity(4096, 4000, 64, 256, 8192, 20), SchedulerSettings(enable_prefix_caching=False))
+    scheduler = Scheduler(
+        Capacity(4096, 4000, 64, 256, 8192, 20), SchedulerSettings(enable_prefix_caching=False), TIMES
+    )
 
     def step():
         plan, _ = scheduler.plan()
@@ -113,7 +118,7 @@ def test_prompts_ride_along_in_slices_only_while_others_decode():
     scheduler.add([make_request([1] * 2000)])
     assert step() == (1, 511)
     backlog, _ = scheduler.add([make_request([1] * 4000) for _ in range(50)])
-    assert sum(step()) == 3328, "a long queue is served in large steps"
+    assert [sum(step()) for _ in range(2)] == [1792, 2816], "a long queue is served in large steps, once it is ranked"
     for sequence in backlog:
         scheduler.end(sequence)
     scheduler.add([make_request([1] * 2000)])
@@ -197,7 +202,7 @@ def test_a_long_queue_for_a_slot_is_not_walked_in_every_step(monkeypatch):
     for adapter in [A] + [B] * 500:
         harness.add(make_request([1], 20, adapter=adapter))
     looks, pop = [], harness.scheduler.table.waiting.pop
-    monkeypatch.setattr(harness.scheduler.table.waiting, "pop", lambda **options: looks.append(1) or pop(**options))
+    monkeypatch.setattr(harness.scheduler.table.waiting, "pop", lambda *options: looks.append(1) or pop(*options))
     assert len(harness.plan().rows) == 1
     assert len(looks) == 3
 
@@ -210,7 +215,7 @@ def test_a_prompt_that_lacks_blocks_is_not_looked_up_in_every_step(monkeypatch):
     late, find = harness.add(make_request([1] * 40 + [2] * 39, max_tokens=1)), harness.scheduler.cache.match
     monkeypatch.setattr(harness.scheduler.cache, "match", lambda each: looked_up.append(each) or find(each))
     harness.drain()
-    assert harness.finished[late] == "length" and len(looked_up) <= 3
+    assert harness.finished[late] == "length" and len(looked_up) <= 4  # one of them ranks it
 
 
 def test_the_adapters_that_wait_are_known_without_walking_the_queue(monkeypatch):

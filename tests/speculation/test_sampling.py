@@ -5,7 +5,7 @@ import collections
 import pytest
 import torch
 
-from monoserve.runner.speculation.step_time import StepTimeModel
+from monoserve.runner.step_time import StepTimeModel
 from tests.checkpoints import EOS, random_tokens
 from tests.engines import load, run
 from tests.speculation.steps import (
@@ -101,7 +101,7 @@ def test_bias_min_p_penalties_and_min_tokens_apply_at_every_draft_position(tiny,
 @pytest.mark.parametrize("depth", [1, 3, 7])
 def test_a_seeded_request_gives_the_same_text_at_any_depth(tiny, drafter, device, monkeypatch, depth, adaptive):
     # By the real estimate, a drafter as large as its tiny target never pays.
-    monkeypatch.setattr(StepTimeModel, "__call__", lambda self, shape: 1 + 0.03 * shape.members * shape.depth)
+    monkeypatch.setattr(StepTimeModel, "of_step", lambda self, shape: 1 + 0.03 * shape.members * shape.depth)
     common = {"prompt": PROMPT, "max_tokens": 24, "logit_bias": dict.fromkeys(LETTERS, 6.0)}
     jobs = [
         common | {"temperature": 1.0, "seed": 1},

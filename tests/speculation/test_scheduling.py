@@ -2,35 +2,32 @@
 
 import itertools
 from functools import partial
-from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import settings
 
-from bench.checkpoint import SHAPES
 from monoserve.core.cache import Window
 from monoserve.core.capacity import MAX_VERIFIED, Capacity
 from monoserve.core.plan import StepResult
 from monoserve.core.settings import SchedulerSettings
-from monoserve.models.cost import CostModel
-from monoserve.models.registry import parse_config
-from monoserve.runner.speculation.step_time import Rates, StepTimeModel
+from monoserve.runner.step_time import StepTimeModel
 from monoserve.scheduler.scheduler import Scheduler
-from monoserve.scheduler.speculation.depth import StepShape
 from monoserve.scheduler.speculation.drafts import DrafterTraits
-from tests.scheduler.harness import ALL, Harness, make_request, next_token, undisturbed_output
+from monoserve.scheduler.step_times import StepShape
+from tests.scheduler.harness import ALL, H100, TIMES, Harness, cost_of, make_request, next_token, undisturbed_output
 from tests.scheduler.machine import SchedulerMachine
 
 DRAFT_LIMIT = 30
-H100 = Rates(800e12, 3.1e12, 9e-6, 1.1)
 
 
 class DraftingHarness(Harness):
     """Its draft model has KV of its own, and is wrong one time in four."""
 
     def __init__(self, seconds=None, depth=3, **options):
-        drafter = DrafterTraits(DRAFT_LIMIT, True, seconds, (depth, 2))
-        super().__init__(depth=depth, drafter=drafter, **options)
+        drafter = DrafterTraits(DRAFT_LIMIT, True, bool(seconds), (depth, 2))
+        times = SimpleNamespace(of_step=seconds, of_chunk=TIMES.of_chunk) if seconds else TIMES
+        super().__init__(depth=depth, drafter=drafter, times=times, **options)
         self.draft_kv = {}
 
     def commit(self, failed=frozenset()):
@@ -121,17 +118,15 @@ def test_a_draft_model_does_not_catch_up_while_the_length_is_in_doubt():
     assert sum(harness.scheduler.speculation.tally.drafted) > 20
 
 
-def cost_of(shape):
-    return CostModel(parse_config(SHAPES[shape], {}, Path(shape)), 2)
-
-
 def make_scheduler(drafter, target="qwen3-8b", blocks=40000):
     step_time = StepTimeModel(H100, cost_of(target), cost_of(drafter) if drafter else None)
     capacity, traits = (
         Capacity(8192, blocks, 64, 1024, 8192, 20, 4),
-        DrafterTraits(8192, bool(drafter), step_time, (4, 3)),
+        DrafterTraits(8192, bool(drafter), True, (4, 3)),
     )
-    return Scheduler(capacity, SchedulerSettings(enable_prefix_caching=False), drafter=traits), step_time
+    return Scheduler(
+        capacity, SchedulerSettings(enable_prefix_caching=False), step_time, drafter=traits
+    ), step_time.of_step
 
 
 def result_of(scheduler, plan, accepts):

@@ -33,7 +33,6 @@ from monoserve.runner.speculation.draft_model import ModelDrafter
 from monoserve.runner.speculation.drafter import Drafter, LookupDrafter
 from monoserve.runner.speculation.eagle import EagleDrafter
 from monoserve.runner.speculation.passes import Passes
-from monoserve.runner.speculation.step_time import Rates, StepTimeModel
 from monoserve.scheduler.speculation.drafts import DrafterTraits
 
 log = logging.getLogger(__name__)
@@ -47,6 +46,7 @@ class DrafterBuilder:
     depth = 0
     taps: tuple[int, ...] = ()  # the target's layers that the drafter reads
     catches_up = False  # the drafter's KV lags behind after steps that do not draft
+    cost: CostModel | None = None  # of the drafter's model, once it has been declared
 
     def attention(self, kv_dtype: torch.dtype) -> Sequence[AttentionSpec]:
         """Declares the state of the drafter's layers."""
@@ -63,9 +63,7 @@ class DrafterBuilder:
     def fill(self, stream: Stream) -> None:
         """Reads the drafter's weights, or fills them with random values for a dummy model."""
 
-    def traits(
-        self, target: ModelRunner, capacity: Capacity, cost: CostModel, offloaded_bytes: int
-    ) -> DrafterTraits | None:
+    def traits(self, target: ModelRunner, capacity: Capacity) -> DrafterTraits | None:
         """Returns what the scheduler must know of the drafter."""
         return None
 
@@ -78,19 +76,16 @@ class DrafterBuilder:
 
 
 class _Speculating(DrafterBuilder):
-    _cost: CostModel | None = None
-
     def __init__(self, speculation: SpeculativeConfig) -> None:
         self._speculation, self._max_length = speculation, speculation.max_model_len
         self.depth = speculation.num_speculative_tokens or _USUAL_DEPTH
 
-    def traits(self, target: ModelRunner, capacity: Capacity, cost: CostModel, offloaded_bytes: int) -> DrafterTraits:
+    def traits(self, target: ModelRunner, capacity: Capacity) -> DrafterTraits:
         device, length = target.logits.device, self._max_length or capacity.max_model_len
-        seconds = StepTimeModel(Rates.of(device), cost, self._cost, offloaded_bytes)
         usual = min(group.work.narrow_tokens for group in target.context.kv.groups.values())
         fast = (max(target.narrow_tokens - 1, 1), usual - 1) if device.type == "cuda" else (self.depth, self.depth)
         log.info("Drafting up to %d tokens a step, with %s", self.depth, self._speculation.model or "ngram")
-        return DrafterTraits(length, self.catches_up, seconds if self._speculation.adaptive else None, fast)
+        return DrafterTraits(length, self.catches_up, self._speculation.adaptive, fast)
 
 
 class _ForLookup(_Speculating):
@@ -117,7 +112,7 @@ class _WithModel(_Speculating, ABC):
         quantization = choose_quantization(config.quantization, self._speculation.quantization)
         self._weights = Weights(config, arena, Offload(arena.device, 0), dtype, quantization, kv_dtype)
         self._declare_model(target, is_dummy)
-        self._cost = CostModel(config, dtype.itemsize, self._weights.bytes_per_weight)
+        self.cost = CostModel(config, dtype.itemsize, self._weights.bytes_per_weight)
         self._is_dummy = is_dummy
 
     def fill(self, stream: Stream) -> None:

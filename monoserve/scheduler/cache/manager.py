@@ -8,7 +8,7 @@ hold memory and give nothing. A sliding-window table holds a bounded run of bloc
 """
 
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -28,7 +28,7 @@ class Match(NamedTuple):
 
     blocks: int
     shared: int  # it would be this long if no sliding-window page had been evicted
-    next_hash: bytes | None  # of the block after the prefix, if a hit on that would be of use
+    most: int  # it would be this long if every block were cached
 
 
 class Admitted(NamedTuple):
@@ -83,22 +83,13 @@ class CacheManager:
 
         most = self._max_shared(sequence)
         blocks, shared = self._longest_prefix(sequence, most, first_miss)
-        return Match(blocks, shared, sequence.hashes.of_blocks(blocks, blocks + 1)[0] if blocks < most else None)
+        return Match(blocks, shared, most)
 
     def count_cached(self, sequence: Sequence) -> int:
         """Returns how many of the sequence's tokens the pool and the tiers could supply now."""
         return (
             self._match_with_tiers(sequence) if self._tier_lookup else self.match(sequence).blocks
         ) * self._block_size
-
-    def next_hashes(self, sequences: Iterable[Sequence]) -> set[bytes]:
-        """Returns the hashes of the blocks that running sequences will publish next, where their tokens are known."""
-        held, size = self._held, self._block_size
-        return {
-            sequence.hashes.of_blocks(block, block + 1)[0]
-            for sequence in (sequences if self._is_caching else ())
-            if (block := held[sequence].num_published) < sequence.num_tokens // size
-        }
 
     def _match_with_tiers(self, sequence: Sequence) -> int:
         """A loaded page becomes the sequence's own, so the tiers may supply even the last block."""

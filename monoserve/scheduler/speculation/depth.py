@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from monoserve.scheduler.sequence import DraftRecord, Sequence
+from monoserve.scheduler.step_times import StepShape
 
 _OWN_DECAY = 0.9  # for each step, so that a sequence that stops drafting comes to be judged like any other again
 _SHARED_DECAY = 0.97  # for each draft of any sequence
@@ -20,15 +21,6 @@ _PROBE_RATE = 0.9  # a probe is made only under a load at which this acceptance 
 _LEAST_PAUSE = 16  # steps between probes
 _ROWS_A_REST = 16  # choosing costs host time for each row, so a choice of no drafts holds a step for each so many rows
 _HORIZON = 128  # the most steps over which catching up must pay for itself
-
-
-class StepShape(NamedTuple):
-    rows: int  # that decode
-    context: int  # their tokens of KV
-    prefill_tokens: int
-    members: int = 0  # that draft
-    depth: int = 0
-    lag: float = 0  # tokens that a draft model catches up on
 
 
 class Candidates(NamedTuple):

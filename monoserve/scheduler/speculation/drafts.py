@@ -4,7 +4,6 @@ While drafts are in flight, a sequence's `num_planned` is an upper bound. Pages 
 writes no position that the sequence could not come to hold. Drafts get pages last, and only if the pool has some.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from monoserve.core.capacity import Capacity
@@ -15,25 +14,26 @@ from monoserve.scheduler.plan_builder import PlanBuilder
 from monoserve.scheduler.sequence import Sequence
 from monoserve.scheduler.sharing import PrefixTree
 from monoserve.scheduler.speculation.catch_up import CatchUps
-from monoserve.scheduler.speculation.depth import AcceptanceRates, AdaptiveDepth, Candidates, StepShape, deepest
+from monoserve.scheduler.speculation.depth import AcceptanceRates, AdaptiveDepth, Candidates, deepest
+from monoserve.scheduler.step_times import StepShape, StepTimes
 
 
 @dataclass(frozen=True)
 class DrafterTraits:
     max_length: int  # the drafter computes no position from here on
     catches_up: bool  # its KV falls behind in steps that do not draft
-    step_seconds: Callable[[StepShape], float] | None  # None means always drafting as deep as a step has room for
+    is_adaptive: bool  # False means always drafting as deep as a step has room for
     fast_depths: tuple[int, int]  # beyond these, attention is slow: in a step without prefill, and in one with
 
 
 class Speculation:
-    def __init__(self, traits: DrafterTraits, capacity: Capacity, cache: CacheManager) -> None:
+    def __init__(self, traits: DrafterTraits, times: StepTimes, capacity: Capacity, cache: CacheManager) -> None:
         self.tally = DraftTally([0] * capacity.max_depth, [0] * capacity.max_depth)
         self._traits, self._capacity, self._cache = traits, capacity, cache
         self._rates = AcceptanceRates()
         self._catch_ups = CatchUps(cache, capacity) if traits.catches_up else None
         lag_of = self._catch_ups.lag_of if self._catch_ups else lambda sequence: 0
-        self._adaptive = AdaptiveDepth(self._rates, traits.step_seconds, lag_of) if traits.step_seconds else None
+        self._adaptive = AdaptiveDepth(self._rates, times.of_step, lag_of) if traits.is_adaptive else None
 
     def plan(
         self, builder: PlanBuilder, decoding: list[Sequence], tree: PrefixTree, prefill_tokens: int

@@ -1,0 +1,68 @@
+"""Says how much prefill a step has room for. That is a time, since a token costs more the longer its context is."""
+
+import bisect
+import math
+
+from monoserve.scheduler.plan_builder import PlanBuilder
+from monoserve.scheduler.sequence import Sequence
+from monoserve.scheduler.step_times import StepShape, StepTimes
+
+# While sequences decode, prefills get a share of each step. The step reads the weights anyway, and a small share stalls
+# no stream for long. It is at least half as long as the rest of the step, or prompts would queue behind a large batch.
+_SHARE_S = 0.004
+_BACKLOG_STEPS = 64  # the share grows until all the prefill on hand takes no more steps than this
+# Each step also makes a prompt wait for the decoding, so a long one gets larger shares, as far as streams can bear.
+_PROMPT_STEPS = 12
+_PROMPT_SHARE_S = 0.034
+# Even when nothing decodes, a step ends in time for a short prompt to pass. Much shorter steps would leave part of a
+# large GPU idle in each kernel. On a slow device a step may be longer, so that reading the weights stays a small part.
+_LONGEST_S = 0.2
+_LONGEST_STEPS = 25  # in steps of one token
+# A step that runs out of time is filled to a multiple of this, which fills a graph and whole tiles of a matrix product.
+# Prefills never get fewer tokens, since about so many cost little more than reading the weights.
+TILE = 256
+
+
+class Room:
+    """What is left of one step, once its decoding members are in."""
+
+    def __init__(self, times: StepTimes, builder: PlanBuilder, block_size: int, backlog: int) -> None:
+        self.tokens, decoding, taken = builder.budget, builder.members, sum(builder.num_tokens)
+        self._times, self._taken, self._least = times, taken, taken + TILE
+        self._spent_s, self._is_shortened = 0.0, False
+        plain_s = times.of_step(StepShape(1, 0, 0))
+        self._limit_s = max(_LONGEST_S, _LONGEST_STEPS * plain_s)
+        if decoding:
+            context = sum([each.num_planned for each in decoding])
+            for run in builder.shared:  # each is read once
+                context -= (run.end_member - run.first_member - 1) * (run.end_block - run.first_block) * block_size
+            plain_s = times.of_step(StepShape(len(decoding), context, 0))
+        self._share_s = max(_SHARE_S, plain_s / 2)
+        if decoding:
+            self._limit_s = max(self._share_s, min(times.of_chunk(0, 1) * backlog / _BACKLOG_STEPS, self._limit_s))
+
+    def shorten(self) -> None:
+        """Leaves prefills only their least share of the step."""
+        self._is_shortened = True
+
+    def take(self, sequence: Sequence) -> int:
+        """Returns how many of a sequence's pending tokens have pages and fit, and counts them as taken."""
+        start, of_chunk = sequence.num_planned, self._times.of_chunk
+        count = min(sequence.num_pending, sequence.num_reserved - start, self.tokens)
+        if (seconds := of_chunk(start, count)) > (left_s := self._limit_for(sequence) - self._spent_s):
+            sizes = range(
+                -(-max(self._least, self._taken + 1) // TILE) * TILE - self._taken, self.tokens + 2 * TILE, TILE
+            )
+            fitting = bisect.bisect_right(sizes, left_s, key=lambda size: of_chunk(start, size))
+            self.tokens = min(self.tokens, sizes[max(fitting - 1, 0)])
+            count, self._spent_s = min(count, self.tokens), -math.inf  # from here on, only tokens count
+        self._spent_s += seconds
+        self._taken += count
+        self.tokens -= count
+        return count
+
+    def _limit_for(self, sequence: Sequence) -> float:
+        if self._is_shortened:
+            return self._share_s
+        prompt_s = self._times.of_chunk(sequence.num_tokens - sequence.num_uncached, sequence.num_uncached)
+        return max(self._limit_s, min(prompt_s / _PROMPT_STEPS, _PROMPT_SHARE_S))
