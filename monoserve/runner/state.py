@@ -78,6 +78,7 @@ class DeviceState:
     def __init__(self, capacity: Capacity, arena: Arena) -> None:
         rows, tokens, tables = capacity.max_num_seqs, capacity.max_num_batched_tokens, len(capacity.policies)
         self._max_blocks = _aligned(-(-capacity.max_model_len // capacity.block_size))
+        self._has_drafter = bool(capacity.max_depth)
         shapes: dict[str, tuple[int, ...]] = {f"table.{name}": (rows,) for name in RequestTable._fields}
         shapes |= {f"batch.{name}": (rows,) for name in Batch._fields}
         shapes |= {
@@ -212,7 +213,9 @@ class DeviceState:
             [self._columns[name] + row for name in scalars],
             [_bits(value) if name in FLOAT_FIELDS else int(value) for name, value in scalars.items()],
         )
-        staging.write(self._at("table.tokens", row), arrival.prompt)
+        # Only penalties and drafters read the tokens that have KV already.
+        first = 0 if is_penalized or self._has_drafter else arrival.num_computed
+        staging.write(self._at("table.tokens", row) + first, arrival.prompt[first:])
         staging.write(self._at("table.tokens", row) + len(arrival.prompt), arrival.output)
         if is_penalized:
             staging.write(self._at("table.stop_tokens", row), sampling.banned_stops)
