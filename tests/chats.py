@@ -8,6 +8,7 @@ import msgspec
 
 from monoserve.api.messages import chat_prompt
 from monoserve.api.wire import ChatBody
+from monoserve.core.piece_cache import NO_CACHE
 from monoserve.core.settings import TextSettings
 from monoserve.text.chat_template import ChatTemplate
 from monoserve.text.control_tokens import ControlTokens
@@ -39,8 +40,9 @@ class Chats:
             tokenizer=tokenizer, chat_template=template, reply_format=reply_format, control_tokens=controls
         )
 
-    def tokens(self, messages, limits=UNLIMITED, **fields):
-        return chat_prompt(self._model, msgspec.convert({"messages": messages} | fields, ChatBody), limits).tokens
+    def tokens(self, messages, limits=UNLIMITED, cache=NO_CACHE, **fields):
+        body = msgspec.convert({"messages": messages} | fields, ChatBody)
+        return chat_prompt(self._model, body, limits, cache).tokens.tolist()
 
     def text(self, messages, **fields):
         return self.tokenizer.decode(self.tokens(messages, **fields))

@@ -200,6 +200,7 @@ def bytes_with(normalizer=None, added=(), without=""):
 def test_a_text_that_fits_is_never_refused(whole, sample, tmp_path, monkeypatch):
     monkeypatch.setattr(vocabulary, "CHUNK", 700)
     monkeypatch.setattr(tokenizer, "CHUNK", 700)
+    monkeypatch.setattr(tokenizer, "_PLAUSIBLE_WIDTH", 0)
     whole = trained(whole) if isinstance(whole, str) else whole
     expected = whole.encode(sample).ids
     assert ours(whole, tmp_path).encode(sample, True, PromptLimits(len(expected))) == expected

@@ -1,6 +1,6 @@
 """POST /v1/chat/completions."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from aiohttp import web
@@ -44,11 +44,11 @@ class ChatJob(Job):
         sent = {field: name for field, name in names.items() if given[field] is not None}
         super().__init__(caller, body, given, {**sent, **(field_names or {})})
 
-    def tokenize(self, limits: PromptLimits) -> list[list[int]]:
+    def tokenize(self, limits: PromptLimits) -> list[Sequence[int]]:
         model, body = self.model, self.body
         tools, must_call = callable_tools(body)
         content, content_field = content_source(body, model.compact_json)
-        tokens, thinking = chat_prompt(model, body, limits)
+        _, tokens, thinking = chat_prompt(model, body, limits, self.pieces)
         self._spec = ReplySpec(tools, must_call, body.parallel_tool_calls and not names_a_tool(body), content, thinking)
         self._grammar_field = content_field if content and not must_call else "tools"
         # Under a grammar the first token's leading space is part of the match, so it must stay in the text.

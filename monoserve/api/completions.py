@@ -12,7 +12,6 @@ from monoserve.api.job import Job
 from monoserve.api.respond import respond
 from monoserve.api.wire import CompletionBody
 from monoserve.core.errors import InvalidRequest
-from monoserve.core.request import pack_tokens
 from monoserve.text.encoder import PromptLimits
 from monoserve.text.transcript import TokenRun, decode_prompt
 
@@ -48,9 +47,9 @@ class CompletionJob(Job):
             return [ids[limits.kept(len(ids))] for ids in prompts]
         if not all(prompts):  # if the tokenizer adds a BOS token, an empty text would pass as a prompt
             raise InvalidRequest("prompt is empty; send some text", "prompt")
-        packed = []
-        for text in prompts:  # each prompt is packed at once, because a list takes ten times the memory
-            packed.append(pack_tokens(self.model.tokenizer.encode(text, self.body.add_special_tokens, limits)))
+        packed, cache = [], self.pieces
+        for text in prompts:
+            packed.append(self.model.tokenizer.encode_prompt(text, self.body.add_special_tokens, limits, cache))
             if limits.max_tokens is not None and len(packed[-1]) > limits.max_tokens:
                 break  # admission will refuse this prompt, so the rest need not be tokenised
         return packed

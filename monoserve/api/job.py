@@ -21,6 +21,7 @@ from monoserve.connectors.nixl.params import prefill_request_sampling
 from monoserve.connectors.protocol import Exchange
 from monoserve.core.errors import InvalidRequest
 from monoserve.core.outputs import Delta
+from monoserve.core.piece_cache import PieceCache
 from monoserve.core.request import Request
 from monoserve.core.sampling import SamplingParams
 from monoserve.text.encoder import PromptLimits
@@ -114,6 +115,10 @@ class Job(ABC):
         return PromptLimits(
             keep, "first" if self.body.truncation_side == "right" else "last", self.caller.claim, self.prompt_field
         )
+
+    @property
+    def pieces(self) -> PieceCache:
+        return self.caller.pieces.for_text(self.body.cache_salt)
 
     def admit(self) -> Self:
         """Tokenises the prompts and checks them against the model and the memory budget.

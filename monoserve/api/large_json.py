@@ -185,7 +185,7 @@ def _pack(numbers: bytes, cache: PieceCache) -> "array[int]":
     ids, start = array("i"), 0
     while (end := numbers.find(b",", start + _SLICE)) > 0:
         piece, start = numbers[start:end], end + 1
-        ids += cache.tokens(piece, len(ids), partial(_parse_ids, piece))
+        ids += cache.tokens([piece], len(ids), partial(map, _parse_ids))[0]
     ids += _parse_ids(numbers[start:])
     return ids
 

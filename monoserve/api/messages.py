@@ -1,6 +1,7 @@
 """Turns a chat's messages and tools into prompt tokens."""
 
 import uuid
+from array import array
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ import msgspec
 from monoserve.api.bodies import decode_shallow
 from monoserve.api.wire import ChatBody, ContentPart, FunctionTool, Message, TokenizeBody, ToolCall
 from monoserve.core.errors import InvalidRequest
+from monoserve.core.piece_cache import NO_CACHE, PieceCache
 from monoserve.engine.build import LoadedModel
 from monoserve.text.encoder import UNLIMITED, PromptLimits
 from monoserve.text.history import Messages, calls_as_text, describe_tools
@@ -24,11 +26,14 @@ _JSON_VALUE_BYTES = 100
 
 
 class ChatPrompt(NamedTuple):
-    tokens: list[int]
+    text: str
+    tokens: "array[int]"
     thinking: Thinking
 
 
-def chat_prompt(model: LoadedModel, body: ChatBody | TokenizeBody, limits: PromptLimits = UNLIMITED) -> ChatPrompt:
+def chat_prompt(
+    model: LoadedModel, body: ChatBody | TokenizeBody, limits: PromptLimits, cache: PieceCache = NO_CACHE
+) -> ChatPrompt:
     template, controls = model.chat_template, model.control_tokens
     if body.continue_final_message and body.add_generation_prompt:
         message = "continue_final_message and add_generation_prompt cannot both be true"
@@ -48,10 +53,11 @@ def chat_prompt(model: LoadedModel, body: ChatBody | TokenizeBody, limits: Promp
         continued = controls.unmarked(messages[-1]["content"])
     else:
         text, continued = template.render(messages, body.add_generation_prompt is not False, variables, limits), None
-    tokens = controls.encode(text, bool(body.add_special_tokens), limits.widened(1))
-    if body.add_special_tokens and tokens[:2] == [model.tokenizer.bos_token] * 2:  # the template wrote a BOS token too
+    tokens = controls.encode(text, bool(body.add_special_tokens), limits.widened(1), cache)
+    if body.add_special_tokens and list(tokens[:2]) == [model.tokenizer.bos_token] * 2:  # the template wrote one too
         del tokens[0]
-    return ChatPrompt(limits.truncate(tokens), model.reply_format.thinking(controls.unmarked(text), continued))
+    text = controls.unmarked(text)
+    return ChatPrompt(text, limits.truncate(tokens), model.reply_format.thinking(text, continued))
 
 
 def _variables(model: LoadedModel, body: ChatBody | TokenizeBody) -> dict[str, Any]:

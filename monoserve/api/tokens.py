@@ -25,7 +25,7 @@ async def tokenize(http: web.Request) -> web.StreamResponse:
 
     def to_tokens(body: TokenizeBody) -> tuple[Sequence[int], bool]:
         if body.prompt is not None and body.messages is None:
-            tokens = model.tokenizer.encode(
+            tokens: Sequence[int] = model.tokenizer.encode(
                 body.prompt, body.add_special_tokens is not False, PromptLimits(claim=caller.claim)
             )
         elif body.messages is not None and body.prompt is None:

@@ -10,11 +10,14 @@ import sys
 import threading
 from array import array
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+Piece = TypeVar("Piece", str, bytes)
 
 MAX_BYTES = 2**25
 _ENTRY_BYTES = 320  # for the key, its scope, the header of its piece, and the entry in the table
-_MAX_PIECE = 2**14  # characters; a longer piece is a text that could not be cut
+_MAX_PIECE = 2**18  # characters; only a text that cannot be cut has long pieces
 
 
 class _Entries:
@@ -25,11 +28,14 @@ class _Entries:
         self._tokens: OrderedDict[tuple[bytes, str | bytes], array[int]] = OrderedDict()
         self._lock = threading.Lock()
 
-    def get(self, key: tuple[bytes, str | bytes]) -> "array[int] | None":
+    def get(self, scope: bytes, pieces: list[Piece]) -> dict[Piece, "array[int]"]:
+        found = {}
         with self._lock:
-            if (tokens := self._tokens.get(key)) is not None:
-                self._tokens.move_to_end(key)
-            return tokens
+            for piece in pieces:
+                if (tokens := self._tokens.get(key := (scope, piece))) is not None:
+                    self._tokens.move_to_end(key)
+                    found[piece] = tokens
+        return found
 
     def put(self, key: tuple[bytes, str | bytes], tokens: "array[int]") -> None:
         with self._lock:
@@ -46,23 +52,32 @@ class PieceCache:
     """One scope of the cache. Any thread may use it."""
 
     def __init__(self, max_tokens: int, scope: bytes = b"", entries: _Entries | None = None) -> None:
-        """Only the pieces that begin in a prompt's first `max_tokens` are kept, since a longer prompt cannot run."""
+        """Pieces far beyond a prompt's first `max_tokens` are not kept, since a longer prompt cannot run."""
         self.max_tokens, self._scope, self._entries = max_tokens, scope, entries or _Entries()
 
     def within(self, name: bytes) -> "PieceCache":
         """Returns a scope inside this one. It shares pieces with no other, but it shares the limit on memory."""
         return PieceCache(self.max_tokens, hashlib.blake2s(name, key=self._scope).digest(), self._entries)
 
-    def tokens(self, piece: str | bytes, position: int, compute: Callable[[], "array[int]"]) -> "array[int]":
-        """Returns `compute()`, which must depend on nothing but the piece and the scope. Do not change the result.
+    def for_text(self, cache_salt: str) -> "PieceCache":
+        return self.within(b"text" + cache_salt.encode())
 
-        `position` is the number of tokens before the piece in its prompt.
+    def tokens(
+        self, pieces: list[Piece], position: int, compute: Callable[[list[Piece]], Iterable["array[int]"]]
+    ) -> list["array[int]"]:
+        """Returns each piece's tokens, which the caller must not change. `position` tokens come before the first piece.
+
+        `compute` gets the pieces that are not known. A piece's tokens must depend on nothing but it and the scope.
         """
-        if position >= self.max_tokens or len(piece) > _MAX_PIECE:
-            return compute()
-        if (tokens := self._entries.get(key := (self._scope, piece))) is None:
-            self._entries.put(key, tokens := compute())
-        return tokens
+        if position >= self.max_tokens:
+            return list(compute(pieces))
+        found = self._entries.get(self._scope, pieces)
+        if new := [piece for piece in dict.fromkeys(pieces) if piece not in found]:
+            for piece, tokens in zip(new, compute(new), strict=True):
+                found[piece] = tokens
+                if len(piece) <= _MAX_PIECE:
+                    self._entries.put((self._scope, piece), tokens)
+        return [found[piece] for piece in pieces]
 
 
 def _size(piece: str | bytes, tokens: "array[int]") -> int:

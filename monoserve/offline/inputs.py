@@ -2,6 +2,7 @@
 
 import operator
 import os
+import struct
 import threading
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,7 +13,7 @@ from monoserve.api import bodies, wire
 from monoserve.api.messages import chat_prompt
 from monoserve.core.adapter import Adapter, AdapterSource, LoRARequest
 from monoserve.core.errors import InvalidRequest, UnknownAdapter
-from monoserve.core.request import Request
+from monoserve.core.request import Request, pack_tokens
 from monoserve.core.sampling import StructuredOutputsParams
 from monoserve.engine.adapters import Adapters
 from monoserve.engine.build import LoadedModel
@@ -29,7 +30,7 @@ _FIELD = "lora_request"
 
 class Tokenized(NamedTuple):
     text: str | None
-    tokens: list[int]
+    tokens: Sequence[int]
     cache_salt: str = ""
     starts_text: bool = False  # the reply starts a new text, as in a chat, instead of continuing the prompt
 
@@ -47,15 +48,11 @@ def tokenize_chats(chats: Chat | Sequence[Chat], model: LoadedModel, options: di
     """Tokenises one chat or a list of chats. `options` holds fields of a chat body."""
     if isinstance(chats, str) or not isinstance(chats, Sequence):
         raise InvalidRequest('messages is a list like [{"role": "user", "content": ...}], or a list of such lists')
-    prompts = []
+    prompts, limits, cache = [], PromptLimits(model.max_model_len, field="messages"), model.pieces.for_text("")
     for chat in [chats] if chats and isinstance(chats[0], Mapping) else chats:
         fields = {name: value for name, value in options.items() if value is not None} | {"messages": chat}
-        tokens = chat_prompt(
-            model, bodies.convert(fields, wire.ChatBody), PromptLimits(model.max_model_len, field="messages")
-        ).tokens
-        prompts.append(
-            Tokenized(model.tokenizer.decode(tokens), tokens, starts_text=not fields.get("continue_final_message"))
-        )
+        text, tokens, _ = chat_prompt(model, bodies.convert(fields, wire.ChatBody), limits, cache)
+        prompts.append(Tokenized(text, tokens, starts_text=not fields.get("continue_final_message")))
     return prompts
 
 
@@ -118,10 +115,19 @@ def _tokenize(prompt: Any, model: LoadedModel) -> Tokenized:
         raise InvalidRequest(f"{_PROMPT_TYPES}; {unknown.pop()!r} is not supported", "prompt")
     try:
         str.encode(salt)  # raises unless the salt is a string that can be encoded for hashing
-        if tokens is None:
-            # If the tokenizer adds a BOS token, an empty text would pass as a prompt.
-            tokens = model.tokenizer.encode(text, True, PromptLimits(model.max_model_len)) if str.encode(text) else []
-        listed = tokens.tolist() if hasattr(tokens, "tolist") else tokens
-        return Tokenized(text, list(map(operator.index, listed)), salt)
+        if tokens is not None:
+            return Tokenized(text, _copy_ids(tokens), salt)
+        if not str.encode(text):  # if the tokenizer adds a BOS token, an empty text would pass as a prompt
+            return Tokenized(text, [], salt)
+        limits, cache = PromptLimits(model.max_model_len), model.pieces.for_text(salt)
+        return Tokenized(text, model.tokenizer.encode_prompt(text, True, limits, cache), salt)
     except (TypeError, UnicodeError) as error:
         raise InvalidRequest(f"{_PROMPT_TYPES} ({error})", "prompt") from None
+
+
+def _copy_ids(given: Any) -> Sequence[int]:
+    ids = given if isinstance(given, list) else list(given.tolist() if hasattr(given, "tolist") else given)
+    try:
+        return pack_tokens(ids)
+    except struct.error:  # this raises for an id that is no integer, and admission names one that is too large
+        return list(map(operator.index, ids))

@@ -76,7 +76,7 @@ class Job:
         return RequestOutput(
             self.id,
             self.prompt.text,
-            tokens,
+            list(tokens),
             [None, *by_token(tokens[1:], first.prompt_logprobs, tokenizer)] if first.is_prompt_scored else None,
             outputs,
             first.num_cached,

@@ -11,15 +11,18 @@ pre-tokenizer splits them, and no client can guess them.
 import itertools
 import re
 import secrets
+from array import array
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import Any
 
 from tokenizers import normalizers, pre_tokenizers
 
+from monoserve.core.piece_cache import PieceCache
 from monoserve.text.encoder import Encoder, PromptLimits
 from monoserve.text.history import TOOL_TAGS
 from monoserve.text.tokenizer import Tokenizer
+from monoserve.text.trie import by_first, trie_pattern
 from monoserve.text.vocabulary import CHUNK
 
 # None of these letters begins a contraction such as 's, which pre-tokenizers split off.
@@ -75,14 +78,14 @@ class ControlTokens:
     def unmarked(self, text: str) -> str:
         return text.replace(_MARK, "").replace(_SPLIT, "")
 
-    def encode(self, text: str, add_special_tokens: bool, limits: PromptLimits) -> list[int]:
+    def encode(self, text: str, add_special_tokens: bool, limits: PromptLimits, cache: PieceCache) -> "array[int]":
         """Tokenises a text that a template rendered from protected values."""
         if _MARK in text:
             text = self._settle_marks(text, limits)
         if _JOIN not in text and _SPLIT not in text:
-            return self._tokenizer.encode(text, add_special_tokens, limits)
+            return self._tokenizer.encode_prompt(text, add_special_tokens, limits, cache)
         self._tokenizer.check_length([self.unmarked(text).replace(_JOIN, "")], limits)
-        return self._encoder.tokens(text, add_special_tokens, limits)
+        return self._encoder.packed(text, add_special_tokens, limits, cache.within(b"marked"))
 
     def _protect_text(self, text: str, limits: PromptLimits) -> str:
         if (name := text.strip(self._punctuation)) in self._names:  # a template may write brackets around it
@@ -158,7 +161,7 @@ class _Spellings:
     def __init__(self, spellings: set[str]) -> None:
         self.longest = max(map(len, spellings), default=0)
         # A match takes only the first character, so that spellings which overlap are all found.
-        branches = [f"{re.escape(first)}(?=({_trie(rests)}))" for first, rests in _by_first(spellings)]
+        branches = [f"{re.escape(first)}(?=({trie_pattern(rests)}))" for first, rests in by_first(spellings)]
         self._pattern = re.compile("|".join(branches) or "(?!)")
 
     def find(self, text: str, limits: PromptLimits) -> Iterator[tuple[int, int]]:
@@ -168,19 +171,6 @@ class _Spellings:
             for found in self._pattern.finditer(text, start, start + CHUNK + self.longest):
                 if found.start() < start + CHUNK:
                     yield found.start(), found.end(found.lastindex or 0)
-
-
-def _trie(texts: set[str]) -> str:
-    """Returns a regex that matches the longest possible one of the texts."""
-    if len(texts) == 1:
-        return re.escape(next(iter(texts)))
-    branches = "|".join(re.escape(first) + _trie(rests) for first, rests in _by_first(texts))
-    return f"(?:{branches})" + ("?" if "" in texts else "")
-
-
-def _by_first(texts: set[str]) -> Iterator[tuple[str, set[str]]]:
-    for first, group in itertools.groupby(sorted(texts - {""}), lambda text: text[0]):
-        yield first, {text[1:] for text in group}
 
 
 def _any_of(characters: set[str]) -> str:

@@ -2,25 +2,32 @@
 
 The tokenizers library uses hundreds of bytes for each byte that it encodes. It releases the GIL while it encodes, but
 not while it returns or frees the result, which can take seconds for megabytes of text. So a long text is encoded in
-pieces, cut at places where the cut changes no token.
+pieces, cut at places where the cut changes no token. Each such cut is tried on the text around it, so it serves any
+tokenizer, but only for that text. The piece cache needs cuts that hold for every text, which `cuts.py` finds.
 """
 
 import itertools
 import re
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext
+from array import array
+from collections.abc import Iterator, MutableSequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Literal, NamedTuple, TypeVar
 
-from tokenizers import Tokenizer
+from tokenizers import Encoding, Tokenizer
 
 from monoserve.core.errors import InvalidRequest
 from monoserve.core.memory_budget import Claim
+from monoserve.core.piece_cache import PieceCache
+from monoserve.core.request import pack_tokens
+from monoserve.text import cuts
 from monoserve.text.vocabulary import Vocabulary
 
-T = TypeVar("T")
+Tokens = TypeVar("Tokens", bound=MutableSequence[Any])
 
 _PIECE = 2**16  # characters
+_BATCH = 32  # pieces of the piece cache
 _CONTEXT = 256  # characters on each side of a cut
 _SEARCH = 2048
 # A cut may only follow a short word. Inside a long run, such as digits, the tokens depend on where the run began.
@@ -74,8 +81,8 @@ class PromptLimits:
         count = length if self.max_tokens is None or not self.keep else min(self.max_tokens, length)
         return slice(0, count) if self.keep == "first" else slice(length - count, length)
 
-    def truncate(self, tokens: list[T]) -> list[T]:
-        """Truncates the list in place, and returns it."""
+    def truncate(self, tokens: Tokens) -> Tokens:
+        """Truncates the tokens in place, and returns them."""
         kept = self.kept(len(tokens))
         del tokens[kept.stop :], tokens[: kept.start]
         return tokens
@@ -93,8 +100,8 @@ class _Cut(NamedTuple):
 class Encoder:
     """Encodes text through the library's batch calls, because its other calls hold the GIL.
 
-    Every batch has one text, which runs on the calling thread. A larger batch would wait for a thread pool that another
-    client's texts can fill.
+    A batch of one text runs on the calling thread. A larger one waits for a thread pool that all clients share, so it
+    has at most _PIECE characters.
     """
 
     def __init__(self, tokenizer: Tokenizer, vocabulary: Vocabulary) -> None:
@@ -107,13 +114,38 @@ class Encoder:
         bare, wrapped = (tokenizer.encode("b 12", add_special_tokens=added).ids for added in (False, True))
         longest = max((len(token.content) for token in tokenizer.get_added_tokens_decoder().values()), default=0)
         self._may_cut = wrapped == before + bare + after and longest < _CONTEXT
+        self._cuts = cuts.Cuts(tokenizer, vocabulary)
+        self._stand_in_length = len(tokenizer.encode(cuts.STAND_IN, add_special_tokens=False))
 
     def tokens(self, text: str, add_special_tokens: bool, limits: PromptLimits = UNLIMITED) -> list[int]:
         return self._collect(text, add_special_tokens, limits, with_spans=False)
 
+    def packed(self, text: str, add_special_tokens: bool, limits: PromptLimits, cache: PieceCache) -> "array[int]":
+        """Returns what `tokens` does, but encodes only the pieces that `cache` lacks. No other encoder may share it."""
+        # Of a text that is truncated, `tokens` reads only the part that is kept.
+        if len(text) <= 2 * cuts.PIECE or not (self._may_cut and cache.max_tokens) or limits.keep:
+            return pack_tokens(self.tokens(text, add_special_tokens, limits))
+        before, after = self._added if add_special_tokens else ([], [])
+        found, pieces = array("i", before), self._cuts.pieces(text)
+        while batch := list(itertools.islice(pieces, _BATCH)):
+            limits.check_length(len(found))
+            known = cache.tokens([piece for piece, _ in batch], len(found), partial(self._encode_pieces, limits))
+            limits.grow(sum(map(len, known)) * found.itemsize)
+            for tokens, (_, has_stand_in) in zip(known, batch, strict=True):
+                found += tokens[self._stand_in_length :] if has_stand_in else tokens
+        found.extend(after)
+        return found
+
     def spans(self, text: str, add_special_tokens: bool, limits: PromptLimits = UNLIMITED) -> list[tuple[int, int]]:
         """Returns each token's start and end in the text. Tokens that the post-processor adds get (0, 0)."""
         return self._collect(text, add_special_tokens, limits, with_spans=True)
+
+    def _encode_pieces(self, limits: PromptLimits, pieces: list[str]) -> list["array[int]"]:
+        """Encodes short pieces in one call, since a thread must wait for the GIL after every call."""
+        short = [piece for piece in pieces if len(piece) <= _PIECE // _BATCH]
+        with self._encodings(short, limits) as encodings:
+            ids = {piece: encoding.ids for piece, encoding in zip(short, encodings, strict=True)}
+        return [pack_tokens(ids[piece] if piece in ids else self.tokens(piece, False, limits)) for piece in pieces]
 
     def _collect(self, text: str, add_special_tokens: bool, limits: PromptLimits, with_spans: bool) -> list[Any]:
         item_bytes = _SPAN_BYTES if with_spans else _ID_BYTES
@@ -190,18 +222,26 @@ class Encoder:
         start: int = 0,
     ) -> tuple[list[int], list[Any]]:
         """Returns the token ids, and either their spans, shifted by `start`, or the ids again."""
+        with self._encodings([text], limits, add_special_tokens, with_spans) as [encoding]:
+            ids = encoding.ids
+            return ids, [(start + first, start + last) for first, last in encoding.offsets] if with_spans else ids
+
+    @contextmanager
+    def _encodings(
+        self, texts: list[str], limits: PromptLimits, add_special_tokens: bool = False, with_spans: bool = False
+    ) -> Iterator[list[Encoding]]:
+        """Encodes the texts. Their memory is claimed until the block ends."""
         encode = self._tokenizer.encode_batch if with_spans else self._tokenizer.encode_batch_fast
         try:
-            size = len(text) if text.isascii() else len(text.encode())
+            size = sum(len(text) if text.isascii() else len(text.encode()) for text in texts)
         except UnicodeEncodeError:  # only a Python caller can pass a lone surrogate this far
             raise InvalidRequest("the text has a lone surrogate; complete or remove it") from None
         with limits.borrow(size * (_WORK_BYTES_WITH_SPANS if with_spans else _WORK_BYTES)):
             try:
-                encoding = encode([text], add_special_tokens=add_special_tokens)[0]
+                encodings = encode(texts, add_special_tokens=add_special_tokens)
             except BaseException as error:
                 if type(error).__name__ != "PanicException":  # Rust's panic cannot be imported, and is not an Exception
                     raise
                 message = f"the tokenizer cannot split this text ({error}); shorten its longest run"
                 raise InvalidRequest(message) from None
-            ids = encoding.ids
-            return ids, [(start + first, start + last) for first, last in encoding.offsets] if with_spans else ids
+            yield encodings

@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from array import array
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -11,9 +12,11 @@ from tokenizers import normalizers, pre_tokenizers
 
 from monoserve.core.errors import StartupError
 from monoserve.core.files import read_json, read_text
+from monoserve.core.piece_cache import PieceCache
 from monoserve.text.encoder import UNLIMITED, Encoder, PromptLimits
 from monoserve.text.vocabulary import BYTE_OF, CHUNK, Vocabulary
 
+_PLAUSIBLE_WIDTH = 8  # characters for each token; ordinary text has fewer
 _NEIGHBOURS = 8  # extra tokens beyond those that are kept, needed to find where the outermost token's text ends
 
 
@@ -68,6 +71,13 @@ class Tokenizer:
         self.check_length([text], limits)
         return self._encoder.tokens(text, add_special_tokens, limits)
 
+    def encode_prompt(
+        self, text: str, add_special_tokens: bool, limits: PromptLimits, cache: PieceCache
+    ) -> "array[int]":
+        """Returns the same tokens as `encode`, but tokenises only the pieces of the text that `cache` lacks."""
+        self.check_length([text], limits)
+        return self._encoder.packed(text, add_special_tokens, limits, cache)
+
     def split(self, text: str, add_special_tokens: bool, limits: PromptLimits = UNLIMITED) -> list[str]:
         """Splits the text into one piece for each token. A character belongs to the token that completes it."""
         self.check_length([text], limits)
@@ -80,11 +90,15 @@ class Tokenizer:
         return limits.truncate(pieces)
 
     def check_length(self, texts: Iterable[str], limits: PromptLimits) -> None:
-        """Refuses a prompt if its long texts alone cannot fit, without tokenising them."""
-        if limits.max_tokens is not None and not limits.keep:
-            chunks = (count for text in texts if len(text) > CHUNK for count in self._vocabulary.min_tokens(text))
-            for count in itertools.accumulate(chunks):
-                limits.check_length(count)
+        """Refuses a prompt if its long texts alone cannot fit, without tokenising them.
+
+        Texts no longer than an ordinary prompt are let through, since this check costs more than a cached text does.
+        """
+        long = [text for text in texts if len(text) > CHUNK]
+        if limits.max_tokens is None or limits.keep or sum(map(len, long)) <= _PLAUSIBLE_WIDTH * limits.max_tokens:
+            return
+        for count in itertools.accumulate(count for text in long for count in self._vocabulary.min_tokens(text)):
+            limits.check_length(count)
 
     def normalize(self, text: str) -> str:
         """Applies the normaliser, holding the GIL. Call it only if `normalizes` is True."""

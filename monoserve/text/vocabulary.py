@@ -17,7 +17,7 @@ BYTE_OF |= {chr(256 + i): byte for i, byte in enumerate(sorted(set(range(256)) -
 
 CHUNK = 2**16  # characters
 _EDGE_BYTES = 32  # at most this much of a chunk is normalised together with its neighbours
-_SPACE = "▁"  # as SentencePiece spells it
+SPACE = "▁"  # as SentencePiece spells it
 _JOINED_WORDS = re.compile(rb"[0-9A-Za-z](?: |\xe2\x96\x81)")
 
 
@@ -26,7 +26,7 @@ class Vocabulary:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self._steps = [*_steps(tokenizer.normalizer), *_steps(tokenizer.pre_tokenizer)]
+        self._steps = [*steps_of(tokenizer.normalizer), *steps_of(tokenizer.pre_tokenizer)]
         self._kinds = {step["type"] for step in self._steps}
 
     @cached_property
@@ -55,7 +55,7 @@ class Vocabulary:
             return np.zeros(256)
         by_length: dict[int, set[int]] = {}
         for spelling in self._spellings():
-            by_length.setdefault(len(spelling), set()).update(spelling.replace(_SPACE.encode(), f"{_SPACE} ".encode()))
+            by_length.setdefault(len(spelling), set()).update(spelling.replace(SPACE.encode(), f"{SPACE} ".encode()))
         shares = np.ones(256)
         for length in sorted(by_length.keys() - {0}):
             shares[list(by_length[length])] = 1 / length
@@ -72,7 +72,7 @@ class Vocabulary:
     def _spellings(self) -> Iterator[bytes]:
         added = self._tokenizer.get_added_tokens_decoder()
         for entry in added.values():  # a normalised one matches a space in either spelling
-            yield entry.content.replace(" ", _SPACE).encode()
+            yield entry.content.replace(" ", SPACE).encode()
             yield entry.content.encode()
         for token in range(self._tokenizer.get_vocab_size(with_added_tokens=False)):
             spelling = self._tokenizer.model.id_to_token(token) or ""
@@ -96,19 +96,19 @@ class Vocabulary:
         else:
             missing = {byte for byte in range(256) if not (model.byte_fallback and has(f"<0x{byte:02X}>"))}
             if missing & set(range(128, 256)):
-                missing |= {*range(128, 256), *([] if has(_SPACE) else b" ")}
+                missing |= {*range(128, 256), *([] if has(SPACE) else b" ")}
             missing -= {byte for byte in range(33, 128) if has(chr(byte))}
         if any(entry.lstrip or entry.rstrip for entry in self._tokenizer.get_added_tokens_decoder().values()):
             missing |= set("".join(filter(str.isspace, map(chr, range(0x10000)))).encode())
         return missing
 
 
-def _steps(component: Any) -> list[dict[str, Any]]:
-    """Returns the settings of a normaliser or a pre-tokenizer, with sequences flattened."""
+def steps_of(component: Any) -> list[dict[str, Any]]:
+    """Returns the settings of a normaliser or a pre-tokenizer, in order, with sequences flattened."""
     pending, steps = [json.loads(component.__getstate__())] if component is not None else [], []
     while pending:
         if (step := pending.pop())["type"] == "Sequence":
-            pending += step.get("normalizers") or step.get("pretokenizers") or []
+            pending += reversed(step.get("normalizers") or step.get("pretokenizers") or [])
         else:
             steps.append(step)
     return steps
@@ -117,9 +117,9 @@ def _steps(component: Any) -> list[dict[str, Any]]:
 def _keeps_text(step: dict[str, Any]) -> bool:
     match step["type"]:
         case "Replace":
-            return bool(step["pattern"] == {"String": " "} and step["content"] == _SPACE)
+            return bool(step["pattern"] == {"String": " "} and step["content"] == SPACE)
         case "Metaspace":
-            return bool(step["replacement"] == _SPACE)
+            return bool(step["replacement"] == SPACE)
         case "Split" | "Punctuation":
             return bool(step["behavior"] != "Removed")
     return step["type"] in ("NFC", "Prepend", "ByteLevel", "Digits")

@@ -234,8 +234,8 @@ def test_tokenising_stops_when_its_client_has_left(server, monkeypatch):
 
 def test_a_list_of_prompts_is_not_tokenised_beyond_one_that_cannot_fit(server, monkeypatch):
     tokenizer, texts = server.model.tokenizer, []
-    encode = tokenizer.encode
-    monkeypatch.setattr(tokenizer, "encode", lambda text, *rest: (texts.append(text), encode(text, *rest))[1])
+    encode = tokenizer.encode_prompt
+    monkeypatch.setattr(tokenizer, "encode_prompt", lambda text, *rest: (texts.append(text), encode(text, *rest))[1])
     assert "maximum context length" in server.refusal("/v1/completions", {"prompt": ["a", *["1" * 1100] * 50]})[1]
     assert len(texts) == 2
 

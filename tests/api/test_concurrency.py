@@ -104,8 +104,8 @@ def test_concurrent_tokenising_with_different_options(server):
 
 def test_a_huge_batch_does_not_hold_up_a_small_one(server, monkeypatch):
     tokenizer, entered = server.model.tokenizer, threading.Event()
-    encode = tokenizer.encode
-    monkeypatch.setattr(tokenizer, "encode", lambda *arguments: (entered.set(), encode(*arguments))[1])
+    encode = tokenizer.encode_prompt
+    monkeypatch.setattr(tokenizer, "encode_prompt", lambda *arguments: (entered.set(), encode(*arguments))[1])
     with ThreadPoolExecutor() as pool:
         huge = pool.submit(server.call, "/v1/completions/render", {"prompt": ["word " * 100_000] * 4})
         assert entered.wait(60)
@@ -145,14 +145,14 @@ def test_tasks_that_take_turns_leave_turns_of_the_event_loop_between_them(rest):
 def test_heavy_clients_that_all_leave_at_once_leave_nothing_behind(server, monkeypatch):
     """Some wait in the engine, some for the thread that parses, and some are still sending."""
     tokenizer, may_go_on, budget = server.model.tokenizer, threading.Event(), server.model.budget
-    encode, large = tokenizer.encode, request({"prompt": "a", "user": " " * 2**21})
+    encode, large = tokenizer.encode_prompt, request({"prompt": "a", "user": " " * 2**21})
     with paused(server):
         with ExitStack() as stack:
             for _ in range(4):
                 stack.enter_context(connect(server, request(LONG | {"n": 200, "max_tokens": 2})))
             wait_until(lambda: load(server) == 800)
             before = budget.used
-            monkeypatch.setattr(tokenizer, "encode", lambda *given: (may_go_on.wait(60), encode(*given))[1])
+            monkeypatch.setattr(tokenizer, "encode_prompt", lambda *given: (may_go_on.wait(60), encode(*given))[1])
             for data in [large, large[:-1]] * 4:
                 stack.enter_context(connect(server, data))
             wait_until(lambda: budget.used > before + 8 * 2**21)

@@ -351,9 +351,9 @@ def test_a_small_body_that_recalls_much_takes_turns_with_huge_ones(server, monke
     first = server.post("/v1/responses", brief | {"input": "a" * 5000})
     monkeypatch.setattr("monoserve.api.caller._HUGE_BYTES", 4000)
     tokenizer, threads = server.model.tokenizer, []
-    encode = tokenizer.encode
+    encode = tokenizer.encode_prompt
     monkeypatch.setattr(
-        tokenizer, "encode", lambda *given: (threads.append(threading.current_thread()), encode(*given))[1]
+        tokenizer, "encode_prompt", lambda *given: (threads.append(threading.current_thread()), encode(*given))[1]
     )
     for fields, takes_turns in [
         ({"input": "a"}, False),

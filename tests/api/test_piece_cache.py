@@ -7,10 +7,15 @@ from array import array
 
 import pytest
 
+from monoserve import LLM, SamplingParams
 from monoserve.api import large_json
 from monoserve.api.large_json import JsonText
 from monoserve.core import piece_cache
 from monoserve.core.piece_cache import PieceCache
+from monoserve.text import cuts
+from monoserve.text.encoder import Encoder
+from monoserve.text.tokenizer import Tokenizer
+from tests.chats import says
 from tests.servers import thread_server
 
 RENDER = "/v1/completions/render"
@@ -29,6 +34,19 @@ def parsed(monkeypatch):
     monkeypatch.setattr(large_json, "_SLICE", 256)
     monkeypatch.setattr(large_json, "_parse_ids", lambda numbers: (lengths.append(len(numbers)), parse_ids(numbers))[1])
     return lengths
+
+
+@pytest.fixture
+def encoded(monkeypatch):
+    """The lengths of the texts that are tokenised."""
+    lengths, encode = [], Encoder._encodings
+    monkeypatch.setattr(cuts, "PIECE", 32)
+    monkeypatch.setattr(Encoder, "_encodings", lambda *given: (lengths.extend(map(len, given[1])), encode(*given))[1])
+    return lengths
+
+
+def words(seed):
+    return " ".join(random.Random(seed).choices(["a", "bc", "def", "ghij"], k=100))
 
 
 def as_tenant(key):
@@ -55,11 +73,42 @@ def test_ids_are_parsed_once_for_each_tenant_and_salt(tenants, parsed):
             assert sum(parsed) < 300 if is_known else sum(parsed) > 4900
 
 
-def test_nothing_is_remembered_without_prefix_caching(tiny, parsed):
+@pytest.mark.parametrize("is_chat", [False, True])
+def test_a_text_is_tokenised_once_for_each_tenant_and_salt(tenants, encoded, is_chat):
+    text = words(is_chat)
+    for end in (" one", " two"):
+        prompt = {"messages": [says("user", text + end)]} if is_chat else {"prompt": text + end}
+        expected = tenants.post("/tokenize", prompt, as_tenant("one"))["tokens"]
+        for key, salt in [("one", ""), ("two", ""), ("one", "salt"), ("two", "salt")]:
+            encoded.clear()
+            body = prompt | {"cache_salt": salt, "max_tokens": 1, "return_token_ids": True}
+            reply = tenants.post("/v1/chat/completions" if is_chat else "/v1/completions", body, as_tenant(key))
+            assert (reply if is_chat else reply["choices"][0])["prompt_token_ids"] == expected
+            assert sum(encoded) < 100 if end == " two" else sum(encoded) > len(text)
+
+
+def test_an_llm_tokenises_a_text_once_for_each_salt(tiny, encoded):
+    text, params = words(0), SamplingParams(max_tokens=1)
+    with LLM(tiny, device="cpu", num_gpu_blocks_override=64) as llm:
+        for salt, is_known in [("", False), ("", True), ("salt", False)]:
+            encoded.clear()
+            [output] = llm.generate({"prompt": text, "cache_salt": salt}, params)
+            assert sum(encoded) == 0 if is_known else sum(encoded) > len(text)
+            assert output.prompt_token_ids == Tokenizer(tiny).encode(text, True)
+        for is_known in (False, True):
+            encoded.clear()
+            [output] = llm.chat([says("user", words(1))], params)
+            assert sum(encoded) == 0 if is_known else sum(encoded) > len(words(1))
+            assert output.prompt_token_ids == Tokenizer(tiny).encode(output.prompt, False)
+
+
+def test_nothing_is_remembered_without_prefix_caching(tiny, parsed, encoded):
     with thread_server(tiny, enable_prefix_caching=False) as server:
         for _ in range(2):
+            encoded.clear()
             server.post(RENDER, {"prompt": [299] * 1000})
-    assert sum(parsed) > 2 * 4900
+            server.post(RENDER, {"prompt": words(0)})
+    assert sum(parsed) > 2 * 4900 and sum(encoded) == len(words(0))
 
 
 @pytest.mark.parametrize("unit", [b"1,", "a", "é", "😀"])
@@ -69,11 +118,11 @@ def test_the_least_recently_used_pieces_go_and_memory_is_bounded(monkeypatch, un
     cache, computed = PieceCache(10), []
 
     def look_up(number):
-        def compute():
+        def compute(_):
             computed.append(number < 0)
-            return array("i", [number] * length)
+            return [array("i", [number] * length)]
 
-        assert cache.within(str(number).encode()).tokens(unit * (length + 1), 0, compute)[0] == number
+        assert cache.within(str(number).encode()).tokens([unit * (length + 1)], 0, compute)[0][0] == number
 
     tracemalloc.start()
     try:
