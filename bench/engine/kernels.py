@@ -31,6 +31,10 @@ from monoserve_kernels.sampling.sample import Segments, sample
 
 _LAYERS = 8
 _COLD_BYTES = 2**28
+_ATTENTION = [
+    *("1x256", "1x32000", "64x1152", "256x256", "1x48x12032/1280", "16x16x4032/256", "64x1152+448"),
+    *("24@38000", "200@30000", "8192@22000", "4096+4096"),
+]
 
 
 class Case(NamedTuple):
@@ -99,12 +103,14 @@ def attention(executor: Executor) -> Iterator[Case]:
     c = executor._worker.model.context
     [(spec, (work, cos_sin))], layers = c.kv.groups.items(), [c.kv.of_layer(layer) for layer in range(_LAYERS)]
     kv_heads, size = spec.kv_heads, spec.head_size
-    for text in ("1x256", "1x32000", "64x1152", "256x256", "64x1152+448", "4096+4096"):
+    for text in _ATTENTION:
         mix, count = parse_mix(text), _place(executor, text, SamplingParams(temperature=0))
         qkv, out = c.qkv[:count].normal_().view(count, -1, size), c.attended[:count].view(count, -1, size)
-        moved = (sum(mix.decoding + mix.prompts) * kv_heads * size * 4) + 2 * out.nbytes
-        operations = 4 * out[0].numel() * (sum(mix.decoding) + sum(n * (n + 1) // 2 for n in mix.prompts))
-        attend = partial(paged_attention, qkv) if mix.prompts else partial(decode_attention, qkv, cos_sin, None)
+        members, repeats = mix.decoding + mix.prompts, sum((end - first - 1) * n for first, end, n in mix.groups)
+        moved = (sum(map(sum, members)) - repeats) * kv_heads * size * 4 + 2 * out.nbytes
+        operations = 2 * out[0].numel() * sum(new * (2 * cached + new + 1) for cached, new in members)
+        is_plain = not mix.prompts and not mix.groups
+        attend = partial(decode_attention, qkv, cos_sin, None) if is_plain else partial(paged_attention, qkv)
         calls = [partial(attend, layer, c.kv.batch, work, out) for layer in layers]
         yield Case(f"attention, {text}", [*calls], moved, operations)
     ropes = [partial(rope_and_store, qkv, cos_sin, None, c.kv.batch, layer) for layer in layers]
@@ -140,7 +146,7 @@ def main(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     bandwidth, rate = ceilings()
     print(f"{torch.cuda.get_device_name()}: {bandwidth / 1e12:.2f} TB/s, {rate / 1e12:.0f} TFLOP/s")
     settings = {"hf_overrides": {"num_hidden_layers": _LAYERS}, "max_num_batched_tokens": 8192, "max_num_seqs": 256}
-    executor = random_executor(shape, enforce_eager=True, num_gpu_blocks_override=1600, **settings)
+    executor = random_executor(shape, enforce_eager=True, num_gpu_blocks_override=2600, **settings)
     print(f"{'kernel, tokens':<38}{'us':>9}{'TB/s':>7}{'TFLOP/s':>9}{'roofline':>10}{'cuBLAS us':>11}")
     groups = projections(executor, [1, 2, 16, 64, 256, 8192]), attention(executor)
     for case in itertools.chain(*groups, sampling(executor, SHAPES[shape]["vocab_size"])):

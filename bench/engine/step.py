@@ -17,33 +17,52 @@ import torch
 from bench.checkpoint import SHAPES, write_checkpoint
 from bench.workloads import CLOSED_LOOPS
 from monoserve.core.flags import make_settings
-from monoserve.core.plan import Arrival, CatchUp, Drafting, PageWrite, Plan, RowSampling
+from monoserve.core.plan import Arrival, CatchUp, Drafting, PageWrite, Plan, RowSampling, SharedRun
 from monoserve.core.request import Request
 from monoserve.core.sampling import SamplingParams
 from monoserve.engine.build import load_model
 from monoserve.runner.executor import Executor, Launched
 
 _STEPS = 24
-_USUAL = ["1x256", "2x256", "4x256", "8x256", "16x256", "1x32000", "64x1152", "256x256", "64x1152+448", "4096+4096"]
-_STEPS_HELP = "64x1152+448 is 64 streams at 1152 tokens, and a prompt; 1x256:4 is one stream with 4 draft tokens"
+_USUAL = [
+    *("1x256", "2x256", "4x256", "8x256", "16x256", "1x32000", "64x1152", "256x256", "64x1152+448", "4096+4096"),
+    *("1x48x12032/1280", "16x16x4032/256", "24@38000", "8192@22000"),
+]
+_STEPS_HELP = (
+    "64x1152+448 is 64 streams at 1152 tokens, and a prompt; 24@38000 is a prompt after cached tokens; 2x16x4032/256 is"
+    " 2 groups of 16 streams that share 4032 tokens and own 256; 1x256:4 is one stream with 4 draft tokens"
+)
+
+
+class Member(NamedTuple):
+    cached: int
+    new: int
 
 
 class Mix(NamedTuple):
-    decoding: list[int]  # the context length of each decoding request
-    prompts: list[int]  # the length of each prompt
+    decoding: list[Member]
+    prompts: list[Member]
+    groups: list[tuple[int, int, int]]  # the first stream, the end stream, and the tokens that they share
     depth: int = 0  # draft tokens of each decoding request
 
 
 def parse_mix(text: str) -> Mix:
     members, _, depth = text.partition(":")
-    mix = Mix([], [], int(depth or 0))
+    mix = Mix([], [], [], int(depth or 0))
     for part in members.split("+"):
-        if not (found := re.fullmatch(r"(?:([1-9]\d*)x)?([1-9]\d*)", part)):
-            raise ValueError(f"{part!r} is neither STREAMSxCONTEXT nor a prompt's length")
-        if found[1]:
-            mix.decoding.extend([int(found[2])] * int(found[1]))
-        else:
-            mix.prompts.append(int(found[2]))
+        match re.sub(r"[1-9]\d*", "N", part), [int(number) for number in re.findall(r"\d+", part)]:
+            case "N", [new]:
+                mix.prompts.append(Member(0, new))
+            case "N@N", [new, cached]:
+                mix.prompts.append(Member(cached, new))
+            case "NxN", [streams, length]:
+                mix.decoding.extend([Member(length - 1, 1)] * streams)
+            case "NxNxN/N", [groups, streams, shared, own]:
+                for _ in range(groups):
+                    mix.groups.append((len(mix.decoding), len(mix.decoding) + streams, shared))
+                    mix.decoding.extend([Member(shared + own - 1, 1)] * streams)
+            case _:
+                raise ValueError(f"{part!r} is no part of a step. For example, {_STEPS_HELP}")
     return mix
 
 
@@ -62,29 +81,35 @@ def random_executor(shape: str, **settings: object) -> Executor:
 def plans(executor: Executor, mix: Mix, params: SamplingParams) -> Iterator[Plan]:
     """Yields the mix's steps. Decoding requests continue from step to step, and the prompts arrive anew in each."""
     pages, size, tables = itertools.count(), executor.capacity.block_size, len(executor.capacity.policies)
-    arrivals, writes = [], []
+    members, arrivals = mix.decoding + mix.prompts, []
+    writes: list[PageWrite] = []
     streams, growth = len(mix.decoding), 2 * _STEPS * (mix.depth + 1)
-    for row, length in enumerate(mix.decoding + mix.prompts):
-        request = Request(torch.randint(100_000, (length,)).tolist(), params, _STEPS, row, frozenset(), 0, "")
-        arrivals.append(Arrival(row, request.prompt, (), length - 1 if row < streams else 0, RowSampling.of(request)))
+    runs = tuple(SharedRun(first, end, 0, tokens // size) for first, end, tokens in mix.groups if tokens >= size)
+    followers = {row: run for run in runs for row in range(run.first_member + 1, run.end_member)}
+    for row, (cached, new) in enumerate(members):
+        request = Request(torch.randint(100_000, (cached + new,)).tolist(), params, _STEPS, row, frozenset(), 0, "")
+        arrivals.append(Arrival(row, request.prompt, (), cached, RowSampling.of(request)))
         for table in range(tables):
-            writes.append(PageWrite(row, table, 0, list(itertools.islice(pages, (length + growth) // size + 1))))
-    rows, counts = tuple(range(len(arrivals))), (mix.depth + 1,) * streams + tuple(mix.prompts)
+            run = followers.get(row)
+            shared = writes[run.first_member * tables + table].pages[: run.end_block] if run else []
+            own = itertools.islice(pages, (cached + new + growth) // size + 1 - len(shared))
+            writes.append(PageWrite(row, table, 0, [*shared, *own]))
+    rows, counts = tuple(range(len(arrivals))), (mix.depth + 1,) * streams + tuple(new for _, new in mix.prompts)
     limits = executor.capacity
     if (
         next(pages) > limits.num_blocks
         or len(rows) > limits.max_num_seqs
         or sum(counts) > limits.max_num_batched_tokens
-        or max(mix.decoding + mix.prompts) + growth > limits.max_model_len
+        or max(map(sum, members)) + growth > limits.max_model_len
         or mix.depth > limits.max_depth
         or (mix.depth and len(rows) + streams * mix.depth > limits.max_verified)
     ):
         raise ValueError(f"the step is too large for {limits}")
     catch_ups = tuple(CatchUp(row, 2) for row in range(streams))
     drafting = Drafting(streams, mix.depth, catch_ups) if mix.depth else Drafting()
-    yield Plan(rows, counts, tuple(arrivals), tuple(writes), drafting=drafting)
+    yield Plan(rows, counts, tuple(arrivals), tuple(writes), drafting=drafting, shared=runs)
     again = tuple(arrivals[streams:]), tuple(writes[streams * tables :])
-    yield from itertools.repeat(Plan(rows, counts, *again, drafting=drafting))
+    yield from itertools.repeat(Plan(rows, counts, *again, drafting=drafting, shared=runs))
 
 
 async def _run(executor: Executor, steps: Iterator[Plan], count: int) -> list[float]:
