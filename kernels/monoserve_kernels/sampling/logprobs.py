@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 
 from monoserve_kernels.launch import launch, wait_for_previous
-from monoserve_kernels.operation import Operation, Pointer, Value, jit, tl
+from monoserve_kernels.operation import Operation, Pointer, Value, ceil_div, jit, power_of_2, tl
 from monoserve_kernels.sampling.sample import best_of_lanes
+
+_BLOCK = 4096
 
 
 @jit()
@@ -25,6 +27,7 @@ def _top_logprobs(
     WIDTH: tl.constexpr,
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
+    DEPTH: tl.constexpr,  # tokens of a lane
 ) -> None:
     wait_for_previous()
     i = tl.program_id(0).to(tl.int64)
@@ -37,8 +40,12 @@ def _top_logprobs(
         peaks = tl.full([BLOCK], -1e30, tl.float32)
         sums = tl.zeros([BLOCK], tl.float32)
         higher = tl.zeros([BLOCK], tl.int32)
+        best = tl.full([BLOCK], float("-inf"), tl.float32)
+        best_tokens = tl.zeros([BLOCK], tl.int32)
         for first in range(0, VOCAB, BLOCK):
             x = _load(logits, first + lane, VOCAB)
+            best_tokens = tl.where(x > best, first + lane, best_tokens)
+            best = tl.maximum(best, x)
             new_peaks = tl.maximum(peaks, x)
             sums = sums * tl.exp(peaks - new_peaks) + tl.exp(x - new_peaks)
             peaks = new_peaks
@@ -50,19 +57,16 @@ def _top_logprobs(
         tl.store(out, tl.sum(higher) + 1)
         tl.store(out + WIDTH, (target - peak - log_total).to(tl.int32, bitcast=True))
 
-        value = float("inf")
-        token = -1
-        for place in range(1, count + 1):  # each pass finds the best token that comes after the last one found
-            best = tl.full([BLOCK], float("-inf"), tl.float32)
-            best_tokens = tl.zeros([BLOCK], tl.int32)
-            for first in range(0, VOCAB, BLOCK):
-                x = _load(logits, first + lane, VOCAB)
-                x = tl.where((x < value) | ((x == value) & (first + lane > token)), x, float("-inf"))
-                best_tokens = tl.where(x > best, first + lane, best_tokens)
-                best = tl.maximum(best, x)
+        for place in range(1, count + 1):  # the lane that has the best token is read again, for its next best
             value, token = best_of_lanes(best, best_tokens, VOCAB)
             tl.store(out + place, token)
             tl.store(out + WIDTH + place, (value - peak - log_total).to(tl.int32, bitcast=True))
+            others = token % BLOCK + tl.arange(0, DEPTH) * BLOCK
+            x = _load(logits, others, VOCAB)
+            x = tl.where((x < value) | ((x == value) & (others > token)), x, float("-inf"))
+            next_value, next_token = best_of_lanes(x, others, VOCAB)
+            best = tl.where(lane == token % BLOCK, next_value, best)
+            best_tokens = tl.where(lane == token % BLOCK, next_token, best_tokens)
 
 
 def _launch(logits: Tensor, targets: Tensor, wanted: Tensor, out: Tensor, normalize: bool) -> None:
@@ -77,7 +81,8 @@ def _launch(logits: Tensor, targets: Tensor, wanted: Tensor, out: Tensor, normal
         NORMALIZE=normalize,
         WIDTH=out.shape[2],
         VOCAB=vocab,
-        BLOCK=4096,
+        BLOCK=_BLOCK,
+        DEPTH=power_of_2(ceil_div(vocab, _BLOCK)),
         num_warps=16,
     )
 
