@@ -24,6 +24,7 @@ from monoserve_kernels.products.projection import (
 
 _HEAD_ROWS = 2**16
 _ROUTER_ROWS = 256
+_WIDEST_FOR_TWO = 2048  # in a wider model, the sums of a slab for two tokens fall behind Hopper's memory
 
 # A key is the most tokens for its row. The columns are plain, gated, added, and a large output head. None is cuBLAS.
 _Table = dict[int, tuple[Slab | Tile | None, ...]]
@@ -39,8 +40,7 @@ _FOR_LARGE: _Table = {
     1: (Slab(8192, 8), Slab(16384, 8), Slab(32768, 16), Slab(8192, 4)),
     2: (Slab(16384, 8), Slab(16384, 4), Slab(16384, 8), Slab(8192, 4)),
     16: (Tile(16, 64, 256, 4), Tile(16, 16, 256, 4), Tile(16, 32, 256, 6), Tile(16, 64, 128, 5)),
-    32: (Tile(32, 32, 256, 4), Tile(32, 16, 256, 3), Tile(32, 32, 256, 4), Tile(32, 128, 128, 4)),
-    64: (Tile(64, 32, 128, 4), Tile(64, 16, 128, 3), Tile(64, 32, 256, 4), Tile(64, 128, 64, 3)),
+    64: (Tile(64, 32, 128, 4), Tile(64, 32, 64, 4), Tile(64, 32, 256, 4), Tile(64, 128, 64, 3)),
     128: (Tile(128, 64, 64, 8), Tile(128, 32, 64, 3), None, Tile(128, 128, 64, 4)),
     256: (Tile(128, 128, 64, 6), None, None, None),
 }
@@ -98,6 +98,8 @@ def dense(values: Tensor) -> Matrix:
 def choose(count: int, projection: Projection) -> Slab | Tile | None:
     """Chooses the kernel for `count` tokens: a slab for `matvec`, a tile for `matmul`, or None for cuBLAS."""
     count, (rows, inputs), values = power_of_2(count), projection.weight.shape, projection.weight.tensors[0]
+    if count == 2 and min(rows, inputs) > _WIDEST_FOR_TWO and is_hopper():
+        count = 4
     pieces, is_small = _look_up(count, rows, inputs, 1 if projection.gate else 2 if projection.added else 0)
     parts = 2 if projection.gate else 1
     if not isinstance(pieces, Tile):
