@@ -38,9 +38,20 @@ def narrow(x: Value, STORED: tl.constexpr) -> Value:
 
 
 @jit()
+def _shift_to_bfloat16(stored: Value) -> Value:
+    """The hardware converts only by way of float16, and slowly. This moves the bits, and then corrects the exponent."""
+    code: tl.constexpr = """{ .reg .b32 bias; mov.b32 bias, 0x7B807B80;
+        prmt.b32 $0, $2, 0, 0x9180; shl.b32 $0, $0, 4; and.b32 $0, $0, 0x87F087F0; mul.bf16x2 $0, $0, bias;
+        prmt.b32 $1, $2, 0, 0xB3A2; shl.b32 $1, $1, 4; and.b32 $1, $1, 0x87F087F0; mul.bf16x2 $1, $1, bias; }"""
+    return tl.inline_asm_elementwise(code, "=&r,=&r,r", [stored], tl.bfloat16, is_pure=True, pack=4)
+
+
+@jit()
 def widen(stored: Value, DTYPE: tl.constexpr) -> Value:
     if stored.dtype != tl.uint8:
         x = stored
+    elif tl.bfloat16 == DTYPE and tl.target_info.cuda_capability_geq(9, 0):
+        x = _shift_to_bfloat16(stored)
     elif tl.target_info.cuda_capability_geq(8, 9):
         x = stored.to(tl.float8e4nv, bitcast=True).to(DTYPE)
     else:

@@ -67,7 +67,7 @@ class Drafts(NamedTuple):
 class SharedPrefixes(NamedTuple):
     """Runs of blocks that neighbouring members have in common. A member's runs follow each other from block 0 on."""
 
-    count: Tensor  # [1]
+    size: Tensor  # [1]: runs
     runs: Tensor  # [members, 4]: the first member, the end member, the first block and the end block
     blocks: Tensor  # [members]: where each one's last run ends, or 0. It is stale while there are no runs
 

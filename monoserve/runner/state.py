@@ -96,7 +96,7 @@ class DeviceState:
         shapes |= dict.fromkeys(["drafts.members", "drafts.depth", "verified.size", "catch_up.size"], (1,))
         shapes |= {f"verified.{name}": (capacity.max_verified,) for name in _VERIFIED_FIELDS[1:]}
         shapes |= {"catch_up.rows": (rows,), "catch_up.starts": (rows + 1,), "drafter_computed": (rows,)}
-        shapes |= {"shared.count": (1,), "shared.runs": (rows, 4), "shared.blocks": (rows,)}
+        shapes |= {"shared.size": (1,), "shared.runs": (rows, 4), "shared.blocks": (rows,)}
         shapes |= {"counting": (max(tokens, rows) + 1,)}
         by_token = ["batch.tokens", "batch.positions", "batch.adapter_slots", "targets", "wanted"]
         shapes |= dict.fromkeys(by_token, (tokens,))
@@ -182,7 +182,7 @@ class DeviceState:
         self._runs, blocks = runs, np.zeros(len(self.shared.blocks), np.int32)
         for run in runs:
             blocks[run.first_member : run.end_member] = run.end_block
-        staging.write_one(self._at("shared.count"), len(runs))
+        staging.write_one(self._at("shared.size"), len(runs))
         staging.write(self._at("shared.runs"), [field for run in runs for field in astuple(run)])
         staging.write(self._at("shared.blocks"), blocks.data)
 

@@ -18,6 +18,7 @@ from monoserve.scheduler.sequence import Sequence
 _MIN_LENGTH = 256
 _MIN_RUN_SAVING = 2048
 _MIN_STEP_SAVING = 32768
+_MIN_SAVED_SHARE = 1 / 3  # of all that the members would read. L2 serves fewer repeats while the rest streams in
 
 
 class PrefixTree:
@@ -72,7 +73,8 @@ class PrefixTree:
                 path.append(SharedRun(first, end, low, blocks))
                 runs.append(path[-1])
                 room, saved = room - tokens, saved + saving
-        found = tuple(runs) if saved >= _MIN_STEP_SAVING else ()
+        total = sum(member.num_planned for member in members)
+        found = tuple(runs) if saved >= max(_MIN_STEP_SAVING, _MIN_SAVED_SHARE * total) else ()
         self._last = members.copy(), found
         return found
 

@@ -132,6 +132,7 @@ def launch_on_hopper():
     launch_formats(torch.bfloat16, ["plain", "rows", "blocks"], [1, 16, 256, 2048])
     launch_window(torch.bfloat16, 256)
     launch_window(torch.bfloat16, 128, fp8=True)
+    launch_window(torch.bfloat16, 512, fp8=True)
     launch_drafts()
 
 

@@ -140,15 +140,15 @@ def test_a_short_chunk_on_a_long_context_is_split(device, dtype, window):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("window", [0, 333])
+@pytest.mark.parametrize(("window", "fp8"), [(0, False), (333, False), (0, True)])
 @pytest.mark.parametrize(
     "shape", [(28, 4, 128, 64), (4, 4, 64, 16), (6, 2, 96, 128), (8, 2, 256, 64), (16, 2, 512, 32)], ids=str
 )
-def test_wide_tiles_at_every_alignment(shape, window):
+def test_wide_tiles_at_every_alignment(shape, window, fp8):
     """The chunks begin and end on both sides of each edge of a page and of a tile, and the longest is split."""
     edges = [(computed, new) for computed in (0, 63, 64, 127, 129, 500) for new in (17, 64, 65, 193)]
     for runs in (edges, [(3000, 40), (1, 700)]):
-        check_attention("cuda", torch.bfloat16, runs, *shape, window=window)
+        check_attention("cuda", torch.bfloat16, runs, *shape, window=window, fp8=fp8)
 
 
 def check_attention(device, dtype, runs, *shape, **options):

@@ -7,6 +7,7 @@ the KV until the card is full:
 - The narrow readers' KV is divided into even shares, and a reader with more than one share is split. Rounding up can
   add an item for each reader, so there are `max_splits` shares for one reader and one fewer for each further one, down
   to half. The readers that are split then have at most `max_splits` items between them, which the buffers rely on.
+  Beside shared runs there are `sharing_splits` shares, so that programs which must wait for a multiprocessor are short.
 - Wide items run in waves, and the longest reader is split into the number of parts that should end soonest. They run
   beside the narrow items, so they need not end before those do, and thus leave them most of the card.
 """
@@ -26,6 +27,7 @@ from monoserve_kernels.state import Batch, members
 # Times are counted in turns. In a turn, a wide program takes one product's keys.
 _ITEM_TURNS = 2  # to begin an item and to write its result
 _PARTS_A_TURN = 4  # that the merge reads
+_LEAST_SHARE = 4  # in KV tiles, of a narrow reader beside shared runs
 _PACE = 100  # a multiprocessor reads a narrow tile in this percentage of the time that it needs for a wide one
 
 
@@ -85,6 +87,7 @@ def _cut(
     TURN: tl.constexpr,  # in KV tiles
     WINDOW: tl.constexpr,
     MAX_SPLITS: tl.constexpr,
+    SHARING: tl.constexpr,
     LIMITS: tl.constexpr,
     PACE: tl.constexpr,
     ITEM: tl.constexpr,
@@ -92,7 +95,7 @@ def _cut(
 ) -> None:
     """Every program sizes up the whole batch, to learn where its own reader's items go. Shared runs come first."""
     reader = tl.program_id(0)
-    runs = 0 if shared is None else tl.load(shared.count)
+    runs = 0 if shared is None else tl.load(shared.size)
     size = runs + tl.load(batch.size)
     if reader >= tl.maximum(size, 1):
         return
@@ -106,7 +109,10 @@ def _cut(
     narrow_spans = tl.where(is_wide, 0, spans)
     narrow_total = tl.sum(narrow_spans)
     shares = tl.maximum(MAX_SPLITS + 1 - tl.sum((narrow_spans > 0).to(tl.int32)), (MAX_SPLITS + 1) // 2)
-    splits = tl.cdiv(narrow_spans, tl.maximum(tl.cdiv(narrow_total, shares), 1))
+    share = tl.maximum(tl.cdiv(narrow_total, shares), 1)
+    if runs > 0:
+        share = tl.maximum(tl.cdiv(narrow_total, SHARING[0]), SHARING[1])
+    splits = tl.cdiv(narrow_spans, share)
     tiles = tl.where(is_wide, tl.cdiv(tokens, WIDE), 1)
     if tl.max(is_wide.to(tl.int32)) > 0:
         cached = ((tl.minimum(positions, WINDOW) if WINDOW else positions) - skips) // (TURN * KV_TILE)
@@ -176,6 +182,7 @@ def _launch(tokens: Tensor, batch: Batch, work: AttentionWork) -> None:
         TURN=work.wide_keys // work.kv_tile,
         WINDOW=work.window,
         MAX_SPLITS=work.max_splits,
+        SHARING=tl.constexpr((work.sharing_splits, _LEAST_SHARE)),
         LIMITS=tl.constexpr((work.kv_heads, work.wide_programs, work.split_places, _ITEM_TURNS, _PARTS_A_TURN)),
         PACE=_PACE,
         ITEM=ITEM_WIDTH,
@@ -189,13 +196,13 @@ class _Reader(NamedTuple):
     is_run: bool
     row: int
     start: int
-    count: int
+    tokens: int
     skip: int  # the keys before this are another reader's
     length: int
 
     def position(self, before: int = 0) -> int:
         """A shared run's queries all lie beyond its keys."""
-        return self.length if self.is_run else self.length - self.count + before
+        return self.length if self.is_run else self.length - self.tokens + before
 
     def tiles(self, before: int, held: int, work: AttentionWork) -> range:
         """Returns the KV tiles that `held` of its tokens read."""
@@ -205,7 +212,7 @@ class _Reader(NamedTuple):
 
 
 def _readers(batch: Batch, work: AttentionWork) -> list[_Reader]:
-    runs = work.shared.runs[: int(work.shared.count)].tolist() if work.shared else []
+    runs = work.shared.runs[: int(work.shared.size)].tolist() if work.shared else []
     own, size = members(batch), work.block_size
     skips = work.shared.blocks.tolist() if work.shared and runs else [0] * len(own)
     return [
@@ -220,12 +227,12 @@ def _readers(batch: Batch, work: AttentionWork) -> list[_Reader]:
 def _split_wide(readers: list[_Reader], narrow_tiles: int, work: AttentionWork) -> list[int]:
     turn = work.wide_keys // work.kv_tile
     cached = [(min(r.position(), work.window or r.length) - r.skip) // work.wide_keys for r in readers]
-    spans = [ceil_div(len(r.tiles(0, r.count, work)), turn) for r in readers]
+    spans = [ceil_div(len(r.tiles(0, r.tokens, work)), turn) for r in readers]
     turns = [ceil_div(first + last, 2) for first, last in zip(cached, spans, strict=True)]
     longest, beside = max(turns), narrow_tiles * work.kv_heads * _PACE // (100 * work.wide_programs * turn)
-    load = sum(ceil_div(r.count, work.wide_tokens) * min(2 * t, longest) for r, t in zip(readers, turns, strict=True))
-    tokens = sum(r.count for r, each in zip(readers, cached, strict=True) if each > 1)
-    pairs = sum(r.count * each for r, each in zip(readers, cached, strict=True))
+    load = sum(ceil_div(r.tokens, work.wide_tokens) * min(2 * t, longest) for r, t in zip(readers, turns, strict=True))
+    tokens = sum(r.tokens for r, each in zip(readers, cached, strict=True) if each > 1)
+    pairs = sum(r.tokens * each for r, each in zip(readers, cached, strict=True))
 
     def time(n: int) -> int:
         waves = ceil_div(load * n * work.kv_heads, longest * work.wide_programs)
@@ -239,30 +246,32 @@ def _split_wide(readers: list[_Reader], narrow_tiles: int, work: AttentionWork) 
 def _twin(tokens: Tensor, batch: Batch, work: AttentionWork) -> None:
     """`gather_inputs` must have run, with the same `tokens`."""
     readers = _readers(batch, work)
-    wide_readers = [r for r in readers if r.is_run or r.count > work.narrow_tokens]
-    spans = {r: len(r.tiles(0, r.count, work)) for r in readers if not r.is_run and r.count <= work.narrow_tokens}
+    wide_readers = [r for r in readers if r.is_run or r.tokens > work.narrow_tokens]
+    spans = {r: len(r.tiles(0, r.tokens, work)) for r in readers if not r.is_run and r.tokens <= work.narrow_tokens}
     shares = max(work.max_splits + 1 - len(spans), (work.max_splits + 1) // 2)
     share = max(ceil_div(sum(spans.values()), shares), 1)
+    if runs := [r for r in readers if r.is_run]:
+        share = max(ceil_div(sum(spans.values()), work.sharing_splits), _LEAST_SHARE)
     splits = {reader: ceil_div(span, share) for reader, span in spans.items()}
     if wide_readers:
         splits |= zip(wide_readers, _split_wide(wide_readers, sum(spans.values()), work), strict=True)
 
     narrow: list[tuple[int, ...]] = []
     wide: list[tuple[int, ...]] = []
-    runs, merges, parts, place = [r for r in readers if r.is_run], [], [], 0
+    merges, parts, place = [], [], 0
     for r in readers:
         n, first_part = splits[r], -1
         if r.is_run or r.skip or n > 1:
-            first_part = sum(splits[run] for run in runs if 0 <= r.start - run.start < run.count and run.skip < r.skip)
-        for token in range(r.start, r.start + r.count) if first_part >= 0 and not r.is_run else ():
+            first_part = sum(splits[run] for run in runs if 0 <= r.start - run.start < run.tokens and run.skip < r.skip)
+        for token in range(r.start, r.start + r.tokens) if first_part >= 0 and not r.is_run else ():
             merges.append(token)
             parts.append((place, first_part + n))
             place += first_part + n
         items, height = (narrow, work.narrow_tokens) if r in spans else (wide, work.wide_tokens)
         unit = 1 if r in spans else work.wide_keys // work.kv_tile
         for split in range(n):
-            for before in reversed(range(0, r.count, height)):
-                tiles = r.tiles(before, held := min(r.count - before, height), work)
+            for before in reversed(range(0, r.tokens, height)):
+                tiles = r.tiles(before, held := min(r.tokens - before, height), work)
                 units = ceil_div(len(tiles), unit)
                 own = tiles[split * units // n * unit : (split + 1) * units // n * unit]
                 where = r.position(before), r.row, own.start, own.stop

@@ -1,9 +1,9 @@
-"""Wide items on Hopper, for 16-bit KV. It is written in Gluon, since Triton cannot overlap softmax with the products.
+"""Wide items on Hopper. It is written in Gluon, since Triton cannot overlap softmax with the products.
 
 Each multiprocessor has one program, which takes items until none is left. One warp of it, the *loader*, fills a ring of
-KV tiles by TMA. Two *consumers* of four warps have 64 rows each, and take turns at the tensor cores: while one's
-products run, the other does its softmax. A head of 512 has too many sums for one consumer's registers, so there both
-have the same rows, and half of the columns each.
+KV tiles by TMA. Two *consumers* of four warps have 64 rows each, so that one's products run while the other does its
+softmax. A head of 512 has too many sums for one consumer's registers, so there both have the same rows, and half of
+the columns each. FP8 tiles go to rings of their own first, from which a *widener* fills those of the consumers.
 
 A tile of the ring is made of the pool's KV tiles, which are called *pieces* here. A page may hold NaN beyond its
 sequence's end, and no mask can undo a product with that. So the last piece is read from before its start, where TMA
@@ -18,13 +18,13 @@ from typing import Any, NamedTuple
 from monoserve_kernels.attention.layer_kv import LayerKV, key_row
 from monoserve_kernels.attention.merge import place_of, write_result
 from monoserve_kernels.attention.work import AttentionWork, Parts
+from monoserve_kernels.fp8 import widen
 from monoserve_kernels.launch import launch, release_next, wait_for_previous
 from monoserve_kernels.operation import Pointer, Value, gl, gluon, jit, power_of_2
 
 hopper = gl and gl.nvidia.hopper
 _STRIP = 64  # columns that one TMA copy can take, with the swizzle that the tensor cores read fastest
-STAGES = 2
-PINGPONG = True
+_STAGES = 2  # of each ring
 
 
 class _Sizes(NamedTuple):
@@ -37,18 +37,18 @@ class _Sizes(NamedTuple):
     dim: int
     window: int
     item: int
-    pingpong: bool
+    holds_queries: bool  # in registers, which saves reading shared memory
 
 
 @jit(in_gluon=True)
-def _new_ring(buffers: Value) -> Value:
-    """Returns the buffers, barriers that say when one is filled, and barriers that say when both consumers are done."""
+def _new_ring(buffers: Value, READERS: gl.constexpr) -> Value:
+    """Returns the buffers, barriers that say when one is filled, and barriers that say when its readers are done."""
     STAGES: gl.constexpr = buffers.shape[0]
     filled = gl.allocate_shared_memory(gl.int64, [STAGES, 1], hopper.mbarrier.MBarrierLayout())
     emptied = gl.allocate_shared_memory(gl.int64, [STAGES, 1], hopper.mbarrier.MBarrierLayout())
     for stage in gl.static_range(STAGES):
         hopper.mbarrier.init(filled.index(stage), count=1)
-        hopper.mbarrier.init(emptied.index(stage), count=2)
+        hopper.mbarrier.init(emptied.index(stage), count=READERS)
     return buffers, filled, emptied
 
 
@@ -73,10 +73,9 @@ def _done_with(ring: Value, n: Value) -> None:
 
 
 @jit(in_gluon=True)
-def _named_barrier(OPERATION: gl.constexpr, NUMBER: gl.constexpr) -> None:
+def _meet() -> None:
     """Both consumers meet at a barrier of the hardware's. Triton uses the lowest numbers itself."""
-    code: gl.constexpr = "bar." + OPERATION + " $1, 256; mov.u32 $0, 0;"
-    gl.inline_asm_elementwise(code, "=r,n", [gl.to_tensor(8 + NUMBER)], gl.int32, is_pure=False, pack=1)
+    gl.inline_asm_elementwise("bar.sync 8, 256; mov.u32 $0, 0;", "=r", [], gl.int32, is_pure=False, pack=1)
 
 
 @jit(in_gluon=True)
@@ -95,7 +94,7 @@ def _load_tile(
         rows += (key_row(pages, position, head_row, S.page_stride, S.block_size),)
     stage = _stage_to_fill(ring, n)
     filled = ring[1].index(stage)
-    hopper.mbarrier.expect(filled, 2 * DOWN * PIECE * ACROSS * STRIP)
+    hopper.mbarrier.expect(filled, DOWN * ACROSS * pieces.block_type.nbytes)
     for i in gl.static_range(DOWN):
         shift = gl.minimum(end - first - (i + 1) * PIECE, 0)
         for j in gl.static_range(ACROSS):
@@ -110,13 +109,30 @@ def _keys_of(item: Pointer, PIECE: gl.constexpr) -> Value:
 
 
 @jit(in_gluon=True)
+def _pass_task(numbers: Value, turn: Value, task: Value) -> None:
+    stage = _stage_to_fill(numbers, turn)
+    numbers[0].store(gl.full([1], task, gl.int32, gl.BlockedLayout([1], [32], [1], [0])))
+    hopper.mbarrier.arrive(numbers[1].index(stage))
+
+
+@jit(in_gluon=True)
+def _hear_task(numbers: Value, turn: Value) -> Value:
+    _stage_to_read(numbers, turn)
+    task = gl.max(numbers[0].load(gl.BlockedLayout([1], [32], [gl.num_warps()], [0])), 0)
+    gl.thread_barrier()
+    _done_with(numbers, turn)
+    return task
+
+
+@jit(in_gluon=True)
 def _load(
     pieces: Value, rings: Value, items: Pointer, counter: Pointer, tasks: Value, tables: Value, S: gl.constexpr
 ) -> None:
     """A task is an item for one KV head. The loader draws the next task, and passes its number to the consumers."""
     keys, values, numbers = rings
     pages, max_blocks, first_row = tables
-    task, n, turn = gl.program_id(0), 0, 0
+    task, n, turn = gl.program_id(0), 0, 1
+    _pass_task(numbers, gl.to_tensor(0), task)
     while task < tasks:
         item = items + task // S.kv_heads * S.item
         own_pages = pages + gl.load(item + 3) * max_blocks
@@ -129,9 +145,34 @@ def _load(
         drawn = gl.atomic_add(counter, 1, sem="relaxed")
         gl.store(counter, 0, mask=drawn == tasks - 1)  # one draw follows each task, so this was the launch's last
         task = drawn + gl.num_programs(0)
-        stage = _stage_to_fill(numbers, turn)
-        numbers[0].store(gl.full([1], task, gl.int32, gl.BlockedLayout([1], [32], [1], [0])))
-        hopper.mbarrier.arrive(numbers[1].index(stage))
+        _pass_task(numbers, turn, task)
+        turn += 1
+
+
+@jit(in_gluon=True)
+def _widen_tile(stored: Value, ring: Value, n: Value) -> None:
+    source, target = stored[0].index(_stage_to_read(stored, n)), ring[0].index(_stage_to_fill(ring, n))
+    ROWS: gl.constexpr = max(32 * 32 * gl.num_warps() // source.shape[1], 8)  # as many as there are registers for
+    ACROSS: gl.constexpr = gl.num_warps() // min(ROWS // 4, gl.num_warps())
+    HELD: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [gl.num_warps() // ACROSS, ACROSS], [1, 0])
+    for i in gl.static_range(source.shape[0] // ROWS):
+        target.slice(i * ROWS, ROWS).store(widen(source.slice(i * ROWS, ROWS).load(HELD), target.dtype))
+    hopper.fence_async_shared()
+    gl.thread_barrier()
+    _done_with(stored, n)
+    hopper.mbarrier.arrive(ring[1].index(n % ring[1].shape[0]))
+
+
+@jit(in_gluon=True)
+def _widen(stored: Value, rings: Value, items: Pointer, tasks: Value, PIECE: gl.constexpr, S: gl.constexpr) -> None:
+    task, n, turn = _hear_task(rings[2], gl.to_tensor(0)), 0, 1
+    while task < tasks:
+        low, end = _keys_of(items + task // S.kv_heads * S.item, PIECE)
+        for _ in range(low, end, rings[0][0].shape[1]):
+            _widen_tile(stored[0], rings[0], n)
+            _widen_tile(stored[1], rings[1], n)
+            n += 1
+        task = _hear_task(rings[2], turn)
         turn += 1
 
 
@@ -150,9 +191,10 @@ def _weigh(
         # comparison, the columns are constants; otherwise they would be kept in registers, and spill.
         column = gl.arange(0, KEYS, gl.SliceLayout(0, scores.type.layout))[None, :]
         column, origin = column & ~6, first + (column & 6)
-        asking = gl.minimum(position + row // S.group, end - 1)[:, None]
+        asking = (position + row // S.group)[:, None]
         tail, shift = end // PIECE * PIECE, PIECE - end % PIECE  # the last piece's keys lie this much further right
-        before, after = column <= gl.minimum(asking, tail - 1) - origin, column <= asking + shift - origin
+        before = column <= gl.minimum(asking, tail - 1) - origin
+        after = column <= gl.minimum(asking, end - 1) + shift - origin
         if S.window:
             before &= column > asking - S.window - origin
             after &= column >= gl.maximum(asking - S.window + 1, tail) + shift - origin
@@ -164,10 +206,21 @@ def _weigh(
 
 
 @jit(in_gluon=True)
+def _take_task(inputs: Value, numbers: Value, turn: Value, row: Value, column: Value, S: gl.constexpr) -> Value:
+    """Returns a consumer's next task, with this part of its queries, which arrives while the last result is written."""
+    qkv, items, tasks, task = inputs[0], inputs[3], inputs[4], _hear_task(numbers, turn)
+    item = items + task // S.kv_heads * S.item
+    start, count = gl.load(item, mask=task < tasks, other=0), gl.load(item + 1, mask=task < tasks, other=0)
+    head = (start + row // S.group) * (S.group + 2) * S.kv_heads + task % S.kv_heads * S.group + row % S.group
+    inside = (row < count * S.group) & (column < S.dim)
+    return task, gl.load(qkv + head * S.dim + column, mask=inside, other=0.0, cache_modifier=".cg")
+
+
+@jit(in_gluon=True)
 def _consume(
     inputs: Value, rings: Value, queries: Value, PIECE: gl.constexpr, S: gl.constexpr, WHICH: gl.constexpr
 ) -> None:
-    qkv, out, parts, items, tasks, scale = inputs
+    out, parts, items, tasks, all_scale, kv_scales = inputs[1:]
     keys, values, numbers = rings
     KEYS: gl.constexpr = keys[0].shape[1]
     DIM_BLOCK: gl.constexpr = keys[0].shape[2]
@@ -182,16 +235,17 @@ def _consume(
     BY_SUM: gl.constexpr = gl.SliceLayout(1, SUMS)
     query = queries.index(FIRST_ROW // 64)
     halves = values[0]._reinterpret(query.dtype, [values[0].shape[0] * HALVES, KEYS, COLUMNS], query.layout)
+    own_queries = queries._reinterpret(query.dtype, [2, 64, COLUMNS], query.layout).index(WHICH)
     no_scores = gl.zeros([64, KEYS], gl.float32, SCORES)
-    if WHICH == 1 and S.pingpong:
-        _named_barrier("arrive", 0)
+    row = FIRST_ROW + gl.arange(0, 64, gl.SliceLayout(1, LOADED))[:, None]
+    column = HALF * COLUMNS + gl.arange(0, COLUMNS, gl.SliceLayout(0, LOADED))[None, :]
 
-    task, n, turn = gl.program_id(0), 0, 0
+    task, loaded = _take_task(inputs, numbers, gl.to_tensor(0), row, column, S)
+    n, turn = 0, 1
     while task < tasks:
         item, kv_head = items + task // S.kv_heads * S.item, task % S.kv_heads
         start, count, position = gl.load(item), gl.load(item + 1), gl.load(item + 2)
         low, end = _keys_of(item, PIECE)
-        in_pairs = count * S.group > 64 * (2 - HALVES) and S.pingpong
         if count * S.group <= FIRST_ROW:
             for _ in range(low, end, KEYS):
                 _stage_to_read(keys, n)
@@ -199,21 +253,23 @@ def _consume(
                 _stage_to_read(values, n)
                 _done_with(values, n)
                 n += 1
+            task, loaded = _take_task(inputs, numbers, turn, row, column, S)
         else:
-            row = FIRST_ROW + gl.arange(0, 64, gl.SliceLayout(1, LOADED))[:, None]
-            column = gl.arange(0, DIM_BLOCK, gl.SliceLayout(0, LOADED))[None, :]
-            head = ((start + row // S.group) * (S.group + 2) * S.kv_heads + kv_head * S.group + row % S.group) * S.dim
-            inside = (row < count * S.group) & (column < S.dim)
-            if HALVES == 2:  # both write the same queries, which the other may still be reading for the task before
-                _named_barrier("sync", 2)
-            query.store(gl.load(qkv + head + column, mask=inside, other=0.0, cache_modifier=".cg"))
+            if HALVES == 2:  # the other consumer may still be reading the queries of the task before
+                _meet()
+            own_queries.store(loaded)
             hopper.fence_async_shared()
-            gl.thread_barrier()
+            if HALVES == 2:
+                _meet()
+            else:
+                gl.thread_barrier()
+            scale = all_scale if kv_scales is None else all_scale * gl.load(kv_scales + kv_head)
+            q = query.load(gl.DotOperandLayout(0, SCORES, 2)) if S.holds_queries else query
 
             bounds = (position, position + count - 1, end, FIRST_ROW + gl.arange(0, 64, gl.SliceLayout(1, SCORES)))
             top = gl.full([64], -1e30, gl.float32, gl.SliceLayout(1, SCORES))  # finite, for a row that sees no key
             tile = keys[0].index(_stage_to_read(keys, n)).permute((1, 0))
-            scores = hopper.warpgroup_mma(query, tile, no_scores, use_acc=False, is_async=True)
+            scores = hopper.warpgroup_mma(q, tile, no_scores, use_acc=False, is_async=True)
             scores = hopper.warpgroup_mma_wait(0, (scores,))
             _done_with(keys, n)
             exact, top, _decay = _weigh(scores, low, bounds, scale, top, PIECE, S)
@@ -224,13 +280,9 @@ def _consume(
             # The next tile's scores and the last tile's values are multiplied together, and softmax follows the first.
             for first in range(low + KEYS, end, KEYS):
                 tile = keys[0].index(_stage_to_read(keys, n + 1)).permute((1, 0))
-                if in_pairs:
-                    _named_barrier("sync", WHICH)
-                coming = hopper.warpgroup_mma(query, tile, no_scores, use_acc=False, is_async=True)
+                coming = hopper.warpgroup_mma(q, tile, no_scores, use_acc=False, is_async=True)
                 half = halves.index(_stage_to_read(values, n) * HALVES + HALF)
                 summing = hopper.warpgroup_mma(weights, half, sums, is_async=True)
-                if in_pairs:
-                    _named_barrier("arrive", 1 - WHICH)
                 scores = hopper.warpgroup_mma_wait(1, (coming,))
                 _done_with(keys, n + 1)
                 exact, top, decay = _weigh(scores, first, bounds, scale, top, PIECE, S)
@@ -243,25 +295,20 @@ def _consume(
                 n += 1
             half = halves.index(_stage_to_read(values, n) * HALVES + HALF)
             summing = hopper.warpgroup_mma(weights, half, sums, is_async=True)
+            task, loaded = _take_task(inputs, numbers, turn, row, column, S)
 
             own = FIRST_ROW + gl.arange(0, 64, BY_SUM)
             real, part = own < count * S.group, gl.load(item + 6)
             at = (place_of(parts, start + own // S.group, real, part) * S.kv_heads + kv_head) * S.group + own % S.group
             total = gl.convert_layout(gl.where(total == 0, 1.0, total), BY_SUM)
             log_total = gl.convert_layout(top, BY_SUM) + gl.log2(total)
+            factor = (1.0 if kv_scales is None else gl.load(kv_scales + S.kv_heads + kv_head)) / total
             sums, weights = hopper.warpgroup_mma_wait(0, (summing, weights))
             _done_with(values, n)
             n += 1
             columns = HALF * COLUMNS + gl.arange(0, COLUMNS, gl.SliceLayout(0, SUMS))[None, :]
-            write_result(out, parts, part, at, real, columns, sums * (1 / total)[:, None], log_total, S.dim)
-
-        _stage_to_read(numbers, turn)
-        task = gl.max(numbers[0].load(gl.BlockedLayout([1], [32], [4], [0])), 0)
-        gl.thread_barrier()
-        _done_with(numbers, turn)
+            write_result(out, parts, part, at, real, columns, sums * factor[:, None], log_total, S.dim)
         turn += 1
-    if WHICH == 0 and S.pingpong:
-        _named_barrier("sync", 0)
 
 
 @jit("first_row", in_gluon=True)
@@ -276,6 +323,7 @@ def _attend_wide(
     max_blocks: Value,
     first_row: Value,
     scale: Value,
+    kv_scales: Pointer,
     S: gl.constexpr,
     ROWS: gl.constexpr,
     KEYS: gl.constexpr,
@@ -286,46 +334,68 @@ def _attend_wide(
     if gl.program_id(0) >= gl.maximum(tasks, 1):  # at once, since this program keeps narrow ones off its multiprocessor
         return
     PIECE: gl.constexpr = pieces.block_shape[1]
+    DTYPE: gl.constexpr = qkv.dtype.element_ty
+    IS_FP8: gl.constexpr = pieces.dtype != DTYPE
     TILES: gl.constexpr = gl.NVMMASharedLayout(128, 16)
-    queries = gl.allocate_shared_memory(pieces.dtype, [ROWS // 64, 64, DIM_BLOCK], TILES)
-    keys = _new_ring(gl.allocate_shared_memory(pieces.dtype, [STAGES, KEYS, DIM_BLOCK], TILES))
-    values = _new_ring(gl.allocate_shared_memory(pieces.dtype, [STAGES, KEYS, DIM_BLOCK], TILES))
-    numbers = _new_ring(gl.allocate_shared_memory(gl.int32, [1], gl.SwizzledSharedLayout(1, 1, 1, [0])))
-    rings, inputs = (keys, values, numbers), (qkv, out, parts, items, tasks, scale)
+    queries = gl.allocate_shared_memory(DTYPE, [ROWS // 64, 64, DIM_BLOCK], TILES)
+    keys = _new_ring(gl.allocate_shared_memory(DTYPE, [STAGES, KEYS, DIM_BLOCK], TILES), 2)
+    values = _new_ring(gl.allocate_shared_memory(DTYPE, [STAGES, KEYS, DIM_BLOCK], TILES), 2)
+    numbers = _new_ring(gl.allocate_shared_memory(gl.int32, [1], gl.SwizzledSharedLayout(1, 1, 1, [0])), 2 + IS_FP8)
+    rings, inputs = (keys, values, numbers), (qkv, out, parts, items, tasks, scale, kv_scales)
+    loaded = rings
+    if IS_FP8:
+        SHAPE: gl.constexpr = [STAGES if DIM_BLOCK <= 128 else 1, KEYS, DIM_BLOCK]  # what room the queries leave
+        BYTES: gl.constexpr = gl.NVMMASharedLayout(64, 8)
+        stored_keys = _new_ring(gl.allocate_shared_memory(pieces.dtype, SHAPE, BYTES), 1)
+        loaded = (stored_keys, _new_ring(gl.allocate_shared_memory(pieces.dtype, SHAPE, BYTES), 1), numbers)
     hopper.fence_async_shared()
     wait_for_previous()
     release_next()
-    gl.warp_specialize(
-        [
-            (_consume, (inputs, rings, queries, PIECE, S, gl.constexpr(0))),
-            (_consume, (inputs, rings, queries, PIECE, S, gl.constexpr(1))),
-            (_load, (pieces, rings, items, counts + 3, tasks, (pages, max_blocks, first_row), S)),
-        ],
-        [4, 1],
-        [232, 40],
-    )
+    tables = (pages, max_blocks, first_row)
+    if IS_FP8:
+        gl.warp_specialize(
+            [
+                (_consume, (inputs, rings, queries, PIECE, S, gl.constexpr(0))),
+                (_consume, (inputs, rings, queries, PIECE, S, gl.constexpr(1))),
+                (_widen, (loaded, rings, items, tasks, PIECE, S)),
+                (_load, (pieces, loaded, items, counts + 3, tasks, tables, S)),
+            ],
+            [4, 4 if DIM_BLOCK <= 128 else 2, 1],  # wider heads need all the registers that two warps leave them
+            [208, 56, 40] if DIM_BLOCK <= 128 else [232, 40, 40],
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (_consume, (inputs, rings, queries, PIECE, S, gl.constexpr(0))),
+                (_consume, (inputs, rings, queries, PIECE, S, gl.constexpr(1))),
+                (_load, (pieces, loaded, items, counts + 3, tasks, tables, S)),
+            ],
+            [4, 1],
+            [232, 40],
+        )
 
 
 @functools.cache
-def _piece_layout() -> Any:
-    return gl.NVMMASharedLayout(128, 16, rank=3)
+def _piece_layout(itemsize: int) -> Any:
+    return gl.NVMMASharedLayout(_STRIP * itemsize, 8 * itemsize, rank=3)
 
 
 def attend_wide(kv: LayerKV, work: AttentionWork, arguments: dict[str, Any]) -> None:
     """`arguments` are those of the Triton kernels."""
     (rows, dim), piece = kv.pool.shape, work.kv_tile
     shape, strides = [rows // piece, piece, dim], [piece * dim, dim, 1]
-    names = "qkv", "out", "counts", "parts", "pages", "max_blocks", "first_row", "scale"
+    names = "qkv", "out", "counts", "parts", "pages", "max_blocks", "first_row", "scale", "kv_scales"
+    layout, has_room = _piece_layout(kv.pool.itemsize), dim <= 128 and kv.pool.itemsize == 2
     launch(
         _attend_wide,
         (work.wide_programs,),
         **{name: arguments[name] for name in names},
-        pieces=gluon.nvidia.hopper.TensorDescriptor(kv.pool, shape, strides, [1, piece, _STRIP], _piece_layout()),
+        pieces=gluon.nvidia.hopper.TensorDescriptor(arguments["pool"], shape, strides, [1, piece, _STRIP], layout),
         items=work.wide,
-        S=gl.constexpr(_Sizes(*kv.layout, work.group, dim, work.window, work.wide.shape[1], PINGPONG)),
+        S=gl.constexpr(_Sizes(*kv.layout, work.group, dim, work.window, work.wide.shape[1], has_room)),
         ROWS=work.wide_rows,
         KEYS=work.wide_keys,
         DIM_BLOCK=power_of_2(dim),
-        STAGES=STAGES,
+        STAGES=_STAGES,
         num_warps=4,
     )

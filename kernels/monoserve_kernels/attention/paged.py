@@ -188,7 +188,7 @@ def _launch(qkv: Tensor, kv: LayerKV, batch: Batch, work: AttentionWork, out: Te
     elif not work.all_narrow:
         usual = ceil_div(tokens, work.wide_tokens) + min(tokens // 16, 64)
         attend(work.wide, max(usual, work.wide_programs // work.kv_heads), work.wide_rows, wide=1)
-    attend(work.narrow, min(tokens, 256) + work.max_splits, work.narrow_rows, wide=0)
+    attend(work.narrow, min(tokens + work.sharing_splits, 256 + work.max_splits), work.narrow_rows, wide=0)
     merge_parts(out, work, work.all_narrow)
 
 
@@ -196,9 +196,9 @@ def _twin(qkv: Tensor, kv: LayerKV, batch: Batch, work: AttentionWork, out: Tens
     """`qkv` is as `rope_and_store` left it, and `out` is [tokens, query heads, head size]."""
     kv_heads, block_size, dim = kv.layout.kv_heads, kv.layout.block_size, out.shape[2]
     pages = kv.pages
-    if work.shared and int(work.shared.count):  # a shared run is read through its first member's page table
+    if work.shared and int(work.shared.size):  # a shared run is read through its first member's page table
         pages = pages.clone()
-        for first, end, low, high in work.shared.runs[: int(work.shared.count)].tolist():
+        for first, end, low, high in work.shared.runs[: int(work.shared.size)].tolist():
             pages[batch.rows[first:end], low:high] = kv.pages[batch.rows[first], low:high]
     unit = 16  # tokens gathered in one piece; it divides every block size
     alike = defaultdict(list)  # members with as many tokens and pieces as each other are computed together

@@ -51,6 +51,7 @@ class AttentionWork:
     kv_tile: int  # tokens of KV read at a time; divides the block size
     wide_keys: int  # that a wide tile takes in one product; a multiple of `kv_tile`
     max_splits: int  # of a member
+    sharing_splits: int  # of all narrow members together, in a step with shared runs
     wide_programs: int  # that the card runs at once
     split_places: int  # for the parts of wide items that were split
     shared: SharedPrefixes | None
@@ -91,14 +92,16 @@ class AttentionWork:
         narrow_rows = min(max(16, power_of_2(group * max(most_tokens, 1))), wide_rows)
         kv_tile = min(block_size, 64 if roomy else 32 if head_size * dtype.itemsize <= 512 else 16)
         wide_keys, wide_programs = kv_tile, 2 * multiprocessors
-        suits_gluon = dtype.itemsize == kv_dtype.itemsize == 2 and 64 <= head_size <= 512 and group <= 64
+        suits_gluon = dtype.itemsize == 2 and 64 <= head_size <= 512 and group <= 64
         if in_gluon := suits_gluon and multiprocessors > 1 and is_hopper():
             wide_rows, wide_programs = 128 if head_size <= 256 else 64, multiprocessors
             wide_keys = min(2**14 // power_of_2(head_size), 128)
         max_splits = min(64, max(4 * multiprocessors // kv_heads, 1))  # four narrow programs fit a multiprocessor
         split_places = 0 if most_tokens else _SPLIT_WAVES * wide_programs * wide_rows // heads
         sharing_places = max_shared + max_sharing if shared else 0  # a part from each run, and the token's own
-        places = max_splits * (narrow_rows // group) + split_places + sharing_places
+        sharing_splits = 3 * max_splits if shared else max_splits
+        split_items = 2 * sharing_splits if shared else max_splits  # rounding up can double them
+        places = split_items * (narrow_rows // group) + split_places + sharing_places
         # An item is full, or the last of a member or a run, or takes at least one of the places for splits.
         wide_items = (max_tokens + sharing_places) // (wide_rows // group) + 2 * max_members + split_places
         return cls(
@@ -113,11 +116,12 @@ class AttentionWork:
             kv_tile=kv_tile,
             wide_keys=wide_keys,
             max_splits=max_splits,
+            sharing_splits=sharing_splits,
             wide_programs=wide_programs,
             split_places=split_places,
             shared=shared,
             counts=empty((4,), torch.int32),
-            narrow=empty((max_members + max_splits, ITEM_WIDTH), torch.int32),
+            narrow=empty((max_members + sharing_splits, ITEM_WIDTH), torch.int32),
             wide=empty((wide_items, ITEM_WIDTH), torch.int32),
             merges=empty((max_tokens,), torch.int32),
             parts=Parts(
