@@ -46,3 +46,11 @@ def test_full_collections_wait_for_a_lighter_load_but_not_for_ever(paced, monkey
     with Claim(paced).borrow(30 * MIB):
         monkeypatch.setattr(heap, "_MAX_DELAY_S", 0)
         assert not is_put_off()
+
+
+def test_the_young_generation_stays_small_while_requests_replace_each_other(paced):
+    requests = [[[] for _ in range(100)] for _ in range(300)]
+    for number in range(len(requests)):
+        requests[number] = [[] for _ in range(100)]
+        heap.note_ended_request()
+    assert len(gc.get_objects(0)) < 5000

@@ -13,7 +13,7 @@ from monoserve.api.errors import NotFound
 from monoserve.api.response_store import ResponseStores
 from monoserve.core.adapter import Adapter
 from monoserve.core.errors import Busy, InvalidRequest
-from monoserve.core.heap import Trimmer
+from monoserve.core.heap import Trimmer, note_ended_request
 from monoserve.core.memory_budget import Claim
 from monoserve.core.settings import ServerSettings
 from monoserve.engine.build import LoadedModel
@@ -104,8 +104,9 @@ class Service:
         return adapter
 
     def release(self, claim: Claim) -> None:
-        """Releases a claim, and trims the heap when due. Any thread may call this."""
+        """Releases a request's claim, and trims the heap when due. Any thread may call this."""
         claim.release()
+        note_ended_request()
         if self._trimmer.is_due():
             self._trimming.submit(self._trimmer.check)
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import itertools
 import resource
 import time
 from pathlib import Path
@@ -10,6 +11,10 @@ from monoserve.core.memory_budget import MemoryBudget
 
 _SLACK_BYTES = 2**27
 _MAX_DELAY_S = 600
+# Every stream waits for a collection, so the young objects are kept to about a millisecond of work. With fewer
+# objects, those that live for one step would trigger a collection in every step. A request has about 130.
+_YOUNG_OBJECTS, _YOUNG_REQUESTS = 2500, 20
+_ended_requests = itertools.count(1)
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # only glibc has it
 
 
@@ -34,13 +39,23 @@ def pace_collections(budget: MemoryBudget) -> None:
         nonlocal heavy_since
         now, is_heavy = time.monotonic(), budget.used > budget.limit // 32 and info["generation"] < 2
         heavy_since = (heavy_since or now) if is_heavy else None
-        # With a lower first threshold, streamed tokens would trigger a collection in every step. The second threshold
-        # keeps the middle generation small, and so its pause short.
-        gc.set_threshold(20_000, 1, 2**30 if heavy_since and now < heavy_since + _MAX_DELAY_S else 50)
+        # The negative threshold has each collection take both young generations, so that survivors are walked once.
+        gc.set_threshold(_YOUNG_OBJECTS, -1, 2**30 if heavy_since and now < heavy_since + _MAX_DELAY_S else 1000)
 
     gc.freeze()  # a full collection would otherwise walk all of torch
     gc.callbacks.append(set_thresholds)
     gc.collect(0)
+
+
+def note_ended_request() -> None:
+    """Brings the next collection forward after every few requests, if collections are paced.
+
+    Python counts new objects less freed ones. So while new requests replace old ones it collects nothing, and its next
+    collection would walk all the open requests at once.
+    """
+    young, *others = gc.get_threshold()
+    if young == _YOUNG_OBJECTS and not next(_ended_requests) % _YOUNG_REQUESTS:
+        gc.set_threshold(1, *others)  # the collection sets it back
 
 
 class Trimmer:
