@@ -78,6 +78,8 @@ class LogprobsWriter:
     def _tops(self, run: TokenRun, count: int) -> list[Any]:
         if not run.logprobs:
             return [None] * len(run.ids)
+        if not count:  # as trainers ask for, in replies that all end together
+            return [{text: own} for text, own in zip(self._strings(run), own_logprobs(run.logprobs), strict=True)]
         candidates = Candidates.of(run.ids, run.logprobs)
         ids, values, keys, tops = candidates.tokens, candidates.logprobs, self._keys(candidates.tokens), []
         places = range(1, count + 1)

@@ -93,6 +93,7 @@ class Flusher:
     def __init__(self) -> None:
         self._urgent: deque[Mailbox] = deque()
         self._ordinary: deque[Mailbox] = deque()  # the one that has waited longest comes first
+        self._num_waiting = 0  # just after the latest post, so that a deadline holds still while the queue is served
         self._seconds_per_reader = _TASK_SECONDS
         self._is_scheduled = False
         self._paused_at = 0.0  # when the next turn was scheduled
@@ -100,6 +101,7 @@ class Flusher:
     def post(self, urgent: list[Mailbox], ordinary: list[Mailbox]) -> None:
         self._urgent.extend(dict.fromkeys(urgent))
         self._ordinary.extend(sorted(ordinary, key=_BY_WAIT))
+        self._num_waiting = len(self._ordinary)
         self._schedule()
 
     async def give_way_until(self, landed: Event) -> None:
@@ -120,7 +122,7 @@ class Flusher:
             self._ordinary.popleft()
         if not self._ordinary:
             return False
-        fair_seconds = 2 * len(self._ordinary) * self._seconds_per_reader
+        fair_seconds = 2 * self._num_waiting * self._seconds_per_reader
         return now - self._ordinary[0].waits_since > max(_OVERDUE_SECONDS, fair_seconds)
 
     def _schedule(self) -> None:

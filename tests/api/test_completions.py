@@ -107,6 +107,12 @@ def test_echo_alone_returns_the_prompt(server, logprobs):
     assert (reply["choices"][0]["text"], reply["usage"]["completion_tokens"]) == (" é<|end|>世", 0)
 
 
+def test_without_alternatives_each_token_lists_itself(server):
+    logprobs = complete(server, prompt=random_tokens(9, 5), echo=True, logprobs=0)["choices"][0]["logprobs"]
+    _, *pairs = zip(logprobs["tokens"], logprobs["token_logprobs"], strict=True)
+    assert len(pairs) > 8 and logprobs["top_logprobs"] == [None, *({token: own} for token, own in pairs)]
+
+
 def test_prompt_logprobs_in_vllms_form(server, reference):
     prompt = random_tokens(20, 3)
     first, *positions = complete(server, prompt=prompt, prompt_logprobs=2)["choices"][0]["prompt_logprobs"]
