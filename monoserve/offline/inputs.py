@@ -2,7 +2,6 @@
 
 import operator
 import os
-import struct
 import threading
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping, Sequence
@@ -13,7 +12,7 @@ from monoserve.api import bodies, wire
 from monoserve.api.messages import chat_prompt
 from monoserve.core.adapter import Adapter, AdapterSource, LoRARequest
 from monoserve.core.errors import InvalidRequest, UnknownAdapter
-from monoserve.core.request import Request, pack_tokens
+from monoserve.core.request import Request
 from monoserve.core.sampling import StructuredOutputsParams
 from monoserve.engine.adapters import Adapters
 from monoserve.engine.build import LoadedModel
@@ -115,19 +114,12 @@ def _tokenize(prompt: Any, model: LoadedModel) -> Tokenized:
         raise InvalidRequest(f"{_PROMPT_TYPES}; {unknown.pop()!r} is not supported", "prompt")
     try:
         str.encode(salt)  # raises unless the salt is a string that can be encoded for hashing
-        if tokens is not None:
-            return Tokenized(text, _copy_ids(tokens), salt)
+        if tokens is not None:  # a list shares the caller's int objects with the output's `prompt_token_ids`
+            listed = tokens.tolist() if hasattr(tokens, "tolist") else tokens
+            return Tokenized(text, list(map(operator.index, listed)), salt)
         if not str.encode(text):  # if the tokenizer adds a BOS token, an empty text would pass as a prompt
             return Tokenized(text, [], salt)
         limits, cache = PromptLimits(model.max_model_len), model.pieces.for_text(salt)
         return Tokenized(text, model.tokenizer.encode_prompt(text, True, limits, cache), salt)
     except (TypeError, UnicodeError) as error:
         raise InvalidRequest(f"{_PROMPT_TYPES} ({error})", "prompt") from None
-
-
-def _copy_ids(given: Any) -> Sequence[int]:
-    ids = given if isinstance(given, list) else list(given.tolist() if hasattr(given, "tolist") else given)
-    try:
-        return pack_tokens(ids)
-    except struct.error:  # this raises for an id that is no integer, and admission names one that is too large
-        return list(map(operator.index, ids))
