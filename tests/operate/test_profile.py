@@ -31,7 +31,7 @@ def status(server):
 
 
 def test_a_profile_says_where_the_time_went(server, reference):
-    running = begin(server)
+    running = begin(server, stop="never said")  # so that every token is delivered, as in a stream
     reply = server.post("/profile?steps=5&prefix=slow-step")
     assert tokens_of(running.result()) == reference.greedy(PROMPT, 150)
     assert Path(reply["trace"]).name.startswith("slow-step_rank0.")
