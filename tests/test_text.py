@@ -68,6 +68,11 @@ def test_a_character_comes_once_and_whole(tokenizer):
     assert (detokenizer.add(tokens[1:2]), detokenizer.finish()) == ([""], "\ufffd")
 
 
+def test_all_bytes_are_those_found_one_by_one(smollm_folder, tmp_path):
+    for folder, size in ((smollm_folder, 49200), (write_sentencepiece(tmp_path), 1000)):
+        assert Tokenizer(folder).all_bytes(size) == list(map(Tokenizer(folder).token_bytes, range(size)))
+
+
 def test_an_id_beyond_the_tokenizer_has_no_text(tokenizer):
     assert tokenizer.token_bytes(60000) == b""
     assert tokenizer.token_texts([60000]) == [""]

@@ -17,6 +17,7 @@ from monoserve.text.encoder import UNLIMITED, Encoder, PromptLimits
 from monoserve.text.vocabulary import BYTE_OF, CHUNK, Vocabulary
 
 _PLAUSIBLE_WIDTH = 8  # characters for each token; ordinary text has fewer
+_BATCH = 2**13  # tokens
 _NEIGHBOURS = 8  # extra tokens beyond those that are kept, needed to find where the outermost token's text ends
 
 
@@ -130,7 +131,8 @@ class Tokenizer:
         try:
             return self._bytes[token]
         except KeyError:
-            return self._bytes.setdefault(token, self._find_bytes(token))
+            text = self._tokenizer.decode([*self._anchor, token], skip_special_tokens=False)
+            return self._bytes.setdefault(token, self._bytes_in(text, token))
 
     def token_texts(self, tokens: Iterable[int]) -> list[str]:
         """Returns each token's bytes as text. Part of a character becomes U+FFFD."""
@@ -139,7 +141,11 @@ class Tokenizer:
 
     def all_bytes(self, vocab_size: int) -> list[bytes]:
         """Returns every token's bytes. This also fills the cache, so a fresh server streams as fast as a warm one."""
-        return list(map(self.token_bytes, range(vocab_size)))
+        for first in range(0, vocab_size, _BATCH):  # only a batch is decoded without the GIL
+            tokens = [token for token in range(first, min(first + _BATCH, vocab_size)) if token not in self._bytes]
+            texts = self._tokenizer.decode_batch([[*self._anchor, t] for t in tokens], skip_special_tokens=False)
+            self._bytes.update(zip(tokens, map(self._bytes_in, texts, tokens), strict=True))
+        return [self._bytes[token] for token in range(vocab_size)]
 
     def special_token(self, text: str) -> int | None:
         token: int | None = self._tokenizer.token_to_id(text)
@@ -165,9 +171,9 @@ class Tokenizer:
         if missing:
             self._tokenizer.add_tokens(missing)
 
-    def _find_bytes(self, token: int) -> bytes:
-        # Decode after another token, because SentencePiece drops the space at the start of a text.
-        text: str = self._tokenizer.decode([*self._anchor, token], skip_special_tokens=False)[self._anchor_length :]
+    def _bytes_in(self, decoded: str, token: int) -> bytes:
+        """Takes a token's text as decoded after the anchor, since SentencePiece drops the space that starts a text."""
+        text = decoded[self._anchor_length :]
         if "\ufffd" in text:
             spelling = self.spelling(token)
             if fallback := re.fullmatch(r"<0x([0-9A-F]{2})>", spelling):
