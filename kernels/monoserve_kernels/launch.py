@@ -15,9 +15,9 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import Any
 
@@ -25,7 +25,7 @@ import torch
 
 from monoserve_kernels.operation import Pointer, Value, jit, tl, triton
 
-_compiling: ContextVar[set[Any] | None] = ContextVar("compiling", default=None)
+_instead: ContextVar[Callable[..., None] | None] = ContextVar("instead", default=None)  # of an ordinary launch
 
 
 @functools.cache
@@ -78,11 +78,11 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: object, pdl: bool = True, 
     keywords["launch_pdl"] = pdl and has_pdl()
     # The kernels are tuned and tested with fused multiply-adds, which are no longer the default from Triton 3.10 on.
     keywords["enable_fp_fusion"] = True
-    if (found := _compiling.get()) is None:
+    if (instead := _instead.get()) is None:
         # This is the call that `kernel[grid](...)` makes, without its closure and its further copy of the keywords.
         kernel.run(*args, grid=grid, warmup=False, **keywords)
     else:
-        found.add(kernel.warmup(*args, grid=grid, **keywords))
+        instead(kernel, grid, args, keywords)
 
 
 @contextmanager
@@ -91,15 +91,18 @@ def compiling() -> Iterator[None]:
 
     The kernels compile in parallel, and all are loaded when the block ends.
     """
-    found: set[Any] = set()
+    found: dict[Hashable, Any] = {}
+    device = triton.runtime.driver.active.get_current_device()
+
+    def warm_up(kernel: Any, grid: tuple[int, ...], args: tuple[object, ...], keywords: dict[str, object]) -> None:
+        variant, _ = _bind(kernel, device, args, keywords)
+        if variant not in found:
+            found[variant] = kernel.warmup(*args, grid=grid, **keywords)
+
     with ThreadPoolExecutor(len(os.sched_getaffinity(0)), "compiler") as pool:
-        with triton.AsyncCompileMode(pool):
-            token = _compiling.set(found)
-            try:
-                yield
-            finally:
-                _compiling.reset(token)
-        kernels = {kernel.result() if hasattr(kernel, "result") else kernel for kernel in found}
+        with triton.AsyncCompileMode(pool), _launching_by(warm_up):
+            yield
+        kernels = {kernel.result() if hasattr(kernel, "result") else kernel for kernel in found.values()}
         # Triton 3.6 builds a launcher in C for each kernel, which takes as long as compiling the kernel. Its public
         # calls build a launcher only while they load the kernel, so the private class fills the cache in parallel.
         list(pool.map(lambda kernel: triton.runtime.driver.active.launcher_cls(kernel.src, kernel.metadata), kernels))
@@ -107,3 +110,41 @@ def compiling() -> Iterator[None]:
     # the latest, so threads that load them at once can get each other's.
     for kernel in kernels:
         _ = kernel[1, 1, 1]  # indexing with a grid loads the kernel, and launches nothing
+
+
+def repeating() -> AbstractContextManager[None]:
+    """Makes launches cheaper in a block that repeats the same kernels many times, as capturing graphs does.
+
+    Triton still picks the variant from each launch's arguments. Its other checks and its hooks run only the first time.
+    """
+    known: dict[Hashable, Any] = {}
+    driver = triton.runtime.driver.active
+    device = driver.get_current_device()
+
+    def run(kernel: Any, grid: tuple[int, ...], args: tuple[object, ...], keywords: dict[str, object]) -> None:
+        variant, values = _bind(kernel, device, args, keywords)
+        if built := known.get(variant):
+            stream = driver.get_current_stream(device)
+            built.run(*(*grid, 1, 1)[:3], stream, built.function, built.packed_metadata, None, None, None, *values)
+        else:
+            known[variant] = kernel.run(*args, grid=grid, warmup=False, **keywords)
+
+    return _launching_by(run)
+
+
+def _bind(
+    kernel: Any, device: int, args: tuple[object, ...], keywords: dict[str, object]
+) -> tuple[Hashable, Iterable[object]]:
+    """Returns a key for the compiled variant that a launch needs, and the arguments in the kernel's order."""
+    *_, binder = kernel.device_caches[device]
+    bound, specialization, options = binder(*args, **keywords)
+    return (kernel.fn, *specialization, *options.items()), bound.values()
+
+
+@contextmanager
+def _launching_by(instead: Callable[..., None]) -> Iterator[None]:
+    token = _instead.set(instead)
+    try:
+        yield
+    finally:
+        _instead.reset(token)

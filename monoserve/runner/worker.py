@@ -25,7 +25,7 @@ from monoserve.runner.model_runner import ModelRunner
 from monoserve.runner.speculation.drafter import Drafter
 from monoserve.runner.state import Staging
 from monoserve.scheduler.hidden_ring import RING_STEPS
-from monoserve_kernels.launch import compiling
+from monoserve_kernels.launch import compiling, repeating
 from monoserve_kernels.scatter import scatter
 from monoserve_kernels.upload import upload
 
@@ -156,7 +156,7 @@ class Worker:
             graphed.clear()
             todo += [(graphed, size) for size in graphed.buckets]
         pool = torch.cuda.graph_pool_handle()
-        with self.capturing:
+        with self.capturing, repeating():
             for graphed, size in tqdm(todo, "Capturing graphs", leave=False):
                 graphed.capture(size, pool)
         self._captured_pool = self.model.context.kv.pool.data_ptr()

@@ -8,8 +8,8 @@ import triton
 from triton.backends.nvidia import driver
 
 from monoserve_kernels import launch
-from monoserve_kernels.products.activation import activate
-from monoserve_kernels.products.norm import rms_norm
+from monoserve_kernels.products.activation import _activate, activate
+from monoserve_kernels.products.norm import _rms_norm, rms_norm
 from monoserve_kernels.products.projection import Norm
 from tests.kernels.compile_for import AbsentGpu
 
@@ -50,8 +50,9 @@ def main():
                 x = torch.empty(1, width)
                 rms_norm.kernel(x, Norm(x[0], 0.1), x)
                 activate.kernel(x, "silu", x)
-            found = launch._compiling.get()
-        for kernel in {k.result() if hasattr(k, "result") else k for k in found}:
+        kernels = [kernel for each in (_rms_norm, _activate) for kernel in each.device_caches[0][0].values()]
+        assert len(kernels) > 16
+        for kernel in kernels:
             wrong += identity_of(kernel.run) != identity_of(driver.CudaLauncher(kernel.src, kernel.metadata))
             kernel.module = kernel._run = None  # so that the next round loads it again
     print(wrong)

@@ -29,6 +29,10 @@ def test_every_kernel_compiles_and_fits(capability, shared_memory_kib):
     assert max(shared.values()) <= shared_memory_kib * 1024, shared
 
 
+def test_repeated_launches_equal_tritons_own():
+    assert run_for_absent_gpu("repeat_launches", 90, DISABLE_PTXAS_OPT="1") == {"launches": 36, "different": 0}
+
+
 @pytest.mark.skipif(torch.cuda.is_available() or not shutil.which("gcc"), reason="it builds a stand-in for libcuda")
 def test_kernels_loaded_together_keep_their_own_launchers(tmp_path):
     header = (Path(triton.__file__).parent / "backends/nvidia/include/cuda.h").read_text()
