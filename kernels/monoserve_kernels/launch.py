@@ -85,6 +85,14 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: object, pdl: bool = True, 
         instead(kernel, grid, args, keywords)
 
 
+def hash_triton_early() -> None:
+    """Has a thread hash Triton's own files, which takes half a second, before the first look-up in its cache does."""
+    if triton:
+        hasher = ThreadPoolExecutor(1, "hasher")
+        hasher.submit(triton.runtime.cache.triton_key)
+        hasher.shutdown(wait=False)
+
+
 @contextmanager
 def compiling() -> Iterator[None]:
     """Makes each launch in the block compile its kernel instead of running it.

@@ -1,5 +1,6 @@
 """Starts and ends a process that runs a model."""
 
+import gc
 import os
 import resource
 import signal
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from monoserve.core.heap import pace_collections
 from monoserve.core.settings import Settings
+from monoserve.device.context import create_context_early
 from monoserve.observe.phases import end_phase
 
 if TYPE_CHECKING:
@@ -22,10 +24,21 @@ STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 def load_service(settings: Settings) -> "Service":
     """Loads the model, and tunes the interpreter for running it."""
     _prepare()
+    may_use_gpu = settings.model.device != "cpu"
+    if may_use_gpu:
+        create_context_early()
+    gc.disable()  # imports leave little garbage, and searching for it takes about a seventh of their time
+
+    from monoserve_kernels.launch import hash_triton_early
+
+    if may_use_gpu:
+        hash_triton_early()
 
     from monoserve.api.service import Service
     from monoserve.engine.build import load_model
 
+    gc.freeze()  # or the next collection would walk all that was imported
+    gc.enable()
     end_phase("imports")
     service = Service(load_model(settings), settings.model_names, settings.source.model, settings.server)
     pace_collections(service.model.budget)
