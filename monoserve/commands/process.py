@@ -24,9 +24,7 @@ STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 def load_service(settings: Settings) -> "Service":
     """Loads the model, and tunes the interpreter for running it."""
     _prepare()
-    may_use_gpu = settings.model.device != "cpu"
-    if may_use_gpu:
-        create_context_early()
+    may_use_gpu = settings.model.device != "cpu" and create_context_early()
     gc.disable()  # imports leave little garbage, and searching for it takes about a seventh of their time
 
     from monoserve_kernels.launch import hash_triton_early

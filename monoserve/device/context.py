@@ -3,14 +3,20 @@
 import ctypes
 import os
 import threading
-from contextlib import suppress
 
 
-def create_context_early() -> None:
-    """Starts to create the context that torch will use. torch meets any failure again, and it is reported then."""
+def create_context_early() -> bool:
+    """Starts to create the context that torch will use, and returns whether a driver is installed.
+
+    torch meets any failure again, and it is reported then.
+    """
     os.environ.setdefault("CUDA_MODULE_LOADING", "LAZY")  # torch sets this too, but the driver reads it only once
-    with suppress(OSError):  # no driver is installed
-        threading.Thread(target=_create, args=[ctypes.CDLL("libcuda.so.1")], name="context", daemon=True).start()
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return False
+    threading.Thread(target=_create, args=[driver], name="context", daemon=True).start()
+    return True
 
 
 def _create(driver: ctypes.CDLL) -> None:
