@@ -11,12 +11,12 @@ from monoserve.core.sampling import SamplingParams
 from monoserve.engine.build import load_model
 
 
-def load(folder, **settings):
+def load(folder, owns_process=False, **settings):
     defaults = {"model": str(folder), "device": "cpu", "dtype": "float32", "block_size": 16}
     if settings.get("device") == "cuda" and "max_num_batched_tokens" not in settings:
         # These are a CPU's limits. A GPU's would capture four times as many graphs, at sizes that the test never runs.
         defaults |= {"max_num_seqs": 64, "max_num_batched_tokens": max(512, settings.get("max_num_seqs", 0))}
-    return load_model(make_settings(defaults | {"num_gpu_blocks_override": 512} | settings))
+    return load_model(make_settings(defaults | {"num_gpu_blocks_override": 512} | settings), owns_process=owns_process)
 
 
 @dataclass

@@ -185,7 +185,7 @@ def test_a_dead_engine_fails_open_and_new_requests(tiny, loop, message):
 
 def test_a_device_fault_stops_the_engine(tiny):
     engine = load(tiny).engine
-    engine.executor._worker.graphs[False] = engine.executor._worker.graphs[False]._replace(decode=lambda size: 1 / 0)
+    engine.executor._worker.graphs[False].decode._function = lambda size: 1 / 0
 
     async def main():
         async with engine.running():
@@ -314,6 +314,25 @@ def test_pdl_changes_no_bit_and_nothing_compiles_late(tmp_path, monkeypatch, gra
     assert outputs[0] == outputs[1]
     assert all(output.tokens for outputs_of_round in outputs[0] for output in outputs_of_round)
     assert not compiled
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("drafts", [{}, {"speculative_config": {"method": "ngram", "adaptive": False}}], ids=bool)
+def test_graphs_that_are_captured_late_change_no_bit(tiny, drafts):
+    settings = {"device": "cuda", "dtype": "bfloat16", "load_format": "dummy"} | drafts
+    early, late = (load(tiny, owns_process=each, **settings).engine for each in (False, True))
+    jobs = [{"prompt": random_tokens(9 + 40 * i, i), "logprobs": 2, "prompt_logprobs": i % 2 or None} for i in range(6)]
+
+    async def main():
+        async with late.running():
+            outputs = await asyncio.gather(*(generate(late, **job, max_tokens=20) for job in jobs))
+            assert late.executor.lacks_graphs and not early.executor.lacks_graphs
+            async with asyncio.timeout(60):
+                while late.executor.lacks_graphs:  # noqa: ASYNC110
+                    await asyncio.sleep(0.05)
+            return outputs
+
+    assert [asyncio.run(main())] == run(early, [job | {"max_tokens": 20} for job in jobs])
 
 
 @pytest.mark.gpu

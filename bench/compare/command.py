@@ -58,6 +58,7 @@ def _parse(parser: argparse.ArgumentParser, arguments: list[str]) -> argparse.Na
     add("--rate", type=above_zero, nargs="+", default=[DEFAULT_RATE], help=f"of `arrivals`; {each} ({DEFAULT_RATE:g})")
     add("--kv-gib", type=above_zero, nargs="+", default=[None], metavar="GIB", help=f"for {{kv_bytes}}; {each}")
     add("--side-by-side", action="store_true", help="keep all servers up at once")
+    add("--settle", type=above_zero, metavar="SECONDS", help="to leave servers idle between their start and the rows")
     add("--caches", type=Path, metavar="FOLDER", help="keep compile caches here between commands; `start` empties them")
     add("--first", metavar="NAME", help="the server to compare with the others, if it did not run first")
     add("--render", action="store_true", help="run nothing, and rewrite the table and the chart from results.json")
@@ -129,7 +130,9 @@ def _measure(args: argparse.Namespace, results: Results) -> bool:
     with tempfile.TemporaryDirectory(prefix="bench-") as scratch:
         rows, stretches = list(dict.fromkeys(args.rows)), list(dict.fromkeys(args.stretch))
         timeouts = args.timeout, args.start_timeout or args.timeout
-        comparison = Comparison(rows, stretches, args.repeat, *timeouts, logs, args.caches or Path(scratch))
+        comparison = Comparison(
+            rows, stretches, args.repeat, *timeouts, args.settle or 0, logs, args.caches or Path(scratch)
+        )
         trials = [
             Trial(comparison, name, command, model, url)
             for (model, (name, command)), url in zip(subjects, urls, strict=True)

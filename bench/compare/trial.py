@@ -2,6 +2,7 @@
 
 import shlex
 import shutil
+import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -31,6 +32,7 @@ class Comparison:
     repeat: int
     timeout: float
     start_timeout: float
+    settle_s: float
     logs: Path
     caches: Path
 
@@ -150,6 +152,7 @@ def run_together(comparison: Comparison, trials: list[Trial], record: Callable[[
         for trial in trials:
             with suppress(RuntimeError):  # each of its rows will record the error
                 trial.wait_until_up()
+        time.sleep(comparison.settle_s)
         for stretch in comparison.stretches:
             for row in (row for row in comparison.rows if row != "start"):
                 for trial in trials:

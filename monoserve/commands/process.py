@@ -38,7 +38,8 @@ def load_service(settings: Settings) -> "Service":
     gc.freeze()  # or the next collection would walk all that was imported
     gc.enable()
     end_phase("imports")
-    service = Service(load_model(settings), settings.model_names, settings.source.model, settings.server)
+    model = load_model(settings, owns_process=True)
+    service = Service(model, settings.model_names, settings.source.model, settings.server)
     pace_collections(service.model.budget)
     return service
 

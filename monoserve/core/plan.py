@@ -134,6 +134,11 @@ class Plan(Struct, frozen=True):
     def num_sampled(self) -> int:
         return len(self.rows) + self.drafting.members * self.drafting.depth
 
+    @property
+    def num_scored(self) -> int:
+        """The tokens that get prompt logprobs."""
+        return sum([len(span.targets) for span in self.prompt_spans])
+
     def first_sampled(self, member: int) -> int:
         """Returns where a member's tokens begin among those that the step samples."""
         return member + min(member, self.drafting.members) * self.drafting.depth

@@ -69,8 +69,11 @@ class LoadedModel:
         self.grammars.close()
 
 
-def load_model(settings: Settings, is_offline: bool = False) -> LoadedModel:
-    """Checks whatever is quick to check before it loads the weights."""
+def load_model(settings: Settings, is_offline: bool = False, owns_process: bool = False) -> LoadedModel:
+    """Checks whatever is quick to check before it loads the weights.
+
+    `owns_process` promises that the engine will run on this thread, and that nothing else in the process uses the GPU.
+    """
     loop = load_loop(settings.engine.engine_loop)
     settings, checkpoint = find_target(settings)
     source, speculation = settings.source, read_speculation(settings.speculation)
@@ -101,7 +104,10 @@ def load_model(settings: Settings, is_offline: bool = False) -> LoadedModel:
         memory = undo.enter_context(ExitStack())  # it outlasts the connectors, which may have registered it
         connectors = build_connectors(settings, config, on_gpu, is_offline, undo)
         needs = reduce(operator.or_, (connector.needs for connector in connectors), Needs())
-        executor, cost, drafter = build_executor(checkpoint, config, settings, needs, drafter_builder, memory)
+        defers_graphs = owns_process and not connectors  # a thread that waited for the whole GPU would spoil a capture
+        executor, cost, drafter = build_executor(
+            checkpoint, config, settings, needs, drafter_builder, memory, defers_graphs
+        )
         undo.callback(adapters.close)
         adapters.attach(executor.control)
         grammars.vocabulary.result()

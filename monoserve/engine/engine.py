@@ -38,6 +38,8 @@ from monoserve.text.transcript import Transcript
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
+_QUIET_S = 0.1  # without a step, after which the next request is unlikely to come during a capture
+
 
 class Engine:
     """Offers `generate` to callers, the `Steps` protocol to its loop, and ways to halt to its `Control`."""
@@ -316,15 +318,39 @@ class Engine:
             await self._changed.wait()
         self.check_alive()
 
+    async def _capture_while_idle(self) -> None:
+        """Captures the graphs that start-up left. Each takes the event loop for about as long as an eager step."""
+
+        def is_idle() -> bool:
+            return self.takes_work and not self._is_busy and self.profiler.state == "idle"
+
+        num_steps = -1
+        while self.executor.lacks_graphs:
+            if num_steps == self._num_steps and is_idle():
+                self.executor.capture_graph()
+                await asyncio.sleep(0.002)  # a request takes several iterations of the event loop to reach the engine
+            else:
+                await self._until(is_idle)
+                num_steps = self._num_steps
+                await asyncio.sleep(_QUIET_S)
+
+    async def _or_fail(self, work: Callable[[], Awaitable[None]]) -> None:
+        try:
+            await work()
+        except Exception as error:
+            if not self.error:
+                log.exception("The engine has failed")
+            self.fail(f"the engine has failed: {error!r}")
+
+    async def _run_loop(self) -> None:
+        await self._loop.run(self)
+        raise RuntimeError("the engine loop returned")
+
     async def _run(self) -> None:
         watching, metering = self.watchdog.watch(self.wait_for_work, self.fail), self.meter.run(self.wait_for_work)
-        helpers = [asyncio.create_task(watching), asyncio.create_task(metering)]
+        helpers = [asyncio.create_task(each) for each in (watching, metering, self._or_fail(self._capture_while_idle))]
         try:
-            await self._loop.run(self)
-            raise RuntimeError("the engine loop returned")
-        except Exception as error:
-            log.exception("The engine has failed")
-            self.fail(f"the engine has failed: {error!r}")
+            await self._or_fail(self._run_loop)
         finally:
             for helper in helpers:
                 helper.cancel()

@@ -52,7 +52,7 @@ class Meter:
         pairs = context
         if tokens > len(counts):  # each token attends to its sequence's whole length, less the tokens after it
             pairs = sum(map(operator.mul, counts, lengths)) - (sum(map(operator.mul, counts, counts)) - tokens) // 2
-        logits = plan.num_sampled + sum(len(span.targets) for span in plan.prompt_spans)
+        logits = plan.num_sampled + plan.num_scored
         flops, read_bytes, write_bytes = self._cost.of_step(tokens, logits, context, pairs)
         totals.flops += flops
         totals.read_bytes += read_bytes

@@ -40,10 +40,12 @@ def build_executor(
     needs: Needs,
     drafter_builder: DrafterBuilder,
     undo: ExitStack,
+    defers_graphs: bool,
 ) -> tuple[Executor, CostModel, DrafterTraits | None]:
     """Returns the executor, with what the meter and the scheduler must know of the models.
 
-    Closing `undo` gives back whatever was taken, as soon as the weights are no longer being read into it.
+    Closing `undo` gives back whatever was taken, as soon as the weights are no longer being read into it. With
+    `defers_graphs`, graphs are captured only for as long as the weights take to read.
     """
     settings, adapters, sizes = all_settings.model, all_settings.adapters, all_settings.capacity
     device = choose_device(settings.device)
@@ -105,14 +107,14 @@ def build_executor(
     if settings.load_format == "dummy":
         store.randomize(settings.seed or 0)
         end_phase("weights")
-        executor.prepare(graphs=not settings.enforce_eager)
+        executor.prepare(not settings.enforce_eager, lambda: defers_graphs)
         return built
     loader = ThreadPoolExecutor(1, "loader")
     update = store.check_checkpoint(checkpoint)
     reading = loader.submit(store.read, update)
     loader.shutdown(wait=False)  # if preparing fails, that is told without waiting for a slow disk
     end_phase("weights")
-    executor.prepare(graphs=not settings.enforce_eager)
+    executor.prepare(not settings.enforce_eager, lambda: defers_graphs and reading.done())
     reading.result()
     end_phase("weights")
     return built

@@ -31,6 +31,7 @@ __all__ = ["DeviceControl", "Executor", "Launched", "Update"]
 # step, and it would be added to every first token. So the event loop polls for this long first.
 _POLL_S = 2e-3
 _POLL_FOR_FIRST_S = 20e-3
+_MOST_POLLED_TOKENS = 2048  # a larger step is long, and polling would keep the GIL from threads that parse and encode
 
 
 class DeviceControl(NamedTuple):
@@ -68,8 +69,11 @@ class Executor:
         self._unqueued: deque[Launched] = deque()  # the first has only its forward pass queued, and the rest nothing
         self._downloaded: Event | None = None
 
-    def prepare(self, graphs: bool) -> None:
-        """Makes the device ready for the first step. It needs the weights' addresses, but not their values."""
+    def prepare(self, graphs: bool, is_enough: Callable[[], bool]) -> None:
+        """Makes the device ready for the first step. It needs the weights' addresses, but not their values.
+
+        The graphs that are left once `is_enough` are captured by `capture_graph`, or by the first step that needs them.
+        """
         compute, worker = self._streams.compute, self._worker
         compute.run(worker.initialize).synchronize()
         end_phase("memory")
@@ -77,8 +81,17 @@ class Executor:
             compute.run(partial(worker.compile, self._spare[0])).synchronize()
             end_phase("kernels")
             if graphs:
-                compute.run(worker.capture).synchronize()
+                compute.run(partial(worker.capture, is_enough)).synchronize()
                 end_phase("graphs")
+
+    @property
+    def lacks_graphs(self) -> bool:
+        return bool(self._worker.missing_graphs())
+
+    def capture_graph(self) -> None:
+        """Captures one missing graph, if there is any. All memory must be resident."""
+        for graphed, size in self._worker.missing_graphs()[:1]:
+            self._streams.compute.run(partial(graphed.capture, size))
 
     def close(self) -> None:
         self._streams.close()
@@ -94,7 +107,7 @@ class Executor:
         worker.model.state.stage(plan, starts, staging)
         copies, is_adapted = worker.model.adapter_slots.admit(plan, self.control.adapters.packed)
         shows_drafts = bool(masked) and masked[0] < plan.drafting.members
-        step = Step(plan, starts[-1], staging, worker.head.begin(plan, starts), copies, is_adapted, shows_drafts)
+        step = Step(plan, starts[-1], staging, worker.head.begin(plan), copies, is_adapted, shows_drafts)
         self._unqueued.append(launched := Launched(step, after, bool(masked)))
         if len(self._unqueued) == 1:
             self._queue_forward(launched)
@@ -117,7 +130,8 @@ class Executor:
     # Result
 
     async def wait(self, launched: Launched) -> None:
-        await launched.landed.wait(_POLL_FOR_FIRST_S if launched.step.plan.arrivals else _POLL_S)
+        is_urgent = launched.plan.arrivals and launched.step.num_tokens <= _MOST_POLLED_TOKENS
+        await launched.landed.wait(_POLL_FOR_FIRST_S if is_urgent else _POLL_S)
 
     def result(self, launched: Launched) -> StepResult:
         """Reads the result of a step that has been waited for."""
@@ -144,12 +158,12 @@ class Executor:
         layers = model.num_layers * len(graphs) + len(model.hidden_layers)  # adapters double the launches
         if drafter:
             layers += (plan.drafting.depth + 1) * (drafter.num_layers + 1)
-        scored = sum(len(span.targets) for span in plan.prompt_spans)
+        scored = plan.num_scored
         if self.device.type == "cpu":  # the twins loop over members, scored tokens, and groups of like length
             groups = {(count, -(-length // 16)) for count, length in zip(plan.num_tokens, lengths, strict=True)}
             return 1000 + layers * (500 + 260 * len(groups)) + 600 * plan.num_sampled + 120 * scored
         per_layer = 24 if graphs[False].forward.covers(sum(plan.num_tokens)) else 200
-        return 600 + per_layer * layers + 4 * plan.num_sampled + 250 * len(plan.prompt_spans) + 3 * scored
+        return 600 + per_layer * layers + 4 * plan.num_sampled + 250 * bool(scored) + 3 * scored
 
     def _queue_ready(self) -> None:
         while self._unqueued and not self._unqueued[0].lacks_masks:

@@ -2,9 +2,12 @@
 
 import bisect
 import gc
+import threading
 from collections.abc import Callable
 
 import torch
+
+from monoserve_kernels.launch import repeating
 
 _LARGEST = 8192  # beyond this a step takes so long that launching it eagerly costs nothing
 
@@ -17,46 +20,54 @@ def _buckets(limit: int) -> list[int]:
 
 
 class Graphed:
-    """Wraps `function(size)`, which must work on fixed buffers and treat rows beyond the real batch as padding."""
+    """Wraps `function(size)`, which must work on fixed buffers and treat rows beyond the real batch as padding.
 
-    def __init__(self, function: Callable[[int], None], limit: int, is_eager: bool = False) -> None:
-        """A `limit` of 0 is for a function that is never called. With `is_eager`, it is compiled but not captured."""
+    It runs eagerly until `enable`. After that, a size that has no graph yet is captured when it is first needed.
+    """
+
+    def __init__(self, function: Callable[[int], None], limit: int) -> None:
+        """A `limit` of 0 is for a function that is never called."""
         self._function, self._limit = function, limit
-        self.buckets = _buckets(limit) if limit and not is_eager else []
         self._sizes: list[int] = []
-        self._graphs: list[torch.cuda.CUDAGraph] = []
+        self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
 
     def try_sizes(self) -> None:
         """Launches every kernel that any size needs. Kernels differ by the power of two that a count rounds up to."""
         for power in range((self._limit - 1).bit_length() + 1 if self._limit else 0):
             self._function(min(2**power, self._limit))
 
-    def capture(self, size: int, pool: tuple[int, int]) -> None:
-        """Captures one size. Call it in rising order, on the stream that will replay, once the kernels are compiled."""
-        graph = torch.cuda.CUDAGraph()
-        collecting = gc.isenabled()
-        gc.disable()  # a collection could free device memory, which is illegal during a capture
-        try:
-            graph.capture_begin(pool, capture_error_mode="thread_local")  # type: ignore[arg-type]
-            try:
-                self._function(size)
-            finally:
-                graph.capture_end()  # even after an error, or a later wake could not use the stream
-        finally:
-            if collecting:
-                gc.enable()
-        self._sizes.append(size)
-        self._graphs.append(graph)
+    def enable(self, pool: tuple[int, int], capturing: threading.Lock) -> None:
+        """Drops any earlier graphs. The kernels must be compiled."""
+        self._pool, self._capturing = pool, capturing
+        self._sizes, self._graphs = _buckets(self._limit) if self._limit else [], {}
 
-    def clear(self) -> None:
-        self._sizes, self._graphs = [], []
+    @property
+    def missing(self) -> list[int]:
+        return [size for size in self._sizes if size not in self._graphs]
+
+    def capture(self, size: int) -> torch.cuda.CUDAGraph:
+        """Call this on the stream that will replay, and on a thread that has run `try_sizes`."""
+        graph = torch.cuda.CUDAGraph()
+        with self._capturing, repeating():
+            collecting = gc.isenabled()
+            gc.disable()  # a collection could free device memory, which is illegal during a capture
+            try:
+                graph.capture_begin(self._pool, capture_error_mode="thread_local")  # type: ignore[arg-type]
+                try:
+                    self._function(size)
+                finally:
+                    graph.capture_end()  # even after an error, or a later wake could not use the stream
+            finally:
+                if collecting:
+                    gc.enable()
+        self._graphs[size] = graph
+        return graph
 
     def covers(self, size: int) -> bool:
         return bool(self._sizes) and size <= self._sizes[-1]
 
     def __call__(self, size: int) -> None:
-        index = bisect.bisect_left(self._sizes, size)
-        if index < len(self._graphs):
-            self._graphs[index].replay()
+        if (index := bisect.bisect_left(self._sizes, size)) < len(self._sizes):
+            (self._graphs.get(padded := self._sizes[index]) or self.capture(padded)).replay()
         else:
             self._function(size)

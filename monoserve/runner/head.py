@@ -26,11 +26,11 @@ class HeadStep(Protocol):
 class Head(Protocol):
     @property
     def graphs(self) -> Sequence[Graphed]:
-        """What the worker compiles and captures at start-up."""
+        """What the worker compiles and captures."""
 
     @property
     def masks(self) -> NDArray[np.uint32]:
         """[sampled tokens, vocabulary / 32], on the host: a bit for each token that a grammar allows."""
 
-    def begin(self, plan: Plan, starts: list[int]) -> HeadStep:
-        """Is called for every plan, in order. `starts` has each member's first place in the batch, then the total."""
+    def begin(self, plan: Plan) -> HeadStep:
+        """Is called for every plan, in order."""

@@ -58,6 +58,7 @@ class Sampler:
         self._masks = host_empty((rows, -(-vocab_size // 32)), torch.int32, arena.device)
         self.masks = self._masks.numpy().view(np.uint32)
         self._wanted = arena.empty((slice_rows,), torch.int32)
+        self._slice_logprobs = arena.empty((len(model.logits), 2, width), torch.int32)
         self.segments = Segments.allocate(arena.empty, slice_rows, vocab_size)
         self._num_logprobs: dict[int, int] = {}  # by row, for the rows that want any
 
@@ -67,27 +68,33 @@ class Sampler:
             each: Graphed(partial(self._sample_all, adapted=each), capacity.max_num_seqs) for each in variants
         }
         self.verify = {each: Graphed(partial(self._verify, adapted=each), verified) for each in variants}
-        scoring = [Graphed(partial(self.score_prompts, 0, adapted=each), tokens, is_eager=True) for each in variants]
-        self.graphs = [*self.sample.values(), *self.verify.values(), *scoring]
+        self._score = {each: Graphed(partial(self._score_slice, adapted=each), len(model.logits)) for each in variants}
+        self.graphs = [*self.sample.values(), *self.verify.values(), *self._score.values()]
 
-    def begin(self, plan: Plan, starts: list[int]) -> "_SamplerStep":
+    def begin(self, plan: Plan) -> "_SamplerStep":
         by_row = self._num_logprobs
         for arrival in plan.arrivals:
             by_row.pop(arrival.row, None)
             if (count := arrival.sampling.num_logprobs) is not None:
                 by_row[arrival.row] = count
         by_member = {member: by_row[row] for member, row in enumerate(plan.rows) if row in by_row} if by_row else {}
-        return _SamplerStep(self, plan, starts, by_member, self.spare.pop() if self.spare else self._host_outputs())
+        return _SamplerStep(self, plan, by_member, self.spare.pop() if self.spare else self._host_outputs())
 
-    def score_prompts(self, start: int, end: int, adapted: bool) -> None:
-        """Fills `prompt_logprobs` for these tokens of the batch."""
-        model, state = self._model, self._model.state
-        start -= start % 4  # a pointer off 16-byte alignment would compile the kernel anew
-        for first in range(start, end, len(model.logits)):
-            part = slice(first, min(first + len(model.logits), end))
-            logits = model.compute_logits(state.counting[part], None, adapted)
-            out = self.outputs.prompt_logprobs[part]
-            top_logprobs(logits, state.targets[part], state.wanted[part], out, self._normalize)
+    def score_prompts(self, total: int, adapted: bool) -> None:
+        """Fills `prompt_logprobs` for the tokens that the state lists as scored."""
+        state, most = self._model.state, len(self._slice_logprobs)
+        for first in range(0, total, most):
+            count = min(total - first, most)
+            state.scored_slice[:, :count].copy_(state.scored[:, first : first + count])
+            if not first or count < most:
+                state.scored_size.fill_(count)
+            self._score[adapted](count)
+            self.outputs.prompt_logprobs[first : first + count].copy_(self._slice_logprobs[:count])
+
+    def _score_slice(self, count: int, adapted: bool) -> None:
+        places, targets, wanted = self._model.state.scored_slice[:, :count]
+        logits = self._model.compute_logits(places, self._model.state.scored_size, adapted)
+        top_logprobs(logits, targets, wanted, self._slice_logprobs, self._normalize)
 
     def _sample_all(self, num_members: int, adapted: bool) -> None:
         for first in range(0, num_members, SLICE):
@@ -120,24 +127,22 @@ class Sampler:
 class _SamplerStep:
     sampler: Sampler
     plan: Plan
-    starts: list[int]
     num_logprobs: dict[int, int]  # by member, for the members that want any
     host: _HostOutputs
 
     def run(self, adapted: bool) -> None:
         sampler, plan = self.sampler, self.plan
         (sampler.verify if plan.drafting.members else sampler.sample)[adapted](plan.num_sampled)
-        for span in plan.prompt_spans:
-            first = self.starts[span.member] + span.offset
-            sampler.score_prompts(first, first + len(span.targets), adapted)
+        if plan.prompt_spans:
+            sampler.score_prompts(plan.num_scored, adapted)
 
     def download(self) -> None:
-        host, device, size, num_tokens = self.host, self.sampler.outputs, self.plan.num_sampled, self.starts[-1]
+        host, device, size = self.host, self.sampler.outputs, self.plan.num_sampled
         host.sampled[:size].copy_(device.sampled[:size], non_blocking=True)
         if self.num_logprobs:
             host.logprobs[:size].copy_(device.logprobs[:size], non_blocking=True)
-        if self.plan.prompt_spans:
-            host.prompt_logprobs[:num_tokens].copy_(device.prompt_logprobs[:num_tokens], non_blocking=True)
+        if count := self.plan.num_scored:
+            host.prompt_logprobs[:count].copy_(device.prompt_logprobs[:count], non_blocking=True)
 
     def result(self) -> StepResult:
         plan, host = self.plan, self.host
@@ -155,9 +160,9 @@ class _SamplerStep:
             member: packed[count][firsts[member] : firsts[member] + len(tokens[member])]
             for member, count in self.num_logprobs.items()
         }
-        scored, failed = {}, []
+        scored, failed, done = {}, [], 0
         for span in plan.prompt_spans:
-            rows = host.prompt_logprobs.numpy()[self.starts[span.member] + span.offset :][: len(span.targets)]
+            rows, done = host.prompt_logprobs.numpy()[done:][: len(span.targets)], done + len(span.targets)
             scored[span.member] = _pack(rows, span.num_logprobs)
             if np.isnan(rows[:, 1, 0].view(np.float32)).any():
                 failed.append(span.member)

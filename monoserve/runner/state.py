@@ -31,7 +31,7 @@ class Staging:
     def __init__(self, capacity: Capacity, device: torch.device) -> None:
         self._device = device
         self._count = 0
-        longest = capacity.max_model_len + capacity.max_num_batched_tokens
+        longest = capacity.max_model_len + 2 * capacity.max_num_batched_tokens
         self._allocate(MAX_ARRIVING_TOKENS + 2 * longest + 32 * capacity.max_sampled)
 
     def __len__(self) -> int:
@@ -98,8 +98,8 @@ class DeviceState:
         shapes |= {"catch_up.rows": (rows,), "catch_up.starts": (rows + 1,), "drafter_computed": (rows,)}
         shapes |= {"shared.size": (1,), "shared.runs": (rows, 4), "shared.blocks": (rows,)}
         shapes |= {"counting": (max(tokens, rows) + 1,)}
-        by_token = ["batch.tokens", "batch.positions", "batch.adapter_slots", "targets", "wanted"]
-        shapes |= dict.fromkeys(by_token, (tokens,))
+        shapes |= dict.fromkeys(["batch.tokens", "batch.positions", "batch.adapter_slots"], (tokens,))
+        shapes |= {"scored": (3, tokens), "scored_slice": (3, SLICE), "scored_size": (1,)}
         starts = list(itertools.accumulate((_aligned(math.prod(shape)) for shape in shapes.values()), initial=0))
         self.buffer = arena.empty((starts[-1],), torch.int32)
         self._starts = dict(zip(shapes, starts, strict=False))
@@ -112,8 +112,9 @@ class DeviceState:
 
         self.table = RequestTable(*(view(f"table.{name}") for name in RequestTable._fields))
         self.batch = Batch(*(view(f"batch.{name}") for name in Batch._fields))
-        # For prompt logprobs, at each token of the batch: the next token, and how many alternatives (-1: skip it).
-        self.targets, self.wanted = view("targets"), view("wanted")
+        # For each token that gets prompt logprobs: its place in the batch, the next token, and how many alternatives.
+        # A graph reads a copy of one slice of them.
+        self.scored, self.scored_slice, self.scored_size = view("scored"), view("scored_slice"), view("scored_size")
         self._slice_sizes = view("slice_sizes")
         self.counting = view("counting")  # 0, 1, 2 and so on
         self.shared = SharedPrefixes(*(view(f"shared.{name}") for name in SharedPrefixes._fields))
@@ -157,13 +158,13 @@ class DeviceState:
             self._stage_arrival(arrival, staging)
         for new in plan.page_writes:
             staging.write(self._at("table.pages", new.table) + new.row * self._max_blocks + new.first_block, new.pages)
-        if plan.prompt_spans:
-            wanted = [-1] * starts[-1]
-            for span in plan.prompt_spans:
-                first = starts[span.member] + span.offset
-                wanted[first : first + len(span.targets)] = [span.num_logprobs] * len(span.targets)
-                staging.write(self._at("targets", first), span.targets)
-            staging.write(self._at("wanted"), wanted)
+        done = 0
+        for span in plan.prompt_spans:
+            first, count = starts[span.member] + span.offset, len(span.targets)
+            staging.write(self._at("scored", 0) + done, np.arange(first, first + count).data)
+            staging.write(self._at("scored", 1) + done, span.targets)
+            staging.write(self._at("scored", 2) + done, np.full(count, span.num_logprobs).data)
+            done += count
 
     def _stage_drafting(self, drafting: Drafting, staging: Staging) -> None:
         self._drafting, catch_ups = drafting, drafting.catch_ups

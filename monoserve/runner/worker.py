@@ -1,10 +1,11 @@
 """One device's work in a step, from top to bottom, and the graphs that it replays.
 
 `begin`, `forward` and `run_head` run on the compute stream, and `download` on the copy stream. None of them waits for
-the device. Every kernel is compiled and every graph is captured at start-up, so that no request waits for either.
+the device. Every kernel is compiled at start-up, so that no request waits for that.
 """
 
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -25,7 +26,7 @@ from monoserve.runner.model_runner import ModelRunner
 from monoserve.runner.speculation.drafter import Drafter
 from monoserve.runner.state import Staging
 from monoserve.scheduler.hidden_ring import RING_STEPS
-from monoserve_kernels.launch import compiling, repeating
+from monoserve_kernels.launch import compiling
 from monoserve_kernels.scatter import scatter
 from monoserve_kernels.upload import upload
 
@@ -58,7 +59,7 @@ class Worker:
         self.hidden_pool = None if model.hidden is None else _pin_hidden_pool(model.hidden)
         # One buffer is enough, since a step that shows its drafts holds back all later ones until they are read.
         self.shown_drafts = host_empty((capacity.max_verified,), torch.int32, self.device)
-        self.capturing = threading.Lock()  # held while graphs are captured
+        self.capturing = threading.Lock()  # held while a graph is captured
         self._captured_pool: int | None = None  # the pool's address in the graphs
         # Whether the last layer's output is needed for all tokens: in every step, and in any step.
         self._always_finishes = bool(drafter and drafter.needs_last_layer)
@@ -149,17 +150,22 @@ class Worker:
             upload(buffer, staging.writes()[1])  # for a wake
             self._try_sizes()
 
-    def capture(self) -> None:
+    def capture(self, is_enough: Callable[[], bool] = lambda: False) -> None:
+        """Turns graphs on, and captures them until `is_enough`."""
         self._captured_pool = 0  # so that a capture that breaks off is never taken for a whole one
-        todo: list[tuple[Graphed, int]] = []
-        for graphed in self._all_graphs():
-            graphed.clear()
-            todo += [(graphed, size) for size in graphed.buckets]
         pool = torch.cuda.graph_pool_handle()
-        with self.capturing, repeating():
-            for graphed, size in tqdm(todo, "Capturing graphs", leave=False):
-                graphed.capture(size, pool)
+        for graphed in self._all_graphs():
+            graphed.enable(pool, self.capturing)
+        for graphed, size in tqdm(self.missing_graphs(), "Capturing graphs", leave=False):
+            if is_enough():
+                break
+            graphed.capture(size)
         self._captured_pool = self.model.context.kv.pool.data_ptr()
+
+    def missing_graphs(self) -> list[tuple[Graphed, int]]:
+        """The smallest come first, since their steps have the least time to hide a capture in."""
+        missing = [(graphed, size) for graphed in self._all_graphs() for size in graphed.missing]
+        return sorted(missing, key=lambda each: each[1])
 
     def follow_pool(self) -> None:
         """Captures the graphs anew if a wake has brought an exportable pool back at another address."""

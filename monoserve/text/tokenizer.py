@@ -140,12 +140,14 @@ class Tokenizer:
         return [(token < size and texts[token]) or self._find_text(token) for token in tokens]
 
     def all_bytes(self, vocab_size: int) -> list[bytes]:
-        """Returns every token's bytes. This also fills the cache, so a fresh server streams as fast as a warm one."""
+        """Returns every token's bytes. This also fills the caches, so a fresh server streams as fast as a warm one."""
         for first in range(0, vocab_size, _BATCH):  # only a batch is decoded without the GIL
             tokens = [token for token in range(first, min(first + _BATCH, vocab_size)) if token not in self._bytes]
             texts = self._tokenizer.decode_batch([[*self._anchor, t] for t in tokens], skip_special_tokens=False)
             self._bytes.update(zip(tokens, map(self._bytes_in, texts, tokens), strict=True))
-        return [self._bytes[token] for token in range(vocab_size)]
+        listed = [self._bytes[token] for token in range(vocab_size)]
+        self._texts[:vocab_size] = [data.decode(errors="replace") for data in listed]
+        return listed
 
     def special_token(self, text: str) -> int | None:
         token: int | None = self._tokenizer.token_to_id(text)
