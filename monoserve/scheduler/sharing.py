@@ -40,13 +40,13 @@ class PrefixTree:
         self._common[at : at + 1] = self._count_common(before, pages), self._count_common(pages, after)
         self._sequences.insert(at, sequence)
         self._pages.insert(at, pages)
-        self._places = None
+        self._forget_order()
 
     def remove(self, sequence: Sequence) -> None:
         at = self._sequences.index(sequence)
         del self._sequences[at], self._pages[at]
         self._common[at : at + 2] = [min(self._common[at : at + 2])]
-        self._places = None
+        self._forget_order()
 
     def sort(self, sequences: list[Sequence]) -> list[Sequence]:
         """Returns running sequences in the order in which `find_runs` finds the most."""
@@ -78,10 +78,13 @@ class PrefixTree:
         self._last = members.copy(), found
         return found
 
+    def _forget_order(self) -> None:
+        """Also lets go of the last step's members, which an idle server would otherwise keep in memory."""
+        self._places, self._last = None, ([], ())
+
     def _find_places(self) -> dict[Sequence, int]:
         if self._places is None:
             self._places = dict(zip(self._sequences, itertools.count())) if any(self._common) else {}
-            self._last = [], ()
         return self._places
 
     def _count_common(self, one: list[int], other: list[int]) -> int:

@@ -1,12 +1,17 @@
 """The runs of pages that a step's members share."""
 
+import weakref
+from array import array
+
 import pytest
 from hypothesis import settings
 
 from monoserve.core.cache import Window
+from monoserve.core.plan import StepResult
 from monoserve.scheduler import sharing
 from tests.scheduler.harness import ALL, BLOCK, Harness, make_request
 from tests.scheduler.machine import SchedulerMachine
+from tests.scheduler.test_turns import Server
 
 
 def share_everything(monkeypatch):
@@ -84,3 +89,16 @@ def test_a_step_that_would_save_little_has_no_runs(monkeypatch, shared, own, is_
     monkeypatch.setattr(sharing, "_MIN_SAVED_SHARE", 1 / 3)
     runs = runs_while_decoding([[0] * shared + [number + 1] * own for number in range(4)])
     assert runs == ([([0, 1, 2, 3], 0, shared)] if is_worth_it else [])
+
+
+def test_an_idle_scheduler_keeps_no_prompt_of_its_last_step(monkeypatch):
+    share_everything(monkeypatch)
+    server, prompt = Server(), array("i", range(1000))
+    server.run_until_first_token(*(sequences := [server.add(prompt, 50) for _ in range(2)]))
+    while sequences:
+        server.scheduler.end(sequences.pop())
+    while server.in_flight:
+        server.scheduler.commit(StepResult(server.in_flight.popleft()))
+    scheduler, kept = server.scheduler, weakref.ref(prompt)
+    del server, prompt
+    assert not scheduler.has_work and kept() is None
