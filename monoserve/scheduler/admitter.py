@@ -31,13 +31,18 @@ class Admitter:
         # The place in the order of the last sequence that found too few pages, and how many there were.
         self._short: tuple[tuple[int, int] | None, int] = (None, 0)
         # These hold for one plan.
-        self._is_throttled = self._is_busy = False
+        self._is_throttled = self._is_busy = self._is_stopped = False
         self._allowance = 0  # tokens of prompts that may still be looked at
         self._overtaking: dict[bytes, tuple[float, int]] | None = None
 
+    @property
+    def is_cut_short(self) -> bool:
+        """True if this plan has used its allowance up, so that the next one might admit more."""
+        return self._allowance <= 0 and not self._is_stopped and bool(self._waiting)
+
     def begin_plan(self, is_throttled: bool, is_busy: bool) -> None:
         """`is_throttled` says that the ring has no room, and `is_busy` that the step has members in any case."""
-        self._is_throttled, self._is_busy = is_throttled, is_busy
+        self._is_throttled, self._is_busy, self._is_stopped = is_throttled, is_busy, False
         self._allowance, self._overtaking = MAX_ARRIVING_TOKENS, None
         self._release_followers()
         self._rank_arrivals()
@@ -48,7 +53,7 @@ class Admitter:
         Those that it meets on the way begin to load, or to follow.
         """
         table, waiting = self._table, self._waiting
-        while self._allowance > 0 and table.free_rows:
+        while self._allowance > 0 and not self._is_stopped and table.free_rows:
             if not (sequence := waiting.pop(before, not self._is_throttled, self._overtaking)):
                 break
             if not table.adapter_slots.has_room_for(sequence.adapter_digest):
@@ -116,7 +121,11 @@ class Admitter:
             self._short = sequence.order, self._cache.pool.num_available
             return False
         self._short = None, 0
-        self._rank_again(sequence, sequence.num_pending)
+        if sequence.has_begun:  # a preemption must not make its turn later, or it could starve
+            self._rank_again(sequence, sequence.num_pending)
+        else:  # it may have lost the leader or the prefix hits that made it seem short, and short prompts must pass it
+            turn = waiting_turn(sequence, sequence.num_pending, self._block_size)
+            self._waiting.rank(sequence, turn, sequence.num_pending)
         self._leaders.add(sequence, match.blocks)
         self._table.take_row(sequence, loads=admitted.load is not None)
         if admitted.load:
@@ -125,7 +134,7 @@ class Admitter:
 
     def _stop_at(self, sequence: Sequence) -> None:
         self._waiting.put_back(sequence)
-        self._allowance = 0
+        self._is_stopped = True
 
     def _is_leading(self, leader: Sequence) -> bool:
         is_paused = self._is_throttled and leader.lacks_hidden_states

@@ -32,11 +32,16 @@ class Planner:
         effects: list[Effect],
     ) -> None:
         self.is_throttled = False  # the last plan found no room in the ring
-        self.tried_admitting = False  # in the last plan, all running sequences had pages without a preemption
+        self._may_admit = False  # in the last plan, all running sequences had pages without a preemption
         self._is_queue_stuck = False  # the last plan had room for prefills, and yet some went on waiting
         self._capacity, self._times, self._table, self._cache = capacity, times, table, cache
         self._ring, self._speculation = ring, speculation
         self._admitter = Admitter(capacity.block_size, table, cache, effects)
+
+    @property
+    def is_exhausted(self) -> bool:
+        """True if the last plan tried all that there is, so that another would find no more."""
+        return self._may_admit and not self._admitter.is_cut_short
 
     def plan(self) -> PlanBuilder:
         """Returns a plan with no members if nothing can run."""
@@ -71,7 +76,7 @@ class Planner:
                     (decoding if count == 1 else prefilling).append(sequence)
                 else:
                     is_short = True
-        self.tried_admitting = not is_short and preemptions == self._table.num_preemptions
+        self._may_admit = not is_short and preemptions == self._table.num_preemptions
         return decoding, prefilling
 
     def _grow(self, sequence: Sequence, builder: PlanBuilder) -> bool:
@@ -100,7 +105,7 @@ class Planner:
         arriving: list[tuple[Sequence, int]] = []
         is_passed, num_decoded = False, sum(builder.num_tokens)
         while room.tokens:
-            if self.tried_admitting and (sequence := self._admitter.admit_next(turns[-1][0] if turns else None)):
+            if self._may_admit and (sequence := self._admitter.admit_next(turns[-1][0] if turns else None)):
                 is_passed, is_new = True, True
             elif turns:
                 _, sequence = turns.pop()

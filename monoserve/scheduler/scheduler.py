@@ -68,7 +68,7 @@ class Scheduler:
         if builder.members:
             self.in_flight.append(builder)
             return builder.build(), effects
-        is_idle = not self.in_flight and planner.tried_admitting
+        is_idle = not self.in_flight and planner.is_exhausted
         self._is_blocked = is_idle and bool(self.table.waiting or planner.is_throttled)
         return None, [*effects, Starved()] if self.is_starved else effects
 

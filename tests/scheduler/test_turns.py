@@ -6,7 +6,7 @@ from collections import Counter, deque
 import pytest
 
 from monoserve.core.capacity import Capacity
-from monoserve.core.plan import StepResult
+from monoserve.core.plan import MAX_ARRIVING_TOKENS, StepResult
 from monoserve.core.settings import SchedulerSettings
 from monoserve.runner.step_time import Rates, StepTimeModel
 from monoserve.scheduler.scheduler import Scheduler
@@ -74,6 +74,25 @@ def test_a_short_prompt_passes_a_prefill_that_has_queued_for_long():
     server.run_until_first_token(server.add(100, 4000))
     *_, long = (server.add(30000) for _ in range(3))
     while not long.num_planned:
+        server.step()
+    assert server.run_until_first_token(server.add(100)) == 2 and not long.output
+
+
+@pytest.mark.parametrize("loses", ["its leader", "its prefix hits"])
+def test_a_short_prompt_passes_a_prefill_that_seemed_short_while_it_waited(loses):
+    server = Server(rows=3)
+    server.run_until_first_token(server.add(100, 4000))
+    first = server.add(prompt := server.prompt(60000), 4000)
+    server.step()
+    others = [server.add(100, 4000)] if loses == "its prefix hits" else []
+    if others:  # then no row is left, and the prompt is cached
+        server.run_until_first_token(first, *others)
+    long = server.add(prompt)
+    server.step()
+    for each in (first, *others):
+        server.scheduler.end(each)
+    server.scheduler.reset_prefix_cache(evicts=True)
+    while long.num_planned < 10000:
         server.step()
     assert server.run_until_first_token(server.add(100)) == 2 and not long.output
 
@@ -176,6 +195,17 @@ def test_followers_go_on_when_their_leader_ends():
     server.run_until_first_token(*followers)
     assert leader.state is State.DONE and server.computed.total() < 2 * len(prompt)
     assert not server.scheduler.table.leaders._by_hash
+
+
+def test_followers_of_a_load_that_stalls_hold_up_no_other_prompt():
+    server = Server()
+    scheduler, request = server.scheduler, make_request(server.prompt(MAX_ARRIVING_TOKENS // 4))
+    scheduler.enqueue(scheduler.add([request] * 8, looks_up=True)[0], is_remote=True)
+    other = server.add(len(request.prompt))
+    for _ in range(4):
+        assert scheduler.has_work
+        scheduler.plan()
+    assert other.state is State.RUNNING
 
 
 def test_a_long_queue_costs_a_plan_no_more_than_a_short_one(monkeypatch):
