@@ -1,5 +1,6 @@
 import asyncio
 import json
+import re
 import socket
 import statistics
 from types import SimpleNamespace
@@ -8,12 +9,14 @@ import pytest
 from aiohttp import web
 
 from monoserve.api.event_stream import EventStream
+from monoserve.api.plain_chunks import PlainChunks
 from monoserve.core.sampling import SamplingParams
 from monoserve.engine import delivery
 from monoserve.engine.delivery import Flusher
 from monoserve.engine.generation import GROWTH_STEP, Mailbox
 from tests.api.sockets import answer, connect, request
 from tests.engines import load, unpack
+from tests.scripted import script
 from tests.servers import thread_server, wait_until
 
 
@@ -56,8 +59,8 @@ def test_the_engine_gets_a_turn_before_all_readers_have_and_urgent_ones_go_first
     assert [number for number, _ in readers.called] == [150, 7, *(n for n in range(200) if n not in (150, 7))]
 
 
-@pytest.mark.parametrize(("count", "longest_gap"), [(100, 0.012), (1000, 0.06)])
-def test_a_busy_host_serves_readers_by_their_deadline_in_at_most_half_its_time(monkeypatch, count, longest_gap):
+@pytest.mark.parametrize(("count", "longest_gap"), [(100, 0.012), (1000, 0.08)])
+def test_a_busy_host_serves_readers_by_their_deadline_in_at_most_a_third_of_its_time(monkeypatch, count, longest_gap):
     readers = Readers(monkeypatch, count, cost=20e-6)
 
     async def main():
@@ -73,7 +76,7 @@ def test_a_busy_host_serves_readers_by_their_deadline_in_at_most_half_its_time(m
         gaps.append(now - last.get(number, 0))
         last[number] = now
     assert len(last) == count and min(last.values()) > 1 - longest_gap and max(gaps) < longest_gap
-    assert len(gaps) * readers.cost < 0.55
+    assert len(gaps) * readers.cost < 0.38
 
 
 def test_a_flood_of_urgent_readers_does_not_hold_up_an_overdue_one(monkeypatch):
@@ -211,6 +214,33 @@ def test_a_client_that_does_not_read_holds_little_and_the_gaps_are_those_of_its_
     assert done == b"data: [DONE]" and "".join(chunk["text"] for chunk in chunks) == whole["text"]
     for name, values in whole["logprobs"].items():
         assert [value for chunk in chunks for value in chunk["logprobs"][name]] == values
+
+
+@pytest.mark.parametrize("path", ["/v1/completions", "/v1/chat/completions"])
+def test_plain_chunks_are_the_same_bytes_as_ordinary_ones(tiny, monkeypatch, path):
+    """The text has characters that span tokens or need escapes, and the weights' version changes halfway."""
+    text, taken, write = 'Tab\t"é"\\ \0 \u2028 🦜 and so on, ' * 3, [], PlainChunks.write
+    prompt = {"messages": [{"role": "user", "content": "a"}]} if "chat" in path else {"prompt": "a"}
+    body = prompt | {"max_tokens": 200, "stream": True, "stream_options": {"include_usage": True}}
+    monkeypatch.setattr(delivery, "_OVERDUE_SECONDS", 0)  # so that each token has a chunk
+    monkeypatch.setattr(delivery, "_OVERDUE_SHARE", 0.999)
+    with thread_server(tiny) as server, script(server, text):
+        engine, result = server.model.engine, server.model.engine.executor.result
+
+        def renaming(launched):
+            engine.store.version = "ab"[len(engine.scheduler.in_flight[0].members[0].output) > 30]
+            return result(launched)
+
+        def stream():
+            with connect(server, request(body, path)) as client:
+                return re.sub(rb'"(created|cached_tokens)":\d+', b"", answer(client)[2])
+
+        monkeypatch.setattr(engine.executor, "result", renaming)
+        monkeypatch.setattr(PlainChunks, "write", lambda self: taken.append(write(self)) or taken[-1])
+        plain = stream()
+        monkeypatch.setattr(PlainChunks, "write", lambda self: False)
+        assert plain == stream()
+    assert sum(taken) > 40 and taken.count(False) == 2 and b'"weight_versions":["a","b"]' in plain
 
 
 def test_on_a_quiet_engine_only_the_first_token_goes_out_before_the_next_launch(tiny, monkeypatch):

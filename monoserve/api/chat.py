@@ -95,6 +95,13 @@ class ChatJob(Job):
         chunks.append({"choices": [self._choice(index, segment, {"delta": last})]})
         return chunks
 
+    @property
+    def is_plain(self) -> bool:
+        return self._is_text_only and not self.names_events and super().is_plain  # named events are numbered
+
+    def place_of_text(self, event: Json) -> tuple[Json, str]:
+        return event["choices"][0]["delta"], "content"
+
     def choices(self) -> Json:
         # Not lazy, because the usage needs the reasoning token counts.
         taken = [self._take(index) for index in range(len(self.parsers))]

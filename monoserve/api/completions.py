@@ -65,6 +65,9 @@ class CompletionJob(Job):
     def chunks(self, index: int) -> list[Json]:
         return [{"choices": [self._choice(index)]}]
 
+    def place_of_text(self, event: Json) -> tuple[Json, str]:
+        return event["choices"][0], "text"
+
     def choices(self) -> Json:
         return {"choices": LazyList(range(len(self.transcripts)), self._choice, batch=1)}
 

@@ -14,7 +14,7 @@ T = TypeVar("T")
 TOKEN_ID_BYTES = 8  # the most that one token id takes in a reply
 
 _LINE_ENDS = re.compile(b"\xc2\x85|\xe2\x80[\xa8\xa9]")  # JSON allows them, but some clients split lines at them
-_GAP = b"\0"  # encoded JSON never holds this byte
+GAP = msgspec.Raw(b"\0")  # marks a place in encoded JSON, which never holds this byte
 
 
 class LazyList:
@@ -60,6 +60,10 @@ def event(content: Json) -> bytes:
     return b"data: %b\n\n" % _one_line(encode(content))
 
 
+def text_in_event(text: str) -> bytes:
+    return _one_line(encode(text))
+
+
 def named_event(content: Json) -> bytes:
     return _name_line(content) + event(content)
 
@@ -70,9 +74,9 @@ def pieces(content: Any, inside: slice = slice(None)) -> Iterator[bytes]:
 
     def leave_gap(lazy: LazyList) -> msgspec.Raw:
         lists.append(lazy)
-        return msgspec.Raw(_GAP)
+        return GAP
 
-    *heads, tail = msgspec.json.encode(content, enc_hook=leave_gap)[inside].split(_GAP)
+    *heads, tail = msgspec.json.encode(content, enc_hook=leave_gap)[inside].split(bytes(GAP))
     for head, lazy in zip(heads, lists, strict=True):
         yield head + b"["
         for number, batch in enumerate(lazy.batches()):

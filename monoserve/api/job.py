@@ -231,6 +231,19 @@ class Job(ABC):
             for chunk in chunks:
                 yield self.envelope | chunk | usage
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether the chunks between the stream's first and last differ only in their text."""
+        options, params = self.body.stream_options, self.params
+        has_more = (
+            params.logprobs is not None or self.body.return_token_ids or (options and options.continuous_usage_stats)
+        )
+        return len(self.requests) == 1 and not (has_more or params.stop)
+
+    @abstractmethod
+    def place_of_text(self, event: Json) -> tuple[Json, str]:
+        """Returns the object and the key that have the text, in a plain stream's event."""
+
     def stream_end(self) -> list[Json]:
         if (self.body.stream_options or StreamOptions()).include_usage:
             return [self.envelope | {"choices": [], "usage": self.usage()}]

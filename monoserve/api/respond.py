@@ -16,6 +16,7 @@ from monoserve.api.encoding import Json
 from monoserve.api.errors import describe, is_disconnect
 from monoserve.api.event_stream import EventStream
 from monoserve.api.job import Job, renaming_fields
+from monoserve.api.plain_chunks import PlainChunks
 from monoserve.api.service import Reservation
 from monoserve.core.errors import BAD_LOGITS, GenerationFailed
 from monoserve.core.outputs import Delta
@@ -124,13 +125,20 @@ def _transcribe(job: Job, generation: Generation, deltas: list[tuple[int, Delta]
 
 async def _stream(caller: Caller, job: Job, generation: Generation) -> web.StreamResponse:
     stream = EventStream(caller, job.request_id, job.names_events)
+    plain: PlainChunks | None = None
 
     def write_chunks() -> tuple[list[int], int] | None:
         """Writes the new output, or returns its choices and size if writing it must wait or the stream is to end."""
+        nonlocal plain
+        if plain and plain.write():
+            return None
+        is_example = job.is_plain and generation.subscriptions[0].num_read
         changed, size = _transcribe(job, generation, deltas := generation.take()), job.event_bytes(deltas)
         if generation.is_over or not stream.can_write_now(size):
             return changed, size
-        stream.write_now(job.stream_events(changed, {}))
+        stream.write_now(events := list(job.stream_events(changed, {})))
+        if is_example:
+            plain = PlainChunks(stream, generation, job.transcripts[0], events[0], job.place_of_text(events[0]))
         return None
 
     if generation.is_fetching:  # delay the headers, so that a failed KV transfer can still get an error status

@@ -19,9 +19,9 @@ from monoserve.scheduler.sequence import Sequence
 
 _TURN_SECONDS = 200e-6  # for readers, between two looks at the engine and the sockets
 _TASK_SECONDS = 25e-6  # what a turn is charged for waking a task, which runs after it
-# A reader is overdue this long after its last chunk, or later if the overdue would take over half of the host's time.
-_OVERDUE_SECONDS = 0.01
-_MAX_CHUNK_SECONDS = 40e-6  # a chunk that takes longer has many tokens or logprobs, and waiting would save nothing
+# A reader is overdue this long after its last chunk, or later if the overdue would take more of the host's time.
+_OVERDUE_SECONDS, _OVERDUE_SHARE = 0.01, 1 / 3
+_MAX_CHUNK_SECONDS = 30e-6  # a chunk that takes longer has many tokens or logprobs, and waiting would save nothing
 _BY_WAIT = attrgetter("waits_since")
 
 
@@ -122,7 +122,7 @@ class Flusher:
             self._ordinary.popleft()
         if not self._ordinary:
             return False
-        fair_seconds = 2 * self._num_waiting * self._seconds_per_reader
+        fair_seconds = self._num_waiting * self._seconds_per_reader / _OVERDUE_SHARE
         return now - self._ordinary[0].waits_since > max(_OVERDUE_SECONDS, fair_seconds)
 
     def _schedule(self) -> None:
@@ -136,8 +136,9 @@ class Flusher:
         with label("deliver"):
             if self._urgent:
                 self._call(self._urgent, _TURN_SECONDS)
-            if is_overdue:  # a burst of arrivals makes the loop's iterations long, and the overdue get half of each
-                self._call(self._ordinary, max(_TURN_SECONDS, now - self._paused_at))
+            if is_overdue:  # a burst of arrivals makes the loop's iterations long, so the overdue's turns grow too
+                fair_seconds = (now - self._paused_at) * _OVERDUE_SHARE / (1 - _OVERDUE_SHARE)
+                self._call(self._ordinary, max(_TURN_SECONDS, fair_seconds))
             elif not self._urgent:
                 self._call(self._ordinary, _TURN_SECONDS)
         self._schedule()

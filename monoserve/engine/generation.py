@@ -65,6 +65,12 @@ class Mailbox:
             self._wake_with(error)
         return True
 
+    def clear(self) -> float:
+        """Returns the time, from which the reader waits anew."""
+        self.indices.clear()
+        self.waits_since = time.monotonic()
+        return self.waits_since
+
     def fail(self, error: Exception) -> None:
         self.error = error
         self._wake_with(error)
@@ -80,12 +86,26 @@ class Subscription:
 
     mailbox: Mailbox
     index: int  # of the sequence in its generation
-    wants_token: bool  # the next token is to be posted; if not, only each GROWTH_STEP and the end are
+    output: list[int]  # the sequence's
+    chunk_gaps: Histogram | None
+    is_timely: bool  # each token is posted; if not, only each GROWTH_STEP and the end are
+    wants_token: bool  # it is timely, and has read what was posted
     next_growth: int = GROWTH_STEP  # a length of the output
     weight_version: str | None = None  # behind the latest token
     finish_reason: FinishReason | None = None
     num_read: int = 0  # tokens of the output
     read_at: float = 0  # on the monotonic clock
+
+    @property
+    def num_unread(self) -> int:
+        return len(self.output) - self.num_read
+
+    def take_tokens(self, now: float) -> list[int]:
+        tokens = self.output[self.num_read :]
+        if self.num_read and tokens and self.chunk_gaps:
+            self.chunk_gaps.observe(now - self.read_at)
+        self.num_read, self.read_at, self.wants_token = len(self.output), now, self.is_timely
+        return tokens
 
 
 class Generation:
@@ -103,15 +123,18 @@ class Generation:
         self.names = names  # by which an operator may abort it; they need not be unique
         self.mailbox = Mailbox()
         # Only a stream, and a text that may reach a stop string, must be read as the tokens come.
-        self._is_timely = chunk_gaps is not None or bool(sequences[0].request.params.stop)
-        self.subscriptions = [Subscription(self.mailbox, index, self._is_timely) for index in range(len(sequences))]
+        is_timely = chunk_gaps is not None or bool(sequences[0].request.params.stop)
+        self.subscriptions = [
+            Subscription(self.mailbox, index, sequence.output, chunk_gaps, is_timely, wants_token=is_timely)
+            for index, sequence in enumerate(sequences)
+        ]
         self.weight_versions: list[str] = []  # behind the deltas taken so far, oldest first
         self.is_fetching = False  # a connector may yet fail it, before its first token
         # Gets the latest token whenever an output has grown by another GROWTH_STEP, whether or not that has been read.
         # If it raises Busy or InvalidRequest, the generation fails with that.
         self.on_growth: Callable[[int], None] | None = None
         self._open = set(range(len(sequences)))
-        self._end, self._chunk_gaps = end, chunk_gaps
+        self._end = end
 
     @property
     def has_begun(self) -> bool:
@@ -123,25 +146,17 @@ class Generation:
 
     def take(self) -> list[tuple[int, Delta]]:
         """Empties the mailbox, and returns all that each of its requests has gained as one delta."""
-        mailbox, deltas = self.mailbox, []
-        now = mailbox.waits_since = time.monotonic()
-        self.weight_versions = mailbox.weight_versions
-        for index in mailbox.indices:
-            if index not in self._open:
-                continue
+        indices, deltas = [index for index in self.mailbox.indices if index in self._open], []
+        now, self.weight_versions = self.mailbox.clear(), self.mailbox.weight_versions
+        for index in indices:
             sequence, subscription = self.sequences[index], self.subscriptions[index]
             start, reason = subscription.num_read, subscription.finish_reason
-            tokens, logprobs = sequence.output[start:], sequence.logprobs[start:]
-            if start and tokens and self._chunk_gaps:
-                self._chunk_gaps.observe(now - subscription.read_at)
-            subscription.num_read, subscription.read_at = start + len(tokens), now
-            subscription.wants_token = self._is_timely
+            tokens, logprobs = subscription.take_tokens(now), sequence.logprobs[start:]
             if reason:
                 self._open.remove(index)
             # A request that ends before its prompt is computed has only some of the prompt's logprobs.
             prompt_logprobs = sequence.prompt_logprobs if not start and (tokens or reason == "length") else ()
             deltas.append((index, Delta(tokens, logprobs, reason, sequence.num_cached or 0, prompt_logprobs)))
-        mailbox.indices.clear()
         return deltas
 
     def transcribe(self, deltas: list[tuple[int, Delta]], transcripts: list[Transcript]) -> list[int]:

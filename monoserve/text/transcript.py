@@ -212,6 +212,16 @@ class Transcript:
         is_trimmed, self._is_trimmed = self._is_trimmed, self._is_trimmed and not ids
         return Segment(ids, shares, offset, logprobs, is_trimmed, text, is_first, self.finish_reason, self._stop_reason)
 
+    def pass_through(self, tokens: Sequence[int]) -> str:
+        """Returns what `add` and `take` would give as the text of these tokens, which are neither first nor last.
+
+        It is for a request without stop strings and logprobs, once all earlier tokens have been taken.
+        """
+        text = "".join(self._detokenizer.add(tokens))
+        self.num_tokens += len(tokens)
+        self._offset = self._taken_length = self._taken_length + len(text)
+        return text
+
     def _last_shares(self, ids: Sequence[int]) -> list[str]:
         hides_last = self.finish_reason == "stop" and not self._params.include_stop_str_in_output
         shares = [*self._detokenizer.add(ids[:-1]), ""] if hides_last else self._detokenizer.add(ids)
