@@ -1,6 +1,7 @@
 """Gives waiting sequences their turns, and at their turns a row and pages.
 
-- A sequence is *ranked* once: it is matched against the prefix cache and the leaders, to find how much it must compute.
+- A sequence is *ranked*: it is matched against the prefix cache and the leaders, to find how much it must compute. If
+  that puts it right behind a waiting leader, it is ranked again when the leader gets a row.
 - A sequence whose next block a leader with a row is computing (n > 1, a shared prompt) *follows*: it lets those blocks
   land first, and keeps a row in reserve meanwhile. It does not hold up those behind it.
 - No sequence takes pages that one with an earlier turn lacks.
@@ -15,7 +16,7 @@ from monoserve.scheduler.cache.manager import CacheManager, Match
 from monoserve.scheduler.effects import Effect
 from monoserve.scheduler.sequence import KVSource, Sequence, State, Turn
 from monoserve.scheduler.table import SequenceTable
-from monoserve.scheduler.turns import following_turn, waiting_turn
+from monoserve.scheduler.turns import end_of_group, following_turn, waiting_turn
 
 # Only the front of a long queue is ranked, and the rest waits in order of arrival. That bounds the memory for hashes,
 # and how stale a match can be.
@@ -82,16 +83,30 @@ class Admitter:
             if not (sequence := waiting.pop_unranked()):
                 break
             allowance -= sequence.num_tokens
-            self._rank(sequence, self._cache.match(sequence))
-            waiting.put_back(sequence)
+            self._rank(sequence)
 
-    def _rank(self, sequence: Sequence, match: Match) -> None:
+    def _rank_those_behind(self, turn: Turn) -> None:
+        """Ranks those that went right behind a leader with this turn, which has now got a row.
+
+        A long leader may start well before its turn. They would still wait for that, with nearly all their KV cached.
+        """
+        end, behind = end_of_group(turn), []
+        while sequence := self._waiting.pop(end, not self._is_throttled, self._overtaking):
+            behind.append(sequence)
+        for sequence in behind:
+            self._leaders.remove(sequence)  # or it would follow itself
+            self._rank(sequence)
+
+    def _rank(self, sequence: Sequence) -> None:
+        """Puts a popped sequence back with its turn."""
+        match = self._cache.match(sequence)
         leaders, size = self._leaders.after(sequence, match), self._block_size
         uncached = 1 if sequence.source is KVSource.REMOTE else sequence.num_tokens - match.blocks * size
         turn = waiting_turn(sequence, uncached, size)
         if leaders:  # it never waits longer for a leader than it would for a turn of its own
             turn = min(turn, following_turn(sequence, leaders[-1], max(uncached - len(leaders) * size, 1), size))
         self._waiting.rank(sequence, turn, uncached)
+        self._waiting.put_back(sequence)
         self._leaders.add(sequence, match.blocks + len(leaders))
 
     def _rank_again(self, sequence: Sequence, uncached: int) -> None:
@@ -120,7 +135,7 @@ class Admitter:
         if (admitted := self._cache.admit(sequence, match)) is None:
             self._short = sequence.order, self._cache.pool.num_available
             return False
-        self._short = None, 0
+        self._short, queued_turn = (None, 0), sequence.turn
         if sequence.has_begun:  # a preemption must not make its turn later, or it could starve
             self._rank_again(sequence, sequence.num_pending)
         else:  # it may have lost the leader or the prefix hits that made it seem short, and short prompts must pass it
@@ -128,6 +143,7 @@ class Admitter:
             self._waiting.rank(sequence, turn, sequence.num_pending)
         self._leaders.add(sequence, match.blocks)
         self._table.take_row(sequence, loads=admitted.load is not None)
+        self._rank_those_behind(queued_turn)
         if admitted.load:
             self._effects.append(admitted.load)
         return True

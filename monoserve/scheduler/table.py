@@ -15,6 +15,7 @@ from monoserve.scheduler.cache.manager import CacheManager
 from monoserve.scheduler.leaders import Leaders
 from monoserve.scheduler.sequence import DraftRecord, KVSource, Sequence, State
 from monoserve.scheduler.sharing import PrefixTree
+from monoserve.scheduler.turns import running_turn
 from monoserve.scheduler.waiting import WaitingQueue
 
 
@@ -154,6 +155,8 @@ class SequenceTable:
         self.num_leaving -= 1
         self._give_up_row(sequence)
         if sequence.state is State.PREEMPTED:
+            if sequence.output:  # its stream stalls from now on, so later prompts may not pass it
+                sequence.turn = running_turn(sequence)
             self._requeue(sequence)
         else:
             sequence.move(State.DONE)

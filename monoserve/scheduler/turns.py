@@ -31,6 +31,12 @@ def following_turn(sequence: Sequence, leader: Sequence, num_own: int, block_siz
     return own if leader.row >= 0 else max((priority, time, group, sequence.order[1]), own)
 
 
+def end_of_group(turn: Turn) -> Turn:
+    """Returns the first turn after this one and all that are right behind it."""
+    priority, time, group, _ = turn
+    return priority, time, group + 1, 0
+
+
 def _turn_after(sequence: Sequence, num_tokens: int) -> Turn:
     priority, arrival = sequence.order
     return priority, sequence.waits_since + num_tokens, arrival, arrival

@@ -204,7 +204,7 @@ def test_a_long_queue_for_a_slot_is_not_walked_in_every_step(monkeypatch):
     looks, pop = [], harness.scheduler.table.waiting.pop
     monkeypatch.setattr(harness.scheduler.table.waiting, "pop", lambda *options: looks.append(1) or pop(*options))
     assert len(harness.plan().rows) == 1
-    assert len(looks) == 3
+    assert len(looks) == 4
 
 
 def test_a_prompt_that_lacks_blocks_is_not_looked_up_in_every_step(monkeypatch):

@@ -169,7 +169,7 @@ def test_followers_are_not_matched_while_they_wait_and_start_together(monkeypatc
     leader, *followers = (server.add(prompt, 50) for _ in range(16))
     other = server.add(3000)
     server.run_until_first_token(other, *followers)
-    assert max(matched.values()) == 3  # to rank it, to find its leader, and to admit it
+    assert max(matched.values()) == 4  # twice to rank it, to find its leader, and to admit it
     starts = [server.first_step_of(each) for each in followers]
     assert max(starts) - min(starts) <= 1 and server.computed[leader] > 3000 > server.computed[followers[0]]
 
@@ -206,6 +206,36 @@ def test_followers_of_a_load_that_stalls_hold_up_no_other_prompt():
         assert scheduler.has_work
         scheduler.plan()
     assert other.state is State.RUNNING
+
+
+@pytest.mark.parametrize("system", [0, 640])
+def test_the_samples_of_a_long_prompt_count_as_short_once_it_runs(system):
+    server = Server(rows=32)
+    server.run_until_first_token(server.add(100, 4000))
+    prompt = server.prompt(system) + server.prompt(20000)
+    if system:  # then the samples' leader is a follower itself
+        server.add(prompt[:system] + server.prompt(20000))
+    leader, *followers = (server.add(prompt, 200) for _ in range(4))
+    while not leader.num_planned:
+        server.step()
+    while not all(each.output for each in followers):
+        while server.scheduler.table.num_waiting < 12:  # more than the rows can take
+            server.add(200, 50)
+        server.step()
+    assert max(map(server.first_step_of, followers)) < server.first_step_of(leader) + 100
+
+
+def test_no_later_prompt_passes_a_stream_that_was_preempted():
+    server = Server(rows=64, blocks=560)
+    server.run_until_first_token(*(older := [server.add(1000, 450) for _ in range(4)]))
+    server.run_until_first_token(long := server.add(30000, 3000))
+    while long.state is not State.WAITING:
+        server.step()
+    short = server.add(500, 300)
+    while long.state is State.WAITING:
+        assert not short.num_planned
+        server.step()
+    assert older[0].state is State.DONE
 
 
 def test_a_long_queue_costs_a_plan_no_more_than_a_short_one(monkeypatch):
