@@ -59,9 +59,14 @@ def test_the_engine_gets_a_turn_before_all_readers_have_and_urgent_ones_go_first
     assert [number for number, _ in readers.called] == [150, 7, *(n for n in range(200) if n not in (150, 7))]
 
 
-@pytest.mark.parametrize(("count", "longest_gap"), [(100, 0.012), (1000, 0.08)])
-def test_a_busy_host_serves_readers_by_their_deadline_in_at_most_a_third_of_its_time(monkeypatch, count, longest_gap):
-    readers = Readers(monkeypatch, count, cost=20e-6)
+@pytest.mark.parametrize(
+    ("count", "cost", "longest_gap", "share"),
+    [(100, 20e-6, 0.012, 0.25), (1000, 20e-6, 0.08, 0.38), (128, 120e-6, 0.027, 0.82)],
+)
+def test_a_busy_host_serves_readers_by_their_deadline_in_a_share_of_its_time(
+    monkeypatch, count, cost, longest_gap, share
+):
+    readers = Readers(monkeypatch, count, cost)
 
     async def main():
         await readers.start()
@@ -76,7 +81,7 @@ def test_a_busy_host_serves_readers_by_their_deadline_in_at_most_a_third_of_its_
         gaps.append(now - last.get(number, 0))
         last[number] = now
     assert len(last) == count and min(last.values()) > 1 - longest_gap and max(gaps) < longest_gap
-    assert len(gaps) * readers.cost < 0.38
+    assert len(gaps) * readers.cost < share
 
 
 def test_a_flood_of_urgent_readers_does_not_hold_up_an_overdue_one(monkeypatch):
@@ -223,7 +228,7 @@ def test_plain_chunks_are_the_same_bytes_as_ordinary_ones(tiny, monkeypatch, pat
     prompt = {"messages": [{"role": "user", "content": "a"}]} if "chat" in path else {"prompt": "a"}
     body = prompt | {"max_tokens": 200, "stream": True, "stream_options": {"include_usage": True}}
     monkeypatch.setattr(delivery, "_OVERDUE_SECONDS", 0)  # so that each token has a chunk
-    monkeypatch.setattr(delivery, "_OVERDUE_SHARE", 0.999)
+    monkeypatch.setattr(delivery, "_PLAIN_SHARE", 0.999)
     with thread_server(tiny) as server, script(server, text):
         engine, result = server.model.engine, server.model.engine.executor.result
 

@@ -19,9 +19,12 @@ from monoserve.scheduler.sequence import Sequence
 
 _TURN_SECONDS = 200e-6  # for readers, between two looks at the engine and the sockets
 _TASK_SECONDS = 25e-6  # what a turn is charged for waking a task, which runs after it
-# A reader is overdue this long after its last chunk, or later if the overdue would take more of the host's time.
-_OVERDUE_SECONDS, _OVERDUE_SHARE = 0.01, 1 / 3
-_MAX_CHUNK_SECONDS = 30e-6  # a chunk that takes longer has many tokens or logprobs, and waiting would save nothing
+# A reader is overdue this long after its last chunk, or later if the overdue would take too much of the host's time.
+_OVERDUE_SECONDS = 0.01
+# A chunk that takes longer than a plain one has many tokens or logprobs, and waiting saves less of that time. So plain
+# chunks' time may fill one share of the host's, and all of it a larger share. Past the last limit, waiting is no use.
+_PLAIN_SHARE, _WHOLE_SHARE = 1 / 3, 4 / 5
+_PLAIN_CHUNK_SECONDS, _MAX_CHUNK_SECONDS = 30e-6, 150e-6
 _BY_WAIT = attrgetter("waits_since")
 
 
@@ -122,7 +125,8 @@ class Flusher:
             self._ordinary.popleft()
         if not self._ordinary:
             return False
-        fair_seconds = self._num_waiting * self._seconds_per_reader / _OVERDUE_SHARE
+        each = self._seconds_per_reader
+        fair_seconds = self._num_waiting * max(min(each, _PLAIN_CHUNK_SECONDS) / _PLAIN_SHARE, each / _WHOLE_SHARE)
         return now - self._ordinary[0].waits_since > max(_OVERDUE_SECONDS, fair_seconds)
 
     def _schedule(self) -> None:
@@ -137,7 +141,7 @@ class Flusher:
             if self._urgent:
                 self._call(self._urgent, _TURN_SECONDS)
             if is_overdue:  # a burst of arrivals makes the loop's iterations long, so the overdue's turns grow too
-                fair_seconds = (now - self._paused_at) * _OVERDUE_SHARE / (1 - _OVERDUE_SHARE)
+                fair_seconds = (now - self._paused_at) * _PLAIN_SHARE / (1 - _PLAIN_SHARE)
                 self._call(self._ordinary, max(_TURN_SECONDS, fair_seconds))
             elif not self._urgent:
                 self._call(self._ordinary, _TURN_SECONDS)
