@@ -183,6 +183,15 @@ def test_a_dead_engine_fails_open_and_new_requests(tiny, loop, message):
         assert message in str(error)
 
 
+@pytest.mark.parametrize("tokens", [13, 100])
+def test_every_graphed_size_fits_the_buffers(tiny, tokens):
+    """Only a GPU's start-up tries these, and a step's limit may be below the rows of the logits."""
+    worker = load(tiny, max_num_batched_tokens=tokens, max_num_seqs=8).engine.executor._worker
+    with torch.inference_mode():
+        worker._try_sizes()
+    assert not worker.model.state.table.num_computed.any()
+
+
 def test_a_device_fault_stops_the_engine(tiny):
     engine = load(tiny).engine
     engine.executor._worker.graphs[False].decode._function = lambda size: 1 / 0

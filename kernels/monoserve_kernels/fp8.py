@@ -47,10 +47,11 @@ def _shift_to_bfloat16(stored: Value) -> Value:
 
 
 @jit()
-def widen(stored: Value, DTYPE: tl.constexpr) -> Value:
+def widen(stored: Value, DTYPE: tl.constexpr, IN_FOURS: tl.constexpr) -> Value:
+    """IN_FOURS promises that no thread holds an element twice. If one does, packed assembly gives wrong values."""
     if stored.dtype != tl.uint8:
         x = stored
-    elif tl.bfloat16 == DTYPE and tl.target_info.cuda_capability_geq(9, 0):
+    elif IN_FOURS and tl.bfloat16 == DTYPE and tl.target_info.cuda_capability_geq(9, 0):
         x = _shift_to_bfloat16(stored)
     elif tl.target_info.cuda_capability_geq(8, 9):
         x = stored.to(tl.float8e4nv, bitcast=True).to(DTYPE)

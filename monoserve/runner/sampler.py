@@ -58,7 +58,7 @@ class Sampler:
         self._masks = host_empty((rows, -(-vocab_size // 32)), torch.int32, arena.device)
         self.masks = self._masks.numpy().view(np.uint32)
         self._wanted = arena.empty((slice_rows,), torch.int32)
-        self._slice_logprobs = arena.empty((len(model.logits), 2, width), torch.int32)
+        self._slice_logprobs = arena.empty((most_scored := min(len(model.logits), tokens), 2, width), torch.int32)
         self.segments = Segments.allocate(arena.empty, slice_rows, vocab_size)
         self._num_logprobs: dict[int, int] = {}  # by row, for the rows that want any
 
@@ -68,7 +68,7 @@ class Sampler:
             each: Graphed(partial(self._sample_all, adapted=each), capacity.max_num_seqs) for each in variants
         }
         self.verify = {each: Graphed(partial(self._verify, adapted=each), verified) for each in variants}
-        self._score = {each: Graphed(partial(self._score_slice, adapted=each), len(model.logits)) for each in variants}
+        self._score = {each: Graphed(partial(self._score_slice, adapted=each), most_scored) for each in variants}
         self.graphs = [*self.sample.values(), *self.verify.values(), *self._score.values()]
 
     def begin(self, plan: Plan) -> "_SamplerStep":

@@ -216,6 +216,13 @@ def test_windows_head_sizes_and_fp8(device, dtype, size, window, fp8):
     check_decode_attention(device, dtype, [0, 63, 64, 69, 70, 191, 400], 4, 2, size, 64, window=window, fp8=fp8)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("size", "block_size"), [(16, 64), (32, 32), (64, 64), (128, 16), (128, 64), (512, 64)])
+def test_fp8_is_widened_to_bfloat16_in_tiles_of_every_shape(size, block_size):
+    check_attention("cuda", torch.bfloat16, BATCHES["mixed"], 4, 2, size, block_size, fp8=True)
+    check_decode_attention("cuda", torch.bfloat16, [0, 63, 64, 400], 4, 2, size, block_size, fp8=True)
+
+
 @pytest.mark.parametrize("kv_heads", [1, 3])
 @pytest.mark.usefixtures("one_dtype_a_case")
 def test_fp8_with_a_scale_for_the_keys_and_the_values_of_each_head(device, dtype, kv_heads):

@@ -141,7 +141,7 @@ def _decode(
         has_new = position < start + KV_TILE
         tl.store(key_at + (position - start) * DIM, key, mask=in_head & has_new)
         tl.store(value_at + (position - start) * DIM, value, mask=in_head & has_new)
-        key, value = widen(key, query.dtype), widen(value, query.dtype)
+        key, value = widen(key, query.dtype, False), widen(value, query.dtype, False)
 
         top = tl.where(has_new, tl.sum(query.to(tl.float32) * key, 1) * scale, -1e30)
         total = tl.zeros([ROWS], tl.float32) + has_new.to(tl.float32)

@@ -156,7 +156,7 @@ def _widen_tile(stored: Value, ring: Value, n: Value) -> None:
     ACROSS: gl.constexpr = gl.num_warps() // min(ROWS // 4, gl.num_warps())
     HELD: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [gl.num_warps() // ACROSS, ACROSS], [1, 0])
     for i in gl.static_range(source.shape[0] // ROWS):
-        target.slice(i * ROWS, ROWS).store(widen(source.slice(i * ROWS, ROWS).load(HELD), target.dtype))
+        target.slice(i * ROWS, ROWS).store(widen(source.slice(i * ROWS, ROWS).load(HELD), target.dtype, True))
     hopper.fence_async_shared()
     gl.thread_barrier()
     _done_with(stored, n)

@@ -28,7 +28,8 @@ def add_tile(
     query: Value, keys: Value, values: Value, visible: Value, scale: Value, top: Value, total: Value, weighted: Value
 ) -> Value:
     """Adds one tile of keys and values to the online softmax, in base 2."""
-    keys, values = widen(keys, query.dtype), widen(values, query.dtype)
+    IN_FOURS: tl.constexpr = keys.shape[0] >= 32 and keys.shape[1] >= 32  # a smaller tile is repeated to fill a product
+    keys, values = widen(keys, query.dtype, IN_FOURS), widen(values, query.dtype, IN_FOURS)
     scores = tl.dot(query, keys.T, input_precision="ieee")
     if visible is not None:
         scores = tl.where(visible, scores, float("-inf"))
