@@ -189,8 +189,8 @@ def test_a_spoilt_grammar_that_no_step_has_time_for_is_compiled_again(tiny, smal
 
 def test_masks_are_written_off_the_loop_while_the_forward_pass_runs(tiny, monkeypatch):
     model = load(tiny)
-    graphs = model.engine.executor._worker.graphs
-    step, write = graphs[False].decode, MaskWriter.write
+    decode = model.engine.executor._worker.graphs[False].decode
+    step, write = decode._function, MaskWriter.write
     forwards, threads = threading.Semaphore(0), set()
 
     def forward(size):
@@ -202,7 +202,7 @@ def test_masks_are_written_off_the_loop_while_the_forward_pass_runs(tiny, monkey
         threads.add(threading.current_thread())
         return write(self, due)
 
-    graphs[False] = graphs[False]._replace(decode=forward)
+    decode._function = forward
     monkeypatch.setattr(MaskWriter, "write", write_after_forward)
     [[output]] = run(model.engine, [{"prompt": [1], "grammar": compiled(model, regex="a{5}")}])
     assert len(output.tokens) == 6 and threading.main_thread() not in threads

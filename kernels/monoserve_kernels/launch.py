@@ -39,6 +39,14 @@ def is_hopper() -> bool:
 
 
 @functools.cache
+def has_gluon() -> bool:
+    """Gluon changes with each release of Triton, and leaves synchronisation to the kernel. So a release is listed only
+    once the GPU tests have passed with it.
+    """
+    return is_hopper() and triton.__version__.startswith(("3.6.",))
+
+
+@functools.cache
 def multiprocessors(device: torch.device) -> int:
     return int(torch.cuda.get_device_properties(device).multi_processor_count) if device.type == "cuda" else 1
 

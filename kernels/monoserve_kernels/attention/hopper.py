@@ -23,6 +23,10 @@ from monoserve_kernels.launch import launch, release_next, wait_for_previous
 from monoserve_kernels.operation import Pointer, Value, gl, gluon, jit, power_of_2
 
 hopper = gl and gl.nvidia.hopper
+# Triton 3.7, 3.8 and 3.9 have each renamed one of these.
+_barrier = gl and (getattr(gl, "barrier", None) or gl.thread_barrier)
+_copy_by_tma = gl and (getattr(hopper.tma, "async_load", None) or hopper.tma.async_copy_global_to_shared)
+_view = gl and (getattr(gl.shared_memory_descriptor, "reinterpret", None) or gl.shared_memory_descriptor._reinterpret)
 _STRIP = 64  # columns that one TMA copy can take, with the swizzle that the tensor cores read fastest
 _STAGES = 2  # of each ring
 
@@ -87,7 +91,7 @@ def _load_tile(
     DOWN: gl.constexpr = ring[0].shape[1] // PIECE
     ACROSS: gl.constexpr = ring[0].shape[2] // STRIP
     # The tensor cores want a tile strip by strip, and each strip from top to bottom.
-    targets = ring[0]._reinterpret(pieces.dtype, [ring[0].shape[0] * ACROSS * DOWN, 1, PIECE, STRIP], pieces.layout)
+    targets = _view(ring[0], pieces.dtype, [ring[0].shape[0] * ACROSS * DOWN, 1, PIECE, STRIP], pieces.layout)
     rows: Value = ()
     for i in gl.static_range(DOWN):
         position = gl.minimum(first + i * PIECE, end - 1)
@@ -99,7 +103,7 @@ def _load_tile(
         shift = gl.minimum(end - first - (i + 1) * PIECE, 0)
         for j in gl.static_range(ACROSS):
             target = targets.index((stage * ACROSS + j) * DOWN + i)
-            hopper.tma.async_copy_global_to_shared(pieces, [rows[i] // PIECE, shift, j * STRIP], filled, target)
+            _copy_by_tma(pieces, [rows[i] // PIECE, shift, j * STRIP], filled, target)
 
 
 @jit(in_gluon=True)
@@ -119,7 +123,7 @@ def _pass_task(numbers: Value, turn: Value, task: Value) -> None:
 def _hear_task(numbers: Value, turn: Value) -> Value:
     _stage_to_read(numbers, turn)
     task = gl.max(numbers[0].load(gl.BlockedLayout([1], [32], [gl.num_warps()], [0])), 0)
-    gl.thread_barrier()
+    _barrier()
     _done_with(numbers, turn)
     return task
 
@@ -158,7 +162,7 @@ def _widen_tile(stored: Value, ring: Value, n: Value) -> None:
     for i in gl.static_range(source.shape[0] // ROWS):
         target.slice(i * ROWS, ROWS).store(widen(source.slice(i * ROWS, ROWS).load(HELD), target.dtype, True))
     hopper.fence_async_shared()
-    gl.thread_barrier()
+    _barrier()
     _done_with(stored, n)
     hopper.mbarrier.arrive(ring[1].index(n % ring[1].shape[0]))
 
@@ -234,8 +238,8 @@ def _consume(
     LOADED: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
     BY_SUM: gl.constexpr = gl.SliceLayout(1, SUMS)
     query = queries.index(FIRST_ROW // 64)
-    halves = values[0]._reinterpret(query.dtype, [values[0].shape[0] * HALVES, KEYS, COLUMNS], query.layout)
-    own_queries = queries._reinterpret(query.dtype, [2, 64, COLUMNS], query.layout).index(WHICH)
+    halves = _view(values[0], query.dtype, [values[0].shape[0] * HALVES, KEYS, COLUMNS], query.layout)
+    own_queries = _view(queries, query.dtype, [2, 64, COLUMNS], query.layout).index(WHICH)
     no_scores = gl.zeros([64, KEYS], gl.float32, SCORES)
     row = FIRST_ROW + gl.arange(0, 64, gl.SliceLayout(1, LOADED))[:, None]
     column = HALF * COLUMNS + gl.arange(0, COLUMNS, gl.SliceLayout(0, LOADED))[None, :]
@@ -262,7 +266,7 @@ def _consume(
             if HALVES == 2:
                 _meet()
             else:
-                gl.thread_barrier()
+                _barrier()
             scale = all_scale if kv_scales is None else all_scale * gl.load(kv_scales + kv_head)
             q = query.load(gl.DotOperandLayout(0, SCORES, 2)) if S.holds_queries else query
 

@@ -24,7 +24,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from monoserve_kernels.launch import is_hopper
+from monoserve_kernels.launch import has_gluon
 from monoserve_kernels.operation import power_of_2
 from monoserve_kernels.state import SharedPrefixes
 
@@ -93,7 +93,7 @@ class AttentionWork:
         kv_tile = min(block_size, 64 if roomy else 32 if head_size * dtype.itemsize <= 512 else 16)
         wide_keys, wide_programs = kv_tile, 2 * multiprocessors
         suits_gluon = dtype.itemsize == 2 and 64 <= head_size <= 512 and group <= 64
-        if in_gluon := suits_gluon and multiprocessors > 1 and is_hopper():
+        if in_gluon := suits_gluon and multiprocessors > 1 and has_gluon():
             wide_rows, wide_programs = 128 if head_size <= 256 else 64, multiprocessors
             wide_keys = min(2**14 // power_of_2(head_size), 128)
         max_splits = min(64, max(4 * multiprocessors // kv_heads, 1))  # four narrow programs fit a multiprocessor
