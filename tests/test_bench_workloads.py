@@ -2,17 +2,20 @@
 
 import json
 import random
+import re
 from itertools import pairwise
 
 import pytest
 import tokenizers
 
+from bench.__main__ import main
 from bench.checkpoint import SHAPES, write_checkpoint, write_tokenizer
 from bench.harness.calls import read_metric
 from bench.harness.client import Target
 from bench.harness.load import deal, measure
 from bench.harness.script import Prompts
 from bench.workloads import WORKLOADS, ChatAgents, sized
+from tests.scheduler.test_sharing import share_everything
 from tests.servers import command_server
 
 VOCAB = 20000  # enough for words of four letters
@@ -91,3 +94,13 @@ def test_a_chat_holds_the_earlier_replies(tmp_path):
     first = primer + 6 + 10
     second = first + 11 + 40 + 6 + 10
     assert sent == pytest.approx(primer + 2 * (first + second), abs=10)  # a model also writes a stray byte or two
+
+
+@pytest.mark.parametrize(("kv_cache_dtype", "status"), [("auto", 0), ("fp8", 1)])
+def test_accuracy_fails_beyond_its_bound(tiny, monkeypatch, capsys, kv_cache_dtype, status):
+    """Rounding the KV to 8 bits costs far more than float16 does."""
+    share_everything(monkeypatch)
+    settings = {"device": "cpu", "block_size": 16, "num_gpu_blocks_override": 200, "kv_cache_dtype": kv_cache_dtype}
+    sizes = ["--system", "40", "--task", "30", "--reply", "8", "--dtype", "float16"]
+    assert main(["accuracy", str(tiny), __file__, *sizes, "--settings", json.dumps(settings)]) == status
+    assert re.search(r"steps, [1-9]\d* with shared runs", capsys.readouterr().out)
