@@ -4,6 +4,7 @@ import itertools
 import re
 from array import array
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -134,10 +135,12 @@ class Tokenizer:
             text = self._tokenizer.decode([*self._anchor, token], skip_special_tokens=False)
             return self._bytes.setdefault(token, self._bytes_in(text, token))
 
-    def token_texts(self, tokens: Iterable[int]) -> list[str]:
+    def token_texts(self, tokens: Sequence[int]) -> list[str]:
         """Returns each token's bytes as text. Part of a character becomes U+FFFD."""
-        texts, size = self._texts, len(self._texts)
-        return [(token < size and texts[token]) or self._find_text(token) for token in tokens]
+        with suppress(IndexError):  # a model may have more ids than its tokenizer
+            if all(texts := list(map(self._texts.__getitem__, tokens))):
+                return texts
+        return list(map(self._find_text, tokens))
 
     def all_bytes(self, vocab_size: int) -> list[bytes]:
         """Returns every token's bytes. This also fills the caches, so a fresh server streams as fast as a warm one."""
@@ -185,8 +188,10 @@ class Tokenizer:
         return text.encode()
 
     def _find_text(self, token: int) -> str:
+        if (is_listed := token < len(self._texts)) and (text := self._texts[token]):
+            return text
         text = self.token_bytes(token).decode(errors="replace")
-        if token < len(self._texts):  # a model may have more ids than its tokenizer
+        if is_listed:
             self._texts[token] = text
         return text
 
