@@ -86,6 +86,7 @@ def _announce(service: "Service", seconds: float, url: str) -> None:
 def _describe_pool(capacity: Capacity) -> str:
     tables, longest = len(capacity.policies), capacity.max_model_len
     size = f"{capacity.num_blocks // tables * capacity.block_size:,} tokens in {capacity.num_blocks:,} blocks"
-    if not capacity.max_window_blocks:
+    if capacity.keeps_everything:
         return size
-    return f"{size}; with sliding windows, {capacity.num_blocks // capacity.pages_for(longest):,} full contexts"
+    layers = "recurrent state" if capacity.recurrent else "sliding windows"
+    return f"{size}; with {layers}, {capacity.num_blocks // capacity.pages_for(longest):,} full contexts"

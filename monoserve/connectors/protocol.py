@@ -44,7 +44,8 @@ class Prompt(Protocol):
     """One prompt of a request, with all its choices.
 
     Its KV is a list of pages: those that a server needs to go on from the prompt's end. That list has the same length
-    and order on every server with the same cache groups.
+    and order on every server with the same cache groups. With recurrent layers, it reaches only to the prompt's last
+    snapshot, and the server that loads it computes the tokens after that.
     """
 
     @property
@@ -72,7 +73,7 @@ class Prompt(Protocol):
         """Has `receive` called with the prompt's pages once it is computed. `receive` must release them.
 
         The first choice may go on writing to a partly filled page, beyond the prompt's end. It may also need the
-        room of sliding-window pages that it has left behind, so their release must not wait for the request's end.
+        room of the windows and snapshots that it has left behind, so their release must not wait for the request's end.
         """
 
     def capture(self, receive: Callable[[int, HiddenSpan], None], with_output: bool = False) -> None:

@@ -37,7 +37,24 @@ class Window:
         return f"the last {self.tokens:,} tokens"
 
 
-Policy = AllTokens | Window
+@dataclass(frozen=True)
+class Recurrent:
+    """The policy of layers whose state each token overwrites. They have no page table.
+
+    A running sequence holds its state and a log of its latest tokens. A *snapshot* is a copy of the state alone.
+    """
+
+    snapshot_pages: int
+    log_pages: int
+    # A chat's next turn may lack the last tokens of this turn's prompt, such as those that open the reasoning. So a
+    # prompt's last snapshot lies at least this many tokens before its end.
+    margin: int = 8
+
+    def __str__(self) -> str:
+        return f"snapshots of {self.snapshot_pages:,} pages"
+
+
+Policy = AllTokens | Window | Recurrent
 
 
 class CacheGroup(NamedTuple):

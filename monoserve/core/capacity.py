@@ -4,7 +4,7 @@ import bisect
 from dataclasses import dataclass
 from functools import cached_property
 
-from monoserve.core.cache import ONE_GROUP, CacheGroup, Policy, Window
+from monoserve.core.cache import ONE_GROUP, CacheGroup, Policy, Recurrent, Window
 
 # A step that drafts verifies at most this many tokens. Up to here the step is bound by reading the weights. Beyond,
 # each draft token costs as much as a real one, so the server counts as saturated.
@@ -34,6 +34,21 @@ class Capacity:
         return tuple(by_table[table] for table in range(len(by_table)))
 
     @cached_property
+    def recurrent(self) -> Recurrent | None:
+        """The policy of the recurrent layers, if there are any."""
+        return next((group.policy for group in self.groups if isinstance(group.policy, Recurrent)), None)
+
+    @property
+    def state_pages(self) -> int:
+        """The pages of a recurrent state, with the snapshot that it resumes from and the one that it leaves."""
+        return 3 * policy.snapshot_pages + policy.log_pages if (policy := self.recurrent) else 0
+
+    @property
+    def keeps_everything(self) -> bool:
+        """True if a sequence holds each of its pages until it ends."""
+        return not (self.max_window_blocks or self.recurrent)
+
+    @cached_property
     def max_window_blocks(self) -> dict[int, int]:
         """The most blocks that a sequence holds at once, for each sliding-window page table.
 
@@ -48,7 +63,8 @@ class Capacity:
     def pages_for(self, num_tokens: int) -> int:
         """Returns the most pages that a sequence of this length holds at once."""
         blocks = -(-num_tokens // self.block_size)
-        return sum(min(blocks, self.max_window_blocks.get(table, blocks)) for table in range(len(self.policies)))
+        kv_pages = sum(min(blocks, self.max_window_blocks.get(table, blocks)) for table in range(len(self.policies)))
+        return kv_pages + self.state_pages
 
     @property
     def longest_context(self) -> int:

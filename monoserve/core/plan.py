@@ -62,6 +62,8 @@ class Arrival(Struct, frozen=True):
     sampling: RowSampling
     adapter_digest: bytes = b""  # empty for the base model
     adapter_slot: int = NO_SLOT  # no other adapter is put there while the request has this row
+    state_pages: Sequence[int] = ()  # of recurrent layers: those of the state, and then those of its log
+    restores: Sequence[int] = ()  # the snapshot after `num_computed` tokens, which is first copied to the state
 
 
 class PageWrite(Struct, frozen=True):
@@ -70,6 +72,18 @@ class PageWrite(Struct, frozen=True):
     row: int
     table: int
     first_block: int
+    pages: Sequence[int]
+
+
+class Snapshot(Struct, frozen=True):
+    """Asks for a copy of a row's recurrent state, in place of any that was asked for before.
+
+    The first step that takes the state to this many tokens or beyond writes it. A member that drafts takes its state
+    only as far as the tokens before the step.
+    """
+
+    row: int
+    num_tokens: int  # a multiple of the block size
     pages: Sequence[int]
 
 
@@ -129,6 +143,7 @@ class Plan(Struct, frozen=True):
     capture: Capture | None = None
     drafting: Drafting = NO_DRAFTS
     shared: tuple[SharedRun, ...] = ()
+    snapshots: tuple[Snapshot, ...] = ()
 
     @property
     def num_sampled(self) -> int:

@@ -54,7 +54,8 @@ class AttendedPrompt:
         return self.first.output[0] if self.first.output else None
 
     def count_missing(self) -> int:
-        return len(self.request.prompt) - self._scheduler.cache.count_cached(self.first) if self._can_load else 0
+        cache = self._scheduler.cache
+        return cache.count_loadable(len(self.request.prompt)) - cache.count_cached(self.first) if self._can_load else 0
 
     def digest(self) -> bytes:
         return self.first.hashes.of_prompt()

@@ -74,8 +74,8 @@ class Budget:
     def _fit_pool(self, capacity: Capacity) -> Capacity:
         """Gives it the largest pool that the settings and the memory now allow, and a context length that fits."""
         settings, layout = self._settings, self._layout
-        if settings.num_gpu_blocks_override:  # that many blocks of every layer
-            pages = settings.num_gpu_blocks_override * layout.num_tables
+        if settings.num_gpu_blocks_override:  # that many blocks of every layer, and room for one recurrent state
+            pages = settings.num_gpu_blocks_override * layout.num_tables + capacity.state_pages
         else:
             pages = (settings.kv_cache_memory_bytes or max(self._spare_bytes(), 0)) // layout.page_bytes
         capacity = replace(capacity, num_blocks=min(pages, layout.max_pages))

@@ -104,6 +104,7 @@ class Admitter:
         uncached = 1 if sequence.source is KVSource.REMOTE else sequence.num_tokens - match.blocks * size
         turn = waiting_turn(sequence, uncached, size)
         if leaders:  # it never waits longer for a leader than it would for a turn of its own
+            self._cache.promise(leaders[-1], match.blocks, match.blocks + len(leaders))
             turn = min(turn, following_turn(sequence, leaders[-1], max(uncached - len(leaders) * size, 1), size))
         self._waiting.rank(sequence, turn, uncached)
         self._waiting.put_back(sequence)
@@ -116,10 +117,12 @@ class Admitter:
     def _follow(self, sequence: Sequence, match: Match) -> bool:
         """Sets the sequence aside and returns True if a leader is about to compute its next block."""
         leaders, size = self._leaders.after(sequence, match), self._block_size
-        if not (leaders and self._is_leading(leader := leaders[0]) and leader.num_computed // size <= match.blocks):
+        if not (leaders and self._is_leading(leader := leaders[0])):
+            return False
+        if (end := self._cache.promise(leader, match.blocks, match.blocks + leaders.count(leader))) == match.blocks:
             return False
         turn_alone = waiting_turn(sequence, sequence.num_tokens - match.blocks * size, size)
-        self._waiting.follow(sequence, leader, (match.blocks + leaders.count(leader)) * size, turn_alone)
+        self._waiting.follow(sequence, leader, end * size, turn_alone)
         return True
 
     def _release_followers(self) -> None:

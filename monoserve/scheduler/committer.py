@@ -85,4 +85,4 @@ class Committer:
     def _filled_block(self, sequence: Sequence) -> None:
         """Call this after `extend`: a block's hash needs its tokens, and an export needs the window before it moves."""
         self._cache.publish(sequence)
-        self._cache.slide_windows(sequence)
+        self._cache.move_on(sequence)

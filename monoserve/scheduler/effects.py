@@ -23,7 +23,7 @@ class PagesChanged(NamedTuple):
 
     kind: Kind
     pages: dict[int, BlockKey]
-    are_spare: bool = False  # they lay behind a sliding window, where few requests will ever resume
+    are_spare: bool = False  # few requests will ever resume from them
 
 
 class PoolMoved:

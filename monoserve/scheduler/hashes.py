@@ -63,6 +63,11 @@ class BlockHashes:
         hashes = self._chain[first + 1 : end + 1]
         return [each + table.to_bytes(2) for each in hashes] if table else hashes
 
+    def of_tables(self, block: int, tables: range) -> tuple[bytes, ...]:
+        """Returns the hashes of one block's pages in these page tables, which must come after the first."""
+        [each] = self.of_blocks(block, block + 1)
+        return tuple([each + table.to_bytes(2) for table in tables])
+
     def of_prompt(self) -> bytes:
         """Returns a hash of the adapter, the salt and the whole prompt."""
         last = (len(self._request.prompt) - 1) // self._block_size

@@ -12,6 +12,7 @@ from monoserve.core.plan import (
     PromptSpan,
     RowSampling,
     SharedRun,
+    Snapshot,
 )
 from monoserve.scheduler.cache.manager import PageTable
 from monoserve.scheduler.hidden_ring import HiddenSpan, HiddenStateRing, Run
@@ -29,6 +30,8 @@ class PlanBuilder:
     capture: Capture | None = None
     drafting: Drafting = NO_DRAFTS
     shared: tuple[SharedRun, ...] = ()
+    snapshots: list[Snapshot] = field(default_factory=list)
+    restored: list[int] = field(default_factory=list)  # the snapshots that the step copies from, and so holds
     run: Run | None = None  # the part of the hidden-state ring that the step holds
     hidden_spans: list[tuple[Sequence, HiddenSpan]] = field(default_factory=list)
 
@@ -44,7 +47,9 @@ class PlanBuilder:
         sequence.num_planned += count
         sequence.steps_in_flight += 1
 
-    def add_arrival(self, sequence: Sequence, count: int, tables: list[PageTable]) -> None:
+    def add_arrival(
+        self, sequence: Sequence, count: int, tables: list[PageTable], state: list[int], restores: list[int]
+    ) -> None:
         """Adds a sequence whose row the device has yet to fill. Such members come last."""
         row, request = sequence.row, sequence.request
         self.arrivals.append(
@@ -56,8 +61,11 @@ class PlanBuilder:
                 sampling=RowSampling.of(request),
                 adapter_digest=sequence.adapter_digest,
                 adapter_slot=sequence.adapter_slot,
+                state_pages=tuple(state),
+                restores=tuple(restores),
             )
         )
+        self.restored += restores
         for index, table in enumerate(tables):
             self.page_writes.append(PageWrite(row, index, table.first, tuple(table.pages)))
         self.add(sequence, count)
@@ -102,4 +110,5 @@ class PlanBuilder:
             capture=self.capture,
             drafting=self.drafting,
             shared=self.shared,
+            snapshots=tuple(self.snapshots),
         )

@@ -62,6 +62,8 @@ class Planner:
             builder.add_capture(self._ring)
         self._is_queue_stuck = has_room and bool(table.waiting)
         if builder.members:
+            if states := self._cache.states:
+                builder.snapshots += states.plan_replies()
             table.clock += max(self._capacity.max_num_batched_tokens - builder.budget, TILE)
         return builder
 
@@ -114,15 +116,24 @@ class Planner:
                 break
             if is_new:
                 self._table.start(sequence)
-                arriving.append((sequence, count := room.take(sequence)))
+                arriving.append((sequence, count := self._take_chunk(builder, room, sequence)))
             else:
                 if is_passed:  # whoever has passed this prefill must not wait for a long step of it
                     room.shorten()
                 self._cache.reserve(sequence, sequence.num_tokens, builder.page_writes)  # for its sliding windows
-                builder.add(sequence, count := room.take(sequence))
+                builder.add(sequence, count := self._take_chunk(builder, room, sequence))
             sequence.waits_since += count + num_decoded
         for sequence, count in arriving:
-            builder.add_arrival(sequence, count, self._cache.page_tables(sequence))
+            state = self._cache.states.start(sequence) if self._cache.states else ([], [])
+            builder.add_arrival(sequence, count, self._cache.page_tables(sequence), *state)
+
+    def _take_chunk(self, builder: PlanBuilder, room: Room, sequence: Sequence) -> int:
+        """Returns how many tokens of a prefill the step gets, and plans the snapshot that they pass."""
+        if not (states := self._cache.states):
+            return room.take(sequence, sequence.num_pending)
+        count = room.take(sequence, states.max_chunk(sequence))
+        builder.snapshots += states.plan_chunk(sequence, count)
+        return count
 
     def _turn_of(self, sequence: Sequence) -> Turn:
         """A leader goes at the turn of its followers if that is earlier, since they cannot go without it."""

@@ -45,10 +45,10 @@ class Room:
         """Leaves prefills only their least share of the step."""
         self._is_shortened = True
 
-    def take(self, sequence: Sequence) -> int:
-        """Returns how many of a sequence's pending tokens have pages and fit, and counts them as taken."""
+    def take(self, sequence: Sequence, most: int) -> int:
+        """Returns how many of a sequence's next `most` tokens have pages and fit, and counts them as taken."""
         start, of_chunk = sequence.num_planned, self._times.of_chunk
-        count = min(sequence.num_pending, sequence.num_reserved - start, self.tokens)
+        count = min(most, sequence.num_reserved - start, self.tokens)
         if (seconds := of_chunk(start, count)) > (left_s := self._limit_for(sequence) - self._spent_s):
             sizes = range(
                 -(-max(self._least, self._taken + 1) // TILE) * TILE - self._taken, self.tokens + 2 * TILE, TILE

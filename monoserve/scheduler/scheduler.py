@@ -76,6 +76,8 @@ class Scheduler:
         """Takes the result of the oldest step in flight."""
         step = self.in_flight.popleft()
         self._effects.append(self._committer.commit(step, result))
+        if step.restored:
+            self.cache.pool.release(step.restored)
         if step.run:
             step.run.holders = len(step.hidden_spans)  # the step's own hold passes to its spans
             self._effects.append(HiddenStates(step.hidden_spans))

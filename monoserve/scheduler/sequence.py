@@ -91,7 +91,7 @@ class Sequence:
     __slots__ = (
         *("request", "order", "adapter_digest", "stop_tokens", "last_position", "state"),
         *("output", "num_tokens", "logprobs", "prompt_logprobs", "hashes", "hits", "num_cached"),
-        *("waits_since", "turn", "num_uncached"),
+        *("waits_since", "turn", "num_uncached", "snapshot_blocks"),
         *("source", "exports_prompt", "capture"),
         *("row", "adapter_slot", "num_computed", "num_planned", "num_reserved", "steps_in_flight", "drafts"),
     )
@@ -114,6 +114,7 @@ class Sequence:
         self.waits_since = clock  # it starts anew with a prefill, and then moves on unless another prompt passes
         self.turn: Turn = (order[0], math.inf, order[1], order[1])  # in the queue; last until it has been ranked
         self.num_uncached = 0  # the prompt's tokens that the cache lacked when it was last ranked
+        self.snapshot_blocks: tuple[int, ...] = ()  # where its prompt is to leave snapshots of a recurrent state
 
         # What connectors have asked for.
         self.source = KVSource.TIERS

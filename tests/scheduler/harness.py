@@ -10,7 +10,7 @@ from pathlib import Path
 
 from bench.checkpoint import SHAPES
 from monoserve.core.adapter import Adapter, AdapterId, AdapterSource
-from monoserve.core.cache import AllTokens, CacheGroup, Window
+from monoserve.core.cache import AllTokens, CacheGroup, Recurrent, Window
 from monoserve.core.capacity import Capacity
 from monoserve.core.plan import StepResult
 from monoserve.core.request import Request
@@ -59,13 +59,16 @@ def first_seen(policy, position):
     return max(position - policy.tokens + 1, 0) if isinstance(policy, Window) else 0
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class Row:
     request: Request
     tokens: list
     num_computed: int
     adapter_slot: int
     pages: dict = dataclasses.field(default_factory=dict)  # by page table and block
+    state_pages: tuple = ()
+    state_at: int = 0  # the tokens that have gone into its recurrent state, which cannot forget them
+    snapshot: object = None
 
     def slot(self, table, position):
         return self.pages[table, position // BLOCK], position % BLOCK
@@ -86,9 +89,17 @@ class Harness:
         times=TIMES,
         **options,
     ):
-        """The pool has `blocks` pages for each page table. With windows, a sequence may be twice as long as that."""
-        groups = tuple(CacheGroup(str(i), policy, range(i, i + 1)) for i, policy in enumerate(policies))
-        capacity = Capacity(2 * blocks * BLOCK, blocks * len(policies), BLOCK, seqs, budget, 20, depth, groups)
+        """The pool has `blocks` pages for each page table. With windows, a sequence may be twice as long as that.
+
+        A recurrent policy comes last, and adds the pages that one sequence needs for it.
+        """
+        self.recurrent = policies[-1] if isinstance(policies[-1], Recurrent) else None
+        groups = tuple(
+            CacheGroup(str(i), policy, range(i, i + (policy != self.recurrent))) for i, policy in enumerate(policies)
+        )
+        capacity = Capacity(2 * blocks * BLOCK, 0, BLOCK, seqs, budget, 20, depth, groups)
+        policies = capacity.policies
+        capacity = dataclasses.replace(capacity, num_blocks=blocks * len(policies) + capacity.state_pages)
         self.capacity, self.policies = dataclasses.replace(capacity, max_model_len=capacity.longest_context), policies
         lookup = self.count_in_tier if has_tier else None
         self.scheduler = Scheduler(self.capacity, SchedulerSettings(**options), times, captures, slots, drafter, lookup)
@@ -113,6 +124,9 @@ class Harness:
     def pages_of(self, sequence):
         tables = enumerate(self.scheduler.cache.page_tables(sequence))
         return {(i, block): page for i, table in tables for block, page in enumerate(table.pages, table.first)}
+
+    def state_pages_of(self, sequence):
+        return self.scheduler.cache.states.pages_of(sequence) if self.recurrent else []
 
     def plan(self):
         plan, effects = self.scheduler.plan()
@@ -146,8 +160,9 @@ class Harness:
             self.cached = set()
         for page, key in pages.items():
             assert (key.hash in self.cached) == (kind != "stored")
-            assert kind != "stored" or self.policies[key.table] != ALL or key.parent in (None, *self.cached)
-            assert not are_spare or self.policies[key.table] != ALL
+            keeps_all = self.policies[key.table : key.table + 1] == (ALL,)
+            assert kind != "stored" or not keeps_all or key.parent in (None, *self.cached)
+            assert not (are_spare and keeps_all)
             self.cached ^= {key.hash}
             if kind == "evicted" and not are_spare:
                 self.tier[key.hash] = [self.kv[page, offset] for offset in range(BLOCK)]
@@ -172,6 +187,10 @@ class Harness:
     def exported_blocks(self, prompt):
         """The page table and the block of each page that a peer needs, to compute the last token again or the next."""
         last = (len(prompt) - 1) // BLOCK
+        if self.recurrent:  # a snapshot's pages follow, each as the last block of a further table
+            end, tables = (len(prompt) - self.recurrent.margin) // BLOCK, range(len(self.policies))
+            snapshot = [(len(tables) + i, end - 1) for i in range(self.recurrent.snapshot_pages) if end > 0]
+            return [*itertools.product(tables, range(end)), *snapshot]
         firsts = [first_seen(policy, last * BLOCK - (policy == Window(1))) // BLOCK for policy in self.policies]
         return [(table, block) for table, first in enumerate(firsts) for block in range(first, last + 1)]
 
@@ -189,7 +208,7 @@ class Harness:
         request, is_wanted = load.sequence.request, load not in self.given_up
         for each, offset in itertools.product(load.pages, range(BLOCK)):
             table, block = self.exported_blocks(request.prompt)[each.place]
-            assert (table, block) == places[each.page]
+            assert (table, block) == places[each.page] if table < len(self.policies) else each.page not in places
             is_right = is_good and is_wanted and (end := block * BLOCK + offset + 1) <= len(request.prompt)
             self.kv[each.page, offset] = kv_of(request, table, request.prompt[:end]) if is_right else "garbage"
         if is_wanted and not is_good:
@@ -234,6 +253,13 @@ class Harness:
         for (row, table, block), page in written:
             assert (table, block) not in self.rows[row].pages
             self.rows[row].pages[table, block] = page
+        for new in plan.arrivals if self.recurrent else ():
+            self.restore(self.rows[new.row], new)
+        assert len({each.row for each in plan.snapshots}) == len(plan.snapshots)
+        for each in plan.snapshots:
+            row = self.rows[each.row]
+            assert not row.snapshot and each.num_tokens > row.state_at, "a snapshot will never be written"
+            row.snapshot = each
         if capture := plan.capture:  # a token's state is all the tokens up to it
             rows = [(self.rows[row], count) for row, count in zip(plan.rows, plan.num_tokens, strict=True)]
             states = [row.tokens[: row.num_computed + i + 1] for row, count in rows for i in range(count)]
@@ -245,11 +271,40 @@ class Harness:
     def run(self, plan):
         return [self.compute(self.rows[row], count) for row, count in zip(plan.rows, plan.num_tokens, strict=True)]
 
-    def compute(self, row, count):
+    def state_of(self, row, num_tokens):
+        """The contents of a snapshot, by the index of a page and the offset in it. They read like a block's KV."""
+        return {
+            (i, offset): kv_of(row.request, len(self.policies) + i, row.tokens[: num_tokens - BLOCK + offset + 1])
+            for i in range(self.recurrent.snapshot_pages)
+            for offset in range(BLOCK)
+        }
+
+    def restore(self, row, arrival):
+        row.state_pages, row.state_at = arrival.state_pages, arrival.num_computed
+        assert len(row.state_pages) == self.recurrent.snapshot_pages + self.recurrent.log_pages
+        assert arrival.num_computed % BLOCK == 0 and bool(arrival.restores) == bool(arrival.num_computed)
+        for (i, offset), contents in self.state_of(row, row.state_at).items() if row.state_at else ():
+            assert self.pool.holders[arrival.restores[i]] and self.kv[arrival.restores[i], offset] == contents
+        self.kv.update(dict.fromkeys(itertools.product(row.state_pages, range(BLOCK)), row))
+
+    def advance_state(self, row, start, confirmed):
+        assert row.state_at <= start, "a token would go into the state twice"
+        for page in row.state_pages:
+            assert self.pool.holders[page] == 1 and self.kv[page, 0] is row
+        row.state_at = confirmed
+        if row.snapshot and row.snapshot.num_tokens <= confirmed:
+            for (i, offset), contents in self.state_of(row, row.snapshot.num_tokens).items():
+                assert self.pool.holders[row.snapshot.pages[i]]
+                self.kv[row.snapshot.pages[i], offset] = contents
+            row.snapshot = None
+
+    def compute(self, row, count, is_drafting=False):
         assert self.slots.get(row.adapter_slot, b"") == row.request.adapter_digest, "its slot holds another adapter"
         assert -1 <= row.adapter_slot < self.num_slots
         start, row.num_computed = row.num_computed, row.num_computed + count
         assert row.num_computed <= len(row.tokens)
+        if self.recurrent:
+            self.advance_state(row, start, start if is_drafting else row.num_computed)
         for table, policy in enumerate(self.policies):
             # A kernel loads the whole block in which a window begins.
             for position in range(first_seen(policy, start) // BLOCK * BLOCK, row.num_computed):

@@ -6,7 +6,7 @@ import itertools
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from monoserve.core.cache import Window
+from monoserve.core.cache import Recurrent, Window
 from monoserve.scheduler.sequence import State
 from tests.scheduler.harness import ALL, BLOCK, A, B, C, Harness, first_seen, make_request, undisturbed_output
 
@@ -19,11 +19,13 @@ SEVERAL_GROUPS = [
     (Window(6),),
     (Window(2), Window(9)),
 ]
+RECURRENT = [(ALL, Recurrent(1, 1, margin=1)), (ALL, Recurrent(2, 1, margin=3)), (ALL, ALL, Recurrent(1, 0, margin=5))]
 
 
 class SchedulerMachine(RuleBasedStateMachine):
     make_harness = Harness
     layouts = ((ALL,),)
+    more_blocks = 0
 
     @initialize(
         data=st.data(),
@@ -39,6 +41,7 @@ class SchedulerMachine(RuleBasedStateMachine):
     def start(self, data, **options):
         if options["captures"]:  # as start-up makes it; otherwise those that stood still might not all fit in a step
             options["seqs"] = min(options["seqs"], options["budget"])
+        options["blocks"] += data.draw(st.integers(0, self.more_blocks))
         self.harness = self.make_harness(policies=data.draw(st.sampled_from(self.layouts)), **options)
         self.scheduler, self.apply = self.harness.scheduler, self.harness.apply
 
@@ -152,6 +155,8 @@ class SchedulerMachine(RuleBasedStateMachine):
             page for each in self.harness.sequences for page in self.harness.pages_of(each).values()
         )
         held.update(itertools.chain(*self.harness.holds))
+        held.update(page for each in self.harness.sequences for page in self.harness.state_pages_of(each))
+        held.update(page for plan, _ in self.harness.in_flight for each in plan.arrivals for page in each.restores)
         assert sorted([*held, *pool.free, *pool.cached, *pool.spare]) == list(range(len(pool.holders)))
         assert pool.holders == [held[page] for page in range(len(pool.holders))]
         assert pool.tainted <= held.keys()

@@ -16,7 +16,7 @@ from monoserve.scheduler.scheduler import Scheduler
 from monoserve.scheduler.speculation.drafts import DrafterTraits
 from monoserve.scheduler.step_times import StepShape
 from tests.scheduler.harness import ALL, H100, TIMES, Harness, cost_of, make_request, next_token, undisturbed_output
-from tests.scheduler.machine import SchedulerMachine
+from tests.scheduler.machine import RECURRENT, SchedulerMachine
 
 DRAFT_LIMIT = 30
 
@@ -69,7 +69,7 @@ class DraftingHarness(Harness):
             if index:
                 self.write_draft_kv(row, tokens, len(tokens) - 1, len(tokens))
             tokens.append(next_token(tokens) + (hash(tuple(tokens)) % 4 == 0))
-        self.compute(self.rows[row], depth + 1)
+        self.compute(self.rows[row], depth + 1, is_drafting=True)
         end = next(
             (at for at in range(start + 1, len(tokens)) if tokens[at] != next_token(tokens[:at])), len(tokens) - 1
         )
@@ -90,6 +90,12 @@ class NowAndThenDrafting(AlwaysDrafting):
     )
 
 
+class RecurrentDrafting(NowAndThenDrafting):
+    layouts, more_blocks = RECURRENT, 12
+
+
+TestRecurrentDrafting = RecurrentDrafting.TestCase
+TestRecurrentDrafting.settings = settings(max_examples=150, stateful_step_count=40)
 TestAlwaysDrafting, TestNowAndThenDrafting = AlwaysDrafting.TestCase, NowAndThenDrafting.TestCase
 TestAlwaysDrafting.settings = TestNowAndThenDrafting.settings = settings(max_examples=250, stateful_step_count=40)
 

@@ -194,8 +194,8 @@ class Consumer(RequestHandler, PoolUser):
             raise PeerError("the lease names pages that its pool lacks")
         if granted.sample and not 0 <= granted.sample.token < self._model.vocab_size:
             raise PeerError("its first token is not in the vocabulary")
-        targets = await prompt.reserve()
-        await link.read({target: granted.pages[place] for place, target in targets.items()})
+        if targets := await prompt.reserve():  # another request may have left all of a recurrent model's pages here
+            await link.read({target: granted.pages[place] for place, target in targets.items()})
         if not await link.release(granted.ticket):
             self._figures.unconfirmed_reads += 1
             raise PeerError("the lease ended before the read did")

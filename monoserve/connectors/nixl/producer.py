@@ -120,9 +120,9 @@ class Producer(RequestHandler, PoolUser):
         # The reply waits for all prompts, so their leases must leave room for any one choice to run.
         capacity, requests = self._engine.capacity, [prompt.request for prompt in prompts]
         room = capacity.num_blocks - max(capacity.pages_for(len(r.prompt) + r.max_tokens - 1) for r in requests)
-        # A lone choice's lease is on pages that it holds anyway, unless a sliding window moves on from them.
-        windows_move = capacity.max_window_blocks and requests[0].max_tokens > 1
-        needs_no_room = len(requests) == requests[0].params.n == 1 and not windows_move
+        # A lone choice's lease is on pages that it holds anyway, unless a window or a recurrent state moves on.
+        moves_on = not capacity.keeps_everything and requests[0].max_tokens > 1
+        needs_no_room = len(requests) == requests[0].params.n == 1 and not moves_on
         block_size = capacity.block_size  # a consumer computes that many tokens itself
         lease_ids: list[str | None] = []
         for prompt in prompts:

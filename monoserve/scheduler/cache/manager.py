@@ -1,7 +1,8 @@
 """The cache manager: it alone matches prefixes, reserves pages, publishes them and frees those behind a window.
 
 A sequence *resumes* at a block if every page table has the pages that its policy needs to compute that block: all
-earlier ones, or only those of the window. Prefix hits, loads from a tier and transfers to a peer all follow from that.
+earlier ones, or only those of the window. Recurrent layers also need a snapshot at that block, which states.py sees to.
+Prefix hits, loads from a tier and transfers to a peer all follow from that.
 
 A table that keeps all tokens gets pages for the whole prompt at admission, since a prefill that stalled half-way would
 hold memory and give nothing. A sliding-window table holds a bounded run of blocks, which moves along the sequence.
@@ -16,6 +17,7 @@ from monoserve.core.cache import Window
 from monoserve.core.capacity import Capacity
 from monoserve.core.plan import PageWrite
 from monoserve.scheduler.cache.pool import PagePool
+from monoserve.scheduler.cache.states import RecurrentStates
 from monoserve.scheduler.effects import Effect, Load, PageToFill
 from monoserve.scheduler.sequence import KVSource, Sequence
 
@@ -27,7 +29,7 @@ class Match(NamedTuple):
     """A sequence's longest cached prefix, in blocks."""
 
     blocks: int
-    shared: int  # it would be this long if no sliding-window page had been evicted
+    shared: int  # it would be this long if every sliding-window page and every snapshot were there
     most: int  # it would be this long if every block were cached
 
 
@@ -73,6 +75,9 @@ class CacheManager:
         self._all_token_tables = [table for table in self._tables if table not in self._lookbacks]
         self._max_held = capacity.max_window_blocks
         self._held: dict[Sequence, _Allocation] = {}
+        policy = capacity.recurrent
+        assert not (policy and self._lookbacks), "a window could move past the snapshot that a peer is to resume from"
+        self.states = RecurrentStates(capacity, policy, self.pool, is_caching) if policy else None
 
     # Matching
 
@@ -91,6 +96,16 @@ class CacheManager:
             self._match_with_tiers(sequence) if self._tier_lookup else self.match(sequence).blocks
         ) * self._block_size
 
+    def count_loadable(self, num_tokens: int) -> int:
+        """Returns how many of a prompt's tokens need not be computed once its exported pages have been loaded."""
+        return self.states.end_block(num_tokens) * self._block_size if self.states else num_tokens
+
+    def promise(self, leader: Sequence, after: int, upto: int) -> int:
+        """Returns the last block up to `upto` at which waiting for a leader lets a sequence resume, or else `after`."""
+        if self.states:
+            return self.states.promise(leader, after, upto)
+        return upto if leader.num_computed // self._block_size <= after else after
+
     def _match_with_tiers(self, sequence: Sequence) -> int:
         """A loaded page becomes the sequence's own, so the tiers may supply even the last block."""
         lookup, shareable = self._tier_lookup, self._max_shared(sequence)
@@ -101,7 +116,8 @@ class CacheManager:
             found = lookup(list(lacking.values())) if lookup and lacking else 0
             return [*lacking, end][found]
 
-        return self._longest_prefix(sequence, sequence.max_skipped // self._block_size, first_miss)[0]
+        most = min(sequence.max_skipped, self.count_loadable(sequence.num_tokens)) // self._block_size
+        return self._longest_prefix(sequence, most, first_miss)[0]
 
     def _longest_prefix(
         self, sequence: Sequence, end: int, first_miss: Callable[[int, int, int], int]
@@ -114,6 +130,9 @@ class CacheManager:
             checked = end
             for table in self._lookbacks:
                 end = first_miss(table, self._first_needed(sequence, table, end * self._block_size), end)
+        if self.states:
+            while end and any(first_miss(table, end - 1, end) < end for table in self.states.snapshots.tables):
+                end -= 1
         return end, shared
 
     def _find(self, sequence: Sequence, table: int, first: int, end: int) -> list[int | None]:
@@ -122,7 +141,8 @@ class CacheManager:
 
     def _max_shared(self, sequence: Sequence) -> int:
         """The last token is always computed, and its KV must not be written to a page that others may hold."""
-        return min(sequence.max_skipped, sequence.num_tokens - 1) // self._block_size if self._is_caching else 0
+        most = min(sequence.max_skipped, sequence.num_tokens - 1, self.count_loadable(sequence.num_tokens))
+        return most // self._block_size if self._is_caching else 0
 
     def _first_needed(self, sequence: Sequence, table: int, num_tokens: int) -> int:
         """Returns a table's first block that the sequence needs if it has the KV of this many tokens."""
@@ -138,7 +158,7 @@ class CacheManager:
         cached = resumed = match.blocks * size
         asks_tiers = bool(self._tier_lookup) and sequence.source is KVSource.TIERS
         if is_remote:
-            resumed = sequence.num_tokens
+            resumed = self.count_loadable(sequence.num_tokens)
         elif asks_tiers:
             resumed = self._match_with_tiers(sequence) * size
         brings_token = is_remote and sequence.request.max_tokens > 1  # a peer may send the first token with the KV
@@ -153,6 +173,12 @@ class CacheManager:
             found.append((first, pages, length := min(end - first, self._max_held.get(table, end))))
             hits += [page for page in pages if page is not None]
             num_pages += length
+        snapshot: list[int | None] = []
+        if states := self.states:
+            if resumed:
+                snapshot = states.snapshots.find(sequence, resumed // size)
+            hits += [page for page in snapshot if page is not None]
+            num_pages += len(snapshot) + states.count_new(sequence, resumed // size)
         if (empty := self.pool.take(num_pages - len(hits), hits)) is None:
             return None
 
@@ -160,7 +186,12 @@ class CacheManager:
         for first, pages, length in found:
             own = [next(rest) if page is None else page for page in pages]
             tables.append(PageTable(first, own + list(itertools.islice(rest, length - len(own)))))
-        load = self._start_load(sequence, tables, set(empty), resumed, is_remote) if resumed > cached else None
+        source = [next(rest) if page is None else page for page in snapshot]
+        if states:
+            states.admit(sequence, resumed // size, match.shared, source, list(rest))
+        load = None
+        if is_remote or resumed > cached:
+            load = self._start_load(sequence, tables, source, set(empty), resumed, is_remote)
         # The next turn of a chat resumes at the prompt's end, or a few tokens before it if the template rewrites those.
         last = (len(sequence.request.prompt) - 1) // size
         points = (match.blocks, match.shared, resumed // size, last - 1, last, last + 1)
@@ -202,10 +233,16 @@ class CacheManager:
     # Loading and exporting
 
     def _start_load(
-        self, sequence: Sequence, tables: list[PageTable], empty: set[int], num_tokens: int, is_remote: bool
+        self,
+        sequence: Sequence,
+        tables: list[PageTable],
+        snapshot: list[int],
+        empty: set[int],
+        num_tokens: int,
+        is_remote: bool,
     ) -> Load:
         pages, place, hits_end, end = [], 0, 0, -(-num_tokens // self._block_size)
-        for index, table in enumerate(tables):
+        for index, table in enumerate([*tables, *[PageTable(end - 1, [page]) for page in snapshot]]):
             hashes = [b""] * (end - table.first) if is_remote else sequence.hashes.of_blocks(table.first, end, index)
             for block, (page, page_hash) in enumerate(zip(table.pages, hashes, strict=False), table.first):
                 if page in empty:
@@ -224,7 +261,8 @@ class CacheManager:
     def resume_after(self, load: Load, num_filled: int, has_next_token: bool) -> bool:
         """Counts a load's first `num_filled` pages as computed, or returns False if the sequence cannot go on so.
 
-        That is when a window is incomplete, or when a prefix hit lies beyond a gap: no step may write to that page.
+        That is when a window is incomplete, when a snapshot is, or when a prefix hit lies beyond a gap: no step may
+        write to that page.
         """
         sequence, held = load.sequence, self._held[load.sequence]
         usable = sequence.num_tokens - (not has_next_token)  # without the next token, a step must still give logits
@@ -232,8 +270,10 @@ class CacheManager:
         resumed = min(load.num_tokens, usable, *unfilled)
         if any(self._first_needed(sequence, table, resumed) < held.tables[table].first for table in self._lookbacks):
             return False
-        if resumed < load.hits_end:
+        if resumed < load.hits_end or (self.states and unfilled):
             return False
+        if self.states:
+            self.states.loaded(sequence)
         if not sequence.has_begun:
             sequence.hits.loaded, sequence.hits.is_from_tiers = resumed - sequence.num_computed, not load.is_remote
         sequence.num_planned = sequence.num_computed = resumed
@@ -243,18 +283,19 @@ class CacheManager:
 
     def count_exported(self, num_tokens: int) -> int:
         """Returns how many pages `export` gives for a prompt of this length."""
-        blocks = -(-num_tokens // self._block_size)
-        return sum(min(blocks, self._lookbacks.get(table, blocks) + 1) for table in self._tables)
+        blocks = -(-self.count_loadable(num_tokens) // self._block_size)
+        snapshot = len(self.states.snapshots.tables) if self.states and blocks else 0
+        return sum(min(blocks, self._lookbacks.get(table, blocks) + 1) for table in self._tables) + snapshot
 
     def export(self, sequence: Sequence) -> list[int]:
         """Holds and returns the pages from which another server can resume a prompt that has just been computed."""
-        pages, end = [], -(-sequence.num_tokens // self._block_size)
+        pages, end = [], -(-self.count_loadable(sequence.num_tokens) // self._block_size)
         for index, table in enumerate(self._held[sequence].tables):
             first = self._first_needed(sequence, index, sequence.num_tokens)
             assert first >= table.first
             pages += table.pages[first - table.first : end - table.first]
         self.pool.share(pages)
-        return pages
+        return pages + self.states.export(sequence) if self.states else pages
 
     # Publishing and freeing
 
@@ -266,7 +307,9 @@ class CacheManager:
         end = held.num_published = sequence.num_computed // self._block_size
         if pool.tainted and any(not pool.tainted.isdisjoint(table.pages) for table in held.tables):
             held.era = -1  # its KV rests on pages that a failure has taken out
-        if not self._is_caching or held.era != pool.era:
+        if self.states:
+            self.states.publish(sequence, self._may_publish(held))
+        if not self._may_publish(held):
             return
         for index, table in enumerate(held.tables):
             first, lookback = max(start, table.first), self._lookbacks.get(index)
@@ -284,8 +327,16 @@ class CacheManager:
                     if lookback is not None and not is_spare:
                         pool.touch([found])
 
-    def slide_windows(self, sequence: Sequence) -> None:
-        """Frees the pages behind the windows. Steps in flight begin at `num_computed`, so none of them reads those."""
+    def _may_publish(self, held: _Allocation) -> bool:
+        return self._is_caching and held.era == self.pool.era
+
+    def move_on(self, sequence: Sequence) -> None:
+        """Follows a sequence that has filled a block, and frees the pages behind its windows.
+
+        Steps in flight begin at `num_computed`, so none of them reads those.
+        """
+        if self.states:
+            self.states.filled_block(sequence)
         for index, lookback in self._lookbacks.items():
             table = self._held[sequence].tables[index]
             if (count := sequence.num_computed // self._block_size - lookback - table.first) > 0:
@@ -295,9 +346,11 @@ class CacheManager:
 
     def release(self, sequence: Sequence) -> None:
         """Gives up all the sequence's pages."""
-        if self._held[sequence].has_duplicates:
+        if self._held[sequence].has_duplicates or self.states:
             self.publish(sequence)
         held, sequence.num_reserved = self._held.pop(sequence), 0
+        if self.states:
+            self.states.release(sequence, self._may_publish(held))
         if len(held.tables) == 1:
             self.pool.release(held.tables[0].pages)
         else:
@@ -320,3 +373,5 @@ class CacheManager:
             behind = self._find(sequence, index, 0, table.first)
             self.pool.forget([*(page for page in behind if page is not None), *table.pages])
         held.has_duplicates = False
+        if self.states:
+            self.states.forget(sequence)

@@ -7,10 +7,10 @@ that.
 
 Idle pages are evicted in the order in which they were released. A sequence releases its last block first, so a page is
 evicted no later than its parent, without which it is useless. Subscribers to KV events rely on that: they drop a block
-whose parent they do not know. Sliding-window pages are the exception, since they are released from the front.
+whose parent they do not know. Sliding-window pages, which are released from the front, and snapshots are exceptions.
 
-A long prefill leaves many sliding-window pages behind, from which few requests will ever resume. Those are *spare*:
-beyond a small share of the pool they are evicted first, so that they do not push whole contexts out.
+A long prefill leaves many sliding-window pages behind, from which few requests will ever resume. Those are *spare*, as
+are snapshots of that kind: beyond a small share of the pool they are evicted first, and so push no whole context out.
 """
 
 import itertools
@@ -102,6 +102,12 @@ class PagePool:
                     self.spare.pop(page, None)
                     self.cached[page] = None
                     self.cached.move_to_end(page)
+
+    def evict_next(self, pages: Iterable[int | None]) -> None:
+        """Puts those of these pages that are idle first in the order of eviction."""
+        for page in pages:
+            if page is not None and page in self.cached:
+                self.cached.move_to_end(page, last=False)
 
     def next_evictions(self, count: int) -> dict[int, BlockKey]:
         """Returns the pages that taking `count` would evict, in that order, but for the spare ones."""

@@ -1,0 +1,58 @@
+"""Snapshots in the prefix cache: how they are found, and how much of the pool they may keep.
+
+A snapshot *at* a block is the recurrent state before that block's first token. Each of its pages is cached like a page
+of the block before, in a page table of its own that no sequence has. So the pool and the tiers need not know of them.
+
+A snapshot is as large as the KV of a thousand tokens or more, so those of short prompts and of past turns would crowd
+whole contexts out. They are *minor*. Each kind has a share of the pool, beyond which its oldest are evicted next.
+"""
+
+from collections import OrderedDict
+
+from monoserve.core.cache import Recurrent
+from monoserve.core.capacity import Capacity
+from monoserve.scheduler.cache.pool import PagePool
+from monoserve.scheduler.sequence import Sequence
+
+_MINOR_SHARE, _MAJOR_SHARE = 4, 2  # one part in this many
+
+
+class SnapshotCache:
+    def __init__(self, capacity: Capacity, policy: Recurrent, pool: PagePool) -> None:
+        first = len(capacity.policies)
+        self.tables = range(first, first + policy.snapshot_pages)
+        self._pool, self._least_major = pool, policy.snapshot_pages / first  # in blocks
+        self._room = capacity.num_blocks // policy.snapshot_pages
+        # The hashes of each snapshot's pages, the least recently used first. The pool may have evicted some.
+        self._minor: OrderedDict[tuple[bytes, ...], None] = OrderedDict()
+        self._major: OrderedDict[tuple[bytes, ...], None] = OrderedDict()
+
+    def hashes(self, sequence: Sequence, block: int) -> tuple[bytes, ...]:
+        return sequence.hashes.of_tables(block - 1, self.tables)
+
+    def find(self, sequence: Sequence, block: int) -> list[int | None]:
+        return list(map(self._pool.by_hash.get, self.hashes(sequence, block)))
+
+    def publish(self, sequence: Sequence, block: int, pages: list[int]) -> None:
+        """Makes a snapshot's held pages findable. They are spare until `keep`."""
+        [key], found = sequence.hashes.keys(block - 1, block, 0), self.find(sequence, block)
+        for table, page_hash, page, cached in zip(self.tables, self.hashes(sequence, block), pages, found, strict=True):
+            if cached is None:
+                self._pool.publish(page, key._replace(hash=page_hash, parent=None, table=table), is_spare=True)
+
+    def keep(self, sequence: Sequence, block: int, is_latest: bool) -> None:
+        """Treats a snapshot as just used. `is_latest` says that the sequence has left no later one."""
+        pool, hashes = self._pool, self.hashes(sequence, block)
+        pool.touch(self.find(sequence, block))
+        self._minor.pop(hashes, None)
+        self._major.pop(hashes, None)
+        is_major = is_latest and block >= self._least_major
+        kept, share = (self._major, _MAJOR_SHARE) if is_major else (self._minor, _MINOR_SHARE)
+        kept[hashes] = None
+        if len(kept) > max(self._room // share, 2):
+            pool.evict_next(map(pool.by_hash.get, kept.popitem(last=False)[0]))
+
+    def forget(self, sequence: Sequence, last: int) -> None:
+        """Takes out every snapshot along the sequence's tokens, up to the one at this block."""
+        for block in range(1, last + 1):
+            self._pool.forget([page for page in self.find(sequence, block) if page is not None])
