@@ -9,7 +9,7 @@ from msgspec import Struct, structs
 
 from monoserve.core.errors import StartupError
 from monoserve.models.feed_forward import FeedForwardSpec, Mixture
-from monoserve.models.layer_state import AttentionSpec
+from monoserve.models.layer_state import AttentionSpec, DeltaNetSpec
 from monoserve.models.quantization import Quantization, check_loadable
 
 
@@ -20,7 +20,8 @@ class ModelConfig:
     hidden_size: int
     norm_eps: float
     tied: bool
-    attention: tuple[AttentionSpec, ...]  # one for each layer
+    attention: tuple[AttentionSpec, ...]  # one for each layer that is not a delta net
+    delta_net: DeltaNetSpec | None
     feed_forward: tuple[FeedForwardSpec, ...]  # one for each layer
     options: Mapping[str, object]  # the family's own settings, such as biases and multipliers
     max_positions: int
@@ -32,7 +33,7 @@ class ModelConfig:
 
     @property
     def num_layers(self) -> int:
-        return len(self.attention)
+        return len(self.feed_forward)
 
     @property
     def mixture(self) -> Mixture | None:
@@ -51,16 +52,23 @@ def arithmetic_of(config: ModelConfig) -> dict[str, Any]:
         excluded.add("max_positions")
     values = {name: value for name, value in vars(config).items() if name not in excluded}
     layers_with: dict[str, dict[object, list[int]]] = defaultdict(lambda: defaultdict(list))  # by name and value
-    for layer, (attention, feed_forward) in enumerate(zip(config.attention, config.feed_forward, strict=True)):
-        settings = vars(attention) | structs.asdict(attention.rope) | vars(feed_forward)
-        del settings["rope"]
-        if attention.rope.rope_type not in ("llama3", "yarn"):
-            settings["original_max_position_embeddings"] = None
+    for layer, settings in (
+        *enumerate(map(_settings_of, config.attention)),
+        *enumerate(map(vars, config.feed_forward)),
+    ):
         for name, value in settings.items():
             layers_with[name][value].append(layer)
     by_layer = {name: _describe(layers) for name, layers in layers_with.items()}
     assert not config.options.keys() & (values | by_layer).keys(), "a family's field would hide a setting"
     return {**values, "num_layers": config.num_layers, **by_layer, **config.options}
+
+
+def _settings_of(attention: AttentionSpec) -> dict[str, Any]:
+    settings = vars(attention) | structs.asdict(attention.rope)
+    del settings["rope"]
+    if attention.rope.rope_type not in ("llama3", "yarn"):
+        settings["original_max_position_embeddings"] = None
+    return settings
 
 
 def _describe(layers_with: Mapping[object, list[int]]) -> object:

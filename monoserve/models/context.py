@@ -14,7 +14,7 @@ from monoserve_kernels.products.projection import Scratch
 @dataclass
 class Context:
     kv: KVCache
-    # Activations, with a row for each token of the largest step.
+    # Activations, with a row for each token of the largest step. A layer that needs less width uses `narrowed`.
     residual: Tensor
     qkv: Tensor
     attended: Tensor  # attention's result, before the output projection
@@ -35,3 +35,8 @@ class Rows(NamedTuple):
     residual: Tensor
     live: Tensor | None  # [1]: the number of tokens before the padding; None if there is no padding
     adapter_slots: Tensor | None  # each token's LoRA slot; None if the step uses no adapter
+
+
+def narrowed(buffer: Tensor, rows: int, width: int) -> Tensor:
+    """Returns a contiguous matrix on a buffer's first elements."""
+    return buffer[:rows] if width == buffer.shape[1] else buffer.view(-1)[: rows * width].view(rows, width)

@@ -15,7 +15,8 @@ class Cost(NamedTuple):
 class CostModel:
     """Counts matrix products and attention. Each weight, each token's KV and each activation is read once a step.
 
-    Tokens are assumed to choose experts at random. Adapters are not counted. Only `of_attention` counts windows.
+    Tokens are assumed to choose experts at random. Adapters are not counted. Only `of_attention` counts windows
+    and recurrent states.
     """
 
     def __init__(self, config: ModelConfig, itemsize: int, bytes_per_weight: float = 0, kv_itemsize: int = 0) -> None:
@@ -26,6 +27,11 @@ class CostModel:
         inner, last = [spec.active_size for spec in config.feed_forward], config.attention[-1]
         sparse, bytes_per_weight = [spec for spec in config.feed_forward if spec.mixture], bytes_per_weight or itemsize
         matrices = hidden * (2 * queries + 2 * keys) + 3 * hidden * sum(inner)
+        state_size = 0  # the values of a sequence's recurrent states
+        if delta := config.delta_net:
+            matrices += len(delta.layers) * hidden * (delta.projected_width + delta.value_width)
+            state_size = len(delta.layers) * delta.value_width * delta.key_size
+        self._state_flops, self._state_bytes = 6 * state_size, 4 * state_size
         head = hidden * config.vocab_size
         # The end of the last layer and the head run only for the tokens that need logits.
         self._logits_weights = hidden * (last.heads * last.head_size + 3 * inner[-1]) + head
@@ -58,8 +64,8 @@ class CostModel:
         )
 
     def of_attention(self, start: int, count: int) -> tuple[float, float]:
-        """Returns the FLOPs and the bytes of KV read, for `count` tokens of a sequence that come after `start`."""
-        flops = read_bytes = 0.0
+        """Returns the FLOPs and the bytes of state read, for `count` tokens of a sequence that come after `start`."""
+        flops, read_bytes = float(count * self._state_flops), float(self._state_bytes)
         for window, (pair_flops, kv_bytes) in self._by_window.items():
             inside = min(max(window - start, 0), count)  # these see all earlier tokens, and the rest a whole window
             pairs = inside * (start + (inside + 1) / 2) + (count - inside) * min(window, start + count)

@@ -11,7 +11,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from monoserve.models.context import Context, Rows
+from monoserve.models.context import Context, Rows, narrowed
+from monoserve.models.delta_net import DeltaNet
 from monoserve.models.layers import MLP, Attention, Embedding, LMHead, MixtureOfExperts
 from monoserve.models.linear import Linear
 from monoserve_kernels.copy_rows import copy_rows
@@ -25,7 +26,7 @@ class Layer:
     x += mlp(norm(x))
     """
 
-    attention: Attention
+    attention: Attention | DeltaNet
     mlp: MLP | MixtureOfExperts
 
     def attend(self, rows: Rows, context: Context, decoding: bool) -> Tensor:
@@ -40,8 +41,8 @@ class Layer:
     @property
     def kind(self) -> Hashable:
         """Returns a key that two layers share only if they launch the same kernels."""
-        linears = self.attention.linears + self.mlp.linears
-        return type(self), self.attention.spec, *(linear.projection.weight.format for linear in linears)
+        formats = tuple(linear.projection.weight.format for linear in self.attention.linears + self.mlp.linears)
+        return type(self).__name__, self.attention.spec, formats
 
 
 class Decoder:
@@ -62,16 +63,20 @@ class Decoder:
 
     def finish_all(self, count: int, context: Context, adapted: bool) -> None:
         """Writes the last layer's output for every token to `context.residual`. `logits` cannot be called after it."""
-        self._layers[-1].finish(context.attended[:count], _all_rows(count, context, adapted), context)
+        last = self._layers[-1]
+        last.finish(
+            narrowed(context.attended, count, last.attention.width), _all_rows(count, context, adapted), context
+        )
 
     def logits(self, places: Tensor, live: Tensor | None, context: Context, adapted: bool, into: Tensor) -> Tensor:
         """Finishes the last layer for the tokens at these indices of the batch, and returns their logits."""
-        count, c = len(places), context
+        count, c, width = len(places), context, self._layers[-1].attention.width
         # The LoRA kernels read the slots before their PDL wait. Gathering the slots first lets the next gather, which
         # is launched without PDL, guarantee that they are written.
         slots = torch.index_select(c.kv.batch.adapter_slots, 0, places, out=c.picked_slots[:count]) if adapted else None
         residual = torch.index_select(c.residual, 0, places, out=c.picked_residual[:count])
-        attended = torch.index_select(c.attended, 0, places, out=c.picked_attended[:count])
+        attended = narrowed(c.picked_attended, count, width)
+        torch.index_select(narrowed(c.attended, len(c.attended), width), 0, places, out=attended)
         self._layers[-1].finish(attended, Rows(residual, live, slots), context)
         self._head.logits(residual, context, into[:count])
         return into[:count]

@@ -116,6 +116,11 @@ def find_draft_source(
     if eagle and (speculation.quantization or raw.get("quantization_config")):
         raise StartupError("an EAGLE-3 head cannot be quantised")
     config = eagle.layers if eagle else parse_config(raw, {}, path)
+    if config.delta_net:
+        raise StartupError(
+            f"{speculation.model} has recurrent layers, which a draft model must not have; use an EAGLE-3 head or the "
+            "method ngram"
+        )
     if not eagle:
         _check_tokenizer(checkpoint.folder / "tokenizer.json", text_folder / "tokenizer.json")
     return DraftSource(checkpoint, config, eagle, min(config.max_positions, speculation.max_model_len or 2**31))

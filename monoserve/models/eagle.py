@@ -141,7 +141,9 @@ class EagleHead:
         x = self._join(tokens, wide, context)
         for layer in self._layers[:-1]:
             x = self._run(layer, x, context, decoding=False)
-        self._layers[-1].attention.store(x, context)
+        attention = self._layers[-1].attention
+        assert isinstance(attention, Attention)
+        attention.store(x, context)
 
     def logits(self, tokens: Tensor, wide: Tensor, context: Context, into: Tensor) -> Tensor:
         """Returns the logits for one token of each sequence. The next pass's states stay in `context.residual`."""

@@ -10,7 +10,7 @@ from monoserve.core.errors import StartupError
 from monoserve.core.settings import Count
 from monoserve.models.decoder import Decoder, Layer
 from monoserve.models.feed_forward import FeedForwardSpec
-from monoserve.models.layer_state import AttentionSpec
+from monoserve.models.layer_state import AttentionSpec, DeltaNetSpec
 from monoserve.models.layers import Embedding, LMHead
 from monoserve.models.linear import Builder
 from monoserve.models.raw_config import RawConfig, convert
@@ -19,8 +19,8 @@ from monoserve.models.rope import Rope
 T = TypeVar("T")
 _IN_SPECS = object()
 
-# Marks a field that only `attention_specs` or `feed_forward_specs` reads. Two checkpoints are then compared by those
-# specs in place of the field, so they may spell one layout in different ways.
+# Marks a field that only the methods that return specs read. Two checkpoints are then compared by those specs in place
+# of the field, so they may spell one layout in different ways.
 InSpecs = Annotated[T, _IN_SPECS]
 Window = Annotated[int, Meta(ge=0)] | None  # 0 and None both mean that there is no window
 
@@ -63,6 +63,9 @@ class Family(Struct, frozen=True, kw_only=True):
         kv_heads, size = self.num_key_value_heads or heads, self.head_dim or self.hidden_size // heads
         windows = [self.sliding_window if layer in sliding else None for layer in range(self.num_hidden_layers)]
         return [AttentionSpec(heads, kv_heads, size, max(size, 1) ** -0.5, rope, window) for window in windows]
+
+    def delta_net_spec(self) -> DeltaNetSpec | None:
+        return None
 
     def feed_forward_specs(self) -> list[FeedForwardSpec]:
         return [FeedForwardSpec(self.intermediate_size)] * self.num_hidden_layers

@@ -1,4 +1,4 @@
-"""One model's view of the KV pool, through which its attention layers write and read."""
+"""One model's view of the KV pool, through which its attention layers and its recurrent layers write and read."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -14,8 +14,13 @@ from monoserve_kernels.attention.layer_kv import LayerKV, PageLayout
 from monoserve_kernels.attention.paged import paged_attention
 from monoserve_kernels.attention.rope import QKNorm, rope_and_store
 from monoserve_kernels.attention.work import AttentionWork
+from monoserve_kernels.delta_net.copy_pages import copy_pages
+from monoserve_kernels.delta_net.cut import cut_delta_work
+from monoserve_kernels.delta_net.layer import delta_net
+from monoserve_kernels.delta_net.layout import DeltaInputs, DeltaRows, DeltaShape, DeltaWeights, LayerState
+from monoserve_kernels.delta_net.work import DeltaWork
 from monoserve_kernels.gather import gather_inputs
-from monoserve_kernels.state import Batch, RequestTable
+from monoserve_kernels.state import Batch, Drafts, RequestTable
 
 
 class LayerPlace(NamedTuple):
@@ -35,20 +40,42 @@ class AttentionGroup(NamedTuple):
     cos_sin: Tensor
 
 
+class StatePlace(NamedTuple):
+    """How the runner has laid the recurrent layers' states out."""
+
+    shape: DeltaShape
+    usable: int  # the bytes at the start of a page that they may fill
+
+
+class RecurrentGroup(NamedTuple):
+    """What the recurrent layers share in a step."""
+
+    place: StatePlace
+    rows: DeltaRows
+    drafts: Drafts | None  # None if the server never drafts
+    work: DeltaWork
+
+
 @dataclass
 class KVCache:
     batch: Batch
     table: RequestTable
-    places: Sequence[LayerPlace]  # one for each layer
+    places: Sequence[LayerPlace]  # one for each attention layer
     groups: Mapping[AttentionSpec, AttentionGroup]
     pool: Tensor  # [pages, elements]. It is empty at first, since the pool takes the memory that all else leaves
+    recurrent: RecurrentGroup | None = None
 
     def gather(self, num_tokens: int, attends: bool = True) -> Tensor:
-        """Derives the batch from the request table, and returns its tokens. `attends` adds attention's work items."""
+        """Derives the batch from the request table, and returns its tokens.
+
+        `attends` adds the layers' work items. It moves recurrent states on, so exactly one forward pass must follow.
+        """
         tokens = self.batch.tokens[:num_tokens]
         gather_inputs(tokens, self.batch, self.table, self.places[0].layout.block_size)
         for group in self.groups.values() if attends else ():
             cut_attention_work(tokens, self.batch, group.work)
+        if attends and (recurrent := self.recurrent):
+            cut_delta_work(tokens, self.batch, recurrent.drafts, recurrent.rows, recurrent.work)
         return tokens
 
     def attend(
@@ -66,6 +93,19 @@ class KVCache:
         """Rotates and stores the keys and values alone. `qkv` may have no query heads."""
         cos_sin = self.groups[self.places[layer].spec].cos_sin
         rope_and_store(qkv, cos_sin, norm, self.batch, self.of_layer(layer, scales))
+
+    def recur(self, layer: int, inputs: DeltaInputs, weights: DeltaWeights, out: Tensor, decoding: bool) -> None:
+        """Passes the tokens through the state of a layer, which counts among the recurrent ones."""
+        assert self.recurrent
+        (shape, usable), rows, _, work = self.recurrent
+        delta_net(
+            out, inputs, weights, LayerState(shape, self.pool.view(torch.uint8), usable, rows, layer), work, decoding
+        )
+
+    def restore(self, pairs: Tensor) -> None:
+        """Copies the pages of snapshots to those of states. `pairs` has a source and a target in each row."""
+        assert self.recurrent
+        copy_pages(self.pool.view(torch.uint8), self.recurrent.place.usable, pairs)
 
     def of_layer(self, layer: int, scales: Tensor | None = None) -> LayerKV:
         """Makes the view anew each time, since a pool that peers read may move at a wake."""

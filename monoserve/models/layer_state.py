@@ -2,7 +2,10 @@
 
 from dataclasses import dataclass
 
+import torch
+
 from monoserve.models.rope import Rope
+from monoserve_kernels.delta_net.layout import DeltaShape
 
 
 @dataclass(frozen=True)
@@ -15,3 +18,31 @@ class AttentionSpec:
     scale: float  # of the scores
     rope: Rope
     window: int | None = None  # how many tokens a query sees, itself included; None for all
+
+
+@dataclass(frozen=True)
+class DeltaNetSpec:
+    """Describes all gated delta net layers of a model. Each keeps a matrix for each value head, in place of KV."""
+
+    layers: tuple[int, ...]
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+
+    @property
+    def value_width(self) -> int:
+        return self.value_heads * self.value_size
+
+    @property
+    def convolved_width(self) -> int:
+        """The width of the queries, the keys and the values together."""
+        return 2 * self.key_heads * self.key_size + self.value_width
+
+    @property
+    def projected_width(self) -> int:
+        """The width of those, the output gate, and each head's rates of learning and of decay."""
+        return self.convolved_width + self.value_width + 2 * self.value_heads
+
+    def shape(self, dtype: torch.dtype, max_depth: int = 0) -> DeltaShape:
+        return DeltaShape(self.key_heads, self.value_heads, self.key_size, self.value_size, dtype, max_depth)

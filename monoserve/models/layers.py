@@ -7,7 +7,7 @@ block, because the kernels fuse it into the first projection. So is `added`, whi
 import torch
 from torch import Tensor
 
-from monoserve.models.context import Context, Rows
+from monoserve.models.context import Context, Rows, narrowed
 from monoserve.models.linear import Builder
 from monoserve.models.names import EMBEDDING, HEAD
 from monoserve_kernels.attention.rope import QKNorm
@@ -67,29 +67,29 @@ class Attention:
         self._qkv = build.linear(qkv, inputs or hidden, qkv_bias, norm)
         self._output = build.linear({f"{name}.o_proj": hidden}, queries, output_bias, None, added=added)
         self._kv_scales = build.weights.kv_scales.declare(name, spec.kv_heads)
-        self._layer, self._qk_norm = layer, qk_norm
+        self._layer, self._qk_norm, self.width = layer, qk_norm, queries
         self.linears = [self._qkv, self._output]
 
     def project_qkv(self, rows: Rows, context: Context) -> Tensor:
         """Returns the queries, keys and values before rope, as [tokens, heads + 2 * KV heads, head size]."""
-        qkv = context.qkv[: len(rows.residual)]
+        qkv = narrowed(context.qkv, len(rows.residual), self._qkv.projection.weight.shape[0])
         project_adapted(rows.residual, self._qkv.projection, qkv, context.scratch, rows.adapter_slots)
         return qkv.view(len(qkv), -1, self.spec.head_size)
 
     def attend(self, rows: Rows, context: Context, decoding: bool) -> Tensor:
         """Stores the tokens' KV, and returns attention's result before the output projection."""
         qkv = self.project_qkv(rows, context)
-        attended = context.attended[: len(qkv)]
+        attended = narrowed(context.attended, len(qkv), self.width)
         out = attended.view(len(qkv), -1, self.spec.head_size)
         context.kv.attend(self._layer, qkv, out, self._qk_norm, self._kv_scales, decoding)
         return attended
 
     def store(self, x: Tensor, context: Context) -> None:
         """Stores keys and values without attending, for tokens whose output is not needed."""
-        c, whole, queries = context, self._qkv.projection, context.attended.shape[1]
+        c, whole, queries = context, self._qkv.projection, self.width
         weight = whole.weight.view((slice(queries, None),))
         part = whole._replace(weight=weight, bias=None if whole.bias is None else whole.bias[queries:])
-        kv = c.qkv.view(-1)[: len(x) * weight.shape[0]].view(len(x), -1)
+        kv = narrowed(c.qkv, len(x), weight.shape[0])
         project(x, part, kv, c.scratch)
         c.kv.store(self._layer, kv.view(len(x), -1, self.spec.head_size), self._qk_norm, self._kv_scales)
 

@@ -82,6 +82,7 @@ def parse_config(raw: RawConfig, overrides: RawConfig, path: Path) -> ModelConfi
         norm_eps=family.rms_norm_eps,
         tied=family.tie_word_embeddings,
         attention=tuple(family.attention_specs(rope)),
+        delta_net=family.delta_net_spec(),
         feed_forward=tuple(family.feed_forward_specs()),
         options=family.options(),
         max_positions=max_positions,
@@ -91,7 +92,8 @@ def parse_config(raw: RawConfig, overrides: RawConfig, path: Path) -> ModelConfi
         quantization=read_quantization(raw.get("quantization_config")),
         family=family,
     )
-    _check_sliding(raw, family, config, path)
+    if not config.delta_net:  # its family has checked the layer types
+        _check_sliding(raw, family, config, path)
     _check_heads(config.attention, path)
     _check_feed_forward(config, common.hidden_act, path)
     return config

@@ -38,7 +38,7 @@ class Weights:
         self.mixture = mixture = config.mixture
         self.dtype = dtype
         self._arena, self._offload = arena, offload
-        self._quantization = quantization
+        self.quantization = quantization
         self._matrices: list[Matrix] = []
         self._expert_bytes = mixture and mixture.experts * mixture.inner_size * config.hidden_size * dtype.itemsize
 
@@ -57,16 +57,16 @@ class Weights:
     def num_parameters(self) -> int:
         return sum(math.prod(weight.matrix.shape) for weight in self.by_name.values())
 
-    def declare(self, rows: Mapping[str, int], *columns: int) -> Tensor:
+    def declare(self, rows: Mapping[str, int], *columns: int, dtype: torch.dtype | None = None) -> Tensor:
         """Allocates one dense tensor that stacks the named tensors of the checkpoint, given the rows of each."""
-        stacked = self._arena.empty((sum(rows.values()), *columns), self.dtype)
+        stacked = self._arena.empty((sum(rows.values()), *columns), dtype or self.dtype)
         parts = stacked.split(list(rows.values()))
         self.by_name |= {name: Weight(dense(part)) for name, part in zip(rows, parts, strict=True)}
         return stacked
 
     def declare_matrix(self, rows: Mapping[str, int], inputs: int, of_experts: bool) -> Matrix:
         """Allocates one matrix that stacks the weights of the named modules. It may be quantised and offloaded."""
-        codecs = [self._quantization.codec_for(module) if self._quantization else None for module in rows]
+        codecs = [self.quantization.codec_for(module) if self.quantization else None for module in rows]
         sizes = list(rows.values())
         # A token reads only a few experts, so experts are offloaded first. Other matrices get the room left over.
         may_leave = of_experts or not self._expert_bytes or self._offload.room < self._expert_bytes

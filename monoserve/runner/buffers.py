@@ -37,6 +37,8 @@ def allocate(
     hidden, mixture = config.hidden_size, config.mixture
     queries = max(spec.heads * spec.head_size for spec in config.attention)
     qkv_size = max((spec.heads + 2 * spec.kv_heads) * spec.head_size for spec in config.attention)
+    if delta := config.delta_net:
+        queries, qkv_size = max(queries, delta.value_width), max(qkv_size, delta.projected_width)
     logits_rows = -(-slice_rows // _MIN_LOGITS_ROWS) * _MIN_LOGITS_ROWS
     mlp_size = max(spec.mlp_size for spec in config.feed_forward)
     pairs, inner = (tokens * mixture.top_k, mixture.inner_size) if mixture else (0, 0)

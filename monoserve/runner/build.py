@@ -54,7 +54,8 @@ def build_executor(
     quantization = choose_quantization(config.quantization, settings.quantization)
     free, _ = free_and_total(device)
     end_phase("device")
-    layout = lay_out_pool(config, drafter_builder.attention(kv_dtype), sizes.block_size, kv_dtype)
+    states = config.delta_net.shape(dtype, drafter_builder.depth) if config.delta_net else None
+    layout = lay_out_pool(config, drafter_builder.attention(kv_dtype), sizes.block_size, kv_dtype, states)
     budget, streams = Budget(sizes, config.max_positions, layout, device), Streams.on(device)
     offload = Offload(device, int(settings.cpu_offload_gb * GIB))
     taken, reading = ExitStack(), None
@@ -69,7 +70,7 @@ def build_executor(
         drafter_builder.declare(model, budget.arenas[0], kv_dtype, settings.load_format == "dummy")
         estimate, arena = budget.estimate(drafter_builder.depth), budget.new_arena()
         runner = ModelRunner(
-            model, weights, config, layout.served, estimate, needs.hidden_layers, drafter_builder.taps, adapters, arena
+            model, weights, config, layout, estimate, needs.hidden_layers, drafter_builder.taps, adapters, arena
         )
         head = Sampler(runner, estimate, settings.logprobs_mode, arena)
         drafter = drafter_builder.build(runner, head, layout.drafter, estimate, arena)

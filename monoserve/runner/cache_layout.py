@@ -9,21 +9,25 @@ The served model's part of a page is thus the same with any drafter or none, and
 exchange it.
 
 Within a page, a group's part is [KV head, layer, K/V, token, head size]. Any run of heads is then one run of bytes.
+
+Recurrent layers have no page table. A sequence's states fill the served model's part of a list of pages.
 """
 
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
 
-from monoserve.core.cache import DRAFTER, AllTokens, CacheGroup, Policy, Window
+from monoserve.core.cache import DRAFTER, AllTokens, CacheGroup, Policy, Recurrent, Window
+from monoserve.core.speculation import MAX_DEPTH
 from monoserve.models.config import ModelConfig
-from monoserve.models.kv_cache import LayerPlace
+from monoserve.models.kv_cache import LayerPlace, StatePlace
 from monoserve.models.layer_state import AttentionSpec
 from monoserve_kernels.attention.layer_kv import PageLayout
+from monoserve_kernels.delta_net.layout import DeltaShape
 
 _TABLE_COST = 0.01  # a page table costs the host time for each block, so it must save this share of the memory
 _LONG_CONTEXT = 4  # windows; the pages are sized for a context of this length
@@ -36,8 +40,9 @@ class PoolLayout:
     dtype: torch.dtype
     page_size: int  # in elements
     served_size: int  # the elements at the front of a page that hold the served model's layers
-    served: tuple[LayerPlace, ...]  # one for each layer
+    served: tuple[LayerPlace, ...]  # one for each attention layer
     drafter: tuple[LayerPlace, ...]
+    states: StatePlace | None
 
     @property
     def num_tables(self) -> int:
@@ -66,14 +71,21 @@ class _Need(NamedTuple):
 
 
 def lay_out_pool(
-    config: ModelConfig, drafter: Sequence[AttentionSpec], block_size: int, dtype: torch.dtype
+    config: ModelConfig,
+    drafter: Sequence[AttentionSpec],
+    block_size: int,
+    dtype: torch.dtype,
+    states: DeltaShape | None = None,
 ) -> PoolLayout:
-    """The layout depends on no setting but the block size, so that two servers of one model agree on it."""
+    """The served model's part depends only on the block size and the types, so that two servers agree on it."""
     served_groups = _group_layers(config.attention, longest=config.max_positions)
     drafter_groups = _group_layers(drafter, longest=0)  # a draft model may catch up from any position
     unit = block_size * math.lcm(*(spec.head_size for spec in (*config.attention, *drafter)))  # whole blocks of rows
 
     served_size = _choose_page_size(served_groups, block_size)
+    if states:  # a page holds at least one head's state, or its log
+        least = max(states.checkpoint_bytes, replace(states, max_depth=MAX_DEPTH).log_bytes)
+        served_size = max(served_size, least // dtype.itemsize)
     offsets, page_size = [], -(-served_size // unit) * unit
     for need, layers in drafter_groups.items():
         offsets.append(page_size)
@@ -99,11 +111,14 @@ def lay_out_pool(
         groups.append(CacheGroup(name, policy, range(first, first + math.ceil(len(layers) / per_page))))
         for index, layer in enumerate(layers):
             served[layer] = place(config.attention[layer], first + index // per_page, 0, index % per_page, per_page)
+    state_place = StatePlace(states, served_size * dtype.itemsize) if states else None
+    if state_place and config.delta_net:
+        groups.append(CacheGroup("the delta net", _count_pages(state_place, len(config.delta_net.layers)), range(0)))
     drafting: dict[int, LayerPlace] = {}
     for offset, layers in zip(offsets, drafter_groups.values(), strict=True):
         groups.append(CacheGroup(DRAFTER, AllTokens(), range(1)))
         drafting |= {layer: place(drafter[layer], 0, offset, index, len(layers)) for index, layer in enumerate(layers)}
-    return PoolLayout(tuple(groups), dtype, page_size, served_size, _in_order(served), _in_order(drafting))
+    return PoolLayout(tuple(groups), dtype, page_size, served_size, _in_order(served), _in_order(drafting), state_place)
 
 
 def _group_layers(specs: Sequence[AttentionSpec], longest: int) -> dict[_Need, list[int]]:
@@ -126,6 +141,13 @@ def _choose_page_size(groups: dict[_Need, list[int]], block_size: int) -> int:
 
     sizes = {size * math.ceil(count / cuts) for size, count, _ in shapes for cuts in range(1, _MAX_CUTS + 1)}
     return min(sorted(each for each in sizes if all(each >= size for size, _, _ in shapes)), key=cost)
+
+
+def _count_pages(place: StatePlace, layers: int) -> Recurrent:
+    shape, usable = place
+    sizes = shape.checkpoint_bytes, shape.log_bytes
+    snapshot_pages, log_pages = (math.ceil(layers * shape.value_heads / (usable // size)) for size in sizes)
+    return Recurrent(snapshot_pages, log_pages)
 
 
 def _in_order(places: dict[int, LayerPlace]) -> tuple[LayerPlace, ...]:

@@ -1,6 +1,6 @@
 """The served model with its buffers, which are all allocated here, once. Nothing here waits for the device."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -13,12 +13,14 @@ from monoserve.device.memory import Arena
 from monoserve.models.adapters import AdapterLayout
 from monoserve.models.config import ModelConfig
 from monoserve.models.decoder import Decoder
-from monoserve.models.kv_cache import LayerPlace
+from monoserve.models.kv_cache import RecurrentGroup
 from monoserve.models.weights import Weights
 from monoserve.runner import buffers
+from monoserve.runner.cache_layout import PoolLayout
 from monoserve.runner.kv_buffers import allocate_kv, allocate_work, initialize_kv
 from monoserve.runner.state import DeviceState
 from monoserve_kernels.copy_rows import copy_rows
+from monoserve_kernels.delta_net.work import DeltaWork
 
 
 class ResidentAdapters:
@@ -50,7 +52,7 @@ class ModelRunner:
         model: Decoder,
         weights: Weights,
         config: ModelConfig,
-        places: Sequence[LayerPlace],
+        pool: PoolLayout,
         capacity: Capacity,
         hidden_layers: tuple[int, ...],
         drafter_layers: tuple[int, ...],
@@ -79,14 +81,17 @@ class ModelRunner:
             adapter_rank=layout.rank if layout else 0,
             taps=tuple(layer for layer in sorted({*hidden_layers, *drafter_layers}) if layer < config.num_layers),
         )
-        kv = allocate_kv(places, capacity, dtype, self.state.batch, self.state.table, arena, self.state.shared)
+        kv = allocate_kv(pool.served, capacity, dtype, self.state.batch, self.state.table, arena, self.state.shared)
+        if pool.states:
+            members, tokens = capacity.max_num_seqs, capacity.max_num_batched_tokens
+            work = DeltaWork.allocate(arena.empty, pool.states.shape, max_members=members, max_tokens=tokens)
+            drafts = self.state.drafts if capacity.max_depth else None
+            kv.recurrent = RecurrentGroup(pool.states, self.state.recurrent, drafts, work)
         # The logits and the scores are the head's. They lie on memory that the layers have finished with.
         self.context, self.logits, self.scores = buffers.allocate(config, capacity, uses, kv, arena)
         # A member with draft tokens is bound by reading its KV, like any that decodes, so it gets narrow tiles.
         self._narrow_groups = {
-            spec: group._replace(
-                work=allocate_work(spec, capacity, dtype, places[0].dtype, arena, capacity.max_depth + 1)
-            )
+            spec: group._replace(work=allocate_work(spec, capacity, dtype, pool.dtype, arena, capacity.max_depth + 1))
             for spec, group in (kv.groups.items() if capacity.max_depth else ())
         }
         self.narrow_tokens = min((group.work.narrow_tokens for group in self._narrow_groups.values()), default=0)

@@ -13,10 +13,12 @@ import torch
 from msgspec.structs import astuple
 from torch import Tensor
 
+from monoserve.core.cache import Recurrent
 from monoserve.core.capacity import MAX_VERIFIED, Capacity
 from monoserve.core.plan import MAX_ARRIVING_TOKENS, NO_DRAFTS, Arrival, Drafting, Plan, SharedRun
 from monoserve.core.sampling import MAX_BIASES, MAX_STOP_TOKENS
 from monoserve.device.memory import Arena, host_empty
+from monoserve_kernels.delta_net.layout import DeltaRows
 from monoserve_kernels.state import FLOAT_FIELDS, MASKED, PENALIZED, Batch, Drafts, RequestTable, SharedPrefixes
 
 # Members are sampled this many at a time, which bounds the memory for logits. A step's verified tokens are one slice.
@@ -100,6 +102,15 @@ class DeviceState:
         shapes |= {"counting": (max(tokens, rows) + 1,)}
         shapes |= dict.fromkeys(["batch.tokens", "batch.positions", "batch.adapter_slots"], (tokens,))
         shapes |= {"scored": (3, tokens), "scored_slice": (3, SLICE), "scored_size": (1,)}
+        self._policy = policy = capacity.recurrent or Recurrent(snapshot_pages=0, log_pages=0)
+        shapes |= {
+            "recurrent.checkpoint_pages": (rows, policy.snapshot_pages),
+            "recurrent.log_pages": (rows, policy.log_pages),
+            "recurrent.snapshot_pages": (rows, policy.snapshot_pages),
+            "recurrent.checkpoint_at": (rows,),
+            "recurrent.snapshot_at": (rows,),
+            "restores": (rows * policy.snapshot_pages, 2),
+        }
         starts = list(itertools.accumulate((_aligned(math.prod(shape)) for shape in shapes.values()), initial=0))
         self.buffer = arena.empty((starts[-1],), torch.int32)
         self._starts = dict(zip(shapes, starts, strict=False))
@@ -118,6 +129,8 @@ class DeviceState:
         self._slice_sizes = view("slice_sizes")
         self.counting = view("counting")  # 0, 1, 2 and so on
         self.shared = SharedPrefixes(*(view(f"shared.{name}") for name in SharedPrefixes._fields))
+        self.recurrent = DeltaRows(*(view(f"recurrent.{name}") for name in DeltaRows._fields))
+        self.restores = view("restores")  # the pages of the snapshots that arrivals resume from, each with its target
         self.drafts = Drafts(view("drafts.members"), view("drafts.depth"))
         # In a step that drafts, each token that is verified is sampled as a member of this batch.
         verified = {name: view(f"verified.{name}") for name in _VERIFIED_FIELDS}
@@ -158,6 +171,8 @@ class DeviceState:
             self._stage_arrival(arrival, staging)
         for new in plan.page_writes:
             staging.write(self._at("table.pages", new.table) + new.row * self._max_blocks + new.first_block, new.pages)
+        if self._policy.snapshot_pages and (plan.arrivals or plan.snapshots):
+            self._stage_states(plan, staging)
         done = 0
         for span in plan.prompt_spans:
             first, count = starts[span.member] + span.offset, len(span.targets)
@@ -186,6 +201,20 @@ class DeviceState:
         staging.write_one(self._at("shared.size"), len(runs))
         staging.write(self._at("shared.runs"), [field for run in runs for field in astuple(run)])
         staging.write(self._at("shared.blocks"), blocks.data)
+
+    def _stage_states(self, plan: Plan, staging: Staging) -> None:
+        split, restores = self._policy.snapshot_pages, list[int]()
+        for arrival in plan.arrivals:
+            staging.write(self._at("recurrent.checkpoint_pages", arrival.row), arrival.state_pages[:split])
+            staging.write(self._at("recurrent.log_pages", arrival.row), arrival.state_pages[split:])
+            staging.write_one(self._at("recurrent.checkpoint_at", arrival.row), arrival.num_computed)
+            restores += itertools.chain.from_iterable(zip(arrival.restores, arrival.state_pages, strict=False))
+        staging.write(self._at("restores"), restores)
+        positions = {arrival.row: 0 for arrival in plan.arrivals}  # the row's last owner may have left one unwritten
+        for snapshot in plan.snapshots:
+            staging.write(self._at("recurrent.snapshot_pages", snapshot.row), snapshot.pages)
+            positions[snapshot.row] = snapshot.num_tokens
+        staging.write_each([self._at("recurrent.snapshot_at", row) for row in positions], list(positions.values()))
 
     def _stage_arrival(self, arrival: Arrival, staging: Staging) -> None:
         row, sampling = arrival.row, arrival.sampling

@@ -87,6 +87,9 @@ class Worker:
         if step.staging:
             with label("compute: changes"):
                 scatter(model.state.buffer, *step.staging.writes())
+        if plan.arrivals and (count := sum(len(arrival.restores) for arrival in plan.arrivals)):
+            with label("compute: snapshots"):
+                model.context.kv.restore(model.state.restores[:count])
         if self.drafter and (plan.drafting.members or plan.drafting.catch_ups):
             with label("compute: draft"):
                 self.drafter.draft(plan.drafting)
@@ -148,6 +151,8 @@ class Worker:
         with compiling():
             scatter(buffer, *staging.writes())
             upload(buffer, staging.writes()[1])  # for a wake
+            if (kv := self.model.context.kv).recurrent:
+                kv.restore(self.model.state.restores[:1])
             self._try_sizes()
 
     def capture(self, is_enough: Callable[[], bool] = lambda: False) -> None:

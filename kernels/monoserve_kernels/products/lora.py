@@ -16,7 +16,7 @@ from monoserve_kernels.products.activation import activated, gated
 from monoserve_kernels.products.projection import Adapters, Gate, Tile
 from monoserve_kernels.state import places_by_value
 
-_MOST_PARTS = 3
+_MOST_PARTS = 4
 # Few tokens give too few programs to fill the card. So `shrink` splits the inputs among programs (split-K), and also
 # divides the slots of a tile among several programs, which are called lanes.
 _SPLIT_UP_TO = 1024  # tokens

@@ -1,0 +1,52 @@
+"""The gated delta net, which stands in attention's place in a layer, and keeps a recurrent state instead of KV."""
+
+import torch
+from torch import Tensor
+
+from monoserve.models.context import Context, Rows, narrowed
+from monoserve.models.linear import Builder
+from monoserve_kernels.delta_net.layout import TAPS, DeltaInputs, DeltaWeights
+from monoserve_kernels.products.project import project_adapted
+from monoserve_kernels.products.projection import Norm
+
+
+class DeltaNet:
+    """Computes out_proj(norm(recurrence(q, k, v, a, b)) * silu(z)) of norm(x), where q, k and v are convolved in time.
+
+    The twin in `monoserve_kernels.delta_net` has the recurrence's equations.
+    """
+
+    def __init__(self, build: Builder, name: str, layer: int, norm: Norm) -> None:
+        spec, hidden, declare = build.config.delta_net, build.config.hidden_size, build.weights.declare
+        assert spec
+        self.spec, self.width, self._index = spec, spec.value_width, spec.layers.index(layer)
+        wide = {f"{name}.in_proj_qkv": spec.convolved_width, f"{name}.in_proj_z": spec.value_width}
+        rates = {f"{name}.in_proj_b": spec.value_heads, f"{name}.in_proj_a": spec.value_heads}
+        # The rates have too few rows for a quantised format, and would make the whole stack dense.
+        stacks = [wide, rates] if build.weights.quantization else [wide | rates]
+        self._inputs = [build.linear(stack, hidden, False, norm) for stack in stacks]
+        self._output = build.linear({f"{name}.out_proj": hidden}, spec.value_width, False, None, added=True)
+        self._weights = DeltaWeights(
+            convolution=declare({f"{name}.conv1d.weight": spec.convolved_width}, 1, TAPS).squeeze(1),
+            a_log=declare({f"{name}.A_log": spec.value_heads}, dtype=torch.float32),
+            dt_bias=declare({f"{name}.dt_bias": spec.value_heads}, dtype=torch.float32),
+            norm=declare({f"{name}.norm.weight": spec.value_size}),
+            eps=build.config.norm_eps,
+        )
+        self.linears = [*self._inputs, self._output]
+
+    def attend(self, rows: Rows, context: Context, decoding: bool) -> Tensor:
+        """Advances the members' states, and returns the result before the output projection."""
+        count, room, start, parts = len(rows.residual), context.qkv.view(-1), 0, list[Tensor]()
+        for linear in self._inputs:
+            width = linear.projection.weight.shape[0]
+            projected = room[start : start + count * width].view(count, width)
+            project_adapted(rows.residual, linear.projection, projected, context.scratch, rows.adapter_slots)
+            parts += projected.split(list(linear.modules[0].values()), 1)
+            start += len(context.qkv) * width
+        attended = narrowed(context.attended, count, self.width)
+        context.kv.recur(self._index, DeltaInputs(*parts), self._weights, attended, decoding)
+        return attended
+
+    def output(self, attended: Tensor, rows: Rows, context: Context, out: Tensor) -> None:
+        project_adapted(attended, self._output.projection, out, context.scratch, rows.adapter_slots)
