@@ -333,6 +333,14 @@ def test_gemma_3_with_images_is_served_as_text(tmp_path):
     torch.testing.assert_close(ours, Reference(text).score(prompt + output.tokens)[-16:], atol=1e-4, rtol=0)
 
 
+def test_encoders_and_mtp_heads_are_passed_over(tiny, tmp_path):
+    tensors = {name.replace("model.", "model.language_model."): tensor for name, tensor in read_all(tiny).items()}
+    beside = ["model.visual.blocks.0.norm1.bias", "model.audio_tower.a.weight", "mtp.layers.0.self_attn.k_scale"]
+    folder = rewrite(tiny, tmp_path / "whole", tensors | {name: torch.ones(1) for name in beside})
+    whole, text = (score(load(each, kv_cache_dtype="fp8").engine, [[1, 2]])[1] for each in (folder, tiny))
+    assert torch.equal(whole, text)
+
+
 def add_vision_tower(text, folder):
     """Writes a Mistral 3 checkpoint around a text model. Returns the whole model."""
     model = Reference(text).model

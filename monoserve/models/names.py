@@ -7,14 +7,20 @@ from monoserve.models.feed_forward import Mixture
 HEAD = "lm_head.weight"
 EMBEDDING = "model.embed_tokens.weight"
 
-# Tensors that are not weights: rotary frequencies, which config.json decides; the image encoder; static activation
-# scales, since activations are scaled dynamically or not quantised at all; and the KV scales, which `KvScales` holds.
-_NO_WEIGHTS = re.compile(
-    r"\.(inv_freq|(input|activation|output|q|k|v|kv|prob|prob_output)_scale)$|^(model\.)?(vision_tower|multi_modal_projector)\."
+# Tensors that are not weights: rotary frequencies, which config.json decides; static activation scales, since
+# activations are scaled dynamically or not quantised at all; and the KV scales, which `KvScales` holds.
+_NO_WEIGHTS = re.compile(r"\.(inv_freq|(input|activation|output|q|k|v|kv|prob|prob_output)_scale)$")
+_BESIDE_TEXT = re.compile(
+    r"\b(vision_tower|multi_modal_projector|visual|vision_embedder|embed_vision|audio_tower|embed_audio|mtp)\."
 )
 _KV_SCALE = re.compile(r"(.+\.self_attn)\.(?:(?:attn\.|[kv]_proj\.)?(k|v|kv)_scale|([kv])_proj\.output_scale)")
 _PREFIXES = {"language_model.model.": "model.", "model.language_model.": "model.", "language_model.": ""}
 _FUSED = re.compile(r"(.*\.experts)\.(gate_up|down)_proj(_scale_inv|_scale)?")
+
+
+def is_beside_text(name: str) -> bool:
+    """Returns whether a tensor belongs to an image or audio encoder, or to an MTP head. None of those is served."""
+    return bool(_BESIDE_TEXT.search(name))
 
 
 def without_image_prefix(name: str) -> str:
@@ -25,7 +31,7 @@ def without_image_prefix(name: str) -> str:
 
 def our_names(given: str, mixture: Mixture | None) -> list[str]:
     """Returns our names for the parts of a tensor, in order. transformers fuses a layer's experts into one tensor."""
-    if _NO_WEIGHTS.search(given):
+    if _NO_WEIGHTS.search(given) or is_beside_text(given):
         return []
     name = without_image_prefix(given)
     if not mixture:
@@ -43,7 +49,7 @@ def kv_scale_names(given: str) -> list[str]:
     compressed-tensors puts a scale on the attention module, ModelOpt on its projection, and vLLM on an inner `attn`.
     Older checkpoints call it the projection's `output_scale`.
     """
-    found = _KV_SCALE.fullmatch(without_image_prefix(given))
+    found = None if is_beside_text(given) else _KV_SCALE.fullmatch(without_image_prefix(given))
     return [f"{found[1]}.{part}_scale" for part in found[2] or found[3]] if found else []
 
 

@@ -22,7 +22,7 @@ from monoserve.core.settings import SourceSettings
 from monoserve.models.adapters import AdapterLayout
 from monoserve.models.checkpoint import HubFailed, find_folder
 from monoserve.models.codecs.plain import FLOATS
-from monoserve.models.names import EMBEDDING, HEAD, without_image_prefix
+from monoserve.models.names import EMBEDDING, HEAD, is_beside_text, without_image_prefix
 from monoserve.models.shards import Stored, index_shards
 from monoserve.models.weight import Fingerprint
 
@@ -50,7 +50,6 @@ _ALLOWED: dict[str, tuple[object, ...]] = {
 }
 _TENSOR_NAME = re.compile(r"(.+)\.lora_([AB])(?:\.default)?\.weight")
 _WRAPPERS = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")  # torch.compile's and FSDP's
-_IMAGE_SIDE = re.compile(r"\b(vision_tower|multi_modal_projector)\.")
 _HEAD_OR_EMBEDDING = re.compile(r"\b(lm_head|embed_tokens)\b")
 _WHOLE_MATRIX = re.compile(r"(\.base_layer|\.original_module|\.modules_to_save(\.default)?)?\.weight")
 _EXPERT_PARTS = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))
@@ -206,7 +205,7 @@ def _pairs(index: dict[str, Stored], served: Mapping[str, Fingerprint]) -> dict[
     halves: dict[str, dict[str, Stored]] = defaultdict(dict)
     for name, stored in index.items():
         name = _WRAPPERS.sub("", name).removeprefix("base_model.model.")
-        if _IMAGE_SIDE.search(name):  # text never passes through the image encoder
+        if is_beside_text(name):
             continue
         if found := _HEAD_OR_EMBEDDING.search(name):
             _check_untouched(found[0], name[found.end() :], stored, served)
