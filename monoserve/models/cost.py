@@ -21,12 +21,13 @@ class CostModel:
 
     def __init__(self, config: ModelConfig, itemsize: int, bytes_per_weight: float = 0, kv_itemsize: int = 0) -> None:
         layers, hidden, mixture = config.num_layers, config.hidden_size, config.mixture
-        # These two are summed over the layers.
+        # These three are summed over the layers.
         queries = sum(spec.heads * spec.head_size for spec in config.attention)
         keys = sum(spec.kv_heads * spec.head_size for spec in config.attention)
+        projected = sum(spec.qkv_size for spec in config.attention)
         inner, last = [spec.active_size for spec in config.feed_forward], config.attention[-1]
         sparse, bytes_per_weight = [spec for spec in config.feed_forward if spec.mixture], bytes_per_weight or itemsize
-        matrices = hidden * (2 * queries + 2 * keys) + 3 * hidden * sum(inner)
+        matrices = hidden * (projected + queries) + 3 * hidden * sum(inner)
         state_size = 0  # the values of a sequence's recurrent states
         if delta := config.delta_net:
             matrices += len(delta.layers) * hidden * (delta.projected_width + delta.value_width)
@@ -49,7 +50,7 @@ class CostModel:
             flops, size = self._by_window.get(window := spec.window or math.inf, (0, 0))
             size += 2 * spec.kv_heads * spec.head_size * (kv_itemsize or itemsize)
             self._by_window[window] = flops + 4 * spec.heads * spec.head_size, size
-        self._activation_bytes = (2 * queries + 2 * keys + 2 * layers * hidden + sum(inner)) * itemsize
+        self._activation_bytes = (projected + queries + 2 * layers * hidden + sum(inner)) * itemsize
         self._logits_bytes = config.vocab_size * itemsize
 
     def of_step(self, tokens: int, logits: int, context: int, pairs: int) -> Cost:

@@ -46,6 +46,7 @@ class Family(Struct, frozen=True, kw_only=True):
     layer_types: Any = None  # `read_sliding_layers` checks it
 
     default_rope_theta: ClassVar[float | None] = None
+    default_partial_rotary_factor: ClassVar[float | None] = None  # None if the family rotates whole heads alone
     overflows_float16: ClassVar[bool] = False
 
     @classmethod

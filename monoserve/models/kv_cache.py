@@ -111,4 +111,5 @@ class KVCache:
         """Makes the view anew each time, since a pool that peers read may move at a wake."""
         spec, table, layout, first_row, _ = self.places[layer]
         rows = self.pool.view(-1, spec.head_size)
-        return LayerKV(rows, layout, first_row, self.table.pages[table], self.batch.kv_indices[table], scales)
+        pages, indices = self.table.pages[table], self.batch.kv_indices[table]
+        return LayerKV(rows, layout, first_row, pages, indices, scales, spec.form)

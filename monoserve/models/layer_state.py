@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from monoserve.models.rope import Rope
+from monoserve_kernels.attention.form import HeadForm
 from monoserve_kernels.delta_net.layout import DeltaShape
 
 
@@ -18,6 +19,17 @@ class AttentionSpec:
     scale: float  # of the scores
     rope: Rope
     window: int | None = None  # how many tokens a query sees, itself included; None for all
+    gated: bool = False  # q_proj follows each query head with a gate, whose sigmoid multiplies that head's result
+
+    @property
+    def form(self) -> HeadForm:
+        pairs = self.rope.rotated(self.head_size) // 2
+        return HeadForm(query_step=1 + self.gated, pairs=pairs, distance=pairs)
+
+    @property
+    def qkv_size(self) -> int:
+        """The outputs of the projection before attention."""
+        return (self.form.query_step * self.heads + self.form.kv_parts * self.kv_heads) * self.head_size
 
 
 @dataclass(frozen=True)

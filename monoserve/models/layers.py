@@ -12,7 +12,9 @@ from monoserve.models.linear import Builder
 from monoserve.models.names import EMBEDDING, HEAD
 from monoserve_kernels.attention.rope import QKNorm
 from monoserve_kernels.experts.mix import Experts, mix_experts
+from monoserve_kernels.experts.routing import Weighing
 from monoserve_kernels.formats.dense import dense
+from monoserve_kernels.products.gate import apply_gates
 from monoserve_kernels.products.project import feed_forward, project, project_adapted
 from monoserve_kernels.products.projection import Norm, Projection
 
@@ -46,7 +48,7 @@ class LMHead:
 
 
 class Attention:
-    """Computes o_proj(attention(q, k, v)) of norm(x), with the heads, rope and window of the layer's spec."""
+    """Computes o_proj(attention(q, k, v)) of norm(x), with the heads, rope, window and gate of the layer's spec."""
 
     def __init__(
         self,
@@ -63,7 +65,7 @@ class Attention:
     ) -> None:
         self.spec = spec = build.config.attention[layer]
         hidden, queries, keys = build.config.hidden_size, spec.heads * spec.head_size, spec.kv_heads * spec.head_size
-        qkv = {f"{name}.q_proj": queries, f"{name}.k_proj": keys, f"{name}.v_proj": keys}
+        qkv = {f"{name}.q_proj": queries * spec.form.query_step, f"{name}.k_proj": keys, f"{name}.v_proj": keys}
         self._qkv = build.linear(qkv, inputs or hidden, qkv_bias, norm)
         self._output = build.linear({f"{name}.o_proj": hidden}, queries, output_bias, None, added=added)
         self._kv_scales = build.weights.kv_scales.declare(name, spec.kv_heads)
@@ -71,22 +73,24 @@ class Attention:
         self.linears = [self._qkv, self._output]
 
     def project_qkv(self, rows: Rows, context: Context) -> Tensor:
-        """Returns the queries, keys and values before rope, as [tokens, heads + 2 * KV heads, head size]."""
+        """Returns the queries, keys and values before rope, as [tokens, heads, head size] in the spec's form."""
         qkv = narrowed(context.qkv, len(rows.residual), self._qkv.projection.weight.shape[0])
         project_adapted(rows.residual, self._qkv.projection, qkv, context.scratch, rows.adapter_slots)
         return qkv.view(len(qkv), -1, self.spec.head_size)
 
     def attend(self, rows: Rows, context: Context, decoding: bool) -> Tensor:
         """Stores the tokens' KV, and returns attention's result before the output projection."""
-        qkv = self.project_qkv(rows, context)
+        qkv, spec = self.project_qkv(rows, context), self.spec
         attended = narrowed(context.attended, len(qkv), self.width)
-        out = attended.view(len(qkv), -1, self.spec.head_size)
+        out = attended.view(len(qkv), -1, spec.head_size)
         context.kv.attend(self._layer, qkv, out, self._qk_norm, self._kv_scales, decoding)
+        if spec.gated:  # here and not in `output`, which the last layer runs once `qkv` is gone
+            apply_gates(attended, qkv[:, 1 : 2 * spec.heads : 2], "sigmoid", attended)
         return attended
 
     def store(self, x: Tensor, context: Context) -> None:
         """Stores keys and values without attending, for tokens whose output is not needed."""
-        c, whole, queries = context, self._qkv.projection, self.width
+        c, whole, queries = context, self._qkv.projection, self.width * self.spec.form.query_step
         weight = whole.weight.view((slice(queries, None),))
         part = whole._replace(weight=weight, bias=None if whole.bias is None else whole.bias[queries:])
         kv = narrowed(c.qkv, len(x), weight.shape[0])
@@ -140,11 +144,29 @@ class MixtureOfExperts:
         self._router = build.router(f"{name}.gate", len(experts), norm)
         gate_up = [{f"{expert}.{gate}": inner, f"{expert}.{up}": inner} for expert in experts]
         self._up = build.experts(gate_up, hidden, norm, spec.gate)
-        self._down = build.experts([{f"{expert}.{down}": hidden} for expert in experts], inner, None)
-        self._renormalize = spec.mixture.renormalize
+        self._down = build.experts([{f"{expert}.{down}": hidden} for expert in experts], inner, None, added=True)
+        self._weighing = Weighing(spec.mixture.renormalize)
         self.linears = [self._router, self._up, self._down]
 
     def output(self, rows: Rows, context: Context, out: Tensor) -> None:
-        assert context.experts and out is rows.residual, "the expert kernels update the residual in place"
-        experts = Experts(self._router.projection, self._up.projection, self._down.projection, self._renormalize)
-        mix_experts(out, experts, context.experts, context.scratch, rows.live, rows.adapter_slots)
+        assert context.experts
+        experts = Experts(self._router.projection, self._up.projection, self._down.projection, self._weighing)
+        mix_experts(rows.residual, experts, context.experts, context.scratch, rows.live, rows.adapter_slots, out)
+
+
+class MixtureWithSharedExpert(MixtureOfExperts):
+    """Also adds sigmoid(shared_expert_gate(h)) * shared_expert(h) of h = norm(x). The spec's MLP is that expert."""
+
+    def __init__(self, build: Builder, name: str, layer: int, norm: Norm) -> None:
+        super().__init__(build, name, layer, norm)
+        self._shared = MLP(build, f"{name}.shared_expert", layer, norm, added=False)
+        self._gate = build.router(f"{name}.shared_expert_gate", 1, norm)
+        self.linears += [*self._shared.linears, self._gate]
+
+    def output(self, rows: Rows, context: Context, out: Tensor) -> None:
+        # The routed experts overwrite x, so they come after all else that reads it.
+        shared, gate = context.branch[: len(out)], narrowed(context.activated, len(out), 1)
+        self._shared.output(rows, context, shared)
+        project_adapted(rows.residual, self._gate.projection, gate, context.scratch, rows.adapter_slots)
+        super().output(rows, context, out)
+        apply_gates(shared, gate[:, :, None].expand(-1, -1, out.shape[1]), "sigmoid", out, added=True)

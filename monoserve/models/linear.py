@@ -45,10 +45,12 @@ class Builder:
         weight = self.weights.declare({f"{name}.weight": experts}, self.config.hidden_size)
         return self._keep(Projection(dense(weight), norm=norm), [{name: experts}])
 
-    def experts(self, modules: Sequence[Modules], inputs: int, norm: Norm | None, gate: Gate | None = None) -> Linear:
+    def experts(
+        self, modules: Sequence[Modules], inputs: int, norm: Norm | None, gate: Gate | None = None, added: bool = False
+    ) -> Linear:
         stacked = {name: rows for expert in modules for name, rows in expert.items()}
         weight = self.weights.declare_matrix(stacked, inputs, of_experts=True).as_experts(len(modules))
-        return self._keep(Projection(weight, None, norm, gate), modules)
+        return self._keep(Projection(weight, None, norm, gate, added), modules)
 
     def _keep(self, projection: Projection, modules: Sequence[Modules]) -> Linear:
         self.linears.append(Linear(projection, modules))

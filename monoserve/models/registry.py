@@ -102,7 +102,8 @@ def parse_config(raw: RawConfig, overrides: RawConfig, path: Path) -> ModelConfi
 def _find_architecture(raw: RawConfig, path: Path) -> str:
     named = convert(raw.get("architectures") or [], list[str], f"the architectures of {path} are not usable")
     kind = str(raw.get("model_type")).removesuffix("_text").title().replace("_", "")
-    architecture = named[0] if named else f"{kind}ForCausalLM"
+    by_type = (name for name in ARCHITECTURES if name.replace("_", "") == f"{kind}ForCausalLM")
+    architecture = named[0] if named else next(by_type, f"{kind}ForCausalLM")
     if architecture not in ARCHITECTURES:
         raise StartupError(f"{architecture} is not supported; monoserve serves {', '.join(ARCHITECTURES)}")
     return architecture
@@ -113,8 +114,12 @@ def _read_rope(raw: RawConfig, family: Family, path: Path) -> Rope:
     if "rope_theta" not in given and not family.default_rope_theta:  # Llama 2's configs predate the key
         log.warning("%s gives no rope_theta, so 10000 is used, as transformers does", path)
     defaults = {"rope_type": "default", "rope_theta": family.default_rope_theta or 10000}
+    defaults["partial_rotary_factor"] = family.default_partial_rotary_factor or 1
     original = raw.get(length) or given.get(length) or family.max_position_embeddings  # in transformers' order
-    return read_rope(defaults | given | {length: original}, f"the rope settings of {path} are not supported")
+    rope = read_rope(defaults | given | {length: original}, problem := f"the rope settings of {path} are not supported")
+    if rope.partial_rotary_factor != 1 and not family.default_partial_rotary_factor:
+        raise StartupError(f"{problem}: this architecture rotates whole heads, so its partial_rotary_factor must be 1")
+    return rope
 
 
 def _check_sliding(raw: RawConfig, family: Family, config: ModelConfig, path: Path) -> None:
@@ -139,6 +144,11 @@ def _check_heads(specs: Sequence[AttentionSpec], path: Path) -> None:
             raise StartupError(
                 f"{path} has {spec.heads} heads of size {spec.head_size} and {spec.kv_heads} KV heads; the heads must "
                 "be a multiple of the KV heads, and the size a multiple of 8 up to 256"
+            )
+        if (rotated := spec.rope.rotated(spec.head_size)) % 2 or not rotated:
+            raise StartupError(
+                f"the partial_rotary_factor of {path} rotates {rotated} of a head's {spec.head_size} elements, which "
+                "must be a positive, even number"
             )
 
 

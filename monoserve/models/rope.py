@@ -32,7 +32,7 @@ class Rope(Struct, frozen=True):
     attention_factor: float | None = None
     mscale: float = 0
     mscale_all_dim: float = 0
-    partial_rotary_factor: One = 1
+    partial_rotary_factor: Annotated[float, Meta(gt=0, le=1)] = 1  # the share of each head that is rotated
 
     def __post_init__(self) -> None:
         if self.rope_type != "default" and self.factor is None:
@@ -47,9 +47,13 @@ class Rope(Struct, frozen=True):
         # Dynamic scaling starts only past the declared length, and would change the angles of keys already cached.
         return declared
 
+    def rotated(self, head_size: int) -> int:
+        """Returns how many elements of a head are rotated. They are its first, and are treated as a smaller head."""
+        return int(head_size * self.partial_rotary_factor)
+
     def cos_sin(self, head_size: int, positions: int) -> Tensor:
-        """Returns [positions, head size], with the cosines first. Angles are float32, as they were in training."""
-        angles = torch.arange(positions).float()[:, None] * self._frequencies(head_size)
+        """Returns [positions, rotated elements], with the cosines first. Angles are float32, as in training."""
+        angles = torch.arange(positions).float()[:, None] * self._frequencies(self.rotated(head_size))
         return torch.cat([angles.cos(), angles.sin()], dim=1) * self.amplitude()
 
     def _frequencies(self, head_size: int) -> Tensor:

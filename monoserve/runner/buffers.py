@@ -36,7 +36,7 @@ def allocate(
     tokens, slice_rows, dtype = capacity.max_num_batched_tokens, min(capacity.max_sampled, SLICE), uses.dtype
     hidden, mixture = config.hidden_size, config.mixture
     queries = max(spec.heads * spec.head_size for spec in config.attention)
-    qkv_size = max((spec.heads + 2 * spec.kv_heads) * spec.head_size for spec in config.attention)
+    qkv_size = max(spec.qkv_size for spec in config.attention)
     if delta := config.delta_net:
         queries, qkv_size = max(queries, delta.value_width), max(qkv_size, delta.projected_width)
     logits_rows = -(-slice_rows // _MIN_LOGITS_ROWS) * _MIN_LOGITS_ROWS

@@ -26,7 +26,7 @@ def allocate_kv(
     groups = {
         spec: AttentionGroup(
             allocate_work(spec, capacity, dtype, places[0].dtype, arena, shared=shared),
-            arena.empty((capacity.max_model_len, spec.head_size), torch.float32),
+            arena.empty((capacity.max_model_len, spec.rope.rotated(spec.head_size)), torch.float32),
         )
         for spec in dict.fromkeys(place.spec for place in places)
     }
@@ -65,4 +65,4 @@ def allocate_work(
 def initialize_kv(kv: KVCache) -> None:
     """Fills the rope tables."""
     for spec, (_, cos_sin) in kv.groups.items():
-        cos_sin.copy_(spec.rope.cos_sin(cos_sin.shape[1], len(cos_sin)))
+        cos_sin.copy_(spec.rope.cos_sin(spec.head_size, len(cos_sin)))

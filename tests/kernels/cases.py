@@ -6,6 +6,7 @@ import itertools
 import torch
 
 from monoserve_kernels.attention.cut import cut_attention_work
+from monoserve_kernels.attention.form import USUAL_FORM, HeadForm
 from monoserve_kernels.attention.layer_kv import LayerKV, PageLayout
 from monoserve_kernels.attention.work import AttentionWork
 from monoserve_kernels.fp8 import FP8
@@ -15,6 +16,16 @@ from monoserve_kernels.sampling.sample import Segments
 from monoserve_kernels.state import FLOAT_FIELDS, Batch, RequestTable, SharedPrefixes
 
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
+
+
+def head_forms(size):
+    """The ways in which Qwen3.5's and Gemma 4's heads differ from the usual."""
+    return {
+        "gated": HeadForm(query_step=2, pairs=size // 8, distance=size // 8),
+        "normed-values": HeadForm(norms_values=True),
+        "keys-as-values": HeadForm(kv_parts=1, pairs=size // 8, norms_values=True),
+        "shared-kv": HeadForm(kv_parts=0, pairs=size // 8),
+    }
 
 
 def ints(*shape, fill=0):
@@ -61,7 +72,19 @@ def make_step(runs, block_size=16, vocab=100, padding=0, tables=2):
 
 
 def make_attention(
-    runs, heads, kv_heads, head_size, block_size, dtype, padding=3, window=0, fp8=False, most=0, scales=None, shared=()
+    runs,
+    heads,
+    kv_heads,
+    head_size,
+    block_size,
+    dtype,
+    padding=3,
+    window=0,
+    fp8=False,
+    most=0,
+    scales=None,
+    shared=(),
+    form=USUAL_FORM,
 ):
     """Arguments for `paged_attention`, with NaN in every place of the pool that it must not depend on.
 
@@ -73,7 +96,7 @@ def make_attention(
     tokens, pages = len(batch.tokens), table.pages[1].clone()
     layout = PageLayout(kv_heads, block_size, (4 * kv_heads + 1) * block_size, 4 * block_size, block_size)
     pool = torch.full(((int(pages.max()) + 1) * layout.page_stride, head_size), torch.nan, dtype=dtype)
-    kv = LayerKV(pool, layout, 3 * block_size, pages, batch.kv_indices[1].clone(), scales)
+    kv = LayerKV(pool, layout, 3 * block_size, pages, batch.kv_indices[1].clone(), scales, form)
     for row, (computed, new) in zip(batch.rows, runs, strict=False):
         at = torch.arange(computed + new)
         filling = torch.randn(len(at), 2, kv_heads, head_size).to(dtype)
@@ -102,7 +125,7 @@ def make_attention(
         max_shared=sum(new for first, end, *_ in shared for _, new in runs[first:end]),
     )
     cut_attention_work.twin(batch.tokens, batch, work)
-    qkv = torch.randn(tokens, heads + 2 * kv_heads, head_size).to(dtype)
+    qkv = torch.randn(tokens, form.query_step * heads + form.kv_parts * kv_heads, head_size).to(dtype)
     out = torch.full((tokens, heads, head_size), 99, dtype=dtype)
     return qkv, kv._replace(pool=pool.to(FP8)) if fp8 else kv, batch, work, out
 

@@ -13,6 +13,7 @@ from triton.backends.compiler import GPUTarget
 
 from monoserve_kernels.attention.cut import cut_attention_work
 from monoserve_kernels.attention.decode import decode_attention
+from monoserve_kernels.attention.form import USUAL_FORM
 from monoserve_kernels.attention.paged import paged_attention
 from monoserve_kernels.attention.query_scale import scale_queries
 from monoserve_kernels.attention.rope import QKNorm, rope_and_store
@@ -22,6 +23,7 @@ from monoserve_kernels.formats.dense import choose, dense
 from monoserve_kernels.gather import gather_inputs
 from monoserve_kernels.operation import Operation
 from monoserve_kernels.products.activation import activate
+from monoserve_kernels.products.gate import apply_gates
 from monoserve_kernels.products.norm import rms_norm
 from monoserve_kernels.products.project import feed_forward, project, project_adapted
 from monoserve_kernels.products.projection import Norm, Projection, Scratch
@@ -36,7 +38,7 @@ from monoserve_kernels.sampling.verify import accept_drafts, list_verified
 from monoserve_kernels.scatter import scatter
 from monoserve_kernels.state import Drafts
 from monoserve_kernels.upload import upload
-from tests.kernels.cases import ints, make_attention, make_step
+from tests.kernels.cases import head_forms, ints, make_attention, make_step
 from tests.kernels.projections import make_case, make_experts, make_norm, make_scratch, make_weight
 
 
@@ -68,6 +70,7 @@ def launch_everything(dtype, normed):
         decode_attention.kernel(qkv, scores, norm, kv, batch, work, out.new_empty(count, 32, 128))
     paged_attention.kernel(qkv, kv, batch, work, out)
     activate.kernel(x, "silu", x[:, :2048])
+    apply_gates.kernel(x, x.view(2, 32, 128), "sigmoid", x, normed)
     adjust_logits.kernel(logits, scores, batch, table)
     mask_logits.kernel(logits, scores, batch, table, ints(2, 4748))
     segments = Segments(scores[:, :2048], ints(2, 2048), scores[0, :2])
@@ -93,19 +96,21 @@ def launch_projections(dtype, counts):
 def launch_formats(dtype, forms, counts, ranks=(16, 512)):
     """Everything that experts, FP8 and adapters are made of."""
     for count, form in itertools.product(counts, forms):
-        mix_experts(*make_experts(count, 512, 256, 16, 4, dtype, form), ints(1), None)
+        x, *rest = make_experts(count, 512, 256, 16, 4, dtype, form)
+        mix_experts(x, *rest, ints(1), None, x)
         if form != "plain":
             up = make_weight([512, 512], 256, dtype, form, norm=make_norm(256, dtype), gate="gelu")
             down, x = make_weight([256], 512, dtype, form, added=True), torch.empty(count, 512, dtype=dtype)
             feed_forward(x[:, :256], up, down, x, x[:, :256], make_scratch(count, 256, 512, dtype), None)
     for count, rank in zip((counts[-1], 8), ranks, strict=False):
-        mix_experts(*make_experts(count, 512, 256, 4, 2, dtype, rank=rank), None, ints(count))
+        x, *rest = make_experts(count, 512, 256, 4, 2, dtype, rank=rank)
+        mix_experts(x, *rest, None, ints(count), x)
         for kind in ("stacked", "gated"):
             project_adapted(*make_case(kind, count, dtype, rank, inputs=1024))
 
 
-def launch_window(dtype, size, fp8=False):
-    qkv, kv, batch, work, out = make_attention([(9, 1)], 8, 4, size, 64, dtype, window=5, fp8=fp8)
+def launch_window(dtype, size, fp8=False, form=USUAL_FORM):
+    qkv, kv, batch, work, out = make_attention([(9, 1)], 8, 4, size, 64, dtype, window=5, fp8=fp8, form=form)
     norm, angles = QKNorm(qkv, qkv, 1e-6, 1.0), torch.empty(1)
     kv = kv._replace(scales=torch.empty(2, 4) if fp8 else None)
     cut_attention_work(batch.tokens, batch, work)
@@ -130,9 +135,9 @@ def launch_on_hopper():
     launch_everything(torch.bfloat16, normed=True)
     launch_projections(torch.bfloat16, [2**power for power in range(10)])
     launch_formats(torch.bfloat16, ["plain", "rows", "blocks"], [1, 16, 256, 2048])
-    launch_window(torch.bfloat16, 256)
+    launch_window(torch.bfloat16, 256, form=head_forms(256)["gated"])
     launch_window(torch.bfloat16, 128, fp8=True)
-    launch_window(torch.bfloat16, 512, fp8=True)
+    launch_window(torch.bfloat16, 512, fp8=True, form=head_forms(512)["keys-as-values"])
     launch_drafts()
 
 
@@ -143,7 +148,7 @@ def launch_on_ampere():
         launch_projections(dtype, [1, 2, 4] if dtype == torch.float16 else [1])
     launch_formats(torch.bfloat16, ["plain"], [1, 256])
     launch_formats(torch.float32, ["plain"], [256], ranks=[16])
-    launch_window(torch.bfloat16, 256)
+    launch_window(torch.bfloat16, 256, form=head_forms(256)["shared-kv"])
     launch_window(torch.bfloat16, 128, fp8=True)
     launch_drafts()
 

@@ -4,7 +4,7 @@ import torch
 
 from monoserve_kernels import fp8
 from monoserve_kernels.experts.mix import Experts, ExpertScratch
-from monoserve_kernels.experts.routing import Routing
+from monoserve_kernels.experts.routing import Routing, Weighing
 from monoserve_kernels.formats.dense import dense
 from monoserve_kernels.formats.fp8 import Fp8
 from monoserve_kernels.products import lora
@@ -70,7 +70,7 @@ def make_experts(count, hidden, inner, experts, top_k, dtype, form="plain", rank
     norm = Norm(torch.ones(hidden).to(dtype), 1e-2)
     router = Projection(dense(torch.eye(experts, hidden).to(dtype)), norm=norm)
     up = make_weight([inner, inner], hidden, dtype, form, (experts,), rank, norm=norm, gate="silu")
-    down = make_weight([hidden], inner, dtype, form, (experts,), rank)
+    down = make_weight([hidden], inner, dtype, form, (experts,), rank, added=True)
     x, pairs = torch.randn(count, hidden), count * top_k
     crowding = torch.arange(experts) / experts  # so that some experts take several tiles, and some none
     x[:, :experts] = 3 * 0.9 ** (torch.rand(count, experts) + crowding).argsort(1).argsort(1).clamp(max=30)
@@ -79,7 +79,7 @@ def make_experts(count, hidden, inner, experts, top_k, dtype, form="plain", rank
     own = ExpertScratch(routing, *(poison(*shape, dtype=dtype) for shape in shapes))
     return (
         x.to(dtype),
-        Experts(router, up, down, renormalize),
+        Experts(router, up, down, Weighing(renormalize)),
         own,
         make_scratch(count, hidden, inner, dtype, pairs=pairs),
     )

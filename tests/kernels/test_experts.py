@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from monoserve_kernels.experts.mix import mix_experts
-from monoserve_kernels.experts.routing import Routing, route
+from monoserve_kernels.experts.routing import Routing, Weighing, route
 from tests.kernels.cases import ints, run_both
-from tests.kernels.projections import assert_near, make_experts, make_slots
+from tests.kernels.projections import assert_near, make_experts, make_norm, make_slots
 
 
 @pytest.mark.parametrize(("experts", "top_k", "renormalize"), [(128, 8, True), (6, 3, False), (2, 2, True)])
@@ -14,11 +14,16 @@ def test_route(device, dtype, experts, top_k, renormalize):
     logits = (2 * torch.randn(9, experts)).round().to(dtype) + 0.5  # with many ties
     logits[1], logits[2] = torch.nan, -torch.inf
     routing = Routing.allocate(lambda shape, dtype: torch.zeros(shape, dtype=dtype), 9, experts, top_k)
-    (*_, got), (*_, want) = run_both(route, device, logits, ints(1, fill=7), renormalize, True, routing)
+    weighing = Weighing(renormalize, 0.3, torch.randn(experts).to(dtype)) if experts == 6 else Weighing(renormalize)
+    (*_, got), (*_, want) = run_both(route, device, logits, ints(1, fill=7), weighing, True, routing)
     assert torch.equal(got.chosen, want.chosen)
     torch.testing.assert_close(got.shares, want.shares, equal_nan=True)
     listed = {expert: sorted(got.pairs[expert, :count].tolist()) for expert, count in enumerate(got.counts) if count}
     assert listed == {expert: pairs.tolist() for expert, pairs in want.by_expert(9)}
+
+
+def mix_in_place(x, *rest):
+    mix_experts(x, *rest, x)
 
 
 def check(all_kernels, device, dtype, count, sizes, form="plain", rank=0):
@@ -26,7 +31,7 @@ def check(all_kernels, device, dtype, count, sizes, form="plain", rank=0):
     live = count - max(count // 4, count == 2)
     x[live:] = torch.nan  # a CPU's bf16 product may leak this into the row before, unless widths are multiples of 32
     slots = make_slots(count) if rank else None
-    got, want = all_kernels(mix_experts, device, x, experts, own, scratch, ints(1, fill=live), slots)
+    got, want = all_kernels(mix_in_place, device, x, experts, own, scratch, ints(1, fill=live), slots)
     assert_near(got[0][:live], want[0][:live], dtype, form)
     assert (want[0][:live] - x[:live]).float().norm() > 0.1 * x[:live].float().norm()
     assert got[0][live:].isnan().all() and not got[2].routing.counts.any()
@@ -35,6 +40,17 @@ def check(all_kernels, device, dtype, count, sizes, form="plain", rank=0):
 @pytest.mark.parametrize("count", [1, 2, 9, 70])
 def test_experts(all_kernels, device, dtype, count):
     check(all_kernels, device, dtype, count, (96, 40, 24 if count < 70 else 6, 3))
+
+
+@pytest.mark.parametrize("count", [1, 5])
+@pytest.mark.usefixtures("one_dtype_a_case")
+def test_experts_with_a_norm_and_an_output_of_their_own(all_kernels, device, dtype, count):
+    x, experts, own, scratch = make_experts(count, 96, 40, 6, 2, dtype)
+    up, down = experts.up._replace(norm=make_norm(96, dtype), gate="gelu"), experts.down._replace(added=False)
+    experts, out = experts._replace(up=up, down=down), torch.full_like(x, torch.nan)
+    got, want = all_kernels(mix_experts, device, x, experts, own, scratch, None, None, out)
+    assert_near(got[-1], want[-1], dtype)
+    assert torch.equal(got[0], x)
 
 
 @pytest.mark.parametrize("form", ["rows", "blocks"])

@@ -15,11 +15,21 @@ from monoserve_kernels.copy_rows import copy_rows
 from monoserve_kernels.fp8 import FP8, as_stored
 from monoserve_kernels.gather import gather_inputs
 from monoserve_kernels.products.activation import activate
+from monoserve_kernels.products.gate import apply_gates
 from monoserve_kernels.products.norm import rms_norm
 from monoserve_kernels.products.projection import Norm
 from monoserve_kernels.scatter import scatter
 from monoserve_kernels.upload import ROW, upload
-from tests.kernels.cases import TOLERANCE, assert_agree, assert_fp8_close, ints, make_attention, make_step, run_both
+from tests.kernels.cases import (
+    TOLERANCE,
+    assert_agree,
+    assert_fp8_close,
+    head_forms,
+    ints,
+    make_attention,
+    make_step,
+    run_both,
+)
 
 BATCHES = {
     "prefill": [(0, 150), (0, 1), (0, 64)],
@@ -71,6 +81,16 @@ def test_copy_rows(device, dtype, width, every):
 def test_activate(device, dtype, width, gate):
     gate_up = (4 * torch.randn(3, 2 * width)).to(dtype)
     assert_agree(activate, device, gate_up, gate, torch.zeros(3, width, dtype=dtype), dtype=dtype)
+
+
+@pytest.mark.parametrize(("opening", "added"), [("sigmoid", False), ("sigmoid", True), ("gelu", False)])
+def test_apply_gates(device, dtype, opening, added):
+    values, held, whole = (torch.randn(3, *shape).to(dtype).to(device) for shape in ([1080], [1080], [8, 360]))
+    for gates in (whole[:, 1:6:2], whole[:, :1, :1].expand(-1, -1, 1080)):  # a gate for each value, and for each token
+        results = held.clone(), held.clone()
+        for operation, out in zip((apply_gates.kernel, apply_gates.twin), results, strict=True):
+            operation(values if added else out, gates, opening, out, added)
+        torch.testing.assert_close(*results, atol=TOLERANCE[dtype], rtol=TOLERANCE[dtype])
 
 
 @pytest.mark.parametrize(
@@ -181,8 +201,9 @@ def check_decode_attention(device, dtype, lengths, heads, kv_heads, size, block_
         [(length, 1) for length in lengths], heads, kv_heads, size, block_size, dtype, **options
     )
     at, is_fp8 = kv.indices[: len(lengths)], kv.pool.dtype == FP8
-    as_stored(kv.pool)[kv.rows_of(at // block_size, at % block_size)] = 127 if is_fp8 else torch.nan
-    angles = 7 * torch.rand(max(lengths) + 1, size // 2)
+    if kv.form.kv_parts:
+        as_stored(kv.pool)[kv.rows_of(at // block_size, at % block_size)] = 127 if is_fp8 else torch.nan
+    angles = 7 * torch.rand(max(lengths) + 1, kv.form.pairs or size // 2)
     norm = QKNorm(*(1 + torch.randn(2, size) / 4).to(dtype), 1e-2, 0.25 if options else 0.0) if normed else None
     args = (qkv, torch.cat([angles.cos(), angles.sin()], 1), norm, kv, batch, work, out)
     by_kernel, by_twin = run_both(decode_attention, device, *args)
@@ -214,6 +235,34 @@ def test_decode_attention(device, dtype, shape, longest):
 def test_windows_head_sizes_and_fp8(device, dtype, size, window, fp8):
     check_attention(device, dtype, BATCHES["mixed"], 4, 2, size, 64, window=window, fp8=fp8)
     check_decode_attention(device, dtype, [0, 63, 64, 69, 70, 191, 400], 4, 2, size, 64, window=window, fp8=fp8)
+
+
+def check_head_form(device, dtype, name, heads, kv_heads, size, fp8):
+    form, scales = head_forms(size)[name], 0.5 + torch.rand(2, kv_heads) if fp8 else None
+    shape, options = (heads, kv_heads, size, 64), {"form": form, "fp8": fp8, "scales": scales}
+    qkv, kv, batch, *_ = make_attention([(14, 3), (0, 2)], *shape, dtype, **options)
+    angles, norm = torch.randn(17, 2 * form.pairs or size), QKNorm(*torch.randn(2, size).to(dtype), 1e-2, 1.0)
+    assert_agree(rope_and_store, device, qkv, angles, norm, batch, kv, dtype=dtype)
+    assert check_attention(device, dtype, [(40, 21), (70, 1)], *shape, **options).counts[:2].all()
+    check_decode_attention(device, dtype, [0, 64, 150], *shape, **options)
+
+
+@pytest.mark.parametrize("name", head_forms(0))
+@pytest.mark.parametrize(("size", "fp8"), [(24, False), (48, True)])
+@pytest.mark.usefixtures("one_dtype_a_case")
+def test_head_forms(device, dtype, name, size, fp8):
+    check_head_form(device, dtype, name, 6, 2, size, fp8)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("fp8", [False, True])
+@pytest.mark.parametrize(
+    "case",
+    [("gated", 24, 4, 256), ("normed-values", 16, 8, 256), ("keys-as-values", 16, 2, 512), ("shared-kv", 8, 1, 512)],
+    ids=str,
+)
+def test_head_forms_at_real_sizes(case, fp8):
+    check_head_form("cuda", torch.bfloat16, *case, fp8)
 
 
 @pytest.mark.gpu

@@ -1,7 +1,9 @@
 """Norm, rope, the KV write and attention in one kernel, for a step whose members have one token each and share nothing.
 
 The pool is read only where earlier steps wrote it, so under PDL a program loads a tile before it waits for its query.
-The new token's key and value are never read back from the pool: the online softmax starts with them.
+The new token's key and value are never read back from the pool: the online softmax starts with them. The one
+exception is a layer that shares an earlier layer's KV. That layer may still be writing the new token's row when this
+kernel starts, so the row is left out of the early tile, and is read after the wait, past the L1 cache.
 """
 
 from __future__ import annotations
@@ -23,22 +25,26 @@ _CROWD = 128  # members from which tiles are smaller, so that more of the many s
 
 
 @jit()
-def _rotation(cos_sin: Pointer, norm: Value, weights: Pointer, column: Value, DIM: tl.constexpr) -> Value:
-    """Returns the factors of an element and of its partner in the other half of the head."""
+def _rotation(cos_sin: Pointer, norm: Value, weights: Pointer, column: Value, ROPE: tl.constexpr) -> Value:
+    """Returns the factors of an element and of its partner. ROPE is the head size, the pairs and their distance."""
+    DIM: tl.constexpr = ROPE[0]
+    PAIRS: tl.constexpr = ROPE[1]
+    DISTANCE: tl.constexpr = ROPE[2]
     inside = column < DIM
-    low = column < DIM // 2
-    pair = tl.where(low, column, column - DIM // 2)
-    own = tl.load(cos_sin + pair, mask=inside, other=0.0)
-    other = tl.load(cos_sin + DIM // 2 + pair, mask=inside, other=0.0) * tl.where(low, -1.0, 1.0)
+    low = column < DISTANCE
+    pair = tl.where(low, column, column - DISTANCE)
+    turns = pair < PAIRS if PAIRS < DIM // 2 else inside
+    own = tl.load(cos_sin + pair, mask=turns, other=1.0 if PAIRS < DIM // 2 else 0.0)
+    other = tl.load(cos_sin + PAIRS + pair, mask=turns, other=0.0) * tl.where(low, -1.0, 1.0)
     if norm is not None:
         own *= gain_of(tl.load(weights + column, mask=inside, other=0.0), norm)
-        other *= gain_of(tl.load(weights + _partner(column, DIM), mask=inside, other=0.0), norm)
+        other *= gain_of(tl.load(weights + _partner(column, DISTANCE), mask=inside, other=0.0), norm)
     return own, other
 
 
 @jit()
-def _partner(column: Value, DIM: tl.constexpr) -> Value:
-    return (column + DIM // 2) % DIM
+def _partner(column: Value, DISTANCE: tl.constexpr) -> Value:
+    return (column + DISTANCE) % (2 * DISTANCE)
 
 
 @jit()
@@ -72,6 +78,11 @@ def _decode(
     HEAD_STRIDE: tl.constexpr,
     VALUE_STRIDE: tl.constexpr,
     GROUP: tl.constexpr,
+    QUERY_STEP: tl.constexpr,
+    KV_PARTS: tl.constexpr,
+    PAIRS: tl.constexpr,
+    DISTANCE: tl.constexpr,
+    NORMS_VALUES: tl.constexpr,
     DIM: tl.constexpr,
     DIM_BLOCK: tl.constexpr,
     ITEM_TILE: tl.constexpr,
@@ -109,38 +120,48 @@ def _decode(
             old &= start + offset > position - WINDOW
         last_values = tl.load(value_at + offset[:, None] * DIM, mask=old[:, None] & in_head, other=0)
         last_keys = tl.load(key_at + offset[:, None] * DIM, mask=old[:, None] & in_head, other=0)
-        angles = cos_sin + position.to(tl.int64) * DIM
-        query_rotation = _rotation(angles, norm, None if norm is None else norm.query, column, DIM)
-        key_rotation = _rotation(angles, norm, None if norm is None else norm.key, column, DIM)
+        angles = cos_sin + position.to(tl.int64) * (2 * PAIRS)
+        query_rotation = _rotation(angles, norm, None if norm is None else norm.query, column, (DIM, PAIRS, DISTANCE))
+        if KV_PARTS:
+            key_rotation = _rotation(angles, norm, None if norm is None else norm.key, column, (DIM, PAIRS, DISTANCE))
         if kv_scales is not None:
             key_scale = tl.load(kv_scales + kv_head)
             value_scale = tl.load(kv_scales + KV_HEADS + kv_head)
             scale *= key_scale
         wait_for_previous()
 
-        heads = qkv + token * (GROUP + 2) * KV_HEADS * DIM
-        queries_at = heads + (kv_head * GROUP + row)[:, None] * DIM
-        new_at = heads + (GROUP * KV_HEADS + kv_head) * DIM
+        heads = qkv + token * (GROUP * QUERY_STEP + KV_PARTS) * KV_HEADS * DIM
+        queries_at = heads + (kv_head * GROUP + row)[:, None] * (QUERY_STEP * DIM)
+        new_at = heads + (GROUP * QUERY_STEP * KV_HEADS + kv_head) * DIM
         query = tl.load(queries_at + column, mask=inside, other=0.0)
-        query_partner = tl.load(queries_at + _partner(column, DIM), mask=inside, other=0.0)
-        key = tl.load(new_at + column, mask=in_head, other=0.0)
-        key_partner = tl.load(new_at + _partner(column, DIM), mask=in_head, other=0.0)
-        value = tl.load(new_at + KV_HEADS * DIM + column, mask=in_head, other=0.0)
+        query_partner = tl.load(queries_at + _partner(column, DISTANCE), mask=inside, other=0.0)
+        if KV_PARTS:
+            key = tl.load(new_at + column, mask=in_head, other=0.0)
+            key_partner = tl.load(new_at + _partner(column, DISTANCE), mask=in_head, other=0.0)
+            value = tl.load(new_at + (KV_PARTS - 1) * KV_HEADS * DIM + column, mask=in_head, other=0.0)
         if PREFETCH:  # the loop's first tile. Memory is idle now; before the wait, this would slow the projections
             early = tl.full([2], low * KV_TILE, tl.int32)
             rows = key_row(own_pages, early, head_row, PAGE_STRIDE, BLOCK_SIZE) + tl.arange(0, 2) * VALUE_STRIDE
             starts = pool + rows.to(tl.int64) * DIM
             prefetch(starts, KV_TILE * DIM * pool.dtype.element_ty.primitive_bitwidth // 8, early < start)
         query = _rotate(query, query_partner, query_rotation, norm, DIM).to(query.dtype)
-        key = _rotate(key, key_partner, key_rotation, norm, DIM)
-        if kv_scales is not None:
-            key *= reciprocal(key_scale)
-            value = value.to(tl.float32) * reciprocal(value_scale)
-        key = narrow(key, pool.dtype.element_ty)
-        value = narrow(value, pool.dtype.element_ty)
+        if KV_PARTS:
+            key = _rotate(key, key_partner, key_rotation, norm, DIM)
+            if NORMS_VALUES:
+                value = value.to(tl.float32)
+                value *= tl.rsqrt(tl.sum(value * value, 1) / DIM + norm.eps)[:, None]
+            if kv_scales is not None:
+                key *= reciprocal(key_scale)
+                value = value.to(tl.float32) * reciprocal(value_scale)
+            key = narrow(key, pool.dtype.element_ty)
+            value = narrow(value, pool.dtype.element_ty)
         has_new = position < start + KV_TILE
-        tl.store(key_at + (position - start) * DIM, key, mask=in_head & has_new)
-        tl.store(value_at + (position - start) * DIM, value, mask=in_head & has_new)
+        if KV_PARTS:
+            tl.store(key_at + (position - start) * DIM, key, mask=in_head & has_new)
+            tl.store(value_at + (position - start) * DIM, value, mask=in_head & has_new)
+        else:
+            key = tl.load(key_at + (position - start) * DIM, mask=in_head & has_new, other=0, cache_modifier=".cg")
+            value = tl.load(value_at + (position - start) * DIM, mask=in_head & has_new, other=0, cache_modifier=".cg")
         key, value = widen(key, query.dtype, False), widen(value, query.dtype, False)
 
         top = tl.where(has_new, tl.sum(query.to(tl.float32) * key, 1) * scale, -1e30)
@@ -172,6 +193,7 @@ def _launch(
         _decode,
         (kv.layout.kv_heads, min(len(out) + work.max_splits, len(work.narrow))),
         **attention_arguments(qkv, kv, work, out, min(kv_tile, work.kv_tile)),
+        **kv.form.constants(out.shape[2]),
         cos_sin=cos_sin,
         norm=norm,
         items=work.narrow,

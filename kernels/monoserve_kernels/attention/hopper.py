@@ -38,6 +38,8 @@ class _Sizes(NamedTuple):
     head_stride: int
     value_stride: int
     group: int
+    query_step: int
+    kv_parts: int
     dim: int
     window: int
     item: int
@@ -215,7 +217,8 @@ def _take_task(inputs: Value, numbers: Value, turn: Value, row: Value, column: V
     qkv, items, tasks, task = inputs[0], inputs[3], inputs[4], _hear_task(numbers, turn)
     item = items + task // S.kv_heads * S.item
     start, count = gl.load(item, mask=task < tasks, other=0), gl.load(item + 1, mask=task < tasks, other=0)
-    head = (start + row // S.group) * (S.group + 2) * S.kv_heads + task % S.kv_heads * S.group + row % S.group
+    head = (start + row // S.group) * (S.group * S.query_step + S.kv_parts) * S.kv_heads
+    head = head + task % S.kv_heads * (S.group * S.query_step) + row % S.group * S.query_step
     inside = (row < count * S.group) & (column < S.dim)
     return task, gl.load(qkv + head * S.dim + column, mask=inside, other=0.0, cache_modifier=".cg")
 
@@ -390,13 +393,14 @@ def attend_wide(kv: LayerKV, work: AttentionWork, arguments: dict[str, Any]) -> 
     shape, strides = [rows // piece, piece, dim], [piece * dim, dim, 1]
     names = "qkv", "out", "counts", "parts", "pages", "max_blocks", "first_row", "scale", "kv_scales"
     layout, has_room = _piece_layout(kv.pool.itemsize), dim <= 128 and kv.pool.itemsize == 2
+    heads = work.group, kv.form.query_step, kv.form.kv_parts
     launch(
         _attend_wide,
         (work.wide_programs,),
         **{name: arguments[name] for name in names},
         pieces=gluon.nvidia.hopper.TensorDescriptor(arguments["pool"], shape, strides, [1, piece, _STRIP], layout),
         items=work.wide,
-        S=gl.constexpr(_Sizes(*kv.layout, work.group, dim, work.window, work.wide.shape[1], has_room)),
+        S=gl.constexpr(_Sizes(*kv.layout, *heads, dim, work.window, work.wide.shape[1], has_room)),
         ROWS=work.wide_rows,
         KEYS=work.wide_keys,
         DIM_BLOCK=power_of_2(dim),

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from monoserve_kernels.attention.form import USUAL_FORM, HeadForm
 from monoserve_kernels.fp8 import as_stored
 from monoserve_kernels.operation import Pointer, TensorDescriptor, Value, jit, power_of_2, tl
 
@@ -39,6 +40,7 @@ class LayerKV(NamedTuple):
     scales: Tensor | None = (
         None  # [K/V, KV heads] float32, all positive. FP8 keys and values are stored divided by these
     )
+    form: HeadForm = USUAL_FORM  # of the layer that writes or reads here
 
     def descriptor(self, kv_tile: int) -> Value:
         """Returns a descriptor that loads tiles of the pool, by TMA on Hopper. Its row index has 32 bits."""

@@ -60,6 +60,8 @@ def _attend(
     HEAD_STRIDE: tl.constexpr,
     VALUE_STRIDE: tl.constexpr,
     GROUP: tl.constexpr,
+    QUERY_STEP: tl.constexpr,
+    KV_PARTS: tl.constexpr,
     DIM: tl.constexpr,
     DIM_BLOCK: tl.constexpr,
     KV_TILE: tl.constexpr,
@@ -92,7 +94,7 @@ def _attend(
         high = tl.load(item + 5)
         real = row // GROUP < count
         inside = real[:, None] & (column < DIM)
-        source = qkv + (token * (GROUP + 2) * KV_HEADS + head)[:, None] * DIM + column
+        source = qkv + (token * (GROUP * QUERY_STEP + KV_PARTS) * KV_HEADS + head * QUERY_STEP)[:, None] * DIM + column
         query = tl.load(source, mask=inside, other=0.0, cache_modifier=".cg")
 
         top = tl.full([ROWS], -1e30, tl.float32)  # finite, so that a row that sees no key in its split stays zero
@@ -175,6 +177,8 @@ def _launch(qkv: Tensor, kv: LayerKV, batch: Batch, work: AttentionWork, out: Te
             _attend,
             (kv.layout.kv_heads, programs),
             **arguments,
+            QUERY_STEP=kv.form.query_step,
+            KV_PARTS=kv.form.kv_parts,
             items=items,
             ROWS=rows,
             WIDE=wide,
@@ -219,7 +223,7 @@ def _twin(qkv: Tensor, kv: LayerKV, batch: Batch, work: AttentionWork, out: Tens
         visible = torch.arange(padded) <= asking
         if work.window:
             visible &= torch.arange(padded) > asking - work.window
-        queries = qkv[places, : out.shape[1]].transpose(1, 2).float()
+        queries = kv.form.queries(qkv, kv_heads)[places].transpose(1, 2).float()
         if count == 1:  # a KV head's query heads then serve as the rows of one product
             queries = queries.view(len(runs), kv_heads, -1, dim)
         widened = held.view(kv.pool.dtype).float()

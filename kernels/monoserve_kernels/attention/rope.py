@@ -39,10 +39,18 @@ def _rope_and_store(
     VALUE_STRIDE: tl.constexpr,
     DIM: tl.constexpr,
     GROUP: tl.constexpr,
+    QUERY_STEP: tl.constexpr,
+    KV_PARTS: tl.constexpr,
+    PAIRS: tl.constexpr,
+    DISTANCE: tl.constexpr,
+    NORMS_VALUES: tl.constexpr,
     HEADS_BLOCK: tl.constexpr,
     HALF_BLOCK: tl.constexpr,
 ) -> None:
-    """One program takes one token's KV head: GROUP queries, then the key and the value, as the rows of a tile."""
+    """One program takes one token's KV head: GROUP queries, then the key and the value, as the rows of a tile.
+
+    A head is loaded as two halves, `low` and `high`, in which the two elements of a pair have the same column.
+    """
     release_next()
     token = tl.program_id(0).to(tl.int64)
     kv_head = tl.program_id(1)
@@ -53,24 +61,34 @@ def _rope_and_store(
         row = tl.arange(0, HEADS_BLOCK)[:, None]
         column = tl.arange(0, HALF_BLOCK)[None, :]
         in_half = column < DIM // 2
-        inside = (row < GROUP + 2) & in_half
+        inside = (row < GROUP + (2 if KV_PARTS else 0)) & in_half
+        turns, to_high = in_half, DIM // 2
+        if PAIRS < DIM // 2:
+            turns = column < PAIRS
+        if DISTANCE < DIM // 2:  # the elements after the last pair are divided between the halves too
+            to_high = tl.where(column < DISTANCE, DISTANCE, DIM // 2 - DISTANCE)
+            column = tl.where(column < DISTANCE, column, column + DISTANCE)
         is_query = row < GROUP
-        head = tl.where(is_query, kv_head * GROUP + row, row * KV_HEADS + kv_head)
-        source = qkv + (token * (GROUP + 2) * KV_HEADS + head) * DIM + column
+        part = (tl.minimum(row, GROUP) if KV_PARTS == 1 else row) + GROUP * (QUERY_STEP - 1)
+        head = tl.where(is_query, (kv_head * GROUP + row) * QUERY_STEP, part * KV_HEADS + kv_head)
+        source = qkv + (token * (GROUP * QUERY_STEP + KV_PARTS) * KV_HEADS + head) * DIM + column
         raw_low = tl.load(source, mask=inside, other=0.0).to(tl.float32)
-        raw_high = tl.load(source + DIM // 2, mask=inside, other=0.0).to(tl.float32)
+        raw_high = tl.load(source + to_high, mask=inside, other=0.0).to(tl.float32)
         low, high = raw_low, raw_high
         if norm is not None:
             scale = tl.rsqrt(tl.sum(low * low + high * high, 1) / DIM + norm.eps)[:, None]
             low *= scale * _norm_weights(norm, column, in_half, is_query)
-            high *= scale * _norm_weights(norm, column + DIM // 2, in_half, is_query)
-        angles = cos_sin + position * DIM + column
-        cos = tl.load(angles, mask=in_half, other=0.0)
-        sin = tl.load(angles + DIM // 2, mask=in_half, other=0.0)
+            high *= scale * _norm_weights(norm, column + to_high, in_half, is_query)
+            if NORMS_VALUES:
+                raw_low *= scale
+                raw_high *= scale
+        angles = cos_sin + position * (2 * PAIRS) + column
+        cos = tl.load(angles, mask=turns, other=1.0 if PAIRS < DIM // 2 else 0.0)
+        sin = tl.load(angles + PAIRS, mask=turns, other=0.0)
         new_low = tl.where(row <= GROUP, low * cos - high * sin, raw_low)
         new_high = tl.where(row <= GROUP, high * cos + low * sin, raw_high)
         tl.store(source, new_low, mask=inside & is_query)
-        tl.store(source + DIM // 2, new_high, mask=inside & is_query)
+        tl.store(source + to_high, new_high, mask=inside & is_query)
         if kv_scales is not None:
             is_stored = (row >= GROUP) & (row < GROUP + 2)
             factor = reciprocal(tl.load(kv_scales + (row - GROUP) * KV_HEADS + kv_head, mask=is_stored, other=1.0))
@@ -79,7 +97,7 @@ def _rope_and_store(
         key = kv_index // BLOCK_SIZE * PAGE_STRIDE + first_row + kv_head * HEAD_STRIDE + kv_index % BLOCK_SIZE
         target = pool + (key + (row - GROUP) * VALUE_STRIDE) * DIM + column
         tl.store(target, narrow(new_low, pool.dtype.element_ty), mask=inside & (row >= GROUP))
-        tl.store(target + DIM // 2, narrow(new_high, pool.dtype.element_ty), mask=inside & (row >= GROUP))
+        tl.store(target + to_high, narrow(new_high, pool.dtype.element_ty), mask=inside & (row >= GROUP))
 
 
 @jit()
@@ -91,7 +109,8 @@ def _norm_weights(norm: Value, column: Value, inside: Value, is_query: Value) ->
 
 def _launch(qkv: Tensor, cos_sin: Tensor, norm: QKNorm | None, batch: Batch, kv: LayerKV) -> None:
     (tokens, heads, dim), kv_heads = qkv.shape, kv.layout.kv_heads
-    group = heads // kv_heads - 2
+    group = (heads // kv_heads - kv.form.kv_parts) // kv.form.query_step
+    rows, columns = power_of_2(group + 2 * bool(kv.form.kv_parts)), power_of_2(dim // 2)
     launch(
         _rope_and_store,
         (tokens, kv_heads),
@@ -106,29 +125,38 @@ def _launch(qkv: Tensor, cos_sin: Tensor, norm: QKNorm | None, batch: Batch, kv:
         **kv.layout.constants,
         DIM=dim,
         GROUP=group,
-        HEADS_BLOCK=power_of_2(group + 2),
-        HALF_BLOCK=power_of_2(dim // 2),
-        num_warps=1,  # with more, a small tile is held twice, and one copy could be read after the other is written
+        **kv.form.constants(dim),
+        HEADS_BLOCK=rows,
+        HALF_BLOCK=columns,
+        # Several warps would hold a small tile twice, and one copy could be read after the other is written.
+        num_warps=min(max(rows * columns // 1024, 1), 8) if dim > 128 else 1,
     )
 
 
 def _twin(qkv: Tensor, cos_sin: Tensor, norm: QKNorm | None, batch: Batch, kv: LayerKV) -> None:
     """Rotates the queries in place, and stores the rotated keys and the values.
 
-    qkv: [tokens, query heads + 2 * KV heads, head size]; there may be no query heads
-    cos_sin: [positions, head size] float32, the cosines first
+    qkv: [tokens, heads, head size], in `kv.form`; there may be no query heads
+    cos_sin: [positions, 2 * pairs] float32, the cosines first
     """
-    kv_heads, block_size = kv.layout.kv_heads, kv.layout.block_size
-    real, heads = (kv.indices[: len(qkv)] >= 0).nonzero()[:, 0], qkv.shape[1] - 2 * kv_heads
-    queries, keys, values = qkv[real].split([heads, kv_heads, kv_heads], dim=1)
+    kv_heads, block_size, form = kv.layout.kv_heads, kv.layout.block_size, kv.form
+    real, all_queries = (kv.indices[: len(qkv)] >= 0).nonzero()[:, 0], form.queries(qkv, kv_heads)
     cos, sin = cos_sin[batch.positions[real], None].chunk(2, dim=-1)
 
     def rotate(x: Tensor) -> Tensor:
-        low, high = x.chunk(2, dim=-1)
-        return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+        pairs, distance = cos.shape[-1], form.distance or x.shape[-1] // 2
+        low, between, high, rest = x.tensor_split([pairs, distance, distance + pairs], dim=-1)
+        return torch.cat([low * cos - high * sin, between, high * cos + low * sin, rest], dim=-1)
 
+    queries = all_queries[real]
     queries = rotate(normalized(queries.float(), norm.query, norm.eps, norm.offset) if norm else queries)
-    qkv[real, :heads] = queries.to(qkv.dtype)
+    all_queries[real] = queries.to(qkv.dtype)
+    if not form.kv_parts:
+        return
+    given = qkv[real, -form.kv_parts * kv_heads :]
+    keys, values = given[:, :kv_heads], given[:, -kv_heads:]
+    if norm and form.norms_values:
+        values = torch.nn.functional.rms_norm(values.float(), values.shape[-1:], eps=norm.eps)
     keys = rotate(normalized(keys.float(), norm.key, norm.eps, norm.offset) if norm else keys)
     rows = kv.rows_of(kv.indices[real] // block_size, kv.indices[real] % block_size).flatten()
     exact = torch.cat([keys, values], dim=1)

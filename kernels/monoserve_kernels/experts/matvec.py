@@ -1,8 +1,8 @@
 """Runs the experts of one token or a few as matrix-vector products, without the experts' lists of pairs.
 
-The first kernel computes the gated up projections. The second computes the down projections and adds their weighted sum
-to the residual. The first kernel releases the second only after its own PDL wait. The routing is complete by then, so
-the second kernel can load its weights before it waits.
+The first kernel computes the gated up projections. The second computes the down projections and their weighted sum. The
+first kernel releases the second only after its own PDL wait. The routing is complete by then, so the second kernel can
+load its weights before it waits.
 """
 
 from __future__ import annotations
@@ -61,6 +61,7 @@ def _experts_down(
     weight: Value,
     routing: Routing,
     out: Pointer,
+    ADDED: tl.constexpr,
     FORMAT: tl.constexpr,
     TOP_K: tl.constexpr,
     INPUTS: tl.constexpr,
@@ -84,7 +85,7 @@ def _experts_down(
             rows = starts[i] + tl.minimum(row, OUTPUTS - 1)
             slabs += (load_slab(weight, starts[i] + first, rows, column, (FORMAT, INPUTS, SIDE)),)
         wait_for_previous()
-        held = tl.load(out + token * OUTPUTS + row, mask=row < OUTPUTS)
+        held = tl.load(out + token * OUTPUTS + row, mask=row < OUTPUTS) if ADDED else 0.0
         total = tl.zeros([ROWS, COLUMNS], tl.float32)
         for i in tl.static_range(TOP_K):
             vector = tl.load(x + (pair + i) * INPUTS + column, mask=column < INPUTS, other=0.0)
@@ -132,6 +133,7 @@ def expert_matvec(x: Tensor, up: Projection, down: Projection, routing: Routing,
         weight=down.weight.tensors,
         routing=routing,
         out=out,
+        ADDED=down.added,
         FORMAT=down.weight.format.name,
         TOP_K=top_k,
         INPUTS=inner,

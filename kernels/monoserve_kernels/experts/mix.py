@@ -9,7 +9,7 @@ from torch import Tensor
 from monoserve_kernels.experts.grouped_matmul import grouped_matmul
 from monoserve_kernels.experts.lora import adapt_experts
 from monoserve_kernels.experts.matvec import expert_matvec, suits_expert_matvec
-from monoserve_kernels.experts.routing import Routing, combine, route
+from monoserve_kernels.experts.routing import Routing, Weighing, combine, route
 from monoserve_kernels.operation import Operation
 from monoserve_kernels.products.activation import activate
 from monoserve_kernels.products.project import normalize, project, project_adapted
@@ -17,10 +17,10 @@ from monoserve_kernels.products.projection import Projection, Scratch
 
 
 class Experts(NamedTuple):
-    router: Projection  # has the same norm as `up`
-    up: Projection  # gated
-    down: Projection
-    renormalize: bool  # whether the routing weights of a token's experts are scaled to add up to one
+    router: Projection
+    up: Projection  # gated. Its norm may be the router's, which is then computed once
+    down: Projection  # if it is added, so is the experts' weighted sum
+    weighing: Weighing
 
 
 class ExpertScratch(NamedTuple):
@@ -32,33 +32,47 @@ class ExpertScratch(NamedTuple):
 
 
 def _launch(
-    x: Tensor, experts: Experts, own: ExpertScratch, scratch: Scratch, live: Tensor | None, slots: Tensor | None
+    x: Tensor,
+    experts: Experts,
+    own: ExpertScratch,
+    scratch: Scratch,
+    live: Tensor | None,
+    slots: Tensor | None,
+    out: Tensor,
 ) -> None:
     count = x.shape[0]
     if slots is None and suits_expert_matvec(count, own.routing.chosen.shape[1], experts.up):
         project(x, experts.router, logits := own.logits[:count], scratch)
-        route(logits, live, experts.renormalize, False, own.routing)
-        expert_matvec(x, experts.up, experts.down, own.routing, own.between, x)
+        route(logits, live, experts.weighing, False, own.routing)
+        expert_matvec(x, experts.up, experts.down, own.routing, own.between, out)
     else:
-        _grouped(x, experts, own, scratch, live, slots)
+        _grouped(x, experts, own, scratch, live, slots, out)
 
 
 def _grouped(
-    x: Tensor, experts: Experts, own: ExpertScratch, scratch: Scratch, live: Tensor | None, slots: Tensor | None
+    x: Tensor,
+    experts: Experts,
+    own: ExpertScratch,
+    scratch: Scratch,
+    live: Tensor | None,
+    slots: Tensor | None,
+    out: Tensor,
 ) -> None:
-    """Adds the layer's result to `x`, except in the padding from row `live` on. `slots` is as in `project_adapted`."""
-    (router, up, down, renormalize), routing, count = experts, own.routing, x.shape[0]
+    """`out` may be `x`, and its padding, from row `live` on, is left alone. `slots` is as in `project_adapted`."""
+    (router, up, down, weighing), routing, count = experts, own.routing, x.shape[0]
     assert up.gate
     pairs = count * routing.chosen.shape[1]
     gate_up, between, results = own.gate_up[:pairs], own.between[:pairs], own.results[:pairs]
     normed = normalize(x, router, scratch)
     project_adapted(normed, router._replace(norm=None), logits := own.logits[:count], scratch, slots)
-    route(logits, live, renormalize, True, routing)
+    route(logits, live, weighing, True, routing)
+    if up.norm is not router.norm:
+        normed = normalize(x, up, scratch)
 
-    def apply(inputs: Tensor, projection: Projection, out: Tensor) -> None:
-        grouped_matmul(out, projection.weight.format.expert_inputs(inputs, projection, scratch), projection, routing)
+    def apply(inputs: Tensor, projection: Projection, into: Tensor) -> None:
+        grouped_matmul(into, projection.weight.format.expert_inputs(inputs, projection, scratch), projection, routing)
         if slots is not None and projection.adapters:
-            adapt_experts(inputs, projection.adapters, slots, routing, out)
+            adapt_experts(inputs, projection.adapters, slots, routing, into)
 
     if slots is None and up.weight.format.fuses_gate:
         apply(normed, up, between)
@@ -70,7 +84,7 @@ def _grouped(
         else:
             activate(gate_up, up.gate, between)
             apply(between, down, results)
-    combine(results, routing, x)
+    combine(results, routing, out, down.added)
 
 
 mix_experts = Operation(_launch, _grouped)

@@ -16,6 +16,14 @@ from monoserve_kernels.products.projection import Empty
 from monoserve_kernels.state import places_by_value
 
 
+class Weighing(NamedTuple):
+    """How the router's logits become the weights of the chosen experts, beyond the softmax."""
+
+    renormalize: bool  # whether the weights of a token's experts are scaled to add up to one
+    logit_scale: float = 1.0  # positive
+    gains: Tensor | None = None  # [experts]: multiplies each expert's weight, last of all
+
+
 class Routing(NamedTuple):
     chosen: Tensor  # [tokens, top k]: the chosen experts, or -1 for padding
     shares: Tensor  # [tokens, top k] float32: the routing weight of each chosen expert
@@ -57,10 +65,12 @@ def find_tile(routing: Routing, index: Value, LISTS: tl.constexpr, EXPERTS: tl.c
 def _route(
     logits: Pointer,
     live: Pointer,
+    gains: Pointer,
     routing: Routing,
     LISTS: tl.constexpr,
     TOP_K: tl.constexpr,
     RENORMALIZE: tl.constexpr,
+    LOGIT_SCALE: tl.constexpr,
     LISTED: tl.constexpr,
     EXPERTS: tl.constexpr,
     CHOICES: tl.constexpr,
@@ -70,6 +80,8 @@ def _route(
     is_live = True if live is None else token < tl.load(live)
     wait_for_previous()
     scores = tl.load(logits + token * LISTS[0] + each, mask=each < LISTS[0], other=float("-inf")).to(tl.float32)
+    if LOGIT_SCALE != 1:
+        scores *= LOGIT_SCALE
     # The keys are integers that sort as the scores do. Even with NaN scores, the chosen experts exist and differ.
     bits = scores.to(tl.int32, bitcast=True)
     keys = tl.where(each < LISTS[0], tl.maximum(tl.where(bits < 0, bits ^ 0x7FFFFFFF, bits), 1 - 2**31), -(2**31))
@@ -82,6 +94,8 @@ def _route(
     top, real = tl.max(scores), choice < TOP_K
     shares = tl.exp(tl.where(best < 0, best ^ 0x7FFFFFFF, best).to(tl.float32, bitcast=True) - top)
     shares /= tl.sum(tl.where(real, shares, 0.0)) if RENORMALIZE else tl.sum(tl.exp(scores - top))
+    if gains is not None:
+        shares *= tl.load(gains + chosen).to(tl.float32)
     pair = token * TOP_K + choice
     tl.store(routing.chosen + pair, tl.where(is_live, chosen, -1), mask=real)
     tl.store(routing.shares + pair, shares, mask=real)
@@ -90,17 +104,19 @@ def _route(
         tl.store(routing.pairs + chosen * LISTS[1] + place, pair, mask=real & is_live)
 
 
-def _launch_route(logits: Tensor, live: Tensor | None, renormalize: bool, listed: bool, routing: Routing) -> None:
+def _launch_route(logits: Tensor, live: Tensor | None, weighing: Weighing, listed: bool, routing: Routing) -> None:
     (count, experts), top_k = logits.shape, routing.chosen.shape[1]
     launch(
         _route,
         (count,),
         logits=logits,
         live=live,
+        gains=weighing.gains,
         routing=routing,
         LISTS=tuple(routing.pairs.shape),
         TOP_K=top_k,
-        RENORMALIZE=renormalize,
+        RENORMALIZE=weighing.renormalize,
+        LOGIT_SCALE=weighing.logit_scale,
         LISTED=listed,
         EXPERTS=power_of_2(experts),
         CHOICES=power_of_2(top_k),
@@ -108,13 +124,15 @@ def _launch_route(logits: Tensor, live: Tensor | None, renormalize: bool, listed
     )
 
 
-def _route_twin(logits: Tensor, live: Tensor | None, renormalize: bool, listed: bool, routing: Routing) -> None:
+def _route_twin(logits: Tensor, live: Tensor | None, weighing: Weighing, listed: bool, routing: Routing) -> None:
     """Chooses each token's experts; on a tie, the first wins. If `live` is given, tokens from it on are padding."""
     count = len(logits)
     chosen = logits.argsort(dim=1, descending=True, stable=True)[:, : routing.chosen.shape[1]]
-    shares = logits.float().softmax(1).gather(1, chosen)
+    shares = (logits.float() * weighing.logit_scale).softmax(1).gather(1, chosen)
     routing.chosen[:count] = chosen
-    routing.shares[:count] = shares / shares.sum(1, keepdim=True) if renormalize else shares
+    routing.shares[:count] = shares / shares.sum(1, keepdim=True) if weighing.renormalize else shares
+    if weighing.gains is not None:
+        routing.shares[:count] *= weighing.gains[chosen]
     if live is not None:
         routing.chosen[int(live) : count] = -1
 
@@ -124,6 +142,7 @@ def _combine(
     results: Pointer,
     routing: Routing,
     out: Pointer,
+    ADDED: tl.constexpr,
     EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -136,14 +155,16 @@ def _combine(
         for first in tl.static_range(0, EXPERTS, BLOCK):
             tl.store(routing.counts + first + column, 0, mask=first + column < EXPERTS)
     inside = column < WIDTH
-    total = tl.load(out + token * WIDTH + column, mask=inside).to(tl.float32)
+    total = (
+        tl.load(out + token * WIDTH + column, mask=inside).to(tl.float32) if ADDED else tl.zeros([BLOCK], tl.float32)
+    )
     for i in tl.static_range(TOP_K):
         pair = token * TOP_K + i
         total += tl.load(results + pair * WIDTH + column, mask=inside) * tl.load(routing.shares + pair)
     tl.store(out + token * WIDTH + column, total, mask=inside & (tl.load(routing.chosen + token * TOP_K) >= 0))
 
 
-def _launch_combine(results: Tensor, routing: Routing, out: Tensor) -> None:
+def _launch_combine(results: Tensor, routing: Routing, out: Tensor, added: bool) -> None:
     (count, width), top_k = out.shape, routing.chosen.shape[1]
     launch(
         _combine,
@@ -151,6 +172,7 @@ def _launch_combine(results: Tensor, routing: Routing, out: Tensor) -> None:
         results=results,
         routing=routing,
         out=out,
+        ADDED=added,
         EXPERTS=routing.counts.shape[0],
         TOP_K=top_k,
         WIDTH=width,
@@ -158,10 +180,11 @@ def _launch_combine(results: Tensor, routing: Routing, out: Tensor) -> None:
     )
 
 
-def _combine_twin(results: Tensor, routing: Routing, out: Tensor) -> None:
-    """Adds the weighted sum of each token's rows of `results`, [pairs, width], to the token's row of `out`."""
+def _combine_twin(results: Tensor, routing: Routing, out: Tensor, added: bool) -> None:
+    """Writes or adds the weighted sum of each token's rows of `results`, [pairs, width], to its row of `out`."""
     live = int((routing.chosen[: len(out), 0] >= 0).sum())
-    out[:live] += (results.view(len(out), -1, out.shape[1])[:live] * routing.shares[:live, :, None]).sum(1)
+    total = (results.view(len(out), -1, out.shape[1])[:live] * routing.shares[:live, :, None]).sum(1)
+    (out[:live].add_ if added else out[:live].copy_)(total)
 
 
 route = Operation(_launch_route, _route_twin)

@@ -37,11 +37,15 @@ def _launch(gate_up: Tensor, gate: Gate, out: Tensor) -> None:
     launch(_activate, (tokens, ceil_div(width, 1024)), gate_up=gate_up, out=out, GATE=gate, WIDTH=width, BLOCK=1024)
 
 
+def activation_of(x: Tensor, gate: Gate) -> Tensor:
+    functions = torch.nn.functional
+    return functions.gelu(x, approximate="tanh") if gate == "gelu" else functions.silu(x)
+
+
 def activated(gate_up: Tensor, gate: Gate) -> Tensor:
     """Returns the gated activation in float32, computed in torch."""
     first, up = gate_up.float().chunk(2, dim=-1)
-    functions = torch.nn.functional
-    return (functions.gelu(first, approximate="tanh") if gate == "gelu" else functions.silu(first)) * up
+    return activation_of(first, gate) * up
 
 
 def _twin(gate_up: Tensor, gate: Gate, out: Tensor) -> None:
