@@ -20,7 +20,7 @@ FOLDER = Path(importlib.metadata.distribution("trl").locate_file("trl/chat_templ
 # deepseekv3_v2 and _v4 come with checkpoints of Qwen3's and Llama's architectures too.
 _FAMILIES = ["llama3*", "tinyllama", "smollm2", "qwen2*", "qwen3", "qwen3_v2", "qwen3_instruct*", "qwen3_thinking*"]
 _FAMILIES += ["qwen3_coder*", "mistral", "mistral_v?", "mistral_7b*", "mistral_nemo", "gemma3", "deepseek_r1*"]
-_FAMILIES += ["deepseekv3_v[24]"]
+_FAMILIES += ["deepseekv3_v[24]", "qwen3_[568]*", "gemma4*"]
 _PATHS = [path for family in _FAMILIES for path in sorted(FOLDER.glob(f"{family}.jinja"))]
 TEMPLATES = [path.stem for path in _PATHS if not path.stem.endswith(("_training", "_vl"))]
 

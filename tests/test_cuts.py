@@ -8,6 +8,7 @@ import pytest
 from huggingface_hub import hf_hub_download
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers, trainers
 from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX as QWEN_REGEX
+from transformers.models.qwen3_5.tokenization_qwen3_5 import PRETOKENIZE_REGEX as QWEN3_5_REGEX
 
 from monoserve.core.errors import Abandoned, InvalidRequest
 from monoserve.core.piece_cache import PieceCache
@@ -28,7 +29,19 @@ ATOMS = [
     "'LL",
     "12345",
 ]
-ATOMS += ["the", " the", " of the", "Word", "HTTP", "    ", "\u1112\u1161", "\u212a", "a" * 40, string.ascii_letters]
+ATOMS += [
+    "> <",
+    "the",
+    " the",
+    " of the",
+    "Word",
+    "HTTP",
+    "    ",
+    "\u1112\u1161",
+    "\u212a",
+    "a" * 40,
+    string.ascii_letters,
+]
 METASPACE = "▁", "first", False
 
 
@@ -73,6 +86,16 @@ def spaces():
     return normalizers.Replace(" ", "▁")
 
 
+def gemma():
+    """Like the real vocabulary, it has a token with a space inside, which follows no letter."""
+    saved = json.loads(trained(spaces(), pre_tokenizers.Split(" ", "merged_with_previous")).to_str())
+    vocab = saved["model"]["vocab"]
+    for spelling in (">▁", ">▁<"):
+        vocab.setdefault(spelling, len(vocab))
+    saved["model"]["merges"][:0] = [[">", "▁"], [">▁", "<"]]
+    return Tokenizer.from_str(json.dumps(saved))
+
+
 # Each has whether it is cut before special tokens, and whether after words.
 TOKENIZERS = {
     "smollm2": (lambda: published(SMOLLM), True, True),
@@ -80,10 +103,11 @@ TOKENIZERS = {
     "roberta": (lambda: published("FacebookAI/roberta-base"), False, True),
     "t5": (lambda: published("google-t5/t5-small"), True, False),
     "qwen": (lambda: with_regex(QWEN_REGEX), True, True),
+    "qwen3.5": (lambda: with_regex(QWEN3_5_REGEX), True, True),
     "mistral": (lambda: with_regex(cuts._WORD_REGEXES[-1]), True, True),
     "llama 2": (lambda: trained(normalizers.Sequence([normalizers.Prepend("▁"), spaces()])), True, True),
     "metaspace": (lambda: trained(None, pre_tokenizers.Metaspace(*METASPACE)), True, True),
-    "gemma": (lambda: trained(spaces(), pre_tokenizers.Split(" ", "merged_with_previous")), True, True),
+    "gemma": (gemma, True, True),
     "tokens that take spaces": (lambda: with_added(special("<r>", rstrip=True), "    ", "\uff0c。"), True, True),
     "a token that takes spaces before it": (lambda: with_added(special("<l>", lstrip=True)), False, True),
     "a token that must be a word": (lambda: with_added(special("<w>", single_word=True)), False, True),
@@ -139,7 +163,7 @@ def test_tokenising_stops_early(most, leaves_after, error):
     assert claim.num_bytes_encoded < 5000
 
 
-@pytest.mark.parametrize("template", ["qwen3", "llama3_1", "mistral_nemo", "gemma3"])
+@pytest.mark.parametrize("template", ["qwen3", "llama3_1", "mistral_nemo", "gemma3", "qwen3_8", "gemma4_v10"])
 def test_a_chat_gets_the_same_tokens_in_every_turn(template, tmp_path):
     """Some turns spell a control token, so their pieces go through another encoder."""
     byte_level(tmp_path)

@@ -108,11 +108,11 @@ def test_a_propertys_schema_may_be_a_boolean(folder, name):
     chats = Chats(folder, real(name))
     text = chats.text([ASK], tools=[tool(parameters={"type": "object", "properties": {"w1w": True, "w2w": False}})])
     assert set(WORD.findall(text)) == {"w1w", "w2w"}
-    assert name.startswith("qwen3_coder") or '"w1w": true' in text
+    assert name.startswith(("qwen3_coder", "gemma4")) or '"w1w": true' in text
 
 
 def test_every_family_has_its_templates():
-    assert len(TEMPLATES) >= 27
+    assert len(TEMPLATES) >= 43
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
@@ -125,7 +125,8 @@ def test_a_history_that_the_template_shows_whole_is_left_as_it_is(folder, name):
             if role != "calls":
                 messages.append(says(role, word))
             elif chats.template.shows_tools:
-                asked = calls({"text": word}, content=rng.choice(["", f"w1{len(messages)}w"]), ids=[id])
+                beside = "" if name.startswith("gemma4") else rng.choice(["", f"w1{len(messages)}w"])  # see below
+                asked = calls({"text": word}, content=beside, ids=[id])
                 messages += [asked, says("tool", f"w2{len(messages)}w", tool_call_id=id)]
         try:
             [expected], _ = render_jinja_template(
@@ -165,6 +166,43 @@ def test_llama_gets_one_call_a_turn_and_each_result_after_its_call(folder):
     ]
 
 
+def test_gemma_gets_the_text_beside_a_call_before_the_call_and_can_answer_the_result(folder):
+    asked = calls('{"text": "x", "n": [1, null]}', content="Saving.") | {"reasoning": "Hm."}
+    text = Chats(folder, real("gemma4_v10")).text([ASK, asked, result("X")], tools=[SAVE], reasoning_effort="low")
+    assert text.partition("<|turn>model\n")[2] == (
+        '<|channel>thought\nHm.\n<channel|>Saving.<|tool_call>call:save{n:[1,null],text:<|"|>x<|"|>}<tool_call|>'
+        '<|tool_response>response:save{value:<|"|>X<|"|>}<tool_response|><|channel>thought\n'
+    )
+    assert Chats(folder, real("gemma4")).text([ASK, asked, result("X")]).endswith("<tool_response|>")
+
+
+@pytest.mark.parametrize("thought", ["", "<|channel>thought\nHm.<channel|>"])
+@pytest.mark.parametrize("said", ["Use `<|channel>` and `<channel|>`.", "a <channel|> b <|channel> c"])
+def test_only_a_leading_channel_is_left_to_gemmas_template(folder, thought, said):
+    text = Chats(folder, real("gemma4_v10")).text([ASK, says("assistant", thought + said), ASK])
+    assert f"<|turn>model\n{said}<turn|>" in text
+
+
+def test_qwen3_5_gets_one_system_message_and_later_ones_from_the_user(folder):
+    messages = [says("system", "Be brief."), says("developer", "In Dutch."), ASK, says("developer", "Hurry.")]
+    text = Chats(folder, real("qwen3_5_think")).text(messages)
+    assert re.findall(r"(?s)<\|im_start\|>(\w+)\n(.*?)<\|im_end\|>", text) == [
+        ("system", "Be brief.\n\nIn Dutch."),
+        ("user", "Carry on."),
+        ("user", "Hurry."),
+    ]
+
+
+def test_an_effort_that_the_template_lacks_becomes_its_next_one(folder):
+    chats = Chats(folder, real("qwen3_8"))
+    for asked, given in {"minimal": "low", "medium": "medium", "high": "xhigh", "max": "xhigh"}.items():
+        expected = chats.text([ASK], chat_template_kwargs={"reasoning_effort": given})
+        assert chats.text([ASK], reasoning_effort=asked) == expected
+    with pytest.raises(InvalidRequest, match="reasoning effort utmost"):
+        chats.text([ASK], reasoning_effort="utmost")
+    assert Chats(folder, "{{ reasoning_effort }}").text([ASK], reasoning_effort="high") == "high"
+
+
 def test_mistral_keeps_its_own_form_for_calls_and_its_ids_from_turn_to_turn(folder):
     chats = Chats(folder, real("mistral_nemo"))
     messages = [says("system", "Be brief."), ASK, calls("{}", "{}", content="Saving."), result("Y", 1), result("X", 0)]
@@ -175,7 +213,9 @@ def test_mistral_keeps_its_own_form_for_calls_and_its_ids_from_turn_to_turn(fold
     assert chats.text([*messages, calls("{}", ids=["z"]), says("tool", "Z")], tools=[SAVE]).startswith(text)
 
 
-@pytest.mark.parametrize("name", ["mistral_7b_v0_3", "mistral_nemo", "llama3_1", "qwen3_coder"])
+@pytest.mark.parametrize(
+    "name", ["mistral_7b_v0_3", "mistral_nemo", "llama3_1", "qwen3_coder", "qwen3_8", "gemma4_v10"]
+)
 def test_repairs_suffice_to_keep_calls_in_the_familys_own_form(folder, name):
     chats, rng = Chats(folder, real(name)), random.Random(1)
     for _ in range(120):

@@ -12,6 +12,7 @@ from monoserve.api.wire import ChatBody, ContentPart, FunctionTool, Message, Tok
 from monoserve.core.errors import InvalidRequest
 from monoserve.core.piece_cache import NO_CACHE, PieceCache
 from monoserve.engine.build import LoadedModel
+from monoserve.text.control_tokens import unmarked
 from monoserve.text.encoder import UNLIMITED, PromptLimits
 from monoserve.text.history import Messages, calls_as_text, describe_tools
 from monoserve.text.replies.spec import Thinking
@@ -50,13 +51,13 @@ def chat_prompt(
             raise InvalidRequest("this chat template drops tools; give another with --chat-template", "tools")
     if body.continue_final_message:
         text = _render_unfinished(model, messages, variables, limits)
-        continued = controls.unmarked(messages[-1]["content"])
+        continued = unmarked(messages[-1]["content"])
     else:
         text, continued = template.render(messages, body.add_generation_prompt is not False, variables, limits), None
     tokens = controls.encode(text, bool(body.add_special_tokens), limits.widened(1), cache)
     if body.add_special_tokens and list(tokens[:2]) == [model.tokenizer.bos_token] * 2:  # the template wrote one too
         del tokens[0]
-    text = controls.unmarked(text)
+    text = unmarked(text)
     return ChatPrompt(text, limits.truncate(tokens), model.reply_format.thinking(text, continued))
 
 
@@ -66,6 +67,7 @@ def _variables(model: LoadedModel, body: ChatBody | TokenizeBody) -> dict[str, A
         message = f"chat_template_kwargs cannot set `{reserved[0]}`, which the server sets; remove it"
         raise InvalidRequest(message, "chat_template_kwargs")
     if effort := body.reasoning_effort:
+        effort = model.chat_template.nearest_effort(effort)
         return {"reasoning_effort": effort, "enable_thinking": effort != "none"} | variables
     return variables
 

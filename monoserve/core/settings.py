@@ -250,10 +250,11 @@ class TextSettings:
     )
     tool_call_parser: str = field(
         default="auto",
-        metadata=about("auto (from the chat template), hermes, qwen3_coder, llama3_json or mistral"),
+        metadata=about("auto (from the chat template), hermes, qwen3_coder, gemma4, llama3_json or mistral"),
     )
     reasoning_parser: str = field(
-        default="auto", metadata=about("auto (from the chat template), none, or qwen3 or deepseek_r1 for <think>")
+        default="auto",
+        metadata=about("auto (from the chat template), none, gemma4, or qwen3 or deepseek_r1 for <think>"),
     )
     structured_outputs_config: JsonObject = field(
         default_factory=dict, metadata=about("disable_any_whitespace, reasoning_parser; the backend is llguidance")

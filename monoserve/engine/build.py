@@ -87,7 +87,8 @@ def load_model(settings: Settings, is_offline: bool = False, owns_process: bool 
     reply_format = choose_reply_format(chat_template.source, settings.text.tool_call_parser, reasoning_parser)
     markup = [chat_template.markup, *reply_format.markers]
     control_tokens = ControlTokens(tokenizer, markup, settings.text.parse_special_tokens)
-    named = config.eos_tokens | generation_config.eos_tokens | tokenizer.eos_tokens
+    ends = {token for token in map(tokenizer.special_token, reply_format.ends) if token is not None}
+    named = config.eos_tokens | generation_config.eos_tokens | tokenizer.eos_tokens | ends
     eos_tokens = frozenset(token for token in named if 0 <= token < config.vocab_size)
     config = replace(config, eos_tokens=eos_tokens)  # a later checkpoint may name any of these
     end_phase("tokenizer")

@@ -14,7 +14,17 @@ from monoserve.core.files import read_json, read_text
 from monoserve.core.settings import TextSettings
 from monoserve.text import history
 from monoserve.text.encoder import UNLIMITED, PromptLimits
-from monoserve.text.history import ANSWER, CALL, END_OF_THOUGHT, START_OF_THOUGHT, SYSTEM, USER, Messages
+from monoserve.text.history import (
+    ANSWER,
+    CALL,
+    END_OF_CHANNEL,
+    END_OF_THOUGHT,
+    START_OF_CHANNEL,
+    START_OF_THOUGHT,
+    SYSTEM,
+    USER,
+    Messages,
+)
 from monoserve.text.template_sandbox import TemplateRefusal, compile_template, run_template
 
 _PROBE = "probe_of_the_template"
@@ -23,7 +33,9 @@ _FUNCTION = {"name": _PROBE, "description": "A", "parameters": _PARAMETERS}
 _TOOL = {"type": "function", "function": _FUNCTION}
 _TOOL_DEFAULTS = {"description": "", "parameters": {"type": "object", "properties": {}}}
 _LABEL = re.compile(r"text[0-9]+ofprobe")
-_DISGUISED_END = secrets.token_hex(12)  # replaces END_OF_THOUGHT while a template runs; no client can guess it
+# These replace the markers of reasoning while a template runs. No client can guess them.
+_DISGUISES = {marker: secrets.token_hex(12) for marker in (END_OF_THOUGHT, START_OF_CHANNEL, END_OF_CHANNEL)}
+_EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 _THINKING = {"enable_thinking": True, "thinking": True}  # Qwen's switch, and DeepSeek's
 _SET_BY_SERVER = {"messages", "tools", "add_generation_prompt", "raise_exception", "strftime_now"}
 _NAMED_TOKENS = {f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")}
@@ -52,6 +64,11 @@ class ChatTemplate:
         self.shows_system = _PROBE in self._try([SYSTEM | {"content": _PROBE}, USER], {})
         thought = ANSWER | {"content": f"{_PROBE}{END_OF_THOUGHT}a"}
         self.drops_thoughts = _PROBE not in self._try([USER, thought, USER], {})
+        self._drops_channels = _PROBE not in self._try(
+            [USER, ANSWER | {"content": START_OF_CHANNEL + _PROBE}, USER], {}
+        )
+        self._puts_text_after_results = self._is_text_after_result()
+        self._efforts = [effort for effort in _EFFORTS if self._try([USER], _THINKING | {"reasoning_effort": effort})]
         self._opens_thought = self._try([USER], _THINKING).rstrip().endswith(START_OF_THOUGHT)
         self.shows_every_turn = self._takes([USER, ANSWER, USER])
         self._takes_plain = self.shows_every_turn and self._takes([SYSTEM, USER, ANSWER, USER])
@@ -83,24 +100,41 @@ class ChatTemplate:
             return self._write(lossy[0], add_generation_prompt, variables, limits)
         raise TemplateRefusal(refusals[0], "messages")
 
+    def nearest_effort(self, effort: str) -> str:
+        """Returns the lowest reasoning effort from `effort` up that the template accepts, or else its highest.
+
+        Clients choose from OpenAI's levels, of which a template may know only some.
+        """
+        if effort not in _EFFORTS or not self._efforts:
+            return effort
+        return next(
+            (level for level in _EFFORTS[_EFFORTS.index(effort) :] if level in self._efforts), self._efforts[-1]
+        )
+
     def _write(
         self, messages: Messages, add_generation_prompt: bool, variables: dict[str, Any], limits: PromptLimits
     ) -> str:
-        """Renders a history that is in its final shape, keeping stray END_OF_THOUGHT tags as text.
+        """Renders a history that is in its final shape, keeping stray markers of reasoning in its text.
 
-        The tags are judged only now, because merging messages changes which reasoning leads a message.
+        The markers are judged only now, because merging messages changes which reasoning leads a message.
         """
-        if not self.drops_thoughts:
-            return self._run(messages, add_generation_prompt, variables, limits)
-        num_ends = sum(message["content"].count(END_OF_THOUGHT) for message in messages)
-        limits.grow(num_ends * len(_DISGUISED_END) * 4)  # a character may take four bytes
-        hidden = [history.hide_stray_ends(message, _DISGUISED_END, self._opens_thought) for message in messages]
-        return self._run(hidden, add_generation_prompt, variables, limits).replace(_DISGUISED_END, END_OF_THOUGHT)
+        markers = [END_OF_THOUGHT] * self.drops_thoughts + [START_OF_CHANNEL, END_OF_CHANNEL] * self._drops_channels
+        for marker in markers:
+            count = sum(message["content"].count(marker) for message in messages)
+            limits.grow(count * len(_DISGUISES[marker]) * 4)  # a character may take four bytes
+        if self.drops_thoughts:
+            messages = [history.hide_stray_ends(m, _DISGUISES[END_OF_THOUGHT], self._opens_thought) for m in messages]
+        if self._drops_channels:
+            messages = [history.hide_stray_channels(message, _DISGUISES) for message in messages]
+        text = self._run(messages, add_generation_prompt, variables, limits)
+        for marker in markers:
+            text = text.replace(_DISGUISES[marker], marker)
+        return text
 
     def _shapes(self, messages: Messages) -> Iterator[Messages]:
         """Yields versions of the history, each changed more from what the client sent."""
-        yield messages
-        repaired = messages
+        repaired = history.split_text_from_calls(messages) if self._puts_text_after_results else messages
+        yield repaired
         for repair in self._repairs:
             repaired = repair(repaired)
         if repaired:
@@ -128,6 +162,15 @@ class ChatTemplate:
             return all(self._shows_all(sample, {"tools": tools}, UNLIMITED) for tools in (None, [_TOOL]))
         except InvalidRequest:
             return False
+
+    def _is_text_after_result(self) -> bool:
+        """Returns whether the template takes the text beside a call for the answer that follows the call's result.
+
+        Such a template also ends the assistant's turn there, so the model could not respond to the result.
+        """
+        asked, answered = CALL
+        text = self._try([USER, asked | {"content": _PROBE}, answered | {"content": f"{_PROBE}_result"}], {})
+        return _PROBE in text.partition(f"{_PROBE}_result")[2]
 
     def _needs_in_tools(self, key: str) -> bool:
         without = _TOOL | {"function": {name: value for name, value in _FUNCTION.items() if name != key}}

@@ -5,7 +5,7 @@ before rendering, and `encode` tokenises a marked spelling as ordinary text. A p
 the usual tokenizer unchanged.
 
 Marks are random runs of lower-case letters. They pass unchanged through `tojson`, `trim` and normalisers, no
-pre-tokenizer splits them, and no client can guess them.
+pre-tokenizer splits them, and no client can guess them. The sandbox makes `upper` and `dictsort` ignore them.
 """
 
 import itertools
@@ -32,6 +32,14 @@ _BRACKETED = re.compile(r"<.+>|\[.+\]")
 _PIPED = re.compile(r"<[|\uff5c].+[|\uff5c]>")
 # Templates look these up in a tool's schema, and would not find them with a mark.
 _SCHEMA_WORDS = {"type", "properties", "required", "description", "items", "enum", "object", "array", "string"}
+
+
+def unmarked(text: str) -> str:
+    return text.replace(_MARK, "").replace(_SPLIT, "")
+
+
+def upper_but_marks(text: str) -> str:
+    return text.upper().replace(_MARK.upper(), _MARK).replace(_SPLIT.upper(), _SPLIT)
 
 
 class ControlTokens:
@@ -75,16 +83,13 @@ class ControlTokens:
             return {self.protect(key, limits): self.protect(inner, limits) for key, inner in value.items()}
         return [self.protect(inner, limits) for inner in value] if isinstance(value, list | tuple) else value
 
-    def unmarked(self, text: str) -> str:
-        return text.replace(_MARK, "").replace(_SPLIT, "")
-
     def encode(self, text: str, add_special_tokens: bool, limits: PromptLimits, cache: PieceCache) -> "array[int]":
         """Tokenises a text that a template rendered from protected values."""
         if _MARK in text:
             text = self._settle_marks(text, limits)
         if _JOIN not in text and _SPLIT not in text:
             return self._tokenizer.encode_prompt(text, add_special_tokens, limits, cache)
-        self._tokenizer.check_length([self.unmarked(text).replace(_JOIN, "")], limits)
+        self._tokenizer.check_length([unmarked(text).replace(_JOIN, "")], limits)
         return self._encoder.packed(text, add_special_tokens, limits, cache.within(b"marked"))
 
     def _protect_text(self, text: str, limits: PromptLimits) -> str:

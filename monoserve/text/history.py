@@ -20,6 +20,8 @@ Messages = list[Message]
 _BREAK = "\n\n"  # between texts that are joined
 _SHORT_ID = re.compile(r"[A-Za-z0-9]{9}")  # Mistral's templates accept no other ids
 START_OF_THOUGHT, END_OF_THOUGHT = "<think>", "</think>"
+START_OF_CHANNEL, END_OF_CHANNEL = "<|channel>", "<channel|>"  # around Gemma 4's reasoning
+_LEADING_CHANNEL = re.compile(rf"\s*{re.escape(START_OF_CHANNEL)}.*?{re.escape(END_OF_CHANNEL)}", re.DOTALL)
 _END_OR_FENCE = re.compile(f"{END_OF_THOUGHT}|```+")
 # Matches a tag that is only mentioned: in inline code, in quotes or mid-sentence, with more text on its line.
 _MENTIONED_END = re.compile(rf"""(?:(?<=[`"'(\[*\u201c\u2018\u00ab])|(?<=[^.!?\s] )){END_OF_THOUGHT}(?![\r\n])""")
@@ -126,6 +128,21 @@ def hide_stray_ends(message: Message, disguise: str, prompt_opens_thought: bool)
     return message | {"content": END_OF_THOUGHT.join(part.replace(END_OF_THOUGHT, disguise) for part in parts)}
 
 
+def hide_stray_channels(message: Message, disguises: dict[str, str]) -> Message:
+    """Replaces each channel marker with its disguise, except for the pair around an assistant's leading reasoning.
+
+    Templates drop these markers from an assistant's text, and whatever follows START_OF_CHANNEL.
+    """
+    if message["role"] != "assistant":
+        return message
+    leading = _LEADING_CHANNEL.match(text := message["content"])
+    thought = leading[0] if leading else ""
+    rest = text[len(thought) :]
+    for marker in (START_OF_CHANNEL, END_OF_CHANNEL):
+        rest = rest.replace(marker, disguises[marker])
+    return message | {"content": thought + rest}
+
+
 def _end_of_thought(text: str) -> int | None:
     """Returns the index of the first END_OF_THOUGHT that is not quoted or in code, or None."""
     in_fence = False
@@ -195,7 +212,7 @@ def _begin_with_user(messages: Messages) -> Messages:
     return [*messages[:count], {"role": "user", "content": ""}, *messages[count:]]
 
 
-def _split_text_from_calls(messages: Messages) -> Messages:
+def split_text_from_calls(messages: Messages) -> Messages:
     split = []
     for message in messages:
         if "tool_calls" in message and _says_something(message):
@@ -334,7 +351,7 @@ REPAIRS = [
     Repair(_give_late_system_to_user, [[SYSTEM, USER, ANSWER, SYSTEM, USER], [SYSTEM, USER, SYSTEM]]),
     Repair(_drop_empty_answers, [[USER, ANSWER | {"content": ""}, USER]]),
     Repair(_begin_with_user, [[SYSTEM], [ANSWER, USER], [*CALL, ANSWER, USER]]),
-    Repair(_split_text_from_calls, [[USER, *_calls(_ID, content="a")]]),
+    Repair(split_text_from_calls, [[USER, *_calls(_ID, content="a")]]),
     Repair(_one_call_a_message, [[USER, *_calls(_ID, _OTHER_ID)]]),
     Repair(_join_neighbours, [[USER, USER], [USER, ANSWER, ANSWER, USER]]),
     Repair(_one_answer_a_turn, [[USER, *CALL, USER], [USER, ANSWER, *CALL, ANSWER]]),

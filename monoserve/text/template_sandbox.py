@@ -12,11 +12,13 @@ from datetime import datetime
 from typing import Any, NoReturn
 
 import jinja2
+from jinja2.filters import do_dictsort
 from jinja2.runtime import Context, LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
 from monoserve.core.errors import Abandoned, Busy, InvalidRequest
+from monoserve.text.control_tokens import unmarked, upper_but_marks
 from monoserve.text.encoder import PromptLimits
 
 MAX_CHARACTERS = 2**26
@@ -95,7 +97,7 @@ class _Environment(ImmutableSandboxedEnvironment):
 def compile_template(source: str) -> jinja2.Template:
     environment = _Environment(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
     environment.globals |= {"raise_exception": _refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
-    environment.filters["tojson"] = _to_json
+    environment.filters |= {"tojson": _to_json, "dictsort": _sort_items, "upper": _upper}
     # The `generation` tag marks the assistant's text for training, and renders as its body.
     return environment.from_string(re.sub(r"(\{%[-+]?\s*(?:end)?)generation(?=\s*[-+]?%\})", r"\1with", source))
 
@@ -122,6 +124,17 @@ def _to_json(
         return encoder.encode(value)
     # Indenting makes a deeply nested value hundreds of times longer.
     return "".join(map(_cost.get().hold, encoder.iterencode(value)))
+
+
+def _sort_items(mapping: dict[Any, Any], *options: Any, **named: Any) -> list[tuple[Any, Any]]:
+    """Implements `dictsort` as if no key had a mark. Marks are random, so each process would have its own order."""
+    keys = {unmarked(key) if isinstance(key, str) else key: key for key, _ in mapping.items()}
+    ordered = do_dictsort({plain: mapping[key] for plain, key in keys.items()}, *options, **named)
+    return [(keys[plain], value) for plain, value in ordered]
+
+
+def _upper(value: object) -> str:
+    return upper_but_marks(str(value))
 
 
 def _refuse(message: str) -> NoReturn:

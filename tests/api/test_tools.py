@@ -35,17 +35,23 @@ TEMPLATE = """{% if tools %}[TOOLS]{{ tools | tojson }}{% endif %}
 {% if add_generation_prompt %}assistant:{% if enable_thinking is false %}<think></think>{% endif %}{% endif %}"""
 
 
+def with_markers(tiny, parent, template, markers, special=True):
+    """A copy of the checkpoint with another template, whose tokens from 300 on are the markers."""
+    folder = shutil.copytree(tiny, parent / "model")
+    edit_json(folder / "tokenizer_config.json", chat_template=template)
+    stored = json.loads((folder / "tokenizer.json").read_text())
+    for token, marker in enumerate(markers, 300):
+        stored["model"]["vocab"][marker] = stored["model"]["vocab"].pop(f"Ġ{token:x}")
+        stored["added_tokens"].append(stored["added_tokens"][0] | {"id": token, "content": marker, "special": special})
+    (folder / "tokenizer.json").write_text(json.dumps(stored))
+    return folder
+
+
 @pytest.fixture(scope="module")
 def thinker(tiny, tmp_path_factory):
     """Its markers are special tokens, which a plain reply would skip."""
-    folder = shutil.copytree(tiny, tmp_path_factory.mktemp("thinker") / "model")
-    edit_json(folder / "tokenizer_config.json", chat_template=TEMPLATE)
-    stored = json.loads((folder / "tokenizer.json").read_text())
-    for token, marker in enumerate(["<think>", "</think>", "[TOOL_CALLS]", "[ARGS]"], 300):
-        stored["model"]["vocab"][marker] = stored["model"]["vocab"].pop(f"Ġ{token:x}")
-        stored["added_tokens"].append(stored["added_tokens"][0] | {"id": token, "content": marker})
-    (folder / "tokenizer.json").write_text(json.dumps(stored))
-    with thread_server(folder) as server:
+    markers = ["<think>", "</think>", "[TOOL_CALLS]", "[ARGS]"]
+    with thread_server(with_markers(tiny, tmp_path_factory.mktemp("thinker"), TEMPLATE, markers)) as server:
         yield server
 
 

@@ -12,7 +12,7 @@ from llguidance import LLMatcher, LLTokenizer
 
 from monoserve.core.errors import InvalidRequest
 from monoserve.text.replies.spec import ReplySpec, Tool
-from tests.replies.texts import REPLY_FORMATS, dumps, read, write_calls
+from tests.replies.texts import REPLY_FORMATS, dumps, format_of, read, write_calls
 
 WALKS = 10
 MARKERS = sorted({marker for reply_format in REPLY_FORMATS.values() for marker in reply_format.markers})
@@ -63,7 +63,7 @@ class Vocabulary:
         self.guide = LLTokenizer(self.full.to_str(), eos_token=self.end)
 
     def matcher(self, syntax, spec):
-        grammars = REPLY_FORMATS[syntax].grammar(spec, self.full.token_to_id)
+        grammars = format_of(syntax).grammar(spec, self.full.token_to_id)
         matcher = LLMatcher(self.guide, json.dumps({"grammars": grammars}), log_level=0)
         assert not matcher.is_error(), matcher.get_error()
         return matcher
@@ -121,6 +121,7 @@ def check(syntax, spec, text):
 OPENINGS = {
     "hermes": ["<tool_call>{"],
     "xml": ["<tool_call><function=g", "<function=n"],
+    "gemma": ["<|tool_call>call:g"],
     "llama": ["<|python_tag|>{"],
     "mistral": ["[TOOL_CALLS][{", "[TOOL_CALLS]now[ARGS]"],
 }

@@ -94,7 +94,7 @@ def test_nothing_is_lost_wherever_the_text_ends(syntax):
             assert text_of(parts, Content) == whole[:end]
         said = text_of(parts, Content) + text_of(parts, Arguments)
         assert [said.count(sign) for sign in "Q7"] == [whole[:end].count(sign) for sign in "Q7"]
-        assert full.startswith(re.split(r"\n|\\n", text_of(parts, Arguments))[0])  # but for a cut closing tag
+        assert full.startswith(re.split(r"\n|\\n|<", text_of(parts, Arguments))[0])  # but for a cut closing tag
 
 
 @every_syntax

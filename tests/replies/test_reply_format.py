@@ -4,6 +4,7 @@ import pytest
 
 from monoserve.core.errors import StartupError
 from monoserve.text.replies.reply_format import choose_reply_format
+from tests.chats import TEMPLATES, real
 
 
 @pytest.mark.parametrize(
@@ -22,6 +23,15 @@ from monoserve.text.replies.reply_format import choose_reply_format
 def test_the_template_chooses(template, name, reasons):
     reply_format = choose_reply_format(template, "auto", "auto")
     assert (reply_format.name, reply_format.reasons, "</think>" in reply_format.markers) == (name, reasons, reasons)
+
+
+@pytest.mark.parametrize(
+    "name", [name for name in TEMPLATES if name.startswith(("gemma4", "qwen3_5", "qwen3_6", "qwen3_8"))]
+)
+def test_real_templates_choose(name):
+    reply_format = choose_reply_format(real(name), "auto", "auto")
+    expected, closer = ("gemma4", "<channel|>") if name.startswith("gemma4") else ("qwen3_coder", "</think>")
+    assert reply_format.name == expected and closer in reply_format.markers
 
 
 def test_flags_override_the_template():

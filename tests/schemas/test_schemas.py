@@ -19,7 +19,7 @@ from monoserve.text.grammars.masks import GrammarState, MaskRequest, MaskWriter
 from monoserve.text.grammars.rewrite import rewrite
 from monoserve.text.grammars.sources import source_of
 from monoserve.text.replies.spec import ReplySpec, Tool
-from tests.replies.texts import REPLY_FORMATS, read, write_calls
+from tests.replies.texts import REPLY_FORMATS, gemma_value, read, write_calls
 from tests.schemas.corpus import CORPUS, MODELS
 
 # Tokens that cross from one item of an array into the next, as those of real models do, and some that go further.
@@ -146,6 +146,13 @@ def test_an_everyday_schema_is_enforced(compiler, name):
         judge(json.loads(random_text(grammar, rng)), schema)
 
 
+@pytest.mark.parametrize("name", [name for name in CORPUS if name not in REFUSED_IF_STRICT])
+def test_an_everyday_schema_is_enforced_in_gemmas_spelling(compiler, name):
+    grammar, spec = calling(compiler, CORPUS[name], True, "gemma")
+    [(_, arguments)] = read("gemma", spec, random_text(grammar, random.Random(name)))[2]
+    judge(arguments, CORPUS[name])
+
+
 def set_of(items, **more):
     return {"type": "array", "items": items, "uniqueItems": True} | more
 
@@ -220,9 +227,9 @@ def test_sets_hold_in_every_syntax_of_calls(compiler, syntax, must_call):
     grammar, _ = calling(compiler, schema, True, syntax, must_call)
     prose = "" if must_call else 'I see ["b", "b"] and ["\n'
     for tags, is_valid in ((["a", "b"], True), (["a", "b", "a"], False)):
-        assert (
-            accepts(grammar, prose + write_calls(syntax, [("save", {"path": '["b", "b"]', "tags": tags})])) == is_valid
-        )
+        call = write_calls(syntax, [("save", {"path": '["b", "b"] ["', "tags": tags})])
+        call = call.replace(gemma_value(tags), json.dumps(tags))  # Gemma must write a set as JSON
+        assert accepts(grammar, prose + call) == is_valid
 
 
 @pytest.mark.parametrize(
@@ -314,7 +321,7 @@ UNENFORCEABLE = [
 ]
 
 
-@pytest.mark.parametrize("syntax", ["hermes", "xml"])
+@pytest.mark.parametrize("syntax", ["hermes", "xml", "gemma"])
 @pytest.mark.parametrize(("keyword", "part"), UNENFORCEABLE, ids=[keyword for keyword, _ in UNENFORCEABLE])
 def test_a_strict_tool_is_refused_by_name_and_any_other_keeps_the_rest(compiler, syntax, keyword, part):
     schema = record(count=SMALL, outer=record(inner={"$ref": "#/$defs/it"})) | {"$defs": {"it": part}}
@@ -333,6 +340,7 @@ def test_a_tool_that_is_not_strict_is_called_even_if_its_schema_is_too_much_work
     with pytest.raises(InvalidRequest, match="too long a chain"):
         calling(compiler, schema, strict=True)
     assert accepts(calling(compiler, schema, strict=False)[0], write_calls("hermes", [("save", {"a": 1})]))
+    assert accepts(calling(compiler, schema, False, "gemma")[0], '<|tool_call>call:save{"a":1}<tool_call|>')
 
 
 def test_rewriting_stays_linear_however_references_branch():

@@ -15,6 +15,7 @@ from monoserve.text.replies.scanner import Scanner, Wait
 from monoserve.text.replies.spec import ReplySpec, Tool
 
 BARE_NAME = re.compile(r"[^\s<>\[\]{}`~]*")
+NAME_INITIAL = r"[^ \t\r\n<>]"  # for triggers; it matches every character that may begin a bare name
 
 
 class CallSyntax(ABC):
@@ -23,6 +24,7 @@ class CallSyntax(ABC):
     bare_opener = ""  # begins a call without the opener, at the start of the answer or after a call
     is_bare_after_text = False  # whether the bare opener also counts at the start of any other line
     markers: tuple[str, ...]
+    ends: tuple[str, ...] = ()  # special tokens that end a reply, which some checkpoints do not list as EOS tokens
     triggers: tuple[Trigger, ...]  # text that ends free text under a grammar
 
     @property

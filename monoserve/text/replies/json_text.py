@@ -6,7 +6,7 @@ from collections.abc import Container
 
 from monoserve.text.replies.scanner import Scanner, Sink, Wait
 
-_IN_STRING = re.compile(r'[^"\\]*')
+_IN_STRING = {mark: re.compile(rf"[^{mark}\\]*") for mark in "\"'"}
 _BETWEEN = re.compile(r'[^"{}\[\]<]*')
 _SCALAR = re.compile(r"[\w.+-]*")
 _ESCAPE = re.compile(r'\\(["\\/bfnrt]|ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}|u(?!d[89a-f])[0-9a-f]{4})', re.I)
@@ -80,7 +80,7 @@ def read_arguments(scanner: Scanner, sink: Sink) -> Wait[None]:
     if (yield from scanner.accept("null", '""')):
         sink("{}")
     elif (yield from scanner.accept('"')):
-        yield from _read_string(scanner, sink, decode=True)
+        yield from read_string(scanner, sink, decode=True)
     else:
         yield from read_value(scanner, sink)
 
@@ -95,7 +95,7 @@ def read_value(scanner: Scanner, sink: Sink) -> Wait[None]:
         sink(sign)
         if sign != '"':
             depth += 1 if sign in "{[" else -1
-        elif (yield from _read_string(scanner, sink, decode=False)):
+        elif (yield from read_string(scanner, sink, decode=False)):
             sink('"')
         if depth == 0:
             return
@@ -106,17 +106,17 @@ def _read_word(scanner: Scanner) -> Wait[str]:
     """Returns the next string with its quotes, or "" if no complete string comes next."""
     yield from scanner.space()
     pieces: list[str] = []
-    if (yield from scanner.accept('"')) and (yield from _read_string(scanner, pieces.append, decode=False)):
+    if (yield from scanner.accept('"')) and (yield from read_string(scanner, pieces.append, decode=False)):
         return f'"{"".join(pieces)}"'
     return ""
 
 
-def _read_string(scanner: Scanner, sink: Sink, decode: bool) -> Wait[bool]:
-    """Reads a string after its opening quote, and returns whether the closing quote came."""
+def read_string(scanner: Scanner, sink: Sink, decode: bool, mark: str = '"') -> Wait[bool]:
+    """Reads a string after its opening quote, which is `mark`, and returns whether the closing quote came."""
     while True:
-        yield from scanner.stream(_IN_STRING, sink)
+        yield from scanner.stream(_IN_STRING[mark], sink)
         if not (yield from scanner.sees("\\")):
-            return bool((yield from scanner.accept('"')))
+            return bool((yield from scanner.accept(mark)))
         ahead = yield from scanner.peek(2)
         if decode and ahead == "\\u":
             ahead = yield from scanner.peek(6)
@@ -124,7 +124,8 @@ def _read_string(scanner: Scanner, sink: Sink, decode: bool) -> Wait[bool]:
                 ahead = yield from scanner.peek(12)
         # Half a surrogate pair stays an escape, since it could not be sent as UTF-8.
         escape = scanner.take(match.end() if (match := _ESCAPE.match(ahead)) else 2)
-        sink((decode and _unquote(f'"{escape}"')) or escape)
+        decoded = decode and (mark if escape[1:] == mark else _unquote(f'"{escape}"'))
+        sink(decoded or escape)
 
 
 def _unquote(word: str) -> str:

@@ -18,7 +18,7 @@ import warnings
 from typing import Any
 
 from monoserve.text.grammars.sources import literal
-from monoserve.text.replies.calls import CallSyntax, bare_name, enforced_schema, is_enforced
+from monoserve.text.replies.calls import NAME_INITIAL, CallSyntax, bare_name, enforced_schema, is_enforced
 from monoserve.text.replies.free_text_rules import ANY_SPACE, Trigger, at_line_start, literal_steps, spaced_triggers
 from monoserve.text.replies.hermes import CLOSE, OPEN
 from monoserve.text.replies.json_text import quote, read_value
@@ -40,7 +40,6 @@ from monoserve.text.replies.xml_values import (
 )
 
 _TAGS = (FUNCTION, PARAMETER, END_PARAMETER, END_FUNCTION)
-_INITIAL = r"[^ \t\r\n<>]"  # of a name
 _BEGINNINGS = {
     "null": ("null", "None"),
     "boolean": ("true", "false", "True", "False"),
@@ -62,8 +61,8 @@ class QwenXml(CallSyntax):
     is_bare_after_text = True
     markers = (OPEN, CLOSE)
     triggers = (
-        *spaced_triggers(OPEN, *literal_steps(FUNCTION), _INITIAL),
-        Trigger((*literal_steps(FUNCTION), _INITIAL), at_line_start),
+        *spaced_triggers(OPEN, *literal_steps(FUNCTION), NAME_INITIAL),
+        Trigger((*literal_steps(FUNCTION), NAME_INITIAL), at_line_start),
         Trigger(
             (ANY_SPACE, *literal_steps(PARAMETER)), where=None, begins_call=False
         ),  # this would attach to the previous call

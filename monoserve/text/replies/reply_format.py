@@ -4,11 +4,11 @@ from collections.abc import Callable
 
 from monoserve.core.errors import InvalidRequest, StartupError
 from monoserve.text.grammars.sources import Source
-from monoserve.text.replies import hermes, llama, mistral, qwen_xml, reasoning, xml_values
+from monoserve.text.replies import gemma, hermes, llama, mistral, qwen_xml, reasoning, xml_values
 from monoserve.text.replies.calls import CallSyntax, is_enforced
 from monoserve.text.replies.free_text import read_answer
 from monoserve.text.replies.parts import Content, Part, join_parts
-from monoserve.text.replies.reasoning import read_thinking
+from monoserve.text.replies.reasoning import CHANNEL, THINK, ThinkTags, read_thinking
 from monoserve.text.replies.rules import Rules, either
 from monoserve.text.replies.scanner import Scanner, Wait
 from monoserve.text.replies.spec import ReplySpec, Thinking
@@ -17,11 +17,11 @@ from monoserve.text.replies.spec import ReplySpec, Thinking
 class ReplyParser:
     """Parses the streamed text of one reply into parts. The joined parts do not depend on how the text was split."""
 
-    def __init__(self, syntax: CallSyntax, spec: ReplySpec) -> None:
+    def __init__(self, tags: ThinkTags, syntax: CallSyntax, spec: ReplySpec) -> None:
         self._scanner = Scanner(spec.parallel)
         self._parser: Wait[None] | None = None  # None once all remaining text is content
         if spec.tools or spec.thinking != "closed":
-            self._parser = _read(self._scanner, syntax, spec)
+            self._parser = _read(self._scanner, tags, syntax, spec)
             next(self._parser)
 
     @property
@@ -58,33 +58,34 @@ class ReplyParser:
         return join_parts(parts) if len(parts) > 1 else parts
 
 
-def _read(scanner: Scanner, syntax: CallSyntax, spec: ReplySpec) -> Wait[None]:
+def _read(scanner: Scanner, tags: ThinkTags, syntax: CallSyntax, spec: ReplySpec) -> Wait[None]:
     if spec.thinking != "closed":
-        yield from read_thinking(scanner, syntax, spec)
+        yield from read_thinking(scanner, tags, syntax, spec)
     if spec.tools:
         yield from read_answer(scanner, syntax, spec)
 
 
 class ReplyFormat:
-    def __init__(self, syntax: CallSyntax, reasons: bool) -> None:
-        self._syntax = syntax
-        self.name = syntax.name
-        self.reasons = reasons
+    def __init__(self, syntax: CallSyntax, tags: ThinkTags | None) -> None:
+        """`tags` is None for a model that does not reason."""
+        self._syntax, self._tags = syntax, tags or THINK
+        self.name, self.ends = syntax.name, syntax.ends
+        self.reasons = tags is not None
         # The detokeniser must keep these, even where they are special tokens.
-        self.markers = frozenset(syntax.markers + ((reasoning.OPEN, reasoning.CLOSE) if reasons else ()))
+        self.markers = frozenset(syntax.markers + ((tags.opener, tags.closer) if tags else ()))
 
     def thinking(self, prompt_text: str, continued: str | None) -> Thinking:
         """Returns the think block's state after a prompt.
 
         `continued` is the final message's text, if the reply continues it.
         """
-        return reasoning.thinking_after(prompt_text, continued) if self.reasons else "closed"
+        return reasoning.thinking_after(self._tags, prompt_text, continued) if self.reasons else "closed"
 
     def call_id(self) -> str:
         return self._syntax.call_id()
 
     def parser(self, spec: ReplySpec) -> ReplyParser:
-        return ReplyParser(self._syntax, spec)
+        return ReplyParser(self._tags, self._syntax, spec)
 
     def grammar(self, spec: ReplySpec, special: Callable[[str], int | None]) -> list[Source] | None:
         """Returns llguidance's grammars, root first, or None if nothing is enforced.
@@ -106,7 +107,7 @@ class ReplyFormat:
             return [spec.content]
         else:
             answer = rules.embed(spec.content)
-        return rules.finish(f"{reasoning.thinking_rule(rules, spec)} {answer}")
+        return rules.finish(f"{reasoning.thinking_rule(rules, self._tags, spec)} {answer}")
 
 
 def choose_reply_format(template: str, tool_call_parser: str, reasoning_parser: str) -> ReplyFormat:
@@ -120,10 +121,11 @@ def choose_reply_format(template: str, tool_call_parser: str, reasoning_parser: 
         "llama3_json": llama.Llama(),
         "llama4_json": llama.Llama(),
         "mistral": mistral.Mistral(template),
+        "gemma4": gemma.Gemma(),
     }
     syntaxes = {"auto": syntaxes[_shown_in(template)], **syntaxes}
-    shows_thinking = reasoning.OPEN in template or reasoning.CLOSE in template
-    reasons = {"auto": shows_thinking, "none": False, "qwen3": True, "deepseek_r1": True}
+    shown = next((tags for tags in (CHANNEL, THINK) if tags.opener in template or tags.closer in template), None)
+    reasons = {"auto": shown, "none": None, "qwen3": THINK, "deepseek_r1": THINK, "gemma4": CHANNEL}
     reasoning_parser = reasoning_parser or "none"
     if tool_call_parser not in syntaxes:
         raise StartupError(f"--tool-call-parser {tool_call_parser!r} is not known; use one of {', '.join(syntaxes)}")
@@ -133,6 +135,8 @@ def choose_reply_format(template: str, tool_call_parser: str, reasoning_parser: 
 
 
 def _shown_in(template: str) -> str:
+    if gemma.OPEN in template:
+        return "gemma4"
     if xml_values.FUNCTION in template and xml_values.PARAMETER in template:
         return "qwen3_coder"
     if mistral.CALLS in template:

@@ -25,15 +25,25 @@ class Rules:
     def __init__(self, special: Callable[[str], int | None]) -> None:
         self._special = special
         self._names: dict[tuple[str, str, str], str] = {}
+        self._declared: dict[str, str] = {}  # the body of each rule that was named before it was built
         self._sources: list[Source] = []
         self._num_bytes = 0  # the total size of the tools' schemas
 
     def finish(self, start: str) -> list[Source]:
         lines = [f"{name}{options}: {body}" for (_, options, body), name in self._names.items()]
+        lines += (f"{name}: {body}" for name, body in self._declared.items())
         return [{"lark_grammar": "\n".join([f"start: {start}", *lines])}, *self._sources]
 
     def rule(self, body: str) -> str:
         return self._define("rule", body)
+
+    def declare(self) -> str:
+        """Returns the name of a rule that may refer to itself. `complete` must then give its body."""
+        self._declared[name := f"declared_{len(self._declared)}"] = ""
+        return name
+
+    def complete(self, name: str, body: str) -> None:
+        self._declared[name] = body
 
     def lexeme(self, body: str) -> str:
         return self._define("LEXEME", body)
@@ -67,9 +77,9 @@ class Rules:
         """Returns a lexeme for non-empty text that contains none of the markers."""
         return self.lexeme(f"/(?s:.+)/ & ~({ANYTHING} {either(*map(literal, without))} {ANYTHING})")
 
-    def text_then(self, text: str, marker: str) -> str:
-        """Returns an expression for the optional lexeme `text`, followed by a marker that `text` cannot contain."""
-        body = f"{text}? {self.marker(marker)}"
+    def text_then(self, text: str, marker: str, is_optional: bool = True) -> str:
+        """Returns an expression for the lexeme `text`, followed by a marker that `text` cannot contain."""
+        body = f"{text}{'?' * is_optional} {self.marker(marker)}"
         return self.lexeme(body) if self._special(marker) is None else self.rule(body)
 
     def _define(self, kind: str, body: str, options: str = "") -> str:
