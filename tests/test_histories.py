@@ -314,6 +314,29 @@ def test_a_template_that_copies_its_list_for_each_message_is_stopped(folder, mon
         chats.tokens([ASK] * 4000)
 
 
+@pytest.mark.parametrize("name", ["gemma4", "gemma4_v10"])
+def test_gemmas_template_takes_linear_time(folder, monkeypatch, name):
+    chats = Chats(folder, real(name))
+    monkeypatch.setattr(template_sandbox, "MAX_STEPS", 40_000)
+    assert chats.text([ASK, *[calls("{}"), result("a")] * 300]).count("response:save") == 300
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        ("{% if not ns.done %}{{ i }}{% set ns.done = i == 1 %}{% endif %}", "01"),
+        ("{% if ns.done %}{% else %}{{ i }}{% set ns.done = i == 1 %}{% endif %}", "01"),
+        ("{% if not ns.done %}{{ i }}{% set ns.done = true %}{% endif %}-", "0----"),
+        ("{% if not ns.done %}{% set ns.done = true %}{% else %}{{ i }}{% endif %}", "123"),
+        ("{% if not loop.first %}{{ i }}{% endif %}", "123"),
+        ("{% if not ns.done == i %}{{ i }}{% endif %}", "123"),
+    ],
+)
+def test_a_loop_is_left_early_only_if_the_rest_would_do_nothing(folder, body, expected):
+    source = "{% set ns = namespace(done=false) %}{% for i in range(4) %}" + body + "{% endfor %}"
+    assert Chats(folder, source).text([ASK]) == expected
+
+
 def test_rendering_stops_when_the_client_leaves(folder):
     claim, seen = Claim(), []
 

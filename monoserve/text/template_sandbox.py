@@ -12,6 +12,7 @@ from datetime import datetime
 from typing import Any, NoReturn
 
 import jinja2
+from jinja2 import nodes
 from jinja2.filters import do_dictsort
 from jinja2.runtime import Context, LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -99,7 +100,39 @@ def compile_template(source: str) -> jinja2.Template:
     environment.globals |= {"raise_exception": _refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
     environment.filters |= {"tojson": _to_json, "dictsort": _sort_items, "upper": _upper}
     # The `generation` tag marks the assistant's text for training, and renders as its body.
-    return environment.from_string(re.sub(r"(\{%[-+]?\s*(?:end)?)generation(?=\s*[-+]?%\})", r"\1with", source))
+    tree = environment.parse(re.sub(r"(\{%[-+]?\s*(?:end)?)generation(?=\s*[-+]?%\})", r"\1with", source))
+    for loop in list(tree.find_all(nodes.For)):
+        _break_once_idle(loop)
+    return environment.from_string(tree)
+
+
+def _break_once_idle(loop: nodes.For) -> None:
+    """Adds a `break` to a loop over a range whose body does nothing once a flag is set.
+
+    Gemma 4's template finds each message's neighbours in such loops, which makes its time quadratic in a chat's length.
+    Only the body could clear the flag again, so the output is the same.
+    """
+    match loop:
+        case nodes.For(
+            target=nodes.Name(name=index),
+            iter=nodes.Call(node=nodes.Name(name="range")),
+            body=[nodes.If() as branch],
+            else_=[],
+            test=None,
+        ):
+            stop: list[nodes.Node] = [nodes.Break(lineno=branch.lineno)]
+            match branch:
+                case nodes.If(test=nodes.Not(node=flag), elif_=[], else_=[]) if _is_flag(flag, index):
+                    branch.else_ = stop
+                case nodes.If(test=flag, body=[]) if _is_flag(flag, index):
+                    branch.body = stop
+
+
+def _is_flag(test: nodes.Node, index: str) -> bool:
+    """Returns whether the test only reads an attribute that does not change as the loop advances."""
+    return (
+        isinstance(test, nodes.Getattr) and isinstance(test.node, nodes.Name) and test.node.name not in (index, "loop")
+    )
 
 
 def run_template(template: jinja2.Template, variables: dict[str, Any], limits: PromptLimits) -> str:
