@@ -67,6 +67,14 @@ def test_agents_share_only_the_primer_and_add_to_their_contexts(name, first_turn
     assert all(b["prompt"][:-400] == a["prompt"] for lane in script.lanes for a, b in pairwise(lane.bodies))
 
 
+@pytest.mark.parametrize("rate", [2, 14, 60])
+def test_the_warm_up_of_arrivals_passes_through_the_batch_sizes_that_vllm_compiles_for(rate):
+    warm_up = sized("arrivals", 1, rate).script(Prompts(VOCAB, random.Random(0))).shortened()
+    lengths = [body["max_tokens"] for body in bodies_of(warm_up)]
+    assert not any(lane.start_s for lane in warm_up.lanes)
+    assert {sum(length > step for length in lengths) for step in range(max(lengths))} >= {1, 15, 16}
+
+
 def test_a_stretch_keeps_single_tokens_and_fits_the_stated_context():
     assert {body["max_tokens"] for name in ("prefill", "scoring") for body in bodies_of(script_of(name, 0, 2))} == {1}
     assert [len(body["prompt"]) for body in bodies_of(script_of("follow_up", 0, 2))] == [75904, *[75952] * 5]

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple, Self
 
 FIRST_PROMPT_ID = 256  # special tokens often have lower ids
 _TEMPLATE_TOKENS = 16  # the most that a chat template adds to a message
-_WARM_UP_S = 0.5
 _WARM_UP_IN, _WARM_UP_OUT = 4096, 16  # for one request
 _WARM_UP_TOTAL_IN = 32768
+_WARM_UP_LATE_LANES, _WARM_UP_STAGGER = 20, 4  # tokens between the ends of two such lanes
 
 Body = dict[str, Any]  # of a request
 
@@ -96,13 +96,19 @@ class Script(NamedTuple):
     primer: Body | None = None  # is answered before the clock starts, so that the prefix cache has its prompt
 
     def shortened(self) -> Self:
-        """Returns the warm-up: one short request for each stream."""
-        lanes = [lane for lane in self.lanes if lane.start_s <= max(_WARM_UP_S, self.lanes[0].start_s)]
-        tokens_in = min(_WARM_UP_IN, _WARM_UP_TOTAL_IN // sum(lane.streams for lane in lanes))
+        """Returns the warm-up: one short request for each stream, all at once.
 
-        def cut(body: Body) -> Body:
+        Lanes that would start late end one by one, so that the batch has each size. vLLM compiles its top-p kernel when
+        a batch first has 8 requests, and again at 16. That must not happen on the clock.
+        """
+        late = [lane for lane in self.lanes if lane.start_s][:_WARM_UP_LATE_LANES]
+        lanes = [(lane, _WARM_UP_OUT) for lane in self.lanes if not lane.start_s]
+        lanes += zip(late, count(_WARM_UP_OUT, _WARM_UP_STAGGER))
+        tokens_in = min(_WARM_UP_IN, _WARM_UP_TOTAL_IN // sum(lane.streams for lane, _ in lanes))
+
+        def cut(body: Body, tokens_out: int) -> Body:
             prompt = {"prompt": body["prompt"][:tokens_in]} if "prompt" in body else {}
-            return body | prompt | {"max_tokens": min(body["max_tokens"], _WARM_UP_OUT)}
+            return body | prompt | {"max_tokens": min(body["max_tokens"], tokens_out)}
 
-        short = [Lane([cut(body) for body in lane.bodies[: lane.streams]], lane.streams) for lane in lanes]
+        short = [Lane([cut(body, out) for body in lane.bodies[: lane.streams]], lane.streams) for lane, out in lanes]
         return self._replace(lanes=short, primer=None)
