@@ -1,7 +1,6 @@
 """A prefill and a decode server on one card. Memory is as the driver counts it for the whole card."""
 
 from contextlib import ExitStack
-from functools import partial
 
 import pytest
 import torch
@@ -30,7 +29,7 @@ def spawn_together(spawn, settings, *consumers):
     [port] = free_ports(1)
     roles = [{"kv_role": "producer", "port": port}]
     roles += [{"prefill_peer": f"http://127.0.0.1:{port}"} | each for each in consumers]
-    starts = [in_background(partial(spawn, **settings | role)) for role in roles]
+    starts = [in_background(spawn, **settings | role) for role in roles]
     return [start.result() for start in starts]
 
 
