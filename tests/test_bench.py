@@ -220,10 +220,12 @@ def test_a_silent_server_that_ignores_sigterm_is_killed(bench, monkeypatch):
     assert {entry.error for entry in bench.results().entries} == {"the server gave no answer in 2 s"}
 
 
-def test_kept_caches_are_emptied_only_by_the_start_row(bench, tmp_path):
-    for row in ("latency", "latency", "start"):
-        bench.run(*bench.server("ours", "exit 1"), "--caches", tmp_path / "caches", "--rows", row)
-    assert [start[1] for start in bench.starts()] == ["empty", "filled", "empty"]
+def test_the_start_row_keeps_only_caches_with_which_a_start_has_succeeded(bench, tmp_path):
+    for row, body in (("latency", "exit 1"), ("start", "exit 1"), ("latency", None), ("start", None)):
+        bench.run(*bench.server("ours", body), "--caches", tmp_path / "caches", "--rows", row)
+    assert [start[1] for start in bench.starts()] == ["empty", "empty", "filled", "filled"]
+    cells = bench.cells()
+    assert cells["start", "seconds, caches empty"] == ["-"] and float(*cells["start", "seconds, caches filled"]) > 0
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])

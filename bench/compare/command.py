@@ -18,6 +18,9 @@ and those after it, and then take turns row by row. That is quicker, but each mu
   --server 'vLLM=vllm serve {model} --host 127.0.0.1 --port {port} --kv-cache-memory-bytes {kv_bytes}
       --gpu-memory-utilization 0.1'
 
+`start` times a start with empty compile caches, and then one with filled caches. If an earlier command has filled those
+in --caches, it times only the second. So a command with --side-by-side can make all the slow starts at once.
+
 `rollouts` needs the most KV: 212,000 tokens times the stretch, which at the Qwen3-8B shape is 30 GiB.
 """
 
@@ -59,7 +62,7 @@ def _parse(parser: argparse.ArgumentParser, arguments: list[str]) -> argparse.Na
     add("--kv-gib", type=above_zero, nargs="+", default=[None], metavar="GIB", help=f"for {{kv_bytes}}; {each}")
     add("--side-by-side", action="store_true", help="keep all servers up at once")
     add("--settle", type=above_zero, metavar="SECONDS", help="to leave servers idle between their start and the rows")
-    add("--caches", type=Path, metavar="FOLDER", help="keep compile caches here between commands; `start` empties them")
+    add("--caches", type=Path, metavar="FOLDER", help="keep compile caches here between commands")
     add("--first", metavar="NAME", help="the server to compare with the others, if it did not run first")
     add("--render", action="store_true", help="run nothing, and rewrite the table and the chart from results.json")
     add_load_flags(parser)

@@ -19,6 +19,7 @@ from bench.harness.servers import Server
 from bench.workloads import Workload, sized
 
 _CACHES = {"TRITON_CACHE_DIR": "triton", "TORCHINDUCTOR_CACHE_DIR": "inductor", "VLLM_CACHE_ROOT": "vllm"}
+_FILLED = "filled"  # a file among a server's caches, once a start with them has succeeded
 _RESTARTS = 1  # a row that kills the server should not fail the others, but starts are slow
 _RECOVERY_S = 10  # for a server to answer again after a row has failed
 
@@ -98,6 +99,7 @@ class Trial:
             self.stop()
             raise
         self._up = True
+        (self._cache / _FILLED).touch()
         return seconds
 
     def stop(self) -> None:
@@ -118,12 +120,15 @@ class Trial:
             self._show(entry.row, entry.runs[-1], "" if entry.stretch == 1 else f" at a stretch of {entry.stretch:g}")
 
     def _time_starts(self) -> Run:
-        """Leaves the server running."""
-        if self._cache.exists():
-            shutil.rmtree(self._cache)
-        self._starts_left += 1
-        run = {}
-        for figure in (EMPTY_CACHES, FILLED_CACHES):
+        """Leaves the server running. Caches that an earlier command has filled are kept, and save the slow start."""
+        figures = [FILLED_CACHES]
+        if not (self._cache / _FILLED).exists():
+            if self._cache.exists():
+                shutil.rmtree(self._cache)
+            figures.insert(0, EMPTY_CACHES)
+            self._starts_left += 1
+        run: Run = {EMPTY_CACHES.key: None}
+        for figure in figures:
             self.stop()
             self.launch()
             run[figure.key] = round(self.wait_until_up(), 2)
