@@ -48,7 +48,11 @@ def _shift_to_bfloat16(stored: Value) -> Value:
 
 @jit()
 def widen(stored: Value, DTYPE: tl.constexpr, IN_FOURS: tl.constexpr) -> Value:
-    """IN_FOURS promises that no thread holds an element twice. If one does, packed assembly gives wrong values."""
+    """IN_FOURS promises that no thread holds an element twice, and that `stored` was loaded, not just narrowed.
+
+    With copies, one of the packed assembly's two results goes unused. ptxas 12.8 then drops the narrowing that feeds
+    the other result, which becomes garbage.
+    """
     if stored.dtype != tl.uint8:
         x = stored
     elif IN_FOURS and tl.bfloat16 == DTYPE and tl.target_info.cuda_capability_geq(9, 0):
