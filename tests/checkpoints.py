@@ -13,7 +13,20 @@ VOCAB = 400
 EOS = VOCAB - 1
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GRANITE = {"embedding_multiplier": 3, "attention_multiplier": 0.4, "residual_multiplier": 0.6, "logits_scaling": 1.5}
+QWEN35 = {
+    "head_dim": 32,
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 3,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 32,
+    "rms_norm_eps": 1e-4,  # a first token's output can be near zero, and the norm would then magnify its rounding
+}
 USUAL = {
+    "Qwen3_5Text": QWEN35,
+    "Qwen3_5MoeText": QWEN35
+    | {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 40, "shared_expert_intermediate_size": 56},
     "Granite": GRANITE,
     "GraniteMoeHybrid": {
         **GRANITE,
@@ -57,8 +70,12 @@ def make_checkpoint(folder, architecture="Llama", stored=torch.float32, seed=0, 
     # transformers starts norms at one and biases at zero, which would hide their being skipped.
     for name, parameter in model.named_parameters():
         spread = 0.2 if parameter.dim() == 1 else 1.3 / parameter.shape[-1] ** 0.5
-        is_gain = name.endswith("norm.weight") and not architecture.startswith("Gemma")  # which adds the one itself
-        parameter.data.normal_(1 if is_gain else 0, spread)
+        adds_one = architecture.startswith(("Gemma", "Qwen3_5")) and "linear_attn" not in name
+        parameter.data.normal_(1 if name.endswith("norm.weight") and not adds_one else 0, spread)
+        if name.endswith("A_log"):  # a state that forgot within a few tokens would hide a wrong snapshot
+            parameter.data -= 4
+        elif architecture.startswith("Qwen3_5") and name.endswith("q_norm.weight"):
+            parameter.data += 2  # or its few, gated attention layers would add little, and hide an error in the KV
     model.to(stored).save_pretrained(folder, max_shard_size="150KB")
     write_tokenizer(folder, VOCAB)
     return folder

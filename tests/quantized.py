@@ -14,6 +14,8 @@ from tests.checkpoints import edit_json
 FP8 = torch.float8_e4m3fn
 # Blocks fit these exactly, so a GPU keeps them in FP8.
 SIZES = {"hidden_size": 256, "intermediate_size": 384, "head_dim": 64, "moe_intermediate_size": 128}
+SIZES |= {"shared_expert_intermediate_size": 128, "linear_key_head_dim": 64, "linear_num_value_heads": 4}
+_NEVER_QUANTIZED = (".gate.weight", "shared_expert_gate.weight", "in_proj_a.weight", "in_proj_b.weight")
 
 
 def compressed(strategy, **scheme):
@@ -44,7 +46,7 @@ def quantize_checkpoint(source, form, keep=()):
     """Two folders beside the source: in FP8, and with the very values that those stand for."""
     stored, exact = read_all(source), read_all(source)
     for name, weight in list(stored.items()):
-        if weight.dim() != 2 or ".layers." not in name or name.endswith((".gate.weight", *keep)):
+        if weight.dim() != 2 or ".layers." not in name or name.endswith((*_NEVER_QUANTIZED, *keep)):
             continue
         rows, columns = weight.shape
         height, width = {"blocks": (128, 128), "rows": (1, columns), "whole": (rows, columns)}[form]
@@ -70,7 +72,7 @@ def round_inputs(reference):
         return (inputs[0] / scales).to(FP8).to(scales.dtype) * scales, *inputs[1:]
 
     for name, module in reference.model.named_modules():
-        if name.endswith(("_proj", ".experts")):
+        if name.endswith(("_proj", ".experts", "in_proj_qkv", "in_proj_z")):
             module.register_forward_pre_hook(hook)
     return reference
 

@@ -44,7 +44,13 @@ def test_transformers_reads_the_blocks_that_these_tests_write(tmp_path):
 
 @pytest.mark.parametrize(
     ("architecture", "form"),
-    [("Qwen3", "blocks"), ("Gemma3Text", "whole"), ("Qwen3Moe", "blocks"), ("Mixtral", "rows")],
+    [
+        ("Qwen3", "blocks"),
+        ("Gemma3Text", "whole"),
+        ("Qwen3Moe", "blocks"),
+        ("Mixtral", "rows"),
+        ("Qwen3_5MoeText", "blocks"),
+    ],
 )
 def test_weights_and_activations(tmp_path, monkeypatch, with_fp8, device, architecture, form):
     """We are at most twice as far from the exact model as transformers is when it too rounds the activations."""
@@ -66,6 +72,13 @@ def test_one_token_at_a_time_is_exact(tmp_path, with_fp8, device, source):
     [text], ours = score(engine, PROMPTS[1:2])
     assert len(held_in_fp8(engine)) == 14
     torch.testing.assert_close(ours, Reference(exact).score(text), atol=1e-3 if source == "flag" else 1e-4, rtol=0)
+
+
+def test_a_delta_nets_rates_may_come_in_fp8_too(tmp_path, monkeypatch):
+    monkeypatch.setattr("tests.quantized._NEVER_QUANTIZED", ())
+    folder, exact = quantize_checkpoint(make_checkpoint(tmp_path / "m", "Qwen3_5Text"), "rows")
+    [ours] = errors(load(folder).engine, Reference(exact))
+    assert ours.max() < 1e-4
 
 
 def write_modelopt(folder, algorithm, where, excluded=("lm_head",)):

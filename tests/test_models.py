@@ -54,6 +54,11 @@ MODELS = {
     "qwen3-moe-partly": ("Qwen3Moe", {"num_hidden_layers": 3, "mlp_only_layers": [1], "norm_topk_prob": False}),
     "mixtral": ("Mixtral", {"sliding_window": 100, "head_dim": 80}),
     "gemma3": ("Gemma3Text", {"head_dim": 256, "tie_word_embeddings": False, "rope_parameters": GEMMA_ROPES}),
+    "qwen3.5": (
+        "Qwen3_5Text",
+        {"num_hidden_layers": 5, "layer_types": None, "linear_num_key_heads": 3, "attention_bias": True},
+    ),
+    "qwen3.5-moe": ("Qwen3_5MoeText", rope("yarn", **YARN, partial_rotary_factor=0.5) | {"tie_word_embeddings": True}),
     "ministral": (
         "Ministral",
         {"head_dim": 32, "sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"]},
@@ -109,7 +114,9 @@ def check_half_precision(folder, dtype, device, prompts, **settings):
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-@pytest.mark.parametrize("architecture", ["Qwen3", "Qwen3Moe", "Mixtral", "Gemma3Text", "Granite", "Ministral3"])
+@pytest.mark.parametrize(
+    "architecture", ["Qwen3", "Qwen3Moe", "Mixtral", "Gemma3Text", "Granite", "Ministral3", "Qwen3_5Text"]
+)
 def test_half_precision(tmp_path, device, dtype, architecture):
     folder = make_checkpoint(tmp_path, architecture, getattr(torch, dtype))
     if (architecture, dtype) == ("Gemma3Text", "float16"):

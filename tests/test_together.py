@@ -1,4 +1,4 @@
-"""What tests/combinations leaves out: windows, FP8 weights and offload with other features, and new weights."""
+"""What tests/combinations leaves out: FP8 weights and offload with other features, and new weights."""
 
 from dataclasses import dataclass, field
 
@@ -26,10 +26,13 @@ class Feature:
     architecture: str
     settings: dict = field(default_factory=dict)
     error: float = 1e-5  # of hidden states, relative to transformers'. Unrelated ones are 1.4 apart
+    fetched: int = len(PROMPT)  # the tokens that a consumer does not compute
 
 
 FEATURES = {
     "windows": Feature("Gemma3Text"),
+    "recurrent": Feature("Qwen3_5Text", fetched=80),
+    "recurrent-fp8": Feature("Qwen3_5Text", {"quantization": "fp8", **OFFLOAD}, 0.3, fetched=80),
     "fp8-weights": Feature("Qwen3", {"quantization": "fp8"}, 0.3),
     "offload": Feature("Qwen3", OFFLOAD),
     "all": Feature("Qwen3Moe", {"quantization": "fp8", "kv_cache_dtype": "fp8", **OFFLOAD}, 0.3),
@@ -93,7 +96,7 @@ def test_a_pair(feature, folder, start, spawn, device):  # noqa: F811
     growth, want = Growth(consumer), tokens(producer, ask(PROMPT, cache_salt="alone"))
     assert tokens(consumer, ask(PROMPT)) == want
     assert tokens(consumer, send_prefill_request(producer, ask(PROMPT, cache_salt="routed"))) == want
-    assert growth.fetched == 2 * len(PROMPT)
+    assert growth.fetched == 2 * feature.fetched
 
 
 @pytest.mark.parametrize(

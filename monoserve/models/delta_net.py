@@ -22,9 +22,10 @@ class DeltaNet:
         self.spec, self.width, self._index = spec, spec.value_width, spec.layers.index(layer)
         wide = {f"{name}.in_proj_qkv": spec.convolved_width, f"{name}.in_proj_z": spec.value_width}
         rates = {f"{name}.in_proj_b": spec.value_heads, f"{name}.in_proj_a": spec.value_heads}
-        # The rates have too few rows for a quantised format, and would make the whole stack dense.
-        stacks = [wide, rates] if build.weights.quantization else [wide | rates]
-        self._inputs = [build.linear(stack, hidden, False, norm) for stack in stacks]
+        if build.weights.quantization:  # the rates are small, and an error in a decay adds up over the tokens
+            self._inputs = [build.linear(wide, hidden, False, norm), build.unquantized(rates, norm)]
+        else:
+            self._inputs = [build.linear(wide | rates, hidden, False, norm)]
         self._output = build.linear({f"{name}.out_proj": hidden}, spec.value_width, False, None, added=True)
         self._weights = DeltaWeights(
             convolution=declare({f"{name}.conv1d.weight": spec.convolved_width}, 1, TAPS).squeeze(1),

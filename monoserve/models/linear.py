@@ -42,8 +42,12 @@ class Builder:
         return self._keep(Projection(weight, biases, norm, gate, added), [modules])
 
     def router(self, name: str, experts: int, norm: Norm) -> Linear:
-        weight = self.weights.declare({f"{name}.weight": experts}, self.config.hidden_size)
-        return self._keep(Projection(dense(weight), norm=norm), [{name: experts}])
+        return self.unquantized({name: experts}, norm)
+
+    def unquantized(self, modules: Modules, norm: Norm) -> Linear:
+        """Declares a small matrix on the hidden state, which keeps the model's dtype in any checkpoint."""
+        rows = {f"{name}.weight": count for name, count in modules.items()}
+        return self._keep(Projection(dense(self.weights.declare(rows, self.config.hidden_size)), norm=norm), [modules])
 
     def experts(
         self, modules: Sequence[Modules], inputs: int, norm: Norm | None, gate: Gate | None = None, added: bool = False
