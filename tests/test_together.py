@@ -31,8 +31,7 @@ class Feature:
 
 FEATURES = {
     "windows": Feature("Gemma3Text"),
-    "recurrent": Feature("Qwen3_5Text", fetched=80),
-    "recurrent-fp8": Feature("Qwen3_5Text", {"quantization": "fp8", **OFFLOAD}, 0.3, fetched=80),
+    "recurrent": Feature("Qwen3_5MoeText", OFFLOAD, 1e-4, fetched=80),
     "fp8-weights": Feature("Qwen3", {"quantization": "fp8"}, 0.3),
     "offload": Feature("Qwen3", OFFLOAD),
     "all": Feature("Qwen3Moe", {"quantization": "fp8", "kv_cache_dtype": "fp8", **OFFLOAD}, 0.3),
@@ -54,8 +53,13 @@ def answer(llm):
     return output.token_ids, output.cumulative_logprob
 
 
-# A trainer holds Mixtral's experts under other names than its checkpoint does.
-@pytest.mark.parametrize("feature", [*FEATURES.values(), Feature("Mixtral")], ids=[*FEATURES, "mixtral"])
+UPDATED = FEATURES | {
+    "mixtral": Feature("Mixtral"),  # a trainer holds its experts under other names than its checkpoint does
+    "recurrent-fp8": Feature("Qwen3_5Text", {"quantization": "fp8"}),
+}
+
+
+@pytest.mark.parametrize("feature", UPDATED.values(), ids=list(UPDATED))
 def test_sleep_and_new_weights(feature, folder, tmp_path, device):
     trained = make_checkpoint(tmp_path / "trained", feature.architecture, seed=1)
     with LLM(trained, device=device, **SMALL, **feature.settings) as llm:
