@@ -50,6 +50,26 @@ _GEMMA3 = {
     "max_position_embeddings": 131072,
     "torch_dtype": "bfloat16",
 }
+_GEMMA4_MOE = {
+    "architectures": ["Gemma4ForCausalLM"],
+    "model_type": "gemma4_text",
+    "vocab_size": 262144,
+    "eos_token_id": 262143,
+    "head_dim": 256,
+    "num_key_value_heads": 8,
+    "global_head_dim": 512,
+    "num_global_key_value_heads": 2,
+    "attention_k_eq_v": True,
+    "sliding_window": 1024,
+    "enable_moe_block": True,
+    "num_experts": 128,
+    "top_k_experts": 8,
+    "moe_intermediate_size": 704,
+    "hidden_size_per_layer_input": 0,
+    "final_logit_softcapping": 30.0,
+    "max_position_embeddings": 262144,
+    "torch_dtype": "bfloat16",
+}
 _QWEN2 = _QWEN3 | {
     "architectures": ["Qwen2ForCausalLM"],
     "model_type": "qwen2",
@@ -82,6 +102,7 @@ SHAPES: dict[str, dict[str, Any]] = {
     "qwen2.5-7b": _QWEN2 | dict(zip(_SIZES, (28, 3584, 28, 18944, False), strict=True)),
     "llama-3.2-1b": _LLAMA3 | dict(zip(_SIZES, (16, 2048, 32, 8192, True), strict=True)),
     "gemma-3-27b": _GEMMA3 | dict(zip(_SIZES, (62, 5376, 32, 21504, True), strict=True)),
+    "gemma-4-26b-a4b": _GEMMA4_MOE | dict(zip(_SIZES, (30, 2816, 16, 2112, True), strict=True)),
 }
 _CHAT_TEMPLATE = (
     "{% for message in messages %}{{ message.role + ': ' + message.content + eos_token }}{% endfor %}"
@@ -138,7 +159,7 @@ def layer_shapes(config: dict[str, Any]) -> dict[str, tuple[int, ...]]:
         "self_attn.o_proj": (hidden, queries),
         "post_attention_layernorm": (hidden,),
     }
-    if config["model_type"] == "gemma3_text":
+    if config["model_type"].startswith("gemma"):
         layer |= dict.fromkeys(["pre_feedforward_layernorm", "post_feedforward_layernorm"], (hidden,))
     if "num_experts" not in config:
         return layer | _mlp_shapes("mlp", hidden, config["intermediate_size"])
@@ -148,14 +169,45 @@ def layer_shapes(config: dict[str, Any]) -> dict[str, tuple[int, ...]]:
     return layer
 
 
-def _shards(config: dict[str, Any]) -> Iterator[dict[str, tuple[int, ...]]]:
-    hidden, layer = config["hidden_size"], layer_shapes(config)
+def _gemma4_tensors(config: dict[str, Any], index: int) -> dict[str, tuple[int, ...]]:
+    """Every sixth layer and the last see all tokens, with other heads and no v_proj. The experts are stacked."""
+    hidden, experts, inner = config["hidden_size"], config["num_experts"], config["moe_intermediate_size"]
+    dense = {key: value for key, value in config.items() if key != "num_experts"}
+    if index % 6 == 5 or index == config["num_hidden_layers"] - 1:
+        heads = {"head_dim": config["global_head_dim"], "num_key_value_heads": config["num_global_key_value_heads"]}
+        del (modules := layer_shapes(dense | heads))["self_attn.v_proj"]
+    else:
+        modules = layer_shapes(dense)
+    norms = ["pre_feedforward_layernorm_2", "post_feedforward_layernorm_1", "post_feedforward_layernorm_2"]
+    modules |= dict.fromkeys(norms, (hidden,)) | {"router.proj": (experts, hidden)}
+    return _weights_of(modules) | {
+        "router.scale": (hidden,),
+        "router.per_expert_scale": (experts,),
+        "experts.gate_up_proj": (experts, 2 * inner, hidden),
+        "experts.down_proj": (experts, hidden, inner),
+        "layer_scalar": (1,),
+    }
+
+
+def _weights_of(modules: dict[str, tuple[int, ...]]) -> dict[str, tuple[int, ...]]:
+    return {f"{name}.weight": shape for name, shape in modules.items()}
+
+
+def _layer_tensors(config: dict[str, Any], index: int) -> dict[str, tuple[int, ...]]:
+    is_gemma4 = config["model_type"] == "gemma4_text"
+    tensors = _gemma4_tensors(config, index) if is_gemma4 else _weights_of(layer_shapes(config))
+    return {f"model.layers.{index}.{name}": shape for name, shape in tensors.items()}
+
+
+def shard_shapes(config: dict[str, Any]) -> Iterator[dict[str, tuple[int, ...]]]:
+    """Yields the shapes of each file's tensors, except for biases."""
+    hidden = config["hidden_size"]
     tables = ["model.embed_tokens"] if config["tie_word_embeddings"] else ["model.embed_tokens", "lm_head"]
-    yield {"model.norm": (hidden,), **dict.fromkeys(tables, (config["vocab_size"], hidden))}
+    yield _weights_of({"model.norm": (hidden,), **dict.fromkeys(tables, (config["vocab_size"], hidden))})
     layers = range(config["num_hidden_layers"])
     for first in layers[::_LAYERS_PER_SHARD]:
         part = layers[first : first + _LAYERS_PER_SHARD]
-        yield {f"model.layers.{index}.{name}": shape for index in part for name, shape in layer.items()}
+        yield {name: shape for index in part for name, shape in _layer_tensors(config, index).items()}
 
 
 def write_checkpoint(
@@ -172,13 +224,15 @@ def write_checkpoint(
     def normal(shape: tuple[int, ...], mean: float) -> torch.Tensor:
         return torch.empty(shape, dtype=torch.bfloat16, device=device).normal_(mean, 0.02, generator=generator).cpu()
 
-    shards, weight_map, total = list(_shards(config)), dict[str, str](), 0
+    shards, weight_map, total = list(shard_shapes(config)), dict[str, str](), 0
     for number, shapes in enumerate(shards, 1):
         file, tensors = f"model-{number:05}-of-{len(shards):05}.safetensors", {}
         for name, shape in shapes.items():
-            tensors[f"{name}.weight"] = normal(shape, 1 if len(shape) == 1 else 0)
-            if config["model_type"] == "qwen2" and name.endswith(_QWEN2_BIASES):
-                tensors[f"{name}.bias"] = normal(shape[:1], 0)
+            tensors[name], module = normal(shape, 1 if len(shape) == 1 else 0), name.removesuffix(".weight")
+            if config["model_type"] == "qwen2" and module.endswith(_QWEN2_BIASES):
+                tensors[f"{module}.bias"] = normal(shape[:1], 0)
+            if config["model_type"] == "gemma4_text" and module.endswith("k_norm"):  # nothing else scales its scores
+                tensors[name] *= shape[0] ** -0.5
         total += sum(tensor.nbytes for tensor in tensors.values())
         save_file(tensors, folder / file, metadata={"format": "pt"})
         weight_map |= dict.fromkeys(tensors, file)

@@ -23,6 +23,14 @@ QWEN35 = {
     "linear_value_head_dim": 32,
     "rms_norm_eps": 1e-4,  # a first token's output can be near zero, and the norm would then magnify its rounding
 }
+GEMMA4 = {
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "num_global_key_value_heads": 1,
+    "attention_k_eq_v": True,
+    "sliding_window": 40,
+    "final_logit_softcapping": 5.0,
+}
 USUAL = {
     "Qwen3_5Text": QWEN35,
     "Qwen3_5MoeText": QWEN35
@@ -57,6 +65,21 @@ USUAL = {
         "sliding_window": 40,
         "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
     },
+    # No published Gemma 4 has all of these at once. Three sliding layers and a full one store KV, and two share it.
+    "Gemma4Text": GEMMA4
+    | {
+        "num_hidden_layers": 6,
+        "layer_types": ["sliding_attention", "sliding_attention", "full_attention"] * 2,
+        "num_kv_shared_layers": 2,
+        "use_double_wide_mlp": True,
+        "hidden_size_per_layer_input": 16,
+        "vocab_size_per_layer_input": VOCAB,
+        "enable_moe_block": True,
+        "num_experts": 5,
+        "top_k_experts": 2,
+        "moe_intermediate_size": 48,
+    },
+    "Gemma4UnifiedText": GEMMA4 | {"layer_types": ["sliding_attention", "full_attention"]},
 }
 
 
@@ -76,9 +99,21 @@ def make_checkpoint(folder, architecture="Llama", stored=torch.float32, seed=0, 
             parameter.data -= 4
         elif architecture.startswith("Qwen3_5") and name.endswith("q_norm.weight"):
             parameter.data += 2  # or its few, gated attention layers would add little, and hide an error in the KV
+    if architecture.startswith("Gemma4"):
+        _give_gemma_4_its_gains(model)
     model.to(stored).save_pretrained(folder, max_shard_size="150KB")
     write_tokenizer(folder, VOCAB)
     return folder
+
+
+def _give_gemma_4_its_gains(model):
+    for name, parameter in model.named_parameters():
+        if parameter.dim() == 1 and not name.endswith("bias"):
+            parameter.data += 1
+        if "k_norm" in name:  # nothing else scales the scores
+            parameter.data /= len(parameter) ** 0.5
+    for index, layer in enumerate(model.model.layers):  # a buffer, which training leaves as it is
+        layer.layer_scalar.fill_(0.6 + 0.1 * index)
 
 
 def write_sentencepiece(folder):

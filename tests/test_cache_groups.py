@@ -25,6 +25,8 @@ MODELS = {
         "Gemma3Text",
         {"num_hidden_layers": 8, "layer_types": [*["sliding_attention"] * 6, *["full_attention"] * 2]},
     ),
+    # The same tables, but with two sizes of heads, and layers that share KV.
+    "gemma4": ("Gemma4Text", {"enable_moe_block": False, "hidden_size_per_layer_input": 0}),
     "windows-only": ("Mistral", {"sliding_window": 33}),
 }
 SMALL = {"num_gpu_blocks_override": 20, "max_num_batched_tokens": 64, "max_num_seqs": 4}  # 320 tokens of every layer
@@ -57,11 +59,13 @@ def test_the_groups_of_real_shapes():
 
 
 @pytest.mark.parametrize(
-    ("shape", "drafter"), [("gemma-3-27b", None), ("gemma-3-27b", "qwen3-0.6b"), ("qwen3-8b", "gemma-3-27b")]
+    ("shape", "drafter"),
+    [("gemma-3-27b", None), ("gemma-3-27b", "qwen3-0.6b"), ("qwen3-8b", "gemma-3-27b"), ("gemma-4-26b-a4b", None)],
 )
 def test_no_two_layers_overlap_in_a_page_and_each_head_is_one_run(shape, drafter):
     layout = layout_of(shape, drafter)
     for table in range(layout.num_tables):
+        [size] = {place.spec.head_size for place in (*layout.served, *layout.drafter) if place.table == table}
         served, own = (
             [
                 LayerKV(None, place.layout, place.first_row, None, None).rows_of(torch.zeros(64), torch.arange(64))
@@ -71,9 +75,9 @@ def test_no_two_layers_overlap_in_a_page_and_each_head_is_one_run(shape, drafter
             for places in (layout.served, layout.drafter)
         )
         rows = torch.cat([each.flatten() for each in served + own])
-        assert len(rows.unique()) == len(rows) and 0 <= rows.min() <= rows.max() < layout.page_size // 128
+        assert len(rows.unique()) == len(rows) and 0 <= rows.min() <= rows.max() < layout.page_size // size
         by_head = torch.stack(served).flatten(0, 2)
-        assert by_head.max() < layout.served_size // 128 and (by_head.amax(0)[:-1] < by_head.amin(0)[1:]).all()
+        assert by_head.max() < layout.served_size // size and (by_head.amax(0)[:-1] < by_head.amin(0)[1:]).all()
 
 
 def test_a_request_runs_in_a_pool_too_small_for_all_its_tokens_and_its_next_turn_hits(windowed, device):
@@ -89,6 +93,16 @@ def test_a_request_runs_in_a_pool_too_small_for_all_its_tokens_and_its_next_turn
         ours = torch.tensor([entry.logprob for entry in output.logprobs])
         torch.testing.assert_close(ours, reference.score(turn + output.tokens)[-60:], atol=1e-4, rtol=0)
     assert not engine.scheduler.table.num_preemptions
+
+
+def test_idle_contexts_stay_cached_while_a_long_prompt_churns_through_window_pages(windowed):
+    """The contexts fill a quarter of the pool. The prompt leaves more window pages behind than the rest could hold."""
+    (folder, reference), churn = windowed, {"prompt": random_tokens(800), "max_tokens": 1}
+    engine = load(folder, **SMALL | {"num_gpu_blocks_override": 32}).engine
+    jobs = [{"prompt": random_tokens(65, seed), "max_tokens": 2} for seed in (1, 2)]
+    *_, again = run(engine, jobs, [churn], jobs)
+    assert [output.num_cached for output in again] == [64, 64]
+    assert_greedy(reference, jobs[0]["prompt"], again[0].tokens)
 
 
 def test_a_context_that_the_pool_cannot_hold_is_refused(windowed):

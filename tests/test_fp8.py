@@ -50,6 +50,7 @@ def test_transformers_reads_the_blocks_that_these_tests_write(tmp_path):
         ("Qwen3Moe", "blocks"),
         ("Mixtral", "rows"),
         ("Qwen3_5MoeText", "blocks"),
+        ("Gemma4UnifiedText", "rows"),
     ],
 )
 def test_weights_and_activations(tmp_path, monkeypatch, with_fp8, device, architecture, form):
@@ -146,7 +147,7 @@ def test_a_config_that_disagrees_with_its_files_is_announced(tmp_path, caplog):
     assert "disagree on whether 24 weights" in caplog.text
 
 
-@pytest.mark.parametrize("architecture", ["Qwen3", "Gemma3Text"])
+@pytest.mark.parametrize("architecture", ["Qwen3", "Gemma3Text", "Gemma4UnifiedText"])
 def test_kv(tmp_path, device, architecture):
     folder = make_checkpoint(tmp_path, architecture, head_dim=96)
     engine = load(folder, device=device, kv_cache_dtype="fp8", max_num_batched_tokens=128).engine

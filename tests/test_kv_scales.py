@@ -6,7 +6,7 @@ from safetensors.torch import save
 
 from monoserve import LLM, SamplingParams
 from monoserve.core.errors import StartupError
-from tests.checkpoints import Reference, random_tokens
+from tests.checkpoints import Reference, make_checkpoint, random_tokens
 from tests.engines import load, score
 from tests.operate.traffic import complete
 from tests.pair.conftest import stack, start  # noqa: F401
@@ -131,3 +131,17 @@ def test_a_pair_shares_kv_only_under_the_same_scales(large, scaled, start):  # n
     assert status >= 400 and "checksum" in reply["error"]["message"]
     consumer = start(scaled, kv_role="consumer", kv_load_failure_policy="fail", **SMALL)
     assert tokens(consumer, send_prefill_request(producer, ask(PROMPT))) == tokens(producer, ask(PROMPT))
+
+
+def test_a_layer_that_shares_kv_reads_it_with_the_scales_of_the_layer_that_stored_it(tmp_path, device):
+    plain = make_checkpoint(tmp_path / "plain", "Gemma4Text", enable_moe_block=False)
+    scales = torch.linspace(0.01, 0.2, 12).view(6, 2, 1)
+    given = {
+        f"model.layers.{i}.self_attn.{part}_scale": scales[i, j].clone()
+        for i in range(6)
+        for j, part in enumerate("kv")
+    }
+    folder = rewrite(plain, tmp_path / "scaled", read_all(plain) | given)
+    [text], ours = score(load(folder, device=device, **SMALL).engine, [PROMPT])
+    rounded, exact = round_kv(Reference(plain), scales[[0, 1, 2, 3, 3, 2]]).score(text), Reference(plain).score(text)
+    assert (ours - rounded).abs().mean() < (exact - rounded).abs().mean() / 10

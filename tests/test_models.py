@@ -5,12 +5,13 @@ import math
 import os
 from pathlib import Path
 
+import huggingface_hub
 import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from bench.checkpoint import SHAPES, write_checkpoint
+from bench.checkpoint import SHAPES, shard_shapes, write_checkpoint
 from monoserve.core.errors import StartupError
 from monoserve.device.memory import free_and_total
 from monoserve.device.streams import Streams
@@ -24,6 +25,7 @@ from monoserve_kernels.formats.dense import dense
 from tests.checkpoints import Reference, edit_json, make_checkpoint, random_tokens
 from tests.engines import load, run, score
 from tests.quantized import quantize_checkpoint, read_all, rewrite
+from tests.shapes import assert_every_tensor_has_its_place, tensor_shapes
 
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
 YARN = {"factor": 4.0, "original_max_position_embeddings": 256}
@@ -63,6 +65,12 @@ MODELS = {
         "Ministral",
         {"head_dim": 32, "sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"]},
     ),
+    "gemma4": ("Gemma4Text", {"head_dim": 24, "global_head_dim": 40, "hidden_size_per_layer_input": 12}),
+    "gemma4-plain": (
+        "Gemma4Text",
+        {"attention_k_eq_v": False, "enable_moe_block": False, "attention_bias": True, "rope_parameters": GEMMA_ROPES},
+    ),
+    "gemma4-unified": ("Gemma4UnifiedText", {"head_dim": 256, "global_head_dim": 512, "tie_word_embeddings": True}),
     "ministral3": ("Ministral3", {}),
     "ministral3-window": ("Ministral3", {"sliding_window": 50}),
     "granite": ("Granite", {"attention_bias": True, "mlp_bias": True}),
@@ -115,7 +123,7 @@ def check_half_precision(folder, dtype, device, prompts, **settings):
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize(
-    "architecture", ["Qwen3", "Qwen3Moe", "Mixtral", "Gemma3Text", "Granite", "Ministral3", "Qwen3_5Text"]
+    "architecture", ["Qwen3", "Qwen3Moe", "Mixtral", "Gemma3Text", "Gemma4Text", "Granite", "Ministral3", "Qwen3_5Text"]
 )
 def test_half_precision(tmp_path, device, dtype, architecture):
     folder = make_checkpoint(tmp_path, architecture, getattr(torch, dtype))
@@ -128,7 +136,7 @@ def test_half_precision(tmp_path, device, dtype, architecture):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("shape", "layers"), [("qwen3-0.6b", 28), ("qwen3-8b", 4)])
+@pytest.mark.parametrize(("shape", "layers"), [("qwen3-0.6b", 28), ("qwen3-8b", 4), ("gemma-4-26b-a4b", 2)])
 def test_real_shapes(tmp_path, shape, layers):
     write_checkpoint(tmp_path, SHAPES[shape] | {"num_hidden_layers": layers})
     prompts = [random_tokens(length, length, 150000) for length in (1000, 5, 64, 129, 1, 3000, *range(6, 156))]
@@ -254,6 +262,8 @@ def test_refused_configs(editable, changes, message):
         ("Ministral3", {"rope_parameters": {"llama_4_scaling_beta": 0.1}}, "llama_4_scaling_beta 0.1"),
         ("Granite", {"residual_multiplier": 0.5}, "residual_multiplier 0.5"),
         ("Qwen3Moe", {"norm_topk_prob": False}, "renormalize=False"),
+        ("Gemma4Text", {"final_logit_softcapping": 30.0}, "final_logit_softcapping 30"),
+        ("Gemma4Text", {"num_kv_shared_layers": 1}, "kv_from"),
         ("Gemma3Text", {"query_pre_attn_scalar": 4}, "scale 0.5"),
         ("Gemma3Text", {"rope_local_base_freq": 5.0}, r"rope_theta 5.0 in layers \[0, 2\]"),
         ("Gemma3Text", {"layer_types": ["sliding_attention"] * 3}, "window 40, and the served one 40 in layers"),
@@ -405,6 +415,62 @@ def test_the_published_granite_gives_transformers_tokens():
     torch.testing.assert_close(ours, theirs[range(len(theirs)), text[1:]], atol=2e-3, rtol=0)
 
 
+GEMMA4_26B = {key: value for key, value in SHAPES["gemma-4-26b-a4b"].items() if key != "architectures"}
+GEMMA4_DENSE = GEMMA4_26B | {"enable_moe_block": False, "num_experts": None, "top_k_experts": None}
+GEMMA4_E2B = GEMMA4_DENSE | {"num_hidden_layers": 35, "hidden_size": 1536, "intermediate_size": 6144}
+GEMMA4_E2B |= {"num_attention_heads": 8, "num_key_value_heads": 1, "attention_k_eq_v": False}
+GEMMA4_E2B |= {"hidden_size_per_layer_input": 256, "num_kv_shared_layers": 20, "use_double_wide_mlp": True}
+GEMMA4_E2B |= {"layer_types": [*["sliding_attention"] * 4, "full_attention"] * 7}
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "text"),
+    [
+        ("Gemma4", "gemma4", GEMMA4_26B),
+        ("Gemma4", "gemma4", GEMMA4_E2B),
+        ("Gemma4Unified", "gemma4_unified", GEMMA4_DENSE),
+    ],
+    ids=["26b", "e2b", "unified"],
+)
+def test_every_tensor_of_a_whole_gemma_4_has_its_place_under_both_forms_of_config(tmp_path, name, kind, text):
+    published = {"architectures": [f"{name}ForConditionalGeneration"], "model_type": kind}
+    published |= {"text_config": text | {"model_type": f"{kind}_text"}, "vision_config": {}, "audio_config": {}}
+    ours = assert_every_tensor_has_its_place(published)
+    transformers.AutoConfig.for_model(**published).save_pretrained(tmp_path)
+    assert "global_head_dim" not in json.loads((tmp_path / "config.json").read_text())["text_config"]
+    assert read_config(tmp_path, {}) == ours
+    assert {spec.head_size for spec in ours.attention} == {256, 512}
+
+
+def test_the_benchmarks_gemma_4_has_transformers_tensors():
+    raw = SHAPES["gemma-4-26b-a4b"]
+    ours = {name: shape for shard in shard_shapes(raw) for name, shape in shard.items()}
+    assert ours | {"lm_head.weight": ours["model.embed_tokens.weight"]} == tensor_shapes(raw)
+
+
+def test_the_keys_and_values_of_a_layer_that_shares_kv_are_passed_over():
+    raw = GEMMA4_E2B | {"architectures": ["Gemma4ForCausalLM"]}
+    modules = {"k_proj": (512, 1536), "v_proj": (512, 1536), "k_norm": (512,)}
+    unused = {f"model.layers.34.self_attn.{name}.weight": shape for name, shape in modules.items()}
+    assert_every_tensor_has_its_place(raw, (shapes := tensor_shapes(raw)) | unused)
+    with pytest.raises(StartupError, match=r"no place .*layers\.34\.self_attn\.v_norm"):
+        assert_every_tensor_has_its_place(raw, shapes | {"model.layers.34.self_attn.v_norm.weight": (512,)})
+
+
+def test_an_unknown_architecture_is_refused_before_its_weights_download(editable, monkeypatch):
+    asked = []
+    for shard in editable.glob("*.safetensors"):
+        shard.unlink()
+    monkeypatch.setattr(
+        huggingface_hub, "snapshot_download", lambda name, allow_patterns, **_: asked.extend(allow_patterns) or editable
+    )
+    for architecture, message, downloads in [("Qwen9", "not supported", False), ("Llama", "has no model-", True)]:
+        edit_json(editable / "config.json", architectures=[f"{architecture}ForCausalLM"])
+        with pytest.raises(StartupError, match=message):
+            load("org/model")
+        assert any(file.endswith(".safetensors") for file in asked) == downloads
+
+
 def test_gemma_3_in_the_older_and_shorter_config_form(tmp_path):
     text = {"hidden_size": 2560, "intermediate_size": 10240, "num_hidden_layers": 34, "sliding_window": 1024}
     text |= {"model_type": "gemma3_text", "rope_scaling": {"factor": 8.0, "rope_type": "linear"}}
@@ -426,6 +492,15 @@ def test_gemma_3_in_the_older_and_shorter_config_form(tmp_path):
         ("Gemma3Text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("Gemma3Text", {"layer_types": ["linear_attention"] * 3}, "layer_types"),
         ("Gemma3Text", {"rope_parameters": {"sliding_attention": {"type": "linear", "factor": 2}}}, "sliding layers"),
+        ("Gemma4Text", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
+        ("Gemma4Text", {"num_kv_shared_layers": 6}, "assistant checkpoint"),
+        ("Gemma4Text", {"per_layer_config": {"2": {"head_dim": 32}}}, "layer 5 share the KV"),
+        ("Gemma4Text", {"per_layer_config": {"2": {"rms_norm_eps": 0.1}}}, "rms_norm_eps.*per_layer_config"),
+        ("Gemma4Text", {"per_layer_config": {"6": {}}}, "no layer's number"),
+        ("Gemma4Text", {"top_k_experts": None}, "enable_moe_block needs"),
+        ("Gemma4Text", rope("default", partial_rotary_factor=0.5), "needs proportional rope"),
+        ("Gemma4Text", rope("proportional", partial_rotary_factor=0.01), "rotates 0 of a head's 32"),
+        ("Gemma4UnifiedText", {"layer_types": ["sliding_attention"] * 2}, "layer_types"),
         ("GraniteMoeHybrid", {"layer_types": ["attention", "mamba"]}, "Mamba layers"),
         ("GraniteMoeHybrid", {"layer_types": ...}, "Mamba layers"),
         ("GraniteMoeHybrid", {"num_local_experts": 4}, "with experts"),

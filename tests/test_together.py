@@ -32,6 +32,8 @@ class Feature:
 FEATURES = {
     "windows": Feature("Gemma3Text"),
     "recurrent": Feature("Qwen3_5MoeText", OFFLOAD, 1e-4, fetched=80),
+    "shared-kv": Feature("Gemma4Text"),
+    "shared-kv-fp8": Feature("Gemma4Text", {"quantization": "fp8", **OFFLOAD}, 0.6),  # six layers add up more error
     "fp8-weights": Feature("Qwen3", {"quantization": "fp8"}, 0.3),
     "offload": Feature("Qwen3", OFFLOAD),
     "all": Feature("Qwen3Moe", {"quantization": "fp8", "kv_cache_dtype": "fp8", **OFFLOAD}, 0.3),
@@ -88,7 +90,8 @@ def test_hidden_states(feature, folder, device):
     errors = (states - want).norm(dim=2) / want.norm(dim=2)
     assert errors.quantile(0.75, dim=0).max() < feature.error  # under FP8, a few tokens go to other experts
     # However they were rounded, the last layer's are the very ones that the logits came from.
-    implied = model.lm_head(model.model.norm(states[:-1, -1])).log_softmax(1)[range(len(PROMPT) - 1), PROMPT[1:]]
+    logits, cap = model.lm_head(model.model.norm(states[:-1, -1])), getattr(model.config, "final_logit_softcapping", 0)
+    implied = (cap * (logits / cap).tanh() if cap else logits).log_softmax(1)[range(len(PROMPT) - 1), PROMPT[1:]]
     given = [entry[token].logprob for entry, token in zip(output.prompt_logprobs[1:], PROMPT[1:], strict=True)]
     assert (implied - torch.tensor(given)).abs().quantile(0.9) < 1e-4
 

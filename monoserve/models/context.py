@@ -20,11 +20,13 @@ class Context:
     attended: Tensor  # attention's result, before the output projection
     activated: Tensor  # the MLP's inner values
     branch: Tensor  # a block's output before it is added to the residual. It shares memory with `qkv`
+    layer_inputs: Tensor | None  # [layers, tokens, width], if each layer has an embedding of its own
     scratch: Scratch
     experts: ExpertScratch | None
     # Copies for the tokens that need logits, with a row for each row of the logits buffer.
     picked_residual: Tensor
     picked_attended: Tensor
+    picked_inputs: Tensor | None  # the last layer's
     picked_slots: Tensor
     taps: Mapping[int, Tensor]  # by layer: a copy of that layer's input, for a connector or an EAGLE head
 
@@ -35,6 +37,7 @@ class Rows(NamedTuple):
     residual: Tensor
     live: Tensor | None  # [1]: the number of tokens before the padding; None if there is no padding
     adapter_slots: Tensor | None  # each token's LoRA slot; None if the step uses no adapter
+    layer_inputs: Tensor | None = None  # a layer finds its own from the end, since there may be only the last layer's
 
 
 def narrowed(buffer: Tensor, rows: int, width: int) -> Tensor:

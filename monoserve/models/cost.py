@@ -43,7 +43,9 @@ class CostModel:
         self._expert_bytes = (
             3 * hidden * mixture.inner_size * mixture.experts * len(sparse) * bytes_per_weight if mixture else 0
         )
-        self._kv_bytes = 2 * keys * (kv_itemsize or itemsize)  # for each token
+        self._kv_bytes = 2 * keys * (kv_itemsize or itemsize)  # read for each token of context
+        stored = sum(spec.kv_heads * spec.head_size for spec in config.attention if spec.kv_from is None)
+        self._stored_bytes = 2 * stored * (kv_itemsize or itemsize)
         self.num_layers = layers
         self._by_window: dict[float, tuple[int, int]] = {}  # the FLOPs of a query-key pair, and a token's bytes of KV
         for spec in config.attention:
@@ -61,7 +63,7 @@ class CostModel:
         return Cost(
             flops=2 * (tokens * self._token_weights + logits * self._logits_weights) + pairs * self._pair_flops,
             read_bytes=self._weight_bytes + further_experts + context * self._kv_bytes + activations,
-            write_bytes=tokens * self._kv_bytes + activations,
+            write_bytes=tokens * self._stored_bytes + activations,
         )
 
     def of_attention(self, start: int, count: int) -> tuple[float, float]:

@@ -39,10 +39,14 @@ class Layer:
         self.mlp.output(rows, context, out=rows.residual)
 
     @property
+    def linears(self) -> list[Linear]:
+        return self.attention.linears + self.mlp.linears
+
+    @property
     def kind(self) -> Hashable:
         """Returns a key that two layers share only if they launch the same kernels."""
-        formats = tuple(linear.projection.weight.format for linear in self.attention.linears + self.mlp.linears)
-        return type(self).__name__, self.attention.spec, formats
+        weights = (linear.projection.weight for linear in self.linears)
+        return type(self).__name__, self.attention.spec, tuple((weight.format, weight.shape) for weight in weights)
 
 
 class Decoder:
@@ -53,7 +57,7 @@ class Decoder:
     def forward(self, tokens: Tensor, context: Context, decoding: bool, adapted: bool) -> None:
         """Runs all tokens through the last layer's attention. `decoding` promises one token for each sequence."""
         rows = _all_rows(len(tokens), context, adapted)
-        self._embedding.embed(tokens, rows.residual)
+        self._embedding.embed(tokens, rows, context)
         for index, layer in enumerate(self._layers):
             if index in context.taps:
                 copy_rows(context.taps[index][: len(tokens)], rows.residual)
@@ -77,7 +81,10 @@ class Decoder:
         residual = torch.index_select(c.residual, 0, places, out=c.picked_residual[:count])
         attended = narrowed(c.picked_attended, count, width)
         torch.index_select(narrowed(c.attended, len(c.attended), width), 0, places, out=attended)
-        self._layers[-1].finish(attended, Rows(residual, live, slots), context)
+        inputs = None
+        if c.layer_inputs is not None and c.picked_inputs is not None:
+            inputs = torch.index_select(c.layer_inputs[-1], 0, places, out=c.picked_inputs[:count])[None]
+        self._layers[-1].finish(attended, Rows(residual, live, slots, inputs), context)
         self._head.logits(residual, context, into[:count])
         return into[:count]
 
@@ -89,4 +96,5 @@ class Decoder:
 
 
 def _all_rows(count: int, context: Context, adapted: bool) -> Rows:
-    return Rows(context.residual[:count], context.kv.batch.live, context.kv.batch.adapter_slots if adapted else None)
+    batch, inputs = context.kv.batch, None if context.layer_inputs is None else context.layer_inputs[:, :count]
+    return Rows(context.residual[:count], batch.live, batch.adapter_slots if adapted else None, inputs)

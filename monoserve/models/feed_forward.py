@@ -24,8 +24,10 @@ class FeedForwardSpec:
     mlp_size: int = 0  # 0 if the layer has no dense MLP
     mixture: Mixture | None = None
     gate: Gate = "silu"
+    layer_input_size: int = 0  # of the token's embedding for this layer alone, which a further block mixes in
 
     @property
     def active_size(self) -> int:
         """Returns the number of inner values that one token computes."""
-        return self.mlp_size + (self.mixture.top_k * self.mixture.inner_size if self.mixture else 0)
+        routed = self.mixture.top_k * self.mixture.inner_size if self.mixture else 0
+        return self.mlp_size + routed + self.layer_input_size

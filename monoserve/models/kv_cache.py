@@ -10,6 +10,7 @@ from torch import Tensor
 from monoserve.models.layer_state import AttentionSpec
 from monoserve_kernels.attention.cut import cut_attention_work
 from monoserve_kernels.attention.decode import decode_attention
+from monoserve_kernels.attention.form import HeadForm
 from monoserve_kernels.attention.layer_kv import LayerKV, PageLayout
 from monoserve_kernels.attention.paged import paged_attention
 from monoserve_kernels.attention.rope import QKNorm, rope_and_store
@@ -26,7 +27,8 @@ from monoserve_kernels.state import Batch, Drafts, RequestTable
 class LayerPlace(NamedTuple):
     """Where the runner has put one layer's KV."""
 
-    spec: AttentionSpec
+    spec: AttentionSpec  # of the layer that stores the KV, which may be an earlier one
+    form: HeadForm  # the layer's own
     table: int  # the page table
     layout: PageLayout
     first_row: int
@@ -109,7 +111,7 @@ class KVCache:
 
     def of_layer(self, layer: int, scales: Tensor | None = None) -> LayerKV:
         """Makes the view anew each time, since a pool that peers read may move at a wake."""
-        spec, table, layout, first_row, _ = self.places[layer]
+        spec, form, table, layout, first_row, _ = self.places[layer]
         rows = self.pool.view(-1, spec.head_size)
         pages, indices = self.table.pages[table], self.batch.kv_indices[table]
-        return LayerKV(rows, layout, first_row, pages, indices, scales, spec.form)
+        return LayerKV(rows, layout, first_row, pages, indices, scales, form)

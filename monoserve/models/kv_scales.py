@@ -23,6 +23,7 @@ class KvScales:
     def __init__(self, arena: Arena, is_fp8: bool) -> None:
         self.by_name: dict[str, Tensor] = {}  # the host's copy, which stays empty unless the KV cache is FP8
         self._on_device: dict[str, Tensor] = {}
+        self._unused: set[str] = set()
         self._arena, self._is_fp8 = arena, is_fp8
 
     def declare(self, attention: str, kv_heads: int) -> Tensor | None:
@@ -34,9 +35,13 @@ class KvScales:
             self._on_device[name], self.by_name[name] = row, torch.ones(kv_heads, dtype=torch.float32)
         return scales
 
+    def pass_over(self, attention: str) -> None:
+        """Ignores any scales of an attention module that stores no KV."""
+        self._unused.update(kv_scale_names(f"{attention}.kv_scale"))
+
     def names_of(self, given: str) -> list[str]:
         """Returns the names of the scales that a tensor of this name sets."""
-        return kv_scale_names(given) if self._is_fp8 else []
+        return [name for name in kv_scale_names(given) if name not in self._unused] if self._is_fp8 else []
 
     def checked(self, name: str, tensor: Tensor) -> Tensor:
         """Returns a copy in the form of `NamedScales`, or refuses the tensor."""

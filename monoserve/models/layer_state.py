@@ -20,11 +20,19 @@ class AttentionSpec:
     rope: Rope
     window: int | None = None  # how many tokens a query sees, itself included; None for all
     gated: bool = False  # q_proj follows each query head with a gate, whose sigmoid multiplies that head's result
+    norms_values: bool = False  # by an RMS norm without a weight
+    keys_as_values: bool = False  # there is no v_proj: the values are k_proj's result, before its norm and rope
+    kv_from: int | None = None  # the earlier layer whose KV this one reads, if it has none of its own
 
     @property
     def form(self) -> HeadForm:
-        pairs = self.rope.rotated(self.head_size) // 2
-        return HeadForm(query_step=1 + self.gated, pairs=pairs, distance=pairs)
+        return HeadForm(
+            query_step=1 + self.gated,
+            kv_parts=0 if self.kv_from is not None else 1 if self.keys_as_values else 2,
+            pairs=self.rope.rotated(self.head_size) // 2,
+            distance=self.rope.span(self.head_size) // 2,
+            norms_values=self.norms_values,
+        )
 
     @property
     def qkv_size(self) -> int:

@@ -4,11 +4,13 @@ No part allocates in a step: results go into the buffers of the `Context`. A blo
 block, because the kernels fuse it into the first projection. So is `added`, which fuses the residual add into the last.
 """
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
 from monoserve.models.context import Context, Rows, narrowed
-from monoserve.models.linear import Builder
+from monoserve.models.linear import Builder, Linear
 from monoserve.models.names import EMBEDDING, HEAD
 from monoserve_kernels.attention.rope import QKNorm
 from monoserve_kernels.experts.mix import Experts, mix_experts
@@ -17,6 +19,7 @@ from monoserve_kernels.formats.dense import dense
 from monoserve_kernels.products.gate import apply_gates
 from monoserve_kernels.products.project import feed_forward, project, project_adapted
 from monoserve_kernels.products.projection import Norm, Projection
+from monoserve_kernels.sampling.cap import cap_logits
 
 
 class Embedding:
@@ -26,25 +29,29 @@ class Embedding:
         self.weight = build.weights.declare({EMBEDDING: build.config.vocab_size}, build.config.hidden_size)
         self._scale = scale
 
-    def embed(self, tokens: Tensor, out: Tensor) -> None:
-        torch.index_select(self.weight, 0, tokens, out=out)
+    def embed(self, tokens: Tensor, rows: Rows, context: Context) -> None:
+        torch.index_select(self.weight, 0, tokens, out=rows.residual)
         if self._scale != 1:
-            out.mul_(self._scale)
+            rows.residual.mul_(self._scale)
 
 
 class LMHead:
-    """Computes the logits, head(norm(x)) / divisor. A tied head uses the embedding's weight."""
+    """Computes the logits z = head(norm(x)) / divisor, or cap * tanh(z / cap). A tied head is the embedding."""
 
-    def __init__(self, build: Builder, embedding: Embedding, norm: Norm, divisor: float = 1) -> None:
+    def __init__(
+        self, build: Builder, embedding: Embedding, norm: Norm, divisor: float = 1, cap: float | None = None
+    ) -> None:
         vocab, hidden = embedding.weight.shape
         weight = embedding.weight if build.config.tied else build.weights.declare({HEAD: vocab}, hidden)
         self._projection = Projection(dense(weight), norm=norm)
-        self._divisor = divisor
+        self._divisor, self._cap = divisor, cap
 
     def logits(self, x: Tensor, context: Context, out: Tensor) -> None:
         project(x, self._projection, out, context.scratch)
         if self._divisor != 1:
             out.div_(self._divisor)
+        if self._cap:
+            cap_logits(out, self._cap)
 
 
 class Attention:
@@ -65,10 +72,14 @@ class Attention:
     ) -> None:
         self.spec = spec = build.config.attention[layer]
         hidden, queries, keys = build.config.hidden_size, spec.heads * spec.head_size, spec.kv_heads * spec.head_size
-        qkv = {f"{name}.q_proj": queries * spec.form.query_step, f"{name}.k_proj": keys, f"{name}.v_proj": keys}
+        key_and_value = f"{name}.k_proj", f"{name}.v_proj"
+        qkv = {f"{name}.q_proj": queries * spec.form.query_step}
+        qkv |= dict.fromkeys(key_and_value[: spec.form.kv_parts], keys)
+        if spec.kv_from is not None:
+            build.weights.unused.update(key_and_value)
         self._qkv = build.linear(qkv, inputs or hidden, qkv_bias, norm)
         self._output = build.linear({f"{name}.o_proj": hidden}, queries, output_bias, None, added=added)
-        self._kv_scales = build.weights.kv_scales.declare(name, spec.kv_heads)
+        self._kv_scales = build.kv_scales(name, layer)
         self._layer, self._qk_norm, self.width = layer, qk_norm, queries
         self.linears = [self._qkv, self._output]
 
@@ -103,8 +114,12 @@ class Attention:
 
 def declare_qk_norm(build: Builder, name: str, layer: int, offset: float = 0.0) -> QKNorm:
     """Declares the RMS norms that the attention module `name` applies to each query head and key head."""
-    query, key = (build.norm(f"{name}.{part}_norm", build.config.attention[layer].head_size, offset) for part in "qk")
-    return QKNorm(query.weight, *key)
+    spec = build.config.attention[layer]
+    query = build.norm(f"{name}.q_norm", spec.head_size, offset)
+    if spec.kv_from is not None:
+        build.weights.unused.add(f"{name}.k_norm")
+        return QKNorm(query.weight, *query)  # there are no keys to normalise
+    return QKNorm(query.weight, *build.norm(f"{name}.k_norm", spec.head_size, offset))
 
 
 class MLP:
@@ -129,23 +144,33 @@ class MLP:
         self.linears = [self._up, self._down]
 
     def output(self, rows: Rows, context: Context, out: Tensor) -> None:
-        up, down, between = self._up.projection, self._down.projection, context.activated[: len(out)]
-        feed_forward(rows.residual, up, down, between, out, context.scratch, rows.adapter_slots)
+        up, down, scratch = self._up.projection, self._down.projection, context.scratch
+        if scratch.gate_up.shape[1] != up.weight.shape[0]:  # another layer's MLP is wider
+            scratch = scratch._replace(gate_up=narrowed(scratch.gate_up, len(scratch.gate_up), up.weight.shape[0]))
+        between = narrowed(context.activated, len(out), down.weight.shape[1])
+        feed_forward(rows.residual, up, down, between, out, scratch, rows.adapter_slots)
+
+
+class Router(NamedTuple):
+    linear: Linear
+    weighing: Weighing
 
 
 class MixtureOfExperts:
-    """Routes norm(x) to each token's top-k experts, and adds the weighted sum of their outputs to x."""
+    """Computes the weighted sum of each token's top-k experts of norm(x). The usual router reads norm(x) too."""
 
-    def __init__(self, build: Builder, name: str, layer: int, norm: Norm) -> None:
+    def __init__(
+        self, build: Builder, name: str, layer: int, norm: Norm, *, router: Router | None = None, added: bool = True
+    ) -> None:
         spec = build.config.feed_forward[layer]
         assert spec.mixture
         hidden, inner, (gate, up, down) = build.config.hidden_size, spec.mixture.inner_size, spec.mixture.matrices
         experts = [f"{name}.experts.{index}" for index in range(spec.mixture.experts)]
-        self._router = build.router(f"{name}.gate", len(experts), norm)
+        router = router or Router(build.router(f"{name}.gate", len(experts), norm), Weighing(spec.mixture.renormalize))
+        self._router, self._weighing = router
         gate_up = [{f"{expert}.{gate}": inner, f"{expert}.{up}": inner} for expert in experts]
         self._up = build.experts(gate_up, hidden, norm, spec.gate)
-        self._down = build.experts([{f"{expert}.{down}": hidden} for expert in experts], inner, None, added=True)
-        self._weighing = Weighing(spec.mixture.renormalize)
+        self._down = build.experts([{f"{expert}.{down}": hidden} for expert in experts], inner, None, added=added)
         self.linears = [self._router, self._up, self._down]
 
     def output(self, rows: Rows, context: Context, out: Tensor) -> None:

@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from torch import Tensor
+
 from monoserve.models.config import ModelConfig
 from monoserve.models.weights import Weights
 from monoserve_kernels.formats.dense import dense
@@ -22,11 +24,20 @@ class Builder:
         self.config = config
         self.weights = weights
         self.linears: list[Linear] = []
+        self._kv_scales: dict[int, Tensor | None] = {}  # by attention layer
 
     def norm(self, name: str, size: int | None = None, offset: float = 0.0) -> Norm:
         config = self.config
         weight = self.weights.declare({f"{name}.weight": size or config.hidden_size})
         return Norm(weight, config.norm_eps, offset)
+
+    def kv_scales(self, name: str, layer: int) -> Tensor | None:
+        """Returns the scales of the KV that the attention module `name` reads, which may be an earlier layer's."""
+        spec, scales = self.config.attention[layer], self.weights.kv_scales
+        if spec.kv_from is not None:
+            scales.pass_over(name)
+            return self._kv_scales[spec.kv_from]
+        return self._kv_scales.setdefault(layer, scales.declare(name, spec.kv_heads))
 
     def linear(
         self,

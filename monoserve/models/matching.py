@@ -169,7 +169,7 @@ def _names(weights: Weights, given: str, shape: tuple[int, ...]) -> list[str]:
         experts = weights.mixture.experts
         if len(shape) != 3 or shape[0] != experts or shape[1] * experts % len(names) or 0 in shape:
             raise StartupError(f"{given} is {list(shape)}, and should be [{experts} experts, outputs, inputs]")
-    return names
+    return [name for name in names if name.rpartition(".")[0] not in weights.unused]
 
 
 def _splits(weights: Weights, given: str) -> bool:

@@ -90,13 +90,17 @@ class PeftFolder:
         except (re.error, OverflowError) as error:
             raise StartupError(f"a key of rank_pattern or alpha_pattern is no regular expression: {error}") from None
 
-    def pack(self, layout: AdapterLayout, max_rank: int, served: Mapping[str, Fingerprint], packed: Tensor) -> bytes:
+    def pack(
+        self, layout: AdapterLayout, max_rank: int, served: Mapping[str, Fingerprint], unused: set[str], packed: Tensor
+    ) -> bytes:
         """Fills `packed`, which must hold zeros. Returns a digest of the weights, which depends on no server setting.
 
-        `served` has the fingerprints of the model's embedding and head.
+        `served` has the fingerprints of the model's embedding and head, and `unused` the modules that it never runs.
         """
         digest, filled = hashlib.sha256(), set[str]()
         for name, stored in sorted(_pairs(index_shards([self._folder / ADAPTER_TENSORS]), served).items()):
+            if without_image_prefix(name) in unused:
+                continue
             use = self._use_of(name, stored, layout, max_rank)
             a, b = map(Stored.read, stored)
             digest.update(repr((use, a.dtype, b.dtype)).encode())

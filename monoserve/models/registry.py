@@ -37,7 +37,7 @@ class _DualChunks(Struct):
 
 
 class _Common(Struct):
-    """The keys that mean the same in every family."""
+    """The keys that mean the same in every family that has no field for them."""
 
     dtype: str | None = None
     eos_token_id: int | list[int] | None = None
@@ -69,8 +69,9 @@ def read_config(folder: Path, overrides: RawConfig) -> ModelConfig:
 def parse_config(raw: RawConfig, overrides: RawConfig, path: Path) -> ModelConfig:
     raw = apply_overrides(raw, overrides)
     architecture = _find_architecture(raw, path)
-    common = convert(raw, _Common, f"{path} is not usable")
     family = ARCHITECTURES[architecture](raw, path)
+    rest = {key: value for key, value in raw.items() if key not in family.__struct_fields__}
+    common = convert(rest, _Common, f"{path} is not usable")
     rope = _read_rope(raw, family, path)
     max_positions, eos = family.max_positions(rope), common.eos_token_id
     if chunks := common.dual_chunk_attention_config:
@@ -140,10 +141,10 @@ def _check_sliding(raw: RawConfig, family: Family, config: ModelConfig, path: Pa
 
 def _check_heads(specs: Sequence[AttentionSpec], path: Path) -> None:
     for spec in specs:
-        if spec.heads % spec.kv_heads or spec.head_size % 8 or not 0 < spec.head_size <= 256:
+        if spec.heads % spec.kv_heads or spec.head_size % 8 or not 0 < spec.head_size <= 512:
             raise StartupError(
                 f"{path} has {spec.heads} heads of size {spec.head_size} and {spec.kv_heads} KV heads; the heads must "
-                "be a multiple of the KV heads, and the size a multiple of 8 up to 256"
+                "be a multiple of the KV heads, and the size a multiple of 8 up to 512"
             )
         if (rotated := spec.rope.rotated(spec.head_size)) % 2 or not rotated:
             raise StartupError(

@@ -20,7 +20,7 @@ _INERT = {"type", "finetuned", "max_position_embeddings", "mrope_section", "mrop
 class Rope(Struct, frozen=True):
     """The fields of config.json's `rope_parameters`."""
 
-    rope_type: Literal["default", "linear", "dynamic", "llama3", "yarn"]
+    rope_type: Literal["default", "proportional", "linear", "dynamic", "llama3", "yarn"]
     rope_theta: Positive
     original_max_position_embeddings: Annotated[int, Meta(gt=0)]
     factor: Positive | None = None
@@ -35,7 +35,7 @@ class Rope(Struct, frozen=True):
     partial_rotary_factor: Annotated[float, Meta(gt=0, le=1)] = 1  # the share of each head that is rotated
 
     def __post_init__(self) -> None:
-        if self.rope_type != "default" and self.factor is None:
+        if self.rope_type not in ("default", "proportional") and self.factor is None:
             raise ValueError(f"{self.rope_type} scaling needs a `factor`")
         if self.rope_type == "llama3" and not (self.low_freq_factor and self.high_freq_factor):
             raise ValueError("llama3 scaling needs `low_freq_factor` and `high_freq_factor`")
@@ -48,12 +48,21 @@ class Rope(Struct, frozen=True):
         return declared
 
     def rotated(self, head_size: int) -> int:
-        """Returns how many elements of a head are rotated. They are its first, and are treated as a smaller head."""
+        """Returns how many elements of a head are rotated."""
         return int(head_size * self.partial_rotary_factor)
+
+    def span(self, head_size: int) -> int:
+        """Returns the size of the head that decides the frequencies, and whose two halves are paired.
+
+        Partial rope treats a head's first elements as a smaller head. Proportional rope keeps the whole head, and
+        rotates only its fastest pairs.
+        """
+        return head_size if self.rope_type == "proportional" else self.rotated(head_size)
 
     def cos_sin(self, head_size: int, positions: int) -> Tensor:
         """Returns [positions, rotated elements], with the cosines first. Angles are float32, as in training."""
-        angles = torch.arange(positions).float()[:, None] * self._frequencies(self.rotated(head_size))
+        frequencies = self._frequencies(self.span(head_size))[: self.rotated(head_size) // 2]
+        angles = torch.arange(positions).float()[:, None] * frequencies
         return torch.cat([angles.cos(), angles.sin()], dim=1) * self.amplitude()
 
     def _frequencies(self, head_size: int) -> Tensor:
@@ -61,7 +70,7 @@ class Rope(Struct, frozen=True):
         plain = 1 / self.rope_theta ** (2 * pairs / head_size)
         stretched = plain / (self.factor or 1)
         full_turns = self.original_max_position_embeddings / (2 * math.pi)  # of frequency 1 in the original context
-        if self.rope_type == "linear":
+        if self.rope_type in ("linear", "proportional"):
             return stretched
         if self.rope_type == "llama3":
             assert self.low_freq_factor and self.high_freq_factor
@@ -100,7 +109,7 @@ class _OtherYarnKeys(Struct):
 
 def read_rope(given: RawConfig, problem: str) -> Rope:
     """Converts `rope_parameters`. An unknown key is refused, since nearly every key there changes the angles."""
-    rope = convert(given, Rope, f"{problem} (the kinds are default, linear, dynamic, llama3 and yarn)")
+    rope = convert(given, Rope, f"{problem} (the kinds are default, proportional, linear, dynamic, llama3 and yarn)")
     known = {*Rope.__struct_fields__, *_OtherYarnKeys.__struct_fields__, *_INERT}
     if unknown := sorted(key for key, value in given.items() if value and key not in known):
         raise StartupError(

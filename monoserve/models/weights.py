@@ -3,6 +3,7 @@
 import itertools
 import logging
 import math
+import re
 from collections.abc import Mapping
 
 import torch
@@ -22,6 +23,8 @@ from monoserve_kernels.products.projection import Matrix, WeightFormat
 
 log = logging.getLogger(__name__)
 
+_GAIN = re.compile(r"(norm(_\d)?\.weight|scale|scalar)$")
+
 
 class Weights:
     def __init__(
@@ -34,6 +37,7 @@ class Weights:
         kv_dtype: torch.dtype,
     ) -> None:
         self.by_name: dict[str, Weight] = {}
+        self.unused: set[str] = set()  # modules that a checkpoint or an adapter may have, and that nothing computes
         self.kv_scales = KvScales(arena, kv_dtype == FP8)
         self.mixture = mixture = config.mixture
         self.dtype = dtype
@@ -93,7 +97,7 @@ class Weights:
                 values = torch.empty(weight.matrix.shape, dtype=self.dtype, device=device)
                 weight.fill(Encoded(PLAIN, {VALUES: values.normal_(0, 0.02, generator=generator)}))
             else:
-                weight.values.normal_(1.0 if name.endswith("norm.weight") else 0.0, 0.02, generator=generator)
+                weight.values.normal_(1.0 if _GAIN.search(name) else 0.0, 0.02, generator=generator)
 
     def report(self) -> None:
         """Logs how many quantised weights have to be held dense, and how much is offloaded."""

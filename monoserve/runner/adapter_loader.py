@@ -27,7 +27,7 @@ class AdapterLoader:
 
     def read(self, source: AdapterSource, number: int, folder: PeftFolder) -> Adapter:
         """This blocks. Steps may go on meanwhile, and the engine may be asleep."""
-        model, capturing = self._worker.model, self._worker.capturing
+        model, capturing, store = self._worker.model, self._worker.capturing, self._store
         layout = model.adapter_layout
         assert layout
         try:
@@ -39,7 +39,7 @@ class AdapterLoader:
                 "host memory, which is not free; unload another"
             ) from None
         try:
-            weights = folder.pack(layout, self._max_rank, self._store.fingerprints, host.tensor)
+            weights = folder.pack(layout, self._max_rank, store.fingerprints, store.weights.unused, host.tensor)
         except BaseException:
             _free(host, capturing)
             raise

@@ -41,6 +41,7 @@ def allocate(
         queries, qkv_size = max(queries, delta.value_width), max(qkv_size, delta.projected_width)
     logits_rows = -(-slice_rows // _MIN_LOGITS_ROWS) * _MIN_LOGITS_ROWS
     mlp_size = max(spec.mlp_size for spec in config.feed_forward)
+    layers, input_size = config.num_layers, config.feed_forward[-1].layer_input_size
     pairs, inner = (tokens * mixture.top_k, mixture.inner_size) if mixture else (0, 0)
     unfused = bool(uses.adapter_rank) or not all(each.fuses_gate for each in uses.formats)
     # The layers' buffers share memory with the logits, which the head writes only after the last layer has finished.
@@ -49,7 +50,7 @@ def allocate(
         [
             ((tokens * max(qkv_size, hidden),), dtype),
             ((tokens if unfused else min(tokens, _MAX_GATE_UP_ROWS), 2 * mlp_size), dtype),
-            ((tokens, mlp_size), dtype),
+            ((tokens, max(mlp_size, layers * input_size)), dtype),
             ((tokens, mixture.experts if mixture else 0), dtype),
             ((pairs, inner), dtype),
             ((pairs, hidden), dtype),
@@ -58,7 +59,7 @@ def allocate(
         [((logits_rows, config.vocab_size), dtype), ((slice_rows, config.vocab_size), torch.float32)],
     )
     scratch, experts = Scratch(arena.empty((tokens, hidden), dtype), gate_up), None
-    inputs = (tokens, max(hidden, queries, mlp_size)), (pairs, inner)
+    inputs = (tokens, max(hidden, queries, mlp_size, input_size)), (pairs, inner)
     scratch = scratch._replace(
         of_formats={each.name: each.allocate_scratch(arena.empty, inputs) for each in uses.formats}
     )
@@ -74,10 +75,12 @@ def allocate(
         attended=arena.empty((tokens, queries), dtype),
         activated=activated,
         branch=qkv_or_branch[: tokens * hidden].view(tokens, hidden),
+        layer_inputs=arena.empty((layers, tokens, input_size), dtype) if input_size else None,
         scratch=scratch,
         experts=experts,
         picked_residual=arena.empty((logits_rows, hidden), dtype),
         picked_attended=arena.empty((logits_rows, queries), dtype),
+        picked_inputs=arena.empty((logits_rows, input_size), dtype) if input_size else None,
         picked_slots=arena.empty((logits_rows,), torch.int32),
         taps={layer: arena.empty((tokens, hidden), dtype) for layer in uses.taps},
     )

@@ -10,6 +10,8 @@ exchange it.
 
 Within a page, a group's part is [KV head, layer, K/V, token, head size]. Any run of heads is then one run of bytes.
 
+A layer that reads an earlier layer's KV takes no room, and is in no group.
+
 Recurrent layers have no page table. A sequence's states fill the served model's part of a list of pages.
 """
 
@@ -100,7 +102,7 @@ def lay_out_pool(
             head_stride=count * 2 * block_size,
             value_stride=block_size,
         )
-        return LayerPlace(spec, table, layout, offset // spec.head_size + index * 2 * block_size, dtype)
+        return LayerPlace(spec, spec.form, table, layout, offset // spec.head_size + index * 2 * block_size, dtype)
 
     groups: list[CacheGroup] = []
     served: dict[int, LayerPlace] = {}
@@ -118,7 +120,8 @@ def lay_out_pool(
     for offset, layers in zip(offsets, drafter_groups.values(), strict=True):
         groups.append(CacheGroup(DRAFTER, AllTokens(), range(1)))
         drafting |= {layer: place(drafter[layer], 0, offset, index, len(layers)) for index, layer in enumerate(layers)}
-    return PoolLayout(tuple(groups), dtype, page_size, served_size, _in_order(served), _in_order(drafting), state_place)
+    places = _of_each_layer(config.attention, served), _of_each_layer(drafter, drafting)
+    return PoolLayout(tuple(groups), dtype, page_size, served_size, *places, state_place)
 
 
 def _group_layers(specs: Sequence[AttentionSpec], longest: int) -> dict[_Need, list[int]]:
@@ -126,7 +129,8 @@ def _group_layers(specs: Sequence[AttentionSpec], longest: int) -> dict[_Need, l
     layers: dict[_Need, list[int]] = defaultdict(list)
     for layer, spec in enumerate(specs):
         policy = Window(spec.window) if spec.window and spec.window < longest else AllTokens()
-        layers[_Need(policy, spec.kv_heads, spec.head_size)].append(layer)
+        if spec.kv_from is None:
+            layers[_Need(policy, spec.kv_heads, spec.head_size)].append(layer)
     return dict(sorted(layers.items(), key=lambda each: isinstance(each[0].policy, Window)))
 
 
@@ -150,5 +154,8 @@ def _count_pages(place: StatePlace, layers: int) -> Recurrent:
     return Recurrent(snapshot_pages, log_pages)
 
 
-def _in_order(places: dict[int, LayerPlace]) -> tuple[LayerPlace, ...]:
-    return tuple(places[layer] for layer in range(len(places)))
+def _of_each_layer(specs: Sequence[AttentionSpec], stored: dict[int, LayerPlace]) -> tuple[LayerPlace, ...]:
+    return tuple(
+        stored[layer] if spec.kv_from is None else stored[spec.kv_from]._replace(form=spec.form)
+        for layer, spec in enumerate(specs)
+    )

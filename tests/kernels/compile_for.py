@@ -24,10 +24,12 @@ from monoserve_kernels.gather import gather_inputs
 from monoserve_kernels.operation import Operation
 from monoserve_kernels.products.activation import activate
 from monoserve_kernels.products.gate import apply_gates
+from monoserve_kernels.products.layer_inputs import blend_inputs
 from monoserve_kernels.products.norm import rms_norm
 from monoserve_kernels.products.project import feed_forward, project, project_adapted
 from monoserve_kernels.products.projection import Norm, Projection, Scratch
 from monoserve_kernels.sampling.adjust import adjust_logits
+from monoserve_kernels.sampling.cap import cap_logits
 from monoserve_kernels.sampling.drafting import aim_pass, carry_over
 from monoserve_kernels.sampling.logprobs import top_logprobs
 from monoserve_kernels.sampling.lookup import look_up_drafts
@@ -61,7 +63,7 @@ def launch_everything(dtype, normed):
     upload.kernel(ints(256), ints(256))
     gather_inputs.kernel(batch.tokens, batch, table, 64)
     cut_attention_work.kernel(batch.tokens, batch, work)
-    rms_norm.kernel(x, Norm(x[0], 1e-6), x)
+    rms_norm.kernel(x, Norm(x[0], 1e-6), x, factor=x[0] if normed else None)
     copy_rows.kernel(x, x)
     scale_queries.kernel(x, batch.positions, 0.1, 16384)
     norm = QKNorm(x[0], x[1], 1e-6) if normed else None
@@ -71,6 +73,8 @@ def launch_everything(dtype, normed):
     paged_attention.kernel(qkv, kv, batch, work, out)
     activate.kernel(x, "silu", x[:, :2048])
     apply_gates.kernel(x, x.view(2, 32, 128), "sigmoid", x, normed)
+    blend_inputs.kernel(x, Norm(x[0], 1e-6), x, ints(2), 16.0, x.view(16, 2, 256))
+    cap_logits.kernel(logits, 30.0)
     adjust_logits.kernel(logits, scores, batch, table)
     mask_logits.kernel(logits, scores, batch, table, ints(2, 4748))
     segments = Segments(scores[:, :2048], ints(2, 2048), scores[0, :2])

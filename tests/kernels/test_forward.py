@@ -16,8 +16,10 @@ from monoserve_kernels.fp8 import FP8, as_stored
 from monoserve_kernels.gather import gather_inputs
 from monoserve_kernels.products.activation import activate
 from monoserve_kernels.products.gate import apply_gates
+from monoserve_kernels.products.layer_inputs import blend_inputs
 from monoserve_kernels.products.norm import rms_norm
 from monoserve_kernels.products.projection import Norm
+from monoserve_kernels.sampling.cap import cap_logits
 from monoserve_kernels.scatter import scatter
 from monoserve_kernels.upload import ROW, upload
 from tests.kernels.cases import (
@@ -28,6 +30,7 @@ from tests.kernels.cases import (
     ints,
     make_attention,
     make_step,
+    map_tensors,
     run_both,
 )
 
@@ -55,6 +58,26 @@ def test_gather_inputs(device, padding):
 def test_rms_norm(device, dtype, width, offset, added):
     x, out = torch.randn(2, 5, width).to(dtype)
     assert_agree(rms_norm, device, x, Norm(torch.randn(width).to(dtype), 1e-2, offset), out, added, dtype=dtype)
+
+
+def test_rms_norm_with_a_factor(device, dtype):
+    x, out, (weight, *_) = torch.randn(3, 5, 40).to(dtype)
+    assert_agree(rms_norm, device, x, Norm(weight, 1e-2), out, True, torch.tensor([0.3]).to(dtype), dtype=dtype)
+
+
+def test_blend_inputs(device, dtype):
+    projected, table, norm = torch.randn(4, 72).to(dtype), torch.randn(9, 72).to(dtype), torch.randn(24).to(dtype)
+    args, results = (projected, Norm(norm, 1e-2), table, torch.tensor([8, 0, 3, 3]).int(), 4.5), []
+    for operation in (blend_inputs.kernel, blend_inputs.twin):
+        results.append(torch.ones(3, 7, 24, dtype=dtype, device=device))
+        operation(*map_tensors(lambda tensor: tensor.to(device), args), results[-1][:, :4])
+    torch.testing.assert_close(*results, atol=TOLERANCE[dtype], rtol=TOLERANCE[dtype])
+
+
+def test_cap_logits(device, dtype):
+    logits = (torch.randn(3, 2100) * torch.tensor([[0.1], [30], [3000]])).to(dtype)
+    logits[2, 0] = torch.nan  # which must still fail its request
+    assert_agree(cap_logits, device, logits, 30.0, dtype=dtype)
 
 
 def test_rms_norm_into_some_columns_and_in_place(device, dtype):

@@ -90,6 +90,16 @@ def test_gemma_3_with_an_image_encoder_that_is_adapted_too(tmp_path, device):
     check_agreement(base, {"a": make_adapter(tmp_path / "a", base)}, device, lengths=(50,), tokenizer=str(text))
 
 
+def test_gemma_4_with_adapters_on_its_experts_and_on_its_layers_inputs(tmp_path, device):
+    base, experts = make_checkpoint(tmp_path / "base", "Gemma4Text"), ["experts.gate_up_proj", "experts.down_proj"]
+    adapter = make_adapter(tmp_path / "a", base, target_modules="all-linear", target_parameters=experts)
+    # Under an older transformers, a layer that shares KV had a k_proj, which it never ran.
+    older, unused = shutil.copytree(adapter, tmp_path / "older"), "base_model.model.model.layers.5.self_attn.k_proj"
+    extra = {f"{unused}.lora_A.weight": torch.ones(4, 64), f"{unused}.lora_B.weight": torch.ones(32, 4)}
+    edit_tensors(older, lambda tensors: tensors | extra)
+    check_agreement(base, {"a": older}, device, {"a": adapter}, lengths=(2, 70))
+
+
 def as_older_peft(tensors):
     """Before 0.19.1, peft adapted the transpose of each expert."""
     for name in [name for name in tensors if ".experts." in name and "lora_A" in name]:

@@ -14,7 +14,7 @@ def make_near_copy(target, folder, noise=0.15):
     generator = torch.Generator().manual_seed(0)
     for path in sorted(folder.glob("*.safetensors")):
         weights = load_file(path)
-        for weight in weights.values():
+        for weight in (each for each in weights.values() if each.numel() > 1):
             weight += noise * weight.std() * torch.randn(weight.shape, generator=generator)
         save_file(weights, path, {"format": "pt"})
     return folder

@@ -58,7 +58,10 @@ def _grouped(
     slots: Tensor | None,
     out: Tensor,
 ) -> None:
-    """`out` may be `x`, and its padding, from row `live` on, is left alone. `slots` is as in `project_adapted`."""
+    """Writes or adds the layer's result to `out`, except in the padding from row `live` on.
+
+    `out` may be `x` or `scratch.normed`, since only the last kernel writes it. `slots` is as in `project_adapted`.
+    """
     (router, up, down, weighing), routing, count = experts, own.routing, x.shape[0]
     assert up.gate
     pairs = count * routing.chosen.shape[1]

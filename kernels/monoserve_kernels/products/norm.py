@@ -21,6 +21,7 @@ def _rms_norm(
     x: Pointer,
     norm: Value,
     out: Pointer,
+    factor: Pointer,
     ADDED: tl.constexpr,
     STRIDE: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -39,10 +40,12 @@ def _rms_norm(
     result = values * tl.rsqrt(tl.sum(values * values) / WIDTH + norm.eps) * gain_of(weights, norm)
     if ADDED:
         result += held
+    if factor is not None:
+        result *= tl.load(factor).to(tl.float32)
     tl.store(out + at, result, mask=inside)
 
 
-def _launch(x: Tensor, norm: Norm, out: Tensor, added: bool = False) -> None:
+def _launch(x: Tensor, norm: Norm, out: Tensor, added: bool = False, factor: Tensor | None = None) -> None:
     tokens, width = x.shape
     block = power_of_2(width)
     launch(
@@ -51,6 +54,7 @@ def _launch(x: Tensor, norm: Norm, out: Tensor, added: bool = False) -> None:
         x=x,
         norm=norm,
         out=out,
+        factor=factor,
         ADDED=added,
         STRIDE=out.stride(0),
         WIDTH=width,
@@ -65,9 +69,15 @@ def normalized(x: Tensor, weight: Tensor, eps: float, offset: float) -> Tensor:
     return torch.nn.functional.rms_norm(x, weight.shape, gain, eps)
 
 
-def _twin(x: Tensor, norm: Norm, out: Tensor, added: bool = False) -> None:
-    """Writes or adds the norm of `x` to `out`, which may be `x` itself or some columns of a wider matrix."""
-    (out.add_ if added else out.copy_)(normalized(x.float(), *norm))
+def _twin(x: Tensor, norm: Norm, out: Tensor, added: bool = False, factor: Tensor | None = None) -> None:
+    """Writes or adds the norm of `x` to `out`, which may be `x` itself or some columns of a wider matrix.
+
+    `factor` has one element, which multiplies the whole result, after the sum.
+    """
+    result = normalized(x.float(), *norm)
+    if added:
+        result += out
+    out.copy_(result if factor is None else result * factor)
 
 
 rms_norm = Operation(_launch, _twin)

@@ -39,6 +39,11 @@ class Gemma3Layer(Layer):
         rms_norm(branch, self.after_mlp, rows.residual, added=True)
 
 
+def embedding_scale(build: Builder, width: int) -> float:
+    """Returns the root of an embedding's width, rounded to the model's dtype as it was in training."""
+    return float(torch.tensor(width**0.5, dtype=build.weights.dtype))
+
+
 class _Fixed(Struct):
     """The keys that have these values in every generative release of Gemma 3. Other values are refused."""
 
@@ -91,8 +96,7 @@ class Gemma3(Family, frozen=True, kw_only=True):
         return self.max_position_embeddings  # which already counts the rope's scaling
 
     def model(self, build: Builder) -> Decoder:
-        scale = float(torch.tensor(self.hidden_size**0.5, dtype=build.weights.dtype))  # rounded, as in training
-        embedding, layers = Embedding(build, scale), self.layers(build)
+        embedding, layers = Embedding(build, embedding_scale(build, self.hidden_size)), self.layers(build)
         return Decoder(embedding, layers, LMHead(build, embedding, build.norm("model.norm", offset=1.0)), build.linears)
 
     def layer(self, build: Builder, name: str, index: int) -> Layer:
