@@ -8,7 +8,7 @@ still run. Three rules keep this safe. Breaking one gives wrong results only now
 - A kernel without PDL starts after all earlier kernels have ended, and so settles what they wrote. Each graph begins
   with such kernels: `gather_inputs`, `cut_attention_work` and torch's `index_select`. cuBLAS does not count as one.
 
-Only decode attention departs from the first rule. Its file, under attention/, says why that is safe.
+Only decode attention and the delta net depart from the first rule. Their files say why that is safe.
 """
 
 from __future__ import annotations

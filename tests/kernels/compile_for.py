@@ -18,6 +18,10 @@ from monoserve_kernels.attention.paged import paged_attention
 from monoserve_kernels.attention.query_scale import scale_queries
 from monoserve_kernels.attention.rope import QKNorm, rope_and_store
 from monoserve_kernels.copy_rows import copy_rows
+from monoserve_kernels.delta_net.copy_pages import copy_pages
+from monoserve_kernels.delta_net.cut import cut_delta_work
+from monoserve_kernels.delta_net.layer import delta_net
+from monoserve_kernels.delta_net.layout import DeltaInputs, DeltaShape
 from monoserve_kernels.experts.mix import mix_experts
 from monoserve_kernels.formats.dense import choose, dense
 from monoserve_kernels.gather import gather_inputs
@@ -41,6 +45,7 @@ from monoserve_kernels.scatter import scatter
 from monoserve_kernels.state import Drafts
 from monoserve_kernels.upload import upload
 from tests.kernels.cases import head_forms, ints, make_attention, make_step
+from tests.kernels.delta_cases import Layer, make_tokens, make_weights, widths
 from tests.kernels.projections import make_case, make_experts, make_norm, make_scratch, make_weight
 
 
@@ -135,6 +140,15 @@ def launch_drafts():
     carry_over(out.flatten(1), batch, table, ints(4), out.flatten(1))
 
 
+def launch_delta_net(dtype):
+    shape = DeltaShape(16, 32, 128, 128, dtype, max_depth=4)
+    layer, (batch, _) = Layer(shape, make_weights(shape), 1, max_tokens=64), make_step([(0, 64)])
+    inputs = DeltaInputs(*make_tokens(shape, 64).split(widths(shape), 1))
+    copy_pages(layer.state.pool, layer.state.usable, ints(1, 2))
+    cut_delta_work(batch.tokens, batch, Drafts(ints(1), ints(1)), layer.rows, layer.work)
+    delta_net(inputs.z.contiguous(), inputs, layer.weights, layer.state, layer.work)
+
+
 def launch_on_hopper():
     launch_everything(torch.bfloat16, normed=True)
     launch_projections(torch.bfloat16, [2**power for power in range(10)])
@@ -143,6 +157,7 @@ def launch_on_hopper():
     launch_window(torch.bfloat16, 128, fp8=True)
     launch_window(torch.bfloat16, 512, fp8=True, form=head_forms(512)["keys-as-values"])
     launch_drafts()
+    launch_delta_net(torch.bfloat16)
 
 
 def launch_on_ampere():
@@ -155,6 +170,8 @@ def launch_on_ampere():
     launch_window(torch.bfloat16, 256, form=head_forms(256)["shared-kv"])
     launch_window(torch.bfloat16, 128, fp8=True)
     launch_drafts()
+    launch_delta_net(torch.float16)
+    launch_delta_net(torch.float32)
 
 
 def launch_on_ada():

@@ -1,4 +1,6 @@
+import dataclasses
 import inspect
+import itertools
 from random import Random
 
 import pytest
@@ -7,8 +9,8 @@ from torch.nn.functional import softplus
 
 from monoserve_kernels.delta_net.copy_pages import copy_pages
 from monoserve_kernels.delta_net.layout import DeltaShape
-from tests.kernels.cases import assert_agree
-from tests.kernels.delta_cases import Layer, make_weights, play, widths
+from tests.kernels.cases import TOLERANCE, assert_agree
+from tests.kernels.delta_cases import Layer, make_tokens, make_weights, play, widths
 
 SIZES = [1, 1, 2, 5, 8, 9, 15, 16, 17, 40, 64, 65, 150]
 
@@ -38,6 +40,70 @@ def test_twin_follows_transformers_through_any_schedule(max_depth):
         for sequence, got in members:
             want = by_transformers(shape, weights, sequence)[-len(got) :]
             torch.testing.assert_close(got, want, atol=3e-5, rtol=3e-5)
+
+
+def assert_close(got, want, dtype, equal_nan=False):
+    torch.testing.assert_close(got, want, atol=4 * TOLERANCE[dtype], rtol=4 * TOLERANCE[dtype], equal_nan=equal_nan)
+
+
+def assert_same_saved(by_kernel, by_twin):
+    for row in range(len(by_twin.rows.checkpoint_at)):
+        assert_close(by_kernel.saved(row), by_twin.saved(row), by_twin.shape.dtype, equal_nan=True)
+
+
+def follow_twin(shape, device, steps, rows=3):
+    weights, random = make_weights(shape), Random(shape.max_depth)
+    layers = [Layer(shape, weights, rows, "kernel", device), Layer(shape, weights, rows)]
+    for members in play(layers, random, steps, SIZES):
+        for _, got, want in members:
+            assert_close(got, want, shape.dtype)
+        assert_same_saved(*layers)
+
+
+@pytest.mark.parametrize(("sizes", "max_depth"), [((1, 2, 16, 32), 0), ((1, 1, 32, 16), 7), ((1, 1, 16, 16), 32)])
+def test_kernels_follow_the_twin_through_any_schedule(device, dtype, one_dtype_a_case, sizes, max_depth):
+    follow_twin(DeltaShape(*sizes, dtype, max_depth), device, 14 if device == "cpu" else 60)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("heads", "kind", "max_depth"), [(32, torch.bfloat16, 0), (48, torch.float16, 4), (16, torch.float32, 20)]
+)
+def test_kernels_follow_the_twin_at_real_sizes(heads, kind, max_depth):
+    torch.manual_seed(0)
+    follow_twin(DeltaShape(16, heads, 128, 128, kind, max_depth), "cuda", 12)
+
+
+def test_more_members_than_programs_in_a_large_pool(device):
+    """The kernels' side also has a longer log, which must not change what is saved."""
+    shape = DeltaShape(1, 1, 16, 16, torch.float32)
+    weights, rows = make_weights(shape), 10
+    deeper = dataclasses.replace(shape, max_depth=5)
+    layers = [Layer(deeper, weights, rows, "kernel", device, pool_bytes=2**31 + 2**30), Layer(shape, weights, rows)]
+    for layer in layers:
+        layer.rows.snapshot_at[::4] = 16
+    for computed, count in ((0, 17), (17, 1)):
+        members = [(row, computed, make_tokens(shape, count)) for row in range(rows)]
+        assert_close(*(layer.step(members) for layer in layers), shape.dtype)
+    assert_same_saved(*layers)
+
+
+def test_kernels_are_as_exact_as_transformers(device, dtype):
+    """The first token repeats, is fully learnt and hardly decays, which is the worst case for a chunk's triangle."""
+    shape = DeltaShape(1, 2, 32, 32, dtype)
+    weights = make_weights(shape)._replace(a_log=torch.tensor([-9.0, -3.0]))
+    tokens = make_tokens(shape, 150)
+    tokens[0, -4:-2] = 4  # beta is nearly 1
+    tokens[1:70] = tokens[0]
+    layer = Layer(shape, weights, 1, "kernel", device)
+    cuts = itertools.pairwise([0, 140, 146, 147, 150])
+    got = torch.cat([layer.step([(0, low, tokens[low:high])])[0] for low, high in cuts])
+    exact = by_transformers(shape, weights, tokens)
+    coarse = torch.bfloat16 if dtype == torch.float16 else dtype  # along the repeats, products cost float16 three bits
+    for part, kind in ((slice(70), coarse), (slice(70, None), dtype)):
+        theirs = by_transformers(shape, weights, tokens, kind)
+        error, their_error = ((x - exact)[part].square().mean().sqrt() for x in (got, theirs))
+        assert error <= 2 * their_error + 4e-6
 
 
 def test_copy_pages(device):

@@ -12,7 +12,7 @@ _TILE = 4096  # words
 
 
 @jit()
-def copy_words(pool: Pointer, pairs: Pointer, stride: Value, WORDS: tl.constexpr, TILE: tl.constexpr) -> None:
+def _copy_words(pool: Pointer, pairs: Pointer, stride: Value, WORDS: tl.constexpr, TILE: tl.constexpr) -> None:
     pair = pairs + 2 * tl.program_id(0)
     source, target = tl.load(pair).to(tl.int64), tl.load(pair + 1).to(tl.int64)
     word = tl.program_id(1) * TILE + tl.arange(0, TILE)
@@ -25,7 +25,7 @@ def _launch(pool: Tensor, usable: int, pairs: Tensor) -> None:
     if len(pairs):
         words = pool[:, :usable].view(torch.int32)
         launch(
-            copy_words,
+            _copy_words,
             (len(pairs), ceil_div(words.shape[1], _TILE)),
             pool=words,
             pairs=pairs,

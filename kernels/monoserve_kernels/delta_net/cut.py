@@ -15,7 +15,7 @@ from monoserve_kernels.state import Batch, Drafts, members
 
 
 @jit()
-def cut_members(
+def _cut_members(
     batch: Batch,
     drafts: Value,
     rows: DeltaRows,
@@ -34,7 +34,7 @@ def cut_members(
     end = tl.load(batch.lengths + i, mask=real, other=0)
     begin, confirmed = end - tokens, end
     if drafts is not None:
-        confirmed -= tl.where(real & (i < tl.load(drafts.members)), tl.load(drafts.depth), 0)
+        confirmed = tl.where((i < tl.load(drafts.members)) & (tl.load(drafts.depth) > 0), begin, end)
     old, new = tl.load(rows.checkpoint_at + row, mask=real, other=0), confirmed // FOLD * FOLD
     snapshot = tl.load(rows.snapshot_at + row, mask=real, other=0)
     snapshot = tl.where((old < snapshot) & (snapshot <= new), snapshot, 0)
@@ -66,7 +66,7 @@ def cut_members(
 
 def _launch(tokens: Tensor, batch: Batch, drafts: Drafts | None, rows: DeltaRows, work: DeltaWork) -> None:
     launch(
-        cut_members,
+        _cut_members,
         (1,),
         batch=batch,
         drafts=drafts,
@@ -83,14 +83,19 @@ def _launch(tokens: Tensor, batch: Batch, drafts: Drafts | None, rows: DeltaRows
 
 
 def _twin(tokens: Tensor, batch: Batch, drafts: Drafts | None, rows: DeltaRows, work: DeltaWork) -> None:
-    """`gather_inputs` must have run. Each layer must then run exactly once, to move its checkpoints."""
+    """`gather_inputs` must have run. Each layer must then run exactly once, to move its checkpoints.
+
+    A drafting member's checkpoint takes in none of this step's tokens. Even the first is computed again if its logits
+    are not finite. The layers read the lists before they wait, so a kernel without PDL must run between this and them.
+    """
     short: list[Item] = []
     long: list[Item] = []
     for member, (row, start, stop) in enumerate(members(batch)):
         end = int(batch.lengths[member])
-        confirmed = end - (int(drafts.depth) if drafts and member < int(drafts.members) else 0)
+        begin = end - stop + start
+        confirmed = begin if drafts and member < int(drafts.members) and int(drafts.depth) else end
         old, new, snapshot = int(rows.checkpoint_at[row]), confirmed // FOLD * FOLD, int(rows.snapshot_at[row])
-        item = Item(row, start, end - stop + start, end, old, new, snapshot if old < snapshot <= new else 0)
+        item = Item(row, start, begin, end, old, new, snapshot if old < snapshot <= new else 0)
         (long if stop - start > SHORT else short).append(item)
         rows.checkpoint_at[row] = new
     parts = [itertools.pairwise((i.begin, max(i.snapshot, i.begin), max(i.new, i.begin), i.end)) for i in long]

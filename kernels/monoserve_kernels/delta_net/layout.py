@@ -51,7 +51,17 @@ class DeltaShape:
         return 2 * self.key_size + self.value_size
 
     @property
+    def operand_dtype(self) -> torch.dtype:
+        """The type of keys, updates and whatever else enters a product.
+
+        It is never bfloat16, because rounding errors add up along a run of equal tokens. These values are about as
+        large as the convolution's outputs, which come from a norm and not from the residual, so float16 holds them.
+        """
+        return torch.float32 if self.dtype == torch.float32 else torch.float16
+
+    @property
     def log_entries(self) -> int:
+        """Up to FOLD - 1 tokens lie between the checkpoint and a drafting member, whose own tokens follow."""
         return FOLD + self.max_depth
 
     @property
@@ -67,8 +77,8 @@ class DeltaShape:
     def log_fields(self) -> Fields:
         """The keys, the updates, the inputs, and the logarithms of the decays."""
         return [
-            ((self.log_entries, self.key_size), self.dtype),
-            ((self.log_entries, self.value_size), self.dtype),
+            ((self.log_entries, self.key_size), self.operand_dtype),
+            ((self.log_entries, self.value_size), self.operand_dtype),
             ((self.log_inputs, self.channels), self.dtype),
             ((self.log_entries,), torch.float32),
         ]

@@ -28,7 +28,7 @@ from monoserve_kernels.delta_net.layout import (
 from monoserve_kernels.delta_net.work import DeltaWork, Item
 
 
-class _Cells:
+class Cells:
     """A copy of one layer's cells in one list of pages. Each of `fields` has the heads first."""
 
     def __init__(self, state: LayerState, pages: Tensor, fields: Fields) -> None:
@@ -70,8 +70,8 @@ def _run(matrix: Tensor, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tenso
 def _member(item: Item, inputs: DeltaInputs, weights: DeltaWeights, state: LayerState) -> Tensor:
     """Returns [value heads, tokens, value size], before the norm. `inputs` has only this member's tokens."""
     shape, rows, (row, _, begin, end, old, new, snapshot) = state.shape, state.rows, item
-    checkpoint = _Cells(state, rows.checkpoint_pages[row], shape.checkpoint_fields)
-    log = _Cells(state, rows.log_pages[row], shape.log_fields)
+    checkpoint = Cells(state, rows.checkpoint_pages[row], shape.checkpoint_fields)
+    log = Cells(state, rows.log_pages[row], shape.log_fields)
     matrix, history = (field if old else torch.zeros_like(field) for field in checkpoint.fields)
     log_keys, log_updates, log_inputs, log_decays = log.fields
     position, logged = torch.arange(old, end, device=matrix.device), begin - old
@@ -86,7 +86,7 @@ def _member(item: Item, inputs: DeltaInputs, weights: DeltaWeights, state: Layer
     g = -weights.a_log.exp() * softplus(inputs.a.float() + weights.dt_bias)
     beta = inputs.b.float().sigmoid().T[:, :, None]
     q, v, beta = (pad(x, (0, 0, logged, 0)) for x in (q * shape.key_size**-0.5, v, beta))
-    k = torch.cat([log_keys[:, entry[:logged]], k.to(shape.dtype)], 1).float()
+    k = torch.cat([log_keys[:, entry[:logged]], k.to(shape.operand_dtype)], 1).float()
     g = torch.cat([log_decays[:, entry[:logged]], g.T], 1)
     updates = pad(log_updates[:, entry[:logged]].float(), (0, 0, 0, end - begin))
 
@@ -96,7 +96,7 @@ def _member(item: Item, inputs: DeltaInputs, weights: DeltaWeights, state: Layer
         outputs[:, run], updates[:, run], matrix = _run(matrix, *(x[:, run] for x in (q, k, v, g, beta, updates)))
         for at, pages in ((new, rows.checkpoint_pages), (snapshot, rows.snapshot_pages)):
             if at == old + high:
-                saved = _Cells(state, pages[row], shape.checkpoint_fields)
+                saved = Cells(state, pages[row], shape.checkpoint_fields)
                 saved.fields[0][:], saved.fields[1][:] = matrix, raw[:, high : high + TAPS - 1]
                 saved.write_back()
 

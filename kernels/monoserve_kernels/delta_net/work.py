@@ -35,11 +35,11 @@ class DeltaWork(NamedTuple):
     short: Tensor  # [members, the fields of an Item]
     long: Tensor
     chunks: Tensor  # [chunks, 3]: the index in `long`, the first position and the end one
-    queries: Tensor  # [tokens, key heads, key size], convolved and normalised
-    keys: Tensor
-    values: Tensor  # [tokens, value heads, value size], convolved. Those that go to the log are replaced by updates
-    decays: Tensor  # [value heads, tokens, 2] float32: the logarithm of its own, and of its chunk's up to the token
-    solved: Tensor  # [tokens, value heads, CHUNK]: the weights of its chunk's errors in the token's update
+    q: Tensor  # [tokens, key heads, key size], convolved and normalised
+    k: Tensor
+    v: Tensor  # [tokens, value heads, value size], convolved
+    decays: Tensor  # [value heads, tokens, 2] float32: from its chunk's start to the token, and from there to the end
+    solved: Tensor  # [tokens, value heads, CHUNK]: the weights of its chunk's values in the token's update
     scores: Tensor  # [tokens, value heads, CHUNK]: the weights of its chunk's updates in the token's output
 
     @classmethod
@@ -51,16 +51,17 @@ class DeltaWork(NamedTuple):
         max_members: int,
         max_tokens: int,
     ) -> DeltaWork:
-        """Nothing needs a first value. The tensors from `queries` on hold nothing between one layer and the next."""
-        heads, dtype = shape.value_heads, shape.dtype
+        """Nothing needs a first value. The tensors from `q` on hold nothing between one layer and the next."""
+        assert shape.max_depth < CHUNK, "all that a step adds to the log must lie in one chunk"
+        heads, dtype = shape.value_heads, shape.operand_dtype
         return cls(
             counts=empty((3,), torch.int32),
             short=empty((max_members, len(Item._fields)), torch.int32),
             long=empty((max_members, len(Item._fields)), torch.int32),
             chunks=empty((most_chunks(max_tokens, max_members), 3), torch.int32),
-            queries=empty((max_tokens, shape.key_heads, shape.key_size), dtype),
-            keys=empty((max_tokens, shape.key_heads, shape.key_size), dtype),
-            values=empty((max_tokens, heads, shape.value_size), dtype),
+            q=empty((max_tokens, shape.key_heads, shape.key_size), dtype),
+            k=empty((max_tokens, shape.key_heads, shape.key_size), dtype),
+            v=empty((max_tokens, heads, shape.value_size), dtype),
             decays=empty((heads, max_tokens, 2), torch.float32),
             solved=empty((max_tokens, heads, CHUNK), dtype),
             scores=empty((max_tokens, heads, CHUNK), dtype),
