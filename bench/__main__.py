@@ -25,6 +25,7 @@ COMMANDS = {
     "responsive": ("serving.responsive", "Time /health and a stream beside one heavy request"),
     "step": ("engine.step", "Time whole steps, and each kernel's part in them"),
     "kernels": ("engine.kernels", "Time each kernel alone, against the roofline"),
+    "delta": ("engine.delta_net", "Time a gated delta net layer, and other tile sizes for its kernels"),
     "accuracy": ("engine.accuracy", "Measure the logprob error of shared prefixes, with real weights"),
     "experts": ("engine.experts", "Count the distinct experts that a layer reads in a step"),
     "soak": ("soak.command", "Check servers under overload and faults"),
