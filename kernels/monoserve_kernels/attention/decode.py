@@ -12,7 +12,13 @@ from torch import Tensor
 
 from monoserve_kernels.attention.layer_kv import LayerKV, key_row
 from monoserve_kernels.attention.merge import merge_parts, place_of, write_result
-from monoserve_kernels.attention.paged import add_tile, attention_arguments, paged_attention
+from monoserve_kernels.attention.paged import (
+    add_tile,
+    attention_arguments,
+    holds_two_tiles,
+    needs_eight_warps,
+    paged_attention,
+)
 from monoserve_kernels.attention.rope import QKNorm, rope_and_store
 from monoserve_kernels.attention.work import AttentionWork, Parts
 from monoserve_kernels.fp8 import narrow, reciprocal, widen
@@ -188,7 +194,10 @@ def _launch(
     qkv: Tensor, cos_sin: Tensor, norm: QKNorm | None, kv: LayerKV, batch: Batch, work: AttentionWork, out: Tensor
 ) -> None:
     kv_tile, warps, prefetching = (32, 1, False) if len(out) >= _CROWD else (64, 2, True)
-    sums_bytes = work.narrow_rows * out.shape[2] * qkv.itemsize
+    if work.narrow_rows * out.shape[2] * qkv.itemsize > 4096:  # larger sums need more registers
+        warps = 4
+    # Four warps spill a head of 512. Eight fill a multiprocessor's registers, so their one program must read ahead.
+    is_alone = out.shape[2] > 256
     launch(
         _decode,
         (kv.layout.kv_heads, min(len(out) + work.max_splits, len(work.narrow))),
@@ -200,8 +209,8 @@ def _launch(
         ITEM_TILE=work.kv_tile,
         ROWS=work.narrow_rows,
         PREFETCH=prefetching,
-        num_warps=warps if sums_bytes <= 4096 else 4,  # larger sums need more registers
-        num_stages=2,
+        num_warps=8 if is_alone or needs_eight_warps(kv) else warps,
+        num_stages=5 if is_alone and holds_two_tiles(kv) else 2,
     )
     merge_parts(out, work, all_narrow=True)
 

@@ -169,6 +169,20 @@ def attention_arguments(qkv: Tensor, kv: LayerKV, work: AttentionWork, out: Tens
     )
 
 
+def needs_eight_warps(kv: LayerKV) -> bool:
+    """Before Hopper, a tile's addresses take registers too, and fewer warps would spill them at heads above 128.
+
+    Heads of 256 in the usual form keep their warps until eight have been timed on such a card.
+    """
+    size, is_usual = kv.pool.shape[1], kv.form.query_step == 1 and not kv.form.norms_values
+    return not is_hopper() and size > (256 if is_usual else 128)
+
+
+def holds_two_tiles(kv: LayerKV) -> bool:
+    """Returns whether shared memory has room for two tiles. They take five stages, as addresses are loaded too."""
+    return is_hopper() and kv.pool.shape[1] * kv.pool.itemsize <= 1024
+
+
 def _launch(qkv: Tensor, kv: LayerKV, batch: Batch, work: AttentionWork, out: Tensor) -> None:
     tokens, arguments = len(out), attention_arguments(qkv, kv, work, out, work.kv_tile)
 
@@ -183,8 +197,8 @@ def _launch(qkv: Tensor, kv: LayerKV, batch: Batch, work: AttentionWork, out: Te
             ROWS=rows,
             WIDE=wide,
             FIRST=bool(wide or work.all_narrow),
-            num_warps=4 if wide or rows > 16 else 2,
-            num_stages=5 if wide and is_hopper() else 2,  # five hold two tiles, as their addresses are loaded too
+            num_warps=8 if needs_eight_warps(kv) else 4 if wide or rows > 16 or out.shape[2] > 256 else 2,
+            num_stages=5 if wide and holds_two_tiles(kv) else 2,
         )
 
     # The grids fit the usual batch, since even an idle program takes time; programs stride over any further items.
