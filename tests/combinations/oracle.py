@@ -7,6 +7,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import AttentionMaskInterface, sdpa_mask
 
 from tests.combinations.story import BIAS, PENALTY
 from tests.connectors.states import path_of
@@ -22,6 +23,7 @@ def _attend_to_fp8(module, query, keys, values, *args, **kwargs):
 
 
 transformers.AttentionInterface.register("fp8_kv", _attend_to_fp8)
+AttentionMaskInterface.register("fp8_kv", sdpa_mask)  # or sliding layers would see every token
 
 
 class Oracle:
