@@ -70,6 +70,31 @@ _GEMMA4_MOE = {
     "max_position_embeddings": 262144,
     "torch_dtype": "bfloat16",
 }
+_QWEN35 = _QWEN3 | {
+    "architectures": ["Qwen3_5ForConditionalGeneration"],
+    "model_type": "qwen3_5_text",
+    "vocab_size": 248320,
+    "eos_token_id": 248319,
+    "head_dim": 256,
+    "num_key_value_heads": 4,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "mamba_ssm_dtype": "float32",
+    "max_position_embeddings": 262144,
+    "rope_theta": 10000000,
+    "partial_rotary_factor": 0.25,
+}
+_QWEN35_MOE = _QWEN35 | {
+    "architectures": ["Qwen3_5MoeForConditionalGeneration"],
+    "model_type": "qwen3_5_moe_text",
+    "num_key_value_heads": 2,
+    "num_experts": 256,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+}
 _QWEN2 = _QWEN3 | {
     "architectures": ["Qwen2ForCausalLM"],
     "model_type": "qwen2",
@@ -99,6 +124,8 @@ SHAPES: dict[str, dict[str, Any]] = {
     "qwen3-0.6b": _QWEN3 | dict(zip(_SIZES, (28, 1024, 16, 3072, True), strict=True)),
     "qwen3-8b": _QWEN3 | dict(zip(_SIZES, (36, 4096, 32, 12288, False), strict=True)),
     "qwen3-30b-a3b": _QWEN3_MOE | dict(zip(_SIZES, (48, 2048, 32, 6144, False), strict=True)),
+    "qwen3.5-9b": _QWEN35 | dict(zip(_SIZES, (32, 4096, 16, 12288, False), strict=True)),
+    "qwen3.5-35b-a3b": _QWEN35_MOE | dict(zip(_SIZES, (40, 2048, 16, 512, False), strict=True)),
     "qwen2.5-7b": _QWEN2 | dict(zip(_SIZES, (28, 3584, 28, 18944, False), strict=True)),
     "llama-3.2-1b": _LLAMA3 | dict(zip(_SIZES, (16, 2048, 32, 8192, True), strict=True)),
     "gemma-3-27b": _GEMMA3 | dict(zip(_SIZES, (62, 5376, 32, 21504, True), strict=True)),
@@ -189,32 +216,62 @@ def _gemma4_tensors(config: dict[str, Any], index: int) -> dict[str, tuple[int, 
     }
 
 
+def _qwen35_tensors(config: dict[str, Any], index: int) -> dict[str, tuple[int, ...]]:
+    """Every fourth layer has attention, whose queries come with gates. The others have a delta net."""
+    hidden, modules, heads = config["hidden_size"], layer_shapes(config), config["linear_num_value_heads"]
+    if shared := config.get("shared_expert_intermediate_size"):
+        modules |= _mlp_shapes("mlp.shared_expert", hidden, shared) | {"mlp.shared_expert_gate": (1, hidden)}
+    if index % 4 == 3:
+        return _weights_of(modules | {"self_attn.q_proj": (2 * modules["self_attn.q_proj"][0], hidden)})
+    values = heads * config["linear_value_head_dim"]
+    convolved = 2 * config["linear_num_key_heads"] * config["linear_key_head_dim"] + values
+    rows = {"in_proj_qkv": convolved, "in_proj_z": values, "in_proj_b": heads, "in_proj_a": heads}
+    own: dict[str, tuple[int, ...]] = {name: (count, hidden) for name, count in rows.items()}
+    own |= {"conv1d": (convolved, 1, 4), "norm": (values // heads,), "out_proj": (hidden, values)}
+    tensors = _weights_of(own) | {"A_log": (heads,), "dt_bias": (heads,)}
+    rest = {name: shape for name, shape in modules.items() if not name.startswith("self_attn.")}
+    return _weights_of(rest) | {f"linear_attn.{name}": shape for name, shape in tensors.items()}
+
+
 def _weights_of(modules: dict[str, tuple[int, ...]]) -> dict[str, tuple[int, ...]]:
     return {f"{name}.weight": shape for name, shape in modules.items()}
 
 
 def _layer_tensors(config: dict[str, Any], index: int) -> dict[str, tuple[int, ...]]:
-    is_gemma4 = config["model_type"] == "gemma4_text"
-    tensors = _gemma4_tensors(config, index) if is_gemma4 else _weights_of(layer_shapes(config))
-    return {f"model.layers.{index}.{name}": shape for name, shape in tensors.items()}
+    if config["model_type"] == "gemma4_text":
+        return _gemma4_tensors(config, index)
+    return _qwen35_tensors(config, index) if _is_qwen35(config) else _weights_of(layer_shapes(config))
+
+
+def _is_qwen35(config: dict[str, Any]) -> bool:
+    return bool(config["model_type"].startswith("qwen3_5"))
+
+
+def as_published(config: dict[str, Any]) -> dict[str, Any]:
+    """Nests Qwen3.5's config as in its whole checkpoints, since vLLM loads no other form. It gets no vision weights."""
+    if not _is_qwen35(config):
+        return config
+    outer = {key: config[key] for key in ("architectures", "tie_word_embeddings")}
+    text = {key: value for key, value in config.items() if key != "architectures"}
+    return outer | {"model_type": config["model_type"].removesuffix("_text"), "text_config": text}
 
 
 def shard_shapes(config: dict[str, Any]) -> Iterator[dict[str, tuple[int, ...]]]:
     """Yields the shapes of each file's tensors, except for biases."""
-    hidden = config["hidden_size"]
-    tables = ["model.embed_tokens"] if config["tie_word_embeddings"] else ["model.embed_tokens", "lm_head"]
-    yield _weights_of({"model.norm": (hidden,), **dict.fromkeys(tables, (config["vocab_size"], hidden))})
+    hidden, model = config["hidden_size"], "model.language_model" if _is_qwen35(config) else "model"
+    tables = [f"{model}.embed_tokens", *([] if config["tie_word_embeddings"] else ["lm_head"])]
+    yield _weights_of({f"{model}.norm": (hidden,), **dict.fromkeys(tables, (config["vocab_size"], hidden))})
     layers = range(config["num_hidden_layers"])
     for first in layers[::_LAYERS_PER_SHARD]:
         part = layers[first : first + _LAYERS_PER_SHARD]
-        yield {name: shape for index in part for name, shape in _layer_tensors(config, index).items()}
+        yield {f"{model}.layers.{i}.{name}": shape for i in part for name, shape in _layer_tensors(config, i).items()}
 
 
 def write_checkpoint(
     folder: Path, config: dict[str, Any], *, weights: bool = True, seed: int = 0, merges: bool = False
 ) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "config.json").write_text(json.dumps(config, indent=1))
+    (folder / "config.json").write_text(json.dumps(as_published(config), indent=1))
     write_tokenizer(folder, config["vocab_size"], merges=merges)
     if not weights:
         return
@@ -233,6 +290,8 @@ def write_checkpoint(
                 tensors[f"{module}.bias"] = normal(shape[:1], 0)
             if config["model_type"] == "gemma4_text" and module.endswith("k_norm"):  # nothing else scales its scores
                 tensors[name] *= shape[0] ** -0.5
+            if name.endswith("A_log"):  # a state then remembers for tens of tokens
+                tensors[name] -= 5
         total += sum(tensor.nbytes for tensor in tensors.values())
         save_file(tensors, folder / file, metadata={"format": "pt"})
         weight_map |= dict.fromkeys(tensors, file)

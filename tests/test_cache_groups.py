@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from bench.checkpoint import SHAPES
-from monoserve.core.cache import DRAFTER, AllTokens, Window
+from monoserve.core.cache import DRAFTER, AllTokens, Recurrent, Window
 from monoserve.core.errors import StartupError
 from monoserve.models.registry import parse_config
 from monoserve.runner.cache_layout import lay_out_pool
@@ -41,7 +41,14 @@ def windowed(request, tmp_path_factory):
 
 def layout_of(shape, drafter=None):
     config, own = (name and parse_config(SHAPES[name], {}, Path(name)) for name in (shape, drafter))
-    return lay_out_pool(config, own.attention if own else (), 64, torch.bfloat16)
+    states = config.delta_net and config.delta_net.shape(torch.bfloat16)
+    return lay_out_pool(config, own.attention if own else (), 64, torch.bfloat16, states)
+
+
+def test_a_recurrent_state_is_a_list_of_usual_pages():
+    layout = layout_of("qwen3.5-9b")
+    assert layout.page_bytes == 8 * 2**18
+    assert [group.policy for group in layout.groups] == [AllTokens(), Recurrent(snapshot_pages=26, log_pages=5)]
 
 
 def test_the_groups_of_real_shapes():

@@ -11,7 +11,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from bench.checkpoint import SHAPES, shard_shapes, write_checkpoint
+from bench.checkpoint import SHAPES, as_published, shard_shapes, write_checkpoint
 from monoserve.core.errors import StartupError
 from monoserve.device.memory import free_and_total
 from monoserve.device.streams import Streams
@@ -136,7 +136,9 @@ def test_half_precision(tmp_path, device, dtype, architecture):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("shape", "layers"), [("qwen3-0.6b", 28), ("qwen3-8b", 4), ("gemma-4-26b-a4b", 2)])
+@pytest.mark.parametrize(
+    ("shape", "layers"), [("qwen3-0.6b", 28), ("qwen3-8b", 4), ("qwen3.5-9b", 4), ("gemma-4-26b-a4b", 2)]
+)
 def test_real_shapes(tmp_path, shape, layers):
     write_checkpoint(tmp_path, SHAPES[shape] | {"num_hidden_layers": layers})
     prompts = [random_tokens(length, length, 150000) for length in (1000, 5, 64, 129, 1, 3000, *range(6, 156))]
@@ -446,6 +448,19 @@ def test_the_benchmarks_gemma_4_has_transformers_tensors():
     raw = SHAPES["gemma-4-26b-a4b"]
     ours = {name: shape for shard in shard_shapes(raw) for name, shape in shard.items()}
     assert ours | {"lm_head.weight": ours["model.embed_tokens.weight"]} == tensor_shapes(raw)
+
+
+@pytest.mark.parametrize("shape", ["qwen3.5-9b", "qwen3.5-35b-a3b"])
+def test_every_tensor_of_a_whole_qwen3_5_has_its_place_with_experts_stacked_or_not(shape):
+    raw = as_published(SHAPES[shape] | {"num_hidden_layers": 8})
+    theirs = tensor_shapes(raw)
+    assert any(name.startswith("model.visual.") for name in theirs)
+    config = assert_every_tensor_has_its_place(raw, theirs | {"mtp.fc.weight": (4096, 8192)})
+    assert config.delta_net.layers == (0, 1, 2, 4, 5, 6)
+    benchmarks = {
+        name: size for shard in shard_shapes(SHAPES[shape] | raw["text_config"]) for name, size in shard.items()
+    }
+    assert_every_tensor_has_its_place(raw, benchmarks)
 
 
 def test_the_keys_and_values_of_a_layer_that_shares_kv_are_passed_over():

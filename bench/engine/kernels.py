@@ -139,7 +139,7 @@ def sampling(executor: Executor, vocab: int) -> Iterator[Case]:
 
 
 def main(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
-    parser.add_argument("shape", choices=SHAPES)
+    parser.add_argument("shape", choices=[name for name in SHAPES if not name.startswith(("qwen3.5", "gemma-4"))])
     shape = parser.parse_args(arguments).shape
     if not torch.cuda.is_available():
         parser.error("this needs a GPU")

@@ -22,6 +22,7 @@ from monoserve.core.request import Request
 from monoserve.core.sampling import SamplingParams
 from monoserve.engine.build import load_model
 from monoserve.runner.executor import Executor, Launched
+from monoserve_kernels.delta_net.layout import FOLD
 
 _STEPS = 24
 _USUAL = [
@@ -87,8 +88,11 @@ def plans(executor: Executor, mix: Mix, params: SamplingParams) -> Iterator[Plan
     runs = tuple(SharedRun(first, end, 0, tokens // size) for first, end, tokens in mix.groups if tokens >= size)
     followers = {row: run for run in runs for row in range(run.first_member + 1, run.end_member)}
     for row, (cached, new) in enumerate(members):
+        state: list[int] = []
+        if policy := executor.capacity.recurrent:  # a state can begin only at a multiple of FOLD tokens
+            cached, state = cached // FOLD * FOLD, [*itertools.islice(pages, policy.snapshot_pages + policy.log_pages)]
         request = Request(torch.randint(100_000, (cached + new,)).tolist(), params, _STEPS, row, frozenset(), 0, "")
-        arrivals.append(Arrival(row, request.prompt, (), cached, RowSampling.of(request)))
+        arrivals.append(Arrival(row, request.prompt, (), cached, RowSampling.of(request), state_pages=state))
         for table in range(tables):
             run = followers.get(row)
             shared = writes[run.first_member * tables + table].pages[: run.end_block] if run else []

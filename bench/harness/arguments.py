@@ -32,7 +32,8 @@ def checkpoint_folder(text: str) -> Path:
 
 
 def read_config(checkpoint: Path) -> dict[str, Any]:
-    return dict(json.loads((checkpoint / "config.json").read_text()))
+    config = dict(json.loads((checkpoint / "config.json").read_text()))
+    return config | dict(config.get("text_config") or {})
 
 
 def _vocab_size(text: str) -> int:
