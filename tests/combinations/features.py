@@ -3,8 +3,7 @@
 import itertools
 
 from tests.checkpoints import random_tokens
-from tests.combinations import story as told
-from tests.combinations.story import ALL_BLOCKS, BLOCK, SUBJECT_BLOCKS, SUBJECT_TOKENS, counts_of
+from tests.combinations.story import BLOCK, SUBJECT_TOKENS, Script, counts_of
 from tests.combinations.witness import INTERRUPTED, INTERRUPTIONS
 from tests.connectors.states import WITH_OUTPUT
 from tests.operate.traffic import is_sleeping
@@ -16,7 +15,6 @@ SERVING = {
     "enable_prefix_caching": False,
     "max_num_batched_tokens": 128,
     "max_num_seqs": 4,
-    "num_gpu_blocks_override": ALL_BLOCKS,
     "engine_loop": "tests.combinations.witness:Overlap",
 }
 _places = itertools.count()
@@ -81,7 +79,7 @@ class Chunking(Feature):
 
 class Preemption(Feature):
     def own_settings(self, case, shelf):
-        return {"num_gpu_blocks_override": SUBJECT_BLOCKS}
+        return {"num_gpu_blocks_override": script_for(case).tight_blocks}
 
     def acted(self, story, shelf):
         return story.subject.growth["num_preemptions_total"] > 0 and story.seen("returns") > story.seen("interruptions")
@@ -127,7 +125,7 @@ class PrefillDecode(Feature):
 
     def own_settings(self, case, shelf):
         # A peer that is asked supplies all that the GPU lacks, which would leave the tier nothing to do.
-        return {"remote_prefill_min_tokens": 24 if HOST_TIER in case else 0, "kv_load_failure_policy": "fail"}
+        return {"remote_prefill_min_tokens": 34 if HOST_TIER in case else 0, "kv_load_failure_policy": "fail"}
 
     def acted(self, story, shelf):
         turns = [story.opening] if HOST_TIER in story.features else [story.opening, story.subject]
@@ -142,8 +140,14 @@ class HostTier(Feature):
 
     def between(self, story):
         """Evicts and overwrites the opening's pages, except for one if the prefix cache is to act too."""
-        blocks = (SUBJECT_BLOCKS if PREEMPTION in story.features else ALL_BLOCKS) - (PREFIX_CACHE in story.features)
-        story.send_aside(random_tokens(blocks * BLOCK - 1, 4))
+        case, script = story.features, script_for(story.features)
+        if case.isdisjoint(STATES):
+            blocks = (script.tight_blocks if PREEMPTION in case else script.all_blocks) - (PREFIX_CACHE in case)
+            story.send_aside(random_tokens(blocks * BLOCK - 1, 4))
+            return
+        story.server.post("/reset_prefix_cache")  # with such layers, no one prompt fills the pool
+        if PREFIX_CACHE in case:
+            story.send_aside(script.opening()["prompt"][: 2 * BLOCK - 1], **LORA.fields() if LORA in case else {})
 
     def acted(self, story, shelf):
         return story.subject.recalled == (2 if PREFIX_CACHE in story.features else 3) * BLOCK
@@ -174,7 +178,7 @@ class Speculation(Feature):
     family = "drafter"
 
     def settings(self, case, shelf):
-        drafter = shelf.drafter(self.name, EXPERTS in case)
+        drafter = shelf.drafter(self.name, model_of(case))
         return {"speculative_config": drafter | {"num_speculative_tokens": 3, "adaptive": False}}
 
     def acted(self, story, shelf):
@@ -199,19 +203,29 @@ class Grammar(Altering):
 
 class Lora(Altering):
     def settings(self, case, shelf):
-        return {"enable_lora": True, "lora_modules": [f"tuned={shelf.adapter(EXPERTS in case)}"]}
+        return {"enable_lora": True, "lora_modules": [f"tuned={shelf.adapter(model_of(case))}"]}
 
     def fields(self):
         return {"model": "tuned"}
 
     def before(self, story):
         """Leaves the base model's KV of the same tokens in every cache."""
-        story.send_aside(told.opening()["prompt"])
+        story.send_aside(script_for(story.features).opening()["prompt"])
 
 
 class Fp8Kv(Altering):
     def settings(self, case, shelf):
         return {"kv_cache_dtype": "fp8"}
+
+
+class State(Altering):
+    """Layers that keep something other than all tokens. A story then needs other lengths to show the same things."""
+
+    family = "state"
+
+    def __init__(self, name, title, script):
+        super().__init__(name, title)
+        self.script = script
 
 
 FEATURES = [
@@ -232,13 +246,25 @@ FEATURES = [
     EAGLE3 := Speculation("eagle3", "Drafts by `eagle3`"),
     FP8_KV := Fp8Kv("fp8_kv", "[FP8 KV](models.md#fp8)"),
     EXPERTS := Altering("experts", "[Experts](models.md)"),  # the shelf picks the checkpoint
+    WINDOWS := State("windows", "[Sliding windows](kv-cache.md#cache-groups)", Script(36, 28, 6, 11)),
+    RECURRENT := State("recurrent", "[Recurrent state](kv-cache.md#recurrent-state)", Script(56, 30, 10, 14)),
 ]
 DRAFTERS = (NGRAM, DRAFT_MODEL, EAGLE3)
+STATES = (WINDOWS, RECURRENT)
+
+
+def model_of(case):
+    """Returns the name of the case's checkpoint."""
+    return "+".join(feature.name for feature in (EXPERTS, *STATES) if feature in case) or "dense"
+
+
+def script_for(case):
+    return next((feature.script for feature in STATES if feature in case), Script())
 
 
 def settings_for(case, shelf):
     """Returns the settings of a producer or a plain server, and the further ones of the server under test."""
-    shared, own = dict(SERVING), {}
+    shared, own = SERVING | {"num_gpu_blocks_override": script_for(case).all_blocks}, {}
     for feature in sorted(case):
         shared |= feature.settings(case, shelf)
         own |= feature.own_settings(case, shelf)

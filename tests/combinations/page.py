@@ -30,7 +30,12 @@ def _lines():
         yield _row([place + 1, feature.title, *cells, *[""] * (count - place)])
     yield from ["", "| Mark | Meaning |", "|---|---|"]
     yield _row(["✓", "Both act on one request."])
-    yield _row(["n/a", "Two values of one setting: a server has one loop, and one drafter."])
+    yield _row(
+        [
+            "n/a",
+            "Two values of one setting: a server has one loop and one drafter, and no model has both kinds of state.",
+        ]
+    )
     for letter, limit in zip(_LETTERS, LIMITS, strict=False):
         yield _row([letter, limit.text])
 

@@ -13,6 +13,18 @@ from tests.pair.router import PATH
 from tests.servers import thread_server
 from tests.speculation.steps import make_drafter
 
+_SHARING_KV = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
+_SHARING_KV |= {"num_kv_shared_layers": 1}
+_TWO_LAYERS = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+_CHECKPOINTS = {  # with seeds under which FP8 KV shows in the text
+    "dense": ("Llama", {}),
+    "experts": ("Qwen3Moe", {"seed": 1, "num_experts": 4, "num_experts_per_tok": 2}),
+    "windows": ("Gemma4Text", _SHARING_KV | {"enable_moe_block": False}),
+    "experts+windows": ("Gemma4Text", _SHARING_KV),
+    "recurrent": ("Qwen3_5Text", _TWO_LAYERS | {"seed": 2}),
+    "experts+recurrent": ("Qwen3_5MoeText", _TWO_LAYERS | {"seed": 3}),
+}
+
 
 class Answers(NamedTuple):
     opening: dict
@@ -32,17 +44,16 @@ class Shelf:
         for name in ("checkpoint", "adapter", "drafter", "_oracle", "_plain"):
             setattr(self, name, cache(getattr(self, name)))
 
-    def checkpoint(self, has_experts):
-        if has_experts:  # with a seed under which FP8 KV shows in the text
-            return make_checkpoint(self.folder / "experts", "Qwen3Moe", seed=1, num_experts=4, num_experts_per_tok=2)
-        return make_checkpoint(self.folder / "dense")
+    def checkpoint(self, model):
+        architecture, options = _CHECKPOINTS[model]
+        return make_checkpoint(self.folder / model, architecture, **options)
 
-    def adapter(self, has_experts):
-        folder = self.folder / f"adapter-{has_experts}"
-        return make_adapter(folder, self.checkpoint(has_experts), target_modules="all-linear")
+    def adapter(self, model):
+        return make_adapter(self.folder / f"adapter-{model}", self.checkpoint(model), target_modules="all-linear")
 
-    def drafter(self, method, has_experts):
-        return make_drafter(method, self.checkpoint(has_experts), self.folder / f"{method}-{has_experts}")
+    def drafter(self, method, model):
+        imitated = "dense" if method == "draft_model" and "recurrent" in model else model  # which no draft model may be
+        return make_drafter(method, self.checkpoint(imitated), self.folder / f"{method}-{model}")
 
     def oracle(self, case):
         return self._oracle(_altering(case))
@@ -52,15 +63,16 @@ class Shelf:
         return self._plain(_altering(case))
 
     def _oracle(self, case):
-        has_experts = f.EXPERTS in case
-        reference = reference_for(self.checkpoint(has_experts), self.adapter(has_experts) if f.LORA in case else None)
+        model = f.model_of(case)
+        reference = reference_for(self.checkpoint(model), self.adapter(model) if f.LORA in case else None)
         return Oracle(reference, f.FP8_KV in case, f.GRAMMAR.classes if f.GRAMMAR in case else None)
 
     def _plain(self, case):
         settings, fields = f.settings_for(case, self)[0] | {"engine_loop": "sync"}, f.fields_for(case)
-        with thread_server(self.checkpoint(f.EXPERTS in case), **settings) as server:
-            opening = server.post(PATH, first := story.opening(**fields))
-            subject = server.post(PATH, second := story.subject(tokens_of(opening), **fields))
+        script = f.script_for(case)
+        with thread_server(self.checkpoint(f.model_of(case)), **settings) as server:
+            opening = server.post(PATH, first := script.opening(**fields))
+            subject = server.post(PATH, second := script.subject(tokens_of(opening), **fields))
             answers = Answers(opening, subject, server.post(PATH, story.COMPANION))
         assert self.oracle(case).would_give(first, opening) and self.oracle(case).would_give(second, subject)
         return answers

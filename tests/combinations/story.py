@@ -21,21 +21,27 @@ BLOCK = 16
 # that there are many close calls, and a slight error in the KV changes the text.
 BIAS, PENALTY = 9.0, 0.375
 _USUAL = UNSAVED | {"logit_bias": dict.fromkeys(map(str, LETTERS), BIAS), "frequency_penalty": PENALTY}
-_FIRST_PROMPT, _ADDED = random_tokens(36, 1), random_tokens(14, 2)
 OPENING_TOKENS, SUBJECT_TOKENS = 16, 32
-# The opening leaves three full blocks. The subject begins with five and ends with seven; the companion, one and three.
-SUBJECT_BLOCKS, ALL_BLOCKS = 7, 10
 COMPANION = ask(random_tokens(4, 3), 36, **UNSAVED, temperature=1, seed=5)
 
 _COUNT = re.compile(r'^(?:vllm:)?(witness|\w+_total|\w+_sum)\{.*?(?:(?:source|fact)="(\w+)")?\} (\S+)$', re.MULTILINE)
 
 
-def opening(**fields):
-    return ask(_FIRST_PROMPT, OPENING_TOKENS, **_USUAL | fields)
+@dataclass(frozen=True)
+class Script:
+    """The lengths of a story. The subject can reuse three blocks of the opening, and the companion grows to three."""
 
+    first_tokens: int = 36
+    added_tokens: int = 14
+    tight_blocks: int = 7  # a pool of this size holds the subject, but not the companion too
+    all_blocks: int = 10
 
-def subject(opening_output, **fields):
-    return ask([*_FIRST_PROMPT, *opening_output, *_ADDED], SUBJECT_TOKENS, **_USUAL | {"priority": WATCHED} | fields)
+    def opening(self, **fields):
+        return ask(random_tokens(self.first_tokens, 1), OPENING_TOKENS, **_USUAL | fields)
+
+    def subject(self, opening_output, **fields):
+        prompt = [*self.opening()["prompt"], *opening_output, *random_tokens(self.added_tokens, 2)]
+        return ask(prompt, SUBJECT_TOKENS, **_USUAL | {"priority": WATCHED} | fields)
 
 
 @dataclass
@@ -89,9 +95,9 @@ class Story:
         self.companion = companion.result()
         self.subject, self.producer_growth = Turn(subject_body, reply.result(), grown()), producer_grown()
 
-    def send_aside(self, prompt):
-        """Sends a request only for its KV, which is the base model's."""
-        self.server.post(PATH, ask(prompt, 1, cache_salt=str(self.number), **UNSAVED))
+    def send_aside(self, prompt, **fields):
+        """Sends a request only for its KV, which is the base model's unless the fields name an adapter."""
+        self.server.post(PATH, ask(prompt, 1, cache_salt=str(self.number), **UNSAVED, **fields))
 
     def seen(self, fact):
         return self.subject.growth[f"witness {fact}"]

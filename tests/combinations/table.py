@@ -71,6 +71,8 @@ def _cover():
 
 COVERING = _cover()
 ALL_AT_ONCE = [
-    frozenset([*(feature for feature in f.FEATURES if not feature.family), loop, drafter])
-    for loop, drafter in zip([f.SYNC, f.OVERLAP, f.OVERLAP], f.DRAFTERS, strict=True)
+    frozenset([*(feature for feature in f.FEATURES if not feature.family), loop, drafter, *state])
+    for loop, drafter, state in zip(
+        [f.SYNC, f.OVERLAP, f.OVERLAP], f.DRAFTERS, [[f.RECURRENT], [], [f.WINDOWS]], strict=True
+    )
 ]

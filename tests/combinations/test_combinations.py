@@ -8,7 +8,7 @@ import pytest
 from tests.combinations import features as f
 from tests.combinations import page
 from tests.combinations.shelf import Shelf
-from tests.combinations.story import Story, opening, subject
+from tests.combinations.story import Story
 from tests.combinations.table import ALL_AT_ONCE, COVERING, PAIRS, limits_of
 from tests.operate.traffic import tokens_of
 from tests.pair.router import wait_for_metric, wait_until_quiet
@@ -27,7 +27,7 @@ def name_of(case):
 @contextmanager
 def serving(case, shelf, device):
     """Gives the server and its producer, if it has one."""
-    folder, (shared, own) = shelf.checkpoint(f.EXPERTS in case), f.settings_for(case, shelf)
+    folder, (shared, own) = shelf.checkpoint(f.model_of(case)), f.settings_for(case, shelf)
 
     def start(**settings):
         settings = shared | {"device": device} | settings
@@ -48,8 +48,9 @@ def said(reply):
 
 def tell(story, shelf, opening_fields, subject_fields):
     """Checks every answer, and returns the features that were not seen to act."""
-    plain, oracle = shelf.plain(story.features), shelf.oracle(story.features)
-    story.tell(opening(**opening_fields | {"priority": 0}), subject(tokens_of(plain.opening), **subject_fields))
+    plain, oracle, script = shelf.plain(story.features), shelf.oracle(story.features), f.script_for(story.features)
+    opening = script.opening(**opening_fields | {"priority": 0})
+    story.tell(opening, script.subject(tokens_of(plain.opening), **subject_fields))
     for turn, wanted in [(story.opening, plain.opening), (story.subject, plain.subject)]:
         if turn:
             assert said(turn.reply) == said(wanted)
