@@ -223,6 +223,10 @@ def test_another_spelling_of_a_flag_works_everywhere(tmp_path):
             """m --kv-transfer-config '{"kv_connector": "NixlConnector", "kv_role": "kv_both"}'""",
             ["--prefix-caching-hash-algo sha256_cbor", "--disable-uvicorn-access-log", """--allowed-methods '["*"]'"""],
         ),
+        (
+            "Qwen/Qwen3.5-9B --reasoning-parser qwen3 --tool-call-parser qwen3_coder --enable-prefix-caching",
+            ["--mamba-cache-mode align", "--mamba-ssm-cache-dtype float16", "--gdn-prefill-backend triton"],
+        ),
         ("m", ["--cudagraph-capture-sizes 1 2 4", "--attention-backend FLASHINFER", "--root-path ''"]),
     ],
 )

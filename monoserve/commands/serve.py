@@ -88,5 +88,8 @@ def _describe_pool(capacity: Capacity) -> str:
     size = f"{capacity.num_blocks // tables * capacity.block_size:,} tokens in {capacity.num_blocks:,} blocks"
     if capacity.keeps_everything:
         return size
-    layers = "recurrent state" if capacity.recurrent else "sliding windows"
-    return f"{size}; with {layers}, {capacity.num_blocks // capacity.pages_for(longest):,} full contexts"
+    contexts = f"{capacity.num_blocks // capacity.pages_for(longest):,} full contexts"
+    if not (policy := capacity.recurrent):
+        return f"{size}; with sliding windows, {contexts}"
+    state = (policy.snapshot_pages + policy.log_pages) * capacity.block_size // tables
+    return f"{size}; {contexts}, and each request's recurrent state takes the room of {state:,} tokens"

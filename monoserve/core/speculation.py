@@ -68,6 +68,8 @@ def read_speculation(settings: SpeculationSettings) -> SpeculativeConfig | None:
     given = merge_shorthands(settings)
     if not given or (method := given.get("method")) == EXTRACTION:
         return None
+    if isinstance(method, str) and method.endswith("mtp"):  # vLLM also has a name for each family, as qwen3_next_mtp
+        raise StartupError(f"{_FLAG} asks for {method}, but MTP heads are not loaded; drop the flag, or use {_EXAMPLE}")
     if method not in (None, *_METHODS, *_LOOKUP_NAMES):
         raise StartupError(f"{_FLAG} has no method {method!r}; choose from {', '.join(_METHODS)} and {EXTRACTION}")
     if by_load := {"disable_by_batch_size", "num_speculative_tokens_per_batch_size"} & given.keys():

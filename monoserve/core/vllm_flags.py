@@ -75,7 +75,7 @@ _GROUPS = (
         specialize-active-lora jit-monitor-verbose""",
         options="""compilation-config optimization-level performance-mode attention-backend attention-config
         kernel-config moe-backend linear-backend ir-op-priority cudagraph-capture-sizes max-cudagraph-capture-size
-        jit-monitor-mode""",
+        jit-monitor-mode mamba-backend gdn-prefill-backend""",
     ),
     # The model
     _Group(
@@ -101,11 +101,15 @@ _GROUPS = (
         mm-ipc-gpu-memory-gb default-mm-loras""",
     ),
     _Group(
-        "no model that monoserve serves has recurrent layers, or layers that share KV",
-        switches="enable-mamba-cache-stochastic-rounding kv-sharing-fast-prefill",
-        options="""mamba-backend mamba-block-size mamba-cache-dtype mamba-cache-mode mamba-cache-philox-rounds
-        mamba-ssm-cache-dtype gdn-prefill-backend""",
+        "a recurrent state is always kept in float32, and its convolution's inputs in the model's dtype",
+        switches="enable-mamba-cache-stochastic-rounding",
+        options="mamba-cache-dtype mamba-ssm-cache-dtype mamba-cache-philox-rounds",
     ),
+    _Group(
+        "the scheduler places the snapshots of a recurrent state, unless --no-enable-prefix-caching is given",
+        options="mamba-cache-mode mamba-block-size",
+    ),
+    _Group("layers that share KV compute all of a prompt's tokens", switches="kv-sharing-fast-prefill"),
     _Group(
         "monoserve has its own code for each architecture, and never runs a checkpoint's",
         only={"model-impl": ["auto", "vllm", "transformers"], "model-class-overrides": [{}]},
@@ -228,7 +232,7 @@ _GROUPS = (
         },
     ),
     _Group(
-        "clients run their own tools, and reasoning lies between <think> and </think>",
+        "clients run their own tools, and --reasoning-parser decides the markers of reasoning",
         only={"tool-server": [], "reasoning-config": []},
     ),
     # The HTTP server

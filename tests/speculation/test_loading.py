@@ -26,6 +26,7 @@ def refusal(tiny, config, **settings):
     ("config", "message"),
     [
         ({"method": "medusa"}, "no method 'medusa'; choose from ngram, draft_model, eagle3"),
+        ({"method": "qwen3_next_mtp"}, "qwen3_next_mtp, but MTP heads are not loaded; drop the flag"),
         ({"method": ["ngram"]}, "no method ['ngram']"),
         ({"method": "draft_model"}, "needs a model that drafts"),
         ({"method": "eagle3"}, "needs a model that drafts"),
