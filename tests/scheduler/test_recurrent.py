@@ -95,6 +95,15 @@ def test_the_snapshots_of_short_prompts_do_not_push_a_long_context_out():
     assert serve(harness, [1] * 102).num_cached == 100
 
 
+def test_short_chats_keep_their_latest_snapshots_in_a_full_pool():
+    harness = roomy(blocks=200)
+    for token in range(50, 60):
+        serve(harness, [token] * 102)
+    for before, blocks in [(0, 2), (2, 3), (3, 4), (4, 5)]:
+        hits = [serve(harness, [token] * (blocks * BLOCK + 2), 1).num_cached for token in range(12)]
+        assert hits == [before * BLOCK] * 12
+
+
 def test_a_preempted_sequence_resumes_within_its_reply():
     harness = roomy()
     sequence = harness.add(make_request([1] * 10, 90))

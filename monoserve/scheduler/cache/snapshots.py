@@ -3,8 +3,9 @@
 A snapshot *at* a block is the recurrent state before that block's first token. Each of its pages is cached like a page
 of the block before, in a page table of its own that no sequence has. So the pool and the tiers need not know of them.
 
-A snapshot is as large as the KV of a thousand tokens or more, so those of short prompts and of past turns would crowd
-whole contexts out. They are *minor*. Each kind has a share of the pool, beyond which its oldest are evicted next.
+A snapshot is as large as the KV of a thousand tokens or more, so snapshots could crowd whole contexts out. Each
+kind has a share of the pool, beyond which its oldest are evicted next. A context is *long* if its KV is as large as a
+snapshot. A snapshot is *past* once its sequence has left a later one. Few of those are used again.
 """
 
 from collections import OrderedDict
@@ -14,18 +15,19 @@ from monoserve.core.capacity import Capacity
 from monoserve.scheduler.cache.pool import PagePool
 from monoserve.scheduler.sequence import Sequence
 
-_MINOR_SHARE, _MAJOR_SHARE = 4, 2  # one part in this many
+# One part in this many. A short context's snapshot is minor if it is past, or if it saves very little.
+_SHARES = {"long": 2, "long and past": 4, "short": 2, "minor": 8}
+_TINY = 4  # a context this many times shorter than a long one is cheap to compute again
 
 
 class SnapshotCache:
     def __init__(self, capacity: Capacity, policy: Recurrent, pool: PagePool) -> None:
         first = len(capacity.policies)
         self.tables = range(first, first + policy.snapshot_pages)
-        self._pool, self._least_major = pool, policy.snapshot_pages / first  # in blocks
+        self._pool, self._least_long = pool, policy.snapshot_pages / first  # in blocks
         self._room = capacity.num_blocks // policy.snapshot_pages
         # The hashes of each snapshot's pages, the least recently used first. The pool may have evicted some.
-        self._minor: OrderedDict[tuple[bytes, ...], None] = OrderedDict()
-        self._major: OrderedDict[tuple[bytes, ...], None] = OrderedDict()
+        self._kept = {kind: OrderedDict[tuple[bytes, ...], None]() for kind in _SHARES}
 
     def hashes(self, sequence: Sequence, block: int) -> tuple[bytes, ...]:
         return sequence.hashes.of_tables(block - 1, self.tables)
@@ -44,12 +46,15 @@ class SnapshotCache:
         """Treats a snapshot as just used. `is_latest` says that the sequence has left no later one."""
         pool, hashes = self._pool, self.hashes(sequence, block)
         pool.touch(self.find(sequence, block))
-        self._minor.pop(hashes, None)
-        self._major.pop(hashes, None)
-        is_major = is_latest and block >= self._least_major
-        kept, share = (self._major, _MAJOR_SHARE) if is_major else (self._minor, _MINOR_SHARE)
+        for kept in self._kept.values():
+            kept.pop(hashes, None)
+        if block >= self._least_long:
+            kind = "long" if is_latest else "long and past"
+        else:
+            kind = "short" if is_latest and block * _TINY >= self._least_long else "minor"
+        kept = self._kept[kind]
         kept[hashes] = None
-        if len(kept) > max(self._room // share, 2):
+        if len(kept) > max(self._room // _SHARES[kind], 2):
             pool.evict_next(map(pool.by_hash.get, kept.popitem(last=False)[0]))
 
     def forget(self, sequence: Sequence, last: int) -> None:

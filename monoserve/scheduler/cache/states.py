@@ -62,7 +62,7 @@ class RecurrentStates:
         self._policy, self._pool, self._is_caching = policy, pool, is_caching
         self._block_size, self._max_depth = capacity.block_size, capacity.max_depth
         self._held: dict[Sequence, _Pages] = {}
-        self._replying: list[Sequence] = []  # those whose next snapshot is a block away
+        self._replying: dict[Sequence, None] = {}  # those whose next snapshot is a block away
 
     def end_block(self, num_tokens: int) -> int:
         """Returns the block of the snapshot at the end of a prompt. No sequence resumes from a later one."""
@@ -178,7 +178,7 @@ class RecurrentStates:
     def filled_block(self, sequence: Sequence) -> None:
         is_far = sequence.num_computed // self._block_size + 1 >= self._held[sequence].latest + _REPLY_BLOCKS
         if is_far and self._is_caching and sequence.num_computed >= sequence.num_tokens - 1:
-            self._replying.append(sequence)
+            self._replying[sequence] = None
 
     def export(self, sequence: Sequence) -> list[int]:
         """Returns the snapshot at the prompt's end, with a hold that the caller must release."""
@@ -188,7 +188,7 @@ class RecurrentStates:
 
     def release(self, sequence: Sequence, is_valid: bool) -> None:
         held, sequence.snapshot_blocks = self._held.pop(sequence), ()
-        self._replying = [each for each in self._replying if each is not sequence]
+        self._replying.pop(sequence, None)
         self._pool.release(held.all())
         blocks = sorted({*held.kept, held.last_published} - {0}) if is_valid else []
         for block in blocks:
