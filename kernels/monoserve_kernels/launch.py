@@ -14,6 +14,7 @@ Only decode attention and the delta net depart from the first rule. Their files 
 from __future__ import annotations
 
 import functools
+import gc
 import os
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -102,6 +103,17 @@ def hash_triton_early() -> None:
 
 
 @contextmanager
+def without_garbage_collection() -> Iterator[None]:
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_collecting:
+            gc.enable()
+
+
+@contextmanager
 def compiling() -> Iterator[None]:
     """Makes each launch in the block compile its kernel instead of running it.
 
@@ -115,7 +127,9 @@ def compiling() -> Iterator[None]:
         if variant not in found:
             found[variant] = kernel.warmup(*args, grid=grid, **keywords)
 
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0)), "compiler") as pool:
+    # Before Python 3.11.8, `ast.parse` raises SystemError if another thread parses in the middle of it. A finalizer
+    # that the collector runs during the parse can let that thread in.
+    with without_garbage_collection(), ThreadPoolExecutor(len(os.sched_getaffinity(0)), "compiler") as pool:
         with triton.AsyncCompileMode(pool), _launching_by(warm_up):
             yield
         kernels = {kernel.result() if hasattr(kernel, "result") else kernel for kernel in found.values()}

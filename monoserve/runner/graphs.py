@@ -1,13 +1,12 @@
 """Captures a function of a batch size as CUDA graphs at a ladder of sizes, and replays the smallest that fits."""
 
 import bisect
-import gc
 import threading
 from collections.abc import Callable
 
 import torch
 
-from monoserve_kernels.launch import repeating
+from monoserve_kernels.launch import repeating, without_garbage_collection
 
 _LARGEST = 8192  # beyond this a step takes so long that launching it eagerly costs nothing
 
@@ -48,18 +47,13 @@ class Graphed:
     def capture(self, size: int) -> torch.cuda.CUDAGraph:
         """Call this on the stream that will replay, and on a thread that has run `try_sizes`."""
         graph = torch.cuda.CUDAGraph()
-        with self._capturing, repeating():
-            collecting = gc.isenabled()
-            gc.disable()  # a collection could free device memory, which is illegal during a capture
+        # A collection could free device memory, which is illegal during a capture.
+        with self._capturing, repeating(), without_garbage_collection():
+            graph.capture_begin(self._pool, capture_error_mode="thread_local")  # type: ignore[arg-type]
             try:
-                graph.capture_begin(self._pool, capture_error_mode="thread_local")  # type: ignore[arg-type]
-                try:
-                    self._function(size)
-                finally:
-                    graph.capture_end()  # even after an error, or a later wake could not use the stream
+                self._function(size)
             finally:
-                if collecting:
-                    gc.enable()
+                graph.capture_end()  # even after an error, or a later wake could not use the stream
         self._graphs[size] = graph
         return graph
 

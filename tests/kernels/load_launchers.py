@@ -1,7 +1,13 @@
-"""Loads Triton's real launchers through `compiling`, with no GPU, and prints how many kernels got another's."""
+"""Loads Triton's real launchers through `compiling`, with no GPU.
 
+Prints how many kernels got another's launcher, and how many garbage collections interrupted a compiler's thread.
+"""
+
+import gc
+import json
 import os
 import sys
+import threading
 
 import torch
 import triton
@@ -43,7 +49,8 @@ def main():
     triton.runtime.driver.set_active(AbsentGpu())
     os.sched_getaffinity = lambda pid: range(16)
     sys.setswitchinterval(1e-5)
-    wrong = 0
+    wrong, collectors = 0, []
+    gc.callbacks.append(lambda *_: collectors.append(threading.current_thread().name))
     for _ in range(20):
         with launch.compiling():
             for width in range(8, 136, 8):
@@ -55,7 +62,7 @@ def main():
         for kernel in kernels:
             wrong += identity_of(kernel.run) != identity_of(driver.CudaLauncher(kernel.src, kernel.metadata))
             kernel.module = kernel._run = None  # so that the next round loads it again
-    print(wrong)
+    print(json.dumps({"wrong": wrong, "interrupted": sum(name.startswith("compiler") for name in collectors)}))
 
 
 if __name__ == "__main__":

@@ -34,10 +34,10 @@ def test_repeated_launches_equal_tritons_own():
 
 
 @pytest.mark.skipif(torch.cuda.is_available() or not shutil.which("gcc"), reason="it builds a stand-in for libcuda")
-def test_kernels_loaded_together_keep_their_own_launchers(tmp_path):
+def test_kernels_compile_undisturbed_and_keep_their_own_launchers(tmp_path):
     header = (Path(triton.__file__).parent / "backends/nvidia/include/cuda.h").read_text()
     source = "".join(f"int {name}() {{ return 0; }}" for name in set(re.findall(r"\bcu[A-Z]\w+", header)))
     subprocess.run(["gcc", "-shared", "-xc", "-o", tmp_path / "libcuda.so.1", "-"], input=source.encode(), check=True)
     (tmp_path / "libcuda.so").symlink_to("libcuda.so.1")
     places = dict.fromkeys(["TRITON_LIBCUDA_PATH", "LD_LIBRARY_PATH", "TRITON_CACHE_DIR"], str(tmp_path))
-    assert run_for_absent_gpu("load_launchers", 90, **places) == 0
+    assert run_for_absent_gpu("load_launchers", 90, **places) == {"wrong": 0, "interrupted": 0}
