@@ -128,6 +128,7 @@ class _Connection(web.RequestHandler):
         if self._timer:
             self._timer.cancel()
         self._claim.release()
+        self._body = None  # it refers to this connection, and such cycles pile up for one long garbage collection
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
