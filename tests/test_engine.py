@@ -275,17 +275,17 @@ def test_events_order_the_three_streams(device):
 
 
 @pytest.mark.gpu
-def test_a_step_replays_two_graphs_and_neither_syncs_nor_compiles(tiny, alone, monkeypatch):
+def test_a_step_replays_its_graphs_and_neither_syncs_nor_compiles(tiny, alone, monkeypatch):
     import triton
 
     engine, counts = load(tiny, device="cuda", max_num_batched_tokens=100).engine, collections.Counter()
     launch, replay = engine.executor.launch, torch.cuda.CUDAGraph.replay
 
-    def strict_launch(*args, **kwargs):
-        counts["steps"] += 1
+    def strict_launch(plan, *args, **kwargs):
+        counts["graphs"] += 2 + -(-plan.num_scored // 64)  # the forward pass, the sampler, and slices of prompts
         torch.cuda.set_sync_debug_mode("error")
         try:
-            return launch(*args, **kwargs)
+            return launch(plan, *args, **kwargs)
         finally:
             torch.cuda.set_sync_debug_mode("default")
 
@@ -294,7 +294,7 @@ def test_a_step_replays_two_graphs_and_neither_syncs_nor_compiles(tiny, alone, m
     monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda **_: counts.update(["compiles"]))
     for output, expected in zip(run(engine, JOBS)[0], alone, strict=True):
         assert_same(output, expected)
-    assert (counts["replays"], counts["compiles"]) == (2 * counts["steps"], 0)
+    assert (counts["replays"], counts["compiles"]) == (counts["graphs"], 0)
 
 
 @pytest.mark.gpu
