@@ -40,6 +40,8 @@ def make_app(service: Service, access: Access) -> web.Application:
             drop_locals(error)
             if not isinstance(error, Exception):
                 raise
+            if error is request.match_info.http_exception:  # the request keeps a 404 or 405, which would be a cycle
+                error.__traceback__ = None
             return web.Response() if is_disconnect(error, request) else _refusal(error)
         finally:
             if caller:

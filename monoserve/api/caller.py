@@ -70,6 +70,7 @@ class Caller:
         claim.is_abandoned = True
         if self._work:
             self._work.add_done_callback(lambda _: service.release(claim))
+            self._work = None
         else:
             service.release(claim)
 
@@ -217,12 +218,13 @@ class Caller:
 
         self._work = threads.submit(run)
         try:
-            result: T = await asyncio.wrap_future(self._work)
+            return await asyncio.wrap_future(self._work)
         except asyncio.CancelledError:
             await self._abandon()
             raise
-        self._work = None
-        return result
+        finally:
+            if self._work.done():  # its error would refer back to this caller
+                self._work = None
 
     async def _abandon(self) -> None:
         """Marks the claim as abandoned, and throttles the freeing of a huge body.

@@ -86,10 +86,18 @@ def _last_reply(problem: str) -> web.Response:
     return response
 
 
+def _drop_cancellation(task: asyncio.Task[None]) -> None:
+    """A cancelled task keeps its error, with the frames, until someone asks for it."""
+    if task.cancelled():
+        with suppress(asyncio.CancelledError):
+            task.result()
+
+
 class _Connection(web.RequestHandler):
     """Enforces the limits with at most one timer, which is never rescheduled, so writes cost nothing extra.
 
-    It reads aiohttp's private `_messages`, the queue of pipelined requests, because no public call reports that queue.
+    It reads aiohttp's private `_messages`, the queue of pipelined requests, and `_task_handler`, the task that serves
+    them, because no public call gives either.
     """
 
     def __init__(
@@ -128,7 +136,10 @@ class _Connection(web.RequestHandler):
         if self._timer:
             self._timer.cancel()
         self._claim.release()
-        self._body = None  # it refers to this connection, and such cycles pile up for one long garbage collection
+        # Both of these refer back to this connection, and such cycles pile up for one long garbage collection.
+        self._body = None
+        if self._task_handler:
+            self._task_handler.add_done_callback(_drop_cancellation)
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
