@@ -10,7 +10,7 @@ from monoserve.core.outputs import FILTERED, Candidates, Logprobs, own_logprobs
 from monoserve.text.tokenizer import Tokenizer
 from monoserve.text.transcript import TokenRun
 
-_BATCH = 512  # logprobs to encode at a time
+_BATCH = 1024  # logprobs to encode at a time
 
 
 class _Alternative(Struct, gc=False):
@@ -81,8 +81,15 @@ class LogprobsWriter:
         if not count:  # as trainers ask for, in replies that all end together
             return [{text: own} for text, own in zip(self._strings(run), own_logprobs(run.logprobs), strict=True)]
         candidates = Candidates.of(run.ids, run.logprobs)
-        ids, values, keys, tops = candidates.tokens, candidates.logprobs, self._keys(candidates.tokens), []
-        places = range(1, count + 1)
+        ids, values, width = candidates.tokens, candidates.logprobs, candidates.width
+        if count == 1:  # as evaluations ask for, on whole prompts; the loop below would take a third of their time
+            best = ids[1::width]
+            columns = run.ids, self._strings(run), values[::width], best, self._keys(best), values[1::width]
+            return [
+                {string: value} if other == token or key == string else {key: value, string: own}
+                for token, string, own, other, key, value in zip(*columns, strict=True)
+            ]
+        keys, places, tops = self._keys(ids), range(1, count + 1), []
         for first, string in zip(candidates.firsts, self._strings(run), strict=True):
             token, top = ids[first], {}
             for place in places:

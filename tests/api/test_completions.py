@@ -113,6 +113,15 @@ def test_without_alternatives_each_token_lists_itself(server):
     assert len(pairs) > 8 and logprobs["top_logprobs"] == [None, *({token: own} for token, own in pairs)]
 
 
+def test_one_alternative_is_the_first_of_several_and_then_the_token_itself(server):
+    fields = {"prompt": random_tokens(300, 6), "echo": True, "max_tokens": 20, "ignore_eos": True}
+    one, several = (complete(server, **fields, logprobs=count)["choices"][0]["logprobs"] for count in (1, 3))
+    rows = zip(one["top_logprobs"][1:], several["top_logprobs"][1:], several["tokens"][1:], strict=True)
+    for found, top, token in rows:
+        assert list(found.items()) == [(key, top[key]) for key in dict.fromkeys([next(iter(top)), token])]
+    assert {len(top) for top in one["top_logprobs"][1:]} == {1, 2}
+
+
 def test_prompt_logprobs_in_vllms_form(server, reference):
     prompt = random_tokens(20, 3)
     first, *positions = complete(server, prompt=prompt, prompt_logprobs=2)["choices"][0]["prompt_logprobs"]
