@@ -12,7 +12,7 @@ from monoserve.scheduler.step_times import StepShape, StepTimes
 _SHARE_S = 0.004
 _BACKLOG_STEPS = 64  # the share grows until all the prefill on hand takes no more steps than this
 # Each step also makes a prompt wait for the decoding, so a long one gets larger shares, as far as streams can bear.
-_PROMPT_STEPS = 12
+_PROMPT_STEPS = 4
 _PROMPT_SHARE_S = 0.034
 # Even when nothing decodes, a step ends in time for a short prompt to pass. Much shorter steps would leave part of a
 # large GPU idle in each kernel. On a slow device a step may be longer, so that reading the weights stays a small part.
