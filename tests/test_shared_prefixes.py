@@ -6,6 +6,8 @@ import random
 import pytest
 import torch
 
+from monoserve.core.plan import SharedRun
+from monoserve.models.registry import read_config
 from tests.checkpoints import Reference, make_checkpoint, random_tokens
 from tests.engines import generate, load
 from tests.lora.adapters import make_adapter, reference_for, serving
@@ -76,6 +78,19 @@ def test_members_join_leave_and_are_preempted(tmp_path, monkeypatch, device, arc
     assert engine.scheduler.table.num_preemptions > 0
     assert any(run.first_block for plan in plans for run in plan.shared), "some runs should continue others"
     assert any(max(plan.num_tokens) > 1 for plan in plans), "some steps should have prefills too"
+
+
+def test_the_estimate_of_bytes_read_counts_a_shared_block_once(tiny, monkeypatch):
+    def run():
+        engine = load(tiny).engine
+        _, plans = run_in_lanes(engine, grow_jobs(0), monkeypatch)
+        return engine.meter.metrics.totals.read_bytes, sum(each.saved_blocks for plan in plans for each in plan.shared)
+
+    together, saved_blocks = run()
+    monkeypatch.setattr(SharedRun, "saved_blocks", 0)
+    config = read_config(tiny, {})
+    block_bytes = 16 * sum(2 * spec.kv_heads * spec.head_size * 4 for spec in config.attention)
+    assert run()[0] - together == saved_blocks * block_bytes > 0
 
 
 @pytest.mark.parametrize("method", ["ngram", "draft_model", "eagle3"])

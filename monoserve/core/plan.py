@@ -131,6 +131,11 @@ class SharedRun(Struct, frozen=True):
     first_block: int
     end_block: int
 
+    @property
+    def saved_blocks(self) -> int:
+        """How many reads of a block it saves, since one read serves all its members."""
+        return (self.end_member - self.first_member - 1) * (self.end_block - self.first_block)
+
 
 class Plan(Struct, frozen=True):
     """A step's members: the row of each, and at most how many of its tokens to compute."""

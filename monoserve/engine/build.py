@@ -168,4 +168,4 @@ def _make_meter(settings: Settings, cost: CostModel, executor: Executor, schedul
         metrics.adapter_load = lambda: AdapterLoad(settings.adapters.max_loras, *scheduler.table.adapter_names)
     if scheduler.speculation:
         metrics.drafts = scheduler.speculation.tally
-    return Meter(metrics, cost, caching=caching, logs=not settings.observe.disable_log_stats)
+    return Meter(metrics, cost, capacity.block_size, caching=caching, logs=not settings.observe.disable_log_stats)

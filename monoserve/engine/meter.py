@@ -35,9 +35,9 @@ class _Times:
 
 
 class Meter:
-    def __init__(self, metrics: Metrics, cost: CostModel, *, caching: bool, logs: bool) -> None:
+    def __init__(self, metrics: Metrics, cost: CostModel, block_size: int, *, caching: bool, logs: bool) -> None:
         self.metrics = metrics
-        self._cost = cost
+        self._cost, self._block_size = cost, block_size
         self._caching, self._logs = caching, logs
         self._open: dict[Sequence, _Times] = {}
 
@@ -52,6 +52,8 @@ class Meter:
         pairs = context
         if tokens > len(counts):  # each token attends to its sequence's whole length, less the tokens after it
             pairs = sum(map(operator.mul, counts, lengths)) - (sum(map(operator.mul, counts, counts)) - tokens) // 2
+        for run in plan.shared:
+            context -= run.saved_blocks * self._block_size
         logits = plan.num_sampled + plan.num_scored
         flops, read_bytes, write_bytes = self._cost.of_step(tokens, logits, context, pairs)
         totals.flops += flops

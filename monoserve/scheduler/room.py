@@ -34,8 +34,7 @@ class Room:
         self._limit_s = max(_LONGEST_S, _LONGEST_STEPS * plain_s)
         if decoding:
             context = sum([each.num_planned for each in decoding])
-            for run in builder.shared:  # each is read once
-                context -= (run.end_member - run.first_member - 1) * (run.end_block - run.first_block) * block_size
+            context -= sum([run.saved_blocks for run in builder.shared]) * block_size
             plain_s = times.of_step(StepShape(len(decoding), context, 0))
         self._share_s = max(_SHARE_S, plain_s / 2)
         if decoding:
