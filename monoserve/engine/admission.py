@@ -16,6 +16,8 @@ from monoserve.core.request import Request, pack_tokens
 from monoserve.core.sampling import MAX_CHOICES, MAX_STOP_TOKENS, SamplingParams
 from monoserve.text.grammars.grammar import Grammar
 
+_FEW_IDS = 1024  # on an idle server, numpy's code is out of the CPU's cache, and its call takes as long as so many
+
 
 class Admission:
     """Turns prompts and parameters into `Request`s. It touches no engine state, so any thread may use it."""
@@ -71,8 +73,8 @@ class Admission:
     def check_tokens(self, tokens: Sequence[int], field: str) -> "array[int]":
         """Returns the tokens as an array, if all are in the vocabulary."""
         with suppress(struct.error):
-            packed = pack_tokens(tokens)
-            if np.frombuffer(packed, np.uint32).max(initial=0) < self._vocab_size:  # a negative id is read as huge
+            ids = memoryview(packed := pack_tokens(tokens)).cast("B").cast("I")  # a negative id is read as huge
+            if (max(ids, default=0) if len(ids) <= _FEW_IDS else np.asarray(ids).max()) < self._vocab_size:
                 return packed
         culprit = next(token for token in tokens if not 0 <= token < self._vocab_size)
         raise InvalidRequest(f"{field} has token id {culprit}; ids run from 0 to {self._vocab_size - 1}", field)
