@@ -282,7 +282,7 @@ def test_a_step_replays_its_graphs_and_neither_syncs_nor_compiles(tiny, alone, m
     launch, replay = engine.executor.launch, torch.cuda.CUDAGraph.replay
 
     def strict_launch(plan, *args, **kwargs):
-        counts["graphs"] += 2 + -(-plan.num_scored // 64)  # the forward pass, the sampler, and slices of prompts
+        counts["graphs"] += 2 + bool(plan.num_scored)  # the forward pass, the sampler, and the prompts' logprobs
         torch.cuda.set_sync_debug_mode("error")
         try:
             return launch(plan, *args, **kwargs)
