@@ -218,13 +218,14 @@ class Caller:
 
         self._work = threads.submit(run)
         try:
-            return await asyncio.wrap_future(self._work)
+            result: T = await asyncio.wrap_future(self._work)
         except asyncio.CancelledError:
             await self._abandon()
             raise
         finally:
             if self._work.done():  # its error would refer back to this caller
                 self._work = None
+        return result
 
     async def _abandon(self) -> None:
         """Marks the claim as abandoned, and throttles the freeing of a huge body.
