@@ -40,9 +40,9 @@ def make_app(service: Service, access: Access) -> web.Application:
             drop_locals(error)
             if not isinstance(error, Exception):
                 raise
-            if error is request.match_info.http_exception:  # the request keeps a 404 or 405, which would be a cycle
-                error.__traceback__ = None
-            return web.Response() if is_disconnect(error, request) else _refusal(error)
+            response = web.Response() if is_disconnect(error, request) else _refusal(error)
+            error.__traceback__ = None  # this frame holds the request, which may hold the error, as it does a 404
+            return response
         finally:
             if caller:
                 request.pop(CALLER).close()

@@ -70,7 +70,7 @@ class Caller:
         claim.is_abandoned = True
         if self._work:
             self._work.add_done_callback(lambda _: service.release(claim))
-            self._work = None
+            self._work = None  # its error would refer back to this caller
         else:
             service.release(claim)
 
@@ -222,9 +222,7 @@ class Caller:
         except asyncio.CancelledError:
             await self._abandon()
             raise
-        finally:
-            if self._work.done():  # its error would refer back to this caller
-                self._work = None
+        self._work = None
         return result
 
     async def _abandon(self) -> None:
