@@ -1,13 +1,19 @@
 """KV events, read over real sockets."""
 
+import asyncio
 import random
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from ipaddress import ip_address
 
 import msgspec
 import pytest
 import zmq
 
+from monoserve.connectors.events.publisher import Publisher
+from monoserve.connectors.events.wire import Config
+from monoserve.core.cache import CacheChange
 from tests.checkpoints import random_tokens
 from tests.connectors.states import UNSAVED
 from tests.connectors.subscriber import EVENTS, Subscriber, actual_caches
@@ -148,6 +154,29 @@ def test_it_connects_to_an_indexer_that_listens_and_clears_at_its_end(tiny, monk
         while not events or events[-1]["type"] == "BlockStored":
             events += msgspec.msgpack.decode(indexer.recv_multipart()[2])[1]
     assert len(events[0]["block_hashes"][0]) == 32 and events[-1] == {"type": "AllBlocksCleared"}
+
+
+def test_subscribers_that_leave_during_the_shutdown_do_not_hold_it_up():
+    """The last batch must be queued for a peer just as it leaves, so this race takes many rounds."""
+
+    async def shut_down():
+        publisher = Publisher(msgspec.convert(EVENTS, Config), ip_address("127.0.0.1"), has_tenants=False)
+        async with publisher.running():
+            context = zmq.Context()
+            subscribers = [context.socket(zmq.SUB) for _ in range(8)]
+            for subscriber in subscribers:
+                subscriber.subscribe(b"")
+                subscriber.connect(publisher._config.endpoint)
+            while not subscribers[-1].poll(1):
+                publisher.cache_changed(CacheChange("cleared", "", []))
+                await asyncio.sleep(0)
+            context.destroy(linger=0)
+
+    done = []
+    thread = threading.Thread(target=lambda: done.extend(asyncio.run(shut_down()) for _ in range(500)), daemon=True)
+    thread.start()
+    thread.join(120)
+    assert len(done) == 500
 
 
 def test_a_server_without_events_names_no_source(start):

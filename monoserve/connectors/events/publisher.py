@@ -72,11 +72,10 @@ class Publisher(CacheObserver):
             self._send()
             task.cancel()
             await asyncio.wait([task])
-            self._socket.close(_LINGER_MS)
             self.close()
 
     def close(self) -> None:
-        self._context.destroy(linger=0)  # left to the garbage collector, this can hang
+        self._context.destroy()  # left to the garbage collector, this can hang
 
     def cache_changed(self, change: CacheChange) -> None:
         if not self._events:  # sent on the loop's next turn, after the step that evicted these has been launched
@@ -108,6 +107,9 @@ class Publisher(CacheObserver):
     def _open(self, socket: zmq.Socket[Any], endpoint: str, most_queued: int, listens: bool) -> str:
         """Binds or connects a socket. Returns the endpoint, with the actual port in place of a `*`."""
         socket.sndhwm, socket.maxmsgsize, socket.ipv6 = most_queued, _MAX_INCOMING_BYTES, "[" in endpoint
+        # A peer that leaves during the shutdown is waited for as long as the linger said when the socket was bound,
+        # whatever `close` is given later. By default that is for ever.
+        socket.linger = _LINGER_MS
         try:
             (socket.bind if listens else socket.connect)(endpoint)
         except zmq.ZMQError as error:
