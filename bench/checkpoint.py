@@ -1,8 +1,9 @@
-"""Writes a bf16 checkpoint of random weights in a real model's shape, which any server can load."""
+"""Writes a checkpoint of random weights in a real model's shape, which any server can load."""
 
 import argparse
 import json
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from safetensors.torch import save_file
 
 from bench.harness.arguments import positive
 from bench.harness.script import words
+from monoserve_kernels.fp8 import BLOCK, quantized
 
 _QWEN3 = {
     "architectures": ["Qwen3ForCausalLM"],
@@ -84,7 +86,13 @@ _QWEN35 = _QWEN3 | {
     "mamba_ssm_dtype": "float32",
     "max_position_embeddings": 262144,
     "rope_theta": 10000000,
-    "partial_rotary_factor": 0.25,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 10000000,
+        "partial_rotary_factor": 0.25,
+        "mrope_interleaved": True,
+        "mrope_section": [11, 11, 10],
+    },
 }
 _QWEN35_MOE = _QWEN35 | {
     "architectures": ["Qwen3_5MoeForConditionalGeneration"],
@@ -95,6 +103,7 @@ _QWEN35_MOE = _QWEN35 | {
     "moe_intermediate_size": 512,
     "shared_expert_intermediate_size": 512,
 }
+FP8_BLOCKS = {"quant_method": "fp8", "weight_block_size": [BLOCK, BLOCK], "activation_scheme": "dynamic"}
 _QWEN2 = _QWEN3 | {
     "architectures": ["Qwen2ForCausalLM"],
     "model_type": "qwen2",
@@ -131,13 +140,16 @@ SHAPES: dict[str, dict[str, Any]] = {
     "gemma-3-27b": _GEMMA3 | dict(zip(_SIZES, (62, 5376, 32, 21504, True), strict=True)),
     "gemma-4-26b-a4b": _GEMMA4_MOE | dict(zip(_SIZES, (30, 2816, 16, 2112, True), strict=True)),
 }
+SHAPES["qwen3.5-35b-a3b-fp8"] = SHAPES["qwen3.5-35b-a3b"] | {"quantization_config": FP8_BLOCKS}
 _CHAT_TEMPLATE = (
     "{% for message in messages %}{{ message.role + ': ' + message.content + eos_token }}{% endfor %}"
     "{% if add_generation_prompt %}assistant:{% endif %}"
 )
 _HEAD_NORMS = ("self_attn.q_norm", "self_attn.k_norm")
 _QWEN2_BIASES = ("q_proj", "k_proj", "v_proj")
-_LAYERS_PER_SHARD = 10
+_QUANTIZED = ("_proj.weight", "in_proj_qkv.weight", "in_proj_z.weight")
+_LAYERS_PER_SHARD = 4
+_WRITERS = 4  # each holds a shard in memory
 
 
 def write_tokenizer(folder: Path, vocab_size: int, *, merges: bool = False) -> None:
@@ -252,7 +264,11 @@ def as_published(config: dict[str, Any]) -> dict[str, Any]:
     if not _is_qwen35(config):
         return config
     outer = {key: config[key] for key in ("architectures", "tie_word_embeddings")}
-    text = {key: value for key, value in config.items() if key != "architectures"}
+    text = {key: value for key, value in config.items() if key not in ("architectures", "quantization_config")}
+    if quantization := config.get("quantization_config"):
+        names = (name for shapes in shard_shapes(config) for name in shapes if not name.endswith(_QUANTIZED))
+        kept = [name.removesuffix(".weight") for name in names if name.endswith(".weight") and "norm" not in name]
+        outer["quantization_config"] = quantization | {"modules_to_not_convert": kept}
     return outer | {"model_type": config["model_type"].removesuffix("_text"), "text_config": text}
 
 
@@ -267,6 +283,27 @@ def shard_shapes(config: dict[str, Any]) -> Iterator[dict[str, tuple[int, ...]]]
         yield {f"{model}.layers.{i}.{name}": shape for i in part for name, shape in _layer_tensors(config, i).items()}
 
 
+def _random_shard(config: dict[str, Any], shapes: dict[str, tuple[int, ...]], seed: int) -> dict[str, torch.Tensor]:
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    generator, tensors = torch.Generator(device).manual_seed(seed), dict[str, torch.Tensor]()
+
+    def normal(shape: tuple[int, ...], mean: float) -> torch.Tensor:
+        return torch.empty(shape, dtype=torch.bfloat16, device=device).normal_(mean, 0.02, generator=generator)
+
+    for name, shape in shapes.items():
+        tensors[name], module = normal(shape, 1 if len(shape) == 1 else 0), name.removesuffix(".weight")
+        if config["model_type"] == "qwen2" and module.endswith(_QWEN2_BIASES):
+            tensors[f"{module}.bias"] = normal(shape[:1], 0)
+        if config["model_type"] == "gemma4_text" and module.endswith("k_norm"):  # nothing else scales its scores
+            tensors[name] *= shape[0] ** -0.5
+        if name.endswith("A_log"):  # a state then remembers for tens of tokens
+            tensors[name] -= 5
+        if "quantization_config" in config and name.endswith(_QUANTIZED):
+            tensors[name], tensors[f"{name}_scale_inv"] = quantized(tensors[name], (BLOCK, BLOCK))
+        tensors[name] = tensors[name].cpu()
+    return tensors
+
+
 def write_checkpoint(
     folder: Path, config: dict[str, Any], *, weights: bool = True, seed: int = 0, merges: bool = False
 ) -> None:
@@ -275,28 +312,19 @@ def write_checkpoint(
     write_tokenizer(folder, config["vocab_size"], merges=merges)
     if not weights:
         return
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    generator = torch.Generator(device).manual_seed(seed)
+    shards, weight_map = list(shard_shapes(config)), dict[str, str]()
 
-    def normal(shape: tuple[int, ...], mean: float) -> torch.Tensor:
-        return torch.empty(shape, dtype=torch.bfloat16, device=device).normal_(mean, 0.02, generator=generator).cpu()
-
-    shards, weight_map, total = list(shard_shapes(config)), dict[str, str](), 0
-    for number, shapes in enumerate(shards, 1):
-        file, tensors = f"model-{number:05}-of-{len(shards):05}.safetensors", {}
-        for name, shape in shapes.items():
-            tensors[name], module = normal(shape, 1 if len(shape) == 1 else 0), name.removesuffix(".weight")
-            if config["model_type"] == "qwen2" and module.endswith(_QWEN2_BIASES):
-                tensors[f"{module}.bias"] = normal(shape[:1], 0)
-            if config["model_type"] == "gemma4_text" and module.endswith("k_norm"):  # nothing else scales its scores
-                tensors[name] *= shape[0] ** -0.5
-            if name.endswith("A_log"):  # a state then remembers for tens of tokens
-                tensors[name] -= 5
-        total += sum(tensor.nbytes for tensor in tensors.values())
+    def write_shard(number: int) -> int:
+        file = f"model-{number + 1:05}-of-{len(shards):05}.safetensors"
+        tensors = _random_shard(config, shards[number], seed * len(shards) + number)
         save_file(tensors, folder / file, metadata={"format": "pt"})
-        weight_map |= dict.fromkeys(tensors, file)
+        weight_map.update(dict.fromkeys(tensors, file))
+        return sum(tensor.nbytes for tensor in tensors.values())
+
+    with ThreadPoolExecutor(_WRITERS) as writers:
+        total = sum(writers.map(write_shard, range(len(shards))))
     index = {"metadata": {"total_size": total}, "weight_map": weight_map}
-    (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=1))
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=1, sort_keys=True))
 
 
 def main(parser: argparse.ArgumentParser, arguments: list[str]) -> None:

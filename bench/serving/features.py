@@ -28,6 +28,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from bench.checkpoint import FP8_BLOCKS
 from bench.harness.arguments import checkpoint_folder, positive, read_config
 from bench.harness.calls import DEFAULT_PORT, NO_ANSWER, TIMEOUT_S, call, fetch, root
 from bench.harness.client import Target
@@ -51,7 +52,6 @@ class Setup(NamedTuple):
     flags: tuple[str, ...] = ()
 
 
-_BLOCKS = {"quant_method": "fp8", "weight_block_size": [128, 128], "activation_scheme": "dynamic"}
 ADAPTED = Setup("adapted", 12, ("--enable-lora", "--max-loras", "8", "--max-lora-rank", "16"))
 # The servers that each part compares. The first is the part's baseline.
 PARTS = {
@@ -59,7 +59,7 @@ PARTS = {
     "fp8": [
         Setup("bf16", 6),
         Setup("fp8", 6, ("--quantization", "fp8")),
-        Setup("fp8-blocks", 6, ("--hf-overrides", json.dumps({"quantization_config": _BLOCKS}))),
+        Setup("fp8-blocks", 6, ("--hf-overrides", json.dumps({"quantization_config": FP8_BLOCKS}))),
     ],
     "lora": [Setup("plain", 12), ADAPTED],
     "offload": [Setup("on-gpu", 6), Setup("offloaded", 6, ("--cpu-offload-gb", "4"))],
