@@ -68,15 +68,17 @@ def parse_mix(text: str) -> Mix:
 
 
 def random_executor(shape: str, **settings: object) -> Executor:
-    """Returns an executor with random weights and a random KV pool. Zeros would draw less power, and so run faster."""
     with tempfile.TemporaryDirectory() as folder:
         write_checkpoint(Path(folder), SHAPES[shape], weights=False)
         chosen = {"model": folder, "device": "cuda", "load_format": "dummy"} | settings
-        executor = load_model(make_settings(chosen)).engine.executor
-    for pages in executor._worker.model.context.kv.pool.split(16):  # FP8 cannot be drawn in place
+        return load_model(make_settings(chosen)).engine.executor
+
+
+def _randomize_pool(executor: Executor) -> None:
+    """Zeros would draw less power, and so run faster. An earlier step's recurrent states, read as KV, would be NaN."""
+    for pages in executor._worker.model.context.kv.pool.split(256):  # FP8 cannot be drawn in place
         pages.copy_(torch.randn_like(pages, dtype=executor.dtype))
     torch.cuda.synchronize()
-    return executor
 
 
 def plans(executor: Executor, mix: Mix, params: SamplingParams) -> Iterator[Plan]:
@@ -109,6 +111,7 @@ def plans(executor: Executor, mix: Mix, params: SamplingParams) -> Iterator[Plan
         or (mix.depth and len(rows) + streams * mix.depth > limits.max_verified)
     ):
         raise ValueError(f"the step is too large for {limits}")
+    _randomize_pool(executor)
     catch_ups = tuple(CatchUp(row, 2) for row in range(streams))
     drafting = Drafting(streams, mix.depth, catch_ups) if mix.depth else Drafting()
     yield Plan(rows, counts, tuple(arrivals), tuple(writes), drafting=drafting, shared=runs)

@@ -4,6 +4,7 @@ No part allocates in a step: results go into the buffers of the `Context`. A blo
 block, because the kernels fuse it into the first projection. So is `added`, which fuses the residual add into the last.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -174,9 +175,13 @@ class MixtureOfExperts:
         self.linears = [self._router, self._up, self._down]
 
     def output(self, rows: Rows, context: Context, out: Tensor) -> None:
+        self.output_beside(lambda: None, rows, context, out)
+
+    def output_beside(self, other: Callable[[], None], rows: Rows, context: Context, out: Tensor) -> None:
+        """Also runs another block that reads x, before `out` is written."""
         assert context.experts
         experts = Experts(self._router.projection, self._up.projection, self._down.projection, self._weighing)
-        mix_experts(rows.residual, experts, context.experts, context.scratch, rows.live, rows.adapter_slots, out)
+        mix_experts(rows.residual, experts, context.experts, context.scratch, rows.live, rows.adapter_slots, out, other)
 
 
 class MixtureWithSharedExpert(MixtureOfExperts):
@@ -189,9 +194,11 @@ class MixtureWithSharedExpert(MixtureOfExperts):
         self.linears += [*self._shared.linears, self._gate]
 
     def output(self, rows: Rows, context: Context, out: Tensor) -> None:
-        # The routed experts overwrite x, so they come after all else that reads it.
         shared, gate = context.branch[: len(out)], narrowed(context.activated, len(out), 1)
-        self._shared.output(rows, context, shared)
-        project_adapted(rows.residual, self._gate.projection, gate, context.scratch, rows.adapter_slots)
-        super().output(rows, context, out)
+
+        def run_shared() -> None:
+            self._shared.output(rows, context, shared)
+            project_adapted(rows.residual, self._gate.projection, gate, context.scratch, rows.adapter_slots)
+
+        self.output_beside(run_shared, rows, context, out)
         apply_gates(shared, gate[:, :, None].expand(-1, -1, out.shape[1]), "sigmoid", out, added=True)

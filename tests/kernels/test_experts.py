@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from monoserve_kernels.experts import grouped_matmul
 from monoserve_kernels.experts.mix import mix_experts
 from monoserve_kernels.experts.routing import Routing, Weighing, route
 from tests.kernels.cases import ints, run_both
@@ -57,6 +58,11 @@ def test_experts_with_a_norm_and_an_output_of_their_own(all_kernels, device, dty
 @pytest.mark.parametrize("count", [1, 11])
 def test_experts_in_fp8(all_kernels, device, form, count):
     check(all_kernels, device, torch.float16, count, (80, 48, 8, 3) if form == "rows" else (256, 384, 3, 2), form)
+
+
+def test_a_program_takes_several_tiles_of_rows(all_kernels, device, monkeypatch):
+    monkeypatch.setattr(grouped_matmul, "_LEAST_PROGRAMS", 0)
+    check(all_kernels, device, torch.float16, 20, (512, 384, 3, 2), "blocks")
 
 
 @pytest.mark.parametrize(

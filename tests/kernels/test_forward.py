@@ -17,7 +17,7 @@ from monoserve_kernels.gather import gather_inputs
 from monoserve_kernels.products.activation import activate
 from monoserve_kernels.products.gate import apply_gates
 from monoserve_kernels.products.layer_inputs import blend_inputs
-from monoserve_kernels.products.norm import rms_norm
+from monoserve_kernels.products.norm import Join, rms_norm
 from monoserve_kernels.products.projection import Norm
 from monoserve_kernels.sampling.cap import cap_logits
 from monoserve_kernels.scatter import scatter
@@ -63,6 +63,12 @@ def test_rms_norm(device, dtype, width, offset, added):
 def test_rms_norm_with_a_factor(device, dtype):
     x, out, (weight, *_) = torch.randn(3, 5, 40).to(dtype)
     assert_agree(rms_norm, device, x, Norm(weight, 1e-2), out, True, torch.tensor([0.3]).to(dtype), dtype=dtype)
+
+
+def test_rms_norm_of_two_normalised_branches(device, dtype):
+    x, other, out = torch.randn(3, 5, 40).to(dtype)
+    norm, own_norm, other_norm = (Norm(weight, 1e-2) for weight in torch.randn(3, 40).to(dtype))
+    assert_agree(rms_norm, device, x, norm, out, True, None, Join(own_norm, 5 * other, other_norm), dtype=dtype)
 
 
 def test_blend_inputs(device, dtype):

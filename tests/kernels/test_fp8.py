@@ -56,3 +56,4 @@ def test_projections(all_kernels, device, dtype, form, count):
 @pytest.mark.parametrize("count", [1, 2, 5, 127, 256, 257, 512, 1101])
 def test_every_row_of_the_tables(all_kernels, form, count):
     check(all_kernels, "cuda", torch.bfloat16, form, count, 1024, 3072)
+    check(all_kernels, "cuda", torch.bfloat16, form, count, 2048, 512)

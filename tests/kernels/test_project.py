@@ -41,7 +41,7 @@ def test_the_twin_is_a_linear_layer(kind, count):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("count", [1, 3])
+@pytest.mark.parametrize("count", [1, 3, 9])
 def test_matvec_with_ragged_edges(device, dtype, monkeypatch, kind, count):
     monkeypatch.setattr(dense_format, "choose", lambda *_: Slab(1024, 2))
     assert_agree(project, device, *make_projection(count, 100, 37, kind, dtype), dtype=dtype)
@@ -62,6 +62,7 @@ def test_matmul_with_ragged_edges(device, monkeypatch, kind, persistent):
         *[("plain", 1024, 4096), ("gated", 1024, 3072), ("added", 3072, 1024), ("plain", 1024, 151936)],
         *[("plain", 4096, 6144), ("gated", 4096, 12288), ("added", 12288, 4096)],
         *[("gated", 896, 4864), ("added", 18944, 3584)],
+        *[("plain", 4096, 12352), ("gated", 2816, 2112), ("plain", 4096, 2816), ("plain", 2048, 1)],
     ],
 )
 def test_every_row_of_the_tables(kind, inputs, outputs):

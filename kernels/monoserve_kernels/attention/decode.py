@@ -22,12 +22,13 @@ from monoserve_kernels.attention.paged import (
 from monoserve_kernels.attention.rope import QKNorm, rope_and_store
 from monoserve_kernels.attention.work import AttentionWork, Parts
 from monoserve_kernels.fp8 import narrow, reciprocal, widen
-from monoserve_kernels.launch import launch, prefetch, release_next, wait_for_previous
-from monoserve_kernels.operation import Operation, Pointer, Value, jit, tl
+from monoserve_kernels.launch import is_hopper, launch, prefetch, release_next, wait_for_previous
+from monoserve_kernels.operation import Operation, Pointer, Value, jit, power_of_2, tl
 from monoserve_kernels.products.norm import gain_of
 from monoserve_kernels.state import Batch
 
 _CROWD = 128  # members from which tiles are smaller, so that more of the many short programs run at once
+_MANY_PROGRAMS = 512  # which do not all fit on the card at once with four warps each
 
 
 @jit()
@@ -194,8 +195,9 @@ def _launch(
     qkv: Tensor, cos_sin: Tensor, norm: QKNorm | None, kv: LayerKV, batch: Batch, work: AttentionWork, out: Tensor
 ) -> None:
     kv_tile, warps, prefetching = (32, 1, False) if len(out) >= _CROWD else (64, 2, True)
-    if work.narrow_rows * out.shape[2] * qkv.itemsize > 4096:  # larger sums need more registers
-        warps = 4
+    if (sums := work.narrow_rows * out.shape[2] * qkv.itemsize) > 4096:  # larger sums need more registers
+        is_crowded = len(out) * power_of_2(kv.layout.kv_heads) >= _MANY_PROGRAMS
+        warps = 2 if is_crowded and sums <= 8192 and is_hopper() else 4
     # Four warps spill a head of 512. Eight fill a multiprocessor's registers, so their one program must read ahead.
     is_alone = out.shape[2] > 256
     launch(

@@ -40,6 +40,12 @@ def _load_window(checkpoint: Value, log: Value, item: Value, channel: Value, S: 
     return window
 
 
+@jit()
+def _prefetch_cell(start: Pointer, wanted: Value, BYTES: tl.constexpr, PIECES: tl.constexpr) -> None:
+    starts = start.to(tl.pointer_type(tl.uint8)) + tl.arange(0, PIECES) * (BYTES // PIECES)
+    prefetch(starts, BYTES // PIECES, tl.full([PIECES], wanted, tl.int1))
+
+
 @jit("layer")
 def _step_short(
     out: Pointer,
@@ -59,7 +65,9 @@ def _step_short(
     total = tl.load(work.counts) * S.value_heads
     for index in tl.range(tl.program_id(0), total, tl.num_programs(0), disable_licm=True):
         item, head = load_item(work.short, index // S.value_heads, S), index % S.value_heads
-        cell = layer * S.value_heads + head
+        following = tl.minimum(index + tl.num_programs(0), total - 1)
+        other = load_item(work.short, following // S.value_heads, S)
+        cell, other_cell = layer * S.value_heads + head, layer * S.value_heads + following % S.value_heads
         checkpoint = find_checkpoint(pool, rows.checkpoint_pages, item, cell, S)
         log = find_log(pool, rows.log_pages, item, cell, S)
         q_column, k_column, v_column = first_columns(head, S)
@@ -70,16 +78,20 @@ def _step_short(
         k_window = _load_window(checkpoint, log, item, K + key, S)
         v_window = _load_window(checkpoint, log, item, 2 * K + value, S)
         gain, gate = tl.load(weights.norm + value), load_gate(weights, head)
-        matrix = replay(load_matrix(checkpoint, item, value, S), log, item.old, item.begin, value, S)
+        if PREFETCH == 2:
+            _prefetch_cell(find_checkpoint(pool, rows.checkpoint_pages, other, other_cell, S).matrix, (index + tl.num_programs(0) < total) & (other.old > 0), 4 * K * V, 16)
+            _prefetch_cell(find_log(pool, rows.log_pages, other, other_cell, S).keys, index + tl.num_programs(0) < total, S.log_bytes, 4)
+        matrix = load_matrix(checkpoint, item, value, S)
 
         # A multiprocessor has registers for only two matrices, so memory would be idle while both programs compute.
-        following = index + tl.num_programs(0)
-        if PREFETCH and following < total:
-            other = load_item(work.short, following // S.value_heads, S)
-            other_cell = layer * S.value_heads + following % S.value_heads
-            ahead = find_checkpoint(pool, rows.checkpoint_pages, other, other_cell, S)
-            piece = tl.arange(0, 16)
-            prefetch(ahead.matrix + piece * (K * V // 16), K * V // 4, tl.full([16], other.old, tl.int32) > 0)
+        # The following cells are looked up while this matrix is on its way, and prefetched once it has come.
+        ahead = find_checkpoint(pool, rows.checkpoint_pages, other, other_cell, S)
+        log_ahead = find_log(pool, rows.log_pages, other, other_cell, S)
+        matrix = replay(matrix, log, item.old, item.begin, value, S)
+        if PREFETCH == 1:
+            is_more = index + tl.num_programs(0) < total
+            _prefetch_cell(log_ahead.keys, is_more, S.log_bytes, 4)
+            _prefetch_cell(ahead.matrix, is_more & (other.old > 0), 4 * K * V, 16)
         wait_for_previous()
 
         for low in tl.range(item.old, item.end, S.fold, disable_licm=True):
@@ -130,7 +142,7 @@ def step_short(out: Tensor, work: DeltaWork, arguments: dict[str, Any], tiles: T
         (min(most, tiles.short_programs * multiprocessors(out.device)),),
         out=out,
         **arguments,
-        PREFETCH=bool(tiles.short_prefetch),
+        PREFETCH=tiles.short_prefetch,
         num_warps=tiles.short_warps,
         maxnreg=tiles.short_registers,
         num_stages=1,

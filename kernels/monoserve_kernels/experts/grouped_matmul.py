@@ -5,12 +5,14 @@ from __future__ import annotations
 from torch import Tensor
 
 from monoserve_kernels.experts.routing import Routing, find_tile
-from monoserve_kernels.launch import launch, release_next, wait_for_previous
+from monoserve_kernels.launch import launch, multiprocessors, release_next, wait_for_previous
 from monoserve_kernels.operation import Operation, Pointer, Value, ceil_div, jit, power_of_2, tl
 from monoserve_kernels.products.activation import activated
 from monoserve_kernels.products.matmul import accumulate, describe_weight, gate_halves
 from monoserve_kernels.products.projection import Projection, Quantized
 from monoserve_kernels.products.quantize import dequantize_inputs
+
+_LEAST_PROGRAMS = 4  # for each multiprocessor
 
 
 @jit("padded")
@@ -31,33 +33,37 @@ def _grouped_matmul(
     GATE: tl.constexpr,
     TOKENS: tl.constexpr,
     STAGES: tl.constexpr,
+    SPAN: tl.constexpr,
 ) -> None:
     release_next()
     BLOCKED: tl.constexpr = FORMAT == "fp8_blocks"
     PARTS: tl.constexpr = weight.block_shape[0]
     ROWS: tl.constexpr = weight.block_shape[1]
     COLUMNS: tl.constexpr = weight.block_shape[2]
-    ACROSS: tl.constexpr = (OUTPUTS + ROWS - 1) // ROWS
+    ACROSS: tl.constexpr = (OUTPUTS + SPAN * ROWS - 1) // (SPAN * ROWS)
     wait_for_previous()
     expert, pairs = find_tile(routing, tl.program_id(0) // ACROSS, LISTS, EXPERTS, TOKENS)
     if expert >= 0:
-        row, real = tl.program_id(0) % ACROSS * ROWS, (pairs >= 0)[:, None]
-        source = tl.maximum(pairs, 0) // SHARED_BY
-        first = expert * OUTPUTS + row
-        by_block = (x_scales + source, padded, tensors[1] + first // COLUMNS * (INPUTS // COLUMNS)) if BLOCKED else None
-        offset = tl.arange(0, COLUMNS)[None, :]
+        real, source = (pairs >= 0)[:, None], tl.maximum(pairs, 0) // SHARED_BY
+        offset, i = tl.arange(0, COLUMNS)[None, :], tl.arange(0, ROWS)[None, :]
         inputs_at = x + source[:, None].to(tl.int64) * INPUTS + offset
-        result = tl.zeros([TOKENS, PARTS * ROWS], tl.float32)
-        for column in tl.range(0, INPUTS, COLUMNS, num_stages=STAGES if BLOCKED else None):
-            wanted = real if INPUTS % COLUMNS == 0 else real & (column + offset < INPUTS)
-            inputs = tl.load(inputs_at + column, mask=wanted, other=0.0)
-            result = accumulate(result, inputs, weight.load([expert * PARTS, row, column]), by_block, column // COLUMNS)
-        i = tl.arange(0, ROWS)[None, :]
-        if FORMAT == "fp8_rows":
-            result *= tl.load(x_scales + source)[:, None] * tl.load(tensors[1] + first + i, mask=row + i < OUTPUTS)
-        if GATE is not None:
-            result = gate_halves(result, GATE)
-        tl.store(out + pairs[:, None].to(tl.int64) * OUTPUTS + row + i, result, mask=real & (row + i < OUTPUTS))
+        for turn in tl.range(SPAN, flatten=True, num_stages=STAGES):
+            row = (tl.program_id(0) % ACROSS * SPAN + turn) * ROWS
+            first = expert * OUTPUTS + row
+            by_block = None
+            if BLOCKED:
+                by_block = (x_scales + source, padded, tensors[1] + first // COLUMNS * (INPUTS // COLUMNS))
+            result = tl.zeros([TOKENS, PARTS * ROWS], tl.float32)
+            for column in tl.range(0, INPUTS, COLUMNS, num_stages=STAGES if BLOCKED else None):
+                wanted = real if INPUTS % COLUMNS == 0 else real & (column + offset < INPUTS)
+                inputs = tl.load(inputs_at + column, mask=wanted, other=0.0)
+                weights = weight.load([expert * PARTS, row, column])
+                result = accumulate(result, inputs, weights, by_block, column // COLUMNS)
+            if FORMAT == "fp8_rows":
+                result *= tl.load(x_scales + source)[:, None] * tl.load(tensors[1] + first + i, mask=row + i < OUTPUTS)
+            if GATE is not None:
+                result = gate_halves(result, GATE)
+            tl.store(out + pairs[:, None].to(tl.int64) * OUTPUTS + row + i, result, mask=real & (row + i < OUTPUTS))
 
 
 def _launch(out: Tensor, x: Tensor | Quantized, projection: Projection, routing: Routing) -> None:
@@ -65,9 +71,12 @@ def _launch(out: Tensor, x: Tensor | Quantized, projection: Projection, routing:
     (pairs, outputs), (padded, inputs), top_k = out.shape, values.shape, routing.chosen.shape[1]
     weight, count, experts = projection.weight, pairs // top_k, projection.weight.shape[0]
     tile = weight.format.expert_tile(ceil_div(power_of_2(count) * top_k, experts), projection)
+    # A longer program looks for its pairs less often, but there must be enough programs to fill the card evenly.
+    across, enough = ceil_div(outputs, tile.rows), _LEAST_PROGRAMS * multiprocessors(out.device)
+    span = max((n for n in range(2, tile.span + 1) if across % n == 0 and experts * across >= n * enough), default=1)
     launch(
         _grouped_matmul,
-        (routing.most_tiles(count, tile.tokens) * ceil_div(outputs, tile.rows),),
+        (routing.most_tiles(count, tile.tokens) * across // span,),
         x=values,
         weight=describe_weight(weight, outputs, [2 if projection.gate else 1, tile.rows, tile.columns]),
         x_scales=x_scales,
@@ -84,6 +93,7 @@ def _launch(out: Tensor, x: Tensor | Quantized, projection: Projection, routing:
         GATE=projection.gate,
         TOKENS=tile.tokens,
         STAGES=tile.stages,
+        SPAN=span,
         num_warps=tile.warps,
         num_stages=tile.stages,
     )

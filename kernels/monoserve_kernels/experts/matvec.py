@@ -104,8 +104,7 @@ def suits_expert_matvec(count: int, top_k: int, up: Projection) -> bool:
 
 def expert_matvec(x: Tensor, up: Projection, down: Projection, routing: Routing, between: Tensor, out: Tensor) -> None:
     (count, hidden), inner, top_k = x.shape, between.shape[1], routing.chosen.shape[1]
-    columns = power_of_2(hidden)
-    rows, warps = up.weight.format.expert_slabs[0].fit(2 * columns)
+    rows, warps = up.weight.format.expert_slabs[0].fit(2, hidden)
     launch(
         _experts_up,
         (ceil_div(inner, rows), count * top_k),
@@ -121,11 +120,10 @@ def expert_matvec(x: Tensor, up: Projection, down: Projection, routing: Routing,
         SIDE=BLOCK,
         GATE=up.gate,
         ROWS=rows,
-        COLUMNS=columns,
+        COLUMNS=power_of_2(hidden),
         num_warps=warps,
     )
-    columns = power_of_2(inner)
-    rows, warps = down.weight.format.expert_slabs[1].fit(power_of_2(top_k) * columns)
+    rows, warps = down.weight.format.expert_slabs[1].fit(top_k, inner)
     launch(
         _experts_down,
         (ceil_div(hidden, rows), count),
@@ -140,6 +138,6 @@ def expert_matvec(x: Tensor, up: Projection, down: Projection, routing: Routing,
         OUTPUTS=hidden,
         SIDE=BLOCK,
         ROWS=rows,
-        COLUMNS=columns,
+        COLUMNS=power_of_2(inner),
         num_warps=warps,
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from torch import Tensor
@@ -39,14 +40,16 @@ def _launch(
     live: Tensor | None,
     slots: Tensor | None,
     out: Tensor,
+    beside: Callable[[], None] = lambda: None,
 ) -> None:
     count = x.shape[0]
     if slots is None and suits_expert_matvec(count, own.routing.chosen.shape[1], experts.up):
         project(x, experts.router, logits := own.logits[:count], scratch)
         route(logits, live, experts.weighing, False, own.routing)
+        beside()  # its weights load while the experts are chosen, and theirs cannot
         expert_matvec(x, experts.up, experts.down, own.routing, own.between, out)
     else:
-        _grouped(x, experts, own, scratch, live, slots, out)
+        _grouped(x, experts, own, scratch, live, slots, out, beside)
 
 
 def _grouped(
@@ -57,11 +60,14 @@ def _grouped(
     live: Tensor | None,
     slots: Tensor | None,
     out: Tensor,
+    beside: Callable[[], None] = lambda: None,
 ) -> None:
     """Writes or adds the layer's result to `out`, except in the padding from row `live` on.
 
     `out` may be `x` or `scratch.normed`, since only the last kernel writes it. `slots` is as in `project_adapted`.
+    `beside` runs another block that reads `x`. It may use `scratch`, but not `own`.
     """
+    beside()
     (router, up, down, weighing), routing, count = experts, own.routing, x.shape[0]
     assert up.gate
     pairs = count * routing.chosen.shape[1]

@@ -24,6 +24,8 @@ from monoserve_kernels.products.projection import (
 
 _HEAD_ROWS = 2**16
 _ROUTER_ROWS = 256
+_SHARED_BYTES = 228 * 1024  # of a multiprocessor of Hopper
+_BYTES_BESIDE = 2048  # that a program takes of those, beside its tiles
 _WIDEST_FOR_TWO = 2048  # in a wider model, the sums of a slab for two tokens fall behind Hopper's memory
 
 # A key is the most tokens for its row. The columns are plain, gated, added, and a large output head. None is cuBLAS.
@@ -46,6 +48,7 @@ _FOR_LARGE: _Table = {
 }
 _FOR_MORE = (None, Tile(128, 128, 64, 3, 8, persistent=True), None, None)
 _FOR_ROUTERS = Tile(64, 16, 256, 4)
+_FOR_ONE_ROW = Slab(4096, 4)  # such as a shared expert's gate, with any number of tokens
 
 # A key is the most tokens that an expert gets on average. The columns are gated and plain.
 _EXPERT_TILES = {
@@ -112,7 +115,23 @@ def choose(count: int, projection: Projection) -> Slab | Tile | None:
         at_once = multiprocessors(values.device)
         if tiles < 0.7 * ceil_div(tiles, at_once) * at_once:
             return None
-    return pieces
+    return _fitted(pieces, rows // parts, parts, multiprocessors(values.device)) if count <= 64 else pieces
+
+
+@functools.cache
+def _fitted(tile: Tile, outputs: int, parts: int, at_once: int) -> Tile:
+    """Adjusts a tile for few tokens to a matrix that would give it too few programs, or just too many for one wave."""
+
+    def held(each: Tile) -> int:
+        """Returns how many programs a multiprocessor has shared memory for."""
+        return _SHARED_BYTES // (2 * (each.tokens + parts * each.rows) * each.columns * each.stages + _BYTES_BESIDE)
+
+    programs = ceil_div(outputs, tile.rows)
+    if programs < 0.7 * at_once:  # each is alone on a multiprocessor, so it must keep more bytes in flight
+        deeper = tile._replace(rows=max(tile.rows // (2 if 2 * programs <= at_once else 1), 16), columns=256)
+        return deeper if held(deeper) else tile
+    lighter = tile._replace(stages=tile.stages - 1), tile._replace(columns=max(tile.columns // 2, 64))
+    return next((each for each in (tile, *lighter) if programs <= held(each) * at_once), tile)
 
 
 @functools.cache  # this runs in every eager launch
@@ -121,6 +140,8 @@ def _look_up(count: int, rows: int, inputs: int, kind: int) -> tuple[Slab | Tile
     is_small = rows * inputs <= (FITS_L2 if count <= 64 else FITS_L2 * 3 // 4)
     if kind == 0 and rows >= _HEAD_ROWS and not is_small:
         kind = 3
+    if rows == 1:
+        return _FOR_ONE_ROW, is_small
     if rows <= _ROUTER_ROWS and kind == 0 and 2 < count <= 256:
         return _FOR_ROUTERS, is_small
     table = _FOR_SMALL if is_small else _FOR_LARGE

@@ -18,6 +18,7 @@ from monoserve_kernels.products.activation import activate
 from monoserve_kernels.products.matmul import matmul
 from monoserve_kernels.products.matvec import matvec
 from monoserve_kernels.products.projection import (
+    FITS_L2,
     LONGEST_SLAB_ROW,
     Cell,
     Empty,
@@ -45,7 +46,9 @@ _ROW_TILES = {
 }
 _ROWS_FOR_MORE = Tile(128, 256, 128, 3, 8, persistent=True)
 _BLOCK_TILES = (Tile(64, 32, BLOCK, 5), Tile(64, 128, BLOCK, 4))  # up to 64 tokens, and more
-_EXPERT_TILES = (Tile(64, 64, BLOCK, 4), Tile(64, 128, BLOCK, 3))  # up to 16 tokens an expert, and more
+_NARROW_ROWS = 2048  # with few tokens, cuBLAS's tiles leave most of the card idle on a small matrix of no more rows
+_NARROW_TILES = (Tile(64, 16, BLOCK, 8), Tile(64, 32, BLOCK, 6))  # up to 64 tokens, and up to 256
+_EXPERT_TILES = (Tile(16, 128, BLOCK, 3), Tile(64, 128, BLOCK, 4, span=4))  # up to 8 tokens an expert, and more
 
 
 @dataclass(frozen=True)
@@ -110,7 +113,7 @@ class Fp8(WeightFormat):
         return self._quantize_inputs(x, projection, scratch)
 
     def expert_tile(self, tokens: int, projection: Projection) -> Tile:
-        return _EXPERT_TILES[tokens > 16 and is_hopper()]
+        return _EXPERT_TILES[tokens > 8] if is_hopper() else Tile(64, 64, BLOCK, 4)
 
     def _quantize_inputs(self, x: Tensor, projection: Projection, scratch: Scratch) -> Quantized:
         count, inputs, (values, scales) = x.shape[0], projection.weight.shape[-1], scratch.of_formats[self.name]
@@ -127,13 +130,16 @@ def _padded(tokens: int) -> int:
 def _choose_tile(count: int, projection: Projection, result: torch.dtype) -> Tile | None:
     """Chooses the tile of `matmul` for quantised inputs, or None for cuBLAS.
 
-    cuBLAS is faster with scales by block, but supports them only on Hopper and from CUDA 12.9 on.
+    cuBLAS is mostly faster with scales by block, but supports them only on Hopper and from CUDA 12.9 on.
     """
     if not is_hopper() or result.itemsize == 4:
         return Tile(64, 64, BLOCK, 3)
     if projection.weight.format.name == "fp8_rows":
         return next((row[projection.added] for most, row in _ROW_TILES.items() if count <= most), _ROWS_FOR_MORE)
-    in_cublas = count > 2 and _CUBLAS_HAS_BLOCKS and projection.weight.shape[1] % (4 * BLOCK) == 0
+    rows, inputs = projection.weight.shape
+    if count <= 256 and rows <= _NARROW_ROWS and rows * inputs <= FITS_L2:
+        return _NARROW_TILES[count > 64]
+    in_cublas = count > 2 and _CUBLAS_HAS_BLOCKS and inputs % (4 * BLOCK) == 0
     return None if in_cublas else _BLOCK_TILES[count > 64]
 
 

@@ -15,6 +15,8 @@ from monoserve_kernels.products.activation import gated
 from monoserve_kernels.products.norm import gain_of
 from monoserve_kernels.products.projection import Projection, Slab
 
+_MOST_TOKENS = 4  # of a program. More tokens go to other programs, which read the same weights again
+
 
 @jit()
 def load_slab(weight: Value, first: Value, row: Value, column: Value, LAYOUT: tl.constexpr) -> Value:
@@ -83,6 +85,8 @@ def _matvec(
     COLUMNS: tl.constexpr,
 ) -> None:
     release_next()
+    skipped = tl.program_id(1).to(tl.int64) * TOKENS
+    x, out, count = x + skipped * INPUTS, out + skipped * OUTPUTS, count - skipped
     first = tl.program_id(0) * ROWS
     row = first + tl.arange(0, ROWS)
     column = tl.arange(0, COLUMNS)[None, :]
@@ -123,11 +127,11 @@ def _matvec(
 
 def matvec(x: Tensor, projection: Projection, out: Tensor, slab: Slab) -> None:
     (count, inputs), outputs = x.shape, out.shape[1]
-    columns = power_of_2(inputs)
-    rows, warps = slab.fit(columns * (2 if projection.gate else 1))
+    rows, warps = slab.fit(2 if projection.gate else 1, inputs)
+    tokens = min(power_of_2(count), _MOST_TOKENS)
     launch(
         _matvec,
-        (ceil_div(outputs, rows),),
+        (ceil_div(outputs, rows), ceil_div(count, tokens)),
         x=x,
         weight=projection.weight.tensors,
         bias=projection.bias,
@@ -140,8 +144,8 @@ def matvec(x: Tensor, projection: Projection, out: Tensor, slab: Slab) -> None:
         SIDE=BLOCK,
         GATE=projection.gate,
         ADDED=projection.added,
-        TOKENS=power_of_2(count),
+        TOKENS=tokens,
         ROWS=rows,
-        COLUMNS=columns,
+        COLUMNS=power_of_2(inputs),
         num_warps=warps,
     )

@@ -14,7 +14,7 @@ from typing import ClassVar, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from monoserve_kernels.operation import ceil_div
+from monoserve_kernels.operation import ceil_div, power_of_2
 
 Gate = Literal["silu", "gelu"]  # gelu in its tanh form
 Region = tuple[slice, ...]  # a slice of a tensor: its rows, and then its columns
@@ -22,6 +22,7 @@ Empty = Callable[[tuple[int, ...], torch.dtype], Tensor]  # allocates a tensor o
 
 FITS_L2 = 2**23  # weights: a matrix up to this size fits in L2 with room to spare
 LONGEST_SLAB_ROW = 2**15  # weights: a longer row does not fit in one program's registers
+_THIN_SLAB = 2**13  # weights: up to this, a program has registers for twice as many
 
 
 class Norm(NamedTuple):
@@ -101,9 +102,14 @@ class Slab(NamedTuple):
     warps: int
 
     @functools.cache  # noqa: B019 (slabs are constants, and this runs in every eager launch)
-    def fit(self, per_row: int) -> tuple[int, int]:
-        """Returns a program's rows and warps, for rows of `per_row` weights."""
-        return min(max(self.weights // per_row, 1), 16), min(self.warps * ceil_div(per_row, self.weights), 16)
+    def fit(self, parts: int, inputs: int) -> tuple[int, int]:
+        """Returns a program's rows and warps, if it loads `parts` runs of `inputs` weights for each row."""
+        padded = power_of_2(parts) * power_of_2(inputs)
+        # Threads that hold mostly padding would have too few loads in flight.
+        is_sparse = parts * inputs < 0.7 * padded and padded <= self.weights <= _THIN_SLAB
+        rows = min(max(self.weights // padded, 1) * (2 if is_sparse else 1), 16)
+        warps = self.warps * rows * padded // self.weights // (2 if is_sparse else 1)
+        return rows, min(max(warps, 1), 16)
 
 
 class Tile(NamedTuple):
@@ -115,6 +121,7 @@ class Tile(NamedTuple):
     stages: int
     warps: int = 4
     persistent: bool = False  # each multiprocessor runs one program, which takes many tiles
+    span: int = 1  # the most tiles of rows that a program of `grouped_matmul` takes, one after the other
 
 
 class Cell(NamedTuple):

@@ -27,7 +27,7 @@ from monoserve.models.rope import Positive, Rope
 from monoserve_kernels.experts.routing import Weighing
 from monoserve_kernels.products.gate import apply_gates
 from monoserve_kernels.products.layer_inputs import blend_inputs
-from monoserve_kernels.products.norm import rms_norm
+from monoserve_kernels.products.norm import Join, rms_norm
 from monoserve_kernels.products.project import project_adapted
 from monoserve_kernels.products.projection import Norm
 
@@ -74,7 +74,7 @@ class InputBlock:
 
 
 class ExpertsBesideMLP:
-    """Turns the MLP's output y into norm(y) + norm(experts(norm(x))). The router has a norm of x to itself."""
+    """Makes norm(y) + norm(experts(norm(x))) of the MLP's output y. The router has a norm of x to itself."""
 
     def __init__(self, build: Builder, name: str, layer: int, count: int) -> None:
         hidden, declare = build.config.hidden_size, build.weights.declare
@@ -86,10 +86,11 @@ class ExpertsBesideMLP:
         self._after_mlp, self._after = (build.norm(f"{name}.post_feedforward_layernorm_{n}") for n in (1, 2))
         self.linears = self._experts.linears
 
-    def join(self, rows: Rows, context: Context, y: Tensor) -> None:
-        rms_norm(y, self._after_mlp, y)
-        self._experts.output(rows, context, routed := context.scratch.normed[: len(y)])
-        rms_norm(routed, self._after, y, added=True)
+    def join(self, mlp: MLP | MixtureOfExperts, rows: Rows, context: Context, y: Tensor) -> Join:
+        """Runs both blocks, and leaves their norms and their sum to the norm that follows."""
+        routed = context.scratch.normed[: len(y)]
+        self._experts.output_beside(lambda: mlp.output(rows, context, y), rows, context, routed)
+        return Join(self._after_mlp, routed, self._after)
 
 
 @dataclass
@@ -107,17 +108,17 @@ class Gemma4Layer(Layer):
     scalar: Tensor
 
     def finish(self, attended: Tensor, rows: Rows, context: Context) -> None:
-        x, branch, last_norm = rows.residual, context.branch[: len(attended)], self.after_mlp
+        x, branch, join = rows.residual, context.branch[: len(attended)], None
         self.attention.output(attended, rows, context, out=branch)
         rms_norm(branch, self.after_attention, x, added=True)
-        self.mlp.output(rows, context, out=branch)
         if self.experts:
-            self.experts.join(rows, context, branch)
+            join = self.experts.join(self.mlp, rows, context, branch)
+        else:
+            self.mlp.output(rows, context, out=branch)
+        rms_norm(branch, self.after_mlp, x, added=True, factor=None if self.input_block else self.scalar, join=join)
         if self.input_block:
-            rms_norm(branch, self.after_mlp, x, added=True)
             self.input_block.output(rows, context, out=branch)
-            last_norm = self.input_block.norm
-        rms_norm(branch, last_norm, x, added=True, factor=self.scalar)
+            rms_norm(branch, self.input_block.norm, x, added=True, factor=self.scalar)
 
     @property
     def linears(self) -> list[Linear]:
