@@ -95,6 +95,17 @@ def test_the_snapshots_of_short_prompts_do_not_push_a_long_context_out():
     assert serve(harness, [1] * 102).num_cached == 100
 
 
+def test_all_kinds_of_snapshot_together_leave_a_quarter_of_the_pool_to_kv():
+    policy = Recurrent(snapshot_pages=24, log_pages=2, margin=2)
+    harness, system = roomy(blocks=1000, policies=(ALL, policy)), [1] * 100
+    for token in range(2, 50):
+        for prompt in ([token] * 6, [token] * 30, system + [token] * 6, system + [token] * 10):
+            serve(harness, prompt)
+    harness.pool.take(2 * policy.snapshot_pages + 64)  # as a further request does
+    kept = [page for page in harness.pool.cached if harness.pool._keys[page].table]
+    assert 0.6 < len(kept) / harness.capacity.num_blocks <= 0.75
+
+
 def test_short_chats_keep_their_latest_snapshots_in_a_full_pool():
     harness = roomy(blocks=200)
     for token in range(50, 60):

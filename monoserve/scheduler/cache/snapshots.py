@@ -4,8 +4,9 @@ A snapshot *at* a block is the recurrent state before that block's first token. 
 of the block before, in a page table of its own that no sequence has. So the pool and the tiers need not know of them.
 
 A snapshot is as large as the KV of a thousand tokens or more, so snapshots could crowd whole contexts out. Each
-kind has a share of the pool, beyond which its oldest are evicted next. A context is *long* if its KV is as large as a
-snapshot. A snapshot is *past* once its sequence has left a later one. Few of those are used again.
+kind has a share of the pool, beyond which its oldest are evicted next, and all kinds have one together. A context is
+*long* if its KV is as large as a snapshot. A snapshot is *past* once its sequence has left a later one. Few of those
+are used again.
 """
 
 from collections import OrderedDict
@@ -15,8 +16,9 @@ from monoserve.core.capacity import Capacity
 from monoserve.scheduler.cache.pool import PagePool
 from monoserve.scheduler.sequence import Sequence
 
-# One part in this many. A short context's snapshot is minor if it is past, or if it saves very little.
-_SHARES = {"long": 2, "long and past": 4, "short": 2, "minor": 8}
+# A short context's snapshot is minor if it is past, or if it saves very little.
+_SHARES = {"minor": 1 / 8, "long and past": 1 / 4, "short": 1 / 2, "long": 1 / 2}
+_TOTAL_SHARE = 3 / 4  # beyond it, the kinds give up as much as half of their shares, in the order above
 _TINY = 4  # a context this many times shorter than a long one is cheap to compute again
 
 
@@ -48,16 +50,25 @@ class SnapshotCache:
         pool.touch(self.find(sequence, block))
         for kept in self._kept.values():
             kept.pop(hashes, None)
+            while kept and next(iter(kept))[0] not in pool.by_hash:
+                kept.popitem(last=False)
         if block >= self._least_long:
             kind = "long" if is_latest else "long and past"
         else:
             kind = "short" if is_latest and block * _TINY >= self._least_long else "minor"
-        kept = self._kept[kind]
-        kept[hashes] = None
-        if len(kept) > max(self._room // _SHARES[kind], 2):
-            pool.evict_next(map(pool.by_hash.get, kept.popitem(last=False)[0]))
+        self._kept[kind][hashes] = None
+        self._trim(kind, _SHARES[kind])
+        for each, share in _SHARES.items():
+            if sum(map(len, self._kept.values())) > self._room * _TOTAL_SHARE:
+                self._trim(each, share / 2)
 
     def forget(self, sequence: Sequence, last: int) -> None:
         """Takes out every snapshot along the sequence's tokens, up to the one at this block."""
         for block in range(1, last + 1):
             self._pool.forget([page for page in self.find(sequence, block) if page is not None])
+
+    def _trim(self, kind: str, share: float) -> None:
+        """Gives up the oldest snapshot of a kind that has more than this share."""
+        pool, kept = self._pool, self._kept[kind]
+        if len(kept) > max(self._room * share, 2):
+            pool.evict_next(map(pool.by_hash.get, kept.popitem(last=False)[0]))
