@@ -160,6 +160,19 @@ def test_a_tier_gives_back_the_kv_and_one_snapshot():
     assert again.num_cached == 80
 
 
+def test_a_tier_is_not_flooded_with_the_snapshots_of_very_short_prompts():
+    harness = roomy(blocks=200, has_tier=True)
+    for token in range(2, 100):  # their snapshots would fill the pool almost three times
+        serve(harness, [token] * 6)
+    assert not harness.tier
+    serve(harness, [1] * 14)
+    for token in range(100, 150):
+        serve(harness, [token] * 14)
+    assert not harness.scheduler.cache.match(harness.add(make_request([1] * 14, 1))).blocks
+    harness.drain()
+    assert harness.sequences[-1].num_cached == 12
+
+
 @pytest.mark.parametrize("with_token", [False, True])
 def test_after_a_transfer_only_the_tokens_after_the_snapshot_are_computed(with_token):
     harness = roomy()

@@ -103,11 +103,14 @@ class PagePool:
                     self.cached[page] = None
                     self.cached.move_to_end(page)
 
-    def evict_next(self, pages: Iterable[int | None]) -> None:
-        """Puts those of these pages that are idle first in the order of eviction."""
+    def evict_next(self, pages: Iterable[int | None], as_spare: bool) -> None:
+        """Puts those of these pages that are idle first in the order of eviction, or first among the spare ones."""
         for page in pages:
             if page is not None and page in self.cached:
-                self.cached.move_to_end(page, last=False)
+                if as_spare:
+                    self.spare[page] = self.cached.pop(page)
+                    self._spare_when_idle.add(page)
+                (self.spare if as_spare else self.cached).move_to_end(page, last=False)
 
     def next_evictions(self, count: int) -> dict[int, BlockKey]:
         """Returns the pages that taking `count` would evict, in that order, but for the spare ones."""

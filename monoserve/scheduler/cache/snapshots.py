@@ -68,7 +68,7 @@ class SnapshotCache:
             self._pool.forget([page for page in self.find(sequence, block) if page is not None])
 
     def _trim(self, kind: str, share: float) -> None:
-        """Gives up the oldest snapshot of a kind that has more than this share."""
+        """Gives up the oldest snapshot of a kind that has more than this share. A minor one is not worth a tier."""
         pool, kept = self._pool, self._kept[kind]
         if len(kept) > max(self._room * share, 2):
-            pool.evict_next(map(pool.by_hash.get, kept.popitem(last=False)[0]))
+            pool.evict_next(map(pool.by_hash.get, kept.popitem(last=False)[0]), as_spare=kind == "minor")
