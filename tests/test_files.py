@@ -62,7 +62,7 @@ def read(folder):
     tokenizer = Tokenizer(folder)
     return (
         read_config(folder, {}),
-        GenerationConfig(folder, TextSettings()).sampling_params({}, 1, 8),
+        GenerationConfig(folder, TextSettings(), 400).sampling_params({}, 1, 8),
         (tokenizer.encode("é\r\n", True), tokenizer.named_tokens),
         Checkpoint(str(folder), SourceSettings()).weight_files(),
         render(folder),
@@ -152,7 +152,7 @@ def test_a_config_with_quoted_numbers(tmp_path):
     text = "override-generation-config:\n  temperature: '0.5'\nprofiler-config:\n  max_iterations: '4'\n"
     (path := tmp_path / "serve.yaml").write_text(text)
     settings = configured(path, "m")
-    assert GenerationConfig(tmp_path, settings.text).sampling_params({}, 1, 8).temperature == 0.5
+    assert GenerationConfig(tmp_path, settings.text, 400).sampling_params({}, 1, 8).temperature == 0.5
     assert read_profiler_config(settings.observe.profiler_config, on_gpu=False).max_iterations == 4
 
 

@@ -9,11 +9,12 @@ import transformers
 from monoserve.core.errors import StartupError
 from monoserve.core.settings import TextSettings
 from monoserve.text.generation_config import GenerationConfig
-from tests.checkpoints import EOS, edit_json, random_tokens
+from tests.checkpoints import EOS, VOCAB, edit_json, random_tokens
+from tests.pair.router import ask, tokens
 from tests.servers import thread_server
 
 HONOURED = """do_sample temperature top_k top_p min_p repetition_penalty max_new_tokens min_new_tokens stop_strings
-eos_token_id"""
+suppress_tokens eos_token_id"""
 REFUSED = {
     "num_beams": 4,
     "num_beam_groups": 2,
@@ -29,7 +30,6 @@ REFUSED = {
     "encoder_no_repeat_ngram_size": 3,
     "encoder_repetition_penalty": 1.2,
     "bad_words_ids": [[5]],
-    "suppress_tokens": [0],
     "begin_suppress_tokens": [5],
     "sequence_bias": [[[5], 1.0]],
     "forced_bos_token_id": 0,
@@ -53,7 +53,7 @@ MACHINERY = re.compile(
 def defaults(tmp_path):
     def read(stored, given=None, **settings):
         (tmp_path / "generation_config.json").write_text(json.dumps(stored))
-        return GenerationConfig(tmp_path, TextSettings(**settings)).sampling_params(given or {}, 16, 100)
+        return GenerationConfig(tmp_path, TextSettings(**settings), VOCAB).sampling_params(given or {}, 16, 100)
 
     return read
 
@@ -94,14 +94,31 @@ def test_a_server_follows_the_file(editable, reference):
     edit_json(editable / "generation_config.json", do_sample=False, min_new_tokens=3, stop_strings=" 12c" * 5)
     with thread_server(editable) as server:
 
-        def tokens(**fields):
+        def reply(**fields):
             body = {"prompt": prompt, "return_token_ids": True} | fields
             return server.post("/v1/completions", body)["choices"][0]["token_ids"]
 
-        assert tokens(ignore_eos=True) == reference.greedy(prompt, 16)
+        assert reply(ignore_eos=True) == reference.greedy(prompt, 16)
         ending = {"logit_bias": {EOS: 100}}
-        assert [len(tokens(**ending | more)) for more in ({}, {"min_tokens": 0}, {"max_tokens": 2})] == [4, 1, 2]
-        assert [len(tokens(logit_bias={0x12C: 100}, stop=stop)) for stop in (None, "other")] == [5, 16]
+        assert [len(reply(**ending | more)) for more in ({}, {"min_tokens": 0}, {"max_tokens": 2})] == [4, 1, 2]
+        assert [len(reply(logit_bias={0x12C: 100}, stop=stop)) for stop in (None, "other")] == [5, 16]
+
+
+def test_suppressed_tokens_are_never_chosen_unless_a_request_gives_them_a_bias(editable, reference):
+    """Gemma 4's 12B model suppresses the tokens that end an image and a sound, which it would otherwise write."""
+    prompt = random_tokens(5)
+    suppressed = [*dict.fromkeys(reference.greedy(prompt, 4)), VOCAB]
+    edit_json(editable / "generation_config.json", suppress_tokens=suppressed)
+    with thread_server(editable) as server:
+        for biases, left in [({}, suppressed), ({"7": -1}, suppressed), ({str(suppressed[0]): 0}, suppressed[1:])]:
+            assert tokens(server, ask(prompt, logit_bias=biases)) == reference.greedy(prompt, 6, suppress_tokens=left)
+
+
+def test_suppressed_tokens_can_be_turned_off(defaults):
+    stored = {"suppress_tokens": [5]}
+    assert defaults(stored).logit_bias == {5: -100}
+    for settings in ({"generation_config": "vllm"}, {"override_generation_config": {"suppress_tokens": None}}):
+        assert not defaults(stored, **settings).logit_bias
 
 
 def test_numbers_may_be_quoted_and_an_error_names_the_source_of_the_value(defaults, tmp_path):

@@ -219,7 +219,7 @@ def test_sampling_defaults(tmp_path):
     )
 
     def params(given, **settings):
-        made = GenerationConfig(tmp_path, TextSettings(**settings)).sampling_params(given, 16, 100)
+        made = GenerationConfig(tmp_path, TextSettings(**settings), 400).sampling_params(given, 16, 100)
         return made.temperature, made.top_k, made.max_tokens
 
     assert params({}) == (0.6, 20, 50)

@@ -27,7 +27,7 @@ _UNSUPPORTED: dict[str, object] = {
     **dict.fromkeys(["typical_p", "encoder_repetition_penalty", "guidance_scale"], 1.0),
     **dict.fromkeys(["top_h", "epsilon_cutoff", "eta_cutoff", "penalty_alpha", "dola_layers", "token_healing"]),
     **dict.fromkeys(["no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "exponential_decay_length_penalty"]),
-    **dict.fromkeys(["bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "sequence_bias", "constraints"]),
+    **dict.fromkeys(["bad_words_ids", "begin_suppress_tokens", "sequence_bias", "constraints"]),
     **dict.fromkeys(["force_words_ids", "forced_bos_token_id", "forced_eos_token_id", "forced_decoder_ids"]),
     **dict.fromkeys(["watermarking_config", "max_time"]),
 }
@@ -46,6 +46,7 @@ class _Defaults(msgspec.Struct):
     max_tokens: Count | None = msgspec.field(default=None, name="max_new_tokens")
     min_tokens: Annotated[int, Meta(ge=0)] | None = msgspec.field(default=None, name="min_new_tokens")
     stop: str | list[str] | None = msgspec.field(default=None, name="stop_strings")
+    logit_bias: list[int] | None = msgspec.field(default=None, name="suppress_tokens")
 
 
 class _Eos(msgspec.Struct):
@@ -53,7 +54,7 @@ class _Eos(msgspec.Struct):
 
 
 class GenerationConfig:
-    def __init__(self, folder: Path, settings: TextSettings) -> None:
+    def __init__(self, folder: Path, settings: TextSettings, vocab_size: int) -> None:
         choice, override = settings.generation_config, settings.override_generation_config
         known = [*_Defaults.__struct_encode_fields__, "eos_token_id"]
         if unknown := sorted(override.keys() - {*known, *_UNSUPPORTED}, key=str):
@@ -66,6 +67,8 @@ class GenerationConfig:
         if override.get("temperature") is not None:  # the operator asks for sampling
             kept.pop("do_sample", None)
         self._defaults = _read_defaults(kept, str(path)) | _read_defaults(override, _OVERRIDE)
+        biases = self._defaults.pop("logit_bias", {})  # transformers too passes over ids beyond the vocabulary
+        self._biases = {token: bias for token, bias in biases.items() if 0 <= token < vocab_size}
         self.eos_tokens = _read_eos(own, str(own_path)) | _read_eos(kept, str(path)) | _read_eos(override, _OVERRIDE)
         # The model's own max_new_tokens is a default; the operator's is a limit too.
         is_limit = choice != "auto" or "max_new_tokens" in override
@@ -77,6 +80,8 @@ class GenerationConfig:
         if values["max_tokens"]:  # clamp the default, so that a client is refused only for a value that it sent
             values["max_tokens"] = min(values["max_tokens"], max_model_len)
         values |= {name: value for name, value in given.items() if value or name != "stop"}
+        if self._biases:
+            values["logit_bias"] = self._biases | values.get("logit_bias", {})
         if self._max_tokens:
             values["max_tokens"] = min(values["max_tokens"], self._max_tokens)
         if "min_tokens" in self._defaults and "min_tokens" not in given and values["max_tokens"] is not None:
@@ -94,6 +99,7 @@ def _read_defaults(values: dict[str, Any], source: str) -> dict[str, Any]:
         fields = msgspec.structs.asdict(msgspec.convert(values, _Defaults, strict=False))
         if fields.pop("do_sample") is False:
             fields["temperature"] = 0
+        fields["logit_bias"] = dict.fromkeys(fields["logit_bias"] or (), -100.0) or None
         defaults = {name: value for name, value in fields.items() if value is not None}
         # Otherwise min_new_tokens would be checked against the default of 16.
         unlimited: dict[str, Any] = {"max_tokens": None}
