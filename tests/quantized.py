@@ -16,12 +16,17 @@ FP8 = torch.float8_e4m3fn
 SIZES = {"hidden_size": 256, "intermediate_size": 384, "head_dim": 64, "moe_intermediate_size": 128}
 SIZES |= {"shared_expert_intermediate_size": 128, "linear_key_head_dim": 64, "linear_num_value_heads": 4}
 _NEVER_QUANTIZED = (".gate.weight", "shared_expert_gate.weight", "in_proj_a.weight", "in_proj_b.weight")
+_NEVER_QUANTIZED += ("router.proj.weight",)
 
 
 def compressed(strategy, **scheme):
     weights = {"type": "float", "num_bits": 8, "strategy": strategy, "symmetric": True, "dynamic": False} | scheme
     groups = {"group_0": {"targets": ["Linear"], "weights": weights}}
-    return {"quant_method": "compressed-tensors", "config_groups": groups, "ignore": ["lm_head", "re:.*gate$"]}
+    return {
+        "quant_method": "compressed-tensors",
+        "config_groups": groups,
+        "ignore": ["lm_head", r"re:.*(\.|expert_)gate$"],
+    }
 
 
 FORMATS = {
@@ -42,18 +47,34 @@ def rewrite(source, folder, tensors, **config):
     return folder
 
 
-def quantize_checkpoint(source, form, keep=()):
+def _unstacked(tensors):
+    """Yields views, with a module for each matrix of each expert, as quantisation tools store them."""
+    for name, tensor in tensors.items():
+        module, _, last = name.rpartition(".")
+        if not module.endswith(".experts"):
+            yield name, tensor
+            continue
+        matrices = ["gate_proj", "up_proj"] if last == "gate_up_proj" else [last]
+        for index, expert in enumerate(tensor):
+            for matrix, rows in zip(matrices, expert.chunk(len(matrices)), strict=True):
+                yield f"{module}.{index}.{matrix}.weight", rows
+
+
+def quantize_checkpoint(source, form, keep=(), scale_dtype=torch.float32):
     """Two folders beside the source: in FP8, and with the very values that those stand for."""
-    stored, exact = read_all(source), read_all(source)
+    exact = read_all(source)
+    stored = dict(_unstacked(exact))
     for name, weight in list(stored.items()):
-        if weight.dim() != 2 or ".layers." not in name or name.endswith((*_NEVER_QUANTIZED, *keep)):
+        is_inner = ".layers." in name or "per_layer_model_projection" in name
+        if weight.dim() != 2 or not is_inner or name.endswith((*_NEVER_QUANTIZED, *keep)):
             continue
         rows, columns = weight.shape
         height, width = {"blocks": (128, 128), "rows": (1, columns), "whole": (rows, columns)}[form]
         scales = torch.nn.functional.max_pool2d(weight.abs()[None], (height, width), ceil_mode=True)[0] / 448
-        spread = torch.kron(scales, torch.ones(height, width))[:rows, :columns]
+        scales = scales.to(scale_dtype)
+        spread = torch.kron(scales.float(), torch.ones(height, width))[:rows, :columns]
         stored[name] = (weight / spread).to(FP8)
-        exact[name] = stored[name].float() * spread
+        weight.copy_(stored[name].float() * spread)
         stored[name + ("_scale_inv" if form == "blocks" else "_scale")] = scales[0, 0] if form == "whole" else scales
         if form == "whole":
             stored[name.replace(".weight", ".input_scale")] = torch.tensor(0.01)
@@ -72,7 +93,7 @@ def round_inputs(reference):
         return (inputs[0] / scales).to(FP8).to(scales.dtype) * scales, *inputs[1:]
 
     for name, module in reference.model.named_modules():
-        if name.endswith(("_proj", ".experts", "in_proj_qkv", "in_proj_z")):
+        if name.endswith(("_proj", ".experts", "in_proj_qkv", "in_proj_z", "_input_gate", "_projection")):
             module.register_forward_pre_hook(hook)
     return reference
 

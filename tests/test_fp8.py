@@ -11,6 +11,8 @@ from monoserve_kernels import fp8
 from tests.checkpoints import Reference, edit_json, make_checkpoint, random_tokens
 from tests.engines import load, run, score
 from tests.quantized import FORMATS, SIZES, compressed, quantize_checkpoint, read_all, rewrite, round_inputs, round_kv
+from tests.speculation.steps import LURE, assert_some_accepted_and_some_rejected
+from tests.whole import CROWD, CROWDED
 
 PROMPTS = [random_tokens(length, length) for length in (1, 38, 301)]
 
@@ -62,6 +64,24 @@ def test_weights_and_activations(tmp_path, monkeypatch, with_fp8, device, archit
     assert held_in_fp8(engine) == {name for name, tensor in read_all(folder).items() if tensor.dtype == fp8.FP8}
     ours, theirs = errors(engine, Reference(exact), round_inputs(Reference(exact)))
     assert all(ours.quantile(share) <= 2 * theirs.quantile(share) for share in (0.5, 0.9))
+
+
+@pytest.mark.parametrize(("architecture", "form"), [("Qwen3_5MoeText", "blocks"), ("Gemma4Text", "rows")])
+def test_a_crowd_with_chunks_hits_preemptions_and_drafts(tmp_path, with_fp8, device, architecture, form):
+    """The scales are in bfloat16, and each expert has its own modules, as in the published checkpoints."""
+    plain = make_checkpoint(tmp_path / "m", architecture, **SIZES)
+    folder, exact = quantize_checkpoint(plain, form, scale_dtype=torch.bfloat16)
+    engine = load(folder, device=device, dtype="float32" if device == "cpu" else "bfloat16", **CROWDED).engine
+    assert held_in_fp8(engine) == {name for name, tensor in read_all(folder).items() if tensor.dtype == fp8.FP8}
+    [outputs] = run(engine, [{"prompt": each, "max_tokens": 60, "logprobs": 0, "logit_bias": LURE} for each in CROWD])
+    texts = [prompt + output.tokens for prompt, output in zip(CROWD, outputs, strict=True)]
+    references = Reference(exact), round_inputs(Reference(exact))
+    truth, theirs = (torch.cat([each.score(text)[-60:] for text in texts]) for each in references)
+    ours = torch.tensor([entry.logprob for output in outputs for entry in output.logprobs])
+    for share in (0.5, 0.9):
+        assert (ours - truth).abs().quantile(share) <= 2 * (theirs - truth).abs().quantile(share)
+    assert engine.scheduler.table.num_preemptions and any(output.num_cached for output in outputs)
+    assert_some_accepted_and_some_rejected(engine)
 
 
 @pytest.mark.parametrize("source", ["blocks", "flag"])

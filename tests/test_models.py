@@ -419,6 +419,8 @@ def test_the_published_granite_gives_transformers_tokens():
 
 GEMMA4_26B = {key: value for key, value in SHAPES["gemma-4-26b-a4b"].items() if key != "architectures"}
 GEMMA4_DENSE = GEMMA4_26B | {"enable_moe_block": False, "num_experts": None, "top_k_experts": None}
+GEMMA4_31B = GEMMA4_DENSE | {"num_hidden_layers": 60, "hidden_size": 5376, "intermediate_size": 21504}
+GEMMA4_31B |= {"num_attention_heads": 32, "num_key_value_heads": 16, "num_global_key_value_heads": 4}
 GEMMA4_E2B = GEMMA4_DENSE | {"num_hidden_layers": 35, "hidden_size": 1536, "intermediate_size": 6144}
 GEMMA4_E2B |= {"num_attention_heads": 8, "num_key_value_heads": 1, "attention_k_eq_v": False}
 GEMMA4_E2B |= {"hidden_size_per_layer_input": 256, "num_kv_shared_layers": 20, "use_double_wide_mlp": True}
@@ -429,10 +431,11 @@ GEMMA4_E2B |= {"layer_types": [*["sliding_attention"] * 4, "full_attention"] * 7
     ("name", "kind", "text"),
     [
         ("Gemma4", "gemma4", GEMMA4_26B),
+        ("Gemma4", "gemma4", GEMMA4_31B),
         ("Gemma4", "gemma4", GEMMA4_E2B),
         ("Gemma4Unified", "gemma4_unified", GEMMA4_DENSE),
     ],
-    ids=["26b", "e2b", "unified"],
+    ids=["26b", "31b", "e2b", "unified"],
 )
 def test_every_tensor_of_a_whole_gemma_4_has_its_place_under_both_forms_of_config(tmp_path, name, kind, text):
     published = {"architectures": [f"{name}ForConditionalGeneration"], "model_type": kind}
@@ -461,6 +464,31 @@ def test_every_tensor_of_a_whole_qwen3_5_has_its_place_with_experts_stacked_or_n
         name: size for shard in shard_shapes(SHAPES[shape] | raw["text_config"]) for name, size in shard.items()
     }
     assert_every_tensor_has_its_place(raw, benchmarks)
+
+
+QWEN35_SIZES = "num_hidden_layers hidden_size num_attention_heads num_key_value_heads linear_num_value_heads"
+# The keys of published configs that the benchmarks' lack.
+QWEN35_KEYS = {"attn_output_gate": True, "output_gate_type": "swish", "mlp_only_layers": [], "mtp_num_hidden_layers": 1}
+QWEN35_KEYS |= rope("default", mrope_interleaved=True, mrope_section=[11, 11, 10], partial_rotary_factor=0.25)
+
+
+@pytest.mark.parametrize(
+    ("like", "sizes", "others"),
+    [
+        ("qwen3.5-9b", (24, 1024, 8, 2, 16), {"intermediate_size": 3584, "tie_word_embeddings": True}),
+        ("qwen3.5-9b", (64, 5120, 24, 4, 48), {"intermediate_size": 17408}),
+        (
+            "qwen3.5-35b-a3b",
+            (48, 3072, 32, 2, 64),
+            {"moe_intermediate_size": 1024, "shared_expert_intermediate_size": 1024},
+        ),
+    ],
+    ids=["0.8b", "27b", "122b-a10b"],
+)
+def test_every_tensor_of_qwen3_5s_other_sizes_has_its_place(like, sizes, others):
+    text = SHAPES[like] | QWEN35_KEYS | dict(zip(QWEN35_SIZES.split(), sizes, strict=True)) | others
+    config = assert_every_tensor_has_its_place(as_published(text))
+    assert len(config.delta_net.layers) == 3 * len(config.attention)
 
 
 def test_the_keys_and_values_of_a_layer_that_shares_kv_are_passed_over():

@@ -5,12 +5,14 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.api.test_structured import ASK, DIGIT, brief, formatted, record
+from tests.api.test_structured import ASK, CHAT, DIGIT, brief, formatted, record
 from tests.api.test_tools import ROLL, WEATHER, Weather, both_ways, calls_of, with_markers
-from tests.chats import real
+from tests.chats import real, says
+from tests.pair.router import Growth
 from tests.replies.texts import write_calls
 from tests.scripted import script
 from tests.servers import thread_server
+from tests.whole import make_whole
 
 # In each list of markers, the first ends the reasoning and the second begins a call.
 FAMILIES = {
@@ -119,3 +121,27 @@ def test_a_turn_ends_after_text_and_after_calls(served, family):
         with script(served, f"{text}More."):
             [choice] = both_ways(served, tools=[ROLL], reasoning_effort="none").choices
         assert (choice.message.content, choice.finish_reason) == expected
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_chats_hit_the_prefix_cache_of_the_familys_own_model_at_the_default_block_size(name, tmp_path):
+    family, (whole, _) = FAMILIES[name], make_whole(tmp_path, name)
+    folder = with_markers(whole, tmp_path, real(family.template), family.markers, family.are_special)
+    with thread_server(folder, block_size=64) as server:
+
+        def send(*messages, **fields):
+            """Returns the prompt, and how many of its tokens were cached."""
+            body = {"messages": messages, "max_tokens": 20, "return_token_ids": True} | fields
+            reply = server.post(CHAT, body)
+            return reply["prompt_token_ids"], reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+        for effort in ("high", "none"):  # the next turn lacks the reasoning, and any tokens that opened or closed it
+            empty, _ = send(says("user", effort), reasoning_effort=effort)
+            question = says("user", effort + "?" * (4 * 64 + 1 - len(empty)))  # those tokens begin a block
+            send(question, reasoning_effort=effort)
+            answer = says("assistant", "Four.", reasoning="A die.")
+            assert send(question, answer, *ASK, reasoning_effort=effort)[1] in (192, 256)
+        system = says("system", "Be fair. " * 23)
+        assert [send(system, says("user", letter * 150))[1] for letter in "abc"][2] == 192
+        growth, (prompt, _) = Growth(server), send(says("user", "d" * 300), n=3)
+        assert growth.computed < len(prompt) + 2 * 72
