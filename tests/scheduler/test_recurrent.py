@@ -149,6 +149,18 @@ def test_a_request_waits_while_leases_hold_every_snapshot():
     assert harness.delivered[late] == undisturbed_output(late.request)
 
 
+def test_a_running_sequence_goes_on_without_the_snapshots_for_which_no_page_is_left():
+    harness = roomy(budget=16)
+    serve(harness, [1] * 25 + [2] * 10)
+    sequence = harness.add(make_request([1] * 25 + [3] * 36, 18))  # it wants one at 24, and one in its reply
+    harness.step(depth=1)
+    taken = harness.pool.take(harness.pool.num_available - 4)  # which its reply's KV needs
+    harness.drain()
+    assert harness.delivered[sequence] == undisturbed_output(sequence.request)
+    harness.apply(harness.scheduler.release_pages(taken))
+    assert not harness.scheduler.table.num_preemptions and not serve(harness, [1] * 25 + [4] * 10).num_cached
+
+
 def test_a_tier_gives_back_the_kv_and_one_snapshot():
     harness = roomy(has_tier=True)
     serve(harness, [1] * 83)
