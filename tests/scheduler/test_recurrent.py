@@ -95,6 +95,17 @@ def test_the_snapshots_of_short_prompts_do_not_push_a_long_context_out():
     assert serve(harness, [1] * 102).num_cached == 100
 
 
+def test_all_kinds_of_snapshot_together_leave_a_quarter_of_the_pool_to_kv():
+    policy = Recurrent(snapshot_pages=24, log_pages=2, margin=2)
+    harness, system = roomy(blocks=1000, policies=(ALL, policy)), [1] * 100
+    for token in range(2, 50):
+        for prompt in ([token] * 6, [token] * 30, system + [token] * 6, system + [token] * 10):
+            serve(harness, prompt)
+    harness.pool.take(2 * policy.snapshot_pages + 64)  # as a further request does
+    kept = [page for page in harness.pool.cached if harness.pool._keys[page].table]
+    assert 0.6 < len(kept) / harness.capacity.num_blocks <= 0.75
+
+
 def test_short_chats_keep_their_latest_snapshots_in_a_full_pool():
     harness = roomy(blocks=200)
     for token in range(50, 60):
@@ -138,6 +149,18 @@ def test_a_request_waits_while_leases_hold_every_snapshot():
     assert harness.delivered[late] == undisturbed_output(late.request)
 
 
+def test_a_running_sequence_goes_on_without_the_snapshots_for_which_no_page_is_left():
+    harness = roomy(budget=16)
+    serve(harness, [1] * 25 + [2] * 10)
+    sequence = harness.add(make_request([1] * 25 + [3] * 36, 18))  # it wants one at 24, and one in its reply
+    harness.step(depth=1)
+    taken = harness.pool.take(harness.pool.num_available - 4)  # which its reply's KV needs
+    harness.drain()
+    assert harness.delivered[sequence] == undisturbed_output(sequence.request)
+    harness.apply(harness.scheduler.release_pages(taken))
+    assert not harness.scheduler.table.num_preemptions and not serve(harness, [1] * 25 + [4] * 10).num_cached
+
+
 def test_a_tier_gives_back_the_kv_and_one_snapshot():
     harness = roomy(has_tier=True)
     serve(harness, [1] * 83)
@@ -147,6 +170,19 @@ def test_a_tier_gives_back_the_kv_and_one_snapshot():
     assert [len(load.pages) for load, _ in harness.recalls] == [20 + POLICY.snapshot_pages]
     harness.drain()
     assert again.num_cached == 80
+
+
+def test_a_tier_is_not_flooded_with_the_snapshots_of_very_short_prompts():
+    harness = roomy(blocks=200, has_tier=True)
+    for token in range(2, 100):  # their snapshots would fill the pool almost three times
+        serve(harness, [token] * 6)
+    assert not harness.tier
+    serve(harness, [1] * 14)
+    for token in range(100, 150):
+        serve(harness, [token] * 14)
+    assert not harness.scheduler.cache.match(harness.add(make_request([1] * 14, 1))).blocks
+    harness.drain()
+    assert harness.sequences[-1].num_cached == 12
 
 
 @pytest.mark.parametrize("with_token", [False, True])
