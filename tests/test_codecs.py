@@ -48,7 +48,7 @@ def store_fp8(folder, form):
 def repack(source, region, wanted):
     piece, path = Piece.of(source, region), source.tensors[VALUES].path
     with path.open("rb") as file:
-        given = piece.read(torch.empty(piece.num_bytes, dtype=torch.uint8), {path: file.fileno()})
+        given = piece.read(memoryview(bytearray(piece.num_bytes)), {path: file.fileno()})
     return given.codec.repack(given.tensors, SHAPE, region, wanted)
 
 

@@ -72,14 +72,15 @@ class Stored:
         )
 
     def read(self) -> Tensor:
+        data = torch.empty(self.num_bytes, dtype=torch.uint8)
         with ExitStack() as stack:
-            return self.read_to(torch.empty(self.num_bytes, dtype=torch.uint8), _open_all([self], stack))
-
-    def read_to(self, data: Tensor, files: Mapping[Path, int]) -> Tensor:
-        """Reads the tensor into `data`, which has as many bytes, and returns a view of it there."""
-        with _reading(self.path):
-            _read_at(files[self.path], self.offset, data.numpy().data)
+            self.read_to(data.numpy().data, _open_all([self], stack))
         return data.view(_DTYPES[self.dtype]).view(self.shape)
+
+    def read_to(self, data: memoryview, files: Mapping[Path, int], start: int = 0) -> None:
+        """Fills `data` with the tensor's bytes from `start` on."""
+        with _reading(self.path):
+            _read_at(files[self.path], self.offset + start, data)
 
 
 class Piece(NamedTuple):
@@ -108,14 +109,15 @@ class Piece(NamedTuple):
         """The size of the buffer that `read` needs."""
         return sum(_aligned(rows.num_bytes) for rows, _ in self.slices.values())
 
-    def read(self, buffer: Tensor, files: Mapping[Path, int]) -> Encoded[Tensor]:
+    def read(self, buffer: memoryview, files: Mapping[Path, int]) -> Encoded[Tensor]:
         """Returns the slices that the codec needs for the region, as views of `buffer`.
 
         Whole rows are read even for a few columns, because a system call for each row would cost more.
         """
         tensors, start = {}, 0
         for role, (rows, columns) in self.slices.items():
-            tensor = rows.read_to(buffer[start : start + rows.num_bytes], files)
+            rows.read_to(data := buffer[start : start + rows.num_bytes], files)
+            tensor = torch.frombuffer(data, dtype=_DTYPES[rows.dtype]).view(rows.shape)
             tensors[role] = tensor[:, *columns] if columns else tensor
             start += _aligned(rows.num_bytes)
         return Encoded(self.source.codec, tensors)
@@ -141,22 +143,30 @@ def index_shards(files: Sequence[Path]) -> dict[str, Stored]:
 
 def read_into(targets: Sequence[tuple[Encoded[Stored], Weight]], stream: Stream) -> None:
     """Fills each weight from its place in the files, repacking on `stream`. Returns when all are filled."""
-    pieces = [(piece, weight) for source, weight in targets for piece in Piece.cut(source, weight)]
-    sizes = [piece.num_bytes for piece, _ in pieces]
+    # Each call into torch hands the GIL to another reader. So small pieces, such as experts, share a turn.
+    batches, sizes = [list[tuple[int, Piece, Weight]]()], [0]
+    for source, weight in targets:
+        for piece in Piece.cut(source, weight):
+            size = piece.num_bytes
+            if sizes[-1] and sizes[-1] + size > _PIECE:
+                batches.append([])
+                sizes.append(0)
+            batches[-1].append((sizes[-1], piece, weight))
+            sizes[-1] += size
     reader = threading.local()
 
-    def read(piece: Piece, weight: Weight) -> None:
-        if not hasattr(reader, "buffer"):
-            reader.buffer = host_empty((max(sizes),), torch.uint8, weight.values.device)
-        given = piece.read(reader.buffer, files)
-        stream.run(lambda: weight.fill(given, piece.region)).synchronize()
+    def read(batch: list[tuple[int, Piece, Weight]]) -> None:
+        if batch and not hasattr(reader, "buffer"):
+            reader.buffer = host_empty((max(sizes),), torch.uint8, batch[0][2].values.device).numpy().data
+        fills = [(weight, piece.read(reader.buffer[start:], files), piece.region) for start, piece, weight in batch]
+        stream.run(lambda: [weight.fill(given, region) for weight, given, region in fills]).synchronize()
 
     with ExitStack() as stack:
         files = _open_all([stored for source, _ in targets for stored in source.tensors.values()], stack)
         bar = stack.enter_context(
             tqdm(desc="Loading weights", total=sum(sizes), unit="B", unit_scale=True, leave=False)
         )
-        done = stack.enter_context(ThreadPoolExecutor(_READERS, "reader")).map(lambda pair: read(*pair), pieces)
+        done = stack.enter_context(ThreadPoolExecutor(_READERS, "reader")).map(read, batches)
         for size, _ in zip(sizes, done, strict=True):
             bar.update(size)
 
@@ -174,8 +184,7 @@ def largest_magnitudes(tensors: Sequence[Stored]) -> dict[Stored, float]:
         if not hasattr(reader, "buffer"):
             reader.buffer = np.empty(_PIECE, np.uint8)
         data, size = reader.buffer[: stored.num_bytes - start], FLOATS[stored.dtype].itemsize
-        with _reading(stored.path):
-            _read_at(files[stored.path], stored.offset + start, data.data)
+        stored.read_to(data.data, files, start)
         # The top signed integer is the largest positive float, and the top unsigned one the largest negative float.
         return max(int(data.view(f"i{size}").max()), int(data.view(f"u{size}").max()) - 2 ** (8 * size - 1))
 

@@ -40,6 +40,10 @@ class Weight:
         if given.codec is PLAIN and not self.codec:  # one copy converts the values and moves them to the device
             values.copy_(given.tensors[VALUES], non_blocking=values.is_cuda)
             return
+        if not region and (ready := given.codec.as_they_are(given.tensors, target)):
+            for into, tensor in zip(target.tensors, ready, strict=True):
+                into.copy_(tensor, non_blocking=values.is_cuda)
+            return
         tensors = {
             role: tensor.to(values.device, non_blocking=values.is_cuda) for role, tensor in given.tensors.items()
         }

@@ -86,6 +86,10 @@ class Codec(ABC):
         format if that needs no rounding, and is dense otherwise.
         """
 
+    def as_they_are(self, tensors: Mapping[str, Tensor], target: Matrix) -> tuple[Tensor, ...] | None:
+        """Returns a whole weight's tensors in the order of the target's, if plain copies do what `repack` would."""
+        return None
+
 
 class QuantizedCodec(Codec):
     """A codec that a `quantization_config` can name, and that stores a module's weight in several tensors."""

@@ -112,6 +112,12 @@ class Fp8Codec(QuantizedCodec):
             by_row = by_row.repeat_interleave(width, 1)[:, columns.start % width :][:, : values.shape[1]]
         return dense(values.float() * by_row)
 
+    def as_they_are(self, tensors: Mapping[str, Tensor], target: Matrix) -> tuple[Tensor, ...] | None:
+        if not isinstance(target.format, Fp8) or self.block != target.format.block_for(target.shape[1]):
+            return None
+        scales = tensors[_SCALES]
+        return tensors[VALUES], scales if scales.dim() == 2 else scales.reshape(-1, 1)
+
     def _block_of(self, shape: tuple[int, ...], scales: tuple[int, ...]) -> tuple[int, int] | None:
         """Returns the rows and columns that share a scale, given the shapes of a weight and of its scales."""
         if len(shape) != 2:
