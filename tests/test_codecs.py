@@ -8,7 +8,7 @@ from monoserve.models.codecs.codec import VALUES, Encoded
 from monoserve.models.codecs.fp8 import Fp8Codec
 from monoserve.models.codecs.plain import PLAIN
 from monoserve.models.quantization import Quantization, Rule
-from monoserve.models.shards import Piece, index_shards
+from monoserve.models.shards import Piece, index_shards, read_pieces
 from monoserve_kernels.formats.dense import DENSE
 from monoserve_kernels.formats.fp8 import Fp8
 from monoserve_kernels.fp8 import FP8
@@ -48,7 +48,7 @@ def store_fp8(folder, form):
 def repack(source, region, wanted):
     piece, path = Piece.of(source, region), source.tensors[VALUES].path
     with path.open("rb") as file:
-        given = piece.read(memoryview(bytearray(piece.num_bytes)), {path: file.fileno()})
+        [given] = read_pieces([piece], memoryview(bytearray(piece.num_bytes)), {path: file.fileno()})
     return given.codec.repack(given.tensors, SHAPE, region, wanted)
 
 

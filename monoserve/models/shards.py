@@ -1,6 +1,9 @@
 """Reads safetensors files into device memory, several pieces at a time.
 
 Plain reads bring the pieces into a few pinned buffers. A memory-mapped file would cost a page fault every few pages.
+
+A checkpoint may have 60,000 tensors, and each system call and each call into torch hands the GIL to another thread. So
+small pieces are taken in batches, for which the number of those calls does not grow with the pieces.
 """
 
 import json
@@ -11,7 +14,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -26,7 +29,7 @@ from monoserve.device.memory import host_empty
 from monoserve.device.streams import Stream
 from monoserve.models.codecs.codec import VALUES, Encoded, Header
 from monoserve.models.codecs.plain import FLOATS
-from monoserve.models.weight import Weight
+from monoserve.models.weight import Weight, fill_all
 from monoserve_kernels.operation import ceil_div
 from monoserve_kernels.products.projection import Region
 
@@ -56,6 +59,10 @@ class Stored:
     def num_bytes(self) -> int:
         return math.prod(self.shape) * _DTYPES[self.dtype].itemsize
 
+    @property
+    def place(self) -> tuple[str, int]:
+        return str(self.path), self.offset
+
     def split(self, count: int) -> list["Stored"]:
         """Divides the tensor into equal matrices. An unknown type is refused later, so its offsets do not matter."""
         shape = (math.prod(self.shape[:-1]) // count, self.shape[-1])
@@ -78,7 +85,7 @@ class Stored:
         return data.view(_DTYPES[self.dtype]).view(self.shape)
 
     def read_to(self, data: memoryview, files: Mapping[Path, int], start: int = 0) -> None:
-        """Fills `data` with the tensor's bytes from `start` on."""
+        """Fills `data` from the file, beginning at the tensor's byte `start`."""
         with _reading(self.path):
             _read_at(files[self.path], self.offset + start, data)
 
@@ -106,21 +113,43 @@ class Piece(NamedTuple):
 
     @property
     def num_bytes(self) -> int:
-        """The size of the buffer that `read` needs."""
+        """The most room that it takes in a reader's buffer."""
         return sum(_aligned(rows.num_bytes) for rows, _ in self.slices.values())
 
-    def read(self, buffer: memoryview, files: Mapping[Path, int]) -> Encoded[Tensor]:
-        """Returns the slices that the codec needs for the region, as views of `buffer`.
+    @property
+    def place(self) -> tuple[str, int]:
+        return self.slices[VALUES][0].place
 
-        Whole rows are read even for a few columns, because a system call for each row would cost more.
-        """
-        tensors, start = {}, 0
-        for role, (rows, columns) in self.slices.items():
-            rows.read_to(data := buffer[start : start + rows.num_bytes], files)
-            tensor = torch.frombuffer(data, dtype=_DTYPES[rows.dtype]).view(rows.shape)
-            tensors[role] = tensor[:, *columns] if columns else tensor
-            start += _aligned(rows.num_bytes)
-        return Encoded(self.source.codec, tensors)
+
+def read_pieces(pieces: Sequence[Piece], buffer: memoryview, files: Mapping[Path, int]) -> list[Encoded[Tensor]]:
+    """Returns the slices that each piece's codec needs, as views of `buffer`.
+
+    Whole rows are read even for a few columns, because a system call for each row would cost more.
+    """
+    runs: list[list[Stored]] = []  # of tensors of one type that follow each other in a file
+    for rows in sorted((rows for piece in pieces for rows, _ in piece.slices.values()), key=lambda rows: rows.place):
+        last = runs[-1][-1] if runs else None
+        if last and (last.path, last.dtype, last.offset + last.num_bytes) == (rows.path, rows.dtype, rows.offset):
+            runs[-1].append(rows)
+        else:
+            runs.append([rows])
+    views: dict[Stored, Tensor] = {}
+    for run in runs:
+        size = sum(rows.num_bytes for rows in run)
+        data, buffer = buffer[:size], buffer[_aligned(size) :]
+        run[0].read_to(data, files)
+        flat = torch.frombuffer(data, dtype=_DTYPES[run[0].dtype])
+        views.update(zip(run, torch.ops.aten.unflatten_dense_tensors(flat, [_like(r.shape) for r in run]), strict=True))
+
+    def taken(rows: Stored, columns: Region) -> Tensor:
+        return views[rows][:, *columns] if columns else views[rows]
+
+    return [Encoded(piece.source.codec, {role: taken(*at) for role, at in piece.slices.items()}) for piece in pieces]
+
+
+@cache
+def _like(shape: tuple[int, ...]) -> Tensor:
+    return torch.empty(shape, device="meta")
 
 
 def index_shards(files: Sequence[Path]) -> dict[str, Stored]:
@@ -143,23 +172,23 @@ def index_shards(files: Sequence[Path]) -> dict[str, Stored]:
 
 def read_into(targets: Sequence[tuple[Encoded[Stored], Weight]], stream: Stream) -> None:
     """Fills each weight from its place in the files, repacking on `stream`. Returns when all are filled."""
-    # Each call into torch hands the GIL to another reader. So small pieces, such as experts, share a turn.
-    batches, sizes = [list[tuple[int, Piece, Weight]]()], [0]
-    for source, weight in targets:
-        for piece in Piece.cut(source, weight):
-            size = piece.num_bytes
-            if sizes[-1] and sizes[-1] + size > _PIECE:
-                batches.append([])
-                sizes.append(0)
-            batches[-1].append((sizes[-1], piece, weight))
-            sizes[-1] += size
+    pieces = [(piece, weight) for source, weight in targets for piece in Piece.cut(source, weight)]
+    batches, sizes = list[list[tuple[Piece, Weight]]](), list[int]()
+    for piece, weight in sorted(pieces, key=lambda pair: pair[0].place):
+        size = piece.num_bytes
+        if not sizes or sizes[-1] + size > _PIECE:
+            batches.append([])
+            sizes.append(0)
+        batches[-1].append((piece, weight))
+        sizes[-1] += size
     reader = threading.local()
 
-    def read(batch: list[tuple[int, Piece, Weight]]) -> None:
-        if batch and not hasattr(reader, "buffer"):
-            reader.buffer = host_empty((max(sizes),), torch.uint8, batch[0][2].values.device).numpy().data
-        fills = [(weight, piece.read(reader.buffer[start:], files), piece.region) for start, piece, weight in batch]
-        stream.run(lambda: [weight.fill(given, region) for weight, given, region in fills]).synchronize()
+    def read(batch: list[tuple[Piece, Weight]]) -> None:
+        if not hasattr(reader, "buffer"):
+            reader.buffer = host_empty((max(sizes),), torch.uint8, batch[0][1].values.device).numpy().data
+        encoded = read_pieces([piece for piece, _ in batch], reader.buffer, files)
+        fills = [(weight, given, piece.region) for (piece, weight), given in zip(batch, encoded, strict=True)]
+        stream.run(lambda: fill_all(fills)).synchronize()
 
     with ExitStack() as stack:
         files = _open_all([stored for source, _ in targets for stored in source.tensors.values()], stack)

@@ -1,6 +1,7 @@
 """One named weight on the device: how it is filled from any encoding, and how its values are recognised later."""
 
 import hashlib
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
@@ -35,15 +36,16 @@ class Weight:
 
         A region must not cut through weights that share a scale on the device.
         """
+        fill_all([(self, given, region)])
+
+    def copies_from(self, given: Encoded[Tensor], region: Region | None) -> Iterable[tuple[Tensor, Tensor]]:
+        """Converts what needs converting, and returns the target and the source of each copy that is left to do."""
         target = self.matrix.view(region) if region else self.matrix
         values = target.tensors[0]
         if given.codec is PLAIN and not self.codec:  # one copy converts the values and moves them to the device
-            values.copy_(given.tensors[VALUES], non_blocking=values.is_cuda)
-            return
+            return [(values, given.tensors[VALUES])]
         if not region and (ready := given.codec.as_they_are(given.tensors, target)):
-            for into, tensor in zip(target.tensors, ready, strict=True):
-                into.copy_(tensor, non_blocking=values.is_cuda)
-            return
+            return zip(target.tensors, ready, strict=True)
         tensors = {
             role: tensor.to(values.device, non_blocking=values.is_cuda) for role, tensor in given.tensors.items()
         }
@@ -53,11 +55,17 @@ class Weight:
             new = self.codec.format.quantize(new.dequantize())
         if target.format == DENSE:
             new = dense(new.dequantize())
-        for into, tensor in zip(target.tensors, new.tensors, strict=True):
-            into.copy_(tensor)
+        return zip(target.tensors, new.tensors, strict=True)
 
     def checksum(self) -> bytes:
         return _checksum(*self.matrix.tensors)
+
+
+def fill_all(fills: Iterable[tuple[Weight, Encoded[Tensor], Region | None]]) -> None:
+    """Does `Weight.fill` for each, with one call into torch for all their copies."""
+    copies = [copy for weight, given, region in fills for copy in weight.copies_from(given, region)]
+    targets, sources = zip(*copies, strict=True)
+    torch._foreach_copy_(targets, sources, non_blocking=targets[0].is_cuda)
 
 
 class Fingerprint:

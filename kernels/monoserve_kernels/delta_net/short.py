@@ -40,12 +40,6 @@ def _load_window(checkpoint: Value, log: Value, item: Value, channel: Value, S: 
     return window
 
 
-@jit()
-def _prefetch_cell(start: Pointer, wanted: Value, BYTES: tl.constexpr, PIECES: tl.constexpr) -> None:
-    starts = start.to(tl.pointer_type(tl.uint8)) + tl.arange(0, PIECES) * (BYTES // PIECES)
-    prefetch(starts, BYTES // PIECES, tl.full([PIECES], wanted, tl.int1))
-
-
 @jit("layer")
 def _step_short(
     out: Pointer,
@@ -65,9 +59,7 @@ def _step_short(
     total = tl.load(work.counts) * S.value_heads
     for index in tl.range(tl.program_id(0), total, tl.num_programs(0), disable_licm=True):
         item, head = load_item(work.short, index // S.value_heads, S), index % S.value_heads
-        following = tl.minimum(index + tl.num_programs(0), total - 1)
-        other = load_item(work.short, following // S.value_heads, S)
-        cell, other_cell = layer * S.value_heads + head, layer * S.value_heads + following % S.value_heads
+        cell = layer * S.value_heads + head
         checkpoint = find_checkpoint(pool, rows.checkpoint_pages, item, cell, S)
         log = find_log(pool, rows.log_pages, item, cell, S)
         q_column, k_column, v_column = first_columns(head, S)
@@ -78,20 +70,16 @@ def _step_short(
         k_window = _load_window(checkpoint, log, item, K + key, S)
         v_window = _load_window(checkpoint, log, item, 2 * K + value, S)
         gain, gate = tl.load(weights.norm + value), load_gate(weights, head)
-        if PREFETCH == 2:
-            _prefetch_cell(find_checkpoint(pool, rows.checkpoint_pages, other, other_cell, S).matrix, (index + tl.num_programs(0) < total) & (other.old > 0), 4 * K * V, 16)
-            _prefetch_cell(find_log(pool, rows.log_pages, other, other_cell, S).keys, index + tl.num_programs(0) < total, S.log_bytes, 4)
-        matrix = load_matrix(checkpoint, item, value, S)
+        matrix = replay(load_matrix(checkpoint, item, value, S), log, item.old, item.begin, value, S)
 
         # A multiprocessor has registers for only two matrices, so memory would be idle while both programs compute.
-        # The following cells are looked up while this matrix is on its way, and prefetched once it has come.
-        ahead = find_checkpoint(pool, rows.checkpoint_pages, other, other_cell, S)
-        log_ahead = find_log(pool, rows.log_pages, other, other_cell, S)
-        matrix = replay(matrix, log, item.old, item.begin, value, S)
-        if PREFETCH == 1:
-            is_more = index + tl.num_programs(0) < total
-            _prefetch_cell(log_ahead.keys, is_more, S.log_bytes, 4)
-            _prefetch_cell(ahead.matrix, is_more & (other.old > 0), 4 * K * V, 16)
+        following = index + tl.num_programs(0)
+        if PREFETCH and following < total:
+            other = load_item(work.short, following // S.value_heads, S)
+            other_cell = layer * S.value_heads + following % S.value_heads
+            ahead = find_checkpoint(pool, rows.checkpoint_pages, other, other_cell, S)
+            piece = tl.arange(0, 16)
+            prefetch(ahead.matrix + piece * (K * V // 16), K * V // 4, tl.full([16], other.old, tl.int32) > 0)
         wait_for_previous()
 
         for low in tl.range(item.old, item.end, S.fold, disable_licm=True):
@@ -113,10 +101,9 @@ def _step_short(
                 v, v_window = slide(v_taps, v_window, new_v)
                 q, k = with_length(q, K**-0.5), with_length(k, 1.0).to(log.keys.dtype.element_ty)
                 g = log_decay(a, gate)
-                matrix *= tl.exp(g)
-                update = tl.sigmoid(b.to(tl.float32)) * (v - tl.sum(matrix * k[None, :], 1))
-                matrix += update[:, None] * k[None, :]
-                result = gated_norm(tl.sum(matrix * q[None, :], 1), z, gain, weights.eps, S)
+                decay, overlap = tl.exp(g), tl.sum(q * k)
+                update = tl.sigmoid(b.to(tl.float32)) * (v - decay * tl.sum(matrix * k[None, :], 1))
+                result = gated_norm(decay * tl.sum(matrix * q[None, :], 1) + overlap * update, z, gain, weights.eps, S)
                 tl.store(out + (token * S.value_heads + head) * V + value, result)
 
                 entry, slot = position % S.log_entries, log.inputs + position % S.log_inputs * S.channels
@@ -126,6 +113,8 @@ def _step_short(
                 tl.store(slot + key, new_q)
                 tl.store(slot + K + key, new_k)
                 tl.store(slot + 2 * K + value, new_v)
+                if (position + 1 < item.end) | (high <= item.new):  # otherwise the log alone keeps this token
+                    matrix = decay * matrix + update[:, None] * k[None, :]
             for which in tl.static_range(2):
                 if high == (item.snapshot, item.new)[which]:
                     target = find_checkpoint(pool, (rows.snapshot_pages, rows.checkpoint_pages)[which], item, cell, S)
@@ -142,7 +131,7 @@ def step_short(out: Tensor, work: DeltaWork, arguments: dict[str, Any], tiles: T
         (min(most, tiles.short_programs * multiprocessors(out.device)),),
         out=out,
         **arguments,
-        PREFETCH=tiles.short_prefetch,
+        PREFETCH=bool(tiles.short_prefetch),
         num_warps=tiles.short_warps,
         maxnreg=tiles.short_registers,
         num_stages=1,
