@@ -9,6 +9,7 @@ from monoserve.scheduler.step_times import StepShape, StepTimes
 
 # While sequences decode, prefills get a share of each step. The step reads the weights anyway, and a small share stalls
 # no stream for long. It is at least half as long as the rest of the step, or prompts would queue behind a large batch.
+# It is also as long as the reading that any prefill causes, which in a mixture of experts is that of all the experts.
 _SHARE_S = 0.004
 _BACKLOG_STEPS = 64  # the share grows until all the prefill on hand takes no more steps than this
 # Each step also makes a prompt wait for the decoding, so a long one gets larger shares, as far as streams can bear.
@@ -36,7 +37,7 @@ class Room:
             context = sum([each.num_planned for each in decoding])
             context -= sum([run.saved_blocks for run in builder.shared]) * block_size
             plain_s = times.of_step(StepShape(len(decoding), context, 0))
-        self._share_s = max(_SHARE_S, plain_s / 2)
+        self._share_s = max(_SHARE_S, plain_s / 2, times.of_step(StepShape(1, 0, TILE)))
         if decoding:
             self._limit_s = max(self._share_s, min(times.of_chunk(0, 1) * backlog / _BACKLOG_STEPS, self._limit_s))
 

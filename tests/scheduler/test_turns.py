@@ -265,9 +265,9 @@ def test_chunks_shrink_as_their_context_grows(streams, longest_s):
     [
         ("qwen3-0.6b", H100, 0, range(1536, 2561)),
         ("qwen3-8b", H100, 0, range(512, 513)),
-        ("qwen3-30b-a3b", H100, 0, range(768, 1537)),  # a step reads nearly all experts, and a token costs little
+        ("qwen3-30b-a3b", H100, 0, range(1536, 3073)),  # a step reads all experts, and a token costs little
         ("gemma-3-27b", Rates(90e12, 0.3e12, 9e-6, 1.1), 0, range(512, 513)),
-        ("qwen3-8b", H100, 4, range(2048, 3073)),
+        ("qwen3-8b", H100, 4, range(3584, 4097)),
     ],
 )
 def test_the_share_beside_decoding_suits_the_model_and_the_device(shape, rates, offloaded_gib, expected):

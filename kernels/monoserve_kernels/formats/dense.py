@@ -47,7 +47,7 @@ _FOR_LARGE: _Table = {
     256: (Tile(128, 128, 64, 6), None, None, None),
 }
 _FOR_MORE = (None, Tile(128, 128, 64, 3, 8, persistent=True), None, None)
-_FOR_ROUTERS = Tile(64, 16, 256, 4)
+_FOR_ROUTERS = Tile(16, 16, 256, 6)  # with more tokens, a few programs would each read all the inputs
 _FOR_ONE_ROW = Slab(4096, 4)  # such as a shared expert's gate, with any number of tokens
 
 # A key is the most tokens that an expert gets on average. The columns are gated and plain.
@@ -87,7 +87,10 @@ class Dense(WeightFormat):
         if itemsize == 4 or not is_hopper():  # these tiles fit any card's shared memory
             return Tile(16 if tokens <= 16 else 64, 64, 128 // itemsize, 3)
         tiles = next((row for most, row in _EXPERT_TILES.items() if tokens <= most), _EXPERTS_FOR_MORE)
-        return tiles[not projection.gate]
+        tile = tiles[not projection.gate]
+        if tile.columns > 64 and projection.weight.shape[2] % 128:  # a short row would end with a half-empty load
+            return Tile(tile.tokens, 64, 64, 5)
+        return tile
 
 
 DENSE = Dense()
