@@ -75,6 +75,13 @@ def test_a_checkpoint_is_whole(tmp_path, config):
     LLM(str(tmp_path), device="cpu", num_gpu_blocks_override=4).close()  # which refuses a missing or unknown weight
 
 
+def test_an_fp8_checkpoint_agrees_with_its_config(tmp_path, caplog):
+    sizes = {"num_hidden_layers": 4, "hidden_size": 128, "num_experts": 8, "max_position_embeddings": 256}
+    write_checkpoint(tmp_path, SHAPES["qwen3.5-35b-a3b-fp8"] | sizes | {"vocab_size": 300, "eos_token_id": 299})
+    LLM(str(tmp_path), device="cpu", num_gpu_blocks_override=4).close()
+    assert "121 of 121 FP8 weights" in caplog.text and "disagree" not in caplog.text
+
+
 def test_peft_loads_every_weight_of_an_adapter(tmp_path):
     write_checkpoint(tmp_path, DENSE)
     write_adapter(tmp_path / "adapter", DENSE, 16, seed=0)

@@ -7,6 +7,7 @@ import torch
 
 from monoserve import LLM, SamplingParams
 from monoserve.core.errors import InvalidRequest
+from monoserve_kernels.formats.fp8 import Fp8
 from tests.checkpoints import Reference, make_checkpoint, random_tokens
 from tests.pair.conftest import spawn, stack, start  # noqa: F401
 from tests.pair.router import Growth, ask, send_prefill_request, tokens
@@ -104,6 +105,13 @@ def test_a_pair(feature, folder, start, spawn, device):  # noqa: F811
     assert tokens(consumer, ask(PROMPT)) == want
     assert tokens(consumer, send_prefill_request(producer, ask(PROMPT, cache_salt="routed"))) == want
     assert growth.fetched == 2 * feature.fetched
+
+
+def test_a_pair_with_recurrent_state_and_fp8_weights(tmp_path, monkeypatch, start):  # noqa: F811
+    """The consumer takes the first new token in a chunk. One server takes it alone, which would leave it unrounded."""
+    monkeypatch.setattr(Fp8, "quantizes_inputs", lambda *_: True)
+    feature = Feature("Qwen3_5Text", {"quantization": "fp8"}, fetched=80)
+    test_a_pair(feature, make_checkpoint(tmp_path / "m", feature.architecture), start, None, "cpu")
 
 
 @pytest.mark.parametrize(
