@@ -3,7 +3,7 @@
 Plain reads bring the pieces into a few pinned buffers. A memory-mapped file would cost a page fault every few pages.
 
 A checkpoint may have 60,000 tensors, and each system call and each call into torch hands the GIL to another thread. So
-small pieces are taken in batches, for which the number of those calls does not grow with the pieces.
+small pieces are taken in batches, which need only a few such calls unless their weights must be converted.
 """
 
 import json

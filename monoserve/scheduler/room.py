@@ -9,7 +9,7 @@ from monoserve.scheduler.step_times import StepShape, StepTimes
 
 # While sequences decode, prefills get a share of each step. The step reads the weights anyway, and a small share stalls
 # no stream for long. It is at least half as long as the rest of the step, or prompts would queue behind a large batch.
-# It is also as long as the reading that any prefill causes, which in a mixture of experts is that of all the experts.
+# It is also as long as the reading that any prefill causes, which takes in all experts and offloaded weights.
 _SHARE_S = 0.004
 _BACKLOG_STEPS = 64  # the share grows until all the prefill on hand takes no more steps than this
 # Each step also makes a prompt wait for the decoding, so a long one gets larger shares, as far as streams can bear.

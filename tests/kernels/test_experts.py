@@ -60,9 +60,10 @@ def test_experts_in_fp8(all_kernels, device, form, count):
     check(all_kernels, device, torch.float16, count, (80, 48, 8, 3) if form == "rows" else (256, 384, 3, 2), form)
 
 
-def test_a_program_takes_several_tiles_of_rows(all_kernels, device, monkeypatch):
+@pytest.mark.parametrize("form", ["rows", "blocks"])
+def test_a_program_takes_several_tiles_of_rows(all_kernels, device, monkeypatch, form):
     monkeypatch.setattr(grouped_matmul, "_LEAST_PROGRAMS", 0)
-    check(all_kernels, device, torch.float16, 20, (512, 384, 3, 2), "blocks")
+    check(all_kernels, device, torch.float16, 20, (512, 384, 3, 2), form)
 
 
 @pytest.mark.parametrize(

@@ -95,7 +95,9 @@ class AttentionWork:
         suits_gluon = dtype.itemsize == 2 and 64 <= head_size <= 512 and group <= 64
         if in_gluon := suits_gluon and multiprocessors > 1 and has_gluon():
             wide_rows, wide_programs = 128 if head_size <= 256 else 64, multiprocessors
-            wide_keys, kv_tile = min(2**14 // power_of_2(head_size), 128), max(kv_tile, min(block_size, 32))
+            wide_keys = min(2**14 // power_of_2(head_size), 128)
+            if narrow_rows == 16:  # shared memory then has room for 32 tokens of any head
+                kv_tile = max(kv_tile, min(block_size, 32))
         max_splits = min(64, max(4 * multiprocessors // kv_heads, 1))  # four narrow programs fit a multiprocessor
         split_places = 0 if most_tokens else _SPLIT_WAVES * wide_programs * wide_rows // heads
         sharing_places = max_shared + max_sharing if shared else 0  # a part from each run, and the token's own

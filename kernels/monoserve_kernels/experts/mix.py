@@ -46,7 +46,7 @@ def _launch(
     if slots is None and suits_expert_matvec(count, own.routing.chosen.shape[1], experts.up):
         project(x, experts.router, logits := own.logits[:count], scratch)
         route(logits, live, experts.weighing, False, own.routing)
-        beside()  # its weights load while the experts are chosen, and theirs cannot
+        beside()  # that block's weights can load while `route` runs, and the experts' cannot
         expert_matvec(x, experts.up, experts.down, own.routing, own.between, out)
     else:
         _grouped(x, experts, own, scratch, live, slots, out, beside)
