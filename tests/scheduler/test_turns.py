@@ -267,13 +267,13 @@ def test_chunks_shrink_as_their_context_grows(streams, longest_s):
         ("qwen3-8b", H100, 0, range(512, 513)),
         ("qwen3-30b-a3b", H100, 0, range(1536, 3073)),  # a step reads all experts, and a token costs little
         ("gemma-3-27b", Rates(90e12, 0.3e12, 9e-6, 1.1), 0, range(512, 513)),
-        ("qwen3-8b", H100, 4, range(3584, 4097)),
+        ("qwen3-8b", H100, 4, range(4608, 4609)),
     ],
 )
 def test_the_share_beside_decoding_suits_the_model_and_the_device(shape, rates, offloaded_gib, expected):
     server = Server(times=StepTimeModel(rates, cost_of(shape), None, offloaded_gib))
     server.run_until_first_token(*(server.add(10, 4000) for _ in range(64)))
-    for _ in range(4):
+    for _ in range(6):  # more than any of these steps has room for
         server.add(1000)
     server.step()
     assert sum(server.steps[-1].values()) in expected
