@@ -11,9 +11,9 @@ import tokenizers
 import torch
 from safetensors.torch import save_file
 
-from bench.harness.arguments import positive
+from bench.harness.arguments import FP8_BLOCKS, positive
 from bench.harness.script import words
-from monoserve_kernels.fp8 import BLOCK, quantized
+from monoserve_kernels.fp8 import quantized
 
 _QWEN3 = {
     "architectures": ["Qwen3ForCausalLM"],
@@ -103,7 +103,6 @@ _QWEN35_MOE = _QWEN35 | {
     "moe_intermediate_size": 512,
     "shared_expert_intermediate_size": 512,
 }
-FP8_BLOCKS = {"quant_method": "fp8", "weight_block_size": [BLOCK, BLOCK], "activation_scheme": "dynamic"}
 _QWEN2 = _QWEN3 | {
     "architectures": ["Qwen2ForCausalLM"],
     "model_type": "qwen2",
@@ -298,8 +297,8 @@ def _random_shard(config: dict[str, Any], shapes: dict[str, tuple[int, ...]], se
             tensors[name] *= shape[0] ** -0.5
         if name.endswith("A_log"):  # a state then remembers for tens of tokens
             tensors[name] -= 5
-        if "quantization_config" in config and name.endswith(_QUANTIZED):
-            tensors[name], tensors[f"{name}_scale_inv"] = quantized(tensors[name], (BLOCK, BLOCK))
+        if (quantization := config.get("quantization_config")) and name.endswith(_QUANTIZED):
+            tensors[name], tensors[f"{name}_scale_inv"] = quantized(tensors[name], quantization["weight_block_size"])
         tensors[name] = tensors[name].cpu()
     return tensors
 

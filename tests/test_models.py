@@ -469,7 +469,6 @@ def test_every_tensor_of_a_whole_qwen3_5_has_its_place_with_experts_stacked_or_n
 QWEN35_SIZES = "num_hidden_layers hidden_size num_attention_heads num_key_value_heads linear_num_value_heads"
 # The keys of published configs that the benchmarks' lack.
 QWEN35_KEYS = {"attn_output_gate": True, "output_gate_type": "swish", "mlp_only_layers": [], "mtp_num_hidden_layers": 1}
-QWEN35_KEYS |= rope("default", mrope_interleaved=True, mrope_section=[11, 11, 10], partial_rotary_factor=0.25)
 
 
 @pytest.mark.parametrize(

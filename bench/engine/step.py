@@ -76,7 +76,7 @@ def random_executor(shape: str, **settings: object) -> Executor:
 
 def _randomize_pool(executor: Executor) -> None:
     """Zeros would draw less power, and so run faster. An earlier step's recurrent states, read as KV, would be NaN."""
-    for pages in executor._worker.model.context.kv.pool.split(256):  # FP8 cannot be drawn in place
+    for pages in executor._worker.model.context.kv.pool.split(16):  # FP8 cannot be drawn in place
         pages.copy_(torch.randn_like(pages, dtype=executor.dtype))
     torch.cuda.synchronize()
 

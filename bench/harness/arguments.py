@@ -11,6 +11,8 @@ from urllib.parse import urlsplit
 from bench.harness.calls import DEFAULT_URL, TIMEOUT_S
 from bench.harness.script import FIRST_PROMPT_ID
 
+FP8_BLOCKS = {"quant_method": "fp8", "weight_block_size": [128, 128], "activation_scheme": "dynamic"}
+
 
 def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:

@@ -28,8 +28,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from bench.checkpoint import FP8_BLOCKS
-from bench.harness.arguments import checkpoint_folder, positive, read_config
+from bench.harness.arguments import FP8_BLOCKS, checkpoint_folder, positive, read_config
 from bench.harness.calls import DEFAULT_PORT, NO_ANSWER, TIMEOUT_S, call, fetch, root
 from bench.harness.client import Target
 from bench.harness.load import measure, warm_up

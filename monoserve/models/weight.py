@@ -31,12 +31,8 @@ class Weight:
         """The number of rows that are rounded together, and so have to be filled together."""
         return max(cell.rows for cell in self.codec.format.cells(self.matrix.shape[-1])) if self.codec else 1
 
-    def fill(self, given: Encoded[Tensor], region: Region | None = None) -> None:
-        """Writes the whole weight, or a region of it from the slices that `Codec.locate` named.
-
-        A region must not cut through weights that share a scale on the device.
-        """
-        fill_all([(self, given, region)])
+    def fill(self, given: Encoded[Tensor]) -> None:
+        fill_all([(self, given, None)])
 
     def copies_from(self, given: Encoded[Tensor], region: Region | None) -> Iterable[tuple[Tensor, Tensor]]:
         """Converts what needs converting, and returns the target and the source of each copy that is left to do."""
@@ -62,7 +58,10 @@ class Weight:
 
 
 def fill_all(fills: Iterable[tuple[Weight, Encoded[Tensor], Region | None]]) -> None:
-    """Does `Weight.fill` for each, with one call into torch for all their copies."""
+    """Writes whole weights, or regions of them from the slices that `Codec.locate` named, in one call into torch.
+
+    A region must not cut through weights that share a scale on the device.
+    """
     copies = [copy for weight, given, region in fills for copy in weight.copies_from(given, region)]
     targets, sources = zip(*copies, strict=True)
     torch._foreach_copy_(targets, sources, non_blocking=targets[0].is_cuda)

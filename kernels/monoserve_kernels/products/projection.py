@@ -107,9 +107,9 @@ class Slab(NamedTuple):
         padded = power_of_2(parts) * power_of_2(inputs)
         # Threads that hold mostly padding would have too few loads in flight.
         is_sparse = parts * inputs < 0.7 * padded and padded <= self.weights <= _THIN_SLAB
-        rows = min(max(self.weights // padded, 1) * (2 if is_sparse else 1), 16)
-        warps = self.warps * rows * padded // self.weights // (2 if is_sparse else 1)
-        return rows, min(max(warps, 1), 16)
+        weights = self.weights * (2 if is_sparse else 1)
+        rows = min(max(weights // padded, 1), 16)
+        return rows, min(max(self.warps * rows * padded // weights, 1), 16)
 
 
 class Tile(NamedTuple):
