@@ -101,9 +101,10 @@ def _step_short(
                 v, v_window = slide(v_taps, v_window, new_v)
                 q, k = with_length(q, K**-0.5), with_length(k, 1.0).to(log.keys.dtype.element_ty)
                 g = log_decay(a, gate)
-                decay, overlap = tl.exp(g), tl.sum(q * k)
-                update = tl.sigmoid(b.to(tl.float32)) * (v - decay * tl.sum(matrix * k[None, :], 1))
-                result = gated_norm(decay * tl.sum(matrix * q[None, :], 1) + overlap * update, z, gain, weights.eps, S)
+                matrix *= tl.exp(g)
+                update = tl.sigmoid(b.to(tl.float32)) * (v - tl.sum(matrix * k[None, :], 1))
+                matrix += update[:, None] * k[None, :]
+                result = gated_norm(tl.sum(matrix * q[None, :], 1), z, gain, weights.eps, S)
                 tl.store(out + (token * S.value_heads + head) * V + value, result)
 
                 entry, slot = position % S.log_entries, log.inputs + position % S.log_inputs * S.channels
@@ -113,8 +114,6 @@ def _step_short(
                 tl.store(slot + key, new_q)
                 tl.store(slot + K + key, new_k)
                 tl.store(slot + 2 * K + value, new_v)
-                if (position + 1 < item.end) | (high <= item.new):  # otherwise the log alone keeps this token
-                    matrix = decay * matrix + update[:, None] * k[None, :]
             for which in tl.static_range(2):
                 if high == (item.snapshot, item.new)[which]:
                     target = find_checkpoint(pool, (rows.snapshot_pages, rows.checkpoint_pages)[which], item, cell, S)

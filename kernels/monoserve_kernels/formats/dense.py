@@ -47,7 +47,7 @@ _FOR_LARGE: _Table = {
     256: (Tile(128, 128, 64, 6), None, None, None),
 }
 _FOR_MORE = (None, Tile(128, 128, 64, 3, 8, persistent=True), None, None)
-_FOR_ROUTERS = Tile(16, 16, 256, 6)  # a tile of more tokens would leave a few programs to read all the inputs
+_FOR_ROUTERS = Tile(64, 16, 256, 4)
 _FOR_ONE_ROW = Slab(4096, 4)  # such as a shared expert's gate, with any number of tokens
 
 # A key is the most tokens that an expert gets on average. The columns are gated and plain.
