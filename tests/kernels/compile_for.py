@@ -147,6 +147,8 @@ def launch_delta_net(dtype):
     copy_pages(layer.state.pool, layer.state.usable, ints(1, 2))
     cut_delta_work(batch.tokens, batch, Drafts(ints(1), ints(1)), layer.rows, layer.work)
     delta_net(inputs.z.contiguous(), inputs, layer.weights, layer.state, layer.work)
+    without_drafts = Layer(DeltaShape(16, 32, 128, 128, dtype), layer.weights, 1)
+    delta_net(inputs.z.contiguous(), inputs, layer.weights, without_drafts.state, without_drafts.work, True)
 
 
 def launch_on_hopper():

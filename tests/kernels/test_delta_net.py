@@ -9,6 +9,7 @@ from torch.nn.functional import softplus
 
 from monoserve_kernels.delta_net.copy_pages import copy_pages
 from monoserve_kernels.delta_net.layout import DeltaShape
+from monoserve_kernels.delta_net.tiles import Tiles
 from tests.kernels.cases import TOLERANCE, assert_agree
 from tests.kernels.delta_cases import Layer, make_tokens, make_weights, play, widths
 
@@ -72,6 +73,24 @@ def test_kernels_follow_the_twin_through_any_schedule(device, dtype, one_dtype_a
 def test_kernels_follow_the_twin_at_real_sizes(heads, kind, max_depth):
     torch.manual_seed(0)
     follow_twin(DeltaShape(16, heads, 128, 128, kind, max_depth), "cuda", 12)
+
+
+def test_a_crowd_decodes_like_the_twin(device, dtype):
+    """The rows begin at position 0, before the first checkpoint, and on both sides of later ones."""
+    sizes = (1, 2, 16, 32) if device == "cpu" else (16, 32, 128, 128)
+    shape, lengths = DeltaShape(*sizes, dtype), [0, 13, 30, 31, 32, 45]
+    weights = make_weights(shape)
+    layers = [Layer(shape, weights, len(lengths), "kernel", device), Layer(shape, weights, len(lengths))]
+    prompts = [(row, 0, make_tokens(shape, length)) for row, length in enumerate(lengths) if length]
+    for layer in layers:
+        layer.rows.snapshot_at[1:4] = torch.tensor([16, 32, 48])
+        layer.step(prompts)
+    padding = Tiles().crowd_cells // shape.value_heads  # a graph's size chooses the kernels
+    for step in range(5 if device == "cpu" else 19):
+        members = [(row, length + step, make_tokens(shape, 1)) for row, length in enumerate(lengths)]
+        assert_close(*(layer.step(members, padding=padding, decoding=step != 3) for layer in layers), dtype)
+        assert_same_saved(*layers)
+    assert layers[0].work.probes.isfinite().all(), "the crowd's kernels did not run"
 
 
 def test_more_members_than_programs_in_a_large_pool(device):

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from monoserve_kernels.delta_net.layout import FOLD, TAPS, DeltaInputs, LayerState, field_bounds
 from monoserve_kernels.delta_net.work import CHUNK, Item
+from monoserve_kernels.launch import prefetch
 from monoserve_kernels.operation import Pointer, Value, jit, power_of_2, tl
 
 
@@ -109,8 +110,17 @@ def load_matrix(checkpoint: Value, item: Value, value: Value, S: tl.constexpr) -
 
 
 @jit()
-def replay(matrix: Value, log: Value, low: Value, high: Value, value: Value, S: tl.constexpr) -> Value:
-    """Adds the log's entries from position `low` to `high`, but at most FOLD of them, to the matrix's rows `value`."""
+def prefetch_matrix(checkpoint: Value, item: Value, S: tl.constexpr) -> None:
+    EACH: tl.constexpr = S.key_size * S.value_size // 16
+    prefetch(checkpoint.matrix + tl.arange(0, 16) * EACH, 4 * EACH, tl.full([16], item.old, tl.int32) > 0)
+
+
+@jit()
+def load_entries(log: Value, low: Value, high: Value, value: Value, S: tl.constexpr) -> Value:
+    """Returns the log's entries from position `low` to `high`, but at most FOLD of them, for the matrix's rows `value`.
+
+    They come as keys, updates, the decay of each update until `high`, and the decay of the checkpoint.
+    """
     position = low + tl.arange(0, S.fold)
     entry, held = position % S.log_entries, position < high
     key = tl.arange(0, S.key_size)
@@ -118,8 +128,15 @@ def replay(matrix: Value, log: Value, low: Value, high: Value, value: Value, S: 
     updates = tl.load(log.updates + entry[:, None] * S.value_size + value[None, :], mask=held[:, None], other=0.0)
     keys = tl.load(log.keys + entry[:, None] * S.key_size + key[None, :], mask=held[:, None], other=0.0)
     until = tl.exp(tl.sum(tl.where(position[None, :] > position[:, None], decays[None, :], 0.0), 1))
+    return keys, updates, until, tl.exp(tl.sum(decays))
+
+
+@jit()
+def replay(matrix: Value, log: Value, low: Value, high: Value, value: Value, S: tl.constexpr) -> Value:
+    """Adds what `load_entries` returns to the matrix's rows `value`."""
+    keys, updates, until, decay = load_entries(log, low, high, value, S)
     faded = (updates * until[:, None]).to(keys.dtype)
-    return tl.dot(faded.T, keys, matrix * tl.exp(tl.sum(decays)), input_precision="ieee")
+    return tl.dot(faded.T, keys, matrix * decay, input_precision="ieee")
 
 
 @jit()

@@ -5,6 +5,7 @@ from __future__ import annotations
 from torch import Tensor
 
 from monoserve_kernels.delta_net.cells import Sizes
+from monoserve_kernels.delta_net.crowd import step_crowd
 from monoserve_kernels.delta_net.layout import DeltaInputs, DeltaWeights, LayerState
 from monoserve_kernels.delta_net.long import step_long
 from monoserve_kernels.delta_net.short import step_short
@@ -33,7 +34,8 @@ def launch_delta_net(
         "layer": state.layer,
         "S": Sizes.of(state, inputs),
     }
-    step_short(out, work, arguments, tiles)
+    is_crowd = decoding and not state.shape.max_depth and len(out) * state.shape.value_heads >= tiles.crowd_cells
+    (step_crowd if is_crowd else step_short)(out, work, arguments, tiles)
     if not decoding:
         step_long(out, work, arguments, tiles)
 

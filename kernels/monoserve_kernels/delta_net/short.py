@@ -13,31 +13,20 @@ from torch import Tensor
 from monoserve_kernels.delta_net.cells import (
     find_checkpoint,
     find_log,
-    first_columns,
-    held_inputs,
     load_item,
     load_matrix,
     matrix_rows,
+    prefetch_matrix,
     replay,
     save_history,
 )
 from monoserve_kernels.delta_net.layout import DeltaInputs, DeltaRows, DeltaWeights
-from monoserve_kernels.delta_net.pointwise import gated_norm, load_gate, load_taps, log_decay, slide, with_length
+from monoserve_kernels.delta_net.one_token import load_convolution, take_token
+from monoserve_kernels.delta_net.pointwise import gated_norm, load_gate
 from monoserve_kernels.delta_net.tiles import Tiles
 from monoserve_kernels.delta_net.work import DeltaWork
-from monoserve_kernels.launch import launch, multiprocessors, prefetch, release_next, wait_for_previous
+from monoserve_kernels.launch import launch, multiprocessors, release_next, wait_for_previous
 from monoserve_kernels.operation import Pointer, Value, jit, tl
-
-
-@jit()
-def _load_window(checkpoint: Value, log: Value, item: Value, channel: Value, S: tl.constexpr) -> Value:
-    """Returns the convolution's last inputs before the member's tokens."""
-    window: Value = ()
-    for tap in tl.static_range(tl.constexpr(S.taps - 1)):
-        position = item.begin - (S.taps - 1) + tap
-        at = held_inputs(checkpoint, log, item, position, S)
-        window += (tl.load(at + channel, mask=position >= 0, other=0.0),)
-    return window
 
 
 @jit("layer")
@@ -53,22 +42,15 @@ def _step_short(
     PREFETCH: tl.constexpr,
 ) -> None:
     release_next()
-    K: tl.constexpr = S.key_size
     V: tl.constexpr = S.value_size
-    key, value = tl.arange(0, K), tl.arange(0, V)
+    value = tl.arange(0, V)
     total = tl.load(work.counts) * S.value_heads
     for index in tl.range(tl.program_id(0), total, tl.num_programs(0), disable_licm=True):
         item, head = load_item(work.short, index // S.value_heads, S), index % S.value_heads
         cell = layer * S.value_heads + head
         checkpoint = find_checkpoint(pool, rows.checkpoint_pages, item, cell, S)
         log = find_log(pool, rows.log_pages, item, cell, S)
-        q_column, k_column, v_column = first_columns(head, S)
-        q_taps = load_taps(weights.convolution + (q_column + key) * S.taps, S)
-        k_taps = load_taps(weights.convolution + (k_column + key) * S.taps, S)
-        v_taps = load_taps(weights.convolution + (v_column + value) * S.taps, S)
-        q_window = _load_window(checkpoint, log, item, key, S)
-        k_window = _load_window(checkpoint, log, item, K + key, S)
-        v_window = _load_window(checkpoint, log, item, 2 * K + value, S)
+        taps, windows = load_convolution(weights, checkpoint, log, item, head, S)
         gain, gate = tl.load(weights.norm + value), load_gate(weights, head)
         matrix = replay(load_matrix(checkpoint, item, value, S), log, item.old, item.begin, value, S)
 
@@ -77,9 +59,7 @@ def _step_short(
         if PREFETCH and following < total:
             other = load_item(work.short, following // S.value_heads, S)
             other_cell = layer * S.value_heads + following % S.value_heads
-            ahead = find_checkpoint(pool, rows.checkpoint_pages, other, other_cell, S)
-            piece = tl.arange(0, 16)
-            prefetch(ahead.matrix + piece * (K * V // 16), K * V // 4, tl.full([16], other.old, tl.int32) > 0)
+            prefetch_matrix(find_checkpoint(pool, rows.checkpoint_pages, other, other_cell, S), other, S)
         wait_for_previous()
 
         for low in tl.range(item.old, item.end, S.fold, disable_licm=True):
@@ -90,30 +70,14 @@ def _step_short(
             high = low + S.fold
             for position in tl.range(tl.maximum(low, item.begin), tl.minimum(high, item.end), disable_licm=True):
                 token = item.start + position - item.begin
-                qkv = inputs.qkv + token * S.qkv_stride
-                new_q, new_k = tl.load(qkv + q_column + key), tl.load(qkv + k_column + key)
-                new_v = tl.load(qkv + v_column + value)
                 z = tl.load(inputs.z + token * S.z_stride + head * V + value)
-                a, b = tl.load(inputs.a + token * S.a_stride + head), tl.load(inputs.b + token * S.b_stride + head)
-
-                q, q_window = slide(q_taps, q_window, new_q)
-                k, k_window = slide(k_taps, k_window, new_k)
-                v, v_window = slide(v_taps, v_window, new_v)
-                q, k = with_length(q, K**-0.5), with_length(k, 1.0).to(log.keys.dtype.element_ty)
-                g = log_decay(a, gate)
-                matrix *= tl.exp(g)
-                update = tl.sigmoid(b.to(tl.float32)) * (v - tl.sum(matrix * k[None, :], 1))
+                q, k, v, decay, beta, windows = take_token(inputs, taps, windows, gate, log, token, position, head, S)
+                matrix *= decay
+                update = beta * (v - tl.sum(matrix * k[None, :], 1))
                 matrix += update[:, None] * k[None, :]
                 result = gated_norm(tl.sum(matrix * q[None, :], 1), z, gain, weights.eps, S)
                 tl.store(out + (token * S.value_heads + head) * V + value, result)
-
-                entry, slot = position % S.log_entries, log.inputs + position % S.log_inputs * S.channels
-                tl.store(log.keys + entry * K + key, k)
-                tl.store(log.updates + entry * V + value, update)
-                tl.store(log.decays + entry, g)
-                tl.store(slot + key, new_q)
-                tl.store(slot + K + key, new_k)
-                tl.store(slot + 2 * K + value, new_v)
+                tl.store(log.updates + position % S.log_entries * V + value, update)
             for which in tl.static_range(2):
                 if high == (item.snapshot, item.new)[which]:
                     target = find_checkpoint(pool, (rows.snapshot_pages, rows.checkpoint_pages)[which], item, cell, S)

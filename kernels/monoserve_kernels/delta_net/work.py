@@ -35,6 +35,7 @@ class DeltaWork(NamedTuple):
     short: Tensor  # [members, the fields of an Item]
     long: Tensor
     chunks: Tensor  # [chunks, 3]: the index in `long`, the first position and the end one
+    probes: Tensor  # [members, value heads, 2, key size + value size] float32: see crowd.py
     q: Tensor  # [tokens, key heads, key size], convolved and normalised
     k: Tensor
     v: Tensor  # [tokens, value heads, value size], convolved
@@ -51,7 +52,7 @@ class DeltaWork(NamedTuple):
         max_members: int,
         max_tokens: int,
     ) -> DeltaWork:
-        """Nothing needs a first value. The tensors from `q` on hold nothing between one layer and the next."""
+        """Nothing needs a first value. The tensors from `probes` on hold nothing between one layer and the next."""
         assert shape.max_depth < CHUNK, "all that a step adds to the log must lie in one chunk"
         heads, dtype = shape.value_heads, shape.operand_dtype
         return cls(
@@ -59,6 +60,7 @@ class DeltaWork(NamedTuple):
             short=empty((max_members, len(Item._fields)), torch.int32),
             long=empty((max_members, len(Item._fields)), torch.int32),
             chunks=empty((most_chunks(max_tokens, max_members), 3), torch.int32),
+            probes=empty((max_members, heads, 2, shape.key_size + shape.value_size), torch.float32),
             q=empty((max_tokens, shape.key_heads, shape.key_size), dtype),
             k=empty((max_tokens, shape.key_heads, shape.key_size), dtype),
             v=empty((max_tokens, heads, shape.value_size), dtype),
