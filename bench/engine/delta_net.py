@@ -36,7 +36,7 @@ _ALTERNATIVES: list[dict[str, int]] = [
     {"short_warps": 8, "short_programs": 1},
     {"crowd_cells": 1},
     {"crowd_cells": 2**30},
-    {"probe_warps": 1, "probe_registers": 255},
+    {"probe_warps": 2, "probe_registers": 128},
     {"probe_warps": 4, "probe_registers": 64},
     {"probe_prefetch": 0},
     {"crowd_warps": 16, "crowd_registers": 64},

@@ -16,11 +16,11 @@ class Tiles(NamedTuple):
     short_registers: int = 255
     short_programs: int = 2  # for each multiprocessor
     short_prefetch: int = 1  # 1 if a program prefetches its next matrix into L2
-    crowd_cells: int = 512  # the fewest members times value heads for crowd.py
-    probe_warps: int = 2
-    probe_registers: int = 128
-    probe_prefetch: int = 2  # matrices for each multiprocessor
-    crowd_warps: int = 8
+    crowd_cells: int = 1024  # members times value heads. With fewer, short.py's one kernel is the faster
+    probe_warps: int = 1
+    probe_registers: int = 168
+    probe_prefetch: int = 1  # matrices for each multiprocessor
+    crowd_warps: int = 8  # with 4, Triton moves the whole matrix through shared memory
     crowd_registers: int = 128  # two programs then fit on a multiprocessor
     fold_rows: int = 64
     convolve_run: int = 8  # the consecutive tokens of a thread
