@@ -91,6 +91,10 @@ def test_a_crowd_decodes_like_the_twin(device, dtype):
         assert_close(*(layer.step(members, padding=padding, decoding=step != 3) for layer in layers), dtype)
         assert_same_saved(*layers)
     assert layers[0].work.probes.isfinite().all(), "the crowd's kernels did not run"
+    for layer in layers:
+        layer.arrive(0, 32, source=2)
+    resumed = [(0, 32, make_tokens(shape, 1))]
+    assert_close(*(layer.step(resumed, padding=padding, decoding=True) for layer in layers), dtype)
 
 
 def test_more_members_than_programs_in_a_large_pool(device):
