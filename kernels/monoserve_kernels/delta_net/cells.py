@@ -99,6 +99,15 @@ def find_log(pool: Pointer, pages: Pointer, item: Value, cell: Value, S: tl.cons
 
 
 @jit()
+def find_short(pool: Pointer, rows: Value, work: Value, layer: Value, index: Value, S: tl.constexpr) -> Value:
+    """Returns the member, head, cell, checkpoint and log for an `index` that counts every short member's heads."""
+    item, head = load_item(work.short, index // S.value_heads, S), index % S.value_heads
+    cell = layer * S.value_heads + head
+    checkpoint = find_checkpoint(pool, rows.checkpoint_pages, item, cell, S)
+    return item, head, cell, checkpoint, find_log(pool, rows.log_pages, item, cell, S)
+
+
+@jit()
 def matrix_rows(checkpoint: Value, value: Value, S: tl.constexpr) -> Value:
     """Returns pointers to the matrix's rows `value`."""
     return checkpoint.matrix + value[:, None] * S.key_size + tl.arange(0, S.key_size)[None, :]

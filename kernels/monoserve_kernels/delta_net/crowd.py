@@ -16,9 +16,8 @@ from torch import Tensor
 
 from monoserve_kernels.delta_net.cells import (
     find_checkpoint,
-    find_log,
+    find_short,
     load_entries,
-    load_item,
     load_matrix,
     matrix_rows,
     prefetch_matrix,
@@ -52,10 +51,7 @@ def _make_probes(
     if index >= tl.load(work.counts) * S.value_heads:
         wait_for_previous()
         return
-    item, head = load_item(work.short, index // S.value_heads, S), index % S.value_heads
-    cell = layer * S.value_heads + head
-    checkpoint = find_checkpoint(pool, rows.checkpoint_pages, item, cell, S)
-    log = find_log(pool, rows.log_pages, item, cell, S)
+    item, head, _cell, checkpoint, log = find_short(pool, rows, work, layer, index, S)
     taps, windows = load_convolution(weights, checkpoint, log, item, head, S)
     keys, updates, until, checkpoint_decay = load_entries(log, item.old, item.begin, value, S)
     gate = load_gate(weights, head)
@@ -94,10 +90,7 @@ def _apply_probes(
     if index >= tl.load(work.counts) * S.value_heads:
         wait_for_previous()
         return
-    item, head = load_item(work.short, index // S.value_heads, S), index % S.value_heads
-    cell = layer * S.value_heads + head
-    checkpoint = find_checkpoint(pool, rows.checkpoint_pages, item, cell, S)
-    log = find_log(pool, rows.log_pages, item, cell, S)
+    item, head, cell, checkpoint, log = find_short(pool, rows, work, layer, index, S)
     # With a row cut into runs, 8 threads share it and not 32, so its sum takes fewer shuffles.
     RUN: tl.constexpr = min(K, 32)
     key = tl.arange(0, K // RUN)[None, :, None] * RUN + tl.arange(0, RUN)[None, None, :]
