@@ -4,7 +4,7 @@ A tensor does not fit if its name, shape or type is wrong, or if its values woul
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import torch
 from torch import Tensor
@@ -13,7 +13,8 @@ from monoserve.core.errors import StartupError
 from monoserve.models.codecs.codec import VALUES, Codec, Encoded, Header, QuantizedCodec
 from monoserve.models.codecs.fp8 import Fp8Codec
 from monoserve.models.codecs.plain import FLOATS, PLAIN
-from monoserve.models.names import EMBEDDING, HEAD, is_fused, our_names
+from monoserve.models.names import EMBEDDING, HEAD, listed
+from monoserve.models.renaming import rename_pushed, rename_stored
 from monoserve.models.shards import Stored, largest_magnitudes
 from monoserve.models.weights import Weights
 from monoserve_kernels.fp8 import FP8, as_stored
@@ -25,14 +26,14 @@ _FOR_UPDATES = Fp8Codec()  # a weight that is not quantised still takes FP8, and
 def match_stored(weights: Weights, shards: Mapping[str, Stored], *, whole: bool) -> dict[str, Encoded[Stored]]:
     """Returns where each weight lies in a checkpoint. Every tensor must fit, and `whole` demands every weight."""
     found: dict[str, dict[str, Stored]] = defaultdict(dict)
-    for tensor_name, stored in _under_our_names(weights, shards).items():
+    for tensor_name, stored in rename_stored(weights, shards).items():
         name, role = _owner(weights, tensor_name)
         if found[name].setdefault(role, stored) is not stored:
             raise StartupError(f"the {role} of {name} are given twice")
     if whole and (lacking := weights.by_name.keys() - found.keys()):
-        raise StartupError(f"the checkpoint lacks {_list(lacking)}; {_CURE}")
+        raise StartupError(f"the checkpoint lacks {listed(lacking)}; {_CURE}")
     if extra := [name for name in found if _untie(weights, name) not in weights.by_name]:
-        raise StartupError(f"the checkpoint has no place in the model for {_list(extra)}; {_CURE}")
+        raise StartupError(f"the checkpoint has no place in the model for {listed(extra)}; {_CURE}")
     places = {}
     for name in filter(found.__contains__, dict.fromkeys([*weights.by_name, HEAD])):
         headers = {role: stored.header for role, stored in found[name].items()}
@@ -47,7 +48,7 @@ def match_stored(weights: Weights, shards: Mapping[str, Stored], *, whole: bool)
 def match_tensors(weights: Weights, pairs: Iterable[object]) -> Iterator[tuple[str, Encoded[Tensor]]]:
     """Yields each weight or KV scale as soon as it is complete and fits. A weight's tensors may come in any order."""
     waiting: dict[str, dict[str, Tensor]] = defaultdict(dict)
-    for tensor_name, tensor in (part for pair in pairs for part in _parts(weights, pair)):
+    for tensor_name, tensor in (part for pair in pairs for part in rename_pushed(weights, pair)):
         if weights.kv_scales.names_of(tensor_name):
             yield tensor_name, Encoded(PLAIN, {VALUES: weights.kv_scales.checked(tensor_name, tensor)})
             continue
@@ -63,7 +64,7 @@ def match_tensors(weights: Weights, pairs: Iterable[object]) -> Iterator[tuple[s
         headers = {role: Header.of(tensor) for role, tensor in tensors.items()}
         yield name, Encoded(_checked_codec(weights, name, headers), tensors)
     if waiting:
-        raise _quantized_codec(weights, min(waiting)).incomplete(_list(waiting))
+        raise _quantized_codec(weights, min(waiting)).incomplete(listed(waiting))
 
 
 def check_tensors(weights: Weights, pairs: Iterable[object]) -> None:
@@ -138,48 +139,6 @@ def _checked_codec(weights: Weights, name: str, headers: Mapping[str, Header]) -
     return (PLAIN if _is_plain(codec, headers) else codec).check(name, weights.by_name[name].matrix.shape, headers)
 
 
-def _under_our_names(weights: Weights, shards: Mapping[str, Stored]) -> dict[str, Stored]:
-    """Renames a checkpoint's tensors, splits fused experts, and drops the tensors that are not weights."""
-    index: dict[str, Stored] = {}
-    for given, stored in shards.items():
-        if names := _names(weights, given, stored.shape):
-            if repeated := [name for name in names if name in index]:
-                raise StartupError(f"{_list(repeated)} is given twice, under different names")
-            index |= zip(names, stored.split(len(names)) if _splits(weights, given) else [stored], strict=True)
-    return index
-
-
-def _parts(weights: Weights, pair: object) -> Iterable[tuple[str, Tensor]]:
-    """Does what `_under_our_names` does for one pushed pair of a name and a tensor, but keeps KV scales."""
-    given, tensor = pair if isinstance(pair, tuple | list) and len(pair) == 2 else (None, None)
-    if not isinstance(given, str) or not isinstance(tensor, Tensor):
-        raise StartupError("weights are a dict of names to tensors, or pairs of a name and a tensor")
-    kv_scales = weights.kv_scales.names_of(given)
-    if not (names := kv_scales or _names(weights, given, tensor.shape)):
-        return ()
-    if tensor.is_meta or type(tensor).__name__ == "DTensor":
-        raise StartupError(f"{given} is sharded or has no data; gather it first, as with full_tensor()")
-    parts = tensor.reshape(len(names), -1, tensor.shape[2]) if _splits(weights, given) else [tensor] * len(names)
-    return zip(names, parts, strict=True)
-
-
-def _names(weights: Weights, given: str, shape: tuple[int, ...]) -> list[str]:
-    names = our_names(given, weights.mixture)
-    if names and weights.mixture and is_fused(given):
-        experts = weights.mixture.experts
-        if len(shape) != 3 or shape[0] != experts or shape[1] * experts % len(names) or 0 in shape:
-            raise StartupError(f"{given} is {list(shape)}, and should be [{experts} experts, outputs, inputs]")
-    return [name for name in names if name.rpartition(".")[0] not in weights.unused]
-
-
-def _splits(weights: Weights, given: str) -> bool:
-    return bool(weights.mixture) and is_fused(given)
-
-
 def _untie(weights: Weights, name: str) -> str:
     """Maps a tied output head to the embedding, since some checkpoints store that matrix under both names."""
     return EMBEDDING if name == HEAD and HEAD not in weights.by_name else name
-
-
-def _list(names: Collection[str]) -> str:
-    return ", ".join(sorted(names)[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

@@ -1,6 +1,7 @@
 """Maps the other names of weights to ours, which are the names in a text model's published checkpoint."""
 
 import re
+from collections.abc import Collection
 
 from monoserve.models.feed_forward import Mixture
 
@@ -62,3 +63,8 @@ def spellings(module: str) -> set[str]:
 
 def is_fused(given: str) -> bool:
     return bool(_FUSED.fullmatch(given))
+
+
+def listed(names: Collection[str]) -> str:
+    """Returns the first few of some names, for a message."""
+    return ", ".join(sorted(names)[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
