@@ -125,16 +125,17 @@ class Tile(NamedTuple):
 
 
 class Cell(NamedTuple):
-    """The rectangle of weights that one element of a format's tensor stands for, as a value or as a scale."""
+    """The rectangle of weights that a run of elements in a format's tensor stands for, as values or as scales."""
 
     rows: int
     columns: int
     dtype: torch.dtype | None  # None is the model's dtype
+    elements: int = 1
 
     def covering(self, spans: Sequence[range]) -> Region:
         """Returns the slice of the tensor whose elements cover the given rows and columns of weights."""
-        sides = zip(spans, (self.rows, self.columns), strict=False)
-        return tuple(slice(span.start // side, ceil_div(span.stop, side)) for span, side in sides)
+        sides = zip(spans, (self.rows, self.columns), (1, self.elements), strict=False)
+        return tuple(slice(span.start // side * run, ceil_div(span.stop, side) * run) for span, side, run in sides)
 
 
 class WeightFormat(ABC):
@@ -167,7 +168,7 @@ class WeightFormat(ABC):
         """Allocates a matrix for a model of `dtype`. The values have their own allocator, as they may be offloaded."""
         tensors: list[Tensor] = []
         for cell in self.cells(shape[1]):
-            size = ceil_div(shape[0], cell.rows), ceil_div(shape[1], cell.columns)
+            size = ceil_div(shape[0], cell.rows), ceil_div(shape[1], cell.columns) * cell.elements
             tensors.append((for_rest if tensors else for_values)(size, cell.dtype or dtype))
         return Matrix(self, shape, tuple(tensors))
 
