@@ -46,7 +46,7 @@ from monoserve_kernels.state import Drafts
 from monoserve_kernels.upload import upload
 from tests.kernels.cases import head_forms, ints, make_attention, make_step
 from tests.kernels.delta_cases import Layer, make_tokens, make_weights, widths
-from tests.kernels.projections import make_case, make_experts, make_norm, make_scratch, make_weight
+from tests.kernels.projections import make_case, make_experts, make_norm, make_scratch, make_weight, with_biases
 
 
 class AbsentGpu:
@@ -111,6 +111,9 @@ def launch_formats(dtype, forms, counts, ranks=(16, 512)):
             up = make_weight([512, 512], 256, dtype, form, norm=make_norm(256, dtype), gate="gelu")
             down, x = make_weight([256], 512, dtype, form, added=True), torch.empty(count, 512, dtype=dtype)
             feed_forward(x[:, :256], up, down, x, x[:, :256], make_scratch(count, 256, 512, dtype), None)
+    for count in (1, counts[-1]):
+        x, experts, *rest = make_experts(count, 512, 256, 16, 4, dtype, forms[0])
+        mix_experts(x, with_biases(experts), *rest, ints(1), None, x)
     for count, rank in zip((counts[-1], 8), ranks, strict=False):
         x, *rest = make_experts(count, 512, 256, 4, 2, dtype, rank=rank)
         mix_experts(x, *rest, None, ints(count), x)

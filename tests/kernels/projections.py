@@ -85,6 +85,16 @@ def make_experts(count, hidden, inner, experts, top_k, dtype, form="plain", rank
     )
 
 
+def with_biases(experts):
+    """The experts of gpt-oss. The biases of `up` are so large that many values pass the gate's limit on either side."""
+
+    def bias(projection, size):
+        return (size * torch.randn(projection.weight.shape[:2])).to(experts.router.norm.weight.dtype)
+
+    up, down = experts.up._replace(bias=bias(experts.up, 6), gate="clamped"), experts.down
+    return experts._replace(up=up, down=down._replace(bias=bias(down, 8)))
+
+
 def assert_near(got, want, dtype, form="plain"):
     """By each token's relative error. In FP8, an input that rounds the other way moves a result a little."""
     assert want.isfinite().all()

@@ -7,7 +7,7 @@ from monoserve_kernels.experts import grouped_matmul
 from monoserve_kernels.experts.mix import mix_experts
 from monoserve_kernels.experts.routing import Routing, Weighing, route
 from tests.kernels.cases import ints, run_both
-from tests.kernels.projections import assert_near, make_experts, make_norm, make_slots
+from tests.kernels.projections import assert_near, make_experts, make_norm, make_slots, with_biases
 
 
 @pytest.mark.parametrize(("experts", "top_k", "renormalize"), [(128, 8, True), (6, 3, False), (2, 2, True)])
@@ -27,8 +27,9 @@ def mix_in_place(x, *rest):
     mix_experts(x, *rest, x)
 
 
-def check(all_kernels, device, dtype, count, sizes, form="plain", rank=0):
+def check(all_kernels, device, dtype, count, sizes, form="plain", rank=0, biased=False):
     x, experts, own, scratch = make_experts(count, *sizes, dtype, form, rank)
+    experts = with_biases(experts) if biased else experts
     live = count - max(count // 4, count == 2)
     x[live:] = torch.nan  # a CPU's bf16 product may leak this into the row before, unless widths are multiples of 32
     slots = make_slots(count) if rank else None
@@ -52,6 +53,14 @@ def test_experts_with_a_norm_and_an_output_of_their_own(all_kernels, device, dty
     got, want = all_kernels(mix_experts, device, x, experts, own, scratch, None, None, out)
     assert_near(got[-1], want[-1], dtype)
     assert torch.equal(got[0], x)
+
+
+@pytest.mark.parametrize(
+    ("count", "form", "rank"), [(1, "plain", 0), (9, "plain", 0), (5, "rows", 0), (5, "plain", 16)]
+)
+@pytest.mark.usefixtures("one_dtype_a_case")
+def test_experts_with_biases_and_a_clamped_gate(all_kernels, device, dtype, count, form, rank):
+    check(all_kernels, device, dtype, count, (96, 48, 4, 2), form, rank, biased=True)
 
 
 @pytest.mark.parametrize("form", ["rows", "blocks"])

@@ -21,6 +21,7 @@ def _grouped_matmul(
     weight: Value,
     x_scales: Pointer,
     tensors: Value,  # pointers to the weight's tensors, of which `weight` describes the first
+    bias: Pointer,
     routing: Routing,
     out: Pointer,
     padded: Value,
@@ -61,6 +62,10 @@ def _grouped_matmul(
                 result = accumulate(result, inputs, weights, by_block, column // COLUMNS)
             if FORMAT == "fp8_rows":
                 result *= tl.load(x_scales + source)[:, None] * tl.load(tensors[1] + first + i, mask=row + i < OUTPUTS)
+            if bias is not None:
+                j = tl.arange(0, PARTS * ROWS)[None, :]
+                bias_at = bias + (expert * PARTS + j // ROWS) * OUTPUTS + row + j % ROWS
+                result += tl.load(bias_at, mask=row + j % ROWS < OUTPUTS)
             if GATE is not None:
                 result = gate_halves(result, GATE)
             tl.store(out + pairs[:, None].to(tl.int64) * OUTPUTS + row + i, result, mask=real & (row + i < OUTPUTS))
@@ -81,6 +86,7 @@ def _launch(out: Tensor, x: Tensor | Quantized, projection: Projection, routing:
         weight=describe_weight(weight, outputs, [2 if projection.gate else 1, tile.rows, tile.columns]),
         x_scales=x_scales,
         tensors=weight.tensors,
+        bias=projection.bias,
         routing=routing,
         out=out,
         padded=padded,
@@ -108,6 +114,8 @@ def _twin(out: Tensor, x: Tensor | Quantized, projection: Projection, routing: R
     for expert, pairs in routing.by_expert(len(out) // routing.chosen.shape[1]):
         weight = projection.weight.expert(expert).dequantize().to(inputs.dtype)
         product = inputs[pairs // (len(out) // len(inputs))] @ weight.T
+        if projection.bias is not None:
+            product += projection.bias[expert]
         out[pairs] = (activated(product, projection.gate) if projection.gate else product).to(out.dtype)
 
 

@@ -26,6 +26,7 @@ def _experts_up(
     x: Pointer,
     norm: Value,
     weight: Value,
+    bias: Pointer,
     chosen: Pointer,
     out: Pointer,
     FORMAT: tl.constexpr,
@@ -47,11 +48,16 @@ def _experts_up(
         rows = expert * 2 * OUTPUTS + tl.minimum(row, OUTPUTS - 1)
         slab = load_slab(weight, first, rows, column, (FORMAT, INPUTS, SIDE))
         up_slab = load_slab(weight, first + OUTPUTS, rows + OUTPUTS, column, (FORMAT, INPUTS, SIDE))
+        if bias is not None:  # loaded before the first sum blocks the program
+            biases = tl.load(bias + rows), tl.load(bias + rows + OUTPUTS)
         vector = tl.load(x + pair // TOP_K * INPUTS + column, mask=column < INPUTS, other=0.0).to(tl.float32)
         gain = gain_of(tl.load(norm.weight + column, mask=column < INPUTS, other=0.0), norm)
         scale = tl.rsqrt(tl.sum(vector * vector, 1) / INPUTS + norm.eps)
         vector *= gain
-        result = gated(multiply(slab, vector, FORMAT) * scale, multiply(up_slab, vector, FORMAT) * scale, GATE)
+        gate, up = multiply(slab, vector, FORMAT) * scale, multiply(up_slab, vector, FORMAT) * scale
+        if bias is not None:
+            gate, up = gate + biases[0], up + biases[1]
+        result = gated(gate, up, GATE)
         tl.store(out + pair * OUTPUTS + row, result, mask=row < OUTPUTS)
 
 
@@ -59,6 +65,7 @@ def _experts_up(
 def _experts_down(
     x: Pointer,
     weight: Value,
+    bias: Pointer,
     routing: Routing,
     out: Pointer,
     ADDED: tl.constexpr,
@@ -84,12 +91,18 @@ def _experts_down(
         for i in tl.static_range(TOP_K):
             rows = starts[i] + tl.minimum(row, OUTPUTS - 1)
             slabs += (load_slab(weight, starts[i] + first, rows, column, (FORMAT, INPUTS, SIDE)),)
+        if bias is not None:
+            mixed_bias = tl.zeros([ROWS], tl.float32)
+            for i in tl.static_range(TOP_K):
+                mixed_bias += tl.load(bias + starts[i] + row, mask=row < OUTPUTS) * shares[i]
         wait_for_previous()
         held = tl.load(out + token * OUTPUTS + row, mask=row < OUTPUTS) if ADDED else 0.0
         total = tl.zeros([ROWS, COLUMNS], tl.float32)
         for i in tl.static_range(TOP_K):
             vector = tl.load(x + (pair + i) * INPUTS + column, mask=column < INPUTS, other=0.0)
             total += products(slabs[i], vector * shares[i], FORMAT)
+        if bias is not None:
+            held += mixed_bias
         tl.store(out + token * OUTPUTS + row, held + tl.sum(total, 1), mask=row < OUTPUTS)
     else:
         wait_for_previous()
@@ -111,6 +124,7 @@ def expert_matvec(x: Tensor, up: Projection, down: Projection, routing: Routing,
         x=x,
         norm=up.norm,
         weight=up.weight.tensors,
+        bias=up.bias,
         chosen=routing.chosen,
         out=between,
         FORMAT=up.weight.format.name,
@@ -129,6 +143,7 @@ def expert_matvec(x: Tensor, up: Projection, down: Projection, routing: Routing,
         (ceil_div(hidden, rows), count),
         x=between,
         weight=down.weight.tensors,
+        bias=down.bias,
         routing=routing,
         out=out,
         ADDED=down.added,

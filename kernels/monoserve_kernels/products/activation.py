@@ -9,11 +9,20 @@ from monoserve_kernels.launch import launch, release_next, wait_for_previous
 from monoserve_kernels.operation import Operation, Pointer, Value, ceil_div, jit, tl
 from monoserve_kernels.products.projection import Gate
 
+CLAMP_LIMIT = 7.0  # of the clamped gate. `gated` repeats the number, as a kernel cannot read a plain global
+
 
 @jit()
 def gated(gate: Value, up: Value, GATE: tl.constexpr) -> Value:
-    """Returns activation(gate) * up, for float32 values. GELU's (1 + tanh(z)) / 2 is the sigmoid of 2z."""
-    if GATE == "gelu":
+    """Returns activation(gate) * up, for float32 values. GELU's (1 + tanh(z)) / 2 is the sigmoid of 2z.
+
+    The clamped gate limits both values first, and adds one to `up`. A NaN must get through, so that its request fails.
+    """
+    if GATE == "clamped":
+        gate = tl.minimum(gate, 7.0, propagate_nan=tl.PropagateNan.ALL)
+        up = tl.clamp(up, -7.0, 7.0, propagate_nan=tl.PropagateNan.ALL) + 1.0
+        opening = tl.sigmoid(1.702 * gate)
+    elif GATE == "gelu":
         opening = tl.sigmoid(gate * (1.5957691216057308 + 0.07135481627260025 * gate * gate))
     else:
         opening = tl.sigmoid(gate)
@@ -37,15 +46,18 @@ def _launch(gate_up: Tensor, gate: Gate, out: Tensor) -> None:
     launch(_activate, (tokens, ceil_div(width, 1024)), gate_up=gate_up, out=out, GATE=gate, WIDTH=width, BLOCK=1024)
 
 
-def activation_of(x: Tensor, gate: Gate) -> Tensor:
+def gated_in_torch(first: Tensor, up: Tensor, gate: Gate) -> Tensor:
+    if gate == "clamped":
+        first = first.clamp(max=CLAMP_LIMIT)
+        return first * torch.sigmoid(1.702 * first) * (up.clamp(-CLAMP_LIMIT, CLAMP_LIMIT) + 1)
     functions = torch.nn.functional
-    return functions.gelu(x, approximate="tanh") if gate == "gelu" else functions.silu(x)
+    return (functions.gelu(first, approximate="tanh") if gate == "gelu" else functions.silu(first)) * up
 
 
 def activated(gate_up: Tensor, gate: Gate) -> Tensor:
     """Returns the gated activation in float32, computed in torch."""
     first, up = gate_up.float().chunk(2, dim=-1)
-    return activation_of(first, gate) * up
+    return gated_in_torch(first, up, gate)
 
 
 def _twin(gate_up: Tensor, gate: Gate, out: Tensor) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from monoserve_kernels.launch import launch, release_next, wait_for_previous
 from monoserve_kernels.operation import Operation, Pointer, ceil_div, jit, tl
-from monoserve_kernels.products.activation import activation_of, gated
+from monoserve_kernels.products.activation import gated, gated_in_torch
 from monoserve_kernels.products.projection import Gate
 
 Opening = Gate | Literal["sigmoid"]
@@ -65,8 +65,8 @@ def _twin(values: Tensor, gates: Tensor, opening: Opening, out: Tensor, added: b
     gates: [tokens, runs, width / runs], with any strides
     """
     exact = gates.float().flatten(1)
-    opened = torch.sigmoid(exact) if opening == "sigmoid" else activation_of(exact, opening)
-    (out.add_ if added else out.copy_)(opened * values)
+    result = torch.sigmoid(exact) * values if opening == "sigmoid" else gated_in_torch(exact, values.float(), opening)
+    (out.add_ if added else out.copy_)(result)
 
 
 apply_gates = Operation(_launch, _twin)

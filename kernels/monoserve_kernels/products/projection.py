@@ -16,7 +16,7 @@ from torch import Tensor
 
 from monoserve_kernels.operation import ceil_div, power_of_2
 
-Gate = Literal["silu", "gelu"]  # gelu in its tanh form
+Gate = Literal["silu", "gelu", "clamped"]  # gelu in its tanh form; `activation.gated` defines gpt-oss's clamped gate
 Region = tuple[slice, ...]  # a slice of a tensor: its rows, and then its columns
 Empty = Callable[[tuple[int, ...], torch.dtype], Tensor]  # allocates a tensor of a shape and a type
 
@@ -66,10 +66,10 @@ class Matrix(NamedTuple):
 
 
 class Projection(NamedTuple):
-    """A linear layer with its fused operations. It is not both gated and added, and experts have no bias."""
+    """A linear layer with its fused operations. It is not both gated and added."""
 
     weight: Matrix  # with a gate, it has two rows for each output, and the gate's rows come first
-    bias: Tensor | None = None
+    bias: Tensor | None = None  # [the weight's rows], or [experts, rows]
     norm: Norm | None = None  # RMS norm of the inputs
     gate: Gate | None = None  # the result is this activation of the product's first half, times its second half
     added: bool = False  # the result is added to what the output holds
