@@ -57,6 +57,21 @@ USUAL = {
     },
     "Qwen3Moe": {"num_experts": 16, "num_experts_per_tok": 3, "moe_intermediate_size": 48, "norm_topk_prob": True},
     "Mixtral": {"num_local_experts": 4},
+    # The matrices are square, as in the real model, so a transpose that is left out breaks no shape.
+    "GptOss": {
+        "head_dim": 32,
+        "intermediate_size": 64,
+        "num_local_experts": 6,
+        "num_experts_per_tok": 2,
+        "sliding_window": 40,
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "rope_theta": 5000.0,
+            "factor": 4.0,
+            "original_max_position_embeddings": 256,
+            "truncate": False,
+        },
+    },
     "Gemma3Text": {
         "head_dim": 32,
         "query_pre_attn_scalar": 20,
@@ -99,6 +114,10 @@ def make_checkpoint(folder, architecture="Llama", stored=torch.float32, seed=0, 
             parameter.data -= 4
         elif architecture.startswith("Qwen3_5") and name.endswith("q_norm.weight"):
             parameter.data += 2  # or its few, gated attention layers would add little, and hide an error in the KV
+        elif name.endswith("sinks"):  # they then take a good share of the softmax even on a long context
+            parameter.data.normal_(4, 2)
+        elif name.endswith("gate_up_proj_bias"):  # some values then pass the limits of the clamped gate
+            parameter.data[:, :8] *= 60
     if architecture.startswith("Gemma4"):
         _give_gemma_4_its_gains(model)
     model.to(stored).save_pretrained(folder, max_shard_size="150KB")

@@ -55,6 +55,8 @@ MODELS = {
     "qwen3-moe": ("Qwen3Moe", {"head_dim": 64}),
     "qwen3-moe-partly": ("Qwen3Moe", {"num_hidden_layers": 3, "mlp_only_layers": [1], "norm_topk_prob": False}),
     "mixtral": ("Mixtral", {"sliding_window": 100, "head_dim": 80}),
+    "gpt-oss": ("GptOss", {"head_dim": 64, "num_attention_heads": 8, "num_key_value_heads": 1}),
+    "gpt-oss-unsquare": ("GptOss", {"intermediate_size": 40, "attention_bias": False, "stored": torch.bfloat16}),
     "gemma3": ("Gemma3Text", {"head_dim": 256, "tie_word_embeddings": False, "rope_parameters": GEMMA_ROPES}),
     "qwen3.5": (
         "Qwen3_5Text",
@@ -123,7 +125,8 @@ def check_half_precision(folder, dtype, device, prompts, **settings):
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize(
-    "architecture", ["Qwen3", "Qwen3Moe", "Mixtral", "Gemma3Text", "Gemma4Text", "Granite", "Ministral3", "Qwen3_5Text"]
+    "architecture",
+    ["Qwen3", "Qwen3Moe", "Mixtral", "Gemma3Text", "Gemma4Text", "Granite", "Ministral3", "Qwen3_5Text", "GptOss"],
 )
 def test_half_precision(tmp_path, device, dtype, architecture):
     folder = make_checkpoint(tmp_path, architecture, getattr(torch, dtype))

@@ -81,10 +81,17 @@ class KVCache:
         return tokens
 
     def attend(
-        self, layer: int, qkv: Tensor, out: Tensor, norm: QKNorm | None, scales: Tensor | None, decoding: bool
+        self,
+        layer: int,
+        qkv: Tensor,
+        out: Tensor,
+        norm: QKNorm | None,
+        scales: Tensor | None,
+        sinks: Tensor | None,
+        decoding: bool,
     ) -> None:
         """Rotates the queries and keys, stores the keys and values, and writes attention's result to `out`."""
-        (work, cos_sin), kv = self.groups[self.places[layer].spec], self.of_layer(layer, scales)
+        (work, cos_sin), kv = self.groups[self.places[layer].spec], self.of_layer(layer, scales, sinks)
         if decoding:
             decode_attention(qkv, cos_sin, norm, kv, self.batch, work, out)
         else:
@@ -109,9 +116,9 @@ class KVCache:
         assert self.recurrent
         copy_pages(self.pool.view(torch.uint8), self.recurrent.place.usable, pairs)
 
-    def of_layer(self, layer: int, scales: Tensor | None = None) -> LayerKV:
+    def of_layer(self, layer: int, scales: Tensor | None = None, sinks: Tensor | None = None) -> LayerKV:
         """Makes the view anew each time, since a pool that peers read may move at a wake."""
         spec, form, table, layout, first_row, _ = self.places[layer]
         rows = self.pool.view(-1, spec.head_size)
         pages, indices = self.table.pages[table], self.batch.kv_indices[table]
-        return LayerKV(rows, layout, first_row, pages, indices, scales, form)
+        return LayerKV(rows, layout, first_row, pages, indices, scales, form, sinks)

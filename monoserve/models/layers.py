@@ -68,6 +68,7 @@ class Attention:
         qkv_bias: bool = False,
         output_bias: bool = False,
         qk_norm: QKNorm | None = None,
+        sinks: bool = False,  # whether each head has a further logit in its softmax, with no value
         added: bool = True,
         inputs: int | None = None,  # the width of x, if that is not the hidden size
     ) -> None:
@@ -81,6 +82,7 @@ class Attention:
         self._qkv = build.linear(qkv, inputs or hidden, qkv_bias, norm)
         self._output = build.linear({f"{name}.o_proj": hidden}, queries, output_bias, None, added=added)
         self._kv_scales = build.kv_scales(name, layer)
+        self._sinks = build.weights.declare({f"{name}.sinks": spec.heads}) if sinks else None
         self._layer, self._qk_norm, self.width = layer, qk_norm, queries
         self.linears = [self._qkv, self._output]
 
@@ -95,7 +97,7 @@ class Attention:
         qkv, spec = self.project_qkv(rows, context), self.spec
         attended = narrowed(context.attended, len(qkv), self.width)
         out = attended.view(len(qkv), -1, spec.head_size)
-        context.kv.attend(self._layer, qkv, out, self._qk_norm, self._kv_scales, decoding)
+        context.kv.attend(self._layer, qkv, out, self._qk_norm, self._kv_scales, self._sinks, decoding)
         if spec.gated:  # here and not in `output`, which the last layer runs once `qkv` is gone
             apply_gates(attended, qkv[:, 1 : 2 * spec.heads : 2], "sigmoid", attended)
         return attended
@@ -161,7 +163,15 @@ class MixtureOfExperts:
     """Computes the weighted sum of each token's top-k experts of norm(x). The usual router reads norm(x) too."""
 
     def __init__(
-        self, build: Builder, name: str, layer: int, norm: Norm, *, router: Router | None = None, added: bool = True
+        self,
+        build: Builder,
+        name: str,
+        layer: int,
+        norm: Norm,
+        *,
+        router: Router | None = None,
+        bias: bool = False,
+        added: bool = True,
     ) -> None:
         spec = build.config.feed_forward[layer]
         assert spec.mixture
@@ -170,8 +180,10 @@ class MixtureOfExperts:
         router = router or Router(build.router(f"{name}.gate", len(experts), norm), Weighing(spec.mixture.renormalize))
         self._router, self._weighing = router
         gate_up = [{f"{expert}.{gate}": inner, f"{expert}.{up}": inner} for expert in experts]
-        self._up = build.experts(gate_up, hidden, norm, spec.gate)
-        self._down = build.experts([{f"{expert}.{down}": hidden} for expert in experts], inner, None, added=added)
+        downs = [{f"{expert}.{down}": hidden} for expert in experts]
+        up_bias, down_bias = (f"{name}.experts.{each}_proj_bias" if bias else None for each in ("gate_up", "down"))
+        self._up = build.experts(gate_up, hidden, up_bias, norm, spec.gate)
+        self._down = build.experts(downs, inner, down_bias, None, added=added)
         self.linears = [self._router, self._up, self._down]
 
     def output(self, rows: Rows, context: Context, out: Tensor) -> None:

@@ -52,8 +52,11 @@ class Builder:
         biases = self.weights.declare({f"{name}.bias": rows for name, rows in modules.items()}) if bias else None
         return self._keep(Projection(weight, biases, norm, gate, added), [modules])
 
-    def router(self, name: str, experts: int, norm: Norm) -> Linear:
-        return self.unquantized({name: experts}, norm)
+    def router(self, name: str, experts: int, norm: Norm, bias: bool = False) -> Linear:
+        linear = self.unquantized({name: experts}, norm)
+        if bias:
+            linear.projection = linear.projection._replace(bias=self.weights.declare({f"{name}.bias": experts}))
+        return linear
 
     def unquantized(self, modules: Modules, norm: Norm) -> Linear:
         """Declares a small matrix on the hidden state, which keeps the model's dtype in any checkpoint."""
@@ -61,11 +64,18 @@ class Builder:
         return self._keep(Projection(dense(self.weights.declare(rows, self.config.hidden_size)), norm=norm), [modules])
 
     def experts(
-        self, modules: Sequence[Modules], inputs: int, norm: Norm | None, gate: Gate | None = None, added: bool = False
+        self,
+        modules: Sequence[Modules],
+        inputs: int,
+        bias: str | None,  # the name of one tensor that has a row for each expert
+        norm: Norm | None,
+        gate: Gate | None = None,
+        added: bool = False,
     ) -> Linear:
         stacked = {name: rows for expert in modules for name, rows in expert.items()}
         weight = self.weights.declare_matrix(stacked, inputs, of_experts=True).as_experts(len(modules))
-        return self._keep(Projection(weight, None, norm, gate, added), modules)
+        biases = self.weights.declare({bias: len(modules)}, weight.shape[1]) if bias else None
+        return self._keep(Projection(weight, biases, norm, gate, added), modules)
 
     def _keep(self, projection: Projection, modules: Sequence[Modules]) -> Linear:
         self.linears.append(Linear(projection, modules))

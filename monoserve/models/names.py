@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection
+from typing import NamedTuple
 
 from monoserve.models.feed_forward import Mixture
 
@@ -16,7 +17,16 @@ _BESIDE_TEXT = re.compile(
 )
 _KV_SCALE = re.compile(r"(.+\.self_attn)\.(?:(?:attn\.|[kv]_proj\.)?(k|v|kv)_scale|([kv])_proj\.output_scale)")
 _PREFIXES = {"language_model.model.": "model.", "model.language_model.": "model.", "language_model.": ""}
-_FUSED = re.compile(r"(.*\.experts)\.(gate_up|down)_proj(_scale_inv|_scale)?")
+_FUSED = re.compile(r"(.*\.experts)\.(gate_up|down)_proj(\w*)")
+# What may follow the name of a tensor of fused experts, and the last part of the name of each expert's share.
+_ENDINGS = {"": "weight", "_scale": "weight_scale", "_scale_inv": "weight_scale_inv"}
+_INTERLEAVED_ENDINGS = {"": "weight", "_blocks": "weight_packed", "_scales": "weight_scale"}
+
+
+class Fused(NamedTuple):
+    module: str
+    matrices: tuple[str, ...]  # that it holds of each expert
+    ending: str  # of our names for its parts
 
 
 def is_beside_text(name: str) -> bool:
@@ -38,10 +48,9 @@ def our_names(given: str, mixture: Mixture | None) -> list[str]:
     if not mixture:
         return [name]
     name = name.replace(".mlp.", f".{mixture.module}.")
-    if not (fused := _FUSED.fullmatch(name)):
+    if not (fused := as_fused(name, mixture)):
         return [name]
-    matrices = mixture.matrices[:2] if fused[2] == "gate_up" else mixture.matrices[2:]
-    return [f"{fused[1]}.{i}.{matrix}.weight{fused[3] or ''}" for i in range(mixture.experts) for matrix in matrices]
+    return [f"{fused.module}.{i}.{matrix}.{fused.ending}" for i in range(mixture.experts) for matrix in fused.matrices]
 
 
 def kv_scale_names(given: str) -> list[str]:
@@ -61,8 +70,12 @@ def spellings(module: str) -> set[str]:
     return {module, in_transformers, f"language_model.model.{inner}", f"model.language_model.{inner}"}
 
 
-def is_fused(given: str) -> bool:
-    return bool(_FUSED.fullmatch(given))
+def as_fused(name: str, mixture: Mixture) -> Fused | None:
+    """Returns what a tensor holds if it fuses the matrices of a layer's experts, and otherwise None."""
+    found, endings = _FUSED.fullmatch(name), _INTERLEAVED_ENDINGS if mixture.interleaved else _ENDINGS
+    if not found or found[3] not in endings:
+        return None
+    return Fused(found[1], mixture.matrices[:2] if found[2] == "gate_up" else mixture.matrices[2:], endings[found[3]])
 
 
 def listed(names: Collection[str]) -> str:

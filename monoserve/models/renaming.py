@@ -1,23 +1,61 @@
-"""Gives the tensors of a checkpoint or an update our names, and splits those that fuse a layer's experts."""
+"""Gives the tensors of a checkpoint or an update our names, and splits those that fuse a layer's experts.
 
-from collections.abc import Iterable, Mapping
+A fused tensor is cut into equal matrices, each of which is one run of its memory. Usually those are our weights. In
+gpt-oss they are whole experts, from which our weights are then *arranged*.
+"""
 
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
 from torch import Tensor
 
 from monoserve.core.errors import StartupError
-from monoserve.models.names import is_fused, listed, our_names
-from monoserve.models.shards import Stored
+from monoserve.models.feed_forward import Mixture
+from monoserve.models.names import as_fused, listed, our_names
+from monoserve.models.shards import Arrangement, Stored
 from monoserve.models.weights import Weights
+
+
+class _Cut(NamedTuple):
+    """How a tensor becomes its parts: each of `runs` runs of its memory gives a part for each arrangement."""
+
+    runs: int
+    shape: tuple[int, ...]  # of a run
+    arrangements: Sequence[Arrangement | None] = (None,)
+
+
+@dataclass(frozen=True)
+class _Rows:
+    """Takes every `step`th row of a matrix, or of its transpose."""
+
+    first: int
+    step: int
+    transposed: bool
+
+    def __call__(self, run: Tensor) -> Tensor:
+        return (run.T if self.transposed else run)[self.first :: self.step].contiguous()
+
+
+def _gates_first(biases: Tensor) -> Tensor:
+    return torch.cat([biases[..., 0::2], biases[..., 1::2]], -1)
 
 
 def rename_stored(weights: Weights, shards: Mapping[str, Stored]) -> dict[str, Stored]:
     """Renames a checkpoint's tensors, splits fused experts, and drops the tensors that are not weights."""
     index: dict[str, Stored] = {}
     for given, stored in shards.items():
-        if names := _names(weights, given, stored.shape):
-            if repeated := [name for name in names if name in index]:
-                raise StartupError(f"{listed(repeated)} is given twice, under different names")
-            index |= zip(names, stored.split(len(names)) if _splits(weights, given) else [stored], strict=True)
+        if not (names := _names(weights, given)):
+            continue
+        if repeated := [name for name in names if name in index]:
+            raise StartupError(f"{listed(repeated)} is given twice, under different names")
+        parts = [stored]
+        if cut := _cut(given, stored.shape, weights.mixture):
+            runs = stored.split(cut.runs, cut.shape)
+            parts = [replace(run, arrangement=each) if each else run for run in runs for each in cut.arrangements]
+        index |= zip(names, parts, strict=True)
     return index
 
 
@@ -26,23 +64,34 @@ def rename_pushed(weights: Weights, pair: object) -> Iterable[tuple[str, Tensor]
     given, tensor = pair if isinstance(pair, tuple | list) and len(pair) == 2 else (None, None)
     if not isinstance(given, str) or not isinstance(tensor, Tensor):
         raise StartupError("weights are a dict of names to tensors, or pairs of a name and a tensor")
-    kv_scales = weights.kv_scales.names_of(given)
-    if not (names := kv_scales or _names(weights, given, tensor.shape)):
+    if not (names := weights.kv_scales.names_of(given) or _names(weights, given)):
         return ()
     if tensor.is_meta or type(tensor).__name__ == "DTensor":
         raise StartupError(f"{given} is sharded or has no data; gather it first, as with full_tensor()")
-    parts = tensor.reshape(len(names), -1, tensor.shape[2]) if _splits(weights, given) else [tensor] * len(names)
-    return zip(names, parts, strict=True)
+    if not (cut := _cut(given, tuple(tensor.shape), weights.mixture)):
+        return [(name, tensor) for name in names]
+    runs = tensor.detach().reshape(cut.runs, *cut.shape)
+    return zip(names, (each(run) if each else run for run in runs for each in cut.arrangements), strict=True)
 
 
-def _names(weights: Weights, given: str, shape: tuple[int, ...]) -> list[str]:
-    names = our_names(given, weights.mixture)
-    if names and weights.mixture and is_fused(given):
-        experts = weights.mixture.experts
-        if len(shape) != 3 or shape[0] != experts or shape[1] * experts % len(names) or 0 in shape:
-            raise StartupError(f"{given} is {list(shape)}, and should be [{experts} experts, outputs, inputs]")
-    return [name for name in names if name.rpartition(".")[0] not in weights.unused]
+def _names(weights: Weights, given: str) -> list[str]:
+    return [name for name in our_names(given, weights.mixture) if name.rpartition(".")[0] not in weights.unused]
 
 
-def _splits(weights: Weights, given: str) -> bool:
-    return bool(weights.mixture) and is_fused(given)
+def _cut(given: str, shape: tuple[int, ...], mixture: Mixture | None) -> _Cut | None:
+    """Returns None for a tensor that is taken as it is. Refuses one that cannot be cut."""
+    if not mixture:
+        return None
+    if mixture.interleaved and given.endswith(".experts.gate_up_proj_bias") and shape:
+        return _Cut(1, shape, [_gates_first])
+    if not (fused := as_fused(given, mixture)):
+        return None
+    experts, parts = mixture.experts, len(fused.matrices)
+    is_transposed, is_in_blocks = mixture.interleaved and fused.ending == "weight", fused.ending == "weight_packed"
+    if len(shape) != 3 + is_in_blocks or shape[0] != experts or shape[1 + is_transposed] % parts or 0 in shape:
+        sides = "inputs, outputs" if is_transposed else "outputs, blocks, 16" if is_in_blocks else "outputs, inputs"
+        raise StartupError(f"{given} is {list(shape)}, and should be [{experts} experts, {sides}]")
+    rows, columns = shape[1], math.prod(shape[2:])
+    if is_transposed or (mixture.interleaved and parts > 1):
+        return _Cut(experts, (rows, columns), [_Rows(first, parts, is_transposed) for first in range(parts)])
+    return _Cut(experts * parts, (rows // parts, columns))

@@ -10,7 +10,7 @@ import json
 import math
 import os
 import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -39,6 +39,8 @@ _PIECE = 2**24  # bytes
 _READERS = 8
 _SCANNERS = 16
 
+Arrangement = Callable[[Tensor], Tensor]  # makes the tensor that a name stands for of a run of a file. It is hashable
+
 
 @dataclass(frozen=True)
 class Stored:
@@ -47,13 +49,18 @@ class Stored:
     path: Path
     offset: int
     dtype: str  # in safetensors' spelling
-    shape: tuple[int, ...]
+    shape: tuple[int, ...]  # in the file
+    arrangement: Arrangement | None = None  # if the tensor is transposed there, or interleaved with another
 
     @property
     def header(self) -> Header:
-        return Header(
-            _DTYPES.get(self.dtype), self.shape, str(FLOATS.get(self.dtype, self.dtype)).removeprefix("torch.")
-        )
+        shape = _arranged_shape(self.arrangement, self.shape) if self.arrangement else self.shape
+        return Header(_DTYPES.get(self.dtype), shape, str(FLOATS.get(self.dtype, self.dtype)).removeprefix("torch."))
+
+    @property
+    def raw(self) -> "Stored":
+        """The run of the file as it lies there, which interleaved tensors share."""
+        return Stored(self.path, self.offset, self.dtype, self.shape) if self.arrangement else self
 
     @cached_property
     def num_bytes(self) -> int:
@@ -63,9 +70,8 @@ class Stored:
     def place(self) -> tuple[str, int]:
         return str(self.path), self.offset
 
-    def split(self, count: int) -> list["Stored"]:
-        """Divides the tensor into equal matrices. An unknown type is refused later, so its offsets do not matter."""
-        shape = (math.prod(self.shape[:-1]) // count, self.shape[-1])
+    def split(self, count: int, shape: tuple[int, ...]) -> list["Stored"]:
+        """Divides the tensor into parts of a shape. An unknown type is refused later, so its offsets do not matter."""
         size = math.prod(shape) * _DTYPES.get(self.dtype, torch.uint8).itemsize
         return [replace(self, offset=self.offset + i * size, shape=shape) for i in range(count)]
 
@@ -73,6 +79,7 @@ class Stored:
         """Returns the whole rows that hold a slice of the tensor. They are one run of the file."""
         if not region:
             return self
+        assert not self.arrangement, "its rows are no run of the file"
         rows, row_bytes = region[0], self.num_bytes // self.shape[0]
         return Stored(
             self.path, self.offset + rows.start * row_bytes, self.dtype, (rows.stop - rows.start, *self.shape[1:])
@@ -82,7 +89,8 @@ class Stored:
         data = torch.empty(self.num_bytes, dtype=torch.uint8)
         with ExitStack() as stack:
             self.read_to(data.numpy().data, _open_all([self], stack))
-        return data.view(_DTYPES[self.dtype]).view(self.shape)
+        tensor = data.view(_DTYPES[self.dtype]).view(self.shape)
+        return self.arrangement(tensor) if self.arrangement else tensor
 
     def read_to(self, data: memoryview, files: Mapping[Path, int], start: int = 0) -> None:
         """Fills `data` from the file, beginning at the tensor's byte `start`."""
@@ -101,7 +109,8 @@ class Piece(NamedTuple):
     def cut(cls, source: Encoded[Stored], weight: Weight) -> list["Piece"]:
         """Cuts a weight into pieces that fit a reader's buffer."""
         shape, num_bytes = weight.matrix.shape, source.tensors[VALUES].num_bytes
-        if num_bytes <= _PIECE:  # there may be thousands of small experts, and slicing each would slow the loading
+        # There may be thousands of small experts, and slicing each would slow the loading.
+        if num_bytes <= _PIECE or source.tensors[VALUES].arrangement:
             return [cls(source, None, {role: (stored, ()) for role, stored in source.tensors.items()})]
         regions = source.codec.split(shape, _PIECE * math.prod(shape) // num_bytes, weight.row_step)
         return [cls.of(source, region) for region in regions]
@@ -117,17 +126,21 @@ class Piece(NamedTuple):
         return sum(_aligned(rows.num_bytes) for rows, _ in self.slices.values())
 
     @property
+    def runs(self) -> list[Stored]:
+        return [rows.raw for rows, _ in self.slices.values()]
+
+    @property
     def place(self) -> tuple[str, int]:
         return self.slices[VALUES][0].place
 
 
 def read_pieces(pieces: Sequence[Piece], buffer: memoryview, files: Mapping[Path, int]) -> list[Encoded[Tensor]]:
-    """Returns the slices that each piece's codec needs, as views of `buffer`.
+    """Returns the slices that each piece's codec needs, as views of `buffer`. They are not yet arranged.
 
     Whole rows are read even for a few columns, because a system call for each row would cost more.
     """
     runs: list[list[Stored]] = []  # of tensors of one type that follow each other in a file
-    for rows in sorted((rows for piece in pieces for rows, _ in piece.slices.values()), key=lambda rows: rows.place):
+    for rows in sorted({rows for piece in pieces for rows in piece.runs}, key=lambda rows: rows.place):
         last = runs[-1][-1] if runs else None
         if last and (last.path, last.dtype, last.offset + last.num_bytes) == (rows.path, rows.dtype, rows.offset):
             runs[-1].append(rows)
@@ -142,9 +155,25 @@ def read_pieces(pieces: Sequence[Piece], buffer: memoryview, files: Mapping[Path
         views.update(zip(run, torch.ops.aten.unflatten_dense_tensors(flat, [_like(r.shape) for r in run]), strict=True))
 
     def taken(rows: Stored, columns: Region) -> Tensor:
-        return views[rows][:, *columns] if columns else views[rows]
+        return views[rows][:, *columns] if columns else views[rows.raw]
 
     return [Encoded(piece.source.codec, {role: taken(*at) for role, at in piece.slices.items()}) for piece in pieces]
+
+
+def _arrange(piece: Piece, given: Encoded[Tensor], device: torch.device, sent: dict[Stored, Tensor]) -> Encoded[Tensor]:
+    """Arranges tensors on the device, as a strided copy on the host is slow. `sent` has the runs that are there."""
+    arranged = {}
+    for role, (rows, _) in piece.slices.items():
+        if rows.arrangement:
+            if rows.raw not in sent:
+                sent[rows.raw] = given.tensors[role].to(device, non_blocking=device.type == "cuda")
+            arranged[role] = rows.arrangement(sent[rows.raw])
+    return Encoded(given.codec, {**given.tensors, **arranged}) if arranged else given
+
+
+@cache
+def _arranged_shape(arrangement: Arrangement, shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(arrangement(_like(shape)).shape)
 
 
 @cache
@@ -176,7 +205,9 @@ def read_into(targets: Sequence[tuple[Encoded[Stored], Weight]], stream: Stream)
     batches, sizes = list[list[tuple[Piece, Weight]]](), list[int]()
     for piece, weight in sorted(pieces, key=lambda pair: pair[0].place):
         size = piece.num_bytes
-        if not sizes or sizes[-1] + size > _PIECE:
+        if batches and piece.runs == batches[-1][-1][0].runs:  # interleaved weights are read once, in one batch
+            size = 0
+        elif not sizes or sizes[-1] + size > _PIECE:
             batches.append([])
             sizes.append(0)
         batches[-1].append((piece, weight))
@@ -187,7 +218,11 @@ def read_into(targets: Sequence[tuple[Encoded[Stored], Weight]], stream: Stream)
         if not hasattr(reader, "buffer"):
             reader.buffer = host_empty((max(sizes),), torch.uint8, batch[0][1].values.device).numpy().data
         encoded = read_pieces([piece for piece, _ in batch], reader.buffer, files)
-        fills = [(weight, given, piece.region) for (piece, weight), given in zip(batch, encoded, strict=True)]
+        sent: dict[Stored, Tensor] = {}
+        fills = (
+            (weight, _arrange(piece, given, weight.values.device, sent), piece.region)
+            for (piece, weight), given in zip(batch, encoded, strict=True)
+        )  # lazy, so that the copies are queued on the stream
         stream.run(lambda: fill_all(fills)).synchronize()
 
     with ExitStack() as stack:
@@ -206,8 +241,8 @@ def largest_magnitudes(tensors: Sequence[Stored]) -> dict[Stored, float]:
     Without the sign, the bits of floats sort as integers do, with infinity and then NaN on top. numpy finds the largest
     integer at the speed of memory, without the GIL and without torch's OpenMP threads.
     """
-    pieces = [(stored, start) for stored in tensors for start in range(0, stored.num_bytes, _PIECE)]
-    reader, largest = threading.local(), dict.fromkeys(tensors, 0)
+    reader, largest = threading.local(), dict.fromkeys((stored.raw for stored in tensors), 0)
+    pieces = [(stored, start) for stored in largest for start in range(0, stored.num_bytes, _PIECE)]
 
     def scan(stored: Stored, start: int) -> int:
         if not hasattr(reader, "buffer"):
@@ -222,7 +257,7 @@ def largest_magnitudes(tensors: Sequence[Stored]) -> dict[Stored, float]:
         pool = stack.enter_context(ThreadPoolExecutor(min(os.cpu_count() or 1, _SCANNERS), "scanner"))
         for (stored, _), bits in zip(pieces, pool.map(lambda piece: scan(*piece), pieces), strict=True):
             largest[stored] = max(largest[stored], bits)
-    return {stored: _float_of(bits, FLOATS[stored.dtype]) for stored, bits in largest.items()}
+    return {stored: _float_of(largest[stored.raw], FLOATS[stored.dtype]) for stored in tensors}
 
 
 def _float_of(bits: int, dtype: torch.dtype) -> float:

@@ -85,6 +85,7 @@ def make_attention(
     scales=None,
     shared=(),
     form=USUAL_FORM,
+    sinks=False,
 ):
     """Arguments for `paged_attention`, with NaN in every place of the pool that it must not depend on.
 
@@ -97,6 +98,8 @@ def make_attention(
     layout = PageLayout(kv_heads, block_size, (4 * kv_heads + 1) * block_size, 4 * block_size, block_size)
     pool = torch.full(((int(pages.max()) + 1) * layout.page_stride, head_size), torch.nan, dtype=dtype)
     kv = LayerKV(pool, layout, 3 * block_size, pages, batch.kv_indices[1].clone(), scales, form)
+    if sinks:  # from ones that hardly count to ones that outweigh a thousand keys
+        kv = kv._replace(sinks=torch.linspace(-2, 8, heads)[torch.randperm(heads)].to(dtype))
     for row, (computed, new) in zip(batch.rows, runs, strict=False):
         at = torch.arange(computed + new)
         filling = torch.randn(len(at), 2, kv_heads, head_size).to(dtype)

@@ -13,7 +13,6 @@ from triton.backends.compiler import GPUTarget
 
 from monoserve_kernels.attention.cut import cut_attention_work
 from monoserve_kernels.attention.decode import decode_attention
-from monoserve_kernels.attention.form import USUAL_FORM
 from monoserve_kernels.attention.paged import paged_attention
 from monoserve_kernels.attention.query_scale import scale_queries
 from monoserve_kernels.attention.rope import QKNorm, rope_and_store
@@ -121,8 +120,8 @@ def launch_formats(dtype, forms, counts, ranks=(16, 512)):
             project_adapted(*make_case(kind, count, dtype, rank, inputs=1024))
 
 
-def launch_window(dtype, size, fp8=False, form=USUAL_FORM):
-    qkv, kv, batch, work, out = make_attention([(9, 1)], 8, 4, size, 64, dtype, window=5, fp8=fp8, form=form)
+def launch_window(dtype, size, fp8=False, **options):
+    qkv, kv, batch, work, out = make_attention([(9, 1)], 8, 4, size, 64, dtype, window=5, fp8=fp8, **options)
     norm, angles = QKNorm(qkv, qkv, 1e-6, 1.0), torch.empty(1)
     kv = kv._replace(scales=torch.empty(2, 4) if fp8 else None)
     cut_attention_work(batch.tokens, batch, work)
@@ -161,6 +160,7 @@ def launch_on_hopper():
     launch_window(torch.bfloat16, 256, form=head_forms(256)["gated"])
     launch_window(torch.bfloat16, 128, fp8=True)
     launch_window(torch.bfloat16, 512, fp8=True, form=head_forms(512)["keys-as-values"])
+    launch_window(torch.bfloat16, 64, sinks=True)
     launch_drafts()
     launch_delta_net(torch.bfloat16)
 
@@ -173,7 +173,7 @@ def launch_on_ampere():
     launch_formats(torch.bfloat16, ["plain"], [1, 256])
     launch_formats(torch.float32, ["plain"], [256], ranks=[16])
     launch_window(torch.bfloat16, 256, form=head_forms(256)["shared-kv"])
-    launch_window(torch.bfloat16, 128, fp8=True)
+    launch_window(torch.bfloat16, 128, fp8=True, sinks=True)
     launch_drafts()
     launch_delta_net(torch.float16)
     launch_delta_net(torch.float32)

@@ -106,7 +106,7 @@ def test_copy_rows(device, dtype, width, every):
 
 
 @pytest.mark.parametrize("width", [24, 1536])
-@pytest.mark.parametrize("gate", ["silu", "gelu"])
+@pytest.mark.parametrize("gate", ["silu", "gelu", "clamped"])
 def test_activate(device, dtype, width, gate):
     gate_up = (4 * torch.randn(3, 2 * width)).to(dtype)
     assert_agree(activate, device, gate_up, gate, torch.zeros(3, width, dtype=dtype), dtype=dtype)
@@ -264,6 +264,30 @@ def test_decode_attention(device, dtype, shape, longest):
 def test_windows_head_sizes_and_fp8(device, dtype, size, window, fp8):
     check_attention(device, dtype, BATCHES["mixed"], 4, 2, size, 64, window=window, fp8=fp8)
     check_decode_attention(device, dtype, [0, 63, 64, 69, 70, 191, 400], 4, 2, size, 64, window=window, fp8=fp8)
+
+
+@pytest.mark.parametrize(("window", "fp8"), [(0, False), (128, True)])
+@pytest.mark.usefixtures("one_dtype_a_case")
+def test_a_sink_counts_once_however_the_kv_is_split(device, dtype, window, fp8):
+    """The twin splits nothing. The last chunk's first token sees no key of its last split."""
+    options = {"window": window, "fp8": fp8, "scales": 0.5 + torch.rand(2, 2) if fp8 else None, "sinks": True}
+    runs = [(0, 20), (0, 1), (300, 1), (520, 12), (63, 4)]
+    assert check_attention(device, dtype, runs, 6, 2, 64, 64, **options).counts[:3].all()
+    assert check_decode_attention(device, dtype, [0, 63, 64, 300], 6, 2, 64, 64, False, **options).counts[2]
+
+
+def test_a_sink_counts_once_beside_shared_runs(device):
+    runs, shared = [(260, 1), (256, 3), (130, 20), (9, 1)], [(0, 3, 0, 2), (0, 2, 2, 4)]
+    check_attention(device, torch.float16, runs, 4, 1, 64, 64, shared=shared, sinks=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("window", "fp8"), [(0, False), (128, False), (0, True)])
+def test_sinks_at_a_real_size(window, fp8):
+    shape, options = (64, 8, 64, 64), {"window": window, "fp8": fp8, "sinks": True}
+    check_attention("cuda", torch.bfloat16, [(0, 300), (3000, 24), (127, 65), (900, 1), (5, 2)], *shape, **options)
+    for lengths in ([0, 127, 128, 5000], range(100, 300)):
+        check_decode_attention("cuda", torch.bfloat16, lengths, *shape, False, **options)
 
 
 def check_head_form(device, dtype, name, heads, kv_heads, size, fp8):

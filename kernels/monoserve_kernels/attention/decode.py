@@ -11,7 +11,7 @@ from __future__ import annotations
 from torch import Tensor
 
 from monoserve_kernels.attention.layer_kv import LayerKV, key_row
-from monoserve_kernels.attention.merge import merge_parts, place_of, write_result
+from monoserve_kernels.attention.merge import merge_parts, place_of, sink_of, write_result
 from monoserve_kernels.attention.paged import (
     add_tile,
     attention_arguments,
@@ -79,6 +79,7 @@ def _decode(
     first_row: Value,
     scale: Value,
     kv_scales: Pointer,
+    sinks: Pointer,
     KV_HEADS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     PAGE_STRIDE: tl.constexpr,
@@ -135,6 +136,8 @@ def _decode(
             key_scale = tl.load(kv_scales + kv_head)
             value_scale = tl.load(kv_scales + KV_HEADS + kv_head)
             scale *= key_scale
+        if sinks is not None:
+            sink = sink_of(sinks, kv_head * GROUP + row, row < GROUP, part)
         wait_for_previous()
 
         heads = qkv + token * (GROUP * QUERY_STEP + KV_PARTS) * KV_HEADS * DIM
@@ -174,6 +177,10 @@ def _decode(
         top = tl.where(has_new, tl.sum(query.to(tl.float32) * key, 1) * scale, -1e30)
         total = tl.zeros([ROWS], tl.float32) + has_new.to(tl.float32)
         weighted = tl.zeros([ROWS, DIM_BLOCK], tl.float32) + tl.where(has_new, value, 0.0)
+        if sinks is not None:
+            new_top = tl.maximum(top, sink)
+            decay = tl.exp2(top - new_top)
+            top, total, weighted = new_top, total * decay + tl.exp2(sink - new_top), weighted * decay[:, None]
         top, total, weighted = add_tile(query, last_keys, last_values, old[None, :], scale, top, total, weighted)
         for tile in range(low, last):
             at = key_row(own_pages, tile * KV_TILE, head_row, PAGE_STRIDE, BLOCK_SIZE)

@@ -16,7 +16,7 @@ import functools
 from typing import Any, NamedTuple
 
 from monoserve_kernels.attention.layer_kv import LayerKV, key_row
-from monoserve_kernels.attention.merge import place_of, write_result
+from monoserve_kernels.attention.merge import place_of, sink_of, write_result
 from monoserve_kernels.attention.work import AttentionWork, Parts
 from monoserve_kernels.fp8 import widen
 from monoserve_kernels.launch import launch, release_next, wait_for_previous
@@ -227,7 +227,7 @@ def _take_task(inputs: Value, numbers: Value, turn: Value, row: Value, column: V
 def _consume(
     inputs: Value, rings: Value, queries: Value, PIECE: gl.constexpr, S: gl.constexpr, WHICH: gl.constexpr
 ) -> None:
-    out, parts, items, tasks, all_scale, kv_scales = inputs[1:]
+    out, parts, items, tasks, all_scale, kv_scales, sinks = inputs[1:]
     keys, values, numbers = rings
     KEYS: gl.constexpr = keys[0].shape[1]
     DIM_BLOCK: gl.constexpr = keys[0].shape[2]
@@ -275,12 +275,17 @@ def _consume(
 
             bounds = (position, position + count - 1, end, FIRST_ROW + gl.arange(0, 64, gl.SliceLayout(1, SCORES)))
             top = gl.full([64], -1e30, gl.float32, gl.SliceLayout(1, SCORES))  # finite, for a row that sees no key
+            if sinks is not None:
+                head = kv_head * S.group + bounds[3] % S.group
+                top = sink_of(sinks, head, bounds[3] < count * S.group, gl.load(item + 6))
             tile = keys[0].index(_stage_to_read(keys, n)).permute((1, 0))
             scores = hopper.warpgroup_mma(q, tile, no_scores, use_acc=False, is_async=True)
             scores = hopper.warpgroup_mma_wait(0, (scores,))
             _done_with(keys, n)
-            exact, top, _decay = _weigh(scores, low, bounds, scale, top, PIECE, S)
+            exact, top, first_decay = _weigh(scores, low, bounds, scale, top, PIECE, S)
             total = gl.sum(exact, 1)
+            if sinks is not None:
+                total += first_decay
             weights = gl.convert_layout(exact.to(query.dtype), WEIGHTS)
             sums = gl.zeros([64, COLUMNS], gl.float32, SUMS)
 
@@ -331,6 +336,7 @@ def _attend_wide(
     first_row: Value,
     scale: Value,
     kv_scales: Pointer,
+    sinks: Pointer,
     S: gl.constexpr,
     ROWS: gl.constexpr,
     KEYS: gl.constexpr,
@@ -348,7 +354,7 @@ def _attend_wide(
     keys = _new_ring(gl.allocate_shared_memory(DTYPE, [STAGES, KEYS, DIM_BLOCK], TILES), 2)
     values = _new_ring(gl.allocate_shared_memory(DTYPE, [STAGES, KEYS, DIM_BLOCK], TILES), 2)
     numbers = _new_ring(gl.allocate_shared_memory(gl.int32, [1], gl.SwizzledSharedLayout(1, 1, 1, [0])), 2 + IS_FP8)
-    rings, inputs = (keys, values, numbers), (qkv, out, parts, items, tasks, scale, kv_scales)
+    rings, inputs = (keys, values, numbers), (qkv, out, parts, items, tasks, scale, kv_scales, sinks)
     loaded = rings
     if IS_FP8:
         SHAPE: gl.constexpr = [STAGES if DIM_BLOCK <= 128 else 1, KEYS, DIM_BLOCK]  # what room the queries leave
@@ -391,7 +397,7 @@ def attend_wide(kv: LayerKV, work: AttentionWork, arguments: dict[str, Any]) -> 
     """`arguments` are those of the Triton kernels."""
     (rows, dim), piece = kv.pool.shape, work.kv_tile
     shape, strides = [rows // piece, piece, dim], [piece * dim, dim, 1]
-    names = "qkv", "out", "counts", "parts", "pages", "max_blocks", "first_row", "scale", "kv_scales"
+    names = "qkv", "out", "counts", "parts", "pages", "max_blocks", "first_row", "scale", "kv_scales", "sinks"
     layout, has_room = _piece_layout(kv.pool.itemsize), dim <= 128 and kv.pool.itemsize == 2
     heads = work.group, kv.form.query_step, kv.form.kv_parts
     launch(

@@ -41,6 +41,7 @@ class LayerKV(NamedTuple):
         None  # [K/V, KV heads] float32, all positive. FP8 keys and values are stored divided by these
     )
     form: HeadForm = USUAL_FORM  # of the layer that writes or reads here
+    sinks: Tensor | None = None  # [query heads]: each head's further logit in the softmax, which has no value
 
     def descriptor(self, kv_tile: int) -> Value:
         """Returns a descriptor that loads tiles of the pool, by TMA on Hopper. Its row index has 32 bits."""

@@ -16,6 +16,16 @@ def place_of(parts: Parts, token: Value, real: Value, part: Value) -> Value:
 
 
 @jit()
+def sink_of(sinks: Pointer, head: Value, real: Value, part: Value) -> Value:
+    """Returns the logit, in base 2, with which an item's online softmax starts. Its weight starts as 1.
+
+    Each token has either a whole result or one part numbered 0, so the sink counts once. The other parts get a logit
+    that their first key decays to nothing.
+    """
+    return tl.where(part <= 0, tl.load(sinks + head, mask=real, other=0.0).to(tl.float32) * 1.4426950408889634, -1e30)
+
+
+@jit()
 def write_result(
     out: Pointer,
     parts: Parts,

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from monoserve_kernels.attention.hopper import attend_wide
 from monoserve_kernels.attention.layer_kv import LayerKV, key_row
-from monoserve_kernels.attention.merge import merge_parts, place_of, write_result
+from monoserve_kernels.attention.merge import merge_parts, place_of, sink_of, write_result
 from monoserve_kernels.attention.work import ITEM_WIDTH, AttentionWork, Parts
 from monoserve_kernels.fp8 import as_stored, widen
 from monoserve_kernels.launch import is_hopper, launch, release_next, wait_for_previous
@@ -54,6 +54,7 @@ def _attend(
     first_row: Value,
     scale: Value,
     kv_scales: Pointer,
+    sinks: Pointer,
     KV_HEADS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     PAGE_STRIDE: tl.constexpr,
@@ -99,6 +100,8 @@ def _attend(
 
         top = tl.full([ROWS], -1e30, tl.float32)  # finite, so that a row that sees no key in its split stays zero
         total = tl.zeros([ROWS], tl.float32)
+        if sinks is not None:
+            top, total = sink_of(sinks, head, real, tl.load(item + 6)), total + 1.0
         weighted = tl.zeros([ROWS, DIM_BLOCK], tl.float32)
         edge = tl.minimum(high, tl.maximum(low, (position + 1) // KV_TILE))  # earlier tiles are seen whole by all rows
         for masked in tl.static_range(2):
@@ -159,6 +162,7 @@ def attention_arguments(qkv: Tensor, kv: LayerKV, work: AttentionWork, out: Tens
         first_row=kv.first_row,
         scale=math.log2(math.e) * work.scale,
         kv_scales=kv.scales,
+        sinks=kv.sinks,
         **kv.layout.constants,
         GROUP=work.group,
         DIM=out.shape[2],
@@ -242,6 +246,10 @@ def _twin(qkv: Tensor, kv: LayerKV, batch: Batch, work: AttentionWork, out: Tens
             queries = queries.view(len(runs), kv_heads, -1, dim)
         widened = held.view(kv.pool.dtype).float()
         keys, values = widened if kv.scales is None else widened * kv.scales[:, None, :, None, None]
+        if kv.sinks is not None:  # a further key and value of zeros, whose score is the mask's
+            keys, values = (torch.nn.functional.pad(each, (0, 0, 0, 1)) for each in (keys, values))
+            sinks = kv.sinks.float().view(queries.shape[1], -1, 1).expand(*queries.shape[:3], 1)
+            visible = torch.cat([visible.float().log().expand(*queries.shape[:3], -1), sinks], 3)
         attended = torch.nn.functional.scaled_dot_product_attention(
             queries, keys, values, visible, scale=work.scale, enable_gqa=True
         )

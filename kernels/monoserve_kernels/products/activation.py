@@ -9,7 +9,9 @@ from monoserve_kernels.launch import launch, release_next, wait_for_previous
 from monoserve_kernels.operation import Operation, Pointer, Value, ceil_div, jit, tl
 from monoserve_kernels.products.projection import Gate
 
-CLAMP_LIMIT = 7.0  # of the clamped gate. `gated` repeats the number, as a kernel cannot read a plain global
+# Of the clamped gate. `gated` repeats the numbers, as a kernel cannot read a plain global.
+CLAMP_LIMIT = 7.0
+CLAMP_SLOPE = 1.702
 
 
 @jit()
@@ -49,7 +51,7 @@ def _launch(gate_up: Tensor, gate: Gate, out: Tensor) -> None:
 def gated_in_torch(first: Tensor, up: Tensor, gate: Gate) -> Tensor:
     if gate == "clamped":
         first = first.clamp(max=CLAMP_LIMIT)
-        return first * torch.sigmoid(1.702 * first) * (up.clamp(-CLAMP_LIMIT, CLAMP_LIMIT) + 1)
+        return first * torch.sigmoid(CLAMP_SLOPE * first) * (up.clamp(-CLAMP_LIMIT, CLAMP_LIMIT) + 1)
     functions = torch.nn.functional
     return (functions.gelu(first, approximate="tanh") if gate == "gelu" else functions.silu(first)) * up
 
