@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
-from bench.checkpoint import layer_shapes
 from bench.harness.arguments import positive, read_config
+from bench.shapes import has_experts, layer_shapes
 
 
 def write_adapter(folder: Path, config: dict[str, Any], rank: int, seed: int) -> None:
     """Adapts all seven projections. Unlike in a new adapter, B is not zero, so a server that ignores it is noticed."""
-    if "num_experts" in config:
+    if has_experts(config):
         raise ValueError("adapters are written for dense models only")
     projections = {name: shape for name, shape in layer_shapes(config).items() if name.endswith("_proj")}
     generator, tensors = torch.Generator().manual_seed(seed), {}

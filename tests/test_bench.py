@@ -14,10 +14,11 @@ from xml.etree import ElementTree
 import pytest
 
 from bench.__main__ import COMMANDS, main
-from bench.checkpoint import SHAPES, write_checkpoint
+from bench.checkpoint import write_checkpoint
 from bench.compare.results import Entry, Results
 from bench.harness import load, servers
 from bench.harness.calls import port_is_open
+from bench.shapes import SHAPES
 from bench.workloads import WORKLOADS, ClosedLoop
 from tests.checkpoints import VOCAB
 from tests.servers import command_server, wait_until

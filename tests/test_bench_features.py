@@ -16,12 +16,13 @@ from safetensors.torch import load_file
 
 from bench.__main__ import main
 from bench.adapters import write_adapter
-from bench.checkpoint import SHAPES, write_checkpoint
+from bench.checkpoint import write_checkpoint
 from bench.harness.calls import port_is_open
 from bench.harness.client import Target
 from bench.harness.load import deal
 from bench.harness.script import Prompts
 from bench.serving.features import PARTS, Setup
+from bench.shapes import SHAPES
 from bench.workloads import CLOSED_LOOPS, WORKLOADS, ClosedLoop
 from monoserve import LLM
 from tests.checkpoints import EOS, VOCAB, random_tokens

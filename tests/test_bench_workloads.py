@@ -9,11 +9,12 @@ import pytest
 import tokenizers
 
 from bench.__main__ import main
-from bench.checkpoint import SHAPES, write_checkpoint, write_tokenizer
+from bench.checkpoint import write_checkpoint, write_tokenizer
 from bench.harness.calls import read_metric
 from bench.harness.client import Target
 from bench.harness.load import deal, measure
 from bench.harness.script import Prompts
+from bench.shapes import SHAPES
 from bench.workloads import WORKLOADS, ChatAgents, sized
 from tests.scheduler.test_sharing import share_everything
 from tests.servers import command_server

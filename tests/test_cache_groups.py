@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from bench.checkpoint import SHAPES
+from bench.shapes import SHAPES
 from monoserve.core.cache import DRAFTER, AllTokens, Recurrent, Window
 from monoserve.core.errors import StartupError
 from monoserve.models.registry import parse_config

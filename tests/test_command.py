@@ -16,10 +16,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from bench.checkpoint import SHAPES, write_checkpoint
+from bench.checkpoint import write_checkpoint
 from bench.harness.calls import port_is_open
 from bench.harness.client import Target
 from bench.harness.load import measure
+from bench.shapes import SHAPES
 from bench.workloads import ClosedLoop
 from tests.checkpoints import SMOLLM, VOCAB
 from tests.operate.traffic import complete, in_background, tokens_of

@@ -7,7 +7,8 @@ import threading
 import pytest
 import torch
 
-from bench.checkpoint import SHAPES, write_checkpoint
+from bench.checkpoint import write_checkpoint
+from bench.shapes import SHAPES
 from monoserve.connectors import Connector
 from monoserve.core.errors import EngineStopped, StartupError
 from monoserve.device.memory import Arena

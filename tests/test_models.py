@@ -11,7 +11,8 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from bench.checkpoint import SHAPES, as_published, shard_shapes, write_checkpoint
+from bench.checkpoint import write_checkpoint
+from bench.shapes import SHAPES, as_published, shard_shapes
 from monoserve.core.errors import StartupError
 from monoserve.device.memory import free_and_total
 from monoserve.device.streams import Streams
@@ -454,6 +455,13 @@ def test_the_benchmarks_gemma_4_has_transformers_tensors():
     raw = SHAPES["gemma-4-26b-a4b"]
     ours = {name: shape for shard in shard_shapes(raw) for name, shape in shard.items()}
     assert ours | {"lm_head.weight": ours["model.embed_tokens.weight"]} == tensor_shapes(raw)
+
+
+@pytest.mark.parametrize("shape", ["gpt-oss-20b", "gpt-oss-120b"])
+def test_the_benchmarks_gpt_oss_has_transformers_tensors_and_each_has_its_place(shape):
+    raw = {key: value for key, value in SHAPES[shape].items() if key != "quantization_config"}
+    assert {name: size for shard in shard_shapes(raw) for name, size in shard.items()} == tensor_shapes(raw)
+    assert [spec.window for spec in assert_every_tensor_has_its_place(raw).attention[:3]] == [128, None, 128]
 
 
 @pytest.mark.parametrize("shape", ["qwen3.5-9b", "qwen3.5-35b-a3b"])

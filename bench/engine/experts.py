@@ -10,7 +10,8 @@ from unittest.mock import patch
 
 import torch
 
-from bench.checkpoint import SHAPES, write_checkpoint
+from bench.checkpoint import write_checkpoint
+from bench.shapes import SHAPES, has_experts
 from bench.workloads import CLOSED_LOOPS
 from monoserve.core.flags import make_settings
 from monoserve.core.sampling import SamplingParams
@@ -53,7 +54,7 @@ def count_experts(settings: dict[str, Any], streams: list[int]) -> dict[int, lis
 
 
 def main(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
-    parser.add_argument("shape", choices=[name for name, config in SHAPES.items() if "num_experts" in config])
+    parser.add_argument("shape", choices=[name for name, config in SHAPES.items() if has_experts(config)])
     parser.add_argument("streams", nargs="*", type=int, default=[1, 256])
     args = parser.parse_args(arguments)
     with tempfile.TemporaryDirectory() as folder:

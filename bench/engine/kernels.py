@@ -15,8 +15,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from bench.checkpoint import SHAPES
 from bench.engine.step import parse_mix, plans, random_executor
+from bench.shapes import SHAPES
 from bench.workloads import CLOSED_LOOPS
 from monoserve.core.sampling import SamplingParams
 from monoserve.runner.executor import Executor
@@ -139,7 +139,8 @@ def sampling(executor: Executor, vocab: int) -> Iterator[Case]:
 
 
 def main(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
-    parser.add_argument("shape", choices=[name for name in SHAPES if not name.startswith(("qwen3.5", "gemma-4"))])
+    unquantized = [name for name, config in SHAPES.items() if "quantization_config" not in config]
+    parser.add_argument("shape", choices=[name for name in unquantized if not name.startswith(("qwen3.5", "gemma-4"))])
     shape = parser.parse_args(arguments).shape
     if not torch.cuda.is_available():
         parser.error("this needs a GPU")

@@ -14,7 +14,8 @@ from typing import NamedTuple
 
 import torch
 
-from bench.checkpoint import SHAPES, write_checkpoint
+from bench.checkpoint import write_checkpoint
+from bench.shapes import SHAPES
 from bench.workloads import CLOSED_LOOPS
 from monoserve.core.flags import make_settings
 from monoserve.core.plan import Arrival, CatchUp, Drafting, PageWrite, Plan, RowSampling, SharedRun

@@ -11,7 +11,7 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
-from bench.checkpoint import SHAPES, write_checkpoint, write_head_config
+from bench.checkpoint import write_checkpoint, write_head_config
 from bench.harness.arguments import positive
 from bench.harness.calls import DEFAULT_PORT, post, read_metric
 from bench.harness.client import Target
@@ -19,6 +19,7 @@ from bench.harness.load import measure, warm_up
 from bench.harness.readings import show, spread
 from bench.harness.servers import Server
 from bench.harness.turns import take_turns
+from bench.shapes import SHAPES
 from bench.workloads import WORKLOADS
 
 _METHODS = ("ngram", "eagle3", "draft_model")

@@ -4,8 +4,9 @@ from pathlib import Path
 from typing import Any
 
 from bench.adapters import write_adapter
-from bench.checkpoint import SHAPES, write_checkpoint
+from bench.checkpoint import write_checkpoint
 from bench.harness.servers import LOOPBACK_ONLY, Server, free_ports
+from bench.shapes import SHAPES
 
 MODEL = "base"
 ADAPTERS = ("first", "second", "third")  # one more than there are slots

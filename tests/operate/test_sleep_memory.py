@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from bench.checkpoint import SHAPES, write_checkpoint
+from bench.checkpoint import write_checkpoint
+from bench.shapes import SHAPES
 from monoserve import LLM, SamplingParams
 from monoserve.core.errors import NotEnoughMemory
 from monoserve.device import memory

@@ -5,8 +5,9 @@ from contextlib import ExitStack
 import pytest
 import torch
 
-from bench.checkpoint import SHAPES, write_checkpoint
+from bench.checkpoint import write_checkpoint
 from bench.harness.servers import free_ports
+from bench.shapes import SHAPES
 from monoserve.device.exportable import _Allocation
 from tests.checkpoints import random_tokens
 from tests.operate.traffic import in_background

@@ -8,7 +8,7 @@ import dataclasses
 import itertools
 from pathlib import Path
 
-from bench.checkpoint import SHAPES
+from bench.shapes import SHAPES
 from monoserve.core.adapter import Adapter, AdapterId, AdapterSource
 from monoserve.core.cache import AllTokens, CacheGroup, Recurrent, Window
 from monoserve.core.capacity import Capacity

@@ -6,7 +6,8 @@ import json
 import pytest
 import torch
 
-from bench.checkpoint import SHAPES, write_checkpoint, write_head_config
+from bench.checkpoint import write_checkpoint, write_head_config
+from bench.shapes import SHAPES
 from monoserve_kernels import launch as launching
 from tests.checkpoints import make_checkpoint, random_tokens
 from tests.engines import load, run
