@@ -24,7 +24,7 @@ def offloaded(monkeypatch):
     return tensors
 
 
-@pytest.mark.parametrize(("architecture", "quantization"), [("Qwen3", None), ("Qwen3Moe", "fp8")])
+@pytest.mark.parametrize(("architecture", "quantization"), [("Qwen3", None), ("Qwen3Moe", "fp8"), ("GptOss", None)])
 def test_the_same_tokens_and_logprobs(tmp_path, offloaded, device, architecture, quantization):
     folder = make_checkpoint(tmp_path, architecture, num_hidden_layers=4, head_dim=16)
     settings = {"device": device, "dtype": "bfloat16", "quantization": quantization, "max_num_batched_tokens": 128}

@@ -67,7 +67,7 @@ def assert_exact(job, output, reference):
     assert errors_of(job, output, reference).max() < 1e-4
 
 
-@pytest.mark.parametrize(("architecture", "seed"), [("Llama", 0), ("Llama", 1), ("Gemma3Text", 2)])
+@pytest.mark.parametrize(("architecture", "seed"), [("Llama", 0), ("Llama", 1), ("Gemma3Text", 2), ("GptOss", 0)])
 def test_members_join_leave_and_are_preempted(tmp_path, monkeypatch, device, architecture, seed):
     folder, jobs = make_checkpoint(tmp_path, architecture), grow_jobs(seed)
     pages = {"num_gpu_blocks_override": 40} if architecture == "Gemma3Text" else {}  # it has three page tables

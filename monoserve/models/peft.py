@@ -22,9 +22,11 @@ from monoserve.core.settings import SourceSettings
 from monoserve.models.adapters import AdapterLayout
 from monoserve.models.checkpoint import HubFailed, find_folder
 from monoserve.models.codecs.plain import FLOATS
+from monoserve.models.feed_forward import Mixture
 from monoserve.models.names import EMBEDDING, HEAD, is_beside_text, without_image_prefix
 from monoserve.models.shards import Stored, index_shards
 from monoserve.models.weight import Fingerprint
+from monoserve.models.weights import Weights
 
 _MERGE = "merge it into the model with PEFT's merge_and_unload, and serve that"
 
@@ -76,6 +78,14 @@ class _Use(NamedTuple):
     rank: int
     scale: float
     is_transposed: bool = False
+    is_interleaved: bool = False  # the modules take B's rows in turn
+
+
+class _Stacking(NamedTuple):
+    """What the shapes of an adapter for stacked experts do not tell."""
+
+    transposes_squares: bool
+    is_interleaved: bool
 
 
 class PeftFolder:
@@ -91,17 +101,19 @@ class PeftFolder:
             raise StartupError(f"a key of rank_pattern or alpha_pattern is no regular expression: {error}") from None
 
     def pack(
-        self, layout: AdapterLayout, max_rank: int, served: Mapping[str, Fingerprint], unused: set[str], packed: Tensor
+        self, layout: AdapterLayout, max_rank: int, served: Mapping[str, Fingerprint], weights: Weights, packed: Tensor
     ) -> bytes:
         """Fills `packed`, which must hold zeros. Returns a digest of the weights, which depends on no server setting.
 
-        `served` has the fingerprints of the model's embedding and head, and `unused` the modules that it never runs.
+        `served` has the fingerprints of the model's embedding and head.
         """
         digest, filled = hashlib.sha256(), set[str]()
-        for name, stored in sorted(_pairs(index_shards([self._folder / ADAPTER_TENSORS]), served).items()):
-            if without_image_prefix(name) in unused:
+        pairs = _pairs(index_shards([self._folder / ADAPTER_TENSORS]), served)
+        stacking = self._stacking(pairs, weights.mixture)
+        for name, stored in sorted(pairs.items()):
+            if without_image_prefix(name) in weights.unused:
                 continue
-            use = self._use_of(name, stored, layout, max_rank)
+            use = self._use_of(name, stored, layout, max_rank, stacking)
             a, b = map(Stored.read, stored)
             digest.update(repr((use, a.dtype, b.dtype)).encode())
             for matrix in (a, b):
@@ -111,7 +123,12 @@ class PeftFolder:
                 dtype = str(packed.dtype).removeprefix("torch.")
                 raise StartupError(f"its weights for {name} are not all finite in {dtype}")
             for modules, its_a, its_b in zip(use.modules, a, b, strict=True):
-                for module, rows in zip(modules, its_b.chunk(len(modules)), strict=True):
+                shares = (
+                    its_b.unflatten(0, (-1, len(modules))).unbind(1)
+                    if use.is_interleaved
+                    else its_b.chunk(len(modules))
+                )
+                for module, rows in zip(modules, shares, strict=True):
                     if module in filled:
                         raise StartupError(f"it adapts {module} twice")
                     filled.add(module)
@@ -121,13 +138,22 @@ class PeftFolder:
             raise StartupError("it has no weights for the language model")
         return digest.digest()
 
-    def _use_of(self, name: str, stored: _Pair, layout: AdapterLayout, max_rank: int) -> _Use:
+    def _stacking(self, pairs: Mapping[str, _Pair], mixture: Mixture | None) -> _Stacking:
+        if not mixture or not mixture.interleaved:
+            version = [int(part) for part in re.findall(r"\d{1,9}", self._config.peft_version)[:3]]
+            return _Stacking(version < _UPRIGHT_SINCE, False)
+        # PEFT takes gpt-oss's experts upright, unless transformers is too old to tell it how they lie. Where down_proj
+        # is square, only the shapes of gate_up_proj can show that.
+        sides = {(a.shape[1], b.shape[0]) for name, (a, b) in pairs.items() if ".experts" in name}
+        return _Stacking((2 * mixture.inner_size, mixture.inner_size) in sides, True)
+
+    def _use_of(self, name: str, stored: _Pair, layout: AdapterLayout, max_rank: int, stacking: _Stacking) -> _Use:
         name = name.removesuffix(".base_layer")  # PEFT wraps a module once for each adapted parameter
         module = without_image_prefix(name)
         if module not in layout.modules and not _experts_of(module, layout):  # transformers 5 renames Mixtral's
             module = module.replace(".mlp.", ".block_sparse_moe.")
         if experts := _experts_of(module, layout):
-            return self._use_for_experts(name, stored, experts, layout, max_rank)
+            return self._use_for_experts(name, stored, experts, layout, max_rank, stacking)
         if module not in layout.modules:
             raise StartupError(f"it adapts {name}, which is no linear layer of this model; is it for another?")
         place, (rank, scale) = layout.modules[module], self._rank_and_scale(self._target_of(name), max_rank)
@@ -135,7 +161,13 @@ class PeftFolder:
         return _Use([[module]], rank, scale)
 
     def _use_for_experts(
-        self, name: str, stored: _Pair, experts: list[list[str]], layout: AdapterLayout, max_rank: int
+        self,
+        name: str,
+        stored: _Pair,
+        experts: list[list[str]],
+        layout: AdapterLayout,
+        max_rank: int,
+        stacking: _Stacking,
     ) -> _Use:
         """Handles a parameter that stacks a layer's experts. Only its shape tells gate_up_proj from down_proj."""
         gate, sides = layout.modules[experts[0][0]], (stored[0].shape[1], stored[1].shape[0])
@@ -144,12 +176,11 @@ class PeftFolder:
         else:
             name, parts, inputs, outputs = f"{name}.gate_up_proj", slice(2), gate.inputs, 2 * gate.outputs
         rank, scale = self._rank_and_scale(name, max_rank)
-        version = [int(part) for part in re.findall(r"\d{1,9}", self._config.peft_version)[:3]]
-        is_transposed = version < _UPRIGHT_SINCE if inputs == outputs else sides == (outputs, inputs)
+        is_transposed = stacking.transposes_squares if inputs == outputs else sides == (outputs, inputs)
         if is_transposed:
             inputs, outputs = outputs, inputs
         _check_shapes(name, stored, (len(experts) * rank, inputs), (outputs, rank * len(experts)))
-        return _Use([modules[parts] for modules in experts], rank, scale, is_transposed)
+        return _Use([modules[parts] for modules in experts], rank, scale, is_transposed, stacking.is_interleaved)
 
     def _target_of(self, name: str) -> str:
         """Returns the name that patterns must match: the module's, or its weight's if that is a target parameter."""

@@ -39,7 +39,7 @@ class AdapterLoader:
                 "host memory, which is not free; unload another"
             ) from None
         try:
-            weights = folder.pack(layout, self._max_rank, store.fingerprints, store.weights.unused, host.tensor)
+            weights = folder.pack(layout, self._max_rank, store.fingerprints, store.weights, host.tensor)
         except BaseException:
             _free(host, capturing)
             raise

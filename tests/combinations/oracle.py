@@ -7,7 +7,8 @@ import torch
 import transformers
 from safetensors.torch import load_file
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.masking_utils import AttentionMaskInterface, sdpa_mask
+from transformers.masking_utils import AttentionMaskInterface, eager_mask, sdpa_mask
+from transformers.models.gpt_oss.modeling_gpt_oss import eager_attention_forward as attend_with_sinks
 
 from tests.combinations.story import BIAS, PENALTY
 from tests.connectors.states import path_of
@@ -19,11 +20,13 @@ _FIRST_CHARACTER = ord("!")  # the tiny tokenizer's token 0
 
 def _attend_to_fp8(module, query, keys, values, *args, **kwargs):
     keys, values = (each.to(torch.float8_e4m3fn).to(query.dtype) for each in (keys, values))
-    return sdpa_attention_forward(module, query, keys, values, *args, **kwargs)
+    attend = attend_with_sinks if hasattr(module, "sinks") else sdpa_attention_forward
+    return attend(module, query, keys, values, *args, **kwargs)
 
 
-transformers.AttentionInterface.register("fp8_kv", _attend_to_fp8)
-AttentionMaskInterface.register("fp8_kv", sdpa_mask)  # or sliding layers would see every token
+for kind, mask in {"sdpa": sdpa_mask, "eager": eager_mask}.items():
+    transformers.AttentionInterface.register(f"fp8_kv_{kind}", _attend_to_fp8)
+    AttentionMaskInterface.register(f"fp8_kv_{kind}", mask)  # or sliding layers would see every token
 
 
 class Oracle:
@@ -34,7 +37,7 @@ class Oracle:
         self._tolerance = 0.02 if has_fp8_kv else 2e-4
         if has_fp8_kv:
             self._reference.model = copy.deepcopy(reference.model)
-            self._reference.model.set_attn_implementation("fp8_kv")
+            self._reference.model.set_attn_implementation(f"fp8_kv_{reference.model.config._attn_implementation}")
 
     def would_give(self, body, reply):
         """Returns whether the reply's tokens are the greedy ones."""

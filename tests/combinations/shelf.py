@@ -39,13 +39,13 @@ def _altering(case):
 class Shelf:
     layers = (0, 1, 2)
 
-    def __init__(self, folder):
-        self.folder = folder
+    def __init__(self, folder, checkpoints=_CHECKPOINTS):
+        self.folder, self._checkpoints = folder, checkpoints
         for name in ("checkpoint", "adapter", "drafter", "_oracle", "_plain"):
             setattr(self, name, cache(getattr(self, name)))
 
     def checkpoint(self, model):
-        architecture, options = _CHECKPOINTS[model]
+        architecture, options = self._checkpoints[model]
         return make_checkpoint(self.folder / model, architecture, **options)
 
     def adapter(self, model):

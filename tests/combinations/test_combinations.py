@@ -90,5 +90,23 @@ def test_all_at_once(case, shelf, device):
     check(case, shelf, device)
 
 
+@pytest.fixture(scope="session")
+def gpt_oss_shelf(tmp_path_factory):
+    return Shelf(tmp_path_factory.mktemp("gpt-oss"), {"windows": ("GptOss", {}), "dense": ("Llama", {})})
+
+
+@pytest.mark.parametrize(
+    "features",
+    [
+        (f.NGRAM, f.SLEEP, f.FP8_KV, f.CHUNKING),
+        (f.DRAFT_MODEL, f.LORA, f.PREFIX_CACHE, f.PREEMPTION),
+        (f.EAGLE3, f.PREFILL_DECODE, f.HOST_TIER),
+    ],
+    ids=name_of,
+)
+def test_gpt_oss(features, gpt_oss_shelf):
+    check(frozenset([f.WINDOWS, *features]), gpt_oss_shelf, "cpu")
+
+
 def test_the_page_has_this_table():
     assert page.PATH.read_text() == page.rewritten(), f"run {page.COMMAND}"

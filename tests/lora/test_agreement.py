@@ -144,6 +144,17 @@ def test_experts_in_every_form(tmp_path, device, architecture):
     check_agreement(base, folders, device, {"older": folders["fused"]}, lengths=(2, 70), max_loras=4)
 
 
+def test_gpt_oss_with_adapters_on_attention_router_and_interleaved_experts(tmp_path, device):
+    base = make_checkpoint(tmp_path / "base", "GptOss", num_local_experts=EXPERTS)
+    targets = {"target_modules": ATTENTION, "target_parameters": [*FUSED, "mlp.router.weight"]}
+    folders = {"all": make_adapter(tmp_path / "all", base, **targets)}
+    folders["down"] = make_adapter(tmp_path / "down", base, 1, target_modules=[], target_parameters=FUSED[1:])
+    edit_json(folders["down"] / CONFIG, peft_version="0.18.1")  # which took these experts as today's does
+    folders["transposed"] = shutil.copytree(folders["all"], tmp_path / "transposed")
+    edit_tensors(folders["transposed"], as_older_peft)
+    check_agreement(base, folders, device, {"transposed": folders["all"]}, lengths=(2, 70))
+
+
 def errors_against(exact, prompt, output, *others):
     """Of our likeliest tokens' logprobs, and of those that each other reference gives the same tokens."""
     top = torch.tensor([entry.top_tokens for entry in output.logprobs])
