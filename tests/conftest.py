@@ -111,6 +111,12 @@ def with_fp8(monkeypatch):
     monkeypatch.setattr("monoserve_kernels.fp8.has_fp8", lambda device: True)
 
 
+@pytest.fixture
+def with_packed(monkeypatch):
+    """A CPU then holds 4-bit weights and weight-only FP8 packed, as a GPU does, and its twins decode them."""
+    monkeypatch.setattr("monoserve.models.weights.holds_packed", lambda device: True)
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param

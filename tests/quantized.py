@@ -15,13 +15,14 @@ FP8 = torch.float8_e4m3fn
 # Blocks fit these exactly, so a GPU keeps them in FP8.
 SIZES = {"hidden_size": 256, "intermediate_size": 384, "head_dim": 64, "moe_intermediate_size": 128}
 SIZES |= {"shared_expert_intermediate_size": 128, "linear_key_head_dim": 64, "linear_num_value_heads": 4}
-_NEVER_QUANTIZED = (".gate.weight", "shared_expert_gate.weight", "in_proj_a.weight", "in_proj_b.weight")
-_NEVER_QUANTIZED += ("router.proj.weight",)
+NEVER_QUANTIZED = (".gate.weight", "shared_expert_gate.weight", "in_proj_a.weight", "in_proj_b.weight")
+NEVER_QUANTIZED += ("router.proj.weight",)
 
 
-def compressed(strategy, **scheme):
+def compressed(strategy, rounds_inputs=True, **scheme):
     weights = {"type": "float", "num_bits": 8, "strategy": strategy, "symmetric": True, "dynamic": False} | scheme
-    groups = {"group_0": {"targets": ["Linear"], "weights": weights}}
+    inputs = {"type": "float", "num_bits": 8, "strategy": "token", "dynamic": True} if rounds_inputs else None
+    groups = {"group_0": {"targets": ["Linear"], "weights": weights, "input_activations": inputs}}
     return {
         "quant_method": "compressed-tensors",
         "config_groups": groups,
@@ -47,7 +48,7 @@ def rewrite(source, folder, tensors, **config):
     return folder
 
 
-def _unstacked(tensors):
+def unstacked(tensors):
     """Yields views, with a module for each matrix of each expert, as quantisation tools store them."""
     for name, tensor in tensors.items():
         module, _, last = name.rpartition(".")
@@ -63,10 +64,10 @@ def _unstacked(tensors):
 def quantize_checkpoint(source, form, keep=(), scale_dtype=torch.float32):
     """Two folders beside the source: in FP8, and with the very values that those stand for."""
     exact = read_all(source)
-    stored = dict(_unstacked(exact))
+    stored = dict(unstacked(exact))
     for name, weight in list(stored.items()):
         is_inner = ".layers." in name or "per_layer_model_projection" in name
-        if weight.dim() != 2 or not is_inner or name.endswith((*_NEVER_QUANTIZED, *keep)):
+        if weight.dim() != 2 or not is_inner or name.endswith((*NEVER_QUANTIZED, *keep)):
             continue
         rows, columns = weight.shape
         height, width = {"blocks": (128, 128), "rows": (1, columns), "whole": (rows, columns)}[form]

@@ -96,7 +96,7 @@ def test_one_token_at_a_time_is_exact(tmp_path, with_fp8, device, source):
 
 
 def test_a_delta_nets_rates_may_come_in_fp8_too(tmp_path, monkeypatch):
-    monkeypatch.setattr("tests.quantized._NEVER_QUANTIZED", ())
+    monkeypatch.setattr("tests.quantized.NEVER_QUANTIZED", ())
     folder, exact = quantize_checkpoint(make_checkpoint(tmp_path / "m", "Qwen3_5Text"), "rows")
     [ours] = errors(load(folder).engine, Reference(exact))
     assert ours.max() < 1e-4
@@ -133,7 +133,7 @@ def test_modelopt_fp8_is_served_as_fp8(tmp_path, with_fp8, device, algorithm, fo
 
 
 @pytest.mark.parametrize("where", ["file", "config", "config without a method"])
-@pytest.mark.parametrize("algorithm", ["NVFP4", "W4A16_AWQ", "MIXED_PRECISION"])
+@pytest.mark.parametrize("algorithm", ["NVFP4_AWQ", "W4A16_AWQ", "MIXED_PRECISION"])
 def test_modelopts_other_algorithms_are_refused_by_name(tiny, editable, algorithm, where):
     write_modelopt(editable, algorithm, where)
     with pytest.raises(StartupError, match=f"modelopt to {algorithm}"):
@@ -193,8 +193,7 @@ def test_dummy_weights(tmp_path, with_fp8, form):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        *[({"quant_method": name}, f"quantised with {name}") for name in ("gptq", "bitsandbytes", "mxfp4", "modelopt")],
-        (compressed("group", type="int", num_bits=4), "int4 by group"),
+        *[({"quant_method": name}, f"quantised with {name}") for name in ("hqq", "bitsandbytes", "modelopt")],
         (compressed("channel", type="int"), "int8 by channel"),
         (compressed("tensor_group", num_bits=4), "float4"),
         (compressed("channel") | {"transform_config": {"config_groups": {"u": {}}}}, "transform_config"),

@@ -229,7 +229,7 @@ def test_a_missing_rope_theta_is_announced(editable, caplog):
         (rope("linear"), "needs a `factor`"),
         ({"rope_parameters": ..., "rope_scaling": {"factor": 2}}, "rope_type"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantised with awq"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantised with hqq"),
         (rope("yarn", **YARN, extrapolation_factor=0.5), "extrapolation_factor"),
         (rope("yarn", **YARN, attn_factor=0.5, attention_factor=1.0), "attention_factor is 1.0, but attn_factor"),
         (rope("yarn", **YARN, llama_4_scaling_beta=0.1), "does not apply llama_4_scaling_beta"),

@@ -44,7 +44,7 @@ class ModelSettings:
     )
     quantization: str | None = field(
         default=None,
-        metadata=about("fp8 quantises a 16-bit checkpoint as it loads; an FP8 checkpoint needs no flag", also="-q"),
+        metadata=about("fp8 quantises a 16-bit checkpoint as it loads; a quantised one needs no flag", also="-q"),
     )
     kv_cache_dtype: Literal["auto", "fp8", "fp8_e4m3"] = field(
         default="auto", metadata=about("auto is the model's dtype; fp8 holds twice the tokens of 16-bit KV")

@@ -135,7 +135,7 @@ _GROUPS = (
         only={"hf-config-path": [], "disable-sliding-window": [False]},
     ),
     _Group(
-        "FP8 is the only quantisation, and FP8 KV is for all layers and takes its scales from the checkpoint",
+        "only FP8 is quantised at load, and FP8 KV is for all layers and takes its scales from the checkpoint",
         "use --quantization fp8 or --kv-cache-dtype fp8 alone",
         only={"quantization-config": [], "calculate-kv-scales": [False], "kv-cache-dtype-skip-layers": []},
         switches="allow-deprecated-quantization",

@@ -3,15 +3,20 @@
 import os
 from pathlib import Path
 
+from safetensors import SafetensorError, safe_open
+
 from monoserve.core.errors import StartupError
 from monoserve.core.files import read_json
 from monoserve.core.settings import SourceSettings
 
 _INDEX = "model.safetensors.index.json"
+_ONE_FILE = "model.safetensors"
 SMALL_FILES = [
     "config.json",
     "generation_config.json",
     "hf_quant_config.json",
+    "quantize_config.json",
+    "quant_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -59,18 +64,31 @@ class Checkpoint:
         """Returns another checkpoint, fetched with the same token into the same cache."""
         return Checkpoint(name, self._source)
 
+    def tensor_names(self) -> list[str]:
+        """Returns the names of the weights' tensors if they are known without a download, and else none."""
+        try:
+            if not (names := list(self._weight_map())):
+                with safe_open(self.folder / _ONE_FILE, framework="numpy") as file:
+                    return list(file.keys())
+        except (SafetensorError, OSError):  # the file has yet to be fetched, or reading it will tell what is wrong
+            return []
+        return names
+
     def weight_files(self) -> list[Path]:
         # Following the index skips duplicates of the weights, such as Mistral's consolidated.safetensors.
-        shards = read_json(self.folder / _INDEX, optional=True).get("weight_map", {})
-        if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
-            raise StartupError(f"the weight_map of {self.folder / _INDEX} must give a file's name for each weight")
-        names = sorted(set(shards.values())) or ["model.safetensors"]
+        names = sorted(set(self._weight_map().values())) or [_ONE_FILE]
         folder = self.folder
         if not all(os.path.isfile(folder / name) for name in names):
             folder = self._fetch(names, revision=folder.name)  # the Hub's cache names a snapshot after its commit
         if missing := [name for name in names if not os.path.isfile(folder / name)]:
             raise StartupError(f"{self._name} has no {missing[0]}; monoserve reads weights from safetensors files only")
         return [folder / name for name in names]
+
+    def _weight_map(self) -> dict[str, str]:
+        shards = read_json(self.folder / _INDEX, optional=True).get("weight_map", {})
+        if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
+            raise StartupError(f"the weight_map of {self.folder / _INDEX} must give a file's name for each weight")
+        return shards
 
     def _fetch(self, files: list[str], revision: str | None) -> Path:
         name, source = self._name, self._source

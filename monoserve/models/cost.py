@@ -12,6 +12,14 @@ class Cost(NamedTuple):
     write_bytes: int
 
 
+class BytesPerWeight(NamedTuple):
+    """The mean size of a weight, with its share of the scales, in each part of a model."""
+
+    layers: float  # apart from their experts
+    experts: float
+    head: float
+
+
 class CostModel:
     """Counts matrix products and attention. Each weight, each token's KV and each activation is read once a step.
 
@@ -19,14 +27,17 @@ class CostModel:
     and recurrent states.
     """
 
-    def __init__(self, config: ModelConfig, itemsize: int, bytes_per_weight: float = 0, kv_itemsize: int = 0) -> None:
+    def __init__(
+        self, config: ModelConfig, itemsize: int, sizes: BytesPerWeight | None = None, kv_itemsize: int = 0
+    ) -> None:
         layers, hidden, mixture = config.num_layers, config.hidden_size, config.mixture
         # These three are summed over the layers.
         queries = sum(spec.heads * spec.head_size for spec in config.attention)
         keys = sum(spec.kv_heads * spec.head_size for spec in config.attention)
         projected = sum(spec.qkv_size for spec in config.attention)
         inner, last = [spec.active_size for spec in config.feed_forward], config.attention[-1]
-        sparse, bytes_per_weight = [spec for spec in config.feed_forward if spec.mixture], bytes_per_weight or itemsize
+        sparse = [spec for spec in config.feed_forward if spec.mixture]
+        sizes = sizes or BytesPerWeight(itemsize, itemsize, itemsize)
         matrices = hidden * (projected + queries) + 3 * hidden * sum(inner)
         state_size = 0  # the values of a sequence's recurrent states
         if delta := config.delta_net:
@@ -38,11 +49,11 @@ class CostModel:
         self._logits_weights = hidden * (last.heads * last.head_size + 3 * inner[-1]) + head
         self._token_weights = matrices + head - self._logits_weights
         self._pair_flops = 4 * queries
-        self._weight_bytes = round(matrices * bytes_per_weight) + head * itemsize  # read by a step of one token
         self._share_chosen = mixture.top_k / mixture.experts if mixture else 1
-        self._expert_bytes = (
-            3 * hidden * mixture.inner_size * mixture.experts * len(sparse) * bytes_per_weight if mixture else 0
-        )
+        experts = 3 * hidden * mixture.inner_size * mixture.experts * len(sparse) if mixture else 0
+        self._expert_bytes, chosen = experts * sizes.experts, experts * self._share_chosen
+        # These are read by a step of one token.
+        self._weight_bytes = round((matrices - chosen) * sizes.layers + chosen * sizes.experts + head * sizes.head)
         self._kv_bytes = 2 * keys * (kv_itemsize or itemsize)  # read for each token of context
         stored = sum(spec.kv_heads * spec.head_size for spec in config.attention if spec.kv_from is None)
         self._stored_bytes = 2 * stored * (kv_itemsize or itemsize)

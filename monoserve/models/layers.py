@@ -12,7 +12,7 @@ from torch import Tensor
 
 from monoserve.models.context import Context, Rows, narrowed
 from monoserve.models.linear import Builder, Linear
-from monoserve.models.names import EMBEDDING, HEAD
+from monoserve.models.names import EMBEDDING
 from monoserve_kernels.attention.rope import QKNorm
 from monoserve_kernels.experts.mix import Experts, mix_experts
 from monoserve_kernels.experts.routing import Weighing
@@ -43,8 +43,8 @@ class LMHead:
         self, build: Builder, embedding: Embedding, norm: Norm, divisor: float = 1, cap: float | None = None
     ) -> None:
         vocab, hidden = embedding.weight.shape
-        weight = embedding.weight if build.config.tied else build.weights.declare({HEAD: vocab}, hidden)
-        self._projection = Projection(dense(weight), norm=norm)
+        weight = dense(embedding.weight) if build.config.tied else build.weights.declare_head(vocab, hidden)
+        self._projection = Projection(weight, norm=norm)
         self._divisor, self._cap = divisor, cap
 
     def logits(self, x: Tensor, context: Context, out: Tensor) -> None:

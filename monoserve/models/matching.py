@@ -12,6 +12,7 @@ from torch import Tensor
 from monoserve.core.errors import StartupError
 from monoserve.models.codecs.codec import VALUES, Codec, Encoded, Header, QuantizedCodec
 from monoserve.models.codecs.fp8 import Fp8Codec
+from monoserve.models.codecs.packed import PackedCodec
 from monoserve.models.codecs.plain import FLOATS, PLAIN
 from monoserve.models.names import EMBEDDING, HEAD, listed
 from monoserve.models.renaming import rename_pushed, rename_stored
@@ -41,6 +42,8 @@ def match_stored(weights: Weights, shards: Mapping[str, Stored], *, whole: bool)
     if HEAD in places and HEAD not in weights.by_name:
         head = places.pop(HEAD)
         if places.setdefault(EMBEDDING, head) is not head:
+            if isinstance(head.codec, PackedCodec) and head.codec != places[EMBEDDING].codec:
+                raise _tied_head_differs()
             check_repeat(weights, EMBEDDING, places[EMBEDDING].tensors[VALUES].read(), head.tensors[VALUES].read())
     return {name: places[name] for name in weights.by_name if name in places}
 
@@ -52,17 +55,25 @@ def match_tensors(weights: Weights, pairs: Iterable[object]) -> Iterator[tuple[s
         if weights.kv_scales.names_of(tensor_name):
             yield tensor_name, Encoded(PLAIN, {VALUES: weights.kv_scales.checked(tensor_name, tensor)})
             continue
-        name, role = _owner(weights, tensor_name)
-        if (name := _untie(weights, name)) not in weights.by_name:
+        own_name, role = _owner(weights, tensor_name)
+        if (name := _untie(weights, own_name)) not in weights.by_name:
             raise StartupError(f"the model has no weight {name}; names are those of its checkpoint")
         codec, tensors = _quantized_codec(weights, name), {role: tensor}
+        if isinstance(codec, PackedCodec) and role not in codec.required:
+            codec.check_headers(name, weights.by_name[name].matrix.shape, {role: Header.of(tensor)})
+            codec.check_contents(name, tensors)
+            continue
         if not _is_plain(codec, {role: Header.of(tensor)}):
+            if own_name != name and not codec.takes_floats:
+                raise _tied_head_differs()
             waiting[name][role] = tensor.clone()  # the caller may reuse this memory for its next tensor
-            if waiting[name].keys() != set(codec.roles.values()):
+            if waiting[name].keys() != codec.required:
                 continue
             tensors = waiting.pop(name)
         headers = {role: Header.of(tensor) for role, tensor in tensors.items()}
-        yield name, Encoded(_checked_codec(weights, name, headers), tensors)
+        given = Encoded(_checked_codec(weights, name, headers), tensors)
+        weights.by_name[name].check_contents(given, None)
+        yield name, given
     if waiting:
         raise _quantized_codec(weights, min(waiting)).incomplete(listed(waiting))
 
@@ -85,10 +96,7 @@ def check_repeat(weights: Weights, name: str, first: Tensor, second: Tensor) -> 
     for tensor in (first, second):  # NaN differs from itself, so a NaN may be the real cause
         check_finite(name, Encoded(PLAIN, {VALUES: tensor}), weights.dtype)
     if name == EMBEDDING and HEAD not in weights.by_name:
-        raise StartupError(
-            f"config.json ties {HEAD} to the embedding, but the checkpoint's differs from it; to use "
-            "the checkpoint's, add --hf-overrides.tie_word_embeddings=false"
-        )
+        raise _tied_head_differs()
     raise StartupError(f"{name} is given twice, with different values")
 
 
@@ -98,13 +106,22 @@ def check_finite(name: str, given: Encoded[Tensor], dtype: torch.dtype) -> None:
     given.codec.check_finite(name, largest, dtype)
 
 
-def check_stored_finite(places: Mapping[str, Encoded[Stored]], dtype: torch.dtype) -> None:
-    """Does what `check_finite` does for weights in files. It reads all their floats once, on the host."""
+def check_stored_values(places: Mapping[str, Encoded[Stored]], dtype: torch.dtype) -> None:
+    """Refuses weights in files that are not finite, or that contradict their codec. It reads them on the host."""
     floats = [stored for place in places.values() for stored in place.tensors.values() if stored.dtype in FLOATS]
     largest = largest_magnitudes(floats)
     for name, place in places.items():
         by_role = {role: largest[stored] for role, stored in place.tensors.items() if stored in largest}
         place.codec.check_finite(name, by_role, dtype)
+        if inspected := place.codec.inspected & place.tensors.keys():
+            place.codec.check_contents(name, {role: place.tensors[role].read() for role in inspected})
+
+
+def _tied_head_differs() -> StartupError:
+    return StartupError(
+        f"config.json ties {HEAD} to the embedding, but the checkpoint's differs from it; to use the checkpoint's, add "
+        "--hf-overrides.tie_word_embeddings=false"
+    )
 
 
 def _largest(tensor: Tensor) -> float:
@@ -115,11 +132,15 @@ def _largest(tensor: Tensor) -> float:
 
 def _quantized_codec(weights: Weights, name: str) -> QuantizedCodec:
     """Returns the codec that reads a weight if it does not come as plain floats."""
-    return weights.by_name[name].codec or _FOR_UPDATES
+    if codec := weights.by_name[name].codec:
+        return codec
+    return (weights.quantization and weights.quantization.reader_for(name.removesuffix(".weight"))) or _FOR_UPDATES
 
 
 def _owner(weights: Weights, tensor_name: str) -> tuple[str, str]:
     """Returns the name of the weight that a tensor belongs to, and the tensor's role in it."""
+    if tensor_name in weights.by_name:
+        return tensor_name, VALUES
     module, _, suffix = tensor_name.rpartition(".")
     name = f"{module}.weight"
     if (held := _untie(weights, name)) in weights.by_name and (
@@ -135,8 +156,16 @@ def _is_plain(codec: QuantizedCodec, headers: Mapping[str, Header]) -> bool:
 
 def _checked_codec(weights: Weights, name: str, headers: Mapping[str, Header]) -> Codec:
     """Returns the codec that reads these tensors of a weight, or refuses them."""
-    codec = _quantized_codec(weights, name)
-    return (PLAIN if _is_plain(codec, headers) else codec).check(name, weights.by_name[name].matrix.shape, headers)
+    codec, weight = _quantized_codec(weights, name), weights.by_name[name]
+    if not _is_plain(codec, headers):
+        return codec.check(name, weight.matrix.shape, headers)
+    if weight.codec and not codec.takes_floats:
+        raise StartupError(
+            f"{name} is {headers[VALUES].type_name}, but its {codec.description}, and monoserve does not round weights "
+            "to 4 bits. Give it in that encoding; or, if the checkpoint leaves it unquantised, add it to the "
+            "exceptions in quantization_config"
+        )
+    return PLAIN.check(name, weight.matrix.shape, headers)
 
 
 def _untie(weights: Weights, name: str) -> str:

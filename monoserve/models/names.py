@@ -6,12 +6,16 @@ from typing import NamedTuple
 
 from monoserve.models.feed_forward import Mixture
 
-HEAD = "lm_head.weight"
+HEAD_MODULE = "lm_head"
+HEAD = f"{HEAD_MODULE}.weight"
 EMBEDDING = "model.embed_tokens.weight"
 
 # Tensors that are not weights: rotary frequencies, which config.json decides; static activation scales, since
-# activations are scaled dynamically or not quantised at all; and the KV scales, which `KvScales` holds.
-_NO_WEIGHTS = re.compile(r"\.(inv_freq|(input|activation|output|q|k|v|kv|prob|prob_output)_scale)$")
+# activations are scaled dynamically or not quantised at all; a packed weight's shape, which config.json gives; and the
+# KV scales, which `KvScales` holds.
+_NO_WEIGHTS = re.compile(
+    r"\.(inv_freq|weight_shape|(input|input_global|activation|output|q|k|v|kv|prob|prob_output)_scale)$"
+)
 _BESIDE_TEXT = re.compile(
     r"\b(vision_tower|multi_modal_projector|visual|vision_embedder|embed_vision|audio_tower|embed_audio|mtp)\."
 )
@@ -67,7 +71,7 @@ def spellings(module: str) -> set[str]:
     """Returns the names by which a quantisation config may refer to one of our modules."""
     inner = module.removeprefix("model.")
     in_transformers = module.replace(".block_sparse_moe.", ".mlp.")
-    return {module, in_transformers, f"language_model.model.{inner}", f"model.language_model.{inner}"}
+    return {module, in_transformers, f"language_model.{module}", f"model.language_model.{inner}"}
 
 
 def as_fused(name: str, mixture: Mixture) -> Fused | None:

@@ -16,6 +16,8 @@ _OUTER_KEYS = {
     *("architectures", "model_type", "dtype", "torch_dtype", "eos_token_id", "tie_word_embeddings"),
     *("quantization_config", "transformers_weights", "is_causal"),
 }
+_QUANTIZATION_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
+_OLD_AWQ_KEYS = {"w_bit": "bits", "q_group_size": "group_size"}
 
 
 def convert(value: Any, kind: type[T], problem: str = "config.json is not usable") -> T:
@@ -27,10 +29,16 @@ def convert(value: Any, kind: type[T], problem: str = "config.json is not usable
 
 
 def read_raw_config(folder: Path) -> RawConfig:
-    """Returns config.json. If it has no quantization_config, ModelOpt's hf_quant_config.json supplies one."""
+    """Returns config.json. If it has no quantization_config, a file of the quantisation tool's may supply one."""
     raw = read_json(folder / "config.json")
-    if not raw.get("quantization_config") and (file := read_json(folder / "hf_quant_config.json", optional=True)):
-        raw["quantization_config"] = {"quant_method": "modelopt"} | file
+    given = raw.get("quantization_config")
+    is_mixed = isinstance(given, dict) and given.get("quant_algo") == "MIXED_PRECISION"
+    if given and not (is_mixed and "quantized_layers" not in given):  # some releases of ModelOpt leave that key out
+        return raw
+    for name, method in _QUANTIZATION_FILES.items():
+        if file := read_json(folder / name, optional=True):
+            settings = {_OLD_AWQ_KEYS.get(key, key): value for key, value in file.items()}
+            return raw | {"quantization_config": {"quant_method": method} | settings}
     return raw
 
 

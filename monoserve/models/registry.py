@@ -17,7 +17,7 @@ from monoserve.models.decoder import Decoder
 from monoserve.models.family import Family, read_sliding_layers
 from monoserve.models.layer_state import AttentionSpec
 from monoserve.models.linear import Builder
-from monoserve.models.quantization import read_quantization
+from monoserve.models.quantization_config import read_quantization
 from monoserve.models.raw_config import RawConfig, apply_overrides, convert, read_raw_config
 from monoserve.models.rope import One, Rope, read_rope
 from monoserve.models.weights import Weights

@@ -218,6 +218,8 @@ def read_into(targets: Sequence[tuple[Encoded[Stored], Weight]], stream: Stream)
         if not hasattr(reader, "buffer"):
             reader.buffer = host_empty((max(sizes),), torch.uint8, batch[0][1].values.device).numpy().data
         encoded = read_pieces([piece for piece, _ in batch], reader.buffer, files)
+        for (piece, weight), given in zip(batch, encoded, strict=True):
+            weight.check_contents(given, piece.region)  # on the stream, an error would count as a fault of the device
         sent: dict[Stored, Tensor] = {}
         fills = (
             (weight, _arrange(piece, given, weight.values.device, sent), piece.region)

@@ -1,18 +1,26 @@
 """One named weight on the device: how it is filled from any encoding, and how its values are recognised later."""
 
 import hashlib
-from collections.abc import Iterable
+import math
+import threading
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from monoserve.models.codecs.codec import VALUES, Encoded, QuantizedCodec, whole
+from monoserve.models.codecs.codec import VALUES, Encoded, Header, QuantizedCodec, whole
+from monoserve.models.codecs.packed import MOST_WEIGHTS, PackedCodec
 from monoserve.models.codecs.plain import PLAIN
 from monoserve_kernels.formats.dense import DENSE, dense
+from monoserve_kernels.formats.packed import Packed
+from monoserve_kernels.packed.layout import STRIP
 from monoserve_kernels.products.projection import Matrix, Region
 
 _PIECE = 2**23  # the values that a fingerprint converts at a time
+_repacking = threading.Lock()  # so that the readers need the temporary memory of one batch, and not of one each
 
 
 @dataclass(frozen=True)
@@ -21,6 +29,7 @@ class Weight:
 
     matrix: Matrix  # usually a view of some rows of a stacked matrix
     codec: QuantizedCodec | None = None  # as the quantisation config gives it
+    name: str = ""  # for messages
 
     @property
     def values(self) -> Tensor:
@@ -30,6 +39,10 @@ class Weight:
     def row_step(self) -> int:
         """The number of rows that are rounded together, and so have to be filled together."""
         return max(cell.rows for cell in self.codec.format.cells(self.matrix.shape[-1])) if self.codec else 1
+
+    def check_contents(self, given: Encoded[Tensor], region: Region | None) -> None:
+        if given.codec.inspected:
+            given.codec.check_contents(self.name, given.tensors, region[1].start if region else 0)
 
     def fill(self, given: Encoded[Tensor]) -> None:
         fill_all([(self, given, None)])
@@ -48,7 +61,11 @@ class Weight:
         new = given.codec.repack(tensors, self.matrix.shape, region or whole(target.shape), target.format)
         # Plain values are rounded even if they are then held dense, so that every device serves the same weights.
         if self.codec and (given.codec is PLAIN or new.format != target.format):
-            new = self.codec.format.quantize(new.dequantize())
+            rounding, floats = self.codec.format, new.dequantize()
+            if isinstance(rounding, Packed) and target.format == DENSE:  # its shape may not suit packing
+                new = dense(rounding.decode(rounding.encode(floats)))
+            else:
+                new = rounding.quantize(floats)
         if target.format == DENSE:
             new = dense(new.dequantize())
         return zip(target.tensors, new.tensors, strict=True)
@@ -58,27 +75,77 @@ class Weight:
 
 
 def fill_all(fills: Iterable[tuple[Weight, Encoded[Tensor], Region | None]]) -> None:
-    """Writes whole weights, or regions of them from the slices that `Codec.locate` named, in one call into torch.
+    """Writes whole weights, or regions of them from the slices that `Codec.locate` named, in few calls into torch.
 
     A region must not cut through weights that share a scale on the device.
     """
-    copies = [copy for weight, given, region in fills for copy in weight.copies_from(given, region)]
-    targets, sources = zip(*copies, strict=True)
-    torch._foreach_copy_(targets, sources, non_blocking=targets[0].is_cuda)
+    copies, alike = list[tuple[Tensor, Tensor]](), defaultdict[Hashable, list[_Fill]](list)
+    for weight, given, region in fills:
+        if not isinstance(codec := given.codec, PackedCodec):
+            copies += weight.copies_from(given, region)
+            continue
+        for part, tensors in _parts(weight, codec, given.tensors, region):
+            kinds = tuple((tensors[role].dtype, tensors[role].shape) for role in codec.required)
+            key = codec, weight.matrix.format, weight.matrix.shape, repr(part), kinds
+            alike[key].append(_Fill(weight.matrix, codec, tensors, part))
+    if copies:
+        _copy_all(*zip(*copies, strict=True))
+    for batch in alike.values():
+        size = max(MOST_WEIGHTS // math.prod(batch[0].matrix.shape), 1)
+        for first in range(0, len(batch), size):
+            with _repacking:
+                _repack(batch[first : first + size])
+
+
+class _Fill(NamedTuple):
+    matrix: Matrix
+    codec: PackedCodec
+    tensors: Mapping[str, Tensor]
+    region: Region | None
+
+
+def _parts(
+    weight: Weight, codec: PackedCodec, tensors: Mapping[str, Tensor], region: Region | None
+) -> Iterator[tuple[Region | None, Mapping[str, Tensor]]]:
+    """Cuts a whole weight that is too large to repack at once."""
+    if region or math.prod(weight.matrix.shape) <= MOST_WEIGHTS:
+        yield region, tensors
+        return
+    headers = {role: Header.of(tensor) for role, tensor in tensors.items()}
+    for part in codec.split(weight.matrix.shape, MOST_WEIGHTS, weight.row_step):
+        yield part, {role: tensors[role][at] for role, at in codec.locate(part, headers).items()}
+
+
+def _repack(fills: Sequence[_Fill]) -> None:
+    """Repacks the same region of weights that have one shape, codec and format, as one batch on their device."""
+    matrix, codec, tensors, region = fills[0]
+    batch = {}
+    for role in codec.required:
+        batch[role] = matrix.tensors[0].new_empty((len(fills), *tensors[role].shape), dtype=tensors[role].dtype)
+        _copy_all(batch[role].unbind(), [fill.tensors[role] for fill in fills])
+    new = codec.repack_batch(batch, matrix.shape, region or whole(matrix.shape), matrix.format)
+    assert new.format == matrix.format
+    targets = [(fill.matrix.view(region) if region else fill.matrix).tensors for fill in fills]
+    for stacked, parts in zip(new.tensors, zip(*targets, strict=True), strict=True):
+        _copy_all(parts, stacked.to(parts[0].dtype).chunk(len(fills)))
+
+
+def _copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    torch._foreach_copy_(list(targets), list(sources), non_blocking=targets[0].is_cuda)
 
 
 class Fingerprint:
-    """Recognises a copy of a served dense matrix without reading that matrix, whose memory a sleep may have freed."""
+    """Recognises a copy of a served matrix without reading that matrix, whose memory a sleep may have freed."""
 
-    def __init__(self, served: Tensor) -> None:
-        self.shape, self._dtype = tuple(served.shape), served.dtype
+    def __init__(self, served: Matrix, dtype: torch.dtype) -> None:
+        self.shape, self._dtype = served.shape, dtype
         # A trainer may have held the model in another dtype than the served one, and so have rounded its copy.
-        self._digests = {dtype: _digest(served, dtype) for dtype in {served.dtype, torch.bfloat16, torch.float16}}
+        self._digests = {each: _digest(served, each) for each in {dtype, torch.bfloat16, torch.float16}}
 
     def matches(self, copy: Tensor) -> bool:
         """Returns whether a matrix of the same shape converts to the served values, or is those values rounded."""
         return any(
-            _digest(copy, dtype) == digest and (dtype == self._dtype or _is_exact_in(copy, dtype))
+            _digest(dense(copy), dtype) == digest and (dtype == self._dtype or _is_exact_in(copy, dtype))
             for dtype, digest in self._digests.items()
         )
 
@@ -94,13 +161,13 @@ def _checksum(*tensors: Tensor) -> bytes:
     return digest.digest()
 
 
-def _pieces(matrix: Tensor) -> tuple[Tensor, ...]:
-    return tuple(torch.split(matrix, max(_PIECE // matrix.shape[1], 1)))
+def _pieces(matrix: Matrix) -> Iterator[Tensor]:
+    return (matrix.view(region).dequantize() for region in PLAIN.split(matrix.shape, _PIECE, STRIP))
 
 
-def _digest(matrix: Tensor, dtype: torch.dtype) -> bytes:
+def _digest(matrix: Matrix, dtype: torch.dtype) -> bytes:
     return hashlib.sha256(b"".join(_checksum(piece.to(dtype)) for piece in _pieces(matrix))).digest()
 
 
 def _is_exact_in(matrix: Tensor, dtype: torch.dtype) -> bool:
-    return all(torch.equal(piece.to(dtype).to(piece.dtype), piece) for piece in _pieces(matrix))
+    return all(torch.equal(piece.to(dtype).to(piece.dtype), piece) for piece in _pieces(dense(matrix)))

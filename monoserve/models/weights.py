@@ -4,7 +4,7 @@ import itertools
 import logging
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -12,18 +12,28 @@ from torch import Tensor
 from monoserve.device.memory import Arena
 from monoserve.device.offload import Offload
 from monoserve.models.codecs.codec import VALUES, Encoded, QuantizedCodec
+from monoserve.models.codecs.packed import MOST_WEIGHTS, PackedCodec, common_format
 from monoserve.models.codecs.plain import PLAIN
 from monoserve.models.config import ModelConfig
+from monoserve.models.cost import BytesPerWeight
 from monoserve.models.kv_scales import KvScales
+from monoserve.models.names import HEAD, HEAD_MODULE
 from monoserve.models.quantization import Quantization
 from monoserve.models.weight import Weight
 from monoserve_kernels.formats.dense import DENSE, dense
+from monoserve_kernels.formats.packed import Packed
 from monoserve_kernels.fp8 import FP8
-from monoserve_kernels.products.projection import Matrix, WeightFormat
+from monoserve_kernels.packed.layout import STRIP
+from monoserve_kernels.products.projection import Empty, Matrix, WeightFormat
 
 log = logging.getLogger(__name__)
 
 _GAIN = re.compile(r"(norm(_\d)?\.weight|scale|scalar)$")
+
+
+def holds_packed(device: torch.device) -> bool:
+    """Returns whether packed weights stay packed. A CPU would have to decode them again in every step."""
+    return device.type == "cuda"
 
 
 class Weights:
@@ -38,24 +48,32 @@ class Weights:
     ) -> None:
         self.by_name: dict[str, Weight] = {}
         self.unused: set[str] = set()  # modules that a checkpoint or an adapter may have, and that nothing computes
+        self.always_dense: set[str] = set()  # weights that are decoded if a checkpoint has them quantised
         self.kv_scales = KvScales(arena, kv_dtype == FP8)
         self.mixture = mixture = config.mixture
         self.dtype = dtype
         self._arena, self._offload = arena, offload
         self.quantization = quantization
-        self._matrices: list[Matrix] = []
+        self._of_layers: list[Matrix] = []  # the stacked matrices, apart from those of experts
+        self._of_experts: list[Matrix] = []
         self._expert_bytes = mixture and mixture.experts * mixture.inner_size * config.hidden_size * dtype.itemsize
 
     @property
     def formats(self) -> tuple[WeightFormat, ...]:
-        """The formats of the layers' matrices, each of which may need scratch memory."""
-        return tuple(dict.fromkeys(matrix.format for matrix in self._matrices))
+        """The formats of the matrices, each of which may need scratch memory."""
+        return tuple(dict.fromkeys(matrix.format for matrix in (*self._of_layers, *self._of_experts, *self._heads)))
 
     @property
-    def bytes_per_weight(self) -> float:
-        """The mean size of a weight in the layers' matrices, with its share of the scales."""
-        num_bytes = sum(tensor.nbytes for matrix in self._matrices for tensor in matrix.tensors)
-        return num_bytes / sum(math.prod(matrix.shape) for matrix in self._matrices)
+    def bytes_per_weight(self) -> BytesPerWeight:
+        def mean(matrices: Sequence[Matrix]) -> float:
+            num_bytes = sum(tensor.nbytes for matrix in matrices for tensor in matrix.tensors)
+            return num_bytes / sum(math.prod(matrix.shape) for matrix in matrices) if matrices else self.dtype.itemsize
+
+        return BytesPerWeight(mean(self._of_layers), mean(self._of_experts), mean(self._heads))
+
+    @property
+    def _heads(self) -> list[Matrix]:
+        return [self.by_name[HEAD].matrix] if HEAD in self.by_name else []
 
     @property
     def num_parameters(self) -> int:
@@ -65,13 +83,12 @@ class Weights:
         """Allocates one dense tensor that stacks the named tensors of the checkpoint, given the rows of each."""
         stacked = self._arena.empty((sum(rows.values()), *columns), dtype or self.dtype)
         parts = stacked.split(list(rows.values()))
-        self.by_name |= {name: Weight(dense(part)) for name, part in zip(rows, parts, strict=True)}
+        self.by_name |= {name: Weight(dense(part), name=name) for name, part in zip(rows, parts, strict=True)}
+        self.always_dense.update(rows)
         return stacked
 
     def declare_matrix(self, rows: Mapping[str, int], inputs: int, of_experts: bool) -> Matrix:
         """Allocates one matrix that stacks the weights of the named modules. It may be quantised and offloaded."""
-        codecs = [self.quantization.codec_for(module) if self.quantization else None for module in rows]
-        sizes = list(rows.values())
         # A token reads only a few experts, so experts are offloaded first. Other matrices get the room left over.
         may_leave = of_experts or not self._expert_bytes or self._offload.room < self._expert_bytes
 
@@ -79,13 +96,23 @@ class Weights:
             offloaded = self._offload.empty(shape, dtype) if may_leave else None
             return self._arena.empty(shape, dtype) if offloaded is None else offloaded
 
+        matrix = self._allocate(rows, inputs, for_values)
+        (self._of_experts if of_experts else self._of_layers).append(matrix)
+        return matrix
+
+    def declare_head(self, vocab_size: int, inputs: int) -> Matrix:
+        """Allocates the LM head, which may be quantised, and is never offloaded."""
+        return self._allocate({HEAD_MODULE: vocab_size}, inputs, self._arena.empty)
+
+    def _allocate(self, rows: Mapping[str, int], inputs: int, for_values: Empty) -> Matrix:
+        codecs = [self.quantization.codec_for(module) if self.quantization else None for module in rows]
+        sizes = list(rows.values())
         chosen = self._choose_format(codecs, sizes, inputs)
-        self._matrices.append(
-            matrix := chosen.allocate((sum(sizes), inputs), self.dtype, for_values, self._arena.empty)
-        )
+        matrix = chosen.allocate((sum(sizes), inputs), self.dtype, for_values, self._arena.empty)
         spans = itertools.pairwise(itertools.accumulate(sizes, initial=0))
         for module, codec, (start, end) in zip(rows, codecs, spans, strict=True):
-            self.by_name[f"{module}.weight"] = Weight(matrix.view((slice(start, end),)), codec)
+            name = f"{module}.weight"
+            self.by_name[name] = Weight(matrix.view((slice(start, end),)), codec, name)
         return matrix
 
     def randomize(self, seed: int) -> None:
@@ -93,21 +120,42 @@ class Weights:
         device = self._arena.device
         generator = torch.Generator(device).manual_seed(seed % 2**64)
         for name, weight in self.by_name.items():
-            if weight.codec:
+            if isinstance(weight.matrix.format, Packed):
+                continue
+            if weight.codec and not isinstance(weight.codec, PackedCodec):
                 values = torch.empty(weight.matrix.shape, dtype=self.dtype, device=device)
                 weight.fill(Encoded(PLAIN, {VALUES: values.normal_(0, 0.02, generator=generator)}))
             else:
                 weight.values.normal_(1.0 if _GAIN.search(name) else 0.0, 0.02, generator=generator)
+        for matrix in (*self._of_layers, *self._heads):
+            self._randomize_packed(matrix, generator, repeats=False)
+        for matrix in self._of_experts:  # rounding 100 billion weights would take long, and a token meets few repeats
+            self._randomize_packed(matrix, generator, repeats=True)
+
+    def _randomize_packed(self, matrix: Matrix, generator: torch.Generator, repeats: bool) -> None:
+        """Fills a packed matrix piece by piece, to need little memory. With `repeats`, all pieces are the first."""
+        if not isinstance(matrix.format, Packed):
+            return
+        new = None
+        for region in PLAIN.split(matrix.shape, MOST_WEIGHTS, STRIP):
+            piece = matrix.view(region)
+            if new is None or not repeats:
+                values = torch.empty(piece.shape, dtype=self.dtype, device=self._arena.device)
+                new = matrix.format.quantize(values.normal_(0, 0.02, generator=generator))
+            for target, source in zip(piece.tensors, new.tensors, strict=True):
+                target.copy_(source[: len(target)])
 
     def report(self) -> None:
         """Logs how many quantised weights have to be held dense, and how much is offloaded."""
         held = [(weight.codec.format, weight.matrix.format) for weight in self.by_name.values() if weight.codec]
+        if self.quantization and not held:
+            log.warning("config.json has a quantization_config, but none of the layers' weights is quantised")
         for wanted in dict.fromkeys(wanted for wanted, _ in held):
             if dequantized := held.count((wanted, DENSE)):
-                label, total = wanted.label, dequantized + held.count((wanted, wanted))
-                reason = f"this device has no {label}"
-                if wanted.runs_on(self._arena.device):
-                    reason = f"their shapes do not suit the {label} kernels"
+                label, total = wanted.label, sum(each == wanted for each, _ in held)
+                reason = f"this device has no {label} kernels"
+                if self._can_hold(wanted):
+                    reason = f"their shapes do not suit the {label} kernels, or they are stacked with other weights"
                 log.warning(
                     "%d of %d %s weights are dequantised, and save no memory: %s", dequantized, total, label, reason
                 )
@@ -115,6 +163,10 @@ class Weights:
             log.info("%.2f GiB of the weights are in host memory", self._offload.num_bytes / 2**30)
 
     def _choose_format(self, codecs: list[QuantizedCodec | None], sizes: list[int], inputs: int) -> WeightFormat:
-        """Returns the format of the stacked modules' codecs if they agree on one that can be used, and else dense."""
-        wanted, *others = {codec.format if codec else DENSE for codec in set(codecs)}
-        return wanted if not others and wanted.runs_on(self._arena.device) and wanted.suits(sizes, inputs) else DENSE
+        """Returns the format that the stacked modules' codecs have in common if it can be used, and else dense."""
+        wanted = common_format({codec.format if codec else DENSE for codec in set(codecs)})
+        return wanted if self._can_hold(wanted) and wanted.suits(sizes, inputs) else DENSE
+
+    def _can_hold(self, wanted: WeightFormat) -> bool:
+        device = self._arena.device
+        return wanted.runs_on(device) and (holds_packed(device) or not isinstance(wanted, Packed))

@@ -51,7 +51,8 @@ def build_executor(
     device = choose_device(settings.device)
     dtype = _choose_dtype(settings.dtype, config, device)
     kv_dtype = _choose_kv_dtype(settings.kv_cache_dtype, config, dtype)
-    quantization = choose_quantization(config.quantization, settings.quantization)
+    tensor_names = None if settings.load_format == "dummy" else checkpoint.tensor_names
+    quantization = choose_quantization(config.quantization, settings.quantization, tensor_names)
     free, _ = free_and_total(device)
     end_phase("device")
     states = config.delta_net.shape(dtype, drafter_builder.depth) if config.delta_net else None
@@ -135,6 +136,7 @@ def _choose_dtype(name: str, config: ModelConfig, device: torch.device) -> torch
     if name == "auto" and device.type == "cpu":
         name = "float32"  # many CPUs only emulate 16-bit arithmetic, and far more slowly
     elif name == "auto":
-        name = "float16" if config.dtype == "float16" and not overflows else "bfloat16"
+        may_overflow = overflows or (config.quantization and config.quantization.hides_dtype)
+        name = "float16" if config.dtype == "float16" and not may_overflow else "bfloat16"
     dtype: torch.dtype = getattr(torch, name)
     return dtype

@@ -22,7 +22,7 @@ from monoserve.models.codecs.codec import VALUES, Encoded
 from monoserve.models.codecs.plain import PLAIN
 from monoserve.models.config import ModelConfig, check_same_model
 from monoserve.models.kv_scales import NamedScales
-from monoserve.models.matching import check_finite, check_repeat, check_stored_finite, match_stored, match_tensors
+from monoserve.models.matching import check_finite, check_repeat, check_stored_values, match_stored, match_tensors
 from monoserve.models.names import EMBEDDING, HEAD
 from monoserve.models.raw_config import RawConfig
 from monoserve.models.registry import read_config
@@ -165,13 +165,14 @@ class WeightStore:
         return Update(places, kv_scales, stamps, checkpoint)
 
     def _check_values(self, update: Update) -> Update:
-        check_stored_finite(update.places, self.weights.dtype)
+        check_stored_values(update.places, self.weights.dtype)
         return update
 
     def _report_conversions(self, update: Update) -> None:
         """Warns of weights whose encoding contradicts config.json, by which their memory was laid out."""
         held = self.weights.by_name
-        if names := [name for name, at in update.places.items() if (at.codec is PLAIN) != (held[name].codec is None)]:
+        differ = (name for name, at in update.places.items() if (at.codec is PLAIN) != (held[name].codec is None))
+        if names := [name for name in differ if name not in self.weights.always_dense]:
             log.warning(
                 "quantization_config and the files disagree on whether %d weights, such as %s, are quantised. They are "
                 "converted as the config says; to keep one from being rounded, add it to the config's ignore list",
@@ -187,7 +188,7 @@ class WeightStore:
 
     def _take_fingerprints(self, names: Collection[str]) -> None:
         held = self.weights.by_name
-        new = {name: Fingerprint(held[name].values) for name in (EMBEDDING, HEAD) if name in names}
+        new = {name: Fingerprint(held[name].matrix, self.weights.dtype) for name in (EMBEDDING, HEAD) if name in names}
         if new and HEAD not in held:
             new[HEAD] = new[EMBEDDING]
         self.fingerprints |= new

@@ -1,1 +1,1 @@
-"""Codecs: a file for each way in which a checkpoint encodes its weights. `quantization.py` lists the quantised ones."""
+"""Codecs: a file for each way in which a checkpoint encodes its weights. `quantization_config.py` lists them."""

@@ -23,6 +23,11 @@ from monoserve_kernels.products.projection import Matrix, Region, WeightFormat
 T = TypeVar("T")
 
 VALUES = "values"  # the role of a weight's main tensor, which every codec has
+SCALES = "scales"
+
+
+class Unsupported(Exception):
+    """Refuses a tool's settings. The arguments are a phrase that follows the tool's name, and what is supported."""
 
 
 class Header(NamedTuple):
@@ -45,6 +50,14 @@ class Scheme(msgspec.Struct, frozen=True):
     strategy: str | None = "tensor"
     symmetric: bool = True
     block_structure: tuple[Count, Count] | None = None
+    group_size: int | None = None
+    actorder: str | bool | None = None
+
+
+def check_storage(settings: Mapping[str, Any], wanted: str) -> None:
+    """Refuses a config group of compressed-tensors whose weights are stored in another `format`."""
+    if (given := settings.get("format")) not in (None, "mixed-precision", wanted):
+        raise Unsupported(f"to 4 bits in the format {given}", f"{wanted} is")
 
 
 class Codec(ABC):
@@ -53,6 +66,14 @@ class Codec(ABC):
     @abstractmethod
     def check(self, name: str, shape: tuple[int, ...], headers: Mapping[str, Header]) -> Self:
         """Refuses tensors that do not encode a weight of `shape`. Returns the codec with the settings they imply."""
+
+    @property
+    def inspected(self) -> frozenset[str]:
+        """The roles of the tensors that `check_contents` reads."""
+        return frozenset()
+
+    def check_contents(self, name: str, tensors: Mapping[str, Tensor], first_column: int = 0) -> None:  # noqa: B027
+        """Refuses tensors that contradict the codec's settings. They may be the slices that `locate` named."""
 
     def check_finite(self, name: str, largest: Mapping[str, float], dtype: torch.dtype) -> None:
         """Refuses a weight that would not be finite in `dtype`, given the largest magnitude in each float tensor."""
@@ -95,6 +116,7 @@ class QuantizedCodec(Codec):
     """A codec that a `quantization_config` can name, and that stores a module's weight in several tensors."""
 
     packed_dtype: ClassVar[torch.dtype]  # the type of the values, which tells them from plain floats of the same name
+    takes_floats: ClassVar[bool] = True  # whether plain floats may come instead, and are then rounded
 
     @classmethod
     @abstractmethod
@@ -108,6 +130,11 @@ class QuantizedCodec(Codec):
     @abstractmethod
     def roles(self) -> Mapping[str, str]:
         """The role of each of a module's tensors, by the last part of the tensor's name."""
+
+    @property
+    def required(self) -> frozenset[str]:
+        """The roles of the tensors that a weight must have."""
+        return frozenset(self.roles.values())
 
     @property
     @abstractmethod

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from monoserve.core.errors import StartupError
 from monoserve.core.settings import Count
-from monoserve.models.codecs.codec import VALUES, Header, QuantizedCodec, Scheme
+from monoserve.models.codecs.codec import SCALES, VALUES, Header, QuantizedCodec, Scheme
 from monoserve.models.codecs.plain import FLOATS, PLAIN
 from monoserve_kernels.formats.dense import dense
 from monoserve_kernels.formats.fp8 import Fp8
@@ -22,8 +22,7 @@ from monoserve_kernels.fp8 import BLOCK, FP8
 from monoserve_kernels.operation import ceil_div
 from monoserve_kernels.products.projection import Matrix, Region, WeightFormat
 
-_SCALES = "scales"
-_ROLES = {"weight": VALUES, "weight_scale": _SCALES, "weight_scale_inv": _SCALES}  # both scales are multiplied by
+_ROLES = {"weight": VALUES, "weight_scale": SCALES, "weight_scale_inv": SCALES}  # both scales are multiplied by
 
 
 class _Settings(msgspec.Struct):
@@ -74,7 +73,7 @@ class Fp8Codec(QuantizedCodec):
         if VALUES not in headers:
             raise self.incomplete(name)
         PLAIN.check(name, shape, headers)
-        values, scales = headers[VALUES], headers.get(_SCALES)
+        values, scales = headers[VALUES], headers.get(SCALES)
         if not scales or values.dtype != FP8:
             raise StartupError(
                 f"{name} is {values.type_name} {'with' if scales else 'without'} scales; FP8 weights must have scales, "
@@ -85,22 +84,22 @@ class Fp8Codec(QuantizedCodec):
         return replace(self, block=block)
 
     def peak(self, name: str, largest: Mapping[str, float]) -> float:
-        if not largest[_SCALES] <= torch.finfo(torch.float32).max:
-            raise StartupError(f"the scales of {name} are not finite in float32: they hold {largest[_SCALES]}")
-        return largest[VALUES] * largest[_SCALES]  # every block has a value near FP8's top, so this product does occur
+        if not largest[SCALES] <= torch.finfo(torch.float32).max:
+            raise StartupError(f"the scales of {name} are not finite in float32: they hold {largest[SCALES]}")
+        return largest[VALUES] * largest[SCALES]  # every block has a value near FP8's top, so this product does occur
 
     def locate(self, region: Region, headers: Mapping[str, Header]) -> dict[str, Region]:
         assert self.block
         sides = zip(region, self.block, strict=True)
         blocks = tuple(slice(part.start // side, ceil_div(part.stop, side)) for part, side in sides)
-        return {VALUES: region, _SCALES: blocks[: len(headers[_SCALES].shape)]}
+        return {VALUES: region, SCALES: blocks[: len(headers[SCALES].shape)]}
 
     def repack(
         self, tensors: Mapping[str, Tensor], shape: tuple[int, ...], region: Region, wanted: WeightFormat
     ) -> Matrix:
         assert self.block
         values, (height, width), (rows, columns) = tensors[VALUES], self.block, region
-        scales = tensors[_SCALES].float().reshape(ceil_div(rows.stop, height) - rows.start // height, -1)
+        scales = tensors[SCALES].float().reshape(ceil_div(rows.stop, height) - rows.start // height, -1)
         by_row = scales.repeat_interleave(height, 0)[rows.start % height :][: len(values)]
         if isinstance(wanted, Fp8):
             # The values stay as they are if each of the wanted blocks lies within one stored block.
@@ -115,7 +114,7 @@ class Fp8Codec(QuantizedCodec):
     def as_they_are(self, tensors: Mapping[str, Tensor], target: Matrix) -> tuple[Tensor, ...] | None:
         if not isinstance(target.format, Fp8) or self.block != target.format.block_for(target.shape[1]):
             return None
-        scales = tensors[_SCALES]
+        scales = tensors[SCALES]
         return tensors[VALUES], scales if scales.dim() == 2 else scales.reshape(-1, 1)
 
     def _block_of(self, shape: tuple[int, ...], scales: tuple[int, ...]) -> tuple[int, int] | None:

@@ -109,7 +109,8 @@ class _WithModel(_Speculating, ABC):
     def declare(self, target: Decoder, arena: Arena, kv_dtype: torch.dtype, is_dummy: bool) -> None:
         config, dtype = self._config, target.embedding.dtype
         self._ids = self._source.read_ids(len(target.embedding), is_dummy)
-        quantization = choose_quantization(config.quantization, self._speculation.quantization)
+        tensor_names = None if is_dummy else self._source.checkpoint.tensor_names
+        quantization = choose_quantization(config.quantization, self._speculation.quantization, tensor_names)
         self._weights = Weights(config, arena, Offload(arena.device, 0), dtype, quantization, kv_dtype)
         self._declare_model(target, is_dummy)
         self.cost = CostModel(config, dtype.itemsize, self._weights.bytes_per_weight)
