@@ -97,15 +97,18 @@ def test_agrees_with_transformers(tmp_path, device, name):
         torch.testing.assert_close(ours, theirs[range(len(theirs)), text[1:]], atol=1e-4, rtol=0)
 
 
-def check_half_precision(folder, dtype, device, prompts, **settings):
-    """Our logprobs are at most twice as far from fp32 as those of transformers in the same precision."""
+def check_half_precision(folder, dtype, device, prompts, floats=None, **settings):
+    """Our logprobs are at most twice as far from fp32 as those of transformers in the same precision.
+
+    transformers loads `floats`, if the checkpoint is quantised.
+    """
     model = load(folder, device=device, dtype=dtype, **settings)
     # Requests end at different steps, so the batch passes through every size down to one.
     lengths = [45 - int(math.log(place, 1.15)) for place in range(1, len(prompts) + 1)]
     jobs = [{"prompt": p, "max_tokens": count, "logprobs": 5} for p, count in zip(prompts, lengths, strict=True)]
     [outputs] = run(model.engine, jobs)
     model.close()  # which makes room for the references
-    exact, peer = Reference(folder, device=device), Reference(folder, getattr(torch, dtype), device)
+    exact, peer = Reference(floats or folder, device=device), Reference(floats or folder, getattr(torch, dtype), device)
     our_errors, peer_errors = [], []
     for prompt, output in zip(prompts, outputs, strict=True):
         top = torch.tensor([entry.top_tokens for entry in output.logprobs])

@@ -84,7 +84,8 @@ class Quantization:
     @cached_property
     def _plain_experts(self) -> set[str]:
         """The modules that hold a layer's experts stacked, and have no scales for them."""
-        stacks = [name.partition(".down_proj") for name in self.tensor_names if ".experts.down_proj" in name]
+        names = (name for name in self.tensor_names if ".experts.down_proj" in name and not name.endswith("_bias"))
+        stacks = [name.partition(".down_proj") for name in names]
         return {module for module, _, rest in stacks if not rest} - {module for module, _, rest in stacks if rest}
 
     @cached_property

@@ -13,14 +13,22 @@ import msgspec
 
 from monoserve.core.errors import StartupError
 from monoserve.models.codecs.codec import QuantizedCodec, Scheme, Unsupported
-from monoserve.models.codecs.fp4 import Mxfp4Codec, Nvfp4Codec
+from monoserve.models.codecs.fp4 import GptOssCodec, Mxfp4Codec, Nvfp4Codec
 from monoserve.models.codecs.fp8 import Fp8Codec
 from monoserve.models.codecs.fp8_weights import weight_only
 from monoserve.models.codecs.int4 import AwqCodec, CompressedInt4Codec, GptqCodec
 from monoserve.models.names import HEAD_MODULE, is_beside_text
 from monoserve.models.quantization import EVERY, Quantization, Rule
 
-CODECS: tuple[type[QuantizedCodec], ...] = (Fp8Codec, AwqCodec, GptqCodec, CompressedInt4Codec, Nvfp4Codec, Mxfp4Codec)
+CODECS: tuple[type[QuantizedCodec], ...] = (
+    Fp8Codec,
+    AwqCodec,
+    GptqCodec,
+    CompressedInt4Codec,
+    Nvfp4Codec,
+    Mxfp4Codec,
+    GptOssCodec,
+)
 
 _SERVED = "monoserve serves FP8, 4-bit AWQ, GPTQ and W4A16, NVFP4, MXFP4, bfloat16, float16 and float32"
 _MODELOPT_SERVED = "of ModelOpt's algorithms, FP8, FP8_PER_CHANNEL_PER_TOKEN, NVFP4 and W4A16_NVFP4 are, alone or mixed"
@@ -104,6 +112,11 @@ def _read_awq(given: Mapping[str, Any]) -> Quantization:
     return replace(found, ignored=(*found.ignored, f"re:.*({texts})") if texts else ())
 
 
+def _read_mxfp4(given: Mapping[str, Any]) -> Quantization:
+    found = _read_other("mxfp4", given)
+    return replace(found, rules=(Rule(found.rules[0].codec, ("experts",)),))  # nothing else is ever quantised so
+
+
 def _read_gptq(given: Mapping[str, Any]) -> Quantization:
     found, fields, rules = _read_other("gptq", given), msgspec.convert(given, _Gptq), []
     ignored = [*found.ignored, *(() if fields.lm_head else (HEAD_MODULE,))]
@@ -155,4 +168,10 @@ def _read_compressed(given: Mapping[str, Any]) -> Quantization | None:
     return Quantization(rules, fields.ignore or ()) if rules else None
 
 
-_READERS = {"awq": _read_awq, "gptq": _read_gptq, "modelopt": _read_modelopt, "compressed-tensors": _read_compressed}
+_READERS = {
+    "awq": _read_awq,
+    "gptq": _read_gptq,
+    "modelopt": _read_modelopt,
+    "compressed-tensors": _read_compressed,
+    "mxfp4": _read_mxfp4,
+}

@@ -1,4 +1,4 @@
-"""The codecs of 4-bit floats: NVFP4 as ModelOpt and compressed-tensors store it, and compressed-tensors' MXFP4.
+"""The codecs of 4-bit floats: NVFP4 as ModelOpt and compressed-tensors store it, and MXFP4 as it and gpt-oss do.
 
 Each byte holds two E2M1 codes. A checkpoint that was calibrated for 4-bit activations is served with 16-bit ones.
 """
@@ -100,6 +100,22 @@ class Mxfp4Codec(PackedCodec):
 
     def unpack(self, batch: Mapping[str, Tensor], region: Region) -> Codes:
         return Codes(nibbles(batch[VALUES]), batch[SCALES])
+
+
+@dataclass(frozen=True)
+class GptOssCodec(Mxfp4Codec):
+    """An expert's share of `*_blocks` and `*_scales` has the same layout, once `renaming.py` has cut it out."""
+
+    label = "the 4-bit MXFP4 of gpt-oss"
+
+    @classmethod
+    def recognize(cls, method: str, settings: Mapping[str, Any]) -> Self | None:
+        return cls() if method == "mxfp4" else None
+
+    def incomplete(self, names: str) -> StartupError:
+        return StartupError(
+            f"in {self.label}, the experts' blocks and scales must come together, and do not for {names}"
+        )
 
 
 def _is_fp4(settings: Mapping[str, Any], strategy: str, group: int) -> bool:
