@@ -26,6 +26,7 @@ from bench.shapes import SHAPES
 from bench.workloads import CLOSED_LOOPS, WORKLOADS, ClosedLoop
 from monoserve import LLM
 from tests.checkpoints import EOS, VOCAB, random_tokens
+from tests.engines import load
 
 SMALL = {"vocab_size": VOCAB, "eos_token_id": EOS, "num_hidden_layers": 2, "max_position_embeddings": 1024}
 SMALL |= {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 2, "num_key_value_heads": 1}
@@ -81,6 +82,23 @@ def test_an_fp8_checkpoint_agrees_with_its_config(tmp_path, caplog):
     write_checkpoint(tmp_path, SHAPES["qwen3.5-35b-a3b-fp8"] | sizes | {"vocab_size": 300, "eos_token_id": 299})
     LLM(str(tmp_path), device="cpu", num_gpu_blocks_override=4).close()
     assert "121 of 121 FP8 weights" in caplog.text and "disagree" not in caplog.text
+
+
+def test_a_w4a16_checkpoint_has_the_plain_ones_weights_rounded(tmp_path):
+    held = []
+    for shape in ("qwen3-8b", "qwen3-8b-w4a16"):
+        write_checkpoint(tmp_path / shape, SHAPES[shape] | SMALL | {"hidden_size": 128, "intermediate_size": 128})
+        held.append(
+            load(tmp_path / shape).engine.store.weights.by_name["model.layers.0.self_attn.q_proj.weight"].values
+        )
+    assert 0.05 < (held[1] - held[0]).norm() / held[0].norm() < 0.15
+
+
+def test_a_gpt_oss_checkpoint_has_weights_and_biases_around_zero(tmp_path):
+    write_checkpoint(tmp_path, SHAPES["gpt-oss-20b"] | SMALL | {"num_local_experts": 4, "intermediate_size": 32})
+    for name, weight in load(tmp_path).engine.store.weights.by_name.items():
+        mean, is_large = float(name.endswith("norm.weight")), weight.values.numel() > 1000
+        assert abs(weight.values.mean() - mean) < 0.05 and (not is_large or 0.018 < weight.values.std() < 0.022), name
 
 
 def test_peft_loads_every_weight_of_an_adapter(tmp_path):
