@@ -278,7 +278,7 @@ class LLM:
                 salt, adapter = prompt.cache_salt, adapters[number]
                 requests = admit([prompt.tokens], its_params, priority=its_priority, cache_salt=salt, adapter=adapter)
                 if its_params.structured_outputs is not None:
-                    requests = constrain(requests, its_params.structured_outputs, self._model)
+                    requests = constrain(requests, its_params.structured_outputs, prompt, self._model)
                 exchange = Exchange((its_params.extra_args or {}).get("kv_transfer_params", {}))
                 self._model.engine.connections.check(exchange, 1)
             except InvalidRequest as error:

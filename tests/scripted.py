@@ -6,9 +6,13 @@ from dataclasses import replace
 
 @contextmanager
 def script(server, text):
-    """Every reply is then exactly `text`, and EOS. All but the choice of tokens runs as it always does."""
+    """Every reply is then exactly `text`, and EOS. All but the choice of tokens runs as it always does.
+
+    `text` may also be a list of tokens.
+    """
     scheduler, tokenizer = server.model.engine.scheduler, server.model.tokenizer
-    tokens, commit = [*tokenizer.encode(text, add_special_tokens=False), *tokenizer.eos_tokens], scheduler.commit
+    given = tokenizer.encode(text, add_special_tokens=False) if isinstance(text, str) else text
+    tokens, commit = [*given, *tokenizer.eos_tokens], scheduler.commit
 
     def scripted(result):
         members = scheduler.in_flight[0].members

@@ -17,6 +17,7 @@ from monoserve.text.encoder import UNLIMITED, Encoder, PromptLimits
 from monoserve.text.vocabulary import Vocabulary
 from tests.chats import Chats, calls, real, result, says, tool
 from tests.checkpoints import SMOLLM
+from tests.harmony.vocabulary import REGEX as GPT_OSS_REGEX
 from tests.test_control_tokens import FORGERY, byte_level
 from tests.test_encoder import Meter
 
@@ -105,6 +106,7 @@ TOKENIZERS = {
     "qwen": (lambda: with_regex(QWEN_REGEX), True, True),
     "qwen3.5": (lambda: with_regex(QWEN3_5_REGEX), True, True),
     "mistral": (lambda: with_regex(cuts._WORD_REGEXES[-1]), True, True),
+    "gpt-oss": (lambda: with_regex(GPT_OSS_REGEX), True, True),
     "llama 2": (lambda: trained(normalizers.Sequence([normalizers.Prepend("▁"), spaces()])), True, True),
     "metaspace": (lambda: trained(None, pre_tokenizers.Metaspace(*METASPACE)), True, True),
     "gemma": (gemma, True, True),

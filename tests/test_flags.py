@@ -32,7 +32,7 @@ PROMISED = """
 --hidden-states-dir --hidden-states-layers --hidden-states-writers --kv-offload-gb --kv-offloading-size
 --kv-events-config --connector --profiler-config --disable-log-stats
 --chat-template --default-chat-template-kwargs --generation-config --override-generation-config --tool-call-parser
---reasoning-parser --structured-outputs-config --grammar-timeout --parse-special-tokens
+--reasoning-parser --structured-outputs-config --grammar-timeout --parse-special-tokens --system-start-date
 VLLM_API_KEY MONOSERVE_ADMIN_KEY VLLM_SERVER_DEV_MODE VLLM_ALLOW_RUNTIME_LORA_UPDATING VLLM_NIXL_SIDE_CHANNEL_HOST
 """
 

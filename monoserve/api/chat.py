@@ -17,7 +17,8 @@ from monoserve.core.errors import InvalidRequest
 from monoserve.text.choice_parser import ChoiceParser
 from monoserve.text.encoder import PromptLimits
 from monoserve.text.grammars.compiler import GrammarText
-from monoserve.text.replies.parts import Arguments, Call, Content, Part, Reasoning
+from monoserve.text.replies.parts import Arguments, Break, Call, Content, Part, Reasoning
+from monoserve.text.replies.reply_format import markers_of
 from monoserve.text.replies.spec import ReplySpec
 from monoserve.text.transcript import Segment
 
@@ -49,14 +50,14 @@ class ChatJob(Job):
         tools, must_call = callable_tools(body)
         content, content_field = content_source(body, model.compact_json)
         _, tokens, thinking = chat_prompt(model, body, limits, self.pieces)
-        self._spec = ReplySpec(tools, must_call, body.parallel_tool_calls and not names_a_tool(body), content, thinking)
+        parallel = body.parallel_tool_calls and not names_a_tool(body)
+        self._spec = ReplySpec(tools, must_call, parallel, content, thinking, bool(body.tools) and not tools)
         self._grammar_field = content_field if content and not must_call else "tools"
         # Under a grammar the first token's leading space is part of the match, so it must stay in the text.
         self.starts_text = not body.continue_final_message and not self._spec.constrained
-        self._is_text_only = not tools and thinking == "closed"
+        self._is_text_only = not tools and thinking == "closed" and model.reply_format.header_end is None
         if not self._is_text_only:
-            special = map(model.tokenizer.special_token, model.reply_format.markers)
-            self.markers = frozenset(token for token in special if token is not None)
+            self.markers = markers_of(model.reply_format, model.tokenizer.special_token)
         return [tokens]
 
     def make_grammar(self) -> GrammarText | None:
@@ -129,7 +130,7 @@ class ChatJob(Job):
     def _take(self, index: int) -> tuple[Segment, list[Json]]:
         segment, parts = self.parsers[index].take()
         if not self.body.include_reasoning:
-            parts = [part for part in parts if not isinstance(part, Reasoning)]
+            parts = [part for part in parts if not isinstance(part, Reasoning) and part != Break(Reasoning)]
         return segment, [self._delta(index, part) for part in parts]
 
     def _delta(self, index: int, part: Part) -> Json:
@@ -138,6 +139,8 @@ class ChatJob(Job):
                 return {"content": part.text}
             case Reasoning():
                 return {"reasoning": part.text}
+            case Break():
+                return self._delta(index, part.kind("\n"))
             case Call():
                 self._num_calls[index] += 1
                 function = {"name": part.name, "arguments": ""}

@@ -26,7 +26,7 @@ from monoserve.core.request import Request
 from monoserve.core.sampling import SamplingParams
 from monoserve.text.encoder import PromptLimits
 from monoserve.text.grammars.compiler import GrammarText
-from monoserve.text.transcript import Segment, Transcript
+from monoserve.text.transcript import NO_MARKERS, Segment, Transcript
 
 REQUEST_ID = re.compile(r"[ -~]{1,256}")
 _INTEGER = re.compile(r"-?[0-9]{1,18}")
@@ -71,7 +71,7 @@ class Job(ABC):
         `field_names` maps a field to this route's name for it, so that errors name what the client sent.
         """
         self.field_names = field_names
-        self.markers = frozenset[int]()  # special tokens that stay in the text
+        self.markers = NO_MARKERS
         self.starts_text = False  # whether the reply starts a new text, instead of continuing the prompt
         self.transcripts: list[Transcript] = []  # empty until `start`
         with renaming_fields(self.field_names):

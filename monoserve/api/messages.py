@@ -2,6 +2,7 @@
 
 import uuid
 from array import array
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -12,8 +13,10 @@ from monoserve.api.wire import ChatBody, ContentPart, FunctionTool, Message, Tok
 from monoserve.core.errors import InvalidRequest
 from monoserve.core.piece_cache import NO_CACHE, PieceCache
 from monoserve.engine.build import LoadedModel
-from monoserve.text.control_tokens import unmarked
+from monoserve.text.chat_template import ChatTemplate
+from monoserve.text.control_tokens import ControlTokens, unmarked
 from monoserve.text.encoder import UNLIMITED, PromptLimits
+from monoserve.text.harmony_prompt import AnswerSchema, HarmonyChat, HarmonyTemplate
 from monoserve.text.history import Messages, calls_as_text, describe_tools
 from monoserve.text.replies.spec import Thinking
 
@@ -25,6 +28,8 @@ _TEXT_PARTS = ("text", "input_text", "output_text")
 _MESSAGE_BYTES, _NUM_TEXT_COPIES = 1500, 3
 _JSON_VALUE_BYTES = 100
 
+_ReadArguments = Callable[[str | dict[str, Any], PromptLimits], object]
+
 
 class ChatPrompt(NamedTuple):
     text: str
@@ -35,14 +40,49 @@ class ChatPrompt(NamedTuple):
 def chat_prompt(
     model: LoadedModel, body: ChatBody | TokenizeBody, limits: PromptLimits, cache: PieceCache = NO_CACHE
 ) -> ChatPrompt:
-    template, controls = model.chat_template, model.control_tokens
     if body.continue_final_message and body.add_generation_prompt:
         message = "continue_final_message and add_generation_prompt cannot both be true"
         raise InvalidRequest(message, "continue_final_message")
-    variables, messages = _variables(model, body), _messages(model, body.messages or [], limits)
+    if isinstance(template := model.chat_template, HarmonyTemplate):
+        text, last = _render_harmony(model, template, body, limits)
+    else:
+        text, last = _render_jinja(model, template, body, limits)
+    tokens = model.control_tokens.encode(text, bool(body.add_special_tokens), limits.widened(1), cache)
+    if body.add_special_tokens and list(tokens[:2]) == [model.tokenizer.bos_token] * 2:  # the template wrote one too
+        del tokens[0]
+    text, continued = unmarked(text), unmarked(last) if body.continue_final_message else None
+    return ChatPrompt(text, limits.truncate(tokens), model.reply_format.thinking(text, continued))
+
+
+def _render_harmony(
+    model: LoadedModel, template: HarmonyTemplate, body: ChatBody | TokenizeBody, limits: PromptLimits
+) -> tuple[str, str]:
+    """Returns the prompt, and the last message's text."""
+    messages = _messages(model, body.messages or [], limits, limits, _arguments_as_text)
+    functions = [msgspec.to_builtins(tool.function) for tool in body.tools]
+    wanted, answer = body.response_format, None
+    if wanted and wanted.type == "json_schema" and (given := wanted.json_schema) and given.schema is not None:
+        answer = AnswerSchema(given.name, given.description, given.schema)
+    effort = {"reasoning_effort": body.reasoning_effort} if body.reasoning_effort else {}
+    variables, adds_role = effort | body.chat_template_kwargs, body.add_generation_prompt is not False
+    chat = HarmonyChat(messages, functions, answer, variables, adds_role, body.continue_final_message)
+    return template.render(chat, limits), messages[-1]["content"]
+
+
+def _render_jinja(
+    model: LoadedModel, template: ChatTemplate, body: ChatBody | TokenizeBody, limits: PromptLimits
+) -> tuple[str, str]:
+    """Returns the prompt, and the last message's text."""
+    variables, bound = _variables(template, body), limits if template.shows_every_turn else UNLIMITED
+    messages = _messages(model, body.messages or [], limits, bound, _decoded_arguments)
+    for message in messages:
+        limits.check_client()
+        _protect(message, model.control_tokens, limits)
+        if message["role"] == "developer" and not template.knows_developer:
+            message["role"] = "system"
     if not template.shows_tools:
         messages = calls_as_text(messages, template.drops_thoughts)
-    if tools := [_tool_for_template(model, tool, limits) for tool in body.tools]:
+    if tools := [_tool_for_template(template, model.control_tokens, tool, limits) for tool in body.tools]:
         if template.shows_tools:
             variables = variables | {"tools": tools}
         elif model.reply_format.name == "hermes":
@@ -50,76 +90,73 @@ def chat_prompt(
         else:
             raise InvalidRequest("this chat template drops tools; give another with --chat-template", "tools")
     if body.continue_final_message:
-        text = _render_unfinished(model, messages, variables, limits)
-        continued = unmarked(messages[-1]["content"])
+        text = _render_unfinished(template, messages, variables, limits)
     else:
-        text, continued = template.render(messages, body.add_generation_prompt is not False, variables, limits), None
-    tokens = controls.encode(text, bool(body.add_special_tokens), limits.widened(1), cache)
-    if body.add_special_tokens and list(tokens[:2]) == [model.tokenizer.bos_token] * 2:  # the template wrote one too
-        del tokens[0]
-    text = unmarked(text)
-    return ChatPrompt(text, limits.truncate(tokens), model.reply_format.thinking(text, continued))
+        text = template.render(messages, body.add_generation_prompt is not False, variables, limits)
+    return text, messages[-1]["content"]
 
 
-def _variables(model: LoadedModel, body: ChatBody | TokenizeBody) -> dict[str, Any]:
+def _variables(template: ChatTemplate, body: ChatBody | TokenizeBody) -> dict[str, Any]:
     variables = body.chat_template_kwargs
-    if reserved := sorted(model.chat_template.reserved_names.intersection(variables)):
+    if reserved := sorted(template.reserved_names.intersection(variables)):
         message = f"chat_template_kwargs cannot set `{reserved[0]}`, which the server sets; remove it"
         raise InvalidRequest(message, "chat_template_kwargs")
     if effort := body.reasoning_effort:
-        effort = model.chat_template.nearest_effort(effort)
+        effort = template.nearest_effort(effort)
         return {"reasoning_effort": effort, "enable_thinking": effort != "none"} | variables
     return variables
 
 
-def _messages(model: LoadedModel, given: list[Message], limits: PromptLimits) -> Messages:
+def _messages(
+    model: LoadedModel, given: list[Message], limits: PromptLimits, bound: PromptLimits, read: _ReadArguments
+) -> Messages:
     """Converts messages to the dicts that templates expect.
 
-    A chat that cannot fit the context is refused here, because templates are slow on long chats.
+    A chat that cannot fit in `bound` is refused here, because templates are slow on long chats.
     """
-    template, controls = model.chat_template, model.control_tokens
-    bound = limits if template.shows_every_turn else UNLIMITED
     bound.check_length(sum(1 for message in given if message.content or message.role == "tool"))
     limits.grow(sum(1 + len(message.tool_calls or ()) for message in given) * _MESSAGE_BYTES)
-    messages = [_for_template(message, index, template.knows_developer, limits) for index, message in enumerate(given)]
+    messages = [_for_template(message, index, read, limits) for index, message in enumerate(given)]
     # Only a lower bound is checked, because a template may trim texts and remove an assistant's reasoning.
     model.tokenizer.check_length((m["content"].strip() for m in messages if m["role"] != "assistant"), bound)
     limits.grow(sum(_size(message["content"]) for message in messages) * _NUM_TEXT_COPIES)
-    for message in messages:
-        limits.check_client()
-        if message["role"] in ("user", "tool"):
-            message |= {key: controls.protect(value, limits) for key, value in message.items() if key != "role"}
-        for call in message.get("tool_calls", ()):
-            if "id" in call:  # the id must still equal the one in the call's result
-                call["id"] = controls.protect(call["id"], limits)
     return messages
 
 
-def _render_unfinished(model: LoadedModel, messages: Messages, variables: dict[str, Any], limits: PromptLimits) -> str:
+def _protect(message: dict[str, Any], controls: ControlTokens, limits: PromptLimits) -> None:
+    if message["role"] in ("user", "tool"):
+        message |= {key: controls.protect(value, limits) for key, value in message.items() if key != "role"}
+    for call in message.get("tool_calls", ()):
+        if "id" in call:  # the id must still equal the one in the call's result
+            call["id"] = controls.protect(call["id"], limits)
+
+
+def _render_unfinished(
+    template: ChatTemplate, messages: Messages, variables: dict[str, Any], limits: PromptLimits
+) -> str:
     """Renders the chat up to the end of the last message's text.
 
     A random mark appended to that text locates the end, however the template splits the text.
     """
     mark, last = uuid.uuid4().hex, messages[-1]
     marked = [*messages[:-1], last | {"content": f"{last['content']}{mark} "}]
-    text, found, rest = model.chat_template.render(marked, False, variables, limits).partition(mark)
+    text, found, rest = template.render(marked, False, variables, limits).partition(mark)
     if not found:
         message = "the chat template leaves out the final message's text, so that cannot be continued"
         raise InvalidRequest(message, "continue_final_message")
     return text if rest.startswith(" ") else text.rstrip()  # if the template trims, the model never saw a space there
 
 
-def _for_template(message: Message, index: int, knows_developer: bool, limits: PromptLimits) -> dict[str, Any]:
+def _for_template(message: Message, index: int, read: _ReadArguments, limits: PromptLimits) -> dict[str, Any]:
     _check(message, index)
     texts, thoughts = _read_content(message)
-    role = "system" if message.role == "developer" and not knows_developer else message.role
-    fields: dict[str, Any] = {"role": role, "content": "\n".join(texts)}
+    fields: dict[str, Any] = {"role": message.role, "content": "\n".join(texts)}
     # Templates test whether a key exists, so absent fields are left out instead of set to None.
     fields |= {key: value for key in _OPTIONAL_FIELDS if (value := getattr(message, key)) is not None}
     if reasoning := "\n".join(thoughts):
         fields |= {"reasoning": reasoning, "reasoning_content": reasoning}
     if message.tool_calls:
-        fields["tool_calls"] = [_call_for_template(call, limits) for call in message.tool_calls]
+        fields["tool_calls"] = [_call_for_template(call, read, limits) for call in message.tool_calls]
     return fields
 
 
@@ -172,24 +209,36 @@ def _text(part: ContentPart) -> str:
     return part.text
 
 
-def _call_for_template(call: ToolCall, limits: PromptLimits) -> dict[str, Any]:
-    arguments = call.function.arguments or {}
-    if isinstance(arguments, str):  # the API sends arguments as text, and templates expect an object
-        num_values = sum(map(arguments.count, "[{,"))
-        limits.grow(num_values * _JSON_VALUE_BYTES + _size(arguments) * _NUM_TEXT_COPIES)
-        with suppress(ValueError, RecursionError):
-            arguments = decode_shallow(arguments.encode())
-    function = {"name": call.function.name, "arguments": arguments}
+def _call_for_template(call: ToolCall, read: _ReadArguments, limits: PromptLimits) -> dict[str, Any]:
+    function = {"name": call.function.name, "arguments": read(call.function.arguments or {}, limits)}
     return {"type": "function", "function": function} | ({"id": call.id} if call.id else {})
 
 
-def _tool_for_template(model: LoadedModel, tool: FunctionTool, limits: PromptLimits) -> dict[str, Any]:
+def _decoded_arguments(arguments: str | dict[str, Any], limits: PromptLimits) -> object:
+    """The API sends arguments as text, and Jinja templates expect an object."""
+    if isinstance(arguments, str):
+        num_values = sum(map(arguments.count, "[{,"))
+        limits.grow(num_values * _JSON_VALUE_BYTES + _size(arguments) * _NUM_TEXT_COPIES)
+        with suppress(ValueError, RecursionError):
+            return decode_shallow(arguments.encode())
+    return arguments
+
+
+def _arguments_as_text(arguments: str | dict[str, Any], limits: PromptLimits) -> str:
+    text = arguments if isinstance(arguments, str) else msgspec.json.encode(arguments).decode()
+    limits.grow(_size(text) * _NUM_TEXT_COPIES)
+    return text
+
+
+def _tool_for_template(
+    template: ChatTemplate, controls: ControlTokens, tool: FunctionTool, limits: PromptLimits
+) -> dict[str, Any]:
     """Converts a tool to the dict that templates expect, without `strict`, which models were not trained on."""
     fields = msgspec.to_builtins(msgspec.structs.replace(tool.function, strict=None))
-    function = {key: model.control_tokens.protect(value, limits) for key, value in fields.items()}
-    missing = {key: value for key, value in model.chat_template.tool_defaults.items() if key not in function}
+    function = {key: controls.protect(value, limits) for key, value in fields.items()}
+    missing = {key: value for key, value in template.tool_defaults.items() if key not in function}
     properties = function.get("parameters", {}).get("properties")
-    if model.chat_template.refuses_boolean_schemas and isinstance(properties, dict):
+    if template.refuses_boolean_schemas and isinstance(properties, dict):
         properties |= {key: {} if it else {"not": {}} for key, it in properties.items() if isinstance(it, bool)}
     return {"type": "function", "function": function | missing}
 

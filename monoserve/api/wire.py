@@ -167,6 +167,7 @@ class TokenizeBody(Body, kw_only=True):
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = {}
     reasoning_effort: str | None = None
+    response_format: ResponseFormat | None = None  # a Harmony prompt shows it
     return_token_strs: bool = False
 
 

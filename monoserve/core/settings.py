@@ -238,6 +238,9 @@ class TextSettings:
     default_chat_template_kwargs: JsonObject = field(
         default_factory=dict, metadata=about("variables for the chat template; a request can override them")
     )
+    system_start_date: str | None = field(
+        default=None, metadata=about("the date in gpt-oss's prompts, in place of today's", env="VLLM_SYSTEM_START_DATE")
+    )
     generation_config: str = field(
         default="auto", metadata=about("sampling defaults: auto (the model's), vllm (none), or a folder")
     )
@@ -250,11 +253,13 @@ class TextSettings:
     )
     tool_call_parser: str = field(
         default="auto",
-        metadata=about("auto (from the chat template), hermes, qwen3_coder, gemma4, llama3_json or mistral"),
+        metadata=about("auto (from the chat template), hermes, qwen3_coder, gemma4, llama3_json, mistral or openai"),
     )
     reasoning_parser: str = field(
         default="auto",
-        metadata=about("auto (from the chat template), none, gemma4, or qwen3 or deepseek_r1 for <think>"),
+        metadata=about(
+            "auto (from the chat template), none, gemma4, openai_gptoss, or qwen3 or deepseek_r1 for <think>"
+        ),
     )
     structured_outputs_config: JsonObject = field(
         default_factory=dict, metadata=about("disable_any_whitespace, reasoning_parser; the backend is llguidance")

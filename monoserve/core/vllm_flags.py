@@ -335,6 +335,11 @@ _VARIABLES = (
     _Group("in 16-bit types, rounding depends on the batch", "try --dtype float32", only={"VLLM_BATCH_INVARIANT": [0]}),
     _Group("monoserve runs on one GPU", "start a server for each", only={"VLLM_DP_SIZE": [1]}),
     _Group(
+        "gpt-oss gets its instructions in the developer message",
+        "set model_identity in chat_template_kwargs to change the system message",
+        only={"VLLM_GPT_OSS_HARMONY_SYSTEM_INSTRUCTIONS": [0]},
+    ),
+    _Group(
         "a model comes from Hugging Face or a folder",
         "download it first, and give its folder",
         only={"VLLM_USE_MODELSCOPE": [0], "VLLM_MODEL_REDIRECT_PATH": []},

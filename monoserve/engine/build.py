@@ -35,12 +35,14 @@ from monoserve.runner.executor import Executor
 from monoserve.runner.speculation.build import choose_drafter
 from monoserve.runner.step_time import Rates, StepTimeModel
 from monoserve.scheduler.scheduler import Scheduler
+from monoserve.text.chat_format import read_chat_format
 from monoserve.text.chat_template import ChatTemplate
 from monoserve.text.control_tokens import ControlTokens
 from monoserve.text.generation_config import GenerationConfig
 from monoserve.text.grammars.compiler import GrammarCompiler
 from monoserve.text.grammars.options import read_options
-from monoserve.text.replies.reply_format import ReplyFormat, choose_reply_format
+from monoserve.text.harmony_prompt import HarmonyTemplate
+from monoserve.text.replies.reply_format import ReplyFormat
 from monoserve.text.tokenizer import Tokenizer
 
 
@@ -50,7 +52,7 @@ class LoadedModel:
     engine: Engine
     control: Control
     tokenizer: Tokenizer
-    chat_template: ChatTemplate
+    chat_template: ChatTemplate | HarmonyTemplate
     control_tokens: ControlTokens
     generation_config: GenerationConfig
     reply_format: ReplyFormat
@@ -81,15 +83,15 @@ def load_model(settings: Settings, is_offline: bool = False, owns_process: bool 
     end_phase("config")
     text_folder = Checkpoint(source.tokenizer, source).folder if source.tokenizer else checkpoint.folder
     tokenizer = Tokenizer(text_folder)
-    chat_template = ChatTemplate(text_folder, tokenizer.named_tokens, settings.text)
     generation_config = GenerationConfig(checkpoint.folder, settings.text, config.vocab_size)
     compact_json, reasoning_parser = read_options(settings.text)
-    reply_format = choose_reply_format(chat_template.source, settings.text.tool_call_parser, reasoning_parser)
-    markup = [chat_template.markup, *reply_format.markers]
-    control_tokens = ControlTokens(tokenizer, markup, settings.text.parse_special_tokens)
+    chat_template, reply_format, control_tokens = read_chat_format(
+        text_folder, tokenizer, settings.text, reasoning_parser
+    )
     ends = {token for token in map(tokenizer.special_token, reply_format.ends) if token is not None}
     named = config.eos_tokens | generation_config.eos_tokens | tokenizer.eos_tokens | ends
-    eos_tokens = frozenset(token for token in named if 0 <= token < config.vocab_size)
+    never = set(map(tokenizer.special_token, reply_format.never_ends))
+    eos_tokens = frozenset(token for token in named if 0 <= token < config.vocab_size and token not in never)
     config = replace(config, eos_tokens=eos_tokens)  # a later checkpoint may name any of these
     end_phase("tokenizer")
     on_gpu, profiler_config = choose_device(settings.model.device).type == "cuda", settings.observe.profiler_config

@@ -19,6 +19,7 @@ from monoserve.engine.build import LoadedModel
 from monoserve.text.encoder import PromptLimits
 from monoserve.text.grammars.compiler import GrammarText
 from monoserve.text.grammars.sources import source_of
+from monoserve.text.replies.spec import ReplySpec, Thinking
 
 Prompt = str | Sequence[int] | Mapping[str, Any]
 Chat = Sequence[Mapping[str, Any]]
@@ -32,6 +33,7 @@ class Tokenized(NamedTuple):
     tokens: Sequence[int]
     cache_salt: str = ""
     starts_text: bool = False  # the reply starts a new text, as in a chat, instead of continuing the prompt
+    thinking: Thinking | None = None  # where the reply begins, if it consists of messages with headers
 
 
 def tokenize_prompts(prompts: Prompt | Iterable[Prompt], model: LoadedModel) -> list[Tokenized]:
@@ -50,18 +52,23 @@ def tokenize_chats(chats: Chat | Sequence[Chat], model: LoadedModel, options: di
     prompts, limits, cache = [], PromptLimits(model.max_model_len, field="messages"), model.pieces.for_text("")
     for chat in [chats] if chats and isinstance(chats[0], Mapping) else chats:
         fields = {name: value for name, value in options.items() if value is not None} | {"messages": chat}
-        text, tokens, _ = chat_prompt(model, bodies.convert(fields, wire.ChatBody), limits, cache)
-        prompts.append(Tokenized(text, tokens, starts_text=not fields.get("continue_final_message")))
+        text, tokens, thinking = chat_prompt(model, bodies.convert(fields, wire.ChatBody), limits, cache)
+        starts_text, has_headers = not fields.get("continue_final_message"), model.reply_format.header_end is not None
+        prompts.append(Tokenized(text, tokens, starts_text=starts_text, thinking=thinking if has_headers else None))
     return prompts
 
 
-def constrain(requests: list[Request], asked: object, model: LoadedModel) -> list[Request]:
+def constrain(requests: list[Request], asked: object, prompt: Tokenized, model: LoadedModel) -> list[Request]:
     field = "structured_outputs"
     if not isinstance(asked, StructuredOutputsParams):
         raise InvalidRequest(f"{field} must be monoserve's StructuredOutputsParams, not {type(asked)}", field)
     checked = bodies.convert({field: vars(asked)}, wire.GenerationBody).structured_outputs
     assert checked
-    grammar = GrammarText.of([source_of(checked, field, model.compact_json)], field)
+    sources = [source := source_of(checked, field, model.compact_json)]
+    if prompt.thinking:  # such a model cannot answer without a header
+        spec = ReplySpec(content=source, thinking=prompt.thinking)
+        sources = model.reply_format.grammar(spec, model.tokenizer.special_token) or sources
+    grammar = GrammarText.of(sources, field)
     return model.engine.admission.constrain(requests, grammar.wait_for(model.grammars.submit(grammar)))
 
 

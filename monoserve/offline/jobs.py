@@ -19,7 +19,8 @@ from monoserve.engine.build import LoadedModel
 from monoserve.offline.engine_thread import EngineThread
 from monoserve.offline.inputs import Tokenized
 from monoserve.offline.outputs import RequestOutput, by_token, completion_output
-from monoserve.text.transcript import Transcript
+from monoserve.text.replies.reply_format import markers_of
+from monoserve.text.transcript import NO_MARKERS, Transcript
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +54,9 @@ class Job:
         tokenizer, params, tokens = model.tokenizer, self.requests[0].params, self.prompt.tokens
         # Under a grammar, the first space is part of the match.
         starts_text = self.prompt.starts_text and not params.structured_outputs
-        transcripts = [Transcript(tokenizer, request, starts_text=starts_text) for request in self.requests]
+        # Without the markers, the words of the headers would run into the text.
+        markers = markers_of(model.reply_format, tokenizer.special_token) if self.prompt.thinking else NO_MARKERS
+        transcripts = [Transcript(tokenizer, request, markers, starts_text) for request in self.requests]
         versions, failure, reply = [model.engine.store.version], None, dict[str, Any]()
         try:
             with model.engine.generate(self.requests, (self.id,), self.exchange, is_stream=False) as generation:

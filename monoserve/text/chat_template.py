@@ -193,6 +193,11 @@ class ChatTemplate:
         return run_template(template, self._variables | variables | fixed, limits)
 
 
+def stored_source(folder: Path) -> str:
+    """Returns the text of the checkpoint's own templates."""
+    return "".join(source.text for source in _stored(folder).values())
+
+
 def _given(setting: str) -> _Source:
     if "{{" in setting or "{%" in setting:
         return _Source(setting, "--chat-template")

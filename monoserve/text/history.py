@@ -69,7 +69,7 @@ def with_labels(messages: Messages, labels: Iterator[str]) -> Messages:
 
 def as_plain_turns(messages: Messages) -> Messages:
     """Reshapes messages without calls into alternating user and assistant messages, starting with the user."""
-    spoken = [message | {"role": "user"} if _is_system(message) else message for message in messages]
+    spoken = [message | {"role": "user"} if is_system(message) else message for message in messages]
     return _join_neighbours(_begin_with_user(_drop_empty_answers(spoken)))
 
 
@@ -188,7 +188,7 @@ def _shorten_ids(messages: Messages) -> Messages:
 
 
 def _join_opening_system(messages: Messages) -> Messages:
-    opening = list(itertools.takewhile(_is_system, messages))
+    opening = list(itertools.takewhile(is_system, messages))
     return [_joined(opening) | {"role": "system"}, *messages[len(opening) :]] if opening else messages
 
 
@@ -197,8 +197,8 @@ def _give_late_system_to_user(messages: Messages) -> Messages:
 
     They stay in place, because they may refer to that point of the chat.
     """
-    count = len(list(itertools.takewhile(_is_system, messages)))
-    return messages[:count] + [late | {"role": "user"} if _is_system(late) else late for late in messages[count:]]
+    count = len(list(itertools.takewhile(is_system, messages)))
+    return messages[:count] + [late | {"role": "user"} if is_system(late) else late for late in messages[count:]]
 
 
 def _drop_empty_answers(messages: Messages) -> Messages:
@@ -206,7 +206,7 @@ def _drop_empty_answers(messages: Messages) -> Messages:
 
 
 def _begin_with_user(messages: Messages) -> Messages:
-    count = len(list(itertools.takewhile(_is_system, messages)))
+    count = len(list(itertools.takewhile(is_system, messages)))
     if count < len(messages) and messages[count]["role"] == "user":
         return messages
     return [*messages[:count], {"role": "user", "content": ""}, *messages[count:]]
@@ -226,7 +226,7 @@ def split_text_from_calls(messages: Messages) -> Messages:
 def _one_call_a_message(messages: Messages) -> Messages:
     """Gives each call its own message, followed by its result, because templates that need this write no ids."""
     split: Messages = []
-    for message, results in _with_results(messages):
+    for message, results in with_results(messages):
         calls = message.get("tool_calls", [])
         places = defaultdict[str | None, deque[int]](deque)
         for place, call in enumerate(calls):
@@ -280,7 +280,7 @@ def _system_into_last_user(messages: Messages) -> Messages:
 
 
 def _system_into_user(messages: Messages, choose: Callable[[list[int]], int]) -> Messages:
-    count = len(list(itertools.takewhile(_is_system, messages)))
+    count = len(list(itertools.takewhile(is_system, messages)))
     places = [place for place, message in enumerate(messages) if message["role"] == "user"]
     if not count or not places:
         return messages
@@ -288,7 +288,7 @@ def _system_into_user(messages: Messages, choose: Callable[[list[int]], int]) ->
     return [*messages[count:place], _joined([*messages[:count], messages[place]]), *messages[place + 1 :]]
 
 
-def _with_results(messages: Messages) -> list[tuple[Message, Messages]]:
+def with_results(messages: Messages) -> list[tuple[Message, Messages]]:
     """Pairs each message with the tool messages that follow it."""
     groups: list[tuple[Message, Messages]] = []
     for message in messages:
@@ -314,7 +314,7 @@ def _with_arguments(call: Message, arguments: object) -> Message:
     return call | {"function": call["function"] | {"arguments": arguments}}
 
 
-def _is_system(message: Message) -> bool:
+def is_system(message: Message) -> bool:
     return message["role"] in ("system", "developer")
 
 

@@ -34,7 +34,7 @@ class TemplateRefusal(InvalidRequest):
     """The template refuses these messages. It may accept them in another shape."""
 
 
-class _Cost:
+class Cost:
     """Counts the steps and the memory of one rendering."""
 
     def __init__(self, limits: PromptLimits) -> None:
@@ -63,7 +63,7 @@ class _Cost:
             raise InvalidRequest(message, self._limits.field)
 
 
-_cost: ContextVar[_Cost] = ContextVar("cost")
+_cost: ContextVar[Cost] = ContextVar("cost")
 
 
 class _Environment(ImmutableSandboxedEnvironment):
@@ -137,7 +137,7 @@ def _is_flag(test: nodes.Node, index: str) -> bool:
 
 def run_template(template: jinja2.Template, variables: dict[str, Any], limits: PromptLimits) -> str:
     """Renders a template. The memory of the output stays claimed afterwards."""
-    token = _cost.set(cost := _Cost(limits))
+    token = _cost.set(cost := Cost(limits))
     try:
         return "".join(map(cost.hold, template.generate(variables)))
     except (InvalidRequest, Busy, Abandoned):

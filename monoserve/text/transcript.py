@@ -134,14 +134,22 @@ class Segment(TokenRun, frozen=True, gc=False):
     stop_reason: str | int | None  # the request's own stop string or token that ended it
 
 
+class Markers(Struct, frozen=True):
+    """The special tokens that stay in a reply's text, for a parser."""
+
+    tokens: frozenset[int]
+    # In a reply whose messages have headers, this marker ends a header, and any other begins one or is part of it.
+    header_end: int | None = None
+
+
+NO_MARKERS = Markers(frozenset())
+
+
 class Transcript:
     def __init__(
-        self, tokenizer: Tokenizer, request: Request, markers: frozenset[int] = frozenset(), starts_text: bool = False
+        self, tokenizer: Tokenizer, request: Request, markers: Markers = NO_MARKERS, starts_text: bool = False
     ) -> None:
-        """`markers` are special tokens that stay in the text, for a parser.
-
-        `starts_text` is True if the reply starts a new text, as in a chat, instead of continuing the prompt.
-        """
+        """`starts_text` is True if the reply starts a new text, as in a chat, instead of continuing the prompt."""
         params = request.params
         self.num_tokens = 0
         self.num_cached = 0
@@ -150,7 +158,8 @@ class Transcript:
         self._params = params
         self._prompt_length = len(request.prompt)
         self._is_trimmed = starts_text and tokenizer.adds_first_space  # until the first token is taken
-        self._detokenizer = Detokenizer(tokenizer, params.skip_special_tokens, markers)
+        self._detokenizer = Detokenizer(tokenizer, params.skip_special_tokens, markers.tokens)
+        self._markers, self._is_in_header = markers, False
         self._scanner = StopScanner(params.stop, params.include_stop_str_in_output) if params.stop else None
         self._stop_reason: str | int | None = None
         # The tokens that have not been taken yet, stored as in a Segment.
@@ -183,7 +192,7 @@ class Transcript:
         if self._is_trimmed and shares and not self.num_tokens:
             shares[0] = shares[0].removeprefix(" ")
         if self._scanner:
-            count = self._scan(self._scanner, shares)
+            count = self._scan(self._scanner, ids, shares)
             ids, logprobs, shares = ids[:count], logprobs[:count], shares[:count]
         else:
             self._texts += shares
@@ -228,13 +237,17 @@ class Transcript:
         shares[-1] += self._detokenizer.finish()
         return shares
 
-    def _scan(self, scanner: StopScanner, shares: list[str]) -> int:
-        """Scans the shares for stop strings.
+    def _scan(self, scanner: StopScanner, ids: Sequence[int], shares: list[str]) -> int:
+        """Scans the shares for stop strings. None ends in a header, whose words the client never sees.
 
         Returns how many tokens to keep, which is all of them unless a stop matched.
         """
-        for count, share in enumerate(shares, 1):
-            text, self._stop_reason = scanner.add(share, may_stop=self.num_tokens + count > self._params.min_tokens)
+        markers = self._markers
+        for count, (token, share) in enumerate(zip(ids, shares, strict=True), 1):
+            if is_marker := markers.header_end is not None and token in markers.tokens:
+                self._is_in_header = token != markers.header_end
+            may_stop = self.num_tokens + count > self._params.min_tokens and not (is_marker or self._is_in_header)
+            text, self._stop_reason = scanner.add(share, may_stop)
             self._texts.append(text)
             if self._stop_reason is not None:
                 self.finish_reason = "stop"

@@ -23,7 +23,7 @@ from monoserve.api.responses.output import Output
 from monoserve.api.responses_wire import ResponsesBody
 from monoserve.core.errors import InvalidRequest
 from monoserve.core.outputs import Delta, Logprobs
-from monoserve.text.replies.parts import Content
+from monoserve.text.replies.parts import Break, Content
 from monoserve.text.transcript import TokenRun
 
 _ECHOED = (
@@ -69,16 +69,16 @@ class _Logprobs:
         self._logprobs: list[Logprobs] = []
         self._is_trimmed = False  # said of the first token
         self._num_taken = 0
+        self.of_message = range(0)  # the indices of the tokens of the message that is being written
 
     @property
     def has_pending(self) -> bool:
-        return self._num_taken < len(self._ids)
+        return max(self._num_taken, self.of_message.start) < self.of_message.stop
 
-    def add(self, run: TokenRun, num_reasoning_tokens: int) -> None:
+    def add(self, run: TokenRun) -> None:
         self._ids += run.ids
         self._logprobs += run.logprobs
         self._is_trimmed |= run.is_trimmed
-        self._num_taken = max(self._num_taken, num_reasoning_tokens)
 
     def take(self) -> list[Any]:
         """Returns the pending logprobs, already encoded: the output keeps them all, and objects take four times the
@@ -86,8 +86,9 @@ class _Logprobs:
         """
         if not self.has_pending:
             return []
-        start, self._num_taken = self._num_taken, len(self._ids)
-        pending = TokenRun(self._ids[start:], (), 0, self._logprobs[start:], self._is_trimmed and not start)
+        start, end = max(self._num_taken, self.of_message.start), self.of_message.stop
+        self._num_taken = end
+        pending = TokenRun(self._ids[start:end], (), 0, self._logprobs[start:end], self._is_trimmed and not start)
         return [msgspec.Raw(encode(entry)) for entry in self._writer.chat_entries(pending, self._count)]
 
 
@@ -100,7 +101,7 @@ class ResponsesJob(ChatJob):
         check_supported(body)
         self._store = caller.responses
         self._conversation = Conversation(body, self._store, caller.claim)
-        field_names = {"messages": "input", "response_format": "text.format"}
+        field_names = {"messages": "input", "response_format": "text.format", "reasoning_effort": "reasoning.effort"}
         if body.max_output_tokens is not None:
             field_names |= {"max_tokens": "max_output_tokens"}
         super().__init__(caller, as_chat(body, self._conversation.messages(body.instructions)), field_names)
@@ -123,6 +124,7 @@ class ResponsesJob(ChatJob):
         }
         self._envelope_bytes = 0  # `drop_input` measures it, which happens only for a large request
         self._logprobs = _Logprobs(self.logprobs, self.body.top_logprobs)
+        self._num_breaks = 0  # between messages of content
         self._output = Output(self.envelope["id"], self.model.reply_format.call_id, self._logprobs.take)
 
     def drop_input(self) -> int:
@@ -175,9 +177,17 @@ class ResponsesJob(ChatJob):
     def _read_output(self) -> None:
         segment, parts = self.parsers[0].take()
         if self.body.logprobs:
-            self._logprobs.add(segment, self.parsers[0].num_reasoning_tokens)
+            self._logprobs.add(segment)
+        self._find_logprobs()
         for part in parts:
             self._output.add(part)
+            if isinstance(part, Break) and part.kind is Content:
+                self._num_breaks += 1
+                self._find_logprobs()
+
+    def _find_logprobs(self) -> None:
+        if self.body.logprobs:
+            self._logprobs.of_message = self.parsers[0].answer_tokens(self._num_breaks)
 
     def _finish(self) -> Json:
         # An empty reply still needs a message, and a last token without text still needs its logprob.

@@ -7,7 +7,7 @@ from typing import ClassVar
 from monoserve.api.encoding import Json
 from monoserve.api.response_store import item_id
 from monoserve.text.replies.json_text import is_json_object
-from monoserve.text.replies.parts import Call, Content, Part, Reasoning
+from monoserve.text.replies.parts import Break, Call, Content, Part, Reasoning
 
 
 class _OpenItem(ABC):
@@ -110,6 +110,9 @@ class Output:
         self._num_events = 0
 
     def add(self, part: Part) -> None:
+        if isinstance(part, Break):
+            self.close("completed")
+            return
         if isinstance(part, Call):
             self._open(_FunctionCall(part.name, self._make_call_id()))
             return

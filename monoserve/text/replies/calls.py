@@ -32,7 +32,7 @@ class CallSyntax(ABC):
         return (self.opener, self.bare_opener) if self.bare_opener else (self.opener,)
 
     def call_id(self) -> str:
-        return f"call_{secrets.token_hex(12)}"
+        return new_call_id()
 
     @abstractmethod
     def read_block(self, scanner: Scanner, spec: ReplySpec) -> Wait[None]:
@@ -65,6 +65,10 @@ class CallSyntax(ABC):
     def triggered_rule(self, rules: Rules, spec: ReplySpec) -> str:
         """Returns the grammar rule for a block, starting at the last character of its trigger."""
         return self.block_rule(rules, spec)
+
+
+def new_call_id() -> str:
+    return f"call_{secrets.token_hex(12)}"
 
 
 def is_enforced(spec: ReplySpec) -> bool:

@@ -26,7 +26,13 @@ class Arguments(msgspec.Struct, frozen=True):
     text: str
 
 
-Part = Reasoning | Content | Call | Arguments
+class Break(msgspec.Struct, frozen=True):
+    """The next text is a new message, and the reply has had a message of that kind before."""
+
+    kind: type[Reasoning] | type[Content]
+
+
+Part = Reasoning | Content | Call | Arguments | Break
 
 
 def join_parts(parts: Iterable[Part]) -> list[Part]:
@@ -34,6 +40,6 @@ def join_parts(parts: Iterable[Part]) -> list[Part]:
     joined: list[Part] = []
     for kind, group in groupby(parts, type):
         run = list(group)
-        texts = [part.text for part in run if not isinstance(part, Call)]
+        texts = [part.text for part in run if not isinstance(part, Call | Break)]
         joined += [kind("".join(texts))] if texts else run
     return joined

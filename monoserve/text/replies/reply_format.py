@@ -1,5 +1,7 @@
 """A model's reply format: how it writes reasoning and tool calls, with the parser and the grammar for that format."""
 
+from array import array
+from bisect import bisect_left
 from collections.abc import Callable
 
 from monoserve.core.errors import InvalidRequest, StartupError
@@ -7,11 +9,15 @@ from monoserve.text.grammars.sources import Source
 from monoserve.text.replies import gemma, hermes, llama, mistral, qwen_xml, reasoning, xml_values
 from monoserve.text.replies.calls import CallSyntax, is_enforced
 from monoserve.text.replies.free_text import read_answer
+from monoserve.text.replies.harmony import HarmonyFormat
 from monoserve.text.replies.parts import Content, Part, join_parts
 from monoserve.text.replies.reasoning import CHANNEL, THINK, ThinkTags, read_thinking
 from monoserve.text.replies.rules import Rules, either
 from monoserve.text.replies.scanner import Scanner, Wait
 from monoserve.text.replies.spec import ReplySpec, Thinking
+from monoserve.text.transcript import Markers, Segment
+
+_HARMONY_TOOLS, _HARMONY_REASONING = "openai", "openai_gptoss"  # vLLM's names
 
 
 class ReplyParser:
@@ -65,7 +71,47 @@ def _read(scanner: Scanner, tags: ThinkTags, syntax: CallSyntax, spec: ReplySpec
         yield from read_answer(scanner, syntax, spec)
 
 
-class ReplyFormat:
+class _TagReader:
+    """Gives a ReplyParser the text of segments, and finds the tokens of its reasoning."""
+
+    def __init__(self, parser: ReplyParser, spec: ReplySpec) -> None:
+        self.num_reasoning_tokens = 0
+        self._parser = parser
+        self._num_tokens = 0
+        self._is_counting = spec.thinking != "closed"
+        self._offsets = array("Q")  # the text offset of each token that may be reasoning
+
+    def answer_tokens(self, number: int) -> range:
+        return range(self.num_reasoning_tokens, self._num_tokens)
+
+    def read(self, segment: Segment) -> list[Part]:
+        parts = self._parser.add(segment.text)
+        if segment.finish_reason:
+            parts = join_parts(parts + self._parser.finish(is_cut=segment.finish_reason != "stop"))
+        self._num_tokens += len(segment.ids)
+        if self._is_counting:
+            self._count_reasoning(segment)
+        return parts
+
+    def _count_reasoning(self, segment: Segment) -> None:
+        """Counts the reasoning tokens, from the first token through the one that ends the think block."""
+        self._offsets.extend(segment.offsets())
+        if (end := self._parser.reasoning_end) is None:
+            self.num_reasoning_tokens = len(self._offsets) if self._parser.is_reasoning else 0
+            return
+        self.num_reasoning_tokens = bisect_left(self._offsets, end)
+        # A stop string can delay a token until after its text, so the count is final only once an answer token arrives.
+        if self.num_reasoning_tokens < len(self._offsets):
+            self._is_counting = False
+            del self._offsets[:]
+
+
+class TagFormat:
+    """A reply that is one text, in which tags set off the reasoning and the calls."""
+
+    never_ends: tuple[str, ...] = ()
+    header_end = None
+
     def __init__(self, syntax: CallSyntax, tags: ThinkTags | None) -> None:
         """`tags` is None for a model that does not reason."""
         self._syntax, self._tags = syntax, tags or THINK
@@ -86,6 +132,9 @@ class ReplyFormat:
 
     def parser(self, spec: ReplySpec) -> ReplyParser:
         return ReplyParser(self._tags, self._syntax, spec)
+
+    def reader(self, spec: ReplySpec) -> _TagReader:
+        return _TagReader(self.parser(spec), spec)
 
     def grammar(self, spec: ReplySpec, special: Callable[[str], int | None]) -> list[Source] | None:
         """Returns llguidance's grammars, root first, or None if nothing is enforced.
@@ -110,7 +159,28 @@ class ReplyFormat:
         return rules.finish(f"{reasoning.thinking_rule(rules, self._tags, spec)} {answer}")
 
 
-def choose_reply_format(template: str, tool_call_parser: str, reasoning_parser: str) -> ReplyFormat:
+ReplyFormat = TagFormat | HarmonyFormat
+
+
+def markers_of(reply_format: ReplyFormat, special: Callable[[str], int | None]) -> Markers:
+    tokens = frozenset(token for token in map(special, reply_format.markers) if token is not None)
+    return Markers(tokens, reply_format.header_end)
+
+
+def is_harmony_chosen(is_shown: bool, tool_call_parser: str, reasoning_parser: str) -> bool:
+    """Returns whether replies are Harmony, which has one parser for both. `is_shown` says whether the prompts are."""
+    if not is_shown and tool_call_parser != _HARMONY_TOOLS and reasoning_parser != _HARMONY_REASONING:
+        return False
+    for flag, given, name in (
+        ("--tool-call-parser", tool_call_parser, _HARMONY_TOOLS),
+        ("--reasoning-parser", reasoning_parser or "auto", _HARMONY_REASONING),
+    ):
+        if given not in ("auto", name):
+            raise StartupError(f"{flag} {given} cannot read Harmony, gpt-oss's format; use {name}, or leave it out")
+    return True
+
+
+def choose_reply_format(template: str, tool_call_parser: str, reasoning_parser: str) -> TagFormat:
     """Returns the format for the named parsers, which have vLLM's names. "auto" chooses by the chat template's
     source.
     """
@@ -128,10 +198,12 @@ def choose_reply_format(template: str, tool_call_parser: str, reasoning_parser: 
     reasons = {"auto": shown, "none": None, "qwen3": THINK, "deepseek_r1": THINK, "gemma4": CHANNEL}
     reasoning_parser = reasoning_parser or "none"
     if tool_call_parser not in syntaxes:
-        raise StartupError(f"--tool-call-parser {tool_call_parser!r} is not known; use one of {', '.join(syntaxes)}")
+        known = ", ".join([*syntaxes, _HARMONY_TOOLS])
+        raise StartupError(f"--tool-call-parser {tool_call_parser!r} is not known; use one of {known}")
     if reasoning_parser not in reasons:
-        raise StartupError(f"--reasoning-parser {reasoning_parser!r} is not known; use one of {', '.join(reasons)}")
-    return ReplyFormat(syntaxes[tool_call_parser], reasons[reasoning_parser])
+        known = ", ".join([*reasons, _HARMONY_REASONING])
+        raise StartupError(f"--reasoning-parser {reasoning_parser!r} is not known; use one of {known}")
+    return TagFormat(syntaxes[tool_call_parser], reasons[reasoning_parser])
 
 
 def _shown_in(template: str) -> str:

@@ -38,6 +38,7 @@ class ReplySpec:
     parallel: bool = True
     content: Source | None = None
     thinking: Thinking = "closed"
+    forbids_calls: bool = False  # the model is shown tools, but may call none
 
     @property
     def constrained(self) -> bool:
