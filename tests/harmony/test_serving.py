@@ -1,7 +1,6 @@
-"""A tiny model with Harmony's markers and gpt-oss's published template, with no flag, through the official client."""
+"""A tiny gpt-oss with Harmony's markers and the published template, with no flag, through the official client."""
 
 import json
-import shutil
 
 import openai
 import pytest
@@ -10,7 +9,7 @@ from monoserve import LLM, SamplingParams, StructuredOutputsParams
 from tests.api.test_structured import ASK, CHAT, DIGIT, brief, formatted, record
 from tests.api.test_tools import ROLL, WEATHER, Weather, both_ways, calls_of
 from tests.chats import real
-from tests.checkpoints import VOCAB, edit_json
+from tests.checkpoints import VOCAB, edit_json, make_checkpoint
 from tests.harmony.test_replies import NEXT, SAY, THINK
 from tests.harmony.vocabulary import write_small_tokenizer
 from tests.scripted import script
@@ -24,9 +23,9 @@ ROLL_FOR_RESPONSES = {"type": "function", **ROLL["function"], "strict": False}  
 
 
 @pytest.fixture(scope="module")
-def folder(tiny, tmp_path_factory):
+def folder(tmp_path_factory):
     """Its configs do not list <|call|> as an EOS token, and one of them wrongly lists <|end|>."""
-    folder = write_small_tokenizer(shutil.copytree(tiny, tmp_path_factory.mktemp("harmony") / "model"), VOCAB)
+    folder = write_small_tokenizer(make_checkpoint(tmp_path_factory.mktemp("harmony"), "GptOss"), VOCAB)
     (folder / "chat_template.jinja").write_text(real("gptoss"))
     edit_json(folder / "config.json", max_position_embeddings=4096)
     edit_json(folder / "generation_config.json", eos_token_id=[RETURN, END])
@@ -71,7 +70,9 @@ def test_a_chat_reasons_announces_a_call_and_answers_its_result(served, prompts)
         assert prompts[-1] == prompts[0] + THOUGHT + PREAMBLE + ROLLED + RESULT
         assert second.usage.prompt_tokens_details.cached_tokens > first.usage.prompt_tokens - 16
         assert (second.choices[0].message.reasoning, second.choices[0].message.content) == ("Even.", "Four.")
-        create(model="m", messages=[*messages, second.choices[0].message, *ASK], **options)
+        third = create(model="m", messages=[*messages, second.choices[0].message, *ASK], **options)
+    # The reasoning is gone now, so the window layers must still have the pages from before it.
+    assert third.usage.prompt_tokens_details.cached_tokens > first.usage.prompt_tokens - 16
     assert prompts[-1].startswith(f"{prompts[0]}{PREAMBLE}{ROLLED}{RESULT}{SAY}Four.<|end|><|start|>user")
 
 
