@@ -40,7 +40,7 @@ def _integers(weight, group, zeros, dtype=torch.float16):
     if zeros:
         points = torch.randint(6, 11, largest.shape)
         points[:2, 0] = torch.tensor(zeros)[: len(points)]
-    codes = (weight / spread(scales) + spread(points)).round().clamp(0, 15)
+    codes = (weight / spread(scales) + spread(points)).round().clamp(0, 15).long()
     return codes, scales, points, (codes - spread(points)) * spread(scales)
 
 

@@ -4,14 +4,16 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from monoserve.models.codecs.codec import VALUES, Encoded
+from monoserve.models.codecs.codec import VALUES, Encoded, whole
 from monoserve.models.codecs.fp8 import Fp8Codec
 from monoserve.models.codecs.plain import PLAIN
 from monoserve.models.quantization import Quantization, Rule
+from monoserve.models.quantization_config import read_quantization
 from monoserve.models.shards import Piece, index_shards, read_pieces
 from monoserve_kernels.formats.dense import DENSE
 from monoserve_kernels.formats.fp8 import Fp8
 from monoserve_kernels.fp8 import FP8
+from tests.four_bit import FORMS
 
 SHAPE = 300, 400  # the last blocks are partial
 ROWS, BLOCKS = Fp8(), Fp8((128, 128))
@@ -31,10 +33,10 @@ REGIONS = {
 }
 
 
-def store(folder, codec, tensors):
+def store(folder, codec, tensors, shape=SHAPE):
     save_file(tensors, path := folder / "model.safetensors")
     places = index_shards([path])
-    return Encoded(codec.check("w", SHAPE, {role: stored.header for role, stored in places.items()}), places)
+    return Encoded(codec.check("w", shape, {role: stored.header for role, stored in places.items()}), places)
 
 
 def store_fp8(folder, form):
@@ -45,11 +47,11 @@ def store_fp8(folder, form):
     return store(folder, Fp8Codec(), {VALUES: values, "scales": scales}), values.float() * spread
 
 
-def repack(source, region, wanted):
+def repack(source, region, wanted, shape=SHAPE):
     piece, path = Piece.of(source, region), source.tensors[VALUES].path
     with path.open("rb") as file:
         [given] = read_pieces([piece], memoryview(bytearray(piece.num_bytes)), {path: file.fileno()})
-    return given.codec.repack(given.tensors, SHAPE, region, wanted)
+    return given.codec.repack(given.tensors, shape, region, wanted)
 
 
 @pytest.mark.parametrize("region", REGIONS.values(), ids=REGIONS)
@@ -81,6 +83,19 @@ def test_a_slice_of_fp8_is_exact_for_every_format(tmp_path, form, region):
 )
 def test_fp8_stays_fp8_unless_it_would_have_to_be_rounded_again(tmp_path, form, region, wanted, got):
     assert repack(store_fp8(tmp_path, form)[0], REGIONS[region], wanted).format == got
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_slice_of_a_packed_weight_is_exact_and_stays_packed_if_it_is_aligned(tmp_path, form):
+    (config, encode), shape = FORMS[form], (304, 416)
+    codec, (tensors, exact) = read_quantization(config).rules[0].codec, encode(torch.randn(shape))
+    by_role = {codec.roles[suffix]: each.contiguous() for suffix, each in tensors.items() if suffix in codec.roles}
+    source = store(tmp_path, codec, by_role, shape)
+    for name, region in (REGIONS | {"whole": whole(shape), "aligned": (slice(144, 304), slice(128, 416))}).items():
+        for wanted in (DENSE, codec.format):
+            matrix = repack(source, region, wanted, shape)
+            assert matrix.format == (wanted if name in ("whole", "aligned") else DENSE)
+            torch.testing.assert_close(matrix.dequantize(), exact[region], rtol=3e-7, atol=0)
 
 
 @pytest.mark.parametrize("held", [DENSE, ROWS, BLOCKS], ids=lambda held: held.name)

@@ -23,10 +23,10 @@ CROWDED = {"num_gpu_blocks_override": 36, "max_num_batched_tokens": 64, "max_num
 CROWDED["speculative_config"] = {"method": "ngram", "num_speculative_tokens": 3, "adaptive": False}
 
 
-def make_whole(parent, family):
+def make_whole(parent, family, **changes):
     """Returns the whole checkpoint, and one of its text model alone."""
     name, options, towers = FAMILIES[family]
-    text = make_checkpoint(parent / "text", f"{name}Text", **options)
+    text = make_checkpoint(parent / "text", f"{name}Text", **options | changes)
     model = Reference(text).model
     config = getattr(transformers, f"{name}Config")(text_config=model.config, tie_word_embeddings=False, **towers)
     whole = getattr(transformers, f"{name}ForConditionalGeneration")(config)

@@ -14,16 +14,21 @@ EMBEDDING = "model.embed_tokens.weight"
 # activations are scaled dynamically or not quantised at all; a packed weight's shape, which config.json gives; and the
 # KV scales, which `KvScales` holds.
 _NO_WEIGHTS = re.compile(
-    r"\.(inv_freq|weight_shape|(input|input_global|activation|output|q|k|v|kv|prob|prob_output)_scale)$"
+    r"\.(inv_freq|(activation|output|q|k|v|kv|prob|prob_output)_scale)$"
+    r"|(\.|_proj_)(weight_shape|input(_global)?_scale)$|_proj_shape$"
 )
 _BESIDE_TEXT = re.compile(
     r"\b(vision_tower|multi_modal_projector|visual|vision_embedder|embed_vision|audio_tower|embed_audio|mtp)\."
 )
 _KV_SCALE = re.compile(r"(.+\.self_attn)\.(?:(?:attn\.|[kv]_proj\.)?(k|v|kv)_scale|([kv])_proj\.output_scale)")
 _PREFIXES = {"language_model.model.": "model.", "model.language_model.": "model.", "language_model.": ""}
-_FUSED = re.compile(r"(.*\.experts)\.(gate_up|down)_proj(\w*)")
+_FUSED = re.compile(r"(.*\.experts)\.(gate_up|down)_proj(\.?\w*)")
 # What may follow the name of a tensor of fused experts, and the last part of the name of each expert's share.
-_ENDINGS = {"": "weight", "_scale": "weight_scale", "_scale_inv": "weight_scale_inv"}
+_ENDINGS = {"": "weight", ".weight": "weight"} | {
+    f"{joint}{last}": f"weight_{last}"
+    for joint in ("_", "_weight_", ".weight_")
+    for last in ("packed", "zero_point", "scale", "scale_inv", "scale_2", "global_scale")
+}
 _INTERLEAVED_ENDINGS = {"": "weight", "_blocks": "weight_packed", "_scales": "weight_scale"}
 
 

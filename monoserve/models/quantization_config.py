@@ -15,13 +15,14 @@ from monoserve.core.errors import StartupError
 from monoserve.models.codecs.codec import QuantizedCodec, Scheme, Unsupported
 from monoserve.models.codecs.fp4 import GptOssCodec, Mxfp4Codec, Nvfp4Codec
 from monoserve.models.codecs.fp8 import Fp8Codec
-from monoserve.models.codecs.fp8_weights import weight_only
+from monoserve.models.codecs.fp8_weights import Fp8WeightsCodec, weight_only
 from monoserve.models.codecs.int4 import AwqCodec, CompressedInt4Codec, GptqCodec
 from monoserve.models.names import HEAD_MODULE, is_beside_text
 from monoserve.models.quantization import EVERY, Quantization, Rule
 
 CODECS: tuple[type[QuantizedCodec], ...] = (
     Fp8Codec,
+    Fp8WeightsCodec,
     AwqCodec,
     GptqCodec,
     CompressedInt4Codec,
@@ -31,7 +32,7 @@ CODECS: tuple[type[QuantizedCodec], ...] = (
 )
 
 _SERVED = "monoserve serves FP8, 4-bit AWQ, GPTQ and W4A16, NVFP4, MXFP4, bfloat16, float16 and float32"
-_MODELOPT_SERVED = "of ModelOpt's algorithms, FP8, FP8_PER_CHANNEL_PER_TOKEN, NVFP4 and W4A16_NVFP4 are, alone or mixed"
+_MODELOPT_SERVED = "FP8, FP8_PER_CHANNEL_PER_TOKEN, FP8_PB_WO, NVFP4 and W4A16_NVFP4 are, alone or mixed"
 
 
 class _Exceptions(msgspec.Struct):

@@ -18,6 +18,8 @@ from monoserve.models.names import as_fused, listed, our_names
 from monoserve.models.shards import Arrangement, Stored
 from monoserve.models.weights import Weights
 
+_GLOBAL_SCALES = ("weight_scale_2", "weight_global_scale")  # of NVFP4
+
 
 class _Cut(NamedTuple):
     """How a tensor becomes its parts: each of `runs` runs of its memory gives a part for each arrangement."""
@@ -87,7 +89,11 @@ def _cut(given: str, shape: tuple[int, ...], mixture: Mixture | None) -> _Cut | 
     if not (fused := as_fused(given, mixture)):
         return None
     experts, parts = mixture.experts, len(fused.matrices)
-    is_transposed, is_in_blocks = mixture.interleaved and fused.ending == "weight", fused.ending == "weight_packed"
+    if fused.ending in _GLOBAL_SCALES:
+        if (count := math.prod(shape)) not in (1, experts, experts * parts):
+            raise StartupError(f"{given} is {list(shape)}, and should have one value, or one for each expert or matrix")
+        return _Cut(count, (), [None] * (experts * parts // count))
+    is_transposed, is_in_blocks = (mixture.interleaved and fused.ending == each for each in ("weight", "weight_packed"))
     if len(shape) != 3 + is_in_blocks or shape[0] != experts or shape[1 + is_transposed] % parts or 0 in shape:
         sides = "inputs, outputs" if is_transposed else "outputs, blocks, 16" if is_in_blocks else "outputs, inputs"
         raise StartupError(f"{given} is {list(shape)}, and should be [{experts} experts, {sides}]")

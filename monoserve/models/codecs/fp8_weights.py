@@ -27,7 +27,9 @@ class Fp8WeightsCodec(PackedCodec):
 
     @classmethod
     def recognize(cls, method: str, settings: Mapping[str, Any]) -> Self | None:
-        return None  # `Fp8Codec` recognises the settings, and `weight_only` then gives this codec
+        """Recognises ModelOpt's blocks. For other tools `Fp8Codec` does that, and `weight_only` then converts it."""
+        is_recognized = method == "modelopt" and settings["quant_algo"].upper() == "FP8_PB_WO"
+        return cls(Fp8Codec((BLOCK, BLOCK))) if is_recognized else None
 
     @property
     def roles(self) -> Mapping[str, str]:
@@ -52,7 +54,16 @@ class Fp8WeightsCodec(PackedCodec):
         return self.stored.incomplete(names)
 
     def check(self, name: str, shape: tuple[int, ...], headers: Mapping[str, Header]) -> Self:
+        if (scales := headers.get(SCALES)) and scales.shape[1::2] == (1, 1):  # ModelOpt's are [rows, 1, columns, 1]
+            headers = {**headers, SCALES: scales._replace(shape=scales.shape[::2])}
         return replace(self, stored=self.stored.check(name, shape, headers))
+
+    def locate(self, region: Region, headers: Mapping[str, Header]) -> dict[str, Region]:
+        located = super().locate(region, headers)
+        if len(headers[SCALES].shape) == 4:
+            columns = self.layouts[SCALES].covering(self._cover(region))[1]
+            located[SCALES] = located[SCALES][0], slice(None), columns
+        return located
 
     def peak(self, name: str, largest: Mapping[str, float]) -> float:
         return self.stored.peak(name, largest)

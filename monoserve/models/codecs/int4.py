@@ -6,11 +6,10 @@ A weight is (its code - its group's zero point) * its group's scale. All three p
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, ClassVar, Self
 
 import msgspec
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -22,7 +21,6 @@ from monoserve_kernels.products.projection import Region
 
 _ZEROS, _GROUPS, _BIAS = "zero points", "group indices", "biases"
 _WORDS = (torch.int32,)
-_ONES = 0x11111111  # a word with 1 in each nibble
 # Older tools give every quantised module a bias, which is zero if the model has none.
 _ZERO_BIAS = Layout("bias", WIDE_FLOATS, (1, ALL), (0,), is_redundant=True)
 
@@ -53,10 +51,9 @@ class _Int4Codec(PackedCodec):
         return frozenset(self.layouts.keys() - self.required)
 
     def check_contents(self, name: str, tensors: Mapping[str, Tensor], first_column: int = 0) -> None:
-        # These run in the readers' threads, where numpy is quicker than torch and starts no threads of its own.
         if _GROUPS in tensors:
-            groups = tensors[_GROUPS].cpu().numpy()
-            if not np.array_equal(groups, np.arange(first_column, first_column + len(groups)) // self.group):
+            groups = tensors[_GROUPS]
+            if _bytes_of(groups) != _in_order(first_column, groups.shape[0], self.group, groups.dtype):
                 raise StartupError(
                     f"the g_idx of {name} does not put its inputs in order, as {self.label} has them; act-order "
                     "(desc_act) is not supported"
@@ -161,7 +158,8 @@ class GptqCodec(_Int4Codec):
         super().check_contents(name, tensors, first_column)
         if self.has_zeros or _ZEROS not in tensors:
             return
-        if (tensors[_ZEROS].cpu().numpy().view(np.uint32) != (8 - self.zero_offset) * _ONES).any():
+        zeros, eights = _bytes_of(tensors[_ZEROS]), bytes([(8 - self.zero_offset) * 0x11])
+        if zeros != eights * len(zeros):
             raise StartupError(
                 f"the zero points of {name} are not all 8, as they are in {self.label}; check sym and "
                 "checkpoint_format in quantization_config"
@@ -200,6 +198,16 @@ class CompressedInt4Codec(_Int4Codec):
 
     def unpack(self, batch: Mapping[str, Tensor], region: Region) -> Codes:
         return Codes(nibbles(batch[VALUES]), batch[SCALES], nibbles(batch[_ZEROS].mT).mT if self.has_zeros else None)
+
+
+def _bytes_of(tensor: Tensor) -> bytes:
+    """Bytes are compared without giving up the GIL, which eight readers would fight over for each of many matrices."""
+    return tensor.numpy(force=True).tobytes()
+
+
+@cache
+def _in_order(first: int, count: int, group: int, dtype: torch.dtype) -> bytes:
+    return _bytes_of((torch.arange(first, first + count, device="cpu") // group).to(dtype))
 
 
 def _check_bits(bits: int) -> None:
