@@ -5,6 +5,7 @@ import math
 
 import torch
 
+from tests.checkpoints import make_checkpoint
 from tests.quantized import FP8, NEVER_QUANTIZED, read_all, rewrite, unstacked
 
 # Every matrix suits the packed formats, and some have a partial last group.
@@ -130,6 +131,15 @@ def is_usual(module):
     """Returns whether the tools quantise a module unless they are told otherwise."""
     is_inner = ".layers." in module or "per_layer_model_projection" in module
     return is_inner and not f"{module}.weight".endswith(NEVER_QUANTIZED)
+
+
+def with_head(module):
+    return is_usual(module) or module == "lm_head"
+
+
+def make_packable(folder, architecture="Llama", **options):
+    sizes = SIZES | {"hidden_size_per_layer_input": 32, "shared_intermediate_size": 160}
+    return make_checkpoint(folder, architecture, **sizes | {"num_experts": 5} | options)
 
 
 def pack_checkpoint(source, form, chosen=is_usual, config=None, encode=None, parent=None):

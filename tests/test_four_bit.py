@@ -12,10 +12,9 @@ from monoserve.models import shards
 from monoserve.models.cost import CostModel
 from monoserve.models.registry import read_config
 from tests import four_bit
-from tests.checkpoints import Reference, edit_json, make_checkpoint, random_tokens
+from tests.checkpoints import Reference, edit_json, random_tokens
 from tests.engines import load, run, score
-from tests.four_bit import FORMS, SIZES, held_packed, is_usual, pack_checkpoint
-from tests.lora.adapters import LINEAR, make_adapter, reference_for, serving
+from tests.four_bit import FORMS, SIZES, held_packed, is_usual, make_packable, pack_checkpoint, with_head
 from tests.pair.conftest import spawn, stack, start  # noqa: F401
 from tests.pair.router import Growth, ask, send_prefill_request, tokens
 from tests.quantized import read_all, rewrite
@@ -45,23 +44,14 @@ CASES = [
 ]
 
 
-def with_head(module):
-    return is_usual(module) or module == "lm_head"
-
-
-def make(folder, architecture="Llama", **options):
-    sizes = SIZES | {"hidden_size_per_layer_input": 32, "shared_intermediate_size": 160}
-    return make_checkpoint(folder, architecture, **sizes | {"num_experts": 5} | options)
-
-
 @pytest.fixture(scope="module")
 def plain(tmp_path_factory):
-    return make(tmp_path_factory.mktemp("llama") / "m")
+    return make_packable(tmp_path_factory.mktemp("llama") / "m")
 
 
 @pytest.fixture(scope="module")
 def sparse(tmp_path_factory):
-    return make(tmp_path_factory.mktemp("moe") / "m", "Qwen3Moe")
+    return make_packable(tmp_path_factory.mktemp("moe") / "m", "Qwen3Moe")
 
 
 def assert_agrees(folder, exact, max_tokens=3, **settings):
@@ -88,7 +78,7 @@ def quantized_in(folder):
 @pytest.mark.parametrize(("architecture", "form"), CASES)
 def test_agrees_with_transformers(tmp_path, caplog, device, architecture, form):
     """The head is quantised too, unless it is tied."""
-    folder, exact = pack_checkpoint(make(tmp_path / "m", architecture), form, with_head)
+    folder, exact = pack_checkpoint(make_packable(tmp_path / "m", architecture), form, with_head)
     packed = held_packed(assert_agrees(folder, exact, 3 if device == "cpu" else 12, device=device))
     assert packed.keys() == quantized_in(folder)
     assert "dequantised" not in caplog.text and "disagree" not in caplog.text
@@ -103,14 +93,18 @@ _ON_GPU = [(*case, "cuda") for case in CASES if case[0] != "Gemma3Text"]
     [("Qwen2", "awq", "cpu"), *(pytest.param(*case, marks=pytest.mark.gpu) for case in _ON_GPU)],
 )
 def test_half_precision(tmp_path, architecture, form, where, dtype):
-    folder, exact = pack_checkpoint(make(tmp_path / "m", architecture, stored=getattr(torch, dtype)), form, with_head)
+    folder, exact = pack_checkpoint(
+        make_packable(tmp_path / "m", architecture, stored=getattr(torch, dtype)), form, with_head
+    )
     lengths = (3, 30) if where == "cpu" else (3, 90, 400, 20, 45, 150, 7, 250)
     check_half_precision(folder, dtype, where, [random_tokens(length, length) for length in lengths], exact)
 
 
 @pytest.mark.parametrize("form", ["awq", "gptq-zeros", "w4a16-zeros", "nvfp4", "fp8-blocks"])
 def test_large_weights_are_read_and_pushed_in_pieces(tmp_path, monkeypatch, device, form):
-    folder, exact = pack_checkpoint(make(tmp_path / "m", intermediate_size=416, num_hidden_layers=1), form, with_head)
+    folder, exact = pack_checkpoint(
+        make_packable(tmp_path / "m", intermediate_size=416, num_hidden_layers=1), form, with_head
+    )
     with monkeypatch.context() as patch:
         patch.setattr(shards, "_PIECE", 2**12)
         assert len(assert_holds(folder, exact, device=device, **SMALL)) == 8
@@ -127,7 +121,7 @@ def test_a_cpu_decodes_them_as_they_load(sparse, tmp_path, monkeypatch, caplog, 
 
 def test_what_the_kernels_cannot_take_is_decoded(tmp_path, caplog, device):
     """Those are odd shapes, routers, a delta net's rates, the embedding, and what is stacked with floats."""
-    source = make(tmp_path / "m", "Qwen3_5MoeText", shared_expert_intermediate_size=40)
+    source = make_packable(tmp_path / "m", "Qwen3_5MoeText", shared_expert_intermediate_size=40)
     folder, exact = pack_checkpoint(source, "w4a16-zeros", lambda module: "k_proj" not in module)
     packed = assert_holds(folder, exact, device=device, **SMALL)
     decoded = {name.split(".")[-2] for name in quantized_in(folder) - packed if "shared_expert." not in name}
@@ -201,7 +195,7 @@ def test_stacked_experts(sparse, tmp_path, form, joint):
 
 def test_the_tensors_names_correct_the_configs_exceptions(tmp_path, caplog):
     """AWQ's `gate` would except every gate_proj, and nothing says that o_proj and the experts were left alone."""
-    source = make(tmp_path / "m", "Qwen3Moe", mlp_only_layers=[0])
+    source = make_packable(tmp_path / "m", "Qwen3Moe", mlp_only_layers=[0])
     config = FORMS["awq"][0] | {"modules_to_not_convert": ["gate"]}
     chosen = lambda module: is_usual(module) and "o_proj" not in module and "experts" not in module  # noqa: E731
     folder, exact = pack_checkpoint(source, "awq", chosen, config)
@@ -259,7 +253,7 @@ def test_a_quantised_head_cannot_be_tied(plain, tmp_path):
 @pytest.mark.parametrize("form", ["gptq", "modelopt"])
 def test_sleep_offload_and_new_weights(sparse, tmp_path, offloaded, device, form):  # noqa: F811
     first, floats = pack_checkpoint(sparse, form, with_head, parent=tmp_path)
-    second, _ = pack_checkpoint(make(tmp_path / "b", "Qwen3Moe", seed=1), form, with_head)
+    second, _ = pack_checkpoint(make_packable(tmp_path / "b", "Qwen3Moe", seed=1), form, with_head)
     with LLM(second, device=device, **SMALL) as llm:
         after = answer(llm)
     with LLM(first, device=device, cpu_offload_gb=70_000 / 2**30, **SMALL) as llm:
@@ -295,23 +289,6 @@ def test_weight_only_fp8_rounds_the_floats_that_it_is_given(plain, tmp_path):
         pushed.update_weights(read_all(plain))
         (ours, our_sum), (theirs, their_sum) = answer(pushed), answer(read)
     assert ours == theirs and our_sum == pytest.approx(their_sum, abs=1e-3)
-
-
-def test_adapters(sparse, tmp_path, device):
-    """One has a copy of the quantised head, which must be recognised."""
-    folder, exact = pack_checkpoint(sparse, "w4a16-zeros", with_head, parent=tmp_path)
-    adapters = {"a": make_adapter(tmp_path / "a", exact, with_copies=True, target_modules=LINEAR)}
-    engine = load(folder, device=device, **SMALL, **serving(adapters)).engine
-    names = ["a", None]
-    jobs = [
-        {"prompt": PROMPT, "max_tokens": 4, "logprobs": 0, "adapter": name and engine.adapters.named(name)}
-        for name in names
-    ]
-    for name, output in zip(names, run(engine, jobs)[0], strict=True):
-        theirs = reference_for(exact, adapters.get(name)).score(PROMPT + output.tokens)[-4:]
-        assert [entry.logprob for entry in output.logprobs] == pytest.approx(theirs.tolist(), abs=2e-4)
-    with pytest.raises(StartupError, match="it changes lm_head"):
-        load(folder, **serving({"b": make_adapter(tmp_path / "b", sparse, with_copies=True)}))
 
 
 @pytest.mark.parametrize("method", ["draft_model", "eagle3"])
