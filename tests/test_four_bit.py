@@ -84,13 +84,21 @@ def test_agrees_with_transformers(tmp_path, caplog, device, architecture, form):
     assert "dequantised" not in caplog.text and "disagree" not in caplog.text
 
 
-_ON_GPU = [(*case, "cuda") for case in CASES if case[0] != "Gemma3Text"]
+_ON_GPU = [  # each compiles dozens of kernels, so an encoding has one case, and tests/kernels has its other dtype
+    ("Qwen2", "awq", "float16"),
+    ("Qwen3_5MoeText", "gptq", "bfloat16"),
+    ("Gemma4Text", "w4a16-zeros", "bfloat16"),
+    ("Qwen3Moe", "modelopt", "bfloat16"),
+    ("Llama", "fp8-blocks", "bfloat16"),
+]
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize(
-    ("architecture", "form", "where"),
-    [("Qwen2", "awq", "cpu"), *(pytest.param(*case, marks=pytest.mark.gpu) for case in _ON_GPU)],
+    ("architecture", "form", "dtype", "where"),
+    [
+        *(("Qwen2", "awq", dtype, "cpu") for dtype in ("bfloat16", "float16")),
+        *(pytest.param(*case, "cuda", marks=pytest.mark.gpu) for case in _ON_GPU),
+    ],
 )
 def test_half_precision(tmp_path, architecture, form, where, dtype):
     folder, exact = pack_checkpoint(
@@ -328,7 +336,7 @@ def test_dummy_weights(sparse, monkeypatch, device, form):
     ).engine
     assert len(held_packed(engine)) == 2 * (4 + 3 * 5)
     for name in held_packed(engine):
-        assert engine.store.weights.by_name[name].matrix.dequantize().std() == pytest.approx(0.02, rel=0.1)
+        assert 0.018 < engine.store.weights.by_name[name].matrix.dequantize().std() < 0.022
     assert score(engine, PROMPTS[:1], 2)[1].isfinite().all()
 
 

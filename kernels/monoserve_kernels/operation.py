@@ -1,5 +1,6 @@
 """Imports Triton if it is installed, and defines `Operation`, which chooses between a kernel and its torch twin."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeAlias
@@ -21,6 +22,8 @@ __all__ = [
     "TensorDescriptor",
     "Value",
     "ceil_div",
+    "constant_function",
+    "constants",
     "gl",
     "gluon",
     "jit",
@@ -43,6 +46,17 @@ def jit(*varying: str, in_gluon: bool = False) -> Callable[[Callable[..., Any]],
     """Declares a kernel. `varying` must name each integer argument that differs between launches, or it recompiles."""
     language = gluon if in_gluon else triton
     return lambda function: language.jit(function, do_not_specialize=varying) if language else function
+
+
+def constant_function(function: Callable[..., Any]) -> Any:
+    """Declares a Python function that kernels may call while they are compiled."""
+    return triton.constexpr_function(function) if triton else function
+
+
+@functools.cache
+def constants(fields: tuple[Any, ...]) -> Value:
+    """Makes a named tuple one constant argument, whose fields a kernel can also use in shapes and tuples."""
+    return fields if triton.knobs.runtime.interpret else tl.constexpr(type(fields)(*map(tl.constexpr, fields)))
 
 
 @dataclass(frozen=True)

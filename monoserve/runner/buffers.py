@@ -1,5 +1,6 @@
 """Sizes and allocates the activations of the largest step."""
 
+import itertools
 from typing import NamedTuple
 
 import torch
@@ -12,7 +13,7 @@ from monoserve.models.context import Context
 from monoserve.models.kv_cache import KVCache
 from monoserve.runner.state import SLICE
 from monoserve_kernels.experts.mix import ExpertScratch
-from monoserve_kernels.experts.routing import Routing
+from monoserve_kernels.pairs import Routing
 from monoserve_kernels.products import lora
 from monoserve_kernels.products.projection import Scratch, WeightFormat
 
@@ -91,3 +92,6 @@ def initialize(context: Context) -> None:
     """Zeroes the counters that the first pass expects to be zero."""
     if context.experts:
         context.experts.routing.counts.zero_()
+    for tensor in itertools.chain(*context.scratch.of_formats.values()):
+        if not tensor.is_floating_point():
+            tensor.zero_()

@@ -45,7 +45,15 @@ from monoserve_kernels.state import Drafts
 from monoserve_kernels.upload import upload
 from tests.kernels.cases import head_forms, ints, make_attention, make_step
 from tests.kernels.delta_cases import Layer, make_tokens, make_weights, widths
-from tests.kernels.projections import make_case, make_experts, make_norm, make_scratch, make_weight, with_biases
+from tests.kernels.projections import (
+    make_case,
+    make_experts,
+    make_norm,
+    make_packed_case,
+    make_scratch,
+    make_weight,
+    with_biases,
+)
 
 
 class AbsentGpu:
@@ -120,6 +128,15 @@ def launch_formats(dtype, forms, counts, ranks=(16, 512)):
             project_adapted(*make_case(kind, count, dtype, rank, inputs=1024))
 
 
+def launch_packed(dtype, form, counts, expert_counts):
+    for count in counts:
+        kind = "gated" if count in (1, 64) else "added"
+        project(*make_packed_case(kind, count, 1024, 512, dtype, form))
+    for count in expert_counts:
+        x, *rest = make_experts(count, 512, 256, 4, 2, dtype, form)
+        mix_experts(x, with_biases(rest[0]), *rest[1:], None, None, x)
+
+
 def launch_window(dtype, size, fp8=False, **options):
     qkv, kv, batch, work, out = make_attention([(9, 1)], 8, 4, size, 64, dtype, window=5, fp8=fp8, **options)
     norm, angles = QKNorm(qkv, qkv, 1e-6, 1.0), torch.empty(1)
@@ -157,6 +174,9 @@ def launch_on_hopper():
     launch_everything(torch.bfloat16, normed=True)
     launch_projections(torch.bfloat16, [2**power for power in range(10)])
     launch_formats(torch.bfloat16, ["plain", "rows", "blocks"], [1, 16, 256, 2048])
+    launch_packed(torch.bfloat16, "int4", [1, 16, 64, 128], [])
+    launch_packed(torch.bfloat16, "mxfp4", [], [1, 256])
+    launch_packed(torch.float16, "int4-zeros", [32], [])
     launch_window(torch.bfloat16, 256, form=head_forms(256)["gated"])
     launch_window(torch.bfloat16, 128, fp8=True)
     launch_window(torch.bfloat16, 512, fp8=True, form=head_forms(512)["keys-as-values"])
@@ -172,6 +192,10 @@ def launch_on_ampere():
         launch_projections(dtype, [1, 2, 4] if dtype == torch.float16 else [1])
     launch_formats(torch.bfloat16, ["plain"], [1, 256])
     launch_formats(torch.float32, ["plain"], [256], ranks=[16])
+    launch_packed(torch.bfloat16, "fp8-weights", [1, 128], [])
+    launch_packed(torch.bfloat16, "nvfp4", [8], [1, 256])
+    launch_packed(torch.float16, "int4-16-zeros", [2, 64], [])
+    launch_packed(torch.float32, "mxfp4", [1], [])
     launch_window(torch.bfloat16, 256, form=head_forms(256)["shared-kv"])
     launch_window(torch.bfloat16, 128, fp8=True, sinks=True)
     launch_drafts()

@@ -25,7 +25,12 @@ def test_every_kernel_compiles_and_fits(capability, shared_memory_kib):
     sources = "".join(path.read_text() for path in (ROOT / "kernels/monoserve_kernels").rglob("*.py"))
     launched = set(re.findall(r" launch\(\s*(_\w+),", sources))
     for_fp8 = {"_matmul", "_quantize"}
-    assert set(shared) >= {90: launched, 89: for_fp8, 80: launched - for_fp8 - {"_attend_wide"}}[capability]
+    assert (
+        set(shared)
+        >= {90: launched - {"_packed_plain"}, 89: for_fp8, 80: launched - for_fp8 - {"_attend_wide", "_packed_hopper"}}[
+            capability
+        ]
+    )
     assert max(shared.values()) <= shared_memory_kib * 1024, shared
 
 

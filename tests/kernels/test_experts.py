@@ -5,7 +5,8 @@ import torch
 
 from monoserve_kernels.experts import grouped_matmul
 from monoserve_kernels.experts.mix import mix_experts
-from monoserve_kernels.experts.routing import Routing, Weighing, route
+from monoserve_kernels.experts.routing import Weighing, route
+from monoserve_kernels.pairs import Routing
 from tests.kernels.cases import ints, run_both
 from tests.kernels.projections import assert_near, make_experts, make_norm, make_slots, with_biases
 

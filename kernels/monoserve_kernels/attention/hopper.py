@@ -21,12 +21,17 @@ from monoserve_kernels.attention.work import AttentionWork, Parts
 from monoserve_kernels.fp8 import widen
 from monoserve_kernels.launch import launch, release_next, wait_for_previous
 from monoserve_kernels.operation import Pointer, Value, gl, gluon, jit, power_of_2
+from monoserve_kernels.rings import (
+    barrier,
+    copy_by_tma,
+    done_with,
+    hopper,
+    new_ring,
+    stage_to_fill,
+    stage_to_read,
+    view,
+)
 
-hopper = gl and gl.nvidia.hopper
-# Triton 3.7, 3.8 and 3.9 have each renamed one of these.
-_barrier = gl and (getattr(gl, "barrier", None) or gl.thread_barrier)
-_copy_by_tma = gl and (getattr(hopper.tma, "async_load", None) or hopper.tma.async_copy_global_to_shared)
-_view = gl and (getattr(gl.shared_memory_descriptor, "reinterpret", None) or gl.shared_memory_descriptor._reinterpret)
 _STRIP = 64  # columns that one TMA copy can take, with the swizzle that the tensor cores read fastest
 _STAGES = 2  # of each ring
 
@@ -47,38 +52,6 @@ class _Sizes(NamedTuple):
 
 
 @jit(in_gluon=True)
-def _new_ring(buffers: Value, READERS: gl.constexpr) -> Value:
-    """Returns the buffers, barriers that say when one is filled, and barriers that say when its readers are done."""
-    STAGES: gl.constexpr = buffers.shape[0]
-    filled = gl.allocate_shared_memory(gl.int64, [STAGES, 1], hopper.mbarrier.MBarrierLayout())
-    emptied = gl.allocate_shared_memory(gl.int64, [STAGES, 1], hopper.mbarrier.MBarrierLayout())
-    for stage in gl.static_range(STAGES):
-        hopper.mbarrier.init(filled.index(stage), count=1)
-        hopper.mbarrier.init(emptied.index(stage), count=READERS)
-    return buffers, filled, emptied
-
-
-@jit(in_gluon=True)
-def _stage_to_fill(ring: Value, n: Value) -> Value:
-    """Waits until the ring has room for its nth entry."""
-    STAGES: gl.constexpr = ring[1].shape[0]
-    hopper.mbarrier.wait(ring[2].index(n % STAGES), (n // STAGES & 1) ^ 1)
-    return n % STAGES
-
-
-@jit(in_gluon=True)
-def _stage_to_read(ring: Value, n: Value) -> Value:
-    STAGES: gl.constexpr = ring[1].shape[0]
-    hopper.mbarrier.wait(ring[1].index(n % STAGES), n // STAGES & 1)
-    return n % STAGES
-
-
-@jit(in_gluon=True)
-def _done_with(ring: Value, n: Value) -> None:
-    hopper.mbarrier.arrive(ring[2].index(n % ring[1].shape[0]))
-
-
-@jit(in_gluon=True)
 def _meet() -> None:
     """Both consumers meet at a barrier of the hardware's. Triton uses the lowest numbers itself."""
     gl.inline_asm_elementwise("bar.sync 8, 256; mov.u32 $0, 0;", "=r", [], gl.int32, is_pure=False, pack=1)
@@ -93,19 +66,19 @@ def _load_tile(
     DOWN: gl.constexpr = ring[0].shape[1] // PIECE
     ACROSS: gl.constexpr = ring[0].shape[2] // STRIP
     # The tensor cores want a tile strip by strip, and each strip from top to bottom.
-    targets = _view(ring[0], pieces.dtype, [ring[0].shape[0] * ACROSS * DOWN, 1, PIECE, STRIP], pieces.layout)
+    targets = view(ring[0], pieces.dtype, [ring[0].shape[0] * ACROSS * DOWN, 1, PIECE, STRIP], pieces.layout)
     rows: Value = ()
     for i in gl.static_range(DOWN):
         position = gl.minimum(first + i * PIECE, end - 1)
         rows += (key_row(pages, position, head_row, S.page_stride, S.block_size),)
-    stage = _stage_to_fill(ring, n)
+    stage = stage_to_fill(ring, n)
     filled = ring[1].index(stage)
     hopper.mbarrier.expect(filled, DOWN * ACROSS * pieces.block_type.nbytes)
     for i in gl.static_range(DOWN):
         shift = gl.minimum(end - first - (i + 1) * PIECE, 0)
         for j in gl.static_range(ACROSS):
             target = targets.index((stage * ACROSS + j) * DOWN + i)
-            _copy_by_tma(pieces, [rows[i] // PIECE, shift, j * STRIP], filled, target)
+            copy_by_tma(pieces, [rows[i] // PIECE, shift, j * STRIP], filled, target)
 
 
 @jit(in_gluon=True)
@@ -116,17 +89,17 @@ def _keys_of(item: Pointer, PIECE: gl.constexpr) -> Value:
 
 @jit(in_gluon=True)
 def _pass_task(numbers: Value, turn: Value, task: Value) -> None:
-    stage = _stage_to_fill(numbers, turn)
+    stage = stage_to_fill(numbers, turn)
     numbers[0].store(gl.full([1], task, gl.int32, gl.BlockedLayout([1], [32], [1], [0])))
     hopper.mbarrier.arrive(numbers[1].index(stage))
 
 
 @jit(in_gluon=True)
 def _hear_task(numbers: Value, turn: Value) -> Value:
-    _stage_to_read(numbers, turn)
+    stage_to_read(numbers, turn)
     task = gl.max(numbers[0].load(gl.BlockedLayout([1], [32], [gl.num_warps()], [0])), 0)
-    _barrier()
-    _done_with(numbers, turn)
+    barrier()
+    done_with(numbers, turn)
     return task
 
 
@@ -157,15 +130,15 @@ def _load(
 
 @jit(in_gluon=True)
 def _widen_tile(stored: Value, ring: Value, n: Value) -> None:
-    source, target = stored[0].index(_stage_to_read(stored, n)), ring[0].index(_stage_to_fill(ring, n))
+    source, target = stored[0].index(stage_to_read(stored, n)), ring[0].index(stage_to_fill(ring, n))
     ROWS: gl.constexpr = max(32 * 32 * gl.num_warps() // source.shape[1], 8)  # as many as there are registers for
     ACROSS: gl.constexpr = gl.num_warps() // min(ROWS // 4, gl.num_warps())
     HELD: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [gl.num_warps() // ACROSS, ACROSS], [1, 0])
     for i in gl.static_range(source.shape[0] // ROWS):
         target.slice(i * ROWS, ROWS).store(widen(source.slice(i * ROWS, ROWS).load(HELD), target.dtype, True))
     hopper.fence_async_shared()
-    _barrier()
-    _done_with(stored, n)
+    barrier()
+    done_with(stored, n)
     hopper.mbarrier.arrive(ring[1].index(n % ring[1].shape[0]))
 
 
@@ -241,8 +214,8 @@ def _consume(
     LOADED: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
     BY_SUM: gl.constexpr = gl.SliceLayout(1, SUMS)
     query = queries.index(FIRST_ROW // 64)
-    halves = _view(values[0], query.dtype, [values[0].shape[0] * HALVES, KEYS, COLUMNS], query.layout)
-    own_queries = _view(queries, query.dtype, [2, 64, COLUMNS], query.layout).index(WHICH)
+    halves = view(values[0], query.dtype, [values[0].shape[0] * HALVES, KEYS, COLUMNS], query.layout)
+    own_queries = view(queries, query.dtype, [2, 64, COLUMNS], query.layout).index(WHICH)
     no_scores = gl.zeros([64, KEYS], gl.float32, SCORES)
     row = FIRST_ROW + gl.arange(0, 64, gl.SliceLayout(1, LOADED))[:, None]
     column = HALF * COLUMNS + gl.arange(0, COLUMNS, gl.SliceLayout(0, LOADED))[None, :]
@@ -255,10 +228,10 @@ def _consume(
         low, end = _keys_of(item, PIECE)
         if count * S.group <= FIRST_ROW:
             for _ in range(low, end, KEYS):
-                _stage_to_read(keys, n)
-                _done_with(keys, n)
-                _stage_to_read(values, n)
-                _done_with(values, n)
+                stage_to_read(keys, n)
+                done_with(keys, n)
+                stage_to_read(values, n)
+                done_with(values, n)
                 n += 1
             task, loaded = _take_task(inputs, numbers, turn, row, column, S)
         else:
@@ -269,7 +242,7 @@ def _consume(
             if HALVES == 2:
                 _meet()
             else:
-                _barrier()
+                barrier()
             scale = all_scale if kv_scales is None else all_scale * gl.load(kv_scales + kv_head)
             q = query.load(gl.DotOperandLayout(0, SCORES, 2)) if S.holds_queries else query
 
@@ -278,10 +251,10 @@ def _consume(
             if sinks is not None:
                 head = kv_head * S.group + bounds[3] % S.group
                 top = sink_of(sinks, head, bounds[3] < count * S.group, gl.load(item + 6))
-            tile = keys[0].index(_stage_to_read(keys, n)).permute((1, 0))
+            tile = keys[0].index(stage_to_read(keys, n)).permute((1, 0))
             scores = hopper.warpgroup_mma(q, tile, no_scores, use_acc=False, is_async=True)
             scores = hopper.warpgroup_mma_wait(0, (scores,))
-            _done_with(keys, n)
+            done_with(keys, n)
             exact, top, first_decay = _weigh(scores, low, bounds, scale, top, PIECE, S)
             total = gl.sum(exact, 1)
             if sinks is not None:
@@ -291,21 +264,21 @@ def _consume(
 
             # The next tile's scores and the last tile's values are multiplied together, and softmax follows the first.
             for first in range(low + KEYS, end, KEYS):
-                tile = keys[0].index(_stage_to_read(keys, n + 1)).permute((1, 0))
+                tile = keys[0].index(stage_to_read(keys, n + 1)).permute((1, 0))
                 coming = hopper.warpgroup_mma(q, tile, no_scores, use_acc=False, is_async=True)
-                half = halves.index(_stage_to_read(values, n) * HALVES + HALF)
+                half = halves.index(stage_to_read(values, n) * HALVES + HALF)
                 summing = hopper.warpgroup_mma(weights, half, sums, is_async=True)
                 scores = hopper.warpgroup_mma_wait(1, (coming,))
-                _done_with(keys, n + 1)
+                done_with(keys, n + 1)
                 exact, top, decay = _weigh(scores, first, bounds, scale, top, PIECE, S)
                 total = total * decay + gl.sum(exact, 1)
-                _stage_to_read(values, n)  # only for its branch, or ptxas would move the next wait above the softmax
+                stage_to_read(values, n)  # only for its branch, or ptxas would move the next wait above the softmax
                 sums, weights, exact = hopper.warpgroup_mma_wait(0, (summing, weights, exact))
-                _done_with(values, n)
+                done_with(values, n)
                 weights = gl.convert_layout(exact.to(query.dtype), WEIGHTS)
                 sums *= gl.convert_layout(decay, BY_SUM)[:, None]
                 n += 1
-            half = halves.index(_stage_to_read(values, n) * HALVES + HALF)
+            half = halves.index(stage_to_read(values, n) * HALVES + HALF)
             summing = hopper.warpgroup_mma(weights, half, sums, is_async=True)
             task, loaded = _take_task(inputs, numbers, turn, row, column, S)
 
@@ -316,7 +289,7 @@ def _consume(
             log_total = gl.convert_layout(top, BY_SUM) + gl.log2(total)
             factor = (1.0 if kv_scales is None else gl.load(kv_scales + S.kv_heads + kv_head)) / total
             sums, weights = hopper.warpgroup_mma_wait(0, (summing, weights))
-            _done_with(values, n)
+            done_with(values, n)
             n += 1
             columns = HALF * COLUMNS + gl.arange(0, COLUMNS, gl.SliceLayout(0, SUMS))[None, :]
             write_result(out, parts, part, at, real, columns, sums * factor[:, None], log_total, S.dim)
@@ -351,16 +324,16 @@ def _attend_wide(
     IS_FP8: gl.constexpr = pieces.dtype != DTYPE
     TILES: gl.constexpr = gl.NVMMASharedLayout(128, 16)
     queries = gl.allocate_shared_memory(DTYPE, [ROWS // 64, 64, DIM_BLOCK], TILES)
-    keys = _new_ring(gl.allocate_shared_memory(DTYPE, [STAGES, KEYS, DIM_BLOCK], TILES), 2)
-    values = _new_ring(gl.allocate_shared_memory(DTYPE, [STAGES, KEYS, DIM_BLOCK], TILES), 2)
-    numbers = _new_ring(gl.allocate_shared_memory(gl.int32, [1], gl.SwizzledSharedLayout(1, 1, 1, [0])), 2 + IS_FP8)
+    keys = new_ring(gl.allocate_shared_memory(DTYPE, [STAGES, KEYS, DIM_BLOCK], TILES), STAGES, 2)
+    values = new_ring(gl.allocate_shared_memory(DTYPE, [STAGES, KEYS, DIM_BLOCK], TILES), STAGES, 2)
+    numbers = new_ring(gl.allocate_shared_memory(gl.int32, [1], gl.SwizzledSharedLayout(1, 1, 1, [0])), 1, 2 + IS_FP8)
     rings, inputs = (keys, values, numbers), (qkv, out, parts, items, tasks, scale, kv_scales, sinks)
     loaded = rings
     if IS_FP8:
         SHAPE: gl.constexpr = [STAGES if DIM_BLOCK <= 128 else 1, KEYS, DIM_BLOCK]  # what room the queries leave
         BYTES: gl.constexpr = gl.NVMMASharedLayout(64, 8)
-        stored_keys = _new_ring(gl.allocate_shared_memory(pieces.dtype, SHAPE, BYTES), 1)
-        loaded = (stored_keys, _new_ring(gl.allocate_shared_memory(pieces.dtype, SHAPE, BYTES), 1), numbers)
+        stored_keys = new_ring(gl.allocate_shared_memory(pieces.dtype, SHAPE, BYTES), SHAPE[0], 1)
+        loaded = (stored_keys, new_ring(gl.allocate_shared_memory(pieces.dtype, SHAPE, BYTES), SHAPE[0], 1), numbers)
     hopper.fence_async_shared()
     wait_for_previous()
     release_next()

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from monoserve_kernels.experts.routing import Routing, find_tile
+from monoserve_kernels.formats.packed import Packed
 from monoserve_kernels.launch import launch, multiprocessors, release_next, wait_for_previous
 from monoserve_kernels.operation import Operation, Pointer, Value, ceil_div, jit, power_of_2, tl
+from monoserve_kernels.packed.matmul import packed_matmul
+from monoserve_kernels.pairs import Routing, find_tile
 from monoserve_kernels.products.activation import activated
 from monoserve_kernels.products.matmul import accumulate, describe_weight, gate_halves
 from monoserve_kernels.products.projection import Projection, Quantized
@@ -75,7 +77,11 @@ def _launch(out: Tensor, x: Tensor | Quantized, projection: Projection, routing:
     values, x_scales, rows = x if isinstance(x, Quantized) else (x, None, x.shape[0])
     (pairs, outputs), (padded, inputs), top_k = out.shape, values.shape, routing.chosen.shape[1]
     weight, count, experts = projection.weight, pairs // top_k, projection.weight.shape[0]
-    tile = weight.format.expert_tile(ceil_div(power_of_2(count) * top_k, experts), projection)
+    tile = weight.format.expert_tile(ceil_div(power_of_2(count) * top_k, experts), projection, out.itemsize)
+    if isinstance(weight.format, Packed):
+        unnormed = projection._replace(norm=None)
+        packed_matmul(values, unnormed, out, weight.format.encoding, tile, routing=routing, listed=True)
+        return
     # A longer program looks for its pairs less often, but there must be enough programs to fill the card evenly.
     across, enough = ceil_div(outputs, tile.rows), _LEAST_PROGRAMS * multiprocessors(out.device)
     span = max((n for n in range(2, tile.span + 1) if across % n == 0 and experts * across >= n * enough), default=1)

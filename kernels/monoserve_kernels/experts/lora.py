@@ -9,9 +9,9 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from monoserve_kernels.experts.routing import Routing, find_tile
 from monoserve_kernels.launch import launch, release_next, wait_for_previous
 from monoserve_kernels.operation import Operation, Pointer, jit, power_of_2, tl
+from monoserve_kernels.pairs import Routing, find_tile
 from monoserve_kernels.products.lora import expanded
 from monoserve_kernels.products.projection import Adapters
 from monoserve_kernels.state import places_by_value

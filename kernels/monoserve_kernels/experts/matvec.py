@@ -9,10 +9,11 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from monoserve_kernels.experts.routing import Routing
+from monoserve_kernels.formats.packed import Packed
 from monoserve_kernels.fp8 import BLOCK
 from monoserve_kernels.launch import launch, release_next, wait_for_previous
 from monoserve_kernels.operation import Pointer, Value, ceil_div, jit, power_of_2, tl
+from monoserve_kernels.pairs import Routing
 from monoserve_kernels.products.activation import gated
 from monoserve_kernels.products.matvec import load_slab, multiply, products
 from monoserve_kernels.products.norm import gain_of
@@ -108,14 +109,23 @@ def _experts_down(
         wait_for_previous()
 
 
-def suits_expert_matvec(count: int, top_k: int, up: Projection) -> bool:
+def suits_expert_matvec(x: Tensor, top_k: int, up: Projection, down: Projection) -> bool:
     """Returns whether `expert_matvec` should run. Each token reads its own experts, so tokens must rarely share one."""
+    if any(isinstance(each.weight.format, Packed) for each in (up, down)) and (x.itemsize == 4 or top_k > 16):
+        return False  # their kernel needs a 16-bit type, and a warp for each expert
     experts, rows, inputs = up.weight.shape
-    count, longest = power_of_2(count), max(2 * inputs, power_of_2(top_k) * power_of_2(rows // 2))
+    count, longest = power_of_2(len(x)), max(2 * inputs, power_of_2(top_k) * power_of_2(rows // 2))
     return (count == 1 or (count <= _MOST_TOKENS and 2 * count * top_k <= experts)) and longest <= LONGEST_SLAB_ROW
 
 
 def expert_matvec(x: Tensor, up: Projection, down: Projection, routing: Routing, between: Tensor, out: Tensor) -> None:
+    between = between[: len(x) * routing.chosen.shape[1]]
+    for inputs, projection, into, launcher in (x, up, between, _launch_up), (between, down, out, _launch_down):
+        held = projection.weight.format
+        (held.project_chosen if isinstance(held, Packed) else launcher)(inputs, projection, into, routing)
+
+
+def _launch_up(x: Tensor, up: Projection, between: Tensor, routing: Routing) -> None:
     (count, hidden), inner, top_k = x.shape, between.shape[1], routing.chosen.shape[1]
     rows, warps = up.weight.format.expert_slabs[0].fit(2, hidden)
     launch(
@@ -137,6 +147,10 @@ def expert_matvec(x: Tensor, up: Projection, down: Projection, routing: Routing,
         COLUMNS=power_of_2(hidden),
         num_warps=warps,
     )
+
+
+def _launch_down(between: Tensor, down: Projection, out: Tensor, routing: Routing) -> None:
+    (count, hidden), inner, top_k = out.shape, between.shape[1], routing.chosen.shape[1]
     rows, warps = down.weight.format.expert_slabs[1].fit(top_k, inner)
     launch(
         _experts_down,

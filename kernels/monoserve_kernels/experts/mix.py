@@ -10,8 +10,9 @@ from torch import Tensor
 from monoserve_kernels.experts.grouped_matmul import grouped_matmul
 from monoserve_kernels.experts.lora import adapt_experts
 from monoserve_kernels.experts.matvec import expert_matvec, suits_expert_matvec
-from monoserve_kernels.experts.routing import Routing, Weighing, combine, route
+from monoserve_kernels.experts.routing import Weighing, combine, route
 from monoserve_kernels.operation import Operation
+from monoserve_kernels.pairs import Routing
 from monoserve_kernels.products.activation import activate
 from monoserve_kernels.products.project import normalize, project, project_adapted
 from monoserve_kernels.products.projection import Projection, Scratch
@@ -43,7 +44,7 @@ def _launch(
     beside: Callable[[], None] = lambda: None,
 ) -> None:
     count = x.shape[0]
-    if slots is None and suits_expert_matvec(count, own.routing.chosen.shape[1], experts.up):
+    if slots is None and suits_expert_matvec(x, own.routing.chosen.shape[1], experts.up, experts.down):
         project(x, experts.router, logits := own.logits[:count], scratch)
         route(logits, live, experts.weighing, False, own.routing)
         beside()  # that block's weights can load while `route` runs, and the experts' cannot

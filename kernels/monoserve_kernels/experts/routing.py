@@ -1,19 +1,14 @@
-"""Routes each token to its top-k experts, and sums the experts' results. A *pair* is a token and one of its experts.
-
-For a grouped product, each expert gets a list of its pairs. The order within a list varies, and changes no result.
-"""
+"""Routes each token to its top-k experts, and sums the experts' results."""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from monoserve_kernels.launch import launch, release_next, wait_for_previous
-from monoserve_kernels.operation import Operation, Pointer, Value, ceil_div, jit, power_of_2, tl
-from monoserve_kernels.products.projection import Empty
-from monoserve_kernels.state import places_by_value
+from monoserve_kernels.operation import Operation, Pointer, ceil_div, jit, power_of_2, tl
+from monoserve_kernels.pairs import Routing
 
 
 class Weighing(NamedTuple):
@@ -22,43 +17,6 @@ class Weighing(NamedTuple):
     renormalize: bool  # whether the weights of a token's experts are scaled to add up to one
     logit_scale: float = 1.0  # positive
     gains: Tensor | None = None  # [experts]: multiplies each expert's weight, last of all
-
-
-class Routing(NamedTuple):
-    chosen: Tensor  # [tokens, top k]: the chosen experts, or -1 for padding
-    shares: Tensor  # [tokens, top k] float32: the routing weight of each chosen expert
-    # The experts' lists, which only the kernels use. The counts must start at zero, and `combine` resets them.
-    counts: Tensor  # [experts]
-    pairs: Tensor  # [experts, tokens]
-
-    @classmethod
-    def allocate(cls, empty: Empty, tokens: int, experts: int, top_k: int) -> Routing:
-        chosen, shares = empty((tokens, top_k), torch.int32), empty((tokens, top_k), torch.float32)
-        return cls(chosen, shares, empty((experts,), torch.int32), empty((experts, tokens), torch.int32))
-
-    def most_tiles(self, count: int, tile: int) -> int:
-        """Returns the most tiles of `tile` pairs that any routing of `count` tokens can need."""
-        pairs = count * self.chosen.shape[1]
-        return min(pairs, (pairs + self.counts.shape[0] * (tile - 1)) // tile)
-
-    def by_expert(self, count: int) -> list[tuple[int, Tensor]]:
-        """Returns each chosen expert with its pairs. Only the twins call this, since it reads the routing."""
-        return places_by_value(self.chosen[:count].flatten())
-
-
-@jit()
-def find_tile(routing: Routing, index: Value, LISTS: tl.constexpr, EXPERTS: tl.constexpr, TILE: tl.constexpr) -> Value:
-    """Returns the expert and the pairs of a tile, with -1 for none. LISTS is the shape of `routing.pairs`."""
-    each = tl.arange(0, EXPERTS)
-    counts = tl.load(routing.counts + each, mask=each < LISTS[0], other=0)
-    tiles = tl.cdiv(counts, TILE)
-    place = index - (tl.cumsum(tiles, 0) - tiles)
-    is_it = (place >= 0) & (place < tiles)
-    # Every sum costs a barrier, so one sum finds the expert, the offset and the count. 20 bits hold a token count.
-    packed = (each + 1).to(tl.int64) << 40 | (place * TILE).to(tl.int64) << 20 | counts
-    found = tl.sum(tl.where(is_it, packed, 0))
-    expert, i = (found >> 40).to(tl.int32) - 1, (found >> 20 & 0xFFFFF).to(tl.int32) + tl.arange(0, TILE)
-    return expert, tl.load(routing.pairs + expert * LISTS[1] + i, mask=i < (found & 0xFFFFF), other=-1)
 
 
 @jit()

@@ -48,6 +48,10 @@ _FOR_LARGE: _Table = {
 }
 _FOR_MORE = (None, Tile(128, 128, 64, 3, 8, persistent=True), None, None)
 _FOR_ROUTERS = Tile(64, 16, 256, 4)
+_FOR_SHORT_ROUTERS = Slab(8192, 4)  # of up to 32 rows, which would make only two tiles
+# For one token. These are gpt-oss's attention, whose neighbours leave the card's registers free.
+_BY_SHAPE = {(5120, 2880): Slab(8192, 2), (2880, 4096): Slab(16384, 4)}
+_FOR_BIASED_SUMS = Tile(128, 256, 64, 3, 8, persistent=True)  # cuBLAS would leave the bias to a kernel of its own
 _FOR_ONE_ROW = Slab(4096, 4)  # such as a shared expert's gate, with any number of tokens
 
 # A key is the most tokens that an expert gets on average. The columns are gated and plain.
@@ -82,8 +86,7 @@ class Dense(WeightFormat):
         else:
             project_unfused(x, projection, projection.weight.tensors[0], out, scratch)
 
-    def expert_tile(self, tokens: int, projection: Projection) -> Tile:
-        itemsize = projection.weight.tensors[0].itemsize
+    def expert_tile(self, tokens: int, projection: Projection, itemsize: int) -> Tile:
         if itemsize == 4 or not is_hopper():  # these tiles fit any card's shared memory
             return Tile(16 if tokens <= 16 else 64, 64, 128 // itemsize, 3)
         tiles = next((row for most, row in _EXPERT_TILES.items() if tokens <= most), _EXPERTS_FOR_MORE)
@@ -108,6 +111,8 @@ def choose(count: int, projection: Projection) -> Slab | Tile | None:
         count = 4
     pieces, is_small = _look_up(count, rows, inputs, 1 if projection.gate else 2 if projection.added else 0)
     parts = 2 if projection.gate else 1
+    if projection.added and projection.bias is not None and count > 1024:
+        pieces = _FOR_BIASED_SUMS
     if not isinstance(pieces, Tile):
         return pieces if inputs * parts <= LONGEST_SLAB_ROW else None
     # Tiles need Hopper's shared memory, and TMA needs every row to start on 16 bytes.
@@ -145,6 +150,10 @@ def _look_up(count: int, rows: int, inputs: int, kind: int) -> tuple[Slab | Tile
         kind = 3
     if rows == 1:
         return _FOR_ONE_ROW, is_small
+    if count == 1 and (rows, inputs) in _BY_SHAPE:
+        return _BY_SHAPE[rows, inputs], is_small
+    if rows <= 32 and kind == 0 and 2 < count <= 32:
+        return _FOR_SHORT_ROUTERS, is_small
     if rows <= _ROUTER_ROWS and kind == 0 and 2 < count <= 256:
         return _FOR_ROUTERS, is_small
     table = _FOR_SMALL if is_small else _FOR_LARGE

@@ -112,7 +112,7 @@ class Fp8(WeightFormat):
     def expert_inputs(self, x: Tensor, projection: Projection, scratch: Scratch) -> Quantized:
         return self._quantize_inputs(x, projection, scratch)
 
-    def expert_tile(self, tokens: int, projection: Projection) -> Tile:
+    def expert_tile(self, tokens: int, projection: Projection, itemsize: int) -> Tile:
         return _EXPERT_TILES[tokens > 8] if is_hopper() else Tile(64, 64, BLOCK, 4)
 
     def _quantize_inputs(self, x: Tensor, projection: Projection, scratch: Scratch) -> Quantized:

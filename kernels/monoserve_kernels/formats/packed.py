@@ -4,7 +4,7 @@ They share a layout (`packed/layout.py`) and their kernels, which widen the weig
 """
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
@@ -13,10 +13,16 @@ from torch import Tensor
 
 from monoserve_kernels import fp8
 from monoserve_kernels.fp8 import FP8, as_stored
-from monoserve_kernels.packed import layout
-from monoserve_kernels.packed.layout import STRIP, WORDS, Code
-from monoserve_kernels.products.project import project_unfused
-from monoserve_kernels.products.projection import Cell, Matrix, Projection, Scratch, Tile, WeightFormat
+from monoserve_kernels.launch import multiprocessors
+from monoserve_kernels.operation import ceil_div
+from monoserve_kernels.packed import choice, layout
+from monoserve_kernels.packed.hopper import Partials
+from monoserve_kernels.packed.layout import CHUNK, STRIP, WORDS, Code
+from monoserve_kernels.packed.matmul import packed_matmul
+from monoserve_kernels.packed.widen import Encoding
+from monoserve_kernels.pairs import Routing
+from monoserve_kernels.products.project import normalize
+from monoserve_kernels.products.projection import Cell, Empty, Matrix, Projection, Scratch, Tile, WeightFormat
 
 _E2M1_SIZES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
@@ -36,6 +42,7 @@ class Packed(WeightFormat):
     code: ClassVar[Code]
     scale_dtype: ClassVar[torch.dtype | None] = None  # None is the model's dtype
     has_factors: ClassVar[bool] = False
+    run: ClassVar[int] = 1  # the scales of one row that lie together. If there are several, they fill a word
     group: int  # the inputs that share a scale
     has_zeros: bool = False
 
@@ -50,6 +57,10 @@ class Packed(WeightFormat):
     def _scales_of(self, scales: Tensor) -> Tensor:
         return scales.float()
 
+    @property
+    def encoding(self) -> Encoding:
+        return Encoding(*self.code, self.code.planes, self.group, self.run, self.has_zeros, self.has_factors)
+
     def decode(self, given: Codes) -> Tensor:
         """Returns the float32 weights of a matrix of any shape."""
         values = self._grouped(self._values_of(given.codes))
@@ -61,27 +72,28 @@ class Packed(WeightFormat):
 
     def pack(self, given: Codes) -> Matrix:
         assert (given.zeros is not None, given.factors is not None) == (self.has_zeros, self.has_factors)
-        tensors = [layout.to_words(given.codes, self.code), layout.to_strips(as_stored(given.scales))]
+        tensors = [layout.to_words(given.codes, self.code), layout.to_strips(as_stored(given.scales), self.run)]
         if given.zeros is not None:
-            tensors.append(layout.to_strips(given.zeros))
+            tensors.append(layout.to_strips(given.zeros, 1))
         if given.factors is not None:
             tensors.append(given.factors[:, None])
         return Matrix(self, tuple(given.codes.shape), tuple(tensors))
 
     def unpack(self, matrix: Matrix) -> Codes:
         words, scales, *rest = matrix.tensors
-        zeros = layout.from_strips(rest[0]) if self.has_zeros else None
+        groups = ceil_div(matrix.shape[1], self.group)
+        zeros = layout.from_strips(rest[0], 1, groups) if self.has_zeros else None
         factors = rest[0][:, 0] if self.has_factors else None
-        return Codes(layout.from_words(words, self.code), layout.from_strips(scales), zeros, factors)
+        return Codes(layout.from_words(words, self.code), layout.from_strips(scales, self.run, groups), zeros, factors)
 
     def cells(self, inputs: int) -> tuple[Cell, ...]:
-        words = Cell(STRIP, self.code.chunk, torch.int32, STRIP * WORDS)
+        words = Cell(STRIP, CHUNK, torch.int32, self.code.planes * STRIP * WORDS)
         zeros, factors = Cell(STRIP, self.group, torch.uint8, STRIP), Cell(1, inputs, torch.float32)
-        scales = Cell(STRIP, self.group, self.scale_dtype, STRIP)
+        scales = Cell(STRIP, self.group * self.run, self.scale_dtype, STRIP * self.run)
         return words, scales, *[zeros] * self.has_zeros, *[factors] * self.has_factors
 
     def suits(self, parts: Sequence[int], inputs: int) -> bool:
-        return inputs % 32 == 0 and all(rows % STRIP == 0 for rows in parts)
+        return inputs % CHUNK == 0 and all(rows % STRIP == 0 for rows in parts)
 
     def quantize(self, values: Tensor) -> Matrix:
         return self.pack(self.encode(values))
@@ -89,11 +101,25 @@ class Packed(WeightFormat):
     def dequantize(self, matrix: Matrix) -> Tensor:
         return self.decode(self.unpack(matrix)).contiguous()
 
-    def project(self, x: Tensor, projection: Projection, out: Tensor, scratch: Scratch) -> None:
-        project_unfused(x, projection, projection.weight.dequantize().to(x.dtype), out, scratch)
+    def allocate_scratch(self, empty: Empty, inputs: Iterable[tuple[int, int]]) -> tuple[Tensor, ...]:
+        return Partials(
+            empty((choice.MOST_PARTIALS,), torch.float32), empty((choice.MOST_PARTIALS // (128 * 32),), torch.int32)
+        )
 
-    def expert_tile(self, tokens: int, projection: Projection) -> Tile:
-        raise NotImplementedError
+    def project(self, x: Tensor, projection: Projection, out: Tensor, scratch: Scratch) -> None:
+        tile = choice.for_tokens(len(x), projection.weight.shape, self.encoding, x.itemsize, multiprocessors(x.device))
+        if tile.tokens > choice.MOST_NORMED:
+            x, projection = normalize(x, projection, scratch), projection._replace(norm=None)
+        packed_matmul(x, projection, out, self.encoding, tile, partials=Partials(*scratch.of_formats[self.name]))
+
+    def project_chosen(self, x: Tensor, projection: Projection, out: Tensor, routing: Routing) -> None:
+        """Does one half of `expert_matvec`, in a 16-bit type."""
+        top_k, at_once = routing.chosen.shape[1], multiprocessors(x.device)
+        tile = choice.for_chosen(projection.weight.shape, bool(projection.gate), self.encoding, top_k, at_once)
+        packed_matmul(x, projection, out, self.encoding, tile, routing=routing)
+
+    def expert_tile(self, tokens: int, projection: Projection, itemsize: int) -> Tile:
+        return choice.for_experts(tokens, projection.weight.shape, bool(projection.gate), self.encoding, itemsize)
 
     def _grouped(self, values: Tensor) -> Tensor:
         """Returns [rows, groups, group], with zeros after the last input."""
@@ -134,6 +160,7 @@ class _Fp4(Packed):
 
     code = layout.E2M1
     scale_dtype = torch.uint8
+    run = 4
 
     def _values_of(self, codes: Tensor) -> Tensor:
         # With a code's bits in these places, a float16 is its value divided by 2 ** 14, for subnormals too.
@@ -182,7 +209,7 @@ class Mxfp4(_Fp4):
         return Codes(self._nearest(values, self._scales_of(scales)), scales)
 
     def _scales_of(self, scales: Tensor) -> Tensor:
-        return (scales.float() - 127).exp2()
+        return (scales.int() << 23).clamp_(min=1 << 22).view(torch.float32)  # 2 ** -127 is subnormal
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,17 @@ CLAMP_SLOPE = 1.702
 
 
 @jit()
+def _sigmoid(x: Value) -> Value:
+    """Triton's own takes three times as many instructions, to keep subnormal numbers."""
+    if tl.target_info.cuda_capability_geq(8, 0):
+        CODE: tl.constexpr = "ex2.approx.ftz.f32 $0, $1; add.f32 $0, $0, 1.0; rcp.approx.ftz.f32 $0, $0;"
+        result = tl.inline_asm_elementwise(CODE, "=f,f", [x * -1.4426950408889634], tl.float32, True, 1)
+    else:
+        result = tl.sigmoid(x)
+    return result
+
+
+@jit()
 def gated(gate: Value, up: Value, GATE: tl.constexpr) -> Value:
     """Returns activation(gate) * up, for float32 values. GELU's (1 + tanh(z)) / 2 is the sigmoid of 2z.
 
@@ -23,11 +34,11 @@ def gated(gate: Value, up: Value, GATE: tl.constexpr) -> Value:
     if GATE == "clamped":
         gate = tl.minimum(gate, 7.0, propagate_nan=tl.PropagateNan.ALL)
         up = tl.clamp(up, -7.0, 7.0, propagate_nan=tl.PropagateNan.ALL) + 1.0
-        opening = tl.sigmoid(1.702 * gate)
+        opening = _sigmoid(1.702 * gate)
     elif GATE == "gelu":
-        opening = tl.sigmoid(gate * (1.5957691216057308 + 0.07135481627260025 * gate * gate))
+        opening = _sigmoid(gate * (1.5957691216057308 + 0.07135481627260025 * gate * gate))
     else:
-        opening = tl.sigmoid(gate)
+        opening = _sigmoid(gate)
     return gate * opening * up
 
 

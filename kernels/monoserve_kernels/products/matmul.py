@@ -121,12 +121,10 @@ def matmul(x: Tensor, projection: Projection, out: Tensor, tile: Tile, x_scales:
     (padded, inputs), (count, outputs), weight = x.shape, out.shape, projection.weight
     rows, itemsize = weight.shape[0], x.itemsize
     parts, down, across = rows // outputs, ceil_div(count, tile.tokens), ceil_div(outputs, tile.rows)
-    # TMA is far slower on rows beyond a descriptor's end, so the inputs' descriptor extends as far as their buffer.
-    room = (x.untyped_storage().nbytes() // itemsize - int(x.storage_offset())) // inputs
     launch(
         _matmul,
         (min(down * across, multiprocessors(x.device)),) if tile.persistent else (down, across),
-        x=TensorDescriptor(x, [min(down * tile.tokens, room), inputs], [inputs, 1], [tile.tokens, tile.columns]),
+        x=describe_inputs(x, count, tile),
         weight=describe_weight(weight, outputs, [parts, tile.rows, tile.columns]),
         tensors=weight.tensors,
         x_scales=x_scales,
@@ -145,6 +143,14 @@ def matmul(x: Tensor, projection: Projection, out: Tensor, tile: Tile, x_scales:
         num_warps=tile.warps,
         num_stages=tile.stages,
     )
+
+
+def describe_inputs(x: Tensor, count: int, tile: Tile) -> Value:
+    """TMA is far slower on rows beyond a descriptor's end, so this one extends as far as the inputs' buffer."""
+    inputs = x.shape[1]
+    room = (x.untyped_storage().nbytes() // x.itemsize - int(x.storage_offset())) // inputs
+    rows = min(ceil_div(count, tile.tokens) * tile.tokens, room)
+    return TensorDescriptor(x, [rows, inputs], [inputs, 1], [tile.tokens, tile.columns])
 
 
 def describe_weight(weight: Matrix, outputs: int, block: list[int]) -> Value:

@@ -122,6 +122,7 @@ class Tile(NamedTuple):
     warps: int = 4
     persistent: bool = False  # each multiprocessor runs one program, which takes many tiles
     span: int = 1  # the most tiles of rows that a program of `grouped_matmul` takes, one after the other
+    slices: int = 1  # the groups of warps that divide the inputs of a packed matrix between them
 
 
 class Cell(NamedTuple):
@@ -173,7 +174,10 @@ class WeightFormat(ABC):
         return Matrix(self, shape, tuple(tensors))
 
     def allocate_scratch(self, empty: Empty, inputs: Iterable[tuple[int, int]]) -> tuple[Tensor, ...]:
-        """Allocates the format's entry in `Scratch.of_formats`, large enough for inputs of each of these shapes."""
+        """Allocates the format's entry in `Scratch.of_formats`, large enough for inputs of each of these shapes.
+
+        Its integers are counters, which the runner sets to zero.
+        """
         return ()
 
     @abstractmethod
@@ -200,5 +204,8 @@ class WeightFormat(ABC):
         return x
 
     @abstractmethod
-    def expert_tile(self, tokens: int, projection: Projection) -> Tile:
-        """Chooses the tile of `grouped_matmul`, for experts that get this many tokens each on average."""
+    def expert_tile(self, tokens: int, projection: Projection, itemsize: int) -> Tile:
+        """Chooses the tile of `grouped_matmul`, for experts that get this many tokens each on average.
+
+        `itemsize` is that of the model's dtype.
+        """
