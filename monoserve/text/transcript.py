@@ -84,7 +84,8 @@ class StopScanner:
         return text[:safe], None
 
     def finish(self) -> str:
-        held, self._held = self._held, ""
+        """Returns the text that was held back. No stop string then spans it and later text."""
+        held, self._held, self._matched = self._held, "", [0] * len(self._stops)
         return held
 
 
@@ -238,7 +239,7 @@ class Transcript:
         return shares
 
     def _scan(self, scanner: StopScanner, ids: Sequence[int], shares: list[str]) -> int:
-        """Scans the shares for stop strings. None ends in a header, whose words the client never sees.
+        """Scans the shares for stop strings. Headers are left out, because the client never sees them.
 
         Returns how many tokens to keep, which is all of them unless a stop matched.
         """
@@ -246,8 +247,10 @@ class Transcript:
         for count, (token, share) in enumerate(zip(ids, shares, strict=True), 1):
             if is_marker := markers.header_end is not None and token in markers.tokens:
                 self._is_in_header = token != markers.header_end
-            may_stop = self.num_tokens + count > self._params.min_tokens and not (is_marker or self._is_in_header)
-            text, self._stop_reason = scanner.add(share, may_stop)
+            if is_marker or self._is_in_header:
+                self._texts.append(scanner.finish() + share)
+                continue
+            text, self._stop_reason = scanner.add(share, self.num_tokens + count > self._params.min_tokens)
             self._texts.append(text)
             if self._stop_reason is not None:
                 self.finish_reason = "stop"

@@ -109,6 +109,11 @@ def test_a_reply_that_is_cut_anywhere_is_the_beginning_of_the_whole(gpt_oss):
         ("<|channel|>comment<|message|>Hello.", [Content("Hello.")]),
         ("<|channel|>final <|constrain|>json<|message|>{}", [Content("{}")]),
         ("<|channel|>final json<|message|>{}", [Content("{}")]),
+        ("<|channel|>final <|constrain|>json_object<|message|>{}", [Content("{}")]),
+        ("<|channel|>final<|constrain|>application/json<|message|>{}", [Content("{}")]),
+        ("<|channel|>commentary?<|message|>Hello.", [Content("Hello.")]),
+        (f"<|channel|>analysis code<|message|>Hm<|end|><|start|>bash{SAY}A", [Reasoning("Hm"), Content("A")]),
+        (f"<|channel|>analysis让我想想{SAY}A", [Reasoning("让我想想"), Content("A")]),
         ("<|channel|>commentary to=assistant<|message|>Hello.", [Content("Hello.")]),
         (f"<|start|>assistant{SAY}Hello.", [Content("Hello.")]),
         (f"Sure!{THINK}Hm", [Content("Sure!"), Reasoning("Hm")]),
@@ -121,6 +126,10 @@ def test_a_reply_that_is_cut_anywhere_is_the_beginning_of_the_whole(gpt_oss):
         ("<|channel|>final It is<|message|>A", [Content("It is"), Break(Content), Content("A")]),
         (f"{CALL_GET}<|channel|>commentary json<|message|>{{}}", [Call("get"), Arguments("{}")]),
         ("<|channel|>commentary functions.get<|message|>{}", [Call("get"), Arguments("{}")]),
+        ("<|channel|>commentary? to=functions.get<|message|>{}", [Call("get"), Arguments("{}")]),
+        ("<|channel|>commentary json to=functions.get<|message|>{}", [Call("get"), Arguments("{}")]),
+        ("<|channel|>comment to=functions.get<|message|>{}", [Call("get"), Arguments("{}")]),
+        (f"{CALL_GET} application/ld+json<|message|>{{}}", [Call("get"), Arguments("{}")]),
         (f'{CALL_GET} <|constrain|>json{{"a": 1}}', [Call("get"), Arguments('{"a": 1}')]),
         (f'{CALL_GET}{{"a": 1}}', [Call("get"), Arguments('{"a": 1}')]),
         (f"{CALL_GET}<|message|>", [Call("get"), Arguments("{}")]),
@@ -155,6 +164,10 @@ def test_a_stop_string_does_not_match_in_a_header(gpt_oss):
     tokens = markup(f"{THINK}Hm{NEXT}{SAY}The assistant says<|return|>")
     params = SamplingParams(stop=("final", "assistant", "<|"))
     assert read(gpt_oss, tokens, params=params)[:2] == ([Reasoning("Hm"), Content("The ")], "stop")
+    tokens = markup(f"{THINK}H{NEXT}{SAY}<b>m</b><i><|return|>")
+    for cuts in ((), range(len(tokens))):
+        parts = read(gpt_oss, tokens, cuts, params=SamplingParams(stop=("><", "H<b")))[0]
+        assert parts == [Reasoning("H"), Content("<b>m</b")]
 
 
 def test_calls_that_the_request_does_not_allow(gpt_oss):

@@ -22,8 +22,8 @@ _FIRST_WORD = {
     CONSTRAIN: re.compile(r"\s*((?i:json)|\w+(?=\s*\Z))"),
 }
 _RECIPIENT = re.compile(r"\s*to=([^\s{]*)")
-_BARE_RECIPIENT = re.compile(r"\s*(functions\.[^\s{]+)")
-_ONE_WORD = re.compile(r"\s*([\w/?-]+)(?=\s+to=|\s*\Z)")
+_WORD = re.compile(r"[!-z]+")  # only ASCII, since other scripts write whole sentences without a space
+_MISPLACED_RECIPIENT = re.compile(rf"\s*(?:{_WORD.pattern}\s+to=|(?=functions\.))([^\s{{]+)")
 
 
 class Header:
@@ -34,18 +34,20 @@ class Header:
     def read(self, opener: str, section: str, goes_on: bool, is_cut: bool) -> str:
         """Reads the section after the marker `opener`, and returns the text at its end that no header could have.
 
-        `goes_on` means that the next marker belongs to this header. Only then does an unknown word count as the name of
-        a channel, a tool or a type, because it could otherwise be all that the model had to say.
+        `goes_on` means that the next marker belongs to this header, and `is_cut` that the model had not finished. Only
+        then does one unknown word count as part of the header, because it could otherwise be all that the model said.
         """
         first = _FIRST_WORD[opener].match(section)
-        if opener == CHANNEL and (first := first or (_ONE_WORD.match(section) if goes_on else None)):
+        if opener == CHANNEL and first:
             self.channel = first[1]
         at = first.end() if first else 0
-        while recipient := _RECIPIENT.match(section, at) or (goes_on and _BARE_RECIPIENT.match(section, at)):
+        while recipient := _RECIPIENT.match(section, at) or (goes_on and _MISPLACED_RECIPIENT.match(section, at)):
             self.tool = "" if recipient[1] in (*_ROLES, "all") else recipient[1].removeprefix(FUNCTIONS)
             at = recipient.end()
         rest = section[at:]
-        word, expected = rest.strip(), CHANNELS if opener == CHANNEL else _ROLES
-        is_type = (word == "json" and bool(at)) or ((goes_on or is_cut) and self.tool and _ONE_WORD.fullmatch(word))
-        is_unfinished = is_cut and any(whole.startswith(word) for whole in (*expected, "to=", "json"))
-        return "" if not word or is_type or is_unfinished else rest.removeprefix(" ") if at else rest
+        word = rest.strip()
+        if opener or at:
+            is_header = word == "json" or ((goes_on or is_cut) and bool(_WORD.fullmatch(word)))
+        else:
+            is_header = is_cut and any(whole.startswith(word) for whole in ("assistant", "to="))
+        return "" if not word or is_header else rest.removeprefix(" ") if at else rest
