@@ -13,11 +13,12 @@ from monoserve.api.wire import ChatBody, ContentPart, FunctionTool, Message, Tok
 from monoserve.core.errors import InvalidRequest
 from monoserve.core.piece_cache import NO_CACHE, PieceCache
 from monoserve.engine.build import LoadedModel
-from monoserve.text.chat_template import ChatTemplate
+from monoserve.text.chat_template import ChatTemplate, nearest_effort
 from monoserve.text.control_tokens import ControlTokens, unmarked
 from monoserve.text.encoder import UNLIMITED, PromptLimits
 from monoserve.text.harmony_prompt import AnswerSchema, HarmonyChat, HarmonyTemplate
 from monoserve.text.history import Messages, calls_as_text, describe_tools
+from monoserve.text.replies.harmony import HarmonyFormat
 from monoserve.text.replies.spec import Thinking
 
 # Other roles are refused, because a template silently drops a role that it does not know.
@@ -75,11 +76,15 @@ def _render_jinja(
     """Returns the prompt, and the last message's text."""
     variables, bound = _variables(template, body), limits if template.shows_every_turn else UNLIMITED
     messages = _messages(model, body.messages or [], limits, bound, _decoded_arguments)
+    is_harmony = isinstance(model.reply_format, HarmonyFormat)
     for message in messages:
         limits.check_client()
         _protect(message, model.control_tokens, limits)
         if message["role"] == "developer" and not template.knows_developer:
             message["role"] = "system"
+        # Templates made from gpt-oss's read this name, and refuse it in a message that has both text and calls.
+        if is_harmony and "reasoning" in message and not (message["content"] and "tool_calls" in message):
+            message["thinking"] = message["reasoning"]
     if not template.shows_tools:
         messages = calls_as_text(messages, template.drops_thoughts)
     if tools := [_tool_for_template(template, model.control_tokens, tool, limits) for tool in body.tools]:
@@ -102,7 +107,7 @@ def _variables(template: ChatTemplate, body: ChatBody | TokenizeBody) -> dict[st
         message = f"chat_template_kwargs cannot set `{reserved[0]}`, which the server sets; remove it"
         raise InvalidRequest(message, "chat_template_kwargs")
     if effort := body.reasoning_effort:
-        effort = template.nearest_effort(effort)
+        effort = nearest_effort(effort, template.efforts)
         return {"reasoning_effort": effort, "enable_thinking": effort != "none"} | variables
     return variables
 

@@ -3,7 +3,7 @@
 import itertools
 import re
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -46,6 +46,16 @@ class _Source(NamedTuple):
     origin: str  # for errors
 
 
+def nearest_effort(effort: str, known: Sequence[str]) -> str:
+    """Returns the lowest known reasoning effort from `effort` up, or else the highest.
+
+    Clients choose from OpenAI's levels, of which a model may know only some.
+    """
+    if effort not in _EFFORTS or not known:
+        return effort
+    return next((level for level in _EFFORTS[_EFFORTS.index(effort) :] if level in known), known[-1])
+
+
 class ChatTemplate:
     def __init__(self, folder: Path, named_tokens: dict[str, str], settings: TextSettings) -> None:
         found = {"default": _given(settings.chat_template)} if settings.chat_template else _stored(folder)
@@ -68,7 +78,7 @@ class ChatTemplate:
             [USER, ANSWER | {"content": START_OF_CHANNEL + _PROBE}, USER], {}
         )
         self._puts_text_after_results = self._is_text_after_result()
-        self._efforts = [effort for effort in _EFFORTS if self._try([USER], _THINKING | {"reasoning_effort": effort})]
+        self.efforts = [effort for effort in _EFFORTS if self._try([USER], _THINKING | {"reasoning_effort": effort})]
         self._opens_thought = self._try([USER], _THINKING).rstrip().endswith(START_OF_THOUGHT)
         self.shows_every_turn = self._takes([USER, ANSWER, USER])
         self._takes_plain = self.shows_every_turn and self._takes([SYSTEM, USER, ANSWER, USER])
@@ -99,17 +109,6 @@ class ChatTemplate:
         if lossy:
             return self._write(lossy[0], add_generation_prompt, variables, limits)
         raise TemplateRefusal(refusals[0], "messages")
-
-    def nearest_effort(self, effort: str) -> str:
-        """Returns the lowest reasoning effort from `effort` up that the template accepts, or else its highest.
-
-        Clients choose from OpenAI's levels, of which a template may know only some.
-        """
-        if effort not in _EFFORTS or not self._efforts:
-            return effort
-        return next(
-            (level for level in _EFFORTS[_EFFORTS.index(effort) :] if level in self._efforts), self._efforts[-1]
-        )
 
     def _write(
         self, messages: Messages, add_generation_prompt: bool, variables: dict[str, Any], limits: PromptLimits

@@ -12,6 +12,7 @@ import msgspec
 
 from monoserve.core.errors import InvalidRequest, StartupError
 from monoserve.core.settings import TextSettings
+from monoserve.text.chat_template import nearest_effort
 from monoserve.text.control_tokens import ControlTokens
 from monoserve.text.encoder import PromptLimits
 from monoserve.text.history import Message, Messages, is_system, with_results
@@ -87,7 +88,7 @@ class HarmonyTemplate:
 
     def _system_text(self, variables: dict[str, Any], has_tools: bool) -> str:
         variables = self._defaults | variables
-        identity, effort = variables["model_identity"], variables["reasoning_effort"]
+        identity, effort = variables["model_identity"], nearest_effort(variables["reasoning_effort"], _EFFORTS)
         if effort not in _EFFORTS:
             message = f"reasoning_effort must be low, medium or high for this model, not {effort!r:.50}"
             raise InvalidRequest(message, "reasoning_effort")
@@ -135,7 +136,8 @@ def _history(messages: Messages, is_continued: bool) -> Iterator[_Message]:
         elif role == "user":
             yield _Message(f"user:{message['name']}" if message.get("name") else "user", text)
         elif role != "assistant":
-            yield from [_Message("developer", _instructions(text))] * has_text
+            if has_text:
+                yield _Message("developer", _instructions(text))
         else:
             if reasoning := message.get("reasoning"):
                 yield _Message(role, reasoning, ANALYSIS)

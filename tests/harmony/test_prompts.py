@@ -228,7 +228,7 @@ def test_a_schema_that_indents_swell_is_refused(gpt_oss):
 @pytest.mark.parametrize(
     ("fields", "error"),
     [
-        *(({"reasoning_effort": effort}, "low, medium or high") for effort in ("none", "minimal", "xhigh", "High")),
+        *(({"reasoning_effort": effort}, "low, medium or high") for effort in ("none", "High")),
         ({"chat_template_kwargs": {"reasoning_effort": ["low"]}}, "low, medium or high"),
         ({"chat_template_kwargs": {"model_identity": 1}}, "model_identity must be a text"),
         ({"chat_template_kwargs": {"builtin_tools": ["python"]}}, "builtin_tools is not supported"),
@@ -237,6 +237,18 @@ def test_a_schema_that_indents_swell_is_refused(gpt_oss):
 def test_what_the_model_lacks_is_refused(gpt_oss, fields, error):
     with pytest.raises(InvalidRequest, match=error):
         tokens_of(gpt_oss, ASK, **fields)
+
+
+def test_an_effort_that_the_model_lacks_becomes_the_nearest(gpt_oss):
+    for asked, shown in {"minimal": "low", "xhigh": "high", "max": "high"}.items():
+        assert f"Reasoning: {shown}\n" in harmony().decode(tokens_of(gpt_oss, ASK, reasoning_effort=asked))
+
+
+def test_a_fine_tuned_template_gets_the_reasoning_before_a_call(gpt_oss):
+    model = text_model(gpt_oss.folder, gpt_oss.tokenizer, chat_template=real("gptoss").replace(IDENTITY, "A parrot."))
+    for said, shown in (("", "Why"), ("Wait.", "Wait.")):  # the template takes only one of the two
+        messages = [*ASK, says("assistant", said, reasoning="Why", tool_calls=[call("f")]), says("tool", "4")]
+        assert f"analysis<|message|>{shown}<|end|>" in text_of(model, messages, tools=[{"function": {"name": "f"}}])
 
 
 def test_the_flags(gpt_oss):
@@ -254,7 +266,7 @@ def test_the_flags(gpt_oss):
     for settings, error in (
         ({"tool_call_parser": "hermes"}, "--tool-call-parser hermes cannot read Harmony"),
         ({"reasoning_parser": "none"}, "--reasoning-parser none cannot read Harmony"),
-        ({"default_chat_template_kwargs": {"reasoning_effort": "max"}}, "--default-chat-template-kwargs.*low, medium"),
+        ({"default_chat_template_kwargs": {"reasoning_effort": "none"}}, "--default-chat-template-kwargs.*low, medium"),
     ):
         with pytest.raises(StartupError, match=error):
             load(**settings)

@@ -153,7 +153,7 @@ def test_an_effort_that_the_model_lacks_is_named(served):
     with pytest.raises(openai.BadRequestError, match=r"reasoning\.effort must be low, medium or high") as refusal:
         served.client().responses.create(model="m", input="Hi", reasoning={"effort": "none"})
     assert refusal.value.param == "reasoning.effort"
-    assert served.refusal(CHAT, {"messages": ASK, "reasoning_effort": "max", "stream": True})[0] == 400
+    assert served.refusal(CHAT, {"messages": ASK, "reasoning_effort": "none", "stream": True})[0] == 400
 
 
 def test_calls_are_enforced_or_prevented(served):
