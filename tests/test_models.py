@@ -134,7 +134,7 @@ def check_half_precision(folder, dtype, device, prompts, floats=None, **settings
 )
 def test_half_precision(tmp_path, device, dtype, architecture):
     folder = make_checkpoint(tmp_path, architecture, getattr(torch, dtype))
-    if (architecture, dtype) == ("Gemma3Text", "float16"):
+    if architecture in ("Gemma3Text", "GptOss") and dtype == "float16":
         with pytest.raises(StartupError, match="overflows --dtype float16"):
             load(folder, dtype=dtype)
         return

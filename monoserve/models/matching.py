@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from monoserve.core.errors import StartupError
-from monoserve.models.codecs.codec import VALUES, Codec, Encoded, Header, QuantizedCodec
+from monoserve.models.codecs.codec import SCALES, VALUES, Codec, Encoded, Header, QuantizedCodec
 from monoserve.models.codecs.fp8 import Fp8Codec
 from monoserve.models.codecs.packed import PackedCodec
 from monoserve.models.codecs.plain import FLOATS, PLAIN
@@ -102,8 +102,7 @@ def check_repeat(weights: Weights, name: str, first: Tensor, second: Tensor) -> 
 
 def check_finite(name: str, given: Encoded[Tensor], dtype: torch.dtype) -> None:
     """Refuses a weight that is not finite, or that would overflow the served `dtype`."""
-    largest = {role: _largest(tensor) for role, tensor in given.tensors.items() if tensor.is_floating_point()}
-    given.codec.check_finite(name, largest, dtype)
+    given.codec.check_finite(name, _largest_by_role(given.tensors), dtype)
 
 
 def check_stored_values(places: Mapping[str, Encoded[Stored]], dtype: torch.dtype) -> None:
@@ -112,9 +111,9 @@ def check_stored_values(places: Mapping[str, Encoded[Stored]], dtype: torch.dtyp
     largest = largest_magnitudes(floats)
     for name, place in places.items():
         by_role = {role: largest[stored] for role, stored in place.tensors.items() if stored in largest}
-        place.codec.check_finite(name, by_role, dtype)
-        if inspected := place.codec.inspected & place.tensors.keys():
-            place.codec.check_contents(name, {role: place.tensors[role].read() for role in inspected})
+        inspected = {role: place.tensors[role].read() for role in place.codec.inspected & place.tensors.keys()}
+        place.codec.check_contents(name, inspected)
+        place.codec.check_finite(name, by_role | _largest_by_role(inspected), dtype)
 
 
 def _tied_head_differs() -> StartupError:
@@ -122,6 +121,11 @@ def _tied_head_differs() -> StartupError:
         f"config.json ties {HEAD} to the embedding, but the checkpoint's differs from it; to use the checkpoint's, add "
         "--hf-overrides.tie_word_embeddings=false"
     )
+
+
+def _largest_by_role(tensors: Mapping[str, Tensor]) -> dict[str, float]:
+    """Leaves out integers, apart from scales, which MXFP4 stores as bytes."""
+    return {role: _largest(each) for role, each in tensors.items() if each.is_floating_point() or role == SCALES}
 
 
 def _largest(tensor: Tensor) -> float:

@@ -76,7 +76,7 @@ class Codec(ABC):
         """Refuses tensors that contradict the codec's settings. They may be the slices that `locate` named."""
 
     def check_finite(self, name: str, largest: Mapping[str, float], dtype: torch.dtype) -> None:
-        """Refuses a weight that would not be finite in `dtype`, given the largest magnitude in each float tensor."""
+        """Refuses a weight that would not be finite in `dtype`. `largest` is as for `peak`."""
         if not math.isfinite(largest.get(VALUES, 0)):
             raise StartupError(f"{name} is not finite: it holds {largest[VALUES]}")
         if not torch.tensor(peak := self.peak(name, largest), dtype=torch.float64).to(dtype).isfinite():
@@ -85,7 +85,7 @@ class Codec(ABC):
 
     @abstractmethod
     def peak(self, name: str, largest: Mapping[str, float]) -> float:
-        """Returns the largest magnitude of the decoded weight, given the largest magnitude in each float tensor."""
+        """Returns the largest magnitude of the decoded weight, given that of its scales and of each float tensor."""
 
     def split(self, shape: tuple[int, ...], most_weights: int, row_step: int) -> Iterator[Region]:
         """Cuts a weight into regions that are each one run of the file. Rows are cut at multiples of `row_step`."""

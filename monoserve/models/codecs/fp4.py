@@ -96,7 +96,7 @@ class Mxfp4Codec(PackedCodec):
             )
 
     def peak(self, name: str, largest: Mapping[str, float]) -> float:
-        return 0  # none of the tensors holds floats, and `check_contents` bounds the scales
+        return math.ldexp(_LARGEST_CODE, int(largest[SCALES]) - 127)
 
     def unpack(self, batch: Mapping[str, Tensor], region: Region) -> Codes:
         return Codes(nibbles(batch[VALUES]), batch[SCALES])

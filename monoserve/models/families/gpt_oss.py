@@ -28,6 +28,7 @@ class GptOss(Family, frozen=True, kw_only=True):
     num_experts_per_tok: InSpecs[Count]
 
     default_rope_theta = 150_000
+    overflows_float16 = True
 
     @classmethod
     def read(cls, raw: RawConfig, path: Path) -> Self:
