@@ -56,9 +56,9 @@ def awq(weight, group=64):
 
 
 def gptq(weight, group=128, sym=True, offset=1):
-    codes, scales, zeros, exact = _integers(weight, group, None if sym else (offset, 15 + offset))
+    codes, scales, zeros, exact = _integers(weight, group, None if sym else (0, 15))
     inputs = torch.arange(weight.shape[1], dtype=torch.int32)
-    tensors = {"qweight": _words(codes).T, "qzeros": _words(zeros.T - offset), "scales": scales.T}
+    tensors = {"qweight": _words(codes).T, "qzeros": _words(zeros.T) - offset * 0x11111111, "scales": scales.T}
     return tensors | {"g_idx": inputs * 0 if group == -1 else inputs // group}, exact
 
 

@@ -152,6 +152,17 @@ def test_gptq_settings_by_module(plain, tmp_path, device):
     assert held_packed(load(folder, load_format="dummy").engine).keys() == quantized_in(folder)
 
 
+def test_symmetric_gptq_may_store_its_zero_points_as_they_are(tmp_path):
+    """Qwen3.5's does, under this config, which does not say gptq_v2."""
+    dynamic = ["lm_head", "model.language_model.embed_tokens", "-:.*attn.*", "-:.*shared_expert.*", "-:.*mtp.*"]
+    config = FORMS["gptq"][0] | {"dynamic": {pattern: {} for pattern in dynamic}, "modules_to_not_convert": []}
+    source = make_packable(tmp_path / "m", "Qwen3_5MoeText")
+    folder, exact = pack_checkpoint(
+        source, "gptq", lambda module: ".experts." in module, config, lambda _, weight: four_bit.gptq(weight, offset=0)
+    )
+    assert assert_holds(folder, exact, **SMALL) == quantized_in(folder)
+
+
 @pytest.mark.parametrize("where", ["config.json", "hf_quant_config.json"])
 def test_mixed_precision_in_a_whole_checkpoint(tmp_path, device, where):
     """As NVIDIA publishes Qwen3.6. Its FP8 layers leave the activations unrounded too."""
@@ -250,6 +261,19 @@ def test_an_update_with_scales_that_are_not_finite_is_refused(plain, tmp_path, f
     tensors[f"{UP}.{suffix}"][0] = torch.nan
     with pytest.raises(StartupError, match=r"up_proj.* nan"):
         load(folder).engine.store.check_named(str(rewrite(folder, tmp_path / "broken", tensors)))
+
+
+def test_an_update_in_mxfp4_must_fit_the_served_dtype(plain, tmp_path):
+    folder, _ = pack_checkpoint(plain, "mxfp4", parent=tmp_path)
+    tensors, message = read_all(folder), r"up_proj.weight reaches 9.83e\+04, which is not finite in float16"
+    tensors[f"{UP}.weight_scale"][3, 1] = 127 + 14
+    large = str(rewrite(folder, tmp_path / "large", tensors))
+    load(folder, dtype="bfloat16").engine.store.check_named(large)
+    store = load(folder, dtype="float16").engine.store
+    with pytest.raises(StartupError, match=message):
+        store.check_named(large)
+    with pytest.raises(StartupError, match=message):
+        store.write(tensors.items())
 
 
 def test_a_quantised_head_cannot_be_tied(plain, tmp_path):

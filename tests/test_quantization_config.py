@@ -37,7 +37,6 @@ MODULES = ["lm_head", *(f"model.layers.{name}" for name in ("1.self_attn.q_proj"
         (AWQ | {"version": "GEMV"}, "awq in the layout GEMV"),
         (AWQ | {"backend": "llm-awq"}, "awq in the layout llm-awq"),
         (AWQ | {"bits": 8}, "awq to 8 bits"),
-        (AWQ | {"zero_point": False}, "awq without zero_point"),
         (compressed("pack-quantized", group_size=32, actorder="group"), "act-order"),
         (compressed("pack-quantized", group_size=32, actorder=True), "act-order"),
         (compressed("pack-quantized", {"num_bits": 8}, group_size=32), "W4A8"),
@@ -51,6 +50,7 @@ MODULES = ["lm_head", *(f"model.layers.{name}" for name in ("1.self_attn.q_proj"
         (MIXED | {"quantized_layers": {"lm_head": {"quant_algo": "MXFP8"}}}, "modelopt to MXFP8"),
         (MIXED | {"quantized_layers": {"lm_head": {}}}, "not usable.*quant_algo"),
         ({"quant_method": "auto-round"}, "quantised with auto-round, which is not supported"),
+        ({"group_size": 64, "bits": 4, "mode": "affine"}, "has no quant_method, as in a checkpoint for MLX"),
     ],
 )
 def test_other_encodings_are_refused_by_name_without_the_weights(editable, config, message):
@@ -64,6 +64,7 @@ def test_other_encodings_are_refused_by_name_without_the_weights(editable, confi
     ("config", "quantized"),
     [
         (AWQ, "0111"),
+        (AWQ | {"zero_point": False}, "0111"),  # as AutoRound writes by default
         (AWQ | {"modules_to_not_convert": ["attn", "model.layers.10."]}, "0010"),
         (GPTQ | {"lm_head": True}, "1111"),
         (GPTQ | {"dynamic": {"lm_head": {}, "-:.*attn.*": {}}}, "0011"),

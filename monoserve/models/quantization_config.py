@@ -80,8 +80,9 @@ def read_quantization(raw: object) -> Quantization | None:
     problem = "quantization_config is not usable"
     try:
         given = msgspec.convert(raw, dict[str, Any])
-        guessed = "modelopt" if given.keys() & {"quant_algo", "quantization"} else None
-        method = str(given.get("quant_method") or guessed).lower()
+        guessed = "modelopt" if given.keys() & {"quant_algo", "quantization"} else ""
+        if not (method := str(given.get("quant_method") or guessed).lower()):
+            raise StartupError(f"quantization_config has no quant_method, as in a checkpoint for MLX; {_SERVED}")
         problem = f"the checkpoint is quantised with {method}, and its settings are not usable"
         found = _READERS[method](given) if method in _READERS else _read_other(method, given)
     except msgspec.ValidationError as error:

@@ -30,10 +30,15 @@ def write_exact(folder, source, marker, decode):
         shutil.copy(file, folder)
 
 
+def decode_awq(own):
+    from awq.utils.packing_utils import dequantize_gemm
+
+    return dequantize_gemm(own["qweight"], own["qzeros"], own["scales"].float(), 4, 64).T
+
+
 def autoawq(dense, _, out):
     from awq import AutoAWQForCausalLM
     from awq.quantize.quantizer import AwqQuantizer
-    from awq.utils.packing_utils import dequantize_gemm
 
     class Rounder(AwqQuantizer):
         quantize = AwqQuantizer.pack  # its search for scales fails with transformers 5, and changes no layout
@@ -44,11 +49,7 @@ def autoawq(dense, _, out):
         None, settings, calib_data=torch.randint(399, (4, 32)).tolist(), max_calib_seq_len=32, quantizer_cls=Rounder
     )
     model.save_quantized(str(out / "awq"))
-
-    def decode(own):
-        return dequantize_gemm(own["qweight"], own["qzeros"], own["scales"].float(), 4, 64).T
-
-    write_exact(out / "awq", dense, "qweight", decode)
+    write_exact(out / "awq", dense, "qweight", decode_awq)
 
 
 def auto_round(dense, sparse, out):
@@ -65,12 +66,14 @@ def auto_round(dense, sparse, out):
     for name, source, settings in [
         ("gptq", sparse, {"group_size": 64}),
         ("gptq-zeros", dense, {"sym": False, "layer_config": finer}),
+        ("awq", dense, {"group_size": 64}),
     ]:
+        is_awq = name == "awq"
         rounder = AutoRound(str(source), iters=0, disable_opt_rtn=True, device_map="cpu", **settings)
-        rounder.quantize_and_save(str(out / "saved"), format="auto_gptq")
+        rounder.quantize_and_save(str(out / "saved"), format="auto_awq" if is_awq else "auto_gptq")
         next((out / "saved").rglob("config.json")).parent.rename(out / name)
         shutil.rmtree(out / "saved", ignore_errors=True)
-        write_exact(out / name, source, "qweight", decode)
+        write_exact(out / name, source, "qweight", decode_awq if is_awq else decode)
 
 
 def compressed_tensors(dense, _, out):

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.interop
 # For each tool, its checkpoints, with the number of weights that each quantises.
 WRITTEN = {
     "autoawq": {"awq": 6},
-    "auto_round": {"gptq": 31, "gptq-zeros": 6},
+    "auto_round": {"gptq": 31, "gptq-zeros": 6, "awq": 7},
     "compressed_tensors": {"w4a16": 7, "w4a16-zeros": 8, "nvfp4": 8, "mxfp4": 8, "fp8-rows": 8},
     "modelopt": {"modelopt": 7, "modelopt-fp8-blocks": 7, "modelopt-mixed": 32},
 }

@@ -68,7 +68,6 @@ class _Int4Codec(PackedCodec):
 class _AwqSettings(msgspec.Struct):
     bits: int = 4
     group_size: int = 128
-    zero_point: bool = True
     version: str | None = None
     format: str | None = None  # transformers 5's name for the version
     backend: str | None = None
@@ -87,9 +86,7 @@ class AwqCodec(_Int4Codec):
         for layout in (fields.version, fields.format, "llm-awq" if fields.backend == "llm-awq" else None):
             if layout and layout.lower() != "gemm":
                 raise Unsupported(f"in the layout {layout}", "only gemm is")
-        if not fields.zero_point:
-            raise Unsupported("without zero_point", "the gemm layout has zero points")
-        return cls(_group_of(fields.group_size))
+        return cls(_group_of(fields.group_size))  # the files have zero points even if `zero_point` is false
 
     def lay_out(self) -> Mapping[str, Layout]:
         return {
@@ -158,15 +155,17 @@ class GptqCodec(_Int4Codec):
         super().check_contents(name, tensors, first_column)
         if self.has_zeros or _ZEROS not in tensors:
             return
-        zeros, eights = _bytes_of(tensors[_ZEROS]), bytes([(8 - self.zero_offset) * 0x11])
-        if zeros != eights * len(zeros):
+        zeros = _bytes_of(tensors[_ZEROS])
+        # Either layout's 8 will do. Qwen3.5's checkpoints have that of gptq_v2, and their configs do not say so.
+        if all(zeros != eights * len(zeros) for eights in (b"\x77", b"\x88")):
             raise StartupError(
-                f"the zero points of {name} are not all 8, as they are in {self.label}; check sym and "
-                "checkpoint_format in quantization_config"
+                f"the zero points of {name} are not all 8, as they are in {self.label}; check sym in "
+                "quantization_config"
             )
 
     def unpack(self, batch: Mapping[str, Tensor], region: Region) -> Codes:
-        zeros = nibbles(batch[_ZEROS]).add_(self.zero_offset).mT if self.has_zeros else None
+        # GPTQModel subtracts the offsets from whole words, so a zero point of 0 borrows from the next one.
+        zeros = nibbles(batch[_ZEROS] + self.zero_offset * 0x11111111).mT if self.has_zeros else None
         return Codes(nibbles(batch[VALUES].mT), batch[SCALES].mT, zeros)
 
 
