@@ -171,6 +171,7 @@ def test_experts_of_another_shape_are_refused(first, tmp_path, name, change, mes
         ({"swiglu_limit": 10.0}, "swiglu_limit 10.0; only 7.0"),
         ({"swiglu_alpha": 1.0}, "swiglu_alpha 1.0; only 1.702"),
         ({"rope_parameters": ..., "rope_theta": 150000}, "no rope_scaling"),
+        ({"architectures": ..., "model_type": ...}, "no architectures or model_type"),  # as in the folder original/
     ],
 )
 def test_refused_configs(first, tmp_path, changes, message):

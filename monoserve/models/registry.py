@@ -102,6 +102,8 @@ def parse_config(raw: RawConfig, overrides: RawConfig, path: Path) -> ModelConfi
 
 def _find_architecture(raw: RawConfig, path: Path) -> str:
     named = convert(raw.get("architectures") or [], list[str], f"the architectures of {path} are not usable")
+    if not named and not raw.get("model_type"):
+        raise StartupError(f"{path} has no architectures or model_type; monoserve reads the format of transformers")
     kind = str(raw.get("model_type")).removesuffix("_text").title().replace("_", "")
     by_type = (name for name in ARCHITECTURES if name.replace("_", "") == f"{kind}ForCausalLM")
     architecture = named[0] if named else next(by_type, f"{kind}ForCausalLM")
