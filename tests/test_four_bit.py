@@ -285,7 +285,7 @@ def test_a_quantised_head_cannot_be_tied(plain, tmp_path):
 @pytest.mark.parametrize("form", ["gptq", "modelopt"])
 def test_sleep_offload_and_new_weights(sparse, tmp_path, offloaded, device, form):  # noqa: F811
     first, floats = pack_checkpoint(sparse, form, with_head, parent=tmp_path)
-    second, _ = pack_checkpoint(make_packable(tmp_path / "b", "Qwen3Moe", seed=1), form, with_head)
+    second, other_floats = pack_checkpoint(make_packable(tmp_path / "b", "Qwen3Moe", seed=1), form, with_head)
     with LLM(second, device=device, **SMALL) as llm:
         after = answer(llm)
     with LLM(first, device=device, cpu_offload_gb=70_000 / 2**30, **SMALL) as llm:
@@ -295,11 +295,20 @@ def test_sleep_offload_and_new_weights(sparse, tmp_path, offloaded, device, form
         assert llm.wake_up()
         with pytest.raises(InvalidRequest, match=r"weight is bfloat16, but its encoding is .*4-bit.* No weight has"):
             llm.update_weights({name: tensor.bfloat16() for name, tensor in read_all(floats).items()})
+        with pytest.raises(InvalidRequest, match="does not round weights to 4 bits"):
+            llm.update_weights(Reference(other_floats).model.named_parameters())  # the embedding comes first
         assert answer(llm) == before
         llm.sleep(1)
         llm.update_weights((name, tensor.to(device)) for name, tensor in sorted(read_all(second).items(), reverse=True))
         assert llm.wake_up()
         assert answer(llm) == after
+
+
+def test_an_iterator_may_reuse_its_buffer_and_bring_no_quantised_weight(plain, tmp_path):
+    store = load(pack_checkpoint(plain, "awq", parent=tmp_path)[0]).engine.store
+    names, buffer = [f"model.layers.{layer}.input_layernorm.weight" for layer in (0, 1)], torch.empty(128)
+    store.write((name, buffer.fill_(value)) for value, name in enumerate(names, 2))
+    assert [store.weights.by_name[name].values.unique().tolist() for name in names] == [[2], [3]]
 
 
 def test_updates_from_disk_must_have_the_servers_encoding(plain, tmp_path, start):  # noqa: F811

@@ -20,6 +20,8 @@ from monoserve.models.shards import Stored, largest_magnitudes
 from monoserve.models.weights import Weights
 from monoserve_kernels.fp8 import FP8, as_stored
 
+_Matched = tuple[str, Encoded[Tensor]]  # a weight or a KV scale of an update, with our name for it
+
 _CURE = "check that config.json belongs to these weights"
 _FOR_UPDATES = Fp8Codec()  # a weight that is not quantised still takes FP8, and dequantises it
 
@@ -48,7 +50,7 @@ def match_stored(weights: Weights, shards: Mapping[str, Stored], *, whole: bool)
     return {name: places[name] for name in weights.by_name if name in places}
 
 
-def match_tensors(weights: Weights, pairs: Iterable[object]) -> Iterator[tuple[str, Encoded[Tensor]]]:
+def match_tensors(weights: Weights, pairs: Iterable[object]) -> Iterator[_Matched]:
     """Yields each weight or KV scale as soon as it is complete and fits. A weight's tensors may come in any order."""
     waiting: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for tensor_name, tensor in (part for pair in pairs for part in rename_pushed(weights, pair)):
@@ -76,6 +78,24 @@ def match_tensors(weights: Weights, pairs: Iterable[object]) -> Iterator[tuple[s
         yield name, given
     if waiting:
         raise _quantized_codec(weights, min(waiting)).incomplete(listed(waiting))
+
+
+def hold_back_floats(weights: Weights, matched: Iterator[_Matched]) -> Iterator[_Matched]:
+    """Keeps a 4-bit model's other weights on the host, until a weight in 4 bits has come or the update ends.
+
+    A 16-bit model is refused only at its first quantised weight. Its embedding comes earlier, and must not be written.
+    """
+    in_four_bits = {name for name, weight in weights.by_name.items() if weight.codec and not weight.codec.takes_floats}
+    held: list[_Matched] = []
+    for name, given in matched if in_four_bits else ():
+        if name in in_four_bits:
+            held.append((name, given))
+            break
+        copies = {role: tensor.detach().to("cpu", copy=True) for role, tensor in given.tensors.items()}
+        held.append((name, Encoded(given.codec, copies)))
+    while held:
+        yield held.pop(0)
+    yield from matched
 
 
 def check_tensors(weights: Weights, pairs: Iterable[object]) -> None:

@@ -22,7 +22,14 @@ from monoserve.models.codecs.codec import VALUES, Encoded
 from monoserve.models.codecs.plain import PLAIN
 from monoserve.models.config import ModelConfig, check_same_model
 from monoserve.models.kv_scales import NamedScales
-from monoserve.models.matching import check_finite, check_repeat, check_stored_values, match_stored, match_tensors
+from monoserve.models.matching import (
+    check_finite,
+    check_repeat,
+    check_stored_values,
+    hold_back_floats,
+    match_stored,
+    match_tensors,
+)
 from monoserve.models.names import EMBEDDING, HEAD
 from monoserve.models.raw_config import RawConfig
 from monoserve.models.registry import read_config
@@ -111,8 +118,9 @@ class WeightStore:
         `is_checked` says that the tensors have passed `check_tensors`, so their values are not checked again.
         """
         kv_scales: NamedScales = []
+        matched = match_tensors(self.weights, tensors)
         with self._writing() as touched:
-            for name, given in match_tensors(self.weights, tensors):
+            for name, given in matched if is_checked else hold_back_floats(self.weights, matched):
                 if not (weight := self.weights.by_name.get(name)):
                     kv_scales.append((name, given.tensors[VALUES]))
                     continue
