@@ -5,9 +5,9 @@ from __future__ import annotations
 from monoserve_kernels.operation import Value, gl, jit
 
 ampere, hopper = gl and gl.nvidia.ampere, gl and gl.nvidia.hopper
-# Triton 3.7, 3.8 and 3.9 have each renamed one of these.
+# Triton 3.7, 3.8 and 3.9 have each renamed some of these.
 barrier = gl and (getattr(gl, "barrier", None) or gl.thread_barrier)
-copy_async = gl and ampere.async_copy.async_copy_global_to_shared
+copy_async = gl and (getattr(ampere.async_copy, "async_load", None) or ampere.async_copy.async_copy_global_to_shared)
 copy_by_tma = gl and (getattr(hopper.tma, "async_load", None) or hopper.tma.async_copy_global_to_shared)
 view = gl and (getattr(gl.shared_memory_descriptor, "reinterpret", None) or gl.shared_memory_descriptor._reinterpret)
 
