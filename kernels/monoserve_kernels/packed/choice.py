@@ -122,11 +122,13 @@ def _fitted(tile: Tile, inputs: int, encoding: Encoding, experts: int = 1) -> Ti
 
     It may take little more shared memory than it was measured with, or fewer programs would run at once.
     """
-    measured = encoding._replace(planes=1, group=128, run=1, has_zeros=False)
-    most = min(1.1 * tile.stages * _stage_bytes(tile, measured), _SHARED if is_hopper() else _LEAST_SHARED)
+    measured = tile.stages * _stage_bytes(tile, encoding._replace(planes=1, group=128, run=1, has_zeros=False))
     kept = 2 * tile.tokens * inputs if tile.tokens <= MOST_NORMED and experts == 1 else 0  # normalised inputs
-    most = min(most, (_SHARED if is_hopper() else _LEAST_SHARED) - kept)
-    while tile.slices > experts and (tile.slices * 256 > inputs * experts or 3 * _stage_bytes(tile, encoding) > most):
-        tile = tile._replace(slices=tile.slices // 2)
-    stages = min(max(int(most // _stage_bytes(tile, encoding)), 2), tile.stages)
+    room = (_SHARED if is_hopper() else _LEAST_SHARED) - kept
+    while tile.slices > experts and (
+        tile.slices * 256 > inputs * experts or 3 * _stage_bytes(tile, encoding) > min(1.3 * measured, room)
+    ):
+        tile = tile._replace(slices=tile.slices // 2, stages=2 * tile.stages)
+    size = _stage_bytes(tile, encoding)
+    stages = min(max(int(1.1 * measured) // size, 3), max(room // size, 2), tile.stages)
     return tile._replace(stages=stages, warps=min(tile.warps, tile.slices * tile.rows // 16))
