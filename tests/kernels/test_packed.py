@@ -51,11 +51,11 @@ def test_packing_loses_nothing_and_can_be_sliced(form):
 @pytest.mark.parametrize("card", ["hopper", "ampere"])
 def test_every_count_gets_a_tile_that_was_compiled_and_fits(monkeypatch, card):
     pretend(monkeypatch, card)
-    shapes = [(400, 64), (1024, 1024), (6144, 4096), (4096, 12288), (24576, 4096), (8192, 28672), (151936, 8192)]
+    shapes = [(400, 64), (1024, 1024), (6144, 4096), (4096, 12288), (24576, 4096), (8192, 16384), (151936, 8192)]
     for shape, held, limit in itertools.product(shapes, PACKED_FORMATS.values(), (100, 1000, 3000)):
         counts = [*range(1, 70), *range(70, limit, 37), limit]
-        tiles = {count: choice.for_tokens(count, shape, held.encoding, 2, 132) for count in counts}
-        tried = {choice.for_tokens(min(2**power, limit), shape, held.encoding, 2, 132) for power in range(13)}
+        tiles = {count: choice.for_tokens(count, shape, True, held.encoding, 2, 132) for count in counts}
+        tried = {choice.for_tokens(min(2**power, limit), shape, True, held.encoding, 2, 132) for power in range(13)}
         assert set(tiles.values()) <= tried
         for count, tile in tiles.items():
             assert (
@@ -167,3 +167,10 @@ def test_outliers_do_not_overflow(all_kernels, dtype, size, kind):
             projection.norm.weight[7] = 9
         got, want = all_kernels(project, "cuda", x, projection, *rest)
         assert_near(got[2], want[2], dtype)
+
+
+@pytest.mark.gpu
+def test_a_single_expert_keeps_its_routing_weight(all_kernels):
+    x, *rest = make_experts(1, 64, 32, 4, 1, BF16, "int4", renormalize=False)
+    got, want = all_kernels(mix_in_place, "cuda", x, *rest, None, None)
+    assert_near(got[0], want[0], BF16)

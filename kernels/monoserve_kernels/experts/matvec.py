@@ -111,8 +111,8 @@ def _experts_down(
 
 def suits_expert_matvec(x: Tensor, top_k: int, up: Projection, down: Projection) -> bool:
     """Returns whether `expert_matvec` should run. Each token reads its own experts, so tokens must rarely share one."""
-    if any(isinstance(each.weight.format, Packed) for each in (up, down)) and (x.itemsize == 4 or top_k > 16):
-        return False  # their kernel needs a 16-bit type, and a warp for each expert
+    if any(isinstance(each.weight.format, Packed) for each in (up, down)) and (x.itemsize == 4 or not 1 < top_k <= 16):
+        return False  # their kernel needs a 16-bit type, and knows a sum by its several experts, with a warp for each
     experts, rows, inputs = up.weight.shape
     count, longest = power_of_2(len(x)), max(2 * inputs, power_of_2(top_k) * power_of_2(rows // 2))
     return (count == 1 or (count <= _MOST_TOKENS and 2 * count * top_k <= experts)) and longest <= LONGEST_SLAB_ROW

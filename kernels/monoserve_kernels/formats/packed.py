@@ -13,7 +13,7 @@ from torch import Tensor
 
 from monoserve_kernels import fp8
 from monoserve_kernels.fp8 import FP8, as_stored
-from monoserve_kernels.launch import multiprocessors
+from monoserve_kernels.launch import has_gluon, multiprocessors
 from monoserve_kernels.operation import ceil_div
 from monoserve_kernels.packed import choice, layout
 from monoserve_kernels.packed.hopper import Partials
@@ -102,12 +102,12 @@ class Packed(WeightFormat):
         return self.decode(self.unpack(matrix)).contiguous()
 
     def allocate_scratch(self, empty: Empty, inputs: Iterable[tuple[int, int]]) -> tuple[Tensor, ...]:
-        return Partials(
-            empty((choice.MOST_PARTIALS,), torch.float32), empty((choice.MOST_PARTIALS // (128 * 32),), torch.int32)
-        )
+        tiles = choice.MOST_PARTIALS // (128 * 32) if has_gluon() else 1  # of the smallest size. Only Hopper splits any
+        return Partials(empty((tiles * 128 * 32,), torch.float32), empty((tiles,), torch.int32))
 
     def project(self, x: Tensor, projection: Projection, out: Tensor, scratch: Scratch) -> None:
-        tile = choice.for_tokens(len(x), projection.weight.shape, self.encoding, x.itemsize, multiprocessors(x.device))
+        shape, has_norm = projection.weight.shape, projection.norm is not None
+        tile = choice.for_tokens(len(x), shape, has_norm, self.encoding, x.itemsize, multiprocessors(x.device))
         if tile.tokens > choice.MOST_NORMED:
             x, projection = normalize(x, projection, scratch), projection._replace(norm=None)
         packed_matmul(x, projection, out, self.encoding, tile, partials=Partials(*scratch.of_formats[self.name]))

@@ -32,7 +32,9 @@ _FOR_FEW_PAIRS = {2: (Tile(8, 128, 128, 5), Tile(8, 64, 128, 4, 2)), 8: (Tile(16
 
 
 @functools.cache  # this runs in every eager launch
-def for_tokens(count: int, shape: tuple[int, ...], encoding: Encoding, itemsize: int, at_once: int) -> Tile:
+def for_tokens(
+    count: int, shape: tuple[int, ...], has_norm: bool, encoding: Encoding, itemsize: int, at_once: int
+) -> Tile:
     """Chooses for a matrix of `shape`, on a card with `at_once` multiprocessors."""
     (rows, inputs), tokens = shape, power_of_2(count)
     if itemsize == 4:
@@ -41,9 +43,8 @@ def for_tokens(count: int, shape: tuple[int, ...], encoding: Encoding, itemsize:
         strips, tokens = rows / 16 / at_once, 8 if tokens == 4 else tokens
         column = 0 if strips >= 5 else 1 if strips > 2 else 2 if inputs <= 4096 else 3
         tile_rows, slices, stages, warps = _FOR_FEW[max(tokens, 2)][column]
-        return _fitted(
-            Tile(tokens, 16 if strips <= 1 else tile_rows, 128, stages, warps, slices=slices), inputs, encoding
-        )
+        tile = Tile(tokens, 16 if strips <= 1 else tile_rows, 128, stages, warps, slices=slices)
+        return _fitted(tile, inputs, encoding, has_norm and tokens <= MOST_NORMED)
     if not has_gluon():
         large = (each for each in _FOR_MORE if ceil_div(rows, each.rows) * (tokens // each.tokens) >= at_once)
         return _fitted(next(large, _FOR_SMALL), inputs, encoding)
@@ -60,8 +61,8 @@ def for_chosen(shape: tuple[int, ...], is_gated: bool, encoding: Encoding, top_k
     """Chooses for experts that read one token each, without their lists."""
     _, rows, inputs = shape
     if not is_gated:
-        return _fitted(Tile(1, 16, 128, 4, 16, slices=16), inputs, encoding, power_of_2(top_k))
-    return _fitted(Tile(1, 64 if rows * top_k >= 128 * at_once else 32, 128, 3, slices=4), inputs, encoding)
+        return _fitted(Tile(1, 16, 128, 4, 16, slices=16), inputs, encoding, experts=power_of_2(top_k))
+    return _fitted(Tile(1, 64 if rows * top_k >= 128 * at_once else 32, 128, 3, slices=4), inputs, encoding, True)
 
 
 def for_experts(tokens: int, shape: tuple[int, ...], is_gated: bool, encoding: Encoding, itemsize: int) -> Tile:
@@ -117,14 +118,13 @@ def _persistent(tokens: int, rows: int, encoding: Encoding, by_twos: bool) -> Ti
 
 
 @functools.cache
-def _fitted(tile: Tile, inputs: int, encoding: Encoding, experts: int = 1) -> Tile:
+def _fitted(tile: Tile, inputs: int, encoding: Encoding, has_norm: bool = False, experts: int = 1) -> Tile:
     """Shrinks a tile of `sliced.py` for a short row, for larger scales or codes, and for a smaller card.
 
     It may take little more shared memory than it was measured with, or fewer programs would run at once.
     """
     measured = tile.stages * _stage_bytes(tile, encoding._replace(planes=1, group=128, run=1, has_zeros=False))
-    kept = 2 * tile.tokens * inputs if tile.tokens <= MOST_NORMED and experts == 1 else 0  # normalised inputs
-    room = (_SHARED if is_hopper() else _LEAST_SHARED) - kept
+    room = (_SHARED if is_hopper() else _LEAST_SHARED) - has_norm * 2 * tile.tokens * inputs  # a norm keeps them all
     while tile.slices > experts and (
         tile.slices * 256 > inputs * experts or 3 * _stage_bytes(tile, encoding) > min(1.3 * measured, room)
     ):
