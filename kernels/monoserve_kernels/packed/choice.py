@@ -49,9 +49,8 @@ def for_tokens(
         large = (each for each in _FOR_MORE if ceil_div(rows, each.rows) * (tokens // each.tokens) >= at_once)
         return _fitted(next(large, _FOR_SMALL), inputs, encoding)
     across, steps = ceil_div(rows, 128), ceil_div(inputs, 128)
-    filling = max(
-        power_of_2(ceil_div(256 * at_once * 9 // 10, across)), 1024
-    )  # tokens that fill the card with 256 each
+    # From this count on, tiles of 256 tokens fill the card. The count itself must take them, to have them compiled.
+    filling = max(power_of_2(ceil_div(256 * at_once * 9 // 10, across)), 1024)
     sizes = [tokens] if count <= 128 else [64, 128] if count < filling else [256] if count == filling else [128, 256]
     size = min(sizes, key=lambda each: _best_split(each, count, across, steps, at_once))
     return _persistent(size, 128, encoding, size <= 64 and across > at_once)
@@ -79,11 +78,8 @@ def for_experts(tokens: int, shape: tuple[int, ...], is_gated: bool, encoding: E
 
 def programs_together(tile: Tile, encoding: Encoding) -> int:
     """Returns how many programs of a persistent tile a multiprocessor takes."""
-    return (
-        2
-        if tile.tokens <= 64 and tile.rows == 128 and tile.stages * _stage_bytes(tile, encoding) <= _HALF_SHARED
-        else 1
-    )
+    has_few_sums = tile.tokens <= 64 and tile.rows == 128
+    return 2 if has_few_sums and tile.stages * _stage_bytes(tile, encoding) <= _HALF_SHARED else 1
 
 
 def splits_for(tile: Tile, count: int, across: int, steps: int, programs: int) -> int:
@@ -94,9 +90,8 @@ def splits_for(tile: Tile, count: int, across: int, steps: int, programs: int) -
 def _best_split(tokens: int, count: int, across: int, steps: int, programs: int) -> tuple[float, int]:
     """Returns the least time that a product may take in tiles of `tokens`, and the splits of each tile for that."""
     down = ceil_div(count, tokens)
-    whole = down - (
-        tokens > 64 and count - (down - 1) * tokens <= tokens // 2
-    )  # the last tile may take half the tokens
+    ends_with_half = tokens > 64 and (count - 1) % tokens < tokens // 2  # such a tile is multiplied at half its width
+    whole = down - ends_with_half
 
     def microseconds(splits: int) -> float:
         rounds, whole_rounds = (ceil_div(tiles * across * splits, programs) for tiles in (down, whole))

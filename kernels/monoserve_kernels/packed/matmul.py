@@ -37,15 +37,29 @@ def packed_matmul(
     steps = ceil_div(inputs, sharers * tile.columns)
     lists = tuple(routing.pairs.shape) if routing and listed else ()
     sizes = Sizes(
-        *(inputs, outputs, parts, projection.gate, projection.added and not listed),
-        *(tile.tokens, tile.rows, tile.columns, tile.stages if tile.persistent else min(tile.stages, steps), slices),
-        *(sharers, steps, ceil_div(parts * outputs, tile.rows), ceil_div(tile.columns, encoding.group * encoding.run)),
-        *(top_k, lists, power_of_2(lists[0]) if lists else 0, max(count // len(x), 1)),
+        inputs=inputs,
+        outputs=outputs,
+        parts=parts,
+        gate=projection.gate,
+        added=projection.added and not listed,
+        tokens=tile.tokens,
+        rows=tile.rows,
+        columns=tile.columns,
+        stages=tile.stages if tile.persistent else min(tile.stages, steps),
+        slices=slices,
+        sharers=sharers,
+        steps=steps,
+        across=ceil_div(parts * outputs, tile.rows),
+        runs=ceil_div(tile.columns, encoding.group * encoding.run),
+        top_k=top_k,
+        lists=lists,
+        experts=power_of_2(lists[0]) if lists else 0,
+        shared_by=max(count // len(x), 1),
     )
     down = routing.most_tiles(count // top_k, tile.tokens) if routing and listed else ceil_div(count, tile.tokens)
-    tasks, given = down * sizes.across, {"x": x, "weight": projection.weight.tensors, "bias": projection.bias}
-    arguments: dict[str, Any] = given | {"routing": routing, "out": out, "count": count}
-    arguments |= {"E": constants(encoding), "S": constants(sizes), "num_warps": tile.warps}
+    tasks = down * sizes.across
+    arguments: dict[str, Any] = {"x": x, "weight": projection.weight.tensors, "bias": projection.bias, "out": out}
+    arguments.update(routing=routing, count=count, E=constants(encoding), S=constants(sizes), num_warps=tile.warps)
     if not tile.slices:
         launch_plain(tasks, arguments)
     elif tile.persistent:
