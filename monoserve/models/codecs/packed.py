@@ -21,7 +21,7 @@ from monoserve.models.codecs.codec import SCALES, VALUES, Header, QuantizedCodec
 from monoserve_kernels.formats.dense import DENSE, dense
 from monoserve_kernels.formats.packed import Codes, Int4, Packed
 from monoserve_kernels.operation import ceil_div
-from monoserve_kernels.packed.layout import STRIP
+from monoserve_kernels.packed.layout import CHUNK, STRIP
 from monoserve_kernels.products.projection import Matrix, Region, WeightFormat
 
 MOST_WEIGHTS = 2**24  # that are repacked at a time. Each takes about ten bytes of temporary memory
@@ -133,7 +133,8 @@ class PackedCodec(QuantizedCodec):
         cover = _within(self._cover(region), shape)
         rows, columns = (part.stop - part.start for part in cover)
         fits = common_format({wanted, self.format}) == wanted and cover == region and wanted.suits([rows], columns)
-        is_packed, held = (True, wanted) if fits and isinstance(wanted, Packed) else (False, self.format)
+        packed = wanted if fits and isinstance(wanted, Packed) else None
+        held = packed or self.format
         given = self.unpack(batch, cover)
         scales = self._regrouped(given.scales[:, :rows], cover[1], held.group)
         zeros = None if given.zeros is None else self._regrouped(given.zeros[:, :rows], cover[1], held.group)
@@ -141,14 +142,14 @@ class PackedCodec(QuantizedCodec):
             zeros = torch.full_like(scales, 8, dtype=torch.uint8)
         factors = None if given.factors is None else given.factors.expand(-1, rows).flatten()
         codes = Codes(given.codes[:, :rows, :columns].flatten(0, 1), scales, zeros, factors)
-        if is_packed:
-            return held.pack(codes)
+        if packed:
+            return packed.pack(codes)
         inner = (slice(a.start - b.start, a.stop - b.start) for a, b in zip(region, cover, strict=True))
         return dense(held.decode(codes).unflatten(0, (-1, rows))[:, *inner].flatten(0, 1))
 
     def _cover(self, region: Region) -> Region:
         """Widens a region to whole words of the checkpoint and whole cells of the format."""
-        sides = zip(region, (STRIP, max(self.format.group, 32)), strict=True)
+        sides = zip(region, (STRIP, max(self.format.group, CHUNK)), strict=True)
         return tuple(slice(part.start // side * side, ceil_div(part.stop, side) * side) for part, side in sides)
 
     def _regrouped(self, by_group: Tensor, columns: slice, group: int) -> Tensor:
