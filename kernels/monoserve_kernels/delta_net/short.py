@@ -12,7 +12,7 @@ from torch import Tensor
 
 from monoserve_kernels.delta_net.cells import (
     find_checkpoint,
-    find_log,
+    find_short,
     load_item,
     load_matrix,
     matrix_rows,
@@ -46,10 +46,7 @@ def _step_short(
     value = tl.arange(0, V)
     total = tl.load(work.counts) * S.value_heads
     for index in tl.range(tl.program_id(0), total, tl.num_programs(0), disable_licm=True):
-        item, head = load_item(work.short, index // S.value_heads, S), index % S.value_heads
-        cell = layer * S.value_heads + head
-        checkpoint = find_checkpoint(pool, rows.checkpoint_pages, item, cell, S)
-        log = find_log(pool, rows.log_pages, item, cell, S)
+        item, head, cell, checkpoint, log = find_short(pool, rows, work, layer, index, S)
         taps, windows = load_convolution(weights, checkpoint, log, item, head, S)
         gain, gate = tl.load(weights.norm + value), load_gate(weights, head)
         matrix = replay(load_matrix(checkpoint, item, value, S), log, item.old, item.begin, value, S)

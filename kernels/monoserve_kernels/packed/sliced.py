@@ -89,6 +89,7 @@ def _packed_sliced(
     AHEAD: gl.constexpr = S.stages if S.stages == S.steps else S.stages - 1
     SLOTS: gl.constexpr = S.stages if norm is None else S.steps
     WAITS_FIRST: gl.constexpr = routing is not None and S.sharers == S.slices
+    ADDS_HELD: gl.constexpr = S.added and S.tokens <= 16
     SUMS: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [S.slices, gl.num_warps() // S.slices, 1], [1, 16, 8])
     WORDS: gl.constexpr = staging.words_layout(S.slices, S.rows, gl.num_warps())
     STORED: gl.constexpr = staging.tokens_layout(S.tokens, S.rows // S.parts, gl.num_warps())
@@ -126,9 +127,9 @@ def _packed_sliced(
 
     tokens = staging.tokens_of(routing, tile, gl.arange(0, S.tokens, gl.SliceLayout(1, STORED)), S)[:, None]
     outputs = across * (S.rows // S.parts) + gl.arange(0, S.rows // S.parts, gl.SliceLayout(0, STORED))[None, :]
-    if S.added and S.tokens <= 16:  # there are registers to spare, and at the end the load would be waited for
-        at, is_inside = tiles.targets_of(out, tokens, outputs, S)
-        held = gl.load(at, is_inside)
+    if ADDS_HELD:  # there are registers to spare, and at the end the load would be waited for
+        targets = tiles.targets_of(out, tokens, outputs, S)
+        held = gl.load(targets[0], targets[1])
     if norm is None:
         for step in gl.static_range(AHEAD):
             at, is_inside = _inputs_from(aimed_inputs, step * STRIDE, S)
@@ -160,14 +161,11 @@ def _packed_sliced(
     sums *= (factors * share)[:, :, None]
     if bias is not None:
         sums += (biases * share / S.sharers)[:, :, None]
-    result, targets = (
-        gl.convert_layout(tiles.by_token(gl.sum(sums, 0), S), STORED),
-        tiles.targets_of(out, tokens, outputs, S),
-    )
-    if S.added and S.tokens <= 16:
+    result = gl.convert_layout(tiles.by_token(gl.sum(sums, 0), S), STORED)
+    if ADDS_HELD:
         gl.store(targets[0], result + held, targets[1])
     else:
-        tiles.write_tile(result, targets, S)
+        tiles.write_tile(result, tiles.targets_of(out, tokens, outputs, S), S)
 
 
 def launch_sliced(tasks: int, norm: Norm | None, arguments: dict[str, Any]) -> None:
