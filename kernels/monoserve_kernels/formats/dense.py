@@ -49,8 +49,6 @@ _FOR_LARGE: _Table = {
 _FOR_MORE = (None, Tile(128, 128, 64, 3, 8, persistent=True), None, None)
 _FOR_ROUTERS = Tile(64, 16, 256, 4)
 _FOR_SHORT_ROUTERS = Slab(8192, 4)  # of up to 32 rows, which would make only two tiles
-# For one token. These are gpt-oss's attention, whose neighbours leave the card's registers free.
-_BY_SHAPE = {(5120, 2880): Slab(8192, 2), (2880, 4096): Slab(16384, 4)}
 _FOR_BIASED_SUMS = Tile(128, 256, 64, 3, 8, persistent=True)  # cuBLAS would leave the bias to a kernel of its own
 _FOR_ONE_ROW = Slab(4096, 4)  # such as a shared expert's gate, with any number of tokens
 
@@ -150,8 +148,6 @@ def _look_up(count: int, rows: int, inputs: int, kind: int) -> tuple[Slab | Tile
         kind = 3
     if rows == 1:
         return _FOR_ONE_ROW, is_small
-    if count == 1 and (rows, inputs) in _BY_SHAPE:
-        return _BY_SHAPE[rows, inputs], is_small
     if rows <= 32 and kind == 0 and 2 < count <= 32:
         return _FOR_SHORT_ROUTERS, is_small
     if rows <= _ROUTER_ROWS and kind == 0 and 2 < count <= 256:

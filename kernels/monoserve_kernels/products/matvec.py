@@ -98,6 +98,10 @@ def _matvec(
         up_slab = load_slab(weight, OUTPUTS + first, OUTPUTS + row, column, (FORMAT, INPUTS, SIDE))
     if norm is not None:
         norm_weights = tl.load(norm.weight + column, mask=inside, other=0.0)
+    if bias is not None:  # after the sums, each program would wait for memory once more
+        biases = tl.load(bias + row)
+        if GATE is not None:
+            up_biases = tl.load(bias + OUTPUTS + row)
     wait_for_previous()
 
     vectors: Value = ()
@@ -114,11 +118,11 @@ def _matvec(
             vector *= gain_of(norm_weights, norm)
         result = multiply(slab, vector, FORMAT) * scale
         if bias is not None:
-            result += tl.load(bias + row)
+            result += biases
         if GATE is not None:
             up = multiply(up_slab, vector, FORMAT) * scale
             if bias is not None:
-                up += tl.load(bias + OUTPUTS + row)
+                up += up_biases
             result = gated(result, up, GATE)
         if ADDED:
             result += held
