@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from monoserve import LLM
+from monoserve import LLM, SamplingParams
 from monoserve.connectors import Connector, Needs
 from monoserve.core.errors import StartupError
 from tests.checkpoints import random_tokens
@@ -139,6 +139,6 @@ class HasNoRoomForSeven(Connector):
 
 def test_a_connector_fails_one_request_as_it_receives_its_pages(tiny, caplog):
     with LLM(tiny, device="cpu", connector=f"{__name__}:HasNoRoomForSeven") as llm:
-        failed, other = llm.generate([[7], [9]])
+        failed, other = llm.generate([[7], [9]], SamplingParams(ignore_eos=True))
     assert failed.outputs[0].finish_reason == "error" and "the store is full" in caplog.text
     assert other.outputs[0].finish_reason == "length"
