@@ -76,10 +76,12 @@ def is_enforced(spec: ReplySpec) -> bool:
 
     The parser must then read the reply exactly as the grammar does.
     """
-    return spec.must_call or spec.content is not None or any(tool.strict for tool in spec.tools)
+    return spec.must_call or spec.content is not None or any(tool.strict or tool.input_grammar for tool in spec.tools)
 
 
 def enforced_schema(tool: Tool, spec: ReplySpec) -> dict[str, Any]:
+    if tool.input_grammar:
+        raise InvalidRequest(f"the grammar of the tool {tool.name!r} cannot be enforced", "tools")
     if not tool.strict and not spec.must_call:
         return {"type": "object"}
     if (parameters := tool.read_parameters()) is None:

@@ -2,13 +2,20 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 
 from monoserve.text.grammars.sources import Source
 
 Thinking = Literal["may", "open", "closed"]  # the think block's state at the end of the prompt
+
+
+class InputGrammar(NamedTuple):
+    """The grammar of a tool whose only parameter is the string `input`."""
+
+    syntax: Literal["lark", "regex"]
+    definition: str
 
 
 class Tool:
@@ -18,8 +25,10 @@ class Tool:
     collection.
     """
 
-    def __init__(self, name: str, parameters: dict[str, Any] | None, strict: bool) -> None:
-        self.name, self.strict = name, strict
+    def __init__(
+        self, name: str, parameters: dict[str, Any] | None, strict: bool, input_grammar: InputGrammar | None = None
+    ) -> None:
+        self.name, self.strict, self.input_grammar = name, strict, input_grammar
         self._parameters = msgspec.json.encode(parameters)
 
     def read_parameters(self) -> dict[str, Any] | None:
