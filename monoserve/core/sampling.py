@@ -11,7 +11,8 @@ MAX_CHOICES = 1024  # prompts times n
 MAX_BIASES = 1024
 MAX_STOP_TOKENS = 128  # the limit for a request's stop tokens, and separately for the model's
 MAX_STOP_STRINGS = 64
-MAX_STOP_LENGTH = 4096
+MAX_STOP_LENGTH = 4096  # characters, of a bad word too
+MAX_BAD_WORDS = 512
 
 _RANGES = {
     "n": (1, MAX_CHOICES),
@@ -22,14 +23,23 @@ _RANGES = {
     "frequency_penalty": (-2, 2),
     "presence_penalty": (-2, 2),
 }
-_MINIMUMS = {"max_tokens": 0, "min_tokens": 0, "top_k": -1, "logprobs": 0, "prompt_logprobs": 0}
+_MINIMUMS = {
+    **dict.fromkeys(["max_tokens", "min_tokens", "logprobs", "prompt_logprobs"], 0),
+    **dict.fromkeys(["top_k", "thinking_token_budget"], -1),
+}
+_MOST_ENTRIES = {
+    "logit_bias": MAX_BIASES,
+    "stop": MAX_STOP_STRINGS,
+    "stop_token_ids": MAX_STOP_TOKENS,
+    "bad_words": MAX_BAD_WORDS,
+}
 
 
 def _real(value: Any) -> float:
     return float(value.__float__())  # float() alone would accept a string
 
 
-def _stops(value: Any) -> tuple[str, ...]:
+def _strings(value: Any) -> tuple[str, ...]:
     return tuple(map(str.__str__, [value] if isinstance(value, str) else value or ()))
 
 
@@ -47,7 +57,9 @@ _CONVERSIONS: dict[str, Callable[[Any], object]] = {
         ["max_tokens", "seed", "logprobs", "prompt_logprobs"], lambda v: None if v is None else operator.index(v)
     ),
     "logit_bias": lambda biases: {operator.index(token): _real(bias) for token, bias in (biases or {}).items()},
-    "stop": _stops,
+    **dict.fromkeys(["stop", "bad_words"], _strings),
+    "allowed_token_ids": lambda tokens: tuple(map(operator.index, tokens)),
+    "thinking_token_budget": lambda count: None if operator.index(count) == -1 else operator.index(count),
     "extra_args": _extras,
     "stop_token_ids": lambda tokens: tuple(map(operator.index, () if tokens is None else tokens)),
 }
@@ -87,6 +99,9 @@ class SamplingParams:
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
+    allowed_token_ids: Sequence[int] | None = None
+    bad_words: Sequence[str] = ()
+    thinking_token_budget: int | None = None  # None and -1 are off
     stop: Sequence[str] = ()  # a single string is accepted too
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
@@ -113,12 +128,15 @@ class SamplingParams:
         for name, least in _MINIMUMS.items():
             if (value := getattr(self, name)) is not None and value < least:
                 raise InvalidRequest(f"{name} must be at least {least}, not {value}", name)
-        for name, most in (("logit_bias", MAX_BIASES), ("stop", MAX_STOP_STRINGS), ("stop_token_ids", MAX_STOP_TOKENS)):
+        for name, most in _MOST_ENTRIES.items():
             if (count := len(getattr(self, name))) > most:
                 raise InvalidRequest(f"{name} has {count} entries; send at most {most}", name)
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise InvalidRequest(f"min_tokens must be at most max_tokens, which is {self.max_tokens}", "min_tokens")
         if not all(-100 <= bias <= 100 for bias in self.logit_bias.values()):
             raise InvalidRequest("logit_bias values must be from -100 to 100", "logit_bias")
-        if not all(0 < len(stop) <= MAX_STOP_LENGTH for stop in self.stop):
-            raise InvalidRequest(f"each stop string must have 1 to {MAX_STOP_LENGTH} characters", "stop")
+        for name, each in (("stop", "stop string"), ("bad_words", "of bad_words")):
+            if not all(0 < len(text) <= MAX_STOP_LENGTH for text in getattr(self, name)):
+                raise InvalidRequest(f"each {each} must have 1 to {MAX_STOP_LENGTH} characters", name)
+        if self.allowed_token_ids == ():
+            raise InvalidRequest("allowed_token_ids is empty; to allow every token, leave it out", "allowed_token_ids")

@@ -81,6 +81,9 @@ class Admission:
 
     def _check_params(self, params: SamplingParams) -> frozenset[int]:
         """Checks the settings against the model, and returns the stop tokens."""
+        for field in ("allowed_token_ids", "bad_words", "thinking_token_budget"):
+            if getattr(params, field) not in (None, ()):
+                raise InvalidRequest(f"{field} is not supported; leave it out", field)
         for field, tokens in (("logit_bias", params.logit_bias), ("stop_token_ids", params.stop_token_ids)):
             if tokens:
                 self.check_tokens(list(tokens), field)
