@@ -281,3 +281,22 @@ def test_an_idle_engine_launches_before_a_streams_headers_are_written(tiny, monk
         monkeypatch.setattr(web.StreamResponse, "prepare", note_steps)
         server.post("/v1/completions", {"prompt": [1], "max_tokens": 1, "stream": True})
     assert steps[0] == 1
+
+
+def test_a_generation_has_the_times_of_all_its_requests(tiny):
+    engine = load(tiny, max_num_seqs=1).engine  # so the second request runs after the first
+
+    async def main():
+        requests = engine.admission.admit([[1], [2]], SamplingParams(max_tokens=3, ignore_eos=True))
+        async with engine.running():
+            with engine.generate(requests) as stream:
+                assert stream.times.arrived and not stream.times.admitted
+                await anext(stream)
+                early = stream.times
+                async for _ in stream:
+                    pass
+        return early, stream.times
+
+    early, times = asyncio.run(main())
+    assert times.arrived < times.admitted < times.first_token <= early.last_token < times.last_token
+    assert (early.admitted, early.first_token) == (times.admitted, times.first_token)

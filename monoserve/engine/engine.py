@@ -120,9 +120,10 @@ class Engine:
         self.apply(effects)
         if self._holding:
             self.apply(self.scheduler.hold(sequences))
-        generation = Generation(sequences, names, self._end, self.meter.metrics.token_gap if is_stream else None)
+        times = self.meter.arrived(sequences, is_stream)
+        chunk_gaps = self.meter.metrics.token_gap if is_stream else None
+        generation = Generation(sequences, names, times, self._end, chunk_gaps)
         self._subscribers.add(generation)
-        self.meter.arrived(sequences, is_stream)
         self._masking.arrived(sequences)
         try:
             with self._attend(generation, exchange) if is_attended else nullcontext():

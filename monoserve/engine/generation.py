@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from monoserve.core.outputs import Delta, FinishReason
+from monoserve.engine.meter import Times
 from monoserve.observe.metrics import Histogram
 from monoserve.scheduler.sequence import Sequence
 from monoserve.text.transcript import Transcript
@@ -115,6 +116,7 @@ class Generation:
         self,
         sequences: list[Sequence],
         names: tuple[str, ...],
+        times: list[Times],
         end: Callable[[Sequence, FinishReason], None],
         chunk_gaps: Histogram | None,
     ) -> None:
@@ -134,7 +136,13 @@ class Generation:
         # If it raises Busy or InvalidRequest, the generation fails with that.
         self.on_growth: Callable[[int], None] | None = None
         self._open = set(range(len(sequences)))
+        self._times = times
         self._end = end
+
+    @property
+    def times(self) -> Times:
+        """The times so far of all its requests together. They can still be read after the generation has ended."""
+        return Times.spanning(self._times)
 
     @property
     def has_begun(self) -> bool:

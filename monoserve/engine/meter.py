@@ -22,16 +22,25 @@ _TICK_S = 0.05
 
 
 @dataclass(slots=True)
-class _Times:
-    """A request's times on the monotonic clock. 0 means not yet."""
+class Times:
+    """A request's times on the monotonic clock. 0 means not yet. Only the meter writes them."""
 
     arrived: float
     is_stream: bool  # then its generation measures the gaps, as it writes the chunks
-    admitted: float = 0
+    admitted: float = 0  # to its first step
     first_token: float = 0
     last_token: float = 0
     starts: int = 0
     is_at_limit: bool = False  # it has reached max_tokens, but its text has yet to be searched for stop strings
+
+    @classmethod
+    def spanning(cls, each: list["Times"]) -> "Times":
+        """Returns the times of requests that arrived together: the earliest of each beginning, and the last token."""
+        if len(each) == 1:
+            return each[0]
+        admitted = min((times.admitted for times in each if times.admitted), default=0)
+        first_token = min((times.first_token for times in each if times.first_token), default=0)
+        return cls(each[0].arrived, each[0].is_stream, admitted, first_token, max(times.last_token for times in each))
 
 
 class Meter:
@@ -39,12 +48,14 @@ class Meter:
         self.metrics = metrics
         self._cost, self._block_size = cost, block_size
         self._caching, self._logs = caching, logs
-        self._open: dict[Sequence, _Times] = {}
+        self._open: dict[Sequence, Times] = {}
 
-    def arrived(self, sequences: list[Sequence], is_stream: bool) -> None:
+    def arrived(self, sequences: list[Sequence], is_stream: bool) -> list[Times]:
+        """Returns the times of each sequence, which the meter keeps up to date until that sequence ends."""
         now = time.monotonic()
-        for sequence in sequences:
-            self._open[sequence] = _Times(now, is_stream)
+        times = [Times(now, is_stream) for _ in sequences]
+        self._open.update(zip(sequences, times, strict=True))
+        return times
 
     def planned(self, plan: Plan, members: list[Sequence]) -> None:
         totals, counts, lengths = self.metrics.totals, plan.num_tokens, [member.num_planned for member in members]
@@ -133,7 +144,7 @@ class Meter:
             await asyncio.sleep(_TICK_S)
             self.metrics.loop_lag.observe(max(time.monotonic() - due, 0))
 
-    def _admit(self, sequence: Sequence, times: _Times, now: float) -> None:
+    def _admit(self, sequence: Sequence, times: Times, now: float) -> None:
         """Records a sequence's queue time and prefix hits. Only the first call for a sequence counts."""
         if times.admitted:
             return
@@ -143,7 +154,7 @@ class Meter:
             totals.cache_queries += len(sequence.request.prompt)
             totals.cache_hits += sequence.hits.cached
 
-    def _first_token(self, sequence: Sequence, times: _Times, now: float) -> None:
+    def _first_token(self, sequence: Sequence, times: Times, now: float) -> None:
         metrics, length, hits = self.metrics, len(sequence.request.prompt), sequence.hits
         self._admit(sequence, times, now)  # a token from a connector comes before any step
         times.first_token = now
