@@ -20,6 +20,7 @@ from monoserve.core.adapter import LoRARequest
 from monoserve.core.errors import EngineStopped, InvalidRequest, StartupError, WrongState
 from monoserve.core.flags import make_settings
 from monoserve.core.sampling import SamplingParams
+from monoserve.core.vllm_arguments import refuse_unsupported
 from monoserve.models.matching import check_tensors
 from monoserve.observe.profile_options import read_profile_options
 from monoserve.offline.engine_thread import EngineThread
@@ -39,11 +40,6 @@ from monoserve.offline.outputs import RequestOutput
 T = TypeVar("T")
 Params = SamplingParams | Sequence[SamplingParams] | None
 LoRARequests = LoRARequest | str | Sequence[LoRARequest | str | None] | None
-
-_VLLM_ARGUMENTS = (
-    *("tokenization_kwargs", "mm_processor_kwargs", "chat_template", "chat_template_content_format"),
-    *("guided_options_request", "prompt_adapter_request", "prompt_token_ids", "priority"),
-)
 
 
 class LLM:
@@ -88,7 +84,7 @@ class LLM:
         **others: object,
     ) -> list[RequestOutput]:
         """Returns one output for each prompt, in order. If any prompt is refused, none is run."""
-        _refuse_unknown(others)
+        refuse_unsupported(others)
         tokenized = tokenize_prompts(prompts, self._model)
         return self._run(tokenized, sampling_params, lora_request, priority, use_tqdm)
 
@@ -105,7 +101,7 @@ class LLM:
         chat_template_kwargs: dict[str, Any] | None = None,
         **others: object,
     ) -> list[RequestOutput]:
-        _refuse_unknown(others)
+        refuse_unsupported(others)
         options = {
             "add_generation_prompt": add_generation_prompt,
             "continue_final_message": continue_final_message,
@@ -128,7 +124,7 @@ class LLM:
 
         They run when the engine is awake.
         """
-        _refuse_unknown(others)
+        refuse_unsupported(others)
         jobs = self._make_jobs(tokenize_prompts(prompts, self._model), sampling_params, lora_request, priority)
         with self._started(jobs):
             self._enqueued.update({job.id: job for job in jobs})
@@ -287,17 +283,6 @@ class LLM:
         return jobs
 
 
-def _refuse_unknown(others: Mapping[str, object]) -> None:
-    """Refuses unknown arguments unless they are None.
-
-    False is accepted only for vLLM's own arguments, because for a name such as `enable_thinking` it would change the
-    result.
-    """
-    for name, value in others.items():
-        if value is not None and not (value is False and name in _VLLM_ARGUMENTS):
-            raise InvalidRequest(f"monoserve does not support `{name}` here; remove it", name)
-
-
 def _for_each(given: Any, prompts: Sequence[object], name: str, check: Callable[[Any], T]) -> list[T]:
     if isinstance(given, str) or (not isinstance(given, Sequence) and getattr(given, "ndim", 0) == 0):
         return [check(given)] * len(prompts)
@@ -313,7 +298,7 @@ def _frozen(params: object, max_model_len: int) -> SamplingParams:
     for each in (params, params.structured_outputs):
         if dataclasses.is_dataclass(each):  # Python lets a script assign any name, such as vLLM's `bad_words`
             declared = {field.name for field in dataclasses.fields(each)}
-            _refuse_unknown({name: value for name, value in vars(each).items() if name not in declared})
+            refuse_unsupported({name: value for name, value in vars(each).items() if name not in declared})
     frozen = dataclasses.replace(params)
     if frozen.max_tokens is not None and frozen.max_tokens > max_model_len:
         frozen.max_tokens = None

@@ -378,3 +378,15 @@ def test_logprobs_modes(tiny, reference, device, mode):
         got = {token: entry.logprob for token, entry in choice.logprobs[0].items()}
         assert got == pytest.approx({token: scores[token].item() for token in tokens}, abs=1e-4)
         assert output.prompt_logprobs[1][prompt[1]].logprob == pytest.approx(finish(raw[0])[prompt[1]].item(), abs=1e-4)
+
+
+def test_sampling_params_take_vllms_calls():
+    params = SamplingParams.from_optional(n=None, top_p=0.5, max_tokens=None, logit_bias={1: 2}, guided_decoding=None)
+    assert params == SamplingParams(top_p=0.5, max_tokens=None, logit_bias={1: 2}, best_of=1, logits_processors=[])
+    params.clone().logit_bias[1] = 3
+    assert params.clone() == params and params.logit_bias == {1: 2}
+    for name, value, advice in [("guided_decoding", object(), "structured_outputs"), ("best_of", 2, "`n` choices")]:
+        with pytest.raises(InvalidRequest, match=f"{name}.*{advice}"):
+            SamplingParams(**{name: value})
+    with pytest.raises(TypeError, match="temprature"):
+        SamplingParams(temprature=0)

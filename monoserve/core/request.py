@@ -11,7 +11,7 @@ from monoserve.core.sampling import SamplingParams
 
 # These fields cannot alter a choice's first token. Any field that is not listed, such as a new one, is assumed to.
 _ENDING = {"max_tokens", "stop", "stop_token_ids", "ignore_eos"}
-_SPELLING = {"include_stop_str_in_output", "skip_special_tokens", "detokenize"}
+_SPELLING = {"include_stop_str_in_output", "skip_special_tokens", "detokenize", "output_kind"}
 _FIRST_TOKEN_FIELDS = {field.name for field in fields(SamplingParams)} - _ENDING - _SPELLING - {"n", "extra_args"}
 _SLICE = 2**14  # tokens to pack at a time, because packing holds the GIL
 

@@ -1,11 +1,17 @@
 """A request's sampling parameters, and their validation."""
 
+import copy
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import MISSING, dataclass, field
-from typing import Any
+from enum import Enum
+from functools import wraps
+from typing import Any, Self, TypeVar
 
 from monoserve.core.errors import InvalidRequest
+from monoserve.core.vllm_arguments import VLLM_ARGUMENTS, refuse_unsupported
+
+T = TypeVar("T")
 
 MAX_CHOICES = 1024  # prompts times n
 MAX_BIASES = 1024
@@ -35,6 +41,14 @@ _MOST_ENTRIES = {
 }
 
 
+class RequestOutputKind(Enum):
+    """What each output of `AsyncLLM.generate` holds."""
+
+    CUMULATIVE = 0  # the whole reply so far
+    DELTA = 1  # what is new since the last output
+    FINAL_ONLY = 2  # the whole reply, in a single output
+
+
 def _real(value: Any) -> float:
     return float(value.__float__())  # float() alone would accept a string
 
@@ -61,8 +75,23 @@ _CONVERSIONS: dict[str, Callable[[Any], object]] = {
     "allowed_token_ids": lambda tokens: tuple(map(operator.index, tokens)),
     "thinking_token_budget": lambda count: None if operator.index(count) == -1 else operator.index(count),
     "extra_args": _extras,
+    "output_kind": lambda kind: RequestOutputKind(kind.value),
     "stop_token_ids": lambda tokens: tuple(map(operator.index, () if tokens is None else tokens)),
 }
+
+
+def _taking_vllm_arguments(cls: type[T]) -> type[T]:
+    """Has a class drop an argument that only vLLM has if it has no effect, and otherwise refuse it with advice."""
+    init = cls.__init__
+
+    @wraps(init)
+    def checked_init(self: T, **given: Any) -> None:
+        if lacking := given.keys() & VLLM_ARGUMENTS.keys():
+            refuse_unsupported({name: given.pop(name) for name in lacking})
+        init(self, **given)
+
+    cls.__init__ = checked_init  # type: ignore[assignment, method-assign]
+    return cls
 
 
 @dataclass(kw_only=True)
@@ -80,6 +109,7 @@ class StructuredOutputsParams:
     structural_tag: Any = None  # vLLM's field, declared so that it is refused instead of ignored
 
 
+@_taking_vllm_arguments
 @dataclass(kw_only=True)
 class SamplingParams:
     """How a request's tokens are sampled. Checks that need no model run on creation, and `Admission` does the rest.
@@ -112,6 +142,15 @@ class SamplingParams:
     structured_outputs: StructuredOutputsParams | None = None  # for `LLM`; the engine uses `Request.grammar`
     detokenize: bool = True  # for `LLM`; if False, an output's text is empty
     extra_args: Mapping[str, Any] | None = None  # for an LLM, {"kv_transfer_params": {...}}
+    output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE  # for `AsyncLLM`
+
+    @classmethod
+    def from_optional(cls, **given: Any) -> Self:
+        """Takes None for any field's default. `max_tokens=None` keeps its meaning, which is no limit."""
+        return cls(**{name: value for name, value in given.items() if value is not None or name == "max_tokens"})
+
+    def clone(self) -> Self:
+        return copy.deepcopy(self)
 
     def __post_init__(self) -> None:
         for name, convert in _CONVERSIONS.items():
