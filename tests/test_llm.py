@@ -204,16 +204,16 @@ def test_max_tokens_above_the_context_is_cut_to_fit(slow):
 
 def test_what_would_change_a_result_is_honoured_or_refused_by_name(slow):
     assigned, constrained = greedy(), greedy(structured_outputs=StructuredOutputsParams(regex="a"))
-    assigned.bad_words, constrained.structured_outputs.disable_fallback = ["a"], True
+    assigned.guided_json, constrained.structured_outputs.disable_fallback = ["a"], True
     for name, call in {
-        "bad_words": lambda: slow.generate("a", assigned),
+        "guided_json": lambda: slow.generate("a", assigned),
         "disable_fallback": lambda: slow.generate("a", constrained),
         "add_special_tokens": lambda: slow.generate("a", add_special_tokens=False),
         "enable_thinking": lambda: slow.chat([{"role": "user", "content": "a"}], enable_thinking=False),
     }.items():
         with pytest.raises(InvalidRequest, match=name):
             call()
-    assigned.bad_words = None
+    assigned.guided_json = None
     [plain], [bare] = (each.outputs for each in slow.generate(["a", "a"], [assigned, greedy(detokenize=False)]))
     assert plain.text and (bare.text, bare.token_ids) == ("", plain.token_ids)
     assert slow.generate("a", greedy(1), tokenization_kwargs=False)

@@ -32,10 +32,14 @@ class RequestTable(NamedTuple):
     min_tokens: Tensor
     num_stops: Tensor
     stop_tokens: Tensor  # [rows, max stops]: masked until the output has min_tokens
+    has_allowed: Tensor
+    allowed: Tensor  # [rows, vocabulary / 32]: token t is allowed if bit t % 32 of word t // 32 is set
+    num_bad_tokens: Tensor
+    bad_tokens: Tensor  # [rows, max bad tokens]: one bad word after another, with each one's last token t written as ~t
 
 
 PENALIZED = 1  # a field after `adjusted` can change the logits
-MASKED = 2  # it has a grammar
+MASKED = 2  # the host writes its mask in this step
 
 FLOAT_FIELDS = frozenset(
     ["temperature", "top_p", "min_p", "repetition_penalty", "frequency_penalty", "presence_penalty", "bias_values"]

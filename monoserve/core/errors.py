@@ -1,6 +1,10 @@
 """Errors that a user is meant to read. Each message says what is wrong and what to do."""
 
 BAD_LOGITS = "the model's logits were not finite for this request; if it runs in float16, try --dtype bfloat16"
+NO_TOKEN_LEFT = (  # the sampler reports both causes alike
+    "no token was left to sample: allowed_token_ids or bad_words forbade all that the other settings allowed, so "
+    "loosen them. Less likely, the model's logits were not finite"
+)
 
 
 class StartupError(Exception):

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from msgspec import Struct
 
 from monoserve.core.outputs import Logprobs
-from monoserve.core.request import Request
+from monoserve.core.request import Bans, Request
 
 # Arriving prompts are hashed and uploaded whole, on the event loop, even where the cache spares computing them. A plan
 # stops looking at further ones once it has seen this many tokens.
@@ -31,11 +31,11 @@ class RowSampling(Struct, frozen=True):
     logit_bias: Mapping[int, float]
     min_tokens: int
     banned_stops: tuple[int, ...]  # until the output has `min_tokens`
-    has_grammar: bool
+    bans: Bans | None
 
     @classmethod
     def of(cls, request: Request) -> "RowSampling":
-        params, has_grammar = request.params, bool(request.grammar)
+        params = request.params
         return cls(
             temperature=params.temperature,
             top_k=params.top_k,
@@ -47,8 +47,8 @@ class RowSampling(Struct, frozen=True):
             logit_bias=params.logit_bias,
             min_tokens=params.min_tokens,
             # Under a grammar, the masks enforce min_tokens.
-            banned_stops=tuple(sorted(request.stop_tokens)) if params.min_tokens and not has_grammar else (),
-            has_grammar=has_grammar,
+            banned_stops=tuple(sorted(request.stop_tokens)) if params.min_tokens and not request.grammar else (),
+            bans=request.bans,
         )
 
 

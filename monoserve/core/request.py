@@ -4,7 +4,7 @@ import struct
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, NamedTuple
 
 from monoserve.core.adapter import Adapter
 from monoserve.core.sampling import SamplingParams
@@ -12,7 +12,8 @@ from monoserve.core.sampling import SamplingParams
 # These fields cannot alter a choice's first token. Any field that is not listed, such as a new one, is assumed to.
 _ENDING = {"max_tokens", "stop", "stop_token_ids", "ignore_eos"}
 _SPELLING = {"include_stop_str_in_output", "skip_special_tokens", "detokenize", "output_kind"}
-_FIRST_TOKEN_FIELDS = {field.name for field in fields(SamplingParams)} - _ENDING - _SPELLING - {"n", "extra_args"}
+_OTHERS = {"n", "extra_args", "thinking_token_budget"}  # a budget that can is seen in `Request.thinking_budget`
+_FIRST_TOKEN_FIELDS = {field.name for field in fields(SamplingParams)} - _ENDING - _SPELLING - _OTHERS
 _SLICE = 2**14  # tokens to pack at a time, because packing holds the GIL
 
 
@@ -30,6 +31,13 @@ def pack_tokens(tokens: Sequence[int]) -> "array[int]":
     return packed
 
 
+class Bans(NamedTuple):
+    """What `allowed_token_ids` and `bad_words` forbid."""
+
+    allowed: bytes  # token t is bit t % 8 of byte t // 8; empty if all are allowed
+    bad_words: Sequence[int]  # the tokens of one word after another, with each word's last token t written as ~t
+
+
 @dataclass(frozen=True, slots=True)
 class Request:
     """One choice for one prompt, validated against the model: nothing below `Admission` validates it again."""
@@ -43,6 +51,8 @@ class Request:
     cache_salt: str = ""
     grammar: Any = None  # compiled, and shared among requests; its class is in `text`, above this layer
     adapter: Adapter | None = None
+    bans: Bans | None = None
+    thinking_budget: Any = None  # None unless it can bind; its class is in `text` too
 
     @property
     def adapter_digest(self) -> bytes:
@@ -52,7 +62,9 @@ class Request:
     def first_token_params(self) -> SamplingParams | None:
         """Returns the parameters with which any server can sample the first token, or None if only this one can."""
         params = self.params
-        if params.logprobs is not None or params.min_tokens or not self.max_tokens or self.grammar:
+        if params.logprobs is not None or params.min_tokens or not self.max_tokens or self.grammar or self.bans:
+            return None
+        if self.thinking_budget and self.thinking_budget.forces_first_token:
             return None
         values = {name: getattr(params, name) for name in _FIRST_TOKEN_FIELDS}
         values.update(max_tokens=1, seed=self.seed, top_k=min(params.top_k, 2**31))  # a peer takes no huge integers

@@ -19,6 +19,7 @@ MAX_STOP_TOKENS = 128  # the limit for a request's stop tokens, and separately f
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 4096  # characters, of a bad word too
 MAX_BAD_WORDS = 512
+MAX_BAD_TOKENS = 2048  # in all spellings of all bad words
 
 _RANGES = {
     "n": (1, MAX_CHOICES),

@@ -6,6 +6,7 @@ from array import array
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import lru_cache
 
 import numpy as np
 
@@ -14,7 +15,12 @@ from monoserve.core.capacity import Capacity
 from monoserve.core.errors import InvalidRequest, StartupError
 from monoserve.core.request import Request, pack_tokens
 from monoserve.core.sampling import MAX_CHOICES, MAX_STOP_TOKENS, SamplingParams
+from monoserve.text.bans import BanList
 from monoserve.text.grammars.grammar import Grammar
+from monoserve.text.replies.reply_format import ReplyFormat
+from monoserve.text.replies.spec import Thinking
+from monoserve.text.replies.thinking_budget import ReasoningFormat, ThinkingBudget
+from monoserve.text.tokenizer import Tokenizer
 
 _FEW_IDS = 1024  # on an idle server, numpy's code is out of the CPU's cache, and its call takes as long as so many
 
@@ -22,9 +28,20 @@ _FEW_IDS = 1024  # on an idle server, numpy's code is out of the CPU's cache, an
 class Admission:
     """Turns prompts and parameters into `Request`s. It touches no engine state, so any thread may use it."""
 
-    def __init__(self, capacity: Capacity, vocab_size: int, eos_tokens: Collection[int], seed: int | None) -> None:
+    def __init__(
+        self,
+        capacity: Capacity,
+        vocab_size: int,
+        eos_tokens: Collection[int],
+        seed: int | None,
+        tokenizer: Tokenizer,
+        reply_format: ReplyFormat,
+    ) -> None:
         self._capacity = capacity
         self._vocab_size = vocab_size
+        self._tokenizer = tokenizer
+        self._reasoning = ReasoningFormat(reply_format, tokenizer, vocab_size) if reply_format.reasons else None
+        self._ban_list = lru_cache(1)(self._make_ban_list)  # an `LLM` admits its prompts one by one
         self.eos_tokens = frozenset(eos_tokens)
         self._seeds = random.Random(seed)  # None takes its state from the system's entropy
         if len(self.eos_tokens) > MAX_STOP_TOKENS:
@@ -41,22 +58,39 @@ class Admission:
         cache_salt: str = "",
         adapter: Adapter | None = None,
         field: str = "prompt",
+        thinking: Thinking | None = None,
     ) -> list[Request]:
-        """Returns `n` requests for each prompt in turn. Errors about a prompt name `field`."""
+        """Returns `n` requests for each prompt in turn. Errors about a prompt name `field`.
+
+        `thinking` is the state of the reasoning after a chat's prompt, and None for a raw prompt.
+        """
         self.check_choices(len(prompts), params.n)
         stop_tokens = self._check_params(params)
-        requests = []
+        has_bans = params.allowed_token_ids or params.bad_words
+        ban_list = self._ban_list(params.allowed_token_ids, params.bad_words) if has_bans else None
+        if ban_list:
+            ban_list.check_leaves_a_token(stop_tokens if params.min_tokens else frozenset())
+        bans, requests = ban_list.bans if ban_list else None, []
         for tokens in prompts:
             max_tokens = self._fit(tokens, params, field)
             prompt = self.check_prompt(tokens, field)
+            budget = self._thinking_budget(prompt, params, max_tokens, thinking)
+            if budget:
+                _check_ending(budget, ban_list, stop_tokens if params.min_tokens else frozenset())
             for choice in range(params.n):
                 seed = self._seeds.getrandbits(64) if params.seed is None else (params.seed + choice) % 2**64
-                request = Request(prompt, params, max_tokens, seed, stop_tokens, priority, cache_salt, adapter=adapter)
-                requests.append(request)
+                requests.append(
+                    Request(
+                        prompt, params, max_tokens, seed, stop_tokens, priority, cache_salt, None, adapter, bans, budget
+                    )
+                )
         return requests
 
     def constrain(self, requests: list[Request], grammar: Grammar) -> list[Request]:
         """Adds a grammar. EOS then stops a request even under `ignore_eos`, since nothing else can follow its end."""
+        if any(request.thinking_budget and request.thinking_budget.is_raw for request in requests):
+            message = "here the grammar covers the whole reply, so thinking_token_budget cannot end its reasoning"
+            raise InvalidRequest(f"{message}; leave the budget out, or use a chat route", "thinking_token_budget")
         stop_tokens = requests[0].stop_tokens | self.eos_tokens
         return [replace(request, grammar=grammar, stop_tokens=stop_tokens) for request in requests]
 
@@ -81,9 +115,6 @@ class Admission:
 
     def _check_params(self, params: SamplingParams) -> frozenset[int]:
         """Checks the settings against the model, and returns the stop tokens."""
-        for field in ("allowed_token_ids", "bad_words", "thinking_token_budget"):
-            if getattr(params, field) not in (None, ()):
-                raise InvalidRequest(f"{field} is not supported; leave it out", field)
         for field, tokens in (("logit_bias", params.logit_bias), ("stop_token_ids", params.stop_token_ids)):
             if tokens:
                 self.check_tokens(list(tokens), field)
@@ -97,6 +128,24 @@ class Admission:
                 "min_tokens cannot be met when every token stops; send fewer stop_token_ids", "min_tokens"
             )
         return stop_tokens
+
+    def _make_ban_list(self, allowed: Sequence[int] | None, bad_words: Sequence[str]) -> BanList:
+        if len(allowed or ()) > self._vocab_size:
+            message = f"allowed_token_ids is longer than the vocabulary, which has {self._vocab_size} tokens"
+            raise InvalidRequest(message, "allowed_token_ids")
+        ids = self.check_tokens(allowed or (), "allowed_token_ids")
+        return BanList(ids, bad_words, self._tokenizer, self._vocab_size)
+
+    def _thinking_budget(
+        self, prompt: Sequence[int], params: SamplingParams, max_tokens: int, thinking: Thinking | None
+    ) -> ThinkingBudget | None:
+        """Returns None if the budget cannot bind."""
+        if not self._reasoning or (count := params.thinking_token_budget) is None or count >= max_tokens:
+            return None
+        if is_raw := thinking is None:
+            ends = np.flatnonzero(np.isin(prompt, list(self.eos_tokens)))
+            thinking = self._reasoning.state_after(prompt[ends[-1] if len(ends) else 0 :])
+        return None if thinking == "closed" else ThinkingBudget(self._reasoning, count, thinking == "open", is_raw)
 
     def _fit(self, prompt: Sequence[int], params: SamplingParams, field: str) -> int:
         """Returns max_tokens, cut to the room that the prompt leaves."""
@@ -112,3 +161,10 @@ class Admission:
         if params.min_tokens > room:
             raise InvalidRequest(f"{context}, and the prompt leaves {room}; lower min_tokens", "min_tokens")
         return room if params.max_tokens is None else min(params.max_tokens, room)
+
+
+def _check_ending(budget: ThinkingBudget, ban_list: BanList | None, early_stops: frozenset[int]) -> None:
+    for token in sorted(budget.format.ending_tokens()):
+        if field := "min_tokens" if token in early_stops else ban_list and ban_list.field_against(token):
+            message = f"{field} can forbid token {token}, which thinking_token_budget needs to end the reasoning"
+            raise InvalidRequest(f"{message}; allow that token, or leave the budget out", field)

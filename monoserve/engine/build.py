@@ -115,7 +115,9 @@ def load_model(settings: Settings, is_offline: bool = False, owns_process: bool 
         adapters.attach(executor.control)
         grammars.vocabulary.result()
         end_phase("grammars")
-        admission = Admission(executor.capacity, config.vocab_size, eos_tokens, settings.model.seed)
+        admission = Admission(
+            executor.capacity, config.vocab_size, eos_tokens, settings.model.seed, tokenizer, reply_format
+        )
         tiers = tiers_among(connectors)
         scheduler = Scheduler(
             executor.capacity,

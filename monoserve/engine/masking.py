@@ -1,4 +1,4 @@
-"""Writes the grammar masks of a step's constrained members, on a thread, while its forward pass runs."""
+"""Writes a step's masks while its forward pass runs: for grammars on a thread, and then for thinking budgets."""
 
 import asyncio
 from collections import deque
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from monoserve.core.plan import Plan
 from monoserve.scheduler.sequence import Sequence, State
 from monoserve.text.grammars.masks import GrammarState, MaskRequest, MaskWriter
+from monoserve.text.replies.thinking_budget import BudgetState
 
 # While the event loop writes to streams, the mask thread gets the GIL only once all are served, and the device may go
 # idle meanwhile. So the loop blocks on the thread for up to this long, which is less than a slow grammar can take.
@@ -20,7 +21,8 @@ class Masking:
     def __init__(self, masks: NDArray[np.uint32]) -> None:
         self._masks = masks
         self._states: dict[Sequence, GrammarState] = {}
-        # The members that sample under a grammar: of each plan not yet launched, and of each launch that lacks masks.
+        self._budgets: dict[Sequence, BudgetState] = {}
+        # The members that sample under a mask: of each plan not yet launched, and of each launch that lacks masks.
         self._planned: deque[dict[int, Sequence]] = deque()
         self._launched: deque[dict[int, Sequence]] = deque()
         self._thread = ThreadPoolExecutor(1, "masks")
@@ -28,15 +30,24 @@ class Masking:
 
     def arrived(self, sequences: list[Sequence]) -> None:
         self._states |= {each: GrammarState(each.request, each.output) for each in sequences if each.request.grammar}
+        for each in sequences:
+            if budget := each.request.thinking_budget:
+                self._budgets[each] = BudgetState(budget, each.output)
 
     def left(self, sequence: Sequence) -> None:
+        self._budgets.pop(sequence, None)
         if (state := self._states.pop(sequence, None)) and self._writer:
             self._thread.submit(self._writer.retire, state)
 
     def planned(self, members: list[Sequence]) -> None:
-        states, numbered = self._states, enumerate(members if self._states else ())
+        states, budgets = self._states, self._budgets
         self._planned.append(
-            {i: each for i, each in numbered if each in states and each.num_planned >= each.num_tokens}
+            {
+                i: each
+                for i, each in enumerate(members if states or budgets else ())
+                if (each in states or (each in budgets and budgets[each].may_bind(_position(each))))
+                and each.num_planned >= each.num_tokens
+            }
         )
 
     def launched(self) -> list[int]:
@@ -48,6 +59,18 @@ class Masking:
     async def write(self, plan: Plan, drafts: list[list[int]]) -> dict[Sequence, Exception]:
         """Writes the masks of the oldest step in flight. Returns the errors of grammars that failed."""
         members = [(i, each) for i, each in self._launched.popleft().items() if each.state is not State.DRAINING]
+        failed = await self._write_grammars(plan, [(i, each) for i, each in members if each in self._states], drafts)
+        for i, each in members:
+            if budget := self._budgets.get(each):
+                masks = self._masks[plan.first_sampled(i) : plan.first_sampled(i + 1)]
+                if not each.request.grammar:
+                    masks[:] = 2**32 - 1
+                budget.restrict(masks)
+        return failed
+
+    async def _write_grammars(
+        self, plan: Plan, members: list[tuple[int, Sequence]], drafts: list[list[int]]
+    ) -> dict[Sequence, Exception]:
         if not members:
             return {}
         self._writer = self._writer or MaskWriter(self._masks)
@@ -62,3 +85,8 @@ class Masking:
     def close(self) -> None:
         self._thread.shutdown()
         self._writer = None
+
+
+def _position(sequence: Sequence) -> int:
+    """Returns the place in the output of the last token that a planned step may sample."""
+    return sequence.num_planned - len(sequence.request.prompt)

@@ -2,7 +2,7 @@
 
 The device has one set of buffers, and stream order keeps steps apart. The host has a set for each step in flight.
 
-A step with a grammar is queued in two halves. Its forward pass runs while the host makes its masks. Its sampling, and
+A step that needs masks is queued in two halves. Its forward pass runs while the host makes its masks. Its sampling, and
 every later step, is queued once the masks are there. So the device never waits for the host inside a kernel.
 """
 
@@ -101,10 +101,10 @@ class Executor:
     # Launch
 
     def launch(self, plan: Plan, after: Sequence[Event] = (), masked: Sequence[int] = ()) -> Launched:
-        """Queues a step behind the events in `after`. `masked` has the members under a grammar, in order."""
+        """Queues a step behind the events in `after`. `masked` has the members that need masks, in order."""
         worker, staging = self._worker, self._spare.pop() if self._spare else Staging(self.capacity, self.device)
         starts = list(itertools.accumulate(plan.num_tokens, initial=0))
-        worker.model.state.stage(plan, starts, staging)
+        worker.model.state.stage(plan, starts, masked, staging)
         copies, is_adapted = worker.model.adapter_slots.admit(plan, self.control.adapters.packed)
         shows_drafts = bool(masked) and masked[0] < plan.drafting.members
         step = Step(plan, starts[-1], staging, worker.head.begin(plan), copies, is_adapted, shows_drafts)

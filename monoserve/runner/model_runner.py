@@ -63,7 +63,7 @@ class ModelRunner:
         dtype = weights.dtype
         self.num_layers, self.dtype, self.hidden_layers = config.num_layers, dtype, hidden_layers
         self._model = model
-        self.state = DeviceState(capacity, arena)
+        self.state = DeviceState(capacity, config.vocab_size, arena)
         shape = (capacity.max_num_batched_tokens, len(hidden_layers), config.hidden_size)
         # A second copy of the taps, so that it can leave for the host while the next step fills those.
         self.hidden = arena.empty(shape, dtype) if hidden_layers else None

@@ -16,7 +16,7 @@ from torch import Tensor
 from monoserve.core.cache import Recurrent
 from monoserve.core.capacity import MAX_VERIFIED, Capacity
 from monoserve.core.plan import MAX_ARRIVING_TOKENS, NO_DRAFTS, Arrival, Drafting, Plan, SharedRun
-from monoserve.core.sampling import MAX_BIASES, MAX_STOP_TOKENS
+from monoserve.core.sampling import MAX_BAD_TOKENS, MAX_BIASES, MAX_STOP_TOKENS
 from monoserve.device.memory import Arena, host_empty
 from monoserve_kernels.delta_net.layout import DeltaRows
 from monoserve_kernels.state import FLOAT_FIELDS, MASKED, PENALIZED, Batch, Drafts, RequestTable, SharedPrefixes
@@ -64,7 +64,7 @@ class Staging:
     def _reserve(self, count: int) -> int:
         at = self._count
         self._count += count
-        if self._count > len(self._value_array):  # rare: many arrivals with long lists of biases
+        if self._count > len(self._value_array):  # rare: many arrivals with long lists of biases or with allowed tokens
             addresses, values = self._address_array[:at], self._value_array[:at]
             self._allocate(2 * self._count)
             self._address_array[:at], self._value_array[:at] = addresses, values
@@ -77,7 +77,7 @@ class Staging:
 
 
 class DeviceState:
-    def __init__(self, capacity: Capacity, arena: Arena) -> None:
+    def __init__(self, capacity: Capacity, vocab_size: int, arena: Arena) -> None:
         rows, tokens, tables = capacity.max_num_seqs, capacity.max_num_batched_tokens, len(capacity.policies)
         self._max_blocks = _aligned(-(-capacity.max_model_len // capacity.block_size))
         self._has_drafter = bool(capacity.max_depth)
@@ -89,6 +89,8 @@ class DeviceState:
             "table.bias_tokens": (rows, MAX_BIASES),
             "table.bias_values": (rows, MAX_BIASES),
             "table.stop_tokens": (rows, 2 * MAX_STOP_TOKENS),
+            "table.allowed": (rows, -(-vocab_size // 32)),
+            "table.bad_tokens": (rows, MAX_BAD_TOKENS),
             "batch.size": (1,),
             "batch.live": (1,),
             "batch.starts": (rows + 1,),
@@ -142,19 +144,24 @@ class DeviceState:
         self._members: tuple[tuple[int, ...], tuple[int, ...]] = ((), ())
         self._drafting = NO_DRAFTS
         self._runs: tuple[SharedRun, ...] = ()
+        self._masked: set[int] = set()  # rows
+        self._is_penalized = [False] * rows
 
     def clear(self) -> None:
         self.buffer.zero_()
         torch.arange(len(self.counting), out=self.counting)
-        self._members, self._drafting, self._runs = ((), ()), NO_DRAFTS, ()
+        self._members, self._drafting, self._runs, self._masked = ((), ()), NO_DRAFTS, (), set()
 
     def slice_from(self, first: int) -> Batch:
         """Returns the SLICE members from `first` on, as a batch."""
         by_member = {name: getattr(self.batch, name)[first:] for name in ("rows", "starts", "lengths", "last")}
         return self.batch._replace(size=self._slice_sizes[first // SLICE, :1], **by_member)
 
-    def stage(self, plan: Plan, starts: Sequence[int], staging: Staging) -> None:
-        """Lists what the plan changes. `starts` has each member's first place in the batch, and then the total."""
+    def stage(self, plan: Plan, starts: Sequence[int], masked: Sequence[int], staging: Staging) -> None:
+        """Lists what the plan changes. `starts` has each member's first place in the batch, and then the total.
+
+        `masked` has the members whose masks the host writes in this step.
+        """
         staging.clear()
         if self._members != (plan.rows, plan.num_tokens):
             self._members = (plan.rows, plan.num_tokens)
@@ -169,6 +176,8 @@ class DeviceState:
             self._stage_runs(plan.shared, staging)
         for arrival in plan.arrivals:
             self._stage_arrival(arrival, staging)
+        if plan.arrivals or masked or self._masked:
+            self._stage_flags(plan, {plan.rows[member] for member in masked}, staging)
         for new in plan.page_writes:
             staging.write(self._at("table.pages", new.table) + new.row * self._max_blocks + new.first_block, new.pages)
         if self._policy.snapshot_pages and (plan.arrivals or plan.snapshots):
@@ -180,6 +189,12 @@ class DeviceState:
             staging.write(self._at("scored", 1) + done, span.targets)
             staging.write(self._at("scored", 2) + done, np.full(count, span.num_logprobs).data)
             done += count
+
+    def _stage_flags(self, plan: Plan, masked: set[int], staging: Staging) -> None:
+        for row in (masked ^ self._masked).union([arrival.row for arrival in plan.arrivals]):
+            flags = PENALIZED * self._is_penalized[row] + MASKED * (row in masked)
+            staging.write_one(self._columns["adjusted"] + row, flags)
+        self._masked = masked
 
     def _stage_drafting(self, drafting: Drafting, staging: Staging) -> None:
         self._drafting, catch_ups = drafting, drafting.catch_ups
@@ -218,7 +233,10 @@ class DeviceState:
 
     def _stage_arrival(self, arrival: Arrival, staging: Staging) -> None:
         row, sampling = arrival.row, arrival.sampling
-        is_penalized = bool(sampling.penalties != (1, 0, 0) or sampling.logit_bias or sampling.banned_stops)
+        allowed, bad_words = sampling.bans or (b"", ())
+        is_penalized = self._is_penalized[row] = bool(
+            sampling.penalties != (1, 0, 0) or sampling.logit_bias or sampling.banned_stops or sampling.bans
+        )
         scalars = {
             "num_tokens": len(arrival.prompt) + len(arrival.output),
             "num_prompt": len(arrival.prompt),
@@ -231,13 +249,14 @@ class DeviceState:
             "seed_low": sampling.seed % 2**32 - 2**31,
             "seed_high": sampling.seed // 2**32 - 2**31,
             "num_logprobs": -1 if sampling.num_logprobs is None else sampling.num_logprobs,
-            "adjusted": PENALIZED * is_penalized + MASKED * sampling.has_grammar,
             "repetition_penalty": sampling.penalties[0],
             "frequency_penalty": sampling.penalties[1],
             "presence_penalty": sampling.penalties[2],
             "num_biases": len(sampling.logit_bias),
             "min_tokens": sampling.min_tokens,
             "num_stops": len(sampling.banned_stops),
+            "has_allowed": bool(allowed),
+            "num_bad_tokens": len(bad_words),
         }
         staging.write_each(
             [self._columns[name] + row for name in scalars],
@@ -251,6 +270,8 @@ class DeviceState:
             staging.write(self._at("table.stop_tokens", row), sampling.banned_stops)
             staging.write(self._at("table.bias_tokens", row), list(sampling.logit_bias))
             staging.write(self._at("table.bias_values", row), list(map(_bits, sampling.logit_bias.values())))
+            staging.write(self._at("table.allowed", row), memoryview(allowed).cast("i"))
+            staging.write(self._at("table.bad_tokens", row), bad_words)
 
     def _at(self, name: str, index: int = 0) -> int:
         return self._starts[name] + index * self._widths[name]

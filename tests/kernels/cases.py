@@ -36,7 +36,8 @@ def make_step(runs, block_size=16, vocab=100, padding=0, tables=2):
     """A batch with a member for each (computed, new) pair, on shuffled rows and pages, with its inputs gathered."""
     rows, longest = len(runs) + 3, max(computed + new for computed, new in runs)
     max_blocks = -(-longest // block_size)
-    widths = {"tokens": longest + 1, "bias_tokens": 16, "bias_values": 16, "stop_tokens": 8}
+    widths = {"tokens": longest + 1, "bias_tokens": 16, "bias_values": 16, "stop_tokens": 8, "bad_tokens": 32}
+    widths["allowed"] = 157  # for the vocabulary of the sampling tests
     table = RequestTable(
         *(
             torch.zeros(

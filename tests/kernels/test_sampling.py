@@ -47,6 +47,28 @@ def test_adjust_logits(device, dtype):
     assert scores.isinf().sum(1).tolist() == [0, 0, 0, 3, 0]
 
 
+def test_adjust_logits_bans_tokens(device, dtype):
+    batch, table = make_step([(9, 1)] * 5)
+    rows = batch.rows[:5].long()
+    table.adjusted.fill_(PENALIZED)
+    table.tokens[:, :10] = torch.tensor([9, 9, 9, 9, 9, 9, 1, 2, 0, 3])
+    table.num_prompt[rows] = torch.tensor([2, 8, 11, 2, 2]).int()  # the third is still inside its prompt
+    words = [[0], [3, 20], [2, 21], [2, 0, 3, 22], [1, 1, 0, 3, 23], [0, 3, VOCAB - 1], [3, 24]]
+    flat = [token for *first, last in words for token in (*first, ~last)]
+    table.bad_tokens[:, : len(flat)] = torch.tensor(flat)
+    table.num_bad_tokens[rows[:3]] = len(flat) - 2  # the last word is left over from an earlier request
+    table.allowed.random_(-(2**31), 2**31)
+    table.has_allowed[rows[3]] = table.num_biases[rows[3]] = 1
+    table.allowed[rows[3], 0] = 4  # so the bias of token 0 and the NaN of token 1 are on banned tokens
+    logits = torch.randn(6, VOCAB).to(dtype)
+    logits[3, 1] = torch.nan
+    _, scores, *_ = assert_agree(adjust_logits, device, logits, torch.zeros(6, VOCAB), batch, table)
+    bits = table.allowed[rows[3]].tolist()
+    others = [token for token in range(VOCAB) if not bits[token // 32] >> token % 32 & 1 and token != 1]
+    banned = [row.isinf().nonzero()[:, 0].tolist() for row in scores]
+    assert banned == [[0, 20, 22, VOCAB - 1], [0, 20, VOCAB - 1], [0], others, [], []]
+
+
 def test_mask_logits(device, dtype):
     vocab = 9003  # two programs for each member
     batch, table = make_step([(4, 1)] * 5)

@@ -1,4 +1,4 @@
-"""Masks the tokens that a grammar forbids, after any bias and penalties.
+"""Masks the tokens that a grammar or a thinking budget forbids, after any bias and penalties.
 
 The kernel reads the masks from pinned host memory, since one bit for each token is too little to be worth a copy.
 """
@@ -79,8 +79,13 @@ def _twin(logits: Tensor, scores: Tensor, batch: Batch, table: RequestTable, mas
             continue
         x = scores[member] if table.adjusted[row] & PENALIZED else scores[member].copy_(logits[member])
         if batch.lengths[member] >= table.num_tokens[row]:
-            bits = masks[member, :, None] >> torch.arange(32, dtype=torch.int32) & 1
-            x.masked_fill_((bits.view(-1)[: len(x)] == 0) & ~x.isnan(), -torch.inf)
+            keep_allowed(x, masks[member])
+
+
+def keep_allowed(x: Tensor, mask: Tensor) -> None:
+    """Applies one mask to one row of scores. For twins."""
+    bits = mask[:, None] >> torch.arange(32, dtype=torch.int32) & 1
+    x.masked_fill_((bits.view(-1)[: len(x)] == 0) & ~x.isnan(), -torch.inf)
 
 
 mask_logits = Operation(_launch, _twin)

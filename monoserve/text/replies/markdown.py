@@ -51,6 +51,11 @@ class Markdown:
         return self._is_blank and self._after == "sentence"
 
     @property
+    def fence(self) -> str:
+        """The run that would end the open fence, if any. Query it at the start of a line."""
+        return self._fence
+
+    @property
     def in_inline_code(self) -> bool:
         self._end_run()
         return bool(self._inline)

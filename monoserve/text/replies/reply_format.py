@@ -114,7 +114,7 @@ class TagFormat:
 
     def __init__(self, syntax: CallSyntax, tags: ThinkTags | None) -> None:
         """`tags` is None for a model that does not reason."""
-        self._syntax, self._tags = syntax, tags or THINK
+        self._syntax, self.tags = syntax, tags or THINK
         self.name, self.ends = syntax.name, syntax.ends
         self.reasons = tags is not None
         # The detokeniser must keep these, even where they are special tokens.
@@ -125,13 +125,13 @@ class TagFormat:
 
         `continued` is the final message's text, if the reply continues it.
         """
-        return reasoning.thinking_after(self._tags, prompt_text, continued) if self.reasons else "closed"
+        return reasoning.thinking_after(self.tags, prompt_text, continued) if self.reasons else "closed"
 
     def call_id(self) -> str:
         return self._syntax.call_id()
 
     def parser(self, spec: ReplySpec) -> ReplyParser:
-        return ReplyParser(self._tags, self._syntax, spec)
+        return ReplyParser(self.tags, self._syntax, spec)
 
     def reader(self, spec: ReplySpec) -> _TagReader:
         return _TagReader(self.parser(spec), spec)
@@ -156,7 +156,7 @@ class TagFormat:
             return [spec.content]
         else:
             answer = rules.embed(spec.content)
-        return rules.finish(f"{reasoning.thinking_rule(rules, self._tags, spec)} {answer}")
+        return rules.finish(f"{reasoning.thinking_rule(rules, self.tags, spec)} {answer}")
 
 
 ReplyFormat = TagFormat | HarmonyFormat
