@@ -22,7 +22,7 @@ from monoserve.core.errors import Abandoned, Busy, InvalidRequest
 from monoserve.core.memory_budget import MemoryBudget
 from monoserve.text.grammars.grammar import Grammar, LifelongClaim, Vocabularies
 from monoserve.text.grammars.helper import Canceller, Helper, OutOfMemory, OutOfTime
-from monoserve.text.grammars.matchers import Tokens, byte_vocabulary, reason_of
+from monoserve.text.grammars.matchers import NO_FORCING, PLAIN_TOKENS, Tokens, byte_vocabulary, reason_of
 from monoserve.text.grammars.sets import SetVocabulary
 from monoserve.text.grammars.sources import Source, check_size, loosened
 from monoserve.text.grammars.trial import Limits, Unusable
@@ -32,10 +32,6 @@ _CACHED_GRAMMARS = 256
 _CACHED_BYTES = 2**28
 _CACHED_SHARE = 1 / 8  # the cache's share of the memory budget, if that is less than _CACHED_BYTES
 _ENTRY_BYTES = 1024  # for the objects around a cached refusal
-
-# By default llguidance allows fixed text only in the tokens that the tokenizer would give it. For text such as
-# "<|im_end|>" that is a special token, which would end the reply.
-_NO_FORCING = {"name": "options", "lark_grammar": '%llguidance {"no_forcing": true}\nstart: ""'}
 
 
 class _Lane(NamedTuple):
@@ -77,10 +73,10 @@ class GrammarText:
 
     @classmethod
     def of(cls, sources: list[Source], field: str) -> "GrammarText":
-        text = msgspec.json.encode({"grammars": [*sources, _NO_FORCING]})
+        text = msgspec.json.encode({"grammars": [*sources, NO_FORCING]})
         check_size(len(text), field)
         looser = list(map(loosened, sources))
-        fallback = b"" if looser == sources else msgspec.json.encode({"grammars": [*looser, _NO_FORCING]})
+        fallback = b"" if looser == sources else msgspec.json.encode({"grammars": [*looser, NO_FORCING]})
         return cls(text, fallback, hashlib.sha256(text).digest(), field)
 
     def wait_for(self, compiling: Future[Compiled]) -> Grammar:
@@ -287,7 +283,9 @@ def _index(tokenizer: Tokenizer, vocab_size: int, special: list[int], eos_tokens
     if not eos_tokens:
         return None
     tokens = Tokens(tokenizer.all_bytes(vocab_size), special, eos_tokens[0])
-    return LLTokenizer(TokenizerWrapper(tokens), eos_token=eos_tokens)
+    return LLTokenizer(
+        TokenizerWrapper(tokens), eos_token=eos_tokens, slices=[*LLTokenizer.general_slices(), PLAIN_TOKENS]
+    )
 
 
 def _index_sets(tokenizer: Tokenizer, vocab_size: int, special: dict[int, str]) -> tuple[LLTokenizer, SetVocabulary]:

@@ -15,6 +15,15 @@ _BYTES_PER_FUEL = 24  # fuel is llguidance's unit of a lexer's work; growing lex
 _BYTES_PER_ROW = 64  # the parser keeps at most one row of items for each byte of text
 _BYTES_PER_ITEM = 8
 
+# llguidance allows a whole slice of the vocabulary at once where a lexeme plainly allows it. Its own slices are for
+# JSON strings. This one is for free text, in which only a marker can be forbidden.
+MARKER_INITIALS = r"<\["
+PLAIN_TOKENS = rf'[^"\\\x00-\x1F\x7F{MARKER_INITIALS}]+'
+
+# By default llguidance allows fixed text only in the tokens that the tokenizer would give it. For text such as
+# "<|im_end|>" that is a special token, which would end the reply.
+NO_FORCING = {"name": "options", "lark_grammar": '%llguidance {"no_forcing": true}\nstart: ""'}
+
 
 @dataclass
 class Tokens:

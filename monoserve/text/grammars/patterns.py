@@ -8,13 +8,13 @@ from collections.abc import Iterator
 
 ANY = r"[\s\S]"
 _MAX_SEQUENCE = 64  # the most atoms in a negative lookahead; the regex for its complement nests this deep
-_TOKEN = re.compile(
+TOKEN = re.compile(
     r"\\[pPxu]\{[^{}]*\}|\\u[0-9a-fA-F]{4}|\\x[0-9a-fA-F]{2}|\\[pP]\w|\\.|\(\?[=!]|\{[\d, ]*\}"
     r"|\[\^\](?![^\[\]]*\])|\[\^?\]?(?:\[:\w+:\]|\\.|[^\]\\])*+\]?|.",
     re.DOTALL,
 )
 _IN_RUST = {"[^]": ANY, "{": r"\{", r"\<": "<", r"\>": ">", r"\0": r"\x00"}  # JavaScript's spellings that Rust lacks
-_ONE_CHARACTER = re.compile(r"\[.+\]|\\[^bBAzZk1-9].*|[^\\^$.|?*+()\[\]{}]", re.DOTALL)
+ONE_CHARACTER = re.compile(r"\[.+\]|\\[^bBAzZk1-9].*|[^\\^$.|?*+()\[\]{}]", re.DOTALL)
 
 _HEX, _OCTET = "[0-9a-fA-F]", "(?:25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])"
 _LEAP_YEAR = "[0-9]{2}(?:0[48]|[2468][048]|[13579][26])|(?:0[48]|[2468][048]|[13579][26])00"
@@ -43,7 +43,7 @@ KEY_FORMATS = {
 
 def split_lookaheads(pattern: str) -> list[str]:
     """Returns patterns whose intersection equals `pattern`. A lookahead that cannot be replaced is left in place."""
-    tokens = [_IN_RUST.get(token, token) for token in _TOKEN.findall(pattern)]
+    tokens = [_IN_RUST.get(token, token) for token in TOKEN.findall(pattern)]
     if tokens[:1] != ["^"] or _has_alternatives(tokens):
         return ["".join(tokens)]
     patterns, start = [], 1
@@ -66,10 +66,10 @@ def with_length(pattern: str, least: int, most: int | None) -> str | None:
 
     Returns None unless the pattern is a sequence of single characters of which the last repeats.
     """
-    tokens = _TOKEN.findall(pattern)
+    tokens = TOKEN.findall(pattern)
     if len(tokens) < 4 or tokens[0] != "^" or tokens[-2:] not in (["*", "$"], ["+", "$"]):
         return None
-    if not all(token == "." or _ONE_CHARACTER.fullmatch(token) for token in tokens[1:-2]):
+    if not all(token == "." or ONE_CHARACTER.fullmatch(token) for token in tokens[1:-2]):
         return None
     fixed = len(tokens) - 4
     least, upper = max(least - fixed, int(tokens[-2] == "+")), "" if most is None else most - fixed
@@ -100,7 +100,7 @@ def _not_starting_with(tokens: list[str]) -> str | None:
 
 
 def _are_characters(tokens: list[str]) -> bool:
-    return all(map(_ONE_CHARACTER.fullmatch, tokens))
+    return all(map(ONE_CHARACTER.fullmatch, tokens))
 
 
 def _but(character: str) -> str:

@@ -25,6 +25,7 @@ from llguidance import LLTokenizer, grammar_from
 
 from monoserve.core.heap import trim_heap
 from monoserve.text.grammars.diagnose import relax_or_explain
+from monoserve.text.grammars.inputs import INPUT, InputSource, translate
 from monoserve.text.grammars.matchers import build, byte_vocabulary, growth_of, reason_of
 from monoserve.text.grammars.probes import with_probes
 from monoserve.text.grammars.schemas import ORIGIN, Origin
@@ -129,11 +130,7 @@ def _answer(connection: socket.socket, vocabulary: LLTokenizer) -> None:
 def _compile(grammar: dict[str, Any], vocabulary: LLTokenizer) -> TrialResult:
     sources = grammar["grammars"]
     for source in sources:
-        if source.pop(MAY_BE_GBNF, False):
-            try:
-                source["lark_grammar"] = grammar_from("grammar", source["lark_grammar"])
-            except ValueError as error:
-                raise Unusable(f"it is neither Lark nor GBNF: {error}"[:1000]) from None
+        convert(source, vocabulary)
     try:
         return _measure(sources, vocabulary)
     except Unusable:
@@ -144,6 +141,21 @@ def _compile(grammar: dict[str, Any], vocabulary: LLTokenizer) -> TrialResult:
         if not schemas:
             raise
     return _measure(sources, vocabulary)
+
+
+def convert(source: dict[str, Any], vocabulary: LLTokenizer) -> None:
+    """Turns a source that llguidance cannot read into its Lark, in place."""
+    if source.pop(MAY_BE_GBNF, False):
+        try:
+            source["lark_grammar"] = grammar_from("grammar", source["lark_grammar"])
+        except ValueError as error:
+            raise Unusable(f"it is neither Lark nor GBNF: {error}"[:1000]) from None
+    elif INPUT in source:
+        tool_input = InputSource(*source.pop(INPUT))
+        try:
+            source["lark_grammar"] = translate(tool_input, vocabulary)
+        except ValueError as error:
+            raise Unusable(f"in the grammar of the tool {tool_input.tool!r}, {error}"[:1000]) from None
 
 
 def _measure(sources: list[dict[str, Any]], vocabulary: LLTokenizer) -> TrialResult:

@@ -4,14 +4,11 @@ A regex with complements and intersections would be shorter to write. But llguid
 whether it can still match, and for one of this size the search exceeds its limits. These lexemes need no search.
 """
 
-import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from typing import TypeVar
-
-from monoserve.text.replies.rules import Rules
 
 State = TypeVar("State", bound=Hashable)
 _Edges = defaultdict[int, dict[int, str]]  # source state, target state, and the text between them
@@ -22,20 +19,14 @@ _START = -1  # lower numbers are the end nodes, one for each lexeme
 
 @dataclass(frozen=True)
 class Lexemes:
-    """Expressions in which `@N` stands for definition N."""
+    """Definitions in Lark, which every request's grammar copies as they are, and the names of the results."""
 
-    definitions: tuple[str, ...]
+    definitions: str
     results: tuple[str, ...]
-
-    def add_to(self, rules: Rules) -> list[str]:
-        """Defines the lexemes in `rules`, and returns the name of each result."""
-        names: list[str] = []
-        for body in (*self.definitions, *self.results):
-            names.append(rules.lexeme(re.sub(r"@(\d+)", lambda found: names[int(found[1])], body)))
-        return names[len(self.definitions) :]
 
 
 def lexemes(
+    prefix: str,
     start: State,
     step: Callable[[State, str], State | None],
     kind_of: Callable[[str], Hashable],
@@ -44,7 +35,8 @@ def lexemes(
     """Returns a lexeme for each test in `accepts`, matching the non-empty texts that lead to a state that passes the
     test.
 
-    `step` returns None for a character that cannot follow. It must treat all characters of one kind alike.
+    `step` returns None for a character that cannot follow. It must treat all characters of one kind alike. Every
+    name begins with `prefix`.
     """
     kinds: defaultdict[Hashable, list[str]] = defaultdict(list)
     for character in (*map(chr, range(128)), _NOT_ASCII):
@@ -68,8 +60,9 @@ def lexemes(
         edges[node] = {target: _character_class(characters) for target, characters in leading.items()}
         if node != _START:
             edges[node] |= {_START - 1 - index: "" for index, passes in enumerate(verdicts[number]) if passes}
-    definitions = _eliminate(edges)
-    return Lexemes(definitions, tuple(edges[_START][_START - 1 - index] for index in range(len(accepts))))
+    bodies = [*_eliminate(edges, prefix), *(edges[_START][_START - 1 - index] for index in range(len(accepts)))]
+    names = [f"{prefix}{number}" for number in range(len(bodies))]
+    return Lexemes("\n".join(map("{}: {}".format, names, bodies)), tuple(names[-len(accepts) :]))
 
 
 def _merge_equivalent(moves: list[list[int | None]], verdicts: Sequence[Hashable]) -> list[int]:
@@ -87,7 +80,7 @@ def _merge_equivalent(moves: list[list[int | None]], verdicts: Sequence[Hashable
         ]
 
 
-def _eliminate(edges: _Edges) -> tuple[str, ...]:
+def _eliminate(edges: _Edges, prefix: str) -> tuple[str, ...]:
     """Eliminates all nodes but the start and the ends, and returns the definitions that the remaining edges
     refer to.
     """
@@ -95,7 +88,8 @@ def _eliminate(edges: _Edges) -> tuple[str, ...]:
 
     def name(expression: str) -> str:
         """Names a long expression, which keeps the grammar short and its nesting within llguidance's limit."""
-        return definitions.setdefault(expression, f"@{len(definitions)}") if len(expression) > 30 else expression
+        is_long = len(expression.replace(prefix, "")) > 30
+        return definitions.setdefault(expression, f"{prefix}{len(definitions)}") if is_long else expression
 
     def cost(node: int) -> tuple[int, int]:
         """Returns how many edges removing the node adds. Ties go to the state furthest from the start."""

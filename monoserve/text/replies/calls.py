@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 from monoserve.core.errors import InvalidRequest
+from monoserve.text.grammars.inputs import INPUT, STRING
 from monoserve.text.grammars.rewrite import rewrite
 from monoserve.text.grammars.sources import literal
 from monoserve.text.replies.free_text_rules import Trigger, free_text_lexemes
@@ -16,6 +17,9 @@ from monoserve.text.replies.spec import ReplySpec, Tool
 
 BARE_NAME = re.compile(r"[^\s<>\[\]{}`~]*")
 NAME_INITIAL = r"[^ \t\r\n<>]"  # for triggers; it matches every character that may begin a bare name
+JSON_INPUT = (
+    rf'/\{{[ \n]{{0,8}}"{INPUT}": ?/ {STRING} /[ \n]{{0,8}}\}}/'  # the arguments of a tool with an input grammar
+)
 
 
 class CallSyntax(ABC):
@@ -60,7 +64,7 @@ class CallSyntax(ABC):
         calls = [f"{free_text.before_call} {self.triggered_rule(rules, spec)}"]
         if marker != literal(self.opener):  # a special token cannot be part of free text, so it needs no trigger
             calls.append(f"{free_text.before_marker}? {marker} {self.block_rule(rules, spec)}")
-        return free_text.text, either(*calls)
+        return either(free_text.text, free_text.plain_lines), either(*calls)
 
     def triggered_rule(self, rules: Rules, spec: ReplySpec) -> str:
         """Returns the grammar rule for a block, starting at the last character of its trigger."""
@@ -80,8 +84,6 @@ def is_enforced(spec: ReplySpec) -> bool:
 
 
 def enforced_schema(tool: Tool, spec: ReplySpec) -> dict[str, Any]:
-    if tool.input_grammar:
-        raise InvalidRequest(f"the grammar of the tool {tool.name!r} cannot be enforced", "tools")
     if not tool.strict and not spec.must_call:
         return {"type": "object"}
     if (parameters := tool.read_parameters()) is None:
@@ -92,6 +94,11 @@ def enforced_schema(tool: Tool, spec: ReplySpec) -> dict[str, Any]:
             return {"type": "object"}
         raise InvalidRequest(f'the parameters of the tool {tool.name!r} must have "type": "object"', "tools")
     return rewrite({**parameters, "type": "object"}, "tools", tool.name, tool.strict)
+
+
+def json_arguments_rule(rules: Rules, tool: Tool, spec: ReplySpec) -> str:
+    """Returns the grammar rule for a call's arguments as a JSON object."""
+    return rules.tool_input(tool, JSON_INPUT) if tool.input_grammar else rules.json(enforced_schema(tool, spec), tool)
 
 
 def bare_name(tool: Tool) -> str:
@@ -109,5 +116,5 @@ def json_call_rule(
     for tool in spec.tools:
         words = [literal(word) for word in ('"name":', f"{quote(tool.name)},", f'"{key}":')]
         head = rules.lexeme(" ".join([opening, *(f'{word} " "?' for word in words)]))
-        calls.append(f"{head} {rules.json(enforced_schema(tool, spec), tool)}")
+        calls.append(f"{head} {json_arguments_rule(rules, tool, spec)}")
     return f"{rules.rule(' | '.join(calls))} {closing}"

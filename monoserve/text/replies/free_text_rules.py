@@ -8,13 +8,16 @@ from collections.abc import Callable, Hashable
 from copy import copy
 from dataclasses import dataclass
 from functools import cache
+from itertools import takewhile
 from typing import NamedTuple
 
+from monoserve.text.grammars.matchers import MARKER_INITIALS
 from monoserve.text.replies.automaton import Lexemes, lexemes
 from monoserve.text.replies.markdown import Markdown, kind_of
 from monoserve.text.replies.rules import Rules
 
 ANY_SPACE = r"[ \t\r\n]*"
+_IS_LITERAL = re.compile(r"\\?\S").fullmatch
 
 
 def outside_code(markdown: Markdown) -> bool:
@@ -63,6 +66,7 @@ class FreeTextLexemes(NamedTuple):
     text: str  # any non-empty free text
     before_marker: str  # free text that ends where the first trigger would count
     before_call: str  # free text that ends with all but the last character of a trigger that begins a call
+    plain_lines: str  # some of `text`; as an alternative to another lexeme, it makes that one's masks faster
 
 
 class _State(NamedTuple):
@@ -71,8 +75,25 @@ class _State(NamedTuple):
 
 
 def free_text_lexemes(rules: Rules, *triggers: Trigger, has_fences: bool = True) -> FreeTextLexemes:
-    text, before_marker, *before_call = _derive(triggers, has_fences).add_to(rules)
-    return FreeTextLexemes(text, before_marker, "".join(before_call))
+    derived = _derive(triggers, has_fences)
+    rules.include(derived.definitions)
+    text, before_marker, *before_call = derived.results
+    return FreeTextLexemes(text, before_marker, "".join(before_call), _plain_lines(rules, triggers))
+
+
+def _plain_lines(rules: Rules, triggers: tuple[Trigger, ...]) -> str:
+    """Returns a lexeme for whole lines that have none of the triggers' markers, not even in code.
+
+    Its shape, unlike that of the exact lexemes, shows llguidance that every token in PLAIN_TOKENS is allowed, so that a
+    mask need not try them one by one.
+    """
+    at_start = "".join(trigger.steps[1] for trigger in triggers if trigger.where is None)
+    markers = {"".join(takewhile(_IS_LITERAL, trigger.steps)) for trigger in triggers if trigger.where}
+    assert all(re.match(f"\\\\?[{MARKER_INITIALS}]", marker) for marker in markers)
+    found = "|".join(sorted(markers)).replace("/", r"\/")
+    word = rf"(/[{MARKER_INITIALS}][^ \n]*/ & ~/.*({found}).*/) /[ \n]/"
+    first = rf"/{ANY_SPACE}[^ \t\r\n{MARKER_INITIALS}{at_start}]/"
+    return rules.lexeme(f'{first} (/[^{MARKER_INITIALS}]/ | {word})* "\\n"')
 
 
 @cache
@@ -115,7 +136,8 @@ def _derive(triggers: tuple[Trigger, ...], has_fences: bool) -> Lexemes:
         Markdown(has_fences), frozenset((index, 0) for index, trigger in enumerate(triggers) if trigger.where is None)
     )
     accepts: list[Callable[[_State], bool]] = [lambda _: True, lambda state: counts(triggers[0], state.markdown)]
-    return lexemes(start, step, kind, accepts + [awaits_call] * any(trigger.begins_call for trigger in triggers))
+    accepts += [awaits_call] * any(trigger.begins_call for trigger in triggers)
+    return lexemes("ANSWER_" if has_fences else "THOUGHT_", start, step, kind, accepts)
 
 
 def _next_steps(trigger: Trigger, done: int) -> list[tuple[int, str]]:

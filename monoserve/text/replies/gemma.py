@@ -1,7 +1,7 @@
 """The tool call format of Gemma 4: <|tool_call>call:name{key:<|"|>text<|"|>,count:1}<tool_call|>"""
 
 from monoserve.text.grammars.sources import literal
-from monoserve.text.replies.calls import BARE_NAME, NAME_INITIAL, CallSyntax, bare_name, enforced_schema
+from monoserve.text.replies.calls import BARE_NAME, NAME_INITIAL, CallSyntax, bare_name
 from monoserve.text.replies.free_text_rules import ANY_SPACE, Trigger, literal_steps, spaced_triggers
 from monoserve.text.replies.gemma_rules import arguments_rule
 from monoserve.text.replies.gemma_values import QUOTE, read_object
@@ -38,8 +38,5 @@ class Gemma(CallSyntax):
         return f"{literal(_CALL)} {self.triggered_rule(rules, spec)}"
 
     def triggered_rule(self, rules: Rules, spec: ReplySpec) -> str:
-        calls = (
-            f"{literal(bare_name(tool))} {arguments_rule(rules, tool, enforced_schema(tool, spec))}"
-            for tool in spec.tools
-        )
+        calls = (f"{literal(bare_name(tool))} {arguments_rule(rules, tool, spec)}" for tool in spec.tools)
         return f"{rules.rule(' | '.join(calls))} {rules.marker(CLOSE)}"

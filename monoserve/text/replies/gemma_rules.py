@@ -9,12 +9,14 @@ import json
 import re
 from typing import Any
 
+from monoserve.text.grammars.inputs import INPUT, STRING, TEXT
 from monoserve.text.grammars.schemas import Path, Schema, all_parts, deeper, pointed_at
 from monoserve.text.grammars.sources import literal
+from monoserve.text.replies.calls import enforced_schema
 from monoserve.text.replies.gemma_values import NOT_IN_KEY, QUOTE
 from monoserve.text.replies.rules import Rules, either
 from monoserve.text.replies.schemas import type_of
-from monoserve.text.replies.spec import Tool
+from monoserve.text.replies.spec import ReplySpec, Tool
 
 _TYPES = ("string", "array", "object", "number", "integer", "boolean", "null")
 _COUNTS = ("minLength", "maxLength", "minItems", "maxItems")
@@ -28,12 +30,21 @@ _BARE_KEY = f"{_KEY_WORD}( {_KEY_WORD})*"
 _JSON_STRING = r'/"([^"\\\x00-\x1f]|\\["\\bfnrt]|\\u00[01][0-9a-f])*"/'
 
 
-def arguments_rule(rules: Rules, tool: Tool, schema: Schema) -> str:
+def arguments_rule(rules: Rules, tool: Tool, spec: ReplySpec) -> str:
+    if tool.input_grammar:
+        return f'"{{{INPUT}:" {_input_rule(rules, tool)} "}}"'
+    schema = enforced_schema(tool, spec)
     # In a part that is embedded alone, a reference to the root would mean that part. And if a long chain of references
     # is too costly to compile, only an embedded schema can be loosened.
     if any(part.get("$ref") == "#" for part in all_parts(schema)) or len(schema.get("$defs", ())) > _MAX_BRANCHES:
         return rules.json(schema, tool)
     return _Builder(rules, tool, schema).build()
+
+
+def _input_rule(rules: Rules, tool: Tool) -> str:
+    mark = rules.marker(QUOTE)
+    as_text = f"VALUE\nVALUE: {mark} {TEXT} {mark}" if mark == literal(QUOTE) else f"{mark} VALUE {mark}\nVALUE: {TEXT}"
+    return rules.tool_input(tool, STRING, as_text, QUOTE)
 
 
 class _Builder:

@@ -13,7 +13,7 @@ from collections.abc import Callable
 
 from monoserve.core.errors import StartupError
 from monoserve.text.grammars.sources import Source, literal
-from monoserve.text.replies.calls import enforced_schema, is_enforced, new_call_id
+from monoserve.text.replies.calls import is_enforced, json_arguments_rule, new_call_id
 from monoserve.text.replies.harmony_header import (
     ANALYSIS,
     CALL,
@@ -98,7 +98,7 @@ def _call_rules(rules: Rules, spec: ReplySpec, to_json: str) -> list[str]:
     before, after = [], []
     for tool in spec.tools:
         recipient = literal(f" to={FUNCTIONS}{tool.name}")
-        arguments = f"{to_json} {rules.json(enforced_schema(tool, spec), tool)}"
+        arguments = f"{to_json} {json_arguments_rule(rules, tool, spec)}"
         before.append(f"{recipient} {rules.rule(channel)} {arguments}")
         after.append(f"{recipient} {arguments}")
     return [rules.rule(" | ".join(before)), f"{channel} {rules.rule(' | '.join(after))}"]

@@ -8,7 +8,7 @@ import secrets
 import string
 
 from monoserve.text.grammars.sources import literal
-from monoserve.text.replies.calls import BARE_NAME, CallSyntax, bare_name, enforced_schema, json_call_rule
+from monoserve.text.replies.calls import BARE_NAME, CallSyntax, bare_name, json_arguments_rule, json_call_rule
 from monoserve.text.replies.free_text_rules import Trigger, between_sentences, literal_steps, spaced_triggers
 from monoserve.text.replies.json_text import read_arguments, read_call
 from monoserve.text.replies.rules import Rules
@@ -50,7 +50,7 @@ class Mistral(CallSyntax):
             return f'" "? "[" {call} {more} "]"'
         call_id = f"({rules.marker(CALL_ID)} {_ID})?" if self._with_id else ""
         calls = (
-            f"{literal(bare_name(tool))} {call_id} {rules.marker(ARGS)} {rules.json(enforced_schema(tool, spec), tool)}"
+            f"{literal(bare_name(tool))} {call_id} {rules.marker(ARGS)} {json_arguments_rule(rules, tool, spec)}"
             for tool in spec.tools
         )
         return rules.rule(" | ".join(calls))

@@ -17,8 +17,9 @@ import re
 import warnings
 from typing import Any
 
+from monoserve.text.grammars.inputs import INPUT, TEXT
 from monoserve.text.grammars.sources import literal
-from monoserve.text.replies.calls import NAME_INITIAL, CallSyntax, bare_name, enforced_schema, is_enforced
+from monoserve.text.replies.calls import JSON_INPUT, NAME_INITIAL, CallSyntax, bare_name, enforced_schema, is_enforced
 from monoserve.text.replies.free_text_rules import ANY_SPACE, Trigger, at_line_start, literal_steps, spaced_triggers
 from monoserve.text.replies.hermes import CLOSE, OPEN
 from monoserve.text.replies.json_text import quote, read_value
@@ -40,6 +41,8 @@ from monoserve.text.replies.xml_values import (
 )
 
 _TAGS = (FUNCTION, PARAMETER, END_PARAMETER, END_FUNCTION)
+# A grammar may care about every character of a tool's input, so only these exact texts frame it.
+_BEFORE_INPUT, _AFTER_INPUT = f"{PARAMETER}{INPUT}>\n", f"\n{END_PARAMETER}\n{END_FUNCTION}"
 _BEGINNINGS = {
     "null": ("null", "None"),
     "boolean": ("true", "false", "True", "False"),
@@ -82,6 +85,8 @@ class QwenXml(CallSyntax):
         if body == "{":
             yield from read_value(scanner, scanner.arguments)
             scanner.settle()
+        elif tool and tool.input_grammar and (yield from scanner.accept(_BEFORE_INPUT)):
+            yield from _read_input(scanner)
         else:
             scanner.settle()
             yield from _ArgumentsReader(scanner, spec, tool.parameters if tool else None).read()
@@ -94,6 +99,13 @@ class QwenXml(CallSyntax):
     def triggered_rule(self, rules: Rules, spec: ReplySpec) -> str:
         calls = (literal(f"{bare_name(tool)}>\n") + " " + _body_rule(rules, tool, spec) for tool in spec.tools)
         return rules.rule(" | ".join(calls))
+
+
+def _read_input(scanner: Scanner) -> Wait[None]:
+    scanner.arguments(f'{{"{INPUT}": "')
+    yield from scanner.until((_AFTER_INPUT,), lambda piece: scanner.arguments(quote(piece)[1:-1]))
+    scanner.arguments('"}' if (yield from scanner.accept(_AFTER_INPUT)) else "")
+    scanner.settle()
 
 
 class _ArgumentsReader:
@@ -198,6 +210,11 @@ def _end_rule(rules: Rules) -> str:
 
 
 def _body_rule(rules: Rules, tool: Tool, spec: ReplySpec) -> str:
+    if tool.input_grammar:
+        as_json = f"{JSON_INPUT} " + literal(f"\n{END_FUNCTION}")
+        value = f"{literal(_BEFORE_INPUT)} {TEXT} {literal(_AFTER_INPUT)}"
+        body = rules.tool_input(tool, as_json, f"VALUE\nVALUE: {value}", _AFTER_INPUT)
+        return f"{body} {GAP} {rules.marker(CLOSE)}"
     schema, end = enforced_schema(tool, spec), _end_rule(rules)
     if not tool.strict and not spec.must_call:
         key = '/[^<>\\n]{1,64}/ ">\\n"'

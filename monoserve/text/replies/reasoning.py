@@ -9,7 +9,7 @@ from monoserve.text.replies.calls import CallSyntax, is_enforced
 from monoserve.text.replies.free_text import FreeText, try_calls
 from monoserve.text.replies.free_text_rules import Trigger, free_text_lexemes, literal_steps
 from monoserve.text.replies.parts import Part
-from monoserve.text.replies.rules import GAP, SPACES, Rules
+from monoserve.text.replies.rules import GAP, SPACES, Rules, either
 from monoserve.text.replies.scanner import Scanner, Wait
 from monoserve.text.replies.spec import ReplySpec, Thinking
 
@@ -115,8 +115,9 @@ def thinking_rule(rules: Rules, tags: ThinkTags, spec: ReplySpec) -> str:
     free = not spec.must_call and not spec.constrained  # free text follows, and brings its own whitespace
     gap = literal(tags.gap) if spec.verbatim else "" if free else GAP
     end = Trigger(literal_steps(tags.closer), begins_call=False)
-    thought = free_text_lexemes(rules, end, has_fences=False).before_marker
-    rest = f"{rules.text_then(thought, tags.closer)} {gap}"
+    thought = free_text_lexemes(rules, end, has_fences=False)
+    closed = either(*(rules.text_then(text, tags.closer) for text in (thought.before_marker, thought.plain_lines)))
+    rest = f"{closed} {gap}"
     if spec.thinking == "open":
         return rest
     opening = (

@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 import msgspec
 
+from monoserve.text.grammars.inputs import INPUT, InputSource
 from monoserve.text.grammars.schemas import ORIGIN, Origin, Schema
 from monoserve.text.grammars.sources import Source, check_size, json_source, literal
 from monoserve.text.replies.spec import Tool
@@ -26,13 +27,14 @@ class Rules:
         self._special = special
         self._names: dict[tuple[str, str, str], str] = {}
         self._declared: dict[str, str] = {}  # the body of each rule that was named before it was built
+        self._included: list[str] = []
         self._sources: list[Source] = []
         self._num_bytes = 0  # the total size of the tools' schemas
 
     def finish(self, start: str) -> list[Source]:
         lines = [f"{name}{options}: {body}" for (_, options, body), name in self._names.items()]
         lines += (f"{name}: {body}" for name, body in self._declared.items())
-        return [{"lark_grammar": "\n".join([f"start: {start}", *lines])}, *self._sources]
+        return [{"lark_grammar": "\n".join([f"start: {start}", *lines, *self._included])}, *self._sources]
 
     def rule(self, body: str) -> str:
         return self._define("rule", body)
@@ -48,6 +50,10 @@ class Rules:
     def lexeme(self, body: str) -> str:
         return self._define("LEXEME", body)
 
+    def include(self, definitions: str) -> None:
+        """Adds definitions that have names of their own."""
+        self._included.append(definitions)
+
     def embed(self, source: Source) -> str:
         name = f"source_{len(self._sources)}"
         self._sources.append({**source, "name": name})
@@ -60,6 +66,11 @@ class Rules:
         # Checked early, because each parameter may copy all of the tool's definitions.
         check_size(self._num_bytes, "tools")
         return self.embed(source)
+
+    def tool_input(self, tool: Tool, as_json: str, as_text: str = "", closer: str = "") -> str:
+        """Embeds the grammar of a tool's input. The spellings are those of `InputSource`, and cannot name our rules."""
+        assert tool.input_grammar
+        return self.embed({INPUT: InputSource(tool.name, *tool.input_grammar, as_json, as_text, closer)})
 
     def marker(self, marker: str) -> str:
         token = self._special(marker)
