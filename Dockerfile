@@ -27,7 +27,7 @@ RUN install="pip install --no-cache-dir ${TORCH_INDEX:+--extra-index-url $TORCH_
     esac
 
 # torch is named again so that a conflict stops the build. Otherwise pip would replace it, with a CUDA build.
-ARG EXTRAS="nixl events"
+ARG EXTRAS="nixl events otel"
 COPY pyproject.toml /src/
 RUN python -c 'import sys, tomllib; project = tomllib.load(sys.stdin.buffer)["project"]; \
 extras = [need for name in sys.argv[1:] for need in project["optional-dependencies"].get(name, [])]; \

@@ -27,8 +27,6 @@ def main() -> NoReturn:
         commands.add_parser(name, help=summary)
     command = parser.parse_args(sys.argv[1:2]).command
 
-    log.addHandler(logging.StreamHandler())
-    log.setLevel(logging.INFO)
     try:
         importlib.import_module(f"monoserve.commands.{command.replace('-', '_')}").main(sys.argv[2:])
     except (StartupError, EngineStopped) as error:

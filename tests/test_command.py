@@ -151,7 +151,7 @@ def test_cupti_attaches_and_detaches_again_and_again_under_load(tiny, tmp_path):
 
 def test_sigterm_during_start_up(tiny):
     with subprocess.Popen([*SERVE, tiny, "--port", "0"], stderr=subprocess.PIPE) as process:
-        assert process.stderr.readline().startswith(b"Starting")
+        assert b" INFO Starting " in process.stderr.readline()
         process.send_signal(signal.SIGTERM)
         assert process.wait(60) == 0
 

@@ -26,7 +26,7 @@ TARGETS = {
 SHARES = ["MFU and bandwidth share: MFU", "MFU and bandwidth share: bandwidth"]
 WITH_PEAKS, WITHOUT_PEAKS = "maker/Model-0.5B", "plain"
 PEAK_FLOPS, PEAK_BANDWIDTH = 1e12, 1e11
-NAMES = re.compile(r"vllm:\w+|\w+(?==)|(?<=by \()\w+")  # metrics, labels that select, and labels that group
+NAMES = re.compile(r"(?:vllm:|http_)\w+|\w+(?==)|(?<=by \()\w+")  # metrics, labels that select, and labels that group
 
 
 class Prometheus(Server):
@@ -100,6 +100,7 @@ def prometheus(tiny, tmp_path_factory):
         send_traffic(second)
         scraped = "vllm:request_params_n_count == 2 and vllm:event_loop_lag_seconds_count > 0"
         wait_until(lambda: len(prometheus.series(scraped)) == 2)
+        wait_until(lambda: len(prometheus.series("rate(http_requests_total[30m])")) == 2)  # it begins with the traffic
         yield prometheus
 
 

@@ -31,6 +31,7 @@ PROMISED = """
 --kv-lease-duration --kv-load-failure-policy --kv-host --kv-transfer-config
 --hidden-states-dir --hidden-states-layers --hidden-states-writers --kv-offload-gb --kv-offloading-size
 --kv-events-config --connector --profiler-config --disable-log-stats
+--log-format --log-level --enable-log-requests --otlp-traces-endpoint VLLM_LOGGING_LEVEL
 --chat-template --default-chat-template-kwargs --generation-config --override-generation-config --tool-call-parser
 --reasoning-parser --structured-outputs-config --grammar-timeout --parse-special-tokens --system-start-date
 VLLM_API_KEY MONOSERVE_ADMIN_KEY VLLM_SERVER_DEV_MODE VLLM_ALLOW_RUNTIME_LORA_UPDATING VLLM_NIXL_SIDE_CHANNEL_HOST
@@ -217,7 +218,7 @@ def test_another_spelling_of_a_flag_works_everywhere(tmp_path):
         ),
         (
             "google/gemma-3-4b-it --kv-cache-dtype fp8",
-            ["--limit-mm-per-prompt.image 0", "--async-scheduling", "--runner generate", "--no-enable-log-requests"],
+            ["--limit-mm-per-prompt.image 0", "--async-scheduling", "--runner generate", "--no-enable-log-outputs"],
         ),
         (
             """m --kv-transfer-config '{"kv_connector": "NixlConnector", "kv_role": "kv_both"}'""",
@@ -257,7 +258,7 @@ def test_short_forms(caplog):
         ("--ssl-ca-certs ca.pem --ssl-cert-reqs 2", "^--ssl-cert-reqs 2 is not"),
         ("--allowed-methods []", "--allowed-methods"),
         ("--middleware auth.check", "--middleware auth.check"),
-        ("--enable-log-requests", "--enable-log-requests is not"),
+        ("--enable-log-outputs", "--enable-log-outputs is not .* never has a request's text"),
         ("--kv-cache-dtype-skip-layers 0", "--kv-cache-dtype-skip-layers 0"),
         ("--weight-transfer-config {}", "--weight-transfer-config"),
     ],
@@ -287,7 +288,7 @@ def test_each_of_vllms_flags_is_judged_alike_as_a_flag_in_a_file_and_as_a_keywor
 
 def test_vllms_flags_in_a_file(tmp_path, caplog):
     (path := tmp_path / "c.yaml").write_text(
-        "api_server_count: 4\nno-enable-log-requests: true\ntensor-parallel-size: 4"
+        "api_server_count: 4\nno-enable-log-outputs: true\ntensor-parallel-size: 4"
     )
     with pytest.raises(StartupError, match="line 3: --tensor-parallel-size 4"):
         parse("m --config", path)

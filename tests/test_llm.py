@@ -51,7 +51,8 @@ def slow(tiny):
         yield llm
 
 
-def test_generate(llm, reference, capsys):
+def test_generate(llm, reference, capsys, monkeypatch):
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
     outputs = llm.generate([{"prompt_token_ids": prompt} for prompt in PROMPTS], greedy(logprobs=2, prompt_logprobs=0))
     assert "Processed prompts: 100%" in capsys.readouterr().err
     assert tokens_of(outputs) == expected(reference)

@@ -408,6 +408,8 @@ def test_the_manual_lists_every_metric(tiny):
     listed = re.findall(r"`(\w+)`", " ".join(re.findall(r"^\| (`.*?) \|", manual, re.MULTILINE)))
     with thread_server(tiny, spec_method="ngram") as server:
         served = [name + "_total" * (family.type == "counter") for name, family in families(server).items()]
+        with server.open("/metrics") as response:
+            served += re.findall(r"# TYPE (http_\w+)", response.read().decode())
     assert sorted(listed) == sorted(served)
 
 

@@ -40,7 +40,11 @@ def make_app(service: Service, access: Access) -> web.Application:
             drop_locals(error)
             if not isinstance(error, Exception):
                 raise
-            response = web.Response() if is_disconnect(error, request) else _refusal(error)
+            if is_disconnect(error, request):
+                response = web.Response()
+            else:
+                response = _refusal(error)
+                service.monitor.failed(request, error)
             error.__traceback__ = None  # this frame holds the request, which may hold the error, as it does a 404
             return response
         finally:
@@ -53,7 +57,8 @@ def make_app(service: Service, access: Access) -> web.Application:
         if request.match_info.handler not in controlling:
             response.headers.update(access.cors.headers(request))
 
-    app = web.Application(middlewares=[guard], client_max_size=MAX_BODY_BYTES)
+    watch = service.monitor.middleware(probes={route.handler for route in OPEN_ROUTES})
+    app = web.Application(middlewares=[watch, guard], client_max_size=MAX_BODY_BYTES)
     app[SERVICE] = service
     app.on_response_prepare.append(add_headers)
     app[ROUTES] = {"open": open_routes, "client": client_routes, "control": CONTROL_ROUTES}

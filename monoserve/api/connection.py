@@ -19,11 +19,11 @@ import msgspec
 from aiohttp import HttpVersion11, StreamReader, web
 
 from monoserve.api.caller import header_bytes
-from monoserve.api.encoding import json_response
+from monoserve.api.encoding import Json, json_response
 from monoserve.api.errors import Stalled, describe, is_disconnect
-from monoserve.api.service import SERVICE
+from monoserve.api.service import SERVICE, Service
 from monoserve.core.errors import Busy, InvalidRequest
-from monoserve.core.memory_budget import Claim, MemoryBudget
+from monoserve.core.memory_budget import Claim
 
 # The idle time allowed between requests. It must exceed the time for which routers keep a connection, or a router could
 # send a request into a closing socket.
@@ -42,7 +42,7 @@ async def accept(
     # aiohttp has no public hook that runs before it handles Expect, so the server's handler is wrapped in place.
     server.request_handler = partial(_watch, server.request_handler)
     return await loop.create_server(
-        lambda: _Connection(server, loop, timeout_s, runner.app[SERVICE].model.budget),
+        lambda: _Connection(server, loop, timeout_s, runner.app[SERVICE]),
         sock=listener,
         backlog=4096,
         ssl=tls,
@@ -61,7 +61,7 @@ async def _watch(
     connection.begin(body)
     # Aiohttp would echo the value, or fail trying.
     if request.headers.get("Expect", "").lower() not in ("", "100-continue"):
-        return _last_reply("the Expect header can only be 100-continue")
+        return connection.last_reply("the Expect header can only be 100-continue")
     response = await application(request)
     # HTTP/1.0 has no chunked encoding, so only closing the connection ends a stream. aiohttp would keep it open for a
     # client that asks for keep-alive.
@@ -80,12 +80,6 @@ async def _watch(
     return response
 
 
-def _last_reply(problem: str) -> web.Response:
-    response = json_response(describe(InvalidRequest(problem))[1], 400)
-    response.force_close()
-    return response
-
-
 def _drop_cancellation(task: asyncio.Task[None]) -> None:
     """A cancelled task keeps its error, with the frames, until someone asks for it."""
     if task.cancelled():
@@ -100,9 +94,7 @@ class _Connection(web.RequestHandler):
     them, because no public call gives either.
     """
 
-    def __init__(
-        self, server: web.Server, loop: asyncio.AbstractEventLoop, timeout_s: float, budget: MemoryBudget
-    ) -> None:
+    def __init__(self, server: web.Server, loop: asyncio.AbstractEventLoop, timeout_s: float, service: Service) -> None:
         super().__init__(
             server,
             loop=loop,
@@ -113,14 +105,14 @@ class _Connection(web.RequestHandler):
             max_headers=_MAX_HEADERS,
             read_bufsize=_READ_AHEAD_BYTES,
         )
-        self._timeout_s = timeout_s
+        self._timeout_s, self._monitor = timeout_s, service.monitor
         self._deadline = 0.0
         self._timer: asyncio.TimerHandle | None = None
         self._awaits_headers = True
         self._answering: asyncio.Task[Any] | None = None
         self._body: StreamReader | None = None  # the body of the latest request
         # Covers unfinished headers and pipelined requests; an active request has its own claim.
-        self._claim = Claim(budget)
+        self._claim = Claim(service.model.budget)
         self._header_bytes = 0
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -176,7 +168,19 @@ class _Connection(web.RequestHandler):
             return super().handle_error(request, status, exc, message)
         # aiohttp would put the client's bytes in the log.
         problem = (message or "").partition("\n")[0].partition(":")[0]
-        return _last_reply(f"this is not valid HTTP, or a line of it is over {_MAX_LINE_BYTES} bytes: {problem}")
+        return self.last_reply(f"this is not valid HTTP, or a line of it is over {_MAX_LINE_BYTES} bytes: {problem}")
+
+    def last_reply(self, problem: str) -> web.Response:
+        status, body = self._refuse(InvalidRequest(problem))
+        response = json_response(body, status)
+        response.force_close()
+        return response
+
+    def _refuse(self, error: Exception) -> tuple[int, Json]:
+        status, body = describe(error)
+        peer = self.transport.get_extra_info("peername") if self.transport else None
+        self._monitor.unreadable(peer[0] if peer else None, status, error)
+        return status, body
 
     def _end(self, task: asyncio.Task[Any]) -> None:
         if task is not self._answering:  # with eager tasks, a pipelined request may have begun already
@@ -197,7 +201,7 @@ class _Connection(web.RequestHandler):
     def _hang_up(self, error: Exception) -> None:
         """Closes the connection, after sending the error unless another reply is being written."""
         if self.transport and not self._answering:
-            status, body = describe(error)
+            status, body = self._refuse(error)
             content, line = msgspec.json.encode(body), f"HTTP/1.1 {status} {HTTPStatus(status).phrase}"
             head = f"{line}\r\nConnection: close\r\nContent-Type: application/json\r\nContent-Length: {len(content)}"
             self.transport.write(f"{head}\r\n\r\n".encode() + content)

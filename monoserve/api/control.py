@@ -3,6 +3,7 @@
 The two adapter routes answer in plain text, as vLLM's do.
 """
 
+import logging
 from typing import Any, get_origin
 
 import msgspec
@@ -16,6 +17,8 @@ from monoserve.api.large_json import JsonText
 from monoserve.api.service import SERVICE
 from monoserve.core.adapter import AdapterSource
 from monoserve.engine.adapters import Adapters
+
+log = logging.getLogger(__name__)
 
 
 class SleepBody(Struct, forbid_unknown_fields=True):
@@ -101,6 +104,7 @@ async def is_paused(http: web.Request) -> web.Response:
 async def abort_requests(http: web.Request) -> web.Response:
     asked = await read_arguments(http, AbortBody)
     count = http.app[SERVICE].model.engine.abort(set(asked.request_ids) or None)
+    log.info("Requests aborted by an operator: %d", count)
     return json_response({"status": "aborted", "aborted": count})
 
 

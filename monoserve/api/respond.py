@@ -90,6 +90,8 @@ async def _run(caller: Caller, job: Job) -> web.StreamResponse:
                     caller.service.long_throttle if count > _VERY_MANY_CHOICES else caller.service.heavy_throttle
                 ).take()
             raise
+        finally:
+            caller.service.monitor.generated(http, job.request_id, generation, job.transcripts)
 
 
 async def _reply(caller: Caller, job: Job, generation: Generation) -> web.StreamResponse:
@@ -165,6 +167,7 @@ async def _stream(caller: Caller, job: Job, generation: Generation) -> web.Strea
             if is_disconnect(error, caller.http):
                 raise
             failure = describe(error)[1]
+            caller.service.monitor.failed(caller.http, error)
             # Break the cycle: the generation holds the error, whose frames hold the generation.
             error.__traceback__ = None
             await stream.close(job.stream_failure(failure), math.inf, job.last_line)

@@ -14,6 +14,8 @@ _STREAMS = (JSON, EVENTS)
 
 OPEN_ROUTES = [
     Route("GET", "/health", status.health, "200 until the engine fails", replies=()),
+    *(Route(method, "/ping", status.health, "SageMaker's name for /health", replies=()) for method in ("GET", "POST")),
+    Route("GET", "/load", status.server_load, "Count the open HTTP requests that generate"),
     Route("GET", "/metrics", status.metrics, "Prometheus metrics", replies=(TEXT,)),
     # vllm-router calls these without a key. They reveal nothing that /metrics does not.
     Route("GET", "/health_generate", status.readiness, "200 unless the engine is failed, paused or asleep", replies=()),

@@ -1,6 +1,7 @@
 """Runs a loaded server: listens, then drains open requests on a stop signal or an engine failure."""
 
 import asyncio
+import logging
 import signal
 import socket
 import ssl
@@ -16,6 +17,8 @@ from monoserve.api.listener import cannot_listen, url_of
 from monoserve.api.service import Service
 from monoserve.core.errors import EngineStopped
 
+log = logging.getLogger(__name__)
+
 _LINGER_S = 2  # after a fault, so that a health check sees 503 and not only a closed port
 
 
@@ -26,24 +29,24 @@ class _Drainer:
 
     def __init__(self) -> None:
         self._is_closed = False
-        self._num_open = 0
+        self.num_open = 0
         self._request_ended = asyncio.Event()
 
     @web.middleware
     async def admit(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         if self._is_closed:  # the request came over a keep-alive connection
             raise EngineStopped("the server is shutting down")
-        self._num_open += 1
+        self.num_open += 1
         try:
             return await handler(request)
         finally:
-            self._num_open -= 1
+            self.num_open -= 1
             self._request_ended.set()
 
     async def close(self, port: asyncio.Server, runner: web.AppRunner) -> None:
         self._is_closed = True
         port.close()
-        while self._num_open:
+        while self.num_open:
             self._request_ended.clear()
             await self._request_ended.wait()
         await runner.cleanup()
@@ -72,7 +75,11 @@ async def serve(
         ready()
         await _first(loop.create_task(signals.get()), loop.create_task(engine.stopped.wait()))
         if engine.error:
+            log.error("Shutting down, because %s", engine.error)
             await asyncio.sleep(_LINGER_S)
+        else:
+            waiting = drainer.num_open, settings.shutdown_timeout
+            log.info("Shutting down on a signal. Open requests: %d, which get %g s (--shutdown-timeout)", *waiting)
         profiled = loop.create_task(engine.finish_profile())
         draining = loop.create_task(engine.connections.drain())
         closed = loop.create_task(drainer.close(port, runner))
@@ -83,6 +90,7 @@ async def serve(
         )
         fault = engine.error
         draining.cancel()
+        log.info("Stopped. Requests that were cut short: %d", drainer.num_open)
     await asyncio.wait([closed], timeout=1)
     if fault:
         raise fault

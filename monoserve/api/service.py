@@ -10,6 +10,7 @@ from typing import Self
 from aiohttp import web
 
 from monoserve.api.errors import NotFound
+from monoserve.api.monitor import Monitor
 from monoserve.api.response_store import ResponseStores
 from monoserve.core.adapter import Adapter
 from monoserve.core.errors import Busy, InvalidRequest
@@ -18,6 +19,7 @@ from monoserve.core.memory_budget import Claim
 from monoserve.core.settings import ServerSettings
 from monoserve.engine.build import LoadedModel
 from monoserve.observe.metrics import Metrics
+from monoserve.observe.spans import Spans
 
 
 class Queue:
@@ -30,6 +32,7 @@ class Queue:
         self.limit = limit
         self.metrics = metrics
         self.length = 0
+        self.num_requests = 0  # the HTTP requests that those choices belong to
 
 
 class Reservation:
@@ -40,10 +43,12 @@ class Reservation:
         self.size = 0
 
     def __enter__(self) -> Self:
+        self._queue.num_requests += 1
         return self
 
     def __exit__(self, *_: object) -> None:
         self._queue.length -= self.size
+        self._queue.num_requests -= 1
 
     def grow(self, size: int) -> None:
         """Grows the reservation to `size` choices in total."""
@@ -77,13 +82,21 @@ class Throttle:
 
 
 class Service:
-    def __init__(self, model: LoadedModel, names: tuple[str, ...], root: str, settings: ServerSettings) -> None:
+    def __init__(
+        self,
+        model: LoadedModel,
+        names: tuple[str, ...],
+        root: str,
+        settings: ServerSettings,
+        spans: Spans | None = None,
+    ) -> None:
         self.model = model
         self.names = names
         self.root = root  # the model as it was named on the command line
         self.settings = settings
         self.created = int(time.time())
         self.queue = Queue(settings.max_num_queued_reqs, model.engine.meter.metrics)
+        self.monitor = Monitor(model.engine.meter.metrics, names[0], settings.enable_log_requests, spans)
         self.responses = ResponseStores(settings.responses_store_bytes)
         self.bodies = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 16), "bodies")
         self.huge_bodies = ThreadPoolExecutor(1, "huge-bodies")

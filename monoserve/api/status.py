@@ -29,6 +29,10 @@ async def load(http: web.Request) -> web.Response:
     return json_response({"load": now.running + now.waiting})
 
 
+async def server_load(http: web.Request) -> web.Response:
+    return json_response({"server_load": http.app[SERVICE].queue.num_requests})
+
+
 async def info(http: web.Request) -> web.Response:
     service = http.app[SERVICE]
     about_model = {"model_path": service.root, "served_model_name": service.names[0]}

@@ -5,17 +5,19 @@ import logging
 import signal
 import sys
 import time
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
 from monoserve.commands.batch.lines import Lines
 from monoserve.commands.batch.results import Results
-from monoserve.commands.process import STOP_SIGNALS, exit_now, load_service, run_loop
-from monoserve.core.flags import add_flags, parse_settings
+from monoserve.commands.process import STOP_SIGNALS, exit_now, load_service, read_settings, run_loop
 from monoserve.core.settings import ServerSettings, Settings
 
 log = logging.getLogger(__name__)
+
+_REPORT_EVERY_S = 10
 
 
 def main(arguments: list[str]) -> None:
@@ -27,8 +29,7 @@ def main(arguments: list[str]) -> None:
         files.add_argument(*spellings, type=Path, required=True, metavar="FILE", help=about)
     usage = "monoserve run-batch -i IN.jsonl -o OUT.jsonl MODEL [flags]"
     parser = argparse.ArgumentParser("monoserve run-batch", usage, parents=[files], allow_abbrev=False)
-    add_flags(parser)
-    settings = parse_settings(parser, arguments)
+    settings = read_settings(parser, arguments)
     paths, _ = files.parse_known_args(arguments)
     exit_now(run(settings, paths.input_file, paths.output_file))
 
@@ -40,6 +41,8 @@ def run(settings: Settings, input_path: Path, output_path: Path) -> int:
         responses_store_bytes=settings.server.responses_store_bytes,
         request_memory_bytes=settings.server.request_memory_bytes,
         max_num_queued_reqs=sys.maxsize,
+        enable_log_requests=settings.server.enable_log_requests,
+        otlp_traces_endpoint=settings.server.otlp_traces_endpoint,
     )
     settings, started, stopped_by = replace(settings, server=server), time.monotonic(), None
     log.info("Reading %s", input_path)
@@ -66,9 +69,10 @@ def _generate(settings: Settings, lines: Lines, results: Results) -> int | None:
 
     import asyncio
 
-    from tqdm.contrib.logging import tqdm_logging_redirect
-
+    from monoserve.api.monitor import refusal_log
     from monoserve.commands.batch.sending import send_all
+
+    refusal_log.disabled = True  # a 503 only paces the batch, and the results have every other refusal
 
     async def until_stopped() -> None:
         def stop(number: int) -> None:
@@ -79,23 +83,41 @@ def _generate(settings: Settings, lines: Lines, results: Results) -> int | None:
             sending.cancel()
 
         loop, seed = asyncio.get_running_loop(), settings.model.seed
-        sending = loop.create_task(send_all(service, lines.left(bad=False), results, seed, bar.update))
+        sending = loop.create_task(send_all(service, lines.left(bad=False), results, seed, progressed))
         for number in STOP_SIGNALS:
             loop.add_signal_handler(number, stop, number)
         with suppress(asyncio.CancelledError):
             await sending
 
-    with tqdm_logging_redirect(
-        desc="Running",
-        total=lines.count,
-        initial=results.counts.total(),
-        unit=" requests",
-        smoothing=0,  # replies come in bursts
-        mininterval=0.1 if sys.stderr.isatty() else 10,
-        loggers=[logging.getLogger("monoserve")],
-    ) as bar:
-        run_loop(until_stopped())
+    with _progress(lines, results) as progressed:
+        run_loop(service, until_stopped())
     return stopped_by
+
+
+@contextmanager
+def _progress(lines: Lines, results: Results) -> Iterator[Callable[[], object]]:
+    """Yields a function to call after each result. It moves a bar on a terminal, and otherwise logs now and then."""
+    from tqdm.contrib.logging import tqdm_logging_redirect
+
+    due = 0.0
+
+    def report() -> None:
+        nonlocal due
+        if (now := time.monotonic()) >= due:
+            due = now + _REPORT_EVERY_S
+            log.info("Running: %s of %s lines have a result", f"{results.counts.total():,}", f"{lines.count:,}")
+
+    if sys.stderr.isatty():
+        with tqdm_logging_redirect(
+            desc="Running",
+            total=lines.count,
+            initial=results.counts.total(),
+            unit=" requests",
+            smoothing=0,  # replies come in bursts
+        ) as bar:
+            yield bar.update
+    else:
+        yield report
 
 
 def _num_left(lines: Lines, results: Results) -> int:

@@ -6,9 +6,8 @@ import signal
 from typing import TYPE_CHECKING
 
 from monoserve.api.listener import bind, load_certificate, url_of
-from monoserve.commands.process import STOP_SIGNALS, exit_now, load_service, run_loop
+from monoserve.commands.process import STOP_SIGNALS, exit_now, load_service, read_settings, run_loop
 from monoserve.core.capacity import Capacity
-from monoserve.core.flags import add_flags, parse_settings
 from monoserve.observe.phases import end_phase, phase_seconds
 
 if TYPE_CHECKING:
@@ -17,27 +16,11 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-class Formatter(logging.Formatter):
-    """Formats log entries so that quoted text cannot forge one: later lines are indented, and control characters
-    escaped.
-    """
-
-    def format(self, record: logging.LogRecord) -> str:
-        return "\n  ".join(map(_printable, super().format(record).split("\n")))
-
-
-def _printable(line: str) -> str:
-    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in line)
-
-
 def main(arguments: list[str]) -> None:
     for number in STOP_SIGNALS:  # until the server installs its own handlers, there is nothing to drain
         signal.signal(number, lambda *_: exit_now(0))
-    for handler in logging.getLogger("monoserve").handlers:
-        handler.setFormatter(Formatter())
     parser = argparse.ArgumentParser("monoserve serve", usage="monoserve serve MODEL [flags]", allow_abbrev=False)
-    add_flags(parser)
-    settings = parse_settings(parser, arguments)
+    settings = read_settings(parser, arguments)
 
     listener = bind(settings.server.host, settings.server.port)
     tls = load_certificate(settings.server)
@@ -59,12 +42,17 @@ def main(arguments: list[str]) -> None:
         end_phase("server")
         phases = phase_seconds()
         log.info("Start-up, in seconds: %s", ", ".join(f"{name} {seconds:.2f}" for name, seconds in phases.items()))
-        _announce(service, sum(phases.values()), url_of(listener, tls))
+        summary = _summary(service, sum(phases.values()), url_of(listener, tls))
+        if settings.observe.log_format == "json":  # a container's log has stdout too, and must be JSON throughout
+            log.info("Ready", extra={"fields": {name.lower().replace(" ", "_"): summary[name] for name in summary}})
+        else:
+            log.info("Ready at %s", summary["URL"])
+            print("\n".join(f"{name:<10}{value}" for name, value in summary.items()), flush=True)
 
-    run_loop(serve(service, access, listener, tls, ready))
+    run_loop(service, serve(service, access, listener, tls, ready))
 
 
-def _announce(service: "Service", seconds: float, url: str) -> None:
+def _summary(service: "Service", seconds: float, url: str) -> dict[str, str]:
     import torch
 
     executor = service.model.engine.executor
@@ -72,7 +60,7 @@ def _announce(service: "Service", seconds: float, url: str) -> None:
     device = (
         torch.cuda.get_device_name() if executor.device.type == "cuda" else f"CPU, {torch.get_num_threads()} threads"
     )
-    lines = {
+    return {
         "Model": f"{', '.join(service.names)} ({service.model.config.architecture})",
         "Device": f"{device}, {str(executor.dtype).removeprefix('torch.')}",
         "KV pool": _describe_pool(capacity),
@@ -80,7 +68,6 @@ def _announce(service: "Service", seconds: float, url: str) -> None:
         "Ready in": f"{seconds:.1f} s",
         "URL": f"{url}/v1",
     }
-    print("\n".join(f"{name:<10}{value}" for name, value in lines.items()), flush=True)
 
 
 def _describe_pool(capacity: Capacity) -> str:

@@ -228,6 +228,10 @@ class ObserveSettings:
         metadata=about("torch_profiler_dir, profiler (torch or cuda), delay_iterations, max_iterations; all optional"),
     )
     disable_log_stats: bool = field(default=False, metadata=about("do not log statistics every 10 s"))
+    log_format: Literal["text", "json"] = field(default="text", metadata=about("json writes an object on each line"))
+    log_level: Annotated[str, Meta(pattern="(?i)^(debug|info|warning|error|critical)$")] = field(
+        default="info", metadata=about("debug, info, warning, error or critical", env="VLLM_LOGGING_LEVEL")
+    )
 
 
 @dataclass(frozen=True)
@@ -310,6 +314,10 @@ class ServerSettings:
     ssl_keyfile: str | None = field(default=None, metadata=about("the private key, if it is in another file"))
     responses_store_bytes: Annotated[int, Meta(ge=0)] = field(
         default=256 * 2**20, metadata=about("memory for stored responses, such as 1G, with LRU eviction")
+    )
+    enable_log_requests: bool = field(default=False, metadata=about("log a line for each request, without its text"))
+    otlp_traces_endpoint: str | None = field(
+        default=None, metadata=about("an OpenTelemetry collector, which gets a span for each request that generates")
     )
 
     @property

@@ -265,29 +265,29 @@ _GROUPS = (
         only={"disable-fastapi-docs": [False], "enable-offline-docs": [False]},
     ),
     _Group(
-        "there is no /load and no /tokenizer_info",
-        "use /get_load, or the tokenizer's files",
-        only={"enable-server-load-tracking": [False], "enable-tokenizer-info-endpoint": [False]},
+        "there is no /tokenizer_info", "use the tokenizer's files", only={"enable-tokenizer-info-endpoint": [False]}
     ),
     # Logs, metrics and traces
+    _Group("/load always counts the open requests", switches="enable-server-load-tracking"),
     _Group(
-        "the log is plain text on stderr, with no line for a request",
-        "log requests at a reverse proxy",
-        only={
-            "enable-log-requests": [False],
-            "enable-log-outputs": [False],
-            "disable-uvicorn-access-log": [True],
-            "log-error-stack": [False],
-            "log-config-file": [],
-        },
+        "the log never has a request's text",
+        "use --enable-log-requests, and record texts in the client",
+        only={"enable-log-outputs": [False]},
         switches="enable-log-deltas",
-        options="uvicorn-log-level disable-access-log-for-endpoints max-log-len",
+        options="max-log-len",
     ),
     _Group(
-        "/metrics always has the same series, MFU among them, and no traces are exported",
+        "there is no uvicorn, and the only line for each request is that of --enable-log-requests, which skips probes",
+        "use that flag",
+        only={"disable-uvicorn-access-log": [True]},
+        options="uvicorn-log-level disable-access-log-for-endpoints",
+    ),
+    _Group("an unforeseen error is always logged with its stack, and a refusal never", switches="log-error-stack"),
+    _Group("the log goes to stderr", "use --log-format and --log-level", only={"log-config-file": []}),
+    _Group(
+        "/metrics always has the same series, MFU among them, and a span always has the same attributes",
         "drop it; POST /profile shows where a step's time goes",
         only={
-            "otlp-traces-endpoint": [],
             "show-hidden-metrics-for-version": [],
             "kv-cache-metrics": [False],
             "cudagraph-metrics": [False],
@@ -364,9 +364,7 @@ _VARIABLES = (
     ),
     _Group("responses are stored", "use --responses-store-bytes 0", only={"VLLM_ENABLE_RESPONSES_API_STORE": [1]}),
     _Group("a flag sets the pool's size", "use --kv-cache-memory-bytes", only={"VLLM_CPU_KVCACHE_SPACE": [0]}),
-    _Group(
-        "the log is plain text on stderr", "reshape it where it is collected", only={"VLLM_LOGGING_CONFIG_PATH": []}
-    ),
+    _Group("the log goes to stderr", "use --log-format and --log-level", only={"VLLM_LOGGING_CONFIG_PATH": []}),
 )
 
 

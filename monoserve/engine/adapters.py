@@ -45,6 +45,7 @@ class Adapters:
         for source, folder in self._unread:
             with _at_startup():
                 self._by_name[source.name] = self.read(source, next(self._numbers), folder).result()
+            _log_loaded(source)
         if len(self._by_name) > self.settings.max_loras:
             counts = len(self._by_name), self.settings.max_loras
             log.info("The %d adapters take turns, since only %d can run at once (--max-loras)", *counts)
@@ -65,7 +66,7 @@ class Adapters:
             self._check(source, taken=[] if in_place else list(self._by_name))
             self._by_name[source.name] = await asyncio.wrap_future(self.read(source, next(self._numbers)))
         _free_unused()
-        log.info("Loaded the adapter %r from %r", source.name, source.path)
+        _log_loaded(source)
 
     async def unload(self, name: str) -> None:
         async with self._changing.setdefault(name, asyncio.Lock()):
@@ -108,6 +109,10 @@ class Adapters:
         if name in taken:
             cure = "choose another name, or replace it with load_inplace"
             raise InvalidRequest(f"an adapter named {name!r} has already been loaded; {cure}", "lora_name")
+
+
+def _log_loaded(source: AdapterSource) -> None:
+    log.info("Loaded the adapter %r from %r", source.name, source.path)
 
 
 def _free_unused() -> None:

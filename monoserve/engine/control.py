@@ -82,7 +82,7 @@ class Control:
         if level not in (0, 1, 2):
             raise InvalidRequest(f"level must be 0, 1 or 2, not {level!r}", "level")
         _check_mode(mode)
-        async with self._turn("sleep"):
+        async with self._turn(f"Sleep at level {level} (mode {mode})", "sleep"):
             await self._halt(mode, f"sleep {level}")
             if level == 1 and self._residency.has_weights:
                 await self._move(self._residency.save_weights)  # the one part that can fail, so it comes first
@@ -105,7 +105,7 @@ class Control:
         if unknown := [tag for tag in tags if tag not in TAGS]:
             raise InvalidRequest(f"tags must be among {', '.join(TAGS)}, not {unknown[0]!r}", "tags")
         residency = self._residency
-        async with self._turn("wake"):
+        async with self._turn(f"Wake of {', '.join(dict.fromkeys(tags)) or 'everything'}", "wake"):
             weights = not residency.has_weights and (not tags or "weights" in tags)
             kv = not residency.has_kv and (not tags or "kv_cache" in tags)
             if weights or kv:
@@ -127,7 +127,7 @@ class Control:
     @_shielded
     async def pause(self, mode: str, clear_cache: bool) -> None:
         _check_mode(mode)
-        async with self._turn():
+        async with self._turn(f"Pause (mode {mode})"):
             await self._halt(mode, "pause")
             self._paused = True
             if clear_cache:
@@ -136,7 +136,7 @@ class Control:
     @_shielded
     async def resume(self) -> list[str]:
         """Returns `waiting_for`."""
-        async with self._turn():
+        async with self._turn("Resume"):
             if not (self._residency.has_weights and self._residency.has_kv):
                 raise WrongState("the engine is asleep and has given its memory back; wake it instead")
             self._paused = False
@@ -147,16 +147,18 @@ class Control:
         """Empties the prefix cache. Requests that go on running keep their pages, which no later request can find."""
         engine = self._engine
         if running_too:
-            async with self._turn():
+            async with self._turn("Reset of the prefix cache and of running requests"):
                 await engine.halt()
                 if below_too:
                     engine.drop_kv()
                 else:
                     await self._guarded(engine.evict_kv())
-        elif below_too:
+            return
+        if below_too:
             engine.apply(engine.scheduler.reset_prefix_cache(evicts=False))
         else:
             await self._guarded(engine.connections.evict_all())
+        log.info("Reset the prefix cache")
 
     @_shielded
     async def load(self, check: Callable[[], Update], version: str | None, complete: bool | None = None) -> str:
@@ -170,7 +172,7 @@ class Control:
         except StartupError as error:
             raise InvalidRequest(f"{error}. No weight has changed") from None
         lacking = [name for name in self._store.weights.by_name if name not in update.places]
-        async with self._turn():
+        async with self._turn("Weight update"):
             # Only now can this be known: a resume may have come while the files were received or checked.
             if lacking and not complete and not self.waiting_for:
                 raise WrongState(
@@ -187,14 +189,14 @@ class Control:
     async def update(self, write: Callable[[], Awaitable[None]], version: str | None) -> str:
         """Runs `write` while no step runs, and returns the new version."""
         check_version(version)
-        async with self._turn():
+        async with self._turn("Weight update"):
             await self._write(write, version)
             return self._store.version
 
     @_shielded
     async def rename_weights(self, version: str) -> None:
         check_version(version)
-        async with self._turn():
+        async with self._turn("Change of the weight version"):
             self._store.advance(version)
 
     def close(self) -> None:
@@ -207,16 +209,27 @@ class Control:
         self._residency.close()
 
     @asynccontextmanager
-    async def _turn(self, timed: str | None = None) -> AsyncIterator[None]:
+    async def _turn(self, call: str, timed: str | None = None) -> AsyncIterator[None]:
+        """Runs one call while no other runs, and logs the state that it leaves."""
         async with self._lock:
             self._engine.check_alive()
             started = time.monotonic()
             try:
                 yield
+            except BaseException:
+                log.warning("%s has failed. %s", call, self._state())
+                raise
             finally:
                 self._settle()
+            seconds = time.monotonic() - started
+            log.info("%s took %.2f s. %s", call, seconds, self._state())
             if timed:
-                self._engine.meter.metrics.sleep_seconds[timed].observe(time.monotonic() - started)
+                self._engine.meter.metrics.sleep_seconds[timed].observe(seconds)
+
+    def _state(self) -> str:
+        steps = f"wait for {', '.join(self.waiting_for)}" if self.waiting_for else "run"
+        steps = "have ended" if self._engine.error else steps
+        return f"The weight version is {self._store.version!r}, and steps {steps}"
 
     def _settle(self) -> None:
         self.is_sleeping = bool(self.waiting_for)

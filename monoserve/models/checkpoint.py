@@ -2,12 +2,14 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
 from monoserve.core.errors import StartupError
 from monoserve.core.files import read_json
 from monoserve.core.settings import SourceSettings
+from monoserve.observe import logs
 
 _INDEX = "model.safetensors.index.json"
 _ONE_FILE = "model.safetensors"
@@ -38,11 +40,25 @@ def find_folder(name: str, files: list[str], source: SourceSettings, revision: s
     if name.startswith(("/", ".", "~")) or os.path.exists(folder):
         return None
     from huggingface_hub import snapshot_download  # slow to import, and a folder needs none of it
+    from huggingface_hub.utils.tqdm import tqdm
 
+    class Bar(tqdm):
+        """Draws only on a terminal or in a notebook. The Hub's client draws its count of files anywhere."""
+
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            options["disable"] = options.get("disable") or None
+            super().__init__(*arguments, **options)  # type: ignore[no-untyped-call]
+
+    logs.take_over("huggingface_hub")
     try:
         return Path(
             snapshot_download(
-                name, revision=revision, cache_dir=source.download_dir, token=source.hf_token, allow_patterns=files
+                name,
+                revision=revision,
+                cache_dir=source.download_dir,
+                token=source.hf_token,
+                allow_patterns=files,
+                tqdm_class=Bar,
             )
         )
     except Exception as error:  # the client raises its own errors, its HTTP library's and the system's

@@ -230,7 +230,7 @@ def read_into(targets: Sequence[tuple[Encoded[Stored], Weight]], stream: Stream)
     with ExitStack() as stack:
         files = _open_all([stored for source, _ in targets for stored in source.tensors.values()], stack)
         bar = stack.enter_context(
-            tqdm(desc="Loading weights", total=sum(sizes), unit="B", unit_scale=True, leave=False)
+            tqdm(desc="Loading weights", total=sum(sizes), unit="B", unit_scale=True, leave=False, disable=None)
         )
         done = stack.enter_context(ThreadPoolExecutor(_READERS, "reader")).map(read, batches)
         for size, _ in zip(sizes, done, strict=True):

@@ -2,9 +2,11 @@
 
 import bisect
 import itertools
+import operator
 import os
 import resource
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,6 +27,8 @@ _TOKEN_GAP_EDGES = (*_GAP_EDGES, 7.5, 10, 20, 40, 80)
 _REQUEST_EDGES = (0.3, 0.5, 0.8, 1, 1.5, 2, 2.5, 5, 10, 15, 20, 30, 40, 50, 60, 120, 240, 480, 960, 1920, 7680)
 _READ_EDGES = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.2, 0.3, 0.5, 0.75, 1, 5)
 _DESCRIPTOR_EDGES = (1, 10, 20, 30, 50, 75, 100, 200, 400, 1000, 2000, 4000, 10000, 20000, 50000)
+_HTTP_SHORT = (0.01, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 0.75, 1, 1.5, 2, 2.5, 3, 3.5, 4, 4.5, 5, 7.5, 10, 30, 60)
+_HTTP_EDGES = (*_HTTP_SHORT, 120, 300, 900)  # vLLM's buckets end at 60 s
 _FETCH_STAGES = ("waiting_to_start", "in_progress", "completed_waiting")
 _SLEEP_STATES = {"awake": None, "weights_offloaded": 1, "discard_all": 2}
 _DESCRIPTORS = "/proc/self/fd"
@@ -43,6 +47,10 @@ class Histogram:
     def observe(self, value: float, times: int = 1) -> None:
         self._counts[bisect.bisect_left(self.edges, value)] += times
         self.total += value * times
+
+    def add(self, other: "Histogram") -> None:
+        self._counts = list(map(operator.add, self._counts, other._counts))
+        self.total += other.total
 
     def buckets(self) -> list[tuple[str, int]]:
         """Returns Prometheus's cumulative buckets: each upper edge, with the number of values up to that edge."""
@@ -129,6 +137,7 @@ class Metrics:
         self.sleep_seconds = {name: Histogram((0.01, 0.1, 1, 10, 30, 60, 120, 300, 600)) for name in ("sleep", "wake")}
         self._labels = {"model_name": model_name, "engine": "0"}
         self._cache_config = {"engine": "0"} | {name: str(value) for name, value in cache_config.items()}
+        self._http = defaultdict[tuple[str, str, int], Histogram](lambda: Histogram(_HTTP_EDGES))
         self._histograms: list[tuple[str, str, Histogram]] = []
 
         lengths = tuple(n for power in range(10) for m in (1, 2, 5) if (n := m * 10**power) <= max_model_len)
@@ -157,6 +166,10 @@ class Metrics:
         )
         self.descriptors = add("nixl_num_descriptors", "Contiguous memory ranges in a read", _DESCRIPTOR_EDGES)
 
+    def count_http(self, method: str, route: str, status: int, seconds: float) -> None:
+        """Records an HTTP request. `method` and `route` become labels, so a client must not be free to choose them."""
+        self._http[method, route, status].observe(seconds)
+
     def exposition(self) -> bytes:
         registry = CollectorRegistry()
         registry.register(self)
@@ -171,6 +184,7 @@ class Metrics:
             yield from self._speculation(self.drafts)
         yield from self._transfers()
         yield from self._tier_and_saves()
+        yield from self._http_requests()
         yield from process_metrics()
         for name, about, histogram in self._histograms:
             family = HistogramMetricFamily(f"vllm:{name}", about, labels=list(self._labels))
@@ -277,6 +291,21 @@ class Metrics:
         )
         yield counter("hidden_states_saved_tokens", "Tokens whose hidden states were saved", saves.tokens)
         yield counter("hidden_states_failed_requests", "Requests whose states could not be saved", saves.failures)
+
+    def _http_requests(self) -> Iterator[Metric]:
+        """Yields the series of vLLM's HTTP server. Its `status` is a class, such as 4xx, so `code` adds the number."""
+        model_name, labels = self._labels["model_name"], ["model_name", "method", "handler", "status", "code"]
+        counts = CounterMetricFamily("http_requests", "HTTP requests that have ended", labels=labels)
+        times = HistogramMetricFamily("http_request_duration_seconds", "From the headers to the end", labels=labels)
+        overall = Histogram(_HTTP_EDGES)
+        for (method, route, status), histogram in self._http.items():
+            values, buckets = [model_name, method, route, f"{status // 100}xx", str(status)], histogram.buckets()
+            counts.add_metric(values, buckets[-1][1])
+            times.add_metric(values, buckets, histogram.total)
+            overall.add(histogram)
+        summed = HistogramMetricFamily("http_request_duration_highr_seconds", "Of all routes", labels=labels[:1])
+        summed.add_metric([model_name], overall.buckets(), overall.total)
+        yield from (counts, times, summed)
 
     def _gauge(self, name: str, about: str, value: float | tuple[str, Mapping[str, float]]) -> Metric:
         return self._fill(Metric(f"vllm:{name}", about, "gauge"), "", value)

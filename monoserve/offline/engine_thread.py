@@ -22,8 +22,21 @@ _CLOSED = "this LLM has been closed, by its owner or because the main thread has
 _EXIT_TIMEOUT_S = 10
 
 
+def _refuse_log_settings(settings: Settings) -> None:
+    for group, name in [
+        (settings.observe, "log_format"),
+        (settings.observe, "log_level"),
+        (settings.server, "enable_log_requests"),
+        (settings.server, "otlp_traces_endpoint"),
+    ]:
+        if getattr(group, name) != getattr(type(group), name):
+            cure = "set up Python's logger `monoserve`, and read a request's times from RequestOutput.metrics"
+            raise StartupError(f"{name} is for the commands; in a program, {cure}")
+
+
 class EngineThread:
     def __init__(self, settings: Settings) -> None:
+        _refuse_log_settings(settings)
         self._loop = uvloop.new_event_loop()
         self._closing = asyncio.Event()
         self._is_closed = False

@@ -94,7 +94,8 @@ def wait_for(jobs: Sequence[Job], engine_thread: EngineThread, use_tqdm: bool) -
     for job in jobs:
         job.output.add_done_callback(finished.put)
     left, tokens = len(jobs), 0
-    with tqdm(total=left, desc="Processed prompts", disable=not use_tqdm or not jobs) as bar:
+    # With None, tqdm draws only on a terminal or in a notebook.
+    with tqdm(total=left, desc="Processed prompts", disable=None if use_tqdm and jobs else True) as bar:
         while left:
             try:
                 output = finished.get(timeout=_POLL_S).result()
@@ -102,7 +103,7 @@ def wait_for(jobs: Sequence[Job], engine_thread: EngineThread, use_tqdm: bool) -
                 engine_thread.call(lambda: _check_progress(engine_thread.model))
                 continue
             left, tokens = left - 1, tokens + sum(len(choice.token_ids) for choice in output.outputs)
-            if use_tqdm:
+            if not bar.disable:
                 bar.set_postfix_str(f"{tokens / max(bar.format_dict['elapsed'], 1e-3):,.0f} tokens/s", refresh=False)
                 bar.update()
     return [job.output.result() for job in jobs]

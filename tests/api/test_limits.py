@@ -17,9 +17,10 @@ from aiohttp import web
 
 from monoserve.api.bodies import MAX_DEPTH
 from monoserve.api.errors import MAX_BODY_BYTES
-from monoserve.commands.serve import Formatter
+from monoserve.api.monitor import refusal_log
 from monoserve.connectors import Connector
 from monoserve.core.sampling import MAX_CHOICES, MAX_STOP_LENGTH, MAX_STOP_STRINGS
+from monoserve.observe.logs import TextFormatter
 from tests.api.sockets import answer, connect, head, load, paused, request
 from tests.servers import thread_server, wait_until
 
@@ -46,9 +47,10 @@ def strict(tiny):
 
 
 @pytest.fixture(autouse=True)
-def nothing_is_logged(caplog):
+def only_refusals_are_logged(caplog):
     yield
-    assert [record.getMessage() for record in caplog.get_records("call") if record.levelno >= logging.WARNING] == []
+    records = [record for record in caplog.get_records("call") if record.name != refusal_log.name]
+    assert [record.getMessage() for record in records if record.levelno >= logging.WARNING] == []
 
 
 def test_a_full_queue_says_when_to_come_back_and_frees_its_places(strict):
@@ -304,9 +306,9 @@ def test_bad_bytes_outside_the_body_get_4xx_in_the_usual_shape(server, lines):
 
 
 def test_text_cannot_forge_a_log_entry():
-    record = logging.makeLogRecord({"msg": "A peer at %s failed", "args": (FORGERY + "\udcffé",)})
-    first, *rest = Formatter().format(record).splitlines()
-    assert first == r"A peer at forged\r" and rest[-1].endswith(r"\udcffé failed")
+    record = logging.makeLogRecord({"name": "monoserve", "msg": "A peer at %s failed", "args": (FORGERY + "\udcffé",)})
+    first, *rest = TextFormatter().format(record).splitlines()
+    assert first.endswith(r" A peer at forged\r") and rest[-1].endswith(r"\udcffé failed")
     assert all(line.startswith("  ") and line.isprintable() for line in rest)
 
 

@@ -48,7 +48,7 @@ def test_only_routes_that_read_nothing_lack_a_body(document):
     lacking = {
         path for (method, path), one in operations(document).items() if method == "POST" and "requestBody" not in one
     }
-    assert lacking == {"/resume", "/stop_profile", *TRANSFER_ENGINE_PATHS}
+    assert lacking == {"/ping", "/resume", "/stop_profile", *TRANSFER_ENGINE_PATHS}
 
 
 def test_each_route_reads_every_field_of_its_body_and_refuses_in_the_stated_shape(server, document):

@@ -149,12 +149,14 @@ class Producer(RequestHandler, PoolUser):
         channel.send(m.Hello(*about, self._settings.kv_lease_duration, region))
         session = ProducerSession(self._engine, self._leases, channel)
         self._sessions[session] = http
+        log.info("The consumer at %s has opened a link", http.remote)
         try:
             await session.serve()
         except msgspec.DecodeError as error:
             log.warning("The consumer at %s makes no sense, so its link is closed: %s", http.remote, error)
         finally:
             del self._sessions[session]
+            log.info("The link to the consumer at %s has ended", http.remote)
         return socket
 
     async def _admit(self, socket: web.WebSocketResponse) -> bool:
