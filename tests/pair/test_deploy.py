@@ -11,6 +11,7 @@ import pytest
 import yaml
 
 from monoserve import LLM
+from monoserve.api.routes import OPEN_ROUTES
 from monoserve.connectors.nixl.settings import resolve_settings, split_peers
 from monoserve.core.errors import StartupError
 from monoserve.core.flags import add_flags, parse_settings
@@ -84,6 +85,26 @@ def test_the_deployments_flags_are_understood():
         if manifest["kind"] == "StatefulSet":
             commands.append(manifest["spec"]["template"]["spec"]["containers"][0]["args"])
     assert [transfer(*command[1:]).kv_role for command in commands] == ["producer", "consumer"] * 2
+
+
+def test_the_manifest_for_one_server_fits_its_flags_its_routes_and_its_shutdown():
+    manifests = yaml.safe_load_all((ROOT / "deploy/kubernetes-single.yaml").read_text())
+    by_kind = {manifest["kind"]: manifest for manifest in manifests}
+    service, template = by_kind["Service"]["spec"], by_kind["Deployment"]["spec"]["template"]
+    pod, [container] = template["spec"], template["spec"]["containers"]
+    add_flags(parser := argparse.ArgumentParser())
+    settings = parse_settings(parser, container["args"]).server
+    assert service["selector"] == template["metadata"]["labels"] and service["ports"][0]["targetPort"] == settings.port
+    keyless = [{"path": route.path, "port": settings.port} for route in OPEN_ROUTES]
+    assert all(container[f"{probe}Probe"]["httpGet"] in keyless for probe in ("startup", "liveness", "readiness"))
+    delay = container["lifecycle"]["preStop"]["sleep"]["seconds"]
+    assert pod["terminationGracePeriodSeconds"] > delay + settings.shutdown_timeout
+    assert container["envFrom"] == [{"secretRef": {"name": "monoserve"}}]
+    mounts = {mount["mountPath"]: mount["name"] for mount in container["volumeMounts"]}
+    volumes = {volume["name"]: volume for volume in pod["volumes"]}
+    assert "emptyDir" in volumes[mounts["/tmp"]]  # the root is read-only
+    claim = by_kind["PersistentVolumeClaim"]["metadata"]["name"]
+    assert volumes[mounts["/cache"]]["persistentVolumeClaim"]["claimName"] == claim
 
 
 def test_no_docker_run_in_the_manual_publishes_a_keyless_server():
