@@ -1,5 +1,7 @@
 """Parses one choice of a chat into reasoning, content and tool calls."""
 
+from collections.abc import Sequence
+
 from monoserve.text.replies.json_text import is_json_object
 from monoserve.text.replies.parts import Arguments, Call, Part
 from monoserve.text.replies.reply_format import ReplyFormat
@@ -27,14 +29,27 @@ class ChoiceParser:
     def take(self) -> tuple[Segment, list[Part]]:
         segment = self._transcript.take()
         parts = self._reader.read(segment)
-        for part in parts:
-            if isinstance(part, Call):
-                self._arguments.append([])
-            elif isinstance(part, Arguments):
-                self._arguments[-1].append(part.text)
+        self._note_calls(parts)
         has_called = segment.finish_reason == "stop" and not self._is_named and self._are_calls_whole()
         self.finish_reason = "tool_calls" if has_called else segment.finish_reason
         return segment, parts
+
+    def pass_through(self, tokens: Sequence[int]) -> list[Part]:
+        """Returns the parts that `take` would give after these tokens, at a fraction of the cost.
+
+        The conditions of `Transcript.pass_through` apply. Most tokens give one part, but any number may come.
+        """
+        shares, text = self._transcript.pass_shares(tokens)
+        parts = self._reader.add(tokens, shares, text)
+        self._note_calls(parts)
+        return parts
+
+    def _note_calls(self, parts: list[Part]) -> None:
+        for part in parts:
+            if type(part) is Arguments:
+                self._arguments[-1].append(part.text)
+            elif type(part) is Call:
+                self._arguments.append([])
 
     def _are_calls_whole(self) -> bool:
         """Returns whether there are calls and all have valid arguments.

@@ -227,10 +227,14 @@ class Transcript:
 
         It is for a request without stop strings and logprobs, once all earlier tokens have been taken.
         """
-        text = "".join(self._detokenizer.add(tokens))
+        return self.pass_shares(tokens)[1]
+
+    def pass_shares(self, tokens: Sequence[int]) -> tuple[list[str], str]:
+        """Does what `pass_through` does, and returns the tokens' shares too."""
+        text = "".join(shares := self._detokenizer.add(tokens))
         self.num_tokens += len(tokens)
         self._offset = self._taken_length = self._taken_length + len(text)
-        return text
+        return shares, text
 
     def _last_shares(self, ids: Sequence[int]) -> list[str]:
         hides_last = self.finish_reason == "stop" and not self._params.include_stop_str_in_output

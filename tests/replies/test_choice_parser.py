@@ -71,3 +71,29 @@ def test_a_stream_joins_to_the_plain_reply_wherever_its_segments_end(tokenizer, 
         raise AssertionError("it never finished")
 
     assert read(data.draw(st.lists(st.integers(0, len(tokens))))) == read([]) == read(range(len(tokens)))
+
+
+@pytest.mark.parametrize("syntax", REPLY_FORMATS)
+@pytest.mark.parametrize("thinking", ["may", "open", "closed"])
+def test_tokens_that_are_passed_through_give_the_parts_of_those_that_are_taken(tokenizer, syntax, thinking):
+    call = write_calls(syntax, [("f", {"text": 'é🦜 "a"\n'})])
+    # The fence opens long before the call that it makes an example.
+    text = f"<think>\nHm `</think>` é.\n</think>\n\nSo:\n```\n{'a <b ' * 400}\n{call}\n```\n{call}"
+    tokens = tokenizer.encode(text, False)
+
+    def read(is_passed):
+        transcript = Transcript(tokenizer, Request([1], SamplingParams(), len(tokens) + 1))
+        spec = ReplySpec((Tool("f", None, False),), thinking=thinking)
+        parser, steps = ChoiceParser(transcript, REPLY_FORMATS[syntax], spec, False), []
+        for place, token in enumerate([*tokens, min(tokenizer.eos_tokens)]):
+            if is_passed and 0 < place < len(tokens):
+                parts = parser.pass_through([token])
+            else:
+                transcript.add(Delta((token,), finish_reason="stop" if place == len(tokens) else None))
+                parts = parser.take()[1]
+            steps.append((parts, parser.num_reasoning_tokens, parser.finish_reason))
+        return steps
+
+    steps = read(is_passed=True)
+    assert steps == read(is_passed=False) and steps[-1][2] == "tool_calls"
+    assert sum(parts.count(Call("f")) for parts, _, _ in steps) == 1

@@ -23,6 +23,7 @@ from monoserve.text.replies.scanner import SPACE, Scanner, Sink, Wait
 from monoserve.text.replies.spec import ReplySpec
 
 _BLANKS = re.compile(r"[ \t\r]*")
+_MAX_UNTRACKED = 1024  # pieces; tracking a long reply at once would hold up the event loop
 _QUOTE_CATEGORIES = ("Ps", "Pi", "Pf")  # opening brackets, and quotation marks, which languages use either way round
 
 
@@ -30,12 +31,20 @@ class FreeText:
     """Passes free text to a sink, holding whitespace back until it is known not to be padding around a call."""
 
     def __init__(self, sink: Sink, has_fences: bool = True) -> None:
-        self.markdown = Markdown(has_fences)
+        self._markdown = Markdown(has_fences)
         self._indentation = Indentation()
+        self._untracked: list[
+            str
+        ] = []  # text that those two have not seen, since only a marker makes their state matter
         self._sink = sink
         self._last = ""  # the last non-whitespace character since the start or the last call
         self._space: list[str] = []
         self._has_text = self._is_after_call = False
+
+    @property
+    def markdown(self) -> Markdown:
+        self._track()
+        return self._markdown
 
     @property
     def is_fresh(self) -> bool:
@@ -44,7 +53,7 @@ class FreeText:
 
     @property
     def in_code(self) -> bool:
-        return self.markdown.in_code or self._indentation.in_code
+        return self.markdown.in_code or self._indentation.in_code  # the first brings the second up to date
 
     @property
     def is_after_quote(self) -> bool:
@@ -56,24 +65,34 @@ class FreeText:
         return self._last == ":"
 
     def add(self, text: str) -> None:
-        self.markdown.add(text)
-        self._indentation.add(text)
-        self._emit(text)
+        self._untracked.append(text)
+        if len(self._untracked) > _MAX_UNTRACKED:
+            self._track()
+        if text and text[-1] not in SPACE and not self._space and not self._is_after_call:  # most tokens
+            self._has_text, self._last = True, text[-1]
+            self._sink(text)
+        else:
+            self._emit(text)
 
     def add_quoted(self, text: str) -> None:
         """Adds a call that is only quoted as an example. Backticks in its arguments neither begin nor end code."""
-        self.markdown.add(text[:1])
-        self._indentation.add(text[:1])
+        self._untracked.append(text[:1])
         self._emit(text)
 
     def note_call(self) -> None:
         """Resets the Markdown state, because the text after a call starts afresh."""
-        self.markdown, self._indentation, self._last = Markdown(), Indentation(), ""
+        self._markdown, self._indentation, self._untracked, self._last = Markdown(), Indentation(), [], ""
         self._space, self._is_after_call = [], True
 
     def finish(self) -> None:
         if not self._is_after_call:
             self._sink("".join(self._space))
+
+    def _track(self) -> None:
+        if self._untracked:
+            text, self._untracked = "".join(self._untracked), []
+            self._markdown.add(text)
+            self._indentation.add(text)
 
     def _emit(self, text: str) -> None:
         if words := text.rstrip(SPACE):

@@ -3,7 +3,7 @@
 No sequence of tokens is an error. Text in a header's place that is no header becomes a message of its own.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from monoserve.text.replies.harmony_header import ANALYSIS, CALL, CHANNEL, CONSTRAIN, MESSAGE, START, Header
 from monoserve.text.replies.parts import Arguments, Break, Call, Content, Part, Reasoning, join_parts
@@ -17,6 +17,7 @@ _Kind = type[Reasoning] | type[Content] | type[Arguments]
 class HarmonyParser:
     def __init__(self, markers: Mapping[int, str], spec: ReplySpec) -> None:
         self._markers, self._spec = markers, spec
+        self._marker_ids = frozenset(markers)
         self._parts: list[Part] = []
         self._position = 0  # the index of the token that is being read
         self._num_calls = 0
@@ -48,15 +49,28 @@ class HarmonyParser:
         return range(self._text_start, self._position) if self._kind is Content and self._has_text else range(0)
 
     def read(self, segment: Segment) -> list[Part]:
-        for token, share in zip(segment.ids, segment.shares, strict=True):
+        parts = self.add(segment.ids, segment.shares, segment.text)
+        if not segment.finish_reason:
+            return parts
+        self._end_section(is_cut=segment.finish_reason != "stop" or segment.stop_reason is not None)
+        return join_parts(parts + self._take_parts())
+
+    def add(self, ids: Sequence[int], shares: Sequence[str], text: str) -> list[Part]:
+        """Reads the fields of a segment that is not the last."""
+        if self._section is None and self._has_text and self._kind and self._marker_ids.isdisjoint(ids):  # most tokens
+            self._position += len(ids)
+            said = "".join(shares)  # `text` may run ahead of the tokens
+            return [self._kind(said)] if said and self._is_reported else []
+        for token, share in zip(ids, shares, strict=True):
             if marker := self._markers.get(token):
                 self._add("\ufffd" * share.count("\ufffd"))  # for a character that the marker left unfinished
                 self._follow(marker)
             else:
                 self._add(share)
             self._position += 1
-        if segment.finish_reason:
-            self._end_section(is_cut=segment.finish_reason != "stop" or segment.stop_reason is not None)
+        return self._take_parts()
+
+    def _take_parts(self) -> list[Part]:
         parts, self._parts = self._parts, []
         return join_parts(parts) if len(parts) > 1 else parts
 
@@ -124,8 +138,12 @@ class HarmonyParser:
             self._emit(Arguments("{}"))
         self._kind, self._has_text, self._message_start = None, False, end
 
+    @property
+    def _is_reported(self) -> bool:
+        return self._kind is not Arguments or self._spec.parallel or self._num_calls == 1
+
     def _emit(self, part: Part) -> None:
-        if self._kind is not Arguments or self._spec.parallel or self._num_calls == 1:
+        if self._is_reported:
             self._parts.append(part)
 
 

@@ -10,12 +10,13 @@ _IN_STRING = {mark: re.compile(rf"[^{mark}\\]*") for mark in "\"'"}
 _BETWEEN = re.compile(r'[^"{}\[\]<]*')
 _SCALAR = re.compile(r"[\w.+-]*")
 _ESCAPE = re.compile(r'\\(["\\/bfnrt]|ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}|u(?!d[89a-f])[0-9a-f]{4})', re.I)
+_ENCODER = json.JSONEncoder(ensure_ascii=False)  # json.dumps would build one for every token
 _ARGUMENT_KEYS = ("arguments", "parameters")
 _CALL_KEYS = ("name", "type", "id", *_ARGUMENT_KEYS)
 
 
 def quote(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+    return _ENCODER.encode(text)
 
 
 def is_json_object(text: str) -> bool:

@@ -13,7 +13,7 @@ from monoserve.text.replies.rules import GAP, SPACES, Rules, either
 from monoserve.text.replies.scanner import Scanner, Wait
 from monoserve.text.replies.spec import ReplySpec, Thinking
 
-_NEWLINES = re.compile(r"\n*")
+_NEWLINES = re.compile(r"[\n]*")
 
 
 class ThinkTags(NamedTuple):

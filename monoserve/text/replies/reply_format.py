@@ -1,8 +1,8 @@
 """A model's reply format: how it writes reasoning and tool calls, with the parser and the grammar for that format."""
 
-from array import array
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import accumulate
 
 from monoserve.core.errors import InvalidRequest, StartupError
 from monoserve.text.grammars.sources import Source
@@ -40,28 +40,32 @@ class ReplyParser:
         return self._scanner.reasoning_end
 
     def add(self, text: str) -> list[Part]:
-        return self._advance(text, last=False)
+        if self._parser is None:
+            return [Content(text)] if text else []
+        scanner = self._scanner
+        if not scanner.pass_on(text):
+            self._advance(self._parser, text, last=False)
+        parts, scanner.parts = scanner.parts, []
+        return join_parts(parts) if len(parts) > 1 else parts
 
     def finish(self, is_cut: bool = False) -> list[Part]:
         """Returns the parts that were held back.
 
         `is_cut` means that the model had not finished, so it might still have closed what it left open.
         """
-        self._scanner.is_cut = is_cut
-        return self._advance("", last=True)
-
-    def _advance(self, text: str, last: bool) -> list[Part]:
         if self._parser is None:
-            return [Content(text)] if text else []
-        scanner = self._scanner
-        scanner.push(text, last)
+            return []
+        self._scanner.is_cut = is_cut
+        self._advance(self._parser, "", last=True)
+        return join_parts(self._scanner.parts)
+
+    def _advance(self, parser: Wait[None], text: str, last: bool) -> None:
+        self._scanner.push(text, last)
         try:
-            next(self._parser)
+            next(parser)
         except StopIteration:
             self._parser = None
-            scanner.content(scanner.rest())
-        parts, scanner.parts = scanner.parts, []
-        return join_parts(parts) if len(parts) > 1 else parts
+            self._scanner.content(self._scanner.rest())
 
 
 def _read(scanner: Scanner, tags: ThinkTags, syntax: CallSyntax, spec: ReplySpec) -> Wait[None]:
@@ -75,35 +79,41 @@ class _TagReader:
     """Gives a ReplyParser the text of segments, and finds the tokens of its reasoning."""
 
     def __init__(self, parser: ReplyParser, spec: ReplySpec) -> None:
-        self.num_reasoning_tokens = 0
         self._parser = parser
         self._num_tokens = 0
-        self._is_counting = spec.thinking != "closed"
-        self._offsets = array("Q")  # the text offset of each token that may be reasoning
+        self._num_reasoning_tokens = 0  # final once `_shares` is None
+        self._shares: list[str] | None = None if spec.thinking == "closed" else []  # of tokens that may be reasoning
+
+    @property
+    def num_reasoning_tokens(self) -> int:
+        """The number of tokens from the first one through the one that ends the think block."""
+        if self._shares is not None and self._parser.reasoning_end is None:
+            return self._num_tokens if self._parser.is_reasoning else 0
+        return self._num_reasoning_tokens
 
     def answer_tokens(self, number: int) -> range:
         return range(self.num_reasoning_tokens, self._num_tokens)
 
     def read(self, segment: Segment) -> list[Part]:
-        parts = self._parser.add(segment.text)
+        parts = self.add(segment.ids, segment.shares, segment.text)
         if segment.finish_reason:
             parts = join_parts(parts + self._parser.finish(is_cut=segment.finish_reason != "stop"))
-        self._num_tokens += len(segment.ids)
-        if self._is_counting:
-            self._count_reasoning(segment)
+            self.add((), (), "")  # counts the reasoning, which may have ended only now
         return parts
 
-    def _count_reasoning(self, segment: Segment) -> None:
-        """Counts the reasoning tokens, from the first token through the one that ends the think block."""
-        self._offsets.extend(segment.offsets())
-        if (end := self._parser.reasoning_end) is None:
-            self.num_reasoning_tokens = len(self._offsets) if self._parser.is_reasoning else 0
-            return
-        self.num_reasoning_tokens = bisect_left(self._offsets, end)
-        # A stop string can delay a token until after its text, so the count is final only once an answer token arrives.
-        if self.num_reasoning_tokens < len(self._offsets):
-            self._is_counting = False
-            del self._offsets[:]
+    def add(self, ids: Sequence[int], shares: Sequence[str], text: str) -> list[Part]:
+        """Reads the fields of a segment that is not the last."""
+        parts = self._parser.add(text)
+        self._num_tokens += len(ids)
+        if self._shares is not None:
+            self._shares += shares
+            if (end := self._parser.reasoning_end) is not None:
+                offsets = list(accumulate(map(len, self._shares), initial=0))
+                self._num_reasoning_tokens = bisect_left(offsets, end, hi=self._num_tokens)
+                # A stop string can delay a token until after its text, so only an answer token makes the count final.
+                if self._num_reasoning_tokens < self._num_tokens:
+                    self._shares = None
+        return parts
 
 
 class TagFormat:

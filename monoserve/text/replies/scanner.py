@@ -18,6 +18,7 @@ from monoserve.text.replies.schemas import Budget
 T = TypeVar("T")
 Wait = Generator[None, None, T]
 Sink = Callable[[str], object]
+_Finder = Callable[[str, int], re.Match[str] | None]
 
 SPACE = " \t\r\n"
 _SPACES = re.compile(f"[{SPACE}]*")
@@ -42,6 +43,20 @@ class Scanner:
         self._dry_run: list[Part] | None = None
         self._furthest = 0
         self._num_reread = 0
+        self._passing: tuple[_Finder, Sink] | None = None  # set while the parser waits in `_pass_up_to`
+
+    def pass_on(self, text: str) -> bool:
+        """Does what the waiting parser would do, if it would only pass all of the text to a sink and wait again.
+
+        Returns False, and takes nothing, otherwise. Most text goes this way, which saves resuming the generators.
+        """
+        if not (passing := self._passing) or not text or passing[0](text, 0):
+            return False
+        self.position += len(text)
+        self._taken.append(text)
+        self._text, self._at = "", 0  # `rewind` must not take the old text for the text that it gives back
+        passing[1](text)
+        return True
 
     def push(self, text: str, last: bool) -> None:
         self._text, self._at, self._ended = self._text[self._at :] + text, 0, last
@@ -57,17 +72,19 @@ class Scanner:
 
     def reasoning(self, text: str) -> None:
         if text:
-            self.emit(Reasoning(text))
+            (self.parts if self._dry_run is None else self._dry_run).append(Reasoning(text))
 
     def content(self, text: str) -> None:
         if text:
-            self.emit(Content(text))
+            (self.parts if self._dry_run is None else self._dry_run).append(Content(text))
 
     def call(self, name: str) -> None:
         self.emit(Call(name))
 
     def arguments(self, text: str) -> None:
-        if text:
+        if text and self._dry_run is None and self._parallel:
+            self.parts.append(Arguments(text))
+        elif text:
             self.emit(Arguments(text))
 
     @property
@@ -160,13 +177,7 @@ class Scanner:
 
         The pattern must have the shape `[...]*`.
         """
-        while True:
-            match = run.match(self._text, self._at)
-            if match and match.end() > self._at:
-                sink(self.take(match.end() - self._at))
-            if self._at < len(self._text) or self._ended:
-                return
-            yield
+        return self._pass_up_to(_end_finder(run.pattern), sink)
 
     def collect(self, run: re.Pattern[str]) -> Wait[str]:
         pieces: list[str] = []
@@ -199,15 +210,33 @@ class Scanner:
 
         Only text that may begin a marker is held back.
         """
-        plain = _without_initials(markers)
+        find_marker = _marker_finder(markers)
         while True:
-            yield from self.stream(plain, sink)
+            yield from self._pass_up_to(find_marker, sink)
             if (marker := (yield from self.sees(*markers))) or self._at == len(self._text):
                 return marker
             sink(self.take(1))
 
+    def _pass_up_to(self, find_end: _Finder, sink: Sink) -> Wait[None]:
+        while True:
+            found = find_end(self._text, self._at)
+            if piece := self.take((found.start() if found else len(self._text)) - self._at):
+                sink(piece)
+            if found or self._ended:
+                return
+            self._passing = find_end, sink
+            yield
+            self._passing = None
+
 
 @cache
-def _without_initials(markers: tuple[str, ...]) -> re.Pattern[str]:
-    initials = "".join(re.escape(initial) for initial in {marker[0] for marker in markers})
-    return re.compile(f"[^{initials}]*" if markers else "(?s:.*)")
+def _marker_finder(markers: tuple[str, ...]) -> _Finder:
+    """Returns a search for the first place at which a marker begins, or may begin once more text has come."""
+    rests = ["".join(rf"(?:\Z|{re.escape(sign)}" for sign in marker[1:]) + ")" * len(marker[1:]) for marker in markers]
+    return re.compile("|".join(re.escape(marker[0]) + rest for marker, rest in zip(markers, rests, strict=True))).search
+
+
+@cache
+def _end_finder(run: str) -> _Finder:
+    """Returns a search for the first character that is not in a run's class."""
+    return re.compile(f"[{run[2:-1]}" if run.startswith("[^") else f"[^{run[1:-1]}").search
