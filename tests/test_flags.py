@@ -30,7 +30,7 @@ PROMISED = """
 --kv-role --prefill-peer --remote-prefill-min-tokens --remote-prefill-timeout --kv-peers --kv-peer-timeout
 --kv-lease-duration --kv-load-failure-policy --kv-host --kv-transfer-config
 --hidden-states-dir --hidden-states-layers --hidden-states-writers --kv-offload-gb --kv-offloading-size
---kv-events-config --connector --profiler-config --disable-log-stats
+--weight-transfer-config --kv-events-config --connector --profiler-config --disable-log-stats
 --log-format --log-level --enable-log-requests --otlp-traces-endpoint VLLM_LOGGING_LEVEL
 --chat-template --default-chat-template-kwargs --generation-config --override-generation-config --tool-call-parser
 --reasoning-parser --structured-outputs-config --grammar-timeout --parse-special-tokens --system-start-date
@@ -260,7 +260,6 @@ def test_short_forms(caplog):
         ("--middleware auth.check", "--middleware auth.check"),
         ("--enable-log-outputs", "--enable-log-outputs is not .* never has a request's text"),
         ("--kv-cache-dtype-skip-layers 0", "--kv-cache-dtype-skip-layers 0"),
-        ("--weight-transfer-config {}", "--weight-transfer-config"),
     ],
 )
 def test_flags_that_would_matter_are_refused(caplog, flags, message):

@@ -3,7 +3,7 @@
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from monoserve.api import weights
+from monoserve.api import weight_transfer, weights
 from monoserve.api.access import Access
 from monoserve.api.caller import CALLER, Caller
 from monoserve.api.encoding import json_response
@@ -60,6 +60,7 @@ def make_app(service: Service, access: Access) -> web.Application:
     watch = service.monitor.middleware(probes={route.handler for route in OPEN_ROUTES})
     app = web.Application(middlewares=[watch, guard], client_max_size=MAX_BODY_BYTES)
     app[SERVICE] = service
+    app[weight_transfer.LINK] = weight_transfer.Link()
     app.on_response_prepare.append(add_headers)
     app[ROUTES] = {"open": open_routes, "client": client_routes, "control": CONTROL_ROUTES}
     app.add_routes(

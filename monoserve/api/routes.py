@@ -1,6 +1,7 @@
 """The table of routes, grouped by the key that they need."""
 
 from monoserve.api import chat, completions, control, openapi, profile, status, tokens, weights
+from monoserve.api import weight_transfer as nccl
 from monoserve.api.openapi import BYTES, EVENTS, JSON, TEXT, Route
 from monoserve.api.responses import job as responses
 from monoserve.api.responses_wire import ResponsesBody
@@ -55,10 +56,15 @@ CONTROL_ROUTES = [
     Route("POST", "/collective_rpc", weights.collective_rpc, "Only the method reload_weights", weights.RpcBody),
     Route("POST", "/update_weight_version", weights.rename, "Rename the loaded weights", weights.RenameBody),
     Route("GET", "/weight_info", weights.info, "The version of the loaded weights"),
-    *(
-        Route("POST", path, weights.no_transfer_engine, "Not offered: 501; use /update_weights")
-        for path in weights.TRANSFER_ENGINE_PATHS
+    Route("POST", "/init_weight_transfer_engine", nccl.init, "Join a trainer's NCCL group", nccl.InitBody),
+    Route("POST", "/shutdown_weight_transfer_engine", nccl.shut_down, "Leave the trainer's group"),
+    Route(
+        "POST", "/start_weight_update", nccl.start, "Open an update; JSON to /update_weights follows", nccl.StartBody
     ),
+    Route("POST", "/finish_weight_update", nccl.finish, "Serve the update's weights", nccl.FinishBody),
+    Route("POST", "/reset_encoder_cache", nccl.reset_encoder_cache, "Nothing; trainers call it", replies=()),
+    Route("GET", "/get_world_size", nccl.world_size, "How many ranks this server adds to a group"),
+    Route("GET", "/server_info", nccl.server_info, "The settings that trainers read"),
     Route("POST", "/v1/load_lora_adapter", control.load_adapter, "Load an adapter", control.LoadBody, replies=(TEXT,)),
     Route(
         "POST",

@@ -3,31 +3,21 @@
 import asyncio
 import tempfile
 from pathlib import Path
-from typing import IO, Annotated, Any, NoReturn
+from typing import IO, Annotated, Any
 
 from aiohttp import web
 from msgspec import Meta, Struct
 
-from monoserve.api import bodies
+from monoserve.api import bodies, weight_transfer
 from monoserve.api.control import read_arguments
 from monoserve.api.encoding import json_response
-from monoserve.api.errors import NoRoom, NotOffered, TooLarge
+from monoserve.api.errors import MAX_BODY_BYTES, NoRoom, NotOffered, TooLarge
 from monoserve.api.service import SERVICE
 from monoserve.core.errors import InvalidRequest, StartupError
 from monoserve.engine.build import LoadedModel
 from monoserve.engine.control import check_version
 from monoserve.runner.weight_store import Update
 
-TRANSFER_ENGINE_PATHS = [
-    "/init_weight_transfer_engine",
-    "/shutdown_weight_transfer_engine",
-    "/start_weight_update",
-    "/finish_weight_update",
-]
-_NO_TRANSFER_ENGINE = (
-    "monoserve takes no weights over NCCL or CUDA IPC; POST them to /update_weights as a safetensors body, or name "
-    "their folder to /update_weights_from_disk"
-)
 _PIECE = 2**23  # bytes
 _Name = Annotated[str, Meta(pattern=r"^[^\x00]+$", max_length=4096)]
 
@@ -84,21 +74,20 @@ async def collective_rpc(http: web.Request) -> web.Response:
     return json_response({"results": [None], "weight_version": version})
 
 
-async def no_transfer_engine(http: web.Request) -> NoReturn:
-    raise NotOffered(_NO_TRANSFER_ENGINE)
-
-
 async def push(http: web.Request) -> web.Response:
-    """Loads weights from the body.
+    """Loads weights from a safetensors body, or over NCCL those that a JSON body announces.
 
-    The body is spooled to a file first, so a truncated or oversized upload changes nothing.
+    A safetensors body is spooled to a file first, so a truncated or oversized upload changes nothing.
     """
     model, asked = http.app[SERVICE].model, bodies.convert(dict(http.query), PushQuery)
     check_version(asked.weight_version)
     store = model.engine.store
-    limit = 8 * store.weights.num_parameters + 2**24
     try:
-        file = await _spool(http, limit)
+        first = await _read_piece(http)
+        # A safetensors file begins with its header's length, in eight bytes.
+        if first.lstrip().startswith(b"{") and b"\0" not in first[:8]:
+            return await weight_transfer.update(http, await _read_json(http, first))
+        file = await _spool(http, first, store.max_update_bytes)
     except OSError as error:
         if isinstance(error, ConnectionError):
             raise InvalidRequest("the body broke off. No weight has changed") from None
@@ -118,16 +107,23 @@ async def push(http: web.Request) -> web.Response:
     return _updated(model, await asyncio.shield(update))
 
 
-async def _spool(http: web.Request, limit: int) -> IO[bytes]:
+async def _read_json(http: web.Request, body: bytes) -> bytes:
+    if http.query:
+        raise InvalidRequest("the query is for a safetensors body; give weight_version to /finish_weight_update")
+    while piece := await _read_piece(http):
+        if len(body := body + piece) > MAX_BODY_BYTES:
+            raise web.HTTPRequestEntityTooLarge(MAX_BODY_BYTES, len(body))
+    return body
+
+
+async def _spool(http: web.Request, piece: bytes, limit: int) -> IO[bytes]:
     file, size = tempfile.TemporaryFile(), 0  # noqa: SIM115
     try:
-        while piece := await _read_piece(http):
-            # A safetensors file begins with its header's length, in eight bytes.
-            if not size and piece.lstrip().startswith(b"{") and b"\0" not in piece[:8]:
-                raise NotOffered(_NO_TRANSFER_ENGINE)
+        while piece:
             if max(size := size + len(piece), http.content_length or 0) > limit:
                 raise TooLarge(f"the body is over {limit:,} bytes, which is more than all the model's weights take")
             await asyncio.to_thread(file.write, piece)
+            piece = await _read_piece(http)
         file.flush()
     except BaseException:
         file.close()

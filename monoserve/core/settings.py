@@ -139,6 +139,9 @@ class EngineSettings:
     stall_timeout: Annotated[float, Meta(gt=0)] = field(
         default=300, metadata=about("the server fails if work waits and no step finishes for this many seconds")
     )
+    weight_transfer_config: JsonObject = field(
+        default_factory=dict, metadata=about("take a trainer's weights over NCCL: backend (nccl), timeout, packing")
+    )
 
 
 @dataclass(frozen=True)

@@ -59,7 +59,7 @@ _GROUPS = (
     ),
     _Group(
         "monoserve is one process, with no workers and no Ray",
-        only={"distributed-executor-backend": ["mp", "uni"], "ray-workers-use-nsight": [False]},
+        only={"distributed-executor-backend": ["mp", "uni", "external_launcher"], "ray-workers-use-nsight": [False]},
         options="api-server-count renderer-num-workers",
     ),
     _Group("monoserve takes the first visible GPU", "set CUDA_VISIBLE_DEVICES", only={"device-ids": []}),
@@ -178,11 +178,6 @@ _GROUPS = (
     ),
     _Group("the queue is limited by requests", "use --max-num-queued-reqs", only={"max-num-queued-tokens": []}),
     _Group("monoserve can always sleep", switches="enable-sleep-mode"),
-    _Group(
-        "weights do not travel over NCCL or CUDA IPC",
-        "send them to /update_weights or /update_weights_from_disk, or call LLM.update_weights",
-        only={"weight-transfer-config": []},
-    ),
     _Group(
         "vLLM's plug-ins do not run here",
         "see whether an --engine-loop or a --connector of your own can do it",

@@ -12,6 +12,7 @@ from monoserve.core.piece_cache import PieceCache
 from monoserve.core.settings import Settings
 from monoserve.core.speculation import read_speculation
 from monoserve.device.choice import choose_device
+from monoserve.device.group import import_nccl
 from monoserve.device.peaks import peak_rates
 from monoserve.engine.adapters import Adapters
 from monoserve.engine.admission import Admission
@@ -34,6 +35,7 @@ from monoserve.runner.build import build_executor
 from monoserve.runner.executor import Executor
 from monoserve.runner.speculation.build import choose_drafter
 from monoserve.runner.step_time import Rates, StepTimeModel
+from monoserve.runner.weight_transfer import WeightTransferConfig, read_weight_transfer
 from monoserve.scheduler.scheduler import Scheduler
 from monoserve.text.chat_format import read_chat_format
 from monoserve.text.chat_template import ChatTemplate
@@ -48,6 +50,8 @@ from monoserve.text.tokenizer import Tokenizer
 
 @dataclass(frozen=True)
 class LoadedModel:
+    settings: Settings
+    weight_transfer: WeightTransferConfig | None
     config: ModelConfig
     engine: Engine
     control: Control
@@ -96,6 +100,8 @@ def load_model(settings: Settings, is_offline: bool = False, owns_process: bool 
     end_phase("tokenizer")
     on_gpu, profiler_config = choose_device(settings.model.device).type == "cuda", settings.observe.profiler_config
     profiler = Profiler(read_profiler_config(profiler_config, on_gpu), on_gpu)
+    if (weight_transfer := read_weight_transfer(settings.engine.weight_transfer_config)) and on_gpu and not is_offline:
+        import_nccl()  # a trainer would learn that it is lacking only after a long wait
     adapters = Adapters(settings)
     drafter_builder = choose_drafter(speculation, source, config, text_folder)
 
@@ -107,7 +113,8 @@ def load_model(settings: Settings, is_offline: bool = False, owns_process: bool 
         memory = undo.enter_context(ExitStack())  # it outlasts the connectors, which may have registered it
         connectors = build_connectors(settings, config, on_gpu, is_offline, undo)
         needs = reduce(operator.or_, (connector.needs for connector in connectors), Needs())
-        defers_graphs = owns_process and not connectors  # a thread that waited for the whole GPU would spoil a capture
+        # A thread that waited for the whole GPU, as a connector's or NCCL's may, would spoil a capture.
+        defers_graphs = owns_process and not connectors and not weight_transfer
         executor, cost, drafter = build_executor(
             checkpoint, config, settings, needs, drafter_builder, memory, defers_graphs
         )
@@ -137,6 +144,8 @@ def load_model(settings: Settings, is_offline: bool = False, owns_process: bool 
         undo.pop_all()
     control = Control(engine)
     return LoadedModel(
+        settings,
+        weight_transfer,
         config,
         engine,
         control,

@@ -17,7 +17,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 from monoserve.connectors.build import close_connectors
 from monoserve.core.errors import EngineStopped, InvalidRequest, NotEnoughMemory, StartupError, WrongState
 from monoserve.engine.engine import Engine
-from monoserve.runner.executor import Update
+from monoserve.runner.executor import NamedTensors, Update
 
 log = logging.getLogger(__name__)
 P = ParamSpec("P")
@@ -43,11 +43,19 @@ def _shielded(
     return shielded
 
 
+class Parts:
+    """An update that comes in several calls. Its sender names it in each."""
+
+    def __init__(self) -> None:
+        self.written: set[str] = set()
+
+
 class Control:
     def __init__(self, engine: Engine) -> None:
         self._engine, self._store, self._residency = engine, engine.store, engine.executor.control.residency
         self._paused = False
         self._awaits_part = False  # an update has said that more of it will follow
+        self._parts: Parts | None = None  # the update that may be continued and finished
         self._aborted_by: str | None = None  # the latest call that aborted requests since steps last ran
         self._level: int | None = None  # the deepest sleep since steps last ran
         self._lock = asyncio.Lock()
@@ -97,6 +105,8 @@ class Control:
                 await self._move(partial(self._residency.release, weights=True, kv=True))
             if level == 2:
                 self._store.forget()
+                if self._parts and self._parts.written:
+                    self._parts = None
                 await self._move(self._residency.drop_weights)
 
     @_shielded
@@ -180,7 +190,8 @@ class Control:
                     "run on a mixture of old and new ones. /pause before sending parts, or add complete=true if this "
                     "part is the whole update. No weight has changed"
                 )
-            await self._write(lambda: self._in_thread(partial(self._store.read, update)), version)
+            await self._write(lambda: self._in_thread(partial(self._store.read, update)))
+            self._store.advance(version)
             if complete is not None or not lacking:
                 self._awaits_part = complete is False
             return self._store.version
@@ -190,7 +201,39 @@ class Control:
         """Runs `write` while no step runs, and returns the new version."""
         check_version(version)
         async with self._turn("Weight update"):
-            await self._write(write, version)
+            await self._write(write)
+            self._store.advance(version)
+            return self._store.version
+
+    @_shielded
+    async def start_update(self) -> Parts:
+        """Opens an update that comes in parts. Steps go on until the first is written.
+
+        The weights that it writes count as missing until it finishes. So if it fails, or its sender dies, or another
+        update takes its place, no step runs until they have been written again.
+        """
+        async with self._turn("Start of a weight update"):
+            self._parts = Parts()
+            return self._parts
+
+    @_shielded
+    async def write_part(self, parts: Parts | None, tensors: NamedTensors) -> None:
+        """Reads `tensors` on a thread, while no step runs."""
+        async with self._turn("Part of a weight update"):
+            written = self._open_update(parts).written
+            await self._write(lambda: self._in_thread(lambda: written.update(self._store.write_part(tensors))))
+            self._parts = parts
+
+    @_shielded
+    async def finish_update(self, parts: Parts | None, version: str | None) -> str:
+        """Lets the weights that the parts wrote be served, and returns their version."""
+        check_version(version)
+        async with self._turn("Finish of a weight update"):
+            written, self._parts = self._open_update(parts).written, None
+            if written:
+                self._store.confirm(written)
+                self._store.advance(version)
+                self._awaits_part &= len(written) < len(self._store.weights.by_name)
             return self._store.version
 
     @_shielded
@@ -242,8 +285,17 @@ class Control:
         metrics.sleep_level = 0 if self._store.missing and self._level is None else self._level
         metrics.is_deferring = self.is_sleeping
 
-    async def _write(self, write: Callable[[], Awaitable[None]], version: str | None) -> None:
+    def _open_update(self, parts: Parts | None) -> Parts:
+        if parts is None or parts is not self._parts:
+            raise WrongState(
+                "no update is open: none was started, a part of it failed, or its weights were replaced or dropped "
+                "meanwhile. Call /start_weight_update, and send all its parts again"
+            )
+        return parts
+
+    async def _write(self, write: Callable[[], Awaitable[None]]) -> None:
         """Writes new weights while no step runs. If the engine is asleep, only the weights' memory is restored."""
+        self._parts = None
         await self._engine.halt()
         if not self._residency.has_weights:
             await self._move(partial(self._residency.restore, weights=True, kv=False))
@@ -255,7 +307,6 @@ class Control:
             count = len(self._store.missing)
             state = f"{count} weights must be sent again before any request runs" if count else "Nothing has changed"
             raise InvalidRequest(f"{error}. {state}") from None
-        self._store.advance(version)
 
     async def _halt(self, mode: str, call: str) -> None:
         if mode == "wait":

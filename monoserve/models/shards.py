@@ -33,7 +33,7 @@ from monoserve.models.weight import Weight, fill_all
 from monoserve_kernels.operation import ceil_div
 from monoserve_kernels.products.projection import Region
 
-_DTYPES = FLOATS | {"U8": torch.uint8, "I8": torch.int8, "I16": torch.int16, "I32": torch.int32, "I64": torch.int64}
+DTYPES = FLOATS | {"U8": torch.uint8, "I8": torch.int8, "I16": torch.int16, "I32": torch.int32, "I64": torch.int64}
 _ALIGNMENT = 64  # bytes, of each tensor in a reader's buffer
 _PIECE = 2**24  # bytes
 _READERS = 8
@@ -55,7 +55,7 @@ class Stored:
     @property
     def header(self) -> Header:
         shape = _arranged_shape(self.arrangement, self.shape) if self.arrangement else self.shape
-        return Header(_DTYPES.get(self.dtype), shape, str(FLOATS.get(self.dtype, self.dtype)).removeprefix("torch."))
+        return Header(DTYPES.get(self.dtype), shape, str(FLOATS.get(self.dtype, self.dtype)).removeprefix("torch."))
 
     @property
     def raw(self) -> "Stored":
@@ -64,7 +64,7 @@ class Stored:
 
     @cached_property
     def num_bytes(self) -> int:
-        return math.prod(self.shape) * _DTYPES[self.dtype].itemsize
+        return math.prod(self.shape) * DTYPES[self.dtype].itemsize
 
     @property
     def place(self) -> tuple[str, int]:
@@ -72,7 +72,7 @@ class Stored:
 
     def split(self, count: int, shape: tuple[int, ...]) -> list["Stored"]:
         """Divides the tensor into parts of a shape. An unknown type is refused later, so its offsets do not matter."""
-        size = math.prod(shape) * _DTYPES.get(self.dtype, torch.uint8).itemsize
+        size = math.prod(shape) * DTYPES.get(self.dtype, torch.uint8).itemsize
         return [replace(self, offset=self.offset + i * size, shape=shape) for i in range(count)]
 
     def rows_of(self, region: Region) -> "Stored":
@@ -89,7 +89,7 @@ class Stored:
         data = torch.empty(self.num_bytes, dtype=torch.uint8)
         with ExitStack() as stack:
             self.read_to(data.numpy().data, _open_all([self], stack))
-        tensor = data.view(_DTYPES[self.dtype]).view(self.shape)
+        tensor = data.view(DTYPES[self.dtype]).view(self.shape)
         return self.arrangement(tensor) if self.arrangement else tensor
 
     def read_to(self, data: memoryview, files: Mapping[Path, int], start: int = 0) -> None:
@@ -151,7 +151,7 @@ def read_pieces(pieces: Sequence[Piece], buffer: memoryview, files: Mapping[Path
         size = sum(rows.num_bytes for rows in run)
         data, buffer = buffer[:size], buffer[_aligned(size) :]
         run[0].read_to(data, files)
-        flat = torch.frombuffer(data, dtype=_DTYPES[run[0].dtype])
+        flat = torch.frombuffer(data, dtype=DTYPES[run[0].dtype])
         views.update(zip(run, torch.ops.aten.unflatten_dense_tensors(flat, [_like(r.shape) for r in run]), strict=True))
 
     def taken(rows: Stored, columns: Region) -> Tensor:

@@ -22,10 +22,10 @@ from monoserve.observe.phases import end_phase
 from monoserve.runner.adapter_loader import AdapterLoader
 from monoserve.runner.residency import Residency
 from monoserve.runner.state import Staging
-from monoserve.runner.weight_store import Update, WeightStore
+from monoserve.runner.weight_store import NamedTensors, Update, WeightStore
 from monoserve.runner.worker import Step, Worker
 
-__all__ = ["DeviceControl", "Executor", "Launched", "Update"]
+__all__ = ["DeviceControl", "Executor", "Launched", "NamedTensors", "Update"]
 
 # A thread that waits for the device reports a third of a millisecond late or more. That is half of a small model's
 # step, and it would be added to every first token. So the event loop polls for this long first.

@@ -39,6 +39,10 @@ from monoserve.models.weights import Weights
 
 log = logging.getLogger(__name__)
 
+NamedTensors = Iterable[tuple[str, Tensor]]
+
+_NO_ROOM = "there is no GPU memory left to convert the weights in; free some"
+
 
 @dataclass(frozen=True)
 class Update:
@@ -74,6 +78,11 @@ class WeightStore:
         self._fingerprinted = fingerprinted
         self.fingerprints: dict[str, Fingerprint] = {}  # if `fingerprinted`: of the embedding and the head
 
+    @property
+    def max_update_bytes(self) -> int:
+        """More than all the weights take in any type."""
+        return 8 * self.weights.num_parameters + 2**24
+
     def check_checkpoint(self, checkpoint: Checkpoint) -> Update:
         """Checks the checkpoint at start-up. The values are not checked, since there are no served weights to spoil."""
         update = self._check(checkpoint.weight_files(), checkpoint)
@@ -106,14 +115,14 @@ class WeightStore:
                 _check_unchanged(update)
                 self._fill_kv_scales(update.kv_scales, keep_others=not update.checkpoint)
         except torch.OutOfMemoryError:  # pieces are converted on the card, which a trainer may have filled
-            raise StartupError("there is no GPU memory left to convert the weights in; free some") from None
+            raise StartupError(_NO_ROOM) from None
         if update.checkpoint:
             self._origin, self._checkpoint = update, update.checkpoint
         gigabytes = sum(target.values.nbytes for _, target in targets) / 1e9
         log.info("Read %.1f GB of weights at %.1f GB/s", gigabytes, gigabytes / (time.monotonic() - started))
 
-    def write(self, tensors: Iterable[tuple[str, Tensor]], is_checked: bool = False) -> None:
-        """Writes tensors into the weights, on the caller's thread and CUDA stream, which made those tensors.
+    def write(self, tensors: NamedTensors, is_checked: bool = False) -> set[str]:
+        """Writes tensors on the caller's thread and CUDA stream, which made them. Returns the weights' names.
 
         `is_checked` says that the tensors have passed `check_tensors`, so their values are not checked again.
         """
@@ -136,6 +145,19 @@ class WeightStore:
             if not touched and not kv_scales:
                 raise StartupError("the update holds no weights")
             self._fill_kv_scales(kv_scales, keep_others=True)
+        return touched
+
+    def write_part(self, tensors: NamedTensors) -> set[str]:
+        """Does what `write` does, but the weights count as missing until `confirm`."""
+        try:
+            written = self.write(tensors)
+        except torch.OutOfMemoryError:
+            raise StartupError(_NO_ROOM) from None
+        self.missing |= written
+        return written
+
+    def confirm(self, names: set[str]) -> None:
+        self.missing -= names
 
     def forget(self) -> None:
         """Marks all weights as missing, after a sleep has dropped their memory."""

@@ -6,7 +6,6 @@ import jsonschema
 import pytest
 
 from monoserve.api.routes import CLIENT_ROUTES, CONTROL_ROUTES, OPEN_ROUTES
-from monoserve.api.weights import TRANSFER_ENGINE_PATHS
 
 JSON = "application/json"
 
@@ -48,7 +47,7 @@ def test_only_routes_that_read_nothing_lack_a_body(document):
     lacking = {
         path for (method, path), one in operations(document).items() if method == "POST" and "requestBody" not in one
     }
-    assert lacking == {"/ping", "/resume", "/stop_profile", *TRANSFER_ENGINE_PATHS}
+    assert lacking == {"/ping", "/resume", "/stop_profile", "/shutdown_weight_transfer_engine", "/reset_encoder_cache"}
 
 
 def test_each_route_reads_every_field_of_its_body_and_refuses_in_the_stated_shape(server, document):

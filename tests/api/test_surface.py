@@ -58,11 +58,12 @@ SIGNATURES = {
 ROUTES = {
     "GET": """/health /health_generate /get_load /metrics /version /openapi.json /get_server_info /get_model_info
         /kv_event_sources /v1/models /v1/models/org/name /v1/responses/ID /is_sleeping /is_paused /weight_info /profile
-        /profile/NAME /ping /load""",
+        /profile/NAME /ping /load /get_world_size /server_info""",
     "POST": """/v1/completions /v1/chat/completions /v1/responses /v1/completions/render /v1/chat/completions/render
         /tokenize /detokenize /sleep /wake_up /pause /resume /abort_requests /reset_prefix_cache /flush_cache
         /update_weights /update_weights_from_disk /update_weight_version /collective_rpc /v1/load_lora_adapter
-        /v1/unload_lora_adapter /profile /start_profile /stop_profile /ping""",
+        /v1/unload_lora_adapter /profile /start_profile /stop_profile /init_weight_transfer_engine /start_weight_update
+        /finish_weight_update /shutdown_weight_transfer_engine /reset_encoder_cache /ping""",
     "DELETE": "/v1/responses/ID",
 }
 

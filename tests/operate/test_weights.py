@@ -96,7 +96,7 @@ def test_what_does_not_fit_is_refused_before_any_weight_changes(
         (save(good)[:-1], 400, "the body is not a whole safetensors file"),
         (save({}), 400, "holds no weights"),
         (b"", 400, "the body is not"),
-        ({"update_info": {}}, 501, "safetensors body"),
+        ({"update_info": {}}, 403, "safetensors body"),
     ]:
         refusal = server.refusal("/update_weights", body)
         assert (refusal[0], words in refusal[1]) == (status, True), refusal
@@ -270,9 +270,9 @@ def test_a_body_that_breaks_off_or_is_far_too_large_changes_nothing(server, refe
 
 
 def test_other_routes_of_vllms(server, reference):
-    for path in ("/init_weight_transfer_engine", "/start_weight_update", "/finish_weight_update"):
+    for path in ("/start_weight_update", "/finish_weight_update"):
         status, message = server.refusal(path, {})
-        assert (status, "/update_weights" in message) == (501, True)
+        assert (status, "/update_weights" in message) == (403, True)
     assert server.refusal("/collective_rpc", {"method": "save_sharded_state"})[0] == 501
     assert server.refusal("/collective_rpc", {})[0] == 400
     assert server.post("/update_weight_version", {"new_version": "v2"}) == {"success": True, "new_version": "v2"}

@@ -1,0 +1,121 @@
+"""Sends and receives named tensors over a group, laid out in broadcasts as vLLM lays them out.
+
+Nothing on the wire says where a tensor ends. Both sides derive that from the list of tensors and the packing.
+"""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Literal, NamedTuple
+
+import torch
+from msgspec import Struct
+from torch import Tensor
+
+from monoserve.core.flags import read_json_flag
+from monoserve.core.settings import JsonObject, Seconds
+from monoserve.device.group import Group, GroupFailed
+from monoserve_kernels.operation import ceil_div
+
+BUFFER_BYTES = 2**30  # vLLM's default
+ALIGNMENT = 16  # bytes
+
+
+class WeightTransferConfig(Struct, forbid_unknown_fields=True):
+    backend: Literal["nccl"] = "nccl"
+    timeout: Seconds = 120
+    packing: Literal["whole", "split"] | None = None  # that of a trainer whose requests do not show it
+
+
+class Packing(NamedTuple):
+    """The default gives each tensor a broadcast of its own."""
+
+    buffer_bytes: int = 0
+    # False: a broadcast ends after the tensor that takes it over `buffer_bytes`. True, as from vLLM 0.35 on: tensors
+    # are aligned, and one that does not fit continues in the next broadcast.
+    splits: bool = False
+
+
+class Announced(NamedTuple):
+    name: str
+    dtype: torch.dtype
+    shape: Sequence[int]
+
+    @property
+    def num_bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+class Piece(NamedTuple):
+    """The bytes of a tensor that one broadcast carries."""
+
+    number: int  # of the tensor
+    start: int  # in the tensor
+    offset: int  # in the broadcast
+    size: int
+
+
+def read_weight_transfer(given: JsonObject) -> WeightTransferConfig | None:
+    example = '{"backend": "nccl"}'
+    return read_json_flag(given, WeightTransferConfig, "--weight-transfer-config", example) if given else None
+
+
+def lay_out(sizes: Iterable[int], packing: Packing) -> Iterator[list[Piece]]:
+    """Yields the pieces of each broadcast, without reading further in `sizes` than that broadcast needs."""
+    alignment = ALIGNMENT if packing.splits else 1
+    full = packing.buffer_bytes // alignment * alignment if packing.splits else packing.buffer_bytes + 1
+    pieces: list[Piece] = []
+    used = 0
+    for number, size in enumerate(sizes):
+        start = 0
+        while True:
+            taken = min(size - start, full - used) if packing.splits else size
+            pieces.append(Piece(number, start, used, taken))
+            start, used = start + taken, ceil_div(used + taken, alignment) * alignment
+            if used >= full:
+                yield pieces
+                pieces, used = [], 0
+            if start == size:
+                break
+    if pieces:
+        yield pieces
+
+
+def send(group: Group, tensors: Iterable[Tensor], buffer_bytes: int) -> None:
+    """Sends whole tensors as rank 0. Each is copied at once, since a trainer may gather the next in its place."""
+    held: list[Tensor] = []
+
+    def hold(tensor: Tensor) -> int:
+        copy = torch.empty(tensor.shape, dtype=tensor.dtype, device=group.device).copy_(tensor.detach())
+        held.append(copy.view(-1).view(torch.uint8))
+        return copy.nbytes
+
+    for _ in lay_out(map(hold, tensors), Packing(buffer_bytes)):
+        data = torch.cat(held)
+        held.clear()
+        if len(data):
+            group.broadcast(data, 0)
+
+
+def receive(group: Group, tensors: Sequence[Announced], packing: Packing, source: int) -> Iterator[tuple[str, Tensor]]:
+    for pieces in lay_out((tensor.num_bytes for tensor in tensors), packing):
+        data = _allocate(group, max((piece.offset + piece.size for piece in pieces if piece.size), default=0))
+        if len(data):
+            group.broadcast(data, source)
+        for number, start, offset, size in pieces:
+            tensor = tensors[number]
+            if not start:  # a view of `data` could be misaligned for its type
+                values = _allocate(group, tensor.num_bytes)
+            values[start : start + size] = data[offset : offset + size]
+            if start + size == len(values):
+                yield tensor.name, values.view(tensor.dtype).view(tuple(tensor.shape))
+        del data
+
+
+def _allocate(group: Group, size: int) -> Tensor:
+    try:
+        return torch.empty(size, dtype=torch.uint8, device=group.device)
+    except torch.OutOfMemoryError:
+        group.close()  # the sender's broadcasts can no longer be matched
+        raise GroupFailed(
+            f"there is no room for {size / 2**30:.1f} GiB of arriving weights; lower --gpu-memory-utilization"
+        ) from None
