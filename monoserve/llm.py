@@ -1,40 +1,39 @@
 """The engine as a Python object, for batch jobs and trainers. Its methods follow those of vLLM's `LLM`."""
 
 import asyncio
-import copy
-import dataclasses
 import itertools
 import operator
 import os
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import contextmanager, suppress
 from typing import Any, Self, TypeVar
 
-import torch
-
-from monoserve.connectors.protocol import Exchange
 from monoserve.core.adapter import LoRARequest
 from monoserve.core.errors import EngineStopped, InvalidRequest, StartupError, WrongState
-from monoserve.core.flags import make_settings
 from monoserve.core.sampling import SamplingParams
 from monoserve.core.vllm_arguments import refuse_unsupported
-from monoserve.models.matching import check_tensors
-from monoserve.observe.profile_options import read_profile_options
+from monoserve.engine.build import LoadedModel
+from monoserve.offline.base import BaseLLM, NewWeights, listed
+from monoserve.offline.batch import Ticket, UseTqdm, abort, asleep, wait_for
+from monoserve.offline.engine_args import read_settings
 from monoserve.offline.engine_thread import EngineThread
 from monoserve.offline.inputs import (
     Chat,
     Prompt,
     RequestedAdapters,
+    Tokenization,
     Tokenized,
     check_lora_request,
-    constrain,
+    frozen_params,
     tokenize_chats,
     tokenize_prompts,
 )
-from monoserve.offline.jobs import Job, abort, asleep, wait_for
+from monoserve.offline.jobs import Job
+from monoserve.offline.metrics import Metric, snapshot
 from monoserve.offline.outputs import RequestOutput
 
 T = TypeVar("T")
@@ -42,16 +41,15 @@ Params = SamplingParams | Sequence[SamplingParams] | None
 LoRARequests = LoRARequest | str | Sequence[LoRARequest | str | None] | None
 
 
-class LLM:
+class LLM(BaseLLM):
     """The keyword arguments are the flags of `monoserve serve`. Methods block, and any thread may call them."""
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
-        given = {name: _plain(value) for name, value in (settings | {"model": model}).items() if value is not None}
-        self._engine_thread = engine_thread = EngineThread(make_settings(given))
-        self._model = engine_thread.model
-        self._adapters = RequestedAdapters(engine_thread.model.engine.adapters)
+        checked = read_settings(settings | {"model": model})
+        self._engine_thread = engine_thread = EngineThread(checked)
+        self._adapters = RequestedAdapters(checked.adapters)
         self._ids = itertools.count()
-        self._enqueued: dict[str, Job] = {}
+        self._enqueued: dict[str, Ticket] = {}
         # The garbage collector may run the finaliser on one of the engine's threads, which must not wait for itself.
         main = threading.main_thread()
         weakref.finalize(
@@ -69,23 +67,20 @@ class LLM:
         self._engine_thread.close(timeout=None)
         self._adapters.close()
 
-    def get_default_sampling_params(self) -> SamplingParams:
-        """Returns the defaults from the model's generation_config.json, which apply when no parameters are given."""
-        return self._model.generation_config.sampling_params({}, 16, self._model.max_model_len)
-
     def generate(
         self,
         prompts: Prompt | Iterable[Prompt],
         sampling_params: Params = None,
         *,
-        use_tqdm: bool = True,
+        use_tqdm: UseTqdm = True,
         lora_request: LoRARequests = None,
         priority: Sequence[int] | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
         **others: object,
     ) -> list[RequestOutput]:
         """Returns one output for each prompt, in order. If any prompt is refused, none is run."""
         refuse_unsupported(others)
-        tokenized = tokenize_prompts(prompts, self._model)
+        tokenized = tokenize_prompts(prompts, self._model, Tokenization.of(tokenization_kwargs, self._model))
         return self._run(tokenized, sampling_params, lora_request, priority, use_tqdm)
 
     def chat(
@@ -93,12 +88,13 @@ class LLM:
         messages: Chat | Sequence[Chat],
         sampling_params: Params = None,
         *,
-        use_tqdm: bool = True,
+        use_tqdm: UseTqdm = True,
         lora_request: LoRARequests = None,
         add_generation_prompt: bool | None = None,
         continue_final_message: bool = False,
         tools: list[dict[str, Any]] | None = None,
         chat_template_kwargs: dict[str, Any] | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
         **others: object,
     ) -> list[RequestOutput]:
         refuse_unsupported(others)
@@ -108,7 +104,8 @@ class LLM:
             "tools": tools,
             "chat_template_kwargs": chat_template_kwargs,
         }
-        return self._run(tokenize_chats(messages, self._model, options), sampling_params, lora_request, None, use_tqdm)
+        tokenized = tokenize_chats(messages, self._model, Tokenization.of(tokenization_kwargs, self._model), options)
+        return self._run(tokenized, sampling_params, lora_request, None, use_tqdm)
 
     def enqueue(
         self,
@@ -116,8 +113,9 @@ class LLM:
         sampling_params: Params = None,
         lora_request: LoRARequests = None,
         *,
-        use_tqdm: bool = True,
+        use_tqdm: UseTqdm = True,
         priority: Sequence[int] | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
         **others: object,
     ) -> list[str]:
         """Queues the prompts and returns their request ids at once, with no progress bar.
@@ -125,12 +123,13 @@ class LLM:
         They run when the engine is awake.
         """
         refuse_unsupported(others)
-        jobs = self._make_jobs(tokenize_prompts(prompts, self._model), sampling_params, lora_request, priority)
-        with self._started(jobs):
-            self._enqueued.update({job.id: job for job in jobs})
-            return [job.id for job in jobs]
+        tokenized = tokenize_prompts(prompts, self._model, Tokenization.of(tokenization_kwargs, self._model))
+        tickets = self._make_tickets(tokenized, sampling_params, lora_request, priority)
+        with self._started(tickets):
+            self._enqueued.update({ticket.id: ticket for ticket in tickets})
+            return [ticket.id for ticket in tickets]
 
-    def wait_for_completion(self, *, use_tqdm: bool = True) -> list[RequestOutput]:
+    def wait_for_completion(self, *, use_tqdm: UseTqdm = True) -> list[RequestOutput]:
         """Returns the outputs of all enqueued prompts, in order.
 
         If this raises or is interrupted, no output is lost.
@@ -144,8 +143,7 @@ class LLM:
 
     def wake_up(self, tags: Sequence[str] | None = None) -> bool:
         """Returns whether the engine is now fully awake."""
-        named = [tags] if isinstance(tags, str) else list(tags or ())
-        return not self._engine_thread.submit(lambda: self._model.control.wake(named)).result()
+        return not self._engine_thread.submit(lambda: self._model.control.wake(listed(tags))).result()
 
     def is_sleeping(self) -> bool:
         return self._model.control.is_sleeping
@@ -155,26 +153,16 @@ class LLM:
         self._engine_thread.submit(lambda: control.reset_prefix_cache(reset_running_requests, reset_connector)).result()
         return True
 
-    @property
-    def weight_version(self) -> str:
-        return self._model.engine.store.version
+    def get_metrics(self) -> list[Metric]:
+        return self._engine_thread.call(lambda: snapshot(self._model.engine.meter.metrics))
 
-    def update_weights(
-        self,
-        weights: Mapping[str, torch.Tensor] | Iterable[tuple[str, torch.Tensor]],
-        weight_version: str | None = None,
-    ) -> str:
+    def update_weights(self, weights: NewWeights, weight_version: str | None = None) -> str:
         """Copies in some or all weights, named as in the checkpoint, and returns the new version.
 
         A dict or a list is checked whole before anything changes. An iterator is read on this thread, one tensor at a
         time, so it may gather shards and reuse a buffer.
         """
-        store, pairs = self._model.engine.store, weights.items() if isinstance(weights, Mapping) else weights
-        if is_checked := isinstance(weights, Mapping | Sequence):
-            try:
-                check_tensors(store.weights, pairs)
-            except StartupError as error:
-                raise InvalidRequest(f"{error}. No weight has changed") from None
+        update = self._check_update(weights)
         halted: Future[Any] = Future()
         written: Future[None] = Future()
 
@@ -187,7 +175,7 @@ class LLM:
             wait([halted, updated], return_when=FIRST_COMPLETED)
             if halted.done():
                 with self._engine_thread.waiting_for_caller():
-                    store.write(pairs, is_checked)
+                    self._model.engine.store.write(*update)
         except StartupError as error:
             written.set_exception(error)  # `updated.result()` raises it again, and adds what happened to the weights
         except BaseException:
@@ -206,11 +194,8 @@ class LLM:
         max_iterations: int | None = None,
         profiler_kwargs: dict[str, Any] | None = None,
     ) -> None:
-        given = {"profile_prefix": profile_prefix, "profiler_kwargs": profiler_kwargs}
-        limits = {"delay_iterations": delay_iterations, "max_iterations": max_iterations}
-        profiler = self._model.engine.profiler
-        options = read_profile_options(given | limits, profiler.config)
-        self._engine_thread.call(lambda: profiler.start_manual(options))
+        checked = self._profile_options(profile_prefix, delay_iterations, max_iterations, profiler_kwargs)
+        self._engine_thread.call(lambda: self._model.engine.profiler.start_manual(checked))
 
     def stop_profile(self) -> dict[str, Any] | None:
         """Returns a report with the trace file's path as `trace` and its `summary`, or None if no profile was
@@ -219,68 +204,70 @@ class LLM:
         engine = self._model.engine
         return self._engine_thread.submit(lambda: engine.unless_stopped(engine.profiler.stop_manual())).result()
 
+    @property
+    def _model(self) -> LoadedModel:
+        return self._engine_thread.model
+
     def _run(
         self,
         prompts: list[Tokenized],
         params: Params,
         loras: LoRARequests,
         priority: Sequence[int] | None,
-        use_tqdm: bool,
+        use_tqdm: UseTqdm,
     ) -> list[RequestOutput]:
         if self._engine_thread.call(lambda: self._model.control.stays_asleep):
             raise asleep(self._model, "To queue requests meanwhile, use enqueue()")
-        jobs = self._make_jobs(prompts, params, loras, priority)
-        with self._started(jobs):
+        tickets = self._make_tickets(prompts, params, loras, priority)
+        with self._started(tickets):
             try:
-                return wait_for(jobs, self._engine_thread, use_tqdm)
+                return wait_for(tickets, self._engine_thread, use_tqdm)
             # Another thread put the engine to sleep, so keep the jobs for wait_for_completion.
             except WrongState as error:
-                self._enqueued.update({job.id: job for job in jobs})
+                self._enqueued.update({ticket.id: ticket for ticket in tickets})
                 slept = error
         raise slept
 
     @contextmanager
-    def _started(self, jobs: list[Job]) -> Iterator[None]:
+    def _started(self, tickets: list[Ticket]) -> Iterator[None]:
         """Starts the jobs, and aborts them if the block raises, as on Ctrl-C, because nobody could collect their
         outputs.
         """
 
         def start() -> None:
-            for job in jobs:
-                job.start(self._model)
+            for ticket in tickets:
+                ticket.start()
 
         try:
             self._engine_thread.call(start)
             yield
         except BaseException:
             with suppress(EngineStopped):
-                self._engine_thread.submit(lambda: abort(jobs)).result()
-            for job in jobs:
-                self._enqueued.pop(job.id, None)
+                self._engine_thread.submit(lambda: abort(tickets)).result()
+            for ticket in tickets:
+                self._enqueued.pop(ticket.id, None)
             raise
 
-    def _make_jobs(
+    def _make_tickets(
         self, prompts: list[Tokenized], params: Params, loras: LoRARequests, priority: Sequence[int] | None
-    ) -> list[Job]:
+    ) -> list[Ticket]:
+        model, arrived = self._model, time.monotonic()
         if params is None:
             params = self.get_default_sampling_params()
-        each = _for_each(params, prompts, "sampling_params", lambda one: _frozen(one, self._model.max_model_len))
+        each = _for_each(params, prompts, "sampling_params", lambda one: frozen_params(one, model.max_model_len))
         priorities = _for_each(0 if priority is None else priority, prompts, "priority", operator.index)
         asked = _for_each(loras, prompts, "lora_request", check_lora_request)
-        adapters = self._adapters.resolve(asked)
-        admit, jobs = self._model.engine.admission.admit, []
-        for number, (prompt, its_params, its_priority) in enumerate(zip(prompts, each, priorities, strict=True)):
+        adapters, tickets = self._adapters.resolve(asked, model), []
+        for number, prompt in enumerate(prompts):
             try:
-                salt, adapter = prompt.cache_salt, adapters[number]
-                requests = admit([prompt.tokens], its_params, priority=its_priority, cache_salt=salt, adapter=adapter)
-                if its_params.structured_outputs is not None:
-                    requests = constrain(requests, its_params.structured_outputs, prompt, self._model)
-                exchange = Exchange((its_params.extra_args or {}).get("kv_transfer_params", {}))
-                self._model.engine.connections.check(exchange, 1)
+                its = each[number], priorities[number], adapters[number], asked[number]
+                job = Job(model, str(next(self._ids)), prompt, *its, arrived)
+                if job.grammar:
+                    job.constrain(job.grammar.wait_for(model.grammars.submit(job.grammar)))
             except InvalidRequest as error:
                 raise InvalidRequest(f"{error} (at index {number})", error.field) from None
-            jobs.append(Job(str(next(self._ids)), prompt, requests, exchange, asked[number]))
-        return jobs
+            tickets.append(Ticket(job))
+        return tickets
 
 
 def _for_each(given: Any, prompts: Sequence[object], name: str, check: Callable[[Any], T]) -> list[T]:
@@ -289,25 +276,3 @@ def _for_each(given: Any, prompts: Sequence[object], name: str, check: Callable[
     if len(given) != len(prompts):
         raise InvalidRequest(f"there are {len(prompts)} prompts but {len(given)} of {name}", name)
     return [check(item) for item in given]
-
-
-def _frozen(params: object, max_model_len: int) -> SamplingParams:
-    """Returns a revalidated copy of `params`, which the caller may have changed since creation and may change again."""
-    if not isinstance(params, SamplingParams):
-        raise InvalidRequest(f"sampling_params must be monoserve's SamplingParams, not {type(params)}")
-    for each in (params, params.structured_outputs):
-        if dataclasses.is_dataclass(each):  # Python lets a script assign any name, such as vLLM's `bad_words`
-            declared = {field.name for field in dataclasses.fields(each)}
-            refuse_unsupported({name: value for name, value in vars(each).items() if name not in declared})
-    frozen = dataclasses.replace(params)
-    if frozen.max_tokens is not None and frozen.max_tokens > max_model_len:
-        frozen.max_tokens = None
-    return frozen
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
-    if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
-    return str(value).removeprefix("torch.") if isinstance(value, torch.dtype) else copy.deepcopy(value)

@@ -1,22 +1,38 @@
 """The offline `LLM`."""
 
 import _thread
+import argparse
 import asyncio
+import dataclasses
 import json
 import os
 import signal
 import subprocess
 import sys
 import threading
+import time
 
 import numpy as np
 import pytest
 import torch
 import transformers
 
-from monoserve import LLM, EngineStopped, InvalidRequest, SamplingParams, StartupError, WrongState
+from monoserve import (
+    LLM,
+    Counter,
+    EngineArgs,
+    EngineStopped,
+    Gauge,
+    Histogram,
+    InvalidRequest,
+    SamplingParams,
+    StartupError,
+    TokensPrompt,
+    Vector,
+    WrongState,
+)
 from monoserve.core.sampling import StructuredOutputsParams
-from monoserve.offline.jobs import Job
+from monoserve.offline.batch import Ticket
 from monoserve.text.encoder import Encoder
 from tests.checkpoints import random_tokens
 from tests.operate.traffic import in_background
@@ -98,7 +114,7 @@ def test_bad_input_is_refused_whole(slow, tiny):
         ([None], None, "a prompt is"),
         (b"ab", None, "a prompt is"),
         ("\ud800", None, "a prompt is"),
-        ({"prompt": "a", "multi_modal_data": {}}, None, "multi_modal_data"),
+        ({"prompt": "a", "multi_modal_data": {"image": 1}}, None, "multi_modal_data"),
         (["a"], [greedy()] * 2, "1 prompts but 2"),
         ("a", {"temperature": 0}, "SamplingParams"),
         ("a", changed, "top_k cannot be 1.5"),
@@ -106,7 +122,7 @@ def test_bad_input_is_refused_whole(slow, tiny):
         with pytest.raises(InvalidRequest, match=words):
             slow.enqueue(prompts, params)
     with pytest.raises(InvalidRequest, match="tokenization_kwargs"):
-        slow.enqueue("a", tokenization_kwargs={"truncation": True})
+        slow.enqueue("a", tokenization_kwargs={"do_lower_case": True})
     assert slow.wait_for_completion() == []
     assert len(slow.generate(["a", "b"], greedy(1), priority=np.arange(2), tokenization_kwargs=None)) == 2
     for fields in ({"temperature": "1"}, {"stop": [1]}, {"seed": 0.5}, {"logit_bias": {"1": 1}}, {"n": None}):
@@ -172,16 +188,16 @@ def test_ctrl_c_aborts_the_batch_and_the_llm_goes_on(slow, reference):
 
 @pytest.mark.parametrize("method", ["generate", "chat", "enqueue"])
 def test_ctrl_c_while_prompts_are_queued_leaves_none_running(slow, reference, monkeypatch, method):
-    start, started, is_interrupted = Job.start, [], threading.Event()
+    start, started, is_interrupted = Ticket.start, [], threading.Event()
 
     def interrupt(*_):
         if not is_interrupted.is_set():
             is_interrupted.set()
             raise KeyboardInterrupt
 
-    def start_and_interrupt(job, model):
+    def start_and_interrupt(job):
         started.append(job)
-        start(job, model)
+        start(job)
         while len(started) == 100 and not is_interrupted.wait(0.01):  # a thread that is about to block can miss one
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
@@ -189,7 +205,7 @@ def test_ctrl_c_while_prompts_are_queued_leaves_none_running(slow, reference, mo
     usual = signal.signal(signal.SIGINT, interrupt)
     try:
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(Job, "start", start_and_interrupt)
+            patch.setattr(Ticket, "start", start_and_interrupt)
             getattr(slow, method)(prompts, greedy(900))
     finally:
         signal.signal(signal.SIGINT, usual)
@@ -391,3 +407,63 @@ def test_sampling_params_take_vllms_calls():
             SamplingParams(**{name: value})
     with pytest.raises(TypeError, match="temprature"):
         SamplingParams(temprature=0)
+
+
+def test_tokenization_kwargs(slow):
+    tokenizer, text, chat = slow.get_tokenizer(), "One two three four", [{"role": "user", "content": "Hi"}]
+    ids, chat_ids = tokenizer.encode(text), slow.chat(chat, greedy(1))[0].prompt_token_ids
+    assert tokenizer is slow.get_tokenizer() and tokenizer.decode(ids).endswith(text)
+    for given, part in [
+        ({"truncate_prompt_tokens": 3}, slice(-3, None)),
+        ({"truncation": True, "max_length": 2, "truncation_side": "right", "padding": False}, slice(2)),
+        ({"truncate_prompt_tokens": -1}, slice(None)),
+    ]:
+        prompts = [text, TokensPrompt(prompt_token_ids=ids, multi_modal_data=None)]
+        outputs = slow.generate(prompts, greedy(1), tokenization_kwargs=given)
+        outputs += slow.chat(chat, greedy(1), tokenization_kwargs=given)
+        assert [output.prompt_token_ids for output in outputs] == [ids[part], ids[part], chat_ids[part]]
+    [long] = slow.generate("a " * 3000, greedy(), tokenization_kwargs={"truncation": True})
+    assert (len(long.prompt_token_ids), len(long.outputs[0].token_ids)) == (slow.max_model_len - 1, 1)
+    for given in ({"max_length": 2}, {"padding": True}, {"truncate_prompt_tokens": 0}, {"truncation_side": "up"}):
+        with pytest.raises(InvalidRequest, match="tokenization_kwargs"):
+            slow.generate(text, tokenization_kwargs=given)
+
+
+def test_metrics_of_a_request_and_of_the_engine(tiny):
+    with LLM(tiny, device="cpu", speculative_config={"method": "ngram", "num_speculative_tokens": 3}, **SIZES) as llm:
+        wall, started = time.time(), time.monotonic()
+        [output] = llm.generate(PROMPTS[0], greedy(n=2))
+        found = {each.name.removeprefix("vllm:"): each for each in llm.get_metrics()}
+    stats, labels = output.metrics, {"model_name": str(tiny), "engine": "0"}
+    assert started < stats.queued_ts < stats.scheduled_ts < stats.first_token_ts < stats.last_token_ts
+    assert stats.first_token_ts - stats.queued_ts < stats.first_token_latency < stats.first_token_ts - started
+    assert (wall <= stats.arrival_time <= time.time(), stats.num_generation_tokens) == (True, 16)
+    assert found["generation_tokens"] == Counter("vllm:generation_tokens", labels, 16)
+    assert found["num_requests_running"] == Gauge("vllm:num_requests_running", labels, 0)
+    lengths, drafts = found["request_generation_tokens"], found["spec_decode_num_accepted_tokens_per_pos"]
+    assert lengths == Histogram(lengths.name, labels, 2, 16, lengths.buckets | {"5.0": 0, "10.0": 2, "+Inf": 2})
+    assert (type(drafts), drafts.labels, len(drafts.values)) == (Vector, labels, 3)
+
+
+def test_what_is_missing_says_what_to_use(slow, monkeypatch):
+    assert not hasattr(slow, "beam_search") and getattr(slow, "llm_engine", 5) == 5
+    with pytest.raises(AttributeError, match=r"collective_rpc.*update_weights"):
+        slow.collective_rpc("x")
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    monkeypatch.delitem(vars(slow), "_tokenizer", raising=False)
+    with pytest.raises(ImportError, match="pip install transformers"):
+        slow.get_tokenizer()
+
+
+def test_engine_args_come_from_a_scripts_own_parser(tiny):
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--seed", type=int, default=3)
+    EngineArgs.add_cli_args(parser).set_defaults(model=str(tiny))
+    parser.add_argument("-n", "--port")
+    flags = "--max-model-len 64 --device cpu --num-gpu-blocks-override 8 --tensor-parallel-size 1 -n 5"
+    args = EngineArgs.from_cli_args(parser.parse_args(flags.split()))
+    assert (args.seed, args.dtype, EngineArgs(**dataclasses.asdict(args))) == (3, None, args)
+    with LLM.from_engine_args(args) as llm:
+        assert llm.max_model_len == 64
+    with pytest.raises(StartupError, match="name a model"):
+        LLM.from_engine_args(EngineArgs())

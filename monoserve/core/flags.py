@@ -56,6 +56,11 @@ _FLAGS = {
 }
 _ALSO = {also: name for name, flag in _FLAGS.items() if (also := flag.field.metadata["also"])}
 _ALSO |= {flag.short: name for name, flag in VLLM_FLAGS.items() if flag.short}
+# The fields of `EngineArgs`, with `model` first. A script may have flags of its own for its log and its server.
+ENGINE_FLAGS = (
+    *(name for name, flag in _FLAGS.items() if flag.group != "server" and name not in ("log_format", "log_level")),
+    *("served_model_name", "enable_log_requests", "otlp_traces_endpoint", *VLLM_FLAGS),
+)
 _VARIABLES = {env: name for name, flag in _FLAGS.items() if (env := flag.field.metadata["env"])}
 _READ_ELSEWHERE = ("VLLM_KV_EVENTS_USE_INT_BLOCK_HASHES",)
 
@@ -84,8 +89,23 @@ _RETIRED_KEYS: dict[str, tuple[Any, ...] | None] = {
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("positional_model", nargs="?", metavar="MODEL", help="a Hugging Face name or a folder")
     parser.add_argument("--config", metavar="FILE.yaml", help="flags as YAML keys; the command line wins")
+    _add_named(parser, {*_FLAGS, *VLLM_FLAGS})
+    parser.epilog = "vLLM's other flags are accepted with a note if they cannot matter here, and refused if they would."
+
+
+def add_engine_flags(parser: argparse.ArgumentParser) -> None:
+    """Adds flags to a script's own parser, unless it has them. A flag that is not given is None."""
+    taken = parser._option_string_actions
+    names = [name for name in ENGINE_FLAGS if _spelled(name) not in taken]
+    _add_named(parser, names, has_short=False)
+    parser.set_defaults(**{name: None for name in names if parser.get_default(name) is argparse.SUPPRESS})
+
+
+def _add_named(parser: argparse.ArgumentParser, names: Container[str], has_short: bool = True) -> None:
     sections = {name: parser.add_argument_group(group.__doc__) for name, group in _GROUPS.items()}
     for name, flag in _FLAGS.items():
+        if name not in names:
+            continue
         default, about = flag.field.default, flag.field.metadata
         options: dict[str, Any] = {"help": about["help"], "default": argparse.SUPPRESS, "dest": name}
         if default and default is not dataclasses.MISSING:
@@ -100,15 +120,18 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
             options["metavar"] = _placeholder(name)
         if flag.is_list:
             options |= {"nargs": "+", "action": "extend"}
-        sections[flag.group].add_argument(*filter(None, [_spelled(name), about["also"]]), **options)
+        sections[flag.group].add_argument(
+            *filter(None, [_spelled(name), about["also"] if has_short else None]), **options
+        )
     for name, other in VLLM_FLAGS.items():
+        if name not in names:
+            continue
         options = {"help": argparse.SUPPRESS, "default": argparse.SUPPRESS, "dest": name}
         if other.is_switch:
             options["action"] = argparse.BooleanOptionalAction
         elif other.is_list:
             options |= {"nargs": "+", "action": "extend"}
-        parser.add_argument(*filter(None, [other.spelled, other.short]), **options)
-    parser.epilog = "vLLM's other flags are accepted with a note if they cannot matter here, and refused if they would."
+        parser.add_argument(*filter(None, [other.spelled, other.short if has_short else None]), **options)
 
 
 def parse_settings(parser: argparse.ArgumentParser, arguments: list[str]) -> Settings:

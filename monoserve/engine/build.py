@@ -4,6 +4,7 @@ import operator
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial, reduce
+from pathlib import Path
 
 from monoserve.connectors.build import build_connectors
 from monoserve.core.memory_budget import MemoryBudget
@@ -64,6 +65,7 @@ class LoadedModel:
     budget: MemoryBudget
     pieces: PieceCache
     compact_json: bool  # unless a request says otherwise
+    text_folder: Path  # has the tokenizer's files
 
     @property
     def max_model_len(self) -> int:
@@ -158,6 +160,7 @@ def load_model(settings: Settings, is_offline: bool = False, owns_process: bool 
         budget,
         PieceCache(executor.capacity.max_model_len if settings.scheduler.enable_prefix_caching else 0),
         compact_json,
+        text_folder,
     )
 
 

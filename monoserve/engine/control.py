@@ -85,6 +85,10 @@ class Control:
             self._changed.clear()
             await self._changed.wait()
 
+    async def until_idle(self) -> None:
+        while self._calls:
+            await asyncio.wait(self._calls)
+
     @_shielded
     async def sleep(self, level: int, mode: str) -> None:
         if level not in (0, 1, 2):

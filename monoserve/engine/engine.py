@@ -89,8 +89,10 @@ class Engine:
             finally:
                 self.fail("the server is shutting down")
                 task.cancel()
-                await asyncio.wait([task])
-                self._masking.close()
+                try:
+                    await asyncio.wait([task])
+                finally:  # an event loop that is ending may cancel the wait
+                    self._masking.close()
 
     def apply(self, effects: list[Effect]) -> None:
         for effect in effects:
@@ -203,15 +205,16 @@ class Engine:
 
     def abort(self, names: Collection[str] | None = None) -> int:
         """Ends the generations that have one of these names, or all, as `abort`. Returns how many there were."""
-        count = 0
-        for generation in self._subscribers:
-            ended = [s for s in generation.sequences if s.state not in (State.DRAINING, State.DONE)]
-            if ended and (names is None or any(name in names for name in generation.names)):
-                count += 1
-                for sequence in ended:
-                    self._end(sequence, "abort")
-                self._subscribers.deliver(Deliver(finished=dict.fromkeys(ended, "abort")), self.store.version)
-        return count
+        named = [each for each in self._subscribers if names is None or any(name in names for name in each.names)]
+        return sum(map(self.abort_generation, named))
+
+    def abort_generation(self, generation: Generation) -> bool:
+        """Ends a generation's open requests as `abort`. Returns whether it had any."""
+        if ended := [s for s in generation.sequences if s.state not in (State.DRAINING, State.DONE)]:
+            for sequence in ended:
+                self._end(sequence, "abort")
+            self._subscribers.deliver(Deliver(finished=dict.fromkeys(ended, "abort")), self.store.version)
+        return bool(ended)
 
     async def finish_begun(self) -> None:
         """Returns when the generations that have begun are done. The others are held until `resume`."""

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from monoserve.core.outputs import Delta, FinishReason
 from monoserve.engine.meter import Times
 from monoserve.observe.metrics import Histogram
-from monoserve.scheduler.sequence import Sequence
+from monoserve.scheduler.sequence import Sequence, State
 from monoserve.text.transcript import Transcript
 
 T = TypeVar("T")
@@ -147,6 +147,11 @@ class Generation:
     @property
     def has_begun(self) -> bool:
         return any(sequence.has_begun for sequence in self.sequences)
+
+    @property
+    def has_ended(self) -> bool:
+        """Whether no step will add to it. It `is_over` once its caller has taken everything."""
+        return all(sequence.state is State.DONE for sequence in self.sequences)
 
     @property
     def is_over(self) -> bool:

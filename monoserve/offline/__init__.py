@@ -1,1 +1,1 @@
-"""The parts of the offline `LLM` class."""
+"""The parts of the `LLM` and `AsyncLLM` classes."""

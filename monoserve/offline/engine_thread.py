@@ -1,10 +1,8 @@
 """Runs an engine on its own thread and event loop, so that the caller's thread and loop are not affected."""
 
 import asyncio
-import atexit
 import os
 import threading
-import weakref
 from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
@@ -15,35 +13,22 @@ import uvloop
 from monoserve.core.errors import EngineStopped, StartupError, WrongState
 from monoserve.core.settings import Settings
 from monoserve.engine.build import LoadedModel, load_model
+from monoserve.offline.lifetime import HOSTS, serving
 
 T = TypeVar("T")
 
 _CLOSED = "this LLM has been closed, by its owner or because the main thread has ended"
-_EXIT_TIMEOUT_S = 10
-
-
-def _refuse_log_settings(settings: Settings) -> None:
-    for group, name in [
-        (settings.observe, "log_format"),
-        (settings.observe, "log_level"),
-        (settings.server, "enable_log_requests"),
-        (settings.server, "otlp_traces_endpoint"),
-    ]:
-        if getattr(group, name) != getattr(type(group), name):
-            cure = "set up Python's logger `monoserve`, and read a request's times from RequestOutput.metrics"
-            raise StartupError(f"{name} is for the commands; in a program, {cure}")
 
 
 class EngineThread:
     def __init__(self, settings: Settings) -> None:
-        _refuse_log_settings(settings)
         self._loop = uvloop.new_event_loop()
         self._closing = asyncio.Event()
         self._is_closed = False
         self._lock = threading.Lock()  # keeps a call from being queued after the close, where it would never run
         self._process = os.getpid()
         self._waited_for = threading.local()
-        _ENGINE_THREADS.add(self)
+        HOSTS.add(self)
         loaded: Future[LoadedModel] = Future()
         self._thread = threading.Thread(target=self._run, args=(settings, loaded), name="monoserve", daemon=True)
         self._thread.start()
@@ -107,23 +92,9 @@ class EngineThread:
             self._loop.close()
 
     async def _serve(self, model: LoadedModel, loaded: Future[LoadedModel]) -> None:
-        engine = model.engine
-        async with engine.running():
+        async with serving(model, _CLOSED):
             loaded.set_result(model)
             await self._closing.wait()
-            await engine.finish_profile()
-            engine.fail(_CLOSED)
         while others := asyncio.all_tasks() - {asyncio.current_task()}:  # each task ends with the engine's error
             await asyncio.wait(others)
         await self._loop.shutdown_default_executor()
-
-
-def _close_all() -> None:
-    for engine_thread in list(_ENGINE_THREADS):
-        engine_thread.close(_EXIT_TIMEOUT_S)
-
-
-_ENGINE_THREADS: weakref.WeakSet[EngineThread] = weakref.WeakSet()
-# Ordinary exit handlers run too late: concurrent.futures takes no more work by then, and the engine needs it to stop.
-# Only this private hook runs earlier.
-getattr(threading, "_register_atexit", atexit.register)(_close_all)

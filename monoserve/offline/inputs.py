@@ -1,19 +1,23 @@
-"""Turns the arguments of an `LLM` call into token ids, grammars and adapters."""
+"""Turns the arguments of `LLM` and `AsyncLLM` into token ids, grammars and adapters."""
 
+import dataclasses
 import operator
 import os
 import threading
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, NotRequired, Self, TypedDict
+
+import msgspec
 
 from monoserve.api import bodies, wire
 from monoserve.api.messages import chat_prompt
 from monoserve.core.adapter import Adapter, AdapterSource, LoRARequest
 from monoserve.core.errors import InvalidRequest, UnknownAdapter
-from monoserve.core.request import Request
-from monoserve.core.sampling import StructuredOutputsParams
+from monoserve.core.sampling import SamplingParams, StructuredOutputsParams
+from monoserve.core.settings import AdapterSettings
+from monoserve.core.vllm_arguments import refuse_unsupported
 from monoserve.engine.adapters import Adapters
 from monoserve.engine.build import LoadedModel
 from monoserve.text.encoder import PromptLimits
@@ -26,6 +30,55 @@ Chat = Sequence[Mapping[str, Any]]
 
 _PROMPT_TYPES = 'a prompt is a text, a list of token ids, {"prompt": text} or {"prompt_token_ids": ids}'
 _FIELD = "lora_request"
+_SHORT_PROMPT = 2048  # characters or tokens; a shorter prompt takes less time than a round trip to a thread
+
+
+class TextPrompt(TypedDict):
+    prompt: str
+    cache_salt: NotRequired[str]
+
+
+class TokensPrompt(TypedDict):
+    prompt_token_ids: list[int]
+    prompt: NotRequired[str]  # only repeated in the output
+    cache_salt: NotRequired[str]
+
+
+class _TokenizationKwargs(msgspec.Struct, forbid_unknown_fields=True):
+    add_special_tokens: bool | None = None
+    truncate_prompt_tokens: int | None = None
+    truncation_side: Literal["left", "right"] | None = None
+    # These are transformers' names.
+    truncation: bool | Literal["longest_first", "do_not_truncate"] | None = None
+    max_length: int | None = None
+    padding: bool | None = None
+
+
+class Tokenization(NamedTuple):
+    limits: PromptLimits
+    add_special_tokens: bool | None  # None adds them to a text, and not to a chat
+
+    @classmethod
+    def of(cls, tokenization_kwargs: Mapping[str, Any] | None, model: LoadedModel) -> Self:
+        field, limit = "tokenization_kwargs", model.max_model_len
+        try:
+            asked = msgspec.convert(tokenization_kwargs or {}, _TokenizationKwargs)
+        except msgspec.ValidationError as error:
+            known = "add_special_tokens, truncate_prompt_tokens, truncation_side, and truncation with max_length"
+            raise InvalidRequest(f"{field} is not usable: {error}; it takes {known}", field) from None
+        keep = asked.truncate_prompt_tokens
+        if asked.truncation in (True, "longest_first"):
+            keep = -1 if asked.max_length is None else asked.max_length
+        elif asked.max_length is not None:
+            raise InvalidRequest(f"in {field}, max_length needs truncation=True", field)
+        if asked.padding:
+            raise InvalidRequest(f"prompts need no padding; remove it from {field}", field)
+        if keep is None:
+            return cls(PromptLimits(limit), asked.add_special_tokens)
+        if keep < 1 and keep != -1:
+            raise InvalidRequest(f"{field} must keep at least one token, or -1 for as many as fit", field)
+        side: Literal["first", "last"] = "first" if asked.truncation_side == "right" else "last"
+        return cls(PromptLimits(limit - 1 if keep == -1 else keep, side), asked.add_special_tokens)
 
 
 class Tokenized(NamedTuple):
@@ -36,20 +89,23 @@ class Tokenized(NamedTuple):
     thinking: Thinking | None = None  # where the reply begins, if it consists of messages with headers
 
 
-def tokenize_prompts(prompts: Prompt | Iterable[Prompt], model: LoadedModel) -> list[Tokenized]:
+def tokenize_prompts(prompts: Prompt | Iterable[Prompt], model: LoadedModel, how: Tokenization) -> list[Tokenized]:
     if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
-        return [_tokenize(prompts, model)]
+        return [tokenize_prompt(prompts, model, how)]
     listed: list[Any] = prompts.tolist() if hasattr(prompts, "tolist") else list(prompts)
     if listed and isinstance(listed[0], Integral):
         listed = [listed]
-    return [_tokenize(prompt, model) for prompt in listed]
+    return [tokenize_prompt(prompt, model, how) for prompt in listed]
 
 
-def tokenize_chats(chats: Chat | Sequence[Chat], model: LoadedModel, options: dict[str, Any]) -> list[Tokenized]:
+def tokenize_chats(
+    chats: Chat | Sequence[Chat], model: LoadedModel, how: Tokenization, options: dict[str, Any]
+) -> list[Tokenized]:
     """Tokenises one chat or a list of chats. `options` holds fields of a chat body."""
     if isinstance(chats, str) or not isinstance(chats, Sequence):
         raise InvalidRequest('messages is a list like [{"role": "user", "content": ...}], or a list of such lists')
-    prompts, limits, cache = [], PromptLimits(model.max_model_len, field="messages"), model.pieces.for_text("")
+    prompts, limits, cache = [], dataclasses.replace(how.limits, field="messages"), model.pieces.for_text("")
+    options = options | {"add_special_tokens": how.add_special_tokens}
     for chat in [chats] if chats and isinstance(chats[0], Mapping) else chats:
         fields = {name: value for name, value in options.items() if value is not None} | {"messages": chat}
         text, tokens, thinking = chat_prompt(model, bodies.convert(fields, wire.ChatBody), limits, cache)
@@ -58,7 +114,7 @@ def tokenize_chats(chats: Chat | Sequence[Chat], model: LoadedModel, options: di
     return prompts
 
 
-def constrain(requests: list[Request], asked: object, prompt: Tokenized, model: LoadedModel) -> list[Request]:
+def grammar_text(asked: object, prompt: Tokenized, model: LoadedModel) -> GrammarText:
     field = "structured_outputs"
     if not isinstance(asked, StructuredOutputsParams):
         raise InvalidRequest(f"{field} must be monoserve's StructuredOutputsParams, not {type(asked)}", field)
@@ -68,8 +124,21 @@ def constrain(requests: list[Request], asked: object, prompt: Tokenized, model: 
     if prompt.thinking:  # such a model cannot answer without a header
         spec = ReplySpec(content=source, thinking=prompt.thinking)
         sources = model.reply_format.grammar(spec, model.tokenizer.special_token) or sources
-    grammar = GrammarText.of(sources, field)
-    return model.engine.admission.constrain(requests, grammar.wait_for(model.grammars.submit(grammar)))
+    return GrammarText.of(sources, field)
+
+
+def frozen_params(params: object, max_model_len: int) -> SamplingParams:
+    """Returns a revalidated copy of `params`, which the caller may have changed since creation and may change again."""
+    if not isinstance(params, SamplingParams):
+        raise InvalidRequest(f"sampling_params must be monoserve's SamplingParams, not {type(params)}")
+    for each in (params, params.structured_outputs):
+        if dataclasses.is_dataclass(each):  # Python lets a script assign any name, such as vLLM's `guided_decoding`
+            declared = {field.name for field in dataclasses.fields(each)}
+            refuse_unsupported({name: value for name, value in vars(each).items() if name not in declared})
+    frozen = dataclasses.replace(params)
+    if frozen.max_tokens is not None and frozen.max_tokens > max_model_len:
+        frozen.max_tokens = None
+    return frozen
 
 
 class RequestedAdapters:
@@ -78,29 +147,37 @@ class RequestedAdapters:
     A trainer may ask for a new adapter at every step, and has no way to unload one.
     """
 
-    def __init__(self, adapters: Adapters) -> None:
-        self._adapters = adapters
-        self._limit = adapters.settings.max_cpu_loras or adapters.settings.max_loras
+    def __init__(self, settings: AdapterSettings) -> None:
+        self._limit = settings.max_cpu_loras or settings.max_loras
         self._latest: OrderedDict[tuple[AdapterSource, int], Adapter] = OrderedDict()
         self._lock = threading.Lock()
 
-    def resolve(self, asked: Sequence[LoRARequest | str | None]) -> list[Adapter | None]:
+    @property
+    def numbers(self) -> set[int]:
+        """The `lora_int_id` of each cached adapter."""
+        return {number for _, number in list(self._latest)}
+
+    def resolve(self, asked: Sequence[LoRARequest | str | None], model: LoadedModel) -> list[Adapter | None]:
         """Returns the adapter for each entry. This blocks, and reads each distinct adapter at most once."""
-        found = {each: self._find(each) for each in dict.fromkeys(asked) if each is not None}
+        found = {each: self._find(each, model.engine.adapters) for each in dict.fromkeys(asked) if each is not None}
         return [None if each is None else found[each] for each in asked]
+
+    def remove(self, number: int) -> bool:
+        with self._lock:
+            return bool([self._latest.pop(key) for key in list(self._latest) if key[1] == number])
 
     def close(self) -> None:
         self._latest.clear()
 
-    def _find(self, asked: LoRARequest | str) -> Adapter:
+    def _find(self, asked: LoRARequest | str, adapters: Adapters) -> Adapter:
         if isinstance(asked, str):
-            if not (adapter := self._adapters.named(asked)):
+            if not (adapter := adapters.named(asked)):
                 raise UnknownAdapter(f"lora_modules has no {asked!r}; to give a path, use a LoRARequest", _FIELD)
             return adapter
         key = AdapterSource(asked.lora_name, os.fspath(asked.lora_path)), asked.lora_int_id
         with self._lock:
             if asked.load_inplace or not (adapter := self._latest.get(key)):
-                adapter = self._latest[key] = self._adapters.read(*key).result()
+                adapter = self._latest[key] = adapters.read(*key).result()
             self._latest.move_to_end(key)
             if len(self._latest) > self._limit:
                 self._latest.popitem(last=False)
@@ -113,20 +190,27 @@ def check_lora_request(asked: object) -> LoRARequest | str | None:
     return asked
 
 
-def _tokenize(prompt: Any, model: LoadedModel) -> Tokenized:
+def is_short(prompt: Any) -> bool:
+    parts = prompt.values() if isinstance(prompt, Mapping) else [prompt]
+    return sum(map(operator.length_hint, parts)) <= _SHORT_PROMPT
+
+
+def tokenize_prompt(prompt: Any, model: LoadedModel, how: Tokenization) -> Tokenized:
     if not isinstance(prompt, Mapping):
         prompt = {"prompt" if isinstance(prompt, str | bytes) else "prompt_token_ids": prompt}
     text, tokens, salt = prompt.get("prompt"), prompt.get("prompt_token_ids"), prompt.get("cache_salt") or ""
-    if unknown := prompt.keys() - {"prompt", "prompt_token_ids", "cache_salt"}:
+    # Trainers give empty media with every prompt.
+    given = {key for key, value in prompt.items() if not (value is None or (isinstance(value, dict) and not value))}
+    if unknown := given - {"prompt", "prompt_token_ids", "cache_salt"}:
         raise InvalidRequest(f"{_PROMPT_TYPES}; {unknown.pop()!r} is not supported", "prompt")
     try:
         str.encode(salt)  # raises unless the salt is a string that can be encoded for hashing
         if tokens is not None:  # a list shares the caller's int objects with the output's `prompt_token_ids`
             listed = tokens.tolist() if hasattr(tokens, "tolist") else tokens
-            return Tokenized(text, list(map(operator.index, listed)), salt)
+            return Tokenized(text, how.limits.truncate(list(map(operator.index, listed))), salt)
         if not str.encode(text):  # if the tokenizer adds a BOS token, an empty text would pass as a prompt
             return Tokenized(text, [], salt)
-        limits, cache = PromptLimits(model.max_model_len), model.pieces.for_text(salt)
-        return Tokenized(text, model.tokenizer.encode_prompt(text, True, limits, cache), salt)
+        adds, cache = how.add_special_tokens is not False, model.pieces.for_text(salt)
+        return Tokenized(text, model.tokenizer.encode_prompt(text, adds, how.limits, cache), salt)
     except (TypeError, UnicodeError) as error:
         raise InvalidRequest(f"{_PROMPT_TYPES} ({error})", "prompt") from None

@@ -1,127 +1,174 @@
-"""Runs an `LLM`'s prompts on the engine's thread, and waits for their outputs on the caller's thread."""
+"""Runs one prompt of an `LLM` or an `AsyncLLM` on the engine's event loop, and turns its deltas into outputs."""
 
-import asyncio
 import logging
-import queue
-from collections.abc import Sequence
-from concurrent.futures import Future
-from dataclasses import dataclass, field
+import time
+from collections.abc import AsyncGenerator, Sequence
 from typing import Any
-
-from tqdm.auto import tqdm
 
 from monoserve.connectors.hidden.saver import TENSORS
 from monoserve.connectors.protocol import Exchange
-from monoserve.core.adapter import LoRARequest
-from monoserve.core.errors import BAD_LOGITS, EngineStopped, InvalidRequest, TransferFailed, WrongState
-from monoserve.core.request import Request
+from monoserve.core.adapter import Adapter, LoRARequest
+from monoserve.core.errors import BAD_LOGITS, EngineStopped, InvalidRequest, TransferFailed
+from monoserve.core.outputs import own_logprobs
+from monoserve.core.sampling import RequestOutputKind, SamplingParams
 from monoserve.engine.build import LoadedModel
-from monoserve.offline.engine_thread import EngineThread
-from monoserve.offline.inputs import Tokenized
-from monoserve.offline.outputs import RequestOutput, by_token, completion_output
+from monoserve.engine.generation import Generation
+from monoserve.offline.inputs import Tokenized, grammar_text
+from monoserve.offline.outputs import CompletionOutput, Logprob, RequestOutput, RequestStateStats, by_token
+from monoserve.text.grammars.grammar import Grammar
 from monoserve.text.replies.reply_format import markers_of
 from monoserve.text.transcript import NO_MARKERS, Transcript
 
 log = logging.getLogger(__name__)
 
-_POLL_S = 0.05  # how often a waiting caller checks whether the engine has been put to sleep
 
-
-@dataclass(eq=False)
 class Job:
-    id: str
-    prompt: Tokenized
-    requests: list[Request]
-    exchange: Exchange
-    lora_request: LoRARequest | str | None
-    output: Future[RequestOutput] = field(default_factory=Future)
-    task: asyncio.Task[None] | None = None
+    """Any thread may make a job, which checks the request. If it has a `grammar`, compile that and `constrain` it."""
 
-    def start(self, model: LoadedModel) -> None:
-        """Starts the job, on the engine's thread.
+    def __init__(
+        self,
+        model: LoadedModel,
+        request_id: str,
+        prompt: Tokenized,
+        params: SamplingParams,
+        priority: int,
+        adapter: Adapter | None,
+        lora_request: LoRARequest | str | None,
+        arrived: float,
+    ) -> None:
+        """`arrived` is the time of the call, on the monotonic clock."""
+        self.id = request_id
+        self._model, self._prompt, self._params, self._lora_request = model, prompt, params, lora_request
+        self._requests = model.engine.admission.admit(
+            [prompt.tokens], params, priority=priority, cache_salt=prompt.cache_salt, adapter=adapter
+        )
+        asked = params.structured_outputs
+        self.grammar = None if asked is None else grammar_text(asked, prompt, model)
+        self._exchange = Exchange((params.extra_args or {}).get("kv_transfer_params", {}))
+        model.engine.connections.check(self._exchange, 1)
+        self._arrived = arrived
+        self._stats = RequestStateStats(time.time() - (time.monotonic() - arrived))
+        self._generation: Generation | None = None
+        self._is_aborted = False
 
-        Jobs started in one iteration of the event loop all reach the next plan.
-        """
-        self.task = asyncio.create_task(self._run(model))
+    @property
+    def is_open(self) -> bool:
+        """Whether the engine has yet to finish a choice. Outputs may remain to be read after that."""
+        return not self._generation or not self._generation.has_ended
 
-    async def _run(self, model: LoadedModel) -> None:
+    def constrain(self, grammar: Grammar) -> None:
+        self._requests = self._model.engine.admission.constrain(self._requests, grammar)
+
+    def abort(self) -> None:
+        """Ends the open choices as `abort`, now or as soon as the job starts."""
+        self._is_aborted = True
+        if self._generation:
+            self._model.engine.abort_generation(self._generation)
+
+    async def run(self, kind: RequestOutputKind) -> AsyncGenerator[RequestOutput, None]:
+        """Yields outputs. The last is `finished`, and comes when the engine has let go of the job."""
+        engine, exchange, is_stream = self._model.engine, self._exchange, kind is not RequestOutputKind.FINAL_ONLY
+        self._start(is_delta=kind is RequestOutputKind.DELTA)
+        changed, failure, reply = list[int](), None, dict[str, Any]()
         try:
-            self.output.set_result(await self._generate(model))
-        except Exception as error:
-            self.output.set_exception(error)
-
-    async def _generate(self, model: LoadedModel) -> RequestOutput:
-        tokenizer, params, tokens = model.tokenizer, self.requests[0].params, self.prompt.tokens
-        # Under a grammar, the first space is part of the match.
-        starts_text = self.prompt.starts_text and not params.structured_outputs
-        # Without the markers, the words of the headers would run into the text.
-        markers = markers_of(model.reply_format, tokenizer.special_token) if self.prompt.thinking else NO_MARKERS
-        transcripts = [Transcript(tokenizer, request, markers, starts_text) for request in self.requests]
-        versions, failure, reply = [model.engine.store.version], None, dict[str, Any]()
-        try:
-            with model.engine.generate(self.requests, (self.id,), self.exchange, is_stream=False) as generation:
-                async for deltas in generation:
-                    generation.transcribe(deltas, transcripts)
-                    versions = generation.weight_versions
-                if await model.engine.conclude(generation, self.exchange, transcripts):
-                    reply, self.exchange.was_answered = dict(self.exchange.reply), True
+            with engine.generate(self._requests, (self.id,), exchange, is_stream) as generation:
+                self._generation = generation
+                if self._is_aborted:
+                    self.abort()
+                while not generation.is_over:
+                    if changed and is_stream:
+                        yield self._output(changed, is_last=False)
+                        changed = []
+                    deltas = await generation.mailbox.serve(generation.take)
+                    changed = [index for index in generation.transcribe(deltas, self._transcripts) if self._read(index)]
+                    self._note(generation)
+                if await engine.conclude(generation, exchange, self._transcripts):
+                    reply, exchange.was_answered = dict(exchange.reply), True
         except (EngineStopped, InvalidRequest, TransferFailed):
             raise
-        except Exception as error:  # a connector's error; raising it would lose all the other outputs
+        except Exception as error:  # a connector's error; raising it would lose the other outputs of an LLM's call
             failure = error
-        if failure or any(transcript.finish_reason == "error" for transcript in transcripts):
-            log.warning("Request %s has failed: %s", self.id, repr(failure) if failure else BAD_LOGITS)
-        outputs = [completion_output(i, t, tokenizer, params.logprobs is not None) for i, t in enumerate(transcripts)]
-        for output, states in zip(outputs, reply.pop(TENSORS, [None] * len(outputs)), strict=True):
-            output.hidden_states, output.finish_reason = states, "error" if failure else output.finish_reason
-            output.text = output.text if params.detokenize else ""
-        first = transcripts[0]
+        finally:
+            self._generation = None
+        yield self._last_output(set(changed), reply, failure)
+
+    def _start(self, is_delta: bool) -> None:
+        tokenizer, prompt, scored = self._model.tokenizer, self._prompt, self._params.logprobs is not None
+        # Under a grammar, the first space is part of the match.
+        starts_text = prompt.starts_text and not self.grammar
+        # Without the markers, the words of the headers would run into the text.
+        markers = markers_of(self._model.reply_format, tokenizer.special_token) if prompt.thinking else NO_MARKERS
+        self._is_delta = is_delta
+        self._transcripts = [Transcript(tokenizer, request, markers, starts_text) for request in self._requests]
+        self._choices = [
+            CompletionOutput(index, "", [], 0.0 if scored else None, [] if scored else None)
+            for index in range(len(self._requests))
+        ]
+        self._prompt_ids, self._versions = list(prompt.tokens), [self._model.engine.store.version]
+        self._prompt_logprobs: list[dict[int, Logprob] | None] | None = None
+        self._owes_prompt_logprobs = self._params.prompt_logprobs is not None
+
+    def _read(self, index: int) -> bool:
+        """Makes a choice's next output from its transcript, and returns whether that has anything new.
+
+        A choice's cumulative outputs share their lists, as in vLLM. Copies would make a stream's cost quadratic.
+        """
+        segment, last = self._transcripts[index].take(), self._choices[index]
+        ids, logprobs, total = list(segment.ids), None, last.cumulative_logprob
+        if total is not None:
+            logprobs = by_token(ids, segment.logprobs, self._model.tokenizer)
+            total = sum(own_logprobs(segment.logprobs), total)
+        text = segment.text if self._params.detokenize else ""
+        is_news = bool(ids or text or segment.finish_reason)
+        self._stats.num_generation_tokens += len(ids)
+        if not self._is_delta:
+            last.token_ids += ids
+            if last.logprobs is not None and logprobs:
+                last.logprobs += logprobs
+            text, ids, logprobs = last.text + text, last.token_ids, last.logprobs
+        reason = segment.finish_reason
+        self._choices[index] = CompletionOutput(index, text, ids, total, logprobs, reason, segment.stop_reason)
+        return is_news
+
+    def _note(self, generation: Generation) -> None:
+        times, stats = generation.times, self._stats
+        self._versions, stats.last_token_ts = generation.weight_versions, times.last_token
+        if not stats.first_token_ts:
+            stats.queued_ts, stats.scheduled_ts, stats.first_token_ts = times.arrived, times.admitted, times.first_token
+            stats.first_token_latency = times.first_token and times.first_token - self._arrived
+
+    def _output(self, changed: Sequence[int], is_last: bool) -> RequestOutput:
+        first = self._transcripts[0]
+        if self._owes_prompt_logprobs and first.is_prompt_scored:
+            scores = by_token(self._prompt_ids[1:], first.prompt_logprobs, self._model.tokenizer)
+            self._owes_prompt_logprobs, self._prompt_logprobs = False, [None, *scores]
+        elif self._is_delta:
+            self._prompt_logprobs = None
         return RequestOutput(
             self.id,
-            self.prompt.text,
-            list(tokens),
-            [None, *by_token(tokens[1:], first.prompt_logprobs, tokenizer)] if first.is_prompt_scored else None,
-            outputs,
+            self._prompt.text,
+            self._prompt_ids,
+            self._prompt_logprobs,
+            [self._choices[index] for index in changed] if self._is_delta else self._choices.copy(),
             first.num_cached,
-            versions,
-            kv_transfer_params=reply or None,
-            lora_request=self.lora_request,
+            self._versions,
+            is_last,
+            None,
+            self._lora_request,
+            self._stats,
         )
 
-
-def wait_for(jobs: Sequence[Job], engine_thread: EngineThread, use_tqdm: bool) -> list[RequestOutput]:
-    finished: queue.Queue[Future[RequestOutput]] = queue.Queue()  # SimpleQueue.get can overrun its timeout
-    for job in jobs:
-        job.output.add_done_callback(finished.put)
-    left, tokens = len(jobs), 0
-    # With None, tqdm draws only on a terminal or in a notebook.
-    with tqdm(total=left, desc="Processed prompts", disable=None if use_tqdm and jobs else True) as bar:
-        while left:
-            try:
-                output = finished.get(timeout=_POLL_S).result()
-            except queue.Empty:
-                engine_thread.call(lambda: _check_progress(engine_thread.model))
-                continue
-            left, tokens = left - 1, tokens + sum(len(choice.token_ids) for choice in output.outputs)
-            if not bar.disable:
-                bar.set_postfix_str(f"{tokens / max(bar.format_dict['elapsed'], 1e-3):,.0f} tokens/s", refresh=False)
-                bar.update()
-    return [job.output.result() for job in jobs]
-
-
-async def abort(jobs: Sequence[Job]) -> None:
-    """Aborts jobs, on the engine's thread. Cancelling the task also stops a job that has not reached the engine yet."""
-    if tasks := [job.task for job in jobs if job.task and job.task.cancel()]:
-        await asyncio.wait(tasks)
-
-
-def asleep(model: LoadedModel, advice: str) -> WrongState:
-    lacking = model.control.waiting_for
-    fix = "update_weights() with all the weights" if "new_weights" in lacking else "wake_up()"
-    return WrongState(f"the engine is asleep, waiting for {', '.join(lacking)}; call {fix} first. {advice}")
-
-
-def _check_progress(model: LoadedModel) -> None:
-    scheduler = model.engine.scheduler
-    if model.control.stays_asleep and len(scheduler.table.running) + scheduler.table.num_waiting:
-        raise asleep(model, "The requests are kept, and wait_for_completion() will then return them")
+    def _last_output(self, changed: set[int], reply: dict[str, Any], failure: Exception | None) -> RequestOutput:
+        if failure or any(choice.finish_reason == "error" for choice in self._choices):
+            log.warning("Request %s has failed: %s", self.id, repr(failure) if failure else BAD_LOGITS)
+            self._stats.is_corrupted = True
+        if failure or TENSORS in reply:  # this is news for every choice, even for one whose end has been given out
+            for index, states in enumerate(reply.pop(TENSORS, [None] * len(self._choices))):
+                if index not in changed:
+                    self._read(index)  # so that a delta does not repeat the last one
+                choice = self._choices[index]
+                choice.hidden_states, choice.finish_reason = states, "error" if failure else choice.finish_reason
+            changed = set(range(len(self._choices)))
+        output = self._output(sorted(changed), is_last=True)
+        output.kv_transfer_params = reply or None
+        return output

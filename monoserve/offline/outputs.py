@@ -1,15 +1,14 @@
-"""The outputs that `LLM` returns, which follow vLLM's classes."""
+"""The outputs of `LLM` and `AsyncLLM`, which follow vLLM's classes."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor
 
 from monoserve.core.adapter import LoRARequest
-from monoserve.core.outputs import Candidates, FinishReason, Logprobs, own_logprobs
+from monoserve.core.outputs import Candidates, FinishReason, Logprobs
 from monoserve.text.tokenizer import Tokenizer
-from monoserve.text.transcript import Transcript
 
 
 @dataclass(slots=True)
@@ -19,6 +18,20 @@ class Logprob:
     decoded_token: str
 
 
+@dataclass(slots=True)
+class RequestStateStats:
+    """A request's times, over all its choices. A name that ends in `_ts` is on the monotonic clock; 0 means not yet."""
+
+    arrival_time: float = 0.0  # since the Unix epoch
+    queued_ts: float = 0.0
+    scheduled_ts: float = 0.0
+    first_token_ts: float = 0.0
+    last_token_ts: float = 0.0
+    first_token_latency: float = 0.0  # seconds from `arrival_time`
+    num_generation_tokens: int = 0
+    is_corrupted: bool = False  # a choice has ended in an error
+
+
 @dataclass
 class CompletionOutput:
     index: int
@@ -26,9 +39,15 @@ class CompletionOutput:
     token_ids: list[int]
     cumulative_logprob: float | None
     logprobs: list[dict[int, Logprob]] | None  # at each position the chosen token, then the likeliest
-    finish_reason: FinishReason | None
-    stop_reason: str | int | None
+    finish_reason: FinishReason | None = None
+    stop_reason: str | int | None = None
     hidden_states: Tensor | None = field(default=None, compare=False, repr=False)  # [token, layer, hidden size]
+    # vLLM's outputs have these, and leave them None unless a feature that monoserve lacks is on.
+    routed_experts: ClassVar[None] = None
+    lora_request: ClassVar[None] = None
+
+    def finished(self) -> bool:
+        return self.finish_reason is not None
 
 
 @dataclass
@@ -43,6 +62,9 @@ class RequestOutput:
     finished: bool = True
     kv_transfer_params: dict[str, Any] | None = None
     lora_request: LoRARequest | str | None = None
+    metrics: RequestStateStats = field(default_factory=RequestStateStats, compare=False)
+    encoder_prompt: ClassVar[None] = None
+    encoder_prompt_token_ids: ClassVar[None] = None
 
     @property
     def hidden_states(self) -> Tensor | None:
@@ -52,20 +74,6 @@ class RequestOutput:
     @property
     def weight_version(self) -> str:
         return self.weight_versions[-1]
-
-
-def completion_output(index: int, transcript: Transcript, tokenizer: Tokenizer, scored: bool) -> CompletionOutput:
-    segment = transcript.take()
-    tokens, entries = segment.ids, segment.logprobs
-    return CompletionOutput(
-        index,
-        segment.text,
-        list(tokens),
-        sum(own_logprobs(entries)) if scored else None,
-        by_token(tokens, entries, tokenizer) if scored else None,
-        segment.finish_reason,
-        segment.stop_reason,
-    )
 
 
 def by_token(tokens: Sequence[int], entries: Sequence[Logprobs], tokenizer: Tokenizer) -> list[dict[int, Logprob]]:

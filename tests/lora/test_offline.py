@@ -1,10 +1,11 @@
 """Adapters in the LLM class and in run-batch."""
 
+import asyncio
 import shutil
 
 import pytest
 
-from monoserve import LLM, LoRARequest, SamplingParams
+from monoserve import LLM, AsyncLLM, LoRARequest, SamplingParams
 from monoserve.core.errors import InvalidRequest, StartupError
 from monoserve.models.peft import PeftFolder
 from tests.checkpoints import random_tokens
@@ -48,6 +49,20 @@ def test_when_files_are_read_again(llm, tiny, folders, tmp_path, monkeypatch):
     check("b", LoRARequest("x", 3, tmp_path), "b")
     check("a", LoRARequest("x", 2, tmp_path), "a")  # only two are kept
     assert len(reads) == 5
+
+
+def test_adapters_of_an_async_llm(tiny, folders):
+    async def main():
+        async with AsyncLLM(tiny, enable_lora=True, max_loras=2, **SMALL) as engine:
+            assert await engine.add_lora(LoRARequest("a", 1, folders["a"]))
+            *_, last = [out async for out in engine.generate(PROMPT, GREEDY, "0", lora_request=asked)]
+            assert await engine.list_loras() == {1, 2}
+            assert [await engine.remove_lora(1), await engine.remove_lora(1)] == [True, False]
+            assert await engine.list_loras() == {2}
+        return last
+
+    asked = LoRARequest("b", 2, folders["b"])
+    assert_greedy(reference_for(tiny, folders["b"]), PROMPT, asyncio.run(main()).outputs[0].token_ids)
 
 
 def test_refusals(llm, tiny, folders):
