@@ -13,6 +13,7 @@ COMMANDS = {
     "compare": ("compare.command", "Run the speed table against several server commands"),
     "load": ("serving.load", "Run the table's workloads against a server that is already up"),
     "offline": ("compare.offline", "Run the agents' workloads through monoserve's or vLLM's LLM class"),
+    "streams": ("compare.streams", "Run many streams through monoserve's or vLLM's AsyncLLM"),
     "cpu": ("serving.cpu", "Compare monoserve with transformers on a CPU"),
     "features": ("serving.features", "Time experts, FP8, adapters and weight offload"),
     "speculation": ("serving.speculation", "Time speculative decoding on random weights"),

@@ -166,6 +166,14 @@ def test_the_llm_class_adds_its_rows(bench, tiny):
     assert "`agents-chat-llm` | 3 share 120;" in (bench.out / "results.md").read_text()
 
 
+def test_streams_run_through_async_llm(bench, tiny, capsys):
+    settings = json.dumps({"device": "cpu", "num_gpu_blocks_override": 64})
+    assert not main(["streams", "monoserve", str(tiny), "--settings", settings])
+    runs = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+    assert [run["kind"] for run in runs] == ["cumulative", "delta", "final_only"]
+    assert runs[0]["tokens_per_output"] < runs[2]["tokens_per_output"] and runs[2]["gap_p99_ms"] is None
+
+
 def test_ratios_are_above_one_where_the_first_server_wins(bench):
     def runs(*rates, first_token_ms=None):
         others = {"first_token_ms": first_token_ms, "health_p99_ms": None, "gap_p99_ms": 1}
