@@ -56,6 +56,15 @@ def test_model_chooses_the_adapter_on_every_route(server, tiny, folders):
         client.completions.create(model="d", prompt="x")
 
 
+def test_the_log_names_adapters_as_they_come_serve_and_go(tiny, folders, caplog):
+    caplog.set_level("INFO", "monoserve")
+    with thread_server(tiny, enable_log_requests=True, **serving(folders, **CHANGEABLE)) as server:
+        server.post("/v1/completions", {"model": "b", "prompt": "x", "max_tokens": 1})
+        change(server, UNLOAD, "b")
+    assert f"Loaded the adapter 'b' from '{folders['b']}'" in caplog.text and "Unloaded the adapter 'b'" in caplog.text
+    assert [record.fields.get("model") for record in caplog.records if record.msg == "Request"] == ["b", None]
+
+
 def test_the_list_of_models(server, tiny, folders):
     cards = server.client().models.list().data
     expected = [("m", str(tiny), None), ("alias", str(tiny), None), *((n, str(f), "m") for n, f in folders.items())]

@@ -124,6 +124,8 @@ def test_a_producer_sleeps_though_its_consumer_is_stopped(spawn, start, caplog):
     consumer.process.send_signal(signal.SIGSTOP)
     producer.post("/sleep")
     assert "has not let go of the KV pool" in caplog.text
+    assert caplog.text.count("The consumer at 127.0.0.1 has opened a link") == 1
+    wait_until(lambda: "The link to the consumer at 127.0.0.1 has ended" in caplog.text)
     producer.post("/wake_up")
     consumer.process.send_signal(signal.SIGCONT)
     growth, seeds = Growth(consumer), iter(range(10, 10**6))
