@@ -145,6 +145,11 @@ def test_text_and_other_tools_stay_free(syntax):
         assert not SPECIAL.allows(start, "Here.\n" + write_calls(syntax, [("edit", arguments)]))
 
 
+def test_another_tool_may_use_any_escape():
+    start = SPELT.start(REPLY_FORMATS["hermes"], spec_of(CASES["lines"][0], Tool("lax", PLAIN, False)))
+    assert SPELT.allows(start, f"<tool_call>{json.dumps({'name': 'lax', 'arguments': {'é': '😀'}})}</tool_call>")
+
+
 def test_a_cut_input_stays_open():
     reply = "<tool_call>\n<function=edit>\n<parameter=input>\n\na\n</parameter>\n"
     parts = parse("xml", spec_of(CASES["anything"][0]), reply, is_cut=True)
@@ -211,6 +216,7 @@ def test_syntax(syntax, definition, matching, others):
         ("lark", "start: a", "`a` is not defined"),
         ("lark", 'start: "a"\nstart: "b"', "defined twice"),
         ("lark", 'start: A\nA: "a" A?', "`A` refers to itself"),
+        ("lark", 'start: "a" | b\nb: "b" b+', "`b` can never end"),
         ("lark", 'start: A\nA: b\nb: "b"', "refers to the rule `b`"),
         ("lark", 'start[lazy]: "a"', "not a plain rule"),
         ("lark", "start: %json {}", "`%json` is not supported"),

@@ -57,7 +57,7 @@ def translate(source: InputSource, vocabulary: LLTokenizer) -> str:
         raise ValueError("it is nested too deeply") from None
     if (matcher := build(vocabulary, _alone(grammar))).is_error():
         # A position would be one in the translation.
-        raise ValueError(re.sub(r"^at \d+\(\d+\): ", "", reason_of(matcher)).partition("\n")[0])
+        raise ValueError(re.sub(r"^(at )?\d+\(\d+\): ", "", reason_of(matcher)).partition("\n")[0].rstrip(":"))
     return grammar
 
 
@@ -100,8 +100,24 @@ class _Writer:
         try:
             TopologicalSorter(uses).prepare()
         except CycleError:
+            self._check_ends(set(uses))
             return True
         return False
+
+    def _check_ends(self, endless: set[str]) -> None:
+        """Refuses recursion without a way out, in which llguidance would let a reply get stuck."""
+
+        def ends(tree: Tree) -> bool:
+            if isinstance(tree, Name):
+                return tree.name not in endless
+            if isinstance(tree, Repeat) and re.match(r"[*?]|\{0*[,}]", tree.quantifier):
+                return True
+            return (any if isinstance(tree, Choice) else all)(map(ends, _parts(tree)))
+
+        while ending := {name for name in endless if ends(self._definitions[name])}:
+            endless -= ending
+        if endless:
+            raise ValueError(f"`{min(endless)}` can never end")
 
     def _lexeme(self, tree: Tree, is_escaped: bool = True) -> str:
         match tree:

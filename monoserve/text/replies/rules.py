@@ -5,6 +5,7 @@ that marker. A marker that competes with other text must be lazy, so that it win
 """
 
 from collections.abc import Callable
+from functools import cached_property
 
 import msgspec
 
@@ -61,10 +62,19 @@ class Rules:
 
     def json(self, rewritten: Schema, tool: Tool, *path: str) -> str:
         """Embeds the schema of a tool's parameters, or of the one parameter that `path` names."""
+        if rewritten == {"type": "object"} and not tool.strict:
+            return self._any_object
         source = json_source(rewritten) | {ORIGIN: Origin(tool.name, tool.strict, path)}
         self._num_bytes += len(msgspec.json.encode(source))
         # Checked early, because each parameter may copy all of the tool's definitions.
         check_size(self._num_bytes, "tools")
+        return self.embed(source)
+
+    @cached_property
+    def _any_object(self) -> str:
+        """Any JSON object. Without the option, a model that began `\\u00e9` would get a control character."""
+        source = json_source({"type": "object"})
+        source["json_schema"]["x-guidance"]["json_allow_general_unicode_escapes"] = True
         return self.embed(source)
 
     def tool_input(self, tool: Tool, as_json: str, as_text: str = "", closer: str = "") -> str:
