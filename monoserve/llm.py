@@ -35,10 +35,13 @@ from monoserve.offline.inputs import (
 from monoserve.offline.jobs import Job
 from monoserve.offline.metrics import Metric, snapshot
 from monoserve.offline.outputs import RequestOutput
+from monoserve.offline.templates import RequestedTemplates
 
 T = TypeVar("T")
 Params = SamplingParams | Sequence[SamplingParams] | None
 LoRARequests = LoRARequest | str | Sequence[LoRARequest | str | None] | None
+
+_CHAT_FIELDS = ("add_generation_prompt", "continue_final_message", "tools", "chat_template_kwargs")
 
 
 class LLM(BaseLLM):
@@ -48,6 +51,7 @@ class LLM(BaseLLM):
         checked = read_settings(settings | {"model": model})
         self._engine_thread = engine_thread = EngineThread(checked)
         self._adapters = RequestedAdapters(checked.adapters)
+        self._templates = RequestedTemplates(engine_thread.model, checked.text)
         self._ids = itertools.count()
         self._enqueued: dict[str, Ticket] = {}
         # The garbage collector may run the finaliser on one of the engine's threads, which must not wait for itself.
@@ -90,6 +94,8 @@ class LLM(BaseLLM):
         *,
         use_tqdm: UseTqdm = True,
         lora_request: LoRARequests = None,
+        chat_template: str | None = None,
+        chat_template_content_format: str = "auto",
         add_generation_prompt: bool | None = None,
         continue_final_message: bool = False,
         tools: list[dict[str, Any]] | None = None,
@@ -97,14 +103,16 @@ class LLM(BaseLLM):
         tokenization_kwargs: Mapping[str, Any] | None = None,
         **others: object,
     ) -> list[RequestOutput]:
-        refuse_unsupported(others)
-        options = {
+        others |= {
+            "chat_template": chat_template,
+            "chat_template_content_format": chat_template_content_format,
             "add_generation_prompt": add_generation_prompt,
             "continue_final_message": continue_final_message,
             "tools": tools,
             "chat_template_kwargs": chat_template_kwargs,
+            "tokenization_kwargs": tokenization_kwargs,
         }
-        tokenized = tokenize_chats(messages, self._model, Tokenization.of(tokenization_kwargs, self._model), options)
+        tokenized = self._tokenize_chats(messages, others)
         return self._run(tokenized, sampling_params, lora_request, None, use_tqdm)
 
     def enqueue(
@@ -124,10 +132,21 @@ class LLM(BaseLLM):
         """
         refuse_unsupported(others)
         tokenized = tokenize_prompts(prompts, self._model, Tokenization.of(tokenization_kwargs, self._model))
-        tickets = self._make_tickets(tokenized, sampling_params, lora_request, priority)
-        with self._started(tickets):
-            self._enqueued.update({ticket.id: ticket for ticket in tickets})
-            return [ticket.id for ticket in tickets]
+        return self._enqueue(self._make_tickets(tokenized, sampling_params, lora_request, priority))
+
+    def enqueue_chat(
+        self,
+        messages: Chat | Sequence[Chat],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: UseTqdm = True,
+        lora_request: LoRARequests = None,
+        priority: Sequence[int] | None = None,
+        **options: object,
+    ) -> list[str]:
+        """Does for chats what `enqueue` does for prompts. The options are those of `chat`."""
+        tokenized = self._tokenize_chats(messages, options)
+        return self._enqueue(self._make_tickets(tokenized, sampling_params, lora_request, priority))
 
     def wait_for_completion(self, *, use_tqdm: UseTqdm = True) -> list[RequestOutput]:
         """Returns the outputs of all enqueued prompts, in order.
@@ -207,6 +226,20 @@ class LLM(BaseLLM):
     @property
     def _model(self) -> LoadedModel:
         return self._engine_thread.model
+
+    def _tokenize_chats(self, messages: Chat | Sequence[Chat], given: dict[str, Any]) -> list[Tokenized]:
+        def take(name: str) -> Any:
+            return given.pop(name, None)
+
+        model = self._templates.model_with(take("chat_template"), take("chat_template_content_format"))
+        how, fields = Tokenization.of(take("tokenization_kwargs"), model), {name: take(name) for name in _CHAT_FIELDS}
+        refuse_unsupported(given)
+        return tokenize_chats(messages, model, how, fields)
+
+    def _enqueue(self, tickets: list[Ticket]) -> list[str]:
+        with self._started(tickets):
+            self._enqueued.update({ticket.id: ticket for ticket in tickets})
+            return [ticket.id for ticket in tickets]
 
     def _run(
         self,

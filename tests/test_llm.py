@@ -467,3 +467,21 @@ def test_engine_args_come_from_a_scripts_own_parser(tiny):
         assert llm.max_model_len == 64
     with pytest.raises(StartupError, match="name a model"):
         LLM.from_engine_args(EngineArgs())
+
+
+def test_a_chat_may_bring_its_template(slow):
+    chat, template = [{"role": "user", "content": "Hi"}], "{% for m in messages %}{{ m.content }}{{ mark }}{% endfor %}"
+    [usual], options = slow.chat(chat, greedy(1)), {"chat_template": template, "chat_template_kwargs": {"mark": "!"}}
+    slow.enqueue_chat(chat, greedy(1), **options)
+    outputs = slow.chat(chat, greedy(1), chat_template_content_format="string", **options) + slow.wait_for_completion()
+    ids = slow.get_tokenizer().encode("Hi!", add_special_tokens=False)
+    assert [(output.prompt, output.prompt_token_ids) for output in outputs] == [("Hi!", ids)] * 2
+    assert slow.chat(chat, greedy(1))[0].prompt == usual.prompt != "Hi!"
+    for words, given in {
+        "broken at line 1": {"chat_template": "{% for"},
+        "text of a Jinja template": {"chat_template": "template.jinja"},
+        "as one string": {"chat_template_content_format": "openai"},
+        "does not support `documents`": {"documents": [1]},
+    }.items():
+        with pytest.raises(InvalidRequest, match=words):
+            slow.enqueue_chat(chat, **given)

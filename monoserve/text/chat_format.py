@@ -29,9 +29,15 @@ def read_chat_format(folder: Path, tokenizer: Tokenizer, settings: TextSettings,
         reply_format = HarmonyFormat(tokenizer.special_token)
     else:
         reply_format = choose_reply_format(template.source, settings.tool_call_parser, reasoning_parser)
-    markup = [template.markup if template else "", *reply_format.markers]
-    controls = ControlTokens(tokenizer, markup, settings.parse_special_tokens)
+    controls = control_tokens_of(tokenizer, template, reply_format, settings)
     return ChatFormat(template or HarmonyTemplate(settings, controls), reply_format, controls)
+
+
+def control_tokens_of(
+    tokenizer: Tokenizer, template: ChatTemplate | None, reply_format: ReplyFormat, settings: TextSettings
+) -> ControlTokens:
+    markup = [template.markup if template else "", *reply_format.markers]
+    return ControlTokens(tokenizer, markup, settings.parse_special_tokens)
 
 
 def _is_of_gpt_oss(source: str) -> bool:

@@ -197,8 +197,13 @@ def stored_source(folder: Path) -> str:
     return "".join(source.text for source in _stored(folder).values())
 
 
+def is_source(setting: str) -> bool:
+    """Returns whether this is a template's text, and not a path."""
+    return "{{" in setting or "{%" in setting
+
+
 def _given(setting: str) -> _Source:
-    if "{{" in setting or "{%" in setting:
+    if is_source(setting):
         return _Source(setting, "--chat-template")
     return _file(Path(setting).expanduser())
 
