@@ -34,7 +34,7 @@ if [ "$1" = test ]; then
     # A CUDA build of torch has brought its own Triton. Otherwise the kernel tests need one.
     has triton || $pip install 'triton==3.6.*'
 elif [ "$1" = interop ]; then
-    $pip install -r tests/interop/requirements.txt
+    $pip install -r tests/interop/requirements.txt -e .  # TRL imports monoserve
     $pip install --no-deps speculators==0.9.0 hs-connectors==0.9.0
     $pip install --no-deps autoawq==0.2.7.post3 auto-round==0.16.1 nvidia-modelopt==0.49.0
 else
