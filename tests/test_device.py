@@ -1,11 +1,18 @@
 """What --device auto does where torch can use no GPU."""
 
+import asyncio
+import threading
 import warnings
+from types import SimpleNamespace
 
 import pytest
 import torch
 
+import monoserve
 from monoserve.core.errors import StartupError
+from monoserve.models import shards
+from monoserve.runner.residency import Residency
+from monoserve.runner.weight_store import WeightStore
 from tests.engines import load
 
 TOO_OLD = "The NVIDIA driver on your system is too old (found version 12020)."
@@ -68,3 +75,36 @@ def test_a_gpu_that_cannot_be_used_stops_the_start(tiny, machine, monkeypatch, f
 def test_a_machine_without_a_gpu_runs_on_the_cpu(tiny, machine, cuda, error, warns):
     machine(["nvidiactl"], cuda, error, warns)
     assert load(tiny, device="auto").engine.executor.device.type == "cpu"
+
+
+@pytest.mark.parametrize("kind", ["LLM", "AsyncLLM"])
+def test_an_engines_threads_take_the_gpu_that_its_creator_chose(tiny, monkeypatch, kind):
+    """CUDA's current device is played by a value for each thread, since no test has two GPUs."""
+    local, seen = threading.local(), {}
+
+    def current():
+        return getattr(local, "device", 0)
+
+    def spy(owner, name):
+        real = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *args, **more: (seen.update({name: current()}), real(*args, **more))[1])
+
+    cuda = SimpleNamespace(is_initialized=lambda: True, current_device=current)
+    cuda.set_device = lambda index: setattr(local, "device", index)
+    monkeypatch.setattr("monoserve.device.threads.torch", SimpleNamespace(cuda=cuda))
+    watched = {"save_weights": Residency, "close": Residency, "host_empty": shards, "read": WeightStore}
+    for name, owner in watched.items():
+        spy(owner, name)
+    cuda.set_device(3)
+    settings = {"device": "cpu", "num_gpu_blocks_override": 8}
+
+    async def use_async():
+        engine = monoserve.AsyncLLM.from_engine_args(monoserve.AsyncEngineArgs(model=str(tiny), **settings))
+        await engine.sleep()
+
+    if kind == "LLM":
+        with monoserve.LLM(tiny, **settings) as llm:
+            llm.sleep()
+    else:
+        asyncio.run(use_async())
+    assert seen == dict.fromkeys(watched, 3)

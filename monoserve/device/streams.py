@@ -13,6 +13,7 @@ from typing import Protocol
 
 import torch
 
+from monoserve.device.threads import on_this_device
 from monoserve.observe import labels
 
 # A profiler records every poll of an event. Without this interval, polls would be four fifths of a trace.
@@ -83,7 +84,7 @@ class _CudaEvent:
 class _CudaStream:
     def __init__(self, name: str) -> None:
         self._stream = torch.cuda.Stream()
-        self._waiter = ThreadPoolExecutor(1, f"{name}-waiter")
+        self._waiter = ThreadPoolExecutor(1, f"{name}-waiter", on_this_device())
 
     def run(self, work: Callable[[], object], after: Event | None = None) -> Event:
         if after is not None:

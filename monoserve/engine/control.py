@@ -16,6 +16,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from monoserve.connectors.build import close_connectors
 from monoserve.core.errors import EngineStopped, InvalidRequest, NotEnoughMemory, StartupError, WrongState
+from monoserve.device.threads import on_this_device
 from monoserve.engine.engine import Engine
 from monoserve.runner.executor import NamedTensors, Update
 
@@ -61,7 +62,7 @@ class Control:
         self._lock = asyncio.Lock()
         self._calls: set[asyncio.Task[Any]] = set()
         self._changed = asyncio.Event()
-        self._worker = ThreadPoolExecutor(1, "control")
+        self._worker = ThreadPoolExecutor(1, "control", on_this_device())
         self.is_sleeping = False  # updated at the end of each call
 
     @property

@@ -27,6 +27,7 @@ from tqdm import tqdm
 from monoserve.core.errors import StartupError
 from monoserve.device.memory import host_empty
 from monoserve.device.streams import Stream
+from monoserve.device.threads import on_this_device
 from monoserve.models.codecs.codec import VALUES, Encoded, Header
 from monoserve.models.codecs.plain import FLOATS
 from monoserve.models.weight import Weight, fill_all
@@ -232,7 +233,7 @@ def read_into(targets: Sequence[tuple[Encoded[Stored], Weight]], stream: Stream)
         bar = stack.enter_context(
             tqdm(desc="Loading weights", total=sum(sizes), unit="B", unit_scale=True, leave=False, disable=None)
         )
-        done = stack.enter_context(ThreadPoolExecutor(_READERS, "reader")).map(read, batches)
+        done = stack.enter_context(ThreadPoolExecutor(_READERS, "reader", on_this_device())).map(read, batches)
         for size, _ in zip(sizes, done, strict=True):
             bar.update(size)
 

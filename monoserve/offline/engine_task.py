@@ -11,6 +11,7 @@ from typing import TypeVar
 
 from monoserve.core.errors import EngineStopped, WrongState
 from monoserve.core.settings import Settings
+from monoserve.device.threads import on_this_device
 from monoserve.engine.build import LoadedModel, load_model
 from monoserve.offline.lifetime import HOSTS, serving
 
@@ -27,7 +28,9 @@ class EngineTask:
 
     def __init__(self, settings: Settings) -> None:
         """Waits for the model, unless that would block an event loop."""
-        self.workers = ThreadPoolExecutor(_NUM_WORKERS, "offline")  # the loop's default executor is the caller's
+        self._use_device = on_this_device()
+        # The loop's default executor is the caller's.
+        self.workers = ThreadPoolExecutor(_NUM_WORKERS, "offline", self._use_device)
         self._error: Exception | None = None
         self._task: asyncio.Task[None] | None = None
         self._settled, self._closing = asyncio.Event(), asyncio.Event()  # settled: it runs, or it never will
@@ -37,7 +40,7 @@ class EngineTask:
         self._freeing = threading.Lock()  # taken once, and kept
         self._process = os.getpid()
         HOSTS.add(self)
-        _start_thread(self._loaded, lambda: _load(settings))
+        _start_thread(self._loaded, lambda: _load(settings), self._use_device)
         if not _is_in_loop():
             try:
                 self._loaded.result()
@@ -114,7 +117,7 @@ class EngineTask:
                 self.model.close()
 
         if self._freeing.acquire(blocking=False):
-            _start_thread(self._freed, free)
+            _start_thread(self._freed, free, self._use_device)
 
 
 def _load(settings: Settings) -> LoadedModel:
@@ -122,11 +125,12 @@ def _load(settings: Settings) -> LoadedModel:
         return load_model(settings, is_offline=True)
 
 
-def _start_thread(outcome: Future[T], work: Callable[[], T]) -> None:
+def _start_thread(outcome: Future[T], work: Callable[[], T], use_device: Callable[[], None]) -> None:
     """An executor's thread would keep the process from exiting during a download."""
 
     def run() -> None:
         try:
+            use_device()
             outcome.set_result(work())
         except BaseException as error:
             outcome.set_exception(error)

@@ -12,6 +12,7 @@ import uvloop
 
 from monoserve.core.errors import EngineStopped, StartupError, WrongState
 from monoserve.core.settings import Settings
+from monoserve.device.threads import on_this_device
 from monoserve.engine.build import LoadedModel, load_model
 from monoserve.offline.lifetime import HOSTS, serving
 
@@ -30,7 +31,8 @@ class EngineThread:
         self._waited_for = threading.local()
         HOSTS.add(self)
         loaded: Future[LoadedModel] = Future()
-        self._thread = threading.Thread(target=self._run, args=(settings, loaded), name="monoserve", daemon=True)
+        arguments = settings, loaded, on_this_device()
+        self._thread = threading.Thread(target=self._run, args=arguments, name="monoserve", daemon=True)
         self._thread.start()
         try:
             self.model = loaded.result()
@@ -74,9 +76,10 @@ class EngineThread:
         if timeout != 0 and not getattr(self._waited_for, "now", False):
             self._thread.join(timeout)
 
-    def _run(self, settings: Settings, loaded: Future[LoadedModel]) -> None:
+    def _run(self, settings: Settings, loaded: Future[LoadedModel], use_device: Callable[[], None]) -> None:
         failure = None
         try:
+            use_device()
             model = load_model(settings, is_offline=True)
         except BaseException as error:
             loaded.set_exception(error)

@@ -3,6 +3,8 @@
 import hashlib
 import threading
 import weakref
+from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -11,6 +13,7 @@ from monoserve.core.adapter import Adapter, AdapterId, AdapterSource
 from monoserve.core.errors import NotEnoughMemory
 from monoserve.device.memory import GIB
 from monoserve.device.pinned import HostArray
+from monoserve.device.threads import on_this_device
 from monoserve.models.peft import PeftFolder
 from monoserve.runner.weight_store import WeightStore
 from monoserve.runner.worker import Worker
@@ -24,9 +27,11 @@ class AdapterLoader:
         self.packed = weakref.WeakValueDictionary[bytes, Tensor]()
         self._worker, self._store, self._max_rank = worker, store, max_rank
         self._registering = threading.Lock()
+        self._use_device = on_this_device()
 
     def read(self, source: AdapterSource, number: int, folder: PeftFolder) -> Adapter:
-        """This blocks. Steps may go on meanwhile, and the engine may be asleep."""
+        """This blocks, and needs a thread of its own. Steps may go on meanwhile, and the engine may be asleep."""
+        self._use_device()
         model, capturing, store = self._worker.model, self._worker.capturing, self._store
         layout = model.adapter_layout
         assert layout
@@ -38,14 +43,15 @@ class AdapterLoader:
                 f"the adapter {source.name!r} needs {layout.size * model.dtype.itemsize / GIB:.2f} GiB of pinned "
                 "host memory, which is not free; unload another"
             ) from None
+        free = partial(_free, host, capturing, self._use_device)
         try:
             weights = folder.pack(layout, self._max_rank, store.fingerprints, store.weights, host.tensor)
         except BaseException:
-            _free(host, capturing)
+            free()
             raise
         packed = host.tensor.view(-1)  # a tensor that `host` does not keep alive
         # The last request lets go on the event loop, which must not wait for the device.
-        unpinner = threading.Thread(target=_free, args=(host, capturing), name="unpinner", daemon=False)
+        unpinner = threading.Thread(target=free, name="unpinner", daemon=False)
         weakref.finalize(packed, unpinner.start).atexit = False
         # The name is in the digest, because subscribers to KV events take a block to be of one name.
         digest = hashlib.sha256(weights + source.name.encode()).digest()
@@ -53,6 +59,7 @@ class AdapterLoader:
             return Adapter(AdapterId(source.name, number, digest), source, self.packed.setdefault(digest, packed))
 
 
-def _free(host: HostArray, capturing: threading.Lock) -> None:
+def _free(host: HostArray, capturing: threading.Lock, use_device: Callable[[], None]) -> None:
+    use_device()
     with capturing:
         host.free()

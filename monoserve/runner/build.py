@@ -12,6 +12,7 @@ from monoserve.device.choice import choose_device
 from monoserve.device.memory import GIB, free_and_total
 from monoserve.device.offload import Offload
 from monoserve.device.streams import Streams
+from monoserve.device.threads import on_this_device
 from monoserve.models.checkpoint import Checkpoint
 from monoserve.models.config import ModelConfig
 from monoserve.models.cost import CostModel
@@ -111,7 +112,7 @@ def build_executor(
         end_phase("weights")
         executor.prepare(not settings.enforce_eager, lambda: defers_graphs)
         return built
-    loader = ThreadPoolExecutor(1, "loader")
+    loader = ThreadPoolExecutor(1, "loader", on_this_device())
     update = store.check_checkpoint(checkpoint)
     reading = loader.submit(store.read, update)
     loader.shutdown(wait=False)  # if preparing fails, that is told without waiting for a slow disk

@@ -144,6 +144,7 @@ class Agent:
 
         gpu = pool.device.index if pool.is_cuda else None
         if pool.is_cuda:
+            torch.cuda.set_device(pool.device)
             torch.cuda.synchronize()  # this also gives the thread the CUDA context
         config, name = api.nixlAgentConfig(), f"monoserve-{secrets.token_hex(8)}"
         config.useProgThread, config.useListenThread, config.pthrDelay = True, False, _PROGRESS_DELAY_US
