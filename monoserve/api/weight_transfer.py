@@ -4,7 +4,7 @@ import asyncio
 import logging
 import math
 from collections import deque
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from typing import Annotated, Literal
 
@@ -18,7 +18,7 @@ from monoserve.api.encoding import json_response
 from monoserve.api.errors import Forbidden, TooLarge
 from monoserve.api.large_json import JsonText
 from monoserve.api.service import SERVICE
-from monoserve.core.errors import InvalidRequest, WrongState
+from monoserve.core.errors import InvalidRequest, NotEnoughMemory, WrongState
 from monoserve.device.group import Group, GroupFailed
 from monoserve.engine.build import LoadedModel
 from monoserve.engine.control import Parts
@@ -102,18 +102,18 @@ class Trainer:
                 )
         log.info("Joined the trainer at %s:%d as rank %d of %d", *place)
 
-    async def receive(self, body: bytes) -> None:
+    async def receive(self, read_body: Callable[[], Awaitable[bytes]]) -> None:
         async with self._turn():
             try:
-                info = bodies.convert(bodies.decode(JsonText(body)), UpdateBody).update_info
+                info = bodies.convert(bodies.decode(JsonText(await read_body())), UpdateBody).update_info
                 tensors = self._last[info.src] = self._announced(info)
-            except InvalidRequest:
+            except Exception:
                 self.group.close()  # whatever the trainer broadcasts now could be taken for a later update
                 raise
             arriving = receive(self.group, tensors, self._packing_of(info), info.src)
             try:
                 await self._model.control.write_part(self.parts, arriving)
-            except (InvalidRequest, WrongState):
+            except (InvalidRequest, NotEnoughMemory, WrongState):
                 with suppress(GroupFailed):  # the trainer reads the refusal only after its last broadcast
                     await asyncio.to_thread(deque, arriving, 0)
                 raise
@@ -184,8 +184,8 @@ async def start(http: web.Request) -> web.Response:
     return json_response({"message": "Weight update started"})
 
 
-async def update(http: web.Request, body: bytes) -> web.Response:
-    await _trainer(http).receive(body)
+async def update(http: web.Request, read_body: Callable[[], Awaitable[bytes]]) -> web.Response:
+    await _trainer(http).receive(read_body)
     return json_response({"message": "Weights updated"})
 
 

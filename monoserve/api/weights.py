@@ -86,7 +86,7 @@ async def push(http: web.Request) -> web.Response:
         first = await _read_piece(http)
         # A safetensors file begins with its header's length, in eight bytes.
         if first.lstrip().startswith(b"{") and b"\0" not in first[:8]:
-            return await weight_transfer.update(http, await _read_json(http, first))
+            return await weight_transfer.update(http, lambda: _read_json(http, first))
         file = await _spool(http, first, store.max_update_bytes)
     except OSError as error:
         if isinstance(error, ConnectionError):

@@ -14,8 +14,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from monoserve.core.errors import StartupError
+from monoserve.core.errors import NotEnoughMemory, StartupError
 from monoserve.device import group
+from monoserve.runner.residency import Residency
 from monoserve.runner.weight_transfer import Packing, lay_out, send
 from tests.engines import load
 from tests.operate.test_weights import NORM, assert_serves, version
@@ -185,6 +186,21 @@ def test_an_announcement_that_cannot_be_followed_ends_the_link(server, reference
     assert (got, words in message) == (status, True)
     assert server.refusal("/start_weight_update")[0] == 409
     assert_serves(server, reference, "default")
+
+
+def test_a_part_that_finds_no_memory_is_taken_off_the_wire(server, reference, trained_reference, new, monkeypatch):
+    def restore(*_, **__):
+        raise NotEnoughMemory("no room")
+
+    trainer = Trainer(server)
+    server.post("/sleep")
+    server.post("/start_weight_update")
+    with monkeypatch.context() as patch:
+        patch.setattr(Residency, "restore", restore)
+        assert trainer.send(reference.model.state_dict())[0] == 503
+    trainer.update(new, weight_version="later")
+    server.post("/wake_up")
+    assert_serves(server, trained_reference, "later")
 
 
 def test_a_trainer_that_disconnects_frees_the_server_at_once(server, reference, new):
