@@ -49,6 +49,7 @@ class Footprint:
         stop_bytes = 8 * len(params.stop) + 4 * max(map(len, params.stop), default=0)
         self._held = (
             len(requests) * (_CHOICE_BYTES + stop_bytes)
+            + (len(bans.allowed) + 4 * len(bans.bad_words) if (bans := requests[0].bans) else 0)
             + num_prompt_tokens // params.n * (_PROMPT_TOKEN_BYTES + _ECHOED_TOKEN_BYTES * is_repeated)
             + num_prompt_tokens // block_size * _BLOCK_HASH_BYTES
             + num_prompt_tokens * _held_size(params.prompt_logprobs)

@@ -99,6 +99,7 @@ def decode_object(text: JsonText, cache: PieceCache = NO_CACHE) -> dict[str, Any
         "prompt": _token_ids(fields.get("prompt", msgspec.Raw()), cache, may_nest=True),
         "tokens": _token_ids(fields.get("tokens", msgspec.Raw()), NO_CACHE, may_nest=False),
     }
+    count -= min(bytes(fields.get("allowed_token_ids", b"")).count(b","), MAX_VALUES)  # Gemma has so many tokens
     _check_count(count - sum(each.num_commas for each in ids.values() if each))
     with yielding_gil():
         return {name: ids.get(name) or _decode_field(raw) for name, raw in fields.items()}

@@ -7,9 +7,7 @@ fields supports it.
 from typing import Any
 
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "allowed_token_ids": (),
     "audio": (),
-    "bad_words": ([],),
     "chat_template": (),
     "continue_final_message": (False,),
     "documents": ([],),
@@ -36,7 +34,6 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "structural_tag": (),
     "suffix": ("",),
     "system": ("",),
-    "thinking_token_budget": (),
     "tool_choice": ("none", "auto"),
     "tools": ([],),
     "truncate_prompt_tokens": (),

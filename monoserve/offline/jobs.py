@@ -40,7 +40,12 @@ class Job:
         self.id = request_id
         self._model, self._prompt, self._params, self._lora_request = model, prompt, params, lora_request
         self._requests = model.engine.admission.admit(
-            [prompt.tokens], params, priority=priority, cache_salt=prompt.cache_salt, adapter=adapter
+            [prompt.tokens],
+            params,
+            priority=priority,
+            cache_salt=prompt.cache_salt,
+            adapter=adapter,
+            thinking=prompt.thinking,
         )
         asked = params.structured_outputs
         self.grammar = None if asked is None else grammar_text(asked, prompt, model)
