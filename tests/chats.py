@@ -6,7 +6,8 @@ from types import SimpleNamespace
 
 import msgspec
 
-from monoserve.api.messages import chat_prompt
+from monoserve.api.chat import chat_of
+from monoserve.api.chat_prompt import chat_prompt
 from monoserve.api.wire import ChatBody
 from monoserve.core.piece_cache import NO_CACHE
 from monoserve.core.settings import TextSettings
@@ -42,7 +43,7 @@ class Chats:
 
     def tokens(self, messages, limits=UNLIMITED, cache=NO_CACHE, **fields):
         body = msgspec.convert({"messages": messages} | fields, ChatBody)
-        return chat_prompt(self._model, body, limits, cache).tokens.tolist()
+        return chat_prompt(self._model, chat_of(body), limits, cache).tokens.tolist()
 
     def text(self, messages, **fields):
         return self.tokenizer.decode(self.tokens(messages, **fields))

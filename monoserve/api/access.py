@@ -84,7 +84,7 @@ class Access:
         """Returns the name of the client's tenant, which is empty unless the server has several API keys."""
         if not self._api_keys:
             return ""
-        digest = _check_key(http, self._api_keys, "API")
+        digest = _check_key([_bearer(http), http.headers.get("X-Api-Key")], self._api_keys, "API")
         # The name goes into the prefix cache's salt, so every server must derive the same name from a key.
         return hashlib.blake2s(digest, digest_size=16).hexdigest() if self._settings.has_tenants else ""
 
@@ -93,7 +93,7 @@ class Access:
         if origin is not None and not (origin == f"{http.scheme}://{http.host}" and self._is_own(http.host)):
             raise Forbidden("a web page may not call control routes; call them without an Origin header, as curl does")
         if self._admin_keys:
-            _check_key(http, self._admin_keys, "admin")
+            _check_key([_bearer(http)], self._admin_keys, "admin")
         elif self._api_keys:
             raise Forbidden("control routes take no API key; start the server with --admin-key KEY, and send that key")
         elif not self._settings.open_control_routes and not (self._on_loopback and self._is_own(http.host)):
@@ -129,10 +129,15 @@ def _digests(keys: Sequence[str]) -> set[bytes]:
     return {hashlib.sha256(key.encode(errors="surrogateescape")).digest() for key in keys}
 
 
-def _check_key(http: web.Request, known: set[bytes], kind: str) -> bytes:
-    """Returns the digest of the request's key, or raises Unauthorized if the key is not in `known`."""
+def _bearer(http: web.Request) -> str | None:
     scheme, _, key = http.headers.get("Authorization", "").partition(" ")
-    [sent] = _digests([key])
-    if not sum(hmac.compare_digest(sent, digest) for digest in known) or scheme.lower() != "bearer":
-        raise Unauthorized(f"the {kind} key is missing or wrong; send it as `Authorization: Bearer KEY`")
-    return sent
+    return key if scheme.lower() == "bearer" else None
+
+
+def _check_key(keys: Sequence[str | None], known: set[bytes], kind: str) -> bytes:
+    """Returns the digest of the first of a request's keys that is in `known`, or raises Unauthorized."""
+    for key in filter(None, keys):
+        [sent] = _digests([key])
+        if sum(hmac.compare_digest(sent, digest) for digest in known):
+            return sent
+    raise Unauthorized(f"the {kind} key is missing or wrong; send it as `Authorization: Bearer KEY`")

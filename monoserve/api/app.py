@@ -7,10 +7,18 @@ from monoserve.api import weight_transfer, weights
 from monoserve.api.access import Access
 from monoserve.api.caller import CALLER, Caller
 from monoserve.api.encoding import json_response
-from monoserve.api.errors import MAX_BODY_BYTES, describe, drop_locals, is_disconnect
+from monoserve.api.errors import (
+    MAX_BODY_BYTES,
+    ErrorShape,
+    NotFound,
+    describe,
+    drop_locals,
+    is_disconnect,
+    openai_error,
+)
 from monoserve.api.job import REQUEST_ID
 from monoserve.api.openapi import ROUTES, Route
-from monoserve.api.routes import CLIENT_ROUTES, CONTROL_ROUTES, FALLBACK_ROUTES, OPEN_ROUTES
+from monoserve.api.routes import CLIENT_ROUTES, CONTROL_ROUTES, FALLBACK_ROUTES, NEEDS, OPEN_ROUTES
 from monoserve.api.service import SERVICE, Service
 from monoserve.core.errors import Busy
 
@@ -23,6 +31,7 @@ def make_app(service: Service, access: Access) -> web.Application:
     # Routes are told apart by handler, because one path can be written in many ways.
     unguarded = {access.cors.preflight, *(route.handler for route in open_routes)}
     controlling = {route.handler for route in CONTROL_ROUTES}
+    shapes = {route.handler: route.error_shape for route in client_routes}
 
     @web.middleware
     async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -35,6 +44,8 @@ def make_app(service: Service, access: Access) -> web.Application:
                 caller = request[CALLER] = Caller(request, service, access.check_client(request))
             if (request.content_length or 0) > MAX_BODY_BYTES and route is not weights.push:
                 raise web.HTTPRequestEntityTooLarge(MAX_BODY_BYTES, request.content_length or 0)
+            if request.match_info.http_exception and (need := NEEDS.get(request.path)):
+                raise NotFound(f"{request.path} needs a model that {need}, and {service.names[0]} only generates text")
             return await handler(request)
         except BaseException as error:
             drop_locals(error)
@@ -43,7 +54,7 @@ def make_app(service: Service, access: Access) -> web.Application:
             if is_disconnect(error, request):
                 response = web.Response()
             else:
-                response = _refusal(error)
+                response = _refusal(error, shapes.get(route, openai_error))
                 service.monitor.failed(request, error)
             error.__traceback__ = None  # this frame holds the request, which may hold the error, as it does a 404
             return response
@@ -77,8 +88,8 @@ def _offered(service: Service) -> list[Route]:
     return routes + [route for route in FALLBACK_ROUTES if route.path not in offered]
 
 
-def _refusal(error: Exception) -> web.Response:
-    code, body = describe(error)
+def _refusal(error: Exception, shape: ErrorShape) -> web.Response:
+    code, body = describe(error, shape)
     response = json_response(body, code)
     if isinstance(error, Busy):
         response.headers["Retry-After"] = "1"

@@ -8,7 +8,8 @@ import msgspec
 from msgspec import Struct
 
 from monoserve.api.large_json import JsonText, TokenIds, check_values, decode_object, yielding_gil
-from monoserve.api.responses_wire import ReasoningOptions, TextFormat, TextOptions
+from monoserve.api.messages.wire import OutputConfig
+from monoserve.api.responses.wire import ReasoningOptions, TextFormat, TextOptions
 from monoserve.api.unsupported import INSTEAD, UNSUPPORTED, UNSUPPORTED_IN_GENERATION
 from monoserve.api.wire import Body, GenerationBody, JsonSchema, ResponseFormat
 from monoserve.core.errors import InvalidRequest
@@ -29,6 +30,7 @@ _CLOSED: dict[str, tuple[str, ...]] = {
     "response_format.json_schema": JsonSchema.__struct_fields__,
     "text": TextOptions.__struct_fields__,
     "text.format": TextFormat.__struct_fields__,
+    "output_config": OutputConfig.__struct_fields__,
     "reasoning": (*ReasoningOptions.__struct_fields__, "summary", "generate_summary"),
 }
 

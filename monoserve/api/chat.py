@@ -1,123 +1,116 @@
 """POST /v1/chat/completions."""
 
-from collections.abc import Mapping, Sequence
 from typing import Any
 
+import msgspec
 from aiohttp import web
 
 from monoserve.api.caller import Caller
-from monoserve.api.encoding import Json, LazyList, encode
+from monoserve.api.choices import ChoicesReply, middle_choice
+from monoserve.api.encoding import GAP, Json, LazyList, event
 from monoserve.api.job import Job
-from monoserve.api.large_json import parsed_size
-from monoserve.api.messages import chat_prompt
-from monoserve.api.reply_spec import callable_tools, content_source, names_a_tool
+from monoserve.api.neutral import Calls, Chat, NeutralRequest, options_of
+from monoserve.api.reply import TokenEncoder
 from monoserve.api.respond import respond
-from monoserve.api.wire import ChatBody
+from monoserve.api.wire import ChatBody, TokenizeBody
 from monoserve.core.errors import InvalidRequest
-from monoserve.text.choice_parser import ChoiceParser
-from monoserve.text.encoder import PromptLimits
-from monoserve.text.grammars.compiler import GrammarText
 from monoserve.text.replies.parts import Arguments, Break, Call, Content, Part, Reasoning
-from monoserve.text.replies.reply_format import markers_of
-from monoserve.text.replies.spec import ReplySpec
 from monoserve.text.transcript import Segment
 
 
 async def create(http: web.Request) -> web.StreamResponse:
-    return await respond(http, ChatBody, ChatJob)
+    return await respond(http, ChatBody, ChatReply)
 
 
-class ChatJob(Job):
+def chat_of(body: ChatBody | TokenizeBody) -> Chat:
+    """Returns the fields of a body that decide its prompt."""
+    return Chat(
+        messages=body.messages or [],
+        tools=[tool.function for tool in body.tools],
+        response_format=body.response_format,
+        template_variables=body.chat_template_kwargs,
+        reasoning_effort=body.reasoning_effort,
+        verbosity=body.verbosity,
+        add_special_tokens=bool(body.add_special_tokens),
+        add_generation_prompt=body.add_generation_prompt,
+        continue_final_message=body.continue_final_message,
+    )
+
+
+def _neutral(body: ChatBody) -> NeutralRequest:
+    if body.echo:
+        raise InvalidRequest("a chat cannot echo; use prompt_logprobs here, or echo on /v1/completions", "echo")
+    if body.top_logprobs and not body.logprobs:
+        raise InvalidRequest("top_logprobs needs logprobs: true", "top_logprobs")
+    sampling = {"max_tokens": body.max_completion_tokens, "logprobs": body.top_logprobs if body.logprobs else None}
+    names = {"logprobs": "top_logprobs", "max_tokens": "max_completion_tokens"}
+    sent = {field: name for field, name in names.items() if sampling[field] is not None}
+    return NeutralRequest(msgspec.structs.replace(chat_of(body), calls=_calls(body)), options_of(body), sampling, sent)
+
+
+def _calls(body: ChatBody) -> Calls:
+    choice, parallel = body.tool_choice, body.parallel_tool_calls
+    if isinstance(choice, str):
+        return Calls(choice, None, parallel)
+    if choice.type == "function" and choice.function:
+        return Calls("required", [choice.function.name], is_named=True)
+    if choice.type == "allowed_tools" and (allowed := choice.allowed_tools):
+        return Calls(allowed.mode, [tool.function.name for tool in allowed.tools], parallel)
+    raise InvalidRequest(f"a tool_choice of type {choice.type} needs `{choice.type}`", "tool_choice")
+
+
+class ChatReply(ChoicesReply):
     id_prefix = "chatcmpl"
-    reply_object = "chat.completion"
+    whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
-    prompt_field = "messages"
-    default_max_tokens = None
-    body: ChatBody
 
-    def __init__(self, caller: Caller, body: ChatBody, field_names: Mapping[str, str] | None = None) -> None:
-        if body.echo:
-            raise InvalidRequest("a chat cannot echo; use prompt_logprobs here, or echo on /v1/completions", "echo")
-        if body.top_logprobs and not body.logprobs:
-            raise InvalidRequest("top_logprobs needs logprobs: true", "top_logprobs")
-        given = {"max_tokens": body.max_completion_tokens, "logprobs": body.top_logprobs if body.logprobs else None}
-        names = {"logprobs": "top_logprobs", "max_tokens": "max_completion_tokens"}
-        sent = {field: name for field, name in names.items() if given[field] is not None}
-        super().__init__(caller, body, given, {**sent, **(field_names or {})})
-
-    def tokenize(self, limits: PromptLimits) -> list[Sequence[int]]:
-        model, body = self.model, self.body
-        tools, must_call = callable_tools(body)
-        content, content_field = content_source(body, model.compact_json)
-        _, tokens, thinking = chat_prompt(model, body, limits, self.pieces)
-        parallel = body.parallel_tool_calls and not names_a_tool(body)
-        self._spec = ReplySpec(tools, must_call, parallel, content, thinking, bool(body.tools) and not tools)
-        self._grammar_field = content_field if content and not must_call else "tools"
-        # Under a grammar the first token's leading space is part of the match, so it must stay in the text.
-        self.starts_text = not body.continue_final_message and not self._spec.constrained
-        self._is_text_only = not tools and thinking == "closed" and model.reply_format.header_end is None
-        if not self._is_text_only:
-            self.markers = markers_of(model.reply_format, model.tokenizer.special_token)
-        return [tokens]
-
-    def make_grammar(self) -> GrammarText | None:
-        sources = self.model.reply_format.grammar(self._spec, self.model.tokenizer.special_token)
-        return GrammarText.of(sources, self._grammar_field) if sources else None
-
-    def prepare_reply(self) -> None:
-        self._spec = self._spec.for_reading()
-        self._is_named = names_a_tool(self.body)
-        self._num_calls = [0] * len(self.requests)
+    def __init__(self, caller: Caller, body: ChatBody) -> None:
+        super().__init__(Job(caller, _neutral(body)))
+        self._shows_reasoning = body.include_reasoning
+        self._is_named = _calls(body).is_named  # OpenAI's finish reason is then `stop`
         self._num_opened = 0
 
-    def start(self) -> None:
-        super().start()
-        self.parsers = [
-            ChoiceParser(transcript, self.model.reply_format, self._spec, self._is_named)
-            for transcript in self.transcripts
-        ]
-
-    def drop_input(self) -> int:
-        body, tool_bytes = self.body, parsed_size(encode(self.body.tools)) if self._spec.tools else 0
-        body.messages, body.tools, body.tool_choice, body.chat_template_kwargs = [], [], "auto", {}
-        return super().drop_input() + tool_bytes
+    def prepare(self) -> None:
+        self._num_calls = [0] * len(self.job.requests)
 
     def chunks(self, index: int) -> list[Json]:
         """Returns one chunk for each part, because many clients read only one field of a delta.
 
         The last chunk carries the logprobs and token ids.
         """
-        segment, deltas = self._take(index)
-        # Clients written for vLLM concatenate a plain chat's `content` without checking for null. Other clients take
-        # any `content` as the end of the reasoning.
-        *earlier, last = deltas or [{"content": ""} if self._is_text_only else {}]
+        segment, parts = self.job.parsers[index].take()
         chunks = self._open_up_to(index) if segment.is_first else []
+        *earlier, last = self._deltas(index, parts) or [self._empty_delta()]
         chunks += [_chunk(index, delta) for delta in earlier]
         chunks.append({"choices": [self._choice(index, segment, {"delta": last})]})
         return chunks
 
-    @property
-    def is_plain(self) -> bool:
-        return self._is_text_only and not self.names_events and super().is_plain  # named events are numbered
+    def _empty_delta(self) -> Json:
+        # Clients written for vLLM concatenate a plain chat's `content` without checking for null. Other clients take
+        # any `content` as the end of the reasoning.
+        return {"content": ""} if self.job.is_text_only else {}
 
-    def place_of_text(self, event: Json) -> tuple[Json, str]:
-        return event["choices"][0]["delta"], "content"
+    def token_encoder(self) -> TokenEncoder | None:
+        if not self.has_only_text:
+            return None
+        return self.text_encoder({"delta": {"content": GAP}}) if self.job.is_text_only else self._encode_parsed
+
+    def _encode_parsed(self, tokens: list[int]) -> bytes:
+        *earlier, last = self._deltas(0, self.job.parsers[0].pass_through(tokens)) or [{}]
+        data = event(self.envelope | {"choices": [middle_choice({"delta": last})]} | self.no_usage)
+        if earlier:
+            return b"".join(event(self.envelope | _chunk(0, delta) | self.no_usage) for delta in earlier) + data
+        return data
 
     def choices(self) -> Json:
         # Not lazy, because the usage needs the reasoning token counts.
-        taken = [self._take(index) for index in range(len(self.parsers))]
+        taken = [parser.take() for parser in self.job.parsers]
 
         def make_choice(index: int) -> Json:
-            segment, deltas = taken[index]
-            return self._choice(index, segment, {"message": _collect(deltas)})
+            segment, parts = taken[index]
+            return self._choice(index, segment, {"message": _collect(self._deltas(index, parts))})
 
         return {"choices": LazyList(range(len(taken)), make_choice, batch=1), **self.about_prompt(0)}
-
-    def usage(self) -> Json:
-        if not self.model.reply_format.reasons:
-            return super().usage()
-        count = sum(parser.num_reasoning_tokens for parser in self.parsers)
-        return super().usage() | {"completion_tokens_details": {"reasoning_tokens": count}}
 
     def _open_up_to(self, index: int) -> list[Json]:
         """Returns the opening chunks of all unopened choices up to `index`.
@@ -127,11 +120,10 @@ class ChatJob(Job):
         unopened, self._num_opened = range(self._num_opened, index + 1), max(self._num_opened, index + 1)
         return [_chunk(each, {"role": "assistant", "content": ""}) | self.about_prompt(each) for each in unopened]
 
-    def _take(self, index: int) -> tuple[Segment, list[Json]]:
-        segment, parts = self.parsers[index].take()
-        if not self.body.include_reasoning:
+    def _deltas(self, index: int, parts: list[Part]) -> list[Json]:
+        if not self._shows_reasoning:
             parts = [part for part in parts if not isinstance(part, Reasoning) and part != Break(Reasoning)]
-        return segment, [self._delta(index, part) for part in parts]
+        return [self._delta(index, part) for part in parts]
 
     def _delta(self, index: int, part: Part) -> Json:
         match part:
@@ -144,14 +136,17 @@ class ChatJob(Job):
             case Call():
                 self._num_calls[index] += 1
                 function = {"name": part.name, "arguments": ""}
-                call: Json = {"id": self.model.reply_format.call_id(), "type": "function", "function": function}
+                call: Json = {"id": self.job.model.reply_format.call_id(), "type": "function", "function": function}
             case Arguments():
                 call = {"function": {"arguments": part.text}}
         return {"tool_calls": [{"index": self._num_calls[index] - 1, **call}]}
 
     def _choice(self, index: int, segment: Segment, content: Json) -> Json:
-        logprobs = self.logprobs.for_chat(segment, self.body.top_logprobs) if self.body.logprobs else None
-        return self.choice(index, segment, content, logprobs) | {"finish_reason": self.parsers[index].finish_reason}
+        count = self.job.params.logprobs
+        choice = self.choice(index, segment, content, None if count is None else self.logprobs.for_chat(segment, count))
+        if self.job.parsers[index].has_called and not self._is_named:
+            choice["finish_reason"] = "tool_calls"
+        return choice
 
 
 def _chunk(index: int, delta: Json) -> Json:

@@ -1,11 +1,12 @@
-"""Maps every exception to an HTTP status and an error body in OpenAI's format."""
+"""Maps every exception to an HTTP status and an error body, which by default has OpenAI's shape."""
 
 import logging
 import traceback
-from typing import Any
+from collections.abc import Callable
 
 from aiohttp import web
 
+from monoserve.api.encoding import Json
 from monoserve.core.errors import (
     Busy,
     DiskFull,
@@ -15,6 +16,7 @@ from monoserve.core.errors import (
     InvalidRequest,
     NotEnoughMemory,
     ProfileFailed,
+    PromptTooLong,
     SaveFailed,
     TransferFailed,
     UnknownAdapter,
@@ -25,6 +27,8 @@ log = logging.getLogger(__name__)
 
 MAX_BODY_BYTES = 32 * 2**20
 _MAX_MESSAGE_LENGTH = 2000
+
+ErrorShape = Callable[[Exception, int, str], Json]  # makes a body from an error, its status and its message
 
 _TYPES = {
     401: "AuthenticationError",
@@ -113,9 +117,18 @@ def drop_locals(error: BaseException | None) -> None:
         error = error.__context__
 
 
-def describe(error: Exception) -> tuple[int, dict[str, Any]]:
+def openai_error(error: Exception, status: int, message: str) -> Json:
+    field = error.field if isinstance(error, InvalidRequest) else None
+    kind, code = (
+        _TYPES.get(status, "BadRequestError"),
+        "context_length_exceeded" if isinstance(error, PromptTooLong) else status,
+    )
+    return {"error": {"message": message, "type": kind, "param": field and _fit(field), "code": code}}
+
+
+def describe(error: Exception, shape: ErrorShape = openai_error) -> tuple[int, Json]:
     """Returns the HTTP status and the JSON body for an error."""
-    message, field = str(error), error.field if isinstance(error, InvalidRequest) else None
+    message = str(error)
     if known := [_STATUSES[kind] for kind in type(error).__mro__ if kind in _STATUSES]:
         status = known[0]
     elif isinstance(error, web.HTTPException):
@@ -125,8 +138,7 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
     else:
         log.error("A request failed", exc_info=error)
         status, message = 500, "the server failed on this request; its log has the cause"
-    kind = _TYPES.get(status, "BadRequestError")
-    return status, {"error": {"message": _fit(message), "type": kind, "param": field and _fit(field), "code": status}}
+    return status, shape(error, status, _fit(message))
 
 
 def _fit(text: str) -> str:

@@ -33,13 +33,13 @@ class EventStream:
 
     def write_now(self, events: Iterable[Json]) -> None:
         """Needs `can_write_now`."""
-        if data := b"".join(map(self._encode, events)):  # an empty chunk would end the reply
-            self.send(data)
+        self.send(b"".join(map(self._encode, events)))
 
     def send(self, data: bytes) -> None:
         """Needs `can_write_now`. It writes to the transport, because aiohttp's own `write` needs a task."""
         assert self._protocol.transport
-        self._protocol.transport.write(b"%x\r\n%b\r\n" % (len(data), data) if self._is_chunked else data)
+        if data:  # an empty chunk would end the reply
+            self._protocol.transport.write(b"%x\r\n%b\r\n" % (len(data), data) if self._is_chunked else data)
 
     async def write(self, events: Iterable[Json], size: int) -> None:
         """Returns once the client has read enough for more to be written."""

@@ -4,6 +4,7 @@ import asyncio
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import msgspec
 from aiohttp import web
@@ -12,6 +13,7 @@ from msgspec import Struct
 
 from monoserve import __version__
 from monoserve.api.encoding import Json
+from monoserve.api.errors import ErrorShape, openai_error
 
 JSON, EVENTS, TEXT, BYTES = "application/json", "text/event-stream", "text/plain", "application/octet-stream"
 
@@ -27,6 +29,7 @@ class Route:
     query: type[Struct] | None = None
     takes_file: bool = False
     replies: tuple[str, ...] = (JSON,)
+    error_shape: ErrorShape = openai_error
 
 
 ROUTES = web.AppKey[Mapping[str, Sequence[Route]]]("routes")  # grouped by OpenAPI tag
@@ -36,7 +39,7 @@ class Error(Struct):
     message: str
     type: str
     param: str | None
-    code: int
+    code: int | Literal["context_length_exceeded"]
 
 
 class ErrorReply(Struct):
@@ -86,6 +89,7 @@ def _operation(route: Route, path: str, tag: str, schemas: dict[type, Json]) -> 
     ]
     for field in msgspec.structs.fields(route.query) if route.query else ():
         parameters.append({"name": field.name, "in": "query", "schema": msgspec.json.schema(field.type)})
+    errors = {"schema": schemas[ErrorReply]} if route.error_shape is openai_error else {}
     operation = {
         "operationId": "_".join(re.findall(r"\w+", f"{route.method} {path}".lower())),
         "summary": route.summary,
@@ -94,7 +98,7 @@ def _operation(route: Route, path: str, tag: str, schemas: dict[type, Json]) -> 
         "parameters": parameters,
         "responses": {
             "200": {"description": "Success", "content": {kind: {} for kind in route.replies}},
-            "default": {"description": "A refusal or a failure", "content": {JSON: {"schema": schemas[ErrorReply]}}},
+            "default": {"description": "A refusal or a failure", "content": {JSON: errors}},
         },
     }
     if route.body:

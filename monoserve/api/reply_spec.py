@@ -1,6 +1,7 @@
-"""Reads the constraints on a reply from a body's response_format, structured_outputs, tools and tool_choice."""
+"""Reads the constraints on a reply from a request's response_format, structured_outputs, tools and tool choice."""
 
-from monoserve.api.wire import ChatBody, FunctionTool, GenerationBody, ToolChoice
+from monoserve.api.neutral import Chat
+from monoserve.api.wire import MAX_TOOLS, GenerationBody
 from monoserve.core.errors import InvalidRequest
 from monoserve.core.sampling import StructuredOutputsParams
 from monoserve.text.grammars.sources import Source, source_of
@@ -27,30 +28,18 @@ def content_source(body: GenerationBody, compact: bool) -> tuple[Source | None, 
     return source_of(asked, "response_format", compact), "response_format"
 
 
-def callable_tools(body: ChatBody) -> tuple[tuple[Tool, ...], bool]:
-    """Returns the tools that the reply may call, and whether it must call one."""
-    tools = {tool.function.name: _tool(tool) for tool in body.tools}
-    if len(tools) < len(body.tools):
+def callable_tools(chat: Chat) -> tuple[Tool, ...]:
+    """Returns the tools that the reply may call."""
+    tools = {tool.name: tool for tool in chat.tools}
+    if len(tools) < len(chat.tools):
         raise InvalidRequest("two tools have the same name; rename one", "tools")
-    names, mode = _chosen(body.tool_choice) if isinstance(body.tool_choice, ToolChoice) else (tools, body.tool_choice)
+    tools |= {tool.name: tool for tool in chat.loaded_tools}
+    if len(tools) > MAX_TOOLS:
+        raise InvalidRequest(f"there are {len(tools)} tools; send at most {MAX_TOOLS}", "tools")
+    names = tools.keys() if chat.calls.names is None else dict.fromkeys(chat.calls.names)
     if unknown := [name for name in names if name not in tools]:
         raise InvalidRequest(f"tool_choice names {unknown[0]!r}, which is not among `tools`", "tool_choice")
-    if mode == "required" and not names:
+    if chat.calls.mode == "required" and not names:
         raise InvalidRequest("tool_choice requires a call, but there is no tool to call", "tool_choice")
-    return () if mode == "none" else tuple(tools[name] for name in dict.fromkeys(names)), mode == "required"
-
-
-def names_a_tool(body: ChatBody) -> bool:
-    return isinstance(body.tool_choice, ToolChoice) and body.tool_choice.type == "function"
-
-
-def _chosen(choice: ToolChoice) -> tuple[list[str], str]:
-    if choice.type == "function" and choice.function:
-        return [choice.function.name], "required"
-    if choice.type == "allowed_tools" and choice.allowed_tools:
-        return [tool.function.name for tool in choice.allowed_tools.tools], choice.allowed_tools.mode
-    raise InvalidRequest(f"a tool_choice of type {choice.type} needs `{choice.type}`", "tool_choice")
-
-
-def _tool(tool: FunctionTool) -> Tool:
-    return Tool(tool.function.name, tool.function.parameters, bool(tool.function.strict))
+    chosen = [] if chat.calls.mode == "none" else [tools[name] for name in names]
+    return tuple(Tool(it.name, it.parameters, bool(it.strict), chat.input_grammars.get(it.name)) for it in chosen)

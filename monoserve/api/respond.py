@@ -15,8 +15,9 @@ from monoserve.api.caller import CALLER, Caller
 from monoserve.api.encoding import Json
 from monoserve.api.errors import describe, is_disconnect
 from monoserve.api.event_stream import EventStream
-from monoserve.api.job import Job, renaming_fields
-from monoserve.api.plain_chunks import PlainChunks
+from monoserve.api.job import Job
+from monoserve.api.plain_chunks import PlainChunks, plain_chunks
+from monoserve.api.reply import Reply
 from monoserve.api.service import Reservation
 from monoserve.core.errors import BAD_LOGITS, GenerationFailed
 from monoserve.core.outputs import Delta
@@ -30,7 +31,7 @@ _MANY_CHOICES, _VERY_MANY_CHOICES = 8, 128
 async def respond(
     http: web.Request,
     kind: type[B],
-    make_job: Callable[[Caller, B], Job],
+    make_reply: Callable[[Caller, B], Reply],
     referenced_bytes: Callable[[B], int] | None = None,
 ) -> web.StreamResponse:
     caller, job = http[CALLER], None
@@ -38,7 +39,8 @@ async def respond(
         try:
             await caller.receive()
             reservation.grow(1)  # the number of choices is not known yet
-            job = await caller.read(kind, lambda body: make_job(caller, body).admit(), referenced_bytes)
+            reply = await caller.read(kind, lambda body: make_reply(caller, body).admit(), referenced_bytes)
+            job = reply.job
             reservation.grow(len(job.requests))
             await _compile_grammar(job)
             if len(job.requests) > _VERY_MANY_CHOICES:
@@ -48,7 +50,7 @@ async def respond(
         except BaseException:
             _report_refusal(caller, job)
             raise
-        return await _run(caller, job)
+        return await _run(caller, reply)
 
 
 async def _compile_grammar(job: Job) -> None:
@@ -58,7 +60,7 @@ async def _compile_grammar(job: Job) -> None:
     """
     if not job.grammar:
         return
-    with renaming_fields(job.field_names):
+    with job.naming_fields():
         if not (compiling := job.model.grammars.submit(job.grammar)).done():
             await asyncio.wrap_future(compiling)
         job.requests = job.model.engine.admission.constrain(job.requests, job.grammar.wait_for(compiling))
@@ -75,15 +77,15 @@ def _report_refusal(caller: Caller, job: Job | None) -> None:
         connections.refused(params)
 
 
-async def _run(caller: Caller, job: Job) -> web.StreamResponse:
-    http, exchange = caller.http, job.exchange
+async def _run(caller: Caller, reply: Reply) -> web.StreamResponse:
+    http, job, exchange = caller.http, reply.job, reply.job.exchange
     if exchange.params and http.transport:
         exchange.address = http.transport.get_extra_info("sockname")[:2]
-    names = job.request_id, job.envelope["id"]
-    with job.model.engine.generate(job.requests, names, exchange, job.body.stream) as generation:
+    names = job.request_id, reply.envelope["id"]
+    with job.model.engine.generate(job.requests, names, exchange, job.options.stream) as generation:
         caller.claim.has_started, generation.on_growth = True, job.note_growth
         try:
-            return await (_stream if job.body.stream else _reply)(caller, job, generation)
+            return await (_stream if job.options.stream else _whole)(caller, reply, generation)
         except asyncio.CancelledError:
             if (count := len(job.requests)) > _MANY_CHOICES:  # a router that goes down drops all its requests at once
                 await (
@@ -94,11 +96,12 @@ async def _run(caller: Caller, job: Job) -> web.StreamResponse:
             caller.service.monitor.generated(http, job.request_id, generation, job.transcripts)
 
 
-async def _reply(caller: Caller, job: Job, generation: Generation) -> web.StreamResponse:
+async def _whole(caller: Caller, reply: Reply, generation: Generation) -> web.StreamResponse:
+    job = reply.job
     async for deltas in generation:
-        _transcribe(job, generation, deltas)
+        _transcribe(reply, generation, deltas)
     extra = await _conclude(job, generation)
-    response = await caller.reply(lambda: job.reply(extra), job.reply_bytes(), job.request_id)
+    response = await caller.reply(lambda: reply.whole(extra), reply.whole_bytes(), job.request_id)
     if extra:  # connectors hold resources for this reply's reader, so they must learn whether it was sent
         with suppress(ConnectionError):
             await response.prepare(caller.http)
@@ -113,11 +116,11 @@ async def _conclude(job: Job, generation: Generation) -> Json:
     return {"kv_transfer_params": job.exchange.reply} if has_reply else {}
 
 
-def _transcribe(job: Job, generation: Generation, deltas: list[tuple[int, Delta]]) -> list[int]:
+def _transcribe(reply: Reply, generation: Generation, deltas: list[tuple[int, Delta]]) -> list[int]:
     """Adds deltas to the job's transcripts, and returns the indices of the choices that changed."""
-    if not job.transcripts:
+    if not (job := reply.job).transcripts:
         job.start()
-    job.note_versions(generation.weight_versions)
+    reply.note_versions(generation.weight_versions)
     changed = generation.transcribe(deltas, job.transcripts)
     for index in changed:
         if job.transcripts[index].finish_reason == "error":
@@ -125,8 +128,9 @@ def _transcribe(job: Job, generation: Generation, deltas: list[tuple[int, Delta]
     return changed
 
 
-async def _stream(caller: Caller, job: Job, generation: Generation) -> web.StreamResponse:
-    stream = EventStream(caller, job.request_id, job.names_events)
+async def _stream(caller: Caller, reply: Reply, generation: Generation) -> web.StreamResponse:
+    job = reply.job
+    stream = EventStream(caller, job.request_id, reply.names_events)
     plain: PlainChunks | None = None
 
     def write_chunks() -> tuple[list[int], int] | None:
@@ -134,13 +138,11 @@ async def _stream(caller: Caller, job: Job, generation: Generation) -> web.Strea
         nonlocal plain
         if plain and plain.write():
             return None
-        is_example = job.is_plain and generation.subscriptions[0].num_read
-        changed, size = _transcribe(job, generation, deltas := generation.take()), job.event_bytes(deltas)
+        changed, size = _transcribe(reply, generation, deltas := generation.take()), reply.event_bytes(deltas)
         if generation.is_over or not stream.can_write_now(size):
             return changed, size
-        stream.write_now(events := list(job.stream_events(changed, {})))
-        if is_example:
-            plain = PlainChunks(stream, generation, job.transcripts[0], events[0], job.place_of_text(events[0]))
+        stream.write_now(reply.stream_events(changed, {}))
+        plain = plain_chunks(stream, generation, reply)
         return None
 
     if generation.is_fetching:  # delay the headers, so that a failed KV transfer can still get an error status
@@ -153,27 +155,27 @@ async def _stream(caller: Caller, job: Job, generation: Generation) -> web.Strea
         try:
             if len(job.requests) == 1:  # overlaps with the device's first step
                 job.start()
-            if start := job.stream_start():
-                await stream.write(start, job.reply_bytes())
+            if start := reply.stream_start():
+                await stream.write(start, reply.whole_bytes())
             while True:
                 changed, size = await generation.mailbox.serve(write_chunks)
                 if generation.is_over:
                     break
-                await stream.write(job.stream_events(changed, {}), size)
+                await stream.write(reply.stream_events(changed, {}), size)
             extra = await _conclude(job, generation)
-            await stream.close(_last_events(job, changed, extra), size, job.last_line)
+            await stream.close(_last_events(reply, changed, extra), size, reply.last_line)
             job.exchange.was_answered = bool(extra)
         except Exception as error:
             if is_disconnect(error, caller.http):
                 raise
-            failure = describe(error)[1]
+            failure = describe(error, reply.error_shape)[1]
             caller.service.monitor.failed(caller.http, error)
             # Break the cycle: the generation holds the error, whose frames hold the generation.
             error.__traceback__ = None
-            await stream.close(job.stream_failure(failure), math.inf, job.last_line)
+            await stream.close(reply.stream_failure(failure), math.inf, reply.last_line)
     return stream.response
 
 
-def _last_events(job: Job, changed: list[int], extra: Json) -> Iterator[Json]:
-    yield from job.stream_events(changed, extra)
-    yield from job.stream_end()  # its usage counts what the last chunks have parsed
+def _last_events(reply: Reply, changed: list[int], extra: Json) -> Iterator[Json]:
+    yield from reply.stream_events(changed, extra)
+    yield from reply.stream_end()  # its usage counts what the last chunks have parsed

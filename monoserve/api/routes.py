@@ -1,17 +1,23 @@
 """The table of routes, grouped by the key that they need."""
 
+from functools import partial
+
 from monoserve.api import chat, completions, control, openapi, profile, status, tokens, weights
 from monoserve.api import weight_transfer as nccl
+from monoserve.api.messages import reply as messages
+from monoserve.api.messages.wire import MessagesBody
 from monoserve.api.openapi import BYTES, EVENTS, JSON, TEXT, Route
-from monoserve.api.responses import job as responses
-from monoserve.api.responses_wire import ResponsesBody
+from monoserve.api.responses import reply as responses
+from monoserve.api.responses.wire import ResponsesBody
 from monoserve.api.wire import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from monoserve.observe import profile_options
 
 _PROMPT = {"prompt": "The capital of France is", "max_tokens": 8}
 _CHAT = {"messages": [{"role": "user", "content": "Hello"}], "max_completion_tokens": 8}
 _INPUT = {"input": "Hello", "max_output_tokens": 16}
+_MESSAGES = {"messages": _CHAT["messages"], "max_tokens": 8}
 _STREAMS = (JSON, EVENTS)
+_anthropic = partial(Route, "POST", body=MessagesBody, example=_MESSAGES, error_shape=messages.anthropic_error)
 
 OPEN_ROUTES = [
     Route("GET", "/health", status.health, "200 until the engine fails", replies=()),
@@ -26,8 +32,11 @@ CLIENT_ROUTES = [
     Route("POST", "/v1/completions", completions.create, "Continue prompts", CompletionBody, _PROMPT, replies=_STREAMS),
     Route("POST", "/v1/chat/completions", chat.create, "Answer a chat", ChatBody, _CHAT, replies=_STREAMS),
     Route("POST", "/v1/responses", responses.create, "Make a response", ResponsesBody, _INPUT, replies=_STREAMS),
+    Route("POST", "/v1/responses/input_tokens", responses.count_tokens, "Count a prompt", ResponsesBody, _INPUT),
     Route("GET", "/v1/responses/{id}", responses.retrieve, "Fetch a stored response"),
     Route("DELETE", "/v1/responses/{id}", responses.delete, "Delete a stored response"),
+    _anthropic("/v1/messages", messages.create, "Answer a chat, as Anthropic's API does", replies=_STREAMS),
+    _anthropic("/v1/messages/count_tokens", messages.count_tokens, "Count a prompt"),
     Route(
         "POST", "/v1/completions/render", tokens.render_completions, "A completion's token ids", CompletionBody, _PROMPT
     ),
@@ -82,3 +91,12 @@ CONTROL_ROUTES = [
 ]
 # Served unless a connector offers the same path.
 FALLBACK_ROUTES = [Route("GET", "/kv_event_sources", status.no_event_sources, "Where KV events are published")]
+# Routes of other servers, by what they need. A client that calls one is told so, rather than that the path is wrong.
+_NOT_OFFERED = {
+    "makes embeddings": ("/v1/embeddings", "/v2/embed", "/pooling"),
+    "scores pairs of texts": ("/v1/rerank", "/v2/rerank", "/rerank", "/v1/score", "/score"),
+    "classifies": ("/classify", "/v1/moderations"),
+    "hears or speaks": ("/v1/audio/transcriptions", "/v1/audio/translations", "/v1/audio/speech", "/v1/realtime"),
+    "draws": ("/v1/images/generations", "/v1/images/edits"),
+}
+NEEDS = {path: need for need, paths in _NOT_OFFERED.items() for path in paths}

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from aiohttp import web
 
 from monoserve.api.caller import CALLER
-from monoserve.api.chat import ChatJob
-from monoserve.api.completions import CompletionJob
+from monoserve.api.chat import ChatReply, chat_of
+from monoserve.api.chat_prompt import chat_prompt
+from monoserve.api.completions import CompletionReply
 from monoserve.api.encoding import TOKEN_ID_BYTES, Json, LazyList, encode
-from monoserve.api.job import Job, renaming_fields
-from monoserve.api.messages import chat_prompt
+from monoserve.api.reply import Reply
 from monoserve.api.wire import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from monoserve.core.errors import InvalidRequest
 from monoserve.text.encoder import PromptLimits
@@ -29,7 +29,7 @@ async def tokenize(http: web.Request) -> web.StreamResponse:
                 body.prompt, body.add_special_tokens is not False, PromptLimits(claim=caller.claim)
             )
         elif body.messages is not None and body.prompt is None:
-            tokens = chat_prompt(model, body, PromptLimits(claim=caller.claim, field="messages")).tokens
+            tokens = chat_prompt(model, chat_of(body), PromptLimits(claim=caller.claim, field="messages")).tokens
         else:
             raise InvalidRequest("send either `prompt` or `messages`", "prompt")
         return tokens, body.return_token_strs
@@ -57,26 +57,20 @@ async def detokenize(http: web.Request) -> web.StreamResponse:
 
 async def render_completions(http: web.Request) -> web.StreamResponse:
     caller = http[CALLER]
-    rendered, size = await caller.read(CompletionBody, lambda body: _render(CompletionJob(caller, body)))
+    rendered, size = await caller.read(CompletionBody, lambda body: _render(CompletionReply(caller, body)))
     return await caller.reply(lambda: LazyList(rendered, dict, batch=1), size)
 
 
 async def render_chat(http: web.Request) -> web.StreamResponse:
     caller = http[CALLER]
-    rendered, size = await caller.read(ChatBody, lambda body: _render(ChatJob(caller, body)))
+    rendered, size = await caller.read(ChatBody, lambda body: _render(ChatReply(caller, body)))
     return await caller.reply(lambda: rendered[0], size)
 
 
-def _render(job: Job) -> tuple[list[Json], int]:
-    """Returns the rendered prompts and the reply's size.
-
-    A prompt need not fit the context, because another server may run it.
-    """
-    with renaming_fields(job.field_names):
-        prompts = job.tokenize(job.limits(must_fit=False))
-    for prompt in prompts:
-        job.model.engine.admission.check_prompt(prompt, job.prompt_field)
-    shared = {"request_id": job.envelope["id"], "model": job.envelope["model"], "priority": job.priority}
-    shared["cache_salt"] = job.body.cache_salt or None
+def _render(reply: Reply) -> tuple[list[Json], int]:
+    """Returns the rendered prompts and the reply's size."""
+    prompts = (job := reply.job).render()
+    shared = {"request_id": reply.envelope["id"], "model": job.model_name, "priority": job.priority}
+    shared["cache_salt"] = job.options.cache_salt or None
     size = len(prompts) * len(encode(shared)) + TOKEN_ID_BYTES * sum(map(len, prompts))
     return [shared | {"token_ids": LazyList(prompt)} for prompt in prompts], size

@@ -67,6 +67,7 @@ UNSUPPORTED_IN_GENERATION = UNSUPPORTED | {
     "messages": ([],),
     "min_new_tokens": (0,),
     "moderation": (),
+    "output_config": ({},),
     "previous_input_messages": ([],),
     "previous_response_id": (),
     "prompt": ("",),
@@ -81,13 +82,14 @@ UNSUPPORTED_IN_GENERATION = UNSUPPORTED | {
 }
 
 _LENGTH = "send max_tokens, or max_output_tokens to /v1/responses"
-_EFFORT = "a chat takes reasoning_effort, and /v1/responses takes reasoning.effort"
+_EFFORT = "a chat takes reasoning_effort, /v1/responses reasoning.effort, and /v1/messages output_config.effort"
 INSTEAD = {
     **dict.fromkeys(["max_completion_tokens", "max_new_tokens", "max_output_tokens"], _LENGTH),
     **dict.fromkeys(["reasoning", "reasoning_effort", "thinking"], _EFFORT),
     **{name: f"send structured_outputs.{name.removeprefix('guided_')}" for name in UNSUPPORTED if "guided_" in name},
     **dict.fromkeys(["ebnf", "grammar", "json_schema", "regex"], "send structured_outputs"),
     "enable_thinking": "send it in chat_template_kwargs",
+    "output_format": "send output_config.format",
     "stop_sequences": "send stop",
     "text": "send response_format",
 }

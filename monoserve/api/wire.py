@@ -8,6 +8,8 @@ from monoserve.core.sampling import StructuredOutputsParams
 
 MAX_TOOLS = 1024
 
+Verbosity = Literal["low", "medium", "high"]
+
 
 class Body(Struct, kw_only=True, omit_defaults=True):
     model: str | None = None
@@ -158,6 +160,7 @@ class ChatBody(GenerationBody, kw_only=True):
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = {}
     reasoning_effort: str | None = None
+    verbosity: Verbosity | None = None
     echo: bool = False
 
 
@@ -170,6 +173,7 @@ class TokenizeBody(Body, kw_only=True):
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = {}
     reasoning_effort: str | None = None
+    verbosity: Verbosity | None = None
     response_format: ResponseFormat | None = None  # a Harmony prompt shows it
     return_token_strs: bool = False
 

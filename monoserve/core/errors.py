@@ -23,6 +23,20 @@ class InvalidRequest(ValueError):
         self.field = field
 
 
+class PromptTooLong(InvalidRequest):
+    """A prompt leaves no room in the context."""
+
+    def __init__(self, length: int, limit: int, field: str, is_exact: bool = True) -> None:
+        """Unless `is_exact`, `length` is a lower bound: a text that is far too long is not tokenised to its end."""
+        context = f"This model's maximum context length is {limit} tokens"  # clients look for these words
+        has = f"{length}, which leaves no room for a reply" if is_exact else "more than that"
+        super().__init__(f"{context}, and the prompt has {has}; shorten it", field)
+        self.length, self.limit, self.is_exact = length, limit, is_exact
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return type(self), (self.length, self.limit, self.field, self.is_exact)  # for a script's worker processes
+
+
 class UnknownAdapter(InvalidRequest):
     """The adapter that a request names is not loaded."""
 

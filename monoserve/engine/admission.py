@@ -12,7 +12,7 @@ import numpy as np
 
 from monoserve.core.adapter import Adapter
 from monoserve.core.capacity import Capacity
-from monoserve.core.errors import InvalidRequest, StartupError
+from monoserve.core.errors import InvalidRequest, PromptTooLong, StartupError
 from monoserve.core.request import Request, pack_tokens
 from monoserve.core.sampling import MAX_CHOICES, MAX_STOP_TOKENS, SamplingParams
 from monoserve.text.bans import BanList
@@ -151,11 +151,9 @@ class Admission:
         """Returns max_tokens, cut to the room that the prompt leaves."""
         limit = self._capacity.max_model_len
         room = limit - len(prompt)
-        context = f"This model's maximum context length is {limit} tokens"  # clients look for these words
+        context = f"This model's maximum context length is {limit} tokens"
         if room < (0 if params.max_tokens == 0 else 1):
-            raise InvalidRequest(
-                f"{context}, and the prompt has {len(prompt)}, which leaves no room for a reply; shorten it", field
-            )
+            raise PromptTooLong(len(prompt), limit, field)
         if params.max_tokens is not None and params.max_tokens > limit:
             raise InvalidRequest(f"{context}, but max_tokens is {params.max_tokens}; lower it", "max_tokens")
         if params.min_tokens > room:

@@ -12,7 +12,8 @@ from typing import Any, Literal, NamedTuple, NotRequired, Self, TypedDict
 import msgspec
 
 from monoserve.api import bodies, wire
-from monoserve.api.messages import chat_prompt
+from monoserve.api.chat import chat_of
+from monoserve.api.chat_prompt import chat_prompt
 from monoserve.core.adapter import Adapter, AdapterSource, LoRARequest
 from monoserve.core.errors import InvalidRequest, UnknownAdapter
 from monoserve.core.sampling import SamplingParams, StructuredOutputsParams
@@ -108,7 +109,7 @@ def tokenize_chats(
     options = options | {"add_special_tokens": how.add_special_tokens}
     for chat in [chats] if chats and isinstance(chats[0], Mapping) else chats:
         fields = {name: value for name, value in options.items() if value is not None} | {"messages": chat}
-        text, tokens, thinking = chat_prompt(model, bodies.convert(fields, wire.ChatBody), limits, cache)
+        text, tokens, thinking = chat_prompt(model, chat_of(bodies.convert(fields, wire.ChatBody)), limits, cache)
         starts_text, has_headers = not fields.get("continue_final_message"), model.reply_format.header_end is not None
         prompts.append(Tokenized(text, tokens, starts_text=starts_text, thinking=thinking if has_headers else None))
     return prompts

@@ -10,12 +10,10 @@ from monoserve.text.transcript import Segment, Transcript
 
 
 class ChoiceParser:
-    def __init__(self, transcript: Transcript, reply_format: ReplyFormat, spec: ReplySpec, is_named: bool) -> None:
-        """`is_named` is True if the client named the tool to call, in which case OpenAI's finish reason is `stop`."""
-        self.finish_reason: str | None = None
+    def __init__(self, transcript: Transcript, reply_format: ReplyFormat, spec: ReplySpec) -> None:
+        self.has_called = False  # the reply has ended by itself, with calls that the client can run
         self._transcript = transcript
         self._reader = reply_format.reader(spec)
-        self._is_named = is_named
         self._arguments: list[list[str]] = []  # the pieces of each call
 
     @property
@@ -30,8 +28,7 @@ class ChoiceParser:
         segment = self._transcript.take()
         parts = self._reader.read(segment)
         self._note_calls(parts)
-        has_called = segment.finish_reason == "stop" and not self._is_named and self._are_calls_whole()
-        self.finish_reason = "tool_calls" if has_called else segment.finish_reason
+        self.has_called = segment.finish_reason == "stop" and self._are_calls_whole()
         return segment, parts
 
     def pass_through(self, tokens: Sequence[int]) -> list[Part]:

@@ -7,6 +7,7 @@ tokenizer, but only for that text. The piece cache needs cuts that hold for ever
 """
 
 import itertools
+import math
 import re
 from array import array
 from collections.abc import Iterator, MutableSequence
@@ -17,7 +18,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 from tokenizers import Encoding, Tokenizer
 
-from monoserve.core.errors import InvalidRequest
+from monoserve.core.errors import InvalidRequest, PromptTooLong
 from monoserve.core.memory_budget import Claim
 from monoserve.core.piece_cache import PieceCache
 from monoserve.core.request import pack_tokens
@@ -55,8 +56,7 @@ class PromptLimits:
     def check_length(self, min_tokens: float) -> None:
         """Refuses a prompt that is known to have at least `min_tokens`, if that is too many."""
         if self.max_tokens is not None and not self.keep and min_tokens > self.max_tokens:
-            context = f"This model's maximum context length is {self.max_tokens} tokens"  # clients look for these words
-            raise InvalidRequest(f"{context}, and the prompt has more than that; shorten it", self.field)
+            raise PromptTooLong(math.ceil(min_tokens), self.max_tokens, self.field, is_exact=False)
 
     def grow(self, num_bytes: int) -> None:
         if self.claim:

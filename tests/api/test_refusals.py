@@ -2,7 +2,7 @@ import pytest
 
 from monoserve import __version__
 from monoserve.api.errors import MAX_BODY_BYTES
-from monoserve.api.responses_wire import ResponsesBody
+from monoserve.api.responses.wire import ResponsesBody
 from monoserve.api.unsupported import UNSUPPORTED_IN_GENERATION
 from monoserve.api.wire import ChatBody, CompletionBody
 from monoserve.core.errors import InvalidRequest

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file, save_file
 
-from monoserve.api import completions
+from monoserve.api.job import Job
 from monoserve.commands import run_batch
 from monoserve.commands.batch import sending
 from monoserve.core.errors import Busy, StartupError
@@ -221,7 +221,7 @@ def test_a_server_that_stays_busy_leaves_the_line_for_the_next_run(batch, monkey
 
     batch.write(request("a"))
     with monkeypatch.context() as patch:
-        patch.setattr(completions.CompletionJob, "tokenize", tokenize)
+        patch.setattr(Job, "tokenize", tokenize)
         patch.setattr(sending, "_PAUSES_S", (0.001,) * 2)
         assert (batch.run(), batch.failures()) == (1, [(1, "server_error", "a")])
     assert batch.results()[0]["response"]["status_code"] == 503 and len(tries) > 2

@@ -15,8 +15,8 @@ from openai.types import Completion
 from openai.types.chat import ChatCompletion
 from openai.types.responses import Response
 
-from monoserve.api import completions
 from monoserve.api.errors import MAX_BODY_BYTES
+from monoserve.api.job import Job
 from monoserve.api.service import Service
 from monoserve.commands import run_batch
 from monoserve.commands.batch.lines import Lines
@@ -272,13 +272,13 @@ def test_the_server_s_failures_are_not_final(batch, monkeypatch):
         batch.run(engine_loop="tests.loops:BrokenLoop")
     assert batch.results() == []
 
-    def tokenize(job, room, original=completions.CompletionJob.tokenize):
-        if job.body.prompt == "cursed":
+    def tokenize(job, room, original=Job.tokenize):
+        if job.input.each == ["cursed"]:
             raise GenerationFailed("bad luck")
         return original(job, room)
 
     with monkeypatch.context() as patch:
-        patch.setattr(completions.CompletionJob, "tokenize", tokenize)
+        patch.setattr(Job, "tokenize", tokenize)
         assert batch.run() == 1
     assert (batch.succeeded(), batch.failures()) == (["a"], [(2, "server_error", "b")])
     assert batch.run() == 0

@@ -16,7 +16,8 @@ from openai_harmony import (
     ToolDescription,
 )
 
-from monoserve.api.messages import chat_prompt
+from monoserve.api.chat import chat_of
+from monoserve.api.chat_prompt import chat_prompt
 from monoserve.api.wire import ChatBody
 from monoserve.core.errors import InvalidRequest, StartupError
 from monoserve.core.piece_cache import NO_CACHE, PieceCache
@@ -35,7 +36,8 @@ ASK = [says("user", "Hi")]
 
 
 def tokens_of(model, messages, limits=UNLIMITED, cache=NO_CACHE, **fields):
-    return chat_prompt(model, msgspec.convert({"messages": messages} | fields, ChatBody), limits, cache).tokens.tolist()
+    chat = chat_of(msgspec.convert({"messages": messages} | fields, ChatBody))
+    return chat_prompt(model, chat, limits, cache).tokens.tolist()
 
 
 def text_of(model, messages, **fields):

@@ -1,1 +1,1 @@
-"""The Responses API, implemented on top of chat completions."""
+"""OpenAI's Responses API."""

@@ -9,8 +9,10 @@ from msgspec import Struct
 
 from monoserve.api.errors import MAX_BODY_BYTES, NotFound
 from monoserve.api.large_json import parsed_size
+from monoserve.api.neutral import describe_loaded
 from monoserve.api.response_store import ResponseStore, Turn, response_id_of
-from monoserve.api.responses_wire import Item, ItemPart, ResponsesBody
+from monoserve.api.responses.tools import SEARCH, Tools, function_name
+from monoserve.api.responses.wire import Item, ItemPart, ResponsesBody
 from monoserve.api.wire import FunctionCall, Message, ToolCall
 from monoserve.core.errors import InvalidRequest
 from monoserve.core.memory_budget import Claim
@@ -20,8 +22,14 @@ _NEEDED_FIELDS = {
     "reasoning": (),
     "function_call": ("call_id", "name", "arguments"),
     "function_call_output": ("call_id", "output"),
+    "custom_tool_call": ("call_id", "name", "input"),
+    "custom_tool_call_output": ("call_id", "output"),
+    "tool_search_call": ("call_id", "arguments"),
+    "tool_search_output": ("call_id", "tools"),
+    "additional_tools": ("tools",),
     "item_reference": ("id",),
 }
+_CALLS = ("function_call", "custom_tool_call", "tool_search_call")
 _ROLES = ("system", "developer", "user", "assistant")
 _TEXT_PARTS = ("input_text", "output_text", "text", "refusal", "reasoning_text", "summary_text")
 _GROWTH = 16  # decoded items and their messages take at most this multiple of the stored bytes
@@ -46,10 +54,11 @@ class Conversation:
         given = [Item(role="user", content=body.input)] if isinstance(body.input, str) else body.input
         self._input = [self._resolve(item, f"input[{index}]") for index, item in enumerate(given)]
 
-    def messages(self, instructions: str | None) -> list[Message]:
+    def messages(self, instructions: str | None, tools: Tools) -> list[Message]:
+        """Also adds to `tools` those that the items bring."""
         turns = [*self._previous.back_to_first()] if self._previous else []
         items = [item for turn in reversed(turns) for item in msgspec.json.decode(turn.items, type=list[Item])]
-        if not (messages := _messages(items + self._input)):
+        if not (messages := _messages(items + self._input, tools)):
             raise InvalidRequest("input is missing or says nothing; send a text or a list of items", "input")
         if instructions:  # many templates accept only one system message
             leading = [*takewhile(lambda message: message.role in ("system", "developer"), messages)]
@@ -123,31 +132,43 @@ def _check(item: Item, where: str) -> None:
                 raise InvalidRequest(f"{where} has a part of type {part.type!r} that is not text; {hint}", "input")
 
 
-def _messages(items: list[Item]) -> list[Message]:
+def _messages(items: list[Item], tools: Tools) -> list[Message]:
     messages: list[Message] = []
     called: dict[str | None, str | None] = {}
     for is_assistant, group in groupby(items, _is_assistant):
         run = list(group)
         if is_assistant:
-            called |= {item.call_id: item.name for item in run if item.type == "function_call"}
+            called |= {item.call_id: _called(item).name for item in run if item.type in _CALLS}
             messages += _assistant_message(run)
             continue
         for item in run:
             if item.type == "message":
                 messages.append(Message(str(item.role), _text(item.content)))
+            elif item.type == "additional_tools":
+                tools.show(item.tools or [], "input")
             elif item.call_id in called:
-                messages.append(Message("tool", _text(item.output), called[item.call_id], item.call_id))
+                is_search = item.type == "tool_search_output"
+                text = describe_loaded(tools.load(item.tools or [])) if is_search else _text(item.output)
+                messages.append(Message("tool", text, called[item.call_id], item.call_id))
             else:
                 raise InvalidRequest(
-                    f"input has a function_call_output for {item.call_id!r}, but no function_call before it has that "
-                    "call_id; send the call too, or previous_response_id",
+                    f"input has a {item.type} for {item.call_id!r}, but no call before it has that call_id; "
+                    "send the call too, or previous_response_id",
                     "input",
                 )
     return messages
 
 
 def _is_assistant(item: Item) -> bool:
-    return item.role == "assistant" if item.type == "message" else item.type != "function_call_output"
+    return item.role == "assistant" if item.type == "message" else item.type in ("reasoning", *_CALLS)
+
+
+def _called(call: Item) -> FunctionCall:
+    """Returns a call of any kind of tool as the model wrote it."""
+    if call.type == "tool_search_call":
+        return FunctionCall(SEARCH, call.arguments)
+    arguments = {"input": call.input} if call.type == "custom_tool_call" else call.arguments
+    return FunctionCall(function_name(str(call.name), call.namespace), arguments)
 
 
 def _assistant_message(run: list[Item]) -> list[Message]:
@@ -160,11 +181,7 @@ def _assistant_message(run: list[Item]) -> list[Message]:
             thinking, said = _split_thinking(item)
             thoughts += filter(None, map(_text, thinking))
             texts.append(_text(said))
-    calls = [
-        ToolCall(id=item.call_id, function=FunctionCall(str(item.name), item.arguments))
-        for item in run
-        if item.type == "function_call"
-    ]
+    calls = [ToolCall(id=item.call_id, function=_called(item)) for item in run if item.type in _CALLS]
     message = Message("assistant", "\n".join(texts), tool_calls=calls or None, reasoning="\n".join(thoughts) or None)
     return [message] if texts or thoughts or calls else []
 

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
 
-from monoserve.api.wire import MAX_TOOLS, GenerationBody, JsonSchema
+from monoserve.api.wire import MAX_TOOLS, GenerationBody, JsonSchema, Verbosity
 
 
 class ItemPart(Struct, omit_defaults=True):
@@ -18,6 +18,26 @@ class ItemPart(Struct, omit_defaults=True):
     text: str | None = None
     refusal: str | None = None
     thinking: str | list["ItemPart"] | None = None
+
+
+class CustomFormat(Struct, omit_defaults=True):
+    type: Literal["text", "grammar"]
+    syntax: Literal["lark", "regex"] | None = None
+    definition: str | None = None
+
+
+class ResponsesTool(Struct, omit_defaults=True):
+    type: str
+    name: str | None = None
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+    defer_loading: bool | None = None
+    format: CustomFormat | None = None
+    tools: Annotated[list["ResponsesTool"], Meta(max_length=MAX_TOOLS)] | None = None  # of a namespace
+    execution: str | None = None  # of a tool search
+    input_schema: Any = None  # `Function` refuses these two
+    inputSchema: Any = None
 
 
 class Item(Struct, omit_defaults=True):
@@ -28,25 +48,19 @@ class Item(Struct, omit_defaults=True):
     summary: list[ItemPart] | None = None
     call_id: str | None = None
     name: str | None = None
-    arguments: str | None = None
+    namespace: str | None = None
+    arguments: str | dict[str, Any] | None = None
+    input: str | None = None
     output: str | list[ItemPart] | None = None
-
-
-class ResponsesTool(Struct, omit_defaults=True):
-    type: str
-    name: str | None = None
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
-    strict: bool | None = None
-    input_schema: Any = None  # `Function` refuses these two
-    inputSchema: Any = None
+    tools: list[ResponsesTool] | None = None
 
 
 class ResponsesToolChoice(Struct, omit_defaults=True):
     type: str
     name: str | None = None
+    namespace: str | None = None
     mode: Literal["auto", "required"] | None = None
-    tools: list[ResponsesTool] | None = None
+    tools: list["ResponsesToolChoice"] | None = None
 
 
 class TextFormat(JsonSchema, kw_only=True, omit_defaults=True):
@@ -55,7 +69,7 @@ class TextFormat(JsonSchema, kw_only=True, omit_defaults=True):
 
 class TextOptions(Struct):
     format: TextFormat | None = None
-    verbosity: str | None = None
+    verbosity: Verbosity | None = None
 
 
 class ReasoningOptions(Struct):

@@ -4,12 +4,14 @@ import uuid
 from array import array
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import msgspec
 
 from monoserve.api.bodies import decode_shallow
-from monoserve.api.wire import ChatBody, ContentPart, FunctionTool, Message, TokenizeBody, ToolCall
+from monoserve.api.neutral import Chat
+from monoserve.api.wire import ContentPart, Function, Message, ToolCall
 from monoserve.core.errors import InvalidRequest
 from monoserve.core.piece_cache import NO_CACHE, PieceCache
 from monoserve.engine.build import LoadedModel
@@ -17,7 +19,7 @@ from monoserve.text.chat_template import ChatTemplate, nearest_effort
 from monoserve.text.control_tokens import ControlTokens, unmarked
 from monoserve.text.encoder import UNLIMITED, PromptLimits
 from monoserve.text.harmony_prompt import AnswerSchema, HarmonyChat, HarmonyTemplate
-from monoserve.text.history import Messages, calls_as_text, describe_tools
+from monoserve.text.history import Messages, calls_as_text, describe_tools, is_system
 from monoserve.text.replies.harmony import HarmonyFormat
 from monoserve.text.replies.spec import Thinking
 
@@ -28,6 +30,8 @@ _TEXT_PARTS = ("text", "input_text", "output_text")
 # Fitting a history to its template copies each message, and each text that is merged with another, a few times.
 _MESSAGE_BYTES, _NUM_TEXT_COPIES = 1500, 3
 _JSON_VALUE_BYTES = 100
+# No open model has a setting for this, so it is asked in words.
+_VERBOSITIES: dict[str | None, str] = {"low": "Keep your answers brief.", "high": "Give thorough, detailed answers."}
 
 _ReadArguments = Callable[[str | dict[str, Any], PromptLimits], object]
 
@@ -38,44 +42,38 @@ class ChatPrompt(NamedTuple):
     thinking: Thinking
 
 
-def chat_prompt(
-    model: LoadedModel, body: ChatBody | TokenizeBody, limits: PromptLimits, cache: PieceCache = NO_CACHE
-) -> ChatPrompt:
-    if body.continue_final_message and body.add_generation_prompt:
+def chat_prompt(model: LoadedModel, chat: Chat, limits: PromptLimits, cache: PieceCache = NO_CACHE) -> ChatPrompt:
+    if chat.continue_final_message and chat.add_generation_prompt:
         message = "continue_final_message and add_generation_prompt cannot both be true"
         raise InvalidRequest(message, "continue_final_message")
     if isinstance(template := model.chat_template, HarmonyTemplate):
-        text, last = _render_harmony(model, template, body, limits)
+        text, last = _render_harmony(model, template, chat, limits)
     else:
-        text, last = _render_jinja(model, template, body, limits)
-    tokens = model.control_tokens.encode(text, bool(body.add_special_tokens), limits.widened(1), cache)
-    if body.add_special_tokens and list(tokens[:2]) == [model.tokenizer.bos_token] * 2:  # the template wrote one too
+        text, last = _render_jinja(model, template, chat, limits)
+    tokens = model.control_tokens.encode(text, chat.add_special_tokens, limits.widened(1), cache)
+    if chat.add_special_tokens and list(tokens[:2]) == [model.tokenizer.bos_token] * 2:  # the template wrote one too
         del tokens[0]
-    text, continued = unmarked(text), unmarked(last) if body.continue_final_message else None
+    text, continued = unmarked(text), unmarked(last) if chat.continue_final_message else None
     return ChatPrompt(text, limits.truncate(tokens), model.reply_format.thinking(text, continued))
 
 
-def _render_harmony(
-    model: LoadedModel, template: HarmonyTemplate, body: ChatBody | TokenizeBody, limits: PromptLimits
-) -> tuple[str, str]:
+def _render_harmony(model: LoadedModel, template: HarmonyTemplate, chat: Chat, limits: PromptLimits) -> tuple[str, str]:
     """Returns the prompt, and the last message's text."""
-    messages = _messages(model, body.messages or [], limits, limits, _arguments_as_text)
-    functions = [msgspec.to_builtins(tool.function) for tool in body.tools]
-    wanted, answer = body.response_format, None
+    messages = _messages(model, chat, limits, limits, _arguments_as_text)
+    functions = [msgspec.to_builtins(tool) for tool in chat.tools]
+    wanted, answer = chat.response_format, None
     if wanted and wanted.type == "json_schema" and (given := wanted.json_schema) and given.schema is not None:
         answer = AnswerSchema(given.name, given.description, given.schema)
-    effort = {"reasoning_effort": body.reasoning_effort} if body.reasoning_effort else {}
-    variables, adds_role = effort | body.chat_template_kwargs, body.add_generation_prompt is not False
-    chat = HarmonyChat(messages, functions, answer, variables, adds_role, body.continue_final_message)
-    return template.render(chat, limits), messages[-1]["content"]
+    effort = {"reasoning_effort": chat.reasoning_effort} if chat.reasoning_effort else {}
+    variables, adds_role = effort | chat.template_variables, chat.add_generation_prompt is not False
+    harmony = HarmonyChat(messages, functions, answer, variables, adds_role, chat.continue_final_message)
+    return template.render(harmony, limits), messages[-1]["content"]
 
 
-def _render_jinja(
-    model: LoadedModel, template: ChatTemplate, body: ChatBody | TokenizeBody, limits: PromptLimits
-) -> tuple[str, str]:
+def _render_jinja(model: LoadedModel, template: ChatTemplate, chat: Chat, limits: PromptLimits) -> tuple[str, str]:
     """Returns the prompt, and the last message's text."""
-    variables, bound = _variables(template, body), limits if template.shows_every_turn else UNLIMITED
-    messages = _messages(model, body.messages or [], limits, bound, _decoded_arguments)
+    variables, bound = _variables(template, chat), limits if template.shows_every_turn else UNLIMITED
+    messages = _messages(model, chat, limits, bound, _decoded_arguments)
     is_harmony = isinstance(model.reply_format, HarmonyFormat)
     for message in messages:
         limits.check_client()
@@ -87,45 +85,56 @@ def _render_jinja(
             message["thinking"] = message["reasoning"]
     if not template.shows_tools:
         messages = calls_as_text(messages, template.drops_thoughts)
-    if tools := [_tool_for_template(template, model.control_tokens, tool, limits) for tool in body.tools]:
+    if tools := [_tool_for_template(template, model.control_tokens, tool, limits) for tool in chat.tools]:
         if template.shows_tools:
             variables = variables | {"tools": tools}
         elif model.reply_format.name == "hermes":
             messages = describe_tools(messages, tools, template.shows_system)
         else:
             raise InvalidRequest("this chat template drops tools; give another with --chat-template", "tools")
-    if body.continue_final_message:
+    if chat.continue_final_message:
         text = _render_unfinished(template, messages, variables, limits)
     else:
-        text = template.render(messages, body.add_generation_prompt is not False, variables, limits)
+        text = template.render(messages, chat.add_generation_prompt is not False, variables, limits)
     return text, messages[-1]["content"]
 
 
-def _variables(template: ChatTemplate, body: ChatBody | TokenizeBody) -> dict[str, Any]:
-    variables = body.chat_template_kwargs
+def _variables(template: ChatTemplate, chat: Chat) -> dict[str, Any]:
+    variables = chat.template_variables
     if reserved := sorted(template.reserved_names.intersection(variables)):
         message = f"chat_template_kwargs cannot set `{reserved[0]}`, which the server sets; remove it"
         raise InvalidRequest(message, "chat_template_kwargs")
-    if effort := body.reasoning_effort:
+    if effort := chat.reasoning_effort:
         effort = nearest_effort(effort, template.efforts)
         return {"reasoning_effort": effort, "enable_thinking": effort != "none"} | variables
     return variables
 
 
 def _messages(
-    model: LoadedModel, given: list[Message], limits: PromptLimits, bound: PromptLimits, read: _ReadArguments
+    model: LoadedModel, chat: Chat, limits: PromptLimits, bound: PromptLimits, read: _ReadArguments
 ) -> Messages:
     """Converts messages to the dicts that templates expect.
 
     A chat that cannot fit in `bound` is refused here, because templates are slow on long chats.
     """
+    given = chat.messages
     bound.check_length(sum(1 for message in given if message.content or message.role == "tool"))
     limits.grow(sum(1 + len(message.tool_calls or ()) for message in given) * _MESSAGE_BYTES)
     messages = [_for_template(message, index, read, limits) for index, message in enumerate(given)]
     # Only a lower bound is checked, because a template may trim texts and remove an assistant's reasoning.
     model.tokenizer.check_length((m["content"].strip() for m in messages if m["role"] != "assistant"), bound)
     limits.grow(sum(_size(message["content"]) for message in messages) * _NUM_TEXT_COPIES)
+    if wish := _VERBOSITIES.get(chat.verbosity):
+        _instruct(messages, wish)
     return messages
+
+
+def _instruct(messages: Messages, text: str) -> None:
+    """Ends the opening instructions with `text`."""
+    if opening := list(takewhile(is_system, messages)):
+        opening[-1]["content"] += f"\n\n{text}"
+    else:
+        messages.insert(0, {"role": "system", "content": text})
 
 
 def _protect(message: dict[str, Any], controls: ControlTokens, limits: PromptLimits) -> None:
@@ -236,10 +245,10 @@ def _arguments_as_text(arguments: str | dict[str, Any], limits: PromptLimits) ->
 
 
 def _tool_for_template(
-    template: ChatTemplate, controls: ControlTokens, tool: FunctionTool, limits: PromptLimits
+    template: ChatTemplate, controls: ControlTokens, tool: Function, limits: PromptLimits
 ) -> dict[str, Any]:
     """Converts a tool to the dict that templates expect, without `strict`, which models were not trained on."""
-    fields = msgspec.to_builtins(msgspec.structs.replace(tool.function, strict=None))
+    fields = msgspec.to_builtins(msgspec.structs.replace(tool, strict=None))
     function = {key: controls.protect(value, limits) for key, value in fields.items()}
     missing = {key: value for key, value in template.tool_defaults.items() if key not in function}
     properties = function.get("parameters", {}).get("properties")

@@ -1,0 +1,70 @@
+"""The neutral request. Each API translates its body into one, and nothing that runs it knows which API that was."""
+
+
+
+from collections.abc import Mapping, Sequence
+from operator import attrgetter
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct
+
+from monoserve.api.wire import Function, GenerationBody, Message, ResponseFormat
+from monoserve.text.replies.spec import InputGrammar
+
+_OPTIONS = GenerationBody.__struct_fields__
+_read_options = attrgetter(*_OPTIONS)
+
+
+class Prompts(Struct):
+    """Texts, or lists of token ids, which the model continues."""
+
+    each: Sequence[Any]
+    add_special_tokens: bool = True
+
+
+class Calls(Struct, frozen=True):
+    """Which calls a reply may make."""
+
+    mode: Literal["none", "auto", "required"] = "auto"
+    names: Sequence[str] | None = None  # None allows every tool
+    parallel: bool = True
+    is_named: bool = False  # the client named the one tool to call
+
+
+class Chat(Struct, kw_only=True):
+    """A conversation that the model answers. Its messages and tools have the shape that chat templates expect."""
+
+    messages: list[Message]
+    tools: list[Function] = []  # the template describes these, near the prompt's start
+    # These were loaded on the way, and a message describes them, so the prompt's start stays in the prefix cache.
+    loaded_tools: list[Function] = []
+    input_grammars: dict[str, InputGrammar] = {}  # by the tool's name
+    calls: Calls = Calls()
+    response_format: ResponseFormat | None = None  # only to be shown in the prompt
+    template_variables: dict[str, Any] = {}
+    reasoning_effort: str | None = None
+    verbosity: str | None = None
+    add_special_tokens: bool = False
+    add_generation_prompt: bool | None = None  # true, unless the final message is continued
+    continue_final_message: bool = False
+    drops_oldest: bool = False  # if the chat is too long, instead of refusing it
+
+
+class NeutralRequest(Struct):
+    input: Prompts | Chat
+    options: GenerationBody  # from `options_of`
+    sampling: dict[str, Any] = {}  # fields of SamplingParams that the API spells in its own way. None is absent
+    field_names: Mapping[str, str] = {}  # the API's names for fields, so that errors name what the client sent
+    default_max_tokens: int | None = None
+
+
+def describe_loaded(tools: Sequence[Function]) -> str:
+    """Returns the text with which a message tells the model of tools that were loaded on the way."""
+    lines = (msgspec.json.encode(msgspec.structs.replace(tool, strict=None)).decode() for tool in tools)
+    return "\n".join(f"You can now call this function: {line}" for line in lines) or "No tools were found."
+
+
+def options_of(body: GenerationBody, **changes: Any) -> GenerationBody:
+    """Returns the fields that all APIs share, without the rest of the body, which can then be freed."""
+    return GenerationBody(**dict(zip(_OPTIONS, _read_options(body), strict=True), **changes))
