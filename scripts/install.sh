@@ -37,6 +37,8 @@ elif [ "$1" = interop ]; then
     $pip install -r tests/interop/requirements.txt -e .  # TRL imports monoserve
     $pip install --no-deps speculators==0.9.0 hs-connectors==0.9.0
     $pip install --no-deps autoawq==0.2.7.post3 auto-round==0.16.1 nvidia-modelopt==0.49.0
+    # With a prefix, "global" puts these programs into the environment's own bin.
+    npm install --global --prefix $venv --no-fund @openai/codex@0.177.4 @anthropic-ai/claude-code@2.1.358
 else
     $pip install -e .
 fi
