@@ -22,6 +22,7 @@ COMMANDS = {
     "pair": ("serving.pair", "Time a prefill and a decode server against one server"),
     "contexts": ("serving.contexts", "Count the long contexts that a running server's KV pool holds"),
     "connectors": ("serving.connectors", "Time servers with each connector against servers without"),
+    "apis": ("serving.apis", "Time chat, Responses and Messages against completions"),
     "grammar": ("serving.grammar", "Time requests under a JSON schema against plain requests"),
     "responsive": ("serving.responsive", "Time /health and a stream beside one heavy request"),
     "step": ("engine.step", "Time whole steps, and each kernel's part in them"),

@@ -174,6 +174,14 @@ def test_streams_run_through_async_llm(bench, tiny, capsys):
     assert runs[0]["tokens_per_output"] < runs[2]["tokens_per_output"] and runs[2]["gap_p99_ms"] is None
 
 
+def test_each_api_is_timed_against_completions_of_the_same_prompts(bench, tiny, capsys):
+    with command_server(tiny, "--device", "cpu", "--num-gpu-blocks-override", 128) as running:
+        assert not main(["apis", "--url", f"{running.url}/v1", "--vocab-size", str(VOCAB), "--repeat", "1"])
+    rows = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+    assert [row["api"] for row in rows] == 2 * ["completions", "chat/completions", "responses", "messages"]
+    assert all(row["percent_of_completions"] for row in rows) and rows[0]["tokens_in"] < rows[4]["tokens_in"]
+
+
 def test_ratios_are_above_one_where_the_first_server_wins(bench):
     def runs(*rates, first_token_ms=None):
         others = {"first_token_ms": first_token_ms, "health_p99_ms": None, "gap_p99_ms": 1}

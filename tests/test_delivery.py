@@ -221,12 +221,24 @@ def test_a_client_that_does_not_read_holds_little_and_the_gaps_are_those_of_its_
         assert [value for chunk in chunks for value in chunk["logprobs"][name]] == values
 
 
-@pytest.mark.parametrize("path", ["/v1/completions", "/v1/chat/completions"])
-def test_plain_chunks_are_the_same_bytes_as_ordinary_ones(tiny, monkeypatch, path):
+ASK, SCHEMA = [{"role": "user", "content": "a"}], {"type": "object"}
+STREAMS = {
+    "completion": ("/v1/completions", {"prompt": "a"}),
+    "ids": ("/inference/v1/generate", {"token_ids": [1], "sampling_params": {}}),
+    "chat": ("/v1/chat/completions", {"messages": ASK}),
+    "chat with tools": ("/v1/chat/completions", {"messages": ASK, "tools": [{"function": {"name": "f"}}]}),
+    "response": ("/v1/responses", {"input": "a", "tools": [{"type": "function", "name": "f"}]}),
+    "message": ("/v1/messages", {"messages": ASK, "tools": [{"name": "f", "input_schema": SCHEMA}]}),
+}
+
+
+@pytest.mark.parametrize(("path", "prompt"), STREAMS.values(), ids=STREAMS)
+def test_plain_chunks_are_the_same_bytes_as_ordinary_ones(tiny, monkeypatch, path, prompt):
     """The text has characters that span tokens or need escapes, and the weights' version changes halfway."""
     text, taken, write = 'Tab\t"é"\\ \0 \u2028 🦜 and so on, ' * 3, [], PlainChunks.write
-    prompt = {"messages": [{"role": "user", "content": "a"}]} if "chat" in path else {"prompt": "a"}
-    body = prompt | {"max_tokens": 200, "stream": True, "stream_options": {"include_usage": True}}
+    text += '<tool_call>\n{"name": "f", "arguments": {"a": "é b"}}\n</tool_call> Done.'
+    varying = rb'"(created|\w+_at|cached_tokens|\w*input_tokens)":\d+|"(id|item_id|call_id)":"[^"]*"'
+    body = prompt | {"max_tokens": 300, "request_id": "r", "stream": True, "stream_options": {"include_usage": True}}
     monkeypatch.setattr(delivery, "_OVERDUE_SECONDS", 0)  # so that each token has a chunk
     monkeypatch.setattr(delivery, "_PLAIN_SHARE", 0.999)
     with thread_server(tiny) as server, script(server, text):
@@ -238,7 +250,7 @@ def test_plain_chunks_are_the_same_bytes_as_ordinary_ones(tiny, monkeypatch, pat
 
         def stream():
             with connect(server, request(body, path)) as client:
-                return re.sub(rb'"(created|cached_tokens)":\d+', b"", answer(client)[2])
+                return re.sub(varying, b"", answer(client)[2])
 
         monkeypatch.setattr(engine.executor, "result", renaming)
         monkeypatch.setattr(PlainChunks, "write", lambda self: taken.append(write(self)) or taken[-1])

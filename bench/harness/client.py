@@ -7,7 +7,7 @@ import asyncio
 import json
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -16,7 +16,32 @@ import aiohttp
 from bench.harness.script import Body, assistant, check_usage, prompt_tokens
 
 _STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
+# The names of all APIs. Anthropic's counts the cached tokens apart.
+_COUNTS_IN = ("prompt_tokens", "input_tokens", "cache_read_input_tokens")
+_COUNTS_OUT = ("completion_tokens", "output_tokens")
 _CONTENT = re.compile(rb'"content": ?"((?:[^"\\]|\\.)*)"')
+
+
+class Request(NamedTuple):
+    """An encoded request, and what its reply must show."""
+
+    data: bytes
+    route: str  # under /v1
+    is_streamed: bool
+    has_logprobs: bool
+    tokens_in: range
+    tokens_out: int
+    tag: str
+
+    @staticmethod
+    def encode(body: Body) -> bytes:
+        return json.dumps(body | _STREAMED if body.get("stream", True) else body).encode()
+
+    @classmethod
+    def of(cls, body: Body, tag: str = "") -> "Request":
+        data, is_streamed = cls.encode(body), body.get("stream", True)
+        route = "chat/completions" if "messages" in body else "completions"
+        return cls(data, route, is_streamed, "logprobs" in body, prompt_tokens(body), body["max_tokens"], tag)
 
 
 @dataclass(frozen=True)
@@ -26,26 +51,7 @@ class Target:
     vocab_size: int
     headers: dict[str, str] = field(default_factory=dict)
     adapters: tuple[str, ...] = ()  # if there are any, requests name them in turn instead of the model
-
-
-class Request(NamedTuple):
-    """An encoded request, and what its reply must show."""
-
-    data: bytes
-    is_chat: bool
-    is_streamed: bool
-    has_logprobs: bool
-    tokens_in: range
-    tokens_out: int
-    tag: str
-
-    @classmethod
-    def of(cls, body: Body, tag: str = "") -> "Request":
-        is_streamed = body.get("stream", True)
-        data = json.dumps(body | _STREAMED if is_streamed else body).encode()
-        return cls(
-            data, "messages" in body, is_streamed, "logprobs" in body, prompt_tokens(body), body["max_tokens"], tag
-        )
+    spell: Callable[[Body, str], Request] = Request.of  # encodes a completion, perhaps as another API's request
 
 
 class Queue(NamedTuple):
@@ -91,7 +97,7 @@ async def send_all(target: Target, queues: list[Queue]) -> list[Timing]:
 
 async def complete(session: aiohttp.ClientSession, target: Target, request: Request) -> tuple[Timing, bytearray]:
     """Sends one request, and returns its times and its reply. Raises RuntimeError unless that is what was asked for."""
-    route, mark = ("chat/completions", b'"delta"') if request.is_chat else ("completions", b'"text"')
+    route, mark = request.route, b'"text"' if request.route == "completions" else b'"delta"'
     headers = {"Content-Type": "application/json"} | target.headers
     sent, chunks, reply = time.monotonic(), list[float](), bytearray()
     async with session.post(f"{target.url}/{route}", data=request.data, headers=headers) as response:
@@ -108,7 +114,7 @@ async def complete(session: aiohttp.ClientSession, target: Target, request: Requ
     if request.has_logprobs and b'"token_logprobs"' not in reply:
         raise RuntimeError(f"asked for logprobs, but got {bytes(reply[:300])!r}")
     usage = _usage(reply)
-    tokens_in, tokens_out = usage.get("prompt_tokens", 0), usage.get("completion_tokens", 0)
+    tokens_in, tokens_out = (sum(usage.get(name, 0) for name in names) for names in (_COUNTS_IN, _COUNTS_OUT))
     check_usage(request.tokens_in, request.tokens_out, tokens_in, tokens_out)
     return Timing(sent, chunks or [ended], ended, tokens_in, tokens_out, request.tag), reply
 

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import aiohttp
 
 from bench.harness.calls import TIMEOUT_S, HealthProbe
-from bench.harness.client import Queue, Request, Target, Timing, send_all
+from bench.harness.client import Queue, Target, Timing, send_all
 from bench.harness.readings import p99_ms
 from bench.harness.script import Lane, Prompts, Script
 from bench.workloads import Workload
@@ -85,7 +85,7 @@ def deal(target: Target, lanes: list[Lane]) -> list[list[Queue]]:
         if "messages" in bodies[0]:
             queues.append(Queue([], bodies, 1, lane.start_s))
             continue
-        requests = [Request.of(body, tag) for body, tag in zip(bodies, lane.tags or repeat(""), strict=False)]
+        requests = [target.spell(body, tag) for body, tag in zip(bodies, lane.tags or repeat(""), strict=False)]
         parts = min(clients, lane.streams)
         for part in range(parts):
             queues.append(Queue(requests[part::parts], [], len(range(part, lane.streams, parts)), lane.start_s))

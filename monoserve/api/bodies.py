@@ -42,6 +42,11 @@ class _TransferOnly(Struct):
 def parse(text: JsonText, kind: type[B], cache: PieceCache) -> tuple[B, int]:
     """Returns the body, and how many of its bytes were packed as token ids. `cache` is the tenant's scope."""
     fields = decode(text, cache)
+    return read(fields, kind), sum(ids.num_bytes for ids in fields.values() if isinstance(ids, TokenIds))
+
+
+def read(fields: dict[str, Any], kind: type[B]) -> B:
+    """Makes the struct from decoded fields, and refuses those that must not be ignored."""
     lacking = UNSUPPORTED_IN_GENERATION if issubclass(kind, GenerationBody) else UNSUPPORTED
     for name in sorted((fields.keys() & lacking.keys()).difference(kind.__struct_fields__)):
         if not _has_no_effect(fields[name], lacking[name]):
@@ -54,7 +59,7 @@ def parse(text: JsonText, kind: type[B], cache: PieceCache) -> tuple[B, int]:
         body = convert(fields | dict.fromkeys(packed, ()), kind)
     for name in packed.keys() & kind.__struct_fields__:
         setattr(body, name, packed[name].packed)
-    return body, sum(ids.num_bytes for ids in packed.values())
+    return body
 
 
 def _has_no_effect(value: Any, harmless: tuple[Any, ...]) -> bool:

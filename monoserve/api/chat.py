@@ -6,8 +6,8 @@ import msgspec
 from aiohttp import web
 
 from monoserve.api.caller import Caller
-from monoserve.api.choices import ChoicesReply, middle_choice
-from monoserve.api.encoding import GAP, Json, LazyList, event
+from monoserve.api.choices import ChoicesReply
+from monoserve.api.encoding import GAP, Json, LazyList, event, in_event
 from monoserve.api.job import Job
 from monoserve.api.neutral import Calls, Chat, NeutralRequest, options_of
 from monoserve.api.reply import TokenEncoder
@@ -93,14 +93,18 @@ class ChatReply(ChoicesReply):
     def token_encoder(self) -> TokenEncoder | None:
         if not self.has_only_text:
             return None
-        return self.text_encoder({"delta": {"content": GAP}}) if self.job.is_text_only else self._encode_parsed
+        if self.job.is_text_only:
+            return self.text_encoder({"delta": {"content": GAP}})
+        parser, (head, tail) = self.job.parsers[0], self.around_gap({"delta": GAP})
 
-    def _encode_parsed(self, tokens: list[int]) -> bytes:
-        *earlier, last = self._deltas(0, self.job.parsers[0].pass_through(tokens)) or [{}]
-        data = event(self.envelope | {"choices": [middle_choice({"delta": last})]} | self.no_usage)
-        if earlier:
-            return b"".join(event(self.envelope | _chunk(0, delta) | self.no_usage) for delta in earlier) + data
-        return data
+        def encode_parsed(tokens: list[int]) -> bytes:
+            *earlier, last = self._deltas(0, parser.pass_through(tokens)) or [{}]
+            data = head + in_event(last) + tail
+            if earlier:
+                return b"".join(event(self.envelope | _chunk(0, delta) | self.no_usage) for delta in earlier) + data
+            return data
+
+        return encode_parsed
 
     def choices(self) -> Json:
         # Not lazy, because the usage needs the reasoning token counts.

@@ -5,7 +5,7 @@ from abc import abstractmethod
 from collections.abc import Iterable
 from typing import Any, ClassVar
 
-from monoserve.api.encoding import GAP, Json, LazyList, event, text_in_event
+from monoserve.api.encoding import GAP, Json, LazyList, event, in_event
 from monoserve.api.job import Job
 from monoserve.api.logprobs import LogprobsWriter
 from monoserve.api.reply import Reply, TokenEncoder
@@ -67,9 +67,13 @@ class ChoicesReply(Reply):
 
     def text_encoder(self, content: Json) -> TokenEncoder:
         """Returns an encoder for chunks that differ only in their text, whose place in `content` is marked by GAP."""
-        transcript, choices = self.job.transcripts[0], [middle_choice(content)]
-        head, tail = event(self.envelope | {"choices": choices} | self.no_usage).split(bytes(GAP))
-        return lambda tokens: head + text_in_event(transcript.pass_through(tokens)) + tail
+        transcript, (head, tail) = self.job.transcripts[0], self.around_gap(content)
+        return lambda tokens: head + in_event(transcript.pass_through(tokens)) + tail
+
+    def around_gap(self, content: Json) -> list[bytes]:
+        """Returns the bytes before and after GAP, in the chunk of the only choice of a stream that goes on."""
+        choice = {"index": 0, **content, "logprobs": None, "finish_reason": None, "stop_reason": None}
+        return event(self.envelope | {"choices": [choice]} | self.no_usage).split(bytes(GAP))
 
     def choice(self, index: int, segment: Segment, content: Json, logprobs: Json | None) -> Json:
         choice = {
@@ -109,8 +113,3 @@ class ChoicesReply(Reply):
         if self.job.parsers and self.job.model.reply_format.reasons:
             usage["completion_tokens_details"] = {"reasoning_tokens": reasoning}
         return usage
-
-
-def middle_choice(content: Json) -> Json:
-    """Returns what `choice` does for the only choice of a stream that goes on."""
-    return {"index": 0, **content, "logprobs": None, "finish_reason": None, "stop_reason": None}

@@ -60,8 +60,9 @@ def event(content: Json) -> bytes:
     return b"data: %b\n\n" % _one_line(encode(content))
 
 
-def text_in_event(text: str) -> bytes:
-    return _one_line(encode(text))
+def in_event(value: Any) -> bytes:
+    """Encodes a value for a gap in an event."""
+    return _one_line(encode(value))
 
 
 def named_event(content: Json) -> bytes:

@@ -165,6 +165,7 @@ class Job:
             cache_salt=f"{tenant}:{options.cache_salt}" if tenant else options.cache_salt,
             adapter=self.adapter,
             field=self.prompt_field,
+            thinking=self._spec.thinking if self._spec else None,
         )
         self.grammar = self._make_grammar()
         self._spec = self._spec and self._spec.for_reading()

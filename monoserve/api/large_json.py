@@ -97,6 +97,7 @@ def decode_object(text: JsonText, cache: PieceCache = NO_CACHE) -> dict[str, Any
     cache = cache.within(b"ids" + bytes(fields.get("cache_salt", b"")))
     ids = {
         "prompt": _token_ids(fields.get("prompt", msgspec.Raw()), cache, may_nest=True),
+        "token_ids": _token_ids(fields.get("token_ids", msgspec.Raw()), cache, may_nest=False),
         "tokens": _token_ids(fields.get("tokens", msgspec.Raw()), NO_CACHE, may_nest=False),
     }
     count -= min(bytes(fields.get("allowed_token_ids", b"")).count(b","), MAX_VALUES)  # Gemma has so many tokens

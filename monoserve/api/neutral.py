@@ -1,7 +1,5 @@
 """The neutral request. Each API translates its body into one, and nothing that runs it knows which API that was."""
 
-
-
 from collections.abc import Mapping, Sequence
 from operator import attrgetter
 from typing import Any, Literal

@@ -46,6 +46,16 @@ class ErrorReply(Struct):
     error: Error
 
 
+class AnthropicError(Struct):
+    type: str
+    message: str
+
+
+class AnthropicErrorReply(Struct):
+    type: Literal["error"]
+    error: AnthropicError
+
+
 _TAGS = {
     "open": "These need no key.",
     "client": "In a body, a field that is null counts as absent, and an unknown one is ignored.",
@@ -63,7 +73,7 @@ async def document(http: web.Request) -> web.Response:
 
 def _write(tagged: Mapping[str, Sequence[Route]]) -> bytes:
     routes = [(route, tag) for tag, group in tagged.items() for route in group]
-    structs: list[type] = [ErrorReply, *(route.body for route, _ in routes if route.body)]
+    structs: list[type] = [ErrorReply, AnthropicErrorReply, *(route.body for route, _ in routes if route.body)]
     listed, components = msgspec.json.schema_components(structs, ref_template="#/components/schemas/{name}")
     schemas = dict(zip(structs, listed, strict=True))
     paths: dict[str, Json] = {}
@@ -89,7 +99,7 @@ def _operation(route: Route, path: str, tag: str, schemas: dict[type, Json]) -> 
     ]
     for field in msgspec.structs.fields(route.query) if route.query else ():
         parameters.append({"name": field.name, "in": "query", "schema": msgspec.json.schema(field.type)})
-    errors = {"schema": schemas[ErrorReply]} if route.error_shape is openai_error else {}
+    errors = {"schema": schemas[ErrorReply if route.error_shape is openai_error else AnthropicErrorReply]}
     operation = {
         "operationId": "_".join(re.findall(r"\w+", f"{route.method} {path}".lower())),
         "summary": route.summary,

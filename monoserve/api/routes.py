@@ -2,20 +2,21 @@
 
 from functools import partial
 
-from monoserve.api import chat, completions, control, openapi, profile, status, tokens, weights
+from monoserve.api import chat, completions, control, generate, openapi, profile, status, tokens, weights
 from monoserve.api import weight_transfer as nccl
 from monoserve.api.messages import reply as messages
 from monoserve.api.messages.wire import MessagesBody
 from monoserve.api.openapi import BYTES, EVENTS, JSON, TEXT, Route
 from monoserve.api.responses import reply as responses
 from monoserve.api.responses.wire import ResponsesBody
-from monoserve.api.wire import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
+from monoserve.api.wire import ChatBody, CompletionBody, DetokenizeBody, GenerateBody, TokenizeBody
 from monoserve.observe import profile_options
 
 _PROMPT = {"prompt": "The capital of France is", "max_tokens": 8}
 _CHAT = {"messages": [{"role": "user", "content": "Hello"}], "max_completion_tokens": 8}
 _INPUT = {"input": "Hello", "max_output_tokens": 16}
 _MESSAGES = {"messages": _CHAT["messages"], "max_tokens": 8}
+_IDS = {"token_ids": [40, 41], "sampling_params": {"max_tokens": 8}}
 _STREAMS = (JSON, EVENTS)
 _anthropic = partial(Route, "POST", body=MessagesBody, example=_MESSAGES, error_shape=messages.anthropic_error)
 
@@ -37,6 +38,7 @@ CLIENT_ROUTES = [
     Route("DELETE", "/v1/responses/{id}", responses.delete, "Delete a stored response"),
     _anthropic("/v1/messages", messages.create, "Answer a chat, as Anthropic's API does", replies=_STREAMS),
     _anthropic("/v1/messages/count_tokens", messages.count_tokens, "Count a prompt"),
+    Route("POST", "/inference/v1/generate", generate.create, "From ids to ids", GenerateBody, _IDS, replies=_STREAMS),
     Route(
         "POST", "/v1/completions/render", tokens.render_completions, "A completion's token ids", CompletionBody, _PROMPT
     ),

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 from monoserve.core.sampling import StructuredOutputsParams
 
@@ -76,6 +76,21 @@ class CompletionBody(GenerationBody, kw_only=True):
     add_special_tokens: bool = True
     echo: bool = False
     logprobs: int | None = None
+
+
+class GenerateBody(GenerationBody, kw_only=True):
+    token_ids: tuple[int, ...]
+    sampling_params: dict[str, Any]  # read as a SamplingBody, over the fields beside it
+    features: Any = None  # images, declared so that they can be refused
+
+
+class ExtraArguments(Struct, forbid_unknown_fields=True):
+    kv_transfer_params: dict[str, Any] | None = None
+
+
+class SamplingBody(GenerationBody, kw_only=True):
+    logprobs: int | None = None
+    extra_args: ExtraArguments = field(default_factory=ExtraArguments)
 
 
 class ContentPart(Struct):

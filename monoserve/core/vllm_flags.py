@@ -198,9 +198,9 @@ _GROUPS = (
             "enable-auto-tool-choice": [True],
             "enable-prompt-tokens-details": [True],
             "enable-request-id-headers": [True],
+            "enable-scale-out": [True],
         },
     ),
-    _Group("the /render routes are always there, and /inference/v1/generate is not", only={"enable-scale-out": [True]}),
     _Group("tokens are sent as they come, several at once if the reader falls behind", options="stream-interval"),
     _Group(
         "each request decides that for itself",

@@ -109,7 +109,8 @@ CASES += [
 def test_a_bad_field_is_named_before_any_stream_begins(server, path, body, param):
     for stream in (False, True):
         status, reply = server.call(path, body | {"stream": stream})
-        assert (status, reply["error"]["param"], reply["error"]["code"]) == (400, param, 400), reply
+        code = "context_length_exceeded" if "leaves no room" in reply["error"]["message"] else 400
+        assert (status, reply["error"]["param"], reply["error"]["code"]) == (400, param, code), reply
         assert reply["error"]["type"] == "BadRequestError"
 
 
@@ -221,3 +222,9 @@ def test_the_key_guards_all_but_health(tiny):
         models = server.client("one").models
         assert [(model.id, model.max_model_len) for model in models.list()] == [("m", 1024), ("alias", 1024)]
         assert models.retrieve("alias").id == "alias"
+
+
+def test_a_route_that_needs_another_kind_of_model_says_so(server):
+    status, message = server.refusal("/v1/embeddings", {"input": "a"})
+    assert status == 404 and "makes embeddings" in message
+    assert "no such route" in server.refusal("/v1/embedding", {"input": "a"})[1]

@@ -38,13 +38,14 @@ def read(model, tokens, cuts=(), finish_reason="stop", params=None, **spec):
     markers = markers_of(model.reply_format, model.tokenizer.special_token)
     transcript = Transcript(model.tokenizer, Request([1], params or SamplingParams(), len(tokens)), markers)
     spec = ReplySpec(**{"tools": TOOLS, "thinking": "may"} | spec)
-    parser, parts = ChoiceParser(transcript, model.reply_format, spec, False), []
+    parser, parts = ChoiceParser(transcript, model.reply_format, spec), []
     for start, end in pairwise(sorted({0, *cuts, len(tokens)})):
         transcript.add(Delta(tuple(tokens[start:end]), finish_reason=finish_reason if end == len(tokens) else None))
         parts += parser.take()[1]
-        if parser.finish_reason:
+        if transcript.finish_reason:
             break
-    return join_parts(parts), parser.finish_reason, parser.num_reasoning_tokens
+    ending = "tool_calls" if parser.has_called else transcript.finish_reason
+    return join_parts(parts), ending, parser.num_reasoning_tokens
 
 
 def random_reply(rng):

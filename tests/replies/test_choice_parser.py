@@ -26,25 +26,25 @@ def tokenizer(tiny):
 
 
 @pytest.mark.parametrize(
-    ("syntax", "text", "finish_reason"),
+    ("syntax", "text", "has_called"),
     [
-        ("mistral_args", '[TOOL_CALLS]f[ARGS]{"a": 1}', "tool_calls"),
+        ("mistral_args", '[TOOL_CALLS]f[ARGS]{"a": 1}', True),
         *(
-            ("mistral_args", f"[TOOL_CALLS]f[ARGS]{arguments}", "stop")
+            ("mistral_args", f"[TOOL_CALLS]f[ARGS]{arguments}", False)
             for arguments in ('{"a": 1', '{"a": NaN}', '{"a": 1,}', '"a"', '{"a": "\n"}', '{"a":' + "[" * 5000 + "}")
         ),
-        ("hermes", '<tool_call>{"name": "f", "arguments": {a}}<tool_call>{"name": "f"}', "stop"),
-        ("llama", '{"name": "f", "parameters": {"a": "b', "stop"),
-        ("xml", "<tool_call>\n<function=f>\n<parameter=a>\nb\n</parameter>", "stop"),
+        ("hermes", '<tool_call>{"name": "f", "arguments": {a}}<tool_call>{"name": "f"}', False),
+        ("llama", '{"name": "f", "parameters": {"a": "b', False),
+        ("xml", "<tool_call>\n<function=f>\n<parameter=a>\nb\n</parameter>", False),
     ],
-    ids=lambda value: value[:40],
+    ids=lambda value: str(value)[:40],
 )
-def test_the_finish_reason_is_tool_calls_only_if_all_arguments_are_json(tokenizer, syntax, text, finish_reason):
+def test_a_reply_has_called_only_if_all_arguments_are_json(tokenizer, syntax, text, has_called):
     tokens = (*tokenizer.encode(text, False), *tokenizer.eos_tokens)
     transcript = Transcript(tokenizer, Request([1], SamplingParams(), len(tokens)))
-    reader = ChoiceParser(transcript, REPLY_FORMATS[syntax], ReplySpec((Tool("f", None, False),)), False)
+    reader = ChoiceParser(transcript, REPLY_FORMATS[syntax], ReplySpec((Tool("f", None, False),)))
     transcript.add(Delta(tokens, finish_reason="stop"))
-    assert Call("f") in reader.take()[1] and reader.finish_reason == finish_reason
+    assert Call("f") in reader.take()[1] and reader.has_called == has_called
 
 
 @pytest.mark.parametrize("syntax", REPLY_FORMATS)
@@ -59,15 +59,15 @@ def test_a_stream_joins_to_the_plain_reply_wherever_its_segments_end(tokenizer, 
     def read(cuts):
         transcript = Transcript(tokenizer, Request([1], SamplingParams(stop=stops), len(tokens)))
         reader = ChoiceParser(
-            transcript, REPLY_FORMATS[syntax], ReplySpec((Tool("f", None, False),), thinking=thinking), False
+            transcript, REPLY_FORMATS[syntax], ReplySpec((Tool("f", None, False),), thinking=thinking)
         )
         parts = []
         for start, end in pairwise(sorted({0, *cuts, len(tokens)})):
             finish_reason = None if end < len(tokens) else "stop" if ending else "length"
             transcript.add(Delta(tuple(tokens[start:end]), finish_reason=finish_reason))
             parts += reader.take()[1]
-            if reader.finish_reason:
-                return join_parts(parts), reader.finish_reason, reader.num_reasoning_tokens
+            if transcript.finish_reason:
+                return join_parts(parts), transcript.finish_reason, reader.has_called, reader.num_reasoning_tokens
         raise AssertionError("it never finished")
 
     assert read(data.draw(st.lists(st.integers(0, len(tokens))))) == read([]) == read(range(len(tokens)))
@@ -84,16 +84,16 @@ def test_tokens_that_are_passed_through_give_the_parts_of_those_that_are_taken(t
     def read(is_passed):
         transcript = Transcript(tokenizer, Request([1], SamplingParams(), len(tokens) + 1))
         spec = ReplySpec((Tool("f", None, False),), thinking=thinking)
-        parser, steps = ChoiceParser(transcript, REPLY_FORMATS[syntax], spec, False), []
+        parser, steps = ChoiceParser(transcript, REPLY_FORMATS[syntax], spec), []
         for place, token in enumerate([*tokens, min(tokenizer.eos_tokens)]):
             if is_passed and 0 < place < len(tokens):
                 parts = parser.pass_through([token])
             else:
                 transcript.add(Delta((token,), finish_reason="stop" if place == len(tokens) else None))
                 parts = parser.take()[1]
-            steps.append((parts, parser.num_reasoning_tokens, parser.finish_reason))
+            steps.append((parts, parser.num_reasoning_tokens, parser.has_called))
         return steps
 
     steps = read(is_passed=True)
-    assert steps == read(is_passed=False) and steps[-1][2] == "tool_calls"
+    assert steps == read(is_passed=False) and steps[-1][2]
     assert sum(parts.count(Call("f")) for parts, _, _ in steps) == 1
