@@ -87,7 +87,9 @@ def test_a_prefill_peer_changes_nothing(thinker, served):
         for salt, fields in enumerate(cases):
             fields |= {"max_tokens": 6, "cache_salt": str(salt)}
             assert chat(consumer, **fields) == chat(served, **fields)
-        assert producer.metrics()["generation_tokens_total"] == len(cases)
+        made, length = producer.metrics(), served.post("/tokenize", {"messages": ASK})["count"]
+    # In the other cases the consumer must sample the first token itself.
+    assert made["generation_tokens_total"] == 1 and made["prompt_tokens_total"] >= len(cases) * (length - 1)
 
 
 def test_an_llm_ends_harmonys_analysis_before_a_grammars_answer(harmony):  # noqa: F811
