@@ -95,7 +95,7 @@ def command_server(*arguments, command=(sys.executable, "-m", "monoserve"), port
 
 
 @contextmanager
-def thread_server(folder, bound_as="127.0.0.1", **settings):
+def thread_server(folder, bound_as="127.0.0.1", names=("m", "alias"), **settings):
     """It listens on loopback, whatever address its guard is told of."""
     model, loop, stop = load(folder, **settings), uvloop.new_event_loop(), asyncio.Event()
     server_settings = make_settings(settings).server
@@ -104,7 +104,7 @@ def thread_server(folder, bound_as="127.0.0.1", **settings):
     listener.listen()
 
     async def main():
-        runner = make_runner(make_app(Service(model, ("m", "alias"), str(folder), server_settings), access), 1)
+        runner = make_runner(make_app(Service(model, names, str(folder), server_settings), access), 1)
         await runner.setup()
         async with model.engine.running():
             port = await accept(runner, listener, server_settings.client_timeout, tls)
