@@ -1,7 +1,7 @@
 """Drops a chat's oldest messages until it fits the context.
 
-The cut moves in large steps, at places that depend only on the chat's start. So as the chat grows, most turns still
-find their prompt in the prefix cache.
+The cut moves in large steps, at places that depend only on the messages before them. So as the chat grows, most turns
+still find their prompt in the prefix cache.
 """
 
 from bisect import bisect_left
@@ -22,43 +22,63 @@ from monoserve.text.encoder import PromptLimits
 def latest_that_fit(
     model: LoadedModel, chat: Chat, max_tokens: int | None, limits: PromptLimits, cache: PieceCache
 ) -> ChatPrompt:
-    """Keeps the opening instructions, the last user message, and the last message with the call that it answers."""
+    """Returns the prompt of the opening instructions and the latest messages that leave room for a reply.
+
+    If no cut leaves that room, it returns the shortest prompt, which admission may still refuse.
+    """
     context, messages = model.max_model_len, chat.messages
     room = context - (context // 8 if max_tokens is None else min(max_tokens, context // 2))
     start = len(list(takewhile(lambda message: message.role in ("system", "developer"), messages)))
-    asked = max((place for place, message in enumerate(messages) if message.role == "user"), default=-1)
+    tight, claimed = replace(limits, max_tokens=room, keep=None), limits.claim.size if limits.claim else 0
 
     def prompt_from(cut: int, its_limits: PromptLimits) -> ChatPrompt:
-        kept = messages[:start] + messages[asked : asked + 1] * (asked < cut) + messages[cut:]
+        if limits.claim:  # earlier attempts have been freed
+            limits.claim.resize(claimed)
+        # A cut within a turn keeps the user's message that began the turn, which says what the rest is for.
+        asked = [message for message in messages[start : cut + 1] if message.role == "user"][-1:]
+        kept = messages[:start] + (asked if cut > start and messages[cut].role != "user" else []) + messages[cut:]
         return chat_prompt(model, msgspec.structs.replace(chat, messages=kept), its_limits, cache)
 
-    def fits(cut: int) -> bool:
-        claimed = limits.claim.size if limits.claim else 0
+    def if_it_fits(cut: int) -> ChatPrompt | None:
         try:
-            return len(prompt_from(cut, replace(limits, max_tokens=room, keep=None)).tokens) <= room
+            prompt = prompt_from(cut, tight)
         except PromptTooLong:
-            return False
-        finally:
-            if limits.claim:
-                limits.claim.resize(claimed)
+            return None
+        return prompt if len(prompt.tokens) <= room else None
 
-    if fits(start):
-        return prompt_from(start, limits)
-    cuts = _cuts(messages, start, asked, step=context // 2)  # in bytes, so about an eighth of the context
-    return prompt_from(cuts[bisect_left(cuts, True, hi=len(cuts) - 1, key=fits)], limits)
+    if whole := if_it_fits(start):
+        return whole._replace(tokens=limits.truncate(whole.tokens))
+    cuts = _cuts(messages, start, step=context // 2)  # in bytes, so about an eighth of the context
+    first = bisect_left(cuts, True, hi=len(cuts) - 1, key=lambda cut: if_it_fits(cut) is not None)
+    return prompt_from(cuts[first], limits)
 
 
-def _cuts(messages: list[Message], start: int, asked: int, step: int) -> list[int]:
-    """Returns places at least `step` bytes apart at which the rest of a chat may begin, and then the last such place.
-
-    The rest begins with a user's message if it can, and never with a result whose call is gone.
+def _cuts(messages: list[Message], start: int, step: int) -> list[int]:
+    """Returns places at which the rest of a chat may begin, each of which drops at least `step` bytes more than the one
+    before it, and then the last possible place. No place lies between a call and its result.
     """
-    cuts, last, size = [], start, 0
+    cuts, last, is_open = [], start, _between_call_and_result(messages)
+    dropped = asked = 0  # the bytes since the last cut, and those of the user's message that a cut here would keep
     for place, message in enumerate(messages[start:], start):
-        if message.role == "user" or (place > asked and message.role == "assistant"):
+        size = len(msgspec.json.encode(message))
+        if message.role == "user":
+            dropped, asked = dropped + asked, size
+        if message.role in ("user", "assistant") and not is_open[place]:
             last = place
-            if size >= step:
+            if dropped >= step:
                 cuts.append(place)
-                size = 0
-        size += len(msgspec.json.encode(message))
+                dropped = 0
+        if message.role != "user":
+            dropped += size
     return [*cuts, last]
+
+
+def _between_call_and_result(messages: list[Message]) -> list[bool]:
+    """Returns, for each place, whether a result there or later answers a call before it."""
+    answered, is_open = set[str | None](), []
+    for message in reversed(messages):
+        if message.role == "tool":
+            answered.add(message.tool_call_id)
+        answered.difference_update(call.id for call in message.tool_calls or ())
+        is_open.append(bool(answered))
+    return is_open[::-1]
