@@ -84,13 +84,17 @@ def stream(server, **fields):
     order = "".join(event["type"].removeprefix("response.") + " " for event in events)
     text = r"content_part.added ((?P<kind>output_text|reasoning_text).delta )+(?P=kind).done content_part.done "
     call = r"(function_call_arguments.delta )*function_call_arguments.done "
-    item = f"output_item.added ({text}|{call})output_item.done "
+    custom = "custom_tool_call_input.delta custom_tool_call_input.done "
+    item = f"output_item.added ({text}|{call}|{custom})?output_item.done "
     assert re.fullmatch(f"created in_progress ({item})*{events[-1]['response']['status']} ", order)
     for index, item in enumerate(events[-1]["response"]["output"]):
         added, *inner, done = (event for event in events if event.get("output_index") == index)
         assert (added["item"]["id"], added["item"]["status"], done["item"]) == (item["id"], "in_progress", item)
+        if item["type"] == "tool_search_call":
+            assert not inner
+            continue
         assert {event["item_id"] for event in inner} == {item["id"]}
-        whole = item["content"][0] if "content" in item else {"text": item["arguments"]}
+        whole = item["content"][0] if "content" in item else {"text": item.get("arguments", item.get("input"))}
         deltas = [event for event in inner if "delta" in event]
         assert "".join(event["delta"] for event in deltas) == whole["text"]
         assert [entry for event in deltas for entry in event.get("logprobs", [])] == whole.get("logprobs", [])
@@ -214,6 +218,52 @@ def test_every_spelling_of_input(responses, prompts):
     ]
     create(responses, items, instructions="Obey.", max_output_tokens=1)
     assert prompts == ["[system]Obey.\n\na[user]b\nc[assistant]<think>d</think>e[user][system]f[assistant]"]
+
+
+def test_verbosity_ends_the_instructions(responses, prompts):
+    for level in ("low", "medium", "high"):
+        assert (
+            create(responses, instructions="Obey.", text={"verbosity": level}, max_output_tokens=1).text.verbosity
+            == level
+        )
+    low, medium, high = (prompt.partition("[user]")[0] for prompt in prompts)
+    assert medium == "[system]Obey."
+    assert (low.startswith(medium), "brief" in low, high.startswith(medium), "detail" in high) == (True,) * 4
+
+
+def test_current_turn_drops_only_the_reasoning_of_earlier_turns(responses, prompts):
+    def thought(text):
+        return {"type": "reasoning", "summary": [], "content": [{"type": "reasoning_text", "text": text}]}
+
+    asked, said = {"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}
+    for context in ("auto", "all_turns", "current_turn"):
+        items = [asked, thought("old"), said, asked, thought("new"), said]
+        create(responses, items, reasoning={"context": context}, max_output_tokens=1)
+    assert [re.findall("<think>(.*?)<", prompt) for prompt in prompts] == [["old", "new"], ["old", "new"], ["new"]]
+
+
+def test_input_tokens_counts_what_a_response_would_read(server, responses):
+    with script(server, "Yes."):
+        first = create(responses)
+    custom = {"type": "namespace", "name": "n", "description": "", "tools": [{"type": "custom", "name": "c"}]}
+    counts = []
+    for fields in (
+        {},
+        {"instructions": "Obey.", "text": {"verbosity": "low"}} | NO_THINKING,
+        {"tools": [*TOOLS, custom, {"type": "web_search"}]},
+        {"previous_response_id": first.id},
+    ):
+        counts.append(responses.input_tokens.count(model="m", input="Hi", **fields).input_tokens)
+        assert counts[-1] == create(responses, max_output_tokens=1, **fields).usage.input_tokens
+    assert len(set(counts)) == 4
+
+
+def test_input_tokens_counts_beyond_the_context_and_generates_nothing(server, responses):
+    before = server.metrics()["prompt_tokens_total"]
+    assert responses.input_tokens.count(model="m", input="a" * 5000).input_tokens == len("[user][assistant]") + 5000
+    assert server.metrics()["prompt_tokens_total"] == before
+    with pytest.raises(openai.BadRequestError, match="input is missing"):
+        responses.input_tokens.count(model="m")
 
 
 def test_instructions_are_not_carried_over(server, responses, prompts):
@@ -390,6 +440,7 @@ def schema_format(schema):
         ({"input": [{"type": "web_search_call", "id": "a"}]}, "input", "web_search_call"),
         ({"input": [{"type": "function_call", "name": "f", "arguments": ""}]}, "input", "needs `call_id`"),
         ({"input": [{"type": "function_call_output", "call_id": "lost", "output": ""}]}, "input", "'lost'"),
+        ({"input": [{"type": "function_call_output", "output": ""}]}, "input", "needs `call_id`"),
         ({"input": [{"type": "reasoning", "summary": []}]}, "input", "missing"),
         (user({"type": "input_image", "image_url": "data:,"}), "input", "input_image"),
         (user({"type": "input_file", "file_id": "f"}), "input", "input_file"),
@@ -398,7 +449,6 @@ def schema_format(schema):
         ({"temperature": 3}, "temperature", "from 0 to 2"),
         ({"include": LOGPROBS, "top_logprobs": 99}, "top_logprobs", "at most"),
         ({"include": LOGPROBS, "tools": TOOLS}, "include", "/v1/chat/completions"),
-        ({"tools": [{"type": "web_search"}]}, "tools", "web_search"),
         ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools", "beside `type`"),
         ({"tools": [{"type": "function", "name": "a b"}]}, "tools", "`name`"),
         ({"tools": TOOLS, "tool_choice": {"type": "file_search"}}, "tool_choice", "file_search"),
@@ -406,7 +456,9 @@ def schema_format(schema):
         ({"tools": TOOLS, "tool_choice": {"type": "allowed_tools"}}, "tool_choice", "`mode`"),
         ({"text": {"format": {"type": "json_schema"}}}, "text.format", "`schema`"),
         (schema_format({"type": "array", "uniqueItems": True}), "text.format", "uniqueItems"),
-        ({"text": {"verbosity": "low"}}, "text.verbosity", "remove it"),
+        ({"text": {"verbosity": "curt"}}, "text", "curt"),
+        ({"reasoning": {"context": "some_turns"}}, "reasoning", "some_turns"),
+        ({"reasoning": {"mode": "pro"}}, "reasoning.mode", "remove it"),
         ({"response_format": {"type": "json_object"}}, "response_format", "text.format"),
         ({"reasoning": {"effort": "utmost"}}, "reasoning", "utmost"),
         *(
@@ -418,7 +470,6 @@ def schema_format(schema):
                 "n": 2,
                 "prompt": {"id": "pmpt_1"},
                 "return_token_ids": True,
-                "truncation": "auto",
             }.items()
         ),
     ],

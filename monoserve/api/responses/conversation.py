@@ -19,9 +19,10 @@ from monoserve.core.memory_budget import Claim
 
 _NEEDED_FIELDS = {
     "message": ("role", "content"),
+    "agent_message": ("content",),
     "reasoning": (),
     "function_call": ("call_id", "name", "arguments"),
-    "function_call_output": ("call_id", "output"),
+    "function_call_output": ("output",),
     "custom_tool_call": ("call_id", "name", "input"),
     "custom_tool_call_output": ("call_id", "output"),
     "tool_search_call": ("call_id", "arguments"),
@@ -71,6 +72,8 @@ class Conversation:
 
     def _resolve(self, item: Item, where: str) -> Item:
         item.type = _type_of(item)
+        if item.type == "agent_message" and isinstance(item.content, list):
+            item.content = [*map(_in_the_clear, item.content)]
         _check(item, where)
         if item.type != "item_reference":
             return item
@@ -113,6 +116,11 @@ def _type_of(item: Item) -> str:
     return item.type or ("item_reference" if item.id and not item.role else "message")
 
 
+def _in_the_clear(part: ItemPart) -> ItemPart:
+    """OpenAI encrypts what one agent writes to another. Here nothing is encrypted, so a client relays plain text."""
+    return ItemPart("input_text", part.encrypted_content) if part.type == "encrypted_content" else part
+
+
 def _check(item: Item, where: str) -> None:
     if item.type not in _NEEDED_FIELDS:
         message = f"{where} has the type {item.type!r}; monoserve takes only {', '.join(_NEEDED_FIELDS)}"
@@ -120,6 +128,8 @@ def _check(item: Item, where: str) -> None:
     for name in _NEEDED_FIELDS[item.type]:
         if getattr(item, name) is None:
             raise InvalidRequest(f"{where} is of type {item.type}, so it needs `{name}`", "input")
+    if item.type == "function_call_output" and item.call_id is None and item.name is None:
+        raise InvalidRequest(f"{where} needs `call_id`, or its tool's `name` if it answers no call", "input")
     if item.type == "message" and item.role not in _ROLES:
         raise InvalidRequest(f"{where}.role must be one of {', '.join(_ROLES)}, not {item.role!r}", "input")
     if item.type == "message" and item.role != "assistant" and item.content == []:
@@ -144,8 +154,12 @@ def _messages(items: list[Item], tools: Tools) -> list[Message]:
         for item in run:
             if item.type == "message":
                 messages.append(Message(str(item.role), _text(item.content)))
+            elif item.type == "agent_message":
+                messages.append(Message("user", _text(item.content)))
             elif item.type == "additional_tools":
                 tools.show(item.tools or [], "input")
+            elif item.call_id is None:
+                messages += _unasked_result(item, f"call_unasked_{len(messages)}")
             elif item.call_id in called:
                 is_search = item.type == "tool_search_output"
                 text = describe_loaded(tools.load(item.tools or [])) if is_search else _text(item.output)
@@ -157,6 +171,16 @@ def _messages(items: list[Item], tools: Tools) -> list[Message]:
                     "input",
                 )
     return messages
+
+
+def _unasked_result(result: Item, call_id: str) -> list[Message]:
+    """Puts a call before a result that answers none, because templates refuse or drop such a result.
+
+    As a user's message, its text would have an authority that the client meant to withhold.
+    """
+    name = function_name(str(result.name), result.namespace)
+    call = ToolCall(id=call_id, function=FunctionCall(name, {}))
+    return [Message("assistant", "", tool_calls=[call]), Message("tool", _text(result.output), name, call_id)]
 
 
 def _is_assistant(item: Item) -> bool:

@@ -108,7 +108,7 @@ class ResponsesReply(BlocksReply):
         self._conversation, tools = Conversation(body, self._store, caller.claim), Tools(body.tools)
         job = Job(caller, neutral(body, self._conversation, tools))
         text = {"format": body.text.format or {"type": "text"}, "verbosity": body.text.verbosity or "medium"}
-        envelope = {
+        envelope: Json = {
             "id": new_response_id(),
             "object": "response",
             "created_at": int(time.time()),

@@ -1,5 +1,6 @@
 """Shows each kind of tool to the model as a function, since open models know no other kind."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -15,7 +16,12 @@ SEARCH = "tool_search"
 # OpenAI's servers run these. Their types may have a version after the name.
 _HOSTED = ("web_search", "file_search", "code_interpreter", "image_generation", "mcp", "programmatic_tool", SEARCH)
 _INPUT = {"type": "string", "description": "The tool's whole input, as plain text."}
-_CUSTOM_PARAMETERS = {"type": "object", "properties": {"input": _INPUT}, "required": ["input"]}
+_CUSTOM_PARAMETERS = {
+    "type": "object",
+    "properties": {"input": _INPUT},
+    "required": ["input"],
+    "additionalProperties": False,
+}
 
 
 class ToolName(NamedTuple):
@@ -37,16 +43,25 @@ def is_hosted(tool: ResponsesTool | ResponsesToolChoice) -> bool:
 
 class Tools:
     def __init__(self, given: list[ResponsesTool]) -> None:
-        self.shown: list[Function] = []
+        # The keys are the names that the model sees.
+        self.shown: dict[str, Function] = {}
         self.loaded: list[Function] = []
         self.grammars: dict[str, InputGrammar] = {}
-        self.names: dict[str, ToolName] = {}  # by the name that the model sees
-        # Only a search can find a deferred tool, so without one the model gets them all.
-        self._defers = any(tool.type == SEARCH and not is_hosted(tool) for tool in given)
+        self.names: dict[str, ToolName] = {}
+        self._defers = False
         self.show(given, "tools")
 
     def show(self, given: list[ResponsesTool], field: str) -> None:
-        self.shown += [function for function, defers in self._read(given, field) if not (defers and self._defers)]
+        """Adds tools to the prompt. One that an earlier list has defined is replaced."""
+        # Only a search can find a deferred tool, so without one the model gets them all.
+        self._defers |= any(tool.type == SEARCH and not is_hosted(tool) for tool in given)
+        seen = set[str]()
+        for function, is_deferred in self._read(given, field):
+            if function.name in seen:
+                raise InvalidRequest(f"{field} has two tools named {function.name!r}; rename one", field)
+            seen.add(function.name)
+            if not (is_deferred and self._defers):
+                self.shown[function.name] = function
 
     def load(self, found: list[ResponsesTool]) -> list[Function]:
         """Makes the results of a search callable, and returns them."""
@@ -61,21 +76,29 @@ class Tools:
         if isinstance(choice, str):
             return Calls(choice, None, parallel)
         if choice.type != "allowed_tools":
-            if not (names := self._named(choice)):
-                raise _needs_hosted(choice.type)
-            return Calls("required", names, is_named=True)
+            return Calls("required", self._chosen([choice], is_required=True), is_named=True)
         if choice.mode is None or choice.tools is None:
             raise InvalidRequest("a tool_choice of type allowed_tools needs `mode` and `tools`", "tool_choice")
-        return Calls(choice.mode, [name for tool in choice.tools for name in self._named(tool)], parallel)
+        return Calls(choice.mode, self._chosen(choice.tools, choice.mode == "required"), parallel)
 
-    def _named(self, choice: ResponsesToolChoice) -> list[str]:
-        if choice.type == SEARCH and self._defers:
-            return [SEARCH]
-        if is_hosted(choice):
-            return []
-        if choice.type == "namespace":
-            return [name for name, tool in self.names.items() if tool.namespace == choice.name] or [str(choice.name)]
-        return [function_name(_name_of(choice, "tool_choice"), choice.namespace)]
+    def _chosen(self, choices: list[ResponsesToolChoice], is_required: bool) -> list[str]:
+        """Returns the names by which the model knows the chosen tools. A namespace stands for its callable tools."""
+        members = defaultdict[str | None, list[str]](list)
+        for function in (*self.shown.values(), *self.loaded):
+            members[self.names[function.name].namespace].append(function.name)
+        names, namespaces = list[str](), list[str]()
+        for choice in choices:
+            if choice.type == SEARCH and self._defers:
+                names.append(SEARCH)
+            elif choice.type == "namespace":
+                namespaces.append(_name_of(choice, "tool_choice"))
+            elif not is_hosted(choice):
+                names.append(function_name(_name_of(choice, "tool_choice"), choice.namespace))
+        for namespace in dict.fromkeys(namespaces):
+            names += members.get(namespace, [namespace])  # an unknown one is then refused like an unknown tool
+        if is_required and choices and not names:
+            raise _needs_hosted(choices[0].type)
+        return names
 
     def _read(self, given: list[ResponsesTool], field: str) -> Iterator[tuple[Function, bool | None]]:
         """Yields each function, and whether its tool is deferred."""
@@ -100,7 +123,8 @@ class Tools:
         fields: dict[str, Any] = msgspec.structs.asdict(tool) | {"name": name}
         texts = [about, tool.description]
         if tool.type == "custom":
-            fields["parameters"] = _CUSTOM_PARAMETERS
+            fields |= {"parameters": _CUSTOM_PARAMETERS, "strict": True}  # other arguments could not be returned
+            self.grammars.pop(name, None)  # of an earlier definition
             if tool.format and tool.format.type == "grammar":
                 if tool.format.syntax is None or tool.format.definition is None:
                     raise InvalidRequest(f"the grammar of {own_name!r} needs `syntax` and `definition`", field)

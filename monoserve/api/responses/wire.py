@@ -18,6 +18,7 @@ class ItemPart(Struct, omit_defaults=True):
     text: str | None = None
     refusal: str | None = None
     thinking: str | list["ItemPart"] | None = None
+    encrypted_content: str | None = None  # of an agent's message
 
 
 class CustomFormat(Struct, omit_defaults=True):
@@ -74,7 +75,7 @@ class TextOptions(Struct):
 
 class ReasoningOptions(Struct):
     effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
-    context: str | None = None
+    context: Literal["auto", "current_turn", "all_turns"] | None = None
     mode: str | None = None
     experimental: dict[str, Any] | None = None
 
