@@ -161,7 +161,7 @@ class Worker:
         pool = torch.cuda.graph_pool_handle()
         for graphed in self._all_graphs():
             graphed.enable(pool, self.capturing)
-        for graphed, size in tqdm(self.missing_graphs(), "Capturing graphs", leave=False):
+        for graphed, size in tqdm(self.missing_graphs(), "Capturing graphs", leave=False, disable=None):
             if is_enough():
                 break
             graphed.capture(size)
