@@ -9,7 +9,8 @@ from monoserve.api.blocks import Block, BlocksReply
 from monoserve.api.caller import CALLER, Caller
 from monoserve.api.encoding import Json, json_response
 from monoserve.api.job import Job
-from monoserve.api.messages.request import neutral, signature_of
+from monoserve.api.messages.conversation import signature_of
+from monoserve.api.messages.request import neutral
 from monoserve.api.messages.wire import MessagesBody
 from monoserve.api.respond import respond
 from monoserve.core.errors import PromptTooLong
@@ -38,8 +39,8 @@ async def count_tokens(http: web.Request) -> web.Response:
 
 def anthropic_error(error: Exception, status: int, message: str) -> Json:
     if isinstance(error, PromptTooLong):  # Claude Code compacts its conversation when it sees these words
-        bound = "" if error.is_exact else "at least "
-        message = f"prompt is too long: {bound}{error.length} tokens > {error.limit - 1} maximum"
+        message = f"prompt is too long: {error.length} tokens > {error.limit - 1} maximum"
+        message += "" if error.is_exact else " (the count stopped there)"
     kind = _ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
     return {"type": "error", "error": {"type": kind, "message": message}}
 

@@ -11,6 +11,8 @@ from msgspec import Meta, Struct, field
 
 from monoserve.api.wire import MAX_TOOLS, GenerationBody
 
+Effort = Literal["low", "medium", "high", "xhigh", "max"]
+
 
 class MessagesTool(Struct):
     type: str | None = None
@@ -44,9 +46,16 @@ class InputBlock(Struct):
     tool: ChangedTool | None = None
 
 
+class TurnConfig(Struct, forbid_unknown_fields=True):
+    effort: Effort | None = None
+
+
 class InputMessage(Struct):
     role: Literal["user", "assistant", "system"]
-    content: str | list[InputBlock]
+    content: str | list[InputBlock] | None = None
+    # Only a system message may have these, and it may then have no content.
+    clear_at: Literal["never", "next_user_message"] | None = None
+    output_config: TurnConfig | None = None
 
 
 class MessagesToolChoice(Struct):
@@ -67,7 +76,7 @@ class OutputFormat(Struct):
 
 
 class OutputConfig(Struct):
-    effort: Literal["low", "medium", "high", "xhigh", "max"] | None = None
+    effort: Effort | None = None
     format: OutputFormat | None = None
 
 
