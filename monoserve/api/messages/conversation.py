@@ -15,6 +15,7 @@ from monoserve.core.errors import InvalidRequest
 
 _SIGNATURE = "monoserve:"
 _BILLING = "x-anthropic-billing-header"  # Claude Code's first line, which may differ in each request
+_MAX_NAME = 256  # no tool has a longer name, and any number of results may repeat a call's
 # For each place, its types of block, and the fields that each needs.
 _TEXT: dict[str, tuple[str, ...]] = {"text": ("text",)}
 _BLOCKS: dict[str, dict[str, tuple[str, ...]]] = {
@@ -43,7 +44,7 @@ def read_system(given: str | list[InputBlock]) -> list[Message]:
 
 def read_turns(given: list[InputMessage], tools: Tools) -> Iterator[Message]:
     """Consecutive messages of one role are one turn in this API. Their blocks may load or remove `tools`."""
-    called: dict[str | None, str | None] = {}  # the tool's name for each call's id
+    called: dict[str | None, str] = {}  # the tool's name for each call's id
     last_asked = max((index for index, message in enumerate(given) if message.role == "user"), default=-1)
     for role, run in groupby(enumerate(given), lambda each: each[1].role):
         blocks: list[InputBlock] = []
@@ -57,7 +58,7 @@ def read_turns(given: list[InputMessage], tools: Tools) -> Iterator[Message]:
         if role == "user":
             yield from _user(blocks, tools, called)
         elif role == "assistant":
-            called |= {block.id: block.name for block in blocks if block.type == "tool_use"}
+            called |= {block.id: str(block.name)[:_MAX_NAME] for block in blocks if block.type == "tool_use"}
             yield from _assistant(blocks)
         else:
             yield from _system(blocks, tools)
@@ -85,7 +86,7 @@ def _blocks(content: str | list[InputBlock] | None, place: str, path: str) -> li
     return content
 
 
-def _user(blocks: list[InputBlock], tools: Tools, called: dict[str | None, str | None]) -> Iterator[Message]:
+def _user(blocks: list[InputBlock], tools: Tools, called: dict[str | None, str]) -> Iterator[Message]:
     """Results come first, because templates want them straight after their calls."""
     results = [block for block in blocks if block.type == "tool_result"]
     for result in results:

@@ -111,7 +111,8 @@ class MessagesReply(BlocksReply):
         job = Job(caller, neutral(body, caller.service.model.max_model_len))
         envelope = {"id": f"msg_{job.request_id}", "type": "message", "role": "assistant", "model": job.model_name}
         super().__init__(job, envelope)
-        self._omits_thinking = body.thinking is not None and body.thinking.display == "omitted"
+        # The other values ask for titles or notes in place of the reasoning, and an open model writes none.
+        self._omits_thinking = body.thinking is not None and body.thinking.display not in (None, "summarized")
         self._max_tokens = body.max_tokens
 
     def make_block(self, first: Reasoning | Content | Call) -> Block:

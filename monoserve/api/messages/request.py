@@ -11,7 +11,7 @@ from monoserve.api.wire import JsonSchema, ResponseFormat
 from monoserve.core.errors import InvalidRequest
 
 _UNSUPPORTED = (
-    *("compaction", "container", "mcp_servers", "output_format", "prefill", "resumption", "thread"),
+    *("compaction", "container", "mcp_servers", "output_format", "prefill", "resumption", "safeguards", "thread"),
     *("response_format", "return_token_ids"),
 )
 

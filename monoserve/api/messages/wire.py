@@ -106,4 +106,5 @@ class MessagesBody(GenerationBody, kw_only=True):
     output_format: Any = None
     prefill: Any = None
     resumption: Any = None
+    safeguards: Any = None
     thread: Any = None
