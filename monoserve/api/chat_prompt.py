@@ -19,7 +19,7 @@ from monoserve.text.chat_template import ChatTemplate, nearest_effort
 from monoserve.text.control_tokens import ControlTokens, unmarked
 from monoserve.text.encoder import UNLIMITED, PromptLimits
 from monoserve.text.harmony_prompt import AnswerSchema, HarmonyChat, HarmonyTemplate
-from monoserve.text.history import Messages, calls_as_text, describe_tools, is_system
+from monoserve.text.history import Messages, calls_as_text, describe_tools, give_late_system_to_user, is_system
 from monoserve.text.replies.harmony import HarmonyFormat
 from monoserve.text.replies.spec import Thinking
 
@@ -83,6 +83,8 @@ def _render_jinja(model: LoadedModel, template: ChatTemplate, chat: Chat, limits
         # Templates made from gpt-oss's read this name, and refuse it in a message that has both text and calls.
         if is_harmony and "reasoning" in message and not (message["content"] and "tool_calls" in message):
             message["thinking"] = message["reasoning"]
+    if chat.pins_system and not template.keeps_late_system:
+        messages = give_late_system_to_user(messages)
     if not template.shows_tools:
         messages = calls_as_text(messages, template.drops_thoughts)
     if tools := [_tool_for_template(template, model.control_tokens, tool, limits) for tool in chat.tools]:

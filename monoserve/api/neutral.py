@@ -46,6 +46,8 @@ class Chat(Struct, kw_only=True):
     add_special_tokens: bool = False
     add_generation_prompt: bool | None = None  # true, unless the final message is continued
     continue_final_message: bool = False
+    # A later system message must stay in its place. A template that moved it would spoil the cached prefix.
+    pins_system: bool = False
     drops_oldest: bool = False  # if the chat is too long, instead of refusing it
 
 

@@ -83,6 +83,7 @@ class ChatTemplate:
         self.shows_every_turn = self._takes([USER, ANSWER, USER])
         self._takes_plain = self.shows_every_turn and self._takes([SYSTEM, USER, ANSWER, USER])
         self._repairs = [repair.apply for repair in history.REPAIRS if not all(map(self._takes, repair.samples))]
+        self.keeps_late_system = history.give_late_system_to_user not in self._repairs and not self._moves_late_system()
         # A template may build a tag from pieces, so that only rendered samples contain the whole tag.
         samples = ([SYSTEM, USER], [USER, ANSWER, USER], [USER, *CALL])
         self.markup = "\n".join([*sources.values(), *(self._try(sample, {}) for sample in samples)])
@@ -170,6 +171,11 @@ class ChatTemplate:
         asked, answered = CALL
         text = self._try([USER, asked | {"content": _PROBE}, answered | {"content": f"{_PROBE}_result"}], {})
         return _PROBE in text.partition(f"{_PROBE}_result")[2]
+
+    def _moves_late_system(self) -> bool:
+        """Returns whether the template writes a later system message before the turns that it follows."""
+        text = self._try([SYSTEM, USER, ANSWER | {"content": _PROBE}, SYSTEM | {"content": f"late_{_PROBE}"}, USER], {})
+        return _PROBE in text.partition(f"late_{_PROBE}")[2]
 
     def _needs_in_tools(self, key: str) -> bool:
         without = _TOOL | {"function": {name: value for name, value in _FUNCTION.items() if name != key}}

@@ -192,7 +192,7 @@ def _join_opening_system(messages: Messages) -> Messages:
     return [_joined(opening) | {"role": "system"}, *messages[len(opening) :]] if opening else messages
 
 
-def _give_late_system_to_user(messages: Messages) -> Messages:
+def give_late_system_to_user(messages: Messages) -> Messages:
     """Turns later system messages into user messages.
 
     They stay in place, because they may refer to that point of the chat.
@@ -348,7 +348,7 @@ REPAIRS = [
     Repair(_wrap_arguments, [[USER, *_calls(_ID, arguments=arguments)] for arguments in ("a", ["a"])]),
     Repair(_shorten_ids, [[USER, *_calls(id)] for id in ("call_with_a_long_id", None)]),
     Repair(_join_opening_system, [[SYSTEM, SYSTEM, USER], [SYSTEM, _DEVELOPER, USER]]),
-    Repair(_give_late_system_to_user, [[SYSTEM, USER, ANSWER, SYSTEM, USER], [SYSTEM, USER, SYSTEM]]),
+    Repair(give_late_system_to_user, [[SYSTEM, USER, ANSWER, SYSTEM, USER], [SYSTEM, USER, SYSTEM]]),
     Repair(_drop_empty_answers, [[USER, ANSWER | {"content": ""}, USER]]),
     Repair(_begin_with_user, [[SYSTEM], [ANSWER, USER], [*CALL, ANSWER, USER]]),
     Repair(split_text_from_calls, [[USER, *_calls(_ID, content="a")]]),

@@ -43,6 +43,7 @@ def neutral(body: MessagesBody, context: int) -> NeutralRequest:
         template_variables=variables,
         reasoning_effort=next((config.effort for config in configs if config and config.effort), None),
         continue_final_message=bool(turns) and turns[-1].role == "assistant" and not turns[-1].tool_calls,
+        pins_system=True,
     )
     if not chat.messages:
         raise InvalidRequest("messages says nothing; send some text", "messages")
