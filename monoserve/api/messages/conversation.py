@@ -93,7 +93,8 @@ def _user(blocks: list[InputBlock], tools: Tools, called: dict[str | None, str])
         if (call_id := result.tool_use_id) not in called:
             message = f"messages has a tool_result for {call_id!r}, but no tool_use before it has that id"
             raise InvalidRequest(message, "messages")
-        assert isinstance(parts := result.content, list)
+        parts = result.content
+        assert isinstance(parts, list)  # `_blocks` has made it one
         text = "\n".join(str(it.text) if it.type == "text" else tools.load(str(it.tool_name)) for it in parts)
         yield Message("tool", f"Error: {text}" if result.is_error else text, called[call_id], call_id)
     if (text := _text(blocks)) or not results:

@@ -13,7 +13,7 @@ from monoserve.api.messages.conversation import signature_of
 from monoserve.api.messages.request import neutral
 from monoserve.api.messages.wire import MessagesBody
 from monoserve.api.respond import respond
-from monoserve.core.errors import PromptTooLong
+from monoserve.core.errors import InvalidRequest, PromptTooLong
 from monoserve.text.replies.json_text import is_json_object
 from monoserve.text.replies.parts import Call, Content, Reasoning
 from monoserve.text.transcript import Segment
@@ -42,7 +42,11 @@ def anthropic_error(error: Exception, status: int, message: str) -> Json:
         message = f"prompt is too long: {error.length} tokens > {error.limit - 1} maximum"
         message += "" if error.is_exact else " (the count stopped there)"
     kind = _ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
-    return {"type": "error", "error": {"type": kind, "message": message}}
+    described: Json = {"type": kind, "message": message}
+    if isinstance(error, InvalidRequest) and error.field == "thread":
+        # The SDK's tool runner asks for a thread by default. After this code, it sends whole conversations instead.
+        described["details"] = {"error_code": "thread_unsupported_request"}
+    return {"type": "error", "error": described}
 
 
 class _ContentBlock(Block):
