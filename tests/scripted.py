@@ -1,6 +1,6 @@
 """A tiny model that says what a test wants it to, so that parsers can be tested through a real server."""
 
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 
@@ -24,3 +24,23 @@ def script(server, text):
         yield
     finally:
         del scheduler.commit
+
+
+@contextmanager
+def script_each(server, texts):
+    """For a client that sends one request at a time, which get `texts` in turn. Yields a list of their prompts."""
+    engine, prompts = server.model.engine, []
+    generate = engine.generate
+
+    def generate_next(requests, *rest):
+        scripts.close()
+        scripts.enter_context(script(server, texts[len(prompts)]))
+        prompts.append(list(requests[0].prompt))
+        return generate(requests, *rest)
+
+    with ExitStack() as scripts:
+        engine.generate = generate_next
+        try:
+            yield prompts
+        finally:
+            del engine.generate
