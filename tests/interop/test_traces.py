@@ -23,6 +23,7 @@ BODIES = {
     "/v1/completions": {"prompt": SECRET, "max_tokens": 16},
     "/v1/chat/completions": {"messages": [{"role": "user", "content": SECRET}], "max_tokens": 16},
     "/v1/responses": {"input": SECRET, "max_output_tokens": 16},
+    "/v1/messages": {"messages": [{"role": "user", "content": SECRET}], "max_tokens": 16},
 }
 
 
