@@ -8,13 +8,10 @@ import msgspec
 from msgspec import Struct
 
 from monoserve.api.large_json import JsonText, TokenIds, check_values, decode_object, yielding_gil
-from monoserve.api.messages.wire import OutputConfig
-from monoserve.api.responses.wire import ReasoningOptions, TextFormat, TextOptions
 from monoserve.api.unsupported import INSTEAD, UNSUPPORTED, UNSUPPORTED_IN_GENERATION
-from monoserve.api.wire import Body, GenerationBody, JsonSchema, ResponseFormat
+from monoserve.api.wire import Body, ClosedKeys, GenerationBody
 from monoserve.core.errors import InvalidRequest
 from monoserve.core.piece_cache import NO_CACHE, PieceCache
-from monoserve.core.sampling import StructuredOutputsParams
 
 T = TypeVar("T")
 B = TypeVar("B", bound=Body)
@@ -23,16 +20,6 @@ S = TypeVar("S", bound=Struct)
 MAX_DEPTH = 200  # enough for the deepest schema, and safe for code that recurses into a value
 # Present when a client serialises vLLM's class.
 _VLLM_BACKEND_KEYS = ("_backend", "_backend_was_auto", "disable_fallback")
-# These objects refuse unknown keys, because a misspelt or misplaced constraint would go unenforced.
-_CLOSED: dict[str, tuple[str, ...]] = {
-    "structured_outputs": (*StructuredOutputsParams.__annotations__, *_VLLM_BACKEND_KEYS),
-    "response_format": (*ResponseFormat.__struct_fields__, "strict"),
-    "response_format.json_schema": JsonSchema.__struct_fields__,
-    "text": TextOptions.__struct_fields__,
-    "text.format": TextFormat.__struct_fields__,
-    "output_config": OutputConfig.__struct_fields__,
-    "reasoning": (*ReasoningOptions.__struct_fields__, "summary", "generate_summary"),
-}
 
 
 class _TransferOnly(Struct):
@@ -51,8 +38,8 @@ def read(fields: dict[str, Any], kind: type[B]) -> B:
     for name in sorted((fields.keys() & lacking.keys()).difference(kind.__struct_fields__)):
         if not _has_no_effect(fields[name], lacking[name]):
             raise unsupported(name)
-    for name in fields.keys() & _CLOSED:
-        _check_keys(fields[name], name, name)
+    for name in fields.keys() & kind.closed:
+        _check_keys(fields[name], name, name, kind.closed)
     # Packed token ids skip the conversion, which would turn each id back into a Python object.
     packed = {name: value for name, value in fields.items() if isinstance(value, TokenIds)}
     with yielding_gil():
@@ -70,12 +57,11 @@ def _has_no_effect(value: Any, harmless: tuple[Any, ...]) -> bool:
     return False
 
 
-def _check_keys(value: Any, path: str, field: str) -> None:
-    for key, inner in value.items() if isinstance(value, dict) and path in _CLOSED else ():
-        if inner is not None and key not in _CLOSED[path]:
-            known = ", ".join(name for name in _CLOSED[path] if name not in _VLLM_BACKEND_KEYS)
-            raise InvalidRequest(f"{path} has no key `{key}`; it takes {known}", field)
-        _check_keys(inner, f"{path}.{key}", field)
+def _check_keys(value: Any, path: str, field: str, closed: ClosedKeys) -> None:
+    for key, inner in value.items() if isinstance(value, dict) and path in closed else ():
+        if inner is not None and key not in closed[path] and key not in _VLLM_BACKEND_KEYS:
+            raise InvalidRequest(f"{path} has no key `{key}`; it takes {', '.join(closed[path])}", field)
+        _check_keys(inner, f"{path}.{key}", field, closed)
 
 
 def decode(text: JsonText, cache: PieceCache = NO_CACHE) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """The bodies of requests."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta, Struct, field
 
@@ -9,9 +9,13 @@ from monoserve.core.sampling import StructuredOutputsParams
 MAX_TOOLS = 1024
 
 Verbosity = Literal["low", "medium", "high"]
+ClosedKeys = dict[str, tuple[str, ...]]  # for the path of each object, the keys that it takes
 
 
 class Body(Struct, kw_only=True, omit_defaults=True):
+    # These objects refuse unknown keys, because a misspelt or misplaced constraint would go unenforced.
+    closed: ClassVar[ClosedKeys] = {}
+
     model: str | None = None
 
 
@@ -33,6 +37,12 @@ class ResponseFormat(Struct):
 
 
 class GenerationBody(Body, kw_only=True):
+    closed: ClassVar[ClosedKeys] = {
+        "structured_outputs": tuple(StructuredOutputsParams.__annotations__),
+        "response_format": (*ResponseFormat.__struct_fields__, "strict"),
+        "response_format.json_schema": JsonSchema.__struct_fields__,
+    }
+
     # A field left as None takes its default from generation_config.json or SamplingParams, which also validates it.
     n: int | None = None
     max_tokens: int | None = None

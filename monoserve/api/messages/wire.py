@@ -5,11 +5,11 @@ A block is one struct with the fields of all its types, so that the error for an
 
 # ruff: noqa: RUF012  (msgspec copies an empty default)
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta, Struct, field
 
-from monoserve.api.wire import MAX_TOOLS, GenerationBody
+from monoserve.api.wire import MAX_TOOLS, ClosedKeys, GenerationBody
 
 Effort = Literal["low", "medium", "high", "xhigh", "max"]
 
@@ -90,6 +90,8 @@ class ContextManagement(Struct):
 
 
 class MessagesBody(GenerationBody, kw_only=True):
+    closed: ClassVar[ClosedKeys] = GenerationBody.closed | {"output_config": OutputConfig.__struct_fields__}
+
     messages: Annotated[list[InputMessage], Meta(min_length=1)]
     system: str | list[InputBlock] = ""
     stop_sequences: tuple[str, ...] = ()

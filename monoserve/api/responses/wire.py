@@ -6,11 +6,11 @@ message omit its type, and lets the error for an unsupported type list the suppo
 
 # ruff: noqa: RUF012  (msgspec copies an empty default)
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta, Struct, field
 
-from monoserve.api.wire import MAX_TOOLS, GenerationBody, JsonSchema, Verbosity
+from monoserve.api.wire import MAX_TOOLS, ClosedKeys, GenerationBody, JsonSchema, Verbosity
 
 
 class ItemPart(Struct, omit_defaults=True):
@@ -81,6 +81,12 @@ class ReasoningOptions(Struct):
 
 
 class ResponsesBody(GenerationBody, kw_only=True):
+    closed: ClassVar[ClosedKeys] = GenerationBody.closed | {
+        "text": TextOptions.__struct_fields__,
+        "text.format": TextFormat.__struct_fields__,
+        "reasoning": (*ReasoningOptions.__struct_fields__, "summary", "generate_summary"),
+    }
+
     input: str | list[Item] = []
     instructions: str | None = None
     previous_response_id: str | None = None
