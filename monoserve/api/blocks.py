@@ -5,7 +5,9 @@ A block is a run of reasoning, a run of content, or one call. Responses calls it
 
 from abc import ABC, abstractmethod
 
-from monoserve.api.encoding import Json, named_event
+import msgspec
+
+from monoserve.api.encoding import GAP, Json, in_event, named_event
 from monoserve.api.job import Job
 from monoserve.api.reply import Reply, TokenEncoder
 from monoserve.text.replies.parts import Arguments, Break, Call, Content, Part, Reasoning
@@ -26,8 +28,8 @@ class Block(ABC):
     def open(self) -> None: ...
 
     @abstractmethod
-    def add(self, text: str) -> None:
-        """`pieces` has the text already."""
+    def delta(self, text: str | msgspec.Raw) -> Json | None:
+        """Returns the event for more text, unless this kind of block has none."""
 
     @abstractmethod
     def close(self, is_cut: bool) -> Json:
@@ -43,6 +45,7 @@ class BlocksReply(Reply):
         self.events: list[Json] = []  # not taken yet
         self._open: Block | None = None
         self._open_kind: type[Part] | None = None  # of the parts that continue the open block
+        self._frame: list[bytes] | None = None  # the encoded event for the open block's text, split at that text
 
     @abstractmethod
     def make_block(self, first: Reasoning | Content | Call) -> Block: ...
@@ -61,12 +64,13 @@ class BlocksReply(Reply):
             self._open.open()
         if self._open and not isinstance(part, Call | Break):
             self._open.pieces.append(part.text)
-            self._open.add(part.text)
+            if event := self._open.delta(part.text):
+                self.events.append(event)
 
     def close_block(self, is_cut: bool = False) -> None:
         if self._open:
             self.blocks.append(self._open.close(is_cut))
-        self._open = self._open_kind = None
+        self._open = self._open_kind = self._frame = None
 
     def take_events(self) -> list[Json]:
         events = self.events.copy()
@@ -76,7 +80,18 @@ class BlocksReply(Reply):
     def token_encoder(self) -> TokenEncoder:
         return self._encode_tokens
 
+    def take_encoded(self, event: bytes) -> bytes:
+        """Does for an encoded event what `take_events` does for the others."""
+        return event
+
     def _encode_tokens(self, tokens: list[int]) -> bytes:
-        for part in self.job.parsers[0].pass_through(tokens):
+        parts, block = self.job.parsers[0].pass_through(tokens), self._open
+        if block and len(parts) == 1 and type(part := parts[0]) is self._open_kind:  # as for nearly every token
+            assert not isinstance(part, Call | Break)
+            if self._frame is None:
+                self._frame = named_event(delta).split(bytes(GAP)) if (delta := block.delta(GAP)) else []
+            block.pieces.append(part.text)
+            return self.take_encoded(in_event(part.text).join(self._frame)) if self._frame else b""
+        for part in parts:
             self.add(part)
         return b"".join(map(named_event, self.take_events()))

@@ -53,8 +53,8 @@ class _ContentBlock(Block):
     def start(self, block: Json) -> None:
         self.events.append({"type": "content_block_start", "index": self.index, "content_block": block})
 
-    def delta(self, delta: Json) -> None:
-        self.events.append({"type": "content_block_delta", "index": self.index, "delta": delta})
+    def delta_event(self, delta: Json) -> Json:
+        return {"type": "content_block_delta", "index": self.index, "delta": delta}
 
     def stop(self, block: Json) -> Json:
         self.events.append({"type": "content_block_stop", "index": self.index})
@@ -65,8 +65,8 @@ class _Text(_ContentBlock):
     def open(self) -> None:
         self.start({"type": "text", "text": ""})
 
-    def add(self, text: str) -> None:
-        self.delta({"type": "text_delta", "text": text})
+    def delta(self, text: str | msgspec.Raw) -> Json:
+        return self.delta_event({"type": "text_delta", "text": text})
 
     def close(self, is_cut: bool) -> Json:
         return self.stop({"type": "text", "text": self.text})
@@ -80,13 +80,14 @@ class _Thinking(_ContentBlock):
     def open(self) -> None:
         self.start({"type": "thinking", "thinking": "", "signature": ""})
 
-    def add(self, text: str) -> None:
+    def delta(self, text: str | msgspec.Raw) -> Json:
         # An empty delta still tells the client that the stream is alive.
-        self.delta({"type": "thinking_delta", "thinking": "" if self._is_omitted else text})
+        return self.delta_event({"type": "thinking_delta", "thinking": "" if self._is_omitted else text})
 
     def close(self, is_cut: bool) -> Json:
         shown, omitted = ("", self.text) if self._is_omitted else (self.text, "")
-        self.delta({"type": "signature_delta", "signature": (signature := signature_of(omitted))})
+        signature = signature_of(omitted)
+        self.events.append(self.delta_event({"type": "signature_delta", "signature": signature}))
         return self.stop({"type": "thinking", "thinking": shown, "signature": signature})
 
 
@@ -98,8 +99,8 @@ class _ToolUse(_ContentBlock):
     def open(self) -> None:
         self.start(self._use | {"input": {}})
 
-    def add(self, text: str) -> None:
-        self.delta({"type": "input_json_delta", "partial_json": text})
+    def delta(self, text: str | msgspec.Raw) -> Json:
+        return self.delta_event({"type": "input_json_delta", "partial_json": text})
 
     def close(self, is_cut: bool) -> Json:
         """The input must be an object, so the text of a broken call is wrapped in one."""

@@ -22,7 +22,6 @@ class _Item(Block):
         super().__init__(index, events)
         self._id = item_id(response_id, self.id_prefix, index)
         self._place: Json = {"item_id": self._id, "output_index": index}  # the fields that locate an event's text
-        self._delta_event = f"{self.text_event}.delta"
 
     @abstractmethod
     def item(self, part: Json | None) -> Json:
@@ -47,8 +46,11 @@ class _Item(Block):
             self._place["content_index"] = 0
             self.events.append({"type": "response.content_part.added", **self._place, "part": part})
 
-    def add(self, text: str) -> None:
-        self.events.append({"type": self._delta_event, **self._place, "delta": text})
+    def delta(self, text: str | msgspec.Raw) -> Json | None:
+        return self.delta_event(text)
+
+    def delta_event(self, text: str | msgspec.Raw) -> Json:
+        return {"type": f"{self.text_event}.delta", **self._place, "delta": text}
 
     def close(self, is_cut: bool) -> Json:
         self.end_text()
@@ -92,10 +94,10 @@ class MessageItem(_Item):
     def part(self) -> Json:
         return {"type": "output_text", "annotations": [], **self.done()}
 
-    def add(self, text: str) -> None:
+    def delta(self, text: str | msgspec.Raw) -> Json:
         logprobs = self._take_logprobs() if self._take_logprobs else []
         self._logprobs += logprobs
-        self.events.append({"type": self._delta_event, **self._place, "delta": text, "logprobs": logprobs})
+        return self.delta_event(text) | {"logprobs": logprobs}
 
     def done(self) -> Json:
         return {"text": self.text, "logprobs": [*self._logprobs]}
@@ -145,13 +147,13 @@ class CustomCallItem(FunctionCallItem):
     def done(self) -> Json:
         return {"input": self.text if self._input is None else self._input}
 
-    def add(self, text: str) -> None:
-        pass
+    def delta(self, text: str | msgspec.Raw) -> None:
+        return None
 
     def end_text(self) -> None:
         with suppress(msgspec.MsgspecError, RecursionError):
             self._input = msgspec.json.decode(self.text, type=_CustomArguments).input
-        super().add(self.done()["input"])
+        self.events.append(self.delta_event(self.done()["input"]))
         super().end_text()
 
 
@@ -166,8 +168,8 @@ class ToolSearchItem(FunctionCallItem):
             arguments = msgspec.json.decode(self.text, type=dict)
         return {"type": "tool_search_call", "call_id": self._call_id, "execution": "client", "arguments": arguments}
 
-    def add(self, text: str) -> None:
-        pass
+    def delta(self, text: str | msgspec.Raw) -> None:
+        return None
 
     def end_text(self) -> None:
         pass

@@ -167,6 +167,10 @@ class ResponsesReply(BlocksReply):
             self._num_events += 1
         return super().take_events()
 
+    def take_encoded(self, event: bytes) -> bytes:
+        self._num_events += 1
+        return b'%b,"sequence_number":%d}\n\n' % (event.removesuffix(b"}\n\n"), self._num_events - 1)
+
     def stream_start(self) -> list[Json]:
         self.events += [{"type": f"response.{step}", "response": self.envelope} for step in ("created", "in_progress")]
         return self.take_events()
