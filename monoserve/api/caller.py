@@ -5,7 +5,7 @@ Large bodies are parsed, and large replies encoded, on threads, so that they do 
 
 import asyncio
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future
 from typing import Any, TypeVar
 
@@ -27,6 +27,8 @@ PIECE_BYTES = 2**16
 BUFFER_BYTES = 5 * PIECE_BYTES  # one piece of a reply, its source data, and the bytes that the socket has not sent
 SMALL_REPLY_BYTES = 2**17  # encoding a larger reply would block the event loop
 _INLINE_BYTES = 2048  # a smaller body takes less time to handle than a round trip to a thread
+# Apart from tokenising, which a batch does, a body within these limits is as quick to handle as a small one.
+_MODEST_BYTES, _MODEST_BRACKETS = 2**14, 2**8
 # Parsing token ids holds the GIL, so a thread would only add its round trip. One body within these limits is parsed in
 # each iteration of the event loop, or several that are short.
 _INLINE_IDS, _SHORT_IDS, _INLINE_OTHERS = 2**16, 2**12, 2**8
@@ -46,6 +48,7 @@ class Caller:
         self.overhead = _OVERHEAD_BYTES + header_bytes(http.raw_headers)  # memory apart from the body and the reply
         self.body_bytes = 0
         self._parts: list[bytes] = []  # the body, as it arrived
+        self._threads: Executor | None = None  # where the body is prepared, unless that is the event loop
         self._work: Future[Any] | None = None  # the work that is running on a thread, if any
 
     @property
@@ -101,12 +104,13 @@ class Caller:
         kind: type[bodies.B],
         prepare: Callable[[bodies.B], T],
         referenced_bytes: Callable[[bodies.B], int] | None = None,
+        on_loop: Callable[[bodies.B], Awaitable[T]] | None = None,
     ) -> T:
         """Parses the body and returns `prepare(body)`. `prepare` may run on another thread, so it must not touch engine
         state.
 
         `referenced_bytes` returns the size of the stored data that a body refers to: a few bytes can name a long
-        conversation.
+        conversation. `on_loop` takes the place of `prepare` for a modest body, and must not tokenise on the event loop.
         """
         if not self._parts:
             await self.receive()
@@ -138,15 +142,24 @@ class Caller:
         if not (is_huge := (size := self.body_bytes) > _HUGE_BYTES):
             texts.append(join())
             is_huge = size > _HUGE_BRACKETS and texts[0].num_brackets > _HUGE_BRACKETS
-        if not is_huge and (throttle := self._inline_throttle(texts[0])):
+        is_modest = bool(on_loop) and size <= _MODEST_BYTES and texts[0].num_brackets <= _MODEST_BRACKETS
+        if not is_huge and (throttle := self._inline_throttle(texts[0], is_modest)):
             await throttle.take()
             size = parse()
         elif referenced_bytes and not is_huge:
             size = await self._on_thread(self.service.bodies, parse)
-        threads = self.service.huge_bodies if is_huge or size > _HUGE_BYTES else self.service.bodies
-        result = work() if size <= _INLINE_BYTES else await self._on_thread(threads, work)
+        if size > _INLINE_BYTES:
+            self._threads = self.service.huge_bodies if is_huge or size > _HUGE_BYTES else self.service.bodies
+        if on_loop and is_modest and size <= self.body_bytes + _INLINE_BYTES:
+            result = await on_loop(parsed.pop())
+        else:
+            result = await self.prepare(work)
         self._parts = []
         return result
+
+    async def prepare(self, work: Callable[[], T]) -> T:
+        """Runs work on the body that is being read: at once if the body is small, and otherwise on a thread."""
+        return await self._on_thread(self._threads, work) if self._threads else work()
 
     async def reply(self, make: Callable[[], Any], num_bytes: int, request_id: str = "") -> web.StreamResponse:
         """Sends the JSON value that `make` returns. `num_bytes` is an estimate of its encoded size."""
@@ -186,13 +199,13 @@ class Caller:
                 self.http.transport.abort()
             raise
 
-    def _inline_throttle(self, text: JsonText) -> Throttle | None:
+    def _inline_throttle(self, text: JsonText, is_modest: bool) -> Throttle | None:
         """Returns the throttle for a body that is parsed on the event loop, and None for one that needs a thread."""
         if len(text.data) <= _INLINE_BYTES:
             return self.service.light_throttle
         num_ids = text.counts[","]
         if not text.looks_like_ids or num_ids > _INLINE_IDS or sum(text.counts.values()) - num_ids > _INLINE_OTHERS:
-            return None
+            return self.service.light_throttle if is_modest else None
         return self.service.light_throttle if num_ids <= _SHORT_IDS else self.service.ids_throttle
 
     async def _next_piece(self, rest: Iterator[bytes]) -> bytes:

@@ -42,14 +42,30 @@ class ChatPrompt(NamedTuple):
     thinking: Thinking
 
 
-def chat_prompt(model: LoadedModel, chat: Chat, limits: PromptLimits, cache: PieceCache = NO_CACHE) -> ChatPrompt:
+class RenderedChat(NamedTuple):
+    """Both texts may hold the marks of `control_tokens`."""
+
+    text: str
+    last: str  # the last message's text
+
+
+def render_chat(model: LoadedModel, chat: Chat, limits: PromptLimits) -> RenderedChat:
     if chat.continue_final_message and chat.add_generation_prompt:
         message = "continue_final_message and add_generation_prompt cannot both be true"
         raise InvalidRequest(message, "continue_final_message")
     if isinstance(template := model.chat_template, HarmonyTemplate):
-        text, last = _render_harmony(model, template, chat, limits)
-    else:
-        text, last = _render_jinja(model, template, chat, limits)
+        return _render_harmony(model, template, chat, limits)
+    return _render_jinja(model, template, chat, limits)
+
+
+def chat_prompt(
+    model: LoadedModel,
+    chat: Chat,
+    limits: PromptLimits,
+    cache: PieceCache = NO_CACHE,
+    rendered: RenderedChat | None = None,
+) -> ChatPrompt:
+    text, last = rendered or render_chat(model, chat, limits)
     tokens = model.control_tokens.encode(text, chat.add_special_tokens, limits.widened(1), cache)
     if chat.add_special_tokens and list(tokens[:2]) == [model.tokenizer.bos_token] * 2:  # the template wrote one too
         del tokens[0]
@@ -57,8 +73,7 @@ def chat_prompt(model: LoadedModel, chat: Chat, limits: PromptLimits, cache: Pie
     return ChatPrompt(text, limits.truncate(tokens), model.reply_format.thinking(text, continued))
 
 
-def _render_harmony(model: LoadedModel, template: HarmonyTemplate, chat: Chat, limits: PromptLimits) -> tuple[str, str]:
-    """Returns the prompt, and the last message's text."""
+def _render_harmony(model: LoadedModel, template: HarmonyTemplate, chat: Chat, limits: PromptLimits) -> RenderedChat:
     messages = _messages(model, chat, limits, limits, _arguments_as_text)
     functions = [msgspec.to_builtins(tool) for tool in chat.tools]
     wanted, answer = chat.response_format, None
@@ -67,11 +82,10 @@ def _render_harmony(model: LoadedModel, template: HarmonyTemplate, chat: Chat, l
     effort = {"reasoning_effort": chat.reasoning_effort} if chat.reasoning_effort else {}
     variables, adds_role = effort | chat.template_variables, chat.add_generation_prompt is not False
     harmony = HarmonyChat(messages, functions, answer, variables, adds_role, chat.continue_final_message)
-    return template.render(harmony, limits), messages[-1]["content"]
+    return RenderedChat(template.render(harmony, limits), messages[-1]["content"])
 
 
-def _render_jinja(model: LoadedModel, template: ChatTemplate, chat: Chat, limits: PromptLimits) -> tuple[str, str]:
-    """Returns the prompt, and the last message's text."""
+def _render_jinja(model: LoadedModel, template: ChatTemplate, chat: Chat, limits: PromptLimits) -> RenderedChat:
     variables, bound = _variables(template, chat), limits if template.shows_every_turn else UNLIMITED
     messages = _messages(model, chat, limits, bound, _decoded_arguments)
     is_harmony = isinstance(model.reply_format, HarmonyFormat)
@@ -98,7 +112,7 @@ def _render_jinja(model: LoadedModel, template: ChatTemplate, chat: Chat, limits
         text = _render_unfinished(template, messages, variables, limits)
     else:
         text = template.render(messages, chat.add_generation_prompt is not False, variables, limits)
-    return text, messages[-1]["content"]
+    return RenderedChat(text, messages[-1]["content"])
 
 
 def _variables(template: ChatTemplate, chat: Chat) -> dict[str, Any]:

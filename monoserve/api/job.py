@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from monoserve.api.bodies import unsupported
 from monoserve.api.caller import Caller
-from monoserve.api.chat_prompt import chat_prompt
+from monoserve.api.chat_prompt import RenderedChat, chat_prompt, render_chat
 from monoserve.api.encoding import encode
 from monoserve.api.footprint import Footprint
 from monoserve.api.large_json import parsed_size
@@ -20,9 +20,11 @@ from monoserve.api.wire import GenerationBody
 from monoserve.connectors.nixl.params import prefill_request_sampling
 from monoserve.connectors.protocol import Exchange
 from monoserve.core.errors import InvalidRequest
+from monoserve.core.piece_cache import PieceCache
 from monoserve.core.request import Request
 from monoserve.core.sampling import SamplingParams
 from monoserve.text.choice_parser import ChoiceParser
+from monoserve.text.control_tokens import has_marks
 from monoserve.text.encoder import PromptLimits
 from monoserve.text.grammars.compiler import GrammarText
 from monoserve.text.replies.reply_format import markers_of
@@ -57,6 +59,7 @@ class Job:
         self.is_text_only = True  # whether the output is certain to have no reasoning and no calls
         self.transcripts: list[Transcript] = []  # empty until `start`
         self.parsers: list[ChoiceParser] = []  # likewise, and only for a chat
+        self._rendered: RenderedChat | None = None  # from `cache_prompt` until the chat is tokenised
         self._spec: ReplySpec | None = None
         self._markers = NO_MARKERS
         self._starts_text = False  # whether the reply starts a new text, instead of continuing the prompt
@@ -108,6 +111,25 @@ class Job:
             keep, "first" if self.options.truncation_side == "right" else "last", claim, self.prompt_field
         )
 
+    @property
+    def _cache(self) -> PieceCache:
+        return self.caller.pieces.for_text(self.options.cache_salt)
+
+    async def cache_prompt(self) -> bool:
+        """Has the prompt tokenised together with other requests', if it can be. Returns True if so, and `tokenize` then
+        finds it in the piece cache.
+        """
+        match self.input:
+            case Chat(drops_oldest=False):
+                with self.naming_fields():
+                    self._rendered = render_chat(self.model, self.input, self.limits())
+                text = self._rendered.text
+            case Prompts([str(text)]):
+                pass
+            case _:
+                return False
+        return not has_marks(text) and await self.caller.service.batcher.cache(text, self.limits(), self._cache)
+
     def tokenize(self, limits: PromptLimits) -> Sequence[Sequence[int]]:
         """Returns the token ids of each prompt."""
         if isinstance(self.input, Chat):
@@ -118,7 +140,7 @@ class Job:
             return [ids[limits.kept(len(ids))] for ids in prompts]
         if not all(prompts):  # if the tokenizer adds a BOS token, an empty text would pass as a prompt
             raise InvalidRequest("prompt is empty; send some text", "prompt")
-        packed, cache = [], self.caller.pieces.for_text(self.options.cache_salt)
+        packed, cache = [], self._cache
         for text in prompts:
             packed.append(self.model.tokenizer.encode_prompt(text, self.input.add_special_tokens, limits, cache))
             if limits.max_tokens is not None and len(packed[-1]) > limits.max_tokens:
@@ -126,13 +148,13 @@ class Job:
         return packed
 
     def _tokenize_chat(self, chat: Chat, limits: PromptLimits) -> Sequence[int]:
-        model, calls, cache = self.model, chat.calls, self.caller.pieces.for_text(self.options.cache_salt)
+        model, calls, rendered, self._rendered = self.model, chat.calls, self._rendered, None
         tools, must_call = callable_tools(chat), calls.mode == "required"
         content, content_field = content_source(self.options, model.compact_json)
         if chat.drops_oldest:
-            _, tokens, thinking = latest_that_fit(model, chat, self.params.max_tokens, limits, cache)
+            _, tokens, thinking = latest_that_fit(model, chat, self.params.max_tokens, limits, self._cache)
         else:
-            _, tokens, thinking = chat_prompt(model, chat, limits, cache)
+            _, tokens, thinking = chat_prompt(model, chat, limits, self._cache, rendered)
         parallel, forbids_calls = calls.parallel and not calls.is_named, bool(chat.tools) and not tools
         self._spec = spec = ReplySpec(tools, must_call, parallel, content, thinking, forbids_calls)
         self._grammar_field = content_field if content and not must_call else "tools"

@@ -35,11 +35,17 @@ async def respond(
     referenced_bytes: Callable[[B], int] | None = None,
 ) -> web.StreamResponse:
     caller, job = http[CALLER], None
-    with Reservation(caller.service.queue) as reservation:
+
+    async def admit_in_crowd(body: B) -> Reply:
+        reply = make_reply(caller, body)
+        return reply.admit() if await reply.job.cache_prompt() else await caller.prepare(reply.admit)
+
+    with Reservation(queue := caller.service.queue) as reservation:
         try:
             await caller.receive()
             reservation.grow(1)  # the number of choices is not known yet
-            reply = await caller.read(kind, lambda body: make_reply(caller, body).admit(), referenced_bytes)
+            on_loop = admit_in_crowd if queue.num_requests > 1 else None  # a lone request has nobody to share with
+            reply = await caller.read(kind, lambda body: make_reply(caller, body).admit(), referenced_bytes, on_loop)
             job = reply.job
             reservation.grow(len(job.requests))
             await _compile_grammar(job)

@@ -11,6 +11,7 @@ from aiohttp import web
 
 from monoserve.api.errors import NotFound
 from monoserve.api.monitor import Monitor
+from monoserve.api.piece_batcher import PieceBatcher
 from monoserve.api.response_store import ResponseStores
 from monoserve.core.adapter import Adapter
 from monoserve.core.errors import Busy, InvalidRequest
@@ -100,6 +101,7 @@ class Service:
         self.responses = ResponseStores(settings.responses_store_bytes)
         self.bodies = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 16), "bodies")
         self.huge_bodies = ThreadPoolExecutor(1, "huge-bodies")
+        self.batcher = PieceBatcher(model.tokenizer.encoder, model.budget)
         self.replies = ThreadPoolExecutor(1, "replies")  # encoding holds the GIL, so more threads would not help
         self._trimmer, self._trimming = Trimmer(model.budget), ThreadPoolExecutor(1, "trimmer")
         self.light_throttle, self.heavy_throttle, self.ids_throttle = Throttle(8), Throttle(2), Throttle(1)

@@ -75,9 +75,16 @@ class PieceCache:
         if new := [piece for piece in dict.fromkeys(pieces) if piece not in found]:
             for piece, tokens in zip(new, compute(new), strict=True):
                 found[piece] = tokens
-                if len(piece) <= _MAX_PIECE:
-                    self._entries.put((self._scope, piece), tokens)
+                self.put(piece, tokens)
         return [found[piece] for piece in pieces]
+
+    def lacking(self, pieces: list[Piece]) -> list[Piece]:
+        found = self._entries.get(self._scope, pieces)
+        return [piece for piece in dict.fromkeys(pieces) if piece not in found]
+
+    def put(self, piece: str | bytes, tokens: "array[int]") -> None:
+        if len(piece) <= _MAX_PIECE:
+            self._entries.put((self._scope, piece), tokens)
 
 
 def _size(piece: str | bytes, tokens: "array[int]") -> int:

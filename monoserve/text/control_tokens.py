@@ -34,6 +34,10 @@ _PIPED = re.compile(r"<[|\uff5c].+[|\uff5c]>")
 _SCHEMA_WORDS = {"type", "properties", "required", "description", "items", "enum", "object", "array", "string"}
 
 
+def has_marks(text: str) -> bool:
+    return _MARK in text or _SPLIT in text
+
+
 def unmarked(text: str) -> str:
     return text.replace(_MARK, "").replace(_SPLIT, "")
 

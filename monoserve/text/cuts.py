@@ -50,9 +50,9 @@ class Cuts:
 
     def pieces(self, text: str) -> Iterator[tuple[str, bool]]:
         """Yields each piece, and whether it begins with the stand-in. Texts that begin alike are cut alike."""
-        start, lead, search = 0, "", self._pattern.search
+        start, lead = 0, ""
         for near in range(PIECE, len(text), PIECE):
-            if cut := search(text, near, near + PIECE):
+            if cut := self._pattern.search(text, near, near + PIECE):
                 yield lead + text[start : cut.start()], bool(lead)
                 start, lead = cut.start(), STAND_IN * (cut[0] in _WORD_ENDS)
         yield lead + text[start:], bool(lead)

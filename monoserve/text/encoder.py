@@ -29,6 +29,7 @@ Tokens = TypeVar("Tokens", bound=MutableSequence[Any])
 
 _PIECE = 2**16  # characters
 _BATCH = 32  # pieces of the piece cache
+_MIN_CACHED = 256  # characters. A shorter text is encoded about as quickly as it is looked up and stored
 _CONTEXT = 256  # characters on each side of a cut
 _SEARCH = 2048
 # A cut may only follow a short word. Inside a long run, such as digits, the tokens depend on where the run began.
@@ -122,8 +123,7 @@ class Encoder:
 
     def packed(self, text: str, add_special_tokens: bool, limits: PromptLimits, cache: PieceCache) -> "array[int]":
         """Returns what `tokens` does, but encodes only the pieces that `cache` lacks. No other encoder may share it."""
-        # Of a text that is truncated, `tokens` reads only the part that is kept.
-        if len(text) <= 2 * cuts.PIECE or not (self._may_cut and cache.max_tokens) or limits.keep:
+        if not self._uses_cache(text, limits, cache):
             return pack_tokens(self.tokens(text, add_special_tokens, limits))
         before, after = self._added if add_special_tokens else ([], [])
         found, pieces = array("i", before), self._cuts.pieces(text)
@@ -136,16 +136,29 @@ class Encoder:
         found.extend(after)
         return found
 
+    def uncached(self, text: str, limits: PromptLimits, cache: PieceCache) -> list[str] | None:
+        """Returns the pieces that `packed` would encode, or None if it would encode the text without the cache."""
+        if not self._uses_cache(text, limits, cache):
+            return None
+        return cache.lacking([piece for piece, _ in self._cuts.pieces(text)])
+
+    def together(self, pieces: list[str], limits: PromptLimits) -> list["array[int]"]:
+        """Encodes pieces in one call, since a thread must wait for the GIL after every call."""
+        with self._encodings(pieces, limits) as encodings:
+            return [pack_tokens(encoding.ids) for encoding in encodings]
+
     def spans(self, text: str, add_special_tokens: bool, limits: PromptLimits = UNLIMITED) -> list[tuple[int, int]]:
         """Returns each token's start and end in the text. Tokens that the post-processor adds get (0, 0)."""
         return self._collect(text, add_special_tokens, limits, with_spans=True)
 
+    def _uses_cache(self, text: str, limits: PromptLimits, cache: PieceCache) -> bool:
+        # Of a text that is truncated, `tokens` reads only the part that is kept.
+        return len(text) > _MIN_CACHED and self._may_cut and cache.max_tokens > 0 and not limits.keep
+
     def _encode_pieces(self, limits: PromptLimits, pieces: list[str]) -> list["array[int]"]:
-        """Encodes short pieces in one call, since a thread must wait for the GIL after every call."""
         short = [piece for piece in pieces if len(piece) <= _PIECE // _BATCH]
-        with self._encodings(short, limits) as encodings:
-            ids = {piece: encoding.ids for piece, encoding in zip(short, encodings, strict=True)}
-        return [pack_tokens(ids[piece] if piece in ids else self.tokens(piece, False, limits)) for piece in pieces]
+        found = dict(zip(short, self.together(short, limits), strict=True))
+        return [found[piece] if piece in found else pack_tokens(self.tokens(piece, False, limits)) for piece in pieces]
 
     def _collect(self, text: str, add_special_tokens: bool, limits: PromptLimits, with_spans: bool) -> list[Any]:
         item_bytes = _SPAN_BYTES if with_spans else _ID_BYTES

@@ -52,7 +52,7 @@ class Tokenizer:
         }
         self._add_missing(config.get("added_tokens_decoder", {}), folder)
         self._vocabulary = Vocabulary(self._tokenizer)
-        self._encoder = Encoder(self._tokenizer, self._vocabulary)
+        self.encoder = Encoder(self._tokenizer, self._vocabulary)
         self.bos_token = self._named_id("bos_token")
         self.eos_tokens = frozenset([] if (eos := self._named_id("eos_token")) is None else [eos])
         self.added_tokens: dict[int, tokenizers.AddedToken] = self._tokenizer.get_added_tokens_decoder()
@@ -71,19 +71,19 @@ class Tokenizer:
 
     def encode(self, text: str, add_special_tokens: bool, limits: PromptLimits = UNLIMITED) -> list[int]:
         self.check_length([text], limits)
-        return self._encoder.tokens(text, add_special_tokens, limits)
+        return self.encoder.tokens(text, add_special_tokens, limits)
 
     def encode_prompt(
         self, text: str, add_special_tokens: bool, limits: PromptLimits, cache: PieceCache
     ) -> "array[int]":
         """Returns the same tokens as `encode`, but tokenises only the pieces of the text that `cache` lacks."""
         self.check_length([text], limits)
-        return self._encoder.packed(text, add_special_tokens, limits, cache)
+        return self.encoder.packed(text, add_special_tokens, limits, cache)
 
     def split(self, text: str, add_special_tokens: bool, limits: PromptLimits = UNLIMITED) -> list[str]:
         """Splits the text into one piece for each token. A character belongs to the token that completes it."""
         self.check_length([text], limits)
-        spans = self._encoder.spans(text, add_special_tokens, limits.widened(_NEIGHBOURS))
+        spans = self.encoder.spans(text, add_special_tokens, limits.widened(_NEIGHBOURS))
         pieces, cut = [], 0
         for (_, end), (next_start, next_end) in itertools.pairwise(spans):
             start, cut = cut, max(cut, min(end, next_start) if next_end >= end else end)

@@ -214,7 +214,7 @@ def test_a_prompt_that_cannot_fit_is_refused_without_the_memory_to_tokenise_it(s
 
 
 def test_tokenising_stops_when_its_client_has_left(server, monkeypatch):
-    encoder, pieces, has_left = server.model.tokenizer._encoder, [], threading.Event()
+    encoder, pieces, has_left = server.model.tokenizer.encoder, [], threading.Event()
     encode = encoder._encode
 
     def held(text, *arguments):
