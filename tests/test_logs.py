@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import re
 import subprocess
 import sys
@@ -54,6 +55,13 @@ def test_a_json_log_is_json_throughout_and_has_each_change_of_state(tiny, traine
         "INFO Shutting down on a signal. Open requests: 0, which get 30 s (--shutdown-timeout)",
         "INFO Stopped. Requests that were cut short: 0",
     ]
+
+
+def test_the_level_may_be_warn_as_trainers_spell_it(tiny):
+    flags = ["--port=0", "--trust-remote-code", "--ssl-keyfile=key"]
+    environment = os.environ | {"VLLM_LOGGING_LEVEL": "WARN"}
+    done = subprocess.run([*SERVE, tiny, *flags], capture_output=True, text=True, env=environment)
+    assert [line.split()[1] for line in done.stderr.splitlines()] == ["WARNING", "ERROR"]
 
 
 def test_a_level_hides_lesser_lines_and_an_error_has_its_time(tiny):

@@ -232,7 +232,7 @@ class ObserveSettings:
     )
     disable_log_stats: bool = field(default=False, metadata=about("do not log statistics every 10 s"))
     log_format: Literal["text", "json"] = field(default="text", metadata=about("json writes an object on each line"))
-    log_level: Annotated[str, Meta(pattern="(?i)^(debug|info|warning|error|critical)$")] = field(
+    log_level: Annotated[str, Meta(pattern="(?i)^(debug|info|warn(ing)?|error|critical)$")] = field(
         default="info", metadata=about("debug, info, warning, error or critical", env="VLLM_LOGGING_LEVEL")
     )
 
