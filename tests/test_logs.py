@@ -108,3 +108,10 @@ def test_spans_that_cannot_be_sent_stop_start_up(monkeypatch):
     monkeypatch.setitem(sys.modules, "opentelemetry.sdk.resources", None)
     with pytest.raises(StartupError, match=r"install monoserve\[otel\]"):
         Spans("127.0.0.1:4317")
+
+
+def test_a_collectors_key_stays_out_of_the_log_if_its_header_is_malformed(tmp_path):
+    flags = ["--port=0", "--otlp-traces-endpoint=127.0.0.1:4317"]  # with no model, it stops before any span
+    environment = os.environ | {"OTEL_EXPORTER_OTLP_HEADERS": "Authorization: Bearer zebra"}
+    done = subprocess.run([*SERVE, tmp_path, *flags], capture_output=True, text=True, env=environment)
+    assert "zebra" not in done.stderr and "OTEL_EXPORTER_OTLP_HEADERS" in done.stderr

@@ -23,6 +23,7 @@ _WARN_AGAIN_S = 60
 
 class Spans:
     def __init__(self, endpoint: str) -> None:
+        logging.getLogger("opentelemetry.util.re").addFilter(_hide_header)
         try:
             from opentelemetry.sdk.resources import SERVICE_NAME, Resource
             from opentelemetry.sdk.trace import TracerProvider
@@ -80,6 +81,12 @@ def _exporter(endpoint: str) -> "SpanExporter":
     from opentelemetry.exporter.otlp.proto.http import trace_exporter as http
 
     return http.OTLPSpanExporter(endpoint)
+
+
+def _hide_header(record: logging.LogRecord) -> bool:
+    """The SDK's warning of a malformed header quotes it, and most hold the collector's key."""
+    record.msg, record.args = "An entry of OTEL_EXPORTER_OTLP_HEADERS is not name=value, so it is not sent", ()
+    return True
 
 
 class _RareWarnings(logging.Handler):
