@@ -1,6 +1,6 @@
 """Writes a reply of server-sent events, at the pace at which the client reads."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from aiohttp import hdrs, web
 
@@ -50,9 +50,20 @@ class EventStream:
         await self.response.write_eof(await self._rest_of(events, size) + last_line)
 
     async def _rest_of(self, events: Iterable[Json], size: float) -> bytes:
-        """Writes large events, and returns small ones encoded."""
+        """Returns small events encoded. Of large ones, it writes all but the end of the last, and returns that.
+
+        A client may hang up once it has the last event, so that must not be whole before the stream has ended.
+        """
         if size <= SMALL_REPLY_BYTES:
             return b"".join(map(self._encode, events))
-        pieces = (piece for content in events for piece in event_pieces(content, self._names_events))
-        await self._caller.write(self.response, pieces)
-        return b""
+        last = b""
+
+        def all_but_last() -> Iterator[bytes]:
+            nonlocal last
+            for content in events:
+                for piece in event_pieces(content, self._names_events):
+                    yield last
+                    last = piece
+
+        await self._caller.write(self.response, all_but_last())
+        return last

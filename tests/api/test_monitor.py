@@ -1,11 +1,13 @@
 """What operators learn of each HTTP request, from the log and from /metrics."""
 
+import asyncio
 import json
 import logging
 
 import pytest
 
 from monoserve.api import monitor
+from monoserve.api.caller import SMALL_REPLY_BYTES, Caller
 from tests.api.sockets import answer, connect, request
 from tests.checkpoints import random_tokens
 from tests.servers import thread_server, wait_until
@@ -112,3 +114,22 @@ def test_load_a_full_queue_and_a_client_that_leaves(server, caplog):
     assert "first_token_s" not in left
     [refusal] = [record for record in caplog.records if record.msg == "Refused"]
     assert refusal.levelname == "WARNING" and "--max-num-queued-reqs" in refusal.fields["error"]
+
+
+def test_a_client_that_hangs_up_on_a_large_last_event_has_not_left_early(server, monkeypatch):
+    write = Caller.write
+
+    async def slow_to_return(*arguments):
+        await write(*arguments)
+        await asyncio.sleep(0.2)  # it waits for a thread to learn that nothing more follows
+
+    monkeypatch.setattr(Caller, "write", slow_to_return)
+    body = {"input": "a", "max_output_tokens": 1, "stream": True, "metadata": {"a": "a" * SMALL_REPLY_BYTES}}
+    with connect(server, request(body | {"ignore_eos": True}, "/v1/responses")) as client:
+        received = b""
+        while b"\n\n" not in received.partition(b"event: response.incomplete")[2]:
+            data = client.recv(2**16)
+            assert data
+            received += data
+    wait_until(lambda: counts(server))
+    assert counts(server) == {"200 /v1/responses POST 2xx": 1}
