@@ -16,6 +16,7 @@ from aiohttp.typedefs import Handler, Middleware
 
 from monoserve.api.errors import Forbidden, Stalled, Unauthorized
 from monoserve.api.openapi import ROUTES
+from monoserve.api.unsupported import UNSUPPORTED_IN_GENERATION
 from monoserve.core.errors import Busy, EngineStopped, InvalidRequest, NotEnoughMemory, WrongState
 from monoserve.core.sampling import SamplingParams
 from monoserve.engine.generation import Generation
@@ -164,9 +165,10 @@ def _field_at_fault(http: web.Request, error: Exception) -> str:
     """Names the body's field that an error is about, unless the client has made that name up."""
     if not (isinstance(error, InvalidRequest) and error.field):
         return ""
-    name, handler = error.field, http.match_info.handler
+    name, handler = error.field.partition(".")[0], http.match_info.handler
     bodies = (route.body for routes in http.app[ROUTES].values() for route in routes if route.handler is handler)
-    return f" ({name})" if any(body and name in body.__struct_fields__ for body in bodies) else ""
+    is_known = name in UNSUPPORTED_IN_GENERATION or any(body and name in body.__struct_fields__ for body in bodies)
+    return f" ({name})" if is_known else ""
 
 
 def _details(http: web.Request, visit: _Visit, seconds: float) -> Fields:

@@ -133,3 +133,11 @@ def test_a_client_that_hangs_up_on_a_large_last_event_has_not_left_early(server,
             received += data
     wait_until(lambda: counts(server))
     assert counts(server) == {"200 /v1/responses POST 2xx": 1}
+
+
+def test_a_refusals_line_names_a_nested_or_unsupported_field_but_no_made_up_one(server, caplog):
+    bad_format = {"text": {"format": {"type": "json_schema"}}}
+    for fields in (bad_format, {"guided_json": {}}, {"text": {SECRET: 1}}):
+        assert server.call("/v1/responses", {"input": "a"} | fields)[0] == 400
+    errors = [line["error"] for line in lines(caplog, "Request")]
+    assert errors == [f"InvalidRequest ({name})" for name in ("text", "guided_json", "text")]
