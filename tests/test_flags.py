@@ -175,6 +175,7 @@ def test_a_key_that_a_config_leaves_blank_is_pointed_out(tmp_path, caplog):
         ("m --hf-overrides {a}", "--hf-overrides cannot be"),
         ("m --max-model-length 5", "did you mean --max-model-len"),
         ("m --tensor-parallel 1", "did you mean --tensor-parallel-size"),
+        ("m --disable-log-requests", "; drop it, since requests are not logged by default"),
         ("m --frobnicate", "no setting --frobnicate; `monoserve serve --help`"),
         ("m --rope-scaling {}", "no setting --rope-scaling;"),  # vLLM has removed it
         ("m --rope-scaling.factor 4", "no setting --rope-scaling.factor;"),

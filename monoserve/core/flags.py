@@ -215,6 +215,8 @@ def _placeholder(name: str) -> str:
 def _unknown(name: str) -> StartupError:
     close = difflib.get_close_matches(name.replace("-", "_"), [*_FLAGS, *VLLM_FLAGS], n=1, cutoff=0.75)
     hint = f"did you mean {_spelled(close[0])}?" if close else "`monoserve serve --help` lists them"
+    if _name_of(name) == "disable_log_requests":  # the nearest flag does the opposite
+        hint = "drop it, since requests are not logged by default"
     return StartupError(f"there is no setting {_spelled(name)}; {hint}")
 
 
