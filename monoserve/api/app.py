@@ -45,7 +45,8 @@ def make_app(service: Service, access: Access) -> web.Application:
             if (request.content_length or 0) > MAX_BODY_BYTES and route is not weights.push:
                 raise web.HTTPRequestEntityTooLarge(MAX_BODY_BYTES, request.content_length or 0)
             if request.match_info.http_exception and (need := NEEDS.get(request.path)):
-                raise NotFound(f"{request.path} needs a model that {need}, and {service.names[0]} only generates text")
+                served = f"{service.names[0]} only generates text, and monoserve runs no such model"
+                raise NotFound(f"{request.path} needs a model that {need}; {served}")
             return await handler(request)
         except BaseException as error:
             drop_locals(error)

@@ -42,7 +42,8 @@ _TYPES = {
     507: "InternalServerError",
 }
 _HINTS = {
-    404: "no such route; /openapi.json lists them, and OpenAI's are under /v1",
+    404: "no such route; /openapi.json lists them. An OpenAI client's base URL ends in /v1, and an Anthropic client's "
+    "does not",
     405: "this route does not take that method",
     413: f"the body is over the limit of {MAX_BODY_BYTES // 2**20} MiB; send less",
 }

@@ -226,5 +226,6 @@ def test_the_key_guards_all_but_health(tiny):
 
 def test_a_route_that_needs_another_kind_of_model_says_so(server):
     status, message = server.refusal("/v1/embeddings", {"input": "a"})
-    assert status == 404 and "makes embeddings" in message
+    assert status == 404 and "makes embeddings" in message and "monoserve runs no such model" in message
+    assert "an Anthropic client's does not" in server.refusal("/v1/v1/messages", {})[1]
     assert "no such route" in server.refusal("/v1/embedding", {"input": "a"})[1]
