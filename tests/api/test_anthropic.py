@@ -332,6 +332,7 @@ REFUSALS = [
     ({"messages": [says("assistant", [{"type": "thinking", "thinking": "", "signature": "monoserve:!"}])]}, "changed"),
     ({"system": [use()]}, "system.0.tool_use"),
     ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "web_search_20250305"),
+    ({"tools": [{"type": "function", "function": {"name": "roll"}}]}, "'function', which monoserve lacks"),
     ({"tools": [{"name": "roll"}]}, "`input_schema`"),
     ({"tools": [ROLL | {"name": "a b"}]}, "`name`"),
     ({"tools": [FLIP, FLIP]}, "same name"),

@@ -34,6 +34,7 @@ WEATHER, TIME = TOOLS
 HI = {"role": "user", "content": "Hi"}
 SEARCH = {"type": "tool_search", "execution": "client", "description": "Finds tools.", "parameters": {"type": "object"}}
 DEFERRED = namespace("far", TIME | {"defer_loading": True})
+CHOOSE_TIME = {"type": "function", "name": "time"}
 HOSTED = [
     {"type": "web_search", "external_web_access": True},
     {"type": "web_search_preview_2025_03_11"},
@@ -213,6 +214,9 @@ def test_a_result_that_answers_no_call_and_a_message_from_another_agent(response
             "hosted tool",
         ),
         ({"tools": [TIME], "tool_choice": {"type": "namespace", "name": "nowhere"}}, "tool_choice", "'nowhere'"),
+        ({"tools": [namespace("empty")], "tool_choice": "required"}, "tool_choice", "no tool to call"),
+        ({"tools": [namespace("near", TIME)], "tool_choice": CHOOSE_TIME}, "tool_choice", "`namespace`: 'near'"),
+        ({"tools": [SEARCH, DEFERRED], "tool_choice": CHOOSE_TIME | {"namespace": "far"}}, "tool_choice", "deferred"),
         ({"tools": [{"type": "local_shell"}]}, "tools", "'local_shell'"),
         ({"tools": [{"type": "namespace", "tools": [TIME]}]}, "tools", "needs `name`"),
         ({"tools": [namespace("a", namespace("b", TIME))]}, "tools", "cannot hold another"),

@@ -61,7 +61,7 @@ class Tools:
 
 def _function(tool: MessagesTool) -> Function:
     if tool.type not in (None, "custom"):
-        message = f"tools has the type {tool.type!r}, which Anthropic defines; give the tool an `input_schema` instead"
+        message = f"tools has the type {tool.type!r}, which monoserve lacks; send a `name` and an `input_schema`"
         raise InvalidRequest(message, "tools")
     if tool.name is None or tool.input_schema is None:
         raise InvalidRequest("each of tools needs `name` and `input_schema`", "tools")

@@ -71,8 +71,8 @@ class Tools:
 
     def calls(self, body: ResponsesBody) -> Calls:
         choice, parallel = body.tool_choice, body.parallel_tool_calls
-        if choice == "required" and body.tools and not self.names:
-            raise _needs_hosted(body.tools[0].type)
+        if choice == "required" and not self.names and (hosted := next(filter(is_hosted, body.tools), None)):
+            raise _needs_hosted(hosted.type)
         if isinstance(choice, str):
             return Calls(choice, None, parallel)
         if choice.type != "allowed_tools":
@@ -84,8 +84,9 @@ class Tools:
     def _chosen(self, choices: list[ResponsesToolChoice], is_required: bool) -> list[str]:
         """Returns the names by which the model knows the chosen tools. A namespace stands for its callable tools."""
         members = defaultdict[str | None, list[str]](list)
-        for function in (*self.shown.values(), *self.loaded):
-            members[self.names[function.name].namespace].append(function.name)
+        offered = dict.fromkeys(function.name for function in (*self.shown.values(), *self.loaded))
+        for name in offered:
+            members[self.names[name].namespace].append(name)
         names, namespaces = list[str](), list[str]()
         for choice in choices:
             if choice.type == SEARCH and self._defers:
@@ -98,7 +99,19 @@ class Tools:
             names += members.get(namespace, [namespace])  # an unknown one is then refused like an unknown tool
         if is_required and choices and not names:
             raise _needs_hosted(choices[0].type)
+        if absent := [name for name in names if name not in offered]:
+            self._explain_absence(absent[0])
         return names
+
+    def _explain_absence(self, chosen: str) -> None:
+        """Refuses a chosen tool that the client has defined. One that is unknown is refused later, as in a chat."""
+        if tool := self.names.get(chosen):
+            problem = "is deferred; let a search find it first"
+        elif tool := next((tool for tool in self.names.values() if tool.name == chosen), None):
+            problem = f"is in a namespace; add `namespace`: {tool.namespace!r}"
+        else:
+            return
+        raise InvalidRequest(f"tool_choice names {tool.name!r}, which {problem}", "tool_choice")
 
     def _read(self, given: list[ResponsesTool], field: str) -> Iterator[tuple[Function, bool | None]]:
         """Yields each function, and whether its tool is deferred."""
