@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import re
 import subprocess
 import sys
@@ -56,6 +57,13 @@ def test_a_json_log_is_json_throughout_and_has_each_change_of_state(tiny, traine
     ]
 
 
+def test_the_level_may_be_warn_as_trainers_spell_it(tiny):
+    flags = ["--port=0", "--trust-remote-code", "--ssl-keyfile=key"]
+    environment = os.environ | {"VLLM_LOGGING_LEVEL": "WARN"}
+    done = subprocess.run([*SERVE, tiny, *flags], capture_output=True, text=True, env=environment)
+    assert [line.split()[1] for line in done.stderr.splitlines()] == ["WARNING", "ERROR"]
+
+
 def test_a_level_hides_lesser_lines_and_an_error_has_its_time(tiny):
     flags = ["--port=0", "--trust-remote-code", "--log-level=ERROR", "--ssl-keyfile=key"]
     done = subprocess.run([*SERVE, tiny, *flags], capture_output=True, text=True)
@@ -100,3 +108,10 @@ def test_spans_that_cannot_be_sent_stop_start_up(monkeypatch):
     monkeypatch.setitem(sys.modules, "opentelemetry.sdk.resources", None)
     with pytest.raises(StartupError, match=r"install monoserve\[otel\]"):
         Spans("127.0.0.1:4317")
+
+
+def test_a_collectors_key_stays_out_of_the_log_if_its_header_is_malformed(tmp_path):
+    flags = ["--port=0", "--otlp-traces-endpoint=127.0.0.1:4317"]  # with no model, it stops before any span
+    environment = os.environ | {"OTEL_EXPORTER_OTLP_HEADERS": "Authorization: Bearer zebra"}
+    done = subprocess.run([*SERVE, tmp_path, *flags], capture_output=True, text=True, env=environment)
+    assert "zebra" not in done.stderr and "OTEL_EXPORTER_OTLP_HEADERS" in done.stderr
