@@ -101,6 +101,7 @@ class _Logprobs:
 
 
 class ResponsesReply(BlocksReply):
+    numbers_events = True
     copies = 6  # the output's entries, the stored response, and an event that is being encoded
 
     def __init__(self, caller: Caller, body: ResponsesBody) -> None:
@@ -133,7 +134,6 @@ class ResponsesReply(BlocksReply):
         if (count := job.params.logprobs) is not None:
             self._logprobs = _Logprobs(LogprobsWriter(job.model.tokenizer, body.return_tokens_as_token_ids), count)
         self._num_breaks = 0  # between messages of content
-        self._num_events = 0
 
     def kept_bytes(self) -> int:
         """Counts the input, which is stored with the output later, and the fields that the reply echoes."""
@@ -160,16 +160,6 @@ class ResponsesReply(BlocksReply):
     def event_bytes(self, deltas: list[tuple[int, Delta]]) -> int:
         """Counts the whole reply once generation has finished, because the last events repeat the whole output."""
         return self.whole_bytes() if self.job.transcripts[0].finish_reason else super().event_bytes(deltas)
-
-    def take_events(self) -> list[Json]:
-        for event in self.events:
-            event["sequence_number"] = self._num_events
-            self._num_events += 1
-        return super().take_events()
-
-    def take_encoded(self, event: bytes) -> bytes:
-        self._num_events += 1
-        return b'%b,"sequence_number":%d}\n\n' % (event.removesuffix(b"}\n\n"), self._num_events - 1)
 
     def stream_start(self) -> list[Json]:
         self.events += [{"type": f"response.{step}", "response": self.envelope} for step in ("created", "in_progress")]
