@@ -236,6 +236,13 @@ def test_what_would_change_a_result_is_honoured_or_refused_by_name(slow):
     assert slow.generate("a", greedy(1), tokenization_kwargs=False)
 
 
+def test_bans_that_leave_one_prompt_no_token_lose_no_other_output(slow, reference, caplog):
+    [a] = slow.get_tokenizer().encode("a", add_special_tokens=False)
+    stuck, other = slow.generate(PROMPTS[:2], [greedy(allowed_token_ids=[a], bad_words=["aaa"]), greedy()])
+    assert (stuck.outputs[0].finish_reason, stuck.metrics.is_corrupted) == ("error", True)
+    assert tokens_of([other]) == expected(reference)[1:2] and "no token was left" in caplog.text
+
+
 def test_a_text_that_cannot_fit_is_refused_before_it_is_tokenised_whole(slow, monkeypatch):
     encode, sizes, text = Encoder._encode, [], "1" * 2**22
     monkeypatch.setattr(Encoder, "_encode", lambda _, text, *rest: (sizes.append(len(text)), encode(_, text, *rest))[1])

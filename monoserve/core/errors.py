@@ -41,6 +41,10 @@ class UnknownAdapter(InvalidRequest):
     """The adapter that a request names is not loaded."""
 
 
+class NoTokenLeft(InvalidRequest):
+    """A request's bans came to forbid every token during generation. Other requests are not affected."""
+
+
 class Busy(Exception):
     """A request is refused because the server is full. It may be retried."""
 

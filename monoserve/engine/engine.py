@@ -13,7 +13,7 @@ from typing import TypeVar
 
 from monoserve.connectors.protocol import Exchange
 from monoserve.connectors.roles import BaseConnector
-from monoserve.core.errors import NO_TOKEN_LEFT, Busy, EngineStopped, InvalidRequest
+from monoserve.core.errors import NO_TOKEN_LEFT, Busy, EngineStopped, InvalidRequest, NoTokenLeft
 from monoserve.core.outputs import FinishReason
 from monoserve.core.plan import Plan
 from monoserve.core.request import Request
@@ -306,7 +306,7 @@ class Engine:
                     self._reject(generation, error.with_traceback(None))
         for sequence, reason in news.finished.items():
             if reason == "error" and sequence.request.bans and (generation := self._subscribers.of(sequence)):
-                self._reject(generation, InvalidRequest(NO_TOKEN_LEFT))
+                self._reject(generation, NoTokenLeft(NO_TOKEN_LEFT))
 
     def _reject(self, generation: Generation, error: Exception) -> None:
         generation.mailbox.fail(error)

@@ -8,7 +8,7 @@ from typing import Any
 from monoserve.connectors.hidden.saver import TENSORS
 from monoserve.connectors.protocol import Exchange
 from monoserve.core.adapter import Adapter, LoRARequest
-from monoserve.core.errors import BAD_LOGITS, EngineStopped, InvalidRequest, TransferFailed
+from monoserve.core.errors import BAD_LOGITS, EngineStopped, InvalidRequest, NoTokenLeft, TransferFailed
 from monoserve.core.outputs import own_logprobs
 from monoserve.core.sampling import RequestOutputKind, SamplingParams
 from monoserve.engine.build import LoadedModel
@@ -89,9 +89,11 @@ class Job:
                     self._note(generation)
                 if await engine.conclude(generation, exchange, self._transcripts):
                     reply, exchange.was_answered = dict(exchange.reply), True
+        except NoTokenLeft as error:  # raising it would lose the other outputs of an LLM's call
+            failure = error
         except (EngineStopped, InvalidRequest, TransferFailed):
             raise
-        except Exception as error:  # a connector's error; raising it would lose the other outputs of an LLM's call
+        except Exception as error:  # likewise for a grammar's or a connector's error
             failure = error
         finally:
             self._generation = None
