@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from typing import Any, Self, TypeVar
 
 from monoserve.core.adapter import LoRARequest
-from monoserve.core.errors import EngineStopped, InvalidRequest, StartupError, WrongState
+from monoserve.core.errors import EngineStopped, InvalidRequest, StartupError, TransferFailed, WrongState
 from monoserve.core.sampling import SamplingParams
 from monoserve.core.vllm_arguments import refuse_unsupported
 from monoserve.engine.build import LoadedModel
@@ -151,9 +151,16 @@ class LLM(BaseLLM):
     def wait_for_completion(self, *, use_tqdm: UseTqdm = True) -> list[RequestOutput]:
         """Returns the outputs of all enqueued prompts, in order.
 
-        If this raises or is interrupted, no output is lost.
+        If this raises or is interrupted, no output is lost. A prompt's own error is raised only once.
         """
-        outputs = wait_for(list(self._enqueued.values()), self._engine_thread, use_tqdm)
+        tickets = list(self._enqueued.values())
+        try:
+            outputs = wait_for(tickets, self._engine_thread, use_tqdm)
+        except (InvalidRequest, TransferFailed) as error:
+            for ticket in tickets:
+                if ticket.output.done() and ticket.output.exception() is error:
+                    self._enqueued.pop(ticket.id, None)
+            raise
         return [output for output in outputs if self._enqueued.pop(output.request_id, None)]
 
     def sleep(self, level: int = 1, mode: str = "keep", reset_connector: bool = True) -> None:

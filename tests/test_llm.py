@@ -28,6 +28,7 @@ from monoserve import (
     SamplingParams,
     StartupError,
     TokensPrompt,
+    TransferFailed,
     Vector,
     WrongState,
 )
@@ -241,6 +242,18 @@ def test_bans_that_leave_one_prompt_no_token_lose_no_other_output(slow, referenc
     stuck, other = slow.generate(PROMPTS[:2], [greedy(allowed_token_ids=[a], bad_words=["aaa"]), greedy()])
     assert (stuck.outputs[0].finish_reason, stuck.metrics.is_corrupted) == ("error", True)
     assert tokens_of([other]) == expected(reference)[1:2] and "no token was left" in caplog.text
+
+
+def test_a_prompts_error_is_raised_once_and_the_other_outputs_can_be_collected(slow, reference, monkeypatch):
+    async def conclude(generation, *_):
+        if list(generation.sequences[0].request.prompt) == PROMPTS[1]:
+            raise TransferFailed("the peer has gone")
+
+    monkeypatch.setattr(slow._model.engine, "conclude", conclude)
+    slow.enqueue(PROMPTS, greedy())
+    with pytest.raises(TransferFailed):
+        slow.wait_for_completion()
+    assert tokens_of(slow.wait_for_completion()) == expected(reference)[::2]
 
 
 def test_a_text_that_cannot_fit_is_refused_before_it_is_tokenised_whole(slow, monkeypatch):
