@@ -142,6 +142,11 @@ def test_a_raw_prompt_is_judged_by_its_last_turn(model):
     assert not admit(model, "What is <think>?<|end|>").thinking_budget.is_open
 
 
+def test_a_raw_prompt_that_only_shows_the_markers_leaves_the_budget_in_force(model):
+    assert not admit(model, "Reason as in <think>...</think>. Why?\nAssistant:").thinking_budget.is_open
+    assert not admit(model, "Why?<think>\n\n</think>\n\n").thinking_budget
+
+
 def test_a_peer_may_sample_the_first_token_unless_that_is_forced(model):
     assert admit(model, "<think>").first_token_params().thinking_token_budget is None
     assert admit(model, "a", thinking_token_budget=0).first_token_params()

@@ -59,10 +59,12 @@ class Admission:
         adapter: Adapter | None = None,
         field: str = "prompt",
         thinking: Thinking | None = None,
+        is_raw: bool = False,
     ) -> list[Request]:
         """Returns `n` requests for each prompt in turn. Errors about a prompt name `field`.
 
-        `thinking` is the state of the reasoning after a chat's prompt, and None for a raw prompt.
+        `thinking` is the state of the reasoning after a chat's prompt, and None for a raw prompt. `is_raw` says that a
+        grammar would cover even a chat's reply from its first token.
         """
         self.check_choices(len(prompts), params.n)
         stop_tokens = self._check_params(params)
@@ -74,7 +76,7 @@ class Admission:
         for tokens in prompts:
             max_tokens = self._fit(tokens, params, field)
             prompt = self.check_prompt(tokens, field)
-            budget = self._thinking_budget(prompt, params, max_tokens, thinking)
+            budget = self._thinking_budget(prompt, params, max_tokens, thinking, is_raw)
             if budget:
                 _check_ending(budget, ban_list, stop_tokens if params.min_tokens else frozenset())
             for choice in range(params.n):
@@ -90,7 +92,8 @@ class Admission:
         """Adds a grammar. EOS then stops a request even under `ignore_eos`, since nothing else can follow its end."""
         if any(request.thinking_budget and request.thinking_budget.is_raw for request in requests):
             message = "here the grammar covers the whole reply, so thinking_token_budget cannot end its reasoning"
-            raise InvalidRequest(f"{message}; leave the budget out, or use a chat route", "thinking_token_budget")
+            advice = "leave the budget out, or use a server's chat route"
+            raise InvalidRequest(f"{message}; {advice}", "thinking_token_budget")
         stop_tokens = requests[0].stop_tokens | self.eos_tokens
         return [replace(request, grammar=grammar, stop_tokens=stop_tokens) for request in requests]
 
@@ -137,12 +140,13 @@ class Admission:
         return BanList(ids, bad_words, self._tokenizer, self._vocab_size)
 
     def _thinking_budget(
-        self, prompt: Sequence[int], params: SamplingParams, max_tokens: int, thinking: Thinking | None
+        self, prompt: Sequence[int], params: SamplingParams, max_tokens: int, thinking: Thinking | None, is_raw: bool
     ) -> ThinkingBudget | None:
         """Returns None if the budget cannot bind."""
         if not self._reasoning or (count := params.thinking_token_budget) is None or count >= max_tokens:
             return None
-        if is_raw := thinking is None:
+        is_raw = is_raw or thinking is None
+        if thinking is None:
             ends = np.flatnonzero(np.isin(prompt, list(self.eos_tokens)))
             thinking = self._reasoning.state_after(prompt[ends[-1] if len(ends) else 0 :])
         return None if thinking == "closed" else ThinkingBudget(self._reasoning, count, thinking == "open", is_raw)

@@ -87,7 +87,8 @@ class Tokenized(NamedTuple):
     tokens: Sequence[int]
     cache_salt: str = ""
     starts_text: bool = False  # the reply starts a new text, as in a chat, instead of continuing the prompt
-    thinking: Thinking | None = None  # where the reply begins, if it consists of messages with headers
+    thinking: Thinking | None = None  # where a chat's reply begins
+    has_headers: bool = False  # the reply consists of messages with headers
 
 
 def tokenize_prompts(prompts: Prompt | Iterable[Prompt], model: LoadedModel, how: Tokenization) -> list[Tokenized]:
@@ -111,7 +112,7 @@ def tokenize_chats(
         fields = {name: value for name, value in options.items() if value is not None} | {"messages": chat}
         text, tokens, thinking = chat_prompt(model, chat_of(bodies.convert(fields, wire.ChatBody)), limits, cache)
         starts_text, has_headers = not fields.get("continue_final_message"), model.reply_format.header_end is not None
-        prompts.append(Tokenized(text, tokens, starts_text=starts_text, thinking=thinking if has_headers else None))
+        prompts.append(Tokenized(text, tokens, starts_text=starts_text, thinking=thinking, has_headers=has_headers))
     return prompts
 
 
@@ -122,7 +123,7 @@ def grammar_text(asked: object, prompt: Tokenized, model: LoadedModel) -> Gramma
     checked = bodies.convert({field: vars(asked)}, wire.GenerationBody).structured_outputs
     assert checked
     sources = [source := source_of(checked, field, model.compact_json)]
-    if prompt.thinking:  # such a model cannot answer without a header
+    if prompt.thinking and prompt.has_headers:  # such a model cannot answer without a header
         spec = ReplySpec(content=source, thinking=prompt.thinking)
         sources = model.reply_format.grammar(spec, model.tokenizer.special_token) or sources
     return GrammarText.of(sources, field)

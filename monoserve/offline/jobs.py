@@ -46,6 +46,7 @@ class Job:
             cache_salt=prompt.cache_salt,
             adapter=adapter,
             thinking=prompt.thinking,
+            is_raw=not prompt.has_headers,
         )
         asked = params.structured_outputs
         self.grammar = None if asked is None else grammar_text(asked, prompt, model)
@@ -104,7 +105,7 @@ class Job:
         # Under a grammar, the first space is part of the match.
         starts_text = prompt.starts_text and not self.grammar
         # Without the markers, the words of the headers would run into the text.
-        markers = markers_of(self._model.reply_format, tokenizer.special_token) if prompt.thinking else NO_MARKERS
+        markers = markers_of(self._model.reply_format, tokenizer.special_token) if prompt.has_headers else NO_MARKERS
         self._is_delta = is_delta
         self._transcripts = [Transcript(tokenizer, request, markers, starts_text) for request in self._requests]
         self._choices = [

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from monoserve import LLM, SamplingParams, StructuredOutputsParams
+from monoserve import LLM, InvalidRequest, SamplingParams, StructuredOutputsParams
 from monoserve.api.large_json import MAX_VALUES
 from tests.api.test_structured import ASK, CHAT
 from tests.api.test_tools import ROLL, with_markers
@@ -90,6 +90,18 @@ def test_a_prefill_peer_changes_nothing(thinker, served):
         made, length = producer.metrics(), served.post("/tokenize", {"messages": ASK})["count"]
     # In the other cases the consumer must sample the first token itself.
     assert made["generation_tokens_total"] == 1 and made["prompt_tokens_total"] >= len(cases) * (length - 1)
+
+
+def test_a_marker_in_a_message_to_an_llm_opens_no_reasoning(tiny):
+    messages = [{"role": "user", "content": "What is <think> for?"}]
+    options = {"chat_template": "{% for m in messages %}{{ m.content }}{% endfor %}\nAssistant:"}  # no EOS ends a turn
+    with LLM(tiny, device="cpu", reasoning_parser="qwen3", num_gpu_blocks_override=64) as llm:
+        params = [SamplingParams(temperature=0, thinking_token_budget=count) for count in (0, None)]
+        limited, free = llm.chat([messages] * 2, params, **options)
+        assert limited.outputs == free.outputs
+        params[0].structured_outputs = StructuredOutputsParams(regex="a+")
+        with pytest.raises(InvalidRequest, match="the grammar covers the whole reply"):
+            llm.chat(messages, params[0], **options)
 
 
 def test_an_llm_ends_harmonys_analysis_before_a_grammars_answer(harmony):  # noqa: F811

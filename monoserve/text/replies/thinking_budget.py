@@ -68,8 +68,10 @@ class _TaggedReasoning:
         return [self._tags.closer, f"\n{self._tags.closer}"]
 
     def state_after(self, text: str) -> Thinking:
-        opened, closed = text.rfind(self._tags.opener), text.rfind(self._tags.closer)
-        return "open" if opened > closed else "closed" if closed > opened else "may"
+        """A closer that more text follows may be only an example, after which the reply can still open a block."""
+        if text.rfind(self._tags.opener) > text.rfind(self._tags.closer):
+            return "open"
+        return "closed" if text.rstrip().endswith(self._tags.closer) else "may"
 
 
 class _HarmonyReasoning:
