@@ -147,6 +147,13 @@ def test_a_raw_prompt_that_only_shows_the_markers_leaves_the_budget_in_force(mod
     assert not admit(model, "Why?<think>\n\n</think>\n\n").thinking_budget
 
 
+def test_a_raw_prompt_opens_harmonys_reasoning_only_on_its_channel(tokenizer):
+    reasoning = ReasoningFormat(HarmonyFormat(tokenizer.special_token), tokenizer, VOCAB)
+    prompts = [f"Why?{NEXT}{ANALYSIS}Let me", f"Why?{NEXT}{FINAL}An analysis", f"Why?{NEXT}", "An analysis of the"]
+    states = [reasoning.state_after(tokenizer.encode(prompt, False)) for prompt in prompts]
+    assert states == ["open", "closed", "may", "may"]
+
+
 def test_a_peer_may_sample_the_first_token_unless_that_is_forced(model):
     assert admit(model, "<think>").first_token_params().thinking_token_budget is None
     assert admit(model, "a", thinking_token_budget=0).first_token_params()

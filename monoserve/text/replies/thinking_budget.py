@@ -106,7 +106,7 @@ class _HarmonyReasoning:
 
     def state_after(self, text: str) -> Thinking:
         header, has_text, _ = text.rpartition(END)[2].partition(MESSAGE)
-        return "open" if _begins_reasoning(header) else "closed" if has_text else "may"
+        return "open" if CHANNEL in header and _begins_reasoning(header) else "closed" if has_text else "may"
 
 
 def _begins_reasoning(header: str) -> bool:
