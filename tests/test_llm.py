@@ -279,6 +279,11 @@ def test_samples_differ_without_a_seed_and_agree_with_one(tiny):
         assert sample() != sample() and sample(seed=0) == sample(seed=0)
 
 
+def test_a_seed_of_minus_one_is_none_as_in_vllm(slow):
+    first, second = tokens_of(slow.generate([[5], [5]], SamplingParams(seed=-1, ignore_eos=True)))
+    assert first != second
+
+
 def test_update_weights(llm, device, reference, trained_reference):
     def through_one_buffer(model):
         buffer = torch.empty(2**16, device=device)

@@ -54,6 +54,10 @@ def _real(value: Any) -> float:
     return float(value.__float__())  # float() alone would accept a string
 
 
+def _index_or_off(value: Any) -> int | None:
+    return None if (index := operator.index(value)) == -1 else index
+
+
 def _strings(value: Any) -> tuple[str, ...]:
     return tuple(map(str.__str__, [value] if isinstance(value, str) else value or ()))
 
@@ -68,13 +72,11 @@ def _extras(value: Any) -> dict[str, Any] | None:
 _CONVERSIONS: dict[str, Callable[[Any], object]] = {
     **dict.fromkeys(_RANGES, _real),
     **dict.fromkeys(["n", "min_tokens", "top_k"], operator.index),
-    **dict.fromkeys(
-        ["max_tokens", "seed", "logprobs", "prompt_logprobs"], lambda v: None if v is None else operator.index(v)
-    ),
+    **dict.fromkeys(["max_tokens", "logprobs", "prompt_logprobs"], lambda v: None if v is None else operator.index(v)),
+    **dict.fromkeys(["seed", "thinking_token_budget"], _index_or_off),
     "logit_bias": lambda biases: {operator.index(token): _real(bias) for token, bias in (biases or {}).items()},
     **dict.fromkeys(["stop", "bad_words"], _strings),
     "allowed_token_ids": lambda tokens: tuple(map(operator.index, tokens)),
-    "thinking_token_budget": lambda count: None if operator.index(count) == -1 else operator.index(count),
     "extra_args": _extras,
     "output_kind": lambda kind: RequestOutputKind(kind.value),
     "stop_token_ids": lambda tokens: tuple(map(operator.index, () if tokens is None else tokens)),
@@ -125,7 +127,7 @@ class SamplingParams:
     top_k: int = 0  # 0 and -1 are off
     top_p: float = 1.0
     min_p: float = 0.0
-    seed: int | None = None
+    seed: int | None = None  # None and -1 are random
     repetition_penalty: float = 1.0
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0

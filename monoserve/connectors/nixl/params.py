@@ -34,7 +34,7 @@ def prefill_request_sampling(params: Params, seed: int | None, min_tokens: int |
     if not params.get(FOR_PRODUCER):
         return {}
     changes = {}
-    if seed is None:  # or servers with the same --seed would repeat each other's draws
+    if seed in (None, -1):  # or servers with the same --seed would repeat each other's draws
         changes["seed"] = secrets.randbits(64)
     if min_tokens == 1:  # routers add this, and it masks stop tokens that the client allows
         changes["min_tokens"] = 0
