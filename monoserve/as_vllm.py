@@ -25,6 +25,7 @@ import monoserve
 from monoserve import llm
 from monoserve.device.choice import choose_device
 from monoserve.device.group import Group
+from monoserve.offline.base import INSTEAD_OF_BEAMS, INSTEAD_OF_INTERNALS
 from monoserve.runner.weight_store import NamedTensors
 from monoserve.runner.weight_transfer import BUFFER_BYTES, send
 
@@ -32,16 +33,26 @@ from monoserve.runner.weight_transfer import BUFFER_BYTES, send
 VERSION = "0.26.0"
 _TIMEOUT_S = 300  # for the server, whose turn may come after a sleep or another update
 _ABORT_S = 5
+_INSTEAD = {
+    "BeamSearchParams": INSTEAD_OF_BEAMS,
+    "GuidedDecodingParams": "use SamplingParams(structured_outputs=StructuredOutputsParams(...))",
+    "LLMEngine": "use LLM, or AsyncLLM to stream",
+}
+
+
+class _Internals(SimpleNamespace):
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"monoserve lacks this part of vLLM's engine, {name!r}; {INSTEAD_OF_INTERNALS}")
 
 
 class LLM(llm.LLM):
     @property
-    def llm_engine(self) -> SimpleNamespace:
+    def llm_engine(self) -> _Internals:
         """The few of vLLM's internals that TRL reaches for."""
-        worker = SimpleNamespace(model_runner=SimpleNamespace(reload_weights=self._reload_weights))
-        return SimpleNamespace(
-            model_config=SimpleNamespace(max_model_len=self._model.max_model_len),
-            model_executor=SimpleNamespace(driver_worker=worker),
+        worker = _Internals(model_runner=_Internals(reload_weights=self._reload_weights))
+        return _Internals(
+            model_config=_Internals(max_model_len=self._model.max_model_len),
+            model_executor=_Internals(driver_worker=worker),
             reset_encoder_cache=lambda: None,  # no model here has an encoder
         )
 
@@ -139,7 +150,8 @@ def _submodule(parent: str, name: str) -> ModuleType:
 
 
 def _not_offered(name: str) -> str:
-    return f"monoserve.as_vllm stands in for vLLM here, and has no {name}; docs/training.md lists what it has"
+    advice = _INSTEAD.get(name.rpartition(".")[2], "docs/training.md lists what it has")
+    return f"monoserve.as_vllm stands in for vLLM here, and has no {name}; {advice}"
 
 
 # Such a module has already bound the real vLLM's names, or has found that there are none.

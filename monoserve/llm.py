@@ -179,6 +179,9 @@ class LLM(BaseLLM):
         self._engine_thread.submit(lambda: control.reset_prefix_cache(reset_running_requests, reset_connector)).result()
         return True
 
+    def reset_mm_cache(self) -> None:
+        """Trainers call this for any model. There are no media to forget."""
+
     def get_metrics(self) -> list[Metric]:
         return self._engine_thread.call(lambda: snapshot(self._model.engine.meter.metrics))
 

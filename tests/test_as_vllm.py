@@ -29,9 +29,24 @@ for line in ("from vllm import ModelRegistry", "import vllm.installed", "from vl
     else:
         raise AssertionError(line)
 
+try:
+    from vllm.sampling_params import GuidedDecodingParams
+except ImportError as error:
+    assert "StructuredOutputsParams" in str(error), error
+else:
+    raise AssertionError
+
 from pathlib import Path
 llm = LLM(sys.argv[1], device="cpu", num_gpu_blocks_override=8, distributed_executor_backend="external_launcher")
 assert llm.llm_engine.model_config.max_model_len == 512
+for path in ("tokenizer", "model_config.hf_config", "model_executor.driver_worker.model_runner.model"):
+    try:
+        eval(f"llm.llm_engine.{path}")
+    except AttributeError as error:
+        assert "get_tokenizer()" in str(error) and "update_weights()" in str(error), error
+    else:
+        raise AssertionError(path)
+llm.reset_mm_cache()
 weights = (pair for file in Path(sys.argv[2]).glob("*.safetensors") for pair in load_file(file).items())
 llm.llm_engine.model_executor.driver_worker.model_runner.reload_weights(weights_iterator=weights)
 [output] = llm.generate({"prompt_token_ids": [5, 6, 7]}, SamplingParams(temperature=0, max_tokens=6, ignore_eos=True))

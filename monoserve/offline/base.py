@@ -15,20 +15,19 @@ from monoserve.offline.engine_args import EngineArgs
 
 NewWeights = Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]
 
+INSTEAD_OF_INTERNALS = "use max_model_len, get_tokenizer(), get_metrics() or update_weights(), and AsyncLLM to stream"
+INSTEAD_OF_BEAMS = "sample `n` choices with logprobs=0, and compare their cumulative_logprob"
 _NO_POOLING = "monoserve only generates text"
 _INSTEAD = {
     **dict.fromkeys(["embed", "encode"], f"{_NO_POOLING}; for a text's tokens use get_tokenizer().encode()"),
     **dict.fromkeys(["classify", "score", "reward"], f"{_NO_POOLING}; ask for the labels' `logprobs`"),
-    **dict.fromkeys(
-        ["llm_engine", "engine", "engine_core", "model_config", "vllm_config"],
-        "use max_model_len, get_tokenizer(), get_metrics() or update_weights(), and AsyncLLM to stream",
-    ),
+    **dict.fromkeys(["llm_engine", "engine", "engine_core", "model_config", "vllm_config"], INSTEAD_OF_INTERNALS),
     **dict.fromkeys(
         ["collective_rpc", "apply_model", "init_weight_transfer_engine", "start_weight_update", "finish_weight_update"],
         "the model runs in this process, so pass new weights to update_weights() as tensors",
     ),
     **dict.fromkeys(["add_request", "step"], "use AsyncLLM.generate(), or LLM.enqueue()"),
-    "beam_search": "sample `n` choices with logprobs=0, and compare their cumulative_logprob",
+    "beam_search": INSTEAD_OF_BEAMS,
     "from_vllm_config": "use from_engine_args()",
     "set_tokenizer": "pass tokenizer=FOLDER when you make it",
 }
