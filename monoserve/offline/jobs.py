@@ -75,7 +75,8 @@ class Job:
         """Yields outputs. The last is `finished`, and comes when the engine has let go of the job."""
         engine, exchange, is_stream = self._model.engine, self._exchange, kind is not RequestOutputKind.FINAL_ONLY
         self._start(is_delta=kind is RequestOutputKind.DELTA)
-        changed, failure, reply = list[int](), None, dict[str, Any]()
+        changed, reply = list[int](), dict[str, Any]()
+        failure: Exception | None = None
         try:
             with engine.generate(self._requests, (self.id,), exchange, is_stream) as generation:
                 self._generation = generation
