@@ -28,6 +28,7 @@ from monoserve import (
     SamplingParams,
     StartupError,
     TokensPrompt,
+    TransferFailed,
     Vector,
     WrongState,
 )
@@ -236,6 +237,25 @@ def test_what_would_change_a_result_is_honoured_or_refused_by_name(slow):
     assert slow.generate("a", greedy(1), tokenization_kwargs=False)
 
 
+def test_bans_that_leave_one_prompt_no_token_lose_no_other_output(slow, reference, caplog):
+    [a] = slow.get_tokenizer().encode("a", add_special_tokens=False)
+    stuck, other = slow.generate(PROMPTS[:2], [greedy(allowed_token_ids=[a], bad_words=["aaa"]), greedy()])
+    assert (stuck.outputs[0].finish_reason, stuck.metrics.is_corrupted) == ("error", True)
+    assert tokens_of([other]) == expected(reference)[1:2] and "no token was left" in caplog.text
+
+
+def test_a_prompts_error_is_raised_once_and_the_other_outputs_can_be_collected(slow, reference, monkeypatch):
+    async def conclude(generation, *_):
+        if list(generation.sequences[0].request.prompt) == PROMPTS[1]:
+            raise TransferFailed("the peer has gone")
+
+    monkeypatch.setattr(slow._model.engine, "conclude", conclude)
+    slow.enqueue(PROMPTS, greedy())
+    with pytest.raises(TransferFailed):
+        slow.wait_for_completion()
+    assert tokens_of(slow.wait_for_completion()) == expected(reference)[::2]
+
+
 def test_a_text_that_cannot_fit_is_refused_before_it_is_tokenised_whole(slow, monkeypatch):
     encode, sizes, text = Encoder._encode, [], "1" * 2**22
     monkeypatch.setattr(Encoder, "_encode", lambda _, text, *rest: (sizes.append(len(text)), encode(_, text, *rest))[1])
@@ -257,6 +277,11 @@ def test_samples_differ_without_a_seed_and_agree_with_one(tiny):
 
     for sample in (of_an_llm, of_a_server):
         assert sample() != sample() and sample(seed=0) == sample(seed=0)
+
+
+def test_a_seed_of_minus_one_is_none_as_in_vllm(slow):
+    first, second = tokens_of(slow.generate([[5], [5]], SamplingParams(seed=-1, ignore_eos=True)))
+    assert first != second
 
 
 def test_update_weights(llm, device, reference, trained_reference):

@@ -8,7 +8,7 @@ from typing import Any
 from monoserve.connectors.hidden.saver import TENSORS
 from monoserve.connectors.protocol import Exchange
 from monoserve.core.adapter import Adapter, LoRARequest
-from monoserve.core.errors import BAD_LOGITS, EngineStopped, InvalidRequest, TransferFailed
+from monoserve.core.errors import BAD_LOGITS, EngineStopped, InvalidRequest, NoTokenLeft, TransferFailed
 from monoserve.core.outputs import own_logprobs
 from monoserve.core.sampling import RequestOutputKind, SamplingParams
 from monoserve.engine.build import LoadedModel
@@ -46,6 +46,7 @@ class Job:
             cache_salt=prompt.cache_salt,
             adapter=adapter,
             thinking=prompt.thinking,
+            is_raw=not prompt.has_headers,
         )
         asked = params.structured_outputs
         self.grammar = None if asked is None else grammar_text(asked, prompt, model)
@@ -74,7 +75,8 @@ class Job:
         """Yields outputs. The last is `finished`, and comes when the engine has let go of the job."""
         engine, exchange, is_stream = self._model.engine, self._exchange, kind is not RequestOutputKind.FINAL_ONLY
         self._start(is_delta=kind is RequestOutputKind.DELTA)
-        changed, failure, reply = list[int](), None, dict[str, Any]()
+        changed, reply = list[int](), dict[str, Any]()
+        failure: Exception | None = None
         try:
             with engine.generate(self._requests, (self.id,), exchange, is_stream) as generation:
                 self._generation = generation
@@ -89,9 +91,11 @@ class Job:
                     self._note(generation)
                 if await engine.conclude(generation, exchange, self._transcripts):
                     reply, exchange.was_answered = dict(exchange.reply), True
+        except NoTokenLeft as error:  # raising it would lose the other outputs of an LLM's call
+            failure = error
         except (EngineStopped, InvalidRequest, TransferFailed):
             raise
-        except Exception as error:  # a connector's error; raising it would lose the other outputs of an LLM's call
+        except Exception as error:  # likewise for a grammar's or a connector's error
             failure = error
         finally:
             self._generation = None
@@ -102,7 +106,7 @@ class Job:
         # Under a grammar, the first space is part of the match.
         starts_text = prompt.starts_text and not self.grammar
         # Without the markers, the words of the headers would run into the text.
-        markers = markers_of(self._model.reply_format, tokenizer.special_token) if prompt.thinking else NO_MARKERS
+        markers = markers_of(self._model.reply_format, tokenizer.special_token) if prompt.has_headers else NO_MARKERS
         self._is_delta = is_delta
         self._transcripts = [Transcript(tokenizer, request, markers, starts_text) for request in self._requests]
         self._choices = [
