@@ -6,8 +6,8 @@ from types import SimpleNamespace
 
 import msgspec
 
-from monoserve.api.chat import chat_of
 from monoserve.api.chat_prompt import chat_prompt
+from monoserve.api.neutral import chat_of
 from monoserve.api.wire import ChatBody
 from monoserve.core.piece_cache import NO_CACHE
 from monoserve.core.settings import TextSettings

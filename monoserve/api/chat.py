@@ -9,10 +9,10 @@ from monoserve.api.caller import Caller
 from monoserve.api.choices import ChoicesReply
 from monoserve.api.encoding import GAP, Json, LazyList, event, in_event
 from monoserve.api.job import Job
-from monoserve.api.neutral import Calls, Chat, NeutralRequest, options_of
+from monoserve.api.neutral import Calls, NeutralRequest, chat_of, options_of
 from monoserve.api.reply import TokenEncoder
 from monoserve.api.respond import respond
-from monoserve.api.wire import ChatBody, TokenizeBody
+from monoserve.api.wire import ChatBody
 from monoserve.core.errors import InvalidRequest
 from monoserve.text.replies.parts import Arguments, Break, Call, Content, Part, Reasoning
 from monoserve.text.transcript import Segment
@@ -20,21 +20,6 @@ from monoserve.text.transcript import Segment
 
 async def create(http: web.Request) -> web.StreamResponse:
     return await respond(http, ChatBody, ChatReply)
-
-
-def chat_of(body: ChatBody | TokenizeBody) -> Chat:
-    """Returns the fields of a body that decide its prompt."""
-    return Chat(
-        messages=body.messages or [],
-        tools=[tool.function for tool in body.tools],
-        response_format=body.response_format,
-        template_variables=body.chat_template_kwargs,
-        reasoning_effort=body.reasoning_effort,
-        verbosity=body.verbosity,
-        add_special_tokens=bool(body.add_special_tokens),
-        add_generation_prompt=body.add_generation_prompt,
-        continue_final_message=body.continue_final_message,
-    )
 
 
 def _neutral(body: ChatBody) -> NeutralRequest:

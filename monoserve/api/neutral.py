@@ -7,7 +7,7 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
-from monoserve.api.wire import Function, GenerationBody, Message, ResponseFormat
+from monoserve.api.wire import ChatBody, Function, GenerationBody, Message, ResponseFormat, TokenizeBody
 from monoserve.text.replies.spec import InputGrammar
 
 _OPTIONS = GenerationBody.__struct_fields__
@@ -57,6 +57,21 @@ class NeutralRequest(Struct):
     sampling: dict[str, Any] = {}  # fields of SamplingParams that the API spells in its own way. None is absent
     field_names: Mapping[str, str] = {}  # the API's names for fields, so that errors name what the client sent
     default_max_tokens: int | None = None
+
+
+def chat_of(body: ChatBody | TokenizeBody) -> Chat:
+    """Returns the fields of a body that decide its prompt."""
+    return Chat(
+        messages=body.messages or [],
+        tools=[tool.function for tool in body.tools],
+        response_format=body.response_format,
+        template_variables=body.chat_template_kwargs,
+        reasoning_effort=body.reasoning_effort,
+        verbosity=body.verbosity,
+        add_special_tokens=bool(body.add_special_tokens),
+        add_generation_prompt=body.add_generation_prompt,
+        continue_final_message=body.continue_final_message,
+    )
 
 
 def describe_loaded(tools: Sequence[Function]) -> str:

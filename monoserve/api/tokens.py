@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from aiohttp import web
 
 from monoserve.api.caller import CALLER
-from monoserve.api.chat import ChatReply, chat_of
+from monoserve.api.chat import ChatReply
 from monoserve.api.chat_prompt import chat_prompt
 from monoserve.api.completions import CompletionReply
 from monoserve.api.encoding import TOKEN_ID_BYTES, Json, LazyList, encode
+from monoserve.api.neutral import chat_of
 from monoserve.api.reply import Reply
 from monoserve.api.wire import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from monoserve.core.errors import InvalidRequest

@@ -12,8 +12,8 @@ from typing import Any, Literal, NamedTuple, NotRequired, Self, TypedDict
 import msgspec
 
 from monoserve.api import bodies, wire
-from monoserve.api.chat import chat_of
 from monoserve.api.chat_prompt import chat_prompt
+from monoserve.api.neutral import chat_of
 from monoserve.core.adapter import Adapter, AdapterSource, LoRARequest
 from monoserve.core.errors import InvalidRequest, UnknownAdapter
 from monoserve.core.sampling import SamplingParams, StructuredOutputsParams

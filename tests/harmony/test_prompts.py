@@ -16,8 +16,8 @@ from openai_harmony import (
     ToolDescription,
 )
 
-from monoserve.api.chat import chat_of
 from monoserve.api.chat_prompt import chat_prompt
+from monoserve.api.neutral import chat_of
 from monoserve.api.wire import ChatBody
 from monoserve.core.errors import InvalidRequest, StartupError
 from monoserve.core.piece_cache import NO_CACHE, PieceCache
