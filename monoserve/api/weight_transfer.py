@@ -101,6 +101,7 @@ class Trainer:
                     "init_info",
                 )
         log.info("Joined the trainer at %s:%d as rank %d of %d", *place)
+        self.group.when_closed(lambda: log.info("Left the trainer at %s:%d", *place[:2]))
 
     async def receive(self, read_body: Callable[[], Awaitable[bytes]]) -> None:
         async with self._turn():

@@ -51,6 +51,9 @@ class Group:
     def is_closed(self) -> bool:
         return self._closed.done()
 
+    def when_closed(self, call: Callable[[], None]) -> None:
+        self._closed.add_done_callback(lambda _: call())
+
     def join(self, host: str, port: int, rank: int, size: int) -> None:
         self._call(lambda: self._join(host, port, rank, size), f"joining the group at {host}:{port}")
 

@@ -261,3 +261,13 @@ def test_what_trainers_ask_about_the_server(server):
 def test_other_backends_are_refused_at_the_start(tiny):
     with pytest.raises(StartupError, match=r"--weight-transfer-config .*'ipc'"):
         load(tiny, weight_transfer_config={"backend": "ipc"})
+
+
+def test_the_log_tells_when_a_link_opens_and_ends(server, caplog):
+    with caplog.at_level("INFO", "monoserve.api.weight_transfer"):
+        trainer = Trainer(server)
+        for _ in range(2):
+            server.post("/shutdown_weight_transfer_engine")
+    trainer.group.close()
+    lines = [record.getMessage() for record in caplog.records if record.name == "monoserve.api.weight_transfer"]
+    assert [line.partition(" at ")[0] for line in lines] == ["Joined the trainer", "Left the trainer"]
