@@ -19,7 +19,7 @@ from monoserve.api.truncation import latest_that_fit
 from monoserve.api.wire import GenerationBody
 from monoserve.connectors.nixl.params import prefill_request_sampling
 from monoserve.connectors.protocol import Exchange
-from monoserve.core.errors import InvalidRequest
+from monoserve.core.errors import InvalidRequest, PromptTooLong
 from monoserve.core.piece_cache import PieceCache
 from monoserve.core.request import Request
 from monoserve.core.sampling import SamplingParams
@@ -245,5 +245,7 @@ def _renaming(names: Mapping[str, str]) -> Iterator[None]:
         yield
     except InvalidRequest as error:
         if error.field and error.field in names:
-            error.args, error.field = (str(error).replace(error.field, names[error.field], 1),), names[error.field]
+            if not isinstance(error, PromptTooLong):  # whose "prompt" is a plain word
+                error.args = (str(error).replace(error.field, names[error.field], 1),)
+            error.field = names[error.field]
         raise

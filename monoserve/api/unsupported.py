@@ -92,6 +92,7 @@ INSTEAD = {
     **dict.fromkeys(["ebnf", "grammar", "guided_decoding", "json_schema", "regex"], "send structured_outputs"),
     "enable_thinking": "send it in chat_template_kwargs",
     "output_format": "send output_config.format",
+    "parallel_tool_calls": "send tool_choice.disable_parallel_tool_use",
     "sampling_params": "send its fields beside the prompt, or use /inference/v1/generate",
     "stop_sequences": "send stop",
     "text": "send response_format",

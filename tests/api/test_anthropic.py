@@ -346,6 +346,7 @@ REFUSALS = [
     ({"stop_sequences": ["a"], "stop": "b"}, "not both"),
     ({"output_config": {"task_budget": {"total": 9}}}, "task_budget"),
     ({"context_management": {"edits": [{"type": "clear_tool_uses_20250919"}]}}, "clear_tool_uses"),
+    ({"parallel_tool_calls": False}, "disable_parallel_tool_use"),
     ({"safeguards": [{"type": "a"}]}, "`safeguards`"),
     ({"mcp_servers": [{"name": "a"}]}, "`mcp_servers`"),
     ({"n": 2}, "`n`"),

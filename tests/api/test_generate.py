@@ -54,3 +54,8 @@ def test_the_models_sampling_defaults_do_not_apply_and_the_reply_may_fill_the_co
 def test_a_bad_field_is_named(server, fields, param):
     status, reply = server.call(PATH, {"token_ids": [1], "sampling_params": {}} | fields)
     assert (status, reply["error"]["param"]) == (400, param)
+
+
+def test_an_overflow_is_told_in_the_words_of_the_other_routes(server):
+    error = server.call(PATH, {"token_ids": [1] * 2000, "sampling_params": {}})[1]["error"]
+    assert error["code"] == "context_length_exceeded" and "the prompt has 2000" in error["message"]

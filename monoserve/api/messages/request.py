@@ -56,6 +56,8 @@ def _check_supported(body: MessagesBody) -> None:
             raise unsupported(name)
     if body.n not in (None, 1) or body.prompt_logprobs is not None:
         raise unsupported("n" if body.prompt_logprobs is None else "prompt_logprobs")
+    if not body.parallel_tool_calls:
+        raise unsupported("parallel_tool_calls")
     if body.stop and body.stop_sequences:
         raise InvalidRequest("send stop_sequences or stop, but not both", "stop_sequences")
     for edit in body.context_management.edits:

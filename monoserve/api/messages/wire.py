@@ -106,6 +106,7 @@ class MessagesBody(GenerationBody, kw_only=True):
     container: Any = None
     mcp_servers: Any = None
     output_format: Any = None
+    parallel_tool_calls: bool = True
     prefill: Any = None
     resumption: Any = None
     safeguards: Any = None
