@@ -27,8 +27,9 @@ PIECE_BYTES = 2**16
 BUFFER_BYTES = 5 * PIECE_BYTES  # one piece of a reply, its source data, and the bytes that the socket has not sent
 SMALL_REPLY_BYTES = 2**17  # encoding a larger reply would block the event loop
 _INLINE_BYTES = 2048  # a smaller body takes less time to handle than a round trip to a thread
-# Apart from tokenising, which a batch does, a body within these limits is as quick to handle as a small one.
-_MODEST_BYTES, _MODEST_BRACKETS = 2**14, 2**8
+# A batch tokenises a body within these limits, and the event loop does the rest. A template's time follows the
+# number of objects, so fewer bodies go in each iteration if they have more than a small body could.
+_MODEST_BYTES, _MODEST_BRACKETS, _FEW_BRACKETS = 2**14, 2**8, 2**6
 # Parsing token ids holds the GIL, so a thread would only add its round trip. One body within these limits is parsed in
 # each iteration of the event loop, or several that are short.
 _INLINE_IDS, _SHORT_IDS, _INLINE_OTHERS = 2**16, 2**12, 2**8
@@ -201,11 +202,11 @@ class Caller:
 
     def _inline_throttle(self, text: JsonText, is_modest: bool) -> Throttle | None:
         """Returns the throttle for a body that is parsed on the event loop, and None for one that needs a thread."""
-        if len(text.data) <= _INLINE_BYTES:
+        if len(text.data) <= _INLINE_BYTES or (is_modest and text.num_brackets <= _FEW_BRACKETS):
             return self.service.light_throttle
         num_ids = text.counts[","]
         if not text.looks_like_ids or num_ids > _INLINE_IDS or sum(text.counts.values()) - num_ids > _INLINE_OTHERS:
-            return self.service.light_throttle if is_modest else None
+            return self.service.heavy_throttle if is_modest else None
         return self.service.light_throttle if num_ids <= _SHORT_IDS else self.service.ids_throttle
 
     async def _next_piece(self, rest: Iterator[bytes]) -> bytes:
