@@ -24,7 +24,10 @@ _USUAL = UNSAVED | {"logit_bias": dict.fromkeys(map(str, LETTERS), BIAS), "frequ
 OPENING_TOKENS, SUBJECT_TOKENS = 16, 32
 COMPANION = ask(random_tokens(4, 3), 36, **UNSAVED, temperature=1, seed=5)
 
-_COUNT = re.compile(r'^(?:vllm:)?(witness|\w+_total|\w+_sum)\{.*?(?:(?:source|fact)="(\w+)")?\} (\S+)$', re.MULTILINE)
+# The HTTP series are left out: each begins with its route's first request, so it may have no count from before.
+_COUNT = re.compile(
+    r'^(?!http_)(?:vllm:)?(witness|\w+_total|\w+_sum)\{.*?(?:(?:source|fact)="(\w+)")?\} (\S+)$', re.MULTILINE
+)
 
 
 @dataclass(frozen=True)
