@@ -27,6 +27,8 @@ def pytest_configure():
 
 def pytest_ignore_collect(collection_path, config):
     """A folder without GPU tests is left out whole, since its conftest.py has imports too."""
+    if not collection_path.is_relative_to(_TESTS):  # pytest also asks about the environments, which hold others' tests
+        return None
     files = collection_path.rglob("test_*.py") if collection_path.is_dir() else [collection_path]
     wanted = [path for path in files if path.suffix == ".py" and may_have_gpu_tests(path)]
     if config.option.markexpr == "whole_card":  # the other files would take longer to import than some tests to run
