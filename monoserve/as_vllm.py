@@ -26,8 +26,7 @@ from monoserve import llm
 from monoserve.device.choice import choose_device
 from monoserve.device.group import Group
 from monoserve.offline.base import INSTEAD_OF_BEAMS, INSTEAD_OF_INTERNALS
-from monoserve.runner.weight_store import NamedTensors
-from monoserve.runner.weight_transfer import BUFFER_BYTES, send
+from monoserve.runner.weight_transfer import BUFFER_BYTES, NamedTensors, send
 
 # Programs choose their calls by the version. From 0.28 on, TRL would ask for the set that each token was sampled from.
 VERSION = "0.26.0"

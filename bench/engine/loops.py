@@ -32,9 +32,9 @@ class SleepingLoop:
 class _SleepingSteps:
     def __init__(self, steps: Steps) -> None:
         self.wait_for_work, self.plan, self.launch = steps.wait_for_work, steps.plan, steps.launch
-        self._commit = steps.commit
+        self.num_stages, self._commit = steps.num_stages, steps.commit
 
     async def commit(self, launched: Launched) -> None:
-        if not launched.lacks_masks:
+        if not launched.masked:
             await launched.landed.wait()
         await self._commit(launched)

@@ -14,9 +14,11 @@ from monoserve_kernels.operation import Value, jit, tl
 from monoserve_kernels.products.projection import Empty
 from monoserve_kernels.state import places_by_value
 
+ELSEWHERE = -2  # another rank holds the chosen expert
+
 
 class Routing(NamedTuple):
-    chosen: Tensor  # [tokens, top k]: the chosen experts, or -1 for padding
+    chosen: Tensor  # [tokens, top k]: the chosen experts among those held, -1 for padding, or ELSEWHERE
     shares: Tensor  # [tokens, top k] float32: the routing weight of each chosen expert
     # The experts' lists, which only the kernels use. The counts must start at zero, and `combine` resets them.
     counts: Tensor  # [experts]

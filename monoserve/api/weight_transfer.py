@@ -1,11 +1,11 @@
 """vLLM's routes by which a trainer sends weights over NCCL, and those by which it learns about the server."""
 
 import asyncio
+import itertools
 import logging
 import math
-from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from typing import Annotated, Literal
 
 import msgspec
@@ -18,16 +18,17 @@ from monoserve.api.encoding import json_response
 from monoserve.api.errors import Forbidden, TooLarge
 from monoserve.api.large_json import JsonText
 from monoserve.api.service import SERVICE
-from monoserve.core.errors import InvalidRequest, NotEnoughMemory, WrongState
-from monoserve.device.group import Group, GroupFailed
+from monoserve.core.errors import InvalidRequest, NotEnoughMemory, StartupError, WrongState
+from monoserve.device.group import Group
 from monoserve.engine.build import LoadedModel
 from monoserve.engine.control import Parts
 from monoserve.models.shards import DTYPES
-from monoserve.runner.weight_transfer import ALIGNMENT, BUFFER_BYTES, Announced, Packing, WeightTransferConfig, receive
+from monoserve.runner.weight_transfer import ALIGNMENT, BUFFER_BYTES, Announced, Arriving, Packing, WeightTransferConfig
 
 log = logging.getLogger(__name__)
 
 _DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in DTYPES.values()}
+_NUMBERS = itertools.count()  # of trainers
 _Rank = Annotated[int, Meta(ge=0, lt=2**16)]
 _Size = Annotated[int, Meta(ge=0, lt=2**48)]
 
@@ -43,7 +44,7 @@ class _Packed(Struct, kw_only=True, forbid_unknown_fields=True):
 class InitInfo(_Packed):
     master_address: Annotated[str, Meta(pattern=r"^[\w.:-]+$", max_length=255)]
     master_port: Annotated[int, Meta(ge=1, le=65535)]
-    rank_offset: Annotated[int, Meta(ge=1)]  # this server's rank
+    rank_offset: Annotated[int, Meta(ge=1)]  # the place of this server's rank 0
     world_size: _Rank
     # With these two, vLLM plans its loading. They change nothing on the wire.
     use_load_plan: bool = False
@@ -78,6 +79,9 @@ class Trainer:
 
     def __init__(self, model: LoadedModel, config: WeightTransferConfig, info: InitInfo) -> None:
         self.group = Group(model.engine.executor.device.type, config.timeout)
+        self._others, number = model.engine.executor.others, next(_NUMBERS)
+        self._others.tell("weights.meet_trainer", number, config.timeout)
+        self.group.when_closed(lambda: self._others.tell("weights.leave_trainer", number))
         self.parts: Parts | None = None
         self._model, self._info, self._packing = model, info, config.packing
         self._last: dict[int, list[Announced]] = {}  # by the sender's rank
@@ -88,8 +92,9 @@ class Trainer:
         async with self._turn():
             place = info.master_address, info.master_port, info.rank_offset, info.world_size
             try:
-                await asyncio.to_thread(self.group.join, *place)
-            except GroupFailed as error:
+                await asyncio.to_thread(self._join, *place)
+            except StartupError as error:
+                self.group.close()
                 raise InvalidRequest(f"{error}. Can this server reach the trainer there?", "init_info") from None
             # A trainer reads the reply only after it has joined, so an earlier refusal would look like a hang.
             if info.packed and not self._packing:
@@ -103,6 +108,10 @@ class Trainer:
         log.info("Joined the trainer at %s:%d as rank %d of %d", *place)
         self.group.when_closed(lambda: log.info("Left the trainer at %s:%d", *place[:2]))
 
+    def _join(self, host: str, port: int, rank: int, size: int) -> None:
+        with self._others.alongside("weights.join_trainer", host, port, rank, size):
+            self.group.join(host, port, rank, size)
+
     async def receive(self, read_body: Callable[[], Awaitable[bytes]]) -> None:
         async with self._turn():
             try:
@@ -111,12 +120,11 @@ class Trainer:
             except Exception:
                 self.group.close()  # whatever the trainer broadcasts now could be taken for a later update
                 raise
-            arriving = receive(self.group, tensors, self._packing_of(info), info.src)
+            arriving = Arriving(self.group, self._others, tensors, self._packing_of(info), info.src)
             try:
                 await self._model.control.write_part(self.parts, arriving)
             except (InvalidRequest, NotEnoughMemory, WrongState):
-                with suppress(GroupFailed):  # the trainer reads the refusal only after its last broadcast
-                    await asyncio.to_thread(deque, arriving, 0)
+                await asyncio.to_thread(arriving.discard)
                 raise
 
     @asynccontextmanager
@@ -165,8 +173,9 @@ LINK = web.AppKey("link", Link)
 async def init(http: web.Request) -> web.Response:
     info = (await read_arguments(http, InitBody)).init_info
     model, link, config = http.app[SERVICE].model, http.app[LINK], _config(http)
-    if info.rank_offset >= info.world_size:
-        raise InvalidRequest("rank_offset is this server's rank, and must be below world_size", "init_info")
+    if info.rank_offset + (ranks := model.settings.parallel.num_ranks) > info.world_size:
+        rule = f"rank_offset is the first of this server's {ranks} ranks, and all must be below world_size"
+        raise InvalidRequest(rule, "init_info")
     link.close()
     link.trainer = Trainer(model, config, info)
     await link.trainer.join()
@@ -198,7 +207,7 @@ async def finish(http: web.Request) -> web.Response:
 
 
 async def world_size(http: web.Request) -> web.Response:
-    return json_response({"world_size": 1})
+    return json_response({"world_size": http.app[SERVICE].model.settings.parallel.num_ranks})
 
 
 async def server_info(http: web.Request) -> web.Response:
@@ -219,7 +228,11 @@ async def server_info(http: web.Request) -> web.Response:
     lora_config = {"max_loras": adapters.max_loras, "max_lora_rank": adapters.max_lora_rank}
     config = {
         "model_config": model_config,
-        "parallel_config": {f"{kind}_parallel_size": 1 for kind in ("tensor", "pipeline", "data")},
+        "parallel_config": {
+            "tensor_parallel_size": settings.parallel.tensor_parallel_size,
+            "pipeline_parallel_size": settings.parallel.pipeline_parallel_size,
+            "data_parallel_size": 1,
+        },
         "lora_config": lora_config if adapters.enable_lora else None,
         "weight_transfer_config": msgspec.to_builtins(model.weight_transfer),
     }

@@ -36,7 +36,7 @@ def read_settings(parser: argparse.ArgumentParser, arguments: list[str]) -> Sett
 
 def load_service(settings: Settings) -> "Service":
     """Loads the model, and tunes the interpreter for running it."""
-    _prepare()
+    prepare_interpreter()
     may_use_gpu = settings.model.device != "cpu" and create_context_early()
     gc.disable()  # imports leave little garbage, and searching for it takes about a seventh of their time
 
@@ -60,7 +60,7 @@ def load_service(settings: Settings) -> "Service":
     return service
 
 
-def _prepare() -> None:
+def prepare_interpreter() -> None:
     from tqdm import tqdm
 
     with suppress(ValueError, OSError):  # each stream is a file descriptor, and the usual soft limit is 1024

@@ -6,6 +6,7 @@ import signal
 from typing import TYPE_CHECKING
 
 from monoserve.api.listener import bind, load_certificate, url_of
+from monoserve.commands.node import run_headless
 from monoserve.commands.process import STOP_SIGNALS, exit_now, load_service, read_settings, run_loop
 from monoserve.core.capacity import Capacity
 from monoserve.observe.phases import end_phase, phase_seconds
@@ -21,6 +22,9 @@ def main(arguments: list[str]) -> None:
         signal.signal(number, lambda *_: exit_now(0))
     parser = argparse.ArgumentParser("monoserve serve", usage="monoserve serve MODEL [flags]", allow_abbrev=False)
     settings = read_settings(parser, arguments)
+    if settings.parallel.node_rank:
+        run_headless(settings)
+        return
 
     listener = bind(settings.server.host, settings.server.port)
     tls = load_certificate(settings.server)
@@ -60,6 +64,8 @@ def _summary(service: "Service", seconds: float, url: str) -> dict[str, str]:
     device = (
         torch.cuda.get_device_name() if executor.device.type == "cuda" else f"CPU, {torch.get_num_threads()} threads"
     )
+    if (ranks := service.model.settings.parallel.num_ranks) > 1:
+        device = f"{ranks} ranks, each on {device}"
     return {
         "Model": f"{', '.join(service.names)} ({service.model.config.architecture})",
         "Device": f"{device}, {str(executor.dtype).removeprefix('torch.')}",

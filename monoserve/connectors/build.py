@@ -8,10 +8,11 @@ from contextlib import ExitStack
 from monoserve.connectors.events.wire import read_config
 from monoserve.connectors.hidden.saver import SAVE, WITH_OUTPUT, Saver
 from monoserve.connectors.host_tier import HostTier
-from monoserve.connectors.interfaces import LOOPBACK, Address, server_address
+from monoserve.connectors.interfaces import LOOPBACK, Address, resolve, server_address
 from monoserve.connectors.nixl.identity import Model
 from monoserve.connectors.nixl.params import FOR_CONSUMER, FOR_PRODUCER
 from monoserve.connectors.nixl.settings import resolve_settings
+from monoserve.connectors.protocol import ONE_GPU_ONLY
 from monoserve.connectors.roles import BaseConnector
 from monoserve.connectors.vllm_config import Folded, fold_configs
 from monoserve.core.errors import StartupError
@@ -38,7 +39,7 @@ def build_connectors(
     connectors = _saver(folded, config, is_offline, settings.engine.stall_timeout)
     undo.callback(close_connectors, connectors)
     if size := folded.settings.kv_offload_gb:
-        connectors.append(HostTier(size))
+        connectors.append(HostTier(size, settings.parallel.nnodes))
     for name, arguments in folded.own:
         connectors.append(_own(name, arguments))
     for connector in connectors:
@@ -89,6 +90,8 @@ def _check_needs(connector: BaseConnector, config: ModelConfig, settings: Settin
         raise StartupError(f"there are no hidden states of layer {wrong[0]}: ids run from 0, the embedding, to {last}")
     if list(layers) != sorted(set(layers)):
         raise StartupError(f"{type(connector).__name__} must name its hidden layers in rising order, each once")
+    if connector.needs.evicted_blocks and settings.parallel.num_ranks > 1 and not isinstance(connector, HostTier):
+        raise StartupError(f"{type(connector).__name__} is refused: {ONE_GPU_ONLY}")
     if connector.needs.evicted_blocks and not settings.scheduler.enable_prefix_caching:
         tier = "--kv-offload-gb" if isinstance(connector, HostTier) else type(connector).__name__
         raise StartupError(f"{tier} keeps what the prefix cache evicts; drop --no-enable-prefix-caching, or that")
@@ -100,7 +103,7 @@ def _nixl(
     if transfer.kv_role == "none":
         return []
     # Imported only here, since these modules import aiohttp, which an LLM does not otherwise need.
-    from monoserve.connectors.nixl.agent import Agent
+    from monoserve.connectors.nixl.agents import Agents
     from monoserve.connectors.nixl.consumer import Consumer
     from monoserve.connectors.nixl.handshake import Credentials
     from monoserve.connectors.nixl.library import import_nixl
@@ -109,10 +112,11 @@ def _nixl(
     model, connectors = Model(settings.source.model, config.vocab_size, arithmetic_of(config)), list[BaseConnector]()
     credentials = Credentials(settings.server)
     if transfer.kv_role in ("producer", "both"):
-        connectors.append(Producer(transfer, model, Agent(), credentials))
+        connectors.append(Producer(transfer, model, Agents("producer", transfer, str(server)), credentials))
     if transfer.kv_role in ("consumer", "both"):
-        connectors.append(Consumer(transfer, model, Agent(), credentials))
-    import_nixl(on_gpu, transfer, server)
+        connectors.append(Consumer(transfer, model, Agents("consumer", transfer, str(server)), credentials))
+    own = resolve(settings.parallel.master_addr) if settings.parallel.nnodes > 1 else LOOPBACK
+    import_nixl(on_gpu, transfer, server, own)  # now, so that a missing package is reported before the weights load
     return connectors
 
 

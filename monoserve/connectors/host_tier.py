@@ -3,27 +3,33 @@
 Every copy runs on the transfer stream, whose order makes locks unnecessary: a place in host memory counts as filled, or
 as free again, from the moment the copy is queued. Pages are copied shortly before their eviction, so that a step seldom
 waits.
+
+With several GPUs, each rank keeps its own part of a page, at the same place of its own host memory.
 """
 
 import asyncio
 import logging
 from collections import OrderedDict
-from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import asynccontextmanager
 
 import torch
-from torch import Tensor
 
 from monoserve.connectors.protocol import EngineView
 from monoserve.connectors.roles import Tier
 from monoserve.core.cache import CPU, GPU, BlockKey, CacheChange
 from monoserve.core.errors import StartupError
-from monoserve.device.memory import GIB, copy_across
+from monoserve.device.memory import GIB, copy_across, free_and_total
 from monoserve.device.pinned import HostArray
 from monoserve.device.streams import Event
 from monoserve.observe.labels import label
+from monoserve.ranks.answering import in_line
+from monoserve.runner.pool import RankPool
 
 log = logging.getLogger(__name__)
+
+Pairs = list[tuple[int, int]]  # the target and the source of each page
 
 _AHEAD_STEPS = 2  # pages are copied ahead if this many of the largest steps would evict them
 # The GPU's copy engine finishes what one stream has queued before it turns to another, so a step's tokens wait for a
@@ -33,30 +39,71 @@ _BATCH_BYTES = 2**25
 _TAIL_BYTES = 3 * 2**25
 
 
+class HostPages:
+    """One rank's host memory, and its copies."""
+
+    def __init__(self, pool: RankPool) -> None:
+        self._pool = pool
+        self._memory: HostArray | None = None
+
+    def page_bytes(self) -> int:
+        return self._pool.pages[0].nbytes
+
+    def allocate(self, count: int, size_gib: float) -> None:
+        pages = self._pool.pages
+        try:
+            self._memory = HostArray((count, *pages.shape[1:]), pages.dtype, pages.device)
+        except torch.OutOfMemoryError:
+            raise StartupError(f"--kv-offload-gb {size_gib:g} is more than the host has free; lower it") from None
+
+    def free(self) -> None:
+        if self._memory:
+            self._memory.free()
+
+    @in_line
+    def copy(self, to_host: bool, pairs: Pairs) -> Future[None]:
+        return self._pool.copy_for_rank_0(self.copier(to_host, pairs))
+
+    def copier(self, to_host: bool, pairs: Pairs) -> Callable[[], None]:
+        assert self._memory
+        host, pool = self._memory.tensor, self._pool.pages
+        name, target, source = ("offload", host, pool) if to_host else ("recall", pool, host)
+
+        def work() -> None:
+            with label(f"transfer: {name}"):
+                for to, origin in pairs:
+                    copy_across(target[to], source[origin])
+
+        return work
+
+
 class HostTier(Tier):
     takes_spare_pages = False
 
-    def __init__(self, size_gib: float) -> None:
-        self._size_gib = size_gib
+    def __init__(self, size_gib: float, num_machines: int = 1) -> None:
+        """The size is that of all ranks together."""
+        self._size_gib, self._num_machines = size_gib, num_machines
         self._places: OrderedDict[bytes, tuple[int, BlockKey]] = OrderedDict()  # by hash, in the order of eviction
         self._leaving: dict[int, tuple[int, Event]] = {}  # by page of the pool: the number and event of its last copy
         self._num_loads = 0
         self._moved = asyncio.Event()
 
     def attach(self, engine: EngineView) -> None:
-        self._engine, self._figures, capacity, pool = engine, engine.metrics.host_tier, engine.capacity, engine.pool
-        page_bytes = pool[0].nbytes
+        self._engine, self._figures, capacity = engine, engine.metrics.host_tier, engine.capacity
+        self._own, self._others = HostPages(engine.rank_pool), engine.other_ranks
+        sizes = [self._own.page_bytes(), *self._others.call("host_tier.page_bytes", returns=int).result()]
+        page_bytes = sum(sizes)
         if not (count := int(self._size_gib * GIB) // page_bytes):
             raise StartupError(f"--kv-offload-gb {self._size_gib:g} is less than one page, of {page_bytes:,} bytes")
-        try:
-            self._memory = HostArray((count, *pool.shape[1:]), pool.dtype, pool.device)
-        except torch.OutOfMemoryError:
-            raise StartupError(f"--kv-offload-gb {self._size_gib:g} is more than the host has free; lower it") from None
+        if count * page_bytes // self._num_machines > free_and_total(torch.device("cpu"))[0]:  # or each would find room
+            raise StartupError(f"--kv-offload-gb {self._size_gib:g} is more than the host has free; lower it")
+        with self._others.alongside("host_tier.allocate", count, self._size_gib):
+            self._own.allocate(count, self._size_gib)
         self._size = self._figures.capacity = count
         self._free = list(reversed(range(count)))
         tables = len(capacity.policies)
         self._ahead = min(capacity.pages_for(_AHEAD_STEPS * capacity.max_num_batched_tokens), count // 2)
-        self._batch, self._tail = max(_BATCH_BYTES // page_bytes, 1), _TAIL_BYTES // page_bytes
+        self._batch, self._tail = max(_BATCH_BYTES // max(sizes), 1), _TAIL_BYTES // max(sizes)
         log.info(
             "The host tier holds %s tokens in %s pages", f"{count // tables * capacity.block_size:,}", f"{count:,}"
         )
@@ -70,8 +117,8 @@ class HostTier(Tier):
             task.cancel()
 
     def close(self) -> None:
-        if hasattr(self, "_memory"):
-            self._memory.free()
+        if hasattr(self, "_own"):
+            self._own.free()
 
     def pool_moved(self) -> None:
         self._moved.set()
@@ -82,7 +129,9 @@ class HostTier(Tier):
             self._engine.fence(max(copies, key=lambda copy: copy[0])[1])
 
     async def spill(self) -> None:
-        await self._store_slowly(list(self._engine.next_evictions(len(self._engine.pool)).values())[-self._size :])
+        await self._store_slowly(
+            list(self._engine.next_evictions(self._engine.capacity.num_blocks).values())[-self._size :]
+        )
 
     def count_blocks(self, hashes: Sequence[bytes]) -> int:
         count = next((index for index, each in enumerate(hashes) if each not in self._places), len(hashes))
@@ -94,8 +143,8 @@ class HostTier(Tier):
         if not (count := self.count_blocks(hashes)):
             return 0
         pairs = [(page, self._places[each][0]) for each, page in zip(hashes[:count], blocks, strict=False)]
-        pool, split = self._engine.pool, max(count - self._tail, 0)
-        head, tail = (self._copy("recall", pool, self._memory.tensor, part) for part in (pairs[:split], pairs[split:]))
+        split = max(count - self._tail, 0)
+        head, tail = self._copy(False, pairs[:split]), self._copy(False, pairs[split:])
         self._num_loads += 1
         try:
             await head.wait()
@@ -151,7 +200,7 @@ class HostTier(Tier):
             stored.append(key)
         if not pairs:
             return None
-        copy = self._copy("offload", self._memory.tensor, self._engine.pool, pairs)
+        copy = self._copy(True, pairs)
         self._leaving |= dict.fromkeys((page for _, page in pairs), (self._figures.stored, copy))
         self._figures.held = len(places)
         self._figures.stored += len(stored)
@@ -159,10 +208,8 @@ class HostTier(Tier):
         self._engine.announce(CacheChange("stored", CPU, stored[::-1]))
         return copy
 
-    def _copy(self, name: str, target: Tensor, source: Tensor, pairs: Iterable[tuple[int, int]]) -> Event:
-        def work() -> None:
-            with label(f"transfer: {name}"):
-                for to, origin in pairs:
-                    copy_across(target[to], source[origin])
-
-        return self._engine.transfer(work)
+    def _copy(self, to_host: bool, pairs: Pairs) -> Event:
+        work = self._own.copier(to_host, pairs)
+        if not self._others.count:
+            return self._engine.transfer(work)
+        return self._engine.rank_pool.copy_with_others(work, self._others.call("host_tier.copy", to_host, pairs))

@@ -17,9 +17,16 @@ from monoserve.core.request import Request
 from monoserve.core.sampling import SamplingParams
 from monoserve.device.streams import Event
 from monoserve.observe.metrics import Metrics
+from monoserve.ranks.others import OtherRanks
+from monoserve.runner.pool import RankPool
 from monoserve.scheduler.hidden_ring import HiddenSpan
 
 Params = Mapping[str, Any]
+
+ONE_GPU_ONLY = (
+    "a connector of your own cannot move pages of a model on several GPUs, since it would see only rank 0's part of "
+    "each; use --kv-offload-gb or --kv-role, or one GPU"
+)
 
 
 class WeightsId(NamedTuple):
@@ -155,8 +162,15 @@ class EngineView(Protocol):
     def pool(self) -> Tensor:
         """[page, element], in the KV cache's dtype. Each page is contiguous. The address holds until `release_pool`.
 
-        The served model's KV comes first in a page, and an EAGLE head's follows it.
+        The served model's KV comes first in a page, and an EAGLE head's follows it. With several GPUs, it raises.
         """
+
+    @property
+    def rank_pool(self) -> RankPool:
+        """Rank 0's part of the pool. Like `other_ranks`, it is for monoserve's own connectors, and may change."""
+
+    @property
+    def other_ranks(self) -> OtherRanks: ...
 
     def share(self, blocks: list[int]) -> None:
         """Takes a hold on pages that someone holds already."""

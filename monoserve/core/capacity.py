@@ -26,6 +26,7 @@ class Capacity:
     max_logprobs: int
     max_depth: int = 0  # draft tokens of one sequence in a step
     groups: tuple[CacheGroup, ...] = ONE_GROUP
+    num_stages: int = 1  # of the pipeline
 
     @cached_property
     def policies(self) -> tuple[Policy, ...]:

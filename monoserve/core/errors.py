@@ -68,6 +68,10 @@ class TransferFailed(Exception):
     """
 
 
+class PeerError(Exception):
+    """A prefill server did not deliver what was asked of it. A later attempt may succeed."""
+
+
 class SaveFailed(Exception):
     """A request's hidden states could not be saved, and its partial files are removed.
 

@@ -17,7 +17,7 @@ import msgspec
 
 from monoserve.core.errors import StartupError
 from monoserve.core.files import read_yaml
-from monoserve.core.settings import Settings
+from monoserve.core.settings import ParallelSettings, Settings
 from monoserve.core.vllm_flags import REPEATING, VLLM_FLAGS, is_harmless, judge
 
 log = logging.getLogger(__name__)
@@ -171,7 +171,27 @@ def make_settings(values: Mapping[str, Any]) -> Settings:
             groups[_FLAGS[name].group][name] = converted
     for note in notes:
         log.warning("%s", note)  # a process that uses `LLM` may have no log handler, and would then drop lower levels
-    return Settings(**{name: group(**groups[name]) for name, group in _GROUPS.items()})
+    settings = Settings(**{name: group(**groups[name]) for name, group in _GROUPS.items()})
+    _check_ranks(settings.parallel, values.get("distributed_executor_backend"))
+    return settings
+
+
+def _check_ranks(parallel: ParallelSettings, backend: object) -> None:
+    ranks, nodes = parallel.num_ranks, parallel.nnodes
+    if ranks % nodes:
+        raise StartupError(
+            f"--nnodes {nodes} does not divide the {ranks} ranks, which are --tensor-parallel-size times "
+            "--pipeline-parallel-size"
+        )
+    if parallel.node_rank >= nodes:
+        raise StartupError(f"--node-rank {parallel.node_rank} must be below --nnodes {nodes}")
+    if parallel.headless and not parallel.node_rank:
+        raise StartupError("--headless is for machines with a --node-rank above 0, since machine 0 serves HTTP")
+    if ranks > 1 and backend == "external_launcher":  # each of the launcher's processes would start all the ranks
+        raise StartupError(
+            "with external_launcher, each process has one GPU. Leave the parallel sizes at 1, or run `monoserve serve` "
+            "with them on GPUs of its own"
+        )
 
 
 def read_json_flag(given: Mapping[str, Any], kind: type[T], what: str, example: str = "") -> T:

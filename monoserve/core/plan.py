@@ -1,7 +1,7 @@
 """What the scheduler asks of one step, and what the step gives back.
 
-A plan is plain data: numbers, bytes and containers of those. It refers to no request, grammar or tensor, so that a
-worker in another process could be sent it.
+A plan is plain data: numbers, bytes and containers of those. It refers to no request, grammar or tensor, so that it
+can be sent to other ranks.
 """
 
 from collections.abc import Mapping, Sequence
@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from msgspec import Struct
 
 from monoserve.core.outputs import Logprobs
-from monoserve.core.request import Bans, Request
+from monoserve.core.request import Bans, Request, Tokens
 
 # Arriving prompts are hashed and uploaded whole, on the event loop, even where the cache spares computing them. A plan
 # stops looking at further ones once it has seen this many tokens.
@@ -38,7 +38,7 @@ class RowSampling(Struct, frozen=True):
         params = request.params
         return cls(
             temperature=params.temperature,
-            top_k=params.top_k,
+            top_k=min(max(params.top_k, 0), 2**31 - 1),
             top_p=params.top_p,
             min_p=params.min_p,
             seed=request.seed,
@@ -56,7 +56,7 @@ class Arrival(Struct, frozen=True):
     """A request takes a row, for the first time or after a preemption."""
 
     row: int
-    prompt: Sequence[int]
+    prompt: Tokens
     output: Sequence[int]  # generated before the preemption
     num_computed: int  # tokens whose KV is in the pool already
     sampling: RowSampling
@@ -92,7 +92,7 @@ class PromptSpan(Struct, frozen=True):
 
     member: int
     offset: int  # within the member's tokens in this step
-    targets: Sequence[int]
+    targets: Tokens
     num_logprobs: int
 
 
@@ -149,6 +149,8 @@ class Plan(Struct, frozen=True):
     drafting: Drafting = NO_DRAFTS
     shared: tuple[SharedRun, ...] = ()
     snapshots: tuple[Snapshot, ...] = ()
+    # In a pipeline, it needs no token of this many steps before it, so it can follow them through the stages at once.
+    lag: int = 0
 
     @property
     def num_sampled(self) -> int:

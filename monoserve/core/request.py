@@ -4,7 +4,7 @@ import struct
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from monoserve.core.adapter import Adapter
 from monoserve.core.sampling import SamplingParams
@@ -15,6 +15,12 @@ _SPELLING = {"include_stop_str_in_output", "skip_special_tokens", "detokenize", 
 _OTHERS = {"n", "extra_args", "thinking_token_budget"}  # a budget that can is seen in `Request.thinking_budget`
 _FIRST_TOKEN_FIELDS = {field.name for field in fields(SamplingParams)} - _ENDING - _SPELLING - _OTHERS
 _SLICE = 2**14  # tokens to pack at a time, because packing holds the GIL
+
+# Usually an array, which travels to other ranks as its bytes. msgspec would accept only a list for a sequence.
+if TYPE_CHECKING:
+    Tokens: TypeAlias = Sequence[int]
+else:
+    Tokens = Any
 
 
 def pack_tokens(tokens: Sequence[int]) -> "array[int]":
@@ -35,7 +41,7 @@ class Bans(NamedTuple):
     """What `allowed_token_ids` and `bad_words` forbid."""
 
     allowed: bytes  # token t is bit t % 8 of byte t // 8; empty if all are allowed
-    bad_words: Sequence[int]  # the tokens of one word after another, with each word's last token t written as ~t
+    bad_words: Tokens  # the tokens of one word after another, with each word's last token t written as ~t
 
 
 @dataclass(frozen=True, slots=True)

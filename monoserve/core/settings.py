@@ -7,6 +7,7 @@ from msgspec import Meta
 
 Count = Annotated[int, Meta(ge=1)]
 Seconds = Annotated[float, Meta(gt=0, le=86400)]
+Ranks = Annotated[int, Meta(ge=1, le=1024)]
 Writers = Annotated[int, Meta(ge=1, le=256)]
 JsonObject = dict[str, Any]
 Keys = tuple[Annotated[str, Meta(min_length=1)], ...]
@@ -50,7 +51,8 @@ class ModelSettings:
         default="auto", metadata=about("auto is the model's dtype; fp8 holds twice the tokens of 16-bit KV")
     )
     cpu_offload_gb: Annotated[float, Meta(ge=0, le=2**30)] = field(
-        default=0, metadata=about("GiB of the weights that stay in host memory, where the GPU reads them in each step")
+        default=0,
+        metadata=about("GiB of each GPU's weights that stay in host memory, where it reads them in each step"),
     )
     load_format: Literal["auto", "safetensors", "dummy"] = field(
         default="auto", metadata=about("dummy makes random weights")
@@ -64,6 +66,37 @@ class ModelSettings:
         default="raw_logprobs",
         metadata=about("processed values are taken after bias, penalties, temperature, top-k and top-p"),
     )
+
+
+@dataclass(frozen=True)
+class ParallelSettings:
+    """One model on several GPUs"""
+
+    tensor_parallel_size: Ranks = field(default=1, metadata=about("GPUs that divide each layer", also="-tp"))
+    pipeline_parallel_size: Ranks = field(
+        default=1, metadata=about("stages, each with some of the layers and GPUs of its own", also="-pp")
+    )
+    pipeline_layer_partition: tuple[Count, ...] = field(
+        default=(),
+        metadata=about("the layers of each stage, such as 42,38 (default: balanced)", env="VLLM_PP_LAYER_PARTITION"),
+    )
+    decode_context_parallel_size: Ranks = field(
+        default=1, metadata=about("GPUs that divide a KV head's tokens, instead of each holding a copy", also="-dcp")
+    )
+    enable_expert_parallel: bool = field(
+        default=False, metadata=about("give each GPU whole experts, instead of a slice of every one", also="-ep")
+    )
+    nnodes: Ranks = field(default=1, metadata=about("machines, each of which runs this command", also="-n"))
+    node_rank: Annotated[int, Meta(ge=0)] = field(
+        default=0, metadata=about("this machine's number; machine 0 serves HTTP", also="-r")
+    )
+    master_addr: str = field(default="127.0.0.1", metadata=about("the address at which the others reach machine 0"))
+    master_port: Annotated[int, Meta(ge=0, le=65535)] = field(default=29501, metadata=about("the port at that address"))
+    headless: bool = field(default=False, metadata=about("serve no HTTP, which any --node-rank above 0 implies"))
+
+    @property
+    def num_ranks(self) -> int:
+        return self.tensor_parallel_size * self.pipeline_parallel_size
 
 
 @dataclass(frozen=True)
@@ -333,6 +366,7 @@ class Settings:
     source: SourceSettings = field(default_factory=SourceSettings)
     server: ServerSettings = field(default_factory=ServerSettings)
     model: ModelSettings = field(default_factory=ModelSettings)
+    parallel: ParallelSettings = field(default_factory=ParallelSettings)
     adapters: AdapterSettings = field(default_factory=AdapterSettings)
     capacity: CapacitySettings = field(default_factory=CapacitySettings)
     scheduler: SchedulerSettings = field(default_factory=SchedulerSettings)

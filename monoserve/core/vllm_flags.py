@@ -30,39 +30,34 @@ class _Group:
 _GROUPS = (
     # Where it runs
     _Group(
-        "monoserve runs on one GPU",
-        "start a server for each GPU behind a router, or make room with --quantization fp8 or --cpu-offload-gb",
+        "monoserve runs one copy of a model, divided by -tp, -pp and -dcp",
+        "use those, or start a server for each copy behind a router",
         only={
-            "tensor-parallel-size": [1],
-            "pipeline-parallel-size": [1],
             "data-parallel-size": [1],
             "data-parallel-size-local": [1],
-            "decode-context-parallel-size": [1],
             "prefill-context-parallel-size": [1],
-            "nnodes": [1],
-            "node-rank": [0],
             "data-parallel-rank": [0],
             "data-parallel-start-rank": [0],
-            "headless": [False],
             "data-parallel-hybrid-lb": [False],
             "data-parallel-external-lb": [False],
             "data-parallel-multi-port-external-lb": [False],
             "enable-elastic-ep": [False],
         },
-        switches="""enable-expert-parallel enable-ep-weight-filter enable-eplb enable-dbo disable-custom-all-reduce
+        switches="""enable-ep-weight-filter enable-eplb enable-dbo disable-custom-all-reduce
         disable-nccl-for-dp-synchronization fully-sharded-loras aggregate-engine-logging""",
-        options="""master-addr master-port distributed-timeout-seconds cpu-distributed-timeout-seconds dcp-comm-backend
+        options="""distributed-timeout-seconds cpu-distributed-timeout-seconds dcp-comm-backend
         dcp-kv-cache-interleave-size cp-kv-cache-interleave-size data-parallel-address data-parallel-rpc-port
         data-parallel-backend data-parallel-supervisor-port dp-supervisor-probe-interval-s dp-supervisor-probe-timeout-s
         dp-supervisor-probe-failure-threshold all2all-backend ubatch-size dbo-decode-token-threshold
         dbo-prefill-token-threshold eplb-config expert-placement-strategy max-parallel-loading-workers""",
     ),
     _Group(
-        "monoserve is one process, with no workers and no Ray",
+        "monoserve starts a process for each GPU by itself, with no Ray",
+        "drop it; for several machines, use --nnodes",
         only={"distributed-executor-backend": ["mp", "uni", "external_launcher"], "ray-workers-use-nsight": [False]},
         options="api-server-count renderer-num-workers",
     ),
-    _Group("monoserve takes the first visible GPU", "set CUDA_VISIBLE_DEVICES", only={"device-ids": []}),
+    _Group("monoserve takes the first visible GPUs", "set CUDA_VISIBLE_DEVICES", only={"device-ids": []}),
     _Group(
         "monoserve does not bind itself to cores",
         "start it under numactl",
@@ -300,9 +295,6 @@ _LISTS = """allowed-media-domains ignore-patterns cudagraph-capture-sizes collec
 numa-bind-cpus kv-cache-dtype-skip-layers cpu-offload-params offload-params lora-target-modules logits-processors
 middleware"""
 _SHORT = {
-    "tensor-parallel-size": "-tp",
-    "pipeline-parallel-size": "-pp",
-    "decode-context-parallel-size": "-dcp",
     "prefill-context-parallel-size": "-pcp",
     "data-parallel-size": "-dp",
     "data-parallel-rank": "-dpn",
@@ -314,9 +306,6 @@ _SHORT = {
     "data-parallel-hybrid-lb": "-dph",
     "data-parallel-external-lb": "-dpe",
     "data-parallel-multi-port-external-lb": "-dpm",
-    "enable-expert-parallel": "-ep",
-    "nnodes": "-n",
-    "node-rank": "-r",
     "api-server-count": "-asc",
     "compilation-config": "-cc",
     "attention-config": "-ac",

@@ -50,6 +50,10 @@ class Streams:
         kind = _CudaStream if device.type == "cuda" else _CpuStream
         return cls(kind("compute"), kind("copy"), kind("transfer"))
 
+    def synchronize(self) -> None:
+        for stream in (self.compute, self.copy, self.transfer):
+            stream.run(lambda: None).synchronize()
+
     def close(self) -> None:
         for stream in (self.compute, self.copy, self.transfer):
             stream.close()

@@ -7,6 +7,7 @@ from functools import partial, reduce
 from pathlib import Path
 
 from monoserve.connectors.build import build_connectors
+from monoserve.core.errors import StartupError
 from monoserve.core.memory_budget import MemoryBudget
 from monoserve.core.needs import Needs
 from monoserve.core.piece_cache import PieceCache
@@ -32,8 +33,9 @@ from monoserve.observe.metrics import AdapterLoad, Load, Metrics
 from monoserve.observe.phases import end_phase
 from monoserve.observe.profile_options import read_profiler_config
 from monoserve.observe.profiler import Profiler
-from monoserve.runner.build import build_executor
+from monoserve.runner.build import build_executor, choose_share
 from monoserve.runner.executor import Executor
+from monoserve.runner.parallel.build import RankZero
 from monoserve.runner.speculation.build import choose_drafter
 from monoserve.runner.step_time import Rates, StepTimeModel
 from monoserve.runner.weight_transfer import WeightTransferConfig, read_weight_transfer
@@ -83,6 +85,8 @@ def load_model(settings: Settings, is_offline: bool = False, owns_process: bool 
     `owns_process` promises that the engine will run on this thread, and that nothing else in the process uses the GPU.
     """
     loop = load_loop(settings.engine.engine_loop)
+    if settings.parallel.node_rank:
+        raise StartupError("on a machine with a --node-rank above 0, run `monoserve serve`")
     settings, checkpoint = find_target(settings)
     source, speculation = settings.source, read_speculation(settings.speculation)
     config = read_config(checkpoint.folder, settings.model.hf_overrides)
@@ -106,9 +110,11 @@ def load_model(settings: Settings, is_offline: bool = False, owns_process: bool 
         import_nccl()  # a trainer would learn that it is lacking only after a long wait
     adapters = Adapters(settings)
     drafter_builder = choose_drafter(speculation, source, config, text_folder)
+    share = choose_share(config, settings, drafter_builder)
 
     # An LLM's caller may try again after a failure, and needs the ports and the memory back while it holds the error.
     with ExitStack() as undo:
+        rank_0 = RankZero(settings, share, undo) if share.num_ranks > 1 else None
         budget = MemoryBudget() if is_offline else MemoryBudget(settings.server.request_memory_bytes)
         grammars = GrammarCompiler(tokenizer, config.vocab_size, eos_tokens, settings.text.grammar_timeout, budget)
         undo.callback(grammars.close)
@@ -117,9 +123,13 @@ def load_model(settings: Settings, is_offline: bool = False, owns_process: bool 
         needs = reduce(operator.or_, (connector.needs for connector in connectors), Needs())
         # A thread that waited for the whole GPU, as a connector's or NCCL's may, would spoil a capture.
         defers_graphs = owns_process and not connectors and not weight_transfer
-        executor, cost, drafter = build_executor(
-            checkpoint, config, settings, needs, drafter_builder, memory, defers_graphs
-        )
+        if rank_0:
+            executor, cost, drafter = rank_0.build(checkpoint, config, needs, drafter_builder, memory)
+        else:
+            executor, cost, drafter = build_executor(
+                checkpoint, config, settings, needs, drafter_builder, memory, defers_graphs
+            )
+        profiler.others = executor.others
         undo.callback(adapters.close)
         adapters.attach(executor.control)
         grammars.vocabulary.result()
@@ -128,10 +138,11 @@ def load_model(settings: Settings, is_offline: bool = False, owns_process: bool 
             executor.capacity, config.vocab_size, eos_tokens, settings.model.seed, tokenizer, reply_format
         )
         tiers = tiers_among(connectors)
+        rates = Rates.of(executor.device)
         scheduler = Scheduler(
             executor.capacity,
             settings.scheduler,
-            StepTimeModel(Rates.of(executor.device), cost, drafter_builder.cost, settings.model.cpu_offload_gb),
+            StepTimeModel(rates, cost, drafter_builder.cost, settings.model.cpu_offload_gb, share.tp, share.pp),
             captures=bool(needs.hidden_layers),
             adapter_slots=settings.adapters.max_loras,
             drafter=drafter,
@@ -179,7 +190,8 @@ def _make_meter(settings: Settings, cost: CostModel, executor: Executor, schedul
         "enable_prefix_caching": caching,
         "gpu_memory_utilization": settings.capacity.gpu_memory_utilization,
     }
-    metrics = Metrics(settings.model_names[0], capacity.max_model_len, cache_config, peak_rates(executor.device), load)
+    flops, bandwidth = (settings.parallel.num_ranks * each for each in peak_rates(executor.device))
+    metrics = Metrics(settings.model_names[0], capacity.max_model_len, cache_config, (flops, bandwidth), load)
     if settings.adapters.enable_lora:
         metrics.adapter_load = lambda: AdapterLoad(settings.adapters.max_loras, *scheduler.table.adapter_names)
     if scheduler.speculation:

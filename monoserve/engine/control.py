@@ -249,11 +249,11 @@ class Control:
 
     def close(self) -> None:
         """Releases all memory for good. This blocks, and the engine must have stopped."""
+        self._engine.executor.end_ranks()  # first, since any thread may be waiting for one of them
         self._worker.shutdown()
         self._engine.executor.close()
         self._engine.adapters.close()
         close_connectors(self._engine.connections.connectors)  # before the pool goes, which they may have registered
-        self._residency.release(weights=True, kv=True)
         self._residency.close()
 
     @asynccontextmanager

@@ -164,6 +164,10 @@ class Engine:
 
     # For the engine loop
 
+    @property
+    def num_stages(self) -> int:
+        return self.executor.capacity.num_stages
+
     async def wait_for_work(self) -> None:
         await asyncio.sleep(0)  # even a loop that spins must not shut out HTTP and the watchdog
         while not self._has_work.is_set():
@@ -191,7 +195,7 @@ class Engine:
             return self.executor.launch(plan, self.connections.tiers.fences(), masked=self._masking.launched())
 
     async def commit(self, launched: Launched) -> None:
-        if launched.lacks_masks:
+        if launched.masked:
             await self._write_masks(launched)
         await self._subscribers.flusher.give_way_until(launched.landed)
         await self.executor.wait(launched)
@@ -349,13 +353,21 @@ class Engine:
                 log.exception("The engine has failed")
             self.fail(f"the engine has failed: {error!r}")
 
+    async def _watch_ranks(self) -> None:
+        if self.executor.others.count:
+            reason = await asyncio.shield(asyncio.wrap_future(self.executor.others.lost))
+            log.error("The engine has failed: %s", reason)
+            self.fail(f"the engine has failed: {reason}")
+            self.executor.abandon()
+
     async def _run_loop(self) -> None:
         await self._loop.run(self)
         raise RuntimeError("the engine loop returned")
 
     async def _run(self) -> None:
         watching, metering = self.watchdog.watch(self.wait_for_work, self.fail), self.meter.run(self.wait_for_work)
-        helpers = [asyncio.create_task(each) for each in (watching, metering, self._or_fail(self._capture_while_idle))]
+        capturing = self._or_fail(self._capture_while_idle)
+        helpers = [asyncio.create_task(each) for each in (watching, metering, capturing, self._watch_ranks())]
         try:
             await self._or_fail(self._run_loop)
         finally:

@@ -13,6 +13,10 @@ from monoserve.runner.executor import Launched
 class Steps(Protocol):
     """The calls that a loop makes. Every plan must be launched, and every launch committed, in planning order."""
 
+    @property
+    def num_stages(self) -> int:
+        """The stages of the pipeline. Each of them is busy only if that many steps are in flight."""
+
     async def wait_for_work(self) -> None:
         """Returns when there are requests. Call it when there is no plan and nothing in flight."""
 
@@ -43,14 +47,14 @@ class SyncLoop:
 
 
 class OverlapLoop:
-    """Keeps a step queued behind the one that runs, so that the device never waits for the host."""
+    """Keeps a step queued behind those that run, so that no device waits for the host."""
 
     depth = 2  # a deeper queue hides longer pauses of the host, and makes a new request wait longer
 
     async def run(self, steps: Steps) -> None:
-        in_flight: deque[Launched] = deque()
+        in_flight, most = deque[Launched](), self.depth + steps.num_stages - 1
         while True:
-            while len(in_flight) < self.depth and (plan := steps.plan()):
+            while len(in_flight) < most and (plan := steps.plan()):
                 in_flight.append(steps.launch(plan))
             if in_flight:
                 await steps.commit(in_flight.popleft())

@@ -4,14 +4,16 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from monoserve.connectors.protocol import Prompt, WeightsId
+from monoserve.connectors.protocol import ONE_GPU_ONLY, Prompt, WeightsId
 from monoserve.core.cache import BlockKey, CacheChange
 from monoserve.core.capacity import Capacity
-from monoserve.core.errors import UnknownAdapter
+from monoserve.core.errors import StartupError, UnknownAdapter
 from monoserve.core.sampling import SamplingParams
 from monoserve.device.streams import Event
 from monoserve.engine.engine import Engine
 from monoserve.observe.metrics import Metrics
+from monoserve.ranks.others import OtherRanks
+from monoserve.runner.executor import RankPool
 from monoserve.scheduler.hidden_ring import HiddenSpan
 
 
@@ -66,7 +68,17 @@ class View:
 
     @property
     def pool(self) -> Tensor:
+        if self.other_ranks.count:
+            raise StartupError(ONE_GPU_ONLY)
         return self._executor.pages
+
+    @property
+    def rank_pool(self) -> RankPool:
+        return self._executor.pool
+
+    @property
+    def other_ranks(self) -> OtherRanks:
+        return self._executor.others
 
     def share(self, blocks: list[int]) -> None:
         self._scheduler.share_pages(blocks)

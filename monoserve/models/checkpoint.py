@@ -71,14 +71,20 @@ class Checkpoint:
     The small files are fetched at once. All files of a Hugging Face name come from one commit, however late.
     """
 
-    def __init__(self, name: str, source: SourceSettings) -> None:
+    def __init__(self, name: str, source: SourceSettings, commit: str | None = None) -> None:
         self._name = name
         self._source = source
-        self.folder = self._fetch(SMALL_FILES, source.revision if name == source.model else None)
+        self.folder = self._fetch(SMALL_FILES, commit or (source.revision if name == source.model else None))
 
-    def other(self, name: str) -> "Checkpoint":
+    @property
+    def address(self) -> tuple[str, str | None]:
+        """The name and the commit by which another process finds the same files."""
+        is_folder = os.path.isdir(os.path.expanduser(self._name)) or self.folder.parent.name != "snapshots"
+        return (str(self.folder), None) if is_folder else (self._name, self.folder.name)
+
+    def other(self, name: str, commit: str | None = None) -> "Checkpoint":
         """Returns another checkpoint, fetched with the same token into the same cache."""
-        return Checkpoint(name, self._source)
+        return Checkpoint(name, self._source, commit)
 
     def tensor_names(self) -> list[str]:
         """Returns the names of the weights' tensors if they are known without a download, and else none."""

@@ -36,6 +36,11 @@ class ModelConfig:
         return len(self.feed_forward)
 
     @property
+    def attention_layers(self) -> list[int]:
+        """The layer of each entry of `attention`."""
+        return [layer for layer in range(self.num_layers) if not (self.delta_net and layer in self.delta_net.layers)]
+
+    @property
     def mixture(self) -> Mixture | None:
         """Returns the shape of the experts, which is the same in every layer that has them."""
         return next((spec.mixture for spec in self.feed_forward if spec.mixture), None)

@@ -1,11 +1,12 @@
 """Everything that a forward pass reads and writes, except the weights."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from torch import Tensor
 
+from monoserve.models.across import Stage
 from monoserve.models.kv_cache import KVCache
 from monoserve_kernels.experts.mix import ExpertScratch
 from monoserve_kernels.products.projection import Scratch
@@ -29,6 +30,17 @@ class Context:
     picked_inputs: Tensor | None  # the last layer's
     picked_slots: Tensor
     taps: Mapping[int, Tensor]  # by layer: a copy of that layer's input, for a connector or an EAGLE head
+    stage: Stage | None  # None if this rank computes whole layers
+
+    def sum(self, compute: Callable[[Tensor], None], out: Tensor, added: bool) -> None:
+        """Runs the end of a block, of which each rank of the stage computes a part.
+
+        A rank that is alone has `compute` work on `out` itself, so its last kernel must then do the adding.
+        """
+        if self.stage:
+            self.stage.sum(compute, out, added)
+        else:
+            compute(out)
 
 
 class Rows(NamedTuple):

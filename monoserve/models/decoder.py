@@ -2,6 +2,9 @@
 
 Once the last layer has attended, no token affects another. So the pass has two parts: `forward` runs all tokens up to
 that point, and `logits` runs the rest for only those tokens that need logits.
+
+A stage of a pipeline has only some of the layers. Unless it is the first, it begins with what `context.residual` holds,
+and unless it is the last, it leaves its output there.
 """
 
 import copy
@@ -53,16 +56,25 @@ class Decoder:
     def __init__(self, embedding: Embedding, layers: Sequence[Layer], head: LMHead, linears: Sequence[Linear]) -> None:
         self._embedding, self._layers, self._head = embedding, layers, head
         self.embedding, self.linears, self.num_layers = embedding.weight, linears, len(layers)
+        self.vocab_size, self.first_layer, self._is_last = embedding.tokens.size, 0, True
+
+    def stage(self, layers: range) -> "Decoder":
+        """Returns a copy that runs only these layers."""
+        part = copy.copy(self)
+        part._layers = self._layers[layers.start : layers.stop]
+        part.first_layer, part._is_last = layers.start, layers.stop == self.num_layers
+        return part
 
     def forward(self, tokens: Tensor, context: Context, decoding: bool, adapted: bool) -> None:
         """Runs all tokens through the last layer's attention. `decoding` promises one token for each sequence."""
         rows = _all_rows(len(tokens), context, adapted)
-        self._embedding.embed(tokens, rows, context)
-        for index, layer in enumerate(self._layers):
+        if not self.first_layer:
+            self._embedding.embed(tokens, rows, context)
+        for index, layer in enumerate(self._layers, self.first_layer):
             if index in context.taps:
                 copy_rows(context.taps[index][: len(tokens)], rows.residual)
             attended = layer.attend(rows, context, decoding)
-            if index + 1 < len(self._layers):
+            if not self._is_last or layer is not self._layers[-1]:
                 layer.finish(attended, rows, context)
 
     def finish_all(self, count: int, context: Context, adapted: bool) -> None:

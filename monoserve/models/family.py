@@ -80,7 +80,11 @@ class Family(Struct, frozen=True, kw_only=True):
         return Decoder(embedding, layers, LMHead(build, embedding, build.norm("model.norm")), build.linears)
 
     def layers(self, build: Builder) -> list[Layer]:
-        return [self.layer(build, f"model.layers.{index}", index) for index in range(self.num_hidden_layers)]
+        layers, held = [], build.share.layers(self.num_hidden_layers)
+        for index in range(self.num_hidden_layers):
+            with build.weights.only_if(index in held):
+                layers.append(self.layer(build, f"model.layers.{index}", index))
+        return layers
 
     def layer(self, build: Builder, name: str, index: int) -> Layer:
         """Declares one layer, whose tensors' names start with `name`."""

@@ -2,16 +2,18 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from monoserve.models.across import Turns
 from monoserve.models.layer_state import AttentionSpec
 from monoserve_kernels.attention.cut import cut_attention_work
 from monoserve_kernels.attention.decode import decode_attention
 from monoserve_kernels.attention.form import HeadForm
-from monoserve_kernels.attention.layer_kv import LayerKV, PageLayout
+from monoserve_kernels.attention.layer_kv import Interleave, LayerKV, PageLayout
 from monoserve_kernels.attention.paged import paged_attention
 from monoserve_kernels.attention.rope import QKNorm, rope_and_store
 from monoserve_kernels.attention.work import AttentionWork
@@ -33,6 +35,7 @@ class LayerPlace(NamedTuple):
     layout: PageLayout
     first_row: int
     dtype: torch.dtype  # the pool's
+    interleave: Interleave = Interleave()
 
 
 class AttentionGroup(NamedTuple):
@@ -66,14 +69,15 @@ class KVCache:
     groups: Mapping[AttentionSpec, AttentionGroup]
     pool: Tensor  # [pages, elements]. It is empty at first, since the pool takes the memory that all else leaves
     recurrent: RecurrentGroup | None = None
+    turns: Turns | None = None  # None if this rank holds every block of its KV heads
 
     def gather(self, num_tokens: int, attends: bool = True) -> Tensor:
         """Derives the batch from the request table, and returns its tokens.
 
         `attends` adds the layers' work items. It moves recurrent states on, so exactly one forward pass must follow.
         """
-        tokens = self.batch.tokens[:num_tokens]
-        gather_inputs(tokens, self.batch, self.table, self.places[0].layout.block_size)
+        tokens, place = self.batch.tokens[:num_tokens], self.places[0]
+        gather_inputs(tokens, self.batch, self.table, place.layout.block_size * place.interleave.ranks)
         for group in self.groups.values() if attends else ():
             cut_attention_work(tokens, self.batch, group.work)
         if attends and (recurrent := self.recurrent):
@@ -92,10 +96,14 @@ class KVCache:
     ) -> None:
         """Rotates the queries and keys, stores the keys and values, and writes attention's result to `out`."""
         (work, cos_sin), kv = self.groups[self.places[layer].spec], self.of_layer(layer, scales, sinks)
-        if decoding:
+        if decoding and not self.turns:
             decode_attention(qkv, cos_sin, norm, kv, self.batch, work, out)
+            return
+        rope_and_store(qkv, cos_sin, norm, self.batch, kv)
+        if self.turns:
+            assert work.totals is not None
+            self.turns.merge(partial(paged_attention, qkv, kv, self.batch, work), work.totals, self.batch.live, out)
         else:
-            rope_and_store(qkv, cos_sin, norm, self.batch, kv)
             paged_attention(qkv, kv, self.batch, work, out)
 
     def store(self, layer: int, qkv: Tensor, norm: QKNorm | None, scales: Tensor | None) -> None:
@@ -118,7 +126,7 @@ class KVCache:
 
     def of_layer(self, layer: int, scales: Tensor | None = None, sinks: Tensor | None = None) -> LayerKV:
         """Makes the view anew each time, since a pool that peers read may move at a wake."""
-        spec, form, table, layout, first_row, _ = self.places[layer]
+        spec, form, table, layout, first_row, _, interleave = self.places[layer]
         rows = self.pool.view(-1, spec.head_size)
         pages, indices = self.table.pages[table], self.batch.kv_indices[table]
-        return LayerKV(rows, layout, first_row, pages, indices, scales, form, sinks)
+        return LayerKV(rows, layout, first_row, pages, indices, scales, form, sinks, interleave)

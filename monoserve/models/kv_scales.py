@@ -10,6 +10,7 @@ from monoserve.device.memory import Arena
 from monoserve.models.codecs.plain import FLOATS
 from monoserve.models.names import kv_scale_names
 from monoserve.models.shards import Stored
+from monoserve.models.side import Side
 
 NamedScales = list[tuple[str, Tensor]]  # each is float32 on the host, with a value for each KV head
 
@@ -22,17 +23,17 @@ class KvScales:
 
     def __init__(self, arena: Arena, is_fp8: bool) -> None:
         self.by_name: dict[str, Tensor] = {}  # the host's copy, which stays empty unless the KV cache is FP8
-        self._on_device: dict[str, Tensor] = {}
+        self._on_device: dict[str, tuple[Tensor, Side]] = {}
         self._unused: set[str] = set()
         self._arena, self._is_fp8 = arena, is_fp8
 
-    def declare(self, attention: str, kv_heads: int) -> Tensor | None:
-        """Allocates the scales of one attention module, as [K/V, KV heads]."""
+    def declare(self, attention: str, kv_heads: Side) -> Tensor | None:
+        """Allocates the scales of one attention module, as [K/V, the KV heads that this rank holds]."""
         if not self._is_fp8:
             return None
-        scales = self._arena.empty((2, kv_heads), torch.float32)
+        scales = self._arena.empty((2, max(kv_heads.held, 1)), torch.float32)
         for name, row in zip(kv_scale_names(f"{attention}.kv_scale"), scales, strict=True):
-            self._on_device[name], self.by_name[name] = row, torch.ones(kv_heads, dtype=torch.float32)
+            self._on_device[name], self.by_name[name] = (row, kv_heads), torch.ones(kv_heads.size, dtype=torch.float32)
         return scales
 
     def pass_over(self, attention: str) -> None:
@@ -69,7 +70,9 @@ class KvScales:
             new[name] = torch.maximum(scales, new.get(name, scales))
         for name, old in self.by_name.items():
             self.by_name[name] = new.get(name, old if keep_others else torch.ones_like(old))
-            self._on_device[name].copy_(self.by_name[name])
+            row, kv_heads = self._on_device[name]
+            if kv_heads.runs:
+                row.copy_(kv_heads.take(self.by_name[name]))
 
     def _find(self, shards: Mapping[str, Stored]) -> Iterator[tuple[str, Stored]]:
         for given, stored in shards.items():

@@ -62,7 +62,7 @@ def match_tensors(weights: Weights, pairs: Iterable[object]) -> Iterator[_Matche
             raise StartupError(f"the model has no weight {name}; names are those of its checkpoint")
         codec, tensors = _quantized_codec(weights, name), {role: tensor}
         if isinstance(codec, PackedCodec) and role not in codec.required:
-            codec.check_headers(name, weights.by_name[name].matrix.shape, {role: Header.of(tensor)})
+            codec.check_headers(name, weights.by_name[name].shape, {role: Header.of(tensor)})
             codec.check_contents(name, tensors)
             continue
         if not _is_plain(codec, {role: Header.of(tensor)}):
@@ -182,14 +182,14 @@ def _checked_codec(weights: Weights, name: str, headers: Mapping[str, Header]) -
     """Returns the codec that reads these tensors of a weight, or refuses them."""
     codec, weight = _quantized_codec(weights, name), weights.by_name[name]
     if not _is_plain(codec, headers):
-        return codec.check(name, weight.matrix.shape, headers)
+        return codec.check(name, weight.shape, headers)
     if weight.codec and not codec.takes_floats:
         raise StartupError(
             f"{name} is {headers[VALUES].type_name}, but its {codec.description}, and monoserve does not round weights "
             "to 4 bits. Give it in that encoding; or, if the checkpoint leaves it unquantised, add it to the "
             "exceptions in quantization_config"
         )
-    return PLAIN.check(name, weight.matrix.shape, headers)
+    return PLAIN.check(name, weight.shape, headers)
 
 
 def _untie(weights: Weights, name: str) -> str:

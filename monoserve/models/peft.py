@@ -93,6 +93,7 @@ class PeftFolder:
 
     def __init__(self, path: str, source: SourceSettings) -> None:
         self._folder = _fetch(path, source)
+        self.address = str(self._folder) if os.path.isdir(os.path.expanduser(path)) else path  # for other processes
         self._config = config = _read_config(self._folder / ADAPTER_CONFIG)
         try:
             self._ranks = [(_pattern(key), rank) for key, rank in config.rank_pattern.items()]
@@ -132,8 +133,7 @@ class PeftFolder:
                     if module in filled:
                         raise StartupError(f"it adapts {module} twice")
                     filled.add(module)
-                    a_place, b_place = layout.matrices(packed, module)
-                    a_place[: use.rank], b_place[:, : use.rank] = its_a, rows
+                    layout.write(packed, module, its_a, rows)
         if not filled:
             raise StartupError("it has no weights for the language model")
         return digest.digest()
@@ -157,7 +157,7 @@ class PeftFolder:
         if module not in layout.modules:
             raise StartupError(f"it adapts {name}, which is no linear layer of this model; is it for another?")
         place, (rank, scale) = layout.modules[module], self._rank_and_scale(self._target_of(name), max_rank)
-        _check_shapes(name, stored, (rank, place.inputs), (place.outputs, rank))
+        _check_shapes(name, stored, (rank, place.inputs.size), (place.outputs.size, rank))
         return _Use([[module]], rank, scale)
 
     def _use_for_experts(
@@ -171,10 +171,11 @@ class PeftFolder:
     ) -> _Use:
         """Handles a parameter that stacks a layer's experts. Only its shape tells gate_up_proj from down_proj."""
         gate, sides = layout.modules[experts[0][0]], (stored[0].shape[1], stored[1].shape[0])
-        if sorted(sides) == sorted((gate.inputs, gate.outputs)):
-            name, parts, inputs, outputs = f"{name}.down_proj", slice(2, 3), gate.outputs, gate.inputs
+        hidden, inner = gate.inputs.size, gate.outputs.size
+        if sorted(sides) == sorted((hidden, inner)):
+            name, parts, inputs, outputs = f"{name}.down_proj", slice(2, 3), inner, hidden
         else:
-            name, parts, inputs, outputs = f"{name}.gate_up_proj", slice(2), gate.inputs, 2 * gate.outputs
+            name, parts, inputs, outputs = f"{name}.gate_up_proj", slice(2), hidden, 2 * inner
         rank, scale = self._rank_and_scale(name, max_rank)
         is_transposed = stacking.transposes_squares if inputs == outputs else sides == (outputs, inputs)
         if is_transposed:

@@ -20,6 +20,7 @@ from monoserve.models.linear import Builder
 from monoserve.models.quantization_config import read_quantization
 from monoserve.models.raw_config import RawConfig, apply_overrides, convert, read_raw_config
 from monoserve.models.rope import One, Rope, read_rope
+from monoserve.models.share import WHOLE, Share
 from monoserve.models.weights import Weights
 
 log = logging.getLogger(__name__)
@@ -56,10 +57,10 @@ class _Common(Struct):
             raise ValueError("is_causal is false, which is for embedding models")
 
 
-def build_model(config: ModelConfig, weights: Weights) -> Decoder:
-    """Declares the model's tensors in `weights`, without reading them, and returns the model."""
+def build_model(config: ModelConfig, weights: Weights, share: Share = WHOLE) -> Decoder:
+    """Declares the model's tensors in `weights`, without reading them, and returns the rank's share of the model."""
     assert isinstance(config.family, Family)
-    return config.family.model(Builder(config, weights))
+    return config.family.model(Builder(config, weights, share)).stage(share.layers(config.num_layers))
 
 
 def read_config(folder: Path, overrides: RawConfig) -> ModelConfig:

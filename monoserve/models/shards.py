@@ -108,17 +108,19 @@ class Piece(NamedTuple):
 
     @classmethod
     def cut(cls, source: Encoded[Stored], weight: Weight) -> list["Piece"]:
-        """Cuts a weight into pieces that fit a reader's buffer."""
-        shape, num_bytes = weight.matrix.shape, source.tensors[VALUES].num_bytes
+        """Cuts the part of a weight that is held into pieces that fit a reader's buffer."""
+        shape, num_bytes = weight.shape, source.tensors[VALUES].num_bytes
         # There may be thousands of small experts, and slicing each would slow the loading.
-        if num_bytes <= _PIECE or source.tensors[VALUES].arrangement:
+        if (num_bytes <= _PIECE and not weight.sides) or any(each.arrangement for each in source.tensors.values()):
             return [cls(source, None, {role: (stored, ()) for role, stored in source.tensors.items()})]
-        regions = source.codec.split(shape, _PIECE * math.prod(shape) // num_bytes, weight.row_step)
-        return [cls.of(source, region) for region in regions]
+        cuts = source.codec.split(shape, _PIECE * math.prod(shape) // num_bytes, weight.row_step)
+        return [
+            cls.of(source, each, weight.widened(each, source.codec)) for cut in cuts for each in weight.regions(cut)
+        ]
 
     @classmethod
-    def of(cls, source: Encoded[Stored], region: Region) -> "Piece":
-        located = source.codec.locate(region, {role: stored.header for role, stored in source.tensors.items()})
+    def of(cls, source: Encoded[Stored], region: Region, read: Region | None = None) -> "Piece":
+        located = source.codec.locate(read or region, {role: stored.header for role, stored in source.tensors.items()})
         return cls(source, region, {role: (source.tensors[role].rows_of(at), at[1:]) for role, at in located.items()})
 
     @property
@@ -202,6 +204,7 @@ def index_shards(files: Sequence[Path]) -> dict[str, Stored]:
 
 def read_into(targets: Sequence[tuple[Encoded[Stored], Weight]], stream: Stream) -> None:
     """Fills each weight from its place in the files, repacking on `stream`. Returns when all are filled."""
+    targets = [(source, weight) for source, weight in targets if weight.is_held]
     pieces = [(piece, weight) for source, weight in targets for piece in Piece.cut(source, weight)]
     batches, sizes = list[list[tuple[Piece, Weight]]](), list[int]()
     for piece, weight in sorted(pieces, key=lambda pair: pair[0].place):

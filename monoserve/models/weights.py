@@ -1,10 +1,15 @@
-"""Allocates a model's weights, each in its format, and keeps them under their names in the checkpoint."""
+"""Allocates a model's weights, each in its format, and keeps them under their names in the checkpoint.
+
+Every rank declares every weight, so that each can check a whole checkpoint. It allocates only the parts that it holds.
+"""
 
 import itertools
 import logging
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -19,11 +24,12 @@ from monoserve.models.cost import BytesPerWeight
 from monoserve.models.kv_scales import KvScales
 from monoserve.models.names import HEAD, HEAD_MODULE
 from monoserve.models.quantization import Quantization
+from monoserve.models.side import Side
 from monoserve.models.weight import Weight
 from monoserve_kernels.formats.dense import DENSE, dense
 from monoserve_kernels.formats.packed import Packed
 from monoserve_kernels.fp8 import FP8
-from monoserve_kernels.packed.layout import STRIP
+from monoserve_kernels.packed.layout import CHUNK, STRIP
 from monoserve_kernels.products.projection import Empty, Matrix, WeightFormat
 
 log = logging.getLogger(__name__)
@@ -51,9 +57,10 @@ class Weights:
         self.always_dense: set[str] = set()  # weights that are decoded if a checkpoint has them quantised
         self.kv_scales = KvScales(arena, kv_dtype == FP8)
         self.mixture = mixture = config.mixture
-        self.dtype = dtype
+        self.dtype, self.device = dtype, arena.device
         self._arena, self._offload = arena, offload
         self.quantization = quantization
+        self._is_holding = True
         self._of_layers: list[Matrix] = []  # the stacked matrices, apart from those of experts
         self._of_experts: list[Matrix] = []
         self._expert_bytes = mixture and mixture.experts * mixture.inner_size * config.hidden_size * dtype.itemsize
@@ -73,58 +80,85 @@ class Weights:
 
     @property
     def _heads(self) -> list[Matrix]:
-        return [self.by_name[HEAD].matrix] if HEAD in self.by_name else []
+        return [self.by_name[HEAD].matrix] if HEAD in self.by_name and self.by_name[HEAD].is_held else []
 
     @property
     def num_parameters(self) -> int:
-        return sum(math.prod(weight.matrix.shape) for weight in self.by_name.values())
+        return sum(math.prod(weight.shape) for weight in self.by_name.values())
 
-    def declare(self, rows: Mapping[str, int], *columns: int, dtype: torch.dtype | None = None) -> Tensor:
+    @property
+    def held(self) -> dict[str, Weight]:
+        return {name: weight for name, weight in self.by_name.items() if weight.is_held}
+
+    @contextmanager
+    def only_if(self, is_held: bool) -> Iterator[None]:
+        """Unless `is_held`, what the block declares is another rank's. It gets tensors with a shape and no memory."""
+        before, self._is_holding = self._is_holding, self._is_holding and is_held
+        try:
+            yield
+        finally:
+            self._is_holding = before
+
+    def declare_kv_scales(self, attention: str, kv_heads: Side) -> Tensor | None:
+        return self.kv_scales.declare(attention, kv_heads if self._is_holding else replace(kv_heads, runs=()))
+
+    def declare(self, rows: Mapping[str, int | Side], *columns: int | Side, dtype: torch.dtype | None = None) -> Tensor:
         """Allocates one dense tensor that stacks the named tensors of the checkpoint, given the rows of each."""
-        stacked = self._arena.empty((sum(rows.values()), *columns), dtype or self.dtype)
-        parts = stacked.split(list(rows.values()))
-        self.by_name |= {name: Weight(dense(part), name=name) for name, part in zip(rows, parts, strict=True)}
+        sides, across = [Side.of(side) for side in rows.values()], [Side.of(side) for side in columns]
+        sizes = [side.held for side in sides]
+        stacked = self._empty((sum(sizes), *(side.held for side in across)), dtype or self.dtype)
+        for name, side, part in zip(rows, sides, stacked.split(sizes), strict=True):
+            self._keep(Weight(dense(part), name=name), side, *across)
         self.always_dense.update(rows)
         return stacked
 
-    def declare_matrix(self, rows: Mapping[str, int], inputs: int, of_experts: bool) -> Matrix:
+    def declare_matrix(self, rows: Mapping[str, int | Side], inputs: int | Side, of_experts: bool) -> Matrix:
         """Allocates one matrix that stacks the weights of the named modules. It may be quantised and offloaded."""
         # A token reads only a few experts, so experts are offloaded first. Other matrices get the room left over.
         may_leave = of_experts or not self._expert_bytes or self._offload.room < self._expert_bytes
 
         def for_values(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-            offloaded = self._offload.empty(shape, dtype) if may_leave else None
-            return self._arena.empty(shape, dtype) if offloaded is None else offloaded
+            offloaded = self._offload.empty(shape, dtype) if may_leave and self._is_holding else None
+            return self._empty(shape, dtype) if offloaded is None else offloaded
 
-        matrix = self._allocate(rows, inputs, for_values)
-        (self._of_experts if of_experts else self._of_layers).append(matrix)
+        matrix = self._allocate(rows, Side.of(inputs), for_values)
+        if self._is_holding:
+            (self._of_experts if of_experts else self._of_layers).append(matrix)
         return matrix
 
-    def declare_head(self, vocab_size: int, inputs: int) -> Matrix:
+    def declare_head(self, vocabulary: Side, inputs: int) -> Matrix:
         """Allocates the LM head, which may be quantised, and is never offloaded."""
-        return self._allocate({HEAD_MODULE: vocab_size}, inputs, self._arena.empty)
+        return self._allocate({HEAD_MODULE: vocabulary}, Side.of(inputs), self._empty)
 
-    def _allocate(self, rows: Mapping[str, int], inputs: int, for_values: Empty) -> Matrix:
+    def _allocate(self, rows: Mapping[str, int | Side], inputs: Side, for_values: Empty) -> Matrix:
         codecs = [self.quantization.codec_for(module) if self.quantization else None for module in rows]
-        sizes = list(rows.values())
-        chosen = self._choose_format(codecs, sizes, inputs)
-        matrix = chosen.allocate((sum(sizes), inputs), self.dtype, for_values, self._arena.empty)
+        sides = [Side.of(side) for side in rows.values()]
+        sizes, chosen = [side.held for side in sides], self._choose_format(codecs, sides, inputs)
+        matrix = chosen.allocate((sum(sizes), inputs.held), self.dtype, for_values, self._empty)
         spans = itertools.pairwise(itertools.accumulate(sizes, initial=0))
-        for module, codec, (start, end) in zip(rows, codecs, spans, strict=True):
-            name = f"{module}.weight"
-            self.by_name[name] = Weight(matrix.view((slice(start, end),)), codec, name)
+        for module, codec, side, (start, end) in zip(rows, codecs, sides, spans, strict=True):
+            self._keep(Weight(matrix.view((slice(start, end),)), codec, f"{module}.weight"), side, inputs)
         return matrix
+
+    def _empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return self._arena.empty(shape, dtype) if self._is_holding else torch.empty(shape, dtype=dtype, device="meta")
+
+    def _keep(self, weight: Weight, rows: Side, *columns: Side) -> None:
+        sides = rows if self._is_holding else replace(rows, runs=()), *columns
+        is_whole = all(side.held == side.size for side in sides)
+        self.by_name[weight.name] = weight if is_whole else replace(weight, sides=sides)
 
     def randomize(self, seed: int) -> None:
         self.kv_scales.fill([], keep_others=False)
         device = self._arena.device
         generator = torch.Generator(device).manual_seed(seed % 2**64)
-        for name, weight in self.by_name.items():
+        for name, weight in self.held.items():
             if isinstance(weight.matrix.format, Packed):
                 continue
             if weight.codec and not isinstance(weight.codec, PackedCodec):
                 values = torch.empty(weight.matrix.shape, dtype=self.dtype, device=device)
-                weight.fill(Encoded(PLAIN, {VALUES: values.normal_(0, 0.02, generator=generator)}))
+                given = Encoded(PLAIN, {VALUES: values.normal_(0, 0.02, generator=generator)})
+                replace(weight, sides=None).fill(given)
             else:
                 weight.values.normal_(1.0 if _GAIN.search(name) else 0.0, 0.02, generator=generator)
         for matrix in (*self._of_layers, *self._heads):
@@ -147,8 +181,8 @@ class Weights:
 
     def report(self) -> None:
         """Logs how many quantised weights have to be held dense, and how much is offloaded."""
-        held = [(weight.codec.format, weight.matrix.format) for weight in self.by_name.values() if weight.codec]
-        if self.quantization and not held:
+        held = [(weight.codec.format, weight.matrix.format) for weight in self.held.values() if weight.codec]
+        if self.quantization and not any(weight.codec for weight in self.by_name.values()):
             log.warning("config.json has a quantization_config, but none of the layers' weights is quantised")
         for wanted in dict.fromkeys(wanted for wanted, _ in held):
             if dequantized := held.count((wanted, DENSE)):
@@ -162,10 +196,16 @@ class Weights:
         if self._offload.num_bytes + self._offload.room:
             log.info("%.2f GiB of the weights are in host memory", self._offload.num_bytes / 2**30)
 
-    def _choose_format(self, codecs: list[QuantizedCodec | None], sizes: list[int], inputs: int) -> WeightFormat:
+    def _choose_format(self, codecs: list[QuantizedCodec | None], rows: list[Side], inputs: Side) -> WeightFormat:
         """Returns the format that the stacked modules' codecs have in common if it can be used, and else dense."""
-        wanted = common_format({codec.format if codec else DENSE for codec in set(codecs)})
-        return wanted if self._can_hold(wanted) and wanted.suits(sizes, inputs) else DENSE
+        formats = {codec.format if codec else DENSE for codec in set(codecs)}
+        wanted = common_format(formats)
+        bounds = [bound for side in rows for run in side.runs for bound in (run.start, run.stop)]
+        # A slice must not cut through the weights that share a scale or a word.
+        unit = math.lcm(*(max(each.group, CHUNK) for each in formats if isinstance(each, Packed)))
+        is_aligned = inputs.first % unit == 0 and (inputs.held % unit == 0 or inputs.runs[0].stop == inputs.size)
+        suits = is_aligned and wanted.suits(bounds, inputs.held) and wanted.suits(bounds, inputs.first)
+        return wanted if self._can_hold(wanted) and suits else DENSE
 
     def _can_hold(self, wanted: WeightFormat) -> bool:
         device = self._arena.device

@@ -26,7 +26,7 @@ class ProfilerConfig(Struct, frozen=True, forbid_unknown_fields=True):
     torch_profiler_use_gzip: bool = True
     torch_profiler_with_stack: bool = False
     torch_profiler_with_memory: bool = False
-    # These have no effect: there is one process, and a summary is always written.
+    # These have no effect: HTTP has no process of its own, and a summary is always written.
     ignore_frontend: bool = False
     torch_profiler_dump_cuda_time_total: bool = True
 

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from monoserve.core.errors import ProfileFailed, WrongState
 from monoserve.observe import labels
 from monoserve.observe.profile_options import ProfileOptions, ProfilerConfig
+from monoserve.ranks.others import ALONE
 
 if TYPE_CHECKING:
     from monoserve.observe.recorders import Recorder
@@ -55,6 +56,7 @@ class Profiler:
         self.reports: deque[dict[str, Any]] = deque(maxlen=_REMEMBERED)
         self.is_due = False  # a profile is waiting to begin or to end
         self.paused_until = 0.0
+        self.others = ALONE
         self._on_gpu = on_gpu
         self._profile: Profile | None = None
         self._manual: Profile | None = None
@@ -71,7 +73,7 @@ class Profiler:
             raise WrongState("a profile is being taken; wait for it, or stop it")
         from monoserve.observe.recorders import make_recorder
 
-        self._recorder = make_recorder(self.config, options, self._on_gpu)
+        self._recorder = make_recorder(self.config, options, self._on_gpu, self.others)
         self._profile = profile = Profile(options)
         self.is_due = options.delay_steps == 0
         self._switch()

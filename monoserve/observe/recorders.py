@@ -4,7 +4,7 @@ import gzip
 import os
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Protocol
@@ -13,8 +13,11 @@ import torch
 
 from monoserve.core.errors import ProfileFailed, WrongState
 from monoserve.core.private_files import make_private_folder, open_private
+from monoserve.observe import labels
 from monoserve.observe.profile_options import ProfileOptions, ProfilerConfig
 from monoserve.observe.trace import Trace, as_table
+from monoserve.ranks.answering import in_line
+from monoserve.ranks.others import OtherRanks
 
 _TEARDOWN_S = 0.05
 _EXPORT = "export.json"
@@ -36,8 +39,70 @@ class Recorder(Protocol):
         """Writes the files, on any thread, and returns a dict with `trace` and `summary`."""
 
 
-def make_recorder(config: ProfilerConfig, options: ProfileOptions, on_gpu: bool) -> Recorder:
-    return _CudaRecorder() if config.profiler == "cuda" else _TorchRecorder(config, options, on_gpu)
+def make_recorder(config: ProfilerConfig, options: ProfileOptions, on_gpu: bool, others: OtherRanks) -> Recorder:
+    own = _recorder_of(0, config, options, on_gpu)
+    return _AllRanks(own, config, options, others) if others.count else own
+
+
+def _recorder_of(rank: int, config: ProfilerConfig, options: ProfileOptions, on_gpu: bool) -> Recorder:
+    return _CudaRecorder() if config.profiler == "cuda" else _TorchRecorder(config, options, on_gpu, rank)
+
+
+class _AllRanks:
+    """Has every rank record the same steps. Each writes a trace of its own, on its own machine."""
+
+    def __init__(self, own: Recorder, config: ProfilerConfig, options: ProfileOptions, others: OtherRanks) -> None:
+        self._own, self._config, self._options, self._others = own, config, options, others
+
+    def begin(self) -> None:
+        self._own.begin()
+        self._begun = self._others.call("recorder.begin", self._config, self._options)
+
+    def label(self, name: str) -> AbstractContextManager[object]:
+        return self._own.label(name)
+
+    def end(self) -> None:
+        self._others.tell("recorder.end")
+        self._own.end()
+
+    def export(self) -> None:
+        self._traces = self._others.call("recorder.write", returns=str | None)
+        self._own.export()
+
+    def write(self) -> dict[str, Any]:
+        written = self._own.write()
+        self._begun.result()
+        return written | {"traces": [written["trace"], *self._traces.result()]}
+
+
+class RankRecorder:
+    """The recorder of a rank other than 0."""
+
+    def __init__(self, rank: int, on_gpu: bool, synchronize: Callable[[], None]) -> None:
+        self._rank, self._on_gpu, self._synchronize = rank, on_gpu, synchronize
+        self._recorder: Recorder | None = None
+
+    @in_line
+    def begin(self, config: ProfilerConfig, options: ProfileOptions) -> None:
+        self._recorder = None
+        self._synchronize()
+        (recorder := _recorder_of(self._rank, config, options, self._on_gpu)).begin()
+        self._recorder, labels.labeller = recorder, recorder.label
+
+    @in_line
+    def end(self) -> None:
+        self._synchronize()
+        labels.labeller = None
+        if self._recorder:
+            self._recorder.end()
+
+    def write(self) -> str | None:
+        recorder, self._recorder = self._recorder, None
+        if not recorder:
+            return None
+        recorder.export()
+        trace: str | None = recorder.write()["trace"]
+        return trace
 
 
 class _CudaRecorder:
@@ -61,9 +126,9 @@ class _CudaRecorder:
 
 
 class _TorchRecorder:
-    def __init__(self, config: ProfilerConfig, options: ProfileOptions, on_gpu: bool) -> None:
+    def __init__(self, config: ProfilerConfig, options: ProfileOptions, on_gpu: bool, rank: int) -> None:
         self._on_gpu, self._gzip = on_gpu, config.torch_profiler_use_gzip
-        self._folder, self._name = config.folder, f"{options.prefix}_rank0".removeprefix("_")
+        self._folder, self._name = config.folder, f"{options.prefix}_rank{rank}".removeprefix("_")
         with self._explained():
             make_private_folder(self._folder)
             tempfile.TemporaryFile(dir=self._folder).close()

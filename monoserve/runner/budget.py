@@ -8,6 +8,7 @@ import torch
 from monoserve.core.capacity import Capacity
 from monoserve.core.errors import StartupError
 from monoserve.core.settings import CapacitySettings
+from monoserve.device.collectives import Mesh
 from monoserve.device.memory import GIB, Arena, free_and_total
 from monoserve.runner.cache_layout import PoolLayout
 
@@ -19,15 +20,16 @@ _CPU_POOL = 4 * GIB
 
 class Budget:
     def __init__(
-        self, settings: CapacitySettings, max_positions: int, layout: PoolLayout, device: torch.device
+        self, settings: CapacitySettings, max_positions: int, layout: PoolLayout, device: torch.device, mesh: Mesh
     ) -> None:
+        """All ranks settle on the smallest sizes that any of them allows."""
         if settings.max_model_len and settings.max_model_len > max_positions:
             raise StartupError(
                 f"--max-model-len {settings.max_model_len} is beyond the model's {max_positions} positions; lower it, "
                 "or give a rope scaling in --hf-overrides"
             )
         self.arenas: list[Arena] = []
-        self._settings, self._layout, self._device = settings, layout, device
+        self._settings, self._layout, self._device, self._mesh = settings, layout, device, mesh
         self._wanted_length = settings.max_model_len or max_positions
         _, self._total = free_and_total(device)
 
@@ -47,16 +49,18 @@ class Budget:
             seqs, tokens = 64, 512
         else:
             seqs, tokens = (1024, 8192) if self._total >= 70 * GIB else (256, 2048)
+        seqs, tokens = self._mesh.least([seqs, tokens])
         tokens = settings.max_num_batched_tokens or max(tokens, settings.max_num_seqs or 0)
         wanted = Capacity(
             max_model_len=self._wanted_length,
             num_blocks=0,
-            block_size=settings.block_size,
+            block_size=settings.block_size * self._mesh.turns.size,
             max_num_seqs=min(settings.max_num_seqs or seqs, tokens),
             max_num_batched_tokens=tokens,
             max_logprobs=settings.max_logprobs,
             max_depth=max_depth,
             groups=self._layout.groups,
+            num_stages=self._mesh.onward.size,
         )
         return self._fit_pool(wanted)
 
@@ -78,8 +82,10 @@ class Budget:
             pages = settings.num_gpu_blocks_override * layout.num_tables + capacity.state_pages
         else:
             pages = (settings.kv_cache_memory_bytes or max(self._spare_bytes(), 0)) // layout.page_bytes
-        capacity = replace(capacity, num_blocks=min(pages, layout.max_pages))
-        if (room := capacity.longest_context) < (settings.max_model_len or 1):
+        [pages] = self._mesh.least([min(pages, layout.max_pages)])
+        capacity = replace(capacity, num_blocks=pages)
+        [room] = self._mesh.least([capacity.longest_context])
+        if room < (settings.max_model_len or 1):
             asked = settings.max_model_len
             need = f"--max-model-len {asked}; lower that, or" if asked else "any request;"
             raise StartupError(
@@ -91,6 +97,6 @@ class Budget:
     def _spare_bytes(self) -> int:
         free, _ = free_and_total(self._device)
         if self._device.type == "cpu":
-            return min(_CPU_POOL, free // 2)
+            return min(_CPU_POOL, free // 2) // self._mesh.everyone.size
         taken = sum(arena.num_bytes for arena in self.arenas)
         return min(int(self._settings.gpu_memory_utilization * self._total) - taken, free - _LATER)

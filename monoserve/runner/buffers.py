@@ -7,10 +7,13 @@ import torch
 from torch import Tensor
 
 from monoserve.core.capacity import Capacity
+from monoserve.device.collectives import Collective
 from monoserve.device.memory import Arena
+from monoserve.models.across import Stage
 from monoserve.models.config import ModelConfig
 from monoserve.models.context import Context
 from monoserve.models.kv_cache import KVCache
+from monoserve.models.share import WHOLE, Share
 from monoserve.runner.state import SLICE
 from monoserve_kernels.experts.mix import ExpertScratch
 from monoserve_kernels.pairs import Routing
@@ -28,12 +31,14 @@ class Uses(NamedTuple):
     formats: tuple[WeightFormat, ...]
     adapter_rank: int  # 0 for no adapters
     taps: tuple[int, ...]
+    stage: Collective | None = None  # the ranks that divide the layers, if there are several
+    share: Share = WHOLE
 
 
 def allocate(
     config: ModelConfig, capacity: Capacity, uses: Uses, kv: KVCache, arena: Arena
 ) -> tuple[Context, Tensor, Tensor]:
-    """Returns the context, the logits and the scores."""
+    """Returns the context, the logits and the scores. `config` has the sizes of the rank's share."""
     tokens, slice_rows, dtype = capacity.max_num_batched_tokens, min(capacity.max_sampled, SLICE), uses.dtype
     hidden, mixture = config.hidden_size, config.mixture
     queries = max(spec.heads * spec.head_size for spec in config.attention)
@@ -68,7 +73,12 @@ def allocate(
         shrunk, partial = lora.room(tokens, uses.adapter_rank)
         scratch = scratch._replace(shrunk=arena.empty((shrunk,), dtype), partial=arena.empty((partial,), torch.float32))
     if mixture:
-        experts = ExpertScratch(Routing.allocate(arena.empty, tokens, mixture.experts, mixture.top_k), *of_experts)
+        routing = Routing.allocate(arena.empty, tokens, uses.share.experts(mixture)[0].held, mixture.top_k)
+        experts = ExpertScratch(routing, *of_experts)
+    stage = None
+    if uses.stage:
+        gathered = logits_rows * uses.share.tp * max(uses.share.widths(config.vocab_size))
+        stage = Stage(uses.stage, arena.empty((tokens, hidden), dtype), arena.empty((gathered,), dtype))
     context = Context(
         kv=kv,
         residual=arena.empty((tokens, hidden), dtype),
@@ -84,6 +94,7 @@ def allocate(
         picked_inputs=arena.empty((logits_rows, input_size), dtype) if input_size else None,
         picked_slots=arena.empty((logits_rows,), torch.int32),
         taps={layer: arena.empty((tokens, hidden), dtype) for layer in uses.taps},
+        stage=stage,
     )
     return context, logits, scores
 

@@ -2,6 +2,8 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 
@@ -9,6 +11,7 @@ from monoserve.core.errors import StartupError
 from monoserve.core.needs import Needs
 from monoserve.core.settings import Settings
 from monoserve.device.choice import choose_device
+from monoserve.device.collectives import Mesh
 from monoserve.device.memory import GIB, free_and_total
 from monoserve.device.offload import Offload
 from monoserve.device.streams import Streams
@@ -18,13 +21,16 @@ from monoserve.models.config import ModelConfig
 from monoserve.models.cost import CostModel
 from monoserve.models.quantization import choose_quantization
 from monoserve.models.registry import build_model
+from monoserve.models.share import WHOLE, Share, divide
 from monoserve.models.weights import Weights
 from monoserve.observe.phases import end_phase
 from monoserve.runner.adapter_loader import AdapterLoader
 from monoserve.runner.budget import Budget
-from monoserve.runner.cache_layout import lay_out_pool
+from monoserve.runner.cache_layout import lay_out_pool, map_pages
 from monoserve.runner.executor import DeviceControl, Executor
 from monoserve.runner.model_runner import ModelRunner
+from monoserve.runner.pipeline import Pipeline
+from monoserve.runner.pool import RankPool
 from monoserve.runner.residency import Residency
 from monoserve.runner.sampler import Sampler
 from monoserve.runner.speculation.build import DrafterBuilder
@@ -32,6 +38,21 @@ from monoserve.runner.weight_store import WeightStore
 from monoserve.runner.worker import Worker
 from monoserve.scheduler.speculation.drafts import DrafterTraits
 from monoserve_kernels.fp8 import FP8
+
+
+class Built(NamedTuple):
+    """An executor, with what the meter and the scheduler must know of the models."""
+
+    executor: Executor
+    cost: CostModel
+    drafter: DrafterTraits | None
+
+
+def choose_share(config: ModelConfig, settings: Settings, drafter: DrafterBuilder) -> Share:
+    """Returns the share of rank 0, or refuses the parallel sizes."""
+    quantization = choose_quantization(config.quantization, settings.model.quantization, None)
+    share = divide(config, settings.parallel, quantization, settings.capacity.block_size)
+    return replace(share, whole_embedding=drafter.reads_embedding)
 
 
 def build_executor(
@@ -42,8 +63,10 @@ def build_executor(
     drafter_builder: DrafterBuilder,
     undo: ExitStack,
     defers_graphs: bool,
-) -> tuple[Executor, CostModel, DrafterTraits | None]:
-    """Returns the executor, with what the meter and the scheduler must know of the models.
+    share: Share = WHOLE,
+    mesh: Mesh | None = None,
+) -> Built:
+    """Builds one rank's executor. Without a `mesh`, it computes its share alone.
 
     Closing `undo` gives back whatever was taken, as soon as the weights are no longer being read into it. With
     `defers_graphs`, graphs are captured only for as long as the weights take to read.
@@ -56,9 +79,10 @@ def build_executor(
     quantization = choose_quantization(config.quantization, settings.quantization, tensor_names)
     free, _ = free_and_total(device)
     end_phase("device")
-    states = config.delta_net.shape(dtype, drafter_builder.depth) if config.delta_net else None
-    layout = lay_out_pool(config, drafter_builder.attention(kv_dtype), sizes.block_size, kv_dtype, states)
-    budget, streams = Budget(sizes, config.max_positions, layout, device), Streams.on(device)
+    mesh, delta_net = mesh or Mesh(share.rank, share.tp, share.pp, share.dcp), share.narrow(config).delta_net
+    states = delta_net.shape(dtype, drafter_builder.depth) if delta_net else None
+    layout = lay_out_pool(config, drafter_builder.attention(kv_dtype), sizes.block_size, kv_dtype, states, share)
+    budget, streams = Budget(sizes, config.max_positions, layout, device, mesh), Streams.on(device)
     offload = Offload(device, int(settings.cpu_offload_gb * GIB))
     taken, reading = ExitStack(), None
     undo.callback(lambda: reading.add_done_callback(lambda _: taken.close()) if reading else taken.close())
@@ -68,12 +92,12 @@ def build_executor(
     # All memory is taken before the model's weights are fetched or read, so that one that does not fit fails at once.
     try:
         weights = Weights(config, budget.new_arena(), offload, dtype, quantization, kv_dtype)
-        model = build_model(config, weights)
+        model = build_model(config, weights, share)
         drafter_builder.declare(model, budget.arenas[0], kv_dtype, settings.load_format == "dummy")
         estimate, arena = budget.estimate(drafter_builder.depth), budget.new_arena()
-        runner = ModelRunner(
-            model, weights, config, layout, estimate, needs.hidden_layers, drafter_builder.taps, adapters, arena
-        )
+        taps = needs.hidden_layers, drafter_builder.taps
+        runner = ModelRunner(model, weights, config, layout, estimate, *taps, adapters, arena, share, mesh)
+        pipeline = Pipeline(runner, mesh, streams, estimate, arena) if share.pp > 1 else None
         head = Sampler(runner, estimate, settings.logprobs_mode, arena)
         drafter = drafter_builder.build(runner, head, layout.drafter, estimate, arena)
         capacity = budget.settle(estimate)
@@ -82,8 +106,8 @@ def build_executor(
         slots = "--max-loras, --max-lora-rank, " if adapters.enable_lora else ""
         raise StartupError(
             f"the model, its buffers and the KV pool do not fit in the {free / GIB:.1f} GiB that are free; lower "
-            f"{slots}--kv-cache-memory-bytes, --max-num-seqs or --max-num-batched-tokens, or try --quantization fp8 or "
-            "--cpu-offload-gb"
+            f"{slots}--kv-cache-memory-bytes, --max-num-seqs or --max-num-batched-tokens, or try --quantization fp8, "
+            "--cpu-offload-gb or more GPUs (--tensor-parallel-size)"
         ) from None
     for kv in (runner.context.kv, *(drafter.caches if drafter else ())):
         kv.pool = pool
@@ -93,7 +117,13 @@ def build_executor(
     # On a CPU, a second thread that did tensor work would keep a second OpenMP team. With more threads than cores, they
     # sleep between operations instead of spinning, which makes a step much slower.
     stream = streams.copy if device.type == "cuda" else streams.compute
-    callbacks = worker.initialize, worker.follow_pool, lambda: drafter_builder.refill(stream)
+
+    def initialize() -> None:
+        worker.initialize()
+        if pipeline:
+            pipeline.forget()
+
+    callbacks = initialize, worker.follow_pool, lambda: drafter_builder.refill(stream)
     residency = Residency(budget.arenas[0], offload, budget.arenas[1:], streams, *callbacks)
     store = WeightStore(
         weights, stream, checkpoint, config, settings.hf_overrides, needs.checksum, adapters.enable_lora
@@ -101,11 +131,13 @@ def build_executor(
     control = DeviceControl(residency, store, AdapterLoader(worker, store, adapters.max_lora_rank))
     # A draft model's KV is not worth moving: it may lag behind, and the model can compute it from the tokens.
     connector_size = layout.served_size if drafter_builder.catches_up else layout.page_size
-    executor = Executor(worker, capacity, streams, control, connector_size)
+    page_map = map_pages(layout, config, share, capacity, moves_drafter=not drafter_builder.catches_up)
+    rank_pool = RankPool(runner.context.kv, connector_size, page_map, streams.transfer)
+    executor = Executor(worker, capacity, streams, control, rank_pool, mesh, pipeline)
     taken.callback(executor.close)
     drafter_builder.fill(stream)
     cost = CostModel(config, dtype.itemsize, weights.bytes_per_weight, kv_dtype.itemsize)
-    built = executor, cost, drafter_builder.traits(runner, capacity)
+    built = Built(executor, cost, drafter_builder.traits(runner, capacity))
     end_phase("memory")
     if settings.load_format == "dummy":
         store.randomize(settings.seed or 0)

@@ -3,7 +3,10 @@
 The device has one set of buffers, and stream order keeps steps apart. The host has a set for each step in flight.
 
 A step that needs masks is queued in two halves. Its forward pass runs while the host makes its masks. Its sampling, and
-every later step, is queued once the masks are there. So the device never waits for the host inside a kernel.
+every later step that needs its tokens, is queued once the masks are there. So the device never waits for the host
+inside a kernel.
+
+With several GPUs, each rank has an executor. That of rank 0 passes its calls on to the others, before it acts itself.
 """
 
 import itertools
@@ -11,27 +14,35 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from threading import Thread
 from typing import NamedTuple
 
 from torch import Tensor
 
 from monoserve.core.capacity import Capacity
 from monoserve.core.plan import Plan, StepResult
+from monoserve.device.collectives import Mesh
 from monoserve.device.streams import Event, Streams
+from monoserve.observe.labels import label
 from monoserve.observe.phases import end_phase
+from monoserve.ranks.others import ALONE, OtherRanks
 from monoserve.runner.adapter_loader import AdapterLoader
+from monoserve.runner.pipeline import Parcel, Pipeline
+from monoserve.runner.pool import CopyEverywhere, RankPool
 from monoserve.runner.residency import Residency
 from monoserve.runner.state import Staging
-from monoserve.runner.weight_store import NamedTensors, Update, WeightStore
+from monoserve.runner.weight_store import Update, WeightStore
+from monoserve.runner.weight_transfer import NamedTensors
 from monoserve.runner.worker import Step, Worker
 
-__all__ = ["DeviceControl", "Executor", "Launched", "NamedTensors", "Update"]
+__all__ = ["DeviceControl", "Executor", "Launched", "NamedTensors", "RankPool", "Update"]
 
 # A thread that waits for the device reports a third of a millisecond late or more. That is half of a small model's
 # step, and it would be added to every first token. So the event loop polls for this long first.
 _POLL_S = 2e-3
 _POLL_FOR_FIRST_S = 20e-3
 _MOST_POLLED_TOKENS = 2048  # a larger step is long, and polling would keep the GIL from threads that parse and encode
+_ABORT_S = 10
 
 
 class DeviceControl(NamedTuple):
@@ -48,7 +59,11 @@ class Launched:
 
     step: Step
     fences: Sequence[Event]
-    lacks_masks: bool
+    masked: Sequence[int]  # the members whose masks are still to be written
+    has_started: bool = False
+    has_forward: bool = False  # its forward pass is queued
+    received: Parcel | None = None  # from the stage before
+    outcome: Parcel | None = None  # from the last stage
     drafted: Event = field(init=False)  # set when its forward pass is queued, if it shows its drafts
     landed: Event = field(init=False)  # set when all of it is queued
 
@@ -59,15 +74,29 @@ class Launched:
 
 class Executor:
     def __init__(
-        self, worker: Worker, capacity: Capacity, streams: Streams, control: DeviceControl, connector_size: int
+        self,
+        worker: Worker,
+        capacity: Capacity,
+        streams: Streams,
+        control: DeviceControl,
+        pool: RankPool,
+        mesh: Mesh,
+        pipeline: Pipeline | None,
     ) -> None:
-        """Connectors move the first `connector_size` elements of each page."""
-        self.capacity, self.control = capacity, control
+        self.capacity, self.control, self.pool, self.others = capacity, control, pool, ALONE
         self.device, self.dtype, self.masks = worker.device, worker.model.dtype, worker.head.masks
-        self._worker, self._streams, self._connector_size = worker, streams, connector_size
-        self._spare = [Staging(capacity, self.device) for _ in range(2)]
-        self._unqueued: deque[Launched] = deque()  # the first has only its forward pass queued, and the rest nothing
+        self.synchronize = streams.synchronize
+        self._worker, self._streams, self._share = worker, streams, worker.model.share
+        self._mesh, self._pipeline = mesh, pipeline
+        self._spare = [Staging(capacity, self.device) for _ in range(capacity.num_stages + 1)]
+        self._unqueued: deque[Launched] = deque()  # the steps whose heads are not queued yet
         self._downloaded: Event | None = None
+        self._aborting: Thread | None = None
+
+    def lead(self, others: OtherRanks) -> None:
+        """Makes this the executor of rank 0, once all ranks are ready."""
+        self.others = self.control.residency.others = self.control.adapters.others = others
+        self.control.weights.lead(others, self._mesh.everyone)
 
     def prepare(self, graphs: bool, is_enough: Callable[[], bool]) -> None:
         """Makes the device ready for the first step. It needs the weights' addresses, but not their values.
@@ -93,7 +122,21 @@ class Executor:
         for graphed, size in self._worker.missing_graphs()[:1]:
             self._streams.compute.run(partial(graphed.capture, size))
 
+    def abandon(self) -> None:
+        """Frees the device from waiting for a rank that is lost."""
+        self._aborting = self._aborting or self._mesh.close()
+
+    def end_ranks(self) -> None:
+        """Ends the other ranks, and this one's collectives. It blocks."""
+        if self.others.count:
+            self.others.close()
+            self.abandon()
+            self._worker.drop_graphs()
+            assert self._aborting
+            self._aborting.join(_ABORT_S)
+
     def close(self) -> None:
+        self.end_ranks()
         self._streams.close()
         if self._worker.hidden_pool:
             self._worker.hidden_pool.free()
@@ -102,16 +145,16 @@ class Executor:
 
     def launch(self, plan: Plan, after: Sequence[Event] = (), masked: Sequence[int] = ()) -> Launched:
         """Queues a step behind the events in `after`. `masked` has the members that need masks, in order."""
+        if self.others.count:
+            after = self._hand_over(plan, after, masked)
         worker, staging = self._worker, self._spare.pop() if self._spare else Staging(self.capacity, self.device)
         starts = list(itertools.accumulate(plan.num_tokens, initial=0))
         worker.model.state.stage(plan, starts, masked, staging)
         copies, is_adapted = worker.model.adapter_slots.admit(plan, self.control.adapters.packed)
-        shows_drafts = bool(masked) and masked[0] < plan.drafting.members
+        shows_drafts = bool(masked) and masked[0] < plan.drafting.members and not self._share.rank
         step = Step(plan, starts[-1], staging, worker.head.begin(plan), copies, is_adapted, shows_drafts)
-        self._unqueued.append(launched := Launched(step, after, bool(masked)))
-        if len(self._unqueued) == 1:
-            self._queue_forward(launched)
-            self._queue_ready()
+        self._unqueued.append(launched := Launched(step, after, masked))
+        self._queue_ready()
         return launched
 
     async def read_drafts(self, launched: Launched) -> list[list[int]]:
@@ -119,13 +162,27 @@ class Executor:
         if not launched.step.shows_drafts:
             return []
         await launched.drafted.wait(_POLL_S)
+        self.others.check_alive()
         drafting = launched.plan.drafting
-        runs = self._worker.shown_drafts.numpy()[: drafting.members * (drafting.depth + 1)]
+        runs = launched.step.staging.shown_drafts.numpy()[: drafting.members * (drafting.depth + 1)]
         return list(runs.reshape(drafting.members, -1)[:, 1:].tolist())
 
     def masks_written(self, launched: Launched) -> None:
-        launched.lacks_masks = False
+        if self.others.count and not self._share.samples:
+            first = launched.plan.first_sampled
+            places = [place for member in launched.masked for place in range(first(member), first(member + 1))]
+            self.others.tell("steps.set_masks", places, self.masks[places].tobytes(), rank=self._share.sampling_rank)
+        self.others.tell("steps.masks_written")
+        launched.masked = ()
         self._queue_ready()
+
+    def _hand_over(self, plan: Plan, after: Sequence[Event], masked: Sequence[int]) -> list[Event]:
+        """Has the other ranks launch the plan. Each waits only for its own part of a copy, so this returns rank 0's."""
+        self.others.check_alive()
+        with label("hand over"):
+            copies = [event.number for event in after if isinstance(event, CopyEverywhere)]
+            self.others.tell("steps.launch", plan, copies, masked)
+        return [event.own if isinstance(event, CopyEverywhere) else event for event in after]
 
     # Result
 
@@ -135,14 +192,22 @@ class Executor:
 
     def result(self, launched: Launched) -> StepResult:
         """Reads the result of a step that has been waited for."""
+        self.others.check_alive()  # an aborted collective leaves garbage
         self._spare.append(launched.step.staging)
+        if self._pipeline:  # now, or an EAGLE head's KV would be missing from pages that are cached or exported
+            self._pipeline.adopt(self._pipeline.count_after(launched.plan), self._worker.adopt)
         return launched.step.head.result()
+
+    def discard(self, launched: Launched) -> None:
+        """Takes the place of `result` on the other ranks. Any thread may call it."""
+        self._spare.append(launched.step.staging)
+        launched.step.head.discard()
 
     # Pages and hidden states, which only connectors touch
 
     @property
     def pages(self) -> Tensor:
-        return self._worker.model.context.kv.pool[:, : self._connector_size]
+        return self.pool.pages
 
     @property
     def hidden_states(self) -> Tensor | None:
@@ -166,21 +231,44 @@ class Executor:
         return 600 + per_layer * layers + 4 * plan.num_sampled + 250 * bool(scored) + 3 * scored
 
     def _queue_ready(self) -> None:
-        while self._unqueued and not self._unqueued[0].lacks_masks:
-            self._queue_head(self._unqueued.popleft())
-            if self._unqueued:
-                self._queue_forward(self._unqueued[0])
+        while unqueued := self._unqueued:
+            for index, launched in enumerate(unqueued):
+                if not launched.has_started:
+                    if index > launched.plan.lag:
+                        break
+                    self._start(launched)
+            if not unqueued[0].has_forward:
+                self._queue_forward(unqueued[0])
+            if unqueued[0].masked:
+                return
+            self._queue_head(unqueued.popleft())
+
+    def _start(self, launched: Launched) -> None:
+        """Queues what need not wait for the heads of the steps that this one lags behind."""
+        launched.has_started = True
+        if pipeline := self._pipeline:
+            if not self._share.is_first:
+                launched.received = pipeline.receive(launched.plan)
+            if not self._share.is_last:
+                pipeline.adopt(launched.plan.lag, self._worker.adopt)
+                self._queue_forward(launched)
+                launched.outcome = pipeline.send(launched.plan)
 
     def _queue_forward(self, launched: Launched) -> None:
-        compute, worker = self._streams.compute, self._worker
+        compute, worker, launched.has_forward = self._streams.compute, self._worker, True
         for event in launched.fences:
             compute.run(lambda: None, after=event)
+        if self._pipeline and launched.received:
+            self._pipeline.unpack(launched.received)
         if launched.step.shows_drafts:
             launched.drafted = compute.run(partial(worker.begin, launched.step))
         compute.run(partial(worker.forward, launched.step))
 
     def _queue_head(self, launched: Launched) -> None:
-        streams, worker = self._streams, self._worker
-        # The head overwrites what the download of the step before reads.
-        computed = streams.compute.run(partial(worker.run_head, launched.step), after=self._downloaded)
+        streams, worker, computed = self._streams, self._worker, None
+        if self._share.is_last:  # the head overwrites what the download of the step before reads
+            computed = streams.compute.run(partial(worker.run_head, launched.step), after=self._downloaded)
+        if pipeline := self._pipeline:
+            outcome = launched.outcome or pipeline.pack_outcome(launched.plan)
+            pipeline.return_outcome(outcome, worker.results(launched.step))
         launched.landed = self._downloaded = streams.copy.run(partial(worker.download, launched.step), computed)

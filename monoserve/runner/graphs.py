@@ -40,6 +40,11 @@ class Graphed:
         self._pool, self._capturing = pool, capturing
         self._sizes, self._graphs = _buckets(self._limit) if self._limit else [], {}
 
+    def drop(self) -> None:
+        """Destroys the graphs for good."""
+        for graph in self._graphs.values():
+            graph.reset()
+
     @property
     def missing(self) -> list[int]:
         return [size for size in self._sizes if size not in self._graphs]

@@ -5,6 +5,7 @@ from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
 from monoserve.core.plan import Plan, StepResult
 from monoserve.runner.graphs import Graphed
@@ -16,8 +17,11 @@ class HeadStep(Protocol):
     def run(self, adapted: bool) -> None:
         """Queues the head's work, on the compute stream, behind the forward pass."""
 
-    def download(self) -> None:
-        """Queues the copy of the results to the host, on the copy stream."""
+    def downloads(self) -> list[tuple[Tensor, Tensor]]:
+        """Returns the results' places on the host and on the device."""
+
+    def discard(self) -> None:
+        """Is the last call on a rank that reads no results."""
 
     def result(self) -> StepResult:
         """Reads the results once they have landed. It is the last call."""

@@ -25,7 +25,7 @@ def allocate_kv(
     """Returns a model's view of the KV cache, which has no pool yet."""
     groups = {
         spec: AttentionGroup(
-            allocate_work(spec, capacity, dtype, places[0].dtype, arena, shared=shared),
+            allocate_work(spec, capacity, dtype, places[0], arena, shared=shared),
             arena.empty((capacity.max_model_len, spec.rope.rotated(spec.head_size)), torch.float32),
         )
         for spec in dict.fromkeys(place.spec for place in places)
@@ -37,19 +37,20 @@ def allocate_work(
     spec: AttentionSpec,
     capacity: Capacity,
     dtype: torch.dtype,
-    kv_dtype: torch.dtype,
+    place: LayerPlace,
     arena: Arena,
     most_tokens: int = 0,
     shared: SharedPrefixes | None = None,
 ) -> AttentionWork:
+    """`place` is that of any of the model's layers."""
     return AttentionWork.allocate(
         arena.empty,
         heads=spec.heads,
         kv_heads=spec.kv_heads,
         head_size=spec.head_size,
-        block_size=capacity.block_size,
+        block_size=place.layout.block_size,
         dtype=dtype,
-        kv_dtype=kv_dtype,
+        kv_dtype=place.dtype,
         max_members=capacity.max_num_seqs,
         max_tokens=capacity.max_num_batched_tokens,
         multiprocessors=multiprocessors(arena.device),
@@ -59,10 +60,13 @@ def allocate_work(
         shared=shared,
         max_sharing=capacity.max_sampled,
         max_shared=capacity.max_shared,
+        ranks=place.interleave.ranks,
     )
 
 
 def initialize_kv(kv: KVCache) -> None:
-    """Fills the rope tables."""
+    """Fills the rope tables, and those of the merge over ranks."""
+    if kv.turns:
+        kv.turns.initialize()
     for spec, (_, cos_sin) in kv.groups.items():
         cos_sin.copy_(spec.rope.cos_sin(spec.head_size, len(cos_sin)))

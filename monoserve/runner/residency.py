@@ -1,4 +1,7 @@
-"""Releases the device's memory for a sleep, and restores it. Every call blocks, and no step may be in flight."""
+"""Releases the device's memory for a sleep, and restores it. Every call blocks, and no step may be in flight.
+
+Rank 0 has the other ranks make each call too.
+"""
 
 from collections.abc import Callable, Sequence
 
@@ -9,6 +12,7 @@ from monoserve.device.memory import GIB, Arena, free_and_total
 from monoserve.device.offload import Offload
 from monoserve.device.pinned import PinnedBytes
 from monoserve.device.streams import Streams
+from monoserve.ranks.others import ALONE
 from monoserve_kernels.upload import upload
 
 _PIECE = GIB // 2
@@ -33,6 +37,7 @@ class Residency:
         refill_drafter: Callable[[], None],
     ) -> None:
         self.has_weights = self.has_kv = True
+        self.others = ALONE
         self._weights, self._kv = weights, kv
         self._offload = offload
         self._streams = streams
@@ -42,10 +47,15 @@ class Residency:
         self._host_is_current = False
 
     def weights_change(self) -> None:
+        self.others.tell("residency.weights_change")
         self._host_is_current = False
 
     def save_weights(self) -> None:
         """Copies the weights to the host, so that they outlast `release`. On a CPU they are there already."""
+        with self.others.alongside("residency.save_weights"):
+            self._save_weights()
+
+    def _save_weights(self) -> None:
         if self._weights.device.type == "cpu" or not self.has_weights or self._host_is_current:
             return
         try:
@@ -60,7 +70,11 @@ class Residency:
         self._host_is_current = True
 
     def drop_weights(self) -> None:
-        self.release(weights=True, kv=False)
+        with self.others.alongside("residency.drop_weights"):
+            self._drop_weights()
+
+    def _drop_weights(self) -> None:
+        self._release(weights=True, kv=False)
         self._weights.release()
         self._were_dropped = True
         if self._host:
@@ -68,10 +82,17 @@ class Residency:
         self._host, self._host_is_current = None, False
 
     def close(self) -> None:
-        self.drop_weights()
+        """Gives all of this rank's memory back for good."""
+        self._release(weights=True, kv=True)
+        self._drop_weights()
         self._offload.free()
 
     def release(self, weights: bool, kv: bool) -> None:
+        with self.others.alongside("residency.release", weights, kv):
+            self._streams.synchronize()  # a rank may still be taking note of the last step's tokens
+            self._release(weights, kv)
+
+    def _release(self, weights: bool, kv: bool) -> None:
         if kv:
             self.has_kv = False
             for arena in self._kv:
@@ -86,6 +107,14 @@ class Residency:
     def restore(self, weights: bool, kv: bool) -> None:
         """Restores all the memory that is asked for, or none. After `drop_weights`, only a drafter's are read again."""
         weights, kv = weights and not self.has_weights, kv and not self.has_kv
+        try:
+            with self.others.alongside("residency.restore", weights, kv):
+                self._restore(weights, kv)
+        except NotEnoughMemory:
+            self.release(weights, kv)
+            raise
+
+    def _restore(self, weights: bool, kv: bool) -> None:
         arenas, events = [*([self._weights] if weights else []), *(self._kv if kv else [])], []
         try:
             if weights and self._host_is_current:
@@ -97,7 +126,7 @@ class Residency:
             if (weights or self.has_weights) and (kv or self.has_kv):  # a launch checks that all its memory is mapped
                 events.append(self._streams.compute.run(self._follow_pool))
         except torch.OutOfMemoryError:
-            self.release(weights, kv)
+            self._release(weights, kv)
             needed, (free, _) = sum(arena.num_bytes for arena in arenas), free_and_total(self._weights.device)
             raise NotEnoughMemory(
                 f"waking needs {needed / GIB:.1f} GiB of GPU memory, and {free / GIB:.1f} GiB are free; the engine is "

@@ -94,7 +94,8 @@ class Sampler:
     def _score_slice(self, count: int, adapted: bool) -> None:
         places, targets, wanted = self._model.state.scored_slice[:, :count]
         logits = self._model.compute_logits(places, self._model.state.scored_size, adapted)
-        top_logprobs(logits, targets, wanted, self._slice_logprobs, self._normalize)
+        if self._model.share.samples:
+            top_logprobs(logits, targets, wanted, self._slice_logprobs, self._normalize)
 
     def _sample_all(self, num_members: int, adapted: bool) -> None:
         for first in range(0, num_members, SLICE):
@@ -106,11 +107,14 @@ class Sampler:
         state = self._model.state
         list_verified(state.verified.last[:num_verified], state.verified, state.batch, state.drafts)
         self._sample(state.verified, 0, num_verified, adapted, advance=False)
-        accept_drafts(self.outputs.sampled[:num_verified], state.batch, state.drafts, state.table, self._max_depth)
+        if self._model.share.samples:
+            accept_drafts(self.outputs.sampled[:num_verified], state.batch, state.drafts, state.table, self._max_depth)
 
     def _sample(self, batch: Batch, first: int, count: int, adapted: bool, advance: bool) -> None:
         table, scores, sampled = self._model.state.table, self._model.scores, self.outputs.sampled[first:]
         logits = self._model.compute_logits(batch.last[:count], batch.size, adapted)
+        if not self._model.share.samples:
+            return
         adjust_logits(logits, scores, batch, table)
         mask_logits(logits, scores, batch, table, self._masks[first:])
         sample(logits, scores, batch, table, self.segments, sampled, self._wanted, advance)
@@ -136,17 +140,21 @@ class _SamplerStep:
         if plan.prompt_spans:
             sampler.score_prompts(plan.num_scored, adapted)
 
-    def download(self) -> None:
+    def downloads(self) -> list[tuple[Tensor, Tensor]]:
         host, device, size = self.host, self.sampler.outputs, self.plan.num_sampled
-        host.sampled[:size].copy_(device.sampled[:size], non_blocking=True)
+        pairs = [(host.sampled[:size], device.sampled[:size])]
         if self.num_logprobs:
-            host.logprobs[:size].copy_(device.logprobs[:size], non_blocking=True)
+            pairs.append((host.logprobs[:size], device.logprobs[:size]))
         if count := self.plan.num_scored:
-            host.prompt_logprobs[:count].copy_(device.prompt_logprobs[:count], non_blocking=True)
+            pairs.append((host.prompt_logprobs[:count], device.prompt_logprobs[:count]))
+        return pairs
+
+    def discard(self) -> None:
+        self.sampler.spare.append(self.host)
 
     def result(self) -> StepResult:
         plan, host = self.plan, self.host
-        self.sampler.spare.append(host)
+        self.discard()
         sampled, run = host.sampled_array[: plan.num_sampled].tolist(), plan.drafting.depth + 1
         end = plan.drafting.members * run
         tokens: list[tuple[int, ...]] = [(token,) if token >= 0 else () for token in sampled[end:]]

@@ -34,6 +34,7 @@ class Staging:
         self._device = device
         self._count = 0
         longest = capacity.max_model_len + 2 * capacity.max_num_batched_tokens
+        self.shown_drafts = host_empty((capacity.max_verified,), torch.int32, device)  # the one thing that is read back
         self._allocate(MAX_ARRIVING_TOKENS + 2 * longest + 32 * capacity.max_sampled)
 
     def __len__(self) -> int:
@@ -125,6 +126,8 @@ class DeviceState:
 
         self.table = RequestTable(*(view(f"table.{name}") for name in RequestTable._fields))
         self.batch = Batch(*(view(f"batch.{name}") for name in Batch._fields))
+        self.whole_batch = self.buffer[self._starts[f"batch.{Batch._fields[0]}"] : self._starts["slice_sizes"]]
+        self._keeps_batch = capacity.num_stages == 1  # in a pipeline, an earlier step's may be put back
         # For each token that gets prompt logprobs: its place in the batch, the next token, and how many alternatives.
         # A graph reads a copy of one slice of them.
         self.scored, self.scored_slice, self.scored_size = view("scored"), view("scored_slice"), view("scored_size")
@@ -163,7 +166,7 @@ class DeviceState:
         `masked` has the members whose masks the host writes in this step.
         """
         staging.clear()
-        if self._members != (plan.rows, plan.num_tokens):
+        if self._members != (plan.rows, plan.num_tokens) or not self._keeps_batch:
             self._members = (plan.rows, plan.num_tokens)
             staging.write_one(self._at("batch.size"), len(plan.rows))
             staging.write(self._at("batch.rows"), plan.rows)
@@ -243,7 +246,7 @@ class DeviceState:
             "num_computed": arrival.num_computed,
             "adapter_slot": arrival.adapter_slot,
             "temperature": sampling.temperature if sampling.temperature >= _GREEDY_BELOW else 0,
-            "top_k": min(max(sampling.top_k, 0), 2**31 - 1),
+            "top_k": sampling.top_k,
             "top_p": sampling.top_p,
             "min_p": sampling.min_p,
             "seed_low": sampling.seed % 2**32 - 2**31,

@@ -2,20 +2,23 @@
 
 An update that fails part-way marks the weights that it touched as missing, so a mix of old and new is never served. The
 checks only read, and may run on any thread. The writes block, and must not run while a step is in flight.
+
+Rank 0 has the other ranks make each write too, and a write has failed if it has on any of them.
 """
 
 import hashlib
 import logging
 import time
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections import deque
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
 from monoserve.core.errors import StartupError
+from monoserve.device.collectives import Collective
 from monoserve.device.streams import Stream
 from monoserve.models.checkpoint import Checkpoint
 from monoserve.models.codecs.codec import VALUES, Encoded
@@ -33,13 +36,13 @@ from monoserve.models.matching import (
 from monoserve.models.names import EMBEDDING, HEAD
 from monoserve.models.raw_config import RawConfig
 from monoserve.models.registry import read_config
-from monoserve.models.shards import Stored, index_shards, read_into
+from monoserve.models.shards import DTYPES, Stored, index_shards, read_into
 from monoserve.models.weight import Fingerprint
 from monoserve.models.weights import Weights
+from monoserve.ranks.others import ALONE, OtherRanks
+from monoserve.runner.weight_transfer import Arriving, NamedTensors, relayed
 
 log = logging.getLogger(__name__)
-
-NamedTensors = Iterable[tuple[str, Tensor]]
 
 _NO_ROOM = "there is no GPU memory left to convert the weights in; free some"
 
@@ -73,10 +76,17 @@ class WeightStore:
         self._config, self._overrides = config, overrides
         self._origin: Update | int | None = None  # what can refill all weights: files, or a random seed
         self._highest_number = 0
-        self._sums: dict[str, bytes] | None = {} if summed else None  # by weight
+        self._sums: dict[str, dict[str, int]] | None = {} if summed else None  # as `Weight.checksums`, of all ranks
+        self._others, self._everyone = ALONE, Collective()
         self.checksum = ""  # if `summed`: tells two sets of weights apart, whatever their versions are called
         self._fingerprinted = fingerprinted
         self.fingerprints: dict[str, Fingerprint] = {}  # if `fingerprinted`: of the embedding and the head
+
+    def lead(self, others: OtherRanks, everyone: Collective) -> None:
+        """Is called on rank 0, once every rank has read its share."""
+        self._others, self._everyone = others, everyone
+        self._add_others_sums(self.weights.by_name)
+        self._publish_checksum()
 
     @property
     def max_update_bytes(self) -> int:
@@ -93,15 +103,24 @@ class WeightStore:
     def check_named(self, name: str | None) -> Update:
         """Checks a folder or a Hugging Face name. None means the last checkpoint loaded, as its files are now."""
         checkpoint = self._checkpoint.other(name) if name else self._checkpoint
+        with self._others.alongside("weights.check", checkpoint.address):
+            return self._check_values(self._check_whole(checkpoint))
+
+    def check_address(self, address: tuple[str, str | None]) -> Update:
+        """Checks the checkpoint whose values rank 0 checks."""
+        return self._check_whole(self._checkpoint.other(*address))
+
+    def _check_whole(self, checkpoint: Checkpoint) -> Update:
         if (checkpoint.folder / "config.json").exists():
             check_same_model(self._config, read_config(checkpoint.folder, self._overrides))
-        return self._check_values(self._check(checkpoint.weight_files(), checkpoint))
+        return self._check(checkpoint.weight_files(), checkpoint)
 
     def check_pushed(self, file: Path) -> Update:
         return self._check_values(self._check([file], None))
 
     def randomize(self, seed: int) -> None:
-        self._stream.run(lambda: self.weights.randomize(seed)).synchronize()
+        with self._others.alongside("weights.randomize", seed % 2**64):
+            self._stream.run(lambda: self.weights.randomize(seed)).synchronize()
         self._sum(self.weights.by_name)
         self._origin, self.missing = seed, frozenset()
 
@@ -109,7 +128,7 @@ class WeightStore:
         started, targets = time.monotonic(), [(at, self.weights.by_name[name]) for name, at in update.places.items()]
         _check_unchanged(update)
         try:
-            with self._writing() as touched:
+            with self._writing() as touched, self._others_reading(update):
                 touched.update(update.places)
                 read_into(targets, self._stream)
                 _check_unchanged(update)
@@ -118,7 +137,7 @@ class WeightStore:
             raise StartupError(_NO_ROOM) from None
         if update.checkpoint:
             self._origin, self._checkpoint = update, update.checkpoint
-        gigabytes = sum(target.values.nbytes for _, target in targets) / 1e9
+        gigabytes = sum(target.values.nbytes for _, target in targets if target.is_held) / 1e9
         log.info("Read %.1f GB of weights at %.1f GB/s", gigabytes, gigabytes / (time.monotonic() - started))
 
     def write(self, tensors: NamedTensors, is_checked: bool = False) -> set[str]:
@@ -127,8 +146,8 @@ class WeightStore:
         `is_checked` says that the tensors have passed `check_tensors`, so their values are not checked again.
         """
         kv_scales: NamedScales = []
-        matched = match_tensors(self.weights, tensors)
-        with self._writing() as touched:
+        with self._writing() as touched, self._on_all_ranks(tensors, is_checked) as own:
+            matched = match_tensors(self.weights, own)
             for name, given in matched if is_checked else hold_back_floats(self.weights, matched):
                 if not (weight := self.weights.by_name.get(name)):
                     kv_scales.append((name, given.tensors[VALUES]))
@@ -137,7 +156,9 @@ class WeightStore:
                     check_finite(name, given, self.weights.dtype)
                 with torch.inference_mode():  # not around the loop: the caller's iterator runs in its own mode
                     if name in touched and not weight.codec and given.codec is PLAIN:  # rounded values would differ
-                        check_repeat(self.weights, name, weight.values, given.tensors[VALUES])
+                        for region in weight.regions():
+                            held = weight.place_of(region).tensors[0]
+                            check_repeat(self.weights, name, held, given.tensors[VALUES][region])
                     touched.add(name)
                     weight.fill(given)
                 if weight.values.is_cuda:
@@ -147,10 +168,10 @@ class WeightStore:
             self._fill_kv_scales(kv_scales, keep_others=True)
         return touched
 
-    def write_part(self, tensors: NamedTensors) -> set[str]:
+    def write_part(self, tensors: NamedTensors, is_checked: bool = False) -> set[str]:
         """Does what `write` does, but the weights count as missing until `confirm`."""
         try:
-            written = self.write(tensors)
+            written = self.write(tensors, is_checked)
         except torch.OutOfMemoryError:
             raise StartupError(_NO_ROOM) from None
         self.missing |= written
@@ -187,6 +208,31 @@ class WeightStore:
         if self.version.isdecimal():  # trainers name versions by their step, and a number must not be reused
             self._highest_number = max(self._highest_number, int(self.version))
 
+    def own_sums(self, names: Collection[str]) -> dict[str, dict[str, int]]:
+        return {name: self._sums[name] for name in names if name in self._sums} if self._sums else {}
+
+    def _on_all_ranks(self, tensors: NamedTensors, is_checked: bool) -> AbstractContextManager[NamedTensors]:
+        if isinstance(tensors, Arriving):
+            return tensors.on_all_ranks()
+        if not self._others.count:
+            return nullcontext(tensors)
+        return relayed(tensors, is_checked, self._others, self._everyone, self.weights.device)
+
+    @contextmanager
+    def _others_reading(self, update: Update) -> Iterator[None]:
+        if update.checkpoint:
+            with self._others.alongside("weights.read", update.checkpoint.address):
+                yield
+            return
+        yield
+        if self._others.count:  # no other process can open a file that was pushed
+            shards = index_shards(list(update.stamps))
+            pushed = (
+                (name, stored.read()) for name, stored in shards.items() if stored.dtype in DTYPES and all(stored.shape)
+            )
+            with self._on_all_ranks(pushed, is_checked=True) as passing:
+                deque(passing, 0)
+
     def _check(self, files: Sequence[Path], checkpoint: Checkpoint | None) -> Update:
         stamps, shards = _stamp(files), index_shards(files)
         places = match_stored(self.weights, shards, whole=checkpoint is not None)
@@ -218,7 +264,7 @@ class WeightStore:
 
     def _take_fingerprints(self, names: Collection[str]) -> None:
         held = self.weights.by_name
-        new = {name: Fingerprint(held[name].matrix, self.weights.dtype) for name in (EMBEDDING, HEAD) if name in names}
+        new = {name: Fingerprint(held[name], self.weights.dtype) for name in (EMBEDDING, HEAD) if name in names}
         if new and HEAD not in held:
             new[HEAD] = new[EMBEDDING]
         self.fingerprints |= new
@@ -227,17 +273,26 @@ class WeightStore:
         if self._fingerprinted:
             self._stream.run(lambda: self._take_fingerprints(names)).synchronize()
         if (sums := self._sums) is not None:
+            by_name, dtype = self.weights.by_name, self.weights.dtype
             self._stream.run(
-                lambda: sums.update({name: self.weights.by_name[name].checksum() for name in names})
+                lambda: sums.update({name: by_name[name].checksums(dtype) for name in names})
             ).synchronize()
-            # A peer with other scales would misread this server's KV.
-            sums |= {name: scales.numpy().tobytes() for name, scales in self.weights.kv_scales.by_name.items()}
+            self._add_others_sums(names)
             if not self.checksum:  # later checksums change together with the version, so that the two always agree
                 self._publish_checksum()
 
+    def _add_others_sums(self, names: Collection[str]) -> None:
+        if self._sums is not None:
+            for theirs in self._others.call("weights.sums", list(names), returns=dict[str, dict[str, int]]).result():
+                for name, parts in theirs.items():
+                    self._sums[name] |= parts
+
     def _publish_checksum(self) -> None:
         if self._sums:
-            self.checksum = hashlib.sha256(repr(sorted(self._sums.items())).encode()).hexdigest()[:16]
+            totals = sorted((name, sum(parts.values()) % 2**64) for name, parts in self._sums.items())
+            # A peer with other scales would misread this server's KV.
+            scales = sorted((name, each.tolist()) for name, each in self.weights.kv_scales.by_name.items())
+            self.checksum = hashlib.sha256(repr((totals, scales)).encode()).hexdigest()[:16]
 
     @contextmanager
     def _writing(self) -> Iterator[set[str]]:

@@ -4,7 +4,9 @@ Nothing on the wire says where a tensor ends. Both sides derive that from the li
 """
 
 import math
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Literal, NamedTuple
 
 import torch
@@ -13,8 +15,12 @@ from torch import Tensor
 
 from monoserve.core.flags import read_json_flag
 from monoserve.core.settings import JsonObject, Seconds
+from monoserve.device.collectives import Collective
 from monoserve.device.group import Group, GroupFailed
+from monoserve.ranks.others import OtherRanks
 from monoserve_kernels.operation import ceil_div
+
+NamedTensors = Iterable[tuple[str, Tensor]]
 
 BUFFER_BYTES = 2**30  # vLLM's default
 ALIGNMENT = 16  # bytes
@@ -35,10 +41,21 @@ class Packing(NamedTuple):
     splits: bool = False
 
 
+Spelled = tuple[str, str, list[int]]  # an `Announced`, for other ranks
+
+
 class Announced(NamedTuple):
     name: str
     dtype: torch.dtype
     shape: Sequence[int]
+
+    @classmethod
+    def of(cls, spelled: Spelled) -> "Announced":
+        return cls(spelled[0], getattr(torch, spelled[1]), spelled[2])
+
+    @property
+    def spelled(self) -> Spelled:
+        return self.name, str(self.dtype).removeprefix("torch."), list(self.shape)
 
     @property
     def num_bytes(self) -> int:
@@ -109,6 +126,59 @@ def receive(group: Group, tensors: Sequence[Announced], packing: Packing, source
             if start + size == len(values):
                 yield tensor.name, values.view(tensor.dtype).view(tuple(tensor.shape))
         del data
+
+
+class Arriving:
+    """Tensors that a trainer broadcasts, and that every rank receives for itself."""
+
+    def __init__(
+        self, group: Group, others: OtherRanks, tensors: Sequence[Announced], packing: Packing, source: int
+    ) -> None:
+        self._others, self._arguments = others, ([each.spelled for each in tensors], packing, source)
+        self._own, self._has_begun = receive(group, tensors, packing, source), False
+
+    def __iter__(self) -> Iterator[tuple[str, Tensor]]:
+        return self._own
+
+    @contextmanager
+    def on_all_ranks(self, writes: bool = True) -> Iterator[NamedTensors]:
+        """Every broadcast is matched, even if the block fails: the trainer reads a refusal only after its last one."""
+        self._has_begun = True
+        with self._others.alongside("weights.receive", *self._arguments, writes):
+            try:
+                yield self._own
+            finally:
+                with suppress(GroupFailed):
+                    deque(self._own, 0)
+
+    def discard(self) -> None:
+        if not self._has_begun:
+            with self.on_all_ranks(writes=False):
+                pass
+
+
+@contextmanager
+def relayed(
+    tensors: NamedTensors, is_checked: bool, others: OtherRanks, everyone: Collective, device: torch.device
+) -> Iterator[NamedTensors]:
+    """Passes each tensor on to the other ranks once the block has accepted it, by asking for the next."""
+
+    def relay() -> Iterator[tuple[str, Tensor]]:
+        for pair in tensors:
+            yield pair
+            if type(tensor := pair[1]).__name__ != "DTensor" and not tensor.is_meta and tensor.numel():  # else ignored
+                data = tensor.detach().to(device).contiguous().view(-1).view(torch.uint8)
+                others.tell("weights.announce", Announced(pair[0], tensor.dtype, tensor.shape).spelled)
+                others.check_alive()
+                everyone.broadcast(data, 0)
+
+    with others.alongside("weights.write", is_checked):
+        is_whole = False
+        try:
+            yield relay()
+            is_whole = True
+        finally:
+            others.tell("weights.announce", is_whole)
 
 
 def _allocate(group: Group, size: int) -> Tensor:

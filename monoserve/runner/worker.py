@@ -2,6 +2,8 @@
 
 `begin`, `forward` and `run_head` run on the compute stream, and `download` on the copy stream. None of them waits for
 the device. Every kernel is compiled at start-up, so that no request waits for that.
+
+With several GPUs, only the last stage runs the head, and only rank 0 drafts and downloads.
 """
 
 import threading
@@ -17,7 +19,7 @@ from tqdm import tqdm
 from monoserve.core.capacity import Capacity
 from monoserve.core.errors import StartupError
 from monoserve.core.plan import Plan
-from monoserve.device.memory import GIB, copy_across, host_empty
+from monoserve.device.memory import GIB, copy_across
 from monoserve.device.pinned import HostArray
 from monoserve.observe.labels import label
 from monoserve.runner.graphs import Graphed
@@ -56,14 +58,15 @@ class Worker:
     def __init__(self, model: ModelRunner, head: Head, drafter: Drafter | None, capacity: Capacity) -> None:
         self.model, self.head, self.drafter = model, head, drafter
         self.device = model.logits.device
-        self.hidden_pool = None if model.hidden is None else _pin_hidden_pool(model.hidden)
-        # One buffer is enough, since a step that shows its drafts holds back all later ones until they are read.
-        self.shown_drafts = host_empty((capacity.max_verified,), torch.int32, self.device)
+        self._share = share = model.share
+        self.hidden_pool = None if model.hidden is None or share.rank else _pin_hidden_pool(model.hidden)
         self.capturing = threading.Lock()  # held while a graph is captured
         self._captured_pool: int | None = None  # the pool's address in the graphs
         # Whether the last layer's output is needed for all tokens: in every step, and in any step.
-        self._always_finishes = bool(drafter and drafter.needs_last_layer)
-        self._finishes = self._always_finishes or model.num_layers in model.hidden_layers
+        self._always_finishes = model.num_layers in model.drafter_layers
+        self._finishes = share.is_last and (self._always_finishes or model.num_layers in model.hidden_layers)
+        self._collects = share.samples and bool(model.hidden_layers)
+        self._share_tails = Graphed(model.share_tails, capacity.max_num_seqs if share.num_ranks > 1 else 0)
         tokens, verified = capacity.max_num_batched_tokens, capacity.max_verified if capacity.max_depth else 0
         # By whether a member has an adapter. If none has, the graphs are those of a server without adapters.
         self.graphs = {
@@ -72,7 +75,7 @@ class Worker:
                 Graphed(partial(model.forward, decoding=True, adapted=adapted), capacity.max_num_seqs),
                 Graphed(partial(model.forward_narrow, adapted=adapted), verified),
                 Graphed(partial(model.finish_all, adapted=adapted), tokens if self._finishes else 0),
-                Graphed(model.collect, tokens if model.hidden_layers else 0),
+                Graphed(model.collect, tokens if self._collects else 0),
             )
             for adapted in model.variants
         }
@@ -93,9 +96,11 @@ class Worker:
         if self.drafter and (plan.drafting.members or plan.drafting.catch_ups):
             with label("compute: draft"):
                 self.drafter.draft(plan.drafting)
+        if plan.drafting.members and self._share.num_ranks > 1:
+            (self._share_tails if self._share.is_first else model.adopt_tails)(plan.drafting.members)
         if step.shows_drafts:
-            count = plan.first_sampled(plan.drafting.members)
-            copy_across(self.shown_drafts[:count], model.context.kv.gather(step.num_tokens, attends=False)[:count])
+            count, tokens = plan.first_sampled(plan.drafting.members), model.context.kv.gather(step.num_tokens, False)
+            copy_across(step.staging.shown_drafts[:count], tokens[:count])
 
     def forward(self, step: Step) -> None:
         plan, num_tokens, graphs = step.plan, step.num_tokens, self.graphs[step.is_adapted]
@@ -118,24 +123,46 @@ class Worker:
         graphs = self.graphs[step.is_adapted]
         with label("compute: sample"):
             step.head.run(step.is_adapted)
-        if self.drafter:
+            if self._share.num_ranks > 1:
+                self._share_tails(len(step.plan.rows))
+        if self.drafter or self._always_finishes:
             with label("compute: draft"):
                 if self._always_finishes:
                     graphs.finish(step.num_tokens)
-                self.drafter.follow(step.num_tokens)
+                if self.drafter:
+                    self.drafter.follow(step.num_tokens)
         if capture := step.plan.capture:
             with label("compute: hidden states"):
                 if self._finishes and not self._always_finishes:
                     graphs.finish(capture.first + capture.count)
-                graphs.collect(capture.first + capture.count)
+                if self._collects:
+                    graphs.collect(capture.first + capture.count)
+
+    def adopt(self, plan: Plan) -> None:
+        """Takes the place of `run_head` in an earlier stage, once the last one's outcome is here."""
+        self.model.adopt_tails(len(plan.rows))
+        if self.drafter:
+            with label("compute: draft"):
+                self.drafter.follow(sum(plan.num_tokens))
+
+    def results(self, step: Step) -> list[Tensor]:
+        """Returns what `download` reads."""
+        return [on_device for _, on_device in step.head.downloads()] + self._captured(step.plan)
 
     def download(self, step: Step) -> None:
+        if self._share.rank:
+            return
         with label("copy: download"):
-            step.head.download()
+            for on_host, on_device in step.head.downloads():
+                on_host.copy_(on_device, non_blocking=True)
             if capture := step.plan.capture:
-                assert self.hidden_pool and self.model.hidden is not None
+                assert self.hidden_pool
                 target = self.hidden_pool.tensor.narrow(0, capture.target, capture.count)
-                copy_across(target, self.model.hidden.narrow(0, capture.first, capture.count))
+                copy_across(target, *self._captured(step.plan))
+
+    def _captured(self, plan: Plan) -> list[Tensor]:
+        hidden, capture = self.model.hidden, plan.capture
+        return [hidden.narrow(0, capture.first, capture.count)] if capture and hidden is not None else []
 
     # Start-up and waking, on the compute stream
 
@@ -153,6 +180,8 @@ class Worker:
             upload(buffer, staging.writes()[1])  # for a wake
             if (kv := self.model.context.kv).recurrent:
                 kv.restore(self.model.state.restores[:1])
+            if self._share.pp > 1:
+                self.model.adopt_tails(1)
             self._try_sizes()
 
     def capture(self, is_enough: Callable[[], bool] = lambda: False) -> None:
@@ -172,6 +201,10 @@ class Worker:
         missing = [(graphed, size) for graphed in self._all_graphs() for size in graphed.missing]
         return sorted(missing, key=lambda each: each[1])
 
+    def drop_graphs(self) -> None:
+        for graphed in self._all_graphs():
+            graphed.drop()
+
     def follow_pool(self) -> None:
         """Captures the graphs anew if a wake has brought an exportable pool back at another address."""
         if self._captured_pool not in (None, self.model.context.kv.pool.data_ptr()):
@@ -186,7 +219,8 @@ class Worker:
 
     def _all_graphs(self) -> list[Graphed]:
         own = [graphed for graphs in self.graphs.values() for graphed in graphs]
-        return [*own, *self.head.graphs, *(self.drafter.graphs if self.drafter else ())]
+        head = self.head.graphs if self._share.is_last else ()
+        return [*own, self._share_tails, *head, *(self.drafter.graphs if self.drafter else ())]
 
 
 def _pin_hidden_pool(hidden: Tensor) -> HostArray:

@@ -69,10 +69,8 @@ class BlockHashes:
         return tuple([each + table.to_bytes(2) for table in tables])
 
     def of_prompt(self) -> bytes:
-        """Returns a hash of the adapter, the salt and the whole prompt."""
-        last = (len(self._request.prompt) - 1) // self._block_size
-        self.of_blocks(last, last)
-        return hash_block(self._chain[last], array("i", self._request.prompt[last * self._block_size :]))
+        """Returns a hash of the adapter, the salt and the whole prompt. It is the same at any block size."""
+        return hash_block(self._chain[0], pack_tokens(self._request.prompt))
 
     def keys(self, first: int, end: int, table: int) -> list[BlockKey]:
         """Returns what these blocks' pages hold in one page table."""

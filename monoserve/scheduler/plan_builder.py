@@ -31,6 +31,7 @@ class PlanBuilder:
     drafting: Drafting = NO_DRAFTS
     shared: tuple[SharedRun, ...] = ()
     snapshots: list[Snapshot] = field(default_factory=list)
+    lag: int = 0
     restored: list[int] = field(default_factory=list)  # the snapshots that the step copies from, and so holds
     run: Run | None = None  # the part of the hidden-state ring that the step holds
     hidden_spans: list[tuple[Sequence, HiddenSpan]] = field(default_factory=list)
@@ -111,4 +112,5 @@ class PlanBuilder:
             drafting=self.drafting,
             shared=self.shared,
             snapshots=tuple(self.snapshots),
+            lag=self.lag,
         )

@@ -11,6 +11,7 @@ from monoserve.scheduler.admitter import Admitter
 from monoserve.scheduler.cache.manager import CacheManager
 from monoserve.scheduler.effects import Effect
 from monoserve.scheduler.hidden_ring import HiddenStateRing
+from monoserve.scheduler.micro_batches import MicroBatches
 from monoserve.scheduler.plan_builder import PlanBuilder
 from monoserve.scheduler.room import TILE, Room
 from monoserve.scheduler.sequence import Sequence, State, Turn
@@ -37,13 +38,14 @@ class Planner:
         self._capacity, self._times, self._table, self._cache = capacity, times, table, cache
         self._ring, self._speculation = ring, speculation
         self._admitter = Admitter(capacity.block_size, table, cache, effects)
+        self._micro_batches = MicroBatches(capacity.num_stages) if capacity.num_stages > 1 else None
 
     @property
     def is_exhausted(self) -> bool:
         """True if the last plan tried all that there is, so that another would find no more."""
         return self._may_admit and not self._admitter.is_cut_short
 
-    def plan(self) -> PlanBuilder:
+    def plan(self, in_flight: int) -> PlanBuilder:
         """Returns a plan with no members if nothing can run."""
         table, builder = self._table, PlanBuilder(self._capacity.max_num_batched_tokens)
         self.is_throttled = self._ring is not None and not self._ring.has_room
@@ -52,6 +54,9 @@ class Planner:
         if table.waiting:
             self._admitter.begin_plan(self.is_throttled, is_busy=bool(decoding or prefilling))
         pending = sum([sequence.num_pending for sequence in prefilling])
+        if batches := self._micro_batches:
+            decoding = batches.choose(decoding, in_flight, bool(prefilling or (table.waiting and table.free_rows)))
+            builder.lag = batches.lag_of(decoding, in_flight)
         self._add_decoding(builder, decoding, pending)
         has_room = bool(builder.budget)
         if prefilling or (table.waiting and table.free_rows):
@@ -62,6 +67,8 @@ class Planner:
             builder.add_capture(self._ring)
         self._is_queue_stuck = has_room and bool(table.waiting)
         if builder.members:
+            if batches:
+                batches.planned(builder.members)
             if states := self._cache.states:
                 builder.snapshots += states.plan_replies()
             table.clock += max(self._capacity.max_num_batched_tokens - builder.budget, TILE)
@@ -94,7 +101,7 @@ class Planner:
         return True
 
     def _add_decoding(self, builder: PlanBuilder, decoding: list[Sequence], pending: int) -> None:
-        """Adds all decoding sequences. A step has a token's room for every row."""
+        """Adds the step's decoding sequences. A step has a token's room for every row."""
         if self._speculation:
             prefill_tokens = pending + (0 if self._is_queue_stuck else self._table.waiting.num_tokens)
             decoding = self._speculation.plan(builder, decoding, self._table.tree, min(prefill_tokens, TILE))

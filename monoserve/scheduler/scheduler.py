@@ -64,7 +64,7 @@ class Scheduler:
     def plan(self) -> tuple[Plan | None, list[Effect]]:
         """The plan is None if nothing can run until a step is committed, a request is added or a connector acts."""
         planner = self._planner
-        builder, effects = planner.plan(), self._changed()
+        builder, effects = planner.plan(len(self.in_flight)), self._changed()
         if builder.members:
             self.in_flight.append(builder)
             return builder.build(), effects

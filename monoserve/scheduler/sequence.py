@@ -94,6 +94,7 @@ class Sequence:
         *("waits_since", "turn", "num_uncached", "snapshot_blocks"),
         *("source", "exports_prompt", "capture"),
         *("row", "adapter_slot", "num_computed", "num_planned", "num_reserved", "steps_in_flight", "drafts"),
+        "last_step",
     )
 
     def __init__(self, request: Request, order: tuple[int, int], clock: int, block_size: int) -> None:
@@ -127,6 +128,7 @@ class Sequence:
         self.num_planned = 0  # tokens with KV once the steps in flight have landed, if all drafts are accepted
         self.num_reserved = 0  # tokens that have pages in every page table
         self.steps_in_flight = 0
+        self.last_step = 0  # the number of the last step that it was a member of; counted only in a pipeline
         self.drafts = DraftRecord()
 
     def __lt__(self, other: "Sequence") -> bool:

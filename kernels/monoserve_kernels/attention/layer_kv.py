@@ -31,6 +31,13 @@ class PageLayout(NamedTuple):
         return {name.upper(): value for name, value in self._asdict().items()}
 
 
+class Interleave(NamedTuple):
+    """Several ranks hold a KV head in turns, a block each. An entry of a page table then stands for a block of each."""
+
+    ranks: int = 1
+    rank: int = 0
+
+
 class LayerKV(NamedTuple):
     pool: Tensor  # [rows, head size]
     layout: PageLayout
@@ -42,6 +49,7 @@ class LayerKV(NamedTuple):
     )
     form: HeadForm = USUAL_FORM  # of the layer that writes or reads here
     sinks: Tensor | None = None  # [query heads]: each head's further logit in the softmax, which has no value
+    interleave: Interleave = Interleave()
 
     def descriptor(self, kv_tile: int) -> Value:
         """Returns a descriptor that loads tiles of the pool, by TMA on Hopper. Its row index has 32 bits."""

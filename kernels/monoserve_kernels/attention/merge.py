@@ -1,12 +1,14 @@
-"""Where an item's result goes, and the merge of the parts of those tokens that several items served."""
+"""Where an item's result goes, and the merge of the parts of those tokens that several items or ranks served."""
 
 from __future__ import annotations
+
+import math
 
 from torch import Tensor
 
 from monoserve_kernels.attention.work import AttentionWork, Parts
 from monoserve_kernels.launch import launch, release_next, wait_for_previous
-from monoserve_kernels.operation import Pointer, Value, ceil_div, jit, power_of_2, tl
+from monoserve_kernels.operation import Operation, Pointer, Value, ceil_div, jit, power_of_2, tl
 
 
 @jit()
@@ -48,7 +50,8 @@ def write_result(
 @jit()
 def _merge(
     out: Pointer,
-    counts: Pointer,
+    totals: Pointer,
+    count: Pointer,
     merges: Pointer,
     parts: Parts,
     HEADS: tl.constexpr,
@@ -60,7 +63,7 @@ def _merge(
     release_next()
     head = (tl.program_id(0) * ABREAST + tl.arange(0, ABREAST))[:, None, None]
     column = (tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS))[None, None, :]
-    for index in tl.range(tl.program_id(1), tl.load(counts + 2), tl.num_programs(1), num_stages=1):
+    for index in tl.range(tl.program_id(1), tl.load(count), tl.num_programs(1), num_stages=1):
         token = tl.load(merges + index)
         first = tl.load(parts.of_tokens + 2 * token)
         end = first + tl.load(parts.of_tokens + 2 * token + 1)
@@ -78,22 +81,32 @@ def _merge(
             merged = merged * decay + tl.sum(sums * weights, 1, keep_dims=True)
             total = total * decay + tl.sum(weights, 1, keep_dims=True)
         tl.store(out + (token * HEADS + head) * DIM + column, merged / total, mask=(head < HEADS) & (column < DIM))
+        if totals is not None:
+            tl.store(totals + token * HEADS + head, top + tl.log2(total), mask=(head < HEADS) & (tl.program_id(2) == 0))
     if tl.program_id(1) == 0:
         wait_for_previous()
 
 
 def merge_parts(out: Tensor, work: AttentionWork, all_narrow: bool) -> None:
     """Narrow items alone leave few tokens with many parts. Wide ones may leave many tokens with few parts."""
+    at_once = power_of_2(work.max_splits) if all_narrow else 0
+    _launch(out, work.parts, work.merges, work.counts[2:], work.totals, at_once)
+
+
+def _launch(
+    out: Tensor, parts: Parts, merges: Tensor, count: Tensor, totals: Tensor | None = None, many: int = 0
+) -> None:
     tokens, heads, dim = out.shape
     # Either way each sum stays within a warp, and needs no barrier.
-    abreast, columns, at_once, most = (1, 32, power_of_2(work.max_splits), 32) if all_narrow else (4, 128, 8, 128)
+    abreast, columns, at_once, most = (1, 32, many, 32) if many else (4, 128, 8, 128)
     launch(
         _merge,
         (ceil_div(heads, abreast), min(tokens, most), ceil_div(dim, columns)),
         out=out,
-        counts=work.counts,
-        merges=work.merges,
-        parts=work.parts,
+        totals=totals,
+        count=count,
+        merges=merges,
+        parts=parts,
         HEADS=heads,
         DIM=dim,
         ABREAST=abreast,
@@ -101,3 +114,17 @@ def merge_parts(out: Tensor, work: AttentionWork, all_narrow: bool) -> None:
         PARTS=at_once,
         num_warps=abreast,
     )
+
+
+def _launch_ranks(out: Tensor, parts: Parts, counting: Tensor, live: Tensor) -> None:
+    _launch(out, parts, counting, live)
+
+
+def _ranks_twin(out: Tensor, parts: Parts, counting: Tensor, live: Tensor) -> None:
+    """Merges one part from each rank, for the first `live` tokens. `counting` holds 0, 1, 2 and so on."""
+    count, ranks = int(live), int(parts.of_tokens[0, 1])
+    sums, weights = (each[: count * ranks].unflatten(0, (count, ranks)) for each in (parts.sums, parts.weights))
+    out[:count] = ((weights * math.log(2)).softmax(1)[..., None] * sums).sum(1)
+
+
+merge_ranks = Operation(_launch_ranks, _ranks_twin)

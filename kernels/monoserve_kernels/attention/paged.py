@@ -2,6 +2,9 @@
 
 A page may hold anything beyond its sequence's end, NaN included, so both keys and values are masked there. The pages
 behind a sliding window belong to other sequences, and are never read.
+
+Where ranks hold the blocks in turns, items still count the whole sequence's tiles. Each rank reads those that it has,
+and also gives the weight of its result, by which the ranks' results are then merged.
 """
 
 from __future__ import annotations
@@ -40,6 +43,12 @@ def add_tile(
     return new_top, total * decay + tl.sum(weights, 1), weighted
 
 
+@jit()
+def _held_before(tile: Value, TILES: tl.constexpr, RANKS: tl.constexpr, RANK: tl.constexpr) -> Value:
+    """Returns how many of a sequence's tiles before this one the rank holds. A block has TILES tiles."""
+    return tile // (RANKS * TILES) * TILES + tl.minimum(tl.maximum(tile % (RANKS * TILES) - RANK * TILES, 0), TILES)
+
+
 @jit("first_row")
 def _attend(
     qkv: Pointer,
@@ -55,6 +64,7 @@ def _attend(
     scale: Value,
     kv_scales: Pointer,
     sinks: Pointer,
+    totals: Pointer,
     KV_HEADS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     PAGE_STRIDE: tl.constexpr,
@@ -68,6 +78,8 @@ def _attend(
     KV_TILE: tl.constexpr,
     WINDOW: tl.constexpr,
     ITEM: tl.constexpr,
+    RANKS: tl.constexpr,
+    RANK: tl.constexpr,
     ROWS: tl.constexpr,
     WIDE: tl.constexpr,
     FIRST: tl.constexpr,  # the wide launch, or a narrow one that has none before it
@@ -104,6 +116,10 @@ def _attend(
             top, total = sink_of(sinks, head, real, tl.load(item + 6)), total + 1.0
         weighted = tl.zeros([ROWS, DIM_BLOCK], tl.float32)
         edge = tl.minimum(high, tl.maximum(low, (position + 1) // KV_TILE))  # earlier tiles are seen whole by all rows
+        if RANKS > 1:
+            low = _held_before(low, BLOCK_SIZE // KV_TILE, RANKS, RANK)
+            edge = _held_before(edge, BLOCK_SIZE // KV_TILE, RANKS, RANK)
+            high = _held_before(high, BLOCK_SIZE // KV_TILE, RANKS, RANK)
         for masked in tl.static_range(2):
             for tile in tl.range(
                 edge if masked else low,
@@ -113,6 +129,8 @@ def _attend(
             ):
                 first = tile * KV_TILE
                 at = key_row(own_pages, first, first_row + kv_head * HEAD_STRIDE, PAGE_STRIDE, BLOCK_SIZE)
+                if RANKS > 1:
+                    first += (first // BLOCK_SIZE * (RANKS - 1) + RANK) * BLOCK_SIZE
                 seen = first + tl.arange(0, KV_TILE)
                 written = (seen < position + count)[:, None]
                 if masked and not WIDE:  # a whole tile would be a tenth more to read, at a context of 300
@@ -143,6 +161,8 @@ def _attend(
         part = tl.load(item + 6)
         target = place_of(parts, token, real, part) * GROUP * KV_HEADS + head
         write_result(out, parts, part, target, real, column, weighted, top + tl.log2(total), DIM)
+        if totals is not None:
+            tl.store(totals + target, top + tl.log2(total), mask=real & (part < 0))
     if not FIRST and tl.program_id(0) + tl.program_id(1) == 0:
         wait_for_previous()
 
@@ -197,6 +217,9 @@ def _launch(qkv: Tensor, kv: LayerKV, batch: Batch, work: AttentionWork, out: Te
             **arguments,
             QUERY_STEP=kv.form.query_step,
             KV_PARTS=kv.form.kv_parts,
+            RANKS=kv.interleave.ranks,
+            RANK=kv.interleave.rank,
+            totals=work.totals,
             items=items,
             ROWS=rows,
             WIDE=wide,
@@ -218,7 +241,7 @@ def _launch(qkv: Tensor, kv: LayerKV, batch: Batch, work: AttentionWork, out: Te
 def _twin(qkv: Tensor, kv: LayerKV, batch: Batch, work: AttentionWork, out: Tensor) -> None:
     """`qkv` is as `rope_and_store` left it, and `out` is [tokens, query heads, head size]."""
     kv_heads, block_size, dim = kv.layout.kv_heads, kv.layout.block_size, out.shape[2]
-    pages = kv.pages
+    pages, (ranks, rank) = kv.pages, kv.interleave
     if work.shared and int(work.shared.size):  # a shared run is read through its first member's page table
         pages = pages.clone()
         for first, end, low, high in work.shared.runs[: int(work.shared.size)].tolist():
@@ -231,7 +254,7 @@ def _twin(qkv: Tensor, kv: LayerKV, batch: Batch, work: AttentionWork, out: Tens
     for (count, padded), runs in alike.items():
         rows, starts, skips, lengths = torch.tensor(runs).T[:, :, None]
         firsts = skips + torch.arange(0, padded, unit)
-        pieces = kv.rows_of(pages[rows, firsts // block_size], firsts % block_size) // unit
+        pieces = kv.rows_of(pages[rows, firsts // (ranks * block_size)], firsts % block_size) // unit
         pieces = pieces.permute(2, 0, 3, 1)  # K/V, member, KV head, piece
         held = as_stored(kv.pool).view(-1, unit * dim).index_select(0, pieces.flatten())
         held = held.view(2, len(runs), kv_heads, padded, dim)
@@ -241,6 +264,10 @@ def _twin(qkv: Tensor, kv: LayerKV, batch: Batch, work: AttentionWork, out: Tens
         visible = torch.arange(padded) <= asking
         if work.window:
             visible &= torch.arange(padded) > asking - work.window
+        if ranks > 1:
+            is_foreign = ((skips + torch.arange(padded)) // block_size % ranks != rank)[:, None, None]
+            held.masked_fill_(is_foreign.mT, 0)
+            visible &= ~is_foreign
         queries = kv.form.queries(qkv, kv_heads)[places].transpose(1, 2).float()
         if count == 1:  # a KV head's query heads then serve as the rows of one product
             queries = queries.view(len(runs), kv_heads, -1, dim)
@@ -254,6 +281,10 @@ def _twin(qkv: Tensor, kv: LayerKV, batch: Batch, work: AttentionWork, out: Tens
             queries, keys, values, visible, scale=work.scale, enable_gqa=True
         )
         out[places] = attended.reshape(len(runs), -1, count, dim).transpose(1, 2).to(out.dtype)
+        if work.totals is not None:
+            scores = queries @ keys.repeat_interleave(queries.shape[1] // kv_heads, 1).mT * work.scale
+            totals = (scores + (visible if kv.sinks is not None else visible.float().log())).logsumexp(3) / math.log(2)
+            work.totals[places] = totals.clamp(min=-1e30).reshape(len(runs), -1, count).mT
 
 
 paged_attention = Operation(_launch, _twin)

@@ -44,6 +44,8 @@ def _rope_and_store(
     PAIRS: tl.constexpr,
     DISTANCE: tl.constexpr,
     NORMS_VALUES: tl.constexpr,
+    RANKS: tl.constexpr,
+    RANK: tl.constexpr,
     HEADS_BLOCK: tl.constexpr,
     HALF_BLOCK: tl.constexpr,
 ) -> None:
@@ -94,7 +96,10 @@ def _rope_and_store(
             factor = reciprocal(tl.load(kv_scales + (row - GROUP) * KV_HEADS + kv_head, mask=is_stored, other=1.0))
             new_low *= factor
             new_high *= factor
-        key = kv_index // BLOCK_SIZE * PAGE_STRIDE + first_row + kv_head * HEAD_STRIDE + kv_index % BLOCK_SIZE
+        block = kv_index // BLOCK_SIZE
+        if RANKS > 1:
+            inside &= block % RANKS == RANK
+        key = block // RANKS * PAGE_STRIDE + first_row + kv_head * HEAD_STRIDE + kv_index % BLOCK_SIZE
         target = pool + (key + (row - GROUP) * VALUE_STRIDE) * DIM + column
         tl.store(target, narrow(new_low, pool.dtype.element_ty), mask=inside & (row >= GROUP))
         tl.store(target + to_high, narrow(new_high, pool.dtype.element_ty), mask=inside & (row >= GROUP))
@@ -126,6 +131,8 @@ def _launch(qkv: Tensor, cos_sin: Tensor, norm: QKNorm | None, batch: Batch, kv:
         DIM=dim,
         GROUP=group,
         **kv.form.constants(dim),
+        RANKS=kv.interleave.ranks,
+        RANK=kv.interleave.rank,
         HEADS_BLOCK=rows,
         HALF_BLOCK=columns,
         # Several warps would hold a small tile twice, and one copy could be read after the other is written.
@@ -158,8 +165,11 @@ def _twin(qkv: Tensor, cos_sin: Tensor, norm: QKNorm | None, batch: Batch, kv: L
     if norm and form.norms_values:
         values = torch.nn.functional.rms_norm(values.float(), values.shape[-1:], eps=norm.eps)
     keys = rotate(normalized(keys.float(), norm.key, norm.eps, norm.offset) if norm else keys)
-    rows = kv.rows_of(kv.indices[real] // block_size, kv.indices[real] % block_size).flatten()
-    exact = torch.cat([keys, values], dim=1)
+    exact, indices, (ranks, rank) = torch.cat([keys, values], dim=1), kv.indices[real], kv.interleave
+    if ranks > 1:
+        is_held = indices // block_size % ranks == rank
+        exact, indices = exact[is_held], indices[is_held]
+    rows = kv.rows_of(indices // (ranks * block_size), indices % block_size).flatten()
     new = narrowed(exact if kv.scales is None else exact * kv.scales.reciprocal().view(-1, 1), kv.pool.dtype)
     as_stored(kv.pool).index_copy_(0, rows, as_stored(new).flatten(0, 1))
 

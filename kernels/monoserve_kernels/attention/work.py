@@ -60,6 +60,7 @@ class AttentionWork:
     wide: Tensor
     merges: Tensor  # the tokens that have parts
     parts: Parts
+    totals: Tensor | None  # [tokens, query heads]: as `Parts.weights`, of the results, if other ranks have more keys
 
     @classmethod
     def allocate(
@@ -81,10 +82,12 @@ class AttentionWork:
         shared: SharedPrefixes | None = None,
         max_sharing: int = 0,
         max_shared: int = 0,
+        ranks: int = 1,
     ) -> AttentionWork:
         """With `most_tokens`, all tiles are narrow, and hold that many tokens, within a limit on their size.
 
         At most `max_sharing` tokens of a step are in shared runs, or `max_shared` if each counts once for every run.
+        `ranks` hold blocks of `block_size` tokens in turns, so the blocks that shared runs count are that much longer.
         """
         group, shared = heads // kv_heads, None if window else shared
         roomy = head_size <= 128 and dtype.itemsize == 2  # else full tiles overflow shared memory
@@ -92,7 +95,7 @@ class AttentionWork:
         narrow_rows = min(max(16, power_of_2(group * max(most_tokens, 1))), wide_rows)
         kv_tile = min(block_size, 64 if roomy else 32 if head_size * dtype.itemsize <= 512 else 16)
         wide_keys, wide_programs = kv_tile, 2 * multiprocessors
-        suits_gluon = dtype.itemsize == 2 and 64 <= head_size <= 512 and group <= 64
+        suits_gluon = dtype.itemsize == 2 and 64 <= head_size <= 512 and group <= 64 and ranks == 1
         if in_gluon := suits_gluon and multiprocessors > 1 and has_gluon():
             wide_rows, wide_programs = 128 if head_size <= 256 else 64, multiprocessors
             wide_keys = min(2**14 // power_of_2(head_size), 128)
@@ -114,7 +117,7 @@ class AttentionWork:
             in_gluon=in_gluon,
             narrow_rows=narrow_rows,
             wide_rows=wide_rows,
-            block_size=block_size,
+            block_size=ranks * block_size,
             kv_tile=kv_tile,
             wide_keys=wide_keys,
             max_splits=max_splits,
@@ -131,6 +134,7 @@ class AttentionWork:
                 empty((places, heads, head_size), torch.float32),
                 empty((places, heads), torch.float32),
             ),
+            totals=empty((max_tokens, heads), torch.float32) if ranks > 1 else None,
         )
 
     @property

@@ -24,6 +24,11 @@ class Experts(NamedTuple):
     down: Projection  # if it is added, so is the experts' weighted sum
     weighing: Weighing
 
+    @property
+    def holds_all(self) -> bool:
+        """False if other ranks hold some of the experts. Their part of the sum is then left out."""
+        return self.up.weight.shape[0] == self.router.weight.shape[0]
+
 
 class ExpertScratch(NamedTuple):
     routing: Routing
@@ -43,8 +48,8 @@ def _launch(
     out: Tensor,
     beside: Callable[[], None] = lambda: None,
 ) -> None:
-    count = x.shape[0]
-    if slots is None and suits_expert_matvec(x, own.routing.chosen.shape[1], experts.up, experts.down):
+    count, top_k = x.shape[0], own.routing.chosen.shape[1]
+    if slots is None and experts.holds_all and suits_expert_matvec(x, top_k, experts.up, experts.down):
         project(x, experts.router, logits := own.logits[:count], scratch)
         route(logits, live, experts.weighing, False, own.routing)
         beside()  # that block's weights can load while `route` runs, and the experts' cannot
@@ -94,7 +99,7 @@ def _grouped(
         else:
             activate(gate_up, up.gate, between)
             apply(between, down, results)
-    combine(results, routing, out, down.added)
+    combine(results, routing, out, down.added, experts.holds_all)
 
 
 mix_experts = Operation(_launch, _grouped)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from monoserve_kernels.launch import launch, release_next, wait_for_previous
 from monoserve_kernels.operation import Operation, Pointer, ceil_div, jit, power_of_2, tl
-from monoserve_kernels.pairs import Routing
+from monoserve_kernels.pairs import ELSEWHERE, Routing
 
 
 class Weighing(NamedTuple):
@@ -17,6 +17,7 @@ class Weighing(NamedTuple):
     renormalize: bool  # whether the weights of a token's experts are scaled to add up to one
     logit_scale: float = 1.0  # positive
     gains: Tensor | None = None  # [experts]: multiplies each expert's weight, last of all
+    first_held: int = 0  # the expert that the routing's lists begin with. Other ranks may hold those beside them
 
 
 @jit()
@@ -30,6 +31,9 @@ def _route(
     RENORMALIZE: tl.constexpr,
     LOGIT_SCALE: tl.constexpr,
     LISTED: tl.constexpr,
+    FIRST_HELD: tl.constexpr,
+    ELSEWHERE: tl.constexpr,
+    LOGITS: tl.constexpr,
     EXPERTS: tl.constexpr,
     CHOICES: tl.constexpr,
 ) -> None:
@@ -37,12 +41,12 @@ def _route(
     token, each, choice = tl.program_id(0), tl.arange(0, EXPERTS), tl.arange(0, CHOICES)
     is_live = True if live is None else token < tl.load(live)
     wait_for_previous()
-    scores = tl.load(logits + token * LISTS[0] + each, mask=each < LISTS[0], other=float("-inf")).to(tl.float32)
+    scores = tl.load(logits + token * LOGITS + each, mask=each < LOGITS, other=float("-inf")).to(tl.float32)
     if LOGIT_SCALE != 1:
         scores *= LOGIT_SCALE
     # The keys are integers that sort as the scores do. Even with NaN scores, the chosen experts exist and differ.
     bits = scores.to(tl.int32, bitcast=True)
-    keys = tl.where(each < LISTS[0], tl.maximum(tl.where(bits < 0, bits ^ 0x7FFFFFFF, bits), 1 - 2**31), -(2**31))
+    keys = tl.where(each < LOGITS, tl.maximum(tl.where(bits < 0, bits ^ 0x7FFFFFFF, bits), 1 - 2**31), -(2**31))
     chosen, best = tl.zeros([CHOICES], tl.int32), tl.zeros([CHOICES], tl.int32)
     for i in tl.static_range(TOP_K):
         key = tl.max(keys)
@@ -54,12 +58,15 @@ def _route(
     shares /= tl.sum(tl.where(real, shares, 0.0)) if RENORMALIZE else tl.sum(tl.exp(scores - top))
     if gains is not None:
         shares *= tl.load(gains + chosen).to(tl.float32)
-    pair = token * TOP_K + choice
+    pair, is_held = token * TOP_K + choice, real
+    if LISTS[0] < LOGITS:
+        is_held &= (chosen >= FIRST_HELD) & (chosen < FIRST_HELD + LISTS[0])
+        chosen = tl.where(is_held, chosen - FIRST_HELD, ELSEWHERE)
     tl.store(routing.chosen + pair, tl.where(is_live, chosen, -1), mask=real)
     tl.store(routing.shares + pair, shares, mask=real)
     if LISTED:
-        place = tl.atomic_add(routing.counts + chosen, 1, mask=real & is_live, sem="relaxed")
-        tl.store(routing.pairs + chosen * LISTS[1] + place, pair, mask=real & is_live)
+        place = tl.atomic_add(routing.counts + chosen, 1, mask=is_held & is_live, sem="relaxed")
+        tl.store(routing.pairs + chosen * LISTS[1] + place, pair, mask=is_held & is_live)
 
 
 def _launch_route(logits: Tensor, live: Tensor | None, weighing: Weighing, listed: bool, routing: Routing) -> None:
@@ -76,6 +83,9 @@ def _launch_route(logits: Tensor, live: Tensor | None, weighing: Weighing, liste
         RENORMALIZE=weighing.renormalize,
         LOGIT_SCALE=weighing.logit_scale,
         LISTED=listed,
+        FIRST_HELD=weighing.first_held,
+        ELSEWHERE=ELSEWHERE,
+        LOGITS=experts,
         EXPERTS=power_of_2(experts),
         CHOICES=power_of_2(top_k),
         num_warps=1,
@@ -87,7 +97,8 @@ def _route_twin(logits: Tensor, live: Tensor | None, weighing: Weighing, listed:
     count = len(logits)
     chosen = logits.argsort(dim=1, descending=True, stable=True)[:, : routing.chosen.shape[1]]
     shares = (logits.float() * weighing.logit_scale).softmax(1).gather(1, chosen)
-    routing.chosen[:count] = chosen
+    held = chosen - weighing.first_held
+    routing.chosen[:count] = held.where((held >= 0) & (held < len(routing.counts)), ELSEWHERE)
     routing.shares[:count] = shares / shares.sum(1, keepdim=True) if weighing.renormalize else shares
     if weighing.gains is not None:
         routing.shares[:count] *= weighing.gains[chosen]
@@ -101,6 +112,7 @@ def _combine(
     routing: Routing,
     out: Pointer,
     ADDED: tl.constexpr,
+    HOLDS_ALL: tl.constexpr,
     EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -118,11 +130,12 @@ def _combine(
     )
     for i in tl.static_range(TOP_K):
         pair = token * TOP_K + i
-        total += tl.load(results + pair * WIDTH + column, mask=inside) * tl.load(routing.shares + pair)
-    tl.store(out + token * WIDTH + column, total, mask=inside & (tl.load(routing.chosen + token * TOP_K) >= 0))
+        is_computed = inside if HOLDS_ALL else inside & (tl.load(routing.chosen + pair) >= 0)
+        total += tl.load(results + pair * WIDTH + column, mask=is_computed, other=0.0) * tl.load(routing.shares + pair)
+    tl.store(out + token * WIDTH + column, total, mask=inside & (tl.load(routing.chosen + token * TOP_K) != -1))
 
 
-def _launch_combine(results: Tensor, routing: Routing, out: Tensor, added: bool) -> None:
+def _launch_combine(results: Tensor, routing: Routing, out: Tensor, added: bool, holds_all: bool = True) -> None:
     (count, width), top_k = out.shape, routing.chosen.shape[1]
     launch(
         _combine,
@@ -131,6 +144,7 @@ def _launch_combine(results: Tensor, routing: Routing, out: Tensor, added: bool)
         routing=routing,
         out=out,
         ADDED=added,
+        HOLDS_ALL=holds_all,
         EXPERTS=routing.counts.shape[0],
         TOP_K=top_k,
         WIDTH=width,
@@ -138,10 +152,11 @@ def _launch_combine(results: Tensor, routing: Routing, out: Tensor, added: bool)
     )
 
 
-def _combine_twin(results: Tensor, routing: Routing, out: Tensor, added: bool) -> None:
+def _combine_twin(results: Tensor, routing: Routing, out: Tensor, added: bool, holds_all: bool = True) -> None:
     """Writes or adds the weighted sum of each token's rows of `results`, [pairs, width], to its row of `out`."""
-    live = int((routing.chosen[: len(out), 0] >= 0).sum())
-    total = (results.view(len(out), -1, out.shape[1])[:live] * routing.shares[:live, :, None]).sum(1)
+    live = int((routing.chosen[: len(out), 0] != -1).sum())
+    weighted = results.view(len(out), -1, out.shape[1])[:live] * routing.shares[:live, :, None]
+    total = (weighted if holds_all else weighted.where(routing.chosen[:live, :, None] >= 0, 0)).sum(1)
     (out[:live].add_ if added else out[:live].copy_)(total)
 
 

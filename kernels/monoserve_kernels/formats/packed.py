@@ -227,8 +227,11 @@ class Fp8Weights(Packed):
         return Codes(as_stored(codes), torch.ones_like(self._grouped(values)[:, :, 0]), factors=factors[:, 0])
 
     def pack(self, given: Codes) -> Matrix:
-        """Moves each row's largest scale into its factor. The model's dtype then holds a scale by row exactly."""
-        largest = given.scales.abs().amax(1).float().clamp(min=torch.finfo(torch.float32).tiny)
+        """Moves the size of each row's scales into its factor, so that float16 holds them.
+
+        That is a power of two, so a slice of the columns is rounded as the whole row would be.
+        """
+        largest = given.scales.abs().amax(1).float().clamp(min=torch.finfo(torch.float32).tiny).log2().ceil().exp2()
         factors = largest if given.factors is None else largest * given.factors
         return super().pack(Codes(given.codes, given.scales / largest[:, None], factors=factors))
 

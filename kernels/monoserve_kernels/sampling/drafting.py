@@ -82,7 +82,8 @@ def _carry_over(
         row = tl.load(batch.rows + member).to(tl.int64)
         start = tl.load(batch.starts + member)
         first = tl.load(batch.positions + start)
-        last = (start + tl.load(table.num_computed + row) - 1 - first).to(tl.int64)
+        end = tl.minimum(tl.load(table.num_computed + row), tl.load(batch.lengths + member))
+        last = (start + end - 1 - first).to(tl.int64)
         column = tl.arange(0, BLOCK)
         inside = (column < WIDTH) & (last >= start)
         tl.store(carried + row * WIDTH + column, tl.load(states + last * WIDTH + column, mask=inside), mask=inside)
@@ -109,12 +110,12 @@ def _launch_carry(states: Tensor, batch: Batch, table: RequestTable, own_compute
 def _carry_twin(states: Tensor, batch: Batch, table: RequestTable, own_computed: Tensor, carried: Tensor) -> None:
     """Saves, by row, the hidden state of each member's last accepted token and the position of its first token.
 
-    It runs after sampling.
+    It runs after sampling. In a pipeline, a prefill may have gone beyond this batch by then.
     """
-    for row, start, _ in members(batch):
+    for member, (row, start, _) in enumerate(members(batch)):
         own_computed[row] = first = batch.positions[start]
-        if table.num_computed[row] > first:
-            carried[row] = states[start + table.num_computed[row] - 1 - first]
+        if (end := min(int(table.num_computed[row]), int(batch.lengths[member]))) > first:
+            carried[row] = states[start + end - 1 - first]
 
 
 carry_over = Operation(_launch_carry, _carry_twin)

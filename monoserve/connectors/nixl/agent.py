@@ -11,7 +11,7 @@ import queue
 import secrets
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -21,9 +21,10 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from monoserve.connectors.nixl.identity import PeerError
 from monoserve.connectors.nixl.messages import Region
-from monoserve.core.errors import StartupError
+from monoserve.connectors.nixl.routes import Runs
+from monoserve.core.errors import PeerError
+from monoserve.core.page_map import PageMap
 from monoserve.device.exportable import export, map_exported
 
 log = logging.getLogger(__name__)
@@ -39,6 +40,7 @@ class Timing(NamedTuple):
     post_s: float
     total_s: float
     descriptors: int
+    num_bytes: int
 
 
 @dataclass(eq=False)
@@ -46,7 +48,7 @@ class _Read:
     handle: int
     started: float
     post_s: float
-    descriptors: int
+    runs: Runs
     future: Future[Timing]
 
 
@@ -57,21 +59,11 @@ class _Remote:
     detaching: list[Future[None]] = field(default_factory=list)
 
 
-def merge_runs(sources_by_target: Mapping[int, int]) -> list[list[int]]:
-    """Returns the source, target and length of each run of pages that are neighbours in both pools."""
-    runs: list[list[int]] = []
-    for target, source in sorted(sources_by_target.items()):
-        if runs and (source, target) == (runs[-1][0] + runs[-1][2], runs[-1][1] + runs[-1][2]):
-            runs[-1][2] += 1
-        else:
-            runs.append([source, target, 1])
-    return runs
-
-
 class Agent:
     """Queues each call for the agent's thread. Calls return at once, and take effect in the order they were made."""
 
-    def __init__(self) -> None:
+    def __init__(self, page_map: PageMap) -> None:
+        self._page_map = page_map
         # Not a SimpleQueue: on Python 3.11, its `get` can block for ever when a very short timeout runs out inside it.
         self._jobs: queue.Queue[Callable[[], None] | None] = queue.Queue()
         self._thread = threading.Thread(target=self._run, name="nixl", daemon=True)
@@ -81,14 +73,8 @@ class Agent:
         self._region: Region | None = None
         self._remotes: dict[str, _Remote] = {}
 
-    def start(self, pool: Tensor, readable: bool) -> Region:
-        """Starts the thread and opens the agent. This blocks."""
+    def start(self) -> None:
         self._thread.start()
-        try:
-            return self.open(pool, readable).result()
-        except Exception as error:
-            message = f"NIXL could not start ({error}); the lines above have the cause, often a UCX_ variable"
-            raise StartupError(message) from None
 
     def stop(self) -> None:
         """Blocks until NIXL can no longer touch the pool, or for 5 s. It is safe to repeat, and before `start`."""
@@ -105,8 +91,8 @@ class Agent:
     def close(self) -> Future[None]:
         return self._submit(self._close)
 
-    def read(self, region: Region, sources_by_target: Mapping[int, int]) -> Future[Timing]:
-        return self._submit(partial(self._post, region, sources_by_target))
+    def read(self, region: Region, runs: Runs) -> Future[Timing]:
+        return self._submit(partial(self._post, region, runs))
 
     def detach(self, region: Region) -> Future[None]:
         """Removes a peer and unmaps its pool, once the reads from it have ended. Until then, new reads from it fail."""
@@ -153,7 +139,7 @@ class Agent:
         stride = pool.stride(0) * pool.itemsize
         self._nixl.registerMem(api.nixlRegDList(self._kind(gpu), [(pool.data_ptr(), len(pool) * stride, gpu or 0, "")]))
         exported = export(pool) if readable and pool.is_cuda else b""
-        sizes = len(pool), pool[0].nbytes, stride
+        sizes = len(pool), stride, self._page_map
         self._region = Region(name, self._nixl.getLocalMD(), pool.data_ptr(), *sizes, gpu, exported)
         return self._region
 
@@ -170,19 +156,14 @@ class Agent:
             read.future.set_exception(PeerError("the read was given up"))
         future.set_result(None)
 
-    def _post(self, region: Region, sources_by_target: Mapping[int, int], future: Future[Timing]) -> None:
+    def _post(self, region: Region, runs: Runs, future: Future[Timing]) -> None:
         if not (own := self._region):
             raise PeerError("this server has no KV pool just now")
         remote = self._remotes.get(region.agent) or self._attach(region, own)
         if remote.detaching:
             raise PeerError("an earlier read from it is still stuck")
-        started, size = time.perf_counter(), min(own.page_bytes, region.page_bytes)
-        if size == own.page_stride == region.page_stride:
-            runs = merge_runs(sources_by_target)
-        else:  # only one side has an EAGLE head, or a draft model's KV lies between the pages' shared parts
-            runs = [[source, target, 1] for target, source in sources_by_target.items()]
-        targets = self._describe(own, [(target, length * size) for _, target, length in runs])
-        sources = self._describe(region, [(source, length * size) for source, _, length in runs])
+        started = time.perf_counter()
+        targets, sources = self._describe(own, runs[:, 1:].tolist()), self._describe(region, runs[:, ::2].tolist())
         handle = self._nixl.createXferReq(self._api.NIXL_READ, targets, sources, region.agent)
         try:
             self._nixl.postXferReq(handle)  # between two CPUs, this call does the whole read
@@ -190,7 +171,7 @@ class Agent:
             self._release(handle)
             self._finish_copies()
             raise
-        remote.reads.append(_Read(handle, started, time.perf_counter() - started, len(runs), future))
+        remote.reads.append(_Read(handle, started, time.perf_counter() - started, runs, future))
 
     def _attach(self, region: Region, own: Region) -> _Remote:
         self._nixl.loadRemoteMD(region.metadata)
@@ -205,7 +186,7 @@ class Agent:
             status = str(error)
         if status == self._api.NIXL_IN_PROG:
             return False
-        timing = Timing(read.post_s, time.perf_counter() - read.started, read.descriptors)
+        timing = Timing(read.post_s, time.perf_counter() - read.started, len(read.runs), int(read.runs[:, 2].sum()))
         self._release(read.handle)
         if status == self._api.NIXL_SUCCESS:
             read.future.set_result(timing)
@@ -240,9 +221,9 @@ class Agent:
             with suppress(RuntimeError):  # a lost device is for the engine to report
                 torch.cuda.synchronize()
 
-    def _describe(self, region: Region, runs: list[tuple[int, int]]) -> Any:
-        """Returns NIXL's descriptors for runs, each of which is a first page and a number of bytes."""
-        spans = [(region.address + first * region.page_stride, size, region.gpu or 0) for first, size in runs]
+    def _describe(self, region: Region, runs: list[list[int]]) -> Any:
+        """Returns NIXL's descriptors for runs, each of which is an offset in the pool and a number of bytes."""
+        spans = [(region.address + offset, size, region.gpu or 0) for offset, size in runs]
         return self._api.nixlXferDList(self._kind(region.gpu), spans)
 
     def _kind(self, gpu: int | None) -> Any:

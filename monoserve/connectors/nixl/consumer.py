@@ -10,17 +10,18 @@ from dataclasses import replace
 from functools import partial
 
 from monoserve.connectors.nixl import messages as m
-from monoserve.connectors.nixl.agent import Agent
+from monoserve.connectors.nixl.agents import Agents
 from monoserve.connectors.nixl.handshake import Credentials
-from monoserve.connectors.nixl.identity import Mismatch, Model, PeerError, compare_traits, compare_weights
+from monoserve.connectors.nixl.identity import Mismatch, Model, compare_traits, compare_weights
 from monoserve.connectors.nixl.link import Link
 from monoserve.connectors.nixl.params import FOR_CONSUMER, FOR_PRODUCER, Handover, read_handover
 from monoserve.connectors.nixl.peers import Allowlist, Peers
 from monoserve.connectors.nixl.reader import RemoteKVReader
+from monoserve.connectors.nixl.routes import NO_PAGE, as_tables, count_pages
 from monoserve.connectors.notices import Notices
 from monoserve.connectors.protocol import EngineView, Exchange, Params, Prompt, WeightsId
 from monoserve.connectors.roles import PoolUser, RequestHandler
-from monoserve.core.errors import InvalidRequest, TransferFailed
+from monoserve.core.errors import InvalidRequest, PeerError, TransferFailed
 from monoserve.core.needs import Needs
 from monoserve.core.request import Request
 from monoserve.core.sampling import SamplingParams
@@ -35,8 +36,8 @@ class Consumer(RequestHandler, PoolUser):
     needs = Needs(checksum=True)
     keys = frozenset([FOR_CONSUMER])
 
-    def __init__(self, settings: TransferSettings, model: Model, agent: Agent, credentials: Credentials) -> None:
-        self._settings, self._model, self._agent, self._credentials = settings, model, agent, credentials
+    def __init__(self, settings: TransferSettings, model: Model, agents: Agents, credentials: Credentials) -> None:
+        self._settings, self._model, self._agents, self._credentials = settings, model, agents, credentials
         self._allowlist = Allowlist(settings)
         self._notices = Notices()
         self._returns: set[asyncio.Task[None]] = set()
@@ -46,11 +47,11 @@ class Consumer(RequestHandler, PoolUser):
     def attach(self, engine: EngineView) -> None:
         self._engine, self._figures = engine, engine.metrics.transfers
         self._traits, self._block_size = self._model.traits(engine), engine.capacity.block_size
-        self._agent.start(engine.pool, readable=False)
+        self._agents.start(engine)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        make_reader = partial(RemoteKVReader, self._engine, self._agent, timeout_s=self._settings.kv_peer_timeout)
+        make_reader = partial(RemoteKVReader, self._engine, self._agents, timeout_s=self._settings.kv_peer_timeout)
         self._peers = Peers(self._settings, self._credentials, make_reader, self._greet)
         try:
             yield
@@ -61,7 +62,7 @@ class Consumer(RequestHandler, PoolUser):
             self.close()
 
     def close(self) -> None:
-        self._agent.stop()
+        self._agents.stop()
 
     def check(self, exchange: Exchange, num_prompts: int) -> None:
         if (handover := read_handover(exchange.params)) and len(handover.remote_leases) != num_prompts:
@@ -105,10 +106,10 @@ class Consumer(RequestHandler, PoolUser):
         self._has_pool = False
         if closing := self._peers.close_links("this server is going to sleep"):
             await asyncio.wait(closing)  # UCX can abort a producer whose reader goes in the middle of a read
-        await asyncio.wrap_future(self._agent.close())
+        await asyncio.wrap_future(self._agents.close())
 
     async def restore_pool(self) -> None:
-        await asyncio.wrap_future(self._agent.open(self._engine.pool, readable=False))
+        await asyncio.wrap_future(self._agents.open())
         self._has_pool = True
 
     def _greet(self, link: Link) -> None:
@@ -188,14 +189,20 @@ class Consumer(RequestHandler, PoolUser):
         return answer
 
     async def _load(self, prompt: Prompt, link: Link, granted: m.Granted) -> None:
-        if granted.digest != prompt.digest() or len(granted.pages) != prompt.num_blocks:
+        own, theirs = self._engine.rank_pool.page_map, link.hello.regions[0]
+        loadable = length = len(prompt.request.prompt)
+        if own.snapshot_pages:  # its pages end at its last snapshot
+            loadable = max(prompt.num_blocks - own.snapshot_pages, 0) // len(own.lookbacks) * own.page_tokens
+        own_counts, their_counts = (count_pages(each, length, loadable) for each in (own, theirs.page_map))
+        if granted.digest != prompt.digest() or len(granted.pages) != sum(their_counts):
             raise PeerError("the lease is for another prompt, or was computed with another adapter")
-        if not all(0 <= page < link.hello.region.num_pages for page in granted.pages):
+        if not all(0 <= page < theirs.num_pages for page in granted.pages):
             raise PeerError("the lease names pages that its pool lacks")
         if granted.sample and not 0 <= granted.sample.token < self._model.vocab_size:
             raise PeerError("its first token is not in the vocabulary")
         if targets := await prompt.reserve():  # another request may have left all of a recurrent model's pages here
-            await link.read({target: granted.pages[place] for place, target in targets.items()})
+            wanted = [targets.get(place, NO_PAGE) for place in range(sum(own_counts))]
+            await link.read(as_tables(wanted, own_counts), as_tables(granted.pages, their_counts))
         if not await link.release(granted.ticket):
             self._figures.unconfirmed_reads += 1
             raise PeerError("the lease ended before the read did")
@@ -229,8 +236,8 @@ class Consumer(RequestHandler, PoolUser):
         if self._figures.quarantined_blocks and self._has_pool:
             self._notices.warn("Stuck reads hold the pages that requests need, so NIXL is restarted to end them")
             self._peers.close_links("NIXL is being restarted")
-            self._agent.close()
-            self._agent.open(self._engine.pool, readable=False).add_done_callback(_report_failure)
+            self._agents.close()
+            self._agents.open().add_done_callback(_report_failure)
 
 
 def _first_token(request: Request, sample: m.Sample | None) -> int | None:
@@ -242,7 +249,7 @@ def _first_token(request: Request, sample: m.Sample | None) -> int | None:
     return sample.token if sample.params == wanted else None
 
 
-def _report_failure(opening: Future[m.Region]) -> None:
+def _report_failure(opening: Future[list[m.Region]]) -> None:
     if error := opening.exception():
         log.error("NIXL could not start again, so no KV can be read until a sleep and a wake: %s", error)
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 import psutil
 from yarl import URL
 
-from monoserve.connectors.interfaces import Address, resolve, without_zone
+from monoserve.connectors.interfaces import LOOPBACK, Address, resolve, without_zone
 from monoserve.connectors.nixl.settings import split_peers
 from monoserve.core.settings import TransferSettings
 
@@ -15,14 +15,17 @@ from monoserve.core.settings import TransferSettings
 _ELSEWHERE = (ipaddress.ip_address("203.0.113.1"), ipaddress.ip_address("2001:db8::1"))
 
 
-def net_devices(settings: TransferSettings, server: Address) -> str:
-    """Returns UCX_NET_DEVICES: loopback, the server's interface, and the interfaces that lead to its peers."""
+def net_devices(settings: TransferSettings, server: Address, own: Address = LOOPBACK) -> str:
+    """Returns UCX_NET_DEVICES: loopback, the server's interface, and the interfaces that lead to its peers.
+
+    `own` is this machine's address if the model has several machines, whose peers cannot all be on loopback.
+    """
     networks, names = split_peers(settings.kv_peers)
     hosts = [*names, *(URL(url).host or "" for url in settings.prefill_peer)]
     hosts += [str(network[network.num_addresses // 2]) for network in networks]
     interfaces = _interfaces()
-    needed = {address for host in hosts for address in _own_addresses_towards(host)}
-    needed |= {own for each in interfaces.values() for own in each if any(own in network for network in networks)}
+    needed = {own} | {address for host in hosts for address in _own_addresses_towards(host)}
+    needed |= {each for held in interfaces.values() for each in held if any(each in network for network in networks)}
     if settings.kv_role != "consumer":  # a producer's peers are whoever reaches its HTTP port
         needed |= {server, *(_own_addresses_towards(settings.kv_host) if settings.kv_host else ())}
     if all(address.is_loopback for address in needed):

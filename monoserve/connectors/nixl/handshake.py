@@ -20,8 +20,8 @@ from aiohttp import ClientWebSocketResponse, web
 from yarl import URL
 
 from monoserve.connectors.nixl import messages as m
-from monoserve.connectors.nixl.identity import Mismatch, PeerError
-from monoserve.core.errors import StartupError
+from monoserve.connectors.nixl.identity import Mismatch
+from monoserve.core.errors import PeerError, StartupError
 from monoserve.core.settings import ServerSettings
 
 _NONCE_BYTES = 16

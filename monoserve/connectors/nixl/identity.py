@@ -5,13 +5,10 @@ from dataclasses import dataclass
 
 from monoserve.connectors.protocol import EngineView, WeightsId
 from monoserve.core.cache import DRAFTER
+from monoserve.core.errors import PeerError
 
 _FIRST_VERSION = "default"
 _MOST_NAMED = 4
-
-
-class PeerError(Exception):
-    """A peer did not deliver what was asked of it. A later attempt may succeed."""
 
 
 class Mismatch(PeerError):
@@ -32,9 +29,13 @@ class Model:
     def traits(self, engine: EngineView) -> dict[str, str]:
         """Returns the settings that decide the meaning of a page, under the names that a mismatch error gives."""
         groups = [group for group in engine.capacity.groups if group.name != DRAFTER]
-        return {
-            "block size": str(engine.capacity.block_size),
-            "dtype": str(engine.pool.dtype).removeprefix("torch."),
+        pool = engine.rank_pool
+        if engine.capacity.keeps_everything:
+            blocks = {"block size": str(pool.page_map.block_size)}
+        else:  # windows and snapshots begin where pages do
+            blocks = {"--block-size times --decode-context-parallel-size": str(pool.page_map.page_tokens)}
+        return blocks | {
+            "dtype": str(pool.pages.dtype).removeprefix("torch."),
             **{f"the model's {name}": str(value) for name, value in self.arithmetic.items()},
             **{f"the KV that {group.name} keeps": str(group.policy) for group in groups},
         }

@@ -4,7 +4,7 @@ import logging
 import logging.config
 import os
 
-from monoserve.connectors.interfaces import Address
+from monoserve.connectors.interfaces import LOOPBACK, Address
 from monoserve.core.errors import StartupError
 from monoserve.core.settings import TransferSettings
 
@@ -23,18 +23,18 @@ _UCX = {
 }
 
 
-def import_nixl(on_gpu: bool, settings: TransferSettings, server: Address) -> None:
-    """Imports NIXL. Call it before the weights load, so that a missing package is reported at once."""
+def import_nixl(on_gpu: bool, settings: TransferSettings, server: Address, own: Address = LOOPBACK) -> None:
+    """Imports NIXL. `own` is the address by which this machine reaches the model's other ranks."""
     try:
-        _import(on_gpu, settings, server)
+        _import(on_gpu, settings, server, own)
     except ImportError as error:
         raise StartupError(f"KV transfer needs NIXL and psutil ({error}); install monoserve[nixl]") from None
 
 
-def _import(on_gpu: bool, settings: TransferSettings, server: Address) -> None:
+def _import(on_gpu: bool, settings: TransferSettings, server: Address, own: Address) -> None:
     from monoserve.connectors.nixl.devices import net_devices
 
-    wanted = _UCX | (_UCX_ON_GPU if on_gpu else {}) | {"UCX_NET_DEVICES": net_devices(settings, server)}
+    wanted = _UCX | (_UCX_ON_GPU if on_gpu else {}) | {"UCX_NET_DEVICES": net_devices(settings, server, own)}
     if unset := {name: value for name, value in wanted.items() if name not in os.environ}:
         os.environ.update(unset)
         log.info("For NIXL, setting %s", " ".join(f"{name}={value}" for name, value in unset.items()))

@@ -5,15 +5,16 @@ import itertools
 import logging
 import math
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 import msgspec
 from aiohttp import ClientWebSocketResponse
 
 from monoserve.connectors.nixl import messages as m
-from monoserve.connectors.nixl.identity import PeerError
 from monoserve.connectors.nixl.reader import RemoteKVReader
+from monoserve.connectors.nixl.routes import Tables
+from monoserve.core.errors import PeerError
 
 log = logging.getLogger(__name__)
 
@@ -83,9 +84,9 @@ class Link:
             raise PeerError("its answer makes no sense")
         return answer
 
-    async def read(self, sources_by_target: Mapping[int, int]) -> None:
+    async def read(self, targets: Tables, sources: Tables) -> None:
         self._check_open()
-        await self._reader.read(sources_by_target, self.closed, self.close)
+        await self._reader.read(targets, sources, self.closed, self.close)
 
     async def release(self, ticket: int) -> bool:
         """Releases a ticket's lease, and returns whether it was still valid."""

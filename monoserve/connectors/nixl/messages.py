@@ -3,19 +3,20 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import suppress
-from typing import TypeVar
+from typing import Annotated, TypeVar
 
 import msgspec
 from aiohttp import ClientWebSocketResponse, WSMsgType, web
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from monoserve.connectors.protocol import WeightsId
+from monoserve.core.page_map import PageMap
 from monoserve.core.sampling import SamplingParams
 
 T = TypeVar("T")
 Socket = ClientWebSocketResponse | web.WebSocketResponse
 
-PROTOCOL = 6  # raise it with any change here, or in what a page's bytes mean
+PROTOCOL = 7  # raise it with any change here, or in what a page's bytes mean
 LINK_PATH = "/kv/link"
 MAX_MESSAGE_BYTES = 2**25
 # A message goes in WebSocket frames of this size, and ends with a shorter one. Anyone may open the socket, and a limit
@@ -49,14 +50,14 @@ class Verdict(Struct):
 
 
 class Region(Struct):
-    """Describes a pool, so that NIXL can read it."""
+    """Describes one rank's pool, so that NIXL can read it."""
 
     agent: str
     metadata: bytes
     address: int
     num_pages: int
-    page_bytes: int  # more than the model's layers take, if an EAGLE head's follow them
-    page_stride: int  # in bytes; more than `page_bytes` if a draft model's KV lies between
+    page_stride: int  # in bytes
+    page_map: PageMap
     gpu: int | None
     exported: bytes  # the handle of a pool on a GPU, for `map_exported`
 
@@ -68,7 +69,7 @@ class Hello(Struct):
     traits: dict[str, str]
     weights: WeightsId
     lease_s: float
-    region: Region
+    regions: Annotated[list[Region], Meta(min_length=1)]  # by rank
 
 
 class Sample(Struct):

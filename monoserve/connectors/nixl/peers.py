@@ -11,12 +11,12 @@ from yarl import URL
 
 from monoserve.connectors.nixl import messages as m
 from monoserve.connectors.nixl.handshake import Credentials
-from monoserve.connectors.nixl.identity import Mismatch, PeerError
+from monoserve.connectors.nixl.identity import Mismatch
 from monoserve.connectors.nixl.link import Link, hang_up
 from monoserve.connectors.nixl.reader import RemoteKVReader
 from monoserve.connectors.nixl.settings import split_peers
 from monoserve.connectors.notices import Notices
-from monoserve.core.errors import InvalidRequest
+from monoserve.core.errors import InvalidRequest, PeerError
 from monoserve.core.settings import TransferSettings
 
 _FRESH_S = 0.1  # how long a peer's report of its load stays valid
@@ -61,7 +61,7 @@ class Peers:
         self,
         settings: TransferSettings,
         credentials: Credentials,
-        make_reader: Callable[[str, m.Region], RemoteKVReader],
+        make_reader: Callable[[str, list[m.Region]], RemoteKVReader],
         greet: Callable[[Link], None],
     ) -> None:
         self._settings, self._make_reader, self._greet = settings, make_reader, greet
@@ -169,9 +169,9 @@ class Peers:
                 await self._credentials.greet_producer(socket, url, url in self._settings.prefill_peer)
                 hello = await m.receive(socket, m.Hello)
             for link in self._links.values():  # or a client could have a link opened for each spelling of a host
-                if link.hello.region.agent == hello.region.agent and not link.closed.done():
+                if link.hello.regions[0].agent == hello.regions[0].agent and not link.closed.done():
                     return link
-            link, socket = self._adopt(Link(url, socket, hello, self._make_reader(url, hello.region), timeout_s)), None
+            link, socket = self._adopt(Link(url, socket, hello, self._make_reader(url, hello.regions), timeout_s)), None
             return link
         except TimeoutError:
             raise PeerError(f"it has not answered for {timeout_s:g} s (--kv-peer-timeout)") from None

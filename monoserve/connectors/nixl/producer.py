@@ -10,16 +10,16 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from monoserve.connectors.nixl import messages as m
-from monoserve.connectors.nixl.agent import Agent
+from monoserve.connectors.nixl.agents import Agents
 from monoserve.connectors.nixl.handshake import Credentials
-from monoserve.connectors.nixl.identity import Model, PeerError
+from monoserve.connectors.nixl.identity import Model
 from monoserve.connectors.nixl.leases import Leases, new_lease_id
 from monoserve.connectors.nixl.params import FOR_CONSUMER, FOR_PRODUCER, Handover
 from monoserve.connectors.nixl.session import ProducerSession
 from monoserve.connectors.notices import Notices
 from monoserve.connectors.protocol import EngineView, Exchange, Prompt
 from monoserve.connectors.roles import PoolUser, RequestHandler
-from monoserve.core.errors import InvalidRequest
+from monoserve.core.errors import InvalidRequest, PeerError
 from monoserve.core.needs import Needs
 from monoserve.core.settings import TransferSettings
 
@@ -31,16 +31,16 @@ class Producer(RequestHandler, PoolUser):
     keys = frozenset([FOR_PRODUCER])
     open_paths = frozenset([m.LINK_PATH])
 
-    def __init__(self, settings: TransferSettings, model: Model, agent: Agent, credentials: Credentials) -> None:
-        self._settings, self._model, self._agent, self._credentials = settings, model, agent, credentials
+    def __init__(self, settings: TransferSettings, model: Model, agents: Agents, credentials: Credentials) -> None:
+        self._settings, self._model, self._agents, self._credentials = settings, model, agents, credentials
         self._sessions: dict[ProducerSession, web.Request] = {}
         self._prefill_requests: set[asyncio.Future[None]] = set()  # each ends with its request
         self._notices = Notices()
 
     def attach(self, engine: EngineView) -> None:
         self._engine, self._leases = engine, Leases(engine, self._settings.kv_lease_duration)
-        self._region: m.Region | None = self._agent.start(engine.pool, readable=True)
-        if engine.pool.is_cuda:
+        self._regions: list[m.Region] | None = self._agents.start(engine)
+        if engine.rank_pool.pages.is_cuda:
             log.info("The KV pool is a plain allocation, so that consumers can map it; a wake may capture graphs anew")
 
     def routes(self) -> Mapping[str, Handler]:
@@ -56,7 +56,7 @@ class Producer(RequestHandler, PoolUser):
             self.close()
 
     def close(self) -> None:
-        self._agent.stop()
+        self._agents.stop()
 
     def check(self, exchange: Exchange, num_prompts: int) -> None:
         if not exchange.params.get(FOR_PRODUCER):
@@ -99,16 +99,16 @@ class Producer(RequestHandler, PoolUser):
         self.paused()  # an update may take minutes
 
     async def release_pool(self) -> None:
-        self._region = None
+        self._regions = None
         if late := await self._withdraw():
             log.warning("The consumer at %s has not let go of the KV pool; on this machine, that keeps it in use", late)
-        await asyncio.wrap_future(self._agent.close())
+        await asyncio.wrap_future(self._agents.close())
 
     async def restore_pool(self) -> None:
-        self._region = await asyncio.wrap_future(self._agent.open(self._engine.pool, readable=True))
+        self._regions = await asyncio.wrap_future(self._agents.open())
 
     async def drain(self) -> None:
-        self._region = None
+        self._regions = None
         for session in self._sessions:
             session.is_closing = True
             session.refuse_prefills("it is shutting down")
@@ -139,14 +139,14 @@ class Producer(RequestHandler, PoolUser):
         socket = web.WebSocketResponse(compress=False, max_msg_size=2 * m.PIECE_BYTES)
         if not socket.can_prepare(http):
             raise InvalidRequest("this route is a WebSocket, for another monoserve to open")
-        if not (region := self._region):
+        if not (regions := self._regions):
             raise web.HTTPServiceUnavailable(reason="this server is asleep or shutting down")
         await socket.prepare(http)
-        if not await self._admit(socket) or region is not self._region:
+        if not await self._admit(socket) or regions is not self._regions:
             return socket
         channel = m.Channel(socket)
         about = self._model.name, self._model.traits(self._engine), self._engine.weights
-        channel.send(m.Hello(*about, self._settings.kv_lease_duration, region))
+        channel.send(m.Hello(*about, self._settings.kv_lease_duration, regions))
         session = ProducerSession(self._engine, self._leases, channel)
         self._sessions[session] = http
         log.info("The consumer at %s has opened a link", http.remote)

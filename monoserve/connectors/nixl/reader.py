@@ -2,14 +2,17 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
+import numpy as np
 import torch
 
-from monoserve.connectors.nixl.agent import Agent, Timing, merge_runs
-from monoserve.connectors.nixl.identity import PeerError
+from monoserve.connectors.nixl.agent import Timing
+from monoserve.connectors.nixl.agents import Agents
 from monoserve.connectors.nixl.messages import Region
+from monoserve.connectors.nixl.routes import NO_PAGE, Tables, has_same_head, merge_runs
 from monoserve.connectors.protocol import EngineView
+from monoserve.core.errors import PeerError
 
 log = logging.getLogger(__name__)
 
@@ -26,8 +29,8 @@ class Bandwidth:
         self._may_warn = between_gpus
         self._logged_rate = 0.0
 
-    def add(self, num_bytes: int, timing: Timing) -> None:
-        rate = num_bytes / timing.total_s
+    def add(self, timing: Timing) -> None:
+        rate = (num_bytes := timing.num_bytes) / timing.total_s
         if rate > 2 * self._logged_rate:
             self._logged_rate = rate
             about = self._url, rate / 1e9, num_bytes / 1e6, timing.total_s * 1e3
@@ -46,27 +49,30 @@ class Bandwidth:
 
 
 class RemoteKVReader:
-    def __init__(self, engine: EngineView, agent: Agent, url: str, region: Region, timeout_s: float) -> None:
-        self._engine, self._agent, self._region, self._timeout_s = engine, agent, region, timeout_s
-        self._bandwidth = Bandwidth(url, engine.pool.is_cuda and region.gpu is not None)
-        self._page_bytes = min(engine.pool[0].nbytes, region.page_bytes)
-        self._lacks_head = region.page_bytes < engine.pool[0].nbytes
+    def __init__(self, engine: EngineView, agents: Agents, url: str, regions: list[Region], timeout_s: float) -> None:
+        self._engine, self._agents, self._producer, self._timeout_s = engine, agents, regions[0].agent, timeout_s
+        pages, own = engine.rank_pool.pages, engine.rank_pool.page_map
+        self._bandwidth = Bandwidth(url, pages.is_cuda and regions[0].gpu is not None)
+        self._page_bytes = pages[0].nbytes * (engine.other_ranks.count + 1)  # about, if the stages are uneven
+        self._lacks_head = bool(own.head_bytes) and not has_same_head(own, regions[0].page_map)
         self._pending_bytes = 0
+        agents.meet(regions)
         if self._lacks_head:
             log.warning(
                 "The prefill server at %s lacks this server's EAGLE-3 head, which will thus draft without seeing the "
-                "prompt; for better drafts, give both the same --speculative-config",
+                "prompt; for better drafts, give both the same --speculative-config and --decode-context-parallel-size",
                 url,
             )
 
     async def read(
-        self, sources_by_target: Mapping[int, int], closed: asyncio.Future[str], close: Callable[[str], None]
+        self, wanted: Tables, sources: Tables, closed: asyncio.Future[str], close: Callable[[str], None]
     ) -> None:
         """Reads pages, and closes the link if the read fails or is late.
 
         However this call ends, the target pages stay held until the read itself has ended.
         """
-        engine, figures, targets = self._engine, self._engine.metrics.transfers, list(sources_by_target)
+        engine, figures = self._engine, self._engine.metrics.transfers
+        targets = [page for table in wanted for page in table if page != NO_PAGE]
         num_bytes, quarantined = len(targets) * self._page_bytes, 0
         is_first_in_line = not self._pending_bytes  # otherwise its time includes that of earlier reads
         self._pending_bytes += num_bytes
@@ -80,13 +86,13 @@ class RemoteKVReader:
             if error := reading.exception():
                 close(f"a read has failed: {error}")
             else:
-                self._observe(num_bytes, reading.result(), is_first_in_line)
+                self._observe(reading.result(), is_first_in_line)
             self._pending_bytes -= num_bytes
             settled.set_result(None)
 
         engine.share(targets)
         settled = asyncio.get_running_loop().create_future()
-        asyncio.wrap_future(self._agent.read(self._region, sources_by_target)).add_done_callback(settle)
+        asyncio.wrap_future(self._agents.read(self._producer, wanted, sources)).add_done_callback(settle)
         try:
             await asyncio.wait([settled, closed], return_when=asyncio.FIRST_COMPLETED)
         finally:
@@ -96,22 +102,27 @@ class RemoteKVReader:
         if closed.done():
             raise PeerError(closed.result())
         if self._lacks_head:
-            engine.fence(engine.transfer(lambda: self._blank_head(targets)))
+            engine.fence(engine.transfer(lambda: self._blank_head([page for page in wanted[0] if page != NO_PAGE])))
 
-    def detach(self) -> asyncio.Future[None]:
-        return asyncio.wrap_future(self._agent.detach(self._region))
+    def detach(self) -> asyncio.Future[object]:
+        detached = asyncio.wrap_future(self._agents.detach(self._producer))
+        detached.add_done_callback(
+            asyncio.Future.exception
+        )  # it fails only if a rank is lost, which the engine reports
+        return detached
 
     def _blank_head(self, pages: list[int]) -> None:
         """Zeroes the EAGLE head's part of these pages. If that held NaN, no draft would ever be accepted."""
-        rests = self._engine.pool.view(torch.uint8)[:, self._page_bytes :]
-        for first, _, length in merge_runs({page: page for page in pages}):
+        pool = self._engine.rank_pool
+        rests = pool.pages.view(torch.uint8)[:, pool.page_map.served_bytes :]
+        for first, _, length in merge_runs(np.array([[page, page, 1] for page in pages])).tolist() if pages else ():
             rests[first : first + length].zero_()
 
-    def _observe(self, num_bytes: int, timing: Timing, is_first_in_line: bool) -> None:
+    def _observe(self, timing: Timing, is_first_in_line: bool) -> None:
         metrics = self._engine.metrics
         metrics.post_time.observe(timing.post_s)
         metrics.read_time.observe(timing.total_s)
-        metrics.read_bytes.observe(num_bytes)
+        metrics.read_bytes.observe(timing.num_bytes)
         metrics.descriptors.observe(timing.descriptors)
         if is_first_in_line:
-            self._bandwidth.add(num_bytes, timing)
+            self._bandwidth.add(timing)

@@ -72,6 +72,8 @@ class Fp8WeightsCodec(PackedCodec):
         values, (height, _), rows = batch[VALUES], self.layouts[SCALES].cell, region[0]
         blocks = torch.arange(rows.start, rows.stop, device=values.device) // height - rows.start // height
         scales = batch[SCALES].float().view(len(values), (rows.stop - 1) // height - rows.start // height + 1, -1)
+        if scales.shape[2] == 1 and self.layouts[SCALES].cell[1] != BLOCK:  # as a factor, a row's scale stays exact
+            return Codes(as_stored(values), torch.ones_like(scales[:, blocks]), factors=scales[:, blocks, 0])
         return Codes(as_stored(values), scales[:, blocks])
 
 

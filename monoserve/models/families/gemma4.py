@@ -41,8 +41,9 @@ class EmbeddingForEachLayer(Embedding):
         config, hidden = build.config, build.config.hidden_size
         super().__init__(build, embedding_scale(build, hidden))
         total, self._table_scale = config.num_layers * width, embedding_scale(build, width)
-        self._table = build.weights.declare({"model.embed_tokens_per_layer.weight": config.vocab_size}, total)
-        self._projection = build.linear({"model.per_layer_model_projection": total}, hidden, False, None)
+        with build.weights.only_if(build.share.is_first):
+            self._table = build.weights.declare({"model.embed_tokens_per_layer.weight": config.vocab_size}, total)
+            self._projection = build.linear({"model.per_layer_model_projection": total}, hidden, False, None)
         # Dividing a norm's input by sqrt(hidden) is the same as multiplying its epsilon by hidden.
         self._norm = build.norm("model.per_layer_projection_norm", width)._replace(eps=config.norm_eps * hidden)
 

@@ -45,6 +45,7 @@ class DrafterBuilder:
 
     depth = 0
     taps: tuple[int, ...] = ()  # the target's layers that the drafter reads
+    reads_embedding = False  # it may look tokens up in the target's
     catches_up = False  # the drafter's KV lags behind after steps that do not draft
     cost: CostModel | None = None  # of the drafter's model, once it has been declared
 
@@ -108,7 +109,7 @@ class _WithModel(_Speculating, ABC):
 
     def declare(self, target: Decoder, arena: Arena, kv_dtype: torch.dtype, is_dummy: bool) -> None:
         config, dtype = self._config, target.embedding.dtype
-        self._ids = self._source.read_ids(len(target.embedding), is_dummy)
+        self._ids = self._source.read_ids(target.vocab_size, is_dummy)
         tensor_names = None if is_dummy else self._source.checkpoint.tensor_names
         quantization = choose_quantization(config.quantization, self._speculation.quantization, tensor_names)
         self._weights = Weights(config, arena, Offload(arena.device, 0), dtype, quantization, kv_dtype)
@@ -158,6 +159,8 @@ class _ForDraftModel(_WithModel):
 
 
 class _ForEagle(_WithModel):
+    reads_embedding = True
+
     def __init__(self, speculation: SpeculativeConfig, source: DraftSource) -> None:
         super().__init__(speculation, source)
         assert source.eagle

@@ -17,7 +17,6 @@ class Drafter(ABC):
     graphs: Sequence[Graphed] = ()  # for the worker to compile and capture
     caches: Sequence[KVCache] = ()  # these are given the pool once it exists
     num_layers = 0  # the layers that one drafting pass runs through
-    needs_last_layer = False  # `follow` reads the target's last layer, for every token
 
     def initialize(self) -> None:  # noqa: B027
         """Initialises the drafter's buffers, which hold garbage until then."""

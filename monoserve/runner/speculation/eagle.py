@@ -28,7 +28,7 @@ class EagleDrafter(Drafter):
     ) -> None:
         layers, hidden = head.config.target_layers, head.config.layers.hidden_size
         self.passes, self._target, self._head = passes, target, head
-        self.num_layers, self.needs_last_layer = head.config.layers.num_layers, target.num_layers in layers
+        self.num_layers = head.config.layers.num_layers
         self._max_length = max_length if max_length < capacity.max_model_len else None
         self._wide = arena.empty((capacity.max_num_batched_tokens * max(len(layers), 2) * hidden,), target.dtype)
         self._carried = arena.empty((capacity.max_num_seqs, hidden), target.dtype)  # each row's last state
