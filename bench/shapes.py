@@ -171,6 +171,7 @@ SHAPES: dict[str, dict[str, Any]] = {
     "qwen3.5-35b-a3b": _QWEN35_MOE | dict(zip(_SIZES, (40, 2048, 16, 512, False), strict=True)),
     "qwen2.5-7b": _QWEN2 | dict(zip(_SIZES, (28, 3584, 28, 18944, False), strict=True)),
     "llama-3.2-1b": _LLAMA3 | dict(zip(_SIZES, (16, 2048, 32, 8192, True), strict=True)),
+    "llama-3.3-70b": _LLAMA3 | dict(zip(_SIZES, (80, 8192, 64, 28672, False), strict=True)) | {"head_dim": 128},
     "gemma-3-27b": _GEMMA3 | dict(zip(_SIZES, (62, 5376, 32, 21504, True), strict=True)),
     "gemma-4-26b-a4b": _GEMMA4_MOE | dict(zip(_SIZES, (30, 2816, 16, 2112, True), strict=True)),
     "gpt-oss-20b": _GPT_OSS | dict(zip(_SIZES, (24, 2880, 64, 2880, False), strict=True)) | {"num_local_experts": 32},

@@ -6,6 +6,8 @@
 - While the hidden-state ring has no room for a step, the sequences that want hidden states pause, and the others go on.
 """
 
+from collections.abc import Iterable, Iterator
+
 from monoserve.core.capacity import Capacity
 from monoserve.scheduler.admitter import Admitter
 from monoserve.scheduler.cache.manager import CacheManager
@@ -49,13 +51,14 @@ class Planner:
         """Returns a plan with no members if nothing can run."""
         table, builder = self._table, PlanBuilder(self._capacity.max_num_batched_tokens)
         self.is_throttled = self._ring is not None and not self._ring.has_room
-        decoding, prefilling = self._sort_running(builder)
+        batches = self._micro_batches
+        running = self._without_resting(batches, in_flight) if batches else table.running
+        decoding, prefilling = self._sort_running(builder, running)
         prefilling += [each for each in table.loaded if not (self.is_throttled and each.lacks_hidden_states)]
         if table.waiting:
             self._admitter.begin_plan(self.is_throttled, is_busy=bool(decoding or prefilling))
         pending = sum([sequence.num_pending for sequence in prefilling])
-        if batches := self._micro_batches:
-            decoding = batches.choose(decoding, in_flight, bool(prefilling or (table.waiting and table.free_rows)))
+        if batches:
             builder.lag = batches.lag_of(decoding, in_flight)
         self._add_decoding(builder, decoding, pending)
         has_room = bool(builder.budget)
@@ -74,12 +77,24 @@ class Planner:
             table.clock += max(self._capacity.max_num_batched_tokens - builder.budget, TILE)
         return builder
 
-    def _sort_running(self, builder: PlanBuilder) -> tuple[list[Sequence], list[Sequence]]:
+    def _without_resting(self, batches: MicroBatches, in_flight: int) -> Iterator[Sequence]:
+        """Leaves out the decoding sequences that belong to another step of the pipeline.
+
+        They must get no page now, since a plan without members is dropped, and its page writes with it.
+        """
+        table, is_throttled = self._table, self.is_throttled
+        able = [each for each in table.running if not (is_throttled and each.lacks_hidden_states)]
+        decoding = [each for each in able if each.num_pending == 1]
+        has_prefills = table.loaded or (table.waiting and table.free_rows) or any(each.num_pending > 1 for each in able)
+        resting = {*decoding}.difference(batches.choose(decoding, in_flight, bool(has_prefills)))
+        return (each for each in table.running if each not in resting)
+
+    def _sort_running(self, builder: PlanBuilder, running: Iterable[Sequence]) -> tuple[list[Sequence], list[Sequence]]:
         """Returns the sequences with one pending token and those with several. Each has a page for its next token."""
         decoding: list[Sequence] = []
         prefilling: list[Sequence] = []
         is_short, preemptions, is_throttled = False, self._table.num_preemptions, self.is_throttled
-        for sequence in self._table.running:  # a preemption takes from the end, which only ends this loop sooner
+        for sequence in running:  # a preemption takes from the end, which only ends this loop sooner
             if count := 0 if is_throttled and sequence.lacks_hidden_states else sequence.num_pending:
                 if sequence.num_planned < sequence.num_reserved or self._grow(sequence, builder):
                     (decoding if count == 1 else prefilling).append(sequence)

@@ -27,6 +27,7 @@ from contextlib import ExitStack
 from pathlib import Path
 import psutil, torch
 from monoserve.connectors.build import build_connectors
+from monoserve.connectors.nixl.agent import Agent
 from monoserve.core.flags import make_settings
 from monoserve.models.registry import read_config
 
@@ -37,7 +38,8 @@ for case in json.loads(sys.argv[2]):
     is_offline, config = case.pop("is_offline", False), read_config(Path(sys.argv[1]), {})
     connectors = build_connectors(make_settings(case), config, False, is_offline, ExitStack())
     if "kv_events_config" not in case:
-        connectors[0]._agent.start(pool := torch.zeros(4, 16), readable=True)
+        (agent := Agent(None)).start()
+        agent.open(pool := torch.zeros(4, 16), readable=True).result()
     hosts = {each.laddr.ip for each in psutil.Process().net_connections() if each.status == "LISTEN"}
     print(json.dumps(sorted(hosts)), flush=True)
     os._exit(0)

@@ -6,6 +6,7 @@ Prints each kernel's name and shared memory as JSON. It must be its own process,
 import itertools
 import json
 import sys
+from dataclasses import replace
 
 import torch
 import triton
@@ -13,6 +14,8 @@ from triton.backends.compiler import GPUTarget
 
 from monoserve_kernels.attention.cut import cut_attention_work
 from monoserve_kernels.attention.decode import decode_attention
+from monoserve_kernels.attention.layer_kv import Interleave
+from monoserve_kernels.attention.merge import merge_ranks
 from monoserve_kernels.attention.paged import paged_attention
 from monoserve_kernels.attention.query_scale import scale_queries
 from monoserve_kernels.attention.rope import QKNorm, rope_and_store
@@ -29,6 +32,7 @@ from monoserve_kernels.products.activation import activate
 from monoserve_kernels.products.gate import apply_gates
 from monoserve_kernels.products.layer_inputs import blend_inputs
 from monoserve_kernels.products.norm import rms_norm
+from monoserve_kernels.products.partial import add_onto, embed_slice
 from monoserve_kernels.products.project import feed_forward, project, project_adapted
 from monoserve_kernels.products.projection import Norm, Projection, Scratch
 from monoserve_kernels.sampling.adjust import adjust_logits
@@ -42,6 +46,7 @@ from monoserve_kernels.sampling.sample import Segments, sample
 from monoserve_kernels.sampling.verify import accept_drafts, list_verified
 from monoserve_kernels.scatter import scatter
 from monoserve_kernels.state import Drafts
+from monoserve_kernels.tails import advance_rows, read_tails, tail_width, write_tails
 from monoserve_kernels.upload import upload
 from tests.kernels.cases import head_forms, ints, make_attention, make_step
 from tests.kernels.delta_cases import Layer, make_tokens, make_weights, widths
@@ -159,6 +164,20 @@ def launch_drafts():
     carry_over(out.flatten(1), batch, table, ints(4), out.flatten(1))
 
 
+def launch_across_ranks():
+    _, table = make_step([(9, 8)], 64)
+    qkv, kv, batch, work, out = make_attention([(9, 8)], 32, 1, 128, 64, torch.bfloat16)
+    kv, x = kv._replace(interleave=Interleave(2, 1)), out.flatten(1)
+    rope_and_store(qkv, torch.empty(1), None, batch, kv)
+    paged_attention(qkv, kv, batch, replace(work, in_gluon=False, wide_rows=64, totals=torch.empty(1)), out)
+    merge_ranks(out, work.parts, ints(4), ints(1))
+    read_tails(ints(2, tail_width(4)), batch, table)
+    write_tails(ints(2, tail_width(4)), table)
+    advance_rows(batch.rows, batch, table)
+    embed_slice(x, x, ints(2), 16)
+    add_onto(x, x)
+
+
 def launch_delta_net(dtype):
     shape = DeltaShape(16, 32, 128, 128, dtype, max_depth=4)
     layer, (batch, _) = Layer(shape, make_weights(shape), 1, max_tokens=64), make_step([(0, 64)])
@@ -182,6 +201,7 @@ def launch_on_hopper():
     launch_window(torch.bfloat16, 512, fp8=True, form=head_forms(512)["keys-as-values"])
     launch_window(torch.bfloat16, 64, sinks=True)
     launch_drafts()
+    launch_across_ranks()
     launch_delta_net(torch.bfloat16)
 
 
@@ -199,6 +219,7 @@ def launch_on_ampere():
     launch_window(torch.bfloat16, 256, form=head_forms(256)["shared-kv"])
     launch_window(torch.bfloat16, 128, fp8=True, sinks=True)
     launch_drafts()
+    launch_across_ranks()
     launch_delta_net(torch.float16)
     launch_delta_net(torch.float32)
 

@@ -1,10 +1,12 @@
 """Which pages move, and when none do."""
 
+import numpy as np
 import pytest
 
 from monoserve import LLM, SamplingParams
-from monoserve.connectors.nixl.agent import Timing, merge_runs
+from monoserve.connectors.nixl.agent import Timing
 from monoserve.connectors.nixl.reader import Bandwidth
+from monoserve.connectors.nixl.routes import merge_runs
 from tests.checkpoints import random_tokens
 from tests.operate.traffic import in_background
 from tests.pair.router import LASTING, PATH, Growth, ask, send_prefill_request, tokens, wait_until_quiet
@@ -35,7 +37,8 @@ def test_missing_pages_are_matched_by_position_and_read_as_one_run(pair, referen
 
 
 def test_runs_need_neighbours_in_both_pools():
-    assert merge_runs({11: 4, 10: 3, 12: 9, 14: 10, 15: 11}) == [[3, 10, 2], [9, 12, 1], [10, 14, 2]]
+    runs = np.array([[4, 11, 1], [3, 10, 1], [9, 12, 1], [10, 14, 1], [11, 15, 1]])
+    assert merge_runs(runs).tolist() == [[3, 10, 2], [9, 12, 1], [10, 14, 2]]
 
 
 @pytest.mark.parametrize("caching", [True, False])
