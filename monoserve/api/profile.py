@@ -47,12 +47,10 @@ async def state(http: web.Request) -> web.Response:
 async def download(http: web.Request) -> web.FileResponse:
     name = http.match_info["name"]
     for report in http.app[SERVICE].model.engine.profiler.reports:
-        if report["trace"] and (path := Path(report["trace"])).name == name and await asyncio.to_thread(path.is_file):
-            headers = {
-                "Content-Type": "application/octet-stream",
-                "Content-Disposition": f"attachment; filename={name}",
-            }
-            return web.FileResponse(path, headers=headers)
+        for path in map(Path, filter(None, report.get("traces", [report["trace"]]))):
+            if path.name == name and await asyncio.to_thread(path.is_file):
+                disposition = {"Content-Disposition": f"attachment; filename={name}"}
+                return web.FileResponse(path, headers={"Content-Type": "application/octet-stream"} | disposition)
     raise NotFound("there is no such trace; GET /profile lists those that this server has written")
 
 

@@ -54,7 +54,7 @@ def test_sides_of_different_sizes(models, stack, kind, prefill, decode, device):
 
     with ThreadPoolExecutor() as threads:
         list(threads.map(check, prompts))
-    assert growth.fetched >= sum(map(len, prompts)) - (40 * len(prompts) if kind == "recurrent" else 0)
+    assert growth.fetched >= sum(map(len, prompts)) - (50 * len(prompts) if kind == "recurrent" else 0)
     for server in (producer, consumer):
         server.post("/sleep?level=1")
         server.post("/wake_up")

@@ -28,7 +28,7 @@ class Model:
 
     def traits(self, engine: EngineView) -> dict[str, str]:
         """Returns the settings that decide the meaning of a page, under the names that a mismatch error gives."""
-        groups = [group for group in engine.capacity.groups if group.name != DRAFTER]
+        groups = [group for group in engine.capacity.groups if group.name != DRAFTER and group.tables]  # of KV
         pool = engine.rank_pool
         if engine.capacity.keeps_everything:
             blocks = {"block size": str(pool.page_map.block_size)}
