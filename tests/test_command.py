@@ -177,7 +177,7 @@ def fail_to_start(*arguments, **environment):
 def test_start_up_errors_are_one_message(tiny, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "choose another --host or --port" in fail_to_start(tiny, "--port", taken.getsockname()[1])
-    assert "--tensor-parallel-size 2 is not supported" in fail_to_start(tiny, "-tp", 2)
+    assert "--data-parallel-size 2 is not supported" in fail_to_start(tiny, "-dp", 2)
     assert "is not a folder" in fail_to_start(tmp_path / "typo", "--port", 0)
     assert "config.json" in fail_to_start(tmp_path, "--port", 0)
     assert "HF_HUB_OFFLINE" in fail_to_start(SMOLLM, "--port", 0, "--download-dir", tmp_path, HF_HUB_OFFLINE="1")

@@ -34,6 +34,9 @@ PROMISED = """
 --log-format --log-level --enable-log-requests --otlp-traces-endpoint VLLM_LOGGING_LEVEL
 --chat-template --default-chat-template-kwargs --generation-config --override-generation-config --tool-call-parser
 --reasoning-parser --structured-outputs-config --grammar-timeout --parse-special-tokens --system-start-date
+--tensor-parallel-size -tp --pipeline-parallel-size -pp --pipeline-layer-partition VLLM_PP_LAYER_PARTITION
+--decode-context-parallel-size -dcp --enable-expert-parallel -ep --nnodes --node-rank
+--master-addr --master-port --headless
 VLLM_API_KEY MONOSERVE_ADMIN_KEY VLLM_SERVER_DEV_MODE VLLM_ALLOW_RUNTIME_LORA_UPDATING VLLM_NIXL_SIDE_CHANNEL_HOST
 """
 
@@ -211,7 +214,7 @@ def test_another_spelling_of_a_flag_works_everywhere(tmp_path):
         ),
         (
             "--model /data/ --served-model-name opt --dtype bfloat16 --block-size 16 --host 0.0.0.0 --port 8000",
-            ["--tensor-parallel-size 1", "--stream-interval 4", "--enable-sleep-mode", "--trust_remote_code"],
+            ["--data-parallel-size 1", "--stream-interval 4", "--enable-sleep-mode", "--trust_remote_code"],
         ),
         (
             "mistralai/Mistral-7B-Instruct-v0.3 --max_num_batched_tokens 1024",
@@ -241,15 +244,15 @@ def test_flags_that_cannot_matter_get_a_note_each(caplog, ours, others):
 
 
 def test_short_forms(caplog):
-    assert parse("-tp 1 -O3 -cc.cudagraph_mode=FULL -ep m -dp=1") == parse("m")
-    named = "tensor-parallel-size optimization-level compilation-config enable-expert-parallel data-parallel-size"
+    assert parse("-tp 1 -O3 -cc.cudagraph_mode=FULL -ep m -dp=1") == parse("m --enable-expert-parallel")
+    named = "optimization-level compilation-config data-parallel-size"
     assert {note.split()[0] for note in caplog.messages} == {f"--{name}" for name in named.split()}
 
 
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("-tp 2", "--tensor-parallel-size 2 is not supported: .* one GPU; start a server for each"),
+        ("-dp 2", "--data-parallel-size 2 is not supported: .* start a server for each copy"),
         ("--no-enable-chunked-prefill", "--no-enable-chunked-prefill is not supported"),
         ("--no-async_scheduling", "--no-async-scheduling is not .* --engine-loop sync"),
         ("--disable-sliding-window --max-model-len 131072", "--disable-sliding-window .* --hf-over"),
@@ -287,12 +290,10 @@ def test_each_of_vllms_flags_is_judged_alike_as_a_flag_in_a_file_and_as_a_keywor
 
 
 def test_vllms_flags_in_a_file(tmp_path, caplog):
-    (path := tmp_path / "c.yaml").write_text(
-        "api_server_count: 4\nno-enable-log-outputs: true\ntensor-parallel-size: 4"
-    )
-    with pytest.raises(StartupError, match="line 3: --tensor-parallel-size 4"):
+    (path := tmp_path / "c.yaml").write_text("api_server_count: 4\nno-enable-log-outputs: true\ndata-parallel-size: 4")
+    with pytest.raises(StartupError, match="line 3: --data-parallel-size 4"):
         parse("m --config", path)
-    assert parse("m -tp 1 --config", path) == parse("m")
+    assert parse("m -dp 1 --config", path) == parse("m")
     assert len(caplog.messages) == 3
 
 

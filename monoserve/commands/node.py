@@ -39,7 +39,8 @@ def run_headless(settings: Settings) -> None:
     parallel, uplink = settings.parallel, join_rank_0(settings.parallel)
     node = Node(list(ranks_of(parallel, parallel.node_rank)), settings.source, settings.observe.log_format)
     log.info("Joined, with the ranks %s", ", ".join(map(str, node.ranks)))
-    if trouble := _run(uplink, node, uplink.getsockname()[0], settings.engine.stall_timeout + _SPARE_S):
+    silence_s = min(settings.engine.stall_timeout, wire.LONGEST_WAIT_S) + _SPARE_S
+    if trouble := _run(uplink, node, uplink.getsockname()[0], silence_s):
         raise EngineStopped(trouble)
     log.info("Stopped, because rank 0 has")
 

@@ -317,7 +317,7 @@ _EMPTY: tuple[Any, ...] = ("", [], (), set())  # excludes {}, which switches som
 # Unlisted variables either tune vLLM's machinery or are not vLLM's: Kubernetes sets some for a service named vllm.
 _VARIABLES = (
     _Group("in 16-bit types, rounding depends on the batch", "try --dtype float32", only={"VLLM_BATCH_INVARIANT": [0]}),
-    _Group("monoserve runs on one GPU", "start a server for each", only={"VLLM_DP_SIZE": [1]}),
+    _Group("monoserve runs one copy of a model", "start a server for each", only={"VLLM_DP_SIZE": [1]}),
     _Group(
         "gpt-oss gets its instructions in the developer message",
         "set model_identity in chat_template_kwargs to change the system message",

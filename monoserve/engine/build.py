@@ -190,8 +190,8 @@ def _make_meter(settings: Settings, cost: CostModel, executor: Executor, schedul
         "enable_prefix_caching": caching,
         "gpu_memory_utilization": settings.capacity.gpu_memory_utilization,
     }
-    flops, bandwidth = (settings.parallel.num_ranks * each for each in peak_rates(executor.device))
-    metrics = Metrics(settings.model_names[0], capacity.max_model_len, cache_config, (flops, bandwidth), load)
+    metrics = Metrics(settings.model_names[0], capacity.max_model_len, cache_config, peak_rates(executor.device), load)
+    metrics.num_gpus = settings.parallel.num_ranks
     if settings.adapters.enable_lora:
         metrics.adapter_load = lambda: AdapterLoad(settings.adapters.max_loras, *scheduler.table.adapter_names)
     if scheduler.speculation:

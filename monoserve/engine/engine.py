@@ -351,22 +351,26 @@ class Engine:
         except Exception as error:
             if not self.error:
                 log.exception("The engine has failed")
-            self.fail(f"the engine has failed: {error!r}")
+            self._break_down(f"the engine has failed: {error!r}")
+
+    def _break_down(self, reason: str) -> None:
+        self.fail(reason)
+        self.executor.abandon(reason)
 
     async def _watch_ranks(self) -> None:
         if self.executor.others.count:
             reason = await asyncio.shield(asyncio.wrap_future(self.executor.others.lost))
-            log.error("The engine has failed: %s", reason)
-            self.fail(f"the engine has failed: {reason}")
-            self.executor.abandon()
+            if not self.error:
+                log.error("The engine has failed: %s", reason)
+            self._break_down(f"the engine has failed: {reason}")
 
     async def _run_loop(self) -> None:
         await self._loop.run(self)
         raise RuntimeError("the engine loop returned")
 
     async def _run(self) -> None:
-        watching, metering = self.watchdog.watch(self.wait_for_work, self.fail), self.meter.run(self.wait_for_work)
-        capturing = self._or_fail(self._capture_while_idle)
+        watching = self.watchdog.watch(self.wait_for_work, self._break_down)
+        metering, capturing = self.meter.run(self.wait_for_work), self._or_fail(self._capture_while_idle)
         helpers = [asyncio.create_task(each) for each in (watching, metering, capturing, self._watch_ranks())]
         try:
             await self._or_fail(self._run_loop)

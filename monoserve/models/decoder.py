@@ -68,7 +68,11 @@ class Decoder:
     def forward(self, tokens: Tensor, context: Context, decoding: bool, adapted: bool) -> None:
         """Runs all tokens through the last layer's attention. `decoding` promises one token for each sequence."""
         rows = _all_rows(len(tokens), context, adapted)
-        if not self.first_layer:
+        if (
+            self.first_layer
+        ):  # attention reads its items before its PDL wait, so some kernel without PDL must settle them
+            rows.residual[:1].mul_(1)
+        else:
             self._embedding.embed(tokens, rows, context)
         for index, layer in enumerate(self._layers, self.first_layer):
             if index in context.taps:

@@ -36,6 +36,8 @@ class Side:
 
     def __add__(self, other: "Side") -> "Side":
         """Stacks another side after this one."""
+        if self.held == self.size and other.held == other.size:  # as one run, which has no seam to cut a scale's block
+            return Side.of(self.size + other.size)
         later = (range(self.size + run.start, self.size + run.stop) for run in other.runs)
         return Side(self.size + other.size, (*self.runs, *later))
 

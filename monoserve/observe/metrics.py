@@ -126,7 +126,8 @@ class Metrics:
         self.budget = MemoryBudget()
         self.adapter_load: Callable[[], AdapterLoad] | None = None
         self.drafts: DraftTally | None = None
-        self.peak_flops, self.peak_bandwidth = peak_rates
+        self.peak_flops, self.peak_bandwidth = peak_rates  # of one GPU
+        self.num_gpus = 1
         self.totals = Totals()
         self.transfers = Transfers()
         self.host_tier, self.saves = TierPages(), Saves()
@@ -245,9 +246,12 @@ class Metrics:
         )
         yield self._counter("num_preemptions", "Requests preempted for lack of KV pages", self.load().preemptions)
         yield self._counter("request_success", "Requests that have ended", ("finished_reason", self.finished))
-        yield self._counter("estimated_flops_per_gpu", "FLOPs that the steps needed", totals.flops)
-        yield self._counter("estimated_read_bytes_per_gpu", "Bytes that the steps had to read", totals.read_bytes)
-        yield self._counter("estimated_write_bytes_per_gpu", "Bytes that the steps had to write", totals.write_bytes)
+        for name, about, total in (
+            ("flops", "FLOPs that the steps needed", totals.flops),
+            ("read_bytes", "Bytes that the steps had to read", totals.read_bytes),
+            ("write_bytes", "Bytes that the steps had to write", totals.write_bytes),
+        ):
+            yield self._counter(f"estimated_{name}_per_gpu", about, total / self.num_gpus)
         refusals = Metric("vllm:admission_rejections", "Requests refused because the server was full", "counter")
         counts = {"max_num_queued_reqs": self.queue_refusals, "request_memory_bytes": self.budget.num_refusals}
         for reason, count in counts.items():
@@ -333,8 +337,9 @@ class Metrics:
 def log_line(metrics: Metrics, before: Totals, seconds: float, drafts_before: DraftTally | None = None) -> str:
     """Returns the line that a busy server logs: its load, and its rates over the `seconds` since `before`."""
     now, load = metrics.totals, metrics.load()
-    flops = (now.flops - before.flops) / seconds
-    bandwidth = (now.read_bytes + now.write_bytes - before.read_bytes - before.write_bytes) / seconds
+    gpu_seconds = seconds * metrics.num_gpus
+    flops = (now.flops - before.flops) / gpu_seconds
+    bandwidth = (now.read_bytes + now.write_bytes - before.read_bytes - before.write_bytes) / gpu_seconds
     hits, queries = now.cache_hits - before.cache_hits, now.cache_queries - before.cache_queries
     parts = [
         f"{load.running} running, {load.waiting} waiting",

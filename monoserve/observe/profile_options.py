@@ -11,7 +11,7 @@ from msgspec import Meta, Struct
 
 from monoserve.core.errors import InvalidRequest, StartupError
 
-Steps = Annotated[int, Meta(ge=0)]
+Steps = Annotated[int, Meta(ge=0, le=2**62)]
 
 _UNBOUNDED = "would add events without limit, and so pause the server for long"
 

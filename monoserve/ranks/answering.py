@@ -8,9 +8,9 @@ import logging
 import os
 import socket
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import cache, partial
 from typing import Any, NoReturn, TypeVar, get_type_hints
 
@@ -40,6 +40,17 @@ def in_line(method: F) -> F:
     return method
 
 
+@contextmanager
+def changing_nothing() -> Iterator[None]:
+    """Any error in the block is answered, since it leaves the rank as it was."""
+    try:
+        yield
+    except _ANSWERED:
+        raise
+    except Exception as error:
+        raise errors.StartupError(repr(error)) from error
+
+
 class Answerer:
     def __init__(self, link: socket.socket, rank: int) -> None:
         self.prepare_thread: Callable[[], None] = lambda: None  # puts a thread on the rank's GPU
@@ -66,7 +77,7 @@ class Answerer:
     def end(self, how: str) -> NoReturn:
         """Tells rank 0, which ends all ranks, and exits. A thread may be stuck in a collective, so none is joined."""
         with suppress(OSError):
-            self._send(Answer(NO_ANSWER, message=how))
+            self._send(Answer(NO_ANSWER, message=_encodable(how)))
         os._exit(1)
 
     def _start(self, call: Call) -> None:
@@ -92,11 +103,15 @@ class Answerer:
             if number == NO_ANSWER or not isinstance(error, _ANSWERED):
                 self.fail(error)
             kind = next(kind for kind in _ANSWERED if isinstance(error, kind))
-            self._send(Answer(number, error=kind.__name__, message=str(error)))
+            self._send(Answer(number, error=kind.__name__, message=_encodable(str(error))))
 
     def _send(self, answer: Answer) -> None:
         with self._sending:
             wire.send(self._link, self._rank, answer)
+
+
+def _encodable(message: str) -> str:
+    return message.encode(errors="backslashreplace").decode()  # it may quote a path or a file with lone surrogates
 
 
 @cache

@@ -81,7 +81,7 @@ class OtherRanks:
     def tell(self, method: str, *arguments: object, rank: int = EVERY_RANK) -> None:
         """Makes a call that is not answered. If it fails, the rank ends."""
         if self._links:
-            self._send(NO_ANSWER, method, arguments, rank)
+            self._send(Call(NO_ANSWER, method, Raw(wire.encode(arguments))), rank)
 
     def call(self, method: str, *arguments: object, returns: Any = None) -> Future[list[Any]]:
         """The future ends only when every rank has answered, with their results in order or with the first error."""
@@ -156,16 +156,17 @@ class OtherRanks:
         if not self._links:
             pending.future.set_result([])
             return pending
+        encoded = Raw(wire.encode(arguments))  # which may fail, so it comes before the call is recorded
         with self._lock:
             if self._reason:
                 pending.future.set_exception(EngineStopped(self._reason))
                 return pending
             self._pending[number := next(self._numbers)] = pending
-        self._send(number, method, arguments, EVERY_RANK)
+        self._send(Call(number, method, encoded), EVERY_RANK)
         return pending
 
-    def _send(self, number: int, method: str, arguments: tuple[object, ...], rank: int) -> None:
-        data = bytes(Frame(rank, wire.encode(Call(number, method, Raw(wire.encode(arguments))))))
+    def _send(self, call: Call, rank: int) -> None:
+        data = bytes(Frame(rank, wire.encode(call)))
         with self._lock:
             for link in self._links:
                 if rank == EVERY_RANK or rank in link.ranks:

@@ -16,6 +16,7 @@ from monoserve.core.settings import SourceSettings
 LOOPBACK = "127.0.0.1"
 EVERY_RANK = -1
 NO_ANSWER = 0  # the number of a call that wants none, and of the news that a rank has ended
+LONGEST_WAIT_S = 1e6  # --stall-timeout may be infinite, which no library's timeout can be
 JOIN_S = 600  # for the machines to meet, and for a new process to answer for the first time
 
 _HEADER = struct.Struct("<Ii")

@@ -17,7 +17,7 @@ from monoserve.device.memory import GIB
 from monoserve.device.pinned import HostArray
 from monoserve.device.threads import on_this_device
 from monoserve.models.peft import PeftFolder
-from monoserve.ranks.answering import in_line
+from monoserve.ranks.answering import changing_nothing, in_line
 from monoserve.ranks.others import ALONE
 from monoserve.runner.weight_store import WeightStore
 from monoserve.runner.worker import Worker
@@ -92,7 +92,8 @@ class RankAdapters:
         self._held: dict[int, Adapter] = {}
 
     def read(self, reading: int, name: str, path: str) -> bytes:
-        self._held[reading] = self._loader.read(AdapterSource(name, path), reading, PeftFolder(path, self._hub))
+        with changing_nothing():
+            self._held[reading] = self._loader.read(AdapterSource(name, path), reading, PeftFolder(path, self._hub))
         return self._held[reading].id.digest
 
     @in_line

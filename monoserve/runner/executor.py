@@ -122,15 +122,17 @@ class Executor:
         for graphed, size in self._worker.missing_graphs()[:1]:
             self._streams.compute.run(partial(graphed.capture, size))
 
-    def abandon(self) -> None:
-        """Frees the device from waiting for a rank that is lost."""
-        self._aborting = self._aborting or self._mesh.close()
+    def abandon(self, reason: str) -> None:
+        """Gives up any other ranks, and frees the device from waiting for them."""
+        if self.others.count:
+            self.others.lose(reason)
+            self._aborting = self._aborting or self._mesh.close()
 
     def end_ranks(self) -> None:
         """Ends the other ranks, and this one's collectives. It blocks."""
         if self.others.count:
             self.others.close()
-            self.abandon()
+            self.abandon("the engine is closed")
             self._worker.drop_graphs()
             assert self._aborting
             self._aborting.join(_ABORT_S)

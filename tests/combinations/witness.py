@@ -31,7 +31,7 @@ class Witness:
         self._request = self._row = None
         self._pending = self._in_flight = 0
         self._stops = []  # values of `samples`
-        self.wait_for_work, self.plan = engine.wait_for_work, engine.plan
+        self.wait_for_work, self.plan, self.num_stages = engine.wait_for_work, engine.plan, engine.num_stages
         self._metrics = engine.meter.metrics
         collect = self._metrics.collect
         self._metrics.collect = lambda: [*collect(), self._report()]

@@ -3,9 +3,9 @@ import sys
 
 BAR = """
 import multiprocessing.resource_tracker, tqdm
-from monoserve.commands.process import _prepare
+from monoserve.commands.process import prepare_interpreter
 multiprocessing.set_start_method("forkserver")  # the default from Python 3.14
-_prepare()
+prepare_interpreter()
 tqdm.tqdm().close()
 assert multiprocessing.resource_tracker._resource_tracker._pid is None
 """

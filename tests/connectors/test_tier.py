@@ -238,7 +238,7 @@ def test_pages_behind_logits_that_are_not_finite_leave_the_tier_too(tiered, refe
     tokens(server, ask(prompt))
     server.post("/reset_prefix_cache")
     [tier] = server.model.engine.connections.connectors
-    tier._memory.tensor.fill_(torch.nan)
+    tier._own._memory.tensor.fill_(torch.nan)
     assert server.refusal(PATH, ask(prompt))[0] == 500
     assert recalled(server, prompt, reference) == 0
 

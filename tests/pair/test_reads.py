@@ -114,5 +114,5 @@ def test_the_offline_llm_can_have_a_prefill_peer(start, tiny, reference):
 def test_gpu_memory_at_tcp_speed_is_warned_of_once(caplog, between_gpus, reads, warnings):
     bandwidth = Bandwidth("http://p", between_gpus)
     for size, seconds in reads:
-        bandwidth.add(size, Timing(0, seconds, 1))
+        bandwidth.add(Timing(0, seconds, 1, size))
     assert caplog.text.count("probably goes over TCP") == warnings

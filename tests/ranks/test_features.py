@@ -2,8 +2,10 @@
 
 import gzip
 import json
+import math
 import os
 import re
+import shutil
 import subprocess
 import sys
 import time
@@ -41,13 +43,14 @@ PATTERN = "([ab][bc][ac][0-9]?){4}"
 
 def test_one_server_with_everything(models, device, tmp_path, monkeypatch):
     """One test, since each of pytest's processes would start a shared server again."""
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):  # a trainer could be anywhere
+        monkeypatch.setenv(name, "lo")
     folder, _ = models("dense", 1)
     settings = sizes("tp2 pp2 dcp2") | SMALL | {"device": device, "num_gpu_blocks_override": 8, "kv_offload_gb": 0.01}
     settings |= {"enable_lora": True, "allow_runtime_lora_updating": True, "pipeline_layer_partition": "1,3"}
     settings |= {"hidden_states_dir": str(tmp_path), "hidden_states_layers": LAYERS}
     settings |= {"profiler_config": {"torch_profiler_dir": str(tmp_path)}, "weight_transfer_config": {"timeout": 60}}
-    with thread_server(folder, **settings) as server:
+    with thread_server(folder, stall_timeout=math.inf, **settings) as server:
         for check in (_hidden_states, _adapters, _host_tier, _sampling, _sleep, _new_weights, _profile, _idle):
             check(server, models, tmp_path)
         if device == "cpu":  # a trainer in this process would be a second rank on rank 0's GPU
@@ -116,6 +119,10 @@ def _new_weights(server, models, folder):
     server.post("/update_weights", save(read_all(second)))
     assert_serves(server, other)
     assert server.refusal("/update_weights_from_disk", {"model_path": str(models("dense")[0])})[0] == 400
+    for number, garbled in enumerate(("\ud800", ["\ud800"])):  # no rank may die of it, or leave the call unanswered
+        config = shutil.copytree(first, folder / f"garbled-{number}") / "config.json"
+        config.write_text(json.dumps(json.loads(config.read_text()) | {"architectures": garbled}))
+        assert server.call("/update_weights_from_disk", {"model_path": str(config.parent)})[0] in (400, 500)
     server.post("/update_weights_from_disk", {"model_path": str(first)})
     assert_serves(server, reference)
 
@@ -149,9 +156,8 @@ def _profile(server, models, folder):
     traces = server.model.engine.profiler.reports[-1]["traces"]
     assert [Path(trace).name.partition(".")[0] for trace in traces] == [f"rank{rank}" for rank in range(4)]
     for trace in traces:
-        assert "compute: forward" in {
-            each.get("name") for each in json.loads(gzip.decompress(Path(trace).read_bytes()))["traceEvents"]
-        }
+        events = json.loads(gzip.decompress(Path(trace).read_bytes()))["traceEvents"]
+        assert "compute: forward" in {each.get("name") for each in events}
 
 
 def _idle(server, models, folder):
@@ -191,9 +197,9 @@ def test_drafts_beside_a_grammar_are_those_of_one_gpu(models, tmp_path, method, 
             masked = {"prompt": [9], "max_tokens": 12, "grammar": compiled(served, regex=PATTERN)}
             outputs = run(served.engine, jobs, [masked, jobs[0] | {"seed": 1}])
             tally = served.engine.scheduler.speculation.tally
-            results.append(([each.tokens for each in chain(*outputs)], sum(tally.accepted) / sum(tally.drafted)))
-    (alone, alone_rate), (together, rate) = results
-    assert together == alone and rate > 0.8 * alone_rate > 0
+            results.append(([each.tokens for each in chain(*outputs)], sum(tally.accepted)))
+    (alone, accepted_alone), (together, accepted) = results
+    assert together == alone and accepted > 0.8 * accepted_alone > 0
 
 
 def test_a_script_needs_no_guard_and_can_push_tensors(models, tmp_path):

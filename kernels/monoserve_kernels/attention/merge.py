@@ -89,7 +89,7 @@ def _merge(
 
 def merge_parts(out: Tensor, work: AttentionWork, all_narrow: bool) -> None:
     """Narrow items alone leave few tokens with many parts. Wide ones may leave many tokens with few parts."""
-    at_once = power_of_2(work.max_splits) if all_narrow else 0
+    at_once = min(power_of_2(work.max_splits), 64) if all_narrow else 0
     _launch(out, work.parts, work.merges, work.counts[2:], work.totals, at_once)
 
 

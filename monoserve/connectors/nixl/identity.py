@@ -33,7 +33,7 @@ class Model:
         if engine.capacity.keeps_everything:
             blocks = {"block size": str(pool.page_map.block_size)}
         else:  # windows and snapshots begin where pages do
-            blocks = {"--block-size times --decode-context-parallel-size": str(pool.page_map.page_tokens)}
+            blocks = {"the product of -dcp and the block size": str(pool.page_map.page_tokens)}
         return blocks | {
             "dtype": str(pool.pages.dtype).removeprefix("torch."),
             **{f"the model's {name}": str(value) for name, value in self.arithmetic.items()},

@@ -20,7 +20,7 @@ from monoserve.models.registry import read_config
 from monoserve.models.share import Share
 from monoserve.ranks.answering import Answerer
 from monoserve.ranks.meeting import gather_ranks
-from monoserve.ranks.wire import JOIN_S
+from monoserve.ranks.wire import JOIN_S, LONGEST_WAIT_S
 from monoserve.runner.adapter_loader import RankAdapters
 from monoserve.runner.build import Built, build_executor
 from monoserve.runner.executor import Executor
@@ -47,6 +47,7 @@ class Setup:
     num_nodes: int
     first_gpu: int  # on machine 0
     timeout_s: float
+    is_local: bool  # NCCL has no other machine to reach
 
 
 class RankZero:
@@ -56,11 +57,14 @@ class RankZero:
         self._settings, self._share = settings, share
         self._device, parallel = choose_device(settings.model.device), settings.parallel
         self._first_gpu = torch.cuda.current_device() if self._device.type == "cuda" else 0
-        _prepare_process(self._device, share, parallel.nnodes, self._first_gpu)
+        # NCCL chooses its network once for each process, and a trainer may be on another machine.
+        self._is_local = parallel.nnodes == 1 and not settings.engine.weight_transfer_config
+        _prepare_process(self._device, share.num_ranks // parallel.nnodes, self._first_gpu, self._is_local)
         self.others = gather_ranks(settings)
         undo.callback(self.others.close)
         self._built: Future[Any] = Future()
-        self.others.watch(settings.engine.stall_timeout, self._built)
+        self._timeout_s = min(settings.engine.stall_timeout, LONGEST_WAIT_S)
+        self.others.watch(self._timeout_s, self._built)
 
     def build(
         self, checkpoint: Checkpoint, config: ModelConfig, needs: Needs, drafter: DrafterBuilder, undo: ExitStack
@@ -78,7 +82,8 @@ class RankZero:
             (others.host, port),
             settings.parallel.nnodes,
             self._first_gpu,
-            settings.engine.stall_timeout,
+            self._timeout_s,
+            self._is_local,
         )
         mesh, building = Mesh(0, share.tp, share.pp, share.dcp), others.call("rank.build", setup)
         mesh.watch(others.check_alive)
@@ -104,7 +109,7 @@ def build_other_rank(
     share, each = replace(setup.share, rank=rank), setup.share.num_ranks // setup.num_nodes
     try:
         device, first_gpu = choose_device(setup.model.device), setup.first_gpu if rank < each else 0
-        _prepare_process(device, share, setup.num_nodes, first_gpu)
+        _prepare_process(device, each, first_gpu, setup.is_local)
         if device.type == "cuda":
             torch.cuda.set_device(first_gpu + (0 if os.getenv(SHARED_GPU) else rank % each))
             answerer.prepare_thread = on_this_device()
@@ -135,13 +140,13 @@ def _connect(mesh: Mesh, store: Any, host: str, device: torch.device, setup: Set
         ) from None
 
 
-def _prepare_process(device: torch.device, share: Share, num_nodes: int, first_gpu: int) -> None:
-    ranks = share.num_ranks // num_nodes
+def _prepare_process(device: torch.device, ranks: int, first_gpu: int, is_local: bool) -> None:
+    """`ranks` counts those on this machine."""
     if device.type == "cpu":
         if "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(max(len(os.sched_getaffinity(0)) // ranks, 1))
         return
-    if num_nodes == 1:
+    if is_local:
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     if os.getenv(SHARED_GPU):
         os.environ.update(NCCL_HOSTID=f"monoserve-{os.getpid()}", NCCL_NET="Socket")

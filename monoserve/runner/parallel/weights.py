@@ -14,7 +14,7 @@ from torch import Tensor
 from monoserve.core.errors import StartupError
 from monoserve.device.collectives import Collective
 from monoserve.device.group import Group, GroupFailed
-from monoserve.ranks.answering import in_line
+from monoserve.ranks.answering import changing_nothing, in_line
 from monoserve.runner.weight_store import WeightStore
 from monoserve.runner.weight_transfer import Announced, Packing, Spelled, receive
 
@@ -26,7 +26,8 @@ class RankWeights:
         self._trainer: tuple[int, Group] | None = None
 
     def check(self, address: tuple[str, str | None]) -> None:
-        self._store.check_address(address)
+        with changing_nothing():
+            self._store.check_address(address)
 
     def read(self, address: tuple[str, str | None]) -> None:
         self._store.read(self._store.check_address(address))

@@ -27,7 +27,12 @@ class CatchUps:
 
     def plan(self, chosen: list[Sequence], step: int) -> tuple[list[Sequence], tuple[CatchUp, ...]]:
         """Returns the chosen sequences that can draft in this step, and what the draft model computes first."""
-        members = [sequence for sequence in chosen if sequence.drafts.planned_in == step - 1]
+        # These drafted in their latest step. In a pipeline, that need not be the step before this one.
+        members = [
+            each
+            for each in chosen
+            if each.drafts.planned_in == step - 1 or 0 < each.drafts.in_flight == each.steps_in_flight
+        ]
         catch_ups, further = [CatchUp(sequence.row, _BEHIND) for sequence in members], []
         budget = self._budget - _BEHIND * len(members)
         for sequence in chosen:
