@@ -59,7 +59,7 @@ def _plans(args: argparse.Namespace) -> None:
                 seconds.append(time.perf_counter() - started)
                 return events
 
-            executor._hand_over = timed  # type: ignore[method-assign]
+            executor._hand_over = timed  # type: ignore[assignment]
             for streams in args.streams:
                 prompts: Sequence[Any] = [{"prompt_token_ids": [first] * args.tokens_in} for first in range(streams)]
                 llm.generate(prompts, SamplingParams(max_tokens=args.tokens_out, ignore_eos=True), use_tqdm=False)

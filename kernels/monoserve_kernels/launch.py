@@ -27,6 +27,7 @@ import torch
 from monoserve_kernels.operation import Pointer, Value, jit, tl, triton
 
 _instead: ContextVar[Callable[..., None] | None] = ContextVar("instead", default=None)  # of an ordinary launch
+_spared = 0
 
 
 @functools.cache
@@ -49,7 +50,15 @@ def has_gluon() -> bool:
 
 @functools.cache
 def multiprocessors(device: torch.device) -> int:
-    return int(torch.cuda.get_device_properties(device).multi_processor_count) if device.type == "cuda" else 1
+    """Returns how many of them a kernel can count on."""
+    return int(torch.cuda.get_device_properties(device).multi_processor_count) - _spared if device.type == "cuda" else 1
+
+
+def spare_multiprocessors(count: int) -> None:
+    """Leaves some to other streams' kernels. It cannot be undone, since scratch memory is sized by the rest."""
+    global _spared
+    _spared = max(_spared, count)
+    multiprocessors.cache_clear()
 
 
 @jit()

@@ -27,6 +27,7 @@ class Capacity:
     max_depth: int = 0  # draft tokens of one sequence in a step
     groups: tuple[CacheGroup, ...] = ONE_GROUP
     num_stages: int = 1  # of the pipeline
+    stage_ranks: int = 1  # that divide each layer
 
     @cached_property
     def policies(self) -> tuple[Policy, ...]:

@@ -29,6 +29,10 @@ _NCCL = {
 # torch would abort a group that fails or is late. Its kernels would then end, and their garbage would pass for a step's
 # result. The engine notices a lost rank by itself. torch reads these when a group is made.
 _WITHOUT_WATCHDOG = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0", "TORCH_NCCL_ENABLE_MONITORING": "0"}
+# A pipeline's sends and receives wait beside a stage's steps, and each of their programs keeps a multiprocessor. A
+# kernel with one program for every multiprocessor would then need two rounds. So they are few, and are left room.
+_PIPELINE_PROGRAMS = {"onward": 2, "back": 2}
+PIPELINE_MULTIPROCESSORS = sum(_PIPELINE_PROGRAMS.values())
 
 
 class Collective:
@@ -117,7 +121,9 @@ class Mesh:
         for name, ranks in members.items():
             if len(ranks) > 1:
                 own = _c10d.PrefixStore(f"{name} {ranks}", store), ranks.index(rank), len(ranks)
-                getattr(self, name).backend = _nccl(*own) if device.type == "cuda" else _gloo(*own, host, timeout_s)
+                getattr(self, name).backend = (
+                    _nccl(*own, _PIPELINE_PROGRAMS.get(name)) if device.type == "cuda" else _gloo(*own, host, timeout_s)
+                )
         self._warm_up(device)
 
     def least(self, values: Sequence[int]) -> list[int]:
@@ -190,11 +196,13 @@ def _gloo(store: Any, rank: int, size: int, host: str, timeout_s: float) -> Any:
     return _c10d.ProcessGroupGloo(store, rank, size, options)
 
 
-def _nccl(store: Any, rank: int, size: int) -> Any:
+def _nccl(store: Any, rank: int, size: int, programs: int | None) -> Any:
     for name, value in _NCCL.items():
         os.environ.setdefault(name, value)
     options = _c10d.ProcessGroupNCCL.Options()
     options._timeout = timedelta(days=365)
+    if programs:
+        options.config.min_ctas, options.config.max_ctas = 1, programs
     before = {name: os.environ.get(name) for name in _WITHOUT_WATCHDOG}
     os.environ.update(_WITHOUT_WATCHDOG)
     try:

@@ -61,6 +61,7 @@ class Budget:
             max_depth=max_depth,
             groups=self._layout.groups,
             num_stages=self._mesh.onward.size,
+            stage_ranks=self._mesh.stage.size,
         )
         return self._fit_pool(wanted)
 

@@ -61,6 +61,8 @@ def allocate_work(
         max_sharing=capacity.max_sampled,
         max_shared=capacity.max_shared,
         ranks=place.interleave.ranks,
+        # The merge takes 64 parts at a time. More pay for a rank that must fill its card with one or two KV heads.
+        most_splits=64 if capacity.stage_ranks == 1 else 512,
     )
 
 

@@ -87,6 +87,7 @@ def make_attention(
     shared=(),
     form=USUAL_FORM,
     sinks=False,
+    most_splits=64,
 ):
     """Arguments for `paged_attention`, with NaN in every place of the pool that it must not depend on.
 
@@ -127,6 +128,7 @@ def make_attention(
         shared=prefixes if shared else None,
         max_sharing=tokens,
         max_shared=sum(new for first, end, *_ in shared for _, new in runs[first:end]),
+        most_splits=most_splits,
     )
     cut_attention_work.twin(batch.tokens, batch, work)
     qkv = torch.randn(tokens, form.query_step * heads + form.kv_parts * kv_heads, head_size).to(dtype)

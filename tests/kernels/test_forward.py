@@ -290,6 +290,16 @@ def test_sinks_at_a_real_size(window, fp8):
         check_decode_attention("cuda", torch.bfloat16, lengths, *shape, False, **options)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("kv_heads", [1, 2])
+def test_a_rank_with_few_kv_heads_splits_them_further(kv_heads):
+    shape, options = (8 * kv_heads, kv_heads, 128, 64), {"most_splits": 512}
+    assert check_decode_attention("cuda", torch.bfloat16, [40000], *shape, **options).counts[0] > 128
+    check_decode_attention("cuda", torch.bfloat16, [0, 20000, *range(3000, 3020)], *shape, **options)
+    runs, shared = [(9000, 1), (8700, 1), (8192, 30), (20000, 1), (0, 200)], [(0, 3, 0, 128)]
+    check_attention("cuda", torch.bfloat16, runs, *shape, shared=shared, **options)
+
+
 def check_head_form(device, dtype, name, heads, kv_heads, size, fp8):
     form, scales = head_forms(size)[name], 0.5 + torch.rand(2, kv_heads) if fp8 else None
     shape, options = (heads, kv_heads, size, 64), {"form": form, "fp8": fp8, "scales": scales}

@@ -29,7 +29,6 @@ from monoserve_kernels.operation import power_of_2
 from monoserve_kernels.state import SharedPrefixes
 
 ITEM_WIDTH = 8
-_MOST_PROGRAMS = 512  # for the splits of narrow items, with few KV heads
 _SPLIT_WAVES = 5  # wide items that were split fill the card at most this many times
 
 
@@ -84,6 +83,7 @@ class AttentionWork:
         max_sharing: int = 0,
         max_shared: int = 0,
         ranks: int = 1,
+        most_splits: int = 64,
     ) -> AttentionWork:
         """With `most_tokens`, all tiles are narrow, and hold that many tokens, within a limit on their size.
 
@@ -102,8 +102,7 @@ class AttentionWork:
             wide_keys = min(2**14 // power_of_2(head_size), 128)
             if narrow_rows == 16:  # shared memory then has room for 32 tokens of any head
                 kv_tile = max(kv_tile, min(block_size, 32))
-        # Four narrow programs fit a multiprocessor. A rank may have a single KV head, and must still fill its card.
-        max_splits = max(min(4 * multiprocessors // kv_heads, max(_MOST_PROGRAMS // kv_heads, 64)), 1)
+        max_splits = min(most_splits, max(4 * multiprocessors // kv_heads, 1))  # four narrow programs fit each
         split_places = 0 if most_tokens else _SPLIT_WAVES * wide_programs * wide_rows // heads
         sharing_places = max_shared + max_sharing if shared else 0  # a part from each run, and the token's own
         sharing_splits = 3 * max_splits if shared else max_splits

@@ -12,7 +12,7 @@ from monoserve.core.errors import EngineStopped, StartupError
 from monoserve.core.needs import Needs
 from monoserve.core.settings import AdapterSettings, CapacitySettings, ModelSettings, Settings, SourceSettings
 from monoserve.device.choice import choose_device
-from monoserve.device.collectives import Mesh, open_store, reach_store
+from monoserve.device.collectives import PIPELINE_MULTIPROCESSORS, Mesh, open_store, reach_store
 from monoserve.device.threads import on_this_device
 from monoserve.models.checkpoint import Checkpoint
 from monoserve.models.config import ModelConfig
@@ -27,6 +27,7 @@ from monoserve.runner.executor import Executor
 from monoserve.runner.parallel.steps import RankSteps
 from monoserve.runner.parallel.weights import RankWeights
 from monoserve.runner.speculation.build import DrafterBuilder
+from monoserve_kernels.launch import spare_multiprocessors
 
 # For tests. NCCL refuses two ranks on one GPU of one host, so each rank then claims to be a host of its own.
 SHARED_GPU = "MONOSERVE_RANKS_SHARE_GPU"
@@ -131,6 +132,8 @@ def build_other_rank(
 
 
 def _connect(mesh: Mesh, store: Any, host: str, device: torch.device, setup: Setup) -> None:
+    if setup.share.pp > 1 and device.type == "cuda":
+        spare_multiprocessors(PIPELINE_MULTIPROCESSORS)
     try:
         mesh.connect(store, host, device, setup.timeout_s + JOIN_S)
     except RuntimeError as error:
