@@ -28,8 +28,9 @@ _VOCABULARY = 4096  # prompt ids stay below this
 
 def _loops(args: argparse.Namespace) -> None:
     with tempfile.TemporaryDirectory() as logs, ExitStack() as stack:
+        common = args.model, "--device", "cpu", "--max-num-seqs", str(max(args.streams))
         servers = {
-            name: Server.monoserve(port, Path(logs, f"{name}.log"), args.model, "--device", "cpu", *flags)
+            name: Server.monoserve(port, Path(logs, f"{name}.log"), *common, *flags)
             for (name, flags), port in zip(_SERVERS.items(), free_ports(len(_SERVERS)), strict=True)
         }
         start_all(list(servers.values()), stack)
@@ -71,7 +72,7 @@ def _plans(args: argparse.Namespace) -> None:
 def main(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     parser.add_argument("part", choices=["loops", "plans"])
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="(%(default)s)")
-    parser.add_argument("--streams", type=positive, nargs="+", default=[4, 32], help="each number is run (4 32)")
+    parser.add_argument("--streams", type=positive, nargs="+", default=[4, 32, 128], help="each is run (4 32 128)")
     parser.add_argument("--ranks", type=positive, nargs="+", default=[2, 8], help="for `plans`; each is run (2 8)")
     parser.add_argument("--tokens-in", type=positive, default=64, help="(%(default)s)")
     parser.add_argument("--tokens-out", type=positive, default=32, help="(%(default)s)")

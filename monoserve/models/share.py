@@ -207,10 +207,10 @@ def _choose_cuts(config: ModelConfig, settings: ParallelSettings) -> tuple[int, 
 
 
 def _balance(config: ModelConfig, allowed: Sequence[int], pp: int) -> tuple[int, ...]:
-    """Gives each stage about as many weights to read in a step. The last one has the LM head too."""
+    """Gives each stage about as much work. The last one's LM head counts half, since prompts hardly use it."""
     attention = config.attention[-1]
     inner = sum(spec.active_size for spec in config.feed_forward) / config.num_layers
-    head = config.vocab_size / (3 * inner + attention.qkv_size + attention.heads * attention.head_size)
+    head = config.vocab_size / 2 / (3 * inner + attention.qkv_size + attention.heads * attention.head_size)
     cuts = [0]
     for stages_left in range(pp, 1, -1):
         ideal = cuts[-1] + (config.num_layers + head - cuts[-1]) / stages_left

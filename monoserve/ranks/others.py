@@ -20,12 +20,13 @@ from msgspec import Raw
 from monoserve.core import errors
 from monoserve.core.errors import EngineStopped
 from monoserve.ranks import wire
-from monoserve.ranks.wire import EVERY_RANK, NO_ANSWER, Answer, Call, Frame
+from monoserve.ranks.wire import EVERY_RANK, NO_ANSWER, Answer, Call
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _ANSWERS = wire.decoder(Answer)
+_DONT_WAIT = int(socket.MSG_DONTWAIT)
 _PINGS = 10  # in one timeout
 _LONGEST_PAUSE_S = 10  # between pings
 _GRACE_S = 1  # this process may itself have been stopped, with the answers waiting to be read
@@ -41,12 +42,13 @@ class _Link:
         self._written: Future[None] | None = None
 
     def send(self, data: bytes) -> None:
-        with suppress(OSError, RuntimeError):  # the link has ended, which its reader reports
-            if not self._written or self._written.done():
-                with suppress(BlockingIOError):
-                    data = data[self.connection.send(data, socket.MSG_DONTWAIT) :]
-            if data:
-                self._written = self._writer.submit(self.connection.sendall, data)
+        try:
+            sent = 0 if self._written and not self._written.done() else self.connection.send(data, _DONT_WAIT)
+        except OSError:  # it is full, or it has ended, which its reader reports
+            sent = 0
+        if sent < len(data):
+            with suppress(RuntimeError):  # it has been closed
+                self._written = self._writer.submit(self.connection.sendall, data[sent:])
 
     def close(self) -> None:
         with suppress(OSError):
@@ -166,7 +168,7 @@ class OtherRanks:
         return pending
 
     def _send(self, call: Call, rank: int) -> None:
-        data = bytes(Frame(rank, wire.encode(call)))
+        data = wire.framed(rank, wire.encode(call))
         with self._lock:
             for link in self._links:
                 if rank == EVERY_RANK or rank in link.ranks:

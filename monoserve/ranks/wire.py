@@ -6,6 +6,7 @@ A frame's header has its length and a rank, which is the receiver of a call or t
 import socket
 import struct
 from array import array
+from functools import partial
 from typing import Any, NamedTuple
 
 import msgspec
@@ -56,7 +57,11 @@ class Frame(NamedTuple):
     body: bytes
 
     def __bytes__(self) -> bytes:
-        return _HEADER.pack(len(self.body), self.rank) + self.body
+        return framed(self.rank, self.body)
+
+
+def framed(rank: int, body: bytes) -> bytes:
+    return _HEADER.pack(len(body), rank) + body
 
 
 def _encode_tokens(value: object) -> object:
@@ -69,8 +74,7 @@ def _decode_tokens(code: int, data: memoryview) -> object:
     return array("i", bytes(data))
 
 
-def encode(value: object) -> bytes:
-    return msgspec.msgpack.encode(value, enc_hook=_encode_tokens)
+encode = partial(msgspec.msgpack.encode, enc_hook=_encode_tokens)
 
 
 def decoder(kind: Any) -> "msgspec.msgpack.Decoder[Any]":
@@ -86,7 +90,7 @@ def receive(link: socket.socket, most_bytes: int = 2**32) -> Frame:
 
 
 def send(link: socket.socket, rank: int, message: object) -> None:
-    link.sendall(bytes(Frame(rank, encode(message))))
+    link.sendall(framed(rank, encode(message)))
 
 
 def _read(link: socket.socket, size: int) -> bytes:

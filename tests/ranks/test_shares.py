@@ -132,7 +132,7 @@ def test_a_checksum_sees_one_value_and_a_swap(tiny):
         ("qwen3-8b", "tp8 dcp2", {}, "8 KV heads for --tensor-parallel-size 8.* The sizes that fit are 1$"),
         ("qwen3-30b-a3b", "tp16 dcp8", {}, "The sizes that fit are 1, 2, 4$"),
         ("qwen3-8b", "pp37", {}, "it has 36 layers. The sizes that fit are 1 to 36"),
-        ("qwen3-8b", "pp2", {"pipeline_layer_partition": "20,20"}, "36 layers among 2 stages, as 20,16 does"),
+        ("qwen3-8b", "pp2", {"pipeline_layer_partition": "20,20"}, "36 layers among 2 stages, as 19,17 does"),
         ("qwen3-8b", "tp2", {"nnodes": 3}, "--nnodes 3 does not divide the 2 ranks"),
         ("qwen3-8b", "tp2", {"nnodes": 2, "node_rank": 2}, "--node-rank 2 must be below"),
         ("qwen3-8b", "tp2", {"nnodes": 2, "node_rank": 1}, "run `monoserve serve`"),
