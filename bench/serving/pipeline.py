@@ -5,6 +5,7 @@ Under `sync`, each step has the whole batch. `plans` times what rank 0 spends on
 """
 
 import argparse
+import json
 import os
 import statistics
 import tempfile
@@ -51,7 +52,8 @@ def _plans(args: argparse.Namespace) -> None:
     from monoserve import LLM, SamplingParams
 
     for ranks in args.ranks:
-        with LLM(args.model, device="cpu", pipeline_parallel_size=ranks, max_num_seqs=max(args.streams)) as llm:
+        settings = {"device": "cpu", "pipeline_parallel_size": ranks, "max_num_seqs": max(args.streams)}
+        with LLM(args.model, **settings | args.settings) as llm:
             executor, seconds = llm._model.engine.executor, list[float]()
 
             def timed(*given: Any, hand_over: Any = executor._hand_over, seconds: list[float] = seconds) -> Any:
@@ -74,6 +76,7 @@ def main(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="(%(default)s)")
     parser.add_argument("--streams", type=positive, nargs="+", default=[4, 32, 128], help="each is run (4 32 128)")
     parser.add_argument("--ranks", type=positive, nargs="+", default=[2, 8], help="for `plans`; each is run (2 8)")
+    parser.add_argument("--settings", type=json.loads, default={}, help='for `plans`, such as {"device": "cuda"}')
     parser.add_argument("--tokens-in", type=positive, default=64, help="(%(default)s)")
     parser.add_argument("--tokens-out", type=positive, default=32, help="(%(default)s)")
     parser.add_argument("--repeat", type=positive, default=3, help="timed runs of each server (%(default)s)")

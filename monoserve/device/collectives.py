@@ -28,7 +28,11 @@ _NCCL = {
 }
 # torch would abort a group that fails or is late. Its kernels would then end, and their garbage would pass for a step's
 # result. The engine notices a lost rank by itself. torch reads these when a group is made.
-_WITHOUT_WATCHDOG = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0", "TORCH_NCCL_ENABLE_MONITORING": "0"}
+_TORCH = {
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
+    "TORCH_NCCL_ENABLE_MONITORING": "0",
+    "TORCH_NCCL_SHOW_EAGER_INIT_P2P_SERIALIZATION_WARNING": "0",  # it is advice for programmers, in the user's log
+}
 # A pipeline's sends and receives wait beside a stage's steps, and each of their programs keeps a multiprocessor. A
 # kernel with one program for every multiprocessor would then need two rounds. So they are few, and are left room.
 _PIPELINE_PROGRAMS = {"onward": 2, "back": 2}
@@ -203,8 +207,8 @@ def _nccl(store: Any, rank: int, size: int, programs: int | None) -> Any:
     options._timeout = timedelta(days=365)
     if programs:
         options.config.min_ctas, options.config.max_ctas = 1, programs
-    before = {name: os.environ.get(name) for name in _WITHOUT_WATCHDOG}
-    os.environ.update(_WITHOUT_WATCHDOG)
+    before = {name: os.environ.get(name) for name in _TORCH}
+    os.environ.update(_TORCH)
     try:
         return _c10d.ProcessGroupNCCL(store, rank, size, options)
     finally:
