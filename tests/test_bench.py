@@ -20,7 +20,7 @@ from bench.harness import load, servers
 from bench.harness.calls import port_is_open
 from bench.shapes import SHAPES
 from bench.workloads import WORKLOADS, ClosedLoop
-from tests.checkpoints import VOCAB
+from tests.checkpoints import VOCAB, make_checkpoint
 from tests.servers import command_server, wait_until
 from tests.test_bench_features import free_ports
 
@@ -307,6 +307,13 @@ def test_the_cpu_comparison(tiny):
     command = [sys.executable, "-m", "bench", "cpu", tiny, "--tokens-in", "8", "--tokens-out", "4", "--repeat", "1"]
     lines = subprocess.run(command, cwd=ROOT, check=True, stdout=subprocess.PIPE, text=True).stdout.splitlines()
     assert [line.partition(": monoserve")[0] for line in lines] == ["Batch of 1", "Batch of 16"]
+
+
+@pytest.mark.parametrize(("part", "figure"), [("loops", "over_sync"), ("plans", "median_us")])
+def test_a_pipeline_is_timed(tmp_path, part, figure):
+    small = ["--streams", "2", "--ranks", "2", "--tokens-in", "8", "--tokens-out", "4", "--repeat", "1"]
+    command = [sys.executable, "-m", "bench", "pipeline", part, make_checkpoint(tmp_path), *small]
+    assert json.loads(subprocess.run(command, cwd=ROOT, check=True, stdout=subprocess.PIPE).stdout)[figure] > 0
 
 
 def test_the_list_of_names_imports_no_benchmark():

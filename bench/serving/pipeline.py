@@ -24,7 +24,7 @@ from bench.harness.turns import take_turns
 from bench.workloads import ClosedLoop
 
 _SERVERS = {"one rank": [], "sync": ["-pp", "2", "--engine-loop", "sync"], "overlap": ["-pp", "2"]}
-_VOCABULARY = 4096  # prompt ids stay below this
+_VOCABULARY = 400  # prompt ids stay below this
 
 
 def _loops(args: argparse.Namespace) -> None:

@@ -115,6 +115,7 @@ def test_flags_count_unless_they_are_known_to_be_harmless(batch, tmp_path):
     with pytest.raises(StartupError, match="--novel"):
         run_batch.run(replace(batch.settings(**files), scheduler=later(novel=1)), batch.input, batch.output)
     harmless = {"dtype": "float", "load_format": "safetensors", "max_num_seqs": 2, "block_size": 16, "port": 1}
+    harmless |= {"pipeline_parallel_size": 2, "enable_expert_parallel": True}
     harmless |= {"spec_method": "ngram", "max_model_len": 64, "max_logprobs": 50, "request_memory_bytes": "1G"}
     assert (batch.run(**files | harmless), len(batch.services)) == (0, 1)
     for path in (template, defaults):

@@ -20,7 +20,7 @@ from monoserve.commands.batch.lines import Line
 from monoserve.core.adapter import ADAPTER_FILES, parse_lora_module
 from monoserve.core.errors import StartupError
 from monoserve.core.files import read_json
-from monoserve.core.settings import Settings
+from monoserve.core.settings import ParallelSettings, Settings
 from monoserve.core.speculation import EXTRACTION, merge_shorthands
 from monoserve.models.checkpoint import SMALL_FILES, Checkpoint, HubFailed, find_folder
 
@@ -41,6 +41,7 @@ _HARMLESS = (
     *("kv_role", "prefill_peer", "remote_prefill_min_tokens", "remote_prefill_timeout", "kv_peers", "kv_host"),
     *("kv_peer_timeout", "kv_lease_duration", "kv_load_failure_policy", "kv_offload_gb", "kv_events_config"),
     *("hidden_states_writers", "profiler_config", "disable_log_stats"),
+    *(field.name for field in dataclasses.fields(ParallelSettings)),
 )
 _SYNONYMS = {
     "dtype": {"half": "float16", "float": "float32"},
