@@ -70,7 +70,8 @@ def assert_exact(job, output, reference):
 @pytest.mark.parametrize(("architecture", "seed"), [("Llama", 0), ("Llama", 1), ("Gemma3Text", 2), ("GptOss", 0)])
 def test_members_join_leave_and_are_preempted(tmp_path, monkeypatch, device, architecture, seed):
     folder, jobs = make_checkpoint(tmp_path, architecture), grow_jobs(seed)
-    pages = {"num_gpu_blocks_override": 40} if architecture == "Gemma3Text" else {}  # it has three page tables
+    # Half of gpt-oss's layers give their pages back, so on some cards the usual pool never fills.
+    pages = {"num_gpu_blocks_override": 34} if architecture == "GptOss" else {}
     engine, reference = load(folder, device=device, **CROWDED | pages).engine, Reference(folder)
     outputs, plans = run_in_lanes(engine, jobs, monkeypatch)
     for job, output in zip(jobs, outputs, strict=True):
