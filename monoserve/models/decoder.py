@@ -68,9 +68,8 @@ class Decoder:
     def forward(self, tokens: Tensor, context: Context, decoding: bool, adapted: bool) -> None:
         """Runs all tokens through the last layer's attention. `decoding` promises one token for each sequence."""
         rows = _all_rows(len(tokens), context, adapted)
-        if (
-            self.first_layer
-        ):  # attention reads its items before its PDL wait, so some kernel without PDL must settle them
+        if self.first_layer:
+            # Attention reads its items before its PDL wait, so some kernel without PDL must settle them.
             rows.residual[:1].mul_(1)
         else:
             self._embedding.embed(tokens, rows, context)

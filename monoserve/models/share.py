@@ -19,7 +19,7 @@ from monoserve.models.side import Side
 from monoserve_kernels.attention.layer_kv import Interleave
 from monoserve_kernels.formats.packed import Packed
 from monoserve_kernels.operation import ceil_div
-from monoserve_kernels.packed.layout import CHUNK, STRIP
+from monoserve_kernels.packed.layout import STRIP
 
 _LONGEST_BLOCK = 1024  # tokens, of all the ranks that take turns
 
@@ -154,7 +154,7 @@ def divide(
 
 def _unit_of(held: object) -> int:
     if isinstance(held, Packed):
-        return max(held.group, CHUNK)
+        return held.column_step
     return math.lcm(*(getattr(held, "block", None) or ()))
 
 

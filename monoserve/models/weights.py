@@ -29,7 +29,7 @@ from monoserve.models.weight import Weight
 from monoserve_kernels.formats.dense import DENSE, dense
 from monoserve_kernels.formats.packed import Packed
 from monoserve_kernels.fp8 import FP8
-from monoserve_kernels.packed.layout import CHUNK, STRIP
+from monoserve_kernels.packed.layout import STRIP
 from monoserve_kernels.products.projection import Empty, Matrix, WeightFormat
 
 log = logging.getLogger(__name__)
@@ -202,7 +202,7 @@ class Weights:
         wanted = common_format(formats)
         bounds = [bound for side in rows for run in side.runs for bound in (run.start, run.stop)]
         # A slice must not cut through the weights that share a scale or a word.
-        unit = math.lcm(*(max(each.group, CHUNK) for each in formats if isinstance(each, Packed)))
+        unit = math.lcm(*(each.column_step for each in formats if isinstance(each, Packed)))
         is_aligned = inputs.first % unit == 0 and (inputs.held % unit == 0 or inputs.runs[0].stop == inputs.size)
         suits = is_aligned and wanted.suits(bounds, inputs.held) and wanted.suits(bounds, inputs.first)
         return wanted if self._can_hold(wanted) and suits else DENSE

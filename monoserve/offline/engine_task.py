@@ -4,18 +4,14 @@ import asyncio
 import contextvars
 import os
 import threading
-from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
-from typing import TypeVar
 
 from monoserve.core.errors import EngineStopped, WrongState
 from monoserve.core.settings import Settings
-from monoserve.device.threads import on_this_device
+from monoserve.device.threads import on_this_device, start_thread
 from monoserve.engine.build import LoadedModel, load_model
 from monoserve.offline.lifetime import HOSTS, serving
-
-T = TypeVar("T")
 
 _CLOSED = "this AsyncLLM has been shut down"
 _CANCELLED = "the event loop that ran this AsyncLLM has ended; make all its calls within one asyncio.run()"
@@ -40,7 +36,7 @@ class EngineTask:
         self._freeing = threading.Lock()  # taken once, and kept
         self._process = os.getpid()
         HOSTS.add(self)
-        _start_thread(self._loaded, lambda: _load(settings), self._use_device)
+        start_thread(self._loaded, lambda: _load(settings), self._use_device)
         if not _is_in_loop():
             try:
                 self._loaded.result()
@@ -117,25 +113,12 @@ class EngineTask:
                 self.model.close()
 
         if self._freeing.acquire(blocking=False):
-            _start_thread(self._freed, free, self._use_device)
+            start_thread(self._freed, free, self._use_device)
 
 
 def _load(settings: Settings) -> LoadedModel:
     with _LOADING:
         return load_model(settings, is_offline=True)
-
-
-def _start_thread(outcome: Future[T], work: Callable[[], T], use_device: Callable[[], None]) -> None:
-    """An executor's thread would keep the process from exiting during a download."""
-
-    def run() -> None:
-        try:
-            use_device()
-            outcome.set_result(work())
-        except BaseException as error:
-            outcome.set_exception(error)
-
-    threading.Thread(target=run, name="monoserve", daemon=True).start()
 
 
 def _is_in_loop() -> bool:

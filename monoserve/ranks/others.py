@@ -135,18 +135,8 @@ class OtherRanks:
         if self._end:
             self._end()
 
-    def unless_lost(self, work: Callable[[], T], prepare_thread: Callable[[], None]) -> T:
-        """Runs work that would wait for a lost rank for long, on a thread that is then left behind."""
-        done: Future[T] = Future()
-
-        def run() -> None:
-            try:
-                prepare_thread()
-                done.set_result(work())
-            except Exception as error:
-                done.set_exception(error)
-
-        threading.Thread(target=run, name="ranks-joiner", daemon=True).start()
+    def unless_lost(self, done: Future[T]) -> T:
+        """Returns the result of work that would wait for a lost rank for long, or raises as soon as one is lost."""
         either: list[Future[Any]] = [done, self.lost]
         wait(either, return_when=FIRST_COMPLETED)
         self.check_alive()

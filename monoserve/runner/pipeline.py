@@ -23,6 +23,7 @@ from monoserve.device.memory import Arena
 from monoserve.device.streams import Event, Streams
 from monoserve.observe.labels import label
 from monoserve.runner.model_runner import ModelRunner
+from monoserve_kernels.operation import ceil_div
 
 _ALIGNMENT = 16  # bytes
 
@@ -49,7 +50,7 @@ class Parcel:
 
 
 def _offsets(tensors: list[Tensor]) -> list[int]:
-    return list(itertools.accumulate((-(-each.nbytes // _ALIGNMENT) * _ALIGNMENT for each in tensors), initial=0))
+    return list(itertools.accumulate((ceil_div(each.nbytes, _ALIGNMENT) * _ALIGNMENT for each in tensors), initial=0))
 
 
 class _Ring:

@@ -58,6 +58,11 @@ class Packed(WeightFormat):
         return scales.float()
 
     @property
+    def column_step(self) -> int:
+        """A cut at a multiple of this many inputs goes through no scale and no word."""
+        return max(self.group, CHUNK)
+
+    @property
     def encoding(self) -> Encoding:
         return Encoding(*self.code, self.code.planes, self.group, self.run, self.has_zeros, self.has_factors)
 

@@ -29,8 +29,12 @@ class RankAgent:
         self._pool, self._rank, self._host, self._agent = pool, rank, host, Agent(pool.page_map)
         self._producers: dict[str, tuple[list[Region], Routes | PeerError]] = {}
 
-    def start(self, settings: TransferSettings, server: str) -> None:
+    def import_and_start(self, settings: TransferSettings, server: str) -> None:
+        """Is for the other ranks. Rank 0 has imported NIXL before its weights."""
         import_nixl(self._pool.pages.is_cuda, settings, without_zone(server), without_zone(self._host))
+        self.start()
+
+    def start(self) -> None:
         self._agent.start()
 
     def stop(self) -> None:
@@ -81,8 +85,8 @@ class Agents:
         """Starts and opens the agents. This blocks."""
         self._others = engine.other_ranks
         self._own = RankAgent(engine.rank_pool, 0, self._others.host)
-        with self._others.alongside(f"{self._role}.start", self._settings, self._server):
-            self._own.start(self._settings, self._server)
+        with self._others.alongside(f"{self._role}.import_and_start", self._settings, self._server):
+            self._own.start()
         try:
             return self.open().result()
         except PeerError as error:

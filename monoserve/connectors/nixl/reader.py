@@ -106,9 +106,8 @@ class RemoteKVReader:
 
     def detach(self) -> asyncio.Future[object]:
         detached = asyncio.wrap_future(self._agents.detach(self._producer))
-        detached.add_done_callback(
-            asyncio.Future.exception
-        )  # it fails only if a rank is lost, which the engine reports
+        # It fails only if a rank is lost, which the engine reports.
+        detached.add_done_callback(asyncio.Future.exception)
         return detached
 
     def _blank_head(self, pages: list[int]) -> None:

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from monoserve.core.errors import PeerError
 from monoserve.core.page_map import LayerKV, PageMap, States
+from monoserve_kernels.operation import ceil_div
 
 # A prompt's pages: a list for each page table, by block, and then a list of one for each page of a snapshot.
 Tables = list[list[int]]
@@ -35,7 +36,7 @@ class _Route(NamedTuple):
 
 def count_pages(layout: PageMap, num_tokens: int, num_loadable: int) -> list[int]:
     """Returns the lengths of a prompt's `Tables`, as the cache manager exports them."""
-    end, last = -(-num_loadable // layout.page_tokens), (num_tokens - 1) // layout.page_tokens
+    end, last = ceil_div(num_loadable, layout.page_tokens), (num_tokens - 1) // layout.page_tokens
     counts = [end - (0 if lookback is None else max(last - lookback, 0)) for lookback in layout.lookbacks]
     return counts + [min(end, 1)] * layout.snapshot_pages
 
@@ -49,10 +50,9 @@ class Routes:
         """`rank` is ours. Where several of their ranks have a head, it spreads the readers over them."""
         self._own, self._theirs, self._rank = own, theirs, rank
         self._tokens = own.page_tokens, theirs[0].page_tokens
-        self.has_head = has_same_head(own, theirs[0])
         served = self._whole_pages() or [*self._kv(), *self._states()]
         head = [_Route(0, 0, 0, 0, 0, theirs[0].served_bytes, own.served_bytes, own.head_bytes)]
-        self._routes = _joined(served + head * self.has_head)
+        self._routes = _joined(served + head * has_same_head(own, theirs[0]))
 
     def runs(self, targets: Tables, sources: Tables, stride: int, their_strides: Sequence[int]) -> dict[int, Runs]:
         """Returns what to read from each of their ranks. Neighbours are joined, as NIXL is slow with many runs."""

@@ -17,7 +17,6 @@ from monoserve.core.errors import StartupError
 from monoserve.models.codecs.codec import SCALES, VALUES, Scheme, Unsupported, check_storage
 from monoserve.models.codecs.packed import ALL, TRANSPOSED, WIDE_FLOATS, Layout, PackedCodec, nibbles
 from monoserve_kernels.formats.packed import Codes, Int4
-from monoserve_kernels.packed.layout import CHUNK
 from monoserve_kernels.products.projection import Region
 
 _ZEROS, _GROUPS, _BIAS = "zero points", "group indices", "biases"
@@ -53,7 +52,7 @@ class _Int4Codec(PackedCodec):
 
     def check_contents(self, name: str, tensors: Mapping[str, Tensor], first_column: int = 0) -> None:
         if _GROUPS in tensors:
-            groups, first = tensors[_GROUPS], first_column - first_column % max(self.format.group, CHUNK)  # as located
+            groups, first = tensors[_GROUPS], first_column - first_column % self.format.column_step  # as located
             if _bytes_of(groups) != _in_order(first, groups.shape[0], self.group, groups.dtype):
                 raise StartupError(
                     f"the g_idx of {name} does not put its inputs in order, as {self.label} has them; act-order "

@@ -21,7 +21,7 @@ from monoserve.models.codecs.codec import SCALES, VALUES, Header, QuantizedCodec
 from monoserve_kernels.formats.dense import DENSE, dense
 from monoserve_kernels.formats.packed import Codes, Int4, Packed
 from monoserve_kernels.operation import ceil_div
-from monoserve_kernels.packed.layout import CHUNK, STRIP
+from monoserve_kernels.packed.layout import STRIP
 from monoserve_kernels.products.projection import Matrix, Region, WeightFormat
 
 MOST_WEIGHTS = 2**24  # that are repacked at a time. Each takes about ten bytes of temporary memory
@@ -149,7 +149,7 @@ class PackedCodec(QuantizedCodec):
 
     def _cover(self, region: Region) -> Region:
         """Widens a region to whole words of the checkpoint and whole cells of the format."""
-        sides = zip(region, (STRIP, max(self.format.group, CHUNK)), strict=True)
+        sides = zip(region, (STRIP, self.format.column_step), strict=True)
         return tuple(slice(part.start // side * side, ceil_div(part.stop, side) * side) for part, side in sides)
 
     def _regrouped(self, by_group: Tensor, columns: slice, group: int) -> Tensor:

@@ -1,1 +1,1 @@
-"""The device side of a model on several GPUs: starting the ranks, passing steps through stages, and new weights."""
+"""The device side of a model on several GPUs: building every rank, and the others' steps and new weights."""

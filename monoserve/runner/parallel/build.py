@@ -13,7 +13,7 @@ from monoserve.core.needs import Needs
 from monoserve.core.settings import AdapterSettings, CapacitySettings, ModelSettings, Settings, SourceSettings
 from monoserve.device.choice import choose_device
 from monoserve.device.collectives import PIPELINE_MULTIPROCESSORS, Mesh, open_store, reach_store
-from monoserve.device.threads import on_this_device
+from monoserve.device.threads import on_this_device, start_thread
 from monoserve.models.checkpoint import Checkpoint
 from monoserve.models.config import ModelConfig
 from monoserve.models.registry import read_config
@@ -88,8 +88,10 @@ class RankZero:
         )
         mesh, building = Mesh(0, share.tp, share.pp, share.dcp), others.call("rank.build", setup)
         mesh.watch(others.check_alive)
+        connected = Future[None]()
         try:
-            others.unless_lost(lambda: _connect(mesh, store, others.host, self._device, setup), on_this_device())
+            start_thread(connected, lambda: _connect(mesh, store, others.host, self._device, setup), on_this_device())
+            others.unless_lost(connected)
             built = build_executor(checkpoint, config, settings, needs, drafter, undo, False, share, mesh)
             building.result()
             built.executor.lead(others)
