@@ -76,6 +76,18 @@ class SharedPrefixes(NamedTuple):
     blocks: Tensor  # [members]: where each one's last run ends, or 0. It is stale while there are no runs
 
 
+class ImageInputs(NamedTuple):
+    """What images change in a step. The host writes the first `size` tokens of the last three, and -1 where it has no
+    position to give. `gather_inputs` then fills in, in place, those positions and all later tokens, padding included.
+    """
+
+    size: Tensor  # [1]
+    shifts: Tensor  # [rows]: what to add to a token's position for its rope, once all the row's images lie before it
+    places: Tensor  # [tokens]: where the tower's output for each one lies in the pool, or -1 for text
+    ahead: Tensor  # [tokens]: how many later tokens each one sees, where images are seen both ways; 0 for text
+    positions: Tensor  # [3, tokens]: M-RoPE's time, height and width. They are equal for text
+
+
 def members(batch: Batch) -> list[tuple[int, int, int]]:
     """Returns each member's row, start and end. This reads the device, so it is for twins only."""
     size = int(batch.size)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from msgspec import Struct
 
+from monoserve.core.images import ImageShape
 from monoserve.core.outputs import Logprobs
 from monoserve.core.request import Bans, Request, Tokens
 
@@ -135,6 +136,23 @@ class SharedRun(Struct, frozen=True):
     def saved_blocks(self) -> int:
         """How many reads of a block it saves, since one read serves all its members."""
         return (self.end_member - self.first_member - 1) * (self.end_block - self.first_block)
+
+
+class ImageToEncode(Struct, frozen=True):
+    shape: ImageShape
+    pixels: bytes  # as `Image.pixels`; empty unless the step begins with the tower's first block
+    pages: Sequence[int]  # for the tower's output
+
+
+class Encode(Struct, frozen=True):
+    """Takes a batch of images through some of the tower's blocks, before the step's forward pass.
+
+    Unless it ends with the last block, the next `Encode` has the same images, and goes on where this one ends.
+    """
+
+    images: tuple[ImageToEncode, ...]
+    first_block: int
+    end_block: int
 
 
 class Plan(Struct, frozen=True):

@@ -7,6 +7,7 @@ from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from monoserve.core.adapter import Adapter
+from monoserve.core.images import PlacedImage
 from monoserve.core.sampling import SamplingParams
 
 # These fields cannot alter a choice's first token. Any field that is not listed, such as a new one, is assumed to.
@@ -59,6 +60,7 @@ class Request:
     adapter: Adapter | None = None
     bans: Bans | None = None
     thinking_budget: Any = None  # None unless it can bind; its class is in `text` too
+    images: tuple[PlacedImage, ...] = ()  # in the prompt's order
 
     @property
     def adapter_digest(self) -> bytes:

@@ -13,6 +13,7 @@ import numpy as np
 from monoserve.core.adapter import Adapter
 from monoserve.core.capacity import Capacity
 from monoserve.core.errors import InvalidRequest, PromptTooLong, StartupError
+from monoserve.core.images import PlacedImage
 from monoserve.core.request import Request, pack_tokens
 from monoserve.core.sampling import MAX_CHOICES, MAX_STOP_TOKENS, SamplingParams
 from monoserve.text.bans import BanList
@@ -60,11 +61,12 @@ class Admission:
         field: str = "prompt",
         thinking: Thinking | None = None,
         is_raw: bool = False,
+        images: tuple[PlacedImage, ...] = (),
     ) -> list[Request]:
         """Returns `n` requests for each prompt in turn. Errors about a prompt name `field`.
 
         `thinking` is the state of the reasoning after a chat's prompt, and None for a raw prompt. `is_raw` says that a
-        grammar would cover even a chat's reply from its first token.
+        grammar would cover even a chat's reply from its first token. With `images`, there must be one prompt.
         """
         self.check_choices(len(prompts), params.n)
         stop_tokens = self._check_params(params)
@@ -81,11 +83,8 @@ class Admission:
                 _check_ending(budget, ban_list, stop_tokens if params.min_tokens else frozenset())
             for choice in range(params.n):
                 seed = self._seeds.getrandbits(64) if params.seed is None else (params.seed + choice) % 2**64
-                requests.append(
-                    Request(
-                        prompt, params, max_tokens, seed, stop_tokens, priority, cache_salt, None, adapter, bans, budget
-                    )
-                )
+                common = priority, cache_salt, None, adapter, bans, budget, images
+                requests.append(Request(prompt, params, max_tokens, seed, stop_tokens, *common))
         return requests
 
     def constrain(self, requests: list[Request], grammar: Grammar) -> list[Request]:

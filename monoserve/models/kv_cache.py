@@ -23,7 +23,7 @@ from monoserve_kernels.delta_net.layer import delta_net
 from monoserve_kernels.delta_net.layout import DeltaInputs, DeltaRows, DeltaShape, DeltaWeights, LayerState
 from monoserve_kernels.delta_net.work import DeltaWork
 from monoserve_kernels.gather import gather_inputs
-from monoserve_kernels.state import Batch, Drafts, RequestTable
+from monoserve_kernels.state import Batch, Drafts, ImageInputs, RequestTable
 
 
 class LayerPlace(NamedTuple):
@@ -70,6 +70,7 @@ class KVCache:
     pool: Tensor  # [pages, elements]. It is empty at first, since the pool takes the memory that all else leaves
     recurrent: RecurrentGroup | None = None
     turns: Turns | None = None  # None if this rank holds every block of its KV heads
+    images: ImageInputs | None = None  # None if the model takes no images here
 
     def gather(self, num_tokens: int, attends: bool = True) -> Tensor:
         """Derives the batch from the request table, and returns its tokens.

@@ -23,6 +23,7 @@ class AttentionSpec:
     norms_values: bool = False  # by an RMS norm without a weight
     keys_as_values: bool = False  # there is no v_proj: the values are k_proj's result, before its norm and rope
     kv_from: int | None = None  # the earlier layer whose KV this one reads, if it has none of its own
+    sees_images_whole: bool = False  # an image's tokens also attend to its later ones, so no chunk may end inside it
 
     @property
     def form(self) -> HeadForm:

@@ -10,7 +10,7 @@ from monoserve.models.kv_cache import AttentionGroup, KVCache, LayerPlace
 from monoserve.models.layer_state import AttentionSpec
 from monoserve_kernels.attention.work import AttentionWork
 from monoserve_kernels.launch import multiprocessors
-from monoserve_kernels.state import Batch, RequestTable, SharedPrefixes
+from monoserve_kernels.state import Batch, ImageInputs, RequestTable, SharedPrefixes
 
 
 def allocate_kv(
@@ -21,6 +21,7 @@ def allocate_kv(
     table: RequestTable,
     arena: Arena,
     shared: SharedPrefixes | None = None,
+    images: ImageInputs | None = None,
 ) -> KVCache:
     """Returns a model's view of the KV cache, which has no pool yet."""
     groups = {
@@ -30,7 +31,7 @@ def allocate_kv(
         )
         for spec in dict.fromkeys(place.spec for place in places)
     }
-    return KVCache(batch, table, places, groups, torch.empty(0))
+    return KVCache(batch, table, places, groups, torch.empty(0), images=images)
 
 
 def allocate_work(

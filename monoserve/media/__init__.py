@@ -1,0 +1,1 @@
+"""Turns image files into pixels, as the model's own processor would. It has no torch."""
