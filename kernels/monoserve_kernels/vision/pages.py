@@ -52,7 +52,7 @@ def _move(
 
 def _launch(rows: Tensor, places: Tensor, pages: ImagePages, output: int, stores: bool) -> None:
     count, width = rows.shape
-    sizes = dict(PAGE_STRIDE=pages.pool.stride(0), TOKENS=pages.tokens, OUTPUTS=pages.outputs, WIDTH=width)
+    sizes = {"PAGE_STRIDE": pages.pool.stride(0), "TOKENS": pages.tokens, "OUTPUTS": pages.outputs, "WIDTH": width}
     launch(_move, (count,), rows, pages.pool, places, output, **sizes, BLOCK=power_of_2(width), STORES=stores)
 
 
