@@ -15,8 +15,8 @@ class Mixture:
     renormalize: bool  # whether the weights of a token's chosen experts are scaled to add up to one
     module: str = "mlp"  # the checkpoint's name for the block
     matrices: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")  # its names for an expert's matrices
-    # As in gpt-oss: the outputs of the fused gate_up_proj alternate, and fused floats are [experts, inputs, outputs].
-    interleaved: bool = False
+    interleaved: bool = False  # the gate's and the up projection's outputs alternate in the fused gate_up_proj
+    transposed: bool = False  # fused floats are [experts, inputs, outputs]
 
 
 @dataclass(frozen=True)

@@ -44,7 +44,7 @@ class GptOss(Family, frozen=True, kw_only=True):
 
     def feed_forward_specs(self) -> list[FeedForwardSpec]:
         sizes = self.num_local_experts, self.num_experts_per_tok, self.intermediate_size
-        mixture = Mixture(*sizes, renormalize=True, interleaved=True)
+        mixture = Mixture(*sizes, renormalize=True, interleaved=True, transposed=True)
         return [FeedForwardSpec(mixture=mixture, gate="clamped")] * self.num_hidden_layers
 
     def layer(self, build: Builder, name: str, index: int) -> Layer:
