@@ -37,6 +37,9 @@ PROMISED = """
 --tensor-parallel-size -tp --pipeline-parallel-size -pp --pipeline-layer-partition VLLM_PP_LAYER_PARTITION
 --decode-context-parallel-size -dcp --enable-expert-parallel -ep --nnodes --node-rank
 --master-addr --master-port --headless
+--language-model-only --limit-mm-per-prompt --mm-processor-kwargs --allowed-media-domains --allowed-local-media-path
+--max-image-mb VLLM_MAX_MEDIA_DOWNLOAD_SIZE_MB --max-image-pixels VLLM_MAX_IMAGE_PIXELS
+--image-fetch-timeout VLLM_IMAGE_FETCH_TIMEOUT --media-url-allow-redirects VLLM_MEDIA_URL_ALLOW_REDIRECTS
 VLLM_API_KEY MONOSERVE_ADMIN_KEY VLLM_SERVER_DEV_MODE VLLM_ALLOW_RUNTIME_LORA_UPDATING VLLM_NIXL_SIDE_CHANNEL_HOST
 """
 
@@ -182,6 +185,7 @@ def test_a_key_that_a_config_leaves_blank_is_pointed_out(tmp_path, caplog):
         ("m --frobnicate", "no setting --frobnicate; `monoserve serve --help`"),
         ("m --rope-scaling {}", "no setting --rope-scaling;"),  # vLLM has removed it
         ("m --rope-scaling.factor 4", "no setting --rope-scaling.factor;"),
+        ("m --limit-mm-per-prompt.image -1", "--limit-mm-per-prompt is not usable"),
         ("m --port.a 1", "no setting --port.a"),
         ("m --config nowhere.yaml", "cannot read nowhere.yaml"),
     ],
@@ -222,7 +226,7 @@ def test_another_spelling_of_a_flag_works_everywhere(tmp_path):
         ),
         (
             "google/gemma-3-4b-it --kv-cache-dtype fp8",
-            ["--limit-mm-per-prompt.image 0", "--async-scheduling", "--runner generate", "--no-enable-log-outputs"],
+            ["--media-io-kwargs.video.fps 2", "--async-scheduling", "--runner generate", "--no-enable-log-outputs"],
         ),
         (
             """m --kv-transfer-config '{"kv_connector": "NixlConnector", "kv_role": "kv_both"}'""",
@@ -241,6 +245,44 @@ def test_flags_that_cannot_matter_get_a_note_each(caplog, ours, others):
     assert parse(" ".join([ours, *others])) == plain
     named = [re.match(r"[\w-]+", flag)[0].replace("_", "-") for flag in others]
     assert sorted(note.partition(" changes nothing here: ")[0] for note in caplog.messages) == sorted(named)
+
+
+@pytest.mark.parametrize(
+    ("flags", "count"),
+    [
+        ("", 999),
+        ("--limit-mm-per-prompt.video 0", 999),
+        ("--limit-mm-per-prompt.image 0", 0),
+        ("""--limit-mm-per-prompt '{"image": {"count": 4, "width": 512}, "audio": 1}'""", 4),
+        ("--limit-mm-per-prompt image=3,video=1", 3),
+        ("--limit-mm-per-prompt.image 4 --language-model-only", 0),
+    ],
+)
+def test_the_limit_on_images(caplog, flags, count):
+    assert parse(f"m {flags}").images.max_images == count and not caplog.messages
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--media-io-kwargs.image.rgba_background_color+ 0,0,0 --media-io-kwargs.video.fps 2",
+        """--default-mm-loras '{"image": "org/adapter"}'""",
+    ],
+)
+def test_a_flag_that_would_change_only_images_turns_them_off(caplog, flags):
+    assert parse(f"m {flags}") == parse("m --language-model-only")
+    [message] = caplog.messages
+    assert "implies --language-model-only" in message and flags.startswith(message.split()[0])
+
+
+def test_vllms_variables_for_images(monkeypatch, caplog):
+    names = ["MAX_MEDIA_DOWNLOAD_SIZE_MB", "MAX_IMAGE_PIXELS", "IMAGE_FETCH_TIMEOUT", "MEDIA_URL_ALLOW_REDIRECTS"]
+    for name, value in zip(names, "3570", strict=True):
+        monkeypatch.setenv(f"VLLM_{name}", value)
+    flags = "--max-image-mb 3 --max-image-pixels 5 --image-fetch-timeout 7 --no-media-url-allow-redirects"
+    images = parse("m").images
+    assert images == parse(f"m {flags}").images and not caplog.messages
+    assert (images.byte_limit, images.pixel_limit, images.image_fetch_timeout) == (3 * 2**20, 5, 7)
 
 
 def test_short_forms(caplog):

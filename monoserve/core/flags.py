@@ -17,8 +17,8 @@ import msgspec
 
 from monoserve.core.errors import StartupError
 from monoserve.core.files import read_yaml
-from monoserve.core.settings import ParallelSettings, Settings
-from monoserve.core.vllm_flags import REPEATING, VLLM_FLAGS, is_harmless, judge
+from monoserve.core.settings import ImageSettings, ParallelSettings, Settings
+from monoserve.core.vllm_flags import REPEATING, VLLM_FLAGS, change_images, is_harmless, judge
 
 log = logging.getLogger(__name__)
 
@@ -169,11 +169,21 @@ def make_settings(values: Mapping[str, Any]) -> Settings:
         if key not in VLLM_FLAGS:
             converted = _convert(name := _name_of(_spelled(key)), value)
             groups[_FLAGS[name].group][name] = converted
+    if change_images(values):
+        groups["images"]["language_model_only"] = True
     for note in notes:
         log.warning("%s", note)  # a process that uses `LLM` may have no log handler, and would then drop lower levels
     settings = Settings(**{name: group(**groups[name]) for name, group in _GROUPS.items()})
     _check_ranks(settings.parallel, values.get("distributed_executor_backend"))
+    _check_image_limit(settings.images)
     return settings
+
+
+def _check_image_limit(images: ImageSettings) -> None:
+    try:
+        _ = images.max_images
+    except msgspec.ValidationError as error:
+        raise StartupError(f'--limit-mm-per-prompt is not usable: {error}; an example is {{"image": 4}}') from None
 
 
 def _check_ranks(parallel: ParallelSettings, backend: object) -> None:
@@ -229,7 +239,7 @@ def _placeholder(name: str) -> str:
         return "SECONDS"
     if flag.kind in (int, int | None) and last not in ("bytes", "port"):
         return "N"
-    return "JSON" if flag.is_json else {"gb": "GIB", "utilization": "SHARE"}.get(last, last.upper())
+    return "JSON" if flag.is_json else {"gb": "GIB", "mb": "MIB", "utilization": "SHARE"}.get(last, last.upper())
 
 
 def _unknown(name: str) -> StartupError:
@@ -255,6 +265,8 @@ def _convert(name: str, given: Any) -> Any:
                 value = json.loads(value[0])
             elif int in get_args(flag.kind):
                 value = [part.strip() for item in value for part in item.split(",")]
+        elif name == "limit_mm_per_prompt" and re.fullmatch(r"(\w+=\d+,?)+", str(given)):  # stored configs have this
+            value = {kind: int(count) for kind, count in re.findall(r"(\w+)=(\d+)", given)}
         elif flag.is_json and isinstance(given, str | None):
             value = {} if given is None else json.loads(given)
         elif flag.kind is float and isinstance(given, str):
@@ -285,7 +297,8 @@ def _with_dotted(values: dict[str, Any], dotted: list[tuple[str, str]]) -> dict[
     for path, text in dotted:
         spelling, *keys, last = path.split(".")
         if (name := _name_of(spelling)) in VLLM_FLAGS:  # such a flag is accepted or refused whatever its keys are
-            values[name] = {".".join([*keys, last]): text}
+            earlier = values.get(name)
+            values[name] = (earlier if isinstance(earlier, dict) else {}) | {".".join([*keys, last]): text}
             continue
         if name not in _FLAGS or not _FLAGS[name].is_json:
             raise _unknown(path.lstrip("-"))

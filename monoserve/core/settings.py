@@ -1,11 +1,13 @@
 """Every setting, declared once. Flags, config files and help derive from these classes."""
 
+import sys
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta
+from msgspec import Meta, convert
 
 Count = Annotated[int, Meta(ge=1)]
+Whole = Annotated[int, Meta(ge=0)]
 Seconds = Annotated[float, Meta(gt=0, le=86400)]
 Ranks = Annotated[int, Meta(ge=1, le=1024)]
 Writers = Annotated[int, Meta(ge=1, le=256)]
@@ -310,6 +312,55 @@ class TextSettings:
 
 
 @dataclass(frozen=True)
+class ImageSettings:
+    """Images"""
+
+    language_model_only: bool = field(default=False, metadata=about("refuse images, and do not load the image tower"))
+    limit_mm_per_prompt: JsonObject = field(
+        default_factory=dict, metadata=about('the most images in a prompt, such as {"image": 4} (default: 999)')
+    )
+    mm_processor_kwargs: JsonObject = field(
+        default_factory=dict, metadata=about("options for resizing, which replace those of the model's processor")
+    )
+    max_image_mb: Annotated[float, Meta(ge=0, le=2**30)] = field(
+        default=32,
+        metadata=about("MiB in an image's file; 0 sets no limit", env="VLLM_MAX_MEDIA_DOWNLOAD_SIZE_MB"),
+    )
+    max_image_pixels: Whole = field(
+        default=2**26,
+        metadata=about("pixels in an image before it is resized; 0 sets no limit", env="VLLM_MAX_IMAGE_PIXELS"),
+    )
+    allowed_media_domains: tuple[str, ...] = field(
+        default=(), metadata=about("the only hosts to fetch images from, public or not (default: all public hosts)")
+    )
+    allowed_local_media_path: str | None = field(
+        default=None, metadata=about("a folder whose files a request may name in a file: URL")
+    )
+    image_fetch_timeout: Seconds = field(
+        default=10, metadata=about("seconds that fetching an image may take", env="VLLM_IMAGE_FETCH_TIMEOUT")
+    )
+    media_url_allow_redirects: bool = field(
+        default=True, metadata=about("follow redirects to an image", env="VLLM_MEDIA_URL_ALLOW_REDIRECTS")
+    )
+
+    @property
+    def max_images(self) -> int:
+        """The most images in one prompt. If it is 0, no tower is loaded."""
+        limit = self.limit_mm_per_prompt.get("image")
+        count = limit.get("count") if isinstance(limit, dict) else limit  # vLLM's long form has sizes for profiling too
+        most: int = 999 if count is None else convert(count, Whole, strict=False)
+        return 0 if self.language_model_only else most
+
+    @property
+    def byte_limit(self) -> int:
+        return int(self.max_image_mb * 2**20) or sys.maxsize
+
+    @property
+    def pixel_limit(self) -> int:
+        return self.max_image_pixels or sys.maxsize
+
+
+@dataclass(frozen=True)
 class ServerSettings:
     """The HTTP server"""
 
@@ -376,6 +427,7 @@ class Settings:
     connectors: ConnectorSettings = field(default_factory=ConnectorSettings)
     observe: ObserveSettings = field(default_factory=ObserveSettings)
     text: TextSettings = field(default_factory=TextSettings)
+    images: ImageSettings = field(default_factory=ImageSettings)
 
     @property
     def model_names(self) -> tuple[str, ...]:

@@ -80,20 +80,28 @@ _GROUPS = (
         switches="enable-flash-late-interaction",
     ),
     _Group(
-        "monoserve takes text and token ids alone, and refuses images, audio, video and embeddings",
+        "monoserve takes text, token ids and images, and refuses audio, video and embeddings",
         only={
             "enable-prompt-embeds": [False],
             "enable-mm-embeds": [False],
             "mm-encoder-only": [False],
             "ec-transfer-config": [],
         },
-        switches="""language-model-only interleave-mm-strings skip-mm-profiling disable-chunked-mm-input
-        enable-tower-connector-lora""",
-        options="""limit-mm-per-prompt allowed-local-media-path allowed-media-domains media-io-kwargs
-        mm-processor-kwargs mm-processor-cache-gb mm-processor-cache-type mm-shm-cache-max-object-size-mb
-        mm-encoder-tp-mode mm-encoder-attn-backend mm-encoder-attn-dtype mm-encoder-fp8-scale-path
-        mm-encoder-fp8-scale-save-path mm-encoder-fp8-scale-save-margin video-pruning-rate mm-tensor-ipc
-        mm-ipc-gpu-memory-gb default-mm-loras""",
+        options="video-pruning-rate media-io-kwargs default-mm-loras",  # `change_images` looks into the last two
+    ),
+    _Group(
+        "the image tower runs whole on each GPU, in the model's dtype, with monoserve's own kernels and buffers",
+        switches="skip-mm-profiling",
+        options="""mm-encoder-tp-mode mm-encoder-attn-backend mm-encoder-attn-dtype mm-encoder-fp8-scale-path
+        mm-encoder-fp8-scale-save-path mm-encoder-fp8-scale-save-margin mm-tensor-ipc mm-ipc-gpu-memory-gb""",
+    ),
+    _Group(
+        "the image tower's output is cached in the KV pool, and pixels are not kept",
+        options="mm-processor-cache-gb mm-processor-cache-type mm-shm-cache-max-object-size-mb",
+    ),
+    _Group(
+        "images keep their places in a message, and a prompt is cut inside one only where the model allows it",
+        switches="interleave-mm-strings disable-chunked-mm-input",
     ),
     _Group(
         "a recurrent state is always kept in float32, and its convolution's inputs in the model's dtype",
@@ -144,7 +152,7 @@ _GROUPS = (
     _Group(
         "an adapter applies whole and in the model's dtype, or is refused as it loads",
         only={"lora-dtype": ["auto"], "lora-target-modules": [], "enable-moe-shared-loras": [False]},
-        switches="enable-mixed-moe-lora-format",
+        switches="enable-mixed-moe-lora-format enable-tower-connector-lora",
     ),
     # Scheduling and the KV cache
     _Group(
@@ -203,7 +211,7 @@ _GROUPS = (
         only={"return-tokens-as-token-ids": [False], "enable-force-include-usage": [False]},
     ),
     _Group(
-        "only the server's chat template is used, and it is given each message as one text, and all tools",
+        "only the server's chat template is used, and it is given all tools, and one text for a message without images",
         "drop it, or give another --chat-template",
         only={
             "chat-template-content-format": ["auto", "string"],
@@ -291,9 +299,8 @@ _GROUPS = (
         "a VLLM_ variable that monoserve does not know gets only a note", only={"fail-on-environ-validation": [False]}
     ),
 )
-_LISTS = """allowed-media-domains ignore-patterns cudagraph-capture-sizes collect-detailed-traces numa-bind-nodes
-numa-bind-cpus kv-cache-dtype-skip-layers cpu-offload-params offload-params lora-target-modules logits-processors
-middleware"""
+_LISTS = """ignore-patterns cudagraph-capture-sizes collect-detailed-traces numa-bind-nodes numa-bind-cpus
+kv-cache-dtype-skip-layers cpu-offload-params offload-params lora-target-modules logits-processors middleware"""
 _SHORT = {
     "prefill-context-parallel-size": "-pcp",
     "data-parallel-size": "-dp",
@@ -413,6 +420,19 @@ def _repeats(name: str, values: Mapping[str, Any]) -> bool:
     return name in REPEATING and values[name] == values.get(REPEATING[name])
 
 
+def change_images(values: Mapping[str, Any]) -> list[str]:
+    """Returns the names of the flags in `values` that would change the results for images alone.
+
+    Such a flag turns images off, instead of stopping a server that may only ever be sent text.
+    """
+    given = {name: _plain(values.get(name)) for name in ("media_io_kwargs", "default_mm_loras")}
+    return [
+        name
+        for name, value in given.items()
+        if isinstance(value, dict) and any(str(key).partition(".")[0] == "image" and it for key, it in value.items())
+    ]
+
+
 def judge(values: Mapping[str, Any], variables: Mapping[str, str]) -> list[str]:
     """Returns the log notes for the vLLM flags in `values` and for `variables`.
 
@@ -428,7 +448,13 @@ def judge(values: Mapping[str, Any], variables: Mapping[str, str]) -> list[str]:
         ]
     if any(refusals):
         raise StartupError("\n".join(filter(None, refusals)))
-    notes = [VLLM_FLAGS[name].note(value) for name, value in theirs.items()]
+    unmet = change_images(theirs)
+    notes = [VLLM_FLAGS[name].note(value) for name, value in theirs.items() if name not in unmet]
+    notes += [
+        f"{VLLM_FLAGS[name].spelled} is not supported for images, so it implies --language-model-only; remove its key "
+        "`image` to serve them"
+        for name in unmet
+    ]
     if variables:
         notes.append(f"These variables change nothing here: {', '.join(sorted(variables))}")
     return notes
