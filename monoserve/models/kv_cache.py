@@ -13,7 +13,7 @@ from monoserve.models.layer_state import AttentionSpec
 from monoserve_kernels.attention.cut import cut_attention_work
 from monoserve_kernels.attention.decode import decode_attention
 from monoserve_kernels.attention.form import HeadForm
-from monoserve_kernels.attention.layer_kv import Interleave, LayerKV, PageLayout
+from monoserve_kernels.attention.layer_kv import Interleave, LayerKV, MRope, PageLayout
 from monoserve_kernels.attention.paged import paged_attention
 from monoserve_kernels.attention.rope import QKNorm, rope_and_store
 from monoserve_kernels.attention.work import AttentionWork
@@ -42,7 +42,7 @@ class AttentionGroup(NamedTuple):
     """What the layers with one `AttentionSpec` share in a step."""
 
     work: AttentionWork
-    cos_sin: Tensor
+    cos_sin: Tensor | None  # None for layers without rope
 
 
 class StatePlace(NamedTuple):
@@ -78,7 +78,7 @@ class KVCache:
         `attends` adds the layers' work items. It moves recurrent states on, so exactly one forward pass must follow.
         """
         tokens, place = self.batch.tokens[:num_tokens], self.places[0]
-        gather_inputs(tokens, self.batch, self.table, place.layout.block_size * place.interleave.ranks)
+        gather_inputs(tokens, self.batch, self.table, place.layout.block_size * place.interleave.ranks, self.images)
         for group in self.groups.values() if attends else ():
             cut_attention_work(tokens, self.batch, group.work)
         if attends and (recurrent := self.recurrent):
@@ -130,4 +130,5 @@ class KVCache:
         spec, form, table, layout, first_row, _, interleave = self.places[layer]
         rows = self.pool.view(-1, spec.head_size)
         pages, indices = self.table.pages[table], self.batch.kv_indices[table]
-        return LayerKV(rows, layout, first_row, pages, indices, scales, form, sinks, interleave)
+        mrope = MRope(self.images.positions, *pairs) if self.images and (pairs := spec.rope.image_pairs()) else None
+        return LayerKV(rows, layout, first_row, pages, indices, scales, form, sinks, interleave, mrope)

@@ -19,6 +19,9 @@ class AttentionSpec:
     scale: float  # of the scores
     rope: Rope
     window: int | None = None  # how many tokens a query sees, itself included; None for all
+    chunked: bool = False  # the windows do not slide: a query sees back to the last multiple of `window`
+    rotates: bool = True  # False for a layer without rope
+    adjacent_pairs: bool = False  # rope pairs each even element with the next, and not the two halves of a head
     gated: bool = False  # q_proj follows each query head with a gate, whose sigmoid multiplies that head's result
     norms_values: bool = False  # by an RMS norm without a weight
     keys_as_values: bool = False  # there is no v_proj: the values are k_proj's result, before its norm and rope
@@ -31,7 +34,7 @@ class AttentionSpec:
             query_step=1 + self.gated,
             kv_parts=0 if self.kv_from is not None else 1 if self.keys_as_values else 2,
             pairs=self.rope.rotated(self.head_size) // 2,
-            distance=self.rope.span(self.head_size) // 2,
+            distance=1 if self.adjacent_pairs else self.rope.span(self.head_size) // 2,
             norms_values=self.norms_values,
         )
 

@@ -13,8 +13,7 @@ from monoserve.models.raw_config import RawConfig, convert
 Positive = Annotated[float, Meta(gt=0)]
 One = Annotated[float, Meta(ge=1, le=1)]
 
-# Keys that change nothing. For text, the three positions of M-RoPE are equal, which makes it ordinary rope.
-_INERT = {"type", "finetuned", "max_position_embeddings", "mrope_section", "mrope_interleaved", "interleaved"}
+_INERT = {"type", "finetuned", "max_position_embeddings", "interleaved"}  # keys that change nothing
 
 
 class Rope(Struct, frozen=True):
@@ -33,6 +32,9 @@ class Rope(Struct, frozen=True):
     mscale: float = 0
     mscale_all_dim: float = 0
     partial_rotary_factor: Annotated[float, Meta(gt=0, le=1)] = 1  # the share of each head that is rotated
+    # M-RoPE: the pairs that turn by a token's time, height and width. For text those are equal, as in ordinary rope.
+    mrope_section: tuple[int, ...] | None = None
+    mrope_interleaved: bool | None = True
 
     def __post_init__(self) -> None:
         if self.rope_type not in ("default", "proportional") and self.factor is None:
@@ -59,10 +61,21 @@ class Rope(Struct, frozen=True):
         """
         return head_size if self.rope_type == "proportional" else self.rotated(head_size)
 
-    def cos_sin(self, head_size: int, positions: int) -> Tensor:
+    def image_pairs(self) -> tuple[int, int] | None:
+        """Returns how many pairs turn by an image token's height and by its width, or None without M-RoPE."""
+        if not (section := self.mrope_section):
+            return None
+        if len(section) != 3 or min(section) < 0 or self.mrope_interleaved is False:
+            raise StartupError(
+                f"images need an interleaved M-RoPE of three sections, but config.json has mrope_section "
+                f"{list(section)} and mrope_interleaved {self.mrope_interleaved}; --language-model-only serves text"
+            )
+        return section[1], section[2]
+
+    def cos_sin(self, head_size: int, positions: int, first: int = 0) -> Tensor:
         """Returns [positions, rotated elements], with the cosines first. Angles are float32, as in training."""
         frequencies = self._frequencies(self.span(head_size))[: self.rotated(head_size) // 2]
-        angles = torch.arange(positions).float()[:, None] * frequencies
+        angles = torch.arange(first, first + positions).float()[:, None] * frequencies
         return torch.cat([angles.cos(), angles.sin()], dim=1) * self.amplitude()
 
     def _frequencies(self, head_size: int) -> Tensor:

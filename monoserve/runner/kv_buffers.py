@@ -12,6 +12,8 @@ from monoserve_kernels.attention.work import AttentionWork
 from monoserve_kernels.launch import multiprocessors
 from monoserve_kernels.state import Batch, ImageInputs, RequestTable, SharedPrefixes
 
+_ROPE_ROWS = 2**16  # computed at a time, since a table for millions of positions would take many GB on the host
+
 
 def allocate_kv(
     places: Sequence[LayerPlace],
@@ -26,8 +28,10 @@ def allocate_kv(
     """Returns a model's view of the KV cache, which has no pool yet."""
     groups = {
         spec: AttentionGroup(
-            allocate_work(spec, capacity, dtype, places[0], arena, shared=shared),
-            arena.empty((capacity.max_model_len, spec.rope.rotated(spec.head_size)), torch.float32),
+            allocate_work(spec, capacity, dtype, places[0], arena, shared=shared, images=images),
+            arena.empty((capacity.max_model_len, spec.rope.rotated(spec.head_size)), torch.float32)
+            if spec.rotates
+            else None,
         )
         for spec in dict.fromkeys(place.spec for place in places)
     }
@@ -42,6 +46,7 @@ def allocate_work(
     arena: Arena,
     most_tokens: int = 0,
     shared: SharedPrefixes | None = None,
+    images: ImageInputs | None = None,
 ) -> AttentionWork:
     """`place` is that of any of the model's layers."""
     return AttentionWork.allocate(
@@ -57,6 +62,8 @@ def allocate_work(
         multiprocessors=multiprocessors(arena.device),
         scale=spec.scale,
         window=spec.window if spec.window and spec.window < capacity.max_model_len else 0,
+        chunked=spec.chunked,
+        ahead=images.ahead if images and spec.sees_images_whole else None,
         most_tokens=most_tokens,
         shared=shared,
         max_sharing=capacity.max_sampled,
@@ -72,4 +79,5 @@ def initialize_kv(kv: KVCache) -> None:
     if kv.turns:
         kv.turns.initialize()
     for spec, (_, cos_sin) in kv.groups.items():
-        cos_sin.copy_(spec.rope.cos_sin(spec.head_size, len(cos_sin)))
+        for index, rows in enumerate(() if cos_sin is None else cos_sin.split(_ROPE_ROWS)):
+            rows.copy_(spec.rope.cos_sin(spec.head_size, len(rows), index * _ROPE_ROWS))

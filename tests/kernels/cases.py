@@ -88,12 +88,15 @@ def make_attention(
     form=USUAL_FORM,
     sinks=False,
     most_splits=64,
+    chunked=False,
+    images=None,
 ):
     """Arguments for `paged_attention`, with NaN in every place of the pool that it must not depend on.
 
     The layer is the second of two in its pages, which begin with another model's rows. Blocks wholly behind the
     window have been given back, so their entries lead to NaN too. `shared` has runs of (first member, end member,
-    first block, end block), whose pages only the first member's table has.
+    first block, end block), whose pages only the first member's table has. `images` has the first and the
+    end token, in the batch, of each image that is seen both ways.
     """
     batch, table = make_step(runs, block_size, padding=padding)
     tokens, pages = len(batch.tokens), table.pages[1].clone()
@@ -111,6 +114,9 @@ def make_attention(
     for index, (first, end, low, high) in enumerate(shared):
         prefixes.runs[index], prefixes.blocks[first:end] = torch.tensor([first, end, low, high]), high
         pages[batch.rows[first + 1 : end], low:high] = 0
+    ahead = None if images is None else ints(tokens)
+    for first, end in images or ():
+        ahead[first:end] = torch.arange(end - first).flip(0)
     work = AttentionWork.allocate(
         lambda shape, dtype: torch.full(shape, torch.nan if dtype.is_floating_point else -7, dtype=dtype),
         heads=heads,
@@ -124,6 +130,8 @@ def make_attention(
         multiprocessors=132,
         scale=0.11 if window else None,
         window=window,
+        chunked=chunked,
+        ahead=ahead,
         most_tokens=most,
         shared=prefixes if shared else None,
         max_sharing=tokens,

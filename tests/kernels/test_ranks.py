@@ -35,9 +35,11 @@ def share_of(rank, kv, work):
     [
         (MIXED, {}),
         (MIXED, {"window": 40, "sinks": True}),
+        ([(0, 3), (70, 45)], {"window": 40, "images": [(0, 3), (5, 46)]}),
+        ([(79, 1), (70, 25)], {"window": 40, "chunked": True}),
         ([(100, 1), (130, 1), (97, 1)], {"shared": [(0, 3, 0, 3)]}),
     ],
-    ids=["mixed", "window", "shared"],
+    ids=["mixed", "window", "images", "chunks", "shared"],
 )
 @pytest.mark.usefixtures("one_dtype_a_case")
 def test_ranks_that_hold_blocks_in_turns_attend_as_one(device, dtype, runs, options):

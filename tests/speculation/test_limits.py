@@ -17,8 +17,8 @@ def record_positions(monkeypatch, engine):
     """Records the positions of the tokens that the target is given, and of those that the drafter is given."""
     state, by_target, by_drafter = engine.executor._worker.model.state, set(), set()
 
-    def gather_and_record(tokens, batch, table, block_size):
-        gather_inputs(tokens, batch, table, block_size)
+    def gather_and_record(tokens, batch, table, *rest):
+        gather_inputs(tokens, batch, table, *rest)
         if table.pages is state.table.pages:  # or it is another engine's
             positions = by_target if table is state.table else by_drafter
             positions.update(batch.positions[: int(batch.live)].tolist())

@@ -10,6 +10,9 @@ the KV until the card is full:
   Beside shared runs there are `sharing_splits` shares, so that programs which must wait for a multiprocessor are short.
 - Wide items run in waves, and the longest reader is split into the number of parts that should end soonest. They run
   beside the narrow items, so they need not end before those do, and thus leave them most of the card.
+
+No item may be empty, since Hopper's kernel always waits for a first tile. So a wide reader has no more parts than the
+cached keys of any of its tiles fill, and one that crosses into a new chunk of a chunked window is not split.
 """
 
 from __future__ import annotations
@@ -19,6 +22,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from monoserve_kernels.attention.window import first_seen, last_hidden
 from monoserve_kernels.attention.work import ITEM_WIDTH, AttentionWork
 from monoserve_kernels.launch import launch
 from monoserve_kernels.operation import Operation, Pointer, Value, ceil_div, jit, power_of_2, tl
@@ -32,8 +36,8 @@ _PACE = 100  # a multiprocessor reads a narrow tile in this percentage of the ti
 
 
 @jit()
-def _first_tile(position: Value, WINDOW: tl.constexpr, KV_TILE: tl.constexpr) -> Value:
-    return tl.maximum(position - WINDOW + 1, 0) // KV_TILE if WINDOW else 0
+def _first_tile(position: Value, WINDOW: tl.constexpr, CHUNKED: tl.constexpr, KV_TILE: tl.constexpr) -> Value:
+    return tl.maximum(last_hidden(position, WINDOW, CHUNKED) + 1, 0) // KV_TILE if WINDOW else 0
 
 
 @jit()
@@ -75,6 +79,7 @@ def _wide_share(tokens: Value, tiles: Value, turns: Value, cached: Value, beside
 def _cut(
     batch: Batch,
     shared: Value,
+    ahead: Pointer,
     counts: Pointer,
     narrow: Pointer,
     wide: Pointer,
@@ -86,6 +91,7 @@ def _cut(
     KV_TILE: tl.constexpr,
     TURN: tl.constexpr,  # in KV tiles
     WINDOW: tl.constexpr,
+    CHUNKED: tl.constexpr,
     MAX_SPLITS: tl.constexpr,
     SHARING: tl.constexpr,
     LIMITS: tl.constexpr,
@@ -103,7 +109,7 @@ def _cut(
     _, starts, tokens, skips, lengths = _read_readers(batch, shared, runs, i, i < size, BLOCK_SIZE)
     member, start, count, skip, length = _read_readers(batch, shared, runs, reader, reader < size, BLOCK_SIZE)
     positions = tl.where(i < runs, lengths, lengths - tokens)
-    spans = tl.cdiv(lengths - skips, KV_TILE) - _first_tile(positions, WINDOW, KV_TILE)
+    spans = tl.cdiv(lengths - skips, KV_TILE) - _first_tile(positions, WINDOW, CHUNKED, KV_TILE)
     is_wide = (i < runs) | (tokens > NARROW)
 
     narrow_spans = tl.where(is_wide, 0, spans)
@@ -115,7 +121,10 @@ def _cut(
     splits = tl.cdiv(narrow_spans, share)
     tiles = tl.where(is_wide, tl.cdiv(tokens, WIDE), 1)
     if tl.max(is_wide.to(tl.int32)) > 0:
-        cached = ((tl.minimum(positions, WINDOW) if WINDOW else positions) - skips) // (TURN * KV_TILE)
+        if CHUNKED:
+            cached = tl.maximum(positions - 1 - last_hidden(lengths - 1, WINDOW, CHUNKED), 0) // (TURN * KV_TILE)
+        else:
+            cached = ((tl.minimum(positions, WINDOW) if WINDOW else positions) - skips) // (TURN * KV_TILE)
         cached = tl.where(is_wide, cached, 0)
         turns = tl.where(is_wide, tl.cdiv(cached + tl.cdiv(spans, TURN), 2), 0)  # of the reader's middle tile
         beside = narrow_total.to(tl.int64) * LIMITS[0] * PACE // (100 * LIMITS[1] * TURN)
@@ -154,8 +163,11 @@ def _cut(
             split, before = k // down, (down - 1 - k % down) * height  # the tile with the most KV to read goes first
             held = tl.minimum(count - before, height)
             position = tl.where(reader < runs, length, length - count + before)
-            low = skip // KV_TILE + _first_tile(position, WINDOW, KV_TILE)
-            high = tl.cdiv(tl.minimum(position + held, length), KV_TILE)
+            low = skip // KV_TILE + _first_tile(position, WINDOW, CHUNKED, KV_TILE)
+            end = position + held
+            if ahead is not None:
+                end += tl.load(ahead + start + before + held - 1)
+            high = tl.cdiv(tl.minimum(end, length), KV_TILE)
             units = tl.cdiv(high - low, unit)
             low, high = low + split * units // n * unit, tl.minimum(low + (split + 1) * units // n * unit, high)
             fields = (start + before, held, position, row, low, high, first_part + split, length)
@@ -170,6 +182,7 @@ def _launch(tokens: Tensor, batch: Batch, work: AttentionWork) -> None:
         (readers * min(len(tokens), len(batch.rows)),),
         batch=batch,
         shared=work.shared,
+        ahead=work.ahead,
         counts=work.counts,
         narrow=work.narrow,
         wide=work.wide,
@@ -181,6 +194,7 @@ def _launch(tokens: Tensor, batch: Batch, work: AttentionWork) -> None:
         KV_TILE=work.kv_tile,
         TURN=work.wide_keys // work.kv_tile,
         WINDOW=work.window,
+        CHUNKED=work.chunked,
         MAX_SPLITS=work.max_splits,
         SHARING=tl.constexpr((work.sharing_splits, _LEAST_SHARE)),
         LIMITS=tl.constexpr((work.kv_heads, work.wide_programs, work.split_places, _ITEM_TURNS, _PARTS_A_TURN)),
@@ -207,8 +221,15 @@ class _Reader(NamedTuple):
     def tiles(self, before: int, held: int, work: AttentionWork) -> range:
         """Returns the KV tiles that `held` of its tokens read."""
         position = self.position(before)
-        first = max(position - work.window + 1, 0) if work.window else self.skip
-        return range(first // work.kv_tile, ceil_div(min(position + held, self.length), work.kv_tile))
+        first = max(first_seen(position, work.window, work.chunked), 0) if work.window else self.skip
+        end = position + held + (0 if work.ahead is None else int(work.ahead[self.start + before + held - 1]))
+        return range(first // work.kv_tile, ceil_div(min(end, self.length), work.kv_tile))
+
+    def cached(self, work: AttentionWork) -> int:
+        """Returns how many keys of earlier steps each of its tiles reads at least."""
+        if work.chunked:
+            return max(self.position() - first_seen(self.length - 1, work.window, True), 0)
+        return min(self.position(), work.window or self.length) - self.skip
 
 
 def _readers(batch: Batch, work: AttentionWork) -> list[_Reader]:
@@ -226,7 +247,7 @@ def _readers(batch: Batch, work: AttentionWork) -> list[_Reader]:
 
 def _split_wide(readers: list[_Reader], narrow_tiles: int, work: AttentionWork) -> list[int]:
     turn = work.wide_keys // work.kv_tile
-    cached = [(min(r.position(), work.window or r.length) - r.skip) // work.wide_keys for r in readers]
+    cached = [r.cached(work) // work.wide_keys for r in readers]
     spans = [ceil_div(len(r.tiles(0, r.tokens, work)), turn) for r in readers]
     turns = [ceil_div(first + last, 2) for first, last in zip(cached, spans, strict=True)]
     longest, beside = max(turns), narrow_tiles * work.kv_heads * _PACE // (100 * work.wide_programs * turn)

@@ -4,6 +4,8 @@ The pool is read only where earlier steps wrote it, so under PDL a program loads
 The new token's key and value are never read back from the pool: the online softmax starts with them. The one
 exception is a layer that shares an earlier layer's KV. That layer may still be writing the new token's row when this
 kernel starts, so the row is left out of the early tile, and is read after the wait, past the L1 cache.
+
+No token may be an image's. So M-RoPE's three positions are equal, and no token sees a later one.
 """
 
 from __future__ import annotations
@@ -20,6 +22,7 @@ from monoserve_kernels.attention.paged import (
     paged_attention,
 )
 from monoserve_kernels.attention.rope import QKNorm, rope_and_store
+from monoserve_kernels.attention.window import last_hidden
 from monoserve_kernels.attention.work import AttentionWork, Parts
 from monoserve_kernels.fp8 import narrow, reciprocal, widen
 from monoserve_kernels.launch import is_hopper, launch, prefetch, release_next, wait_for_previous
@@ -38,20 +41,25 @@ def _rotation(cos_sin: Pointer, norm: Value, weights: Pointer, column: Value, RO
     PAIRS: tl.constexpr = ROPE[1]
     DISTANCE: tl.constexpr = ROPE[2]
     inside = column < DIM
-    low = column < DISTANCE
-    pair = tl.where(low, column, column - DISTANCE)
-    turns = pair < PAIRS if PAIRS < DIM // 2 else inside
-    own = tl.load(cos_sin + pair, mask=turns, other=1.0 if PAIRS < DIM // 2 else 0.0)
-    other = tl.load(cos_sin + PAIRS + pair, mask=turns, other=0.0) * tl.where(low, -1.0, 1.0)
-    if norm is not None:
+    if cos_sin is None:
+        own, other = 1.0, 0.0
+    else:
+        low = column % 2 == 0 if DISTANCE == 1 else column < DISTANCE
+        pair = column // 2 if DISTANCE == 1 else tl.where(low, column, column - DISTANCE)
+        turns = pair < PAIRS if PAIRS < DIM // 2 else inside
+        own = tl.load(cos_sin + pair, mask=turns, other=1.0 if PAIRS < DIM // 2 else 0.0)
+        other = tl.load(cos_sin + PAIRS + pair, mask=turns, other=0.0) * tl.where(low, -1.0, 1.0)
+    if weights is not None:
         own *= gain_of(tl.load(weights + column, mask=inside, other=0.0), norm)
         other *= gain_of(tl.load(weights + _partner(column, DISTANCE), mask=inside, other=0.0), norm)
+    elif norm is not None:
+        own, other = own * norm.offset, other * norm.offset
     return own, other
 
 
 @jit()
 def _partner(column: Value, DISTANCE: tl.constexpr) -> Value:
-    return (column + DISTANCE) % (2 * DISTANCE)
+    return column ^ 1 if DISTANCE == 1 else (column + DISTANCE) % (2 * DISTANCE)
 
 
 @jit()
@@ -67,6 +75,7 @@ def _rotate(x: Value, partner: Value, rotation: Value, norm: Value, DIM: tl.cons
 def _decode(
     qkv: Pointer,
     cos_sin: Pointer,
+    rope_positions: Pointer,  # None if they are the items' positions
     norm: Value,
     pool: Pointer,
     tiles: Value,  # the pool's descriptor
@@ -96,6 +105,7 @@ def _decode(
     ITEM_TILE: tl.constexpr,
     KV_TILE: tl.constexpr,
     WINDOW: tl.constexpr,
+    CHUNKED: tl.constexpr,
     ITEM: tl.constexpr,
     ROWS: tl.constexpr,
     PREFETCH: tl.constexpr,
@@ -113,6 +123,7 @@ def _decode(
     part = tl.load(item + 6)
     if index < tl.load(counts):
         place = place_of(parts, token, True, part)
+        rope_position = position if rope_positions is None else tl.load(rope_positions + token)
         row = tl.arange(0, ROWS)
         column = tl.arange(0, DIM_BLOCK)[None, :]
         in_head = column < DIM
@@ -125,10 +136,10 @@ def _decode(
         offset = tl.arange(0, KV_TILE)
         old = start + offset < position
         if WINDOW:
-            old &= start + offset > position - WINDOW
+            old &= start + offset > last_hidden(position, WINDOW, CHUNKED)
         last_values = tl.load(value_at + offset[:, None] * DIM, mask=old[:, None] & in_head, other=0)
         last_keys = tl.load(key_at + offset[:, None] * DIM, mask=old[:, None] & in_head, other=0)
-        angles = cos_sin + position.to(tl.int64) * (2 * PAIRS)
+        angles = None if cos_sin is None else cos_sin + rope_position.to(tl.int64) * (2 * PAIRS)
         query_rotation = _rotation(angles, norm, None if norm is None else norm.query, column, (DIM, PAIRS, DISTANCE))
         if KV_PARTS:
             key_rotation = _rotation(angles, norm, None if norm is None else norm.key, column, (DIM, PAIRS, DISTANCE))
@@ -186,7 +197,7 @@ def _decode(
             at = key_row(own_pages, tile * KV_TILE, head_row, PAGE_STRIDE, BLOCK_SIZE)
             keys = tiles.load([at, 0])
             values = tiles.load([at + VALUE_STRIDE, 0])
-            visible = (tile * KV_TILE + offset > position - WINDOW)[None, :] if WINDOW else None
+            visible = (tile * KV_TILE + offset > last_hidden(position, WINDOW, CHUNKED))[None, :] if WINDOW else None
             top, total, weighted = add_tile(query, keys, values, visible, scale, top, total, weighted)
 
         weighted /= total[:, None]
@@ -199,7 +210,13 @@ def _decode(
 
 
 def _launch(
-    qkv: Tensor, cos_sin: Tensor, norm: QKNorm | None, kv: LayerKV, batch: Batch, work: AttentionWork, out: Tensor
+    qkv: Tensor,
+    cos_sin: Tensor | None,
+    norm: QKNorm | None,
+    kv: LayerKV,
+    batch: Batch,
+    work: AttentionWork,
+    out: Tensor,
 ) -> None:
     kv_tile, warps, prefetching = (32, 1, False) if len(out) >= _CROWD else (64, 2, True)
     if (sums := work.narrow_rows * out.shape[2] * qkv.itemsize) > 4096:  # larger sums need more registers
@@ -213,6 +230,7 @@ def _launch(
         **attention_arguments(qkv, kv, work, out, min(kv_tile, work.kv_tile)),
         **kv.form.constants(out.shape[2]),
         cos_sin=cos_sin,
+        rope_positions=kv.mrope.positions if kv.mrope else None,
         norm=norm,
         items=work.narrow,
         ITEM_TILE=work.kv_tile,
@@ -225,9 +243,17 @@ def _launch(
 
 
 def _twin(
-    qkv: Tensor, cos_sin: Tensor, norm: QKNorm | None, kv: LayerKV, batch: Batch, work: AttentionWork, out: Tensor
+    qkv: Tensor,
+    cos_sin: Tensor | None,
+    norm: QKNorm | None,
+    kv: LayerKV,
+    batch: Batch,
+    work: AttentionWork,
+    out: Tensor,
 ) -> None:
     qkv = qkv.clone()
+    if kv.mrope:
+        kv = kv._replace(mrope=kv.mrope._replace(height_pairs=0, width_pairs=0))
     rope_and_store.twin(qkv, cos_sin, norm, batch, kv)
     paged_attention.twin(qkv, kv, batch, work, out)
 

@@ -11,7 +11,8 @@ from torch import Tensor
 class HeadForm(NamedTuple):
     """A token's row of `qkv` has its query heads, then its key heads, and then its value heads.
 
-    Rope turns element i of a head together with element i + `distance`, for each i below `pairs`.
+    Rope turns element i of a head together with element i + `distance`, for each i below `pairs`. A distance of 1
+    pairs neighbours instead: element 2i turns with element 2i + 1.
     """
 
     query_step: int = 1  # 2 if each query head is followed by its gate, which attention passes over

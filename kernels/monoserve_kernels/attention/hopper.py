@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 from monoserve_kernels.attention.layer_kv import LayerKV, key_row
 from monoserve_kernels.attention.merge import place_of, sink_of, write_result
+from monoserve_kernels.attention.window import last_hidden
 from monoserve_kernels.attention.work import AttentionWork, Parts
 from monoserve_kernels.fp8 import widen
 from monoserve_kernels.launch import launch, release_next, wait_for_previous
@@ -47,6 +48,7 @@ class _Sizes(NamedTuple):
     kv_parts: int
     dim: int
     window: int
+    chunked: bool
     item: int
     holds_queries: bool  # in registers, which saves reading shared memory
 
@@ -157,14 +159,21 @@ def _widen(stored: Value, rings: Value, items: Pointer, tasks: Value, PIECE: gl.
 
 @jit(in_gluon=True)
 def _weigh(
-    scores: Value, first: Value, bounds: Value, scale: Value, top: Value, PIECE: gl.constexpr, S: gl.constexpr
+    scores: Value,
+    first: Value,
+    bounds: Value,
+    ahead: Value,
+    scale: Value,
+    top: Value,
+    PIECE: gl.constexpr,
+    S: gl.constexpr,
 ) -> Value:
     """Returns a tile's softmax weights, the new maxima, and the decay of what came before. All are in base 2."""
     position, last, end, row = bounds
     KEYS: gl.constexpr = scores.shape[1]
     is_edge = first + KEYS > gl.minimum(position + 1, end)
     if S.window:
-        is_edge |= first <= last - S.window
+        is_edge |= first <= last_hidden(last, S.window, S.chunked)
     if is_edge:
         # A thread's columns differ from its neighbours' in two bits alone. With those on the other side of each
         # comparison, the columns are constants; otherwise they would be kept in registers, and spill.
@@ -172,11 +181,13 @@ def _weigh(
         column, origin = column & ~6, first + (column & 6)
         asking = (position + row // S.group)[:, None]
         tail, shift = end // PIECE * PIECE, PIECE - end % PIECE  # the last piece's keys lie this much further right
-        before = column <= gl.minimum(asking, tail - 1) - origin
-        after = column <= gl.minimum(asking, end - 1) + shift - origin
+        furthest = asking if ahead is None else asking + ahead[:, None]
+        before = column <= gl.minimum(furthest, tail - 1) - origin
+        after = column <= gl.minimum(furthest, end - 1) + shift - origin
         if S.window:
-            before &= column > asking - S.window - origin
-            after &= column >= gl.maximum(asking - S.window + 1, tail) + shift - origin
+            hidden = last_hidden(asking, S.window, S.chunked)
+            before &= column > hidden - origin
+            after &= column >= gl.maximum(hidden + 1, tail) + shift - origin
         else:
             after &= column >= tail + shift - origin
         scores = gl.where(before | after, scores, float("-inf"))
@@ -200,7 +211,7 @@ def _take_task(inputs: Value, numbers: Value, turn: Value, row: Value, column: V
 def _consume(
     inputs: Value, rings: Value, queries: Value, PIECE: gl.constexpr, S: gl.constexpr, WHICH: gl.constexpr
 ) -> None:
-    out, parts, items, tasks, all_scale, kv_scales, sinks = inputs[1:]
+    out, parts, items, tasks, all_scale, kv_scales, sinks, all_ahead = inputs[1:]
     keys, values, numbers = rings
     KEYS: gl.constexpr = keys[0].shape[1]
     DIM_BLOCK: gl.constexpr = keys[0].shape[2]
@@ -247,6 +258,11 @@ def _consume(
             q = query.load(gl.DotOperandLayout(0, SCORES, 2)) if S.holds_queries else query
 
             bounds = (position, position + count - 1, end, FIRST_ROW + gl.arange(0, 64, gl.SliceLayout(1, SCORES)))
+            ahead = (
+                None
+                if all_ahead is None
+                else gl.load(all_ahead + start + bounds[3] // S.group, mask=bounds[3] < count * S.group, other=0)
+            )
             top = gl.full([64], -1e30, gl.float32, gl.SliceLayout(1, SCORES))  # finite, for a row that sees no key
             if sinks is not None:
                 head = kv_head * S.group + bounds[3] % S.group
@@ -255,7 +271,7 @@ def _consume(
             scores = hopper.warpgroup_mma(q, tile, no_scores, use_acc=False, is_async=True)
             scores = hopper.warpgroup_mma_wait(0, (scores,))
             done_with(keys, n)
-            exact, top, first_decay = _weigh(scores, low, bounds, scale, top, PIECE, S)
+            exact, top, first_decay = _weigh(scores, low, bounds, ahead, scale, top, PIECE, S)
             total = gl.sum(exact, 1)
             if sinks is not None:
                 total += first_decay
@@ -270,7 +286,7 @@ def _consume(
                 summing = hopper.warpgroup_mma(weights, half, sums, is_async=True)
                 scores = hopper.warpgroup_mma_wait(1, (coming,))
                 done_with(keys, n + 1)
-                exact, top, decay = _weigh(scores, first, bounds, scale, top, PIECE, S)
+                exact, top, decay = _weigh(scores, first, bounds, ahead, scale, top, PIECE, S)
                 total = total * decay + gl.sum(exact, 1)
                 stage_to_read(values, n)  # only for its branch, or ptxas would move the next wait above the softmax
                 sums, weights, exact = hopper.warpgroup_mma_wait(0, (summing, weights, exact))
@@ -310,6 +326,7 @@ def _attend_wide(
     scale: Value,
     kv_scales: Pointer,
     sinks: Pointer,
+    ahead: Pointer,
     S: gl.constexpr,
     ROWS: gl.constexpr,
     KEYS: gl.constexpr,
@@ -327,7 +344,7 @@ def _attend_wide(
     keys = new_ring(gl.allocate_shared_memory(DTYPE, [STAGES, KEYS, DIM_BLOCK], TILES), STAGES, 2)
     values = new_ring(gl.allocate_shared_memory(DTYPE, [STAGES, KEYS, DIM_BLOCK], TILES), STAGES, 2)
     numbers = new_ring(gl.allocate_shared_memory(gl.int32, [1], gl.SwizzledSharedLayout(1, 1, 1, [0])), 1, 2 + IS_FP8)
-    rings, inputs = (keys, values, numbers), (qkv, out, parts, items, tasks, scale, kv_scales, sinks)
+    rings, inputs = (keys, values, numbers), (qkv, out, parts, items, tasks, scale, kv_scales, sinks, ahead)
     loaded = rings
     if IS_FP8:
         SHAPE: gl.constexpr = [STAGES if DIM_BLOCK <= 128 else 1, KEYS, DIM_BLOCK]  # what room the queries leave
@@ -379,7 +396,8 @@ def attend_wide(kv: LayerKV, work: AttentionWork, arguments: dict[str, Any]) -> 
         **{name: arguments[name] for name in names},
         pieces=gluon.nvidia.hopper.TensorDescriptor(arguments["pool"], shape, strides, [1, piece, _STRIP], layout),
         items=work.wide,
-        S=gl.constexpr(_Sizes(*kv.layout, *heads, dim, work.window, work.wide.shape[1], has_room)),
+        ahead=work.ahead,
+        S=gl.constexpr(_Sizes(*kv.layout, *heads, dim, work.window, work.chunked, work.wide.shape[1], has_room)),
         ROWS=work.wide_rows,
         KEYS=work.wide_keys,
         DIM_BLOCK=power_of_2(dim),

@@ -38,6 +38,17 @@ class Interleave(NamedTuple):
     rank: int = 0
 
 
+class MRope(NamedTuple):
+    """Rope whose pairs take their angles from a token's time, height and width in rotation.
+
+    Once the height or the width has had its number of pairs, its further turns go to the time.
+    """
+
+    positions: Tensor  # [3, tokens]
+    height_pairs: int
+    width_pairs: int
+
+
 class LayerKV(NamedTuple):
     pool: Tensor  # [rows, head size]
     layout: PageLayout
@@ -50,6 +61,7 @@ class LayerKV(NamedTuple):
     form: HeadForm = USUAL_FORM  # of the layer that writes or reads here
     sinks: Tensor | None = None  # [query heads]: each head's further logit in the softmax, which has no value
     interleave: Interleave = Interleave()
+    mrope: MRope | None = None  # its positions replace the batch's, for rope alone
 
     def descriptor(self, kv_tile: int) -> Value:
         """Returns a descriptor that loads tiles of the pool, by TMA on Hopper. Its row index has 32 bits."""

@@ -3,6 +3,8 @@
 A page may hold anything beyond its sequence's end, NaN included, so both keys and values are masked there. The pages
 behind a sliding window belong to other sequences, and are never read.
 
+An image's token may also see later tokens of its own step. Its window still begins where a causal token's would.
+
 Where ranks hold the blocks in turns, items still count the whole sequence's tiles. Each rank reads those that it has,
 and also gives the weight of its result, by which the ranks' results are then merged.
 """
@@ -19,6 +21,7 @@ from torch import Tensor
 from monoserve_kernels.attention.hopper import attend_wide
 from monoserve_kernels.attention.layer_kv import LayerKV, key_row
 from monoserve_kernels.attention.merge import merge_parts, place_of, sink_of, write_result
+from monoserve_kernels.attention.window import first_seen, last_hidden
 from monoserve_kernels.attention.work import ITEM_WIDTH, AttentionWork, Parts
 from monoserve_kernels.fp8 import as_stored, widen
 from monoserve_kernels.launch import is_hopper, launch, release_next, wait_for_previous
@@ -65,6 +68,7 @@ def _attend(
     kv_scales: Pointer,
     sinks: Pointer,
     totals: Pointer,
+    ahead: Pointer,
     KV_HEADS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     PAGE_STRIDE: tl.constexpr,
@@ -77,6 +81,7 @@ def _attend(
     DIM_BLOCK: tl.constexpr,
     KV_TILE: tl.constexpr,
     WINDOW: tl.constexpr,
+    CHUNKED: tl.constexpr,
     ITEM: tl.constexpr,
     RANKS: tl.constexpr,
     RANK: tl.constexpr,
@@ -132,7 +137,10 @@ def _attend(
                 if RANKS > 1:
                     first += (first // BLOCK_SIZE * (RANKS - 1) + RANK) * BLOCK_SIZE
                 seen = first + tl.arange(0, KV_TILE)
-                written = (seen < position + count)[:, None]
+                written = (seen < (position + count if ahead is None else tl.load(item + 7)))[:, None]
+                furthest = position + row // GROUP
+                if masked and ahead is not None:
+                    furthest += tl.load(ahead + tl.load(item) + row // GROUP, mask=row // GROUP < count, other=0)
                 if masked and not WIDE:  # a whole tile would be a tenth more to read, at a context of 300
                     source_rows = pool + at.to(tl.int64) * DIM + tl.arange(0, KV_TILE)[:, None] * DIM + column
                     written &= column < DIM
@@ -146,9 +154,11 @@ def _attend(
                         values = tl.where(written, values, tl.zeros_like(values))
                 asking = (position + row // GROUP)[:, None]
                 if WINDOW:
-                    visible = (seen[None, :] <= asking) & (seen[None, :] > asking - WINDOW)
+                    visible = (seen[None, :] <= furthest[:, None]) & (
+                        seen[None, :] > last_hidden(asking, WINDOW, CHUNKED)
+                    )
                 else:
-                    visible = seen[None, :] <= asking if masked else None
+                    visible = seen[None, :] <= furthest[:, None] if masked else None
                 top, total, weighted = add_tile(query, keys, values, visible, scale, top, total, weighted)
 
         total = tl.where(total == 0, 1.0, total)
@@ -189,6 +199,7 @@ def attention_arguments(qkv: Tensor, kv: LayerKV, work: AttentionWork, out: Tens
         DIM_BLOCK=tiles.block_shape[1],
         KV_TILE=kv_tile,
         WINDOW=work.window,
+        CHUNKED=work.chunked,
         ITEM=ITEM_WIDTH,
     )
 
@@ -220,6 +231,7 @@ def _launch(qkv: Tensor, kv: LayerKV, batch: Batch, work: AttentionWork, out: Te
             RANKS=kv.interleave.ranks,
             RANK=kv.interleave.rank,
             totals=work.totals,
+            ahead=work.ahead,
             items=items,
             ROWS=rows,
             WIDE=wide,
@@ -249,7 +261,8 @@ def _twin(qkv: Tensor, kv: LayerKV, batch: Batch, work: AttentionWork, out: Tens
     unit = 16  # tokens gathered in one piece; it divides every block size
     alike = defaultdict(list)  # members with as many tokens and pieces as each other are computed together
     for (row, start, end), length in zip(members(batch), batch.lengths[: int(batch.size)].tolist(), strict=True):
-        skipped = max(length - (end - start) - work.window + 1, 0) // unit * unit if work.window else 0
+        first = first_seen(length - (end - start), work.window, work.chunked) if work.window else 0
+        skipped = max(first, 0) // unit * unit
         alike[end - start, ceil_div(length, unit) * unit - skipped].append((row, start, skipped, length - skipped))
     for (count, padded), runs in alike.items():
         rows, starts, skips, lengths = torch.tensor(runs).T[:, :, None]
@@ -261,9 +274,10 @@ def _twin(qkv: Tensor, kv: LayerKV, batch: Batch, work: AttentionWork, out: Tens
         held[:, :, :, -unit:].masked_fill_((torch.arange(padded - unit, padded) >= lengths)[:, None, :, None], 0)
         places = starts + torch.arange(count)
         asking = (places - starts + lengths - count)[:, None, :, None]
-        visible = torch.arange(padded) <= asking
+        visible = torch.arange(padded) <= asking + (0 if work.ahead is None else work.ahead[places][:, None, :, None])
         if work.window:
-            visible &= torch.arange(padded) > asking - work.window
+            skip = skips[:, None, None]
+            visible &= skip + torch.arange(padded) >= first_seen(skip + asking, work.window, work.chunked)
         if ranks > 1:
             is_foreign = ((skips + torch.arange(padded)) // block_size % ranks != rank)[:, None, None]
             held.masked_fill_(is_foreign.mT, 0)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from monoserve_kernels.attention.layer_kv import LayerKV
+from monoserve_kernels.attention.layer_kv import LayerKV, MRope
 from monoserve_kernels.fp8 import as_stored, narrow, narrowed, reciprocal
 from monoserve_kernels.launch import launch, release_next, wait_for_previous
 from monoserve_kernels.operation import Operation, Pointer, Value, jit, power_of_2, tl
@@ -16,8 +16,8 @@ from monoserve_kernels.state import Batch
 
 
 class QKNorm(NamedTuple):
-    query: Tensor  # [head size]
-    key: Tensor
+    query: Tensor | None  # [head size]. None in both stands for weights of zero, which leaves the offset as the gain
+    key: Tensor | None
     eps: float
     offset: float = 0.0  # added to both weights
 
@@ -46,6 +46,7 @@ def _rope_and_store(
     NORMS_VALUES: tl.constexpr,
     RANKS: tl.constexpr,
     RANK: tl.constexpr,
+    AXES: tl.constexpr,  # of M-RoPE: the stride of `positions`, and the pairs of the height and of the width
     HEADS_BLOCK: tl.constexpr,
     HALF_BLOCK: tl.constexpr,
 ) -> None:
@@ -58,6 +59,9 @@ def _rope_and_store(
     kv_head = tl.program_id(1)
     kv_index = tl.load(kv_indices + token).to(tl.int64)
     position = tl.load(positions + token).to(tl.int64)
+    if AXES is not None:
+        height = tl.load(positions + AXES[0] + token).to(tl.int64)
+        width = tl.load(positions + 2 * AXES[0] + token).to(tl.int64)
     wait_for_previous()
     if kv_index >= 0:
         row = tl.arange(0, HEADS_BLOCK)[:, None]
@@ -67,9 +71,13 @@ def _rope_and_store(
         turns, to_high = in_half, DIM // 2
         if PAIRS < DIM // 2:
             turns = column < PAIRS
-        if DISTANCE < DIM // 2:  # the elements after the last pair are divided between the halves too
+        if DISTANCE == 1:
+            pair, column, to_high = column, 2 * column, 1
+        elif DISTANCE < DIM // 2:  # the elements after the last pair are divided between the halves too
             to_high = tl.where(column < DISTANCE, DISTANCE, DIM // 2 - DISTANCE)
             column = tl.where(column < DISTANCE, column, column + DISTANCE)
+        if DISTANCE > 1:
+            pair = column
         is_query = row < GROUP
         part = (tl.minimum(row, GROUP) if KV_PARTS == 1 else row) + GROUP * (QUERY_STEP - 1)
         head = tl.where(is_query, (kv_head * GROUP + row) * QUERY_STEP, part * KV_HEADS + kv_head)
@@ -84,9 +92,17 @@ def _rope_and_store(
             if NORMS_VALUES:
                 raw_low *= scale
                 raw_high *= scale
-        angles = cos_sin + position * (2 * PAIRS) + column
-        cos = tl.load(angles, mask=turns, other=1.0 if PAIRS < DIM // 2 else 0.0)
-        sin = tl.load(angles + PAIRS, mask=turns, other=0.0)
+        if cos_sin is None:
+            cos, sin = 1.0, 0.0
+        else:
+            angles = cos_sin + position * (2 * PAIRS) + pair
+            cos, sin = _load_angles(angles, turns, PAIRS, DIM)
+            if AXES is not None:  # three whole rows load faster than one that is gathered from them
+                for axis in tl.static_range(1, 3):
+                    further = ((height if axis == 1 else width) - position) * (2 * PAIRS)
+                    own_cos, own_sin = _load_angles(angles + further, turns, PAIRS, DIM)
+                    is_own = (pair % 3 == axis) & (pair < 3 * AXES[axis])
+                    cos, sin = tl.where(is_own, own_cos, cos), tl.where(is_own, own_sin, sin)
         new_low = tl.where(row <= GROUP, low * cos - high * sin, raw_low)
         new_high = tl.where(row <= GROUP, high * cos + low * sin, raw_high)
         tl.store(source, new_low, mask=inside & is_query)
@@ -106,13 +122,23 @@ def _rope_and_store(
 
 
 @jit()
+def _load_angles(at: Pointer, turns: Value, PAIRS: tl.constexpr, DIM: tl.constexpr) -> Value:
+    cos = tl.load(at, mask=turns, other=1.0 if PAIRS < DIM // 2 else 0.0)
+    return cos, tl.load(at + PAIRS, mask=turns, other=0.0)
+
+
+@jit()
 def _norm_weights(norm: Value, column: Value, inside: Value, is_query: Value) -> Value:
-    query = tl.load(norm.query + column, mask=inside, other=0.0)
-    key = tl.load(norm.key + column, mask=inside, other=0.0)
-    return gain_of(tl.where(is_query, query, key), norm)
+    if norm.query is None:
+        gain = norm.offset
+    else:
+        query = tl.load(norm.query + column, mask=inside, other=0.0)
+        key = tl.load(norm.key + column, mask=inside, other=0.0)
+        gain = gain_of(tl.where(is_query, query, key), norm)
+    return gain
 
 
-def _launch(qkv: Tensor, cos_sin: Tensor, norm: QKNorm | None, batch: Batch, kv: LayerKV) -> None:
+def _launch(qkv: Tensor, cos_sin: Tensor | None, norm: QKNorm | None, batch: Batch, kv: LayerKV) -> None:
     (tokens, heads, dim), kv_heads = qkv.shape, kv.layout.kv_heads
     group = (heads // kv_heads - kv.form.kv_parts) // kv.form.query_step
     rows, columns = power_of_2(group + 2 * bool(kv.form.kv_parts)), power_of_2(dim // 2)
@@ -121,7 +147,7 @@ def _launch(qkv: Tensor, cos_sin: Tensor, norm: QKNorm | None, batch: Batch, kv:
         (tokens, kv_heads),
         qkv=qkv,
         cos_sin=cos_sin,
-        positions=batch.positions,
+        positions=kv.mrope.positions if kv.mrope else batch.positions,
         kv_indices=kv.indices,
         pool=as_stored(kv.pool),
         first_row=kv.first_row,
@@ -133,6 +159,7 @@ def _launch(qkv: Tensor, cos_sin: Tensor, norm: QKNorm | None, batch: Batch, kv:
         **kv.form.constants(dim),
         RANKS=kv.interleave.ranks,
         RANK=kv.interleave.rank,
+        AXES=(kv.mrope.positions.stride(0), *kv.mrope[1:]) if kv.mrope else None,
         HEADS_BLOCK=rows,
         HALF_BLOCK=columns,
         # Several warps would hold a small tile twice, and one copy could be read after the other is written.
@@ -140,31 +167,46 @@ def _launch(qkv: Tensor, cos_sin: Tensor, norm: QKNorm | None, batch: Batch, kv:
     )
 
 
-def _twin(qkv: Tensor, cos_sin: Tensor, norm: QKNorm | None, batch: Batch, kv: LayerKV) -> None:
+def _angles_of(tokens: Tensor, cos_sin: Tensor, batch: Batch, mrope: MRope | None) -> Tensor:
+    """Returns a row like those of `cos_sin` for each of these tokens of the batch."""
+    if not mrope:
+        return cos_sin[batch.positions[tokens]]
+    angles, height, width = cos_sin[mrope.positions[:, tokens]].unflatten(2, (2, -1))
+    for first, own, pairs in (1, height, mrope.height_pairs), (2, width, mrope.width_pairs):
+        angles[..., first : 3 * pairs : 3] = own[..., first : 3 * pairs : 3]
+    return angles.flatten(1)
+
+
+def _twin(qkv: Tensor, cos_sin: Tensor | None, norm: QKNorm | None, batch: Batch, kv: LayerKV) -> None:
     """Rotates the queries in place, and stores the rotated keys and the values.
 
     qkv: [tokens, heads, head size], in `kv.form`; there may be no query heads
-    cos_sin: [positions, 2 * pairs] float32, the cosines first
+    cos_sin: [positions, 2 * pairs] float32, the cosines first; None for a layer without rope
     """
     kv_heads, block_size, form = kv.layout.kv_heads, kv.layout.block_size, kv.form
     real, all_queries = (kv.indices[: len(qkv)] >= 0).nonzero()[:, 0], form.queries(qkv, kv_heads)
-    cos, sin = cos_sin[batch.positions[real], None].chunk(2, dim=-1)
+    angles = None if cos_sin is None else _angles_of(real, cos_sin, batch, kv.mrope)
 
-    def rotate(x: Tensor) -> Tensor:
-        pairs, distance = cos.shape[-1], form.distance or x.shape[-1] // 2
-        low, between, high, rest = x.tensor_split([pairs, distance, distance + pairs], dim=-1)
-        return torch.cat([low * cos - high * sin, between, high * cos + low * sin, rest], dim=-1)
+    def turned(heads: Tensor, weight: Tensor | None) -> Tensor:
+        x = heads.to(torch.float32, copy=True)
+        if norm:
+            x = normalized(x, x.new_zeros(x.shape[-1]) if weight is None else weight, norm.eps, norm.offset)
+        if angles is not None:
+            cos, sin = angles[:, None].chunk(2, dim=-1)
+            pairs, distance = cos.shape[-1], form.distance or x.shape[-1] // 2
+            step = 2 if distance == 1 else 1
+            low, high = (x[..., first : first + step * pairs : step] for first in (0, distance))
+            low[:], high[:] = low * cos - high * sin, high * cos + low * sin
+        return x
 
-    queries = all_queries[real]
-    queries = rotate(normalized(queries.float(), norm.query, norm.eps, norm.offset) if norm else queries)
-    all_queries[real] = queries.to(qkv.dtype)
+    all_queries[real] = turned(all_queries[real], norm.query if norm else None).to(qkv.dtype)
     if not form.kv_parts:
         return
     given = qkv[real, -form.kv_parts * kv_heads :]
     keys, values = given[:, :kv_heads], given[:, -kv_heads:]
     if norm and form.norms_values:
         values = torch.nn.functional.rms_norm(values.float(), values.shape[-1:], eps=norm.eps)
-    keys = rotate(normalized(keys.float(), norm.key, norm.eps, norm.offset) if norm else keys)
+    keys = turned(keys, norm.key if norm else None)
     exact, indices, (ranks, rank) = torch.cat([keys, values], dim=1), kv.indices[real], kv.interleave
     if ranks > 1:
         is_held = indices // block_size % ranks == rank

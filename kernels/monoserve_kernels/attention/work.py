@@ -43,6 +43,8 @@ class AttentionWork:
     group: int  # query heads per KV head
     scale: float  # of the scores
     window: int  # a token sees this many, itself included; 0 for all
+    chunked: bool  # the windows do not slide: a token sees back to the last multiple of `window`
+    ahead: Tensor | None  # [tokens]: how many later tokens each one sees. A token sees as far as any before it
     all_narrow: bool  # a promise: no member has more tokens than a narrow tile, and nothing is shared
     in_gluon: bool  # wide items go to Hopper's own kernel
     narrow_rows: int
@@ -78,6 +80,8 @@ class AttentionWork:
         multiprocessors: int,
         scale: float | None = None,
         window: int = 0,
+        chunked: bool = False,
+        ahead: Tensor | None = None,
         most_tokens: int = 0,
         shared: SharedPrefixes | None = None,
         max_sharing: int = 0,
@@ -114,6 +118,8 @@ class AttentionWork:
             group=group,
             scale=scale or head_size**-0.5,
             window=window,
+            chunked=chunked and window > 0,
+            ahead=ahead,
             all_narrow=bool(most_tokens),
             in_gluon=in_gluon,
             narrow_rows=narrow_rows,
