@@ -1,6 +1,7 @@
 """Finds a checkpoint's files, in a folder or on the Hugging Face Hub."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,7 @@ SMALL_FILES = [
     "additional_chat_templates/tool_use.jinja",
     _INDEX,
 ]
+PROCESSOR_FILES = ["preprocessor_config.json", "processor_config.json"]  # small too, but they change no text's result
 
 
 class HubFailed(Exception):
@@ -74,7 +76,8 @@ class Checkpoint:
     def __init__(self, name: str, source: SourceSettings, commit: str | None = None) -> None:
         self._name = name
         self._source = source
-        self.folder = self._fetch(SMALL_FILES, commit or (source.revision if name == source.model else None))
+        revision = commit or (source.revision if name == source.model else None)
+        self.folder = self._fetch([*SMALL_FILES, *PROCESSOR_FILES], revision)
 
     @property
     def address(self) -> tuple[str, str | None]:
@@ -96,9 +99,11 @@ class Checkpoint:
             return []
         return names
 
-    def weight_files(self) -> list[Path]:
+    def weight_files(self, holding: Callable[[str], bool] = bool) -> list[Path]:
+        """Fetches the weights' files. Of several shards, only those with a tensor whose name passes `holding`."""
         # Following the index skips duplicates of the weights, such as Mistral's consolidated.safetensors.
-        names = sorted(set(self._weight_map().values())) or [_ONE_FILE]
+        shards = self._weight_map()
+        names = sorted({file for tensor, file in shards.items() if holding(tensor)}) if shards else [_ONE_FILE]
         folder = self.folder
         if not all(os.path.isfile(folder / name) for name in names):
             folder = self._fetch(names, revision=folder.name)  # the Hub's cache names a snapshot after its commit

@@ -27,13 +27,17 @@ _FOR_UPDATES = Fp8Codec()  # a weight that is not quantised still takes FP8, and
 
 
 def match_stored(weights: Weights, shards: Mapping[str, Stored], *, whole: bool) -> dict[str, Encoded[Stored]]:
-    """Returns where each weight lies in a checkpoint. Every tensor must fit, and `whole` demands every weight."""
+    """Returns where each weight lies in a checkpoint. Every tensor must fit, and `whole` demands every weight.
+
+    A whole checkpoint may leave out the tower, but not a part of it.
+    """
     found: dict[str, dict[str, Stored]] = defaultdict(dict)
     for tensor_name, stored in rename_stored(weights, shards).items():
         name, role = _owner(weights, tensor_name)
         if found[name].setdefault(role, stored) is not stored:
             raise StartupError(f"the {role} of {name} are given twice")
-    if whole and (lacking := weights.by_name.keys() - found.keys()):
+    needed = weights.of_text if weights.tower.isdisjoint(found) else weights.by_name
+    if whole and (lacking := {*needed} - found.keys()):
         raise StartupError(f"the checkpoint lacks {listed(lacking)}; {_CURE}")
     if extra := [name for name in found if _untie(weights, name) not in weights.by_name]:
         raise StartupError(f"the checkpoint has no place in the model for {listed(extra)}; {_CURE}")

@@ -1,4 +1,8 @@
-"""Maps the other names of weights to ours, which are the names in a text model's published checkpoint."""
+"""Maps the other names of weights to ours.
+
+Ours are the names in a text model's published checkpoint. A tower's are those of its modules in transformers 5, without
+the leading `model.`.
+"""
 
 import re
 from collections.abc import Collection
@@ -17,11 +21,24 @@ _NO_WEIGHTS = re.compile(
     r"\.(inv_freq|(activation|output|q|k|v|kv|prob|prob_output)_scale)$"
     r"|(\.|_proj_)(weight_shape|input(_global)?_scale)$|_proj_shape$"
 )
-_BESIDE_TEXT = re.compile(
-    r"\b(vision_tower|multi_modal_projector|visual|vision_embedder|embed_vision|audio_tower|embed_audio|mtp)\."
+_TOWER = re.compile(
+    r"\b(vision_tower|vision_model|visual|vision_embedder|embed_vision|multi_modal_projector|connector)\..*"
 )
+_NEVER_SERVED = re.compile(r"\b(audio_tower|embed_audio|mtp)\.")
+# The starts of a tower's names in published checkpoints, and ours for them. The last two are Gemma 4 12B's.
+_TOWER_PREFIXES = {
+    "vision_tower.vision_model.": "vision_tower.",
+    "vision_embedder.": "embed_vision.",
+    "embed_vision.embedding_projection.": "embed_vision.multimodal_embedder.embedding_projection.",
+}
+_UNUSED_IN_TOWER = re.compile(r"^vision_tower\.head\.|\.position_ids$")  # SigLIP's pooling head, and an old buffer
 _KV_SCALE = re.compile(r"(.+\.self_attn)\.(?:(?:attn\.|[kv]_proj\.)?(k|v|kv)_scale|([kv])_proj\.output_scale)")
-_PREFIXES = {"language_model.model.": "model.", "model.language_model.": "model.", "language_model.": ""}
+_PREFIXES = {
+    "language_model.model.": "model.",
+    "model.language_model.": "model.",
+    "model.text_model.": "model.",
+    "language_model.": "",
+}
 _FUSED = re.compile(r"(.*\.experts)\.(gate_up|down)_proj(\.?\w*)")
 # What may follow the name of a tensor of fused experts, and the last part of the name of each expert's share.
 _ENDINGS = {"": "weight", ".weight": "weight"} | {
@@ -39,8 +56,24 @@ class Fused(NamedTuple):
 
 
 def is_beside_text(name: str) -> bool:
-    """Returns whether a tensor belongs to an image or audio encoder, or to an MTP head. None of those is served."""
-    return bool(_BESIDE_TEXT.search(name))
+    """Returns whether a tensor belongs to a tower, an audio encoder or an MTP head."""
+    return is_in_tower(name) or bool(_NEVER_SERVED.search(name))
+
+
+def is_in_tower(name: str) -> bool:
+    """Returns whether a tensor belongs to the image encoder, or to the projector that follows it."""
+    return bool(_TOWER.search(name))
+
+
+def tower_names(given: str, declared: Collection[str]) -> list[str]:
+    """Does what `our_names` does, for a tensor of the tower whose weights are `declared`."""
+    found = _TOWER.search(given)
+    assert found
+    name = found[0]
+    for theirs, ours in _TOWER_PREFIXES.items():
+        if name.startswith(theirs) and f"{theirs}weight" not in declared:  # the other Gemma 4s keep that name
+            name = ours + name.removeprefix(theirs)
+    return [] if _NO_WEIGHTS.search(name) or _UNUSED_IN_TOWER.search(name) else [name]
 
 
 def without_image_prefix(name: str) -> str:
@@ -74,9 +107,13 @@ def kv_scale_names(given: str) -> list[str]:
 
 def spellings(module: str) -> set[str]:
     """Returns the names by which a quantisation config may refer to one of our modules."""
+    if is_in_tower(name := f"{module}."):
+        older = (theirs + name.removeprefix(ours) for theirs, ours in _TOWER_PREFIXES.items() if name.startswith(ours))
+        return {f"{prefix}{each[:-1]}" for each in (name, *older) for prefix in ("", "model.")}
     inner = module.removeprefix("model.")
     in_transformers = module.replace(".block_sparse_moe.", ".mlp.")
-    return {module, in_transformers, f"language_model.{module}", f"model.language_model.{inner}"}
+    within = f"language_model.{module}", f"model.language_model.{inner}", f"model.text_model.{inner}"
+    return {module, in_transformers, *within}
 
 
 def as_fused(name: str, mixture: Mixture) -> Fused | None:

@@ -16,6 +16,7 @@ _OUTER_KEYS = {
     *("architectures", "model_type", "dtype", "torch_dtype", "eos_token_id", "tie_word_embeddings"),
     *("quantization_config", "transformers_weights", "is_causal"),
 }
+_BESIDE_SCALING = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved")
 _QUANTIZATION_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
 _OLD_AWQ_KEYS = {"w_bit": "bits", "q_group_size": "group_size"}
 
@@ -47,6 +48,11 @@ def apply_overrides(raw: RawConfig, overrides: RawConfig) -> RawConfig:
     raw, overrides = _modernize(raw), _modernize(overrides)
     rope = _override_rope(raw["rope_parameters"], overrides["rope_parameters"])
     return raw | overrides | {"rope_parameters": rope}
+
+
+def with_rope_defaults(raw: RawConfig, **defaults: object) -> RawConfig:
+    """Fills in the keys that `rope_parameters` lacks, in a config that `apply_overrides` has returned."""
+    return raw | {"rope_parameters": defaults | raw["rope_parameters"]}
 
 
 def _modernize(config: RawConfig) -> RawConfig:
@@ -93,5 +99,5 @@ def _override_rope(rope: RawConfig, overrides: RawConfig) -> RawConfig:
     if overrides.get("rope_type") == "missing" and rope.get("rope_type", "default") != "default":
         return rope | overrides | {"rope_type": rope["rope_type"]}
     if "rope_type" in overrides:
-        return {key: value for key, value in rope.items() if key in ("rope_theta", "partial_rotary_factor")} | overrides
+        return {key: value for key, value in rope.items() if key in _BESIDE_SCALING} | overrides
     return rope | overrides

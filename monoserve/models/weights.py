@@ -22,7 +22,7 @@ from monoserve.models.codecs.plain import PLAIN
 from monoserve.models.config import ModelConfig
 from monoserve.models.cost import BytesPerWeight
 from monoserve.models.kv_scales import KvScales
-from monoserve.models.names import HEAD, HEAD_MODULE
+from monoserve.models.names import HEAD, HEAD_MODULE, is_in_tower
 from monoserve.models.quantization import Quantization
 from monoserve.models.side import Side
 from monoserve.models.weight import Weight
@@ -34,7 +34,7 @@ from monoserve_kernels.products.projection import Empty, Matrix, WeightFormat
 
 log = logging.getLogger(__name__)
 
-_GAIN = re.compile(r"(norm(_\d)?\.weight|scale|scalar)$")
+_GAIN = re.compile(r"((norm|_ln)_?(\d|pre|post)?\.weight|scale|scalar|_max)$")
 
 
 def holds_packed(device: torch.device) -> bool:
@@ -55,8 +55,10 @@ class Weights:
         self.by_name: dict[str, Weight] = {}
         self.unused: set[str] = set()  # modules that a checkpoint or an adapter may have, and that nothing computes
         self.always_dense: set[str] = set()  # weights that are decoded if a checkpoint has them quantised
+        self.tower: set[str] = set()  # the weights that only images need
         self.kv_scales = KvScales(arena, kv_dtype == FP8)
         self.mixture = mixture = config.mixture
+        self.hidden_size = config.hidden_size
         self.dtype, self.device = dtype, arena.device
         self._arena, self._offload = arena, offload
         self.quantization = quantization
@@ -85,6 +87,11 @@ class Weights:
     @property
     def num_parameters(self) -> int:
         return sum(math.prod(weight.shape) for weight in self.by_name.values())
+
+    @property
+    def of_text(self) -> list[str]:
+        """The names of the weights that every request needs. An update that has them all is a whole one."""
+        return [name for name in self.by_name if name not in self.tower]
 
     @property
     def held(self) -> dict[str, Weight]:
@@ -147,6 +154,8 @@ class Weights:
         sides = rows if self._is_holding else replace(rows, runs=()), *columns
         is_whole = all(side.held == side.size for side in sides)
         self.by_name[weight.name] = weight if is_whole else replace(weight, sides=sides)
+        if is_in_tower(weight.name):
+            self.tower.add(weight.name)
 
     def randomize(self, seed: int) -> None:
         self.kv_scales.fill([], keep_others=False)

@@ -150,7 +150,10 @@ _RECIPES = {
     "qwen3_vl_moe": _qwen(
         "Qwen3VLMoe",
         _mrope(8, 4, 4) | {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 48},
-        **{"depth": 2, "hidden_size": 72, "num_heads": 1, "deepstack_visual_indexes": [0]},
+        depth=2,
+        hidden_size=72,
+        num_heads=1,
+        deepstack_visual_indexes=[0],
     ),
     "qwen3_5": _qwen("Qwen3_5", USUAL["Qwen3_5Text"] | _mrope(3, 3, 2, partial_rotary_factor=0.5), depth=2),
     # An image's 16 tokens are fewer than the window's 40.
@@ -204,7 +207,7 @@ _RECIPES = {
             "processor_config.json": {"processor_class": "Idefics3Processor", "image_seq_len": 4},
         },
     ),
-    # A tile has 9 tokens, and a picture up to 6 tiles and an overview. Layers 1 and 3 have experts, and layer 3 no rope.
+    # A tile has 9 tokens, and a picture up to 6 tiles and an overview. Odd layers have experts, and layer 3 no rope.
     "llama4": _Recipe(
         "Llama4",
         {"num_hidden_layers": 4, "head_dim": 32, "attention_chunk_size": 48, "floor_scale": 32, "attn_scale": 0.3}
@@ -268,7 +271,7 @@ def make_seeing(folder, family, stored=torch.float32, seed=0, text=None, vision=
 
 
 def _randomize(name, tensor, family):
-    """transformers starts norms at one, and biases and some projectors at zero, which would hide their being skipped."""
+    """transformers starts norms at one, and biases and some projectors at zero, which would hide a mistake."""
     module, _, last = name.rpartition(".")
     is_text = "language_model" in name or "text_model" in name
     if last.endswith(("_min", "_max")):  # a clipped linear's bounds, which cut off about a tenth of the values

@@ -1,4 +1,4 @@
-"""The text model of Qwen3.5, 3.6 and 3.8: gated delta nets, with gated attention in every fourth layer.
+"""The decoder of Qwen3.5, 3.6 and 3.8: gated delta nets, with gated attention in every fourth layer.
 
 Norms multiply by 1 + weight, except for the one inside the delta net.
 """
@@ -18,7 +18,7 @@ from monoserve.models.feed_forward import FeedForwardSpec, Mixture
 from monoserve.models.layer_state import AttentionSpec, DeltaNetSpec
 from monoserve.models.layers import MLP, Attention, Embedding, LMHead, MixtureWithSharedExpert, declare_qk_norm
 from monoserve.models.linear import Builder
-from monoserve.models.raw_config import RawConfig, convert
+from monoserve.models.raw_config import RawConfig, convert, with_rope_defaults
 from monoserve.models.rope import Rope
 
 HeadSize = Literal[16, 32, 64, 128]
@@ -52,7 +52,7 @@ class Qwen35(Family, frozen=True, kw_only=True):
     @classmethod
     def read(cls, raw: RawConfig, path: Path) -> Self:
         convert(raw, _Fixed, "this kind of Qwen3.5 is not supported")
-        family = super().read(raw, path)
+        family = super().read(with_rope_defaults(raw, mrope_section=(11, 11, 10)), path)
         if (family.layer_types and len(family.layer_types) < family.num_hidden_layers) or not family.attention_layers():
             raise StartupError(f"the layer_types of {path} must name every layer, and full_attention for at least one")
         if family.linear_num_value_heads % family.linear_num_key_heads:
