@@ -42,6 +42,7 @@ class Adapter:
     id: AdapterId
     source: AdapterSource
     packed: Any  # a flat tensor in pinned host memory; this layer may not import torch
+    changes_tower: bool = False  # monoserve adapts no tower, so such an adapter serves text alone
 
 
 @dataclass(frozen=True)

@@ -2,15 +2,22 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 from msgspec import Struct, structs
 
 from monoserve.core.errors import StartupError
+from monoserve.media.processor import Processor
 from monoserve.models.feed_forward import FeedForwardSpec, Mixture
 from monoserve.models.layer_state import AttentionSpec, DeltaNetSpec
 from monoserve.models.quantization import Quantization, check_loadable
+from monoserve.models.vision import TowerSpec
+
+
+class Vision(NamedTuple):
+    tower: TowerSpec
+    processor: Processor
 
 
 @dataclass(frozen=True)
@@ -30,6 +37,9 @@ class ModelConfig:
     eos_tokens: frozenset[int]
     quantization: Quantization | None  # of the checkpoint
     family: Struct = field(compare=False)  # the `Family` that builds the model; the fields above hold all its values
+    # `with_vision` sets these for the served model. A draft model's config, or an update's, has no vision.
+    vision: Vision | None = None
+    why_no_images: str = field(default="the model takes only text", compare=False)
 
     @property
     def num_layers(self) -> int:
@@ -51,8 +61,8 @@ def arithmetic_of(config: ModelConfig) -> dict[str, Any]:
 
     A field is included unless it is excluded here, so a new field of the config, a spec or a family needs no change.
     """
-    excluded = {"dtype", "overflows_float16", "eos_tokens", "quantization", "family"}
-    excluded |= {"attention", "feed_forward", "options"}  # listed field by field below
+    excluded = {"dtype", "overflows_float16", "eos_tokens", "quantization", "family", "why_no_images"}
+    excluded |= {"attention", "feed_forward", "options", "vision"}  # listed field by field below
     if all(spec.rope.rope_type != "dynamic" for spec in config.attention):  # dynamic scaling begins at that length
         excluded.add("max_positions")
     values = {name: value for name, value in vars(config).items() if name not in excluded}
@@ -65,7 +75,15 @@ def arithmetic_of(config: ModelConfig) -> dict[str, Any]:
             layers_with[name][value].append(layer)
     by_layer = {name: _describe(layers) for name, layers in layers_with.items()}
     assert not config.options.keys() & (values | by_layer).keys(), "a family's field would hide a setting"
+    if vision := config.vision:
+        values |= _arithmetic_of_tower(vision.tower) | {"image processor": vision.processor}
     return {**values, "num_layers": config.num_layers, **by_layer, **config.options}
+
+
+def _arithmetic_of_tower(tower: TowerSpec) -> dict[str, Any]:
+    settings = structs.asdict(tower) | {"rope_theta": tower.rope_base}
+    settings.pop("rope_parameters", None)  # releases of transformers spell the same rope differently
+    return {"tower": type(tower).__name__} | {f"tower's {name}": value for name, value in settings.items()}
 
 
 def _settings_of(attention: AttentionSpec) -> dict[str, Any]:
@@ -85,10 +103,17 @@ def _describe(layers_with: Mapping[object, list[int]]) -> object:
 
 def check_same_model(served: ModelConfig, other: ModelConfig) -> None:
     """Refuses a checkpoint whose weights may fit but are meant for other arithmetic, such as another rope_theta."""
-    ours, theirs = arithmetic_of(served), arithmetic_of(other)
-    for name in ours | theirs:  # one architecture may stand for several families, each with its own options
-        if (given := theirs.get(name)) != (value := ours.get(name)):
-            raise StartupError(f"the checkpoint's config.json gives {name} {given}, and the served one {value}")
+    _check_same(arithmetic_of(replace(served, vision=None)), arithmetic_of(other))
     if new_ends := sorted(token for token in other.eos_tokens - served.eos_tokens if 0 <= token < other.vocab_size):
         raise StartupError(f"the checkpoint's config.json has the eos_token_id {new_ends[0]}, which ends no reply here")
     check_loadable(served.quantization, other.quantization)
+
+
+def check_same_tower(served: TowerSpec, other: TowerSpec) -> None:
+    _check_same(_arithmetic_of_tower(served), _arithmetic_of_tower(other))
+
+
+def _check_same(ours: dict[str, Any], theirs: dict[str, Any]) -> None:
+    for name in ours | theirs:  # one architecture may stand for several families, each with its own options
+        if (given := theirs.get(name)) != (value := ours.get(name)):
+            raise StartupError(f"the checkpoint's config.json gives {name} {given}, and the served one {value}")

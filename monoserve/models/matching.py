@@ -3,6 +3,7 @@
 A tensor does not fit if its name, shape or type is wrong, or if its values would not be finite in the served dtype.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
@@ -14,7 +15,7 @@ from monoserve.models.codecs.codec import SCALES, VALUES, Codec, Encoded, Header
 from monoserve.models.codecs.fp8 import Fp8Codec
 from monoserve.models.codecs.packed import PackedCodec
 from monoserve.models.codecs.plain import FLOATS, PLAIN
-from monoserve.models.names import EMBEDDING, HEAD, listed
+from monoserve.models.names import EMBEDDING, HEAD, is_bound, listed
 from monoserve.models.renaming import rename_pushed, rename_stored
 from monoserve.models.shards import Stored, largest_magnitudes
 from monoserve.models.weights import Weights
@@ -84,6 +85,14 @@ def match_tensors(weights: Weights, pairs: Iterable[object]) -> Iterator[_Matche
         raise _quantized_codec(weights, min(waiting)).incomplete(listed(waiting))
 
 
+def named_tensors(places: Mapping[str, Encoded[Stored]]) -> Iterator[tuple[str, Tensor]]:
+    """Reads what `match_stored` has found, in the form that `match_tensors` takes."""
+    for name, place in places.items():
+        roles = place.codec.roles if isinstance(place.codec, QuantizedCodec) else {}
+        names = {role: f"{name.removesuffix('.weight')}.{suffix}" for suffix, role in roles.items()}
+        yield from ((names.get(role, name), stored.read()) for role, stored in place.tensors.items())
+
+
 def hold_back_floats(weights: Weights, matched: Iterator[_Matched]) -> Iterator[_Matched]:
     """Keeps a 4-bit model's other weights on the host, until a weight in 4 bits has come or the update ends.
 
@@ -126,7 +135,7 @@ def check_repeat(weights: Weights, name: str, first: Tensor, second: Tensor) -> 
 
 def check_finite(name: str, given: Encoded[Tensor], dtype: torch.dtype) -> None:
     """Refuses a weight that is not finite, or that would overflow the served `dtype`."""
-    given.codec.check_finite(name, _largest_by_role(given.tensors), dtype)
+    _check_largest(name, given.codec, _largest_by_role(given.tensors), dtype)
 
 
 def check_stored_values(places: Mapping[str, Encoded[Stored]], dtype: torch.dtype) -> None:
@@ -137,7 +146,12 @@ def check_stored_values(places: Mapping[str, Encoded[Stored]], dtype: torch.dtyp
         by_role = {role: largest[stored] for role, stored in place.tensors.items() if stored in largest}
         inspected = {role: place.tensors[role].read() for role in place.codec.inspected & place.tensors.keys()}
         place.codec.check_contents(name, inspected)
-        place.codec.check_finite(name, by_role | _largest_by_role(inspected), dtype)
+        _check_largest(name, place.codec, by_role | _largest_by_role(inspected), dtype)
+
+
+def _check_largest(name: str, codec: Codec, largest: Mapping[str, float], dtype: torch.dtype) -> None:
+    if not is_bound(name) or math.isnan(largest[VALUES]):
+        codec.check_finite(name, largest, dtype)
 
 
 def _tied_head_differs() -> StartupError:

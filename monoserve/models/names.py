@@ -31,6 +31,7 @@ _TOWER_PREFIXES = {
     "vision_embedder.": "embed_vision.",
     "embed_vision.embedding_projection.": "embed_vision.multimodal_embedder.embedding_projection.",
 }
+_BOUND = re.compile(r"\.(in|out)put_(min|max)$")
 _UNUSED_IN_TOWER = re.compile(r"^vision_tower\.head\.|\.position_ids$")  # SigLIP's pooling head, and an old buffer
 _KV_SCALE = re.compile(r"(.+\.self_attn)\.(?:(?:attn\.|[kv]_proj\.)?(k|v|kv)_scale|([kv])_proj\.output_scale)")
 _PREFIXES = {
@@ -63,6 +64,11 @@ def is_beside_text(name: str) -> bool:
 def is_in_tower(name: str) -> bool:
     """Returns whether a tensor belongs to the image encoder, or to the projector that follows it."""
     return bool(_TOWER.search(name))
+
+
+def is_bound(name: str) -> bool:
+    """Returns whether a tensor is a bound of a clipped linear layer: a single value, which may be infinite."""
+    return bool(_BOUND.search(name))
 
 
 def tower_names(given: str, declared: Collection[str]) -> list[str]:

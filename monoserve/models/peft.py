@@ -23,7 +23,7 @@ from monoserve.models.adapters import AdapterLayout
 from monoserve.models.checkpoint import HubFailed, find_folder
 from monoserve.models.codecs.plain import FLOATS
 from monoserve.models.feed_forward import Mixture
-from monoserve.models.names import EMBEDDING, HEAD, is_beside_text, without_image_prefix
+from monoserve.models.names import EMBEDDING, HEAD, is_beside_text, is_in_tower, without_image_prefix
 from monoserve.models.shards import Stored, index_shards
 from monoserve.models.weight import Fingerprint
 from monoserve.models.weights import Weights
@@ -88,6 +88,11 @@ class _Stacking(NamedTuple):
     is_interleaved: bool
 
 
+class Packing(NamedTuple):
+    digest: bytes  # of the decoder's weights. It depends on no server setting
+    changes_tower: bool
+
+
 class PeftFolder:
     """An adapter's folder. The constructor fetches the files and checks the options, and needs no model."""
 
@@ -103,13 +108,10 @@ class PeftFolder:
 
     def pack(
         self, layout: AdapterLayout, max_rank: int, served: Mapping[str, Fingerprint], weights: Weights, packed: Tensor
-    ) -> bytes:
-        """Fills `packed`, which must hold zeros. Returns a digest of the weights, which depends on no server setting.
-
-        `served` has the fingerprints of the model's embedding and head.
-        """
+    ) -> Packing:
+        """Fills `packed`, which must hold zeros. `served` has the fingerprints of the model's embedding and head."""
         digest, filled = hashlib.sha256(), set[str]()
-        pairs = _pairs(index_shards([self._folder / ADAPTER_TENSORS]), served)
+        pairs = _pairs(index := index_shards([self._folder / ADAPTER_TENSORS]), served)
         stacking = self._stacking(pairs, weights.mixture)
         for name, stored in sorted(pairs.items()):
             if without_image_prefix(name) in weights.unused:
@@ -136,7 +138,7 @@ class PeftFolder:
                     layout.write(packed, module, its_a, rows)
         if not filled:
             raise StartupError("it has no weights for the language model")
-        return digest.digest()
+        return Packing(digest.digest(), _changes_tower(index))
 
     def _stacking(self, pairs: Mapping[str, _Pair], mixture: Mixture | None) -> _Stacking:
         if not mixture or not mixture.interleaved:
@@ -256,6 +258,17 @@ def _pairs(index: dict[str, Stored], served: Mapping[str, Fingerprint]) -> dict[
         if len(half) == 1:
             raise StartupError(f"it has only one of lora_A and lora_B for {module}")
     return {module: (half["A"], half["B"]) for module, half in halves.items()}
+
+
+def _changes_tower(index: Mapping[str, Stored]) -> bool:
+    """Training on text alone leaves each of the tower's B matrices at zero, and such a pair changes nothing."""
+    for name, stored in index.items():
+        if is_in_tower(name):
+            if not (found := _TENSOR_NAME.fullmatch(name)) or stored.dtype not in FLOATS:
+                return True
+            if found[2] == "B" and stored.read().float().any():
+                return True
+    return False
 
 
 def _check_untouched(module: str, suffix: str, stored: Stored, served: Mapping[str, Fingerprint]) -> None:

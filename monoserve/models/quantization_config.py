@@ -6,6 +6,7 @@ This file reads each tool's way of naming the modules that it has quantised. Eac
 import re
 from collections import defaultdict
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -17,7 +18,7 @@ from monoserve.models.codecs.fp4 import GptOssCodec, Mxfp4Codec, Nvfp4Codec
 from monoserve.models.codecs.fp8 import Fp8Codec
 from monoserve.models.codecs.fp8_weights import Fp8WeightsCodec, weight_only
 from monoserve.models.codecs.int4 import AwqCodec, CompressedInt4Codec, GptqCodec
-from monoserve.models.names import HEAD_MODULE, is_beside_text
+from monoserve.models.names import HEAD_MODULE, is_beside_text, is_in_tower
 from monoserve.models.quantization import EVERY, Quantization, Rule
 
 CODECS: tuple[type[QuantizedCodec], ...] = (
@@ -137,14 +138,18 @@ def _read_modelopt(given: Mapping[str, Any]) -> Quantization | None:
     fields = msgspec.convert(settings := given.get("quantization", given), _ModelOpt)
     if fields.quant_algo is None:
         return None
-    layers = {EVERY: settings}
+    layers, in_tower = {EVERY: settings}, {}
     if fields.quant_algo.upper() == "MIXED_PRECISION":
         if not fields.quantized_layers:
             raise Unsupported("to MIXED_PRECISION without quantized_layers", "that key gives each layer's algorithm")
         layers = {name: each for name, each in settings["quantized_layers"].items() if not is_beside_text(f"{name}.")}
+        in_tower = {name: each for name, each in settings["quantized_layers"].items() if is_in_tower(f"{name}.")}
     targets = defaultdict(list)
     for name, layer in layers.items():
         targets[_recognize("modelopt", layer, f"to {layer['quant_algo']}", _MODELOPT_SERVED)].append(name)
+    for name, layer in in_tower.items():  # an algorithm that the tower alone has must not keep text from being served
+        with suppress(Unsupported):
+            targets.get(_recognize("modelopt", layer), []).append(name)
     rules = tuple(Rule(codec, tuple(names)) for codec, names in targets.items())
     return Quantization(rules, (*(fields.exclude_modules or ()), *(fields.ignore or ())))
 

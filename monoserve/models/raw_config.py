@@ -50,6 +50,13 @@ def apply_overrides(raw: RawConfig, overrides: RawConfig) -> RawConfig:
     return raw | overrides | {"rope_parameters": rope}
 
 
+def apply_nested_overrides(raw: RawConfig, overrides: RawConfig) -> RawConfig:
+    """Returns the config in its own form. An override of `vision_config` replaces only the keys that it names."""
+    own, given = raw.get("vision_config"), overrides.get("vision_config")
+    merged = {"vision_config": own | given} if isinstance(own, dict) and isinstance(given, dict) else {}
+    return raw | overrides | merged
+
+
 def with_rope_defaults(raw: RawConfig, **defaults: object) -> RawConfig:
     """Fills in the keys that `rope_parameters` lacks, in a config that `apply_overrides` has returned."""
     return raw | {"rope_parameters": defaults | raw["rope_parameters"]}

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from monoserve.core.errors import StartupError
-from monoserve.models.names import Fused, as_fused, is_in_tower, listed, our_names, tower_names
+from monoserve.models.names import Fused, as_fused, is_bound, is_in_tower, listed, our_names, tower_names
 from monoserve.models.shards import Arrangement, Stored
 from monoserve.models.weights import Weights
 
@@ -86,6 +86,8 @@ def _cut(weights: Weights, given: str, shape: tuple[int, ...], others_transposed
 
     `others_transposed` is what the shapes of the checkpoint's other fused tensors show, if they agree.
     """
+    if not shape and is_bound(given):
+        return _Cut(1, (1,))
     if not (mixture := weights.mixture):
         return None
     if mixture.interleaved and given.endswith(".experts.gate_up_proj_bias") and shape:

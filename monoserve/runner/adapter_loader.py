@@ -70,7 +70,7 @@ class AdapterLoader:
             ) from None
         free = partial(_free, host, capturing, self._use_device)
         try:
-            weights = folder.pack(layout, self._max_rank, store.fingerprints, store.weights, host.tensor)
+            weights, changes_tower = folder.pack(layout, self._max_rank, store.fingerprints, store.weights, host.tensor)
         except BaseException:
             free()
             raise
@@ -81,7 +81,8 @@ class AdapterLoader:
         # The name is in the digest, because subscribers to KV events take a block to be of one name.
         digest = hashlib.sha256(weights + source.name.encode()).digest()
         with self._registering:
-            return Adapter(AdapterId(source.name, number, digest), source, self.packed.setdefault(digest, packed))
+            packed = self.packed.setdefault(digest, packed)
+        return Adapter(AdapterId(source.name, number, digest), source, packed, changes_tower)
 
 
 class RankAdapters:

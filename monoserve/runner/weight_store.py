@@ -3,6 +3,9 @@
 An update that fails part-way marks the weights that it touched as missing, so a mix of old and new is never served. The
 checks only read, and may run on any thread. The writes block, and must not run while a step is in flight.
 
+A trainer may send the decoder alone, so a tower without values does not keep steps from running. After a sleep has
+dropped the tower, it is read again from its checkpoint. Where that cannot be, `why_no_tower` says so.
+
 Rank 0 has the other ranks make each write too, and a write has failed if it has on any of them.
 """
 
@@ -24,6 +27,7 @@ from monoserve.models.checkpoint import Checkpoint
 from monoserve.models.codecs.codec import VALUES, Encoded
 from monoserve.models.codecs.plain import PLAIN
 from monoserve.models.config import ModelConfig, check_same_model
+from monoserve.models.find_vision import check_tower_of_update
 from monoserve.models.kv_scales import NamedScales
 from monoserve.models.matching import (
     check_finite,
@@ -32,8 +36,9 @@ from monoserve.models.matching import (
     hold_back_floats,
     match_stored,
     match_tensors,
+    named_tensors,
 )
-from monoserve.models.names import EMBEDDING, HEAD
+from monoserve.models.names import EMBEDDING, HEAD, listed
 from monoserve.models.raw_config import RawConfig
 from monoserve.models.registry import read_config
 from monoserve.models.shards import DTYPES, Stored, index_shards, read_into
@@ -75,6 +80,9 @@ class WeightStore:
         self._checkpoint = checkpoint  # the last one loaded
         self._config, self._overrides = config, overrides
         self._origin: Update | int | None = None  # what can refill all weights: files, or a random seed
+        self._lacking_in_tower = frozenset[str]()  # these have no values either, but text is served without them
+        self._tower_origin: Update | None = None  # has the tower's weights that are still as a checkpoint gave them
+        self._is_tower_dropped = False
         self._highest_number = 0
         self._sums: dict[str, dict[str, int]] | None = {} if summed else None  # as `Weight.checksums`, of all ranks
         self._others, self._everyone = ALONE, Collective()
@@ -87,6 +95,13 @@ class WeightStore:
         self._others, self._everyone = others, everyone
         self._add_others_sums(self.weights.by_name)
         self._publish_checksum()
+
+    @property
+    def why_no_tower(self) -> str | None:
+        """Why no image may be encoded now, although text is served."""
+        if self.missing or not (lacking := self._lacking_in_tower):
+            return None
+        return f"the weight updates have left the tower without {listed(lacking)}; send those too"
 
     @property
     def max_update_bytes(self) -> int:
@@ -111,9 +126,12 @@ class WeightStore:
         return self._check_whole(self._checkpoint.other(*address))
 
     def _check_whole(self, checkpoint: Checkpoint) -> Update:
-        if (checkpoint.folder / "config.json").exists():
+        if has_config := (checkpoint.folder / "config.json").exists():
             check_same_model(self._config, read_config(checkpoint.folder, self._overrides))
-        return self._check(checkpoint.weight_files(), checkpoint)
+        update = self._check(checkpoint.weight_files(), checkpoint)
+        if has_config and not self.weights.tower.isdisjoint(update.places):
+            check_tower_of_update(self._config, checkpoint.folder, self._overrides)
+        return update
 
     def check_pushed(self, file: Path) -> Update:
         return self._check_values(self._check([file], None))
@@ -122,12 +140,13 @@ class WeightStore:
         with self._others.alongside("weights.randomize", seed % 2**64):
             self._stream.run(lambda: self.weights.randomize(seed)).synchronize()
         self._sum(self.weights.by_name)
-        self._origin, self.missing = seed, frozenset()
+        self._origin, self.missing, self._lacking_in_tower = seed, frozenset(), frozenset()
 
     def read(self, update: Update) -> None:
         started, targets = time.monotonic(), [(at, self.weights.by_name[name]) for name, at in update.places.items()]
         _check_unchanged(update)
         try:
+            self._restore_tower(but_for=update.places)
             with self._writing() as touched, self._others_reading(update):
                 touched.update(update.places)
                 read_into(targets, self._stream)
@@ -137,6 +156,7 @@ class WeightStore:
             raise StartupError(_NO_ROOM) from None
         if update.checkpoint:
             self._origin, self._checkpoint = update, update.checkpoint
+            self._tower_origin = _part_of(update, self.weights.tower) or self._tower_origin
         gigabytes = sum(target.values.nbytes for _, target in targets if target.is_held) / 1e9
         log.info("Read %.1f GB of weights at %.1f GB/s", gigabytes, gigabytes / (time.monotonic() - started))
 
@@ -145,6 +165,7 @@ class WeightStore:
 
         `is_checked` says that the tensors have passed `check_tensors`, so their values are not checked again.
         """
+        self._restore_tower()
         kv_scales: NamedScales = []
         with self._writing() as touched, self._on_all_ranks(tensors, is_checked) as own:
             matched = match_tensors(self.weights, own)
@@ -179,10 +200,13 @@ class WeightStore:
 
     def confirm(self, names: set[str]) -> None:
         self.missing -= names
+        self._lacking_in_tower -= names
+        if self.missing <= self.weights.tower:
+            self._lacking_in_tower, self.missing = self._lacking_in_tower | self.missing, frozenset()
 
     def forget(self) -> None:
         """Marks all weights as missing, after a sleep has dropped their memory."""
-        self.missing = frozenset(self.weights.by_name)
+        self.missing, self._is_tower_dropped = frozenset(self.weights.by_name), True
 
     def refill(self) -> None:
         """Restores the weights after `forget`. Weights that were pushed cannot be restored, and stay missing."""
@@ -205,11 +229,22 @@ class WeightStore:
     def advance(self, version: str | None) -> None:
         self.version = version or str(self._highest_number + 1)
         self._publish_checksum()
+        if self.why_no_tower:
+            log.warning("Images are refused, because %s", self.why_no_tower)
         if self.version.isdecimal():  # trainers name versions by their step, and a number must not be reused
             self._highest_number = max(self._highest_number, int(self.version))
 
     def own_sums(self, names: Collection[str]) -> dict[str, dict[str, int]]:
         return {name: self._sums[name] for name in names if name in self._sums} if self._sums else {}
+
+    def _restore_tower(self, but_for: Collection[str] = ()) -> None:
+        """Is called before a write, since nothing tells whether a trainer is going to send the tower."""
+        was_dropped, self._is_tower_dropped = self._is_tower_dropped, False
+        origins = self._origin, self._tower_origin
+        part = _part_of(self._tower_origin, self.weights.tower.difference(but_for))
+        if was_dropped and part and _is_unchanged(part):
+            self.write(named_tensors(part.places), is_checked=True)
+            self._origin, self._tower_origin = origins
 
     def _on_all_ranks(self, tensors: NamedTensors, is_checked: bool) -> AbstractContextManager[NamedTensors]:
         if isinstance(tensors, Arriving):
@@ -304,10 +339,20 @@ class WeightStore:
             self.missing |= touched
             raise
         else:
-            self.missing -= touched
+            self.confirm(touched)
         finally:
             if touched:
-                self._origin = None
+                if isinstance(self._origin, int):  # a random tower is of no use to real weights
+                    self._lacking_in_tower |= self.weights.tower - touched
+                self._origin, self._tower_origin = None, _part_of(self._tower_origin, self.weights.tower - touched)
+
+
+def _part_of(update: Update | None, names: Collection[str]) -> Update | None:
+    """Returns None if the update has none of these weights."""
+    if not update or not (places := {name: at for name, at in update.places.items() if name in names}):
+        return None
+    files = {stored.path for at in places.values() for stored in at.tensors.values()}
+    return Update(places, [], {file: update.stamps[file] for file in files}, update.checkpoint)
 
 
 def _stamp(files: Sequence[Path]) -> dict[Path, tuple[int, int]]:
