@@ -3,8 +3,8 @@
 A head is multiplied in two parts whose sizes are powers of two, such as 64 + 16 for 72, since padding it to 128 would
 nearly double the work. The second part may reach into the next head, where the queries are read as zeros.
 
-The rows after a sequence may hold NaN, and no mask can undo a product with that. So whole tiles of keys are read by
-TMA, and the keys that are left over by masked loads.
+The rows after a sequence may hold NaN, and no mask can undo a product with that. So the keys that are left over
+from whole tiles are read by masked loads, even where the others come by TMA.
 """
 
 from __future__ import annotations
@@ -29,9 +29,10 @@ class _Tile(NamedTuple):
     warps: int
     stages: int
     registers: int | None = None
+    by_tma: bool = False
 
 
-_ON_HOPPER, _ELSEWHERE, _FOR_FLOAT32 = _Tile(64, 8, 3, 128), _Tile(64, 8, 2), _Tile(16, 8, 1)
+_ON_HOPPER, _ELSEWHERE, _FOR_FLOAT32 = _Tile(64, 8, 3, 128, True), _Tile(64, 8, 2), _Tile(16, 8, 1)
 
 
 def list_items(sequences: Iterable[range]) -> NDArray[np.int32]:
@@ -55,11 +56,11 @@ def items_shape(rows: int, sequences: int) -> tuple[int, int]:
 def _load_parts(heads: Pointer, is_real: Value, SIZE: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr) -> Value:
     """Loads both parts of the heads at a column of pointers. Without a second part, the first stands in for it."""
     column = tl.arange(0, MAIN)[None, :]
-    main = tl.load(heads + column, mask=is_real & (column < SIZE), other=0.0)
+    main = tl.load(heads + column, mask=(column < SIZE) & is_real, other=0.0)
     rest = main
     if REST > 0:
         beyond = MAIN + tl.arange(0, REST)[None, :]
-        rest = tl.load(heads + beyond, mask=is_real & (beyond < SIZE), other=0.0)
+        rest = tl.load(heads + beyond, mask=(beyond < SIZE) & is_real, other=0.0)
     return main, rest
 
 
@@ -94,7 +95,7 @@ def _take_keys(q: Value, k: Value, v: Value, is_real: Value, state: Value, scale
 @jit()
 def _attend_fully(
     qkv: Pointer,
-    main_tiles: Value,  # descriptors of `qkv`
+    main_tiles: Value,  # descriptors of `qkv`, or None
     rest_tiles: Value,
     items: Pointer,
     scale: Value,
@@ -119,16 +120,22 @@ def _attend_fully(
             tl.zeros([QUERIES, MAIN], tl.float32),
             tl.zeros([QUERIES, max(REST, 1)], tl.float32),
         )
-        left_over = end - (end - start) % KEYS
+        key, left_over = tl.arange(0, KEYS), end - (end - start) % KEYS
+        keys = qkv + WIDTH + head + key[:, None] * (3 * WIDTH)
         if left_over < end:
-            key = left_over + tl.arange(0, KEYS)
-            keys = qkv + key[:, None].to(tl.int64) * (3 * WIDTH) + WIDTH + head
-            last_k = _load_parts(keys, key[:, None] < end, SIZE, MAIN, REST)
-            last_v = _load_parts(keys + WIDTH, key[:, None] < end, SIZE, MAIN, REST)
-            state = _take_keys(q, last_k, last_v, key[None, :] < end, state, scale, REST)
+            is_real = left_over + key < end
+            last_keys = keys + left_over.to(tl.int64) * (3 * WIDTH)
+            last_k = _load_parts(last_keys, is_real[:, None], SIZE, MAIN, REST)
+            last_v = _load_parts(last_keys + WIDTH, is_real[:, None], SIZE, MAIN, REST)
+            state = _take_keys(q, last_k, last_v, is_real[None, :], state, scale, REST)
         for first in range(start, left_over, KEYS):
-            k = _copy_parts((main_tiles, rest_tiles), first, WIDTH + head, MAIN, REST)
-            v = _copy_parts((main_tiles, rest_tiles), first, 2 * WIDTH + head, MAIN, REST)
+            if main_tiles is None:
+                next_keys = keys + tl.cast(first, tl.int64) * (3 * WIDTH)
+                k = _load_parts(next_keys, True, SIZE, MAIN, REST)
+                v = _load_parts(next_keys + WIDTH, True, SIZE, MAIN, REST)
+            else:
+                k = _copy_parts((main_tiles, rest_tiles), first, WIDTH + head, MAIN, REST)
+                v = _copy_parts((main_tiles, rest_tiles), first, 2 * WIDTH + head, MAIN, REST)
             state = _take_keys(q, k, v, None, state, scale, REST)
         factor, column = 1 / state[1][:, None], tl.arange(0, MAIN)[None, :]
         tl.store(own + column, state[2] * factor, mask=(query < end) & (column < SIZE))
@@ -147,8 +154,8 @@ def _launch(qkv: Tensor, items: Tensor, scale: float) -> None:
         _attend_fully,
         (ceil_div(rows, QUERIES) * heads,),
         qkv=qkv,
-        main_tiles=TensorDescriptor.from_tensor(flat, [tile.keys, main]),
-        rest_tiles=TensorDescriptor.from_tensor(flat, [tile.keys, rest]) if rest else None,
+        main_tiles=TensorDescriptor.from_tensor(flat, [tile.keys, main]) if tile.by_tma else None,
+        rest_tiles=TensorDescriptor.from_tensor(flat, [tile.keys, rest]) if tile.by_tma and rest else None,
         items=items,
         scale=scale * math.log2(math.e),
         HEADS=heads,

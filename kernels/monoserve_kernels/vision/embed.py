@@ -34,7 +34,7 @@ def _sum_rows(
 
 def _launch(table: Tensor, indices: Tensor, shares: Tensor, out: Tensor) -> None:
     rows, width = out.shape
-    sizes = dict(TERMS=indices.shape[1], STRIDE=indices.stride(0), WIDTH=width, BLOCK=_BLOCK)
+    sizes = {"TERMS": indices.shape[1], "STRIDE": indices.stride(0), "WIDTH": width, "BLOCK": _BLOCK}
     launch(_sum_rows, (rows, ceil_div(width, _BLOCK)), table, indices, shares, out, **sizes)
 
 

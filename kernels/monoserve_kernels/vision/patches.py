@@ -59,7 +59,7 @@ def _cut_patches(
 
 def _launch(pixels: Tensor, sources: Tensor, form: PatchForm, out: Tensor) -> None:
     grid = len(out), ceil_div(form.width, _BLOCK)
-    sizes = dict(SIZE=form.size, CHANNELS_LAST=form.channels_last, STRIDE=sources.stride(0), WIDTH=form.width)
+    sizes = {"SIZE": form.size, "CHANNELS_LAST": form.channels_last, "STRIDE": sources.stride(0), "WIDTH": form.width}
     launch(_cut_patches, grid, pixels, sources, out, form.mean, form.std, **sizes, BLOCK=_BLOCK, pdl=False)
 
 

@@ -21,8 +21,6 @@ Activation = Literal["gelu", "gelu_pytorch_tanh"]  # as transformers names the e
 class Store(Protocol):
     """What the layers need of `Weights`."""
 
-    unused: set[str]
-
     def declare(self, rows: Mapping[str, int], *columns: int) -> Tensor: ...
 
 

@@ -124,7 +124,6 @@ class Gemma3(_Siglip, frozen=True, kw_only=True):
         width, name = self.hidden_size, "multi_modal_projector"
         pooling = Pooling(self.layer_norm_eps, gain=weights.declare({f"{name}.mm_soft_emb_norm.weight": width}))
         projection = Linear(weights.declare({f"{name}.mm_input_projection_weight": width}, self.text_width))
-        weights.unused.add("vision_tower.head")
 
         def project(x: Tensor, state: Activations) -> Tensor:
             pooled, out = state.take(width, self.text_width, rows=len(x) // self.merge**2)
