@@ -1,12 +1,16 @@
 """Decodes an image into upright RGB pixels, with Pillow. What is transparent lies on white."""
 
+import ctypes
 import hashlib
+import importlib.util
 import io
 import re
+import struct
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from functools import cache
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import BmpImagePlugin, ExifTags, GifImagePlugin, Image, JpegImagePlugin, PngImagePlugin, WebPImagePlugin
@@ -17,21 +21,36 @@ from PIL.ImageFile import ImageFile
 from monoserve.media.families import Unusable
 
 _MAX_SIDE = 2**16
+_MAX_READS, _MAX_SCANS = 2**19, 500  # a PNG with a chunk for each row needs half as many reads; a photo has 10 scans
 _STRIP = 2**21  # pixels. Pillow holds the GIL while it makes bytes of an image, so it gets this many at a time
+_MAX_EXIF = 2**17  # bytes
 
 
 class _Format(NamedTuple):
     name: str
     start: bytes  # a pattern for the file's first bytes
     decoder: Callable[[io.BytesIO], ImageFile]
+    # Finds the width and the height first, for a decoder that allocates a canvas or warns of a bomb as it opens.
+    sides: Callable[[bytes], tuple[int, ...] | None] = lambda file: None
 
 
-# `Image.open` is not used, since it has a limit on pixels of its own, which only a global variable changes.
+def _jpeg_sides(file: bytes) -> tuple[int, ...] | None:
+    place = 2
+    for _ in range(1000):
+        if place + 9 > len(file) or file[place] != 0xFF or (marker := file[place + 1]) == 0xFF:
+            break
+        if marker in (0xC0, 0xC1, 0xC2):  # the start of a baseline, an extended or a progressive frame
+            return struct.unpack_from(">5xHH", file, place)[::-1]
+        place += 2 + int.from_bytes(file[place + 2 : place + 4])
+    return None
+
+
+# `Image.open` is not used, since it would refuse a large image without giving its size.
 _FORMATS = (
-    _Format("JPEG", rb"\xff\xd8\xff", JpegImagePlugin.JpegImageFile),
-    _Format("PNG", rb"\x89PNG\r\n\x1a\n", PngImagePlugin.PngImageFile),
+    _Format("JPEG", rb"\xff\xd8\xff", JpegImagePlugin.JpegImageFile, _jpeg_sides),
+    _Format("PNG", rb"\x89PNG\r\n\x1a\n....IHDR", PngImagePlugin.PngImageFile, struct.Struct(">16xII").unpack_from),
     _Format("WebP", rb"RIFF....WEBP", WebPImagePlugin.WebPImageFile),
-    _Format("GIF", rb"GIF8[79]a", GifImagePlugin.GifImageFile),
+    _Format("GIF", rb"GIF8[79]a", GifImagePlugin.GifImageFile, struct.Struct("<6xHH").unpack_from),
     _Format("BMP", rb"BM.{12}[\x0c-\x7c]\0\0\0", BmpImagePlugin.BmpImageFile),
 )
 _OTHER_FILES = {
@@ -94,29 +113,57 @@ class _File(Source):
 
     def header(self) -> Header:
         with self._opened() as opened:
-            width, height = opened.size[:: -1 if _orientation(opened) >= 5 else 1]
-            return Header(width, height, 16 * width * height)
+            orientation = _orientation(opened)
+            width, height = opened.size[:: -1 if orientation >= 5 else 1]
+            return Header(width, height, 4 * width * height * _num_copies(opened, orientation))
 
     def bitmap(self) -> Bitmap:
         with self._opened() as opened:
             orientation = _orientation(opened)
-            opened.load()
-            return _upright(_rgb(opened), orientation)
+            return _upright(_rgb(self._decoded(opened)), orientation)
+
+    def _decoded(self, opened: ImageFile) -> Bitmap:
+        if opened.width * opened.height > _STRIP:
+            if opened.format == "WEBP" and (bitmap := _still_webp(self._file, opened)):
+                return bitmap
+            if opened.format != "GIF":
+                opened.im = Image.new(opened.mode, opened.size).im  # `load` would clear this memory holding the GIL
+        opened.decodermaxblock = 2**20  # the thread must wait for the GIL after each block
+        opened.load()
+        return opened
 
     @contextmanager
     def _opened(self) -> Iterator[ImageFile]:
-        kind = _format(self._file)
+        file, kind = self._file, _format(self._file)
         with _refusing_broken(f"{kind.name} file"):
-            opened = kind.decoder(io.BytesIO(self._file))
-            _check_size(*opened.size, self._max_pixels)
+            if sides := kind.sides(file):
+                _check_size(sides, self._max_pixels)
+            opened = kind.decoder(_FewReads(file))
+            _check_size(opened.size, self._max_pixels)
+            if "progressive" in opened.info and file.count(b"\xff\xda") > _MAX_SCANS:  # each passes over all pixels
+                raise Unusable(f"is a progressive JPEG file of more than {_MAX_SCANS} scans; save it again")
+            if opened.format == "PNG" and (place := file.rfind(b"eXIf", -_MAX_EXIF)) > 0:
+                opened.info.setdefault("exif", file[place + 4 :])  # Pillow finds one behind the pixels only by decoding
             yield opened
+
+
+class _FewReads(io.BytesIO):
+    """Pillow walks a file's parts in Python, so millions of tiny ones would take seconds and gigabytes."""
+
+    _num_reads = 0
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        self._num_reads += 1
+        if self._num_reads > _MAX_READS:
+            raise Unusable("is a file of too many tiny parts; save it again, as JPEG or PNG")
+        return super().read(size)
 
 
 class _Copy(Source):
     """A Pillow image as it was when it was given. Its owner may change it afterwards."""
 
     def __init__(self, given: Bitmap, grow: Callable[[int], None], max_pixels: int) -> None:
-        _check_size(*given.size, max_pixels)
+        _check_size(given.size, max_pixels)
         grow(4 * given.width * given.height)
         with _refusing_broken("Pillow image"):
             with _loading:
@@ -148,7 +195,8 @@ def _format(file: bytes) -> _Format:
     raise Unusable(f"is {other or 'not an image of a known format'}; send a {', '.join(names)} or {last} file")
 
 
-def _check_size(width: int, height: int, max_pixels: int) -> None:
+def _check_size(size: tuple[int, ...], max_pixels: int) -> None:
+    width, height = size
     if not width * height:
         raise Unusable(f"has {width} x {height} pixels, so it is empty")
     if width * height > max_pixels or max(width, height) > _MAX_SIDE:
@@ -162,8 +210,39 @@ def _refusing_broken(what: str) -> Iterator[None]:
         yield
     except (Unusable, MemoryError):
         raise
+    except Image.DecompressionBombError:  # some decoders apply Pillow's own limit, of 179 million
+        raise Unusable("has more pixels than Pillow decodes; shrink it") from None
     except Exception as error:  # Pillow's parsers raise errors of almost every kind
         raise Unusable(f"is a broken or truncated {what} ({str(error)[:200]})") from None
+
+
+def _still_webp(file: bytes, opened: ImageFile) -> Bitmap | None:
+    """Calls Pillow's own libwebp, since Pillow holds the GIL for a whole frame. Returns None if that fails."""
+    if (decode := _libwebp_decode()) is None:
+        return None
+    pixels = np.empty((opened.height, opened.width, 4), np.uint8)
+    if not decode(file, len(file), pixels.ctypes.data, pixels.nbytes, pixels.strides[0]):  # as for an animation
+        return None
+    mode = "RGBA" if opened.mode == "RGBA" else "RGBX"
+    return Image.frombuffer(mode, opened.size, pixels, "raw", mode, 0, 1)
+
+
+@cache
+def _libwebp_decode() -> Any:
+    extension = importlib.util.find_spec("PIL._webp")
+    if decode := extension and getattr(ctypes.CDLL(extension.origin), "WebPDecodeRGBAInto", None):
+        decode.argtypes = (ctypes.c_char_p, ctypes.c_size_t, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+        decode.restype = ctypes.c_void_p
+    return decode
+
+
+def _num_copies(opened: ImageFile, orientation: int) -> int:
+    """Returns how many images of its size, at 4 bytes a pixel, exist at once while a file is decoded."""
+    if opened.format == "WEBP":
+        return 4
+    if opened.mode != "RGB" or opened.has_transparency_data or "progressive" in opened.info:
+        return 3
+    return 2 if orientation in _TURNS else 1
 
 
 def _orientation(bitmap: Bitmap) -> int:

@@ -78,6 +78,10 @@ class Family(Struct, frozen=True, kw_only=True):
         """Returns the text that replaces the placeholder. It has TOKEN once for each tile."""
         return self.TOKEN
 
+    def work_bytes(self, width: int, height: int, layout: Layout) -> int:
+        """Returns the most memory that an image takes from its bitmap to the bytes of its tiles."""
+        return _resizing_bytes(width, height, layout.shape.width * (layout.columns or 1), layout.shape.num_pixels)
+
     def _resized(self, bitmap: "Bitmap", width: int, height: int) -> "Bitmap":
         return bitmap if bitmap.size == (width, height) else bitmap.resize((width, height), self.resample)
 
@@ -186,6 +190,9 @@ class Gemma3(Family, frozen=True, kw_only=True):
             return f"Here is the original image {tile} and here are some crops to help you see better {crops}"
         return tile
 
+    def work_bytes(self, width: int, height: int, layout: Layout) -> int:
+        return super().work_bytes(width, height, layout) + (4 * width * height if layout.rows else 0)  # for crops
+
     def _grid(self, rows: int, columns: int) -> Layout:
         return _tiled(rows, columns, self.size.width, self.image_seq_length)
 
@@ -269,6 +276,11 @@ class Idefics3(Family, frozen=True, kw_only=True):
         )
         return (grid and grid + "\n") + f"{border}<global-img>{self.TOKEN}{border}"
 
+    def work_bytes(self, width: int, height: int, layout: Layout) -> int:
+        first = self._first_size(width, height)
+        scaling = _resizing_bytes(width, height, first[0], math.prod(first))
+        return max(scaling, 4 * width * height + super().work_bytes(*first, layout))
+
     def _first_size(self, width: int, height: int) -> tuple[int, int]:
         return self._scaled(width, height, self.size.longest_edge) if self.do_resize else (width, height)
 
@@ -333,10 +345,13 @@ class Llama4(Family, frozen=True, kw_only=True):
         room_x, room_y = canvas.columns * side, canvas.rows * side
         if not self.resize_to_max_canvas:  # then an image is enlarged only as far as one tile
             room_x, room_y = min(room_x, max(width, side)), min(room_y, max(height, side))
-        if room_x / width < room_y / height:
-            room_y = min(room_y, max(math.floor(height * (room_x / width)), 1))
+        # The reference has float32 wherever the canvas decides the scale, and its rounding can cost a pixel.
+        real: Any = np.float32 if self.resize_to_max_canvas or room_x < width or room_y < height else float
+        scale_x, scale_y = real(room_x) / real(width), real(room_y) / real(height)
+        if scale_x < scale_y:
+            room_y = min(room_y, max(math.floor(real(height) * scale_x), 1))
         else:
-            room_x = min(room_x, max(math.floor(width * (room_y / height)), 1))
+            room_x = min(room_x, max(math.floor(real(width) * scale_y), 1))
         yield from map(self._resized(bitmap, room_x, room_y).crop, _boxes(canvas, side, side))  # crop pads with black
         if layout.rows:
             yield self._resized(bitmap, side, side)
@@ -372,6 +387,11 @@ def _squarest(num_tokens: int, side: int) -> ImageShape:
 def _tiled(rows: int, columns: int, side: int, tokens_per_tile: int) -> Layout:
     tiles = rows * columns + 1
     return Layout(ImageShape(tiles, side, side, tiles * tokens_per_tile), rows, columns)
+
+
+def _resizing_bytes(width: int, height: int, new_width: int, new_pixels: int) -> int:
+    """Pillow has 4 bytes for a pixel. It resizes the rows first, and the result is then copied once."""
+    return 4 * (width * height + new_width * height + 2 * new_pixels)
 
 
 def _boxes(layout: Layout, width: int, height: int) -> list[tuple[int, int, int, int]]:
