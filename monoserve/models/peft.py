@@ -84,7 +84,7 @@ class _Use(NamedTuple):
 class _Stacking(NamedTuple):
     """What the shapes of an adapter for stacked experts do not tell."""
 
-    transposes_squares: bool
+    transposes_squares: bool | None  # None if that cannot be known
     is_interleaved: bool
 
 
@@ -141,6 +141,8 @@ class PeftFolder:
         return Packing(digest.digest(), _changes_tower(index))
 
     def _stacking(self, pairs: Mapping[str, _Pair], mixture: Mixture | None) -> _Stacking:
+        if mixture and mixture.transposed and not mixture.interleaved:  # it depends on the release of transformers
+            return _Stacking(None, False)
         if not mixture or not mixture.interleaved:
             version = [int(part) for part in re.findall(r"\d{1,9}", self._config.peft_version)[:3]]
             return _Stacking(version < _UPRIGHT_SINCE, False)
@@ -180,6 +182,8 @@ class PeftFolder:
             name, parts, inputs, outputs = f"{name}.gate_up_proj", slice(2), hidden, 2 * inner
         rank, scale = self._rank_and_scale(name, max_rank)
         is_transposed = stacking.transposes_squares if inputs == outputs else sides == (outputs, inputs)
+        if is_transposed is None:
+            raise StartupError(f"its matrices for the square {name} may be meant either way round; {_MERGE}")
         if is_transposed:
             inputs, outputs = outputs, inputs
         _check_shapes(name, stored, (len(experts) * rank, inputs), (outputs, rank * len(experts)))
