@@ -45,10 +45,11 @@ class Output:
     num_cached: int = 0
 
 
-async def generate(engine, prompt, priority=0, cache_salt="", grammar=None, adapter=None, **params):
+async def generate(engine, prompt, priority=0, cache_salt="", grammar=None, adapter=None, images=(), **params):
     params = SamplingParams(**{"temperature": 0, "ignore_eos": True} | params)
     output = Output()
-    requests = engine.admission.admit([prompt], params, priority=priority, cache_salt=cache_salt, adapter=adapter)
+    fields = {"priority": priority, "cache_salt": cache_salt, "adapter": adapter, "images": images}
+    requests = engine.admission.admit([prompt], params, **fields)
     with engine.generate(engine.admission.constrain(requests, grammar) if grammar else requests) as stream:
         async for deltas in stream:
             for _, delta in deltas:

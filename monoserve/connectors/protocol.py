@@ -13,6 +13,7 @@ from torch import Tensor
 
 from monoserve.core.cache import BlockKey, CacheChange
 from monoserve.core.capacity import Capacity
+from monoserve.core.images import PlacedImage
 from monoserve.core.request import Request
 from monoserve.core.sampling import SamplingParams
 from monoserve.device.streams import Event
@@ -32,6 +33,18 @@ ONE_GPU_ONLY = (
 class WeightsId(NamedTuple):
     version: str
     checksum: str  # empty unless a connector needs it
+
+
+class ImageFile(NamedTuple):
+    """One of a prompt's images, in the form in which another server can take it."""
+
+    file: bytes
+    options: bytes  # as in `Image`
+    runs: list[tuple[int, int]]  # the start and the end of each run of tokens that it replaces
+
+    @classmethod
+    def of(cls, placed: PlacedImage) -> "ImageFile":
+        return cls(placed.image.file, placed.image.options, [(run.start, run.stop) for run in placed.runs])
 
 
 @dataclass
@@ -74,7 +87,7 @@ class Prompt(Protocol):
         """Returns how many of the prompt's tokens would have to be computed now, and could be loaded instead."""
 
     def digest(self) -> bytes:
-        """Returns a hash of the prompt's adapter, cache salt and tokens."""
+        """Returns a hash of the prompt's adapter, cache salt, tokens and images."""
 
     def keep(self, receive: Callable[[list[int]], None]) -> None:
         """Has `receive` called with the prompt's pages once it is computed. `receive` must release them.
@@ -150,6 +163,7 @@ class EngineView(Protocol):
         priority: int,
         attend: Callable[[Prompt], None],
         adapter_digest: bytes = b"",
+        images: Sequence[ImageFile] = (),
     ) -> None:
         """Computes a prompt for no client, and shows it to `attend` alone. Returns when that has ended, in any way.
 

@@ -54,7 +54,17 @@ class Recurrent:
         return f"snapshots of {self.snapshot_pages:,} pages"
 
 
-Policy = AllTokens | Window | Recurrent
+@dataclass(frozen=True)
+class Fixed:
+    """The policy of a tower's output, which has the same size whenever its image comes. It has no page table."""
+
+    tokens_per_page: int
+
+    def pages_for(self, num_tokens: int) -> int:
+        return -(-num_tokens // self.tokens_per_page)
+
+
+Policy = AllTokens | Window | Recurrent | Fixed
 
 
 class CacheGroup(NamedTuple):
@@ -69,18 +79,20 @@ class CacheGroup(NamedTuple):
 
 
 DRAFTER = "the drafter"  # the name of its group
+IMAGES = -1  # stands for the page table in the key of a page with a tower's output
 ONE_GROUP = (CacheGroup("full attention", AllTokens(), range(1)),)
 
 
 class BlockKey(NamedTuple):
     """Describes the contents of a full page."""
 
-    hash: bytes  # stands for the page table, the adapter, the salt and every token up to the block's end
+    hash: bytes  # stands for the page table, the adapter, the salt and every token and image up to the block's end
     parent: bytes | None  # the hash of the block before it
     tokens: Sequence[int]
     cache_salt: str  # on a first block alone
     adapter: AdapterId | None = None
     table: int = 0
+    images: tuple[tuple[bytes, int], ...] = ()  # the digest of each one in the block, and its start from the block's
 
 
 class CacheChange(NamedTuple):

@@ -1,10 +1,12 @@
 """The sizes that start-up settles on, and how many pages a sequence needs under them."""
 
 import bisect
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
-from monoserve.core.cache import ONE_GROUP, CacheGroup, Policy, Recurrent, Window
+from monoserve.core.cache import ONE_GROUP, CacheGroup, Fixed, Policy, Recurrent, Window
+from monoserve.core.images import PlacedImage
 
 # A step that drafts verifies at most this many tokens. Up to here the step is bound by reading the weights. Beyond,
 # each draft token costs as much as a real one, so the server counts as saturated.
@@ -28,6 +30,7 @@ class Capacity:
     groups: tuple[CacheGroup, ...] = ONE_GROUP
     num_stages: int = 1  # of the pipeline
     stage_ranks: int = 1  # that divide each layer
+    max_unbroken: int = 0  # tokens of an image, if the model sees images whole, so that no chunk may end inside one
 
     @cached_property
     def policies(self) -> tuple[Policy, ...]:
@@ -39,6 +42,11 @@ class Capacity:
     def recurrent(self) -> Recurrent | None:
         """The policy of the recurrent layers, if there are any."""
         return next((group.policy for group in self.groups if isinstance(group.policy, Recurrent)), None)
+
+    @cached_property
+    def fixed(self) -> Fixed | None:
+        """The policy of the tower's output, if there is a tower."""
+        return next((group.policy for group in self.groups if isinstance(group.policy, Fixed)), None)
 
     @property
     def state_pages(self) -> int:
@@ -60,6 +68,7 @@ class Capacity:
         windows = {table: policy for table, policy in enumerate(self.policies) if isinstance(policy, Window)}
         two_steps = -(-2 * self.max_num_batched_tokens // self.block_size)
         ahead = min(two_steps, max(self.num_blocks // (_PREFILL_SHARE * max(len(windows), 1)), 1))
+        ahead = max(ahead, -(-self.max_unbroken // self.block_size))
         return {table: window.lookback(self.block_size) + 1 + ahead for table, window in windows.items()}
 
     def pages_for(self, num_tokens: int) -> int:
@@ -68,10 +77,18 @@ class Capacity:
         kv_pages = sum(min(blocks, self.max_window_blocks.get(table, blocks)) for table in range(len(self.policies)))
         return kv_pages + self.state_pages
 
+    def image_pages(self, images: Iterable[PlacedImage]) -> int:
+        """Returns the pages that a sequence holds besides, for the tower's output."""
+        tokens = {each.image.digest: each.image.shape.num_tokens for each in images}
+        return sum(map(self.fixed.pages_for, tokens.values())) if self.fixed else 0
+
+    def longest_beside(self, pages: int) -> int:
+        """Returns the longest sequence that leaves this many of the pool's pages, up to `max_model_len`."""
+        return bisect.bisect_right(range(1, self.max_model_len + 1), self.num_blocks - pages, key=self.pages_for)
+
     @property
     def longest_context(self) -> int:
-        """The longest sequence that fits the pool, up to `max_model_len`."""
-        return bisect.bisect_right(range(1, self.max_model_len + 1), self.num_blocks, key=self.pages_for)
+        return self.longest_beside(0)
 
     @property
     def max_verified(self) -> int:

@@ -53,6 +53,11 @@ class RowSampling(Struct, frozen=True):
         )
 
 
+class ImageLayout(Struct, frozen=True):
+    shape: ImageShape
+    runs: Sequence[tuple[int, int]]  # the start and the end of each run of the prompt's tokens that it replaces
+
+
 class Arrival(Struct, frozen=True):
     """A request takes a row, for the first time or after a preemption."""
 
@@ -65,6 +70,7 @@ class Arrival(Struct, frozen=True):
     adapter_slot: int = NO_SLOT  # no other adapter is put there while the request has this row
     state_pages: Sequence[int] = ()  # of recurrent layers: those of the state, and then those of its log
     restores: Sequence[int] = ()  # the snapshot after `num_computed` tokens, which is first copied to the state
+    images: Sequence[ImageLayout] = ()
 
 
 class PageWrite(Struct, frozen=True):
@@ -155,8 +161,19 @@ class Encode(Struct, frozen=True):
     end_block: int
 
 
+class ImageChunk(Struct, frozen=True):
+    """A member whose tokens begin before the end of its last image."""
+
+    member: int
+    start: int  # the position of its first token
+    pages: Mapping[int, Sequence[int]]  # of the tower's output for each image among its tokens, by the image's index
+
+
 class Plan(Struct, frozen=True):
-    """A step's members: the row of each, and at most how many of its tokens to compute."""
+    """A step's members: the row of each, and at most how many of its tokens to compute.
+
+    A step that encodes images may have no members, and then does nothing else.
+    """
 
     rows: tuple[int, ...]
     num_tokens: tuple[int, ...]
@@ -169,6 +186,8 @@ class Plan(Struct, frozen=True):
     snapshots: tuple[Snapshot, ...] = ()
     # In a pipeline, it needs no token of this many steps before it, so it can follow them through the stages at once.
     lag: int = 0
+    encode: Encode | None = None
+    image_chunks: tuple[ImageChunk, ...] = ()
 
     @property
     def num_sampled(self) -> int:

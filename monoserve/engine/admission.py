@@ -16,6 +16,7 @@ from monoserve.core.errors import InvalidRequest, PromptTooLong, StartupError
 from monoserve.core.images import PlacedImage
 from monoserve.core.request import Request, pack_tokens
 from monoserve.core.sampling import MAX_CHOICES, MAX_STOP_TOKENS, SamplingParams
+from monoserve.scheduler.encodes import TowerTraits
 from monoserve.text.bans import BanList
 from monoserve.text.grammars.grammar import Grammar
 from monoserve.text.replies.reply_format import ReplyFormat
@@ -37,7 +38,9 @@ class Admission:
         seed: int | None,
         tokenizer: Tokenizer,
         reply_format: ReplyFormat,
+        tower: TowerTraits | None = None,
     ) -> None:
+        self._tower = tower
         self._capacity = capacity
         self._vocab_size = vocab_size
         self._tokenizer = tokenizer
@@ -76,7 +79,8 @@ class Admission:
             ban_list.check_leaves_a_token(stop_tokens if params.min_tokens else frozenset())
         bans, requests = ban_list.bans if ban_list else None, []
         for tokens in prompts:
-            max_tokens = self._fit(tokens, params, field)
+            limit = self._check_images(images, tokens, adapter, field) if images else self._capacity.max_model_len
+            max_tokens = self._fit(tokens, params, limit, field)
             prompt = self.check_prompt(tokens, field)
             budget = self._thinking_budget(prompt, params, max_tokens, thinking, is_raw)
             if budget:
@@ -150,10 +154,45 @@ class Admission:
             thinking = self._reasoning.state_after(prompt[ends[-1] if len(ends) else 0 :])
         return None if thinking == "closed" else ThinkingBudget(self._reasoning, count, thinking == "open", is_raw)
 
-    def _fit(self, prompt: Sequence[int], params: SamplingParams, field: str) -> int:
-        """Returns max_tokens, cut to the room that the prompt leaves."""
-        limit = self._capacity.max_model_len
-        room = limit - len(prompt)
+    def _check_images(
+        self, images: tuple[PlacedImage, ...], prompt: Sequence[int], adapter: Adapter | None, field: str
+    ) -> int:
+        """Returns the length of the longest sequence that has room in the pool beside the tower's output."""
+        capacity, runs = self._capacity, [run for each in images for run in each.runs]
+        if not self._tower:
+            raise InvalidRequest("this server takes no images", field)
+        if len(prompt) > capacity.max_model_len:
+            raise PromptTooLong(len(prompt), capacity.max_model_len, field)
+        for number, (image, _) in enumerate(images, 1):
+            if not self._tower.takes(shape := image.shape):
+                size = f"{shape.tiles} tile(s) of {shape.width} x {shape.height} pixels"
+                raise InvalidRequest(f"image {number} comes to {size}, which the model's tower cannot take", field)
+        if adapter and adapter.changes_tower:
+            message = f"the adapter {adapter.id.name} has weights for the image tower, which monoserve does not apply"
+            raise InvalidRequest(f"{message}; for images, merge it into the model", "model")
+        bounds = [0, *(bound for run in runs for bound in (run.start, run.stop)), len(prompt)]
+        if (
+            bounds != sorted(bounds)
+            or not all(runs)
+            or any(sum(map(len, it)) != of.shape.num_tokens for of, it in images)
+        ):
+            raise InvalidRequest(f"the images do not fit their places in {field}", field)
+        if runs[-1].stop == len(prompt):  # the scheduler takes a last token for one that decodes
+            raise InvalidRequest(f"{field} ends with an image's token; add the marker that closes an image", field)
+        if capacity.max_unbroken and (most := max(map(len, runs))) > capacity.max_num_batched_tokens:
+            message = f"this model computes an image's {most} tokens in one step"
+            raise InvalidRequest(f"{message}, so the server needs --max-num-batched-tokens {most} or more", field)
+        longest = capacity.longest_beside(capacity.image_pages(images))
+        if longest <= len(prompt) < capacity.max_model_len:
+            message = (
+                f"the KV pool has room for {longest:,} tokens beside these images, and {field} has {len(prompt):,}"
+            )
+            raise InvalidRequest(f"{message}; send fewer or smaller images, or give the pool more memory", field)
+        return longest
+
+    def _fit(self, prompt: Sequence[int], params: SamplingParams, longest: int, field: str) -> int:
+        """Returns max_tokens, cut to the room that the prompt leaves in a sequence of `longest` tokens."""
+        limit, room = self._capacity.max_model_len, longest - len(prompt)
         context = f"This model's maximum context length is {limit} tokens"
         if room < (0 if params.max_tokens == 0 else 1):
             raise PromptTooLong(len(prompt), limit, field)

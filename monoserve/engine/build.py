@@ -24,10 +24,12 @@ from monoserve.engine.loops import load_loop
 from monoserve.engine.meter import Meter
 from monoserve.engine.tiers import count_in_tiers, tiers_among
 from monoserve.engine.view import View
+from monoserve.media.reader import ImageReader
 from monoserve.models.checkpoint import Checkpoint
 from monoserve.models.config import ModelConfig
 from monoserve.models.cost import CostModel
 from monoserve.models.draft_source import find_target
+from monoserve.models.find_vision import with_vision
 from monoserve.models.registry import read_config
 from monoserve.observe.metrics import AdapterLoad, Load, Metrics
 from monoserve.observe.phases import end_phase
@@ -67,6 +69,7 @@ class LoadedModel:
     budget: MemoryBudget
     pieces: PieceCache
     compact_json: bool  # unless a request says otherwise
+    images: ImageReader | None  # None if `config.why_no_images` says so
     text_folder: Path  # has the tokenizer's files
 
     @property
@@ -103,6 +106,8 @@ def load_model(settings: Settings, is_offline: bool = False, owns_process: bool 
     never = set(map(tokenizer.special_token, reply_format.never_ends))
     eos_tokens = frozenset(token for token in named if 0 <= token < config.vocab_size and token not in never)
     config = replace(config, eos_tokens=eos_tokens)  # a later checkpoint may name any of these
+    config = with_vision(config, checkpoint, settings)
+    images = ImageReader(config.vision.processor, tokenizer, settings.images.pixel_limit) if config.vision else None
     end_phase("tokenizer")
     on_gpu, profiler_config = choose_device(settings.model.device).type == "cuda", settings.observe.profiler_config
     profiler = Profiler(read_profiler_config(profiler_config, on_gpu), on_gpu)
@@ -124,9 +129,9 @@ def load_model(settings: Settings, is_offline: bool = False, owns_process: bool 
         # A thread that waited for the whole GPU, as a connector's or NCCL's may, would spoil a capture.
         defers_graphs = owns_process and not connectors and not weight_transfer
         if rank_0:
-            executor, cost, drafter = rank_0.build(checkpoint, config, needs, drafter_builder, memory)
+            executor, cost, drafter, tower = rank_0.build(checkpoint, config, needs, drafter_builder, memory)
         else:
-            executor, cost, drafter = build_executor(
+            executor, cost, drafter, tower = build_executor(
                 checkpoint, config, settings, needs, drafter_builder, memory, defers_graphs
             )
         profiler.others = executor.others
@@ -135,7 +140,7 @@ def load_model(settings: Settings, is_offline: bool = False, owns_process: bool 
         grammars.vocabulary.result()
         end_phase("grammars")
         admission = Admission(
-            executor.capacity, config.vocab_size, eos_tokens, settings.model.seed, tokenizer, reply_format
+            executor.capacity, config.vocab_size, eos_tokens, settings.model.seed, tokenizer, reply_format, tower
         )
         tiers = tiers_among(connectors)
         rates = Rates.of(executor.device)
@@ -147,13 +152,14 @@ def load_model(settings: Settings, is_offline: bool = False, owns_process: bool 
             adapter_slots=settings.adapters.max_loras,
             drafter=drafter,
             tier_lookup=partial(count_in_tiers, tiers) if tiers else None,
+            tower=tower,
         )
         meter = _make_meter(settings, cost, executor, scheduler)
         meter.metrics.budget = budget
         timeout_s = settings.engine.stall_timeout
         engine = Engine(scheduler, executor, adapters, admission, loop, meter, profiler, timeout_s, connectors)
         for connector in connectors:
-            connector.attach(View(engine))
+            connector.attach(View(engine, images))
         undo.pop_all()
     control = Control(engine)
     return LoadedModel(
@@ -171,6 +177,7 @@ def load_model(settings: Settings, is_offline: bool = False, owns_process: bool 
         budget,
         PieceCache(executor.capacity.max_model_len if settings.scheduler.enable_prefix_caching else 0),
         compact_json,
+        images,
         text_folder,
     )
 

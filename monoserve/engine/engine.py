@@ -20,6 +20,7 @@ from monoserve.core.request import Request
 from monoserve.engine.adapters import Adapters
 from monoserve.engine.admission import Admission
 from monoserve.engine.connections import Connections
+from monoserve.engine.decodes import Decodes
 from monoserve.engine.delivery import Subscribers
 from monoserve.engine.generation import Generation
 from monoserve.engine.loops import EngineLoop
@@ -30,7 +31,7 @@ from monoserve.observe import labels
 from monoserve.observe.labels import label
 from monoserve.observe.profiler import Profiler
 from monoserve.runner.executor import Executor, Launched
-from monoserve.scheduler.effects import Deliver, Effect
+from monoserve.scheduler.effects import Decode, Deliver, Effect
 from monoserve.scheduler.scheduler import Scheduler
 from monoserve.scheduler.sequence import Sequence, State
 from monoserve.text.transcript import Transcript
@@ -70,6 +71,7 @@ class Engine:
         self._loop = loop
         self._subscribers = Subscribers()
         self._masking = Masking(executor.masks)
+        self._decodes = Decodes(self._finish_decode)
         self._scheduling, self._holding = True, False
         self._has_work = asyncio.Event()
         self._changed = asyncio.Event()
@@ -93,11 +95,14 @@ class Engine:
                     await asyncio.wait([task])
                 finally:  # an event loop that is ending may cancel the wait
                     self._masking.close()
+                    self._decodes.close()
 
     def apply(self, effects: list[Effect]) -> None:
         for effect in effects:
             if type(effect) is Deliver:
                 self._deliver(effect)
+            elif type(effect) is Decode:
+                self._decodes.start(effect)
             elif self.connections.connectors:
                 self.connections.carry_out(effect)
         self._notify_work()
@@ -117,6 +122,8 @@ class Engine:
         A stream gets its tokens as they come. Any other caller may get them late, which costs less.
         """
         self.check_alive()
+        if (reason := self.store.why_no_tower) and any(request.images for request in requests):
+            raise _without_tower(reason)
         is_attended = bool(self.connections.connectors)
         sequences, effects = self.scheduler.add(requests, looks_up=is_attended)
         self.apply(effects)
@@ -242,6 +249,9 @@ class Engine:
 
     def resume(self) -> None:
         self._scheduling, self._holding = True, False
+        if reason := self.store.why_no_tower:
+            for generation in [each for each in self._subscribers if any(it.images_end for it in each.sequences)]:
+                self._reject(generation, _without_tower(reason))
         self.apply(self.scheduler.release_held())
         self.connections.resumed()
 
@@ -312,6 +322,11 @@ class Engine:
             if reason == "error" and sequence.request.bans and (generation := self._subscribers.of(sequence)):
                 self._reject(generation, NoTokenLeft(NO_TOKEN_LEFT))
 
+    def _finish_decode(self, decode: Decode, result: bytes | Exception) -> None:
+        if isinstance(result, Exception) and (generation := self._subscribers.of(decode.sequence)):
+            self._reject(generation, result)
+        self.apply(self.scheduler.finish_decode(decode, None if isinstance(result, Exception) else result))
+
     def _reject(self, generation: Generation, error: Exception) -> None:
         generation.mailbox.fail(error)
         for sequence in generation.sequences:
@@ -377,3 +392,7 @@ class Engine:
         finally:
             for helper in helpers:
                 helper.cancel()
+
+
+def _without_tower(reason: str) -> InvalidRequest:
+    return InvalidRequest(f"images are refused, because {reason}")

@@ -59,6 +59,10 @@ class Meter:
 
     def planned(self, plan: Plan, members: list[Sequence]) -> None:
         totals, counts, lengths = self.metrics.totals, plan.num_tokens, [member.num_planned for member in members]
+        if plan.encode and not plan.encode.first_block:
+            totals.encoded_images += len(plan.encode.images)
+        if not members:
+            return
         tokens, context = sum(counts), sum(lengths)
         pairs = context
         if tokens > len(counts):  # each token attends to its sequence's whole length, less the tokens after it

@@ -1,16 +1,21 @@
 """The engine as connectors see it. It implements `connectors.protocol.EngineView`."""
 
-from collections.abc import Callable
+import asyncio
+import itertools
+from collections.abc import Callable, Sequence
 
+import msgspec
 from torch import Tensor
 
-from monoserve.connectors.protocol import ONE_GPU_ONLY, Prompt, WeightsId
+from monoserve.connectors.protocol import ONE_GPU_ONLY, ImageFile, Prompt, WeightsId
 from monoserve.core.cache import BlockKey, CacheChange
 from monoserve.core.capacity import Capacity
-from monoserve.core.errors import StartupError, UnknownAdapter
+from monoserve.core.errors import InvalidRequest, StartupError, UnknownAdapter
+from monoserve.core.images import PlacedImage
 from monoserve.core.sampling import SamplingParams
 from monoserve.device.streams import Event
 from monoserve.engine.engine import Engine
+from monoserve.media.reader import ImageReader
 from monoserve.observe.metrics import Metrics
 from monoserve.ranks.others import OtherRanks
 from monoserve.runner.executor import RankPool
@@ -18,7 +23,8 @@ from monoserve.scheduler.hidden_ring import HiddenSpan
 
 
 class View:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, images: ImageReader | None) -> None:
+        self._images = images
         self._engine, self._scheduler, self._executor = engine, engine.scheduler, engine.executor
 
     @property
@@ -56,15 +62,29 @@ class View:
         priority: int,
         attend: Callable[[Prompt], None],
         adapter_digest: bytes = b"",
+        images: Sequence[ImageFile] = (),
     ) -> None:
         adapter = self._engine.adapters.with_digest(adapter_digest) if adapter_digest else None
         if adapter_digest and not adapter:
             raise UnknownAdapter("it has no adapter of that name with those weights")
-        requests = self._engine.admission.admit([tokens], params, priority=priority, cache_salt=salt, adapter=adapter)
+        placed = await asyncio.to_thread(self._open, images, salt) if images else ()
+        requests = self._engine.admission.admit(
+            [tokens], params, priority=priority, cache_salt=salt, adapter=adapter, images=placed
+        )
         with self._engine.generate(requests, exchange=None) as generation:
             attend(self._engine.connections.prompt_of(generation.sequences[0]))
             async for _ in generation:
                 pass
+
+    def _open(self, images: Sequence[ImageFile], salt: str) -> tuple[PlacedImage, ...]:
+        """Decodes nothing. The engine does that for the images that its caches lack."""
+        if not self._images:
+            raise InvalidRequest("it takes no images")
+        placed = []
+        for number, (file, options, runs) in enumerate(images, 1):
+            image = self._images.open(file, f"image {number}", salt, msgspec.json.decode(options or b"{}"))
+            placed.append(PlacedImage(image, tuple(itertools.starmap(range, runs))))
+        return tuple(placed)
 
     @property
     def pool(self) -> Tensor:

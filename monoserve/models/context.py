@@ -10,6 +10,7 @@ from monoserve.models.across import Stage
 from monoserve.models.kv_cache import KVCache
 from monoserve_kernels.experts.mix import ExpertScratch
 from monoserve_kernels.products.projection import Scratch
+from monoserve_kernels.vision.pages import ImagePages, overlay_output
 
 
 @dataclass
@@ -31,6 +32,13 @@ class Context:
     picked_slots: Tensor
     taps: Mapping[int, Tensor]  # by layer: a copy of that layer's input, for a connector or an EAGLE head
     stage: Stage | None  # None if this rank computes whole layers
+    # Set in a pass that may have tokens of images. It is a function, since a pool that peers read may move at a wake.
+    image_pages: Callable[[], ImagePages] | None = None
+
+    def add_images(self, residual: Tensor, output: int) -> None:
+        """Puts the tower's output 0 in place of the embeddings of images' tokens, or adds a later one, if it has it."""
+        if self.image_pages and self.kv.images and output < (pages := self.image_pages()).outputs:
+            overlay_output(residual, self.kv.images.places, pages, output)
 
     def sum(self, compute: Callable[[Tensor], None], out: Tensor, added: bool) -> None:
         """Runs the end of a block, of which each rank of the stage computes a part.

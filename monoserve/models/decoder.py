@@ -74,6 +74,8 @@ class Decoder:
         else:
             self._embedding.embed(tokens, rows, context)
         for index, layer in enumerate(self._layers, self.first_layer):
+            if index:
+                context.add_images(rows.residual, index)  # DeepStack
             if index in context.taps:
                 copy_rows(context.taps[index][: len(tokens)], rows.residual)
             attended = layer.attend(rows, context, decoding)

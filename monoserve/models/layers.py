@@ -23,14 +23,14 @@ from monoserve_kernels.experts.mix import Experts, mix_experts
 from monoserve_kernels.experts.routing import Weighing
 from monoserve_kernels.formats.dense import dense
 from monoserve_kernels.products.gate import apply_gates
-from monoserve_kernels.products.partial import embed_slice
+from monoserve_kernels.products.partial import add_onto, embed_slice
 from monoserve_kernels.products.project import feed_forward, project, project_adapted
 from monoserve_kernels.products.projection import Norm, Projection
 from monoserve_kernels.sampling.cap import cap_logits
 
 
 class Embedding:
-    """Computes scale * weight[token]."""
+    """Computes scale * weight[token]. The token of an image gets the tower's output instead."""
 
     def __init__(self, build: Builder, scale: float = 1) -> None:
         config, share = build.config, build.share
@@ -46,6 +46,7 @@ class Embedding:
             context.sum(lambda out: embed_slice(out, self.weight, tokens, self.tokens.first), rows.residual, False)
         if self._scale != 1:
             rows.residual.mul_(self._scale)
+        context.add_images(rows.residual, 0)
 
 
 class LMHead:
@@ -245,13 +246,18 @@ class MixtureOfExperts:
 
 
 class MixtureWithSharedExpert(MixtureOfExperts):
-    """Also adds sigmoid(shared_expert_gate(h)) * shared_expert(h) of h = norm(x). The spec's MLP is that expert."""
+    """Also adds shared_expert(h) of h = norm(x), times sigmoid(shared_expert_gate(h)) if it is gated.
 
-    def __init__(self, build: Builder, name: str, layer: int, norm: Norm) -> None:
-        super().__init__(build, name, layer, norm)
+    The spec's MLP is that expert.
+    """
+
+    def __init__(
+        self, build: Builder, name: str, layer: int, norm: Norm, *, router: Router | None = None, gated: bool = True
+    ) -> None:
+        super().__init__(build, name, layer, norm, router=router)
         self._shared = MLP(build, f"{name}.shared_expert", layer, norm, added=False)
-        self._gate = build.router(f"{name}.shared_expert_gate", 1, norm)
-        self.linears += [*self._shared.linears, self._gate]
+        self._gate = build.router(f"{name}.shared_expert_gate", 1, norm) if gated else None
+        self.linears += self._shared.linears + ([self._gate] if self._gate else [])
 
     def own_part(self, other: Callable[[], None], rows: Rows, context: Context, out: Tensor) -> None:
         shared, gate = context.branch[: len(out)], narrowed(context.activated, len(out), 1)
@@ -259,7 +265,11 @@ class MixtureWithSharedExpert(MixtureOfExperts):
         def run_shared() -> None:
             other()
             self._shared.own_part(rows, context, shared)
-            project_adapted(rows.residual, self._gate.projection, gate, context.scratch, rows.adapter_slots)
+            if self._gate:
+                project_adapted(rows.residual, self._gate.projection, gate, context.scratch, rows.adapter_slots)
 
         super().own_part(run_shared, rows, context, out)
-        apply_gates(shared, gate[:, :, None].expand(-1, -1, out.shape[1]), "sigmoid", out, added=True)
+        if self._gate:
+            apply_gates(shared, gate[:, :, None].expand(-1, -1, out.shape[1]), "sigmoid", out, added=True)
+        else:
+            add_onto(out, shared)

@@ -79,6 +79,7 @@ class Totals:
     cached_tokens: int = 0
     fetched_tokens: int = 0
     generation_tokens: int = 0
+    encoded_images: int = 0
     cache_queries: int = 0
     cache_hits: int = 0
     external_queries: int = 0
@@ -236,6 +237,7 @@ class Metrics:
         yield self._counter("prompt_tokens_cached", "Prompt tokens from the prefix cache", totals.cached_tokens)
         yield self._counter("prompt_tokens_by_source", "Prompt tokens by the source of their KV", ("source", sources))
         yield self._counter("generation_tokens", "Tokens generated", totals.generation_tokens)
+        yield self._counter("encoded_images", "Images that went through the tower", totals.encoded_images)
         yield self._counter("prefix_cache_queries", "Prompt tokens looked up", totals.cache_queries)
         yield self._counter("prefix_cache_hits", "Prompt tokens found", totals.cache_hits)
         yield self._counter(

@@ -42,7 +42,7 @@ class Budget:
         for arena in self.arenas:
             arena.release()
 
-    def estimate(self, max_depth: int) -> Capacity:
+    def estimate(self, max_depth: int, max_unbroken: int = 0) -> Capacity:
         """Returns upper bounds, from which the step's buffers are sized. The weights must have their memory."""
         settings = self._settings
         if self._device.type == "cpu":
@@ -62,6 +62,7 @@ class Budget:
             groups=self._layout.groups,
             num_stages=self._mesh.onward.size,
             stage_ranks=self._mesh.stage.size,
+            max_unbroken=min(max_unbroken, tokens),
         )
         return self._fit_pool(wanted)
 

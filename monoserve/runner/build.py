@@ -34,8 +34,10 @@ from monoserve.runner.pool import RankPool
 from monoserve.runner.residency import Residency
 from monoserve.runner.sampler import Sampler
 from monoserve.runner.speculation.build import DrafterBuilder
+from monoserve.runner.tower import build_encoder, declare_tower, longest_unbroken, tower_traits
 from monoserve.runner.weight_store import WeightStore
 from monoserve.runner.worker import Worker
+from monoserve.scheduler.encodes import TowerTraits
 from monoserve.scheduler.speculation.drafts import DrafterTraits
 from monoserve_kernels.fp8 import FP8
 
@@ -46,6 +48,7 @@ class Built(NamedTuple):
     executor: Executor
     cost: CostModel
     drafter: DrafterTraits | None
+    tower: TowerTraits | None
 
 
 def choose_share(config: ModelConfig, settings: Settings, drafter: DrafterBuilder) -> Share:
@@ -81,7 +84,11 @@ def build_executor(
     end_phase("device")
     mesh, delta_net = mesh or Mesh(share.rank, share.tp, share.pp, share.dcp), share.narrow(config).delta_net
     states = delta_net.shape(dtype, drafter_builder.depth) if delta_net else None
-    layout = lay_out_pool(config, drafter_builder.attention(kv_dtype), sizes.block_size, kv_dtype, states, share)
+    vision = config.vision
+    image_bytes = vision.tower.outputs * config.hidden_size * dtype.itemsize if vision else 0
+    layout = lay_out_pool(
+        config, drafter_builder.attention(kv_dtype), sizes.block_size, kv_dtype, states, share, image_bytes
+    )
     budget, streams = Budget(sizes, config.max_positions, layout, device, mesh), Streams.on(device)
     offload = Offload(device, int(settings.cpu_offload_gb * GIB))
     taken, reading = ExitStack(), None
@@ -94,12 +101,14 @@ def build_executor(
         weights = Weights(config, budget.new_arena(), offload, dtype, quantization, kv_dtype)
         model = build_model(config, weights, share)
         drafter_builder.declare(model, budget.arenas[0], kv_dtype, settings.load_format == "dummy")
-        estimate, arena = budget.estimate(drafter_builder.depth), budget.new_arena()
+        tower = declare_tower(config, weights, share)
+        estimate, arena = budget.estimate(drafter_builder.depth, longest_unbroken(config)), budget.new_arena()
         taps = needs.hidden_layers, drafter_builder.taps
         runner = ModelRunner(model, weights, config, layout, estimate, *taps, adapters, arena, share, mesh)
         pipeline = Pipeline(runner, mesh, streams, estimate, arena) if share.pp > 1 else None
         head = Sampler(runner, estimate, settings.logprobs_mode, arena)
         drafter = drafter_builder.build(runner, head, layout.drafter, estimate, arena)
+        encoder = build_encoder(config, tower, runner, estimate, arena) if tower else None
         capacity = budget.settle(estimate)
         pool = budget.new_arena(needs.exportable_pool).empty((capacity.num_blocks, layout.page_size), kv_dtype)
     except torch.OutOfMemoryError:
@@ -107,13 +116,13 @@ def build_executor(
         raise StartupError(
             f"the model, its buffers and the KV pool do not fit in the {free / GIB:.1f} GiB that are free; lower "
             f"{slots}--kv-cache-memory-bytes, --max-num-seqs or --max-num-batched-tokens, or try --quantization fp8, "
-            "--cpu-offload-gb or more GPUs (--tensor-parallel-size)"
+            f"{'--language-model-only, ' if vision else ''}--cpu-offload-gb or more GPUs (--tensor-parallel-size)"
         ) from None
     for kv in (runner.context.kv, *(drafter.caches if drafter else ())):
         kv.pool = pool
     weights.report()
 
-    worker = Worker(runner, head, drafter, capacity)
+    worker = Worker(runner, head, drafter, encoder, capacity)
     # On a CPU, a second thread that did tensor work would keep a second OpenMP team. With more threads than cores, they
     # sleep between operations instead of spinning, which makes a step much slower.
     stream = streams.copy if device.type == "cuda" else streams.compute
@@ -137,7 +146,7 @@ def build_executor(
     taken.callback(executor.close)
     drafter_builder.fill(stream)
     cost = CostModel(config, dtype.itemsize, weights.bytes_per_weight, kv_dtype.itemsize)
-    built = Built(executor, cost, drafter_builder.traits(runner, capacity))
+    built = Built(executor, cost, drafter_builder.traits(runner, capacity), tower_traits(config, encoder, device))
     end_phase("memory")
     if settings.load_format == "dummy":
         store.randomize(settings.seed or 0)

@@ -12,7 +12,8 @@ Within a page, a group's part is [KV head, layer, K/V, token, head size]. Any ru
 
 A layer that reads an earlier layer's KV takes no room, and is in no group.
 
-Recurrent layers have no page table. A sequence's states fill the served model's part of a list of pages.
+Recurrent layers have no page table. A sequence's states fill the served model's part of a list of pages. So
+does a tower's output for an image.
 
 With several GPUs, every rank has the same page tables and page numbers, and keeps its own heads and layers in them.
 """
@@ -25,7 +26,7 @@ from typing import NamedTuple
 
 import torch
 
-from monoserve.core.cache import DRAFTER, AllTokens, CacheGroup, Policy, Recurrent, Window
+from monoserve.core.cache import DRAFTER, AllTokens, CacheGroup, Fixed, Policy, Recurrent, Window
 from monoserve.core.capacity import Capacity
 from monoserve.core.page_map import LayerKV, PageMap, States
 from monoserve.core.speculation import MAX_DEPTH
@@ -85,8 +86,12 @@ def lay_out_pool(
     dtype: torch.dtype,
     states: DeltaShape | None = None,
     share: Share = WHOLE,
+    image_token_bytes: int = 0,
 ) -> PoolLayout:
-    """The served model's part does not depend on the drafter. `states` has the heads of the share."""
+    """The served model's part does not depend on the drafter. `states` has the heads of the share.
+
+    `image_token_bytes` is the size of a tower's output for one token, if there is a tower.
+    """
     config, stage = share.narrow(whole), share.layers(whole.num_layers)
     held = {index for index, layer in enumerate(config.attention_layers) if layer in stage}
     delta_layers = config.delta_net.layers if config.delta_net else ()
@@ -110,6 +115,7 @@ def lay_out_pool(
             cells = states.value_heads * sum(layer in stage for layer in delta_layers)
             sizes = (recurrent.snapshot_pages, states.checkpoint_bytes), (recurrent.log_pages, states.log_bytes)
             served_size = max(served_size, *(ceil_div(cells, pages) * size // dtype.itemsize for pages, size in sizes))
+    served_size = max(served_size, image_token_bytes // dtype.itemsize)  # only a toy model's pages are smaller
     offsets, page_size = [], ceil_div(served_size, unit) * unit
     for need, layers in drafter_groups.items():
         offsets.append(page_size)
@@ -140,6 +146,8 @@ def lay_out_pool(
             served[layer] = at._replace(interleave=share.interleave)
     if recurrent:
         groups.append(CacheGroup("the delta net", recurrent, range(0)))
+    if image_token_bytes:
+        groups.append(CacheGroup("the tower", Fixed(served_size * dtype.itemsize // image_token_bytes), range(0)))
     drafting: dict[int, LayerPlace] = {}
     for offset, layers in zip(offsets, drafter_groups.values(), strict=True):
         groups.append(CacheGroup(DRAFTER, AllTokens(), range(1)))

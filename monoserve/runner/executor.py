@@ -6,6 +6,8 @@ A step that needs masks is queued in two halves. Its forward pass runs while the
 every later step that needs its tokens, is queued once the masks are there. So the device never waits for the host
 inside a kernel.
 
+A step's images are queued at once, ahead of any halves that wait. The tower shares no buffer with the passes.
+
 With several GPUs, each rank has an executor. That of rank 0 passes its calls on to the others, before it acts itself.
 """
 
@@ -15,12 +17,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from threading import Thread
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from monoserve.core.capacity import Capacity
-from monoserve.core.plan import Plan, StepResult
+from monoserve.core.plan import Encode, Plan, StepResult
 from monoserve.device.collectives import Mesh
 from monoserve.device.streams import Event, Streams
 from monoserve.observe.labels import label
@@ -60,6 +62,7 @@ class Launched:
     step: Step
     fences: Sequence[Event]
     masked: Sequence[int]  # the members whose masks are still to be written
+    images: Any = None  # as the encoder has staged them
     has_started: bool = False
     has_forward: bool = False  # its forward pass is queued
     received: Parcel | None = None  # from the stage before
@@ -151,12 +154,17 @@ class Executor:
             after = self._hand_over(plan, after, masked)
         worker, staging = self._worker, self._spare.pop() if self._spare else Staging(self.capacity, self.device)
         starts = list(itertools.accumulate(plan.num_tokens, initial=0))
-        worker.model.state.stage(plan, starts, masked, staging)
+        if plan.rows:
+            worker.model.state.stage(plan, starts, masked, staging)
         copies, is_adapted = worker.model.adapter_slots.admit(plan, self.control.adapters.packed)
         shows_drafts = bool(masked) and masked[0] < plan.drafting.members and not self._share.rank
         step = Step(plan, starts[-1], staging, worker.head.begin(plan), copies, is_adapted, shows_drafts)
-        self._unqueued.append(launched := Launched(step, after, masked))
-        self._queue_ready()
+        launched = Launched(step, after, masked)
+        if plan.encode:
+            self._queue_images(launched, plan.encode)
+        if plan.rows:
+            self._unqueued.append(launched)
+            self._queue_ready()
         return launched
 
     async def read_drafts(self, launched: Launched) -> list[list[int]]:
@@ -195,15 +203,23 @@ class Executor:
     def result(self, launched: Launched) -> StepResult:
         """Reads the result of a step that has been waited for."""
         self.others.check_alive()  # an aborted collective leaves garbage
-        self._spare.append(launched.step.staging)
+        if not launched.plan.rows:
+            self.discard(launched)
+            return StepResult(())
+        self._take_back(launched)
         if self._pipeline:  # now, or an EAGLE head's KV would be missing from pages that are cached or exported
             self._pipeline.adopt(self._pipeline.count_after(launched.plan), self._worker.adopt)
         return launched.step.head.result()
 
     def discard(self, launched: Launched) -> None:
         """Takes the place of `result` on the other ranks. Any thread may call it."""
-        self._spare.append(launched.step.staging)
+        self._take_back(launched)
         launched.step.head.discard()
+
+    def _take_back(self, launched: Launched) -> None:
+        self._spare.append(launched.step.staging)
+        if launched.images and self._worker.encoder:
+            self._worker.encoder.done(launched.images)
 
     # Pages and hidden states, which only connectors touch
 
@@ -225,6 +241,8 @@ class Executor:
         layers = model.num_layers * len(graphs) + len(model.hidden_layers)  # adapters double the launches
         if drafter:
             layers += (plan.drafting.depth + 1) * (drafter.num_layers + 1)
+        if encode := plan.encode:
+            layers += (encode.end_block - encode.first_block + 2) * sum(each.shape.tiles for each in encode.images)
         scored = plan.num_scored
         if self.device.type == "cpu":  # the twins loop over members, scored tokens, and groups of like length
             groups = {(count, -(-length // 16)) for count, length in zip(plan.num_tokens, lengths, strict=True)}
@@ -244,6 +262,14 @@ class Executor:
             if unqueued[0].masked:
                 return
             self._queue_head(unqueued.popleft())
+
+    def _queue_images(self, launched: Launched, encode: Encode) -> None:
+        compute, encoder = self._streams.compute, self._worker.encoder
+        for event in launched.fences:
+            compute.run(lambda: None, after=event)
+        if encoder:
+            launched.images = encoder.stage(encode)
+        launched.landed = compute.run(partial(self._worker.encode, launched.images))
 
     def _start(self, launched: Launched) -> None:
         """Queues what need not wait for the heads of the steps that this one lags behind."""

@@ -22,11 +22,13 @@ from monoserve.models.share import Share
 from monoserve.models.weights import Weights
 from monoserve.runner import buffers
 from monoserve.runner.cache_layout import PoolLayout
+from monoserve.runner.image_inputs import ImageRows
 from monoserve.runner.kv_buffers import allocate_kv, allocate_work, initialize_kv
 from monoserve.runner.state import DeviceState
 from monoserve_kernels.copy_rows import copy_rows
 from monoserve_kernels.delta_net.work import DeltaWork
 from monoserve_kernels.tails import advance_rows, read_tails, tail_width, write_tails
+from monoserve_kernels.vision.pages import ImagePages
 
 
 class ResidentAdapters:
@@ -72,7 +74,12 @@ class ModelRunner:
         self.num_layers, self.dtype, self.hidden_layers = config.num_layers, dtype, hidden_layers
         self.drafter_layers, self.share, self.layers = drafter_layers, share, share.layers(config.num_layers)
         self._model, self._mesh, config = model, mesh, share.narrow(config)
-        self.state = DeviceState(capacity, config.vocab_size, arena)
+        images = None
+        if (vision := config.vision) and (policy := capacity.fixed):
+            self._image_layout = policy.tokens_per_page, vision.tower.outputs
+            has_axes = any(spec.rope.mrope_section for spec in config.attention)
+            images = ImageRows(policy.tokens_per_page, vision.tower.token_grid if has_axes else None)
+        self.state = state = DeviceState(capacity, config.vocab_size, arena, images)
         self.tails = arena.empty((capacity.max_num_seqs, tail_width(capacity.max_depth)), torch.int32)
         shape = (capacity.max_num_batched_tokens, len(hidden_layers), config.hidden_size)
         # A second copy of the taps, so that it can leave for the host while the next step fills those.
@@ -93,7 +100,7 @@ class ModelRunner:
             stage=mesh.stage if share.tp > 1 else None,
             share=share,
         )
-        kv = allocate_kv(pool.served, capacity, dtype, self.state.batch, self.state.table, arena, self.state.shared)
+        kv = allocate_kv(pool.served, capacity, dtype, state.batch, state.table, arena, state.shared, state.images)
         if share.dcp > 1:
             heads, size = max(spec.heads for spec in config.attention), max(spec.head_size for spec in config.attention)
             kv.turns = Turns.allocate(mesh.turns, capacity.max_num_batched_tokens, heads, size, dtype, arena)
@@ -136,7 +143,12 @@ class ModelRunner:
             self._model, self.context = whole
 
     def forward(self, num_tokens: int, decoding: bool, adapted: bool = False) -> None:
-        self._forward(num_tokens, self.context, decoding, adapted)
+        takes_images = self.state.images and self.share.is_first and not decoding
+        context = replace(self.context, image_pages=self.image_pages) if takes_images else self.context
+        self._forward(num_tokens, context, decoding, adapted)
+
+    def image_pages(self) -> ImagePages:
+        return ImagePages(self.context.kv.pool.view(self.dtype), *self._image_layout)
 
     def forward_narrow(self, num_tokens: int, adapted: bool = False) -> None:
         """Runs the forward pass for members of at most `narrow_tokens` tokens."""

@@ -18,8 +18,18 @@ from monoserve.core.capacity import MAX_VERIFIED, Capacity
 from monoserve.core.plan import MAX_ARRIVING_TOKENS, NO_DRAFTS, Arrival, Drafting, Plan, SharedRun
 from monoserve.core.sampling import MAX_BAD_TOKENS, MAX_BIASES, MAX_STOP_TOKENS
 from monoserve.device.memory import Arena, host_empty
+from monoserve.runner.image_inputs import ImageRows
 from monoserve_kernels.delta_net.layout import DeltaRows
-from monoserve_kernels.state import FLOAT_FIELDS, MASKED, PENALIZED, Batch, Drafts, RequestTable, SharedPrefixes
+from monoserve_kernels.state import (
+    FLOAT_FIELDS,
+    MASKED,
+    PENALIZED,
+    Batch,
+    Drafts,
+    ImageInputs,
+    RequestTable,
+    SharedPrefixes,
+)
 
 # Members are sampled this many at a time, which bounds the memory for logits. A step's verified tokens are one slice.
 SLICE = MAX_VERIFIED
@@ -78,7 +88,7 @@ class Staging:
 
 
 class DeviceState:
-    def __init__(self, capacity: Capacity, vocab_size: int, arena: Arena) -> None:
+    def __init__(self, capacity: Capacity, vocab_size: int, arena: Arena, images: ImageRows | None = None) -> None:
         rows, tokens, tables = capacity.max_num_seqs, capacity.max_num_batched_tokens, len(capacity.policies)
         self._max_blocks = _aligned(-(-capacity.max_model_len // capacity.block_size))
         self._has_drafter = bool(capacity.max_depth)
@@ -114,6 +124,8 @@ class DeviceState:
             "recurrent.snapshot_at": (rows,),
             "restores": (rows * policy.snapshot_pages, 2),
         }
+        if images:
+            shapes |= {"images.size": (1,), "images.shifts": (rows,), "images.given": (5, _aligned(tokens))}
         starts = list(itertools.accumulate((_aligned(math.prod(shape)) for shape in shapes.values()), initial=0))
         self.buffer = arena.empty((starts[-1],), torch.int32)
         self._starts = dict(zip(shapes, starts, strict=False))
@@ -143,12 +155,17 @@ class DeviceState:
         # A drafter's own `num_computed`, and the host's part of the batch with which a draft model catches up.
         self.drafter_computed = view("drafter_computed")
         self.catch_up = {name: view(f"catch_up.{name}") for name in ("size", "rows", "starts")}
+        self.images, self._image_rows = None, images
+        if images:
+            given = view("images.given")
+            self.images = ImageInputs(view("images.size"), view("images.shifts"), given[0], given[1], given[2:])
         # What the last plan left on the device.
         self._members: tuple[tuple[int, ...], tuple[int, ...]] = ((), ())
         self._drafting = NO_DRAFTS
         self._runs: tuple[SharedRun, ...] = ()
         self._masked: set[int] = set()  # rows
         self._is_penalized = [False] * rows
+        self._has_images = False
 
     def clear(self) -> None:
         self.buffer.zero_()
@@ -185,6 +202,8 @@ class DeviceState:
             staging.write(self._at("table.pages", new.table) + new.row * self._max_blocks + new.first_block, new.pages)
         if self._policy.snapshot_pages and (plan.arrivals or plan.snapshots):
             self._stage_states(plan, staging)
+        if self._image_rows and (plan.arrivals or plan.image_chunks or self._has_images):
+            self._stage_images(self._image_rows, plan, starts, staging)
         done = 0
         for span in plan.prompt_spans:
             first, count = starts[span.member] + span.offset, len(span.targets)
@@ -233,6 +252,16 @@ class DeviceState:
             staging.write(self._at("recurrent.snapshot_pages", snapshot.row), snapshot.pages)
             positions[snapshot.row] = snapshot.num_tokens
         staging.write_each([self._at("recurrent.snapshot_at", row) for row in positions], list(positions.values()))
+
+    def _stage_images(self, rows: ImageRows, plan: Plan, starts: Sequence[int], staging: Staging) -> None:
+        for arrival in plan.arrivals:
+            staging.write_one(self._at("images.shifts", arrival.row), rows.arrive(arrival))
+        if not (plan.image_chunks or self._has_images):
+            return
+        given, self._has_images = rows.of_step(plan, starts), bool(plan.image_chunks)
+        staging.write_one(self._at("images.size"), given.shape[1])
+        for index, values in enumerate(given):
+            staging.write(self._at("images.given", index), values.data)
 
     def _stage_arrival(self, arrival: Arrival, staging: Staging) -> None:
         row, sampling = arrival.row, arrival.sampling

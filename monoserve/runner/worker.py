@@ -1,16 +1,17 @@
 """One device's work in a step, from top to bottom, and the graphs that it replays.
 
-`begin`, `forward` and `run_head` run on the compute stream, and `download` on the copy stream. None of them waits for
+`encode`, `begin`, `forward` and `run_head` run on the compute stream, and `download` on the copy stream. None waits for
 the device. Every kernel is compiled at start-up, so that no request waits for that.
 
-With several GPUs, only the last stage runs the head, and only rank 0 drafts and downloads.
+With several GPUs, only the first stage encodes images, only the last runs the head, and only rank 0 drafts and
+downloads.
 """
 
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,6 +23,7 @@ from monoserve.core.plan import Plan
 from monoserve.device.memory import GIB, copy_across
 from monoserve.device.pinned import HostArray
 from monoserve.observe.labels import label
+from monoserve.runner.encoder import ImageEncoder
 from monoserve.runner.graphs import Graphed
 from monoserve.runner.head import Head, HeadStep
 from monoserve.runner.model_runner import ModelRunner
@@ -55,8 +57,10 @@ class _Graphs(NamedTuple):
 
 
 class Worker:
-    def __init__(self, model: ModelRunner, head: Head, drafter: Drafter | None, capacity: Capacity) -> None:
-        self.model, self.head, self.drafter = model, head, drafter
+    def __init__(
+        self, model: ModelRunner, head: Head, drafter: Drafter | None, encoder: ImageEncoder | None, capacity: Capacity
+    ) -> None:
+        self.model, self.head, self.drafter, self.encoder = model, head, drafter, encoder
         self.device = model.logits.device
         self._share = share = model.share
         self.hidden_pool = None if model.hidden is None or share.rank else _pin_hidden_pool(model.hidden)
@@ -81,6 +85,11 @@ class Worker:
         }
 
     # A step
+
+    def encode(self, staged: Any) -> None:
+        if self.encoder:
+            with label("compute: images"):
+                self.encoder.run(staged)
 
     def begin(self, step: Step) -> None:
         """Applies the plan's changes to the device's state, and drafts."""
@@ -109,7 +118,7 @@ class Worker:
         with label("compute: forward"):
             for slot, packed in step.adapter_copies.items():
                 copy_across(self.model.adapter_weights[slot], packed)
-            if plan.shared:  # only this graph has wide tiles
+            if plan.shared or plan.image_chunks:  # only this graph has wide tiles, and takes a tower's output
                 graphs.forward(num_tokens)
             elif num_tokens == len(plan.rows):
                 graphs.decode(num_tokens)
@@ -169,8 +178,8 @@ class Worker:
     def initialize(self) -> None:
         """Sets the buffers up. They hold garbage before this, and no sequence has a row."""
         self.model.initialize()
-        if self.drafter:
-            self.drafter.initialize()
+        for part in filter(None, (self.drafter, self.encoder)):
+            part.initialize()
 
     def compile(self, staging: Staging) -> None:
         buffer = self.model.state.buffer
@@ -220,7 +229,8 @@ class Worker:
     def _all_graphs(self) -> list[Graphed]:
         own = [graphed for graphs in self.graphs.values() for graphed in graphs]
         head = self.head.graphs if self._share.is_last else ()
-        return [*own, self._share_tails, *head, *(self.drafter.graphs if self.drafter else ())]
+        others = [graphed for part in (self.drafter, self.encoder) if part for graphed in part.graphs]
+        return [*own, self._share_tails, *head, *others]
 
 
 def _pin_hidden_pool(hidden: Tensor) -> HostArray:

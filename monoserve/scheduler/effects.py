@@ -1,9 +1,10 @@
 """What the scheduler asks of the engine. Every call that changes the scheduler returns a list of these, in order."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from monoserve.core.cache import BlockKey, Kind
+from monoserve.core.images import Image
 from monoserve.core.outputs import FinishReason
 from monoserve.scheduler.hidden_ring import HiddenSpan
 from monoserve.scheduler.sequence import Sequence
@@ -64,8 +65,16 @@ class HiddenStates(NamedTuple):
     spans: list[tuple[Sequence, HiddenSpan]]
 
 
+class Decode(NamedTuple):
+    """Make this image's pixels, and then call `Scheduler.finish_decode`, exactly once."""
+
+    sequence: Sequence
+    image: Image
+    output: Any  # the `TowerOutput` that waits for them; its module imports this one
+
+
 class Starved:
     """Requests wait for nothing but pages that connectors hold."""
 
 
-Effect = Deliver | PagesChanged | PoolMoved | Load | Export | HiddenStates | Starved
+Effect = Deliver | PagesChanged | PoolMoved | Load | Export | HiddenStates | Decode | Starved

@@ -7,6 +7,9 @@ from monoserve.core.plan import (
     Arrival,
     Capture,
     Drafting,
+    Encode,
+    ImageChunk,
+    ImageLayout,
     PageWrite,
     Plan,
     PromptSpan,
@@ -32,7 +35,9 @@ class PlanBuilder:
     shared: tuple[SharedRun, ...] = ()
     snapshots: list[Snapshot] = field(default_factory=list)
     lag: int = 0
-    restored: list[int] = field(default_factory=list)  # the snapshots that the step copies from, and so holds
+    encode: Encode | None = None
+    image_chunks: list[ImageChunk] = field(default_factory=list)
+    held: list[int] = field(default_factory=list)  # the snapshots that the step copies from, and the tower's output
     run: Run | None = None  # the part of the hidden-state ring that the step holds
     hidden_spans: list[tuple[Sequence, HiddenSpan]] = field(default_factory=list)
 
@@ -64,9 +69,10 @@ class PlanBuilder:
                 adapter_slot=sequence.adapter_slot,
                 state_pages=tuple(state),
                 restores=tuple(restores),
+                images=[ImageLayout(it.shape, [(run.start, run.stop) for run in runs]) for it, runs in request.images],
             )
         )
-        self.restored += restores
+        self.held += restores
         for index, table in enumerate(tables):
             self.page_writes.append(PageWrite(row, index, table.first, tuple(table.pages)))
         self.add(sequence, count)
@@ -102,6 +108,8 @@ class PlanBuilder:
             capture.planned += end - start
 
     def build(self) -> Plan:
+        if not self.members:
+            return Plan(rows=(), num_tokens=(), encode=self.encode)
         return Plan(
             rows=tuple([sequence.row for sequence in self.members]),
             num_tokens=tuple(self.num_tokens),
@@ -113,4 +121,6 @@ class PlanBuilder:
             shared=self.shared,
             snapshots=tuple(self.snapshots),
             lag=self.lag,
+            encode=self.encode,
+            image_chunks=tuple(self.image_chunks),
         )

@@ -4,14 +4,17 @@
 - The pool holds any one request, so the first in order can always finish, by preempting the others. Pages that
   connectors hold can only delay that, since each such hold has a deadline.
 - While the hidden-state ring has no room for a step, the sequences that want hidden states pause, and the others go on.
+- A prefill stops before an image that the tower has not encoded, and later prompts pass it meanwhile.
 """
 
 from collections.abc import Iterable, Iterator
 
 from monoserve.core.capacity import Capacity
+from monoserve.core.plan import PageWrite
 from monoserve.scheduler.admitter import Admitter
 from monoserve.scheduler.cache.manager import CacheManager
 from monoserve.scheduler.effects import Effect
+from monoserve.scheduler.encodes import EncodePlanner, TowerTraits
 from monoserve.scheduler.hidden_ring import HiddenStateRing
 from monoserve.scheduler.micro_batches import MicroBatches
 from monoserve.scheduler.plan_builder import PlanBuilder
@@ -32,6 +35,7 @@ class Planner:
         cache: CacheManager,
         ring: HiddenStateRing | None,
         speculation: Speculation | None,
+        tower: TowerTraits | None,
         effects: list[Effect],
     ) -> None:
         self.is_throttled = False  # the last plan found no room in the ring
@@ -41,6 +45,12 @@ class Planner:
         self._ring, self._speculation = ring, speculation
         self._admitter = Admitter(capacity.block_size, table, cache, effects)
         self._micro_batches = MicroBatches(capacity.num_stages) if capacity.num_stages > 1 else None
+        self._encodes = EncodePlanner(tower, cache.images, cache.pool, effects) if tower and cache.images else None
+        self._unsent_writes: list[PageWrite] = []  # of a plan that had no members
+
+    @property
+    def awaits_pixels(self) -> bool:
+        return bool(self._encodes and self._encodes.awaits_pixels)
 
     @property
     def is_exhausted(self) -> bool:
@@ -48,9 +58,14 @@ class Planner:
         return self._may_admit and not self._admitter.is_cut_short
 
     def plan(self, in_flight: int) -> PlanBuilder:
-        """Returns a plan with no members if nothing can run."""
+        """Returns a plan with no members and no images if nothing can run. `in_flight` counts steps with members."""
         table, builder = self._table, PlanBuilder(self._capacity.max_num_batched_tokens)
         self.is_throttled = self._ring is not None and not self._ring.has_room
+        if self._unsent_writes:
+            rows = {sequence.row for sequence in table.running}
+            builder.page_writes += [write for write in self._unsent_writes if write.row in rows]
+        if self._encodes:
+            self._encodes.begin_plan()
         batches = self._micro_batches
         running = self._without_resting(batches, in_flight) if batches else table.running
         decoding, prefilling = self._sort_running(builder, running)
@@ -69,6 +84,7 @@ class Planner:
         if self._ring:
             builder.add_capture(self._ring)
         self._is_queue_stuck = has_room and bool(table.waiting)
+        self._unsent_writes = [] if builder.members else builder.page_writes
         if builder.members:
             if batches:
                 batches.planned(builder.members)
@@ -78,10 +94,7 @@ class Planner:
         return builder
 
     def _without_resting(self, batches: MicroBatches, in_flight: int) -> Iterator[Sequence]:
-        """Leaves out the decoding sequences that belong to another step of the pipeline.
-
-        They must get no page now, since a plan without members is dropped, and its page writes with it.
-        """
+        """Leaves out the decoding sequences that belong to another step of the pipeline."""
         table, is_throttled = self._table, self.is_throttled
         able = [each for each in table.running if not (is_throttled and each.lacks_hidden_states)]
         decoding = [each for each in able if each.num_pending == 1]
@@ -90,25 +103,28 @@ class Planner:
         return (each for each in table.running if each not in resting)
 
     def _sort_running(self, builder: PlanBuilder, running: Iterable[Sequence]) -> tuple[list[Sequence], list[Sequence]]:
-        """Returns the sequences with one pending token and those with several. Each has a page for its next token."""
+        """Returns the sequences with one pending token and those with several. Each has pages for its least chunk."""
         decoding: list[Sequence] = []
         prefilling: list[Sequence] = []
         is_short, preemptions, is_throttled = False, self._table.num_preemptions, self.is_throttled
         for sequence in running:  # a preemption takes from the end, which only ends this loop sooner
             if count := 0 if is_throttled and sequence.lacks_hidden_states else sequence.num_pending:
-                if sequence.num_planned < sequence.num_reserved or self._grow(sequence, builder):
+                end = sequence.num_planned + 1
+                if end <= sequence.images_end and self._capacity.max_unbroken:
+                    end = sequence.unbroken_run(end - 1).stop
+                if end <= sequence.num_reserved or self._grow(sequence, end, builder):
                     (decoding if count == 1 else prefilling).append(sequence)
                 else:
                     is_short = True
         self._may_admit = not is_short and preemptions == self._table.num_preemptions
         return decoding, prefilling
 
-    def _grow(self, sequence: Sequence, builder: PlanBuilder) -> bool:
-        """Reserves pages for the sequence's next token, by preempting the last in order if it must."""
-        while not self._cache.reserve(sequence, sequence.num_planned + 1, builder.page_writes):
+    def _grow(self, sequence: Sequence, num_tokens: int, builder: PlanBuilder) -> bool:
+        """Reserves pages for this many of the sequence's tokens, by preempting the last in order if it must."""
+        while not self._cache.reserve(sequence, num_tokens, builder.page_writes):
             if self._table.num_leaving:  # pages are on their way back, so one more victim could be one too many
                 return False
-            if sequence.num_planned >= self._cache.max_reserved(sequence):  # its window moves when a step lands
+            if num_tokens > self._cache.max_reserved(sequence):  # its window moves when a step lands
                 return False
             self._table.preempt(self._table.running[-1])
             if sequence.state is not State.RUNNING:
@@ -128,6 +144,8 @@ class Planner:
         turns = sorted([(self._turn_of(sequence), sequence) for sequence in prefilling], reverse=True)
         arriving: list[tuple[Sequence, int]] = []
         is_passed, num_decoded = False, sum(builder.num_tokens)
+        if self._encodes:
+            self._encodes.go_on(room.tower_s)
         while room.tokens:
             if self._may_admit and (sequence := self._admitter.admit_next(turns[-1][0] if turns else None)):
                 is_passed, is_new = True, True
@@ -136,26 +154,44 @@ class Planner:
                 is_new = sequence.state is State.LOADING
             else:
                 break
-            if is_new:
-                self._table.start(sequence)
-                arriving.append((sequence, count := self._take_chunk(builder, room, sequence)))
-            else:
+            if not is_new:
                 if is_passed:  # whoever has passed this prefill must not wait for a long step of it
                     room.shorten()
                 self._cache.reserve(sequence, sequence.num_tokens, builder.page_writes)  # for its sliding windows
-                builder.add(sequence, count := self._take_chunk(builder, room, sequence))
+            if not (count := self._take_chunk(builder, room, sequence)):
+                if is_new:
+                    self._table.postpone(sequence)
+                continue
+            if is_new:
+                self._table.start(sequence)
+                arriving.append((sequence, count))
+            else:
+                self._note_images(builder, sequence, count)
+                builder.add(sequence, count)
             sequence.waits_since += count + num_decoded
         for sequence, count in arriving:
             state = self._cache.states.start(sequence) if self._cache.states else ([], [])
+            self._note_images(builder, sequence, count)
             builder.add_arrival(sequence, count, self._cache.page_tables(sequence), *state)
+        if self._encodes:
+            self._encodes.end_plan(builder)
 
     def _take_chunk(self, builder: PlanBuilder, room: Room, sequence: Sequence) -> int:
-        """Returns how many tokens of a prefill the step gets, and plans the snapshot that they pass."""
-        if not (states := self._cache.states):
-            return room.take(sequence, sequence.num_pending)
-        count = room.take(sequence, states.max_chunk(sequence))
-        builder.snapshots += states.plan_chunk(sequence, count)
+        """Returns how many tokens of a prefill the step gets, and plans the images and the snapshot that they pass."""
+        states, has_images = self._cache.states, sequence.num_planned < sequence.images_end
+        most = states.max_chunk(sequence) if states else sequence.num_pending
+        if has_images:
+            assert self._encodes
+            if not (most := min(most, self._encodes.reach(sequence, room.tokens, room.tower_s))):
+                return 0
+        count = room.take(sequence, most, keeps_images_whole=has_images and self._capacity.max_unbroken > 0)
+        if states and count:
+            builder.snapshots += states.plan_chunk(sequence, count)
         return count
+
+    def _note_images(self, builder: PlanBuilder, sequence: Sequence, count: int) -> None:
+        if self._encodes and sequence.num_planned < sequence.images_end:
+            builder.image_chunks.append(self._encodes.chunk_of(sequence, len(builder.members), count))
 
     def _turn_of(self, sequence: Sequence) -> Turn:
         """A leader goes at the turn of its followers if that is earlier, since they cannot go without it."""

@@ -30,7 +30,7 @@ class Room:
     def __init__(self, times: StepTimes, builder: PlanBuilder, block_size: int, backlog: int) -> None:
         self.tokens, decoding, taken = builder.budget, builder.members, sum(builder.num_tokens)
         self._times, self._taken, self._least = times, taken, taken + TILE
-        self._spent_s, self._is_shortened = 0.0, False
+        self._spent_s, self._is_shortened, self._budget = 0.0, False, builder.budget
         plain_s = times.of_step(StepShape(1, 0, 0))
         self._limit_s = max(_LONGEST_S, _LONGEST_STEPS * plain_s)
         if decoding:
@@ -41,14 +41,20 @@ class Room:
         if decoding:
             self._limit_s = max(self._share_s, min(times.of_chunk(0, 1) * backlog / _BACKLOG_STEPS, self._limit_s))
 
+    @property
+    def tower_s(self) -> float:
+        """The time that the tower gets besides."""
+        return max(self._limit_s, _PROMPT_SHARE_S)
+
     def shorten(self) -> None:
         """Leaves prefills only their least share of the step."""
         self._is_shortened = True
 
-    def take(self, sequence: Sequence, most: int) -> int:
+    def take(self, sequence: Sequence, most: int, keeps_images_whole: bool = False) -> int:
         """Returns how many of a sequence's next `most` tokens have pages and fit, and counts them as taken."""
         start, of_chunk = sequence.num_planned, self._times.of_chunk
-        count = min(most, sequence.num_reserved - start, self.tokens)
+        most = min(most, sequence.num_reserved - start)
+        count = min(most, self.tokens)
         if (seconds := of_chunk(start, count)) > (left_s := self._limit_for(sequence) - self._spent_s):
             sizes = range(
                 -(-max(self._least, self._taken + 1) // TILE) * TILE - self._taken, self.tokens + 2 * TILE, TILE
@@ -56,9 +62,18 @@ class Room:
             fitting = bisect.bisect_right(sizes, left_s, key=lambda size: of_chunk(start, size))
             self.tokens = min(self.tokens, sizes[max(fitting - 1, 0)])
             count, self._spent_s = min(count, self.tokens), -math.inf  # from here on, only tokens count
+        if keeps_images_whole and count:
+            run = sequence.unbroken_run(start + count - 1)
+            if run.stop - start <= min(most, self._budget):  # the step may then run over its time
+                count = run.stop - start
+            else:
+                count = max(run.start - start, 0)
+                if run.stop - start <= most:  # later prompts must not take the tokens that it waits for
+                    self.tokens = 0
         self._spent_s += seconds
         self._taken += count
-        self.tokens -= count
+        self._budget -= count
+        self.tokens = max(self.tokens - count, 0)
         return count
 
     def _limit_for(self, sequence: Sequence) -> float:

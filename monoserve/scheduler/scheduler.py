@@ -17,7 +17,8 @@ from monoserve.core.request import Request
 from monoserve.core.settings import SchedulerSettings
 from monoserve.scheduler.cache.manager import CacheManager, TierLookup
 from monoserve.scheduler.committer import Committer
-from monoserve.scheduler.effects import Deliver, Effect, HiddenStates, Load, PoolMoved, Starved
+from monoserve.scheduler.effects import Decode, Deliver, Effect, HiddenStates, Load, PoolMoved, Starved
+from monoserve.scheduler.encodes import TowerTraits
 from monoserve.scheduler.hidden_ring import HiddenSpan, HiddenStateRing
 from monoserve.scheduler.plan_builder import PlanBuilder
 from monoserve.scheduler.planner import Planner
@@ -37,6 +38,7 @@ class Scheduler:
         adapter_slots: int = 0,
         drafter: DrafterTraits | None = None,
         tier_lookup: TierLookup | None = None,
+        tower: TowerTraits | None = None,
     ) -> None:
         self._effects: list[Effect] = []  # of the call that is under way
         self.cache = CacheManager(capacity, settings.enable_prefix_caching, tier_lookup, self._effects)
@@ -44,9 +46,12 @@ class Scheduler:
         self.speculation = Speculation(drafter, times, capacity, self.cache) if drafter else None
         self.table = SequenceTable(capacity, self.cache, settings, adapter_slots)
         self.in_flight: deque[PlanBuilder] = deque()  # the oldest first
-        self._planner = Planner(capacity, times, self.table, self.cache, self.ring, self.speculation, self._effects)
+        parts = self.table, self.cache, self.ring, self.speculation
+        self._planner = Planner(capacity, times, *parts, tower, self._effects)
         self._committer = Committer(self.table, self.cache, capacity.block_size, self.speculation, self._effects)
-        self._is_blocked = False  # the last plan found that all wait for connectors, and nothing has changed since
+        self._is_blocked = (
+            False  # the last plan found that all wait for connectors or pixels, and nothing has changed since
+        )
         self._has_tiers, self._num_moves = tier_lookup is not None, 0
 
     @property
@@ -57,27 +62,28 @@ class Scheduler:
     @property
     def is_starved(self) -> bool:
         """True if sequences wait, none holds a page, and yet there are too few pages."""
-        return self._is_blocked and not self.table.loading and not self._planner.is_throttled
+        planner = self._planner
+        return self._is_blocked and not (self.table.loading or planner.is_throttled or planner.awaits_pixels)
 
     # Steps
 
     def plan(self) -> tuple[Plan | None, list[Effect]]:
         """The plan is None if nothing can run until a step is committed, a request is added or a connector acts."""
         planner = self._planner
-        builder, effects = planner.plan(len(self.in_flight)), self._changed()
-        if builder.members:
+        builder, effects = planner.plan(sum([bool(step.members) for step in self.in_flight])), self._changed()
+        if builder.members or builder.encode:
             self.in_flight.append(builder)
             return builder.build(), effects
         is_idle = not self.in_flight and planner.is_exhausted
-        self._is_blocked = is_idle and bool(self.table.waiting or planner.is_throttled)
+        self._is_blocked = is_idle and bool(self.table.waiting or planner.is_throttled or planner.awaits_pixels)
         return None, [*effects, Starved()] if self.is_starved else effects
 
     def commit(self, result: StepResult) -> list[Effect]:
         """Takes the result of the oldest step in flight."""
         step = self.in_flight.popleft()
         self._effects.append(self._committer.commit(step, result))
-        if step.restored:
-            self.cache.pool.release(step.restored)
+        if step.held:
+            self.cache.pool.release(step.held)
         if step.run:
             step.run.holders = len(step.hidden_spans)  # the step's own hold passes to its spans
             self._effects.append(HiddenStates(step.hidden_spans))
@@ -94,6 +100,11 @@ class Scheduler:
 
     def end(self, sequence: Sequence) -> list[Effect]:
         self.table.end(sequence)
+        return self._changed()
+
+    def finish_decode(self, decode: Decode, pixels: bytes | None) -> list[Effect]:
+        """Without pixels, the next sequence that has this image asks for them again, so end the one that asked."""
+        decode.output.pixels, decode.output.is_decoding = None if decode.output.is_encoded else pixels, False
         return self._changed()
 
     def hold(self, sequences: Iterable[Sequence]) -> list[Effect]:

@@ -22,7 +22,7 @@ class State(Enum):
     WAITING = auto()
     HELD = auto()  # waiting, but not to be admitted
     REMOTE_LOOKUP = auto()  # outside the queue, while a connector finds out whether its KV can be loaded
-    LOADING = auto()  # it has its row and pages, and a connector fills some of the pages
+    LOADING = auto()  # it has its row and pages, and awaits a connector that fills some of them, or the tower
     RUNNING = auto()
     PREEMPTED = auto()  # it keeps its row, and takes the tokens that come, until its steps in flight have landed
     DRAINING = auto()  # ended; it keeps its row until its steps in flight have landed, and their tokens are dropped
@@ -34,7 +34,7 @@ NEXT = {
     State.HELD: {State.WAITING, State.DONE},
     State.REMOTE_LOOKUP: {State.WAITING, State.DONE},
     State.LOADING: {State.WAITING, State.RUNNING, State.DONE},
-    State.RUNNING: {State.PREEMPTED, State.DRAINING},
+    State.RUNNING: {State.PREEMPTED, State.DRAINING, State.LOADING},  # the last only before its first step
     State.PREEMPTED: {State.WAITING, State.DRAINING},
     State.DRAINING: {State.DONE},
     State.DONE: set[State](),
@@ -94,7 +94,7 @@ class Sequence:
         *("waits_since", "turn", "num_uncached", "snapshot_blocks"),
         *("source", "exports_prompt", "capture"),
         *("row", "adapter_slot", "num_computed", "num_planned", "num_reserved", "steps_in_flight", "drafts"),
-        "last_step",
+        *("last_step", "images_end"),
     )
 
     def __init__(self, request: Request, order: tuple[int, int], clock: int, block_size: int) -> None:
@@ -102,6 +102,7 @@ class Sequence:
         self.order = order  # its priority and its number of arrival; the lower is preempted last
         self.adapter_digest, self.stop_tokens = request.adapter_digest, request.stop_tokens
         self.last_position = len(request.prompt) + request.max_tokens - 1  # that token is never fed back
+        self.images_end = request.images[-1].end if request.images else 0
         self.state = State.WAITING
 
         self.output: list[int] = []
@@ -142,6 +143,11 @@ class Sequence:
         """Fixes the count of prefix hits, unless the sequence has run before."""
         if self.num_cached is None:
             self.num_cached = self.hits.cached + self.hits.loaded * self.hits.is_from_tiers
+
+    def unbroken_run(self, position: int) -> range:
+        """Returns the run of an image's tokens that has this position, or else that position alone."""
+        runs = (run for each in self.request.images for run in each.runs if position in run)
+        return next(runs, range(position, position + 1))
 
     @property
     def is_ranked(self) -> bool:

@@ -105,6 +105,13 @@ class SequenceTable:
         if loads:
             self.loading.add(sequence)
 
+    def postpone(self, sequence: Sequence) -> None:
+        """Has a sequence that has just taken its row wait among the loaded ones, since the step has no token for it."""
+        if sequence.state is State.RUNNING:
+            sequence.move(State.LOADING)
+            self.loading.add(sequence)
+            self.loaded.append(sequence)
+
     def start(self, sequence: Sequence) -> None:
         if sequence.state is State.LOADING:
             self.loaded.remove(sequence)

@@ -1,6 +1,7 @@
 """The scheduler with a pretend device and pretend connectors, which keep their own KV and so notice a misused page.
 
-The device sees nothing but plans. A token's KV is its page table, its salt and adapter, and all tokens up to it.
+The device sees nothing but plans. A token's KV is its page table, its salt and adapter, and all tokens and images up
+to it.
 """
 
 import collections
@@ -52,7 +53,8 @@ def make_request(prompt, max_tokens=4, scored=False, **fields):
 
 
 def kv_of(request, table, tokens):
-    return table, request.cache_salt, request.adapter_digest, list(tokens)
+    images = [(each.image.digest, each.runs) for each in request.images if each.start < len(tokens)]
+    return table, request.cache_salt, request.adapter_digest, list(tokens), images
 
 
 def first_seen(policy, position):
@@ -75,6 +77,8 @@ class Row:
 
 
 class Harness:
+    tower, more_groups, max_unbroken = None, (), 0
+
     def __init__(
         self,
         blocks=8,
@@ -97,12 +101,14 @@ class Harness:
         groups = tuple(
             CacheGroup(str(i), policy, range(i, i + (policy != self.recurrent))) for i, policy in enumerate(policies)
         )
-        capacity = Capacity(2 * blocks * BLOCK, 0, BLOCK, seqs, budget, 20, depth, groups)
+        capacity = Capacity(2 * blocks * BLOCK, 0, BLOCK, seqs, budget, 20, depth, groups + self.more_groups)
+        capacity = dataclasses.replace(capacity, max_unbroken=self.max_unbroken)
         policies = capacity.policies
         capacity = dataclasses.replace(capacity, num_blocks=blocks * len(policies) + capacity.state_pages)
         self.capacity, self.policies = dataclasses.replace(capacity, max_model_len=capacity.longest_context), policies
         lookup = self.count_in_tier if has_tier else None
-        self.scheduler = Scheduler(self.capacity, SchedulerSettings(**options), times, captures, slots, drafter, lookup)
+        settings = SchedulerSettings(**options)
+        self.scheduler = Scheduler(self.capacity, settings, times, captures, slots, drafter, lookup, self.tower)
         self.pool = self.scheduler.cache.pool
         self.num_slots, self.sequences, self.in_flight = slots, [], collections.deque()
         self.delivered, self.finished, self.aborted = collections.defaultdict(list), {}, set()
@@ -128,10 +134,14 @@ class Harness:
     def state_pages_of(self, sequence):
         return self.scheduler.cache.states.pages_of(sequence) if self.recurrent else []
 
+    def image_holds(self):
+        return []
+
     def plan(self):
         plan, effects = self.scheduler.plan()
         if plan:
-            assert 0 < min(plan.num_tokens) <= sum(plan.num_tokens) <= self.capacity.max_num_batched_tokens
+            assert (plan.rows or plan.encode) and all(count > 0 for count in plan.num_tokens)
+            assert sum(plan.num_tokens) <= self.capacity.max_num_batched_tokens
             assert len(set(plan.rows)) == len(plan.rows)
             owners = {sequence.row: sequence for sequence in self.sequences}
             self.in_flight.append((plan, [(owners[row], row, self.pages_of(owners[row])) for row in plan.rows]))

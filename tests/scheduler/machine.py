@@ -48,6 +48,9 @@ class SchedulerMachine(RuleBasedStateMachine):
     def live(self, *states):
         return [sequence for sequence in self.harness.sequences if sequence.state in states]
 
+    def with_images(self, request, data):
+        return request
+
     @rule(
         data=st.data(),
         fork=st.integers(0, 12),
@@ -63,6 +66,7 @@ class SchedulerMachine(RuleBasedStateMachine):
         limit = self.harness.capacity.max_model_len
         prompt = [1 if i < fork else 2 for i in range(data.draw(st.integers(1, limit)))]
         request = make_request(prompt, limit - len(prompt) - data.draw(st.integers(0, limit - len(prompt))), **fields)
+        request = self.with_images(request, data)
         self.harness.add(request, looks_up=connector not in (None, "keeps"), copies=copies)
         for sequence in self.harness.sequences[-copies:]:
             if connector == "keeps":
@@ -157,13 +161,14 @@ class SchedulerMachine(RuleBasedStateMachine):
         held.update(itertools.chain(*self.harness.holds))
         held.update(page for each in self.harness.sequences for page in self.harness.state_pages_of(each))
         held.update(page for plan, _ in self.harness.in_flight for each in plan.arrivals for page in each.restores)
+        held.update(self.harness.image_holds())
         assert sorted([*held, *pool.free, *pool.cached, *pool.spare]) == list(range(len(pool.holders)))
         assert pool.holders == [held[page] for page in range(len(pool.holders))]
         assert pool.tainted <= held.keys()
 
     @invariant()
     def the_effects_tell_what_is_cached(self):
-        assert self.harness.cached == set(self.harness.pool.by_hash)
+        assert self.harness.cached == {key for key in self.harness.pool.by_hash if len(key) != 36}  # not of an image
 
     @invariant()
     def no_sequence_holds_more_than_its_share_or_a_page_far_behind_its_window(self):

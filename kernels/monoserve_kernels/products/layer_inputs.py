@@ -20,6 +20,8 @@ def _blend_inputs(
     tokens: Pointer,
     scale: Value,
     out: Pointer,
+    places: Pointer,
+    PADDING: tl.constexpr,
     HALF_ROOT: tl.constexpr,
     LAYERS: tl.constexpr,
     LAYER_STRIDE: tl.constexpr,
@@ -32,13 +34,24 @@ def _blend_inputs(
     gain = gain_of(tl.load(norm.weight + column, mask=inside, other=0.0), norm)
     wait_for_previous()
     token = tl.load(tokens + row).to(tl.int64)
+    if places is not None:
+        token = tl.where(tl.load(places + row) >= 0, PADDING, token)
     own = tl.load(table + (token * LAYERS + layer) * WIDTH + column, mask=inside, other=0.0).to(tl.float32)
     values = tl.load(projected + (row * LAYERS + layer) * WIDTH + column, mask=inside, other=0.0).to(tl.float32)
     values *= tl.rsqrt(tl.sum(values * values) / WIDTH + norm.eps) * gain
     tl.store(out + layer * LAYER_STRIDE + row * WIDTH + column, (values + scale * own) * HALF_ROOT, mask=inside)
 
 
-def _launch(projected: Tensor, norm: Norm, table: Tensor, tokens: Tensor, scale: float, out: Tensor) -> None:
+def _launch(
+    projected: Tensor,
+    norm: Norm,
+    table: Tensor,
+    tokens: Tensor,
+    scale: float,
+    out: Tensor,
+    places: Tensor | None = None,
+    padding: int = 0,
+) -> None:
     layers, count, width = out.shape
     launch(
         _blend_inputs,
@@ -49,6 +62,8 @@ def _launch(projected: Tensor, norm: Norm, table: Tensor, tokens: Tensor, scale:
         tokens=tokens,
         scale=scale,
         out=out,
+        places=places,
+        PADDING=padding,
         HALF_ROOT=_HALF_ROOT,
         LAYERS=layers,
         LAYER_STRIDE=out.stride(0),
@@ -58,13 +73,25 @@ def _launch(projected: Tensor, norm: Norm, table: Tensor, tokens: Tensor, scale:
     )
 
 
-def _twin(projected: Tensor, norm: Norm, table: Tensor, tokens: Tensor, scale: float, out: Tensor) -> None:
+def _twin(
+    projected: Tensor,
+    norm: Norm,
+    table: Tensor,
+    tokens: Tensor,
+    scale: float,
+    out: Tensor,
+    places: Tensor | None = None,
+    padding: int = 0,
+) -> None:
     """Writes (norm(projected) + scale * table[tokens]) / sqrt(2) to `out`. Each layer's part is normalised alone.
 
     projected: [tokens, layers * width]
     table: [vocabulary, layers * width]
     out: [layers, tokens, width]
+    places: as in `ImageInputs`; the token of an image counts as the token `padding`
     """
+    if places is not None:
+        tokens = tokens.masked_fill(places[: len(tokens)] >= 0, padding)
     own, values = (each.float().unflatten(1, (len(out), -1)) for each in (table[tokens], projected))
     out.copy_(((normalized(values, *norm) + scale * own) * _HALF_ROOT).transpose(0, 1))
 

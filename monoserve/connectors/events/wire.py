@@ -64,10 +64,14 @@ class EventEncoder:
             "lora_id": number,
             "medium": medium,
             "lora_name": name,
-            "extra_keys": [list(filter(None, [name, not self._disguise and key.cache_salt])) or None for key in chain],
+            "extra_keys": [self._extra_keys(key, name) or None for key in chain],
             "group_idx": 0,
             "kv_cache_spec_kind": "full_attention",
         }
+
+    def _extra_keys(self, key: BlockKey, adapter: str | None) -> list[object]:
+        images = [[digest.hex(), offset] for digest, offset in key.images]
+        return list(filter(None, [adapter, *images, not self._disguise and key.cache_salt]))
 
     def _hash(self, digest: bytes) -> int | bytes:
         if self._disguise:

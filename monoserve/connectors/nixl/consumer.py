@@ -19,7 +19,7 @@ from monoserve.connectors.nixl.peers import Allowlist, Peers
 from monoserve.connectors.nixl.reader import RemoteKVReader
 from monoserve.connectors.nixl.routes import NO_PAGE, as_tables, count_pages
 from monoserve.connectors.notices import Notices
-from monoserve.connectors.protocol import EngineView, Exchange, Params, Prompt, WeightsId
+from monoserve.connectors.protocol import EngineView, Exchange, ImageFile, Params, Prompt, WeightsId
 from monoserve.connectors.roles import PoolUser, RequestHandler
 from monoserve.core.errors import InvalidRequest, PeerError, TransferFailed
 from monoserve.core.needs import Needs
@@ -146,7 +146,9 @@ class Consumer(RequestHandler, PoolUser):
         deadline = time.monotonic() + patience_s
         tokens, params = list(request.prompt), request.first_token_params() or _NO_SAMPLE
         priority = min(max(request.priority, -(2**63)), 2**63 - 1)  # all that MessagePack holds
-        links, mismatches = await self._peers.reach_all()
+        images = list(map(ImageFile.of, request.images))
+        can_send = all(each.file for each in images) and sum(len(each.file) for each in images) <= m.MAX_IMAGE_BYTES
+        links, mismatches = await self._peers.reach_all() if can_send else ([], [])
         if links:  # among equally loaded peers, prompts that begin alike go to the same one, for its prefix cache
             turn = hash(tuple(tokens[: self._block_size])) % len(links)
             links = sorted(links[turn:] + links[:turn], key=lambda link: link.load)
@@ -154,8 +156,8 @@ class Consumer(RequestHandler, PoolUser):
             if link is not links[0] and time.monotonic() > deadline:
                 break
             with link.ticket() as ticket:
-                salt, weights = request.cache_salt, self._engine.weights
-                ask = m.Prefill(ticket, tokens, params, salt, priority, weights, patience_s, request.adapter_digest)
+                salt, weights, adapter = request.cache_salt, self._engine.weights, request.adapter_digest
+                ask = m.Prefill(ticket, tokens, params, salt, priority, weights, patience_s, adapter, images)
                 try:
                     granted = await self._ask(link, ask)
                 except Mismatch as error:

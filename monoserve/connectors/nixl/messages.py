@@ -9,16 +9,17 @@ import msgspec
 from aiohttp import ClientWebSocketResponse, WSMsgType, web
 from msgspec import Meta, Struct
 
-from monoserve.connectors.protocol import WeightsId
+from monoserve.connectors.protocol import ImageFile, WeightsId
 from monoserve.core.page_map import PageMap
 from monoserve.core.sampling import SamplingParams
 
 T = TypeVar("T")
 Socket = ClientWebSocketResponse | web.WebSocketResponse
 
-PROTOCOL = 7  # raise it with any change here, or in what a page's bytes mean
+PROTOCOL = 8  # raise it with any change here, or in what a page's bytes mean
 LINK_PATH = "/kv/link"
 MAX_MESSAGE_BYTES = 2**25
+MAX_IMAGE_BYTES = 3 * 2**23  # in one message; a consumer computes a prompt with more itself
 # A message goes in WebSocket frames of this size, and ends with a shorter one. Anyone may open the socket, and a limit
 # on frames that fitted whole prompts would let strangers fill the producer's memory before they had proved anything.
 PIECE_BYTES = 2**16
@@ -92,6 +93,7 @@ class Prefill(_Message):
     weights: WeightsId
     patience_s: float  # how long the prefill may go without progress
     adapter_digest: bytes  # empty for the base model
+    images: list[ImageFile] = []
 
 
 class Claim(_Message):

@@ -119,7 +119,10 @@ class Producer(RequestHandler, PoolUser):
     def _lease(self, prompts: Sequence[Prompt]) -> list[str | None]:
         # The reply waits for all prompts, so their leases must leave room for any one choice to run.
         capacity, requests = self._engine.capacity, [prompt.request for prompt in prompts]
-        room = capacity.num_blocks - max(capacity.pages_for(len(r.prompt) + r.max_tokens - 1) for r in requests)
+        needs = (
+            capacity.pages_for(len(r.prompt) + r.max_tokens - 1) + capacity.image_pages(r.images) for r in requests
+        )
+        room = capacity.num_blocks - max(needs)
         # A lone choice's lease is on pages that it holds anyway, unless a window or a recurrent state moves on.
         moves_on = not capacity.keeps_everything and requests[0].max_tokens > 1
         needs_no_room = len(requests) == requests[0].params.n == 1 and not moves_on

@@ -76,7 +76,9 @@ class ProducerSession:
             watchers.append(asyncio.create_task(self._watch(ask, prompt)))
 
         try:
-            await self._engine.prefill(ask.tokens, ask.params, ask.salt, ask.priority, attend, ask.adapter_digest)
+            await self._engine.prefill(
+                ask.tokens, ask.params, ask.salt, ask.priority, attend, ask.adapter_digest, ask.images
+            )
         except Exception as error:  # whatever it is, the consumer waits for an answer
             reason = str(error)
         except asyncio.CancelledError:

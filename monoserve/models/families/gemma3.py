@@ -87,7 +87,7 @@ class Gemma3(Family, frozen=True, kw_only=True):
     def attention_specs(self, rope: Rope) -> list[AttentionSpec]:
         local = Rope("default", self.rope_local_base_freq, self.max_position_embeddings)  # never scaled
         scale, specs = self.query_pre_attn_scalar**-0.5, super().attention_specs(rope)
-        return [replace(spec, scale=scale, rope=local if spec.window else rope) for spec in specs]
+        return [replace(it, scale=scale, rope=local if it.window else rope, sees_images_whole=True) for it in specs]
 
     def feed_forward_specs(self) -> list[FeedForwardSpec]:
         return [FeedForwardSpec(self.intermediate_size, gate="gelu")] * self.num_hidden_layers

@@ -1,4 +1,4 @@
-"""Gemma 4's text model. Most layers slide, and the others have wider heads. Each block has a norm on both sides.
+"""Gemma 4's decoder. Most layers slide, and the others have wider heads. Each block has a norm on both sides.
 
 The 26B model runs experts beside each MLP. The E models give each layer an embedding of its own, and their last layers
 read the KV of earlier ones.
@@ -35,12 +35,15 @@ Natural = Annotated[int, Meta(ge=0)]
 
 
 class EmbeddingForEachLayer(Embedding):
-    """Also computes each layer's input, (norm(projection(x) / sqrt(hidden)) + scale * table[token]) / sqrt(2)."""
+    """Also computes each layer's input, (norm(projection(x) / sqrt(hidden)) + scale * table[token]) / sqrt(2).
 
-    def __init__(self, build: Builder, width: int) -> None:
+    The token of an image takes the table's row for padding.
+    """
+
+    def __init__(self, build: Builder, width: int, padding: int) -> None:
         config, hidden = build.config, build.config.hidden_size
         super().__init__(build, embedding_scale(build, hidden))
-        total, self._table_scale = config.num_layers * width, embedding_scale(build, width)
+        total, self._table_scale, self._padding = config.num_layers * width, embedding_scale(build, width), padding
         with build.weights.only_if(build.share.is_first):
             self._table = build.weights.declare({"model.embed_tokens_per_layer.weight": config.vocab_size}, total)
             self._projection = build.linear({"model.per_layer_model_projection": total}, hidden, False, None)
@@ -52,7 +55,8 @@ class EmbeddingForEachLayer(Embedding):
         super().embed(tokens, rows, context)
         projected = narrowed(context.activated, len(tokens), self._table.shape[1])
         project_adapted(rows.residual, self._projection.projection, projected, context.scratch, rows.adapter_slots)
-        blend_inputs(projected, self._norm, self._table, tokens, self._table_scale, rows.layer_inputs)
+        images = (context.kv.images.places, self._padding) if context.kv.images else ()
+        blend_inputs(projected, self._norm, self._table, tokens, self._table_scale, rows.layer_inputs, *images)
 
 
 class InputBlock:
@@ -137,7 +141,7 @@ class _Fixed(Struct):
     """The keys that have these values in every generative release of Gemma 4. Other values are refused."""
 
     attn_logit_softcapping: None = None
-    use_bidirectional_attention: Literal["vision"] | None = None  # an image's tokens see each other, and text does not
+    use_bidirectional_attention: Literal["vision"] | None = None  # "all" is for embedding models
     hidden_activation: Literal["gelu_pytorch_tanh"] = "gelu_pytorch_tanh"
 
 
@@ -149,6 +153,8 @@ class Gemma4(Family, frozen=True, kw_only=True):
     sliding_window: Count = 512
     attention_bias: bool = False
     final_logit_softcapping: Positive | None = None
+    pad_token_id: Natural | None = 0
+    use_bidirectional_attention: InSpecs[str | None] = None
     rope_local_base_freq: InSpecs[Positive] = 1e4
     attention_k_eq_v: InSpecs[bool] = False
     # Published configs give the full layers' heads in the first two keys, and transformers saves them in the third.
@@ -191,6 +197,7 @@ class Gemma4(Family, frozen=True, kw_only=True):
                 rope=local if spec.window else rope,
                 norms_values=True,
                 keys_as_values=self.attention_k_eq_v and not spec.window,
+                sees_images_whole=bool(self.use_bidirectional_attention and spec.window),
             )
             specs.append(_sharing(spec, specs) if self._shares_kv(layer) else spec)
         return specs
@@ -220,7 +227,7 @@ class Gemma4(Family, frozen=True, kw_only=True):
 
     def model(self, build: Builder) -> Decoder:
         width, scale = self.hidden_size_per_layer_input, embedding_scale(build, self.hidden_size)
-        embedding = EmbeddingForEachLayer(build, width) if width else Embedding(build, scale)
+        embedding = EmbeddingForEachLayer(build, width, self.pad_token_id or 0) if width else Embedding(build, scale)
         layers = self.layers(build)
         head = LMHead(build, embedding, build.norm("model.norm"), cap=self.final_logit_softcapping)
         return Decoder(embedding, layers, head, build.linears)

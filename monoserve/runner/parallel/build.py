@@ -10,12 +10,20 @@ import torch
 
 from monoserve.core.errors import EngineStopped, StartupError
 from monoserve.core.needs import Needs
-from monoserve.core.settings import AdapterSettings, CapacitySettings, ModelSettings, Settings, SourceSettings
+from monoserve.core.settings import (
+    AdapterSettings,
+    CapacitySettings,
+    ImageSettings,
+    ModelSettings,
+    Settings,
+    SourceSettings,
+)
 from monoserve.device.choice import choose_device
 from monoserve.device.collectives import PIPELINE_MULTIPROCESSORS, Mesh, open_store, reach_store
 from monoserve.device.threads import on_this_device, start_thread
 from monoserve.models.checkpoint import Checkpoint
 from monoserve.models.config import ModelConfig
+from monoserve.models.find_vision import with_vision
 from monoserve.models.registry import read_config
 from monoserve.models.share import Share
 from monoserve.ranks.answering import Answerer
@@ -41,6 +49,7 @@ class Setup:
     model: ModelSettings
     adapters: AdapterSettings
     capacity: CapacitySettings
+    images: ImageSettings
     needs: Needs
     share: Share  # rank 0's
     drafter: tuple[int, tuple[int, ...]]  # its depth, and the layers that it reads
@@ -77,6 +86,7 @@ class RankZero:
             replace(settings.model, device=self._device.type, seed=(settings.model.seed or 0) % 2**64),  # type: ignore[arg-type]
             settings.adapters,
             settings.capacity,
+            settings.images,
             needs,
             share,
             (drafter.depth, drafter.taps),
@@ -121,7 +131,10 @@ def build_other_rank(
         checkpoint = Checkpoint(setup.checkpoint[0], source, setup.checkpoint[1])
         config, drafter = read_config(checkpoint.folder, setup.model.hf_overrides), DrafterBuilder()
         drafter.depth, drafter.taps = setup.drafter
-        settings = Settings(source=source, model=setup.model, adapters=setup.adapters, capacity=setup.capacity)
+        settings = Settings(
+            source=source, model=setup.model, adapters=setup.adapters, capacity=setup.capacity, images=setup.images
+        )
+        config = with_vision(config, checkpoint, settings)
         executor = build_executor(checkpoint, config, settings, setup.needs, drafter, undo, False, share, mesh).executor
     except StartupError as error:  # an answer would reach rank 0 only with those of the ranks that wait for this one
         answerer.end(f"cannot start: {error}")

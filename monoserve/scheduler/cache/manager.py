@@ -16,6 +16,7 @@ from typing import NamedTuple
 from monoserve.core.cache import Window
 from monoserve.core.capacity import Capacity
 from monoserve.core.plan import PageWrite
+from monoserve.scheduler.cache.images import TowerOutputs
 from monoserve.scheduler.cache.pool import PagePool
 from monoserve.scheduler.cache.states import RecurrentStates
 from monoserve.scheduler.effects import Effect, Load, PageToFill
@@ -78,6 +79,7 @@ class CacheManager:
         policy = capacity.recurrent
         assert not (policy and self._lookbacks), "a window could move past the snapshot that a peer is to resume from"
         self.states = RecurrentStates(capacity, policy, self.pool, is_caching) if policy else None
+        self.images = TowerOutputs(capacity.fixed, self.pool, is_caching) if capacity.fixed else None
 
     # Matching
 
@@ -179,6 +181,11 @@ class CacheManager:
                 snapshot = states.snapshots.find(sequence, resumed // size)
             hits += [page for page in snapshot if page is not None]
             num_pages += len(snapshot) + states.count_new(sequence, resumed // size)
+        images = self.images if sequence.request.images else None
+        outputs = images.find(sequence, cached) if images else {}  # not from `resumed` on, since a load may fail
+        for output in outputs.values():
+            hits += output.pages
+            num_pages += len(output.hashes)
         if (empty := self.pool.take(num_pages - len(hits), hits)) is None:
             return None
 
@@ -187,6 +194,8 @@ class CacheManager:
             own = [next(rest) if page is None else page for page in pages]
             tables.append(PageTable(first, own + list(itertools.islice(rest, length - len(own)))))
         source = [next(rest) if page is None else page for page in snapshot]
+        if images:
+            images.admit(sequence, outputs, rest)
         if states:
             states.admit(sequence, resumed // size, match.shared, source, list(rest))
         load = None
@@ -331,12 +340,14 @@ class CacheManager:
         return self._is_caching and held.era == self.pool.era
 
     def move_on(self, sequence: Sequence) -> None:
-        """Follows a sequence that has filled a block, and frees the pages behind its windows.
+        """Follows a sequence that has filled a block, and frees the pages behind its windows and of its images.
 
         Steps in flight begin at `num_computed`, so none of them reads those.
         """
         if self.states:
             self.states.filled_block(sequence)
+        if self.images:
+            self.images.move_on(sequence)
         for index, lookback in self._lookbacks.items():
             table = self._held[sequence].tables[index]
             if (count := sequence.num_computed // self._block_size - lookback - table.first) > 0:
@@ -351,6 +362,8 @@ class CacheManager:
         held, sequence.num_reserved = self._held.pop(sequence), 0
         if self.states:
             self.states.release(sequence, self._may_publish(held))
+        if self.images:
+            self.images.release(sequence)
         if len(held.tables) == 1:
             self.pool.release(held.tables[0].pages)
         else:
@@ -375,3 +388,5 @@ class CacheManager:
         held.has_duplicates = False
         if self.states:
             self.states.forget(sequence)
+        if self.images:
+            self.images.forget(sequence)

@@ -11,13 +11,15 @@ whose parent they do not know. Sliding-window pages, which are released from the
 
 A long prefill leaves many sliding-window pages behind, from which few requests will ever resume. Those are *spare*, as
 are snapshots of that kind: beyond a small share of the pool they are evicted first, and so push no whole context out.
+
+Pages with a tower's output are cached and evicted like the others, but connectors never hear of them.
 """
 
 import itertools
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
-from monoserve.core.cache import BlockKey, Kind
+from monoserve.core.cache import IMAGES, BlockKey, Kind
 from monoserve.scheduler.effects import Effect, PagesChanged
 
 _SPARE_SHARE = 16  # one part in this many
@@ -115,7 +117,8 @@ class PagePool:
     def next_evictions(self, count: int) -> dict[int, BlockKey]:
         """Returns the pages that taking `count` would evict, in that order, but for the spare ones."""
         count -= len(self.free) + self._num_excess_spare
-        return {page: self._keys[page] for page in itertools.islice(self.cached, max(count, 0))}
+        pages = itertools.islice(self.cached, max(count, 0))
+        return {page: key for page in pages if (key := self._keys[page]).table != IMAGES}
 
     def forget(self, pages: Iterable[int]) -> None:
         """Takes pages whose KV is not to be trusted out of the prefix cache."""
@@ -166,6 +169,8 @@ class PagePool:
         self._spare_when_idle.discard(page)
 
     def _report(self, kind: Kind, page: int, key: BlockKey, are_spare: bool) -> None:
+        if key.table == IMAGES:
+            return
         last = self._effects[-1] if self._effects else None
         if isinstance(last, PagesChanged) and last.kind == kind and last.are_spare == are_spare:
             last.pages[page] = key
