@@ -56,6 +56,19 @@ USUAL = {
         },
     },
     "Qwen3Moe": {"num_experts": 16, "num_experts_per_tok": 3, "moe_intermediate_size": 48, "norm_topk_prob": True},
+    # Each kind of attention meets both kinds of feed-forward.
+    "Llama4Text": {
+        "head_dim": 32,
+        "num_hidden_layers": 4,
+        "no_rope_layers": [1, 0, 0, 1],
+        "attention_chunk_size": 40,
+        "floor_scale": 24,
+        "attn_scale": 0.4,
+        "interleave_moe_layer_step": 2,
+        "num_local_experts": 4,
+        "intermediate_size": 48,
+        "intermediate_size_mlp": 96,
+    },
     "Mixtral": {"num_local_experts": 4},
     # The matrices are square, as in the real model, so a transpose that is left out breaks no shape.
     "GptOss": {

@@ -16,7 +16,7 @@ FP8 = torch.float8_e4m3fn
 SIZES = {"hidden_size": 256, "intermediate_size": 384, "head_dim": 64, "moe_intermediate_size": 128}
 SIZES |= {"shared_expert_intermediate_size": 128, "linear_key_head_dim": 64, "linear_num_value_heads": 4}
 NEVER_QUANTIZED = (".gate.weight", "shared_expert_gate.weight", "in_proj_a.weight", "in_proj_b.weight")
-NEVER_QUANTIZED += ("router.proj.weight",)
+NEVER_QUANTIZED += ("router.proj.weight", "feed_forward.router.weight")
 
 
 def compressed(strategy, rounds_inputs=True, **scheme):
@@ -56,7 +56,7 @@ def unstacked(tensors):
             yield name, tensor
             continue
         matrices = ["gate_proj", "up_proj"] if last == "gate_up_proj" else [last]
-        for index, expert in enumerate(tensor):
+        for index, expert in enumerate(tensor.mT if ".feed_forward." in name else tensor):  # Llama 4's are transposed
             for matrix, rows in zip(matrices, expert.chunk(len(matrices)), strict=True):
                 yield f"{module}.{index}.{matrix}.weight", rows
 
@@ -90,7 +90,7 @@ def round_inputs(reference):
     """Of every matrix in the layers that a hook can reach."""
 
     def hook(_, inputs):
-        scales = inputs[0].abs().amax(-1, keepdim=True) / 448
+        scales = inputs[0].abs().amax(-1, keepdim=True).clamp(min=1e-30) / 448  # Llama 4's experts get zeros
         return (inputs[0] / scales).to(FP8).to(scales.dtype) * scales, *inputs[1:]
 
     for name, module in reference.model.named_modules():

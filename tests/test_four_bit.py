@@ -36,6 +36,7 @@ CASES = [
     ("Gemma3Text", "gptq-v2-rows"),
     ("Gemma4Text", "w4a16"),
     ("Qwen3Moe", "w4a16-zeros"),
+    ("Llama4Text", "w4a16"),
     ("GraniteMoeHybrid", "nvfp4"),
     ("Ministral3", "mxfp4"),
     ("Qwen3Moe", "modelopt"),

@@ -51,6 +51,7 @@ def test_transformers_reads_the_blocks_that_these_tests_write(tmp_path):
         ("Gemma3Text", "whole"),
         ("Qwen3Moe", "blocks"),
         ("Mixtral", "rows"),
+        ("Llama4Text", "rows"),
         ("Qwen3_5MoeText", "blocks"),
         ("Gemma4UnifiedText", "rows"),
     ],

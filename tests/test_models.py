@@ -74,6 +74,14 @@ MODELS = {
         {"attention_k_eq_v": False, "enable_moe_block": False, "attention_bias": True, "rope_parameters": GEMMA_ROPES},
     ),
     "gemma4-unified": ("Gemma4UnifiedText", {"head_dim": 256, "global_head_dim": 512, "tie_word_embeddings": True}),
+    "llama4-scout": ("Llama4Text", rope("llama3", **LLAMA3 | {"low_freq_factor": 4.0}) | {"moe_layers": [0, 1, 2, 3]}),
+    "llama4-maverick": ("Llama4Text", {"use_qk_norm": False, "intermediate_size": 64, "attention_chunk_size": 128}),
+    "llama4-unusual": (
+        "Llama4Text",
+        rope("yarn", **YARN)
+        | {"num_experts_per_tok": 2, "attention_bias": True, "attn_temperature_tuning": False, "rms_norm_eps": 0.1}
+        | {"layer_types": ["full_attention", "chunked_attention"] * 2},
+    ),
     "ministral3": ("Ministral3", {}),
     "ministral3-window": ("Ministral3", {"sliding_window": 50}),
     "granite": ("Granite", {"attention_bias": True, "mlp_bias": True}),
@@ -130,7 +138,18 @@ def check_half_precision(folder, dtype, device, prompts, floats=None, **settings
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize(
     "architecture",
-    ["Qwen3", "Qwen3Moe", "Mixtral", "Gemma3Text", "Gemma4Text", "Granite", "Ministral3", "Qwen3_5Text", "GptOss"],
+    [
+        "Qwen3",
+        "Qwen3Moe",
+        "Mixtral",
+        "Gemma3Text",
+        "Gemma4Text",
+        "Granite",
+        "Ministral3",
+        "Qwen3_5Text",
+        "GptOss",
+        "Llama4Text",
+    ],
 )
 def test_half_precision(tmp_path, device, dtype, architecture):
     folder = make_checkpoint(tmp_path, architecture, getattr(torch, dtype))
@@ -432,6 +451,19 @@ GEMMA4_E2B = GEMMA4_DENSE | {"num_hidden_layers": 35, "hidden_size": 1536, "inte
 GEMMA4_E2B |= {"num_attention_heads": 8, "num_key_value_heads": 1, "attention_k_eq_v": False}
 GEMMA4_E2B |= {"hidden_size_per_layer_input": 256, "num_kv_shared_layers": 20, "use_double_wide_mlp": True}
 GEMMA4_E2B |= {"layer_types": [*["sliding_attention"] * 4, "full_attention"] * 7}
+
+
+@pytest.mark.parametrize("step", [1, 2], ids=["scout", "maverick"])
+def test_every_tensor_of_a_whole_llama_4_has_its_place(step):
+    """transformers' defaults are Scout's sizes."""
+    text = transformers.Llama4TextConfig(num_hidden_layers=4).to_dict() | {"interleave_moe_layer_step": step}
+    text = {key: value for key, value in text.items() if key not in ("layer_types", "moe_layers")}
+    raw = {"architectures": ["Llama4ForConditionalGeneration"], "model_type": "llama4"}
+    raw |= {"text_config": text | {"no_rope_layers": []}}
+    shapes = tensor_shapes(raw)
+    raw["text_config"]["attn_temperature_tuning"] = 4
+    ours = assert_every_tensor_has_its_place(raw, shapes)
+    assert [(spec.window, spec.rotates) for spec in ours.attention] == [(8192, True)] * 3 + [(None, False)]
 
 
 @pytest.mark.parametrize(

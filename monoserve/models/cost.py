@@ -58,9 +58,10 @@ class CostModel:
         stored = sum(spec.kv_heads * spec.head_size for spec in config.attention if spec.kv_from is None)
         self._stored_bytes = 2 * stored * (kv_itemsize or itemsize)
         self.num_layers = layers
-        self._by_window: dict[float, tuple[int, int]] = {}  # the FLOPs of a query-key pair, and a token's bytes of KV
+        # By the window and whether it is chunked: the FLOPs of a query-key pair, and a token's bytes of KV.
+        self._by_window: dict[tuple[float, bool], tuple[int, int]] = {}
         for spec in config.attention:
-            flops, size = self._by_window.get(window := spec.window or math.inf, (0, 0))
+            flops, size = self._by_window.get(window := (spec.window or math.inf, spec.chunked), (0, 0))
             size += 2 * spec.kv_heads * spec.head_size * (kv_itemsize or itemsize)
             self._by_window[window] = flops + 4 * spec.heads * spec.head_size, size
         self._activation_bytes = (projected + queries + 2 * layers * hidden + sum(inner)) * itemsize
@@ -80,9 +81,11 @@ class CostModel:
     def of_attention(self, start: int, count: int) -> tuple[float, float]:
         """Returns the FLOPs and the bytes of state read, for `count` tokens of a sequence that come after `start`."""
         flops, read_bytes = float(count * self._state_flops), float(self._state_bytes)
-        for window, (pair_flops, kv_bytes) in self._by_window.items():
-            inside = min(max(window - start, 0), count)  # these see all earlier tokens, and the rest a whole window
-            pairs = inside * (start + (inside + 1) / 2) + (count - inside) * min(window, start + count)
+        for (window, chunked), (pair_flops, kv_bytes) in self._by_window.items():
+            earlier = start % window if chunked else min(start, window - 1)  # that the first token sees
+            inside = min(window - earlier, count)  # these see all of those, and the rest a window, or half a chunk
+            pairs = inside * (earlier + (inside + 1) / 2)
+            pairs += (count - inside) * (min(window, count - inside) / 2 if chunked else min(window, start + count))
             flops += pairs * pair_flops
-            read_bytes += (min(start, window - 1) + count) * kv_bytes
+            read_bytes += (earlier + count) * kv_bytes
         return flops, read_bytes

@@ -94,7 +94,7 @@ def parse_config(raw: RawConfig, overrides: RawConfig, path: Path) -> ModelConfi
         quantization=read_quantization(raw.get("quantization_config")),
         family=family,
     )
-    if not config.delta_net:  # its family has checked the layer types
+    if not config.delta_net and not any(spec.chunked for spec in config.attention):  # else the family has checked
         _check_sliding(raw, family, config, path)
     _check_heads(config.attention, path)
     _check_feed_forward(config, common.hidden_act, path)

@@ -14,7 +14,8 @@ from triton.backends.compiler import GPUTarget
 
 from monoserve_kernels.attention.cut import cut_attention_work
 from monoserve_kernels.attention.decode import decode_attention
-from monoserve_kernels.attention.layer_kv import Interleave
+from monoserve_kernels.attention.form import HeadForm
+from monoserve_kernels.attention.layer_kv import Interleave, MRope
 from monoserve_kernels.attention.merge import merge_ranks
 from monoserve_kernels.attention.paged import paged_attention
 from monoserve_kernels.attention.query_scale import scale_queries
@@ -25,6 +26,7 @@ from monoserve_kernels.delta_net.cut import cut_delta_work
 from monoserve_kernels.delta_net.layer import delta_net
 from monoserve_kernels.delta_net.layout import DeltaInputs, DeltaShape
 from monoserve_kernels.experts.mix import mix_experts
+from monoserve_kernels.experts.routing import Weighing
 from monoserve_kernels.formats.dense import choose, dense
 from monoserve_kernels.gather import gather_inputs
 from monoserve_kernels.operation import Operation
@@ -45,9 +47,16 @@ from monoserve_kernels.sampling.process import process_scores
 from monoserve_kernels.sampling.sample import Segments, sample
 from monoserve_kernels.sampling.verify import accept_drafts, list_verified
 from monoserve_kernels.scatter import scatter
-from monoserve_kernels.state import Drafts
+from monoserve_kernels.state import Drafts, ImageInputs
 from monoserve_kernels.tails import advance_rows, read_tails, tail_width, write_tails
 from monoserve_kernels.upload import upload
+from monoserve_kernels.vision.attention import attend_fully
+from monoserve_kernels.vision.embed import sum_rows
+from monoserve_kernels.vision.layer_norm import Affine, layer_norm
+from monoserve_kernels.vision.pages import ImagePages, store_output
+from monoserve_kernels.vision.patches import PatchForm, cut_patches
+from monoserve_kernels.vision.pool import Pooling, pool_rows
+from monoserve_kernels.vision.rope import HeadNorms, rotate_heads
 from tests.kernels.cases import head_forms, ints, make_attention, make_step
 from tests.kernels.delta_cases import Layer, make_tokens, make_weights, widths
 from tests.kernels.projections import (
@@ -126,6 +135,7 @@ def launch_formats(dtype, forms, counts, ranks=(16, 512)):
     for count in (1, counts[-1]):
         x, experts, *rest = make_experts(count, 512, 256, 16, 4, dtype, forms[0])
         mix_experts(x, with_biases(experts), *rest, ints(1), None, x)
+        mix_experts(x, experts._replace(weighing=Weighing(False, on_inputs=True)), *rest, ints(1), None, x)
     for count, rank in zip((counts[-1], 8), ranks, strict=False):
         x, *rest = make_experts(count, 512, 256, 4, 2, dtype, rank=rank)
         mix_experts(x, *rest, None, ints(count), x)
@@ -149,6 +159,19 @@ def launch_window(dtype, size, fp8=False, **options):
     cut_attention_work(batch.tokens, batch, work)
     rope_and_store(qkv, angles, norm, batch, kv)
     decode_attention(qkv, angles, norm, kv, batch, work, out)
+    paged_attention(qkv, kv, batch, work, out)
+
+
+def launch_images_and_chunks():
+    """No model has all of these at once, but one variant of each kernel then covers them."""
+    options = {"window": 5, "chunked": True, "images": [], "form": HeadForm(distance=1)}
+    qkv, kv, batch, work, out = make_attention([(9, 1)], 5, 1, 64, 64, torch.bfloat16, **options)
+    images, norm = ImageInputs(ints(1), ints(4), ints(4), work.ahead, ints(3, 4)), QKNorm(None, None, 1e-5, 1.0)
+    kv = kv._replace(mrope=MRope(images.positions, 11, 10))
+    gather_inputs(batch.tokens, batch, make_step([(9, 1)], 64)[1], 64, images)
+    cut_attention_work(batch.tokens, batch, work)
+    rope_and_store(qkv, torch.empty(1), norm, batch, kv)
+    decode_attention(qkv, torch.empty(1), norm, kv, batch, work, out)
     paged_attention(qkv, kv, batch, work, out)
 
 
@@ -189,6 +212,17 @@ def launch_delta_net(dtype):
     delta_net(inputs.z.contiguous(), inputs, layer.weights, without_drafts.state, without_drafts.work, True)
 
 
+def launch_towers(dtype, size):
+    x, qkv = torch.empty(4, 1152, dtype=dtype), torch.empty(4, 3, 16, size, dtype=dtype)
+    cut_patches(torch.empty(1, dtype=torch.uint8), ints(4, 2), PatchForm(14, (0.5,) * 3, (0.5,) * 3), x)
+    sum_rows(x, ints(4, 4), torch.empty(4, 4), x)
+    layer_norm(x, Affine(x[0], x[1], 1e-6), x, x, keeps_sum=True)
+    rotate_heads(qkv, torch.empty(1), size // 4, HeadNorms(x[0], 1e-6))
+    attend_fully(qkv, ints(2, 3), 1.0)
+    pool_rows(x, Pooling(1e-6, 2.0, x[0], x[1]), x[:1])
+    store_output(x, ints(4), ImagePages(x, 1, 1), 0)
+
+
 def launch_on_hopper():
     launch_everything(torch.bfloat16, normed=True)
     launch_projections(torch.bfloat16, [2**power for power in range(10)])
@@ -200,9 +234,11 @@ def launch_on_hopper():
     launch_window(torch.bfloat16, 128, fp8=True)
     launch_window(torch.bfloat16, 512, fp8=True, form=head_forms(512)["keys-as-values"])
     launch_window(torch.bfloat16, 64, sinks=True)
+    launch_images_and_chunks()
     launch_drafts()
     launch_across_ranks()
     launch_delta_net(torch.bfloat16)
+    launch_towers(torch.bfloat16, 72)
 
 
 def launch_on_ampere():
@@ -222,6 +258,7 @@ def launch_on_ampere():
     launch_across_ranks()
     launch_delta_net(torch.float16)
     launch_delta_net(torch.float32)
+    launch_towers(torch.float16, 88)
 
 
 def launch_on_ada():

@@ -64,6 +64,27 @@ def test_experts_with_biases_and_a_clamped_gate(all_kernels, device, dtype, coun
     check(all_kernels, device, dtype, count, (96, 48, 4, 2), form, rank, biased=True)
 
 
+def check_weighed_inputs(all_kernels, device, dtype, count, sizes, form="plain", rank=0):
+    x, experts, own, scratch = make_experts(count, *sizes, dtype, form, rank)
+    x[:, : sizes[2]] -= 2.5  # the sigmoids are then far from 1
+    experts, slots = experts._replace(weighing=Weighing(False, on_inputs=True)), make_slots(count) if rank else None
+    got, want = all_kernels(mix_in_place, device, x, experts, own, scratch, None, slots)
+    assert_near(got[0], want[0], dtype, form)
+
+
+@pytest.mark.parametrize(("count", "form", "top_k"), [(1, "plain", 1), (5, "plain", 2), (5, "rows", 2)])
+@pytest.mark.usefixtures("one_dtype_a_case")
+def test_weights_that_multiply_the_inputs(all_kernels, device, dtype, count, form, top_k):
+    check_weighed_inputs(all_kernels, device, dtype, count, (96, 48, 4, top_k), form)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("form", "rank"), [("plain", 0), ("rows", 0), ("int4", 0), ("nvfp4", 0), ("plain", 16)])
+@pytest.mark.parametrize(("count", "top_k"), [(1, 1), (2, 2), (300, 1)])
+def test_weights_that_multiply_the_inputs_in_each_format(all_kernels, form, rank, count, top_k):
+    check_weighed_inputs(all_kernels, "cuda", torch.bfloat16, count, (1280, 384, 16, top_k), form, rank)
+
+
 @pytest.mark.parametrize("form", ["rows", "blocks"])
 @pytest.mark.parametrize("count", [1, 11])
 def test_experts_in_fp8(all_kernels, device, form, count):

@@ -155,6 +155,13 @@ def test_gpt_oss_with_adapters_on_attention_router_and_interleaved_experts(tmp_p
     check_agreement(base, folders, device, {"transposed": folders["all"]}, lengths=(2, 70))
 
 
+def test_llama_4_with_adapters_on_attention_shared_and_transposed_experts(tmp_path, device):
+    base = make_checkpoint(tmp_path / "base", "Llama4Text", num_local_experts=EXPERTS)
+    experts = [name.replace("mlp.", "feed_forward.") for name in FUSED]
+    targets = {"target_modules": [*ATTENTION, "gate_proj", "down_proj"], "target_parameters": experts}
+    check_agreement(base, {"all": make_adapter(tmp_path / "all", base, **targets)}, device, lengths=(2, 70))
+
+
 def errors_against(exact, prompt, output, *others):
     """Of our likeliest tokens' logprobs, and of those that each other reference gives the same tokens."""
     top = torch.tensor([entry.top_tokens for entry in output.logprobs])

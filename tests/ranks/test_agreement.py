@@ -21,6 +21,7 @@ CASES = [
     # The families whose layers differ in what they divide.
     on_cpu("Qwen3_5MoeText", "tp2 dcp2 ep"),
     on_cpu("GptOss", "tp2 dcp2"),
+    on_cpu("Llama4Text", "tp2 dcp2 ep"),
     on_cpu("Gemma4Text", "tp2 pp2"),
     on_cpu("GraniteMoeHybrid", "tp2"),
     on_gpu("dense", "tp2"),

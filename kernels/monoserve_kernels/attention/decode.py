@@ -21,7 +21,7 @@ from monoserve_kernels.attention.paged import (
     needs_eight_warps,
     paged_attention,
 )
-from monoserve_kernels.attention.rope import QKNorm, rope_and_store
+from monoserve_kernels.attention.rope import QKNorm, norm_arguments, rope_and_store
 from monoserve_kernels.attention.window import last_hidden
 from monoserve_kernels.attention.work import AttentionWork, Parts
 from monoserve_kernels.fp8 import narrow, reciprocal, widen
@@ -63,6 +63,17 @@ def _partner(column: Value, DISTANCE: tl.constexpr) -> Value:
 
 
 @jit()
+def _load_with_partners(at: Pointer, column: Value, inside: Value, DISTANCE: tl.constexpr) -> Value:
+    x = tl.load(at + column, mask=inside, other=0.0)
+    if DISTANCE == 1:  # neighbours are in one thread's registers, and would load one by one
+        even, odd = tl.split(x.reshape(x.shape[0], x.shape[1] // 2, 2))
+        partners = tl.join(odd, even).reshape(x.shape)
+    else:
+        partners = tl.load(at + _partner(column, DISTANCE), mask=inside, other=0.0)
+    return x, partners
+
+
+@jit()
 def _rotate(x: Value, partner: Value, rotation: Value, norm: Value, DIM: tl.constexpr) -> Value:
     exact = x.to(tl.float32)
     rotated = exact * rotation[0] + partner * rotation[1]
@@ -76,6 +87,8 @@ def _decode(
     qkv: Pointer,
     cos_sin: Pointer,
     rope_positions: Pointer,  # None if they are the items' positions
+    query_weights: Pointer,
+    key_weights: Pointer,
     norm: Value,
     pool: Pointer,
     tiles: Value,  # the pool's descriptor
@@ -140,9 +153,9 @@ def _decode(
         last_values = tl.load(value_at + offset[:, None] * DIM, mask=old[:, None] & in_head, other=0)
         last_keys = tl.load(key_at + offset[:, None] * DIM, mask=old[:, None] & in_head, other=0)
         angles = None if cos_sin is None else cos_sin + rope_position.to(tl.int64) * (2 * PAIRS)
-        query_rotation = _rotation(angles, norm, None if norm is None else norm.query, column, (DIM, PAIRS, DISTANCE))
+        query_rotation = _rotation(angles, norm, query_weights, column, (DIM, PAIRS, DISTANCE))
         if KV_PARTS:
-            key_rotation = _rotation(angles, norm, None if norm is None else norm.key, column, (DIM, PAIRS, DISTANCE))
+            key_rotation = _rotation(angles, norm, key_weights, column, (DIM, PAIRS, DISTANCE))
         if kv_scales is not None:
             key_scale = tl.load(kv_scales + kv_head)
             value_scale = tl.load(kv_scales + KV_HEADS + kv_head)
@@ -154,11 +167,9 @@ def _decode(
         heads = qkv + token * (GROUP * QUERY_STEP + KV_PARTS) * KV_HEADS * DIM
         queries_at = heads + (kv_head * GROUP + row)[:, None] * (QUERY_STEP * DIM)
         new_at = heads + (GROUP * QUERY_STEP * KV_HEADS + kv_head) * DIM
-        query = tl.load(queries_at + column, mask=inside, other=0.0)
-        query_partner = tl.load(queries_at + _partner(column, DISTANCE), mask=inside, other=0.0)
+        query, query_partner = _load_with_partners(queries_at, column, inside, DISTANCE)
         if KV_PARTS:
-            key = tl.load(new_at + column, mask=in_head, other=0.0)
-            key_partner = tl.load(new_at + _partner(column, DISTANCE), mask=in_head, other=0.0)
+            key, key_partner = _load_with_partners(new_at, column, in_head, DISTANCE)
             value = tl.load(new_at + (KV_PARTS - 1) * KV_HEADS * DIM + column, mask=in_head, other=0.0)
         if PREFETCH:  # the loop's first tile. Memory is idle now; before the wait, this would slow the projections
             early = tl.full([2], low * KV_TILE, tl.int32)
@@ -231,7 +242,7 @@ def _launch(
         **kv.form.constants(out.shape[2]),
         cos_sin=cos_sin,
         rope_positions=kv.mrope.positions if kv.mrope else None,
-        norm=norm,
+        **norm_arguments(norm),
         items=work.narrow,
         ITEM_TILE=work.kv_tile,
         ROWS=work.narrow_rows,

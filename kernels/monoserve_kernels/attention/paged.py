@@ -138,9 +138,6 @@ def _attend(
                     first += (first // BLOCK_SIZE * (RANKS - 1) + RANK) * BLOCK_SIZE
                 seen = first + tl.arange(0, KV_TILE)
                 written = (seen < (position + count if ahead is None else tl.load(item + 7)))[:, None]
-                furthest = position + row // GROUP
-                if masked and ahead is not None:
-                    furthest += tl.load(ahead + tl.load(item) + row // GROUP, mask=row // GROUP < count, other=0)
                 if masked and not WIDE:  # a whole tile would be a tenth more to read, at a context of 300
                     source_rows = pool + at.to(tl.int64) * DIM + tl.arange(0, KV_TILE)[:, None] * DIM + column
                     written &= column < DIM
@@ -153,12 +150,14 @@ def _attend(
                     if masked:
                         values = tl.where(written, values, tl.zeros_like(values))
                 asking = (position + row // GROUP)[:, None]
+                furthest = asking
+                if masked and ahead is not None:
+                    own = row[:, None] // GROUP
+                    furthest += tl.load(ahead + tl.load(item) + own, mask=own < count, other=0)
                 if WINDOW:
-                    visible = (seen[None, :] <= furthest[:, None]) & (
-                        seen[None, :] > last_hidden(asking, WINDOW, CHUNKED)
-                    )
+                    visible = (seen[None, :] <= furthest) & (seen[None, :] > last_hidden(asking, WINDOW, CHUNKED))
                 else:
-                    visible = seen[None, :] <= furthest[:, None] if masked else None
+                    visible = seen[None, :] <= furthest if masked else None
                 top, total, weighted = add_tile(query, keys, values, visible, scale, top, total, weighted)
 
         total = tl.where(total == 0, 1.0, total)

@@ -14,6 +14,7 @@ def _scale_queries(
     positions: Pointer,
     beta: Value,
     PERIOD: tl.constexpr,
+    FIRST: tl.constexpr,
     STRIDE: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -21,7 +22,7 @@ def _scale_queries(
     release_next()
     token, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     wait_for_previous()
-    periods = tl.load(positions + token) // PERIOD
+    periods = (tl.load(positions + token) + FIRST) // PERIOD
     if periods > 0:  # otherwise the factor is exactly 1
         at, inside = queries + token * STRIDE + column, column < WIDTH
         factor = 1 + beta * tl.log(1 + periods.to(tl.float32))
@@ -30,7 +31,7 @@ def _scale_queries(
         tl.store(at, values * factor, mask=inside)
 
 
-def _launch(queries: Tensor, positions: Tensor, beta: float, period: int) -> None:
+def _launch(queries: Tensor, positions: Tensor, beta: float, period: int, first: int = 0) -> None:
     tokens, width = queries.shape
     launch(
         _scale_queries,
@@ -39,19 +40,20 @@ def _launch(queries: Tensor, positions: Tensor, beta: float, period: int) -> Non
         positions=positions,
         beta=float(beta),
         PERIOD=period,
+        FIRST=first,
         STRIDE=queries.stride(0),
         WIDTH=width,
         BLOCK=power_of_2(width),
     )
 
 
-def _twin(queries: Tensor, positions: Tensor, beta: float, period: int) -> None:
-    """Multiplies `queries` in place by 1 + beta * ln(1 + position // period).
+def _twin(queries: Tensor, positions: Tensor, beta: float, period: int, first: int = 0) -> None:
+    """Multiplies `queries` in place by 1 + beta * ln(1 + (first + position) // period).
 
     queries: [tokens, heads * head size], which may be some columns of a wider matrix
     positions: [at least tokens]
     """
-    periods = positions[: len(queries), None] // period
+    periods = (first + positions[: len(queries), None]) // period
     queries.copy_(queries * (1 + beta * periods.float().log1p()))
 
 

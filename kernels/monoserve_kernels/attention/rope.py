@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,6 +22,18 @@ class QKNorm(NamedTuple):
     offset: float = 0.0  # added to both weights
 
 
+class _NormScalars(NamedTuple):
+    eps: float
+    offset: float
+
+
+def norm_arguments(norm: QKNorm | None) -> dict[str, Any]:
+    """Returns the norm as keywords of a launch. Triton cannot compile a tuple that holds None."""
+    if norm is None:
+        return dict.fromkeys(["query_weights", "key_weights", "norm"])
+    return {"query_weights": norm.query, "key_weights": norm.key, "norm": _NormScalars(norm.eps, norm.offset)}
+
+
 @jit("first_row")
 def _rope_and_store(
     qkv: Pointer,
@@ -30,6 +42,8 @@ def _rope_and_store(
     kv_indices: Pointer,
     pool: Pointer,
     first_row: Value,
+    query_weights: Pointer,
+    key_weights: Pointer,
     norm: Value,
     kv_scales: Pointer,
     KV_HEADS: tl.constexpr,
@@ -87,8 +101,8 @@ def _rope_and_store(
         low, high = raw_low, raw_high
         if norm is not None:
             scale = tl.rsqrt(tl.sum(low * low + high * high, 1) / DIM + norm.eps)[:, None]
-            low *= scale * _norm_weights(norm, column, in_half, is_query)
-            high *= scale * _norm_weights(norm, column + to_high, in_half, is_query)
+            low *= scale * _gains(query_weights, key_weights, norm, column, in_half, is_query)
+            high *= scale * _gains(query_weights, key_weights, norm, column + to_high, in_half, is_query)
             if NORMS_VALUES:
                 raw_low *= scale
                 raw_high *= scale
@@ -97,7 +111,7 @@ def _rope_and_store(
         else:
             angles = cos_sin + position * (2 * PAIRS) + pair
             cos, sin = _load_angles(angles, turns, PAIRS, DIM)
-            if AXES is not None:  # three whole rows load faster than one that is gathered from them
+            if AXES is not None:  # whole rows load in vectors, which one row that is gathered from three would not
                 for axis in tl.static_range(1, 3):
                     further = ((height if axis == 1 else width) - position) * (2 * PAIRS)
                     own_cos, own_sin = _load_angles(angles + further, turns, PAIRS, DIM)
@@ -128,12 +142,12 @@ def _load_angles(at: Pointer, turns: Value, PAIRS: tl.constexpr, DIM: tl.constex
 
 
 @jit()
-def _norm_weights(norm: Value, column: Value, inside: Value, is_query: Value) -> Value:
-    if norm.query is None:
+def _gains(of_queries: Pointer, of_keys: Pointer, norm: Value, column: Value, inside: Value, is_query: Value) -> Value:
+    if of_queries is None:
         gain = norm.offset
     else:
-        query = tl.load(norm.query + column, mask=inside, other=0.0)
-        key = tl.load(norm.key + column, mask=inside, other=0.0)
+        query = tl.load(of_queries + column, mask=inside, other=0.0)
+        key = tl.load(of_keys + column, mask=inside, other=0.0)
         gain = gain_of(tl.where(is_query, query, key), norm)
     return gain
 
@@ -151,7 +165,7 @@ def _launch(qkv: Tensor, cos_sin: Tensor | None, norm: QKNorm | None, batch: Bat
         kv_indices=kv.indices,
         pool=as_stored(kv.pool),
         first_row=kv.first_row,
-        norm=norm,
+        **norm_arguments(norm),
         kv_scales=kv.scales,
         **kv.layout.constants,
         DIM=dim,

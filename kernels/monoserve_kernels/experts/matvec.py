@@ -29,6 +29,7 @@ def _experts_up(
     weight: Value,
     bias: Pointer,
     chosen: Pointer,
+    shares: Pointer,  # None unless they multiply the inputs
     out: Pointer,
     FORMAT: tl.constexpr,
     TOP_K: tl.constexpr,
@@ -54,6 +55,8 @@ def _experts_up(
         vector = tl.load(x + pair // TOP_K * INPUTS + column, mask=column < INPUTS, other=0.0).to(tl.float32)
         gain = gain_of(tl.load(norm.weight + column, mask=column < INPUTS, other=0.0), norm)
         scale = tl.rsqrt(tl.sum(vector * vector, 1) / INPUTS + norm.eps)
+        if shares is not None:
+            scale *= tl.load(shares + pair)
         vector *= gain
         gate, up = multiply(slab, vector, FORMAT) * scale, multiply(up_slab, vector, FORMAT) * scale
         if bias is not None:
@@ -70,6 +73,7 @@ def _experts_down(
     routing: Routing,
     out: Pointer,
     ADDED: tl.constexpr,
+    WEIGHS: tl.constexpr,
     FORMAT: tl.constexpr,
     TOP_K: tl.constexpr,
     INPUTS: tl.constexpr,
@@ -86,7 +90,7 @@ def _experts_down(
     shares: Value = ()
     for i in tl.static_range(TOP_K):
         starts += (tl.load(routing.chosen + pair + i) * OUTPUTS,)
-        shares += (tl.load(routing.shares + pair + i),)
+        shares += (tl.load(routing.shares + pair + i) if WEIGHS else tl.full([], 1.0, tl.float32),)
     if starts[0] >= 0:
         slabs: Value = ()
         for i in tl.static_range(TOP_K):
@@ -109,23 +113,30 @@ def _experts_down(
         wait_for_previous()
 
 
-def suits_expert_matvec(x: Tensor, top_k: int, up: Projection, down: Projection) -> bool:
+def suits_expert_matvec(x: Tensor, top_k: int, up: Projection, down: Projection, on_inputs: bool) -> bool:
     """Returns whether `expert_matvec` should run. Each token reads its own experts, so tokens must rarely share one."""
-    if any(isinstance(each.weight.format, Packed) for each in (up, down)) and (x.itemsize == 4 or not 1 < top_k <= 16):
-        return False  # their kernel needs a 16-bit type, and knows a sum by its several experts, with a warp for each
+    # The packed kernel needs a 16-bit type, weighs results, and knows a sum by its several experts, with a warp each.
+    suits_packed = x.itemsize == 2 and not on_inputs and 1 < top_k <= 16
+    if not suits_packed and any(isinstance(each.weight.format, Packed) for each in (up, down)):
+        return False
     experts, rows, inputs = up.weight.shape
     count, longest = power_of_2(len(x)), max(2 * inputs, power_of_2(top_k) * power_of_2(rows // 2))
     return (count == 1 or (count <= _MOST_TOKENS and 2 * count * top_k <= experts)) and longest <= LONGEST_SLAB_ROW
 
 
-def expert_matvec(x: Tensor, up: Projection, down: Projection, routing: Routing, between: Tensor, out: Tensor) -> None:
+def expert_matvec(
+    x: Tensor, up: Projection, down: Projection, routing: Routing, between: Tensor, out: Tensor, on_inputs: bool
+) -> None:
+    """`on_inputs` is that of the `Weighing`."""
     between = between[: len(x) * routing.chosen.shape[1]]
     for inputs, projection, into, launcher in (x, up, between, _launch_up), (between, down, out, _launch_down):
-        held = projection.weight.format
-        (held.project_chosen if isinstance(held, Packed) else launcher)(inputs, projection, into, routing)
+        if isinstance(held := projection.weight.format, Packed):
+            held.project_chosen(inputs, projection, into, routing)
+        else:
+            launcher(inputs, projection, into, routing, on_inputs)
 
 
-def _launch_up(x: Tensor, up: Projection, between: Tensor, routing: Routing) -> None:
+def _launch_up(x: Tensor, up: Projection, between: Tensor, routing: Routing, on_inputs: bool) -> None:
     (count, hidden), inner, top_k = x.shape, between.shape[1], routing.chosen.shape[1]
     rows, warps = up.weight.format.expert_slabs[0].fit(2, hidden)
     launch(
@@ -136,6 +147,7 @@ def _launch_up(x: Tensor, up: Projection, between: Tensor, routing: Routing) -> 
         weight=up.weight.tensors,
         bias=up.bias,
         chosen=routing.chosen,
+        shares=routing.shares if on_inputs else None,
         out=between,
         FORMAT=up.weight.format.name,
         TOP_K=top_k,
@@ -149,7 +161,7 @@ def _launch_up(x: Tensor, up: Projection, between: Tensor, routing: Routing) -> 
     )
 
 
-def _launch_down(between: Tensor, down: Projection, out: Tensor, routing: Routing) -> None:
+def _launch_down(between: Tensor, down: Projection, out: Tensor, routing: Routing, on_inputs: bool) -> None:
     (count, hidden), inner, top_k = out.shape, between.shape[1], routing.chosen.shape[1]
     rows, warps = down.weight.format.expert_slabs[1].fit(top_k, inner)
     launch(
@@ -161,6 +173,7 @@ def _launch_down(between: Tensor, down: Projection, out: Tensor, routing: Routin
         routing=routing,
         out=out,
         ADDED=down.added,
+        WEIGHS=not on_inputs,
         FORMAT=down.weight.format.name,
         TOP_K=top_k,
         INPUTS=inner,

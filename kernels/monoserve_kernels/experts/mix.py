@@ -10,7 +10,7 @@ from torch import Tensor
 from monoserve_kernels.experts.grouped_matmul import grouped_matmul
 from monoserve_kernels.experts.lora import adapt_experts
 from monoserve_kernels.experts.matvec import expert_matvec, suits_expert_matvec
-from monoserve_kernels.experts.routing import Weighing, combine, route
+from monoserve_kernels.experts.routing import Weighing, combine, route, weigh_pairs
 from monoserve_kernels.operation import Operation
 from monoserve_kernels.pairs import Routing
 from monoserve_kernels.products.activation import activate
@@ -49,11 +49,12 @@ def _launch(
     beside: Callable[[], None] = lambda: None,
 ) -> None:
     count, top_k = x.shape[0], own.routing.chosen.shape[1]
-    if slots is None and experts.holds_all and suits_expert_matvec(x, top_k, experts.up, experts.down):
+    on_inputs = experts.weighing.on_inputs
+    if slots is None and experts.holds_all and suits_expert_matvec(x, top_k, experts.up, experts.down, on_inputs):
         project(x, experts.router, logits := own.logits[:count], scratch)
         route(logits, live, experts.weighing, False, own.routing)
         beside()  # that block's weights can load while `route` runs, and the experts' cannot
-        expert_matvec(x, experts.up, experts.down, own.routing, own.between, out)
+        expert_matvec(x, experts.up, experts.down, own.routing, own.between, out, on_inputs)
     else:
         _grouped(x, experts, own, scratch, live, slots, out, beside)
 
@@ -75,7 +76,7 @@ def _grouped(
     """
     beside()
     (router, up, down, weighing), routing, count = experts, own.routing, x.shape[0]
-    assert up.gate
+    assert up.gate and not (weighing.on_inputs and up.bias is not None)
     pairs = count * routing.chosen.shape[1]
     gate_up, between, results = own.gate_up[:pairs], own.between[:pairs], own.results[:pairs]
     normed = normalize(x, router, scratch)
@@ -90,16 +91,20 @@ def _grouped(
             adapt_experts(inputs, projection.adapters, slots, routing, into)
 
     if slots is None and up.weight.format.fuses_gate:
-        apply(normed, up, between)
+        if weighing.on_inputs:
+            weigh_pairs(normed, routing, results)  # which is free until the down projection
+        apply(results if weighing.on_inputs else normed, up, between)
         apply(between, down, results)
     else:
         apply(normed, up._replace(norm=None, gate=None), gate_up)
+        if weighing.on_inputs:  # after the product, since quantised inputs have room for tokens and not for pairs
+            weigh_pairs(gate_up, routing, gate_up)
         if slots is None and down.weight.format.quantizes_inputs(pairs, down):
             apply(gate_up, down._replace(input_gate=up.gate), results)
         else:
             activate(gate_up, up.gate, between)
             apply(between, down, results)
-    combine(results, routing, out, down.added, experts.holds_all)
+    combine(results, routing, out, down.added, experts.holds_all, not weighing.on_inputs)
 
 
 mix_experts = Operation(_launch, _grouped)

@@ -18,6 +18,7 @@ class Weighing(NamedTuple):
     logit_scale: float = 1.0  # positive
     gains: Tensor | None = None  # [experts]: multiplies each expert's weight, last of all
     first_held: int = 0  # the expert that the routing's lists begin with. Other ranks may hold those beside them
+    on_inputs: bool = False  # a weight is the sigmoid of its logit instead, and multiplies the expert's inputs
 
 
 @jit()
@@ -29,6 +30,7 @@ def _route(
     LISTS: tl.constexpr,
     TOP_K: tl.constexpr,
     RENORMALIZE: tl.constexpr,
+    SIGMOID: tl.constexpr,
     LOGIT_SCALE: tl.constexpr,
     LISTED: tl.constexpr,
     FIRST_HELD: tl.constexpr,
@@ -54,8 +56,12 @@ def _route(
         chosen, best = tl.where(choice == i, expert, chosen), tl.where(choice == i, key, best)
         keys = tl.where(each == expert, -(2**31), keys)
     top, real = tl.max(scores), choice < TOP_K
-    shares = tl.exp(tl.where(best < 0, best ^ 0x7FFFFFFF, best).to(tl.float32, bitcast=True) - top)
-    shares /= tl.sum(tl.where(real, shares, 0.0)) if RENORMALIZE else tl.sum(tl.exp(scores - top))
+    best_scores = tl.where(best < 0, best ^ 0x7FFFFFFF, best).to(tl.float32, bitcast=True)
+    shares = tl.sigmoid(best_scores) if SIGMOID else tl.exp(best_scores - top)
+    if RENORMALIZE:
+        shares /= tl.sum(tl.where(real, shares, 0.0))
+    elif not SIGMOID:
+        shares /= tl.sum(tl.exp(scores - top))
     if gains is not None:
         shares *= tl.load(gains + chosen).to(tl.float32)
     pair, is_held = token * TOP_K + choice, real
@@ -81,6 +87,7 @@ def _launch_route(logits: Tensor, live: Tensor | None, weighing: Weighing, liste
         LISTS=tuple(routing.pairs.shape),
         TOP_K=top_k,
         RENORMALIZE=weighing.renormalize,
+        SIGMOID=weighing.on_inputs,
         LOGIT_SCALE=weighing.logit_scale,
         LISTED=listed,
         FIRST_HELD=weighing.first_held,
@@ -96,7 +103,8 @@ def _route_twin(logits: Tensor, live: Tensor | None, weighing: Weighing, listed:
     """Chooses each token's experts; on a tie, the first wins. If `live` is given, tokens from it on are padding."""
     count = len(logits)
     chosen = logits.argsort(dim=1, descending=True, stable=True)[:, : routing.chosen.shape[1]]
-    shares = (logits.float() * weighing.logit_scale).softmax(1).gather(1, chosen)
+    scores = logits.float() * weighing.logit_scale
+    shares = (scores.sigmoid() if weighing.on_inputs else scores.softmax(1)).gather(1, chosen)
     held = chosen - weighing.first_held
     routing.chosen[:count] = held.where((held >= 0) & (held < len(routing.counts)), ELSEWHERE)
     routing.shares[:count] = shares / shares.sum(1, keepdim=True) if weighing.renormalize else shares
@@ -107,12 +115,35 @@ def _route_twin(logits: Tensor, live: Tensor | None, weighing: Weighing, listed:
 
 
 @jit()
+def _weigh_pairs(
+    x: Pointer, shares: Pointer, out: Pointer, SHARED_BY: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    release_next()
+    wait_for_previous()
+    pair, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    values = tl.load(x + pair // SHARED_BY * WIDTH + column, mask=column < WIDTH, other=0.0)
+    tl.store(out + pair * WIDTH + column, values * tl.load(shares + pair), mask=column < WIDTH)
+
+
+def _launch_weigh(x: Tensor, routing: Routing, out: Tensor) -> None:
+    pairs, width = out.shape
+    sizes = {"SHARED_BY": pairs // len(x), "WIDTH": width, "BLOCK": 1024}
+    launch(_weigh_pairs, (pairs, ceil_div(width, 1024)), x=x, shares=routing.shares, out=out, **sizes)
+
+
+def _weigh_twin(x: Tensor, routing: Routing, out: Tensor) -> None:
+    """Writes each pair's row of `x` times its weight. `x` has a row for each token, or is `out` itself."""
+    out.copy_(x.repeat_interleave(len(out) // len(x), 0) * routing.shares.view(-1, 1)[: len(out)])
+
+
+@jit()
 def _combine(
     results: Pointer,
     routing: Routing,
     out: Pointer,
     ADDED: tl.constexpr,
     HOLDS_ALL: tl.constexpr,
+    WEIGHS: tl.constexpr,
     EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -131,11 +162,14 @@ def _combine(
     for i in tl.static_range(TOP_K):
         pair = token * TOP_K + i
         is_computed = inside if HOLDS_ALL else inside & (tl.load(routing.chosen + pair) >= 0)
-        total += tl.load(results + pair * WIDTH + column, mask=is_computed, other=0.0) * tl.load(routing.shares + pair)
+        result = tl.load(results + pair * WIDTH + column, mask=is_computed, other=0.0)
+        total += result * tl.load(routing.shares + pair) if WEIGHS else result
     tl.store(out + token * WIDTH + column, total, mask=inside & (tl.load(routing.chosen + token * TOP_K) != -1))
 
 
-def _launch_combine(results: Tensor, routing: Routing, out: Tensor, added: bool, holds_all: bool = True) -> None:
+def _launch_combine(
+    results: Tensor, routing: Routing, out: Tensor, added: bool, holds_all: bool = True, weighs: bool = True
+) -> None:
     (count, width), top_k = out.shape, routing.chosen.shape[1]
     launch(
         _combine,
@@ -145,6 +179,7 @@ def _launch_combine(results: Tensor, routing: Routing, out: Tensor, added: bool,
         out=out,
         ADDED=added,
         HOLDS_ALL=holds_all,
+        WEIGHS=weighs,
         EXPERTS=routing.counts.shape[0],
         TOP_K=top_k,
         WIDTH=width,
@@ -152,13 +187,18 @@ def _launch_combine(results: Tensor, routing: Routing, out: Tensor, added: bool,
     )
 
 
-def _combine_twin(results: Tensor, routing: Routing, out: Tensor, added: bool, holds_all: bool = True) -> None:
-    """Writes or adds the weighted sum of each token's rows of `results`, [pairs, width], to its row of `out`."""
+def _combine_twin(
+    results: Tensor, routing: Routing, out: Tensor, added: bool, holds_all: bool = True, weighs: bool = True
+) -> None:
+    """Writes or adds the sum of each token's rows of `results`, [pairs, width], to its row of `out`."""
     live = int((routing.chosen[: len(out), 0] != -1).sum())
-    weighted = results.view(len(out), -1, out.shape[1])[:live] * routing.shares[:live, :, None]
+    weighted = results.view(len(out), -1, out.shape[1])[:live].float()
+    if weighs:
+        weighted = weighted * routing.shares[:live, :, None]
     total = (weighted if holds_all else weighted.where(routing.chosen[:live, :, None] >= 0, 0)).sum(1)
     (out[:live].add_ if added else out[:live].copy_)(total)
 
 
 route = Operation(_launch_route, _route_twin)
+weigh_pairs = Operation(_launch_weigh, _weigh_twin)
 combine = Operation(_launch_combine, _combine_twin)

@@ -18,15 +18,21 @@ from monoserve_kernels.attention.query_scale import scale_queries
 
 
 class QueryScaledAttention(Attention):
-    """Attention with q *= 1 + beta * ln(1 + position // period). The scaling commutes with rope, so it comes first."""
+    """Attention with q *= 1 + beta * ln(1 + position // period). The scaling commutes with rope, so it comes first.
 
-    def __init__(self, build: Builder, name: str, layer: int, beta: float, period: int) -> None:
-        super().__init__(build, f"{name}.self_attn", layer, build.norm(f"{name}.input_layernorm"))
-        self._beta, self._period = beta, period
+    Positions count from `first`.
+    """
+
+    def __init__(
+        self, build: Builder, name: str, layer: int, beta: float, period: int, first: int = 0, bias: bool = False
+    ) -> None:
+        norm = build.norm(f"{name}.input_layernorm")
+        super().__init__(build, f"{name}.self_attn", layer, norm, qkv_bias=bias, output_bias=bias)
+        self._scaling = beta, period, first
 
     def project_qkv(self, rows: Rows, context: Context) -> Tensor:
         qkv = super().project_qkv(rows, context)
-        scale_queries(qkv[:, : self.spec.heads].flatten(1), context.kv.batch.positions, self._beta, self._period)
+        scale_queries(qkv[:, : self.spec.heads].flatten(1), context.kv.batch.positions, *self._scaling)
         return qkv
 
 
