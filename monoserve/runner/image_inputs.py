@@ -19,7 +19,10 @@ class ImageRows:
     """
 
     def __init__(self, tokens_per_page: int, grid: Grid | None) -> None:
-        """`grid` is None if an image's tokens have the positions that text would have."""
+        """`tokens_per_page` is 0 in a later stage, whose pages have another size and hold nothing of the tower's.
+
+        `grid` is None if an image's tokens have the positions that text would have.
+        """
         self._tokens_per_page, self._grid = tokens_per_page, grid
         self._images: dict[int, Sequence[ImageLayout]] = {}
 
@@ -46,8 +49,8 @@ class ImageRows:
             for start, end in image.runs if number in chunk.pages else ():
                 part = slice(max(start - chunk.start, 0), max(end - chunk.start, 0))
                 index, done = at[part] - start + done, done + end - start
-                pages, within = np.divmod(index, self._tokens_per_page)
-                places[part] = np.take(chunk.pages[number], pages) * self._tokens_per_page + within
+                if size := self._tokens_per_page:
+                    places[part] = np.take(chunk.pages[number], index // size) * size + index % size
                 ahead[part] = end - 1 - at[part]
                 if self._grid:
                     positions[:, part] = image.runs[0][0]

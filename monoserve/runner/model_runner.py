@@ -78,7 +78,7 @@ class ModelRunner:
         if (vision := config.vision) and (policy := capacity.fixed):
             self._image_layout = policy.tokens_per_page, vision.tower.outputs
             has_axes = any(spec.rope.mrope_section for spec in config.attention)
-            images = ImageRows(policy.tokens_per_page, vision.tower.token_grid if has_axes else None)
+            images = ImageRows(policy.tokens_per_page * share.is_first, vision.tower.token_grid if has_axes else None)
         self.state = state = DeviceState(capacity, config.vocab_size, arena, images)
         self.tails = arena.empty((capacity.max_num_seqs, tail_width(capacity.max_depth)), torch.int32)
         shape = (capacity.max_num_batched_tokens, len(hidden_layers), config.hidden_size)

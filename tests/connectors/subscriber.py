@@ -85,7 +85,11 @@ class Subscriber:
         assert key is not None, f"llm-d would drop this, for want of its parent: {json.dumps(event)}"
         for index, (handle, extra) in enumerate(zip(event["block_hashes"], event["extra_keys"], strict=True)):
             assert handle not in held, "llm-d would count it twice"
-            held[handle] = key = (*key, *(extra or ()), *event["token_ids"][index * size : (index + 1) * size])
+            held[handle] = key = (
+                *key,
+                *(tuple(it) if isinstance(it, list) else it for it in extra or ()),
+                *event["token_ids"][index * size : (index + 1) * size],
+            )
 
 
 def _number(frames):

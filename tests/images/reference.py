@@ -104,12 +104,29 @@ def reference_inputs(folder, messages, tools=None, **options):
     return processor(text=[text], images=images, add_special_tokens=False, return_tensors="pt", **options)
 
 
+@functools.cache
+def _keep_full_layers_causal():
+    """transformers has two masks for Gemma4Unified. The one for a static cache lets only the sliding layers see an image
+    both ways, and says that this is the model's rule. Its other paths let all layers.
+    """
+    module = importlib.import_module("transformers.models.gemma4_unified.modeling_gemma4_unified")
+    create = module.create_masks_for_generate
+
+    def for_windows_alone(block_sequence_ids=None, **others):
+        causal = {"full_attention": create(**others)["full_attention"]}
+        return create(block_sequence_ids=block_sequence_ids, **others) | causal
+
+    module.create_masks_for_generate = for_windows_alone
+
+
 class ImageReference:
     """A checkpoint's whole model. `tools` and the image processor's options may follow the arguments of any method."""
 
     def __init__(self, folder, dtype=torch.float32, device="cpu"):
         self.folder = folder
         self.model = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=dtype).to(device)
+        if self.model.config.model_type == "gemma4_unified":
+            _keep_full_layers_causal()
 
     def inputs(self, messages, **options):
         return reference_inputs(self.folder, messages, **options).to(self.model.device, dtype=self.model.dtype)

@@ -23,6 +23,7 @@ def make_near_copy(target, folder, noise=0.15):
 def make_head(target, folder, draft_vocab=300, layers=None, **options):
     """A random EAGLE-3 head. `layers` has changes to the config of its layers."""
     served = json.loads((target / "config.json").read_text())
+    served = served.get("text_config", served)
     hidden, vocab, generator = served["hidden_size"], served["vocab_size"], torch.Generator().manual_seed(0)
     layer = {"model_type": "llama", "vocab_size": vocab, "hidden_size": hidden, "intermediate_size": 80}
     layer |= {"num_hidden_layers": 1, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
