@@ -12,7 +12,7 @@ import jinja2
 from monoserve.core.errors import InvalidRequest, StartupError
 from monoserve.core.files import read_json, read_text
 from monoserve.core.settings import TextSettings
-from monoserve.text import history
+from monoserve.text import history, image_marks
 from monoserve.text.encoder import UNLIMITED, PromptLimits
 from monoserve.text.history import (
     ANSWER,
@@ -67,6 +67,10 @@ class ChatTemplate:
         self.source = sources.get("tool_use") or sources.get("default", "")  # the template for requests with tools
         self.knows_developer = bool(re.search("[\"']developer[\"']", sources.get("default", "")))
         # Templates drop or refuse what they do not support, and only rendering a sample reveals that.
+        self._needs_parts = False
+        self._needs_parts = self._is_text_only_in_parts()
+        self.shows_images = self._shows_images_in([USER])
+        self._shows_tool_images = self.shows_images and self._shows_images_in([USER, *CALL])
         self.shows_tools = _PROBE in self._try([USER], {"tools": [_TOOL]})
         self.tool_defaults = {key: value for key, value in _TOOL_DEFAULTS.items() if self._needs_in_tools(key)}
         boolean = _TOOL | {"function": _FUNCTION | {"parameters": _PARAMETERS | {"properties": {"a": True}}}}
@@ -98,17 +102,32 @@ class ChatTemplate:
         """Renders the messages unchanged if the template shows all their text, and otherwise reshapes them so that it
         does.
         """
+        return self._fit(messages, add_generation_prompt, variables, limits)[0]
+
+    def render_with_images(
+        self, messages: Messages, add_generation_prompt: bool, variables: dict[str, Any], limits: PromptLimits
+    ) -> tuple[str, list[int]]:
+        """Also returns the numbers of the marked images in the order of the text, which reshaping may have changed."""
+        if not self._shows_tool_images:
+            messages = image_marks.give_tool_images_to_user(messages)
+        text, shape = self._fit(messages, add_generation_prompt, variables, limits)
+        return text, image_marks.numbers_in(shape)
+
+    def _fit(
+        self, messages: Messages, add_generation_prompt: bool, variables: dict[str, Any], limits: PromptLimits
+    ) -> tuple[str, Messages]:
+        """Returns the text, and the shape of the history that gave it."""
         refusals, lossy = [], []
         for shape in self._shapes(messages):
             try:
                 if (self._takes_plain and history.is_plain(shape)) or self._shows_all(shape, variables, limits):
-                    return self._write(shape, add_generation_prompt, variables, limits)
+                    return self._write(shape, add_generation_prompt, variables, limits), shape
                 lossy.append(shape)
             except TemplateRefusal as refusal:
                 refusals.append(str(refusal))
         # The template omits text in every shape, so it does so on purpose, as when it grades only the last message.
         if lossy:
-            return self._write(lossy[0], add_generation_prompt, variables, limits)
+            return self._write(lossy[0], add_generation_prompt, variables, limits), lossy[0]
         raise TemplateRefusal(refusals[0], "messages")
 
     def _write(
@@ -163,6 +182,19 @@ class ChatTemplate:
         except InvalidRequest:
             return False
 
+    def _is_text_only_in_parts(self) -> bool:
+        """Returns whether the template drops or refuses content that is a string, and shows a list of parts."""
+        as_parts = USER | {"content": image_marks.marked([_PROBE, "a"])}
+        return _PROBE not in self._try([USER | {"content": _PROBE}], {}) and _PROBE in self._try([as_parts], {})
+
+    def _shows_images_in(self, sample: Messages) -> bool:
+        """Returns whether the template writes the text of the sample's last message, and something for each image."""
+        one, two = (
+            self._try([*sample[:-1], sample[-1] | {"content": image_marks.marked([_PROBE, *numbers])}], {})
+            for numbers in ([0], [0, 1])
+        )
+        return _PROBE in one and len(two) > len(one) and not re.search(f"[\"']{_PROBE}", one)  # as in a printed list
+
     def _is_text_after_result(self) -> bool:
         """Returns whether the template takes the text beside a call for the answer that follows the call's result.
 
@@ -194,6 +226,8 @@ class ChatTemplate:
         if not (template := self._templates.get("tool_use" if for_tools else "default")):
             message = "this model has no chat template; use /v1/completions, or start the server with --chat-template"
             raise InvalidRequest(message, "messages")
+        if self._needs_parts or image_marks.has_images(messages):
+            messages = [image_marks.with_parts(message, self._needs_parts) for message in messages]
         fixed = {"messages": messages, "add_generation_prompt": add_generation_prompt}
         return run_template(template, self._variables | variables | fixed, limits)
 

@@ -12,8 +12,8 @@ import itertools
 import re
 import secrets
 from array import array
-from collections.abc import Iterable, Iterator
-from functools import cached_property
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property, partial
 from typing import Any
 
 from tokenizers import normalizers, pre_tokenizers
@@ -44,6 +44,27 @@ def unmarked(text: str) -> str:
 
 def upper_but_marks(text: str) -> str:
     return text.upper().replace(_MARK.upper(), _MARK).replace(_SPLIT.upper(), _SPLIT)
+
+
+def split_spellings(value: Any, spellings: Iterable[str], limits: PromptLimits) -> Any:
+    """Returns a copy of a JSON value in which none of the spellings can become a token, whoever wrote them."""
+
+    def split(text: str) -> str:
+        for spelling in spellings:
+            if count := text.count(spelling):
+                limits.grow(count * _MARK_BYTES)
+                text = text.replace(spelling, spelling[0] + _SPLIT + spelling[1:])
+        return text
+
+    return _map_strings(value, split)
+
+
+def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, str):
+        return change(value)
+    if isinstance(value, dict):
+        return {_map_strings(key, change): _map_strings(inner, change) for key, inner in value.items()}
+    return [_map_strings(inner, change) for inner in value] if isinstance(value, list | tuple) else value
 
 
 class ControlTokens:
@@ -81,11 +102,7 @@ class ControlTokens:
 
     def protect(self, value: Any, limits: PromptLimits) -> Any:
         """Returns a copy of a JSON value with marks inserted into its strings and keys."""
-        if isinstance(value, str):
-            return self._protect_text(value, limits)
-        if isinstance(value, dict):
-            return {self.protect(key, limits): self.protect(inner, limits) for key, inner in value.items()}
-        return [self.protect(inner, limits) for inner in value] if isinstance(value, list | tuple) else value
+        return _map_strings(value, partial(self._protect_text, limits=limits))
 
     def encode(self, text: str, add_special_tokens: bool, limits: PromptLimits, cache: PieceCache) -> "array[int]":
         """Tokenises a text that a template rendered from protected values."""
