@@ -9,6 +9,7 @@ from monoserve.api.caller import CALLER, Caller
 from monoserve.api.encoding import json_response
 from monoserve.api.errors import (
     MAX_BODY_BYTES,
+    BodyTooLarge,
     ErrorShape,
     NotFound,
     describe,
@@ -42,8 +43,9 @@ def make_app(service: Service, access: Access) -> web.Application:
                 access.check_operator(request)
             elif route not in unguarded:
                 caller = request[CALLER] = Caller(request, service, access.check_client(request))
-            if (request.content_length or 0) > MAX_BODY_BYTES and route is not weights.push:
-                raise web.HTTPRequestEntityTooLarge(MAX_BODY_BYTES, request.content_length or 0)
+            limit = service.max_body_bytes if caller else MAX_BODY_BYTES
+            if (request.content_length or 0) > limit and route is not weights.push:
+                raise BodyTooLarge(limit)
             if request.match_info.http_exception and (need := NEEDS.get(request.path)):
                 served = f"{service.names[0]} only generates text, and monoserve runs no such model"
                 raise NotFound(f"{request.path} needs a model that {need}; {served}")

@@ -13,7 +13,8 @@ from aiohttp import web
 
 from monoserve.api import bodies
 from monoserve.api.encoding import encode, pieces
-from monoserve.api.errors import MAX_BODY_BYTES, drop_locals
+from monoserve.api.errors import MAX_BODY_BYTES, BodyTooLarge, drop_locals
+from monoserve.api.images import Images
 from monoserve.api.large_json import JsonText
 from monoserve.api.response_store import ResponseStore
 from monoserve.api.service import Service, Throttle
@@ -60,6 +61,10 @@ class Caller:
     def pieces(self) -> PieceCache:
         return self.service.model.pieces.within(self.tenant.encode())
 
+    def salted(self, cache_salt: str) -> str:
+        """Returns the salt that keeps this tenant's prompts and images apart from those of others."""
+        return f"{self.tenant}:{cache_salt}" if self.tenant else cache_salt
+
     @property
     def data(self) -> bytes:
         """The raw body. It is empty once `read` has returned."""
@@ -96,8 +101,8 @@ class Caller:
             else:
                 parts.append(part)
             self.body_bytes += len(part)
-            if self.body_bytes > MAX_BODY_BYTES:
-                raise web.HTTPRequestEntityTooLarge(MAX_BODY_BYTES, self.body_bytes)
+            if self.body_bytes > self.service.max_body_bytes:
+                raise BodyTooLarge(self.service.max_body_bytes)
             self.claim.resize(overhead + self.body_bytes)
 
     async def read(
@@ -126,6 +131,8 @@ class Caller:
         def parse() -> int:
             """Parses the body, and returns the size of a plain body that would take as much work to prepare."""
             text = texts.pop() if texts else join()
+            if len(text.data) > MAX_BODY_BYTES and len(text.data) - text.base64_bytes > MAX_BODY_BYTES:
+                raise BodyTooLarge(MAX_BODY_BYTES, " apart from its images")
             self.claim.grow(text.parsed_size)
             body, id_bytes = bodies.parse(text, kind, self.pieces)
             parsed.append(body)
@@ -161,6 +168,16 @@ class Caller:
     async def prepare(self, work: Callable[[], T]) -> T:
         """Runs work on the body that is being read: at once if the body is small, and otherwise on a thread."""
         return await self._on_thread(self._threads, work) if self._threads else work()
+
+    async def prepare_with(self, images: Images, work: Callable[[], T]) -> T:
+        """Fetches and opens the images of the body that has been read, and then runs `work` on a thread."""
+
+        def open_and_work() -> T:
+            images.open()
+            return work()
+
+        await images.fetch()
+        return await self._on_thread(self.service.image_prompts, open_and_work)
 
     async def reply(self, make: Callable[[], Any], num_bytes: int, request_id: str = "") -> web.StreamResponse:
         """Sends the JSON value that `make` returns. `num_bytes` is an estimate of its encoded size."""

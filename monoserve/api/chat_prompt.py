@@ -2,21 +2,26 @@
 
 import uuid
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import takewhile
 from typing import Any, NamedTuple
 
 import msgspec
 
 from monoserve.api.bodies import decode_shallow
+from monoserve.api.images import ImagePart, tokenize_with_images
 from monoserve.api.neutral import Chat
 from monoserve.api.wire import ContentPart, Function, Message, ToolCall
-from monoserve.core.errors import InvalidRequest
+from monoserve.core.errors import BadImage, InvalidRequest
+from monoserve.core.images import PlacedImage
 from monoserve.core.piece_cache import NO_CACHE, PieceCache
 from monoserve.engine.build import LoadedModel
+from monoserve.media.reader import OpenedImage
+from monoserve.text import image_marks
 from monoserve.text.chat_template import ChatTemplate, nearest_effort
-from monoserve.text.control_tokens import ControlTokens, unmarked
+from monoserve.text.control_tokens import ControlTokens, split_spellings, unmarked
 from monoserve.text.encoder import UNLIMITED, PromptLimits
 from monoserve.text.harmony_prompt import AnswerSchema, HarmonyChat, HarmonyTemplate
 from monoserve.text.history import Messages, calls_as_text, describe_tools, give_late_system_to_user, is_system
@@ -40,6 +45,7 @@ class ChatPrompt(NamedTuple):
     text: str
     tokens: "array[int]"
     thinking: Thinking
+    images: tuple[PlacedImage, ...] = ()
 
 
 class RenderedChat(NamedTuple):
@@ -47,6 +53,7 @@ class RenderedChat(NamedTuple):
 
     text: str
     last: str  # the last message's text
+    images: Sequence[OpenedImage] = ()  # one for each placeholder of the text
 
 
 def render_chat(model: LoadedModel, chat: Chat, limits: PromptLimits) -> RenderedChat:
@@ -65,16 +72,27 @@ def chat_prompt(
     cache: PieceCache = NO_CACHE,
     rendered: RenderedChat | None = None,
 ) -> ChatPrompt:
-    text, last = rendered or render_chat(model, chat, limits)
-    tokens = model.control_tokens.encode(text, chat.add_special_tokens, limits.widened(1), cache)
-    if chat.add_special_tokens and list(tokens[:2]) == [model.tokenizer.bos_token] * 2:  # the template wrote one too
-        del tokens[0]
+    """The chat's images must have been opened."""
+
+    def encode(text: str, its_limits: PromptLimits) -> "array[int]":
+        tokens = model.control_tokens.encode(text, chat.add_special_tokens, its_limits.widened(1), cache)
+        if chat.add_special_tokens and list(tokens[:2]) == [model.tokenizer.bos_token] * 2:  # the template wrote one
+            del tokens[0]
+        return its_limits.truncate(tokens)
+
+    text, last, images = rendered or render_chat(model, chat, limits)
+    if images and model.images:
+        tokens, placed = tokenize_with_images(model.images.placeholders, text, images, encode, limits)
+    else:
+        tokens, placed = encode(text, limits), ()
     text, continued = unmarked(text), unmarked(last) if chat.continue_final_message else None
-    return ChatPrompt(text, limits.truncate(tokens), model.reply_format.thinking(text, continued))
+    return ChatPrompt(text, tokens, model.reply_format.thinking(text, continued), placed)
 
 
 def _render_harmony(model: LoadedModel, template: HarmonyTemplate, chat: Chat, limits: PromptLimits) -> RenderedChat:
-    messages = _messages(model, chat, limits, limits, _arguments_as_text)
+    messages, images = _messages(model, chat, limits, limits, _arguments_as_text)
+    if images:
+        raise _unshown(images[0])
     functions = [msgspec.to_builtins(tool) for tool in chat.tools]
     wanted, answer = chat.response_format, None
     if wanted and wanted.type == "json_schema" and (given := wanted.json_schema) and given.schema is not None:
@@ -87,7 +105,9 @@ def _render_harmony(model: LoadedModel, template: HarmonyTemplate, chat: Chat, l
 
 def _render_jinja(model: LoadedModel, template: ChatTemplate, chat: Chat, limits: PromptLimits) -> RenderedChat:
     variables, bound = _variables(template, chat), limits if template.shows_every_turn else UNLIMITED
-    messages = _messages(model, chat, limits, bound, _decoded_arguments)
+    messages, images = _messages(model, chat, limits, bound, _decoded_arguments)
+    if images and not template.shows_images:
+        raise _unshown(images[0])
     is_harmony = isinstance(model.reply_format, HarmonyFormat)
     for message in messages:
         limits.check_client()
@@ -108,11 +128,23 @@ def _render_jinja(model: LoadedModel, template: ChatTemplate, chat: Chat, limits
             messages = describe_tools(messages, tools, template.shows_system)
         else:
             raise InvalidRequest("this chat template drops tools; give another with --chat-template", "tools")
-    if chat.continue_final_message:
-        text = _render_unfinished(template, messages, variables, limits)
+    if images and model.images:  # a placeholder in any text, even the assistant's, would take an image's place
+        messages, variables = split_spellings([messages, variables], model.images.placeholders.spellings, limits)
+    last, adds_role = messages[-1]["content"], chat.add_generation_prompt is not False
+    if chat.continue_final_message:  # a random mark after that text locates its end, however the template splits it
+        mark, adds_role = uuid.uuid4().hex, False
+        messages = [*messages[:-1], messages[-1] | {"content": f"{last}{mark} "}]
+    if images:
+        text, numbers = template.render_with_images(messages, adds_role, variables, limits)
     else:
-        text = template.render(messages, chat.add_generation_prompt is not False, variables, limits)
-    return RenderedChat(text, messages[-1]["content"])
+        text, numbers = template.render(messages, adds_role, variables, limits), []
+    text = _up_to(mark, text) if chat.continue_final_message else text
+    return RenderedChat(text, last, [images[number].image for number in numbers])
+
+
+def _unshown(part: ImagePart) -> BadImage:
+    problem = "is an image, and this chat template writes none; give another with --chat-template"
+    return BadImage(part.name, problem, "messages")
 
 
 def _variables(template: ChatTemplate, chat: Chat) -> dict[str, Any]:
@@ -128,21 +160,21 @@ def _variables(template: ChatTemplate, chat: Chat) -> dict[str, Any]:
 
 def _messages(
     model: LoadedModel, chat: Chat, limits: PromptLimits, bound: PromptLimits, read: _ReadArguments
-) -> Messages:
-    """Converts messages to the dicts that templates expect.
+) -> tuple[Messages, list[ImagePart]]:
+    """Converts messages to the dicts that templates expect, and lists the images that their marks stand for.
 
     A chat that cannot fit in `bound` is refused here, because templates are slow on long chats.
     """
-    given = chat.messages
+    given, images = chat.messages, list[ImagePart]()
     bound.check_length(sum(1 for message in given if message.content or message.role == "tool"))
     limits.grow(sum(1 + len(message.tool_calls or ()) for message in given) * _MESSAGE_BYTES)
-    messages = [_for_template(message, index, read, limits) for index, message in enumerate(given)]
+    messages = [_for_template(message, index, read, limits, images) for index, message in enumerate(given)]
     # Only a lower bound is checked, because a template may trim texts and remove an assistant's reasoning.
     model.tokenizer.check_length((m["content"].strip() for m in messages if m["role"] != "assistant"), bound)
     limits.grow(sum(_size(message["content"]) for message in messages) * _NUM_TEXT_COPIES)
     if wish := _VERBOSITIES.get(chat.verbosity):
         _instruct(messages, wish)
-    return messages
+    return messages, images
 
 
 def _instruct(messages: Messages, text: str) -> None:
@@ -155,31 +187,29 @@ def _instruct(messages: Messages, text: str) -> None:
 
 def _protect(message: dict[str, Any], controls: ControlTokens, limits: PromptLimits) -> None:
     if message["role"] in ("user", "tool"):
-        message |= {key: controls.protect(value, limits) for key, value in message.items() if key != "role"}
+        protect = partial(controls.protect, limits=limits)
+        message |= {key: protect(value) for key, value in message.items() if key not in ("role", "content")}
+        message["content"] = image_marks.map_texts(message["content"], protect)
     for call in message.get("tool_calls", ()):
         if "id" in call:  # the id must still equal the one in the call's result
             call["id"] = controls.protect(call["id"], limits)
 
 
-def _render_unfinished(
-    template: ChatTemplate, messages: Messages, variables: dict[str, Any], limits: PromptLimits
-) -> str:
-    """Renders the chat up to the end of the last message's text.
-
-    A random mark appended to that text locates the end, however the template splits the text.
-    """
-    mark, last = uuid.uuid4().hex, messages[-1]
-    marked = [*messages[:-1], last | {"content": f"{last['content']}{mark} "}]
-    text, found, rest = template.render(marked, False, variables, limits).partition(mark)
+def _up_to(mark: str, rendered: str) -> str:
+    """Cuts a chat at the end of the last message's text, which `mark` and a space were appended to."""
+    text, found, rest = rendered.partition(mark)
     if not found:
         message = "the chat template leaves out the final message's text, so that cannot be continued"
         raise InvalidRequest(message, "continue_final_message")
     return text if rest.startswith(" ") else text.rstrip()  # if the template trims, the model never saw a space there
 
 
-def _for_template(message: Message, index: int, read: _ReadArguments, limits: PromptLimits) -> dict[str, Any]:
+def _for_template(
+    message: Message, index: int, read: _ReadArguments, limits: PromptLimits, images: list[ImagePart]
+) -> dict[str, Any]:
+    """Adds the message's images to `images`."""
     _check(message, index)
-    texts, thoughts = _read_content(message)
+    texts, thoughts = _read_content(message, index, images)
     fields: dict[str, Any] = {"role": message.role, "content": "\n".join(texts)}
     # Templates test whether a key exists, so absent fields are left out instead of set to None.
     fields |= {key: value for key in _OPTIONAL_FIELDS if (value := getattr(message, key)) is not None}
@@ -209,11 +239,13 @@ def _check(message: Message, index: int) -> None:
         raise InvalidRequest(f"messages[{index}] has `{field}`, so its role must be assistant, not {role}", "messages")
 
 
-def _read_content(message: Message) -> tuple[list[str], list[str]]:
+def _read_content(message: Message, index: int, images: list[ImagePart]) -> tuple[list[str], list[str]]:
     """Returns a message's texts and its reasoning.
 
     Clients may send either one twice, as a content part and as a field.
     """
+    if isinstance(parts := message.content, list) and any(isinstance(part, ImagePart) for part in parts):
+        return [_with_marks(parts, index, images)], []
     texts, thoughts, is_assistant = list[str](), list[str](), message.role == "assistant"
     for part in [message.content] if isinstance(message.content, str) else message.content or ():
         if isinstance(part, str):
@@ -221,9 +253,11 @@ def _read_content(message: Message) -> tuple[list[str], list[str]]:
         elif is_assistant and part.type == "refusal" and part.refusal is not None:
             texts.append(part.refusal)
         elif is_assistant and part.type == "thinking" and part.thinking is not None:
-            thoughts += [part.thinking] if isinstance(part.thinking, str) else map(_text, part.thinking)
+            thoughts += (
+                [part.thinking] if isinstance(part.thinking, str) else [_text(it, index) for it in part.thinking]
+            )
         else:
-            texts.append(_text(part))
+            texts.append(_text(part, index))
     if message.refusal and message.refusal not in texts:
         texts = [*filter(None, texts), message.refusal]
     if (reasoning := message.reasoning or message.reasoning_content) and reasoning != "\n".join(thoughts):
@@ -231,11 +265,22 @@ def _read_content(message: Message) -> tuple[list[str], list[str]]:
     return texts, thoughts
 
 
-def _text(part: ContentPart) -> str:
+def _with_marks(parts: list[ContentPart | str], index: int, images: list[ImagePart]) -> str:
+    pieces: list[str | int] = []
+    for part in parts:
+        if isinstance(part, ImagePart):
+            pieces.append(len(images))
+            images.append(part)
+        else:
+            pieces.append(part if isinstance(part, str) else _text(part, index))
+    return image_marks.marked(pieces)
+
+
+def _text(part: ContentPart, index: int) -> str:
     if part.type not in _TEXT_PARTS or part.text is None:
-        raise InvalidRequest(
-            f'a part of type {part.type!r} is not text; send {{"type": "text", "text": ...}}', "messages"
-        )
+        problem = f"messages[{index}] has a part of type {part.type!r} that is not text or an image"
+        hint = 'send {"type": "text", "text": ...} or {"type": "image_url", "image_url": {"url": ...}}'
+        raise InvalidRequest(f"{problem}; {hint}", "messages")
     return part.text
 
 

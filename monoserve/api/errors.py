@@ -26,6 +26,7 @@ from monoserve.core.errors import (
 log = logging.getLogger(__name__)
 
 MAX_BODY_BYTES = 32 * 2**20
+MAX_BODY_BYTES_WITH_IMAGES = 128 * 2**20  # for a model that takes them. All that is over the other limit must be base64
 _MAX_MESSAGE_LENGTH = 2000
 
 ErrorShape = Callable[[Exception, int, str], Json]  # makes a body from an error, its status and its message
@@ -41,11 +42,12 @@ _TYPES = {
     503: "ServiceUnavailableError",
     507: "InternalServerError",
 }
+_OVER_LIMIT = "the body is over the limit of {} MiB{}; send less"
 _HINTS = {
     404: "no such route; /openapi.json lists them. An OpenAI client's base URL ends in /v1, and an Anthropic client's "
     "does not",
     405: "this route does not take that method",
-    413: f"the body is over the limit of {MAX_BODY_BYTES // 2**20} MiB; send less",
+    413: _OVER_LIMIT.format(MAX_BODY_BYTES // 2**20, ""),
 }
 
 
@@ -67,6 +69,11 @@ class Stalled(InvalidRequest):
 
 class TooLarge(InvalidRequest):
     pass
+
+
+class BodyTooLarge(TooLarge):
+    def __init__(self, limit: int, qualification: str = "") -> None:
+        super().__init__(_OVER_LIMIT.format(limit // 2**20, qualification))
 
 
 class NotOffered(InvalidRequest):

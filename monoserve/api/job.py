@@ -12,6 +12,8 @@ from monoserve.api.caller import Caller
 from monoserve.api.chat_prompt import RenderedChat, chat_prompt, render_chat
 from monoserve.api.encoding import encode
 from monoserve.api.footprint import Footprint
+from monoserve.api.image_decoder import Pixels
+from monoserve.api.images import Images, undecoded
 from monoserve.api.large_json import parsed_size
 from monoserve.api.neutral import Chat, NeutralRequest, Prompts
 from monoserve.api.reply_spec import callable_tools, content_source
@@ -20,6 +22,7 @@ from monoserve.api.wire import GenerationBody
 from monoserve.connectors.nixl.params import prefill_request_sampling
 from monoserve.connectors.protocol import Exchange
 from monoserve.core.errors import InvalidRequest, PromptTooLong
+from monoserve.core.images import PlacedImage
 from monoserve.core.piece_cache import PieceCache
 from monoserve.core.request import Request
 from monoserve.core.sampling import SamplingParams
@@ -59,6 +62,9 @@ class Job:
         self.is_text_only = True  # whether the output is certain to have no reasoning and no calls
         self.transcripts: list[Transcript] = []  # empty until `start`
         self.parsers: list[ChoiceParser] = []  # likewise, and only for a chat
+        self.images: Images | None = None  # these must be fetched before the job is tokenised
+        self.pixels: Pixels | None = None  # once images have been decoded
+        self._placed: tuple[PlacedImage, ...] = ()
         self._rendered: RenderedChat | None = None  # from `cache_prompt` until the chat is tokenised
         self._spec: ReplySpec | None = None
         self._markers = NO_MARKERS
@@ -84,6 +90,11 @@ class Job:
         if priority is not None and not _INTEGER.fullmatch(priority):
             raise InvalidRequest("the X-Vllm-Priority header must be an integer", "priority")
         self.priority = options.priority if priority is None else int(priority)
+        if isinstance(self.input, Chat) and (parts := self.input.images()):
+            if options.media_io_kwargs.get("image"):
+                raise unsupported("media_io_kwargs")
+            field, salt = self.field_names.get("messages", "messages"), self.caller.salted(options.cache_salt)
+            self.images = Images(self.model, parts, field, options.mm_processor_kwargs, salt, self.caller.claim)
 
     def _sampling_params(self, request: NeutralRequest) -> SamplingParams:
         options, model = self.options, self.model
@@ -152,9 +163,10 @@ class Job:
         tools, must_call = callable_tools(chat), calls.mode == "required"
         content, content_field = content_source(self.options, model.compact_json)
         if chat.drops_oldest:
-            _, tokens, thinking = latest_that_fit(model, chat, self.params.max_tokens, limits, self._cache)
+            prompt = latest_that_fit(model, chat, self.params.max_tokens, limits, self._cache)
         else:
-            _, tokens, thinking = chat_prompt(model, chat, limits, self._cache, rendered)
+            prompt = chat_prompt(model, chat, limits, self._cache, rendered)
+        _, tokens, thinking, self._placed = prompt
         parallel, forbids_calls = calls.parallel and not calls.is_named, bool(chat.tools) and not tools
         self._spec = spec = ReplySpec(tools, must_call, parallel, content, thinking, forbids_calls)
         self._grammar_field = content_field if content and not must_call else "tools"
@@ -178,16 +190,17 @@ class Job:
 
         Returns the bytes that the input has claimed. The job can run once its grammar, if any, has compiled.
         """
-        options, engine, claim, tenant = self.options, self.model.engine, self.caller.claim, self.caller.tenant
+        options, engine, claim = self.options, self.model.engine, self.caller.claim
         prompts = self.tokenize(self.limits())
         self.requests: list[Request] = engine.admission.admit(
             prompts,
             self.params,
             priority=self.priority,
-            cache_salt=f"{tenant}:{options.cache_salt}" if tenant else options.cache_salt,
+            cache_salt=self.caller.salted(options.cache_salt),
             adapter=self.adapter,
             field=self.prompt_field,
             thinking=self._spec.thinking if self._spec else None,
+            images=self._placed,
         )
         self.grammar = self._make_grammar()
         self._spec = self._spec and self._spec.for_reading()
@@ -197,6 +210,12 @@ class Job:
         self.exchange = Exchange(options.kv_transfer_params, options.stream)
         engine.connections.check(self.exchange, len(prompts))
         return input_bytes
+
+    async def decode_images(self) -> None:
+        """Decodes the admitted prompt's new images, so that a broken file is refused before the reply begins."""
+        if self.images and (images := undecoded(self._placed)):
+            self.pixels = Pixels(self.caller.claim)
+            await self.caller.service.image_decoder.decode(self.images.reader, images, self.pixels)
 
     def _make_grammar(self) -> GrammarText | None:
         if self._spec:
@@ -212,7 +231,7 @@ class Job:
         kept: list[object] = [self.options]
         if isinstance(given, Chat) and self._spec and self._spec.tools:
             kept += [given.tools, given.loaded_tools, given.input_grammars]
-        return parsed_size(encode(kept))
+        return parsed_size(encode(kept)) + (self.images.num_bytes if self.images else 0)
 
     def start(self) -> None:
         """Creates the transcripts, which turn deltas into text, and their parsers.
@@ -226,6 +245,8 @@ class Job:
             self.parsers = [ChoiceParser(transcript, reply_format, self._spec) for transcript in self.transcripts]
 
     def note_growth(self, token: int) -> None:
+        if self.pixels:
+            self.pixels.settle()
         with self.naming_fields():
             self.footprint.grow(token)
 

@@ -23,6 +23,8 @@ from monoserve.core.request import pack_tokens
 MAX_VALUES = 2**18
 _SLICE = 2**13  # bytes; the event loop may have to wait for one slice before each of its callbacks
 _SCANNED_SLICE = 2**18
+_LONG_STRING = 2**14  # bytes
+_LONG_VALUE, _MAX_SPLITS = 2**23, 6  # a longer array or object is decoded one item at a time, down to that depth
 _TINY, _MAX_GROWTH = 2048, 32  # a body this small is not scanned; the worst case is assumed
 _BYTES_PER_ID = 16  # at most, with its comma and any indentation
 _LONG_CALL_S = 0.01
@@ -44,6 +46,7 @@ class JsonText:
     def __init__(self, data: bytes) -> None:
         self.data = data
         self._counts: dict[str, int] = {}
+        self._base64_bytes: int | None = None
 
     @property
     def counts(self) -> dict[str, int]:
@@ -67,16 +70,41 @@ class JsonText:
         return len(self.data) > _TINY and len(self.data) <= _BYTES_PER_ID * self.counts[","]
 
     @property
+    def base64_bytes(self) -> int:
+        """The size of its long strings of ASCII without spaces, which is what images in base64 are."""
+        if self._base64_bytes is None:
+            self._base64_bytes = sum(
+                end - start for start, end in _long_runs(self.data) if _is_word(self.data, start, end)
+            )
+        return self._base64_bytes
+
+    @property
     def parsed_size(self) -> int:
         """An upper bound on the memory that it takes once parsed."""
         if len(data := self.data) <= _TINY:
             return _MAX_GROWTH * len(data)
         has_escapes = b"\\" in data and any(b"\\u" in piece or piece.endswith(b"\\") for piece in _slices(data))
         # One wide character makes Python store the whole string with four bytes a character.
-        width = 4 if has_escapes or not data.isascii() else 1
-        return sum(count * _BYTES_BY_DELIMITER[delimiter] for delimiter, count in self.counts.items()) + width * len(
-            data
-        )
+        wide = len(data) - self.base64_bytes if has_escapes or not data.isascii() else 0
+        objects = sum(count * _BYTES_BY_DELIMITER[delimiter] for delimiter, count in self.counts.items())
+        return objects + len(data) + 3 * wide
+
+
+def _long_runs(data: bytes) -> Iterator[tuple[int, int]]:
+    """Yields the ranges between two quotes that are far apart, unless a backslash comes before either."""
+    place = _LONG_STRING
+    while (end := data.find(b'"', place)) >= 0:
+        start = data.rfind(b'"', 0, place) + 1
+        if end - start >= _LONG_STRING and b"\\" not in (data[start - 2 : start - 1], data[end - 1 : end]):
+            yield start, end
+        place = end + _LONG_STRING
+
+
+def _is_word(data: bytes, start: int, end: int) -> bool:
+    if data.find(b" ", start, end) >= 0:
+        return False
+    pieces = (data[place : min(place + _SCANNED_SLICE + 1, end)] for place in range(start, end, _SCANNED_SLICE))
+    return all(piece.isascii() and not (b"\\" in piece and b"\\u" in piece) for piece in pieces)
 
 
 def parsed_size(data: bytes) -> int:
@@ -110,7 +138,18 @@ def _decode_field(text: msgspec.Raw) -> Any:
     """Decodes one field. A long array, such as the messages, is decoded one item at a time."""
     if len(text) <= _SLICE or not _is_array(text):
         return msgspec.json.decode(text)
-    return [msgspec.json.decode(item) for item in msgspec.json.decode(text, type=list[msgspec.Raw])]
+    return [_decode_item(item, _MAX_SPLITS) for item in msgspec.json.decode(text, type=list[msgspec.Raw])]
+
+
+def _decode_item(text: msgspec.Raw, depth: int) -> Any:
+    """One message may hold many large images. Each split reads the text once more, so their depth is limited."""
+    if len(text) <= _LONG_VALUE or not depth or bytes(memoryview(text)[:1]) not in b"[{":
+        return msgspec.json.decode(text)
+    with yielding_gil():
+        items = msgspec.json.decode(text, type=list[msgspec.Raw] if _is_array(text) else dict[str, msgspec.Raw])
+    if isinstance(items, list):
+        return [_decode_item(item, depth - 1) for item in items]
+    return {key: _decode_item(item, depth - 1) for key, item in items.items()}
 
 
 def _is_array(text: msgspec.Raw) -> bool:

@@ -7,9 +7,21 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
-from monoserve.api.wire import ChatBody, Function, GenerationBody, Message, ResponseFormat, TokenizeBody
+from monoserve.api.images import ImagePart
+from monoserve.api.wire import (
+    ChatBody,
+    ContentPart,
+    Function,
+    GenerationBody,
+    ImageUrl,
+    Message,
+    ResponseFormat,
+    TokenizeBody,
+)
+from monoserve.core.errors import BadImage
 from monoserve.text.replies.spec import InputGrammar
 
+_IMAGE_PARTS = ("image_url", "input_image", "image_pil")
 _OPTIONS = GenerationBody.__struct_fields__
 _read_options = attrgetter(*_OPTIONS)
 
@@ -50,6 +62,10 @@ class Chat(Struct, kw_only=True):
     pins_system: bool = False
     drops_oldest: bool = False  # if the chat is too long, instead of refusing it
 
+    def images(self) -> list[ImagePart]:
+        lists = (message.content for message in self.messages if isinstance(message.content, list))
+        return [part for parts in lists for part in parts if isinstance(part, ImagePart)]
+
 
 class NeutralRequest(Struct):
     input: Prompts | Chat
@@ -60,7 +76,12 @@ class NeutralRequest(Struct):
 
 
 def chat_of(body: ChatBody | TokenizeBody) -> Chat:
-    """Returns the fields of a body that decide its prompt."""
+    """Returns the fields of a body that decide its prompt. Its images' parts are replaced in place."""
+    for index, message in enumerate(body.messages or ()):
+        if isinstance(parts := message.content, list):
+            for place, part in enumerate(parts):
+                if isinstance(part, ContentPart) and part.type in _IMAGE_PARTS:
+                    parts[place] = _image_of(part, message.role, f"messages[{index}].content[{place}]")
     return Chat(
         messages=body.messages or [],
         tools=[tool.function for tool in body.tools],
@@ -72,6 +93,22 @@ def chat_of(body: ChatBody | TokenizeBody) -> Chat:
         add_generation_prompt=body.add_generation_prompt,
         continue_final_message=body.continue_final_message,
     )
+
+
+def _image_of(part: ContentPart, role: str, name: str) -> ImagePart:
+    if role not in ("user", "tool"):  # templates drop the images of other roles
+        raise BadImage(name, "is an image, which only a user or tool message may have; move it to one", "messages")
+    url = part.image_url.url if isinstance(part.image_url, ImageUrl) else part.image_url
+    if (given := part.image_pil if part.type == "image_pil" else url) is None:
+        needs = "`image_pil`" if part.type == "image_pil" else "`image_url` with a `url`"
+        raise BadImage(name, f"is of type {part.type}, so it needs {needs}", "messages")
+    return ImagePart(name=name, given=given)
+
+
+def content_of(parts: Sequence[str | ImagePart]) -> str | list[ContentPart | str]:
+    """Returns a message's content, which is one text unless it has images."""
+    texts = [part for part in parts if isinstance(part, str)]
+    return "\n".join(texts) if len(texts) == len(parts) else list(parts)
 
 
 def describe_loaded(tools: Sequence[Function]) -> str:

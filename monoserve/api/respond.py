@@ -36,8 +36,13 @@ async def respond(
 ) -> web.StreamResponse:
     caller, job = http[CALLER], None
 
-    async def admit_in_crowd(body: B) -> Reply:
+    def admit(body: B) -> Reply:
         reply = make_reply(caller, body)
+        return reply if reply.job.images else reply.admit()
+
+    async def admit_in_crowd(body: B) -> Reply:
+        if (reply := make_reply(caller, body)).job.images:
+            return reply
         return reply.admit() if await reply.job.cache_prompt() else await caller.prepare(reply.admit)
 
     with Reservation(queue := caller.service.queue) as reservation:
@@ -45,9 +50,12 @@ async def respond(
             await caller.receive()
             reservation.grow(1)  # the number of choices is not known yet
             on_loop = admit_in_crowd if queue.num_requests > 1 else None  # a lone request has nobody to share with
-            reply = await caller.read(kind, lambda body: make_reply(caller, body).admit(), referenced_bytes, on_loop)
-            job = reply.job
+            reply = await caller.read(kind, admit, referenced_bytes, on_loop)
+            if (job := reply.job).images:
+                await caller.prepare_with(job.images, reply.admit)
             reservation.grow(len(job.requests))
+            if job.images:
+                await job.decode_images()
             await _compile_grammar(job)
             if len(job.requests) > _VERY_MANY_CHOICES:
                 await caller.service.long_throttle.take()
@@ -57,6 +65,25 @@ async def respond(
             _report_refusal(caller, job)
             raise
         return await _run(caller, reply)
+
+
+async def count_prompt(
+    http: web.Request,
+    kind: type[B],
+    make_reply: Callable[[Caller, B], Reply],
+    referenced_bytes: Callable[[B], int] | None = None,
+) -> int:
+    """Returns the number of tokens in the prompt that `respond` would run."""
+    caller = http[CALLER]
+
+    def count(body: B) -> int | Job:
+        job = make_reply(caller, body).job
+        return job if job.images else len(job.render()[0])
+
+    if isinstance(job := await caller.read(kind, count, referenced_bytes), int):
+        return job
+    assert job.images
+    return len((await caller.prepare_with(job.images, job.render))[0])
 
 
 async def _compile_grammar(job: Job) -> None:
@@ -79,7 +106,7 @@ def _report_refusal(caller: Caller, job: Job | None) -> None:
     """
     connections = caller.service.model.engine.connections
     is_searched = connections.handlers and (job or caller.body_bytes <= _MAX_SEARCHED_BYTES)
-    if is_searched and (params := job.exchange.params if job else transfer_params(caller.data)):
+    if is_searched and (params := job.options.kv_transfer_params if job else transfer_params(caller.data)):
         connections.refused(params)
 
 
@@ -126,6 +153,8 @@ def _transcribe(reply: Reply, generation: Generation, deltas: list[tuple[int, De
     """Adds deltas to the job's transcripts, and returns the indices of the choices that changed."""
     if not (job := reply.job).transcripts:
         job.start()
+    if job.pixels:
+        job.pixels.settle()
     reply.note_versions(generation.weight_versions)
     changed = generation.transcribe(deltas, job.transcripts)
     for index in changed:

@@ -7,7 +7,7 @@ item's id contains its response's id, so a reference to an item can be resolved 
 import secrets
 import threading
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from monoserve.api.errors import NotFound
 
@@ -32,14 +32,21 @@ class Turn:
     A turn outlives its response while a later turn is stored, so an eviction never shortens a conversation.
     """
 
-    __slots__ = ("holders", "items", "previous", "size", "total_size")
+    __slots__ = ("files", "holders", "items", "previous", "size", "total_file_bytes", "total_size")
 
-    def __init__(self, items: bytes, previous: "Turn | None") -> None:
+    def __init__(self, items: bytes, previous: "Turn | None", files: Sequence[bytes] = ()) -> None:
         self.items = items  # a JSON list: the input, then the output
+        self.files = files  # one for each image of the items, so that a URL is fetched only once
         self.previous = previous
-        self.size = len(items) + _OVERHEAD_BYTES
+        file_bytes = sum(map(len, files))
+        self.size = len(items) + file_bytes + _OVERHEAD_BYTES
+        self.total_file_bytes: int = file_bytes + (previous.total_file_bytes if previous else 0)
         self.total_size: int = self.size + (previous.total_size if previous else 0)
         self.holders = 0  # reference count: the turn's stored response, and the retained turns that follow it
+
+    @property
+    def total_text_bytes(self) -> int:
+        return self.total_size - self.total_file_bytes
 
     def back_to_first(self) -> Iterator["Turn"]:
         turn: Turn | None = self

@@ -73,7 +73,10 @@ CONTROL_ROUTES = [
         "POST", "/start_weight_update", nccl.start, "Open an update; JSON to /update_weights follows", nccl.StartBody
     ),
     Route("POST", "/finish_weight_update", nccl.finish, "Serve the update's weights", nccl.FinishBody),
-    Route("POST", "/reset_encoder_cache", nccl.reset_encoder_cache, "Nothing; trainers call it", replies=()),
+    *(
+        Route("POST", path, nccl.reset_encoder_cache, "Nothing; /reset_prefix_cache forgets images too", replies=())
+        for path in ("/reset_encoder_cache", "/reset_mm_cache")
+    ),
     Route("GET", "/get_world_size", nccl.world_size, "How many ranks this server adds to a group"),
     Route("GET", "/server_info", nccl.server_info, "The settings that trainers read"),
     Route("POST", "/v1/load_lora_adapter", control.load_adapter, "Load an adapter", control.LoadBody, replies=(TEXT,)),

@@ -9,7 +9,8 @@ from typing import Self
 
 from aiohttp import web
 
-from monoserve.api.errors import NotFound
+from monoserve.api.errors import MAX_BODY_BYTES, MAX_BODY_BYTES_WITH_IMAGES, NotFound
+from monoserve.api.image_decoder import ImageDecoder
 from monoserve.api.monitor import Monitor
 from monoserve.api.piece_batcher import PieceBatcher
 from monoserve.api.response_store import ResponseStores
@@ -101,6 +102,11 @@ class Service:
         self.responses = ResponseStores(settings.responses_store_bytes)
         self.bodies = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 16), "bodies")
         self.huge_bodies = ThreadPoolExecutor(1, "huge-bodies")
+        self.max_body_bytes = MAX_BODY_BYTES_WITH_IMAGES if model.images else MAX_BODY_BYTES
+        self.image_prompts = ThreadPoolExecutor(
+            4, "image-prompts"
+        )  # of their work, only hashing frees the GIL for long
+        self.image_decoder = ImageDecoder()
         self.batcher = PieceBatcher(model.tokenizer.encoder, model.budget)
         self.replies = ThreadPoolExecutor(1, "replies")  # encoding holds the GIL, so more threads would not help
         self._trimmer, self._trimming = Trimmer(model.budget), ThreadPoolExecutor(1, "trimmer")

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from aiohttp import web
 
@@ -10,32 +11,49 @@ from monoserve.api.chat import ChatReply
 from monoserve.api.chat_prompt import chat_prompt
 from monoserve.api.completions import CompletionReply
 from monoserve.api.encoding import TOKEN_ID_BYTES, Json, LazyList, encode
-from monoserve.api.neutral import chat_of
+from monoserve.api.images import Images
+from monoserve.api.neutral import Chat, chat_of
 from monoserve.api.reply import Reply
 from monoserve.api.wire import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
-from monoserve.core.errors import InvalidRequest
+from monoserve.core.errors import BadImage, InvalidRequest
 from monoserve.text.encoder import PromptLimits
 
 # Memory that decoding takes: bytes for each token, and bytes for each byte of text.
 _DECODING_BYTES, _TEXT_COPIES = 160, 12
 
 
+@dataclass
+class _Unopened:
+    chat: Chat
+    images: Images
+
+
 async def tokenize(http: web.Request) -> web.StreamResponse:
     caller = http[CALLER]
     model = caller.service.model
 
-    def to_tokens(body: TokenizeBody) -> tuple[Sequence[int], bool]:
-        if body.prompt is not None and body.messages is None:
-            tokens: Sequence[int] = model.tokenizer.encode(
-                body.prompt, body.add_special_tokens is not False, PromptLimits(claim=caller.claim)
-            )
-        elif body.messages is not None and body.prompt is None:
-            tokens = chat_prompt(model, chat_of(body), PromptLimits(claim=caller.claim, field="messages")).tokens
-        else:
+    def of_chat(chat: Chat) -> Sequence[int]:
+        return chat_prompt(model, chat, PromptLimits(claim=caller.claim, field="messages")).tokens
+
+    def to_tokens(body: TokenizeBody) -> tuple[Sequence[int] | _Unopened, bool]:
+        tokens: Sequence[int] | _Unopened
+        if (body.prompt is None) == (body.messages is None):
             raise InvalidRequest("send either `prompt` or `messages`", "prompt")
+        if body.prompt is not None:
+            adds = body.add_special_tokens is not False
+            tokens = model.tokenizer.encode(body.prompt, adds, PromptLimits(claim=caller.claim))
+        elif parts := (chat := chat_of(body)).images():
+            salt = caller.salted("")
+            tokens = _Unopened(chat, Images(model, parts, "messages", body.mm_processor_kwargs, salt, caller.claim))
+        else:
+            tokens = of_chat(chat)
         return tokens, body.return_token_strs
 
-    tokens, wants_strings = await caller.read(TokenizeBody, to_tokens)
+    found, wants_strings = await caller.read(TokenizeBody, to_tokens)
+    if isinstance(found, _Unopened):
+        tokens = await caller.prepare_with(found.images, functools.partial(of_chat, found.chat))
+    else:
+        tokens = found
     spellings = LazyList(tokens, functools.cache(model.tokenizer.spelling)) if wants_strings else None
     reply = {"count": len(tokens), "max_model_len": model.max_model_len}
     size = TOKEN_ID_BYTES * len(tokens) * (8 if wants_strings else 1)
@@ -70,7 +88,10 @@ async def render_chat(http: web.Request) -> web.StreamResponse:
 
 def _render(reply: Reply) -> tuple[list[Json], int]:
     """Returns the rendered prompts and the reply's size."""
-    prompts = (job := reply.job).render()
+    if (job := reply.job).images:
+        problem = "is an image, which token ids alone would lose; send the chat to /v1/chat/completions or /tokenize"
+        raise BadImage(job.images.parts[0].name, problem, "messages")
+    prompts = job.render()
     shared = {"request_id": reply.envelope["id"], "model": job.model_name, "priority": job.priority}
     shared["cache_salt"] = job.options.cache_salt or None
     size = len(prompts) * len(encode(shared)) + TOKEN_ID_BYTES * sum(map(len, prompts))

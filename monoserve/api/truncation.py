@@ -11,12 +11,16 @@ from itertools import takewhile
 import msgspec
 
 from monoserve.api.chat_prompt import ChatPrompt, chat_prompt
+from monoserve.api.images import ImagePart, truncated
 from monoserve.api.neutral import Chat
 from monoserve.api.wire import Message
 from monoserve.core.errors import PromptTooLong
 from monoserve.core.piece_cache import PieceCache
 from monoserve.engine.build import LoadedModel
+from monoserve.media.prompt import ImagePrompt
 from monoserve.text.encoder import PromptLimits
+
+_BYTES_PER_TOKEN = 4
 
 
 def latest_that_fit(
@@ -47,7 +51,8 @@ def latest_that_fit(
         return prompt if len(prompt.tokens) <= room else None
 
     if whole := if_it_fits(start):
-        return whole._replace(tokens=limits.truncate(whole.tokens))
+        tokens, images = truncated(ImagePrompt(whole.tokens, whole.images), limits)
+        return whole._replace(tokens=tokens, images=images)
     cuts = _cuts(messages, start, step=context // 2)  # in bytes, so about an eighth of the context
     first = bisect_left(cuts, True, hi=len(cuts) - 1, key=lambda cut: if_it_fits(cut) is not None)
     return prompt_from(cuts[first], limits)
@@ -60,7 +65,7 @@ def _cuts(messages: list[Message], start: int, step: int) -> list[int]:
     cuts, last, is_open = [], start, _between_call_and_result(messages)
     dropped = asked = 0  # the bytes since the last cut, and those of the user's message that a cut here would keep
     for place, message in enumerate(messages[start:], start):
-        size = len(msgspec.json.encode(message))
+        size = _size(message)
         if message.role == "user":
             dropped, asked = dropped + asked, size
         if message.role in ("user", "assistant") and not is_open[place]:
@@ -71,6 +76,15 @@ def _cuts(messages: list[Message], start: int, step: int) -> list[int]:
         if message.role != "user":
             dropped += size
     return [*cuts, last]
+
+
+def _size(message: Message) -> int:
+    """Returns a message's bytes as JSON. An image counts as a text with as many tokens."""
+    if not isinstance(parts := message.content, list):
+        return len(msgspec.json.encode(message))
+    rest = msgspec.structs.replace(message, content=[part for part in parts if not isinstance(part, ImagePart)])
+    num_tokens = sum(part.image.shape.num_tokens for part in parts if isinstance(part, ImagePart))
+    return len(msgspec.json.encode(rest)) + _BYTES_PER_TOKEN * num_tokens
 
 
 def _between_call_and_result(messages: list[Message]) -> list[bool]:

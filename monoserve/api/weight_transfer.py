@@ -240,7 +240,7 @@ async def server_info(http: web.Request) -> web.Response:
 
 
 async def reset_encoder_cache(http: web.Request) -> web.Response:
-    """Trainers call this after each update. No model here has an encoder."""
+    """Trainers call this after each update, which has already dropped the tower's output with the prefix cache."""
     return web.Response()
 
 

@@ -79,6 +79,8 @@ class GenerationBody(Body, kw_only=True):
     cache_salt: Annotated[str, Meta(max_length=1024)] = ""
     request_id: str | None = None
     kv_transfer_params: dict[str, Any] = {}
+    mm_processor_kwargs: dict[str, Any] = {}
+    media_io_kwargs: dict[str, Any] = {}  # declared so that its options for images can be refused
 
 
 class CompletionBody(GenerationBody, kw_only=True):
@@ -103,11 +105,18 @@ class SamplingBody(GenerationBody, kw_only=True):
     extra_args: ExtraArguments = field(default_factory=ExtraArguments)
 
 
+class ImageUrl(Struct):
+    url: str | None = None
+    detail: str | None = None  # ignored: the model's processor decides the size
+
+
 class ContentPart(Struct):
     type: str
     text: str | None = None
     refusal: str | None = None
     thinking: str | list["ContentPart"] | None = None
+    image_url: str | ImageUrl | None = None
+    image_pil: Any = None  # only a caller of `LLM.chat` can give one
 
 
 class FunctionCall(Struct):
@@ -201,6 +210,7 @@ class TokenizeBody(Body, kw_only=True):
     verbosity: Verbosity | None = None
     response_format: ResponseFormat | None = None  # a Harmony prompt shows it
     return_token_strs: bool = False
+    mm_processor_kwargs: dict[str, Any] = {}
 
 
 class DetokenizeBody(Body, kw_only=True):

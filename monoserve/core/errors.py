@@ -37,6 +37,17 @@ class PromptTooLong(InvalidRequest):
         return type(self), (self.length, self.limit, self.field, self.is_exact)  # for a script's worker processes
 
 
+class BadImage(InvalidRequest):
+    """One of a request's images is refused. The message is its name and then `problem`, such as "is empty"."""
+
+    def __init__(self, name: str, problem: str, field: str | None) -> None:
+        super().__init__(f"{name} {problem}", field)
+        self.name, self.problem = name, problem
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return type(self), (self.name, self.problem, self.field)
+
+
 class UnknownAdapter(InvalidRequest):
     """The adapter that a request names is not loaded."""
 

@@ -325,7 +325,7 @@ REFUSALS = [
     ({"messages": [says("user", [text("Look"), IMAGE])]}, "messages.0.content.1.image: Could not process image"),
     ({"messages": after_call(result([IMAGE]))}, "messages.2.content.0.tool_result.content.0.image: Could not"),
     ({"messages": [says("user", [{"type": "document"}])]}, "document: Could not process PDF"),
-    ({"messages": [says("user", [use()])]}, "takes only text, tool_result blocks"),
+    ({"messages": [says("user", [use()])]}, "takes only text, image, tool_result blocks"),
     ({"messages": [says("user", [{"type": "text"}])]}, "needs `text`"),
     ({"messages": after_call(result("4", "b"))}, "no tool_use before it"),
     ({"messages": [ASK, change("removal")]}, "needs `name`"),

@@ -47,7 +47,8 @@ def test_only_routes_that_read_nothing_lack_a_body(document):
     lacking = {
         path for (method, path), one in operations(document).items() if method == "POST" and "requestBody" not in one
     }
-    assert lacking == {"/ping", "/resume", "/stop_profile", "/shutdown_weight_transfer_engine", "/reset_encoder_cache"}
+    resets = {"/reset_encoder_cache", "/reset_mm_cache"}
+    assert lacking == {"/ping", "/resume", "/stop_profile", "/shutdown_weight_transfer_engine"} | resets
 
 
 def test_each_route_reads_every_field_of_its_body_and_refuses_in_the_stated_shape(server, document):

@@ -63,7 +63,7 @@ ROUTES = {
         /tokenize /detokenize /sleep /wake_up /pause /resume /abort_requests /reset_prefix_cache /flush_cache
         /update_weights /update_weights_from_disk /update_weight_version /collective_rpc /v1/load_lora_adapter
         /v1/unload_lora_adapter /profile /start_profile /stop_profile /init_weight_transfer_engine /start_weight_update
-        /finish_weight_update /shutdown_weight_transfer_engine /reset_encoder_cache /ping""",
+        /finish_weight_update /shutdown_weight_transfer_engine /reset_encoder_cache /reset_mm_cache /ping""",
     "DELETE": "/v1/responses/ID",
 }
 

@@ -8,10 +8,12 @@ import base64
 from collections.abc import Iterator
 from itertools import groupby
 
+from monoserve.api.images import ImagePart
 from monoserve.api.messages.tools import Tools
 from monoserve.api.messages.wire import InputBlock, InputMessage
+from monoserve.api.neutral import content_of
 from monoserve.api.wire import FunctionCall, Message, ToolCall
-from monoserve.core.errors import InvalidRequest
+from monoserve.core.errors import BadImage, InvalidRequest
 
 _SIGNATURE = "monoserve:"
 _BILLING = "x-anthropic-billing-header"  # Claude Code's first line, which may differ in each request
@@ -21,14 +23,14 @@ _TEXT: dict[str, tuple[str, ...]] = {"text": ("text",)}
 _BLOCKS: dict[str, dict[str, tuple[str, ...]]] = {
     "the system prompt": _TEXT,
     "system messages": _TEXT | {"tool_addition": ("tool",), "tool_removal": ("tool",)},
-    "user messages": _TEXT | {"tool_result": ("tool_use_id",)},
+    "user messages": _TEXT | {"image": (), "tool_result": ("tool_use_id",)},
     "assistant messages": _TEXT
     | {"thinking": ("thinking",), "redacted_thinking": (), "tool_use": ("id", "name", "input")},
-    "tool results": _TEXT | {"tool_reference": ("tool_name",)},
+    "tool results": _TEXT | {"image": (), "tool_reference": ("tool_name",)},
 }
 # When Claude Code sees these words, it takes the file out of its conversation. After any other refusal it keeps the
 # file, so every later turn would be refused too.
-_UNREADABLE = {"image": "Could not process image", "document": "Could not process PDF"}
+_NO_DOCUMENTS = "Could not process PDF, because monoserve reads only text and images; send those instead"
 
 
 def signature_of(omitted_thinking: str) -> str:
@@ -74,8 +76,8 @@ def _blocks(content: str | list[InputBlock] | None, place: str, path: str) -> li
     field, known = path.partition(".")[0], _BLOCKS[place]
     for index, block in enumerate(content):
         where = f"{path}.{index}.{block.type}"
-        if words := _UNREADABLE.get(block.type):
-            raise InvalidRequest(f"{where}: {words}, because monoserve reads only text; send text instead", field)
+        if block.type == "document":
+            raise InvalidRequest(f"{where}: {_NO_DOCUMENTS}", field)
         if block.type not in known:
             raise InvalidRequest(f"{where}: in {place}, monoserve takes only {', '.join(known)} blocks", field)
         for name in known[block.type]:
@@ -83,7 +85,18 @@ def _blocks(content: str | list[InputBlock] | None, place: str, path: str) -> li
                 raise InvalidRequest(f"{where}: this block needs `{name}`", field)
         if block.type == "tool_result":
             block.content = _blocks(block.content, "tool results", f"{where}.content")
+        elif block.type == "image":
+            block.source = _image(block.source, where)
     return content
+
+
+def _image(source: object, name: str) -> ImagePart:
+    match source:
+        case {"type": "base64", "data": str(data)}:
+            return ImagePart(name=name, given=data, is_base64=not data.startswith("data:"))
+        case {"type": "url", "url": str(url)}:
+            return ImagePart(name=name, given=url)
+    raise BadImage(name, "needs a `source` of type base64 with `data`, or of type url with `url`", "messages")
 
 
 def _user(blocks: list[InputBlock], tools: Tools, called: dict[str | None, str]) -> Iterator[Message]:
@@ -95,10 +108,18 @@ def _user(blocks: list[InputBlock], tools: Tools, called: dict[str | None, str])
             raise InvalidRequest(message, "messages")
         parts = result.content
         assert isinstance(parts, list)  # `_blocks` has made it one
-        text = "\n".join(str(it.text) if it.type == "text" else tools.load(str(it.tool_name)) for it in parts)
-        yield Message("tool", f"Error: {text}" if result.is_error else text, called[call_id], call_id)
-    if (text := _text(blocks)) or not results:
-        yield Message("user", text)
+        said = content_of([tools.load(str(it.tool_name)) if it.type == "tool_reference" else _part(it) for it in parts])
+        if result.is_error:
+            said = f"Error: {said}" if isinstance(said, str) else ["Error: ", *said]
+        yield Message("tool", said, called[call_id], call_id)
+    own = [_part(block) for block in blocks if block.type == "image" or (block.type == "text" and block.text)]
+    if own or not results:
+        yield Message("user", content_of(own))
+
+
+def _part(block: InputBlock) -> str | ImagePart:
+    part: str | ImagePart = block.source if block.type == "image" else str(block.text)
+    return part
 
 
 def _assistant(blocks: list[InputBlock]) -> Iterator[Message]:

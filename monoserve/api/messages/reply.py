@@ -6,14 +6,14 @@ import msgspec
 from aiohttp import web
 
 from monoserve.api.blocks import Block, BlocksReply
-from monoserve.api.caller import CALLER, Caller
+from monoserve.api.caller import Caller
 from monoserve.api.encoding import Json, json_response
 from monoserve.api.job import Job
 from monoserve.api.messages.conversation import signature_of
 from monoserve.api.messages.request import neutral
 from monoserve.api.messages.wire import MessagesBody
-from monoserve.api.respond import respond
-from monoserve.core.errors import InvalidRequest, PromptTooLong
+from monoserve.api.respond import count_prompt, respond
+from monoserve.core.errors import BadImage, InvalidRequest, PromptTooLong
 from monoserve.text.replies.json_text import is_json_object
 from monoserve.text.replies.parts import Call, Content, Reasoning
 from monoserve.text.transcript import Segment
@@ -32,15 +32,18 @@ async def create(http: web.Request) -> web.StreamResponse:
 
 
 async def count_tokens(http: web.Request) -> web.Response:
-    caller = http[CALLER]
-    [prompt] = await caller.read(MessagesBody, lambda body: MessagesReply(caller, body).job.render())
-    return json_response({"input_tokens": len(prompt), "context_management": {"original_input_tokens": len(prompt)}})
+    count = await count_prompt(http, MessagesBody, MessagesReply)
+    return json_response({"input_tokens": count, "context_management": {"original_input_tokens": count}})
 
 
 def anthropic_error(error: Exception, status: int, message: str) -> Json:
     if isinstance(error, PromptTooLong):  # Claude Code compacts its conversation when it sees these words
         message = f"prompt is too long: {error.length} tokens > {error.limit - 1} maximum"
         message += "" if error.is_exact else " (the count stopped there)"
+    elif isinstance(error, BadImage):
+        # When Claude Code sees these words, it takes the image out of its conversation. After any other refusal it
+        # keeps the image, so every later turn would be refused too.
+        message = f"{error.name}: Could not process image, because it{message.removeprefix(error.name)}"
     kind = _ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
     described: Json = {"type": kind, "message": message}
     if isinstance(error, InvalidRequest) and error.field == "thread":

@@ -44,6 +44,7 @@ class InputBlock(Struct):
     is_error: bool | None = None
     tool_name: str | None = None
     tool: ChangedTool | None = None
+    source: Any = None  # each type of block has its own shape for this
 
 
 class TurnConfig(Struct, forbid_unknown_fields=True):

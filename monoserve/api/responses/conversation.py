@@ -1,20 +1,22 @@
 """Builds a chat's messages from a request's input and the stored responses that it refers to."""
 
+from collections.abc import Iterator
 from contextlib import suppress
-from itertools import groupby, takewhile
+from itertools import chain, groupby, takewhile
 from typing import Any
 
 import msgspec
 from msgspec import Struct
 
 from monoserve.api.errors import MAX_BODY_BYTES, NotFound
+from monoserve.api.images import ImagePart
 from monoserve.api.large_json import parsed_size
-from monoserve.api.neutral import describe_loaded
+from monoserve.api.neutral import content_of, describe_loaded
 from monoserve.api.response_store import ResponseStore, Turn, response_id_of
 from monoserve.api.responses.tools import SEARCH, Tools, function_name
 from monoserve.api.responses.wire import Item, ItemPart, ResponsesBody
-from monoserve.api.wire import FunctionCall, Message, ToolCall
-from monoserve.core.errors import InvalidRequest
+from monoserve.api.wire import ContentPart, FunctionCall, ImageUrl, Message, ToolCall
+from monoserve.core.errors import BadImage, InvalidRequest
 from monoserve.core.memory_budget import Claim
 
 _NEEDED_FIELDS = {
@@ -48,10 +50,11 @@ class Conversation:
         self._store = store
         self._outputs: dict[str, dict[str | None, Item]] = {}  # the output items of each referenced response
         self._referenced_bytes = 0
+        self._images: list[ImagePart] = []  # of the input, in order
         self._previous: Turn | None = None
         if body.previous_response_id is not None:
             _, self._previous = store.get(body.previous_response_id, "previous_response_id")
-            self._count(self._previous.total_size, "previous_response_id")
+            self._count(self._previous.total_text_bytes, "previous_response_id")
         given = [Item(role="user", content=body.input)] if isinstance(body.input, str) else body.input
         self._input = [self._resolve(item, f"input[{index}]") for index, item in enumerate(given)]
 
@@ -59,7 +62,9 @@ class Conversation:
         """Also adds to `tools` those that the items bring."""
         turns = [*self._previous.back_to_first()] if self._previous else []
         items = [item for turn in reversed(turns) for item in msgspec.json.decode(turn.items, type=list[Item])]
-        if not (messages := _messages(items + self._input, tools)):
+        files = enumerate((file for turn in reversed(turns) for file in turn.files), 1)
+        earlier = (ImagePart(name=f"image {number} of the earlier responses", given=file) for number, file in files)
+        if not (messages := _messages(items + self._input, tools, chain(earlier, self._images))):
             raise InvalidRequest("input is missing or says nothing; send a text or a list of items", "input")
         if instructions:  # many templates accept only one system message
             leading = [*takewhile(lambda message: message.role in ("system", "developer"), messages)]
@@ -68,7 +73,8 @@ class Conversation:
         return messages
 
     def turn(self, output: list[dict[str, Any]]) -> Turn:
-        return Turn(msgspec.json.encode(self._input + msgspec.convert(output, list[Item])), self._previous)
+        items = msgspec.json.encode(self._input + msgspec.convert(output, list[Item]))
+        return Turn(items, self._previous, [part.image.file for part in self._images])
 
     def _resolve(self, item: Item, where: str) -> Item:
         item.type = _type_of(item)
@@ -76,6 +82,7 @@ class Conversation:
             item.content = [*map(_in_the_clear, item.content)]
         _check(item, where)
         if item.type != "item_reference":
+            self._take_images(item, where)
             return item
         response_id = response_id_of(item.id or "")
         if response_id not in self._outputs:
@@ -91,6 +98,20 @@ class Conversation:
         self._count(len(msgspec.json.encode(found)), "input")
         return found
 
+    def _take_images(self, item: Item, where: str) -> None:
+        """Takes the URLs out of the item, which is kept until the response is stored."""
+        if not (field := _field_with_images(item)) or not isinstance(parts := getattr(item, field), list):
+            return
+        for place, part in enumerate(parts):
+            if part.type == "input_image":
+                name, url = f"{where}.{field}[{place}]", part.image_url
+                if (url := url.url if isinstance(url, ImageUrl) else url) is None:
+                    raise BadImage(
+                        name, "needs `image_url`, since monoserve has no files for a file_id to name", "input"
+                    )
+                self._images.append(ImagePart(name=name, given=url))
+            part.image_url = None
+
     def _count(self, num_bytes: int, field: str) -> None:
         """Counts stored data against the body limit and the budget, so that a small body cannot bypass them."""
         self._referenced_bytes += num_bytes
@@ -104,7 +125,7 @@ def referenced_bytes(body: ResponsesBody, store: ResponseStore) -> int:
     """Returns an upper bound on the stored bytes that a request refers to, without decoding them."""
     total = 0
     if body.previous_response_id is not None:
-        total += store.get(body.previous_response_id, "previous_response_id")[1].total_size
+        total += store.get(body.previous_response_id, "previous_response_id")[1].total_text_bytes
     for item in [] if isinstance(body.input, str) else body.input:
         if _type_of(item) == "item_reference":
             with suppress(NotFound):
@@ -121,6 +142,13 @@ def _in_the_clear(part: ItemPart) -> ItemPart:
     return ItemPart("input_text", part.encrypted_content) if part.type == "encrypted_content" else part
 
 
+def _field_with_images(item: Item) -> str | None:
+    """Returns the field in which an item may have images. Templates drop those of other roles."""
+    if item.type == "agent_message" or (item.type == "message" and item.role == "user"):
+        return "content"
+    return "output" if item.type in ("function_call_output", "custom_tool_call_output") else None
+
+
 def _check(item: Item, where: str) -> None:
     if item.type not in _NEEDED_FIELDS:
         message = f"{where} has the type {item.type!r}; monoserve takes only {', '.join(_NEEDED_FIELDS)}"
@@ -135,14 +163,18 @@ def _check(item: Item, where: str) -> None:
     if item.type == "message" and item.role != "assistant" and item.content == []:
         raise InvalidRequest(f"{where} has the role {item.role}, so its `content` needs a part", "input")
     thoughts, said = _split_thinking(item)
+    with_images = getattr(item, field) if (field := _field_with_images(item)) else None
     for parts in (*thoughts, said, item.summary, item.output):
         for part in parts if isinstance(parts, list) else ():
+            if part.type == "input_image" and parts is with_images:
+                continue
             if part.type not in _TEXT_PARTS or (part.text is None and part.refusal is None):
-                hint = 'send {"type": "input_text", "text": ...}'
+                hint = 'send {"type": "input_text", "text": ...}, or an input_image from the user or a tool'
                 raise InvalidRequest(f"{where} has a part of type {part.type!r} that is not text; {hint}", "input")
 
 
-def _messages(items: list[Item], tools: Tools) -> list[Message]:
+def _messages(items: list[Item], tools: Tools, images: Iterator[ImagePart]) -> list[Message]:
+    """`images` has one for each input_image of the items."""
     messages: list[Message] = []
     called: dict[str | None, str | None] = {}
     for is_assistant, group in groupby(items, _is_assistant):
@@ -153,17 +185,17 @@ def _messages(items: list[Item], tools: Tools) -> list[Message]:
             continue
         for item in run:
             if item.type == "message":
-                messages.append(Message(str(item.role), _text(item.content)))
+                messages.append(Message(str(item.role), _content(item.content, images)))
             elif item.type == "agent_message":
-                messages.append(Message("user", _text(item.content)))
+                messages.append(Message("user", _content(item.content, images)))
             elif item.type == "additional_tools":
                 tools.show(item.tools or [], "input")
             elif item.call_id is None:
-                messages += _unasked_result(item, f"call_unasked_{len(messages)}")
+                messages += _unasked_result(item, f"call_unasked_{len(messages)}", images)
             elif item.call_id in called:
                 is_search = item.type == "tool_search_output"
-                text = describe_loaded(tools.load(item.tools or [])) if is_search else _text(item.output)
-                messages.append(Message("tool", text, called[item.call_id], item.call_id))
+                said = describe_loaded(tools.load(item.tools or [])) if is_search else _content(item.output, images)
+                messages.append(Message("tool", said, called[item.call_id], item.call_id))
             else:
                 raise InvalidRequest(
                     f"input has a {item.type} for {item.call_id!r}, but no call before it has that call_id; "
@@ -173,14 +205,17 @@ def _messages(items: list[Item], tools: Tools) -> list[Message]:
     return messages
 
 
-def _unasked_result(result: Item, call_id: str) -> list[Message]:
+def _unasked_result(result: Item, call_id: str, images: Iterator[ImagePart]) -> list[Message]:
     """Puts a call before a result that answers none, because templates refuse or drop such a result.
 
     As a user's message, its text would have an authority that the client meant to withhold.
     """
     name = function_name(str(result.name), result.namespace)
     call = ToolCall(id=call_id, function=FunctionCall(name, {}))
-    return [Message("assistant", "", tool_calls=[call]), Message("tool", _text(result.output), name, call_id)]
+    return [
+        Message("assistant", "", tool_calls=[call]),
+        Message("tool", _content(result.output, images), name, call_id),
+    ]
 
 
 def _is_assistant(item: Item) -> bool:
@@ -216,6 +251,12 @@ def _split_thinking(item: Item) -> tuple[list[_Content], _Content]:
         return [], item.content
     thoughts: list[_Content] = [part.thinking for part in item.content if part.type == "thinking"]
     return thoughts, [part for part in item.content if part.type != "thinking" or part.thinking is None]
+
+
+def _content(content: _Content, images: Iterator[ImagePart]) -> str | list[ContentPart | str]:
+    if not isinstance(content, list):
+        return _text(content)
+    return content_of([next(images) if part.type == "input_image" else _text([part]) for part in content])
 
 
 def _text(content: _Content) -> str:

@@ -13,7 +13,7 @@ from monoserve.api.encoding import Json, encode, json_response
 from monoserve.api.job import Job
 from monoserve.api.large_json import parsed_size
 from monoserve.api.logprobs import LogprobsWriter
-from monoserve.api.respond import respond
+from monoserve.api.respond import count_prompt, respond
 from monoserve.api.response_store import new_response_id
 from monoserve.api.responses.conversation import Conversation, referenced_bytes
 from monoserve.api.responses.items import CALL_ITEMS, MessageItem, ReasoningItem
@@ -43,13 +43,9 @@ async def create(http: web.Request) -> web.StreamResponse:
 
 
 async def count_tokens(http: web.Request) -> web.Response:
-    caller = http[CALLER]
-    [prompt] = await caller.read(
-        ResponsesBody,
-        lambda body: ResponsesReply(caller, body).job.render(),
-        lambda body: referenced_bytes(body, caller.responses),
-    )
-    return json_response({"object": "response.input_tokens", "input_tokens": len(prompt)})
+    store = http[CALLER].responses
+    count = await count_prompt(http, ResponsesBody, ResponsesReply, lambda body: referenced_bytes(body, store))
+    return json_response({"object": "response.input_tokens", "input_tokens": count})
 
 
 async def retrieve(http: web.Request) -> web.StreamResponse:
@@ -139,7 +135,7 @@ class ResponsesReply(BlocksReply):
         """Counts the input, which is stored with the output later, and the fields that the reply echoes."""
         turn, envelope = self._conversation.turn([]), encode(self.envelope)
         self._envelope_bytes = len(envelope)
-        return parsed_size(turn.items) + turn.total_size + 4 * len(envelope)
+        return parsed_size(turn.items) + turn.total_text_bytes + 4 * len(envelope)  # the job counts the files
 
     def make_block(self, first: Reasoning | Content | Call) -> Block:
         place = len(self.blocks), self.events, self.envelope["id"]

@@ -10,7 +10,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta, Struct, field
 
-from monoserve.api.wire import MAX_TOOLS, ClosedKeys, GenerationBody, JsonSchema, Verbosity
+from monoserve.api.wire import MAX_TOOLS, ClosedKeys, GenerationBody, ImageUrl, JsonSchema, Verbosity
 
 
 class ItemPart(Struct, omit_defaults=True):
@@ -19,6 +19,7 @@ class ItemPart(Struct, omit_defaults=True):
     refusal: str | None = None
     thinking: str | list["ItemPart"] | None = None
     encrypted_content: str | None = None  # of an agent's message
+    image_url: str | ImageUrl | None = None  # None once it is stored, since a turn keeps its files apart
 
 
 class CustomFormat(Struct, omit_defaults=True):

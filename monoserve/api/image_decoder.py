@@ -1,0 +1,111 @@
+"""Decodes requests' images on threads of their own, so that no text waits behind a picture.
+
+Decoding takes many times the memory of its result. So that memory is claimed only once a thread is free, and a picture
+that does not fit waits for those that are being decoded.
+"""
+
+import asyncio
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from monoserve.api.errors import drop_locals
+from monoserve.api.images import together
+from monoserve.core.errors import BadImage, Busy, InvalidRequest
+from monoserve.core.memory_budget import Claim
+from monoserve.media.reader import ImageReader, OpenedImage
+
+NUM_THREADS = max(2, min(len(os.sched_getaffinity(0)) - 2, 16))  # the event loop and the tokenizer need cores too
+_PIXELS_SHARE = 4  # pixels are kept only while under a quarter of the budget is in use
+
+
+class Pixels:
+    """The pixels that one request holds for the engine, which decodes an image again if it has none."""
+
+    def __init__(self, claim: Claim) -> None:
+        self.claim = claim
+        self.held: dict[OpenedImage, int] = {}  # the bytes that are claimed for each
+
+    def keep(self, image: OpenedImage) -> None:
+        size, budget = len(image.pixels or b""), self.claim.budget
+        if budget.used + size > budget.limit // _PIXELS_SHARE:
+            image.pixels = None
+        else:
+            self.claim.grow(size)
+            self.held[image] = size
+
+    def drop(self) -> None:
+        for image in self.held:
+            image.pixels = None
+        self.settle()
+
+    def settle(self) -> None:
+        """Gives back the claim for those that the engine has dropped."""
+        for image in [image for image in self.held if image.pixels is None]:
+            self.claim.shrink(self.held.pop(image))
+
+
+class ImageDecoder:
+    """Only the event loop's thread may use it."""
+
+    def __init__(self) -> None:
+        self._threads = ThreadPoolExecutor(NUM_THREADS, "image-decoder")
+        self._places = asyncio.Semaphore(NUM_THREADS)
+        self._running: set[asyncio.Future[Exception | None]] = set()
+
+    async def decode(self, reader: ImageReader, images: Sequence[OpenedImage], pixels: Pixels) -> None:
+        """A request queues only a few images at a time, so that one with hundreds takes turns with the others."""
+        left = iter(images)
+
+        async def work() -> None:
+            for image in left:
+                await self._decode(reader, image, pixels)
+
+        await (work() if len(images) < 2 else together(work() for _ in images[:NUM_THREADS]))
+
+    async def _decode(self, reader: ImageReader, image: OpenedImage, pixels: Pixels) -> None:
+        def end(_: object) -> None:  # a thread cannot be interrupted, so this may come after the request has ended
+            self._running.remove(running)
+            self._places.release()
+            claim.release()
+
+        await self._places.acquire()
+        try:
+            claim = await self._claim_for(image, pixels)
+        except BaseException:
+            self._places.release()
+            raise
+        running = asyncio.get_running_loop().run_in_executor(self._threads, _load, reader, image)
+        self._running.add(running)
+        running.add_done_callback(end)
+        if error := await asyncio.shield(running):
+            raise error
+        pixels.keep(image)
+
+    async def _claim_for(self, image: OpenedImage, pixels: Pixels) -> Claim:
+        claim, size = Claim(pixels.claim.budget), 3 * image.shape.num_pixels + (image.work_bytes or 0)
+        try:
+            pixels.claim.check_fits(size - sum(pixels.held.values()))
+        except InvalidRequest as error:
+            raise BadImage(image.name, f"is too large to decode: {error}", image.field) from None
+        while True:
+            try:
+                claim.grow(size)
+                return claim
+            except Busy:
+                if not (self._running or pixels.held):
+                    raise
+            if self._running:
+                await asyncio.wait(self._running, return_when=asyncio.FIRST_COMPLETED)
+            else:
+                pixels.drop()
+
+
+def _load(reader: ImageReader, image: OpenedImage) -> Exception | None:
+    """Returns any error, because nobody may be left to catch it."""
+    try:
+        reader.load(image)
+    except Exception as error:
+        drop_locals(error)
+        return error
+    return None
