@@ -105,6 +105,7 @@ class AsyncLLM(BaseLLM):
         lora_request: LoRARequest | str | None = None,
         priority: int = 0,
         tokenization_kwargs: Mapping[str, Any] | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
         **others: object,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Yields outputs as `sampling_params.output_kind` says. Cancelling or closing this aborts the request.
@@ -120,7 +121,8 @@ class AsyncLLM(BaseLLM):
             how, asked = Tokenization.of(tokenization_kwargs, model), check_lora_request(lora_request)
 
             def make_job() -> Job:
-                tokenized, [adapter] = tokenize_prompt(prompt, model, how), self._adapters.resolve([asked], model)
+                tokenized = tokenize_prompt(prompt, model, how, mm_processor_kwargs)
+                [adapter] = self._adapters.resolve([asked], model)
                 return Job(model, request_id, tokenized, params, operator.index(priority), adapter, asked, arrived)
 
             is_quick = is_short(prompt) and not (asked or params.structured_outputs or params.bad_words)
@@ -183,7 +185,7 @@ class AsyncLLM(BaseLLM):
         return True
 
     async def reset_mm_cache(self) -> None:
-        """Trainers call this for any model. There are no media to forget."""
+        """Trainers call this. No pixels are cached, and what the tower made of them goes with the prefix cache."""
 
     reset_encoder_cache = reset_mm_cache
 

@@ -41,7 +41,13 @@ T = TypeVar("T")
 Params = SamplingParams | Sequence[SamplingParams] | None
 LoRARequests = LoRARequest | str | Sequence[LoRARequest | str | None] | None
 
-_CHAT_FIELDS = ("add_generation_prompt", "continue_final_message", "tools", "chat_template_kwargs")
+_CHAT_FIELDS = (
+    "add_generation_prompt",
+    "continue_final_message",
+    "tools",
+    "chat_template_kwargs",
+    "mm_processor_kwargs",
+)
 
 
 class LLM(BaseLLM):
@@ -80,11 +86,13 @@ class LLM(BaseLLM):
         lora_request: LoRARequests = None,
         priority: Sequence[int] | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
         **others: object,
     ) -> list[RequestOutput]:
         """Returns one output for each prompt, in order. If any prompt is refused, none is run."""
         refuse_unsupported(others)
-        tokenized = tokenize_prompts(prompts, self._model, Tokenization.of(tokenization_kwargs, self._model))
+        how = Tokenization.of(tokenization_kwargs, self._model)
+        tokenized = tokenize_prompts(prompts, self._model, how, mm_processor_kwargs)
         return self._run(tokenized, sampling_params, lora_request, priority, use_tqdm)
 
     def chat(
@@ -101,6 +109,7 @@ class LLM(BaseLLM):
         tools: list[dict[str, Any]] | None = None,
         chat_template_kwargs: dict[str, Any] | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
         **others: object,
     ) -> list[RequestOutput]:
         others |= {
@@ -111,6 +120,7 @@ class LLM(BaseLLM):
             "tools": tools,
             "chat_template_kwargs": chat_template_kwargs,
             "tokenization_kwargs": tokenization_kwargs,
+            "mm_processor_kwargs": mm_processor_kwargs,
         }
         tokenized = self._tokenize_chats(messages, others)
         return self._run(tokenized, sampling_params, lora_request, None, use_tqdm)
@@ -124,6 +134,7 @@ class LLM(BaseLLM):
         use_tqdm: UseTqdm = True,
         priority: Sequence[int] | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
         **others: object,
     ) -> list[str]:
         """Queues the prompts and returns their request ids at once, with no progress bar.
@@ -131,7 +142,8 @@ class LLM(BaseLLM):
         They run when the engine is awake.
         """
         refuse_unsupported(others)
-        tokenized = tokenize_prompts(prompts, self._model, Tokenization.of(tokenization_kwargs, self._model))
+        how = Tokenization.of(tokenization_kwargs, self._model)
+        tokenized = tokenize_prompts(prompts, self._model, how, mm_processor_kwargs)
         return self._enqueue(self._make_tickets(tokenized, sampling_params, lora_request, priority))
 
     def enqueue_chat(
@@ -180,7 +192,7 @@ class LLM(BaseLLM):
         return True
 
     def reset_mm_cache(self) -> None:
-        """Trainers call this for any model. There are no media to forget."""
+        """Trainers call this. No pixels are cached, and what the tower made of them goes with the prefix cache."""
 
     def get_metrics(self) -> list[Metric]:
         return self._engine_thread.call(lambda: snapshot(self._model.engine.meter.metrics))

@@ -11,7 +11,7 @@ _CONSTRAIN = "use structured_outputs=StructuredOutputsParams(...)"
 VLLM_ARGUMENTS: dict[str, tuple[tuple[Any, ...] | None, str]] = {
     **dict.fromkeys(["skip_clone", "spaces_between_special_tokens", "trace_headers"], (None, "")),
     **dict.fromkeys(["guided_decoding", "guided_options_request"], (_OFF, _CONSTRAIN)),
-    **dict.fromkeys(["mm_processor_kwargs", "prompt_adapter_request", "repetition_detection"], (_OFF, "remove it")),
+    **dict.fromkeys(["prompt_adapter_request", "repetition_detection"], (_OFF, "remove it")),
     "best_of": ((1,), "ask for `n` choices with logprobs=0, and compare their cumulative_logprob"),
     "data_parallel_rank": ((0,), "start one engine for each GPU"),
     "flat_logprobs": (_OFF, "read logprobs as a list of dicts"),

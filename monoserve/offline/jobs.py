@@ -47,6 +47,7 @@ class Job:
             adapter=adapter,
             thinking=prompt.thinking,
             is_raw=not prompt.has_headers,
+            images=prompt.images,
         )
         asked = params.structured_outputs
         self.grammar = None if asked is None else grammar_text(asked, prompt, model)

@@ -21,7 +21,7 @@ class RequestedTemplates:
     def model_with(self, source: object, content_format: object) -> LoadedModel:
         """Returns the model as it would be with this template. Its replies keep their format."""
         if content_format not in (None, "auto", "string"):
-            message = f"a template gets a message's content as one string, so {_FIELD}_content_format must be `string`"
+            message = f"a message without images is given as one string, so {_FIELD}_content_format must be `string`"
             raise InvalidRequest(f"{message} or `auto`", f"{_FIELD}_content_format")
         if source is None:
             return self._model

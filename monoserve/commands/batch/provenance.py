@@ -22,7 +22,7 @@ from monoserve.core.errors import StartupError
 from monoserve.core.files import read_json
 from monoserve.core.settings import ParallelSettings, Settings
 from monoserve.core.speculation import EXTRACTION, merge_shorthands
-from monoserve.models.checkpoint import SMALL_FILES, Checkpoint, HubFailed, find_folder
+from monoserve.models.checkpoint import PROCESSOR_FILES, SMALL_FILES, Checkpoint, HubFailed, find_folder
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +42,12 @@ _HARMLESS = (
     *("kv_peer_timeout", "kv_lease_duration", "kv_load_failure_policy", "kv_offload_gb", "kv_events_config"),
     *("hidden_states_writers", "profiler_config", "disable_log_stats"),
     *(field.name for field in dataclasses.fields(ParallelSettings)),
+    *("language_model_only", "limit_mm_per_prompt", "max_image_mb", "max_image_pixels", "image_fetch_timeout"),
+    *("allowed_media_domains", "allowed_local_media_path", "media_url_allow_redirects"),
 )
+# These settings, like the processor's files, count only for a line with images.
+_FOR_IMAGES = ("mm_processor_kwargs",)
+_IMAGE_PART = re.compile(rb'"type":"(image_url|input_image|image_pil)"')  # as `Lines` encodes a body
 _SYNONYMS = {
     "dtype": {"half": "float16", "float": "float32"},
     "kv_cache_dtype": {"fp8_e4m3": "fp8"},
@@ -60,14 +65,16 @@ class Provenance:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._adapters = {source.name: source.path for source in map(parse_lora_module, settings.adapters.lora_modules)}
-        self._model_digest = ""
+        self._model_digest = self._processor_digest = ""
         self._adapter_digests: dict[str, str] = {}
         changed = _changed(settings)
-        counted = {name: value for name, value in changed.items() if name not in (*_LOCATIONS, *_CONTEXT, *_HARMLESS)}
+        uncounted = (*_LOCATIONS, *_CONTEXT, *_HARMLESS, *_FOR_IMAGES)
+        counted = {name: value for name, value in changed.items() if name not in uncounted}
+        self._for_images = {name: changed[name] for name in _FOR_IMAGES if name in changed}
         counted |= _contents_of_text_flags(settings)
         if merge_shorthands(settings.speculation).get("method") == EXTRACTION:
             counted["speculative_config"] = changed.get("speculative_config")
-        self.counted_flags = ["--" + name.replace("_", "-") for name in counted]
+        self.counted_flags = ["--" + name.replace("_", "-") for name in (*counted, *self._for_images)]
         self.flags = digest(counted)
         self.flags_and_context = digest([counted, changed.get("max_model_len") or list(map(changed.get, _CONTEXT))])
         self.all_flags = digest(changed)
@@ -80,8 +87,13 @@ class Provenance:
 
     def weights(self, line: Line) -> str:
         """Returns the digest of the model's files and of the files of the adapter that the line names."""
-        path = self.adapter_path(line)
-        return digest([self._model(), self._adapter(path)]) if path else self._model()
+        path, model = self.adapter_path(line), self._model()
+        model = digest([model, self._processor_digest]) if _IMAGE_PART.search(line.body) else model
+        return digest([model, self._adapter(path)]) if path else model
+
+    def for_line(self, flags: str, line: Line) -> str:
+        """Adds to one of the digests of the flags those that count only for this line."""
+        return digest([flags, self._for_images]) if self._for_images and _IMAGE_PART.search(line.body) else flags
 
     def adapter_path(self, line: Line) -> str | None:
         return self._adapters.get(str(msgspec.json.decode(line.body, type=_Choice).model)) if self._adapters else None
@@ -96,6 +108,8 @@ class Provenance:
                 log.info("Taking a checksum of the weights, to tell their results from others")
                 files += checkpoint.weight_files()
             self._model_digest = _digest_of_files(files)
+            processor = (checkpoint.folder / name for name in PROCESSOR_FILES)
+            self._processor_digest = _digest_of_files([path for path in processor if path.exists()])
         return self._model_digest
 
     def _adapter(self, path: str) -> str:

@@ -143,7 +143,7 @@ class Results:
         if error:  # a failure's message names its line number, and a change to any flag may fix it
             request, flags = [*request, str(line.number)], provenance.all_flags
         else:
-            flags = provenance.flags_and_context if fills_context else provenance.flags
+            flags = provenance.for_line(provenance.flags_and_context if fills_context else provenance.flags, line)
         return f"{_ID_PREFIX}{digest(request, 24)}_{provenance.weights(line)}_{flags}"
 
     def _version_1_id(self, line: Line) -> str:
