@@ -145,8 +145,8 @@ _TILE_NAMES = [f"<row_{row}_col_{column}>" for row in range(1, 7) for column in 
 _LLAMA4_TOKENS = ["image", "image_start", "image_end", "patch", "tile_x_separator", "tile_y_separator"]
 
 _RECIPES = {
-    # With two pipeline stages, the first has the layers of both DeepStack levels.
-    "qwen3_vl": _qwen("Qwen3VL", _mrope(6, 5, 5) | {"num_hidden_layers": 4}, deepstack_visual_indexes=[0, 1]),
+    # With two pipeline stages, the first has the three layers that the embeddings and both DeepStack levels enter.
+    "qwen3_vl": _qwen("Qwen3VL", _mrope(6, 5, 5) | {"num_hidden_layers": 6}, deepstack_visual_indexes=[0, 1]),
     "qwen3_vl_moe": _qwen(
         "Qwen3VLMoe",
         _mrope(8, 4, 4) | {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 48},
