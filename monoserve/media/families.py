@@ -46,6 +46,7 @@ class Family(Struct, frozen=True, kw_only=True):
     """The settings that decide an image's pixels, under the names that they have in the processor's file."""
 
     OPTIONS: ClassVar[tuple[str, ...]]  # the settings that mm_processor_kwargs may change
+    ONLY_OPTIONS: ClassVar[tuple[str, ...]] = ()  # those of them that transformers does not take from the file
     NORMALIZATION: ClassVar[dict[str, Any]] = {}  # where the defaults differ from a mean and a deviation of 0.5
     PLACEHOLDER: ClassVar[str]  # the token that a chat template writes for an image
     AROUND: ClassVar[tuple[str, str]] = ("", "")  # what it writes before and after that token
@@ -114,7 +115,7 @@ class Qwen(Family, frozen=True, kw_only=True):
         size = settings.get("size", {})
         if not isinstance(size, dict) or size.keys() - {*names, *names.values()}:
             raise ValueError("`size` must be an object with shortest_edge or longest_edge")
-        return {names.get(key, key): value for key, value in size.items()} | settings
+        return {str(names.get(key, key)): value for key, value in size.items()} | settings
 
     def largest(self) -> ImageShape:
         side = self.patch_size * self.merge_size
@@ -145,7 +146,7 @@ class Qwen(Family, frozen=True, kw_only=True):
 class Gemma3(Family, frozen=True, kw_only=True):
     """Gemma 3 squeezes an image into one square. With pan and scan, crops of a long image follow that overview."""
 
-    OPTIONS = (
+    OPTIONS = ONLY_OPTIONS = (
         *("do_pan_and_scan", "pan_and_scan_min_crop_size"),
         *("pan_and_scan_max_num_crops", "pan_and_scan_min_ratio_to_activate"),
     )

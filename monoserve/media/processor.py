@@ -68,7 +68,7 @@ def read_processor(folder: Path, raw_config: dict[str, Any], kwargs: Mapping[str
     if not inner:
         return None
     try:
-        given = _without_nulls(outer | msgspec.convert(inner, dict[str, Any]))
+        given = _without_nulls(outer | msgspec.convert(inner, dict[str, Any]) | dict.fromkeys(kind.ONLY_OPTIONS))
         required = kind.required(_without_nulls(raw_config), _without_nulls(raw_config.get("vision_config") or {}))
         for key, value in required.items():
             if given.get(key, value) != value:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgspec
 
-from monoserve.core.errors import InvalidRequest
+from monoserve.core.errors import BadImage
 from monoserve.core.memory_budget import Claim, MemoryBudget
 from monoserve.core.settings import ImageSettings
 from monoserve.media.families import Family, Layout, Unusable
@@ -24,34 +24,24 @@ if TYPE_CHECKING:
 
     from monoserve.media.decoding import Source
 
-MAX_KNOWN = 2**14  # images, at about 400 bytes each
+MAX_KNOWN = 2**14  # images, at about 500 bytes each
 
 
 class _Measures(NamedTuple):
     layout: Layout
-    work_bytes: int
-
-
-class _Work(NamedTuple):
-    """The decoding and resizing of one image."""
-
-    make_pixels: Callable[[], bytes]
-    num_bytes: int  # the most memory that it takes, with its result
-    name: str
-    field: str
-
-    def run(self) -> bytes:
-        with _naming(self.name, self.field):
-            return self.make_pixels()
+    peak_bytes: int  # of decoding and resizing, with the pixels
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
 class OpenedImage(PromptImage):
     """An image whose header has been read. `ImageReader.load` finishes it."""
 
+    name: str
+    field: str
     key: bytes  # of the digest and the salt
-    layout: Layout
-    work: _Work
+    work_bytes: int | None  # what `load` takes beside the pixels, or None if the image is known and needs no loading
+    measures: _Measures
+    make_pixels: Callable[[], bytes]  # as `decode`, but it leaves the memory for its caller to claim
 
 
 class ImageReader:
@@ -70,20 +60,14 @@ class ImageReader:
         self.placeholders = Placeholders(processor.family, tokenizer)
         self._source = partial(decoding.source, max_pixels=max_pixels)
         self._known: OrderedDict[bytes, _Measures] = OrderedDict()
-        self._lock, self._claiming, self._turns = threading.Lock(), threading.Lock(), _Turns()
+        self._lock = threading.Lock()
 
     def read(
-        self,
-        source: "bytes | Bitmap",
-        name: str,
-        salt: str = "",
-        options: Mapping[str, Any] | None = None,
-        claim: Claim | None = None,
-        field: str = "messages",
+        self, source: "bytes | Bitmap", name: str, salt: str = "", options: Mapping[str, Any] | None = None
     ) -> OpenedImage:
-        """Opens an image and loads it."""
-        image = self.open(source, name, salt, options, claim, field)
-        self.load(image, claim)
+        """Opens an image and loads it, for a caller that has no memory budget."""
+        image = self.open(source, name, salt, options)
+        self.load(image)
         return image
 
     def open(
@@ -97,64 +81,45 @@ class ImageReader:
     ) -> OpenedImage:
         """Finds an image's digest and shape without decoding it, so that a prompt that is too long is refused early.
 
-        An error's message begins with `name`. `options` are the request's mm_processor_kwargs. A Pillow image is
-        copied, and the copy stays in `claim`; the bytes of a file are for the caller to claim.
+        `options` are the request's mm_processor_kwargs. A Pillow image is copied, and the copy stays in `claim`; the
+        bytes of a file are for the caller to claim.
         """
         family, claim = self.processor.with_options(options), claim or Claim()
         with _naming(name, field):
-            opened = self._source(source, partial(self._grow, claim, field))
+            opened = self._source(source, partial(claim.grow, field=field))
             digest = hashlib.sha256(opened.digest + msgspec.json.encode(family)).digest()
             key = hashlib.sha256(digest + salt.encode(errors="surrogatepass")).digest()
-            layout, work_bytes = self._recall(key) or self._measure(opened, family)
-        work = _Work(partial(opened.pixels, partial(family.tiles, layout=layout)), work_bytes, name, field)
+            known = self._recall(key)
+            layout, peak_bytes = measures = known or self._measure(opened, family)
+
+        def make_pixels() -> bytes:
+            with _naming(name, field):
+                return opened.pixels(partial(family.tiles, layout=layout))
+
         return OpenedImage(
             digest,
             layout.shape,
-            partial(self._decode_again, work, claim.budget),
+            partial(_counted, make_pixels, peak_bytes, claim.budget),
             file=source if isinstance(source, bytes) else b"",
             options=msgspec.json.encode(options) if options else b"",
             text=family.text(layout),
+            name=name,
+            field=field,
             key=key,
-            layout=layout,
-            work=work,
+            work_bytes=None if known else peak_bytes - 3 * layout.shape.num_pixels,
+            measures=measures,
+            make_pixels=make_pixels,
         )
 
-    def load(self, image: OpenedImage, claim: Claim | None = None) -> None:
-        """Gives an image its pixels, which stay in `claim`. An image that has been loaded before gets none.
-
-        Several threads may load the images of one claim at once, if nothing else changes that claim meanwhile.
-        """
-        if self._recall(image.key):
+    def load(self, image: OpenedImage) -> None:
+        """Gives an image its pixels, unless it has been loaded before. Claim those and its `work_bytes` first."""
+        if image.work_bytes is None or self._recall(image.key):
             return
-        claim, work = claim or Claim(), image.work
-        passing = Claim(claim.budget)
-        try:
-            passing.check_fits(work.num_bytes, work.field)
-        except InvalidRequest as error:
-            raise InvalidRequest(f"{work.name} is too large to decode: {error}", work.field) from None
-        with self._turns.take(work.num_bytes, claim.budget):
-            claim.check()
-            with passing.borrow(work.num_bytes, work.field):
-                pixels = work.run()
-            self._grow(claim, work.field, len(pixels))
-        image.pixels = pixels
+        image.pixels = image.make_pixels()
         with self._lock:  # only now is the file known to be sound
-            self._known[image.key] = _Measures(image.layout, work.num_bytes)
+            self._known[image.key] = image.measures
             if len(self._known) > MAX_KNOWN:
                 self._known.popitem(last=False)
-
-    def _decode_again(self, work: _Work, budget: MemoryBudget) -> bytes:
-        """The request has been admitted, so the memory counts against other requests, but is never refused."""
-        with self._turns.take(work.num_bytes, budget):
-            budget.take(work.num_bytes, ceiling=sys.maxsize)
-            try:
-                return work.run()
-            finally:
-                budget.give(work.num_bytes)
-
-    def _grow(self, claim: Claim, field: str, num_bytes: int) -> None:
-        with self._claiming:
-            claim.grow(num_bytes, field)
 
     def _recall(self, key: bytes) -> _Measures | None:
         with self._lock:
@@ -170,27 +135,13 @@ class ImageReader:
         return _Measures(layout, max(decoding_bytes, family.work_bytes(width, height, layout)))
 
 
-class _Turns:
-    """Has large images wait for each other, so that a burst of them does not fill the budget and get refused."""
-
-    def __init__(self) -> None:
-        self._num_bytes = 0  # of the large images that are being decoded
-        self._queue, self._ended = threading.Lock(), threading.Condition()
-
-    @contextmanager
-    def take(self, num_bytes: int, budget: MemoryBudget) -> Iterator[None]:
-        if num_bytes <= budget.limit // 64:
-            yield
-            return
-        with self._queue, self._ended:  # only the first in the queue waits for room, so that none is passed for ever
-            self._ended.wait_for(lambda: not self._num_bytes or self._num_bytes + num_bytes <= budget.limit // 4)
-            self._num_bytes += num_bytes
-        try:
-            yield
-        finally:
-            with self._ended:
-                self._num_bytes -= num_bytes
-                self._ended.notify()
+def _counted(make_pixels: Callable[[], bytes], num_bytes: int, budget: MemoryBudget) -> bytes:
+    """Decodes for a request that has been admitted. The memory counts against other requests, but is never refused."""
+    budget.take(num_bytes, ceiling=sys.maxsize)
+    try:
+        return make_pixels()
+    finally:
+        budget.give(num_bytes)
 
 
 @contextmanager
@@ -198,4 +149,4 @@ def _naming(name: str, field: str) -> Iterator[None]:
     try:
         yield
     except Unusable as error:
-        raise InvalidRequest(f"{name} {error}", field) from None
+        raise BadImage(name, str(error), field) from None

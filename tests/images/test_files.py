@@ -5,17 +5,15 @@ import json
 import struct
 import subprocess
 import sys
-import threading
 import warnings
 import zlib
-from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from PIL import ExifTags, Image, ImageOps
 
-from monoserve.core.errors import Abandoned, Busy, InvalidRequest
+from monoserve.core.errors import InvalidRequest
 from monoserve.core.memory_budget import Claim, MemoryBudget
 from monoserve.media import decoding
 from monoserve.media import reader as reading
@@ -189,12 +187,11 @@ def test_the_limit_on_pixels_is_exact_and_holds_for_pillow_images():
 
 
 @pytest.mark.parametrize("kind", ["JPEG", "progressive JPEG", "PNG", "WebP", "transparent GIF", "BMP"])
-def test_a_truncated_file_is_refused_every_time_and_leaves_nothing_claimed(kind, either_path):
-    reader, claim, file = new_reader(), Claim(), FILES[kind]
+def test_a_truncated_file_is_refused_every_time(kind, either_path):
+    reader, file = new_reader(), FILES[kind]
     for length in [20, len(file) // 2, len(file) - 40] * 2:
         with pytest.raises(InvalidRequest, match=f"photo is a broken or truncated {kind.split()[-1]} file"):
-            reader.read(file[:length], "photo", claim=claim)
-    assert claim.budget.used == 0
+            reader.read(file[:length], "photo")
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -263,32 +260,13 @@ def test_another_server_makes_the_same_image_of_its_file_and_options():
     assert made.shape.num_pixels <= 200
 
 
-def test_decoding_is_claimed_first_and_only_the_pixels_stay_claimed():
-    reader, file = new_reader(), saved(Image.new("RGB", (500, 500)), "PNG")
-    with pytest.raises(InvalidRequest, match=r"photo is too large to decode: .* \(--request-memory-bytes\)"):
-        reader.read(file, "photo", claim=Claim(MemoryBudget(2**20)))
-    budget = MemoryBudget(2**24)
-    claim, others = Claim(budget), Claim(budget)
-    with others.borrow(2**23), pytest.raises(Busy):
-        reader.read(file, NAME, claim=claim)
-    image = reader.read(file, NAME, claim=claim)
-    assert budget.used == claim.size == len(image.pixels)
-    budget.take(budget.limit, sys.maxsize)
-    assert image.decode() == image.pixels  # an admitted request is not refused
-    assert budget.used == budget.limit + claim.size
-    claim.is_abandoned = True
-    with pytest.raises(Abandoned):
-        reader.read(FILES["PNG"], NAME, claim=claim)
-
-
-def test_a_burst_of_large_images_waits_instead_of_filling_the_budget():
-    reader, file, claim = new_reader(), saved(noise(3, 500, 500), "BMP"), Claim(MemoryBudget(2**23))
-    images = [reader.open(file, NAME, str(salt), {"max_pixels": 100}) for salt in range(16)]
-    assert images[0].work.num_bytes * 6 > claim.budget.limit * 5 // 8
-    start = threading.Barrier(len(images))
-    with ThreadPoolExecutor(len(images)) as threads:
-        list(threads.map(lambda image: (start.wait(), reader.load(image, claim)), images))
-    assert claim.budget.used == claim.size == sum(len(image.pixels) for image in images)
+def test_a_later_decoding_counts_in_the_budget_and_is_never_refused():
+    claim = Claim(budget := MemoryBudget(2**13))
+    image = new_reader().open(noise(), NAME, claim=claim)
+    assert claim.size == 4 * 40 * 24  # for the copy
+    assert image.decode() == noise().tobytes()
+    assert budget.turnover == image.work_bytes + 3 * 40 * 24 > budget.limit
+    assert budget.used == claim.size
 
 
 def test_pillow_is_not_imported_until_a_reader_is_made():

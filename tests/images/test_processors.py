@@ -115,7 +115,7 @@ def test_torchvisions_resizing_is_within_rounding_of_pillows(seeing, family):
     for given in PICTURES:
         ours, theirs = tower_input(reader, reader.read(given, "image")), reference_tiles(images, given)
         assert ours.shape == theirs.shape
-        assert (np.abs(ours - theirs) * reader.processor.std * 255).max() < 3.5
+        assert (np.abs(ours - theirs) * reader.processor.std * 255).max() < 3
 
 
 def test_smolvlm_gets_its_own_processors_pixels_and_tokens():
@@ -175,6 +175,11 @@ def test_the_files_other_settings_are_honoured(copied, settings):
     edit_json((folder := copied("gemma3")) / "preprocessor_config.json", **settings)
     reader, expected = reader_of(folder), reference_tiles(reference_processor(folder).image_processor, PICTURES[8])
     assert np.allclose(tower_input(reader, reader.read(PICTURES[8], "image")), expected, atol=1e-4)
+
+
+def test_gemma3_takes_pan_and_scan_only_as_an_option(copied):
+    edit_json((folder := copied("gemma3")) / "preprocessor_config.json", **CROPS)
+    check_prompt(folder, reader_of(folder), "<start_of_image>", PICTURES[8:9])
 
 
 @pytest.mark.parametrize(
