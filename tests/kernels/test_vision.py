@@ -40,6 +40,16 @@ def test_attention_stays_within_each_sequence(device, dtype, one_dtype_a_case, m
     torch.testing.assert_close(result[sequences[1], 0].double(), expected, atol=0.02, rtol=0)
 
 
+@pytest.mark.parametrize("lead", [-500, 60, 120, 135, 500])
+def test_attention_survives_scores_far_from_those_of_its_first_tile(device, monkeypatch, lead):
+    dtype = torch.float32 if device == "cpu" else torch.bfloat16  # the interpreter has no bf16, but that range
+    monkeypatch.setitem(attention._HEADROOM, dtype, attention._HEADROOM[torch.bfloat16])
+    qkv = randn(dtype, 70, 3, 1, 72)
+    qkv[:, :2, :, 0] = 0
+    qkv[3, 0, :, 0], qkv[40:, 1, :, 0] = 8, lead
+    assert_agree(attend_fully, device, qkv, torch.from_numpy(list_items([range(70)])), 1 / 8, dtype=torch.bfloat16)
+
+
 @pytest.mark.parametrize(
     ("width", "has_plus", "keeps_sum"), [(40, True, True), (1152, True, False), (4608, False, False)]
 )

@@ -65,7 +65,7 @@ def _launch(qkv: Tensor, turns: Tensor, distance: int, norms: HeadNorms | None =
         HEAD_BLOCK=power_of_2(heads),
         RUN_BLOCK=power_of_2(size // 2 // distance),
         PAIR_BLOCK=power_of_2(distance),
-        num_warps=2,
+        num_warps=8,
     )
 
 

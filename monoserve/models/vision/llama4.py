@@ -11,7 +11,17 @@ from torch import Tensor
 from monoserve.core.settings import Count
 from monoserve.models.rope import Positive
 from monoserve.models.vision.layers import MLP, Activations, Attention, Block, LayerNorm, Linear, Store
-from monoserve.models.vision.tower import AxialRope, Indices, Output, PatchEmbedding, Patches, Tower, TowerSpec, Width
+from monoserve.models.vision.tower import (
+    AxialRope,
+    Indices,
+    Output,
+    PatchEmbedding,
+    Patches,
+    Terms,
+    Tower,
+    TowerSpec,
+    Width,
+)
 from monoserve_kernels.vision.patches import PatchForm
 
 _EPS = 1e-5  # transformers ignores the config's norm_eps, as it does its hidden_act
@@ -48,6 +58,9 @@ class Llama4(TowerSpec, frozen=True, kw_only=True):
     @property
     def rope_base(self) -> float:
         return self.rope_parameters.rope_theta or self.rope_theta
+
+    def position_terms(self, y: Indices, x: Indices, height: int, width: int) -> Terms:
+        return [(np.minimum(y * width + x, height * width), 1.0)]
 
     def rope_positions(self, y: Indices, x: Indices) -> tuple[Indices, Indices]:
         """Patches count from 1, and the class token is not turned."""

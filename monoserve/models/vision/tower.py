@@ -116,7 +116,7 @@ class TowerSpec(Struct, frozen=True, kw_only=True):
         raise NotImplementedError
 
     def position_terms(self, y: Indices, x: Indices, height: int, width: int) -> Terms:
-        """Returns what the position embeddings of these patches are sums of. All arguments count patches."""
+        """Returns what the position embeddings are sums of. `y` is a column, `x` a row, and all count patches."""
         return [(y * width + x, 1.0)]
 
     def rope_positions(self, y: Indices, x: Indices) -> tuple[Indices, Indices]:
@@ -185,14 +185,13 @@ class TowerSpec(Struct, frozen=True, kw_only=True):
         """Returns the patch table of a tile whose first byte is at offset 0."""
         side, merge, line = self.patch_side, self.merge, 3 * pixels_across
         height, width = pixels_down // side, pixels_across // side
-        grid = np.indices((height, width)).reshape(2, height // merge, merge, width // merge, merge)
-        y, x = grid.swapaxes(2, 3).reshape(2, -1)
-        if self.has_class_token:  # it counts as the first patch of one more line, and its pixels do not matter
-            y, x = np.append(y, [height] * merge**2), np.append(x, [0] * merge**2)
-        table = np.zeros((len(y), COLUMNS), np.int32)
+        # A class token counts as the first patch of one more line, and its pixels do not matter.
+        y, x = np.arange(height + merge * self.has_class_token)[:, None], np.arange(width)
+        table = np.zeros((COLUMNS, len(y), width), np.int32)
         floats = table.view(np.float32)
-        table[:, SOURCES], table[:, SOURCES + 1] = (y % height * line + x * 3) * side, line
-        floats[:, POSITIONS], floats[:, POSITIONS + 1] = self.rope_positions(y, x)
+        table[SOURCES], table[SOURCES + 1] = y % height * line * side + x * 3 * side, line
+        floats[POSITIONS], floats[POSITIONS + 1] = self.rope_positions(y, x)
         for term, (indices, shares) in enumerate(self.position_terms(y, x, height, width)):
-            table[:, INDICES + term], floats[:, SHARES + term] = indices, shares
-        return table
+            table[INDICES + term], floats[SHARES + term] = indices, shares
+        by_token = table.reshape(COLUMNS, -1, merge, width // merge, merge).transpose(1, 3, 2, 4, 0)
+        return by_token.reshape(-1, COLUMNS)[: height * width + merge**2 * self.has_class_token]
