@@ -14,7 +14,7 @@ from torch import Tensor
 
 from bench.harness.arguments import positive
 from bench.harness.script import words
-from bench.shapes import QUANTIZED, SHAPES, as_published, shard_shapes
+from bench.shapes import QUANTIZED, SHAPES, VISION_TOKENS, as_published, shard_shapes
 from monoserve_kernels.formats.packed import Int4, Mxfp4
 from monoserve_kernels.fp8 import quantized
 
@@ -22,17 +22,25 @@ _CHAT_TEMPLATE = (
     "{% for message in messages %}{{ message.role + ': ' + message.content + eos_token }}{% endfor %}"
     "{% if add_generation_prompt %}assistant:{% endif %}"
 )
+_IMAGE_TEMPLATE = (
+    "{% for message in messages %}{{ message.role + ':' }}"
+    "{% if message.content is string %}{{ ' ' + message.content }}{% else %}{% for part in message.content %}"
+    "{% if part.type == 'text' %}{{ ' ' + part.text }}{% else %}<|vision_start|><|image_pad|><|vision_end|>{% endif %}"
+    "{% endfor %}{% endif %}{{ eos_token }}{% endfor %}"
+    "{% if add_generation_prompt %}assistant:{% endif %}"
+)
 _QWEN2_BIASES = ("q_proj", "k_proj", "v_proj")
 _WRITERS = 4  # each holds a shard in memory
 
 
-def write_tokenizer(folder: Path, vocab_size: int, *, merges: bool = False) -> None:
+def write_tokenizer(folder: Path, vocab_size: int, *, merges: bool = False, images: bool = False) -> None:
     """Writes a tokenizer with 256 byte tokens. The last id is EOS, and the others are a space and a short word.
 
     Without merges, any text is encoded as its bytes. With them, a word's text is encoded as that word's token, as the
-    chat workloads need.
+    chat workloads need. With `images`, the ids before EOS are `VISION_TOKENS`, and the chat template takes images.
     """
-    spellings, ids = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), range(256, vocab_size - 1)
+    special = [*(VISION_TOKENS.values() if images else ()), "<|end|>"]
+    spellings, ids = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), range(256, vocab_size - len(special))
     spellings += [f"Ġ{word}" for word in (words(len(ids)) if merges else map("{:x}".format, ids))]
     pairs = [(word[:-1], word[-1]) for word in spellings[256:]] if merges else []
     tokenizer = tokenizers.Tokenizer(
@@ -40,10 +48,26 @@ def write_tokenizer(folder: Path, vocab_size: int, *, merges: bool = False) -> N
     )
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = tokenizers.decoders.ByteLevel()
-    tokenizer.add_special_tokens(["<|end|>"])
+    tokenizer.add_special_tokens(special)
     tokenizer.save(str(folder / "tokenizer.json"))
-    config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|end|>", "chat_template": _CHAT_TEMPLATE}
+    template = _IMAGE_TEMPLATE if images else _CHAT_TEMPLATE
+    config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|end|>", "chat_template": template}
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
+
+
+def _write_processor(folder: Path, vision: dict[str, Any]) -> None:
+    """Writes the settings that Qwen3-VL is published with. The two "edges" are counts of pixels."""
+    config = {
+        "processor_class": "Qwen3VLProcessor",
+        "image_processor_type": "Qwen2VLImageProcessorFast",
+        "size": {"shortest_edge": 256**2, "longest_edge": 4096**2},
+        "patch_size": vision["patch_size"],
+        "temporal_patch_size": vision["temporal_patch_size"],
+        "merge_size": vision["spatial_merge_size"],
+        "image_mean": [0.5] * 3,
+        "image_std": [0.5] * 3,
+    }
+    (folder / "preprocessor_config.json").write_text(json.dumps(config, indent=1))
 
 
 def write_head_config(folder: Path, target: dict[str, Any]) -> None:
@@ -109,7 +133,9 @@ def write_checkpoint(
 ) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(as_published(config), indent=1))
-    write_tokenizer(folder, config["vocab_size"], merges=merges)
+    write_tokenizer(folder, config["vocab_size"], merges=merges, images="vision_config" in config)
+    if "vision_config" in config:
+        _write_processor(folder, config["vision_config"])
     if not weights:
         return
     shards, weight_map = list(shard_shapes(config)), dict[str, str]()

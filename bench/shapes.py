@@ -93,6 +93,32 @@ _QWEN35_MOE = _QWEN35 | {
     "moe_intermediate_size": 512,
     "shared_expert_intermediate_size": 512,
 }
+_QWEN3_VL = _QWEN3 | {
+    "architectures": ["Qwen3VLForConditionalGeneration"],
+    "model_type": "qwen3_vl_text",
+    "max_position_embeddings": 262144,
+    "rope_theta": 5000000,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 5000000,
+        "mrope_interleaved": True,
+        "mrope_section": [24, 20, 20],
+    },
+    "vision_config": {
+        "depth": 27,
+        "hidden_size": 1152,
+        "num_heads": 16,
+        "intermediate_size": 4304,
+        "hidden_act": "gelu_pytorch_tanh",
+        "out_hidden_size": 4096,
+        "deepstack_visual_indexes": [8, 16, 24],
+        "num_position_embeddings": 48 * 48,
+        "in_channels": 3,
+        "patch_size": 16,
+        "temporal_patch_size": 2,
+        "spatial_merge_size": 2,
+    },
+}
 _QWEN2 = _QWEN3 | {
     "architectures": ["Qwen2ForCausalLM"],
     "model_type": "qwen2",
@@ -167,6 +193,7 @@ SHAPES: dict[str, dict[str, Any]] = {
     "qwen3-0.6b": _QWEN3 | dict(zip(_SIZES, (28, 1024, 16, 3072, True), strict=True)),
     "qwen3-8b": _QWEN3 | dict(zip(_SIZES, (36, 4096, 32, 12288, False), strict=True)),
     "qwen3-30b-a3b": _QWEN3_MOE | dict(zip(_SIZES, (48, 2048, 32, 6144, False), strict=True)),
+    "qwen3-vl-8b": _QWEN3_VL | dict(zip(_SIZES, (36, 4096, 32, 12288, False), strict=True)),
     "qwen3.5-9b": _QWEN35 | dict(zip(_SIZES, (32, 4096, 16, 12288, False), strict=True)),
     "qwen3.5-35b-a3b": _QWEN35_MOE | dict(zip(_SIZES, (40, 2048, 16, 512, False), strict=True)),
     "qwen2.5-7b": _QWEN2 | dict(zip(_SIZES, (28, 3584, 28, 18944, False), strict=True)),
@@ -188,6 +215,13 @@ SHAPES["qwen3.5-27b-w4a16"] = (
 
 # The endings of the names of the matrices that FP8 and W4A16 checkpoints quantise.
 QUANTIZED = ("_proj.weight", "in_proj_qkv.weight", "in_proj_z.weight")
+# The special tokens of a shape with a tower, by their keys in the config. Their ids are the last ones before EOS.
+VISION_TOKENS = {
+    "vision_start_token_id": "<|vision_start|>",
+    "vision_end_token_id": "<|vision_end|>",
+    "image_token_id": "<|image_pad|>",
+    "video_token_id": "<|video_pad|>",
+}
 _HEAD_NORMS = ("self_attn.q_norm", "self_attn.k_norm")
 _LAYERS_PER_SHARD = 4
 
@@ -270,6 +304,21 @@ def _gpt_oss_tensors(config: dict[str, Any]) -> dict[str, tuple[int, ...]]:
     return tensors | {"self_attn.sinks": (config["num_attention_heads"],)}
 
 
+def _tower_tensors(vision: dict[str, Any]) -> dict[str, tuple[int, ...]]:
+    """Every module but the table of positions has a bias. DeepStack's mergers normalise after merging."""
+    hidden, inner, patch = vision["hidden_size"], vision["intermediate_size"], vision["patch_size"]
+    merged = hidden * vision["spatial_merge_size"] ** 2
+    block = {"norm1": (hidden,), "attn.qkv": (3 * hidden, hidden), "attn.proj": (hidden, hidden)}
+    block |= {"norm2": (hidden,), "mlp.linear_fc1": (inner, hidden), "mlp.linear_fc2": (hidden, inner)}
+    merger = {"norm": (merged,), "linear_fc1": (merged, merged), "linear_fc2": (vision["out_hidden_size"], merged)}
+    parts = {f"blocks.{i}": block for i in range(vision["depth"])} | {"merger": merger | {"norm": (hidden,)}}
+    parts |= {f"deepstack_merger_list.{i}": merger for i in range(len(vision["deepstack_visual_indexes"]))}
+    modules = {f"{part}.{name}": shape for part, own in parts.items() for name, shape in own.items()}
+    modules["patch_embed.proj"] = (hidden, vision["in_channels"], vision["temporal_patch_size"], patch, patch)
+    biases = {f"{name}.bias": shape[:1] for name, shape in modules.items()}
+    return _weights_of(modules | {"pos_embed": (vision["num_position_embeddings"], hidden)}) | biases
+
+
 def _weights_of(modules: dict[str, tuple[int, ...]]) -> dict[str, tuple[int, ...]]:
     return {f"{name}.weight": shape for name, shape in modules.items()}
 
@@ -290,12 +339,21 @@ def _is_qwen35(config: dict[str, Any]) -> bool:
     return bool(config["model_type"].startswith("qwen3_5"))
 
 
+def _is_nested(config: dict[str, Any]) -> bool:
+    return _is_qwen35(config) or "vision_config" in config
+
+
 def as_published(config: dict[str, Any]) -> dict[str, Any]:
-    """Nests Qwen3.5's config as in its whole checkpoints, since vLLM loads no other form. It gets no vision weights."""
-    if not _is_qwen35(config):
+    """Nests the decoder's config as in a whole checkpoint. Qwen3.5 gets no tower, but vLLM loads no other form."""
+    if not _is_nested(config):
         return config
     outer = {key: config[key] for key in ("architectures", "tie_word_embeddings")}
-    text = {key: value for key, value in config.items() if key not in ("architectures", "quantization_config")}
+    if "vision_config" in config:
+        first = config["vocab_size"] - 1 - len(VISION_TOKENS)
+        outer |= {key: token for token, key in enumerate(VISION_TOKENS, first)}
+        outer["vision_config"] = config["vision_config"]
+    not_text = ("architectures", "quantization_config", "vision_config")
+    text = {key: value for key, value in config.items() if key not in not_text}
     if quantization := config.get("quantization_config"):
         outer["quantization_config"] = quantization
     if quantization and quantization["quant_method"] == "fp8":
@@ -307,10 +365,12 @@ def as_published(config: dict[str, Any]) -> dict[str, Any]:
 
 def shard_shapes(config: dict[str, Any]) -> Iterator[dict[str, tuple[int, ...]]]:
     """Yields the shapes of each file's tensors before they are quantised, except for Qwen2's biases."""
-    hidden, model = config["hidden_size"], "model.language_model" if _is_qwen35(config) else "model"
+    hidden, model = config["hidden_size"], "model.language_model" if _is_nested(config) else "model"
     tables = [f"{model}.embed_tokens", *([] if config["tie_word_embeddings"] else ["lm_head"])]
     yield _weights_of({f"{model}.norm": (hidden,), **dict.fromkeys(tables, (config["vocab_size"], hidden))})
     layers = range(config["num_hidden_layers"])
     for first in layers[::_LAYERS_PER_SHARD]:
         part = layers[first : first + _LAYERS_PER_SHARD]
         yield {f"{model}.layers.{i}.{name}": shape for i in part for name, shape in _layer_tensors(config, i).items()}
+    if "vision_config" in config:
+        yield {f"model.visual.{name}": shape for name, shape in _tower_tensors(config["vision_config"]).items()}
