@@ -26,6 +26,7 @@ COMMANDS = {
     "apis": ("serving.apis", "Time chat, Responses and Messages against completions"),
     "grammar": ("serving.grammar", "Time requests under a JSON schema against plain requests"),
     "responsive": ("serving.responsive", "Time /health and a stream beside one heavy request"),
+    "images": ("serving.images", "Time requests with images on servers that are up"),
     "step": ("engine.step", "Time whole steps, and each kernel's part in them"),
     "share": ("engine.share", "Time one rank's share of a model, without its collectives"),
     "kernels": ("engine.kernels", "Time each kernel alone, against the roofline"),

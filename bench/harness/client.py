@@ -20,6 +20,8 @@ _STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
 _COUNTS_IN = ("prompt_tokens", "input_tokens", "cache_read_input_tokens")
 _COUNTS_OUT = ("completion_tokens", "output_tokens")
 _CONTENT = re.compile(rb'"content": ?"((?:[^"\\]|\\.)*)"')
+# A server may send a chat's role before the model has run, so that chunk is not the first token.
+_CHAT_TOKEN = re.compile(rb'"(?:content|reasoning|reasoning_content|finish_reason)": ?"[^"]|"tool_calls": ?\[\{')
 
 
 class Request(NamedTuple):
@@ -106,7 +108,8 @@ async def complete(session: aiohttp.ClientSession, target: Target, request: Requ
             raise RuntimeError(f"the server answered {response.status}: {await response.text()}{hint}")
         async for data in response.content.iter_any():
             reply += data
-            if request.is_streamed and mark in (data if chunks else reply):
+            has_begun = chunks or route != "chat/completions" or _CHAT_TOKEN.search(reply)
+            if request.is_streamed and has_begun and mark in (data if chunks else reply):
                 chunks.append(time.monotonic())
     ended = time.monotonic()
     if request.is_streamed and (not chunks or reply.count(b"data:") < 2):

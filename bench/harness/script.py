@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Self
 
 FIRST_PROMPT_ID = 256  # special tokens often have lower ids
 _TEMPLATE_TOKENS = 16  # the most that a chat template adds to a message
+_IMAGE_TOKENS = range(4, 20000)  # their number depends on the model
 _WARM_UP_IN, _WARM_UP_OUT = 4096, 16  # for one request
 _WARM_UP_TOTAL_IN = 32768
 _WARM_UP_LATE_LANES, _WARM_UP_STAGGER = 20, 4  # tokens between the ends of two such lanes
@@ -48,10 +49,15 @@ def prompt_tokens(body: Body) -> range:
         return range(len(body["prompt"]), len(body["prompt"]) + 1)
     least, most = 0, 0
     for message in body["messages"]:
+        content = message["content"]
         if message["role"] == "assistant":  # a model can write stray bytes, and each comes back as U+FFFD
-            most += len(message["content"].encode())
-        else:
-            least += message["content"].count(" ") + 1
+            most += len(content.encode())
+            continue
+        for part in [{"text": content}] if isinstance(content, str) else content:
+            if "text" in part:
+                least += part["text"].count(" ") + 1
+            else:
+                least, most = least + _IMAGE_TOKENS.start, most + len(_IMAGE_TOKENS)
     return range(least, least + most + _TEMPLATE_TOKENS * (len(body["messages"]) + 1))
 
 
@@ -82,13 +88,14 @@ class Lane(NamedTuple):
     """Requests that are sent in order. Each of the lane's streams takes the next one when its last one has ended.
 
     A lane of bodies with `messages` is one chat. A body then has only the new messages, and the client puts the earlier
-    ones and their replies in front.
+    ones and their replies in front, unless the lane `is_whole`.
     """
 
     bodies: list[Body]
     streams: int = 1
     start_s: float = 0
     tags: tuple[str, ...] = ()  # one for each body, if some of them have a figure of their own
+    is_whole: bool = False  # each body has all of its messages
 
 
 class Script(NamedTuple):
@@ -110,5 +117,8 @@ class Script(NamedTuple):
             prompt = {"prompt": body["prompt"][:tokens_in]} if "prompt" in body else {}
             return body | prompt | {"max_tokens": min(body["max_tokens"], tokens_out)}
 
-        short = [Lane([cut(body, out) for body in lane.bodies[: lane.streams]], lane.streams) for lane, out in lanes]
+        short = [
+            Lane([cut(body, out) for body in lane.bodies[: lane.streams]], lane.streams, is_whole=lane.is_whole)
+            for lane, out in lanes
+        ]
         return self._replace(lanes=short, primer=None)

@@ -20,7 +20,7 @@ from typing import Any
 
 from bench.harness.arguments import positive
 from bench.harness.calls import DEFAULT_PORT, TIMEOUT_S, time_health
-from bench.harness.readings import show
+from bench.harness.readings import p99_ms, show
 from bench.harness.servers import temporary_server
 
 Json = dict[str, Any]
@@ -83,12 +83,12 @@ def send(port: int, path: str, data: bytes) -> int:
         return response.status
 
 
-def stream_gaps(port: int, begun: threading.Event, done: threading.Event) -> list[float]:
+def stream_gaps(port: int, body: Json, begun: threading.Event, done: threading.Event) -> list[float]:
     """Returns the gaps between chunks. When a stream ends another starts, and the wait for it counts as a gap."""
     times = []
     try:
         while True:
-            with post(port, "/v1/completions", json.dumps(_STREAM).encode()) as response:
+            with post(port, "/v1/completions", json.dumps(body).encode()) as response:
                 if response.status != 200:
                     raise RuntimeError(f"the stream was refused: {response.read().decode()}")
                 while response.read1():
@@ -100,11 +100,12 @@ def stream_gaps(port: int, begun: threading.Event, done: threading.Event) -> lis
         begun.set()
 
 
-def watch(port: int, work: Callable[[], int | None]) -> Json:
+def watch(port: int, work: Callable[[], int | None], stream: Json | None = None) -> Json:
+    """Times /health and a stream while `work` runs. The fields in `stream` replace those of the stream's request."""
     begun, done = threading.Event(), threading.Event()
     with ThreadPoolExecutor() as pool:
         try:
-            gaps = pool.submit(stream_gaps, port, begun, done)
+            gaps = pool.submit(stream_gaps, port, _STREAM | (stream or {}), begun, done)
             begun.wait()
             health = pool.submit(time_health, port, _PAUSE_S, done.is_set, TIMEOUT_S)
             started = time.monotonic()
@@ -114,7 +115,8 @@ def watch(port: int, work: Callable[[], int | None]) -> Json:
         finally:
             done.set()
     worst = {"worst_health_ms": max(health.result()), "worst_gap_ms": max(gaps.result())}
-    return {"status": status, "seconds": round(seconds, 2)} | {name: round(s * 1000, 1) for name, s in worst.items()}
+    figures = {"status": status, "seconds": round(seconds, 2), "health_p99_ms": p99_ms(health.result())}
+    return figures | {name: round(s * 1000, 1) for name, s in worst.items()}
 
 
 def main(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
