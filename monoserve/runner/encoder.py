@@ -27,7 +27,7 @@ from monoserve_kernels.vision.pages import ImagePages, store_output
 _MAX_IMAGES = 64
 _UNIT_ROWS = 64  # a graph's size counts units of about this many rows
 _MAX_GRAPH_UNITS = 288  # enough for the 17 tiles of one of SmolVLM's images
-_PINNED_BYTES = 2**24  # enough for any batch that has a graph
+_PINNED_BYTES = 2**24  # enough for about 20,000 patches of 16 by 16 pixels
 
 
 class _Inputs(NamedTuple):
@@ -78,7 +78,7 @@ class ImageEncoder:
             pixels=pixels,
         )
         scratch = arena.empty((rows * tower.scratch_width,), tower.dtype)
-        pairs = spec.head_size // 2 if spec.rope_base else 2
+        pairs = spec.head_size // 2 if spec.rope_base else 2  # an arena has no empty tensors
         turns = arena.empty((rows, 2, pairs), torch.float32)
         self._state = Activations(residual, branch, scratch, self._inputs.items, turns)
         self._frequencies = arena.empty((pairs // 2,), torch.float32)

@@ -259,6 +259,7 @@ def launch_on_ampere():
     launch_delta_net(torch.float16)
     launch_delta_net(torch.float32)
     launch_towers(torch.float16, 88)
+    attend_fully(torch.empty(4, 3, 16, 88), ints(2, 3), 1.0)
 
 
 def launch_on_ada():

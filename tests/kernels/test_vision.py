@@ -40,6 +40,7 @@ def test_attention_stays_within_each_sequence(device, dtype, one_dtype_a_case, m
     torch.testing.assert_close(result[sequences[1], 0].double(), expected, atol=0.02, rtol=0)
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter reports the overflow
 @pytest.mark.parametrize("lead", [-500, 60, 120, 135, 500])
 def test_attention_survives_scores_far_from_those_of_its_first_tile(device, monkeypatch, lead):
     dtype = torch.float32 if device == "cpu" else torch.bfloat16  # the interpreter has no bf16, but that range

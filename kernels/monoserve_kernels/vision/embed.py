@@ -35,7 +35,7 @@ def _sum_rows(
 def _launch(table: Tensor, indices: Tensor, shares: Tensor, out: Tensor) -> None:
     rows, width = out.shape
     sizes = {"TERMS": indices.shape[1], "STRIDE": indices.stride(0), "WIDTH": width, "BLOCK": _BLOCK}
-    launch(_sum_rows, (rows, ceil_div(width, _BLOCK)), table, indices, shares, out, **sizes)
+    launch(_sum_rows, (rows, ceil_div(width, _BLOCK)), table, indices, shares, out, **sizes, pdl=True)
 
 
 def _twin(table: Tensor, indices: Tensor, shares: Tensor, out: Tensor) -> None:

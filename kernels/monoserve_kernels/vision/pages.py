@@ -18,7 +18,9 @@ class ImagePages(NamedTuple):
     outputs: int  # the embedding, and then DeepStack's additions
 
     def rows(self, output: int, width: int) -> Tensor:
-        return self.pool[:, : self.tokens * self.outputs * width].unflatten(1, (self.tokens, -1, width))[:, :, output]
+        return self.pool[:, : self.tokens * self.outputs * width].view(-1, self.tokens, self.outputs, width)[
+            :, :, output
+        ]
 
 
 @jit("output")
@@ -53,7 +55,7 @@ def _move(
 def _launch(rows: Tensor, places: Tensor, pages: ImagePages, output: int, stores: bool) -> None:
     count, width = rows.shape
     sizes = {"PAGE_STRIDE": pages.pool.stride(0), "TOKENS": pages.tokens, "OUTPUTS": pages.outputs, "WIDTH": width}
-    launch(_move, (count,), rows, pages.pool, places, output, **sizes, BLOCK=power_of_2(width), STORES=stores)
+    launch(_move, (count,), rows, pages.pool, places, output, **sizes, BLOCK=power_of_2(width), STORES=stores, pdl=True)
 
 
 def _launch_store(rows: Tensor, places: Tensor, pages: ImagePages, output: int) -> None:

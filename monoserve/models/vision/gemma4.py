@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Literal
 
 import torch
 from msgspec import field
@@ -39,7 +40,7 @@ class Gemma4(TowerSpec, frozen=True, kw_only=True):
     text_width: Width = 2304
     num_key_value_heads: Count = 12
     head_dim: Count = 64
-    hidden_activation: str = "gelu_pytorch_tanh"
+    hidden_activation: Literal["gelu_pytorch_tanh"] = "gelu_pytorch_tanh"
     rms_norm_eps: Positive = 1e-6
     pooling_kernel_size: Count = 3
     position_embedding_size: Count = 10240
@@ -50,8 +51,8 @@ class Gemma4(TowerSpec, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.num_key_value_heads != self.num_attention_heads or self.hidden_activation != "gelu_pytorch_tanh":
-            raise ValueError("its num_key_value_heads must equal its heads, and its activation be gelu_pytorch_tanh")
+        if self.num_key_value_heads != self.num_attention_heads:
+            raise ValueError("its num_key_value_heads must equal its num_attention_heads")
 
     @property
     def merge(self) -> int:
@@ -183,17 +184,27 @@ class Gemma4Unified(TowerSpec, frozen=True, kw_only=True):
     """
 
     hidden_size: Width = field(default=3840, name="mm_embed_dim")
-    intermediate_size: Width = 8
-    num_hidden_layers: Count = 1
-    num_attention_heads: Count = 1
     patch_size: Count = 16
     text_width: Width = 2304
     pooling_kernel_size: Count = 3
     mm_posemb_size: Count = 1120
     rms_norm_eps: Positive = 1e-6
+    # Its config has none of these three.
+    num_hidden_layers: Literal[1] = 1
+    num_attention_heads: Literal[0] = 0
+    intermediate_size: Literal[0] = 0
 
-    num_blocks = merge = property(lambda self: 1)
-    head_size = block_weights = property(lambda self: 0)
+    @property
+    def merge(self) -> int:
+        return 1
+
+    @property
+    def head_size(self) -> int:
+        return 0
+
+    @property
+    def block_weights(self) -> int:
+        return 0
 
     @property
     def patch_side(self) -> int:
