@@ -159,7 +159,7 @@ def load_model(settings: Settings, is_offline: bool = False, owns_process: bool 
         timeout_s = settings.engine.stall_timeout
         engine = Engine(scheduler, executor, adapters, admission, loop, meter, profiler, timeout_s, connectors)
         for connector in connectors:
-            connector.attach(View(engine, images))
+            connector.attach(View(engine, images, budget))
         undo.pop_all()
     control = Control(engine)
     return LoadedModel(

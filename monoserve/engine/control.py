@@ -186,7 +186,7 @@ class Control:
             update = await asyncio.to_thread(check)
         except StartupError as error:
             raise InvalidRequest(f"{error}. No weight has changed") from None
-        lacking = [name for name in self._store.weights.by_name if name not in update.places]
+        lacking = [name for name in self._store.weights.of_text if name not in update.places]
         async with self._turn("Weight update"):
             # Only now can this be known: a resume may have come while the files were received or checked.
             if lacking and not complete and not self.waiting_for:
@@ -238,7 +238,7 @@ class Control:
             if written:
                 self._store.confirm(written)
                 self._store.advance(version)
-                self._awaits_part &= len(written) < len(self._store.weights.by_name)
+                self._awaits_part &= not written.issuperset(self._store.weights.of_text)
             return self._store.version
 
     @_shielded

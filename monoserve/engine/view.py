@@ -12,6 +12,7 @@ from monoserve.core.cache import BlockKey, CacheChange
 from monoserve.core.capacity import Capacity
 from monoserve.core.errors import InvalidRequest, StartupError, UnknownAdapter
 from monoserve.core.images import PlacedImage
+from monoserve.core.memory_budget import Claim, MemoryBudget
 from monoserve.core.sampling import SamplingParams
 from monoserve.device.streams import Event
 from monoserve.engine.engine import Engine
@@ -23,8 +24,8 @@ from monoserve.scheduler.hidden_ring import HiddenSpan
 
 
 class View:
-    def __init__(self, engine: Engine, images: ImageReader | None) -> None:
-        self._images = images
+    def __init__(self, engine: Engine, images: ImageReader | None, budget: MemoryBudget) -> None:
+        self._images, self._budget = images, budget
         self._engine, self._scheduler, self._executor = engine, engine.scheduler, engine.executor
 
     @property
@@ -82,7 +83,8 @@ class View:
             raise InvalidRequest("it takes no images")
         placed = []
         for number, (file, options, runs) in enumerate(images, 1):
-            image = self._images.open(file, f"image {number}", salt, msgspec.json.decode(options or b"{}"))
+            given = msgspec.json.decode(options or b"{}")
+            image = self._images.open(file, f"image {number}", salt, given, Claim(self._budget))
             placed.append(PlacedImage(image, tuple(itertools.starmap(range, runs))))
         return tuple(placed)
 

@@ -55,17 +55,24 @@ class _Normalization(msgspec.Struct):
         return _divided(mean, scale), _divided(std, scale)
 
 
-def read_processor(folder: Path, raw_config: dict[str, Any], kwargs: Mapping[str, Any] | None) -> Processor | None:
+class UnusableOptions(StartupError):
+    """--mm-processor-kwargs is at fault, and not the checkpoint."""
+
+
+def read_processor(
+    folder: Path, raw_config: dict[str, Any], kwargs: Mapping[str, Any] | None, needs_file: bool = True
+) -> Processor | None:
     """Returns None for a model of no known family, or a checkpoint that lacks the processor's file.
 
-    `raw_config` is the whole of config.json, and `kwargs` are those of --mm-processor-kwargs.
+    `raw_config` is the whole of config.json, and `kwargs` are those of --mm-processor-kwargs. Unless `needs_file`, the
+    family's defaults stand in for the file.
     """
     if (kind := FAMILIES.get(str(raw_config.get("model_type")))) is None:
         return None
     outer = read_json(path := folder / "processor_config.json", optional=True)
     if not (inner := outer.get("image_processor")):  # only transformers 5 nests it there
         inner = read_json(path := folder / "preprocessor_config.json", optional=True)
-    if not inner:
+    if needs_file and not inner:
         return None
     try:
         given = _without_nulls(outer | msgspec.convert(inner, dict[str, Any]) | dict.fromkeys(kind.ONLY_OPTIONS))
@@ -80,7 +87,7 @@ def read_processor(folder: Path, raw_config: dict[str, Any], kwargs: Mapping[str
     try:
         family = _with_options(family, kwargs or {})
     except ValueError as error:
-        raise StartupError(f"--mm-processor-kwargs is not usable: {error}") from None
+        raise UnusableOptions(f"--mm-processor-kwargs is not usable: {error}") from None
     return Processor(family, mean, std, family.largest())
 
 

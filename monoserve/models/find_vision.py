@@ -1,8 +1,6 @@
-"""Decides whether a checkpoint is served with images. Whatever stands in their way leaves its text model served."""
+"""Decides whether a checkpoint is served with images. A fault in its tower leaves its text model served."""
 
-import json
 import logging
-import tempfile
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -13,7 +11,7 @@ from monoserve.core.errors import StartupError
 from monoserve.core.settings import Settings
 from monoserve.device.memory import Arena
 from monoserve.device.offload import Offload
-from monoserve.media.processor import Processor, read_processor
+from monoserve.media.processor import UnusableOptions, read_processor
 from monoserve.models.checkpoint import PROCESSOR_FILES, Checkpoint
 from monoserve.models.config import ModelConfig, Vision, check_same_tower
 from monoserve.models.matching import match_stored
@@ -40,6 +38,8 @@ def with_vision(config: ModelConfig, checkpoint: Checkpoint, settings: Settings)
     is_dummy = settings.model.load_format == "dummy"
     try:
         vision = _read_vision(config, raw, checkpoint.folder, settings, is_dummy)
+    except UnusableOptions:
+        raise
     except StartupError as error:
         return _without_vision(config, error)
     if not is_dummy:
@@ -67,7 +67,7 @@ def _read_vision(config: ModelConfig, raw: RawConfig, folder: Path, settings: Se
     tower, options = _read_tower(config, raw, folder), settings.images.mm_processor_kwargs
     for spec in config.attention:
         spec.rope.image_pairs()  # it refuses an M-RoPE that only text can do without
-    processor = read_processor(folder, raw, options) or (_default_processor(raw, options) if is_dummy else None)
+    processor = read_processor(folder, raw, options, needs_file=not is_dummy)
     if not processor:
         raise StartupError(f"the checkpoint has no image processor's settings, in {' or '.join(PROCESSOR_FILES)}")
     return Vision(tower, processor)
@@ -78,12 +78,6 @@ def _read_tower(config: ModelConfig, raw: RawConfig, folder: Path) -> TowerSpec:
     if not (tower := read_tower(raw | decoder, folder / "config.json")):
         raise StartupError(f"monoserve has no tower for this {config.architecture}")
     return tower
-
-
-def _default_processor(raw: RawConfig, options: RawConfig) -> Processor | None:
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, PROCESSOR_FILES[0]).write_text(json.dumps({"do_rescale": True}))
-        return read_processor(Path(folder), raw, options)
 
 
 def _check_tensors(config: ModelConfig, vision: Vision, shards: Mapping[str, Stored]) -> None:

@@ -114,6 +114,6 @@ def test_several_ranks(seeing, image_reference, monkeypatch, family, divided, de
     monkeypatch.setenv(SHARED_GPU, "1")
     monkeypatch.setenv("NCCL_RAS_ENABLE", "0")
     monkeypatch.setattr("monoserve.runner.tower._SPEED", 1e-9)  # so that some steps have no members
-    settings = sizes(divided) | {"pipeline_layer_partition": "3,1"}
+    settings = sizes(divided) | {"pipeline_layer_partition": "4,2"}
     with closing(load(seeing(family), device=device, max_num_batched_tokens=96, max_num_seqs=4, **settings)) as served:
         crowd_with_hits(served, image_reference(family))

@@ -170,7 +170,6 @@ def without(part):
         (dict, {"hf_overrides": {"vision_config": {"intermediate_size": 8}}}, r"calls for \[8, 144\]"),
         (dict, {"hf_overrides": {"vision_config": {"hidden_act": "relu"}}}, "hidden_act"),
         (dict, {"hf_overrides": {"rope_scaling": {"mrope_interleaved": False}}}, "mrope_interleaved"),
-        (dict, {"mm_processor_kwargs": {"zoom": 2}}, "zoom"),
     ],
 )
 def test_whatever_stands_in_the_way_of_images_leaves_text(
@@ -185,6 +184,11 @@ def test_whatever_stands_in_the_way_of_images_leaves_text(
     )
     assert re.search(reason, model.config.why_no_images)
     assert_scores_as(model.engine, image_reference("qwen3_vl").model)
+
+
+def test_a_mistyped_option_for_the_processor_stops_start_up(seeing):
+    with pytest.raises(StartupError, match="no option `zoom`"):
+        load(seeing("qwen3_vl"), mm_processor_kwargs={"zoom": 2})
 
 
 def test_a_text_model_has_no_tower_to_miss(tiny, caplog):

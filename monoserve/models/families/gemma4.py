@@ -267,9 +267,10 @@ def _sharing(spec: AttentionSpec, earlier: list[AttentionSpec]) -> AttentionSpec
 
 
 class Gemma4Unified(Gemma4, frozen=True, kw_only=True):
-    """The 12B model. Its text side is the same, with other defaults."""
+    """The 12B model. Its decoder is the same, with other defaults."""
 
     sliding_window: Count = 1024
+    use_bidirectional_attention: InSpecs[str | None] = "vision"
     hidden_size_per_layer_input: InSpecs[Natural] = 0
 
 
