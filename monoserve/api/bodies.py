@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec import Struct
 
-from monoserve.api.large_json import JsonText, TokenIds, check_values, decode_object, yielding_gil
+from monoserve.api.large_json import JsonText, TokenIds, check_values, decode_object, put_back, yielding_gil
 from monoserve.api.unsupported import INSTEAD, UNSUPPORTED, UNSUPPORTED_IN_GENERATION
 from monoserve.api.wire import Body, ClosedKeys, GenerationBody
 from monoserve.core.errors import InvalidRequest
@@ -67,6 +67,7 @@ def _check_keys(value: Any, path: str, field: str, closed: ClosedKeys) -> None:
 def decode(text: JsonText, cache: PieceCache = NO_CACHE) -> dict[str, Any]:
     try:
         fields = _check_depth(decode_object(text, cache), text)
+        fields = put_back(fields, text.lifted) if text.lifted else fields
     except RecursionError:
         raise InvalidRequest(f"the body nests objects and arrays more than {MAX_DEPTH} deep; flatten it") from None
     except (msgspec.DecodeError, UnicodeError) as error:

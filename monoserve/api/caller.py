@@ -130,8 +130,8 @@ class Caller:
 
         def parse() -> int:
             """Parses the body, and returns the size of a plain body that would take as much work to prepare."""
-            text = texts.pop() if texts else join()
-            if len(text.data) > MAX_BODY_BYTES and len(text.data) - text.base64_bytes > MAX_BODY_BYTES:
+            text = (texts.pop() if texts else join()).without_base64()
+            if len(text.data) > MAX_BODY_BYTES:
                 raise BodyTooLarge(MAX_BODY_BYTES, " apart from its images")
             self.claim.grow(text.parsed_size)
             body, id_bytes = bodies.parse(text, kind, self.pieces)
@@ -140,7 +140,7 @@ class Caller:
             is_packed = isinstance(body, CompletionBody) and not body.echo  # nothing will visit each of its ids
             referenced = referenced_bytes(body) if referenced_bytes else 0
             choices = _BYTES_PER_CHOICE * (getattr(body, "n", None) or 0)
-            return len(text.data) - id_bytes * is_packed + referenced + choices
+            return self.body_bytes - id_bytes * is_packed + referenced + choices
 
         def work() -> T:
             if not parsed:

@@ -2,9 +2,11 @@
 
 A parser holds the GIL while it creates objects, which stalls every stream. So the number of values in a body is
 limited. Lists of token ids are exempt, because they are parsed into arrays one slice at a time, and slices that
-were seen before come from the piece cache.
+were seen before come from the piece cache. Images in base64 are lifted out first, and decoded one at a time.
 """
 
+import re
+import secrets
 import struct
 import time
 from array import array
@@ -23,12 +25,13 @@ from monoserve.core.request import pack_tokens
 MAX_VALUES = 2**18
 _SLICE = 2**13  # bytes; the event loop may have to wait for one slice before each of its callbacks
 _SCANNED_SLICE = 2**18
-_LONG_STRING = 2**14  # bytes
-_LONG_VALUE, _MAX_SPLITS = 2**23, 6  # a longer array or object is decoded one item at a time, down to that depth
 _TINY, _MAX_GROWTH = 2048, 32  # a body this small is not scanned; the worst case is assumed
 _BYTES_PER_ID = 16  # at most, with its comma and any indentation
 _LONG_CALL_S = 0.01
 _BYTES_BY_DELIMITER = {",": 64, ":": 128, "[": 128, "{": 192}  # memory of the objects that each delimiter implies
+_LONG_STRING = 2**14  # bytes
+_WORD_START, _BACKSLASH = re.compile(rb"[0-9A-Za-z]|\\?/"), ord("\\")  # a JPEG's base64 begins with a slash
+_LIFTED = secrets.token_hex(16)  # with a number after it, this stands for a lifted string. No client can guess it
 _ID_LIST = msgspec.json.Decoder(list[int], strict=False)
 
 
@@ -43,10 +46,21 @@ class TokenIds(NamedTuple):
 class JsonText:
     """Unparsed JSON, and what its delimiters tell of it. Those inside strings count too, as a string may hold JSON."""
 
-    def __init__(self, data: bytes) -> None:
+    def __init__(self, data: bytes, lifted: Sequence[memoryview] = ()) -> None:
         self.data = data
+        self.lifted = lifted  # strings, with their quotes, for which `data` has only stand-ins
+        self.lifted_bytes = sum(map(len, lifted))
         self._counts: dict[str, int] = {}
-        self._base64_bytes: int | None = None
+
+    def without_base64(self) -> "JsonText":
+        """Lifts out the long strings of ASCII without spaces, so that no later pass has to read them."""
+        if len(self.data) < _LONG_STRING or not (words := [*_long_words(self.data)]):
+            return self
+        view, rest, done = memoryview(self.data), list[bytes | memoryview](), 0
+        for number, word in enumerate(words):
+            rest += [view[done : word.start], f'"{_LIFTED}{number}"'.encode()]
+            done = word.stop
+        return JsonText(b"".join([*rest, view[done:]]), [view[word] for word in words])
 
     @property
     def counts(self) -> dict[str, int]:
@@ -70,41 +84,47 @@ class JsonText:
         return len(self.data) > _TINY and len(self.data) <= _BYTES_PER_ID * self.counts[","]
 
     @property
-    def base64_bytes(self) -> int:
-        """The size of its long strings of ASCII without spaces, which is what images in base64 are."""
-        if self._base64_bytes is None:
-            self._base64_bytes = sum(
-                end - start for start, end in _long_runs(self.data) if _is_word(self.data, start, end)
-            )
-        return self._base64_bytes
-
-    @property
     def parsed_size(self) -> int:
         """An upper bound on the memory that it takes once parsed."""
         if len(data := self.data) <= _TINY:
-            return _MAX_GROWTH * len(data)
+            return _MAX_GROWTH * len(data) + self.lifted_bytes
         has_escapes = b"\\" in data and any(b"\\u" in piece or piece.endswith(b"\\") for piece in _slices(data))
         # One wide character makes Python store the whole string with four bytes a character.
-        wide = len(data) - self.base64_bytes if has_escapes or not data.isascii() else 0
+        width = 4 if has_escapes or not data.isascii() else 1
         objects = sum(count * _BYTES_BY_DELIMITER[delimiter] for delimiter, count in self.counts.items())
-        return objects + len(data) + 3 * wide
+        return objects + width * len(data) + self.lifted_bytes
 
 
-def _long_runs(data: bytes) -> Iterator[tuple[int, int]]:
-    """Yields the ranges between two quotes that are far apart, unless a backslash comes before either."""
+def _long_words(data: bytes) -> Iterator[slice]:
+    """Finds strings without reading what lies between them. No letter, digit or slash may follow a closing quote, so a
+    quote before one either opens a string or is escaped.
+    """
     place = _LONG_STRING
     while (end := data.find(b'"', place)) >= 0:
-        start = data.rfind(b'"', 0, place) + 1
-        if end - start >= _LONG_STRING and b"\\" not in (data[start - 2 : start - 1], data[end - 1 : end]):
-            yield start, end
+        start = data.rfind(b'"', 0, place)
+        is_string = (
+            start > 0 and _WORD_START.match(data, start + 1) and _BACKSLASH not in (data[start - 1], data[end - 1])
+        )
+        if is_string and end - start > _LONG_STRING and _is_word(data, start, end):
+            yield slice(start, end + 1)
         place = end + _LONG_STRING
 
 
 def _is_word(data: bytes, start: int, end: int) -> bool:
-    if data.find(b" ", start, end) >= 0:
-        return False
     pieces = (data[place : min(place + _SCANNED_SLICE + 1, end)] for place in range(start, end, _SCANNED_SLICE))
-    return all(piece.isascii() and not (b"\\" in piece and b"\\u" in piece) for piece in pieces)
+    return all(b" " not in each and each.isascii() and not (b"\\" in each and b"\\u" in each) for each in pieces)
+
+
+def put_back(value: Any, lifted: Sequence[memoryview]) -> Any:
+    """Returns a decoded value with the lifted strings in place of their stand-ins."""
+    if type(value) is dict:
+        return {put_back(key, lifted): put_back(inner, lifted) for key, inner in value.items()}
+    if type(value) is list:
+        return [put_back(inner, lifted) for inner in value]
+    if type(value) is not str or not value.startswith(_LIFTED):
+        return value
+    with yielding_gil():
+        return msgspec.json.decode(lifted[int(value.removeprefix(_LIFTED))])
 
 
 def parsed_size(data: bytes) -> int:
@@ -138,18 +158,7 @@ def _decode_field(text: msgspec.Raw) -> Any:
     """Decodes one field. A long array, such as the messages, is decoded one item at a time."""
     if len(text) <= _SLICE or not _is_array(text):
         return msgspec.json.decode(text)
-    return [_decode_item(item, _MAX_SPLITS) for item in msgspec.json.decode(text, type=list[msgspec.Raw])]
-
-
-def _decode_item(text: msgspec.Raw, depth: int) -> Any:
-    """One message may hold many large images. Each split reads the text once more, so their depth is limited."""
-    if len(text) <= _LONG_VALUE or not depth or bytes(memoryview(text)[:1]) not in b"[{":
-        return msgspec.json.decode(text)
-    with yielding_gil():
-        items = msgspec.json.decode(text, type=list[msgspec.Raw] if _is_array(text) else dict[str, msgspec.Raw])
-    if isinstance(items, list):
-        return [_decode_item(item, depth - 1) for item in items]
-    return {key: _decode_item(item, depth - 1) for key, item in items.items()}
+    return [msgspec.json.decode(item) for item in msgspec.json.decode(text, type=list[msgspec.Raw])]
 
 
 def _is_array(text: msgspec.Raw) -> bool:

@@ -51,7 +51,8 @@ async def respond(
             reservation.grow(1)  # the number of choices is not known yet
             on_loop = admit_in_crowd if queue.num_requests > 1 else None  # a lone request has nobody to share with
             reply = await caller.read(kind, admit, referenced_bytes, on_loop)
-            if (job := reply.job).images:
+            job = reply.job
+            if job.images:
                 await caller.prepare_with(job.images, reply.admit)
             reservation.grow(len(job.requests))
             if job.images:

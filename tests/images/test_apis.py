@@ -1,14 +1,16 @@
 """Images in each API. Every URL here leads to this file's own server on loopback."""
 
 import base64
+import http.client
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
 from PIL import Image
 
-from monoserve.api import caller, large_json
+from monoserve.api import bodies, caller
 from monoserve.api.large_json import JsonText
 from monoserve.media.reader import ImageReader
 from tests.chats import calls, result, says
@@ -216,6 +218,22 @@ def test_only_new_pictures_are_decoded_and_text_does_not_wait_for_them(server, m
     assert sorted(loads) == [f"messages[0].content[{place}]" for place in range(3)]
 
 
+def test_a_client_that_leaves_stops_its_fetch_and_frees_its_decoding(server, host, monkeypatch):
+    is_loading, may_go, budget = threading.Event(), threading.Event(), server.model.budget
+    monkeypatch.setattr(ImageReader, "load", lambda *_: is_loading.set() or may_go.wait(60))
+
+    def leave_once(condition, url):
+        with closing(http.client.HTTPConnection(server.url.removeprefix("http://"))) as client:
+            client.request("POST", CHAT, json.dumps({"messages": at(url)}))
+            wait_until(condition)
+        wait_until(lambda: server.post("/load", None) == {"server_load": 0})
+
+    leave_once(lambda: host.seen and host.seen[-1][0] == "/silent/77", f"{host.url}/silent/77")
+    leave_once(is_loading.is_set, data_url(picture(39)))
+    assert budget.used > 3 * 160 * 120  # the thread has yet to end
+    may_go.set()
+
+
 def test_pictures_that_do_not_fit_the_budget_together_take_turns(server):
     flat = [data_url(Image.new("L", (1400, 1400), shade)) for shade in range(3)]  # each needs half of the budget
     assert server.post(CHAT, {"messages": at(*flat), "max_tokens": 1})["usage"]["prompt_tokens"] > 3 * 81
@@ -223,8 +241,6 @@ def test_pictures_that_do_not_fit_the_budget_together_take_turns(server):
 
 def test_only_base64_may_take_a_body_beyond_the_limit_for_text(server, monkeypatch):
     monkeypatch.setattr(caller, "MAX_BODY_BYTES", 2**15)
-    monkeypatch.setattr(large_json, "MAX_VALUES", 2**10)
-    monkeypatch.setattr(large_json, "_LONG_VALUE", 2**12)
     body = {"messages": [user("é", A, B)]} | GREEDY
     assert server.post(CHAT, body)["usage"]["completion_tokens"] == 6
     status, message = server.refusal(CHAT, body | {"user": "a " * 2**15})
@@ -232,10 +248,12 @@ def test_only_base64_may_take_a_body_beyond_the_limit_for_text(server, monkeypat
 
 
 @pytest.mark.parametrize(
-    ("before", "after", "counts"),
-    [("", "", True), ("a/b\n", "", True), ("é", "", False), ("", " ", False), ('é"', "", False), ("", '"é', False)],
+    ("before", "after", "is_lifted"),
+    [("", "", True), ("/b\n", "", True), ("é", "", False), ("", " ", False), ('é"', "", False), ("", '"é', False)],
 )
-def test_base64_counts_as_one_byte_a_character_beside_wide_text(before, after, counts):
+def test_lifting_base64_out_of_a_body_changes_no_value(before, after, is_lifted):
+    word = before + "A" * 2**16 + after
+    value = {"a": ["😀", word, {word: word}], "b": [1] * 2**14, "c": "\\"}
     for escapes in (False, True):
-        text = JsonText(json.dumps(["😀", before + "A" * 2**16 + after], ensure_ascii=escapes).encode())
-        assert (text.base64_bytes >= 2**16, text.parsed_size < 2**17) == (counts, counts)
+        text = JsonText(json.dumps(value, ensure_ascii=escapes, separators=",:").encode()).without_base64()
+        assert bodies.decode(text) == value and len(text.lifted) == 3 * is_lifted
