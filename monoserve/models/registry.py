@@ -25,6 +25,8 @@ from monoserve.models.weights import Weights
 
 log = logging.getLogger(__name__)
 
+_MROPE_KEYS = ("mrope_section", "mrope_interleaved")
+
 # Joins the table of that name in every file of `families/`, so a new family needs no entry here.
 ARCHITECTURES: dict[str, Callable[[RawConfig, Path], Family]] = {
     architecture: read
@@ -70,7 +72,9 @@ def read_config(folder: Path, overrides: RawConfig) -> ModelConfig:
 def parse_config(raw: RawConfig, overrides: RawConfig, path: Path) -> ModelConfig:
     raw = apply_overrides(raw, overrides)
     architecture = _find_architecture(raw, path)
-    family = ARCHITECTURES[architecture](raw, path)
+    # A family that has M-RoPE supplies a default section. In any other, these keys change nothing.
+    plain = {key: value for key, value in raw["rope_parameters"].items() if key not in _MROPE_KEYS}
+    family = ARCHITECTURES[architecture](raw | {"rope_parameters": plain}, path)
     rest = {key: value for key, value in raw.items() if key not in family.__struct_fields__}
     common = convert(rest, _Common, f"{path} is not usable")
     rope = _read_rope(raw, family, path)
@@ -115,6 +119,8 @@ def _find_architecture(raw: RawConfig, path: Path) -> str:
 
 def _read_rope(raw: RawConfig, family: Family, path: Path) -> Rope:
     given, length = family.rope_parameters, "original_max_position_embeddings"
+    if "mrope_section" in given:
+        given = given | {key: value for key, value in raw["rope_parameters"].items() if key in _MROPE_KEYS}
     if "rope_theta" not in given and not family.default_rope_theta:  # Llama 2's configs predate the key
         log.warning("%s gives no rope_theta, so 10000 is used, as transformers does", path)
     defaults = {"rope_type": "default", "rope_theta": family.default_rope_theta or 10000}

@@ -185,7 +185,7 @@ def _angles_of(tokens: Tensor, cos_sin: Tensor, batch: Batch, mrope: MRope | Non
     """Returns a row like those of `cos_sin` for each of these tokens of the batch."""
     if not mrope:
         return cos_sin[batch.positions[tokens]]
-    angles, height, width = cos_sin[mrope.positions[:, tokens]].unflatten(2, (2, -1))
+    angles, height, width = torch.unflatten(cos_sin[mrope.positions[:, tokens]], 2, (2, -1)).unbind()
     for first, own, pairs in (1, height, mrope.height_pairs), (2, width, mrope.width_pairs):
         angles[..., first : 3 * pairs : 3] = own[..., first : 3 * pairs : 3]
     return angles.flatten(1)

@@ -127,8 +127,8 @@ def _weigh_pairs(
 
 def _launch_weigh(x: Tensor, routing: Routing, out: Tensor) -> None:
     pairs, width = out.shape
-    sizes = {"SHARED_BY": pairs // len(x), "WIDTH": width, "BLOCK": 1024}
-    launch(_weigh_pairs, (pairs, ceil_div(width, 1024)), x=x, shares=routing.shares, out=out, **sizes)
+    grid = pairs, ceil_div(width, 1024)
+    launch(_weigh_pairs, grid, x=x, shares=routing.shares, out=out, SHARED_BY=pairs // len(x), WIDTH=width, BLOCK=1024)
 
 
 def _weigh_twin(x: Tensor, routing: Routing, out: Tensor) -> None:
