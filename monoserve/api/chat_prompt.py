@@ -278,7 +278,7 @@ def _with_marks(parts: list[ContentPart | str], index: int, images: list[ImagePa
 
 def _text(part: ContentPart, index: int) -> str:
     if part.type not in _TEXT_PARTS or part.text is None:
-        problem = f"messages[{index}] has a part of type {part.type!r} that is not text or an image"
+        problem = f"in messages[{index}], a part of type {part.type!r} is not text or an image"
         hint = 'send {"type": "text", "text": ...} or {"type": "image_url", "image_url": {"url": ...}}'
         raise InvalidRequest(f"{problem}; {hint}", "messages")
     return part.text

@@ -5,17 +5,15 @@ that does not fit waits for those that are being decoded.
 """
 
 import asyncio
-import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from monoserve.api.errors import drop_locals
-from monoserve.api.images import together
+from monoserve.api.images import NUM_THREADS, together
 from monoserve.core.errors import BadImage, Busy, InvalidRequest
 from monoserve.core.memory_budget import Claim
 from monoserve.media.reader import ImageReader, OpenedImage
 
-NUM_THREADS = max(2, min(len(os.sched_getaffinity(0)) - 2, 16))  # the event loop and the tokenizer need cores too
 _PIXELS_SHARE = 4  # pixels are kept only while under a quarter of the budget is in use
 
 

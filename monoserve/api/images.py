@@ -5,6 +5,7 @@ decodes an image, so a prompt that is only counted, and an image that is truncat
 """
 
 import asyncio
+import os
 from array import array
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -16,12 +17,13 @@ from monoserve.core.errors import BadImage, InvalidRequest, PromptTooLong
 from monoserve.core.images import PlacedImage
 from monoserve.core.memory_budget import Claim
 from monoserve.engine.build import LoadedModel
-from monoserve.media.fetch import Fetcher
 from monoserve.media.prompt import ImagePrompt, Placeholders
 from monoserve.media.reader import OpenedImage
 from monoserve.media.sources import check_size, is_remote, read_base64, read_url
 from monoserve.text.encoder import PromptLimits
 
+# These threads decode images. The event loop and the tokenizer need cores too.
+NUM_THREADS = max(2, min(len(os.sched_getaffinity(0)) - 2, 16))
 _IMAGE_BYTES = 4096  # for an image's objects, apart from its file and its pixels
 _TOKEN_BYTES = 8  # in a prompt's array, and in its truncated copy
 
@@ -83,6 +85,8 @@ class Images:
             self._fetched.add(part)
 
         if remote := self.remote:
+            from monoserve.media.fetch import Fetcher  # an `LLM` imports aiohttp only if it has to
+
             async with Fetcher(self._settings, self._claim) as fetcher:
                 await together(map(fetch_one, remote))
 

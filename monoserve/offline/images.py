@@ -7,8 +7,7 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from monoserve.api.image_decoder import NUM_THREADS
-from monoserve.api.images import ImagePart, Images, undecoded
+from monoserve.api.images import NUM_THREADS, ImagePart, Images, undecoded
 from monoserve.core.errors import InvalidRequest
 from monoserve.core.images import PlacedImage
 from monoserve.core.memory_budget import Claim
