@@ -111,6 +111,7 @@ class _Connection(web.RequestHandler):
         self._awaits_headers = True
         self._answering: asyncio.Task[Any] | None = None
         self._body: StreamReader | None = None  # the body of the latest request
+        self._parsed_body: StreamReader | None = None  # that of the latest headers, whose request may not have begun
         # Covers unfinished headers and pipelined requests; an active request has its own claim.
         self._claim = Claim(service.model.budget)
         self._header_bytes = 0
@@ -128,21 +129,23 @@ class _Connection(web.RequestHandler):
         if self._timer:
             self._timer.cancel()
         self._claim.release()
-        # Both of these refer back to this connection, and such cycles pile up for one long garbage collection.
-        self._body = None
+        # These all refer back to this connection, and such cycles pile up for one long garbage collection.
+        self._body = self._parsed_body = None
         if self._task_handler:
             self._task_handler.add_done_callback(_drop_cancellation)
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
-        if is_body := self._body and not self._body.is_eof():
+        if self._body and not self._body.is_eof():
             self._restart_clock()
         elif not self._awaits_headers and data.lstrip(b"\r\n"):
             self._awaits_headers = True
             self._restart_clock()  # only once for all headers, so that sending them slowly buys no time
-        num_queued = len(self._messages)
+        num_queued, is_body = len(self._messages), self._parsed_body and not self._parsed_body.is_eof()
         super().data_received(data)
-        self._header_bytes = 0 if is_body or len(self._messages) > num_queued else self._header_bytes + len(data)
+        if has_new := len(self._messages) > num_queued:
+            self._parsed_body = self._messages[-1][1]
+        self._header_bytes = 0 if is_body or has_new else self._header_bytes + len(data)
         if self._header_bytes or len(self._messages) > (not self._answering):
             self._claim_unread()
         # aiohttp queues a parse error as the next request, behind the request that is still waiting for its body.

@@ -3,6 +3,7 @@
 import base64
 import http.client
 import json
+import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -232,6 +233,26 @@ def test_a_client_that_leaves_stops_its_fetch_and_frees_its_decoding(server, hos
     leave_once(is_loading.is_set, data_url(picture(39)))
     assert budget.used > 3 * 160 * 120  # the thread has yet to end
     may_go.set()
+
+
+def test_a_body_that_comes_before_its_request_begins_is_not_kept_claimed(server, monkeypatch):
+    is_loading, may_go, budget, load = threading.Event(), threading.Event(), server.model.budget, ImageReader.load
+    monkeypatch.setattr(ImageReader, "load", lambda *its: (is_loading.set(), may_go.wait(60), load(*its)))
+    body = json.dumps({"messages": [user(picture(38))], "max_tokens": 1}).encode()
+    head = f"POST {CHAT} HTTP/1.1\r\nHost: a\r\nContent-Length: {len(body)}\r\n\r\n".encode()
+    with socket.create_connection(("127.0.0.1", int(server.url.rpartition(":")[2])), timeout=60) as client:
+        client.sendall(head + body)
+        wait_until(is_loading.is_set)
+        used = budget.used
+        client.sendall(head)
+        server.post("/load", None)  # so that the headers are read apart from the body
+        client.sendall(body)
+        wait_until(lambda: budget.used > used)
+        may_go.set()
+        replies = b""
+        while replies.count(b"finish_reason") < 2:
+            replies += client.recv(2**16)
+        wait_until(lambda: not budget.used)
 
 
 def test_pictures_that_do_not_fit_the_budget_together_take_turns(server):
