@@ -1,4 +1,4 @@
-"""Three queues of device work, ordered among themselves by events that asyncio can await.
+"""Queues of device work, ordered among themselves by events that asyncio can await.
 
 On a GPU a stream is a CUDA stream, and work is launched at once by the caller's thread. On a CPU it is one worker
 thread, and work runs later: so work must not read host values that its caller goes on to change.
@@ -44,18 +44,20 @@ class Streams:
     compute: Stream  # steps
     copy: Stream  # tokens and weights between host and device
     transfer: Stream  # KV pages
+    tower: Stream  # images, in the multiprocessors that the steps leave free
 
     @classmethod
     def on(cls, device: torch.device) -> "Streams":
-        kind = _CudaStream if device.type == "cuda" else _CpuStream
-        return cls(kind("compute"), kind("copy"), kind("transfer"))
+        if device.type != "cuda":  # two threads of tensor work would only slow each other down
+            return cls(compute := _CpuStream("compute"), _CpuStream("copy"), _CpuStream("transfer"), compute)
+        return cls(*map(_CudaStream, ("compute", "copy", "transfer")), _CudaStream("tower", priority=0))
 
     def synchronize(self) -> None:
-        for stream in (self.compute, self.copy, self.transfer):
+        for stream in (self.compute, self.copy, self.transfer, self.tower):
             stream.run(lambda: None).synchronize()
 
     def close(self) -> None:
-        for stream in (self.compute, self.copy, self.transfer):
+        for stream in (self.compute, self.copy, self.transfer, self.tower):
             stream.close()
 
 
@@ -86,8 +88,9 @@ class _CudaEvent:
 
 
 class _CudaStream:
-    def __init__(self, name: str) -> None:
-        self._stream = torch.cuda.Stream()
+    def __init__(self, name: str, priority: int = -1) -> None:
+        """The lower number goes first, and 0 is the highest there is."""
+        self._stream = torch.cuda.Stream(priority=priority)
         self._waiter = ThreadPoolExecutor(1, f"{name}-waiter", on_this_device())
 
     def run(self, work: Callable[[], object], after: Event | None = None) -> Event:

@@ -16,6 +16,7 @@ log = logging.getLogger(__name__)
 
 _LATER = 3 * GIB // 2  # kept out of a pool that is not given a size: graphs and cuBLAS's workspaces come later
 _CPU_POOL = 4 * GIB
+_LONGEST_DEFAULT = 2**20  # every row has room for a whole context, which at Llama 4's 10 million would take 40 GiB
 
 
 class Budget:
@@ -30,7 +31,7 @@ class Budget:
             )
         self.arenas: list[Arena] = []
         self._settings, self._layout, self._device, self._mesh = settings, layout, device, mesh
-        self._wanted_length = settings.max_model_len or max_positions
+        self._wanted_length = settings.max_model_len or min(max_positions, _LONGEST_DEFAULT)
         _, self._total = free_and_total(device)
 
     def new_arena(self, exportable: bool = False) -> Arena:

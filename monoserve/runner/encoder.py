@@ -7,6 +7,7 @@ points to valid memory; attention passes them over, and they have no place.
 
 import functools
 import itertools
+import threading
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ from torch import Tensor
 from monoserve.core.images import EncoderLimits
 from monoserve.core.plan import Encode, ImageToEncode
 from monoserve.device.memory import Arena, copy_across, host_empty
+from monoserve.device.streams import Stream
 from monoserve.models.vision.layers import Activations
 from monoserve.models.vision.tower import COLUMNS, SOURCES, Patches, Tower
 from monoserve.runner.graphs import Graphed
@@ -45,18 +47,33 @@ class Staged(NamedTuple):
 
 
 class _TowerGraphs(Graphed):
-    def __init__(self, function: Callable[[int], None], limit: int, try_kernels: Callable[[], None]) -> None:
+    """They replay beside the decoder's graphs, so they must not share cuBLAS's workspace, which goes by the stream."""
+
+    def __init__(self, function: Callable[[int], None], limit: int, try_all: Callable[[], None], on: Stream) -> None:
         super().__init__(function, limit)
-        self._try_kernels = try_kernels
+        self._try_kernels, self._stream = try_all, on
 
     def try_sizes(self) -> None:
         """All sizes and all blocks have the same kernels."""
-        self._try_kernels()
+        self._stream.run(self._try_kernels).synchronize()
+
+    def enable(self, pool: tuple[int, int], capturing: threading.Lock) -> None:
+        super().enable(torch.cuda.graph_pool_handle(), capturing)
+
+    def capture(self, size: int) -> torch.cuda.CUDAGraph:
+        self._stream.run(functools.partial(super().capture, size))
+        return self._graphs[size]
 
 
 class ImageEncoder:
     def __init__(
-        self, tower: Tower, max_pixels: int, pages: Callable[[], ImagePages], tokens_per_page: int, arena: Arena
+        self,
+        tower: Tower,
+        max_pixels: int,
+        pages: Callable[[], ImagePages],
+        tokens_per_page: int,
+        arena: Arena,
+        stream: Stream,
     ) -> None:
         spec = tower.spec
         self._tower, self._pages, self._tokens_per_page, self._device = tower, pages, tokens_per_page, arena.device
@@ -85,7 +102,7 @@ class ImageEncoder:
         self._lay_out = functools.lru_cache(8)(spec.lay_out)
         # Pinning is slow, so the two steps in flight find their memory ready.
         self._spare = [host_empty((_PINNED_BYTES,), torch.uint8, arena.device) for _ in range(2)]
-        self._whole = _TowerGraphs(self._run_whole, min(units, _MAX_GRAPH_UNITS), self._try_kernels)
+        self._whole = _TowerGraphs(self._run_whole, min(units, _MAX_GRAPH_UNITS), self._try_kernels, stream)
         self.graphs: list[Graphed] = [self._whole]
 
     def initialize(self) -> None:
@@ -147,7 +164,7 @@ class ImageEncoder:
             self._spare.append(staged.memory)
 
     def run(self, staged: Staged) -> None:
-        """Queues the blocks on the current stream."""
+        """Queues the blocks. Call it on the encoder's stream."""
         if staged.inputs:
             for target, source in zip(self._inputs, staged.inputs, strict=True):
                 copy_across(target[: len(source)], source)

@@ -6,7 +6,8 @@ A step that needs masks is queued in two halves. Its forward pass runs while the
 every later step that needs its tokens, is queued once the masks are there. So the device never waits for the host
 inside a kernel.
 
-A step's images are queued at once, ahead of any halves that wait. The tower shares no buffer with the passes.
+A step's images are queued at once, on the tower's stream, so they are encoded while the step before still runs. The
+tower shares no buffer with the passes, and writes only to pages that no earlier step holds.
 
 With several GPUs, each rank has an executor. That of rank 0 passes its calls on to the others, before it acts itself.
 """
@@ -94,6 +95,7 @@ class Executor:
         self._spare = [Staging(capacity, self.device) for _ in range(capacity.num_stages + 1)]
         self._unqueued: deque[Launched] = deque()  # the steps whose heads are not queued yet
         self._downloaded: Event | None = None
+        self._encoded: Event | None = None  # the tower's latest work, until a forward pass is to wait for it
         self._aborting: Thread | None = None
 
     def lead(self, others: OtherRanks) -> None:
@@ -163,6 +165,8 @@ class Executor:
         if plan.encode:
             self._queue_images(launched, plan.encode)
         if plan.rows:
+            if self._encoded:  # which an earlier step without members may have left
+                launched.fences, self._encoded = [*after, self._encoded], None
             self._unqueued.append(launched)
             self._queue_ready()
         return launched
@@ -264,12 +268,13 @@ class Executor:
             self._queue_head(unqueued.popleft())
 
     def _queue_images(self, launched: Launched, encode: Encode) -> None:
-        compute, encoder = self._streams.compute, self._worker.encoder
+        stream, encoder = self._streams.tower, self._worker.encoder
         for event in launched.fences:
-            compute.run(lambda: None, after=event)
+            stream.run(lambda: None, after=event)
         if encoder:
             launched.images = encoder.stage(encode)
-        launched.landed = compute.run(partial(self._worker.encode, launched.images))
+        launched.landed = stream.run(partial(self._worker.encode, launched.images))
+        self._encoded = launched.landed
 
     def _start(self, launched: Launched) -> None:
         """Queues what need not wait for the heads of the steps that this one lags behind."""

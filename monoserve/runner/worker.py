@@ -1,7 +1,7 @@
 """One device's work in a step, from top to bottom, and the graphs that it replays.
 
-`encode`, `begin`, `forward` and `run_head` run on the compute stream, and `download` on the copy stream. None waits for
-the device. Every kernel is compiled at start-up, so that no request waits for that.
+`begin`, `forward` and `run_head` run on the compute stream, `download` on the copy stream and `encode` on the tower's.
+None waits for the device. Every kernel is compiled at start-up, so that no request waits for that.
 
 With several GPUs, only the first stage encodes images, only the last runs the head, and only rank 0 drafts and
 downloads.
@@ -88,7 +88,7 @@ class Worker:
 
     def encode(self, staged: Any) -> None:
         if self.encoder:
-            with label("compute: images"):
+            with label("tower: images"):
                 self.encoder.run(staged)
 
     def begin(self, step: Step) -> None:

@@ -106,8 +106,8 @@ def reference_inputs(folder, messages, tools=None, **options):
 
 @functools.cache
 def _keep_full_layers_causal():
-    """transformers has two masks for Gemma4Unified. The one for a static cache lets only the sliding layers see an image
-    both ways, and says that this is the model's rule. Its other paths let all layers.
+    """transformers has two masks for Gemma4Unified. The one for a static cache lets only the sliding layers see an
+    image both ways, and says that this is the model's rule. Its other paths let all layers.
     """
     module = importlib.import_module("transformers.models.gemma4_unified.modeling_gemma4_unified")
     create = module.create_masks_for_generate
