@@ -10,11 +10,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 from monoserve.api.errors import drop_locals
 from monoserve.api.images import NUM_THREADS, together
-from monoserve.core.errors import BadImage, Busy, InvalidRequest
+from monoserve.core.errors import BadImage, InvalidRequest
 from monoserve.core.memory_budget import Claim
 from monoserve.media.reader import ImageReader, OpenedImage
 
-_PIXELS_SHARE = 4  # pixels are kept only while under a quarter of the budget is in use
+_PIXELS_SHARE = 4  # pixels are kept only while under a quarter of the budget is in lasting use
+_POLL_S = 0.01  # the engine's threads decode too, and tell nobody when they end
 
 
 class Pixels:
@@ -26,7 +27,7 @@ class Pixels:
 
     def keep(self, image: OpenedImage) -> None:
         size, budget = len(image.pixels or b""), self.claim.budget
-        if budget.used + size > budget.limit // _PIXELS_SHARE:
+        if budget.used - budget.transient + size > budget.limit // _PIXELS_SHARE:
             image.pixels = None
         else:
             self.claim.grow(size)
@@ -49,7 +50,6 @@ class ImageDecoder:
     def __init__(self) -> None:
         self._threads = ThreadPoolExecutor(NUM_THREADS, "image-decoder")
         self._places = asyncio.Semaphore(NUM_THREADS)
-        self._running: set[asyncio.Future[Exception | None]] = set()
 
     async def decode(self, reader: ImageReader, images: Sequence[OpenedImage], pixels: Pixels) -> None:
         """A request queues only a few images at a time, so that one with hundreds takes turns with the others."""
@@ -63,8 +63,8 @@ class ImageDecoder:
 
     async def _decode(self, reader: ImageReader, image: OpenedImage, pixels: Pixels) -> None:
         def end(_: object) -> None:  # a thread cannot be interrupted, so this may come after the request has ended
-            self._running.remove(running)
             self._places.release()
+            claim.budget.count_transient(-claim.size)
             claim.release()
 
         await self._places.acquire()
@@ -73,8 +73,8 @@ class ImageDecoder:
         except BaseException:
             self._places.release()
             raise
+        claim.budget.count_transient(claim.size)
         running = asyncio.get_running_loop().run_in_executor(self._threads, _load, reader, image)
-        self._running.add(running)
         running.add_done_callback(end)
         if error := await asyncio.shield(running):
             raise error
@@ -86,17 +86,12 @@ class ImageDecoder:
             pixels.claim.check_fits(size - sum(pixels.held.values()))
         except InvalidRequest as error:
             raise BadImage(image.name, f"is too large to decode: {error}", image.field) from None
-        while True:
-            try:
-                claim.grow(size)
-                return claim
-            except Busy:
-                if not (self._running or pixels.held):
-                    raise
-            if self._running:
-                await asyncio.wait(self._running, return_when=asyncio.FIRST_COMPLETED)
-            else:
-                pixels.drop()
+        while claim.budget.transient and not claim.has_room(size):  # noqa: ASYNC110
+            await asyncio.sleep(_POLL_S)
+        if not claim.has_room(size):
+            pixels.drop()
+        claim.grow(size)
+        return claim
 
 
 def _load(reader: ImageReader, image: OpenedImage) -> Exception | None:

@@ -79,16 +79,21 @@ class Images:
         return sum(len(part.image.file) + _IMAGE_BYTES for part in self.parts)
 
     async def fetch(self) -> None:
-        async def fetch_one(part: ImagePart) -> None:
-            with self._reading(part):
-                part.given = await fetcher.fetch(part.given)
-            self._fetched.add(part)
+        async def fetch_one(parts: list[ImagePart]) -> None:
+            with self._reading(parts[0]):
+                file = await fetcher.fetch(parts[0].given)
+            for part in parts:
+                part.given = file
+            self._fetched.update(parts)
 
-        if remote := self.remote:
+        by_url: dict[str, list[ImagePart]] = {}
+        for part in self.remote:
+            by_url.setdefault(part.given, []).append(part)
+        if by_url:
             from monoserve.media.fetch import Fetcher  # an `LLM` imports aiohttp only if it has to
 
             async with Fetcher(self._settings, self._claim) as fetcher:
-                await together(map(fetch_one, remote))
+                await together(map(fetch_one, by_url.values()))
 
     def open(self) -> None:
         """Reads each image's file and header. This blocks."""

@@ -31,6 +31,7 @@ _LONG_CALL_S = 0.01
 _BYTES_BY_DELIMITER = {",": 64, ":": 128, "[": 128, "{": 192}  # memory of the objects that each delimiter implies
 _LONG_STRING = 2**14  # bytes
 _WORD_START, _BACKSLASH = re.compile(rb"[0-9A-Za-z]|\\?/"), ord("\\")  # a JPEG's base64 begins with a slash
+_WIDE_ESCAPE = re.compile(rb"\\u([^0]|0[^0]|00[^0-7])")  # some encoders escape the ASCII + and = of base64
 _LIFTED = secrets.token_hex(16)  # with a number after it, this stands for a lifted string. No client can guess it
 _ID_LIST = msgspec.json.Decoder(list[int], strict=False)
 
@@ -111,8 +112,10 @@ def _long_words(data: bytes) -> Iterator[slice]:
 
 
 def _is_word(data: bytes, start: int, end: int) -> bool:
-    pieces = (data[place : min(place + _SCANNED_SLICE + 1, end)] for place in range(start, end, _SCANNED_SLICE))
-    return all(b" " not in each and each.isascii() and not (b"\\" in each and b"\\u" in each) for each in pieces)
+    pieces = (data[place : min(place + _SCANNED_SLICE + 4, end)] for place in range(start, end, _SCANNED_SLICE))
+    return all(
+        b" " not in each and each.isascii() and not (b"\\" in each and _WIDE_ESCAPE.search(each)) for each in pieces
+    )
 
 
 def put_back(value: Any, lifted: Sequence[memoryview]) -> Any:

@@ -47,6 +47,19 @@ class PlacedImage(NamedTuple):
         return self.runs[-1].stop
 
 
+@dataclass(eq=False, slots=True)
+class TowerOutput:
+    """The tower's output for one image, while any sequence holds it. Only the scheduler changes it."""
+
+    hashes: list[bytes]  # of its pages
+    era: int  # the pool's, when the pages were taken
+    pages: list[int]  # empty until then
+    is_encoded: bool  # or will be, by a step that has been planned
+    holders: int = 0
+    pixels: bytes | None = None  # until the tower has them
+    is_decoding: bool = False
+
+
 class EncoderLimits(NamedTuple):
     """What the scheduler must know of the tower."""
 

@@ -19,6 +19,7 @@ class MemoryBudget:
     def __init__(self, limit: int = sys.maxsize) -> None:
         self.limit = limit
         self.used = 0
+        self.transient = 0  # the part of `used` that work on threads gives back soon, whatever any client does
         self.turnover = 0  # the total of all bytes ever released
         self.num_refusals = 0
         # Set by a cache that holds claims. It evicts one unused entry, or returns False if there is none.
@@ -34,6 +35,10 @@ class MemoryBudget:
             if not self.evict():
                 self.num_refusals += 1
                 return False
+
+    def count_transient(self, change: int) -> None:
+        with self._lock:
+            self.transient += change
 
     def give(self, num_bytes: int) -> None:
         with self._lock:
@@ -61,6 +66,10 @@ class Claim:
             self.check_fits(num_bytes, field)
             raise Busy(f"the server is busy: open requests fill {self._limit}; try again soon")
         self.size += num_bytes
+
+    def has_room(self, num_bytes: int) -> bool:
+        """Returns whether the claim could grow now, without anything being evicted."""
+        return self.budget.used + num_bytes <= self._ceiling(self.size + num_bytes)
 
     def shrink(self, num_bytes: int) -> None:
         self.size -= num_bytes

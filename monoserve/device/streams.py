@@ -50,7 +50,7 @@ class Streams:
     def on(cls, device: torch.device) -> "Streams":
         if device.type != "cuda":  # two threads of tensor work would only slow each other down
             return cls(compute := _CpuStream("compute"), _CpuStream("copy"), _CpuStream("transfer"), compute)
-        return cls(*map(_CudaStream, ("compute", "copy", "transfer")), _CudaStream("tower", priority=0))
+        return cls(_CudaStream("compute"), _CudaStream("copy"), _CudaStream("transfer"), _CudaStream("tower", 0))
 
     def synchronize(self) -> None:
         for stream in (self.compute, self.copy, self.transfer, self.tower):
@@ -89,7 +89,7 @@ class _CudaEvent:
 
 class _CudaStream:
     def __init__(self, name: str, priority: int = -1) -> None:
-        """The lower number goes first, and 0 is the highest there is."""
+        """Of two waiting kernels, the one whose stream has the lower `priority` starts first. None is above 0."""
         self._stream = torch.cuda.Stream(priority=priority)
         self._waiter = ThreadPoolExecutor(1, f"{name}-waiter", on_this_device())
 

@@ -103,7 +103,7 @@ def source(given: bytes | Bitmap, grow: Callable[[int], None], max_pixels: int) 
         return _File(given, max_pixels)
     if isinstance(given, Bitmap):
         return _Copy(given, grow, max_pixels)
-    raise Unusable(f"must be a Pillow image or the bytes of a file, not {type(given).__name__}")
+    raise Unusable(f"must be a Pillow image, the bytes of a file, a URL or a numpy array, not {type(given).__name__}")
 
 
 class _File(Source):
@@ -213,7 +213,7 @@ def _refusing_broken(what: str) -> Iterator[None]:
     except Image.DecompressionBombError:  # some decoders apply Pillow's own limit, of 179 million
         raise Unusable("has more pixels than Pillow decodes; shrink it") from None
     except Exception as error:  # Pillow's parsers raise errors of almost every kind
-        raise Unusable(f"is a broken or truncated {what} ({str(error)[:200]})") from None
+        raise Unusable(f"is a broken or truncated {what} ({str(error)[:200] or type(error).__name__})") from None
 
 
 def _still_webp(file: bytes, opened: ImageFile) -> Bitmap | None:

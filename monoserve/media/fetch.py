@@ -8,6 +8,7 @@ No error repeats anything that a remote host has sent, apart from its status.
 
 import asyncio
 import socket
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from io import BytesIO
 from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
@@ -41,6 +42,24 @@ def is_public(address: IPv4Address | IPv6Address) -> bool:
     return address.is_global and not address.is_multicast and not any(address in each for each in _NOT_PUBLIC)
 
 
+class _SystemResolver(AbstractResolver):
+    """A lookup cannot be cancelled, so slow ones must not fill the event loop's threads, as aiohttp's own would."""
+
+    _threads = ThreadPoolExecutor(2 * _MAX_AT_ONCE, "lookups")
+
+    async def resolve(
+        self, host: str, port: int = 0, family: socket.AddressFamily = socket.AF_INET
+    ) -> list[ResolveResult]:
+        lookup = self._threads.submit(socket.getaddrinfo, host, port, family, socket.SOCK_STREAM)
+        return [
+            ResolveResult(hostname=host, host=str(address[0]), port=port, family=kind, proto=protocol, flags=0)
+            for kind, _, protocol, _, address in await asyncio.wrap_future(lookup)
+        ]
+
+    async def close(self) -> None:
+        pass
+
+
 class _PublicOnly(AbstractResolver):
     def __init__(self, resolver: AbstractResolver) -> None:
         self._resolver = resolver
@@ -65,7 +84,7 @@ class Fetcher:
         self._settings, self._claim = settings, claim
         self._allowed = {_canonical(host) for host in settings.allowed_media_domains}
         self._places = asyncio.Semaphore(_MAX_AT_ONCE)
-        resolver = resolver or aiohttp.ThreadedResolver()
+        resolver = resolver or _SystemResolver()
         # With a list of hosts no other is ever resolved, and those may be private.
         connector = aiohttp.TCPConnector(resolver=resolver if self._allowed else _PublicOnly(resolver))
         self._session = aiohttp.ClientSession(

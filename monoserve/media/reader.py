@@ -138,9 +138,11 @@ class ImageReader:
 def _counted(make_pixels: Callable[[], bytes], num_bytes: int, budget: MemoryBudget) -> bytes:
     """Decodes for a request that has been admitted. The memory counts against other requests, but is never refused."""
     budget.take(num_bytes, ceiling=sys.maxsize)
+    budget.count_transient(num_bytes)
     try:
         return make_pixels()
     finally:
+        budget.count_transient(-num_bytes)
         budget.give(num_bytes)
 
 

@@ -53,7 +53,7 @@ def rename_stored(weights: Weights, shards: Mapping[str, Stored]) -> dict[str, S
         if repeated := [name for name in names if name in index]:
             raise StartupError(f"{listed(repeated)} is given twice, under different names")
         parts = [stored]
-        if cut := _cut(weights, given, stored.shape, min(shown) if len(shown) == 1 else None):
+        if cut := _cut(weights, given, stored.shape, any(shown) if len(shown) == 1 else None):
             runs = stored.split(cut.runs, cut.shape)
             parts = [replace(run, arrangement=each) if each else run for run in runs for each in cut.arrangements]
         index |= zip(names, parts, strict=True)

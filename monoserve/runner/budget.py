@@ -94,6 +94,7 @@ class Budget:
             raise StartupError(
                 f"the KV pool would hold {room:,} tokens, too few for {need} give it more memory "
                 "(--gpu-memory-utilization, --kv-cache-memory-bytes, --num-gpu-blocks-override)"
+                + ("; --language-model-only frees the image tower's" if capacity.fixed else "")
             )
         return replace(capacity, max_model_len=room)
 

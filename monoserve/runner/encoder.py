@@ -21,6 +21,7 @@ from monoserve.device.memory import Arena, copy_across, host_empty
 from monoserve.device.streams import Stream
 from monoserve.models.vision.layers import Activations
 from monoserve.models.vision.tower import COLUMNS, SOURCES, Patches, Tower
+from monoserve.observe.labels import label
 from monoserve.runner.graphs import Graphed
 from monoserve_kernels.operation import ceil_div, power_of_2
 from monoserve_kernels.vision.attention import items_shape, list_items
@@ -165,15 +166,15 @@ class ImageEncoder:
 
     def run(self, staged: Staged) -> None:
         """Queues the blocks. Call it on the encoder's stream."""
-        if staged.inputs:
-            for target, source in zip(self._inputs, staged.inputs, strict=True):
+        with label("tower: images"):
+            for target, source in zip(self._inputs, staged.inputs or (), strict=False):
                 copy_across(target[: len(source)], source)
-        units = ceil_div(staged.tokens, self._unit)
-        if len(staged.blocks) == self.limits.num_blocks and self._whole.covers(units):
-            self._inputs.places[staged.tokens :].fill_(-1)
-            self._whole(units)
-        else:
-            self._run(staged.tokens, staged.blocks)
+            units = ceil_div(staged.tokens, self._unit)
+            if len(staged.blocks) == self.limits.num_blocks and self._whole.covers(units):
+                self._inputs.places[staged.tokens :].fill_(-1)
+                self._whole(units)
+            else:
+                self._run(staged.tokens, staged.blocks)
 
     def _run_whole(self, units: int) -> None:
         self._run(units * self._unit, range(self.limits.num_blocks))

@@ -18,8 +18,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from threading import Thread
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from monoserve.core.capacity import Capacity
@@ -30,6 +31,7 @@ from monoserve.observe.labels import label
 from monoserve.observe.phases import end_phase
 from monoserve.ranks.others import ALONE, OtherRanks
 from monoserve.runner.adapter_loader import AdapterLoader
+from monoserve.runner.encoder import Staged
 from monoserve.runner.pipeline import Parcel, Pipeline
 from monoserve.runner.pool import CopyEverywhere, RankPool
 from monoserve.runner.residency import Residency
@@ -63,7 +65,7 @@ class Launched:
     step: Step
     fences: Sequence[Event]
     masked: Sequence[int]  # the members whose masks are still to be written
-    images: Any = None  # as the encoder has staged them
+    images: Staged | None = None
     has_started: bool = False
     has_forward: bool = False  # its forward pass is queued
     received: Parcel | None = None  # from the stage before
@@ -96,6 +98,7 @@ class Executor:
         self._unqueued: deque[Launched] = deque()  # the steps whose heads are not queued yet
         self._downloaded: Event | None = None
         self._encoded: Event | None = None  # the tower's latest work, until a forward pass is to wait for it
+        self._roll_call = torch.zeros(1, device=self.device)  # a sum over it waits for all ranks of the stage
         self._aborting: Thread | None = None
 
     def lead(self, others: OtherRanks) -> None:
@@ -268,13 +271,16 @@ class Executor:
             self._queue_head(unqueued.popleft())
 
     def _queue_images(self, launched: Launched, encode: Encode) -> None:
-        stream, encoder = self._streams.tower, self._worker.encoder
+        streams, encoder = self._streams, self._worker.encoder
         for event in launched.fences:
-            stream.run(lambda: None, after=event)
-        if encoder:
-            launched.images = encoder.stage(encode)
-        launched.landed = stream.run(partial(self._worker.encode, launched.images))
-        self._encoded = launched.landed
+            streams.tower.run(lambda: None, after=event)
+        if not encoder:  # this is a later stage
+            launched.landed = streams.tower.run(lambda: None)
+            return
+        launched.images = encoder.stage(encode)
+        launched.landed = self._encoded = streams.tower.run(partial(encoder.run, launched.images))
+        if self._share.tp > 1 and not launched.plan.rows:  # rank 0 may give the pages away once the step has landed
+            launched.landed = streams.compute.run(partial(self._mesh.stage.all_reduce, self._roll_call), self._encoded)
 
     def _start(self, launched: Launched) -> None:
         """Queues what need not wait for the heads of the steps that this one lags behind."""

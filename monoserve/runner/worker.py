@@ -1,7 +1,7 @@
 """One device's work in a step, from top to bottom, and the graphs that it replays.
 
-`begin`, `forward` and `run_head` run on the compute stream, `download` on the copy stream and `encode` on the tower's.
-None waits for the device. Every kernel is compiled at start-up, so that no request waits for that.
+`begin`, `forward` and `run_head` run on the compute stream, and `download` on the copy stream. None of them waits for
+the device. Every kernel is compiled at start-up, so that no request waits for that.
 
 With several GPUs, only the first stage encodes images, only the last runs the head, and only rank 0 drafts and
 downloads.
@@ -11,7 +11,7 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -85,11 +85,6 @@ class Worker:
         }
 
     # A step
-
-    def encode(self, staged: Any) -> None:
-        if self.encoder:
-            with label("tower: images"):
-                self.encoder.run(staged)
 
     def begin(self, step: Step) -> None:
         """Applies the plan's changes to the device's state, and drafts."""
@@ -178,8 +173,10 @@ class Worker:
     def initialize(self) -> None:
         """Sets the buffers up. They hold garbage before this, and no sequence has a row."""
         self.model.initialize()
-        for part in filter(None, (self.drafter, self.encoder)):
-            part.initialize()
+        if self.drafter:
+            self.drafter.initialize()
+        if self.encoder:
+            self.encoder.initialize()
 
     def compile(self, staging: Staging) -> None:
         buffer = self.model.state.buffer

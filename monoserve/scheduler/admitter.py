@@ -48,14 +48,15 @@ class Admitter:
         self._release_followers()
         self._rank_arrivals()
 
-    def admit_next(self, before: Turn | None) -> Sequence | None:
+    def admit_next(self, before: Turn | None, images_too: bool) -> Sequence | None:
         """Returns the next sequence that can run at once, with its row and pages, if its turn comes before this one.
 
-        Those that it meets on the way begin to load, or to follow.
+        Those that it meets on the way begin to load, or to follow. Unless `images_too`, it passes over those that
+        need the tower.
         """
         table, waiting = self._table, self._waiting
         while self._allowance > 0 and not self._is_stopped and table.free_rows:
-            if not (sequence := waiting.pop(before, not self._is_throttled, self._overtaking)):
+            if not (sequence := waiting.pop(before, not self._is_throttled, self._overtaking, images_too)):
                 break
             if not table.adapter_slots.has_room_for(sequence.adapter_digest):
                 waiting.put_back(sequence)

@@ -1,10 +1,10 @@
 """What the scheduler asks of the engine. Every call that changes the scheduler returns a list of these, in order."""
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from monoserve.core.cache import BlockKey, Kind
-from monoserve.core.images import Image
+from monoserve.core.images import Image, TowerOutput
 from monoserve.core.outputs import FinishReason
 from monoserve.scheduler.hidden_ring import HiddenSpan
 from monoserve.scheduler.sequence import Sequence
@@ -70,7 +70,7 @@ class Decode(NamedTuple):
 
     sequence: Sequence
     image: Image
-    output: Any  # the `TowerOutput` that waits for them; its module imports this one
+    output: TowerOutput
 
 
 class Starved:

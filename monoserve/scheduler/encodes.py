@@ -7,9 +7,9 @@ alone, a few of the tower's blocks in each step, so that running streams keep mo
 from collections.abc import Callable
 from typing import NamedTuple
 
-from monoserve.core.images import EncoderLimits, ImageShape, PlacedImage
+from monoserve.core.images import EncoderLimits, ImageShape, PlacedImage, TowerOutput
 from monoserve.core.plan import Encode, ImageChunk, ImageToEncode
-from monoserve.scheduler.cache.images import TowerOutput, TowerOutputs
+from monoserve.scheduler.cache.images import TowerOutputs
 from monoserve.scheduler.cache.pool import PagePool
 from monoserve.scheduler.effects import Decode, Effect
 from monoserve.scheduler.plan_builder import PlanBuilder
@@ -17,6 +17,7 @@ from monoserve.scheduler.sequence import Sequence
 
 # Images without pixels are decoded only if they are among the next so many for the tower. That bounds their memory.
 _DECODED_AHEAD = 8
+_BACKLOG_STEPS = 2  # of the tower's work. Any further prompt with images would hold its pages only to wait
 
 
 class TowerTraits(NamedTuple):
@@ -39,7 +40,8 @@ class EncodePlanner:
         self.begin_plan()
 
     def begin_plan(self) -> None:
-        self.awaits_pixels = False
+        self.awaits_pixels = self.is_behind = False
+        self._backlog_s = 0.0
         self._batch: list[ImageToEncode] = []
         self._blocks = 0, self._limits.num_blocks
         self._spent_s, self._num_pixels, self._num_waiting, self._is_full = 0.0, 0, 0, False
@@ -62,6 +64,9 @@ class EncodePlanner:
             if end == sequence.num_tokens and placed.start < start + horizon and self._add(output, placed, limit_s):
                 continue
             end, self._num_waiting = min(end, max(placed.start, start)), self._num_waiting + 1
+            if placed.start < start + horizon:
+                self._backlog_s += self._seconds(placed.image.shape)
+                self.is_behind = self._backlog_s > _BACKLOG_STEPS * limit_s or self._num_waiting >= _DECODED_AHEAD
             if self._num_waiting > _DECODED_AHEAD:
                 break
             if output.pixels is None and not (self._unfinished and self._unfinished.output is output):

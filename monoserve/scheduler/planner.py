@@ -5,6 +5,7 @@
   connectors hold can only delay that, since each such hold has a deadline.
 - While the hidden-state ring has no room for a step, the sequences that want hidden states pause, and the others go on.
 - A prefill stops before an image that the tower has not encoded, and later prompts pass it meanwhile.
+- If decoding leaves too few tokens for an image that must be computed whole, some of it sits out one step.
 """
 
 from collections.abc import Iterable, Iterator
@@ -46,6 +47,7 @@ class Planner:
         self._admitter = Admitter(capacity.block_size, table, cache, effects)
         self._micro_batches = MicroBatches(capacity.num_stages) if capacity.num_stages > 1 else None
         self._encodes = EncodePlanner(tower, cache.images, cache.pool, effects) if tower and cache.images else None
+        self._lacking: tuple[Sequence, int] | None = None
         self._unsent_writes: list[PageWrite] = []  # of a plan that had no members
 
     @property
@@ -73,14 +75,17 @@ class Planner:
         if table.waiting:
             self._admitter.begin_plan(self.is_throttled, is_busy=bool(decoding or prefilling))
         pending = sum([sequence.num_pending for sequence in prefilling])
+        lacking, self._lacking = self._lacking, None
+        if lacking and lacking[0] in prefilling:  # the last step's decoding left too few tokens for a whole image
+            decoding = decoding[: builder.budget - lacking[1]]
         if batches:
             builder.lag = batches.lag_of(decoding, in_flight)
-        self._add_decoding(builder, decoding, pending)
+        self._add_decoding(builder, decoding, pending, may_draft=not lacking)
         has_room = bool(builder.budget)
         if prefilling or (table.waiting and table.free_rows):
             room = Room(self._times, builder, self._capacity.block_size, pending + table.waiting.num_uncached)
             self._add_prefills(builder, room, prefilling)
-            has_room = bool(room.tokens)
+            has_room, self._lacking = bool(room.tokens), room.lacking
         if self._ring:
             builder.add_capture(self._ring)
         self._is_queue_stuck = has_room and bool(table.waiting)
@@ -131,9 +136,9 @@ class Planner:
                 return False
         return True
 
-    def _add_decoding(self, builder: PlanBuilder, decoding: list[Sequence], pending: int) -> None:
+    def _add_decoding(self, builder: PlanBuilder, decoding: list[Sequence], pending: int, may_draft: bool) -> None:
         """Adds the step's decoding sequences. A step has a token's room for every row."""
-        if self._speculation:
+        if self._speculation and may_draft:
             prefill_tokens = pending + (0 if self._is_queue_stuck else self._table.waiting.num_tokens)
             decoding = self._speculation.plan(builder, decoding, self._table.tree, min(prefill_tokens, TILE))
         builder.add_decoding(self._table.tree.sort(decoding))
@@ -147,7 +152,8 @@ class Planner:
         if self._encodes:
             self._encodes.go_on(room.tower_s)
         while room.tokens:
-            if self._may_admit and (sequence := self._admitter.admit_next(turns[-1][0] if turns else None)):
+            before, images_too = turns[-1][0] if turns else None, not (self._encodes and self._encodes.is_behind)
+            if self._may_admit and (sequence := self._admitter.admit_next(before, images_too)):
                 is_passed, is_new = True, True
             elif turns:
                 _, sequence = turns.pop()

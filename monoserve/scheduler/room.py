@@ -29,6 +29,7 @@ class Room:
 
     def __init__(self, times: StepTimes, builder: PlanBuilder, block_size: int, backlog: int) -> None:
         self.tokens, decoding, taken = builder.budget, builder.members, sum(builder.num_tokens)
+        self.lacking: tuple[Sequence, int] | None = None  # a sequence that got no token, and how many its image needs
         self._times, self._taken, self._least = times, taken, taken + TILE
         self._spent_s, self._is_shortened, self._budget = 0.0, False, builder.budget
         plain_s = times.of_step(StepShape(1, 0, 0))
@@ -69,7 +70,7 @@ class Room:
             else:
                 count = max(run.start - start, 0)
                 if run.stop - start <= most:  # later prompts must not take the tokens that it waits for
-                    self.tokens = 0
+                    self.tokens, self.lacking = 0, None if count else (sequence, run.stop - start)
         self._spent_s += seconds
         self._taken += count
         self._budget -= count

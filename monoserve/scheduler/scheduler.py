@@ -49,9 +49,8 @@ class Scheduler:
         parts = self.table, self.cache, self.ring, self.speculation
         self._planner = Planner(capacity, times, *parts, tower, self._effects)
         self._committer = Committer(self.table, self.cache, capacity.block_size, self.speculation, self._effects)
-        self._is_blocked = (
-            False  # the last plan found that all wait for connectors or pixels, and nothing has changed since
-        )
+        # The last plan found that all wait for connectors or for pixels, and nothing has changed since.
+        self._is_blocked = False
         self._has_tiers, self._num_moves = tier_lookup is not None, 0
 
     @property

@@ -47,7 +47,8 @@ class SequenceTable:
     @property
     def fetch_stages(self) -> tuple[int, int, int]:
         """How many sequences are being looked up, are loading, and have loaded."""
-        return len(self.looking_up), len(self.loading) - len(self.loaded), len(self.loaded)
+        filled = sum([each.hits.loaded > 0 for each in self.loaded])  # the others wait only for the tower
+        return len(self.looking_up), len(self.loading) - len(self.loaded), filled
 
     @property
     def adapter_names(self) -> tuple[set[str], set[str]]:

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 
 from monoserve.scheduler.sequence import Sequence, State, Turn
 
-_Key = tuple[bytes, bool, bool]  # the adapter's digest, whether the sequences capture, and whether they are ranked
+# The adapter's digest, and whether the sequences capture, are ranked, and have images after their prefix hits.
+_Key = tuple[bytes, bool, bool, bool]
 
 
 @dataclass(slots=True)
@@ -18,7 +19,7 @@ class Followers:
 
 
 class WaitingQueue:
-    """Each adapter's sequences have heaps of their own, and so have those that want hidden states.
+    """Each adapter's sequences have heaps of their own, and so have those that want hidden states or the tower.
 
     The planner can thus pass over any number of them at no cost. Followers are in none of those heaps.
     """
@@ -43,7 +44,11 @@ class WaitingQueue:
         self._tally(sequence, 1)
 
     def pop(
-        self, before: Turn | None, capturing_too: bool, adapters: Mapping[bytes, tuple[float, int]] | None
+        self,
+        before: Turn | None,
+        capturing_too: bool,
+        adapters: Mapping[bytes, tuple[float, int]] | None,
+        images_too: bool = True,
     ) -> Sequence | None:
         """Returns the next sequence. It still counts as waiting, and must be put back unless it leaves or follows.
 
@@ -51,9 +56,10 @@ class WaitingQueue:
         """
 
         def is_open(key: _Key) -> bool:
-            (digest, captures, _), (turn, first) = key, self._heaps[key][0]
+            (digest, captures, _, has_images), (turn, first) = key, self._heaps[key][0]
             may_go = adapters is None or (digest in adapters and first.order < adapters[digest])
-            return may_go and (capturing_too or not captures) and (before is None or turn < before)
+            is_served = (capturing_too or not captures) and (images_too or not has_images)
+            return may_go and is_served and (before is None or turn < before)
 
         return self._pop(is_open)
 
@@ -62,7 +68,8 @@ class WaitingQueue:
         return self._pop(lambda key: not key[2])
 
     def put_back(self, sequence: Sequence) -> None:
-        key = sequence.adapter_digest, sequence.capture is not None, sequence.is_ranked
+        cached = sequence.num_tokens - sequence.num_uncached if (is_ranked := sequence.is_ranked) else 0
+        key = sequence.adapter_digest, sequence.capture is not None, is_ranked, sequence.images_end > max(cached, 0)
         heapq.heappush(self._heaps.setdefault(key, []), (sequence.turn, sequence))
 
     def rank(self, sequence: Sequence, turn: Turn, num_uncached: int) -> None:

@@ -260,6 +260,32 @@ def test_pictures_that_do_not_fit_the_budget_together_take_turns(server):
     assert server.post(CHAT, {"messages": at(*flat), "max_tokens": 1})["usage"]["prompt_tokens"] > 3 * 81
 
 
+def test_the_memory_of_other_decodes_makes_a_picture_wait_and_costs_it_nothing(server, monkeypatch):
+    budget, loaded, load = server.model.budget, [], ImageReader.load
+    monkeypatch.setattr(ImageReader, "load", lambda reader, image: loaded.append(image) or load(reader, image))
+    refusals, half = budget.num_refusals, budget.limit // 2
+
+    def decoding(change):
+        budget.count_transient(change)
+        budget.take(change, ceiling=budget.limit)
+
+    decoding(half)
+    with ThreadPoolExecutor() as threads:
+        large = threads.submit(server.post, CHAT, {"messages": at(data_url(Image.new("L", (1400, 1400), 9)))} | GREEDY)
+        monkeypatch.setattr("monoserve.media.reader._counted", lambda *_: 1 / 0)  # a second decoding fails
+        server.post(CHAT, {"messages": [user(picture(77))]} | GREEDY)
+        assert len(loaded) == 1 and not large.done()
+        decoding(-half)
+        large.result()
+    assert budget.num_refusals == refusals
+
+
+def test_a_url_is_fetched_once_however_often_a_request_has_it(server, host):
+    before = len(host.seen)
+    server.post(CHAT, {"messages": at(*[f"{host.url}/a"] * 3)} | GREEDY)
+    assert len(host.seen) == before + 1
+
+
 def test_only_base64_may_take_a_body_beyond_the_limit_for_text(server, monkeypatch):
     monkeypatch.setattr(caller, "MAX_BODY_BYTES", 2**15)
     body = {"messages": [user("é", A, B)]} | GREEDY
@@ -270,7 +296,7 @@ def test_only_base64_may_take_a_body_beyond_the_limit_for_text(server, monkeypat
 
 @pytest.mark.parametrize(
     ("before", "after", "is_lifted"),
-    [("", "", True), ("/b\n", "", True), ("é", "", False), ("", " ", False), ('é"', "", False), ("", '"é', False)],
+    [("", "", True), ("/b\n", "\x01", True), ("é", "", False), ("", " ", False), ('é"', "", False), ("", '"é', False)],
 )
 def test_lifting_base64_out_of_a_body_changes_no_value(before, after, is_lifted):
     word = before + "A" * 2**16 + after

@@ -167,7 +167,7 @@ REFUSED = {
     "has 402 x 2 pixels, and this model takes an aspect ratio of at most 200": saved(noise(3, 402, 2), "PNG"),
     "is a progressive JPEG file of more than 500 scans": _SCANS[:-2] + _SCANS[_SCANS.rindex(b"\xff\xda") : -2] * 500,
     "is a file of too many tiny parts": FILES["JPEG"][:20] + bytes(2**19) + FILES["JPEG"][20:],
-    "must be a Pillow image or the bytes of a file, not str": "cat.jpg",
+    "must be a Pillow image, the bytes of a file, a URL or a numpy array, not int": 7,
 }
 
 

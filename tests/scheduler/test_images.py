@@ -168,3 +168,23 @@ def test_streams_go_on_and_text_passes_while_a_large_picture_is_encoded():
     assert len(stream.output) == BLOCKS and text.output and not harness.encoded
     harness.step(depth=1)
     assert large.output and harness.encoded == [b"map"]
+
+
+def test_an_image_that_fills_a_step_waits_for_no_stream_to_end():
+    harness = WholeImageHarness(blocks=64, budget=PICTURES[b"map"])
+    stream = harness.add(make_request([3], max_tokens=100))
+    harness.step()
+    later = [harness.add(make_request([1] * 9, images=(placed(b"map", 0),))), harness.add(make_request([2] * 9))]
+    for _ in range(20):
+        harness.step()
+    assert all(each in harness.finished for each in later) and 10 < len(stream.output) < 100
+
+
+def test_prompts_take_no_pages_only_to_wait_for_the_tower_and_text_passes_them():
+    harness = ImageHarness(blocks=128, seqs=32)
+    images = [harness.add(make_request([1] * 9, images=(placed(b"map", 0),), cache_salt=str(n))) for n in range(20)]
+    text = harness.add(make_request([2] * 9))
+    harness.step(depth=1)
+    assert text.output and sum(each.row >= 0 for each in images) == 1
+    harness.drain()
+    assert all(harness.delivered[each] == undisturbed_output(each.request) for each in images)

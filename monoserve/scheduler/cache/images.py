@@ -7,27 +7,12 @@ salt share one output, whether it has been encoded yet or not. Once it has, its 
 
 import hashlib
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from monoserve.core.cache import IMAGES, BlockKey, Fixed
-from monoserve.core.images import Image
+from monoserve.core.images import Image, TowerOutput
 from monoserve.scheduler.cache.pool import PagePool
 from monoserve.scheduler.hashes import hash_salt
 from monoserve.scheduler.sequence import Sequence
-
-
-@dataclass(eq=False, slots=True)
-class TowerOutput:
-    """One image's, while any sequence holds it."""
-
-    hashes: list[bytes]  # of its pages
-    era: int  # the pool's, when the pages were taken
-    pages: list[int]  # empty until then
-    is_encoded: bool  # or will be, by a step that has been planned
-    holders: int = 0
-    pixels: bytes | None = None  # until the tower has them
-    is_decoding: bool = False
-
 
 Needed = dict[bytes, TowerOutput]  # by the image's digest
 
