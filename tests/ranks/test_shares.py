@@ -72,7 +72,7 @@ def assert_divided(folder, divided, flag=None):
 
 @pytest.mark.parametrize("architecture", ["Qwen2", "Qwen3", "Mistral", *USUAL])
 def test_every_family(tmp_path, architecture):
-    folder = make_checkpoint(tmp_path, architecture, linear_num_value_heads=4)
+    folder = make_checkpoint(tmp_path, architecture, linear_num_value_heads=4, intermediate_size=96)
     assert_divided(folder, "tp2 pp2")
     if read_config(folder, {}).mixture:
         assert_divided(folder, "tp4 ep")
