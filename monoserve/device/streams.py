@@ -1,4 +1,4 @@
-"""Queues of device work, ordered among themselves by events that asyncio can await.
+"""Three queues of device work, ordered among themselves by events that asyncio can await.
 
 On a GPU a stream is a CUDA stream, and work is launched at once by the caller's thread. On a CPU it is one worker
 thread, and work runs later: so work must not read host values that its caller goes on to change.
@@ -44,20 +44,18 @@ class Streams:
     compute: Stream  # steps
     copy: Stream  # tokens and weights between host and device
     transfer: Stream  # KV pages
-    tower: Stream  # images, in the multiprocessors that the steps leave free
 
     @classmethod
     def on(cls, device: torch.device) -> "Streams":
-        if device.type != "cuda":  # two threads of tensor work would only slow each other down
-            return cls(compute := _CpuStream("compute"), _CpuStream("copy"), _CpuStream("transfer"), compute)
-        return cls(_CudaStream("compute"), _CudaStream("copy"), _CudaStream("transfer"), _CudaStream("tower", 0))
+        kind = _CudaStream if device.type == "cuda" else _CpuStream
+        return cls(kind("compute"), kind("copy"), kind("transfer"))
 
     def synchronize(self) -> None:
-        for stream in (self.compute, self.copy, self.transfer, self.tower):
+        for stream in (self.compute, self.copy, self.transfer):
             stream.run(lambda: None).synchronize()
 
     def close(self) -> None:
-        for stream in (self.compute, self.copy, self.transfer, self.tower):
+        for stream in (self.compute, self.copy, self.transfer):
             stream.close()
 
 
@@ -88,9 +86,8 @@ class _CudaEvent:
 
 
 class _CudaStream:
-    def __init__(self, name: str, priority: int = -1) -> None:
-        """Of two waiting kernels, the one whose stream has the lower `priority` starts first. None is above 0."""
-        self._stream = torch.cuda.Stream(priority=priority)
+    def __init__(self, name: str) -> None:
+        self._stream = torch.cuda.Stream()
         self._waiter = ThreadPoolExecutor(1, f"{name}-waiter", on_this_device())
 
     def run(self, work: Callable[[], object], after: Event | None = None) -> Event:

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 Labeller = Callable[[str], AbstractContextManager[object]]
 
 STAGES = ("plan", "launch", "commit", "deliver")  # the stages of the event loop's work for a step
-STREAMS = ("compute", "copy", "transfer", "tower")  # work on a stream has a label such as "compute: forward"
+STREAMS = ("compute", "copy", "transfer")  # work on a stream has a label such as "compute: forward"
 
 labeller: Labeller | None = None
 _NOTHING = nullcontext()

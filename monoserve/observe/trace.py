@@ -72,11 +72,11 @@ class Trace:
                 event
                 for kind in (("kernel", "gpu_memcpy", "gpu_memset") if on_gpu else ("cpu_op",))
                 for event in self._by_kind.get(kind, [])
-                if self._rows.get((event.pid, event.tid)) in rows and start <= event.ts <= start + span
+                if self._rows.get((event.pid, event.tid)) == f"{stream} stream" and start <= event.ts <= start + span
             ]
-            for rows in (("compute stream", "tower stream"), ("copy stream",))
+            for stream in ("compute", "copy")
         )
-        busy = _union(kernels if on_gpu else (e for e in self._labels if e.name.startswith(("compute: ", "tower: "))))
+        busy = _union(kernels if on_gpu else (e for e in self._labels if e.name.startswith("compute: ")))
         busy_us = sum(end - begin for begin, end in busy)
         host = {stage: sum(event.dur for event in self._labels if event.name == stage) for stage in STAGES}
         host["total"] = sum(host.values())

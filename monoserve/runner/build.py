@@ -108,7 +108,7 @@ def build_executor(
         pipeline = Pipeline(runner, mesh, streams, estimate, arena) if share.pp > 1 else None
         head = Sampler(runner, estimate, settings.logprobs_mode, arena)
         drafter = drafter_builder.build(runner, head, layout.drafter, estimate, arena)
-        encoder = build_encoder(config, tower, runner, estimate, arena, streams.tower) if tower else None
+        encoder = build_encoder(config, tower, runner, estimate, arena) if tower else None
         capacity = budget.settle(estimate)
         pool = budget.new_arena(needs.exportable_pool).empty((capacity.num_blocks, layout.page_size), kv_dtype)
     except torch.OutOfMemoryError:

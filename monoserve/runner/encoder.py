@@ -7,7 +7,6 @@ points to valid memory; attention passes them over, and they have no place.
 
 import functools
 import itertools
-import threading
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
@@ -18,7 +17,6 @@ from torch import Tensor
 from monoserve.core.images import EncoderLimits
 from monoserve.core.plan import Encode, ImageToEncode
 from monoserve.device.memory import Arena, copy_across, host_empty
-from monoserve.device.streams import Stream
 from monoserve.models.vision.layers import Activations
 from monoserve.models.vision.tower import COLUMNS, SOURCES, Patches, Tower
 from monoserve.observe.labels import label
@@ -48,33 +46,18 @@ class Staged(NamedTuple):
 
 
 class _TowerGraphs(Graphed):
-    """They replay beside the decoder's graphs, so they must not share cuBLAS's workspace, which goes by the stream."""
-
-    def __init__(self, function: Callable[[int], None], limit: int, try_all: Callable[[], None], on: Stream) -> None:
+    def __init__(self, function: Callable[[int], None], limit: int, try_kernels: Callable[[], None]) -> None:
         super().__init__(function, limit)
-        self._try_kernels, self._stream = try_all, on
+        self._try_kernels = try_kernels
 
     def try_sizes(self) -> None:
         """All sizes and all blocks have the same kernels."""
-        self._stream.run(self._try_kernels).synchronize()
-
-    def enable(self, pool: tuple[int, int], capturing: threading.Lock) -> None:
-        super().enable(torch.cuda.graph_pool_handle(), capturing)
-
-    def capture(self, size: int) -> torch.cuda.CUDAGraph:
-        self._stream.run(functools.partial(super().capture, size))
-        return self._graphs[size]
+        self._try_kernels()
 
 
 class ImageEncoder:
     def __init__(
-        self,
-        tower: Tower,
-        max_pixels: int,
-        pages: Callable[[], ImagePages],
-        tokens_per_page: int,
-        arena: Arena,
-        stream: Stream,
+        self, tower: Tower, max_pixels: int, pages: Callable[[], ImagePages], tokens_per_page: int, arena: Arena
     ) -> None:
         spec = tower.spec
         self._tower, self._pages, self._tokens_per_page, self._device = tower, pages, tokens_per_page, arena.device
@@ -103,7 +86,7 @@ class ImageEncoder:
         self._lay_out = functools.lru_cache(8)(spec.lay_out)
         # Pinning is slow, so the two steps in flight find their memory ready.
         self._spare = [host_empty((_PINNED_BYTES,), torch.uint8, arena.device) for _ in range(2)]
-        self._whole = _TowerGraphs(self._run_whole, min(units, _MAX_GRAPH_UNITS), self._try_kernels, stream)
+        self._whole = _TowerGraphs(self._run_whole, min(units, _MAX_GRAPH_UNITS), self._try_kernels)
         self.graphs: list[Graphed] = [self._whole]
 
     def initialize(self) -> None:
@@ -165,8 +148,8 @@ class ImageEncoder:
             self._spare.append(staged.memory)
 
     def run(self, staged: Staged) -> None:
-        """Queues the blocks. Call it on the encoder's stream."""
-        with label("tower: images"):
+        """Queues the blocks on the current stream."""
+        with label("compute: images"):
             for target, source in zip(self._inputs, staged.inputs or (), strict=False):
                 copy_across(target[: len(source)], source)
             units = ceil_div(staged.tokens, self._unit)

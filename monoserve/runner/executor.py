@@ -6,8 +6,7 @@ A step that needs masks is queued in two halves. Its forward pass runs while the
 every later step that needs its tokens, is queued once the masks are there. So the device never waits for the host
 inside a kernel.
 
-A step's images are queued at once, on the tower's stream, so they are encoded while the step before still runs. The
-tower shares no buffer with the passes, and writes only to pages that no earlier step holds.
+A step's images are queued at once, ahead of any halves that wait. The tower shares no buffer with the passes.
 
 With several GPUs, each rank has an executor. That of rank 0 passes its calls on to the others, before it acts itself.
 """
@@ -97,7 +96,6 @@ class Executor:
         self._spare = [Staging(capacity, self.device) for _ in range(capacity.num_stages + 1)]
         self._unqueued: deque[Launched] = deque()  # the steps whose heads are not queued yet
         self._downloaded: Event | None = None
-        self._encoded: Event | None = None  # the tower's latest work, until a forward pass is to wait for it
         self._roll_call = torch.zeros(1, device=self.device)  # a sum over it waits for all ranks of the stage
         self._aborting: Thread | None = None
 
@@ -168,8 +166,6 @@ class Executor:
         if plan.encode:
             self._queue_images(launched, plan.encode)
         if plan.rows:
-            if self._encoded:  # which an earlier step without members may have left
-                launched.fences, self._encoded = [*after, self._encoded], None
             self._unqueued.append(launched)
             self._queue_ready()
         return launched
@@ -271,16 +267,16 @@ class Executor:
             self._queue_head(unqueued.popleft())
 
     def _queue_images(self, launched: Launched, encode: Encode) -> None:
-        streams, encoder = self._streams, self._worker.encoder
+        compute, encoder = self._streams.compute, self._worker.encoder
         for event in launched.fences:
-            streams.tower.run(lambda: None, after=event)
+            compute.run(lambda: None, after=event)
         if not encoder:  # this is a later stage
-            launched.landed = streams.tower.run(lambda: None)
+            launched.landed = compute.run(lambda: None)
             return
         launched.images = encoder.stage(encode)
-        launched.landed = self._encoded = streams.tower.run(partial(encoder.run, launched.images))
+        launched.landed = compute.run(partial(encoder.run, launched.images))
         if self._share.tp > 1 and not launched.plan.rows:  # rank 0 may give the pages away once the step has landed
-            launched.landed = streams.compute.run(partial(self._mesh.stage.all_reduce, self._roll_call), self._encoded)
+            launched.landed = compute.run(partial(self._mesh.stage.all_reduce, self._roll_call))
 
     def _start(self, launched: Launched) -> None:
         """Queues what need not wait for the heads of the steps that this one lags behind."""

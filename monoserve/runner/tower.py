@@ -5,7 +5,6 @@ import torch
 from monoserve.core.capacity import Capacity
 from monoserve.core.errors import StartupError
 from monoserve.device.memory import Arena
-from monoserve.device.streams import Stream
 from monoserve.models.config import ModelConfig
 from monoserve.models.share import Share
 from monoserve.models.vision import Tower
@@ -40,14 +39,14 @@ def longest_unbroken(config: ModelConfig) -> int:
 
 
 def build_encoder(
-    config: ModelConfig, tower: Tower, model: ModelRunner, capacity: Capacity, arena: Arena, stream: Stream
+    config: ModelConfig, tower: Tower, model: ModelRunner, capacity: Capacity, arena: Arena
 ) -> ImageEncoder:
     """Its buffers hold the largest image that fits the context."""
     assert config.vision and capacity.fixed
     largest = config.vision.processor.largest
     tokens = max(min(largest.num_tokens, capacity.max_model_len), min(capacity.max_num_batched_tokens, _BATCH_TOKENS))
     max_pixels = largest.num_pixels * tokens // largest.num_tokens
-    return ImageEncoder(tower, max_pixels, model.image_pages, capacity.fixed.tokens_per_page, arena, stream)
+    return ImageEncoder(tower, max_pixels, model.image_pages, capacity.fixed.tokens_per_page, arena)
 
 
 def tower_traits(config: ModelConfig, encoder: ImageEncoder | None, device: torch.device) -> TowerTraits | None:

@@ -12,7 +12,6 @@ from monoserve.core.errors import StartupError
 from monoserve.core.images import ImageShape
 from monoserve.core.plan import Encode, ImageToEncode
 from monoserve.device.memory import Arena
-from monoserve.device.streams import Streams
 from monoserve.media.processor import read_processor
 from monoserve.models.vision import read_tower
 from monoserve.runner.encoder import ImageEncoder
@@ -52,8 +51,7 @@ class Rig:
         pool = torch.empty(PAGES, PER_PAGE * self.spec.outputs * self.spec.text_width + 16, dtype=dtype, device=device)
         self.pages = ImagePages(pool, PER_PAGE, self.spec.outputs)
         max_pixels = sum(image.shape.num_pixels for image in self.batch(PICTURES))
-        self.stream = Streams.on(torch.device(device)).tower
-        self.encoder = ImageEncoder(tower, max_pixels, lambda: self.pages, PER_PAGE, arena, self.stream)
+        self.encoder = ImageEncoder(tower, max_pixels, lambda: self.pages, PER_PAGE, arena)
         if device != "cpu":
             for piece in arena.pieces(2**24):
                 piece.fill_(255)  # NaN, and -1
@@ -69,11 +67,6 @@ class Rig:
             images.append(ImageToEncode(layout.shape, pixels, pages))
         return tuple(images)
 
-    def run(self, staged):
-        if self.pages.pool.is_cuda:
-            torch.cuda.synchronize()
-        self.stream.run(lambda: self.encoder.run(staged)).synchronize()
-
     def encode(self, pictures, in_slices=False):
         """Returns [outputs, tokens, width], and checks that nothing else of the pool was written."""
         images, blocks = self.batch(pictures), self.spec.num_blocks
@@ -81,8 +74,8 @@ class Rig:
         for first in range(blocks if in_slices else 1):
             given = tuple(ImageToEncode(each.shape, b"", each.pages) for each in images) if first else images
             staged = self.encoder.stage(Encode(given, first, first + 1 if in_slices else blocks))
-            self.run(staged)
-            written = int((self.pages.pool != torch.inf).sum())
+            self.encoder.run(staged)
+            written = int((self.pages.pool != torch.inf).sum())  # this waits for the device
             self.encoder.done(staged)
         rows = torch.stack([self.pages.rows(output, self.spec.text_width) for output in range(self.spec.outputs)])
         result = torch.cat([rows[:, each.pages].flatten(1, 2)[:, : each.shape.num_tokens] for each in images], 1)
@@ -132,7 +125,6 @@ def test_graphs_and_slices_equal_transformers_on_a_gpu(image_reference, monkeypa
     with torch.cuda.stream(torch.cuda.Stream()):
         rig = Rig(reference, dtype, "cuda")
         [graphed] = rig.encoder.graphs
-        torch.cuda.synchronize()
         with compiling():
             graphed.try_sizes()
         graphed.enable(torch.cuda.graph_pool_handle(), threading.Lock())
@@ -146,7 +138,8 @@ def test_graphs_and_slices_equal_transformers_on_a_gpu(image_reference, monkeypa
         staged = rig.encoder.stage(Encode(rig.batch(PICTURES), 0, rig.spec.num_blocks))
         graphed.enable(torch.cuda.graph_pool_handle(), threading.Lock())  # a capture shows what an eager run allocates
         allocations = torch.cuda.memory_stats()["allocated_bytes.all.allocated"]
-        rig.run(staged)
+        rig.encoder.run(staged)
+        torch.cuda.synchronize()
         assert torch.cuda.memory_stats()["allocated_bytes.all.allocated"] - allocations <= 1024  # the graph's seeds
 
 
