@@ -12,6 +12,7 @@ import numpy as np
 from msgspec import Meta, Struct
 
 from monoserve.core.images import ImageShape
+from monoserve.media.resizing import resized
 
 if TYPE_CHECKING:
     from PIL.Image import Image as Bitmap
@@ -84,7 +85,7 @@ class Family(Struct, frozen=True, kw_only=True):
         return _resizing_bytes(width, height, layout.shape.width * (layout.columns or 1), layout.shape.num_pixels)
 
     def _resized(self, bitmap: "Bitmap", width: int, height: int) -> "Bitmap":
-        return bitmap if bitmap.size == (width, height) else bitmap.resize((width, height), self.resample)
+        return resized(bitmap, width, height, self.resample)
 
 
 class Qwen(Family, frozen=True, kw_only=True):

@@ -15,7 +15,7 @@ from PIL import ExifTags, Image, ImageOps
 
 from monoserve.core.errors import InvalidRequest
 from monoserve.core.memory_budget import Claim, MemoryBudget
-from monoserve.media import decoding
+from monoserve.media import decoding, resizing
 from monoserve.media import reader as reading
 from monoserve.media.families import Qwen
 from monoserve.media.processor import Processor
@@ -272,3 +272,13 @@ def test_a_later_decoding_counts_in_the_budget_and_is_never_refused():
 def test_pillow_is_not_imported_until_a_reader_is_made():
     program = "import sys, monoserve.media.reader; assert not {'PIL', 'torch'} & set(sys.modules)"
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0
+
+
+@pytest.mark.parametrize("resample", range(6))
+def test_resizing_in_bands_gives_pillows_pixels(monkeypatch, resample):
+    monkeypatch.setattr(resizing, "_BAND_PIXELS", 64)
+    random = np.random.default_rng(resample)
+    for width, height, new_height in random.integers(1, 300, (20, 3)).tolist():
+        image = Image.fromarray(random.integers(256, size=(height, width, 3), dtype=np.uint8))
+        expected = image.resize((width, new_height), resample)
+        assert resizing.resized(image, width, new_height, resample).tobytes() == expected.tobytes()
