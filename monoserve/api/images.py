@@ -59,7 +59,7 @@ class Images:
         self.parts, self.field = parts, field
         self._options, self._salt, self._claim, self._settings = options, salt, claim, model.settings.images
         if not model.images:
-            problem = f"is an image, and none can be read here, because {model.config.why_no_images}"
+            problem = f"cannot be read here: {model.config.why_no_images}"
             raise BadImage(parts[0].name, f"{problem}; send text instead", field)
         if len(parts) > (most := self._settings.max_images):
             problem = f"is image {most + 1} of {len(parts)}, and a prompt may have {most} (--limit-mm-per-prompt)"

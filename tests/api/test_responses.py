@@ -442,7 +442,7 @@ def schema_format(schema):
         ({"input": [{"type": "function_call_output", "call_id": "lost", "output": ""}]}, "input", "'lost'"),
         ({"input": [{"type": "function_call_output", "output": ""}]}, "input", "needs `call_id`"),
         ({"input": [{"type": "reasoning", "summary": []}]}, "input", "missing"),
-        (user({"type": "input_image", "image_url": "data:,"}), "input", "is an image, and none can be read"),
+        (user({"type": "input_image", "image_url": "data:,"}), "input", "cannot be read here: the model"),
         (user({"type": "input_audio"}), "input", "input_audio"),
         (user({"type": "input_file", "file_id": "f"}), "input", "input_file"),
         ({"max_output_tokens": -1}, "max_output_tokens", "max_output_tokens must"),

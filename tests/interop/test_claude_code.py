@@ -71,7 +71,7 @@ def test_it_goes_on_without_a_screenshot(claude, tmp_path):
     replies = [THINKS + call("Read", file_path="screen.png"), f"{THINKS}I cannot see it."]
     result, (first, second) = claude("What is on the screen?", replies=replies)
     assert result["result"] == "I cannot see it."
-    assert "monoserve reads only text" in second.removeprefix(first)
+    assert "the model takes only text" in second.removeprefix(first)
 
 
 def test_after_an_overflow_it_compacts_and_goes_on(claude, tmp_path):
