@@ -103,9 +103,8 @@ class Service:
         self.bodies = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 16), "bodies")
         self.huge_bodies = ThreadPoolExecutor(1, "huge-bodies")
         self.max_body_bytes = MAX_BODY_BYTES_WITH_IMAGES if model.images else MAX_BODY_BYTES
-        self.image_prompts = ThreadPoolExecutor(
-            4, "image-prompts"
-        )  # of their work, only hashing frees the GIL for long
+        # Of these threads' work, only hashing frees the GIL for long, so more of them would not help.
+        self.image_prompts = ThreadPoolExecutor(4, "image-prompts")
         self.image_decoder = ImageDecoder()
         self.batcher = PieceBatcher(model.tokenizer.encoder, model.budget)
         self.replies = ThreadPoolExecutor(1, "replies")  # encoding holds the GIL, so more threads would not help

@@ -44,7 +44,7 @@ class ImageFile(NamedTuple):
 
     @classmethod
     def of(cls, placed: PlacedImage) -> "ImageFile":
-        return cls(placed.image.file, placed.image.options, [(run.start, run.stop) for run in placed.runs])
+        return cls(placed.image.file, placed.image.options, placed.bounds)
 
 
 @dataclass

@@ -46,6 +46,11 @@ class PlacedImage(NamedTuple):
     def end(self) -> int:
         return self.runs[-1].stop
 
+    @property
+    def bounds(self) -> list[tuple[int, int]]:
+        """The start and the end of each run, as plain data."""
+        return [(run.start, run.stop) for run in self.runs]
+
 
 @dataclass(eq=False, slots=True)
 class TowerOutput:

@@ -47,9 +47,10 @@ class BlockHashes:
         self._request, self._output, self._block_size = request, output, block_size
         self._chain = [hash_salt(request.cache_salt, request.adapter_digest)]  # the root, then each block's hash
         self._images: dict[int, bytes] = {}  # by the block in which they begin
-        for image, runs in request.images:
-            block, ends = runs[0].start // block_size, [end for run in runs for end in (run.start, run.stop)]
-            self._images[block] = self._images.get(block, b"") + image.digest + array("i", [len(ends), *ends]).tobytes()
+        for each in request.images:
+            block, ends = each.start // block_size, [*itertools.chain(*each.bounds)]
+            marks = each.image.digest + array("i", [len(ends), *ends]).tobytes()
+            self._images[block] = self._images.get(block, b"") + marks
 
     def share(self, other: "BlockHashes") -> None:
         """Lets two choices of one prompt hash that prompt once. Neither may have hashed a block yet."""

@@ -69,7 +69,7 @@ class PlanBuilder:
                 adapter_slot=sequence.adapter_slot,
                 state_pages=tuple(state),
                 restores=tuple(restores),
-                images=[ImageLayout(it.shape, [(run.start, run.stop) for run in runs]) for it, runs in request.images],
+                images=[ImageLayout(each.image.shape, each.bounds) for each in request.images],
             )
         )
         self.held += restores

@@ -99,6 +99,14 @@ class Attention:
     heads: int
     rope_distance: int = 0  # between the two values of a rotated pair, or 0 for no rope
 
+    @classmethod
+    def declare(
+        cls, weights: Store, name: str, output: str, width: int, heads: int, rope_distance: int = 0
+    ) -> "Attention":
+        """Declares the module `name`, which has q_proj, k_proj, v_proj and a last projection called `output`."""
+        qkv = Linear.declare(weights, {f"{name}.{part}_proj": width for part in "qkv"}, width)
+        return cls(qkv, Linear.declare(weights, {f"{name}.{output}": width}, width), heads, rope_distance)
+
     def __call__(self, x: Tensor, state: Activations) -> None:
         """Replaces `x` by the layer's output."""
         qkv = self.qkv(x, *state.take(self.qkv.width)).view(len(x), 3, self.heads, -1)

@@ -100,11 +100,12 @@ class Llama4(TowerSpec, frozen=True, kw_only=True):
 
     def _block(self, weights: Store, name: str) -> Block:
         width, mlp = self.hidden_size, [f"{name}.mlp.fc1", f"{name}.mlp.fc2"]
-        qkv = Linear.declare(weights, {f"{name}.self_attn.{part}_proj": width for part in "qkv"}, width)
-        output = Linear.declare(weights, {f"{name}.self_attn.o_proj": width}, width)
+        attention = Attention.declare(
+            weights, f"{name}.self_attn", "o_proj", width, self.num_attention_heads, rope_distance=1
+        )
         return Block(
             LayerNorm(weights, f"{name}.input_layernorm", width, _EPS),
-            Attention(qkv, output, self.num_attention_heads, rope_distance=1),
+            attention,
             LayerNorm(weights, f"{name}.post_attention_layernorm", width, _EPS),
             MLP.declare(weights, mlp, width, self.intermediate_size, "gelu"),
         )

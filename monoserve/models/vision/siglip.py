@@ -51,11 +51,10 @@ class _Siglip(TowerSpec, frozen=True, kw_only=True):
 
     def _block(self, weights: Store, name: str) -> Block:
         width, mlp = self.hidden_size, [f"{name}.mlp.fc1", f"{name}.mlp.fc2"]
-        qkv = Linear.declare(weights, {f"{name}.self_attn.{part}_proj": width for part in "qkv"}, width)
-        output = Linear.declare(weights, {f"{name}.self_attn.out_proj": width}, width)
+        attention = Attention.declare(weights, f"{name}.self_attn", "out_proj", width, self.num_attention_heads)
         return Block(
             LayerNorm(weights, f"{name}.layer_norm1", width, self.layer_norm_eps),
-            Attention(qkv, output, self.num_attention_heads),
+            attention,
             LayerNorm(weights, f"{name}.layer_norm2", width, self.layer_norm_eps),
             MLP.declare(weights, mlp, width, self.intermediate_size, self.hidden_act),
         )
